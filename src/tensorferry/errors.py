@@ -1,0 +1,60 @@
+"""What tensorferry raises. A message says what was expected, what came, and what to do."""
+
+import json
+
+
+class Error(Exception):
+    """The base of every tensorferry error."""
+
+    request_id: str | None = None
+    """For an error that a handler reported: the text that finds it in the server's log."""
+
+
+class EncodeError(Error):
+    """A value cannot be written in the wire format."""
+
+
+class DecodeError(Error):
+    """Some bytes are not a whole, valid message."""
+
+
+class InvalidInput(Error):
+    """The request is at fault, and would fail again."""
+
+
+class InferenceError(Error):
+    """The model or its handler failed on this request."""
+
+
+class ModelNotFound(Error):
+    """The server has no such model or version."""
+
+
+class Unauthorized(Error):
+    """The token is missing, wrong or expired."""
+
+
+class TooLarge(Error):
+    """A request or a reply is over a size limit."""
+
+
+class Unavailable(Error):
+    """The server, or a worker for the model, cannot be reached now."""
+
+
+class Timeout(Error):
+    """No answer came in time."""
+
+
+def quoted(text: object, limit: int = 80) -> str:
+    """Someone else's text as one short, printable line in quotes."""
+    whole = str(text)
+    escaped = json.dumps(whole[:limit], ensure_ascii=False)
+    return printable(escaped) + ("..." if len(whole) > limit else "")
+
+
+def printable(text: str) -> str:
+    """The text with line breaks, terminal codes and lone surrogates spelled out."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -1,0 +1,33 @@
+"""The one table of dtypes."""
+
+from typing import NamedTuple
+
+
+class DType(NamedTuple):
+    code: str  # as safetensors spells it
+    name: str  # as torch and NumPy spell it
+    width: int
+
+
+DTYPES = (
+    DType("BOOL", "bool", 1),
+    DType("U8", "uint8", 1),
+    DType("I8", "int8", 1),
+    DType("U16", "uint16", 2),
+    DType("I16", "int16", 2),
+    DType("U32", "uint32", 4),
+    DType("I32", "int32", 4),
+    DType("U64", "uint64", 8),
+    DType("I64", "int64", 8),
+    DType("F16", "float16", 2),
+    DType("BF16", "bfloat16", 2),
+    DType("F32", "float32", 4),
+    DType("F64", "float64", 8),
+    DType("C64", "complex64", 8),
+    DType("F8_E4M3", "float8_e4m3fn", 1),
+    DType("F8_E4M3FNUZ", "float8_e4m3fnuz", 1),
+    DType("F8_E5M2", "float8_e5m2", 1),
+    DType("F8_E5M2FNUZ", "float8_e5m2fnuz", 1),
+)
+BY_CODE = {dtype.code: dtype for dtype in DTYPES}
+BY_NAME = {dtype.name: dtype for dtype in DTYPES}

@@ -1,0 +1,137 @@
+"""Value to message, with one copy.
+
+A `Message` is first only a plan: its size is known before anything is copied, so a handler can
+refuse one that is too large, and each array then goes straight to its place.
+"""
+
+import io
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from tensorferry.errors import EncodeError, quoted
+from tensorferry.wire.dtypes import BY_NAME, DType
+from tensorferry.wire.header import MAX_RANK, Entry, write_header
+from tensorferry.wire.memory import FROM_TORCH, TO_TORCH, Octets, tensor_bytes
+from tensorferry.wire.structure import Array, Flattened
+
+_DTYPE_HINTS = {
+    "complex128": "convert it to complex64, or send its real and imaginary parts as float64",
+    "object": "send a list, with .tolist()",
+    "str": "send a list of str, with .tolist()",
+    "bytes": "send a list of bytes, with .tolist()",
+    "datetime": "send its int64 view",
+    "timedelta": "send its int64 view",
+    "void": "send a dict of its fields",
+}
+
+
+def encode(value: object) -> bytes:
+    """The value as a message: a safetensors buffer that also records its structure.
+
+    A value is a tensor, a NumPy array, bytes, str, None, a bool, int or float, or a dict, list
+    or tuple of values. Anything else raises `EncodeError`.
+    """
+    return Message(value).to_bytes()
+
+
+class Message:
+    """A value, laid out and ready to be written. `call` holds a request's options."""
+
+    def __init__(self, value: object, call: dict[str, Any] | None = None) -> None:
+        flat = Flattened(value)
+        typed = [(name, array, _dtype_of(name, array)) for name, array in flat.arrays.items()]
+        # Holes are not allowed, so only this order keeps every tensor aligned.
+        typed.sort(key=lambda item: -item[2].width)
+
+        entries = {}
+        offset = 0
+        for name, array, dtype in typed:
+            stop = offset + math.prod(array.shape) * dtype.width
+            entries[name] = Entry(dtype, tuple(array.shape), offset, stop)
+            offset = stop
+        self.header = write_header(
+            entries, {"value": flat.tree, "call": call} if call else {"value": flat.tree}
+        )
+        self.size = len(self.header) + offset
+        self._filled = [(flat.arrays[n], e) for n, e in entries.items() if e.stop > e.start]
+
+    def to_bytes(self, prefix: bytes = b"") -> bytes:
+        """The message, after a prefix whose length is a multiple of 8."""
+        pieces = [_dense_bytes(array) for array, _ in self._filled]
+        if all(piece is not None for piece in pieces):
+            return b"".join([prefix, self.header, *pieces])  # type: ignore[list-item]
+        # BytesIO lends its memory to be filled, then hands it over as bytes without a copy.
+        stream = io.BytesIO(bytes(len(prefix) + self.size))
+        stream.write(prefix)
+        with stream.getbuffer() as view:
+            self.write_into(view[len(prefix) :])
+        return stream.getvalue()
+
+    def write_into(self, target: memoryview) -> None:
+        """Write the message at the start of memory that is aligned to 8 bytes."""
+        target[: len(self.header)] = self.header
+        for array, entry, place in self._places(np.frombuffer(target, np.uint8)):
+            dense = _dense_bytes(array)
+            if dense is not None:
+                place[:] = dense
+            elif isinstance(array, torch.Tensor):
+                tensor = torch.frombuffer(place, dtype=TO_TORCH[entry.dtype])
+                tensor.view(entry.shape).copy_(array.detach())
+            else:
+                place.view(array.dtype.newbyteorder("<")).reshape(entry.shape)[...] = array
+
+    def _places(self, target: Octets) -> Iterator[tuple[Array, Entry, Octets]]:
+        data = target[len(self.header) : self.size]
+        return ((array, entry, data[entry.start : entry.stop]) for array, entry in self._filled)
+
+
+def _dense_bytes(array: Array) -> Octets | None:
+    """The array's memory, if it already holds just what goes on the wire."""
+    if isinstance(array, torch.Tensor):
+        plain = type(array) is torch.Tensor and array.is_cpu and array.is_contiguous()
+        if plain and not (array.is_conj() or array.is_neg()) and array.data_ptr():
+            return tensor_bytes(array)
+    elif array.flags.c_contiguous and array.dtype.isnative:
+        return np.asarray(array).reshape(-1).view(np.uint8)
+    return None
+
+
+def _dtype_of(name: str, array: Array) -> DType:
+    """The array's wire dtype. Refuses an array that cannot be sent."""
+    if problem := _obstacle(array):
+        raise EncodeError(f"{quoted(name)} {problem}")
+    if isinstance(array, torch.Tensor):
+        dtype = FROM_TORCH.get(array.dtype)
+    else:
+        dtype = BY_NAME.get(array.dtype.name)
+    if dtype is None:
+        kind = (
+            str(array.dtype).removeprefix("torch.")
+            if isinstance(array, torch.Tensor)
+            else array.dtype.name
+        )
+        hints = (hint for start, hint in _DTYPE_HINTS.items() if kind.startswith(start))
+        hint = next(hints, f"convert it to one of {', '.join(BY_NAME)}")
+        raise EncodeError(f"{quoted(name)} has dtype {kind}, which cannot be sent; {hint}")
+    return dtype
+
+
+def _obstacle(array: Array) -> str | None:
+    if array.ndim > MAX_RANK:
+        return f"has rank {array.ndim}, over the limit of {MAX_RANK}; merge some axes"
+    if isinstance(array, np.ndarray):
+        masked = type(array) is not np.ndarray and hasattr(array, "mask")
+        return "is a masked array; send its .filled() and its .mask" if masked else None
+    if array.is_nested:
+        return "is a nested tensor; send the list that .unbind() gives"
+    if array.layout is not torch.strided:
+        return f"has layout {array.layout}; send its .to_dense(), or its indices and values"
+    if array.is_quantized:
+        return "is quantized; send its .dequantize(), or its .int_repr() and scale"
+    if array.is_meta:
+        return "is on the meta device, so it has no data"
+    return None

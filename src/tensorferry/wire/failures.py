@@ -1,0 +1,52 @@
+"""The reply to a failed request: JSON, so that no safetensors reader takes it for success."""
+
+import json
+
+from tensorferry import errors
+
+_MAX_MESSAGE_CHARS = 4000
+_MAX_REPLY_BYTES = 2**16
+
+HTTP_STATUS: dict[type[errors.Error], int] = {
+    errors.InvalidInput: 400,
+    errors.Unauthorized: 403,
+    errors.ModelNotFound: 404,
+    errors.TooLarge: 413,
+    errors.InferenceError: 500,
+    errors.Unavailable: 503,
+    errors.Timeout: 504,
+}
+_BY_CODE = {kind.__name__: kind for kind in HTTP_STATUS}
+
+
+def reported_kind(error: errors.Error) -> type[errors.Error]:
+    return next((kind for kind in HTTP_STATUS if isinstance(error, kind)), errors.InferenceError)
+
+
+def write_failure(error: errors.Error, size_limit: int) -> bytes:
+    """The error as ASCII JSON, its text cut until it fits."""
+    message, keep = str(error), _MAX_MESSAGE_CHARS
+    while True:
+        text = message if len(message) <= keep else message[:keep] + "..."
+        fields = {"error": text, "code": reported_kind(error).__name__}
+        reply = json.dumps({**fields, "request_id": error.request_id}).encode()
+        if len(reply) <= size_limit or not keep:
+            return reply[:size_limit]
+        keep //= 2
+
+
+def read_failure(reply: memoryview) -> errors.Error | None:
+    """The error that a reply reports, if it is one."""
+    # A message's length field ends in zero bytes, which JSON never holds.
+    if reply[:1] != b"{" or reply[7:8] == b"\0" or len(reply) > _MAX_REPLY_BYTES:
+        return None
+    try:
+        fields = json.loads(bytes(reply))
+    except (ValueError, RecursionError):
+        return None
+    if not isinstance(fields.get("error"), str):
+        return None
+    error = _BY_CODE.get(str(fields.get("code")), errors.InferenceError)(fields["error"])
+    if isinstance(fields.get("request_id"), str):
+        error.request_id = fields["request_id"]
+    return error
