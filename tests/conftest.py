@@ -1,4 +1,9 @@
+import pytest
+import torch
 from hypothesis import HealthCheck, settings
+
+from benchmarks import stubs
+from demo.pose import network
 
 settings.register_profile(
     "seeded",
@@ -9,3 +14,16 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def generated(tmp_path_factory):
+    """TorchServe's real stubs: (messages, services)."""
+    return stubs.generate(tmp_path_factory.mktemp("stubs"))
+
+
+@pytest.fixture(scope="session")
+def pose_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("pose") / "pose.pt"
+    torch.jit.script(network()).save(path)
+    return path

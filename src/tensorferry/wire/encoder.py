@@ -6,7 +6,7 @@ refuse one that is too large, and each array then goes straight to its place.
 
 import io
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -58,6 +58,10 @@ class Message:
         )
         self.size = len(self.header) + offset
         self._filled = [(flat.arrays[n], e) for n, e in entries.items() if e.stop > e.start]
+
+    def move_arrays(self, move: Callable[[Array], Array]) -> None:
+        """Replace each array with an equal one that lives elsewhere."""
+        self._filled = [(move(array), entry) for array, entry in self._filled]
 
     def to_bytes(self, prefix: bytes = b"") -> bytes:
         """The message, after a prefix whose length is a multiple of 8."""

@@ -38,7 +38,8 @@ def write_failure(error: errors.Error, size_limit: int) -> bytes:
 def read_failure(reply: memoryview) -> errors.Error | None:
     """The error that a reply reports, if it is one."""
     # A message's length field ends in zero bytes, which JSON never holds.
-    if reply[:1] != b"{" or reply[7:8] == b"\0" or len(reply) > _MAX_REPLY_BYTES:
+    start = bytes(reply[:8])
+    if not start.startswith(b"{") or start.endswith(b"\0") or len(reply) > _MAX_REPLY_BYTES:
         return None
     try:
         fields = json.loads(bytes(reply))

@@ -11,7 +11,7 @@ import torch
 from tensorferry.errors import DecodeError, EncodeError, quoted
 from tensorferry.wire.header import BARE_NAME, MAX_NESTING, METADATA
 
-Array = torch.Tensor | np.ndarray[Any, Any]
+Array = torch.Tensor | np.ndarray
 
 _MAX_INLINE_TEXT = 1024
 _MAX_PLAIN_INT = 2**53  # past this, some JSON readers round
@@ -23,7 +23,7 @@ def child_path(path: str | None, key: object) -> str:
     return str(key) if path is None else f"{path}.{key}"
 
 
-def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
     """The same structure in new containers, with each tensor changed."""
     if isinstance(value, torch.Tensor):
         return change(value)
@@ -44,7 +44,7 @@ class Flattened:
         self.tree = self._node(value, None, 0)
 
     def _node(self, value: object, path: str | None, depth: int) -> Any:
-        if isinstance(value, torch.Tensor | np.ndarray):
+        if isinstance(value, Array):
             return {"tensor": self._add(value, path)}
         if isinstance(value, str):
             if len(value) <= _MAX_INLINE_TEXT and _is_unicode(value):

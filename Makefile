@@ -1,0 +1,88 @@
+# make demo   everything, from a fresh clone          make archive start predict stop   its steps
+# make test   lint and tests                          make bench                        the figures
+# make dinov2 a pretrained model on a photograph      make test-gpu                     needs CUDA
+
+SHELL := bash
+MAKEFLAGS += --no-print-directory
+.NOTPARALLEL:
+.DELETE_ON_ERROR:
+.PHONY: demo archive start predict stop dinov2 test lint test-gpu bench java free-ports
+
+PYTHON ?= python3
+MODELS ?= pose.mar
+ADDRESS = localhost:$(shell sed -n 's/^grpc_inference_port=//p' config.properties)
+
+export PATH := $(CURDIR)/.java/bin:$(CURDIR)/.venv/bin:$(if $(JAVA_HOME),$(JAVA_HOME)/bin:)$(PATH)
+unexport JAVA_HOME
+
+# The archiver deletes $TMPDIR/NAME without asking, so it gets a temp folder of its own.
+ARCHIVER = TMPDIR=build torch-model-archiver --export-path model_store --force --version 1.0
+# So does the server, for its pid file and sockets: `make stop` then stops no other TorchServe.
+TORCHSERVE = TMPDIR="$$(readlink .run)" TEMP="$$(readlink .run)" torchserve
+
+# The four steps
+
+archive: build/pose.pt
+	$(ARCHIVER) --model-name pose --serialized-file build/pose.pt --handler handlers/tensor_handler.py
+
+start: java free-ports
+	@mkdir -p logs; [ -d .run ] || ln -sfn "$$(mktemp -d /tmp/tensorferry-XXXXXX)" .run
+	$(TORCHSERVE) --start --ncs --ts-config config.properties --model-store model_store --models $(MODELS) >logs/console.log 2>&1 || { cat logs/console.log; false; }
+
+predict: .venv/installed
+	python client/predict.py pose $(ADDRESS)
+
+stop:
+	@[ -d .run ] || echo "No server was started from here."
+	[ ! -d .run ] || { $(TORCHSERVE) --stop --foreground && rm -rf "$$(readlink .run)" .run; }
+
+# Demonstrations
+
+demo: java archive free-ports
+	@$(ARCHIVER) --model-name old_ways --serialized-file build/pose.pt --handler benchmarks/handlers/old_ways.py
+	@scripts/with-server.sh "pose.mar old_ways.mar" "$(MAKE) predict && python -m demo.compare $(ADDRESS)"
+
+dinov2: java .venv/installed-dev free-ports
+	python -m demo.dinov2 save build/dinov2-small
+	$(ARCHIVER) --model-name dinov2 --extra-files build/dinov2-small --handler handlers/dinov2_handler.py --archive-format zip-store
+	@scripts/with-server.sh dinov2.mar "python -m demo.dinov2 check $(ADDRESS)"
+
+build/pose.pt: demo/pose.py .venv/installed
+	@mkdir -p build
+	python demo/pose.py $@
+
+# Checks
+
+test: java lint
+	pytest
+
+lint: .venv/installed-dev
+	ruff check
+	ruff format --check
+	mypy
+	lint-imports --no-cache
+
+test-gpu: .venv/installed-dev
+	pytest -m gpu
+	python -m benchmarks.gpu
+
+bench: java .venv/installed-dev
+	python -m benchmarks.reply
+
+# Set-up
+
+java:
+	@scripts/ensure-java.sh
+
+free-ports: .venv/installed
+	@python scripts/check_ports.py
+
+.venv/installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11 ...")'
+	[ -x .venv/bin/pip ] || $(PYTHON) -m venv .venv
+	.venv/bin/pip install --quiet --constraint constraints.txt --editable .
+	@touch $@
+
+.venv/installed-dev: .venv/installed
+	.venv/bin/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	@touch $@

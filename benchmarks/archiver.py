@@ -1,0 +1,20 @@
+"""Plain torch-model-archiver, as its users call it."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+
+def archive(store: Path, name: str, handler: Path, version: str = "1.0", **files: Path) -> Path:
+    """`files` are the archiver's options: serialized_file, model_file, config_file, ..."""
+    command = [str(Path(sys.executable).with_name("torch-model-archiver"))]
+    command += ["--model-name", name, "--version", version, "--handler", str(handler)]
+    for option, path in files.items():
+        command += [f"--{option.replace('_', '-')}", str(path)]
+    # The archiver deletes $TMPDIR/NAME, so it gets a temp folder of its own.
+    with tempfile.TemporaryDirectory() as scratch:
+        command += ["--export-path", str(store), "--archive-format", "zip-store"]
+        subprocess.run(command, env={**os.environ, "TMPDIR": scratch}, check=True)
+    return (store / f"{name}.mar").rename(store / f"{name}-{version}.mar")

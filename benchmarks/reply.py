@@ -1,0 +1,85 @@
+"""One [1, 17, 80, 64] float32 reply, five ways, on one server. Exits 1 if a target is missed."""
+
+import functools
+import json
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import grpc
+import torch
+
+from benchmarks import stubs
+from benchmarks.archiver import archive
+from benchmarks.old_readers import BARE, READERS
+from benchmarks.timing import race, verdict
+from tensorferry import encode
+from tensorferry.server.launch import Server
+
+HANDLERS = Path(__file__).parent / "handlers"
+OURS = "tensorferry"
+WARMUP_CALLS = 5000  # the JVM compiles for that long
+
+
+def main(folder: Path) -> bool:
+    messages, services = stubs.generate(folder)
+    archives = [archive(folder, n, HANDLERS / f"{n}.py") for n in ("old_ways", "fixed_reply")]
+    expected = torch.rand(1, 17, 80, 64, generator=torch.Generator().manual_seed(0))
+    tiny = torch.zeros(1)
+
+    with (
+        Server(*archives) as server,
+        server.client() as client,
+        grpc.insecure_channel(server.address, [("grpc.max_receive_message_length", -1)]) as channel,
+    ):
+        client.wait_ready("old_ways")
+        client.wait_ready("fixed_reply")
+        stub = services.InferenceAPIsServiceStub(channel)
+        key = json.loads(server.key_file.read_text())["inference"]["key"]
+        metadata = (("authorization", f"Bearer {key}"),)
+
+        def fetch(model: str, fields: dict[str, bytes]) -> bytes:
+            request = messages.PredictionsRequest(model_name=model, input=fields)
+            reply: bytes = stub.Predictions(request, metadata=metadata, timeout=30).prediction
+            return reply
+
+        def old_way(form: bytes, read: Callable[[bytes], torch.Tensor]) -> torch.Tensor:
+            return read(fetch("old_ways", {"format": form}))
+
+        ways: dict[str, Callable[[], torch.Tensor]] = {
+            name: functools.partial(old_way, *way) for name, way in READERS.items()
+        }
+        ways[OURS] = lambda: client.predict("fixed_reply", tiny)
+        sizes = {name: len(fetch("old_ways", {"format": way[0]})) for name, way in READERS.items()}
+        sizes[OURS] = len(fetch("fixed_reply", {"data": encode(tiny)}))
+
+        for _ in range(WARMUP_CALLS):
+            ways[BARE]()
+            ways[OURS]()
+        times = race(ways, {name: 1 if "tolist" in name else 100 for name in ways}, rounds=20)
+        for name, way in ways.items():
+            if not torch.equal(way(), expected):
+                sys.exit(f"{name} gave a wrong tensor")
+
+    ratio = {name: taken.median / times[OURS].median for name, taken in times.items()}
+    print("| Reply as | Median ms | p99 ms | Bytes | Time against ours |\n|---|--:|--:|--:|--:|")
+    for name, (median, p99) in times.items():
+        print(f"| {name} | {median:.2f} | {p99:.2f} | {sizes[name]:,} | {ratio[name]:.2f}x |")
+    print()
+    literal, as_json, saved, bare = (ratio[name] for name in READERS)
+    extra = sizes[OURS] - expected.nbytes
+    return all(
+        [
+            verdict("200x faster than literal_eval", f"{literal:.0f}x", literal >= 200),
+            verdict("50x faster than JSON", f"{as_json:.0f}x", as_json >= 50),
+            verdict("ahead of torch.save", f"{saved:.2f}x", saved > 1),
+            verdict("within 1.3x of bare bytes", f"{1 / bare:.2f}x", 1 / bare <= 1.3),
+            verdict("at most 256 bytes beyond the data", str(extra), extra <= 256),
+        ]
+    )
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        sys.exit(not main(Path(scratch)))

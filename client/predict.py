@@ -1,0 +1,21 @@
+"""Sends an image to a model and prints what comes back: predict.py [MODEL [ADDRESS]]."""
+
+import sys
+
+import torch
+
+import tensorferry
+
+model = sys.argv[1] if len(sys.argv) > 1 else "pose"
+address = sys.argv[2] if len(sys.argv) > 2 else "localhost:7070"
+
+image = torch.rand(1, 3, 320, 256)
+try:
+    # The token comes from ./key_file.json; pass key_file= or token= if yours is elsewhere.
+    with tensorferry.Client(address) as client:
+        client.wait_ready(model, timeout=60)
+        heatmaps = client.predict(model, image)
+except tensorferry.Error as error:
+    sys.exit(f"{type(error).__name__}: {error}")
+
+print(f"sent {image.dtype} {list(image.shape)}, got {heatmaps.dtype} {list(heatmaps.shape)}")

@@ -1,0 +1,12 @@
+"""Fails if a port in ./config.properties is busy. TorchServe would exit 0, and die in its log."""
+
+import sys
+from pathlib import Path
+
+from tensorferry import Error
+from tensorferry.server import settings
+
+try:
+    settings.resolve(settings.parse(Path("config.properties").read_text()), usual_ports=True)
+except Error as error:
+    sys.exit(f"config.properties: {error}. If `make start` left a server running, run `make stop`.")

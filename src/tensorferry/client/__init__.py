@@ -1,0 +1,1 @@
+"""Runs inside the caller. Never imports TorchServe."""

@@ -1,0 +1,69 @@
+"""Where a client's token comes from. No message here may contain one."""
+
+import ipaddress
+import json
+import os
+import re
+from pathlib import Path
+
+from tensorferry.errors import Unauthorized
+
+Metadata = tuple[tuple[str, str], ...]
+
+_DEFAULT_KEY_FILE = "key_file.json"
+
+
+class Auth:
+    """A fixed token, or the inference key in TorchServe's key file."""
+
+    def __init__(
+        self, address: str, token: str | None, key_file: str | os.PathLike[str] | None
+    ) -> None:
+        if token is not None and key_file is not None:
+            raise ValueError("give token or key_file, not both")
+        self._path: Path | None = None
+        self._problem: str | None = None
+        self.metadata: Metadata = ()
+        if token is not None:
+            self.metadata = _bearer(token)
+        elif key_file is not None or is_loopback(address):
+            # A key that happens to lie here is for a server on this host, and goes to no other.
+            self._path = Path(key_file or _DEFAULT_KEY_FILE).expanduser().absolute()
+            self.refresh()
+
+    def refresh(self) -> None:
+        """Read the key file again, as a server rewrites it at each start."""
+        if self._path is None:
+            return
+        try:
+            self.metadata = _bearer(json.loads(self._path.read_bytes())["inference"]["key"])
+            self._problem = None
+        except OSError as error:
+            self._problem = f"cannot be read ({error.strerror})"
+        except (ValueError, LookupError, TypeError, Unauthorized):
+            self._problem = 'is not the JSON that TorchServe writes, with an "inference" key'
+
+    def advice(self) -> str:
+        where = "the key_file.json in the folder where TorchServe was started"
+        if self._problem:
+            return f"{self._path} {self._problem}; pass key_file= {where}, or token="
+        if self._path:
+            return f"the key in {self._path} has expired or is another server's; use {where}"
+        if self.metadata:
+            return f"the token is wrong or has expired; use the inference key from {where}"
+        return f"no token was sent; pass token= the inference key from {where}, or key_file="
+
+
+def is_loopback(address: str) -> bool:
+    host = re.sub(r":\d+$", "", address).strip("[]")
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def _bearer(token: object) -> Metadata:
+    # gRPC would quote an illegal value in its own error.
+    if not isinstance(token, str) or not re.fullmatch(r"[!-~]+", token.strip()):
+        raise Unauthorized("expected the token to be a str of printable ASCII without spaces")
+    return (("authorization", f"Bearer {token.strip()}"),)

@@ -1,0 +1,63 @@
+"""A call's arguments to a request, and a response to its result. No I/O happens here."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from tensorferry.client import envelope
+from tensorferry.errors import EncodeError, InvalidInput, TooLarge, quoted
+from tensorferry.wire.decoder import read_header, read_value
+from tensorferry.wire.encoder import Message
+from tensorferry.wire.failures import read_failure
+from tensorferry.wire.structure import map_tensors
+
+_MAX_REQUEST_BYTES = 2**31 - 2**16  # protobuf's own limit, less room for the envelope
+
+
+def request_of_value(model: str, version: str, value: object, call: dict[str, Any]) -> bytes:
+    message = Message(value, call)
+    _check_size(message.size)
+    return message.to_bytes(envelope.request_prefix(model, version, message.size))
+
+
+def request_of_fields(model: str, version: str, fields: Mapping[str, bytes | str]) -> bytes:
+    raw = {}
+    for name, data in fields.items():
+        if not isinstance(name, str) or not isinstance(data, bytes | bytearray | str):
+            raise EncodeError(
+                f"field {quoted(name)}: expected a str name with bytes or str, got "
+                f"{type(data).__name__}; fields go as they are, so encode the value first"
+            )
+        raw[name] = data.encode() if isinstance(data, str) else data
+    _check_size(sum(map(len, raw.values())))
+    return envelope.request_of_fields(model, version, raw)
+
+
+def output_options(outputs: Iterable[str] | None) -> dict[str, Any]:
+    if outputs is None:
+        return {}
+    return {"outputs": [outputs] if isinstance(outputs, str) else list(outputs)}
+
+
+def usable_device(device: torch.device | str) -> torch.device:
+    """Checked before the call, so that no answer is computed only to be lost."""
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise InvalidInput(f"device {quoted(device)} cannot be used here: {error}") from None
+
+
+def result_of(response: bytes, device: torch.device | None = None) -> Any:
+    reply = envelope.prediction_in(response)
+    if failure := read_failure(reply):
+        raise failure
+    header = read_header(reply)
+    if device is None or device.type == "cpu":
+        return read_value(reply, header, copy=True)
+    return map_tensors(read_value(reply, header, copy=False), lambda tensor: tensor.to(device))
+
+
+def _check_size(size: int) -> None:
+    if size > _MAX_REQUEST_BYTES:
+        raise TooLarge(f"the request takes {size:,} bytes, and gRPC carries under 2 GiB; split it")

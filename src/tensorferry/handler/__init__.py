@@ -1,0 +1,1 @@
+"""Runs inside a TorchServe worker. Imports only what a stock server has."""

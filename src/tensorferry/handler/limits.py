@@ -1,0 +1,84 @@
+"""How large a reply may be. One byte more, and TorchServe kills the worker.
+
+The frontend does not tell its workers, so this reads the setting where the frontend did: from
+the file on its command line, and from its environment. In any doubt, the default holds.
+"""
+
+import os
+import re
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+_DEFAULT = 6_553_500
+_FRONTEND = "org.pytorch.serve.ModelServer"
+_CLOCK_SLACK_S = 2  # a process's start time is known only to about a second
+
+
+class ReplyLimit(NamedTuple):
+    size: int
+    advice: str
+
+
+NO_LIMIT = ReplyLimit(sys.maxsize, "more than any buffer holds")
+
+
+def reply_limit() -> ReplyLimit:
+    from_environment = os.environ.get("TS_MAX_RESPONSE_SIZE")
+    try:
+        frontend = next((p for p in psutil.Process().parents() if _FRONTEND in p.cmdline()), None)
+        if frontend is None:  # loaded by a test, or from inside a sandbox
+            return _known(from_environment)
+        path, certain = _settings_file(frontend)
+        settings = _read_properties(path) if path.exists() else {}
+    except (psutil.Error, OSError):
+        settings, certain = {}, False
+
+    from_file = settings.get("max_response_size")
+    if certain:
+        overridden = from_environment and settings.get("enable_envvars_config") == "true"
+        return _known(from_environment if overridden else from_file)
+    size = min(_DEFAULT, _size(from_file), _size(from_environment))
+    return ReplyLimit(
+        size,
+        f"and this worker cannot tell that max_response_size is over {size:,}; set it in "
+        "config.properties, and start TorchServe anew with --ts-config config.properties --ncs",
+    )
+
+
+def _known(setting: str | None) -> ReplyLimit:
+    size = _size(setting)
+    return ReplyLimit(
+        size,
+        f"over the server's max_response_size of {size:,}; "
+        "raise that in config.properties, or ask for fewer outputs or rows",
+    )
+
+
+def _size(setting: str | None) -> int:
+    return int(setting) if setting and setting.isdecimal() else _DEFAULT
+
+
+def _settings_file(frontend: psutil.Process) -> tuple[Path, bool]:
+    """The frontend's settings file, and whether it surely says what the frontend read."""
+    arguments = frontend.cmdline()
+    named = os.environ.get("TS_CONFIG_FILE")
+    if named is None and "-f" in arguments:
+        named = arguments[arguments.index("-f") + 1]
+    path = Path(frontend.cwd(), named or "config.properties")
+    if named is None and "-ncs" not in arguments:
+        return path, False  # a snapshot may have taken its place
+    if not path.exists():
+        return path, named is None
+    return path, path.stat().st_ctime < frontend.create_time() + _CLOCK_SLACK_S
+
+
+def _read_properties(path: Path) -> dict[str, str]:
+    """Java's .properties, short of character escapes, with TorchServe's $$VARIABLES$$."""
+    text = re.sub(r"(?m)^[ \t]*[#!].*", "", path.read_text("latin-1"))
+    text = re.sub(r"\\\n[ \t]*", "", text)
+    text = re.sub(r"\$\$(\w+)\$\$", lambda match: os.environ.get(match[1], ""), text)
+    pairs = re.findall(r"(?m)^[ \t]*(\w+)[ \t]*[=: \t][ \t]*(.*)$", text)
+    return {key: value.lower() for key, value in pairs}

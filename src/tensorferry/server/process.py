@@ -1,0 +1,95 @@
+"""The `torchserve --start` process tree, its folder and its output."""
+
+import collections
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import psutil
+
+_KEPT_LINES = 20_000
+_GRACE_S = 10
+_MAX_FOLDER_CHARS = 80  # worker sockets go in the folder, and their paths end at 104
+
+# Our end of stdin closes however this process dies, even by SIGKILL; the tree then ends itself.
+_WITH_WATCHDOG = 'exec 3<&0; (read -r _ <&3; rm -rf -- "$TEMP"; kill -s KILL 0) & exec "$@"'
+_START = ["--start", "--foreground", "--ncs", "--ts-config", "config.properties"]
+
+
+def new_folder() -> Path:
+    roomy = len(os.fsencode(tempfile.gettempdir())) + 24 < _MAX_FOLDER_CHARS
+    return Path(tempfile.mkdtemp(prefix="tensorferry-", dir=None if roomy else "/tmp"))
+
+
+class TorchServeProcess:
+    """Runs in `folder`, which holds its settings and `store/`, and which `stop` deletes."""
+
+    def __init__(
+        self, folder: Path, environment: Mapping[str, str], on_line: Callable[[str], object] | None
+    ) -> None:
+        self.folder = folder
+        self.lines: collections.deque[str] = collections.deque(maxlen=_KEPT_LINES)
+        inherited = {key: value for key, value in os.environ.items() if key != "TS_CONFIG_FILE"}
+        torchserve = [sys.executable, "-m", "ts.model_server", *_START, "--model-store", "store"]
+        self._launcher = subprocess.Popen(
+            ["/bin/sh", "-c", _WITH_WATCHDOG, "sh", *torchserve],
+            cwd=folder,
+            # The pid file and the sockets live in the temp folder, so each server needs its own.
+            env={**inherited, **environment, "TMPDIR": str(folder), "TEMP": str(folder)},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            start_new_session=True,
+        )
+        self._owner = os.getpid()
+        self._reader = threading.Thread(target=self._read, args=(on_line,), daemon=True)
+        self._reader.start()
+
+    @property
+    def pid(self) -> int:
+        return self._launcher.pid
+
+    def is_running(self) -> bool:
+        return self._launcher.poll() is None
+
+    def stop(self, *, drain: bool = True) -> None:
+        """With `drain`, calls in flight get some seconds to finish."""
+        assert self._launcher.stdin
+        if os.getpid() != self._owner or self._launcher.stdin.closed:
+            return
+        tree = []
+        try:
+            with contextlib.suppress(psutil.Error, subprocess.TimeoutExpired):
+                if self.is_running():
+                    tree = psutil.Process(self.pid).children(recursive=True)
+                frontends = [p for p in tree if "org.pytorch.serve.ModelServer" in p.cmdline()]
+                if drain and frontends:
+                    frontends[0].terminate()
+                    self._launcher.wait(_GRACE_S)
+        finally:
+            # The watchdog keeps the group alive, so its id cannot have passed to anyone else.
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.pid, signal.SIGKILL)
+            self._launcher.stdin.close()
+            self._launcher.wait()
+            self._reader.join(_GRACE_S)
+            psutil.wait_procs(tree, timeout=0.5)
+            shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _read(self, on_line: Callable[[str], object] | None) -> None:
+        assert self._launcher.stdout
+        with self._launcher.stdout as output:
+            for line in output:
+                self.lines.append(line.rstrip("\n"))
+                if on_line:
+                    with contextlib.suppress(OSError):  # a closed terminal must not stall the JVM
+                        on_line(line.rstrip("\n"))

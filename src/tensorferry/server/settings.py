@@ -1,0 +1,93 @@
+"""The settings of one server: the tuned config.properties, with its own ports and overrides."""
+
+import contextlib
+import errno
+import re
+import socket
+from collections.abc import Mapping
+from importlib.resources import files
+from pathlib import Path
+
+from tensorferry.errors import Error, Unavailable, quoted
+
+GRPC_PORT = "grpc_inference_port"
+HTTP_ADDRESS = "inference_address"
+_LISTENERS = {  # each setting with a port, and the one that holds its host if that is apart
+    GRPC_PORT: "grpc_inference_address",
+    "grpc_management_port": "grpc_management_address",
+    HTTP_ADDRESS: None,
+    "management_address": None,
+    "metrics_address": None,
+}
+
+
+def tuned() -> dict[str, str]:
+    return parse(files(__package__).joinpath("config.properties").read_text())
+
+
+def parse(text: str) -> dict[str, str]:
+    return dict(re.findall(r"(?m)^(\w+)=(.*)$", text))
+
+
+def resolve(overrides: Mapping[str, object], *, usual_ports: bool) -> dict[str, str]:
+    """The tuned settings under the overrides, where None means TorchServe's own default.
+
+    A port that was asked for has to be free. The others are the usual ones if `usual_ports`
+    and they are free, and otherwise any.
+    """
+    settings = tuned()
+    for key, value in overrides.items():
+        if value is None:
+            settings.pop(key, None)
+        else:
+            settings[key] = str(value).lower() if isinstance(value, bool) else str(value)
+
+    with contextlib.ExitStack() as held:  # until all are chosen, so that none is chosen twice
+        for key in sorted(_LISTENERS, key=lambda key: key not in overrides):
+            host, port = endpoint(settings, key)
+            asked = key in overrides
+            try:
+                listener = _listen(host, port if asked or usual_ports else 0)
+            except (OSError, OverflowError) as error:
+                if asked:
+                    raise Unavailable(
+                        f"cannot listen on {host} port {port} ({key}): {_reason(error)}"
+                    ) from None
+                listener = _listen(host, 0)
+            chosen = held.enter_context(listener).getsockname()[1]
+            settings[key] = re.sub(r"\d+$", str(chosen), settings[key])
+    return settings
+
+
+def endpoint(settings: Mapping[str, str], key: str) -> tuple[str, int]:
+    match = re.fullmatch(r"(?:https?://([^:/]+):)?(\d+)", settings.get(key, ""))
+    if match is None:
+        raise Error(f"expected {key} to end in a port number, got {quoted(settings.get(key))}")
+    return match[1] or settings.get(_LISTENERS[key] or "", "127.0.0.1"), int(match[2])
+
+
+def write(settings: Mapping[str, str], folder: Path) -> None:
+    lines = []
+    for key, value in settings.items():
+        if not re.fullmatch(r"\w+", key) or not value.isprintable():
+            raise Error(f"setting {quoted(key)}: expected a plain name and one line of text")
+        # Java reads the file as Latin-1 with \uXXXX escapes.
+        escaped = re.sub(r"[^ -~]|\\", _java_escape, value)
+        lines.append(f"{key}={escaped}\n")
+    (folder / "config.properties").write_text("".join(lines))
+    (folder / "log4j2.xml").write_bytes(files(__package__).joinpath("log4j2.xml").read_bytes())
+
+
+def _java_escape(match: re.Match[str]) -> str:
+    return "".join(f"\\u{unit}" for unit in match[0].encode("utf-16-be").hex(" ", 2).split())
+
+
+def _reason(error: OSError | OverflowError) -> str:
+    if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
+        return "it is busy; stop what is using it, or choose another port"
+    return str(error)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    return socket.create_server((host, port), family=family)

@@ -1,0 +1,69 @@
+"""What a client does before, or without, a server."""
+
+import json
+import socket
+
+import pytest
+import torch
+
+import tensorferry
+from tensorferry import Client
+from tensorferry.client.auth import Auth
+
+
+@pytest.fixture
+def nobody():
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        with Client(f"127.0.0.1:{reserved.getsockname()[1]}") as client:
+            yield client
+
+
+def test_no_server(nobody):
+    with pytest.raises(tensorferry.Unavailable, match=r"cannot reach TorchServe at 127\.0\.0\.1"):
+        nobody.predict("m", 1)
+    with pytest.raises(tensorferry.Timeout, match=r"not ready within 0\.3 s: cannot reach"):
+        nobody.wait_ready("m", timeout=0.3)
+
+
+def test_a_closed_client(nobody):
+    nobody.close()
+    for call in (lambda: nobody.predict("m", 1), lambda: nobody.wait_ready("m")):
+        with pytest.raises(tensorferry.Unavailable, match="closed"):
+            call()
+
+
+def test_mistakes_are_caught_before_the_call(nobody):
+    with pytest.raises(tensorferry.TooLarge, match="2 GiB"):
+        nobody.predict("m", torch.zeros(1).expand(2**40))
+    with pytest.raises(tensorferry.InvalidInput, match='device "gpu"'):
+        nobody.predict("m", 1, device="gpu")
+    with pytest.raises(tensorferry.EncodeError, match='field "data"'):
+        nobody.predict("m", fields={"data": torch.ones(1)})
+    with pytest.raises(TypeError, match="either a value"):
+        nobody.predict("m")
+    with pytest.raises(ValueError, match="gRPC address"):
+        Client("http://localhost:8080")
+
+
+def test_a_malformed_token_is_not_shown():
+    with pytest.raises(tensorferry.Unauthorized) as caught:
+        Client(token="sec\nret")
+    assert "sec" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("address", "sent"),
+    [
+        ("localhost:7070", True),
+        ("127.0.0.2:1", True),
+        ("[::1]:7070", True),
+        ("models.example:7070", False),
+        ("localhost.example:7070", False),
+    ],
+)
+def test_a_key_file_that_was_not_named_is_only_for_loopback(tmp_path, monkeypatch, address, sent):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "key_file.json").write_text(json.dumps({"inference": {"key": "k"}}))
+    assert bool(Auth(address, None, None).metadata) == sent
+    assert Auth(address, None, "key_file.json").metadata == (("authorization", "Bearer k"),)

@@ -1,0 +1,61 @@
+import shutil
+
+import pytest
+import torch
+import transformers
+
+from benchmarks.loader import Worker
+from demo.pose import network
+from tensorferry import InferenceError
+from tests.handler.asking import ask
+from tests.paths import TENSOR_HANDLER
+from tests.values import assert_same
+
+IMAGE = torch.rand(1, 3, 32, 32, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.fixture
+def scripted(tmp_path, pose_file):
+    shutil.copy(pose_file, tmp_path)
+    return Worker(tmp_path, TENSOR_HANDLER, serializedFile="pose.pt")
+
+
+def test_torchscript(scripted):
+    assert_same(ask(scripted, IMAGE), [network()(IMAGE)])
+
+
+def test_a_torchscript_error_gives_the_cause_without_its_traceback(scripted):
+    [error] = ask(scripted, IMAGE[:, :2])
+    assert isinstance(error, InferenceError)
+    assert str(error).startswith("RuntimeError: Given groups=1")
+    assert "to have 3 channels" in str(error)
+
+
+def test_a_class_with_weights(tmp_path):
+    (tmp_path / "stock_linear.py").write_text(
+        "import torch\nclass Net(torch.nn.Linear):\n    def __init__(self): super().__init__(32, 2)"
+    )
+    model = torch.nn.Linear(32, 2)
+    torch.save(model.state_dict(), tmp_path / "weights.pth")
+    worker = Worker(
+        tmp_path, TENSOR_HANDLER, modelFile="stock_linear.py", serializedFile="weights.pth"
+    )
+    assert_same(ask(worker, IMAGE), [model(IMAGE)])
+
+
+def test_onnx(tmp_path):
+    torch.onnx.export(network(), (IMAGE,), tmp_path / "pose.onnx", input_names=["image"])
+    worker = Worker(tmp_path, TENSOR_HANDLER, serializedFile="pose.onnx")
+    for reply in ask(worker, IMAGE, {"image": IMAGE}):
+        torch.testing.assert_close(reply, network()(IMAGE))
+
+
+def test_a_hugging_face_output_arrives_as_a_dict_without_its_cache(subclass):
+    config = transformers.GPT2Config(n_layer=1, n_head=1, n_embd=8, vocab_size=11)
+    worker = subclass("")
+    model = worker.handler.model = transformers.GPT2LMHeadModel(config).eval()
+    ids = torch.tensor([[1, 2, 3]])
+    request = {"input_ids": ids, "labels": ids, "output_hidden_states": True, "use_cache": True}
+    local = dict(model(**request))
+    assert local.pop("past_key_values") is not None
+    assert_same(ask(worker, request), [local])

@@ -1,0 +1,135 @@
+import json
+import socket
+
+import pytest
+import safetensors.torch
+import torch
+
+from benchmarks.loader import Worker
+from tensorferry import InferenceError, InvalidInput, TooLarge, encode
+from tests.handler.asking import ask, outcome
+from tests.paths import PROBE
+from tests.values import assert_same
+
+X = torch.arange(6.0).reshape(2, 3)
+
+
+def test_dicts_are_keywords_tuples_are_positions_and_the_rest_is_one_argument(subclass):
+    worker = subclass("def forward(self, *args, **kwargs): return args, kwargs")
+    replies = ask(worker, {"a": X, "b": [1]}, (X, 2), [X, 2], None, {"tensor": X})
+    expected = [((), {"a": X, "b": [1]}), ((X, 2), {}), (([X, 2],), {}), ((None,), {}), ((X,), {})]
+    assert_same(replies, expected)
+    [reply] = worker.batch(safetensors.torch.save({"tensor": X}))
+    assert_same(outcome(reply), ((X,), {}))
+
+
+def test_hooks_run_in_order_and_finish_sees_the_request(subclass):
+    worker = subclass("""
+        def prepare(self, value): return value + 1
+        def forward(self, x): return x * 2
+        def finish(self, output, value): return {"output": output, "value": value}
+    """)
+    assert_same(ask(worker, X), [{"output": (X + 1) * 2, "value": X}])
+
+
+def test_examples_run_before_serving_and_a_failing_one_fails_the_load(subclass):
+    body = """
+        seen = []
+        def examples(self): return {}
+        def forward(self, x): self.seen.append(1 / x)
+    """
+    assert set(subclass(body.format([1, 2])).handler.seen) == {1.0, 0.5}
+    with pytest.raises(RuntimeError, match=r"example 2.*ZeroDivisionError"):
+        subclass(body.format([1, 0]))
+
+
+def test_the_model_runs_in_inference_mode(probe):
+    [status] = ask(probe, ("status", X))
+    assert (status["inference_mode"], status["device"]) == (True, "cpu")
+
+
+def test_numpy_results(probe):
+    assert_same(ask(probe, ("numpy", X)), [{"array": X.T, "mean": torch.tensor(2.5)}])
+
+
+def test_each_request_in_a_batch_gets_its_own_answer_or_error(probe):
+    requests = [("raise", "bad luck"), ("refuse", "too dark"), ("exit", 3), ("unsendable",)]
+    replies = probe.batch(encode(("echo", X)), b"[1.0, 2.0]", *map(encode, requests), encode("x"))
+    good, *errors = map(outcome, replies)
+    assert_same(good, X)
+    expected = [
+        (InvalidInput, "JSON or list text"),
+        (InferenceError, "ValueError: bad luck"),
+        (InvalidInput, "too dark"),
+        (InferenceError, "SystemExit: 3"),
+        (InferenceError, '"odd" is a set'),
+        (InferenceError, "do_x"),
+    ]
+    for number, (error, (kind, cause)) in enumerate(zip(errors, expected, strict=True), 1):
+        assert type(error) is kind
+        assert cause in str(error)
+        assert error.request_id == f"request-{number}"
+
+
+@pytest.mark.parametrize("hook", ["prepare", "finish"])
+def test_a_failing_hook_fails_one_request(subclass, hook):
+    worker = subclass(f"def forward(self, x): return x\ndef {hook}(self, x, *_): return 1 / x")
+    first, error, last = ask(worker, 1, 0, 2)
+    assert (first, last) == (1.0, 0.5)
+    assert "ZeroDivisionError" in str(error)
+
+
+def test_a_model_that_reuses_its_output_does_not_cross_answers(probe):
+    replies = ask(probe, ("scratch", 1), ("scratch", 2), ("scratch", 3))
+    assert [reply.tolist() for reply in replies] == [[1] * 3, [2] * 3, [3] * 3]
+
+
+def test_outputs_picks_parts_by_path(probe):
+    request = ("echo", {"a": X, "states": (X + 1, X + 2)})
+    assert_same(ask(probe, request, outputs=["states.1", "a"]), [{"states.1": X + 2, "a": X}])
+    assert_same(ask(probe, ("echo", X), outputs=["tensor"]), [{"tensor": X}])
+    assert ask(probe, ("unsendable",), outputs=["fine"]) == [{"fine": 1}]
+    [error] = ask(probe, request, outputs=["a", "b"])
+    assert isinstance(error, InvalidInput)
+    assert str(error) == 'no output is named "b"; this model gives "a, states, states.0, states.1"'
+
+
+@pytest.mark.parametrize("call", [{"outputs": "a"}, {"outputs": [1]}, {"ask": "else"}])
+def test_malformed_call_options_are_refused(probe, call):
+    assert isinstance(ask(probe, ("echo", 1), **call)[0], InvalidInput)
+
+
+def test_the_reply_limit_is_exact_and_binds_errors_too(tmp_path, monkeypatch):
+    limit = len(encode(torch.zeros(500, dtype=torch.uint8)))
+    monkeypatch.setenv("TS_MAX_RESPONSE_SIZE", str(limit))
+    requests = [("zeros", 500), ("zeros", 501), ("zeros", 2**50), ("raise", "\U0001f600" * 10**6)]
+    replies = Worker(tmp_path, PROBE).batch(*map(encode, requests))
+    assert max(map(len, replies)) == limit
+    kinds = [type(outcome(reply)) for reply in replies]
+    assert kinds == [torch.Tensor, TooLarge, TooLarge, InferenceError]
+
+
+def test_the_traceback_goes_to_the_log_with_the_callers_text_as_text(probe, capsys):
+    text = "x\n[PID]1\r[METRICS]a\u2028[PID]2\x85[PID]3\x1b[2J\ud800"
+    [reply] = probe.batch(encode(("raise", text)))
+    assert json.loads(reply)["error"] == f"ValueError: {text}"
+    lines = capsys.readouterr().err.splitlines()
+    assert any("in do_raise" in line for line in lines)
+    assert all(line.startswith("tensorferry: ") and line.isprintable() for line in lines)
+
+
+def test_an_exception_that_cannot_be_printed(subclass):
+    worker = subclass("""
+        def forward(self, x): raise type("Mute", (Exception,), {"__str__": lambda self: 1 / 0})
+    """)
+    assert str(ask(worker, 1)[0]).startswith("Mute: ")
+
+
+def test_a_failed_device_fails_the_batch_and_retires_the_worker(probe):
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        probe.connect(ours)
+        errors = ask(probe, ("echo", X), ("lose_device",))
+        assert all("device-side assert" in str(error) for error in errors)
+        ours.settimeout(5)
+        assert ours.recv(1) == b""

@@ -1,0 +1,69 @@
+"""Does what its request says: (action, argument)."""
+
+import os
+import signal
+import sys
+import time
+
+import torch
+
+import tensorferry
+
+
+class Probe(tensorferry.TensorHandler):
+    def load(self, model_dir):
+        self.scratch = torch.zeros(3, device=self.device)
+
+    def forward(self, action, argument=None):
+        return getattr(self, f"do_{action}")(argument)
+
+    def do_echo(self, value):
+        return value
+
+    def do_numpy(self, tensor):
+        return {"array": tensor.numpy(force=True).T, "mean": tensor.numpy(force=True).mean()}
+
+    def do_status(self, tensor):
+        return {
+            "pid": os.getpid(),
+            "version": self.manifest["model"].get("modelVersion"),
+            "inference_mode": torch.is_inference_mode_enabled(),
+            "device": None if tensor is None else str(tensor.device),
+            "batch": len(self.context.request_ids),
+        }
+
+    def do_zeros(self, size):
+        return torch.zeros(1, dtype=torch.uint8, device=self.device).expand(size)
+
+    def do_allocate(self, size):
+        return torch.empty(size, dtype=torch.uint8, device=self.device)[:1]
+
+    def do_scratch(self, number):
+        return self.scratch.fill_(number)
+
+    def do_index(self, index):
+        return self.scratch[index]
+
+    def do_sleep(self, seconds):
+        time.sleep(seconds)
+
+    def do_raise(self, text):
+        raise ValueError(text)
+
+    def do_refuse(self, text):
+        raise tensorferry.InvalidInput(text)
+
+    def do_exit(self, code):
+        sys.exit(code)
+
+    def do_unsendable(self, _):
+        return {"fine": 1, "odd": {2}}
+
+    def do_die(self, _):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def do_lose_device(self, _):
+        def wait():
+            raise RuntimeError("CUDA error: device-side assert triggered")
+
+        self._transfer.wait = wait

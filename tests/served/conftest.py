@@ -1,0 +1,69 @@
+"""Real TorchServe, with the project's own config.properties."""
+
+import json
+
+import grpc
+import pytest
+
+from benchmarks.archiver import archive
+from tensorferry.server.launch import Server
+from tests.paths import PROBE, TENSOR_HANDLER, TEST_HANDLERS
+
+
+@pytest.fixture(scope="session")
+def store(tmp_path_factory):
+    return tmp_path_factory.mktemp("store")
+
+
+@pytest.fixture(scope="session")
+def probe_archive(store):
+    return archive(store, "probe", PROBE)
+
+
+@pytest.fixture(scope="package")
+def server(store, probe_archive, pose_file):
+    (store / "batched.yaml").write_text("batchSize: 4\nmaxBatchDelay: 2000\n")
+    archives = [
+        probe_archive,
+        archive(store, "batched", PROBE, config_file=store / "batched.yaml"),
+        archive(store, "pose", TENSOR_HANDLER, serialized_file=pose_file),
+        archive(store, "existing", TEST_HANDLERS / "existing.py", serialized_file=pose_file),
+        archive(store, "twice", PROBE, "1.0"),
+        archive(store, "twice", PROBE, "2.0"),
+    ]
+    with Server(*archives) as running, running.client() as client:
+        for name in ("probe", "batched", "pose", "existing", "twice"):
+            client.wait_ready(name)
+        yield running
+
+
+@pytest.fixture
+def client(server):
+    with server.client() as connected:
+        yield connected
+
+
+@pytest.fixture
+def token(server):
+    return json.loads(server.key_file.read_text())["inference"]["key"]
+
+
+@pytest.fixture
+def stock_call(server, token, generated):
+    """Calls an RPC through TorchServe's generated stubs."""
+    messages, services = generated
+    with grpc.insecure_channel(server.address) as channel:
+        stub = services.InferenceAPIsServiceStub(channel)
+        yield lambda rpc, model, **fields: getattr(stub, rpc)(
+            messages.PredictionsRequest(model_name=model, input=fields),
+            metadata=[("authorization", f"Bearer {token}")],
+            timeout=30,
+        )
+
+
+@pytest.fixture
+def same_worker(client):
+    """Fails the test if it costs the probe its worker."""
+    before = client.predict("probe", ("status",))["pid"]
+    yield
+    assert client.predict("probe", ("status",))["pid"] == before

@@ -1,0 +1,109 @@
+"""TorchServe's statuses, as our client reports them."""
+
+import datetime
+import json
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+import tensorferry
+from tensorferry import Client
+from tests.served.helpers import eventually
+
+
+def test_unknown_model_and_version(client):
+    with pytest.raises(tensorferry.ModelNotFound, match='no model "posy"'):
+        client.predict("posy", 1)
+    with pytest.raises(tensorferry.ModelNotFound, match='not in version "9"'):
+        client.predict("pose", 1, version="9")
+    with pytest.raises(tensorferry.ModelNotFound):
+        client.wait_ready("posy")
+
+
+def test_tokens(server, token, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "odd.json").write_text("[]")
+    with Client(server.address, token=token) as client:
+        assert client.predict("probe", ("echo", 1)) == 1
+        assert token not in repr(client)
+    wrong = token[::-1]
+    for options, advice in [
+        ({"token": wrong}, "token is wrong"),
+        ({"key_file": "absent.json"}, "absent.json cannot be read"),
+        ({"key_file": "odd.json"}, "not the JSON that TorchServe writes"),
+    ]:
+        with (
+            Client(server.address, **options) as client,
+            pytest.raises(tensorferry.Unauthorized, match=advice) as caught,
+        ):
+            client.wait_ready("probe")
+        assert wrong not in "".join(traceback.format_exception(caught.value))
+
+
+def test_the_key_file_in_the_working_folder_is_found(server, monkeypatch):
+    monkeypatch.chdir(server.key_file.parent)
+    with Client(server.address) as client:
+        assert client.predict("probe", ("echo", 1)) == 1
+
+
+def test_keys_last_for_years_and_listeners_are_on_loopback(server):
+    expiry = json.loads(server.key_file.read_text())["inference"]["expiration time"]
+    assert int(expiry[:4]) >= datetime.date.today().year + 9
+    tree = psutil.Process(server._process.pid).children(recursive=True)
+    hosts = [c.laddr.ip for p in tree for c in p.net_connections() if c.status == "LISTEN"]
+    assert [host.removeprefix("::ffff:") for host in hosts] == ["127.0.0.1"] * 5
+
+
+def test_the_wrong_port(server):
+    with (
+        Client(server.http_address.removeprefix("http://")) as client,
+        pytest.raises(tensorferry.Unavailable, match="grpc_inference_port"),
+    ):
+        client.predict("probe", 1)
+
+
+def test_a_deadline_is_always_a_timeout(client):
+    for _ in range(30):  # TorchServe reports about one in nine as a cancellation
+        with pytest.raises(tensorferry.Timeout, match=r"within 0\.02 s"):
+            client.predict("probe", ("sleep", 0.05), timeout=0.02)
+
+
+def test_an_error_is_found_in_the_log_and_success_is_not_logged(server, client, same_worker):
+    with pytest.raises(tensorferry.InferenceError) as caught:
+        client.predict("probe", ("raise", "\u00e9\n" * 10**7))
+    assert len(str(caught.value)) < 5000
+    assert eventually(lambda: caught.value.request_id in server.log())
+    assert eventually(lambda: "in do_raise" in server.log())
+    assert "Backend received inference" not in server.log()
+
+
+def test_a_killed_worker(client):
+    with pytest.raises(tensorferry.Unavailable, match="died during the call"):
+        client.predict("probe", ("die",))
+    client.wait_ready("probe")
+    assert client.predict("probe", ("echo", 1)) == 1
+
+
+def test_a_worker_that_loses_its_device_is_replaced(client):
+    before = client.predict("probe", ("status",))["pid"]
+    with pytest.raises((tensorferry.InferenceError, tensorferry.Unavailable)):
+        client.predict("probe", ("lose_device",))
+    client.wait_ready("probe")
+    assert client.predict("probe", ("status",))["pid"] != before
+
+
+def test_closing_ends_a_call_in_flight(server):
+    with ThreadPoolExecutor(1) as pool:
+        with server.client() as client:
+            call = pool.submit(client.predict, "probe", ("sleep", 1))
+            assert eventually(call.running)
+        assert "closed" in str(call.exception())
+
+
+def test_an_existing_handlers_exceptions(client):
+    with pytest.raises(tensorferry.InferenceError, match="cause is in the server's log"):
+        client.predict("existing", fields={"data": b"no image"})
+    with pytest.raises(tensorferry.InvalidInput, match="no such mode"):
+        client.predict("existing", fields={"mode": "refuse"})

@@ -1,0 +1,83 @@
+"""Servers that are not set up as ours is."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import tensorferry
+from benchmarks.archiver import archive
+from tensorferry.server.launch import Server
+from tests.served.helpers import eventually, http
+
+DEFAULT_LIMIT = 6_553_500
+
+
+@pytest.fixture(scope="module")
+def server(probe_archive):
+    settings = {"max_request_size": None, "max_response_size": None}
+    settings |= {"job_queue_size": 2, "enable_model_api": True}
+    with pytest.MonkeyPatch.context() as patch:
+        # The frontend ignores this without enable_envvars_config, and so must the handler.
+        patch.setenv("TS_MAX_RESPONSE_SIZE", "99000000")
+        running = Server(probe_archive, settings=settings)
+    with running, running.client() as client:
+        client.wait_ready("probe")
+        yield running
+
+
+def test_replies_around_the_default_limit(client, same_worker):
+    largest = DEFAULT_LIMIT - 192
+    for size in (5_800_000, largest):
+        assert client.predict("probe", ("zeros", size)).shape == (size,)
+    for size in (largest + 1, 6_800_000):
+        with pytest.raises(tensorferry.TooLarge, match="max_response_size of 6,553,500"):
+            client.predict("probe", ("zeros", size))
+
+
+def test_a_request_over_the_default_limit(client, same_worker):
+    with pytest.raises(tensorferry.TooLarge, match=r"6,800,\d+ bytes.*max_request_size"):
+        client.predict("probe", ("echo", torch.zeros(1_700_000)))
+
+
+def test_a_full_queue(client):
+    with ThreadPoolExecutor(8) as pool:
+        calls = [pool.submit(client.predict, "probe", ("sleep", 0.5)) for _ in range(8)]
+    errors = [call.exception() for call in calls if call.exception()]
+    assert 0 < len(errors) < 8
+    assert all(type(e) is tensorferry.Unavailable and "queue is full" in str(e) for e in errors)
+
+
+def test_models_come_from_no_url_even_with_the_model_api_on(server, probe_archive):
+    key = json.loads(server.key_file.read_text())["management"]["key"]
+    for url in (f"{server.http_address}/m.mar", probe_archive.as_uri()):
+        register = f"{server.settings['management_address']}/models?url={url}"
+        assert b"does not match any allowed URL" in http(register, key, method="POST")[2]
+
+
+def test_a_limit_from_the_environment(probe_archive, monkeypatch):
+    monkeypatch.setenv("TS_MAX_RESPONSE_SIZE", "100000")
+    with Server(probe_archive, settings={"enable_envvars_config": True}) as server:
+        client = server.client()
+        client.wait_ready("probe")
+        with pytest.raises(tensorferry.TooLarge, match="max_response_size of 100,000"):
+            client.predict("probe", ("zeros", 100_000))
+
+
+def test_settings_edited_under_a_running_server_are_not_trusted(server, client):
+    settings = server.key_file.with_name("config.properties")
+    settings.write_text(settings.read_text() + "max_response_size=99000000\n")
+    with pytest.raises(tensorferry.Unavailable):
+        client.predict("probe", ("die",))
+    client.wait_ready("probe")
+    with pytest.raises(tensorferry.TooLarge, match=r"cannot tell.*max_response_size"):
+        client.predict("probe", ("zeros", 6_800_000))
+
+
+def test_a_model_that_cannot_load_is_never_ready_and_the_log_says_why(tmp_path):
+    (tmp_path / "broken.py").write_text("raise OSError('the weights are on fire')")
+    with Server(archive(tmp_path, "broken", tmp_path / "broken.py")) as server:
+        assert eventually(lambda: "OSError: the weights are on fire" in server.log())
+        with pytest.raises(tensorferry.Timeout, match="not ready within 2 s"):
+            server.client().wait_ready("broken", timeout=2)
