@@ -57,5 +57,6 @@ def test_a_hugging_face_output_arrives_as_a_dict_without_its_cache(subclass):
     ids = torch.tensor([[1, 2, 3]])
     request = {"input_ids": ids, "labels": ids, "output_hidden_states": True, "use_cache": True}
     local = dict(model(**request))
-    assert local.pop("past_key_values") is not None
+    [cache] = [name for name, part in local.items() if isinstance(part, transformers.Cache)]
+    del local[cache]
     assert_same(ask(worker, request), [local])
