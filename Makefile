@@ -26,6 +26,7 @@ archive: build/pose.pt
 	$(ARCHIVER) --model-name pose --serialized-file build/pose.pt --handler handlers/tensor_handler.py
 
 start: java free-ports
+	@for archive in $(MODELS); do [ -f model_store/$$archive ] || { echo "There is no model_store/$$archive; make archive writes pose.mar." >&2; exit 1; }; done
 	@mkdir -p logs; [ -d .run ] || ln -sfn "$$(mktemp -d /tmp/tensorferry-XXXXXX)" .run
 	$(TORCHSERVE) --start --ncs --ts-config config.properties --model-store model_store --models $(MODELS) >logs/console.log 2>&1 || { cat logs/console.log; false; }
 

@@ -1,5 +1,6 @@
 """A handler driven through TorchServe's own Python loader and service, with no Java."""
 
+import importlib
 import json
 import shutil
 import socket
@@ -10,9 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import ts
-from ts.metrics.metric_cache_yaml_impl import MetricsCacheYamlImpl
-from ts.model_loader import TsModelLoader
+from tensorferry.archive.trial import load_service
 
 
 class Worker:
@@ -26,17 +25,12 @@ class Worker:
         (folder / "MAR-INF").mkdir(exist_ok=True)
         manifest = {"model": {"modelName": "model", "handler": f"{module}.py", **files}}
         (folder / "MAR-INF" / "MANIFEST.json").write_text(json.dumps(manifest))
-        metrics = MetricsCacheYamlImpl(str(Path(ts.__file__).parent / "configs" / "metrics.yaml"))
-        metrics.initialize_cache()
-        metrics.model_name = "model"
         sys.path.insert(0, str(folder))
+        importlib.invalidate_caches()
         try:
-            self._service = TsModelLoader().load(
-                "model", str(folder), f"{module}.py", gpu_id, batch, metrics_cache=metrics
-            )
+            self._service = load_service(folder, batch, gpu_id)
         finally:
             sys.path.remove(str(folder))
-        self._service.set_cl_socket(None)
         self.handler: Any = self._service._entry_point.__self__
 
     def connect(self, frontend: socket.socket) -> None:

@@ -14,8 +14,7 @@ from benchmarks import stubs
 from benchmarks.archiver import archive
 from benchmarks.old_readers import BARE, READERS
 from benchmarks.timing import race, verdict
-from tensorferry import encode
-from tensorferry.server.launch import Server
+from tensorferry import encode, serve
 
 HANDLERS = Path(__file__).parent / "handlers"
 OURS = "tensorferry"
@@ -29,12 +28,10 @@ def main(folder: Path) -> bool:
     tiny = torch.zeros(1)
 
     with (
-        Server(*archives) as server,
+        serve(*archives) as server,
         server.client() as client,
         grpc.insecure_channel(server.address, [("grpc.max_receive_message_length", -1)]) as channel,
     ):
-        client.wait_ready("old_ways")
-        client.wait_ready("fixed_reply")
         stub = services.InferenceAPIsServiceStub(channel)
         key = json.loads(server.key_file.read_text())["inference"]["key"]
         metadata = (("authorization", f"Bearer {key}"),)

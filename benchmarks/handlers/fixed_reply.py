@@ -6,6 +6,8 @@ import tensorferry
 
 
 class FixedReply(tensorferry.TensorHandler):
+    inputs = {"request": tensorferry.Spec(torch.float32, ("batch",))}
+
     def load(self, model_dir: str) -> torch.Tensor:
         return torch.rand(1, 17, 80, 64, generator=torch.Generator().manual_seed(0))
 

@@ -26,6 +26,9 @@ __all__ = [
     "InferenceError",
     "InvalidInput",
     "ModelNotFound",
+    "Server",
+    "Signature",
+    "Spec",
     "TensorHandler",
     "Timeout",
     "TooLarge",
@@ -33,21 +36,31 @@ __all__ = [
     "Unavailable",
     "decode",
     "encode",
+    "pack",
+    "serve",
 ]
 
 # Imported on first use, so that a worker never loads gRPC and a caller never loads TorchServe.
 _HOMES = {
     "Client": "client.blocking",
+    "Server": "server.launch",
+    "Signature": "wire.signature",
+    "Spec": "wire.signature",
     "TensorHandler": "handler.base",
     "decode": "wire.decoder",
     "encode": "wire.encoder",
+    "pack": "archive.packing",
+    "serve": "server.launch",
 }
 
 if TYPE_CHECKING:
+    from tensorferry.archive.packing import pack
     from tensorferry.client.blocking import Client
     from tensorferry.handler.base import TensorHandler
+    from tensorferry.server.launch import Server, serve
     from tensorferry.wire.decoder import decode
     from tensorferry.wire.encoder import encode
+    from tensorferry.wire.signature import Signature, Spec
 else:
 
     def __getattr__(name: str) -> object:

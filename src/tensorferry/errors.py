@@ -1,6 +1,9 @@
 """What tensorferry raises. A message says what was expected, what came, and what to do."""
 
+import difflib
 import json
+import reprlib
+from collections.abc import Iterable
 
 
 class Error(Exception):
@@ -48,7 +51,7 @@ class Timeout(Error):
 
 def quoted(text: object, limit: int = 80) -> str:
     """Someone else's text as one short, printable line in quotes."""
-    whole = str(text)
+    whole = text if isinstance(text, str) else reprlib.repr(text)  # which bounds depth and size
     escaped = json.dumps(whole[:limit], ensure_ascii=False)
     return printable(escaped) + ("..." if len(whole) > limit else "")
 
@@ -58,3 +61,10 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def suggestion(mistyped: object, known: Iterable[str]) -> str:
+    """A remark to append, if one of the known names is close."""
+    by_lower_case = {name.lower(): name for name in known}
+    close = difflib.get_close_matches(str(mistyped)[:80].lower(), by_lower_case, n=1)
+    return f" (did you mean {quoted(by_lower_case[close[0]])}?)" if close else ""

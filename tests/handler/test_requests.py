@@ -6,7 +6,7 @@ import safetensors.torch
 import torch
 
 from benchmarks.loader import Worker
-from tensorferry import InferenceError, InvalidInput, TooLarge, encode
+from tensorferry import Error, InferenceError, InvalidInput, TooLarge, encode
 from tests.handler.asking import ask, outcome
 from tests.paths import PROBE
 from tests.values import assert_same
@@ -39,7 +39,7 @@ def test_examples_run_before_serving_and_a_failing_one_fails_the_load(subclass):
         def forward(self, x): self.seen.append(1 / x)
     """
     assert set(subclass(body.format([1, 2])).handler.seen) == {1.0, 0.5}
-    with pytest.raises(RuntimeError, match=r"example 2.*ZeroDivisionError"):
+    with pytest.raises(Error, match=r"example 2.*ZeroDivisionError"):
         subclass(body.format([1, 0]))
 
 
@@ -84,6 +84,23 @@ def test_a_model_that_reuses_its_output_does_not_cross_answers(probe):
     assert [reply.tolist() for reply in replies] == [[1] * 3, [2] * 3, [3] * 3]
 
 
+def test_a_prepare_that_reuses_its_buffer_does_not_cross_inputs(subclass):
+    worker = subclass("""
+        buffer = torch.zeros(2, 3)
+        def prepare(self, value): return self.buffer.copy_(value)
+        def forward(self, x): return x
+    """)
+    assert_same(ask(worker, X, X + 1), [X, X + 1])
+
+
+def test_any_mapping_from_prepare_is_keywords(subclass):
+    worker = subclass("""
+        def prepare(self, value): return __import__("collections").UserDict(b=value)
+        def forward(self, a=0, b=0): return a, b
+    """)
+    assert ask(worker, 1) == [(0, 1)]
+
+
 def test_outputs_picks_parts_by_path(probe):
     request = ("echo", {"a": X, "states": (X + 1, X + 2)})
     assert_same(ask(probe, request, outputs=["states.1", "a"]), [{"states.1": X + 2, "a": X}])
@@ -112,7 +129,7 @@ def test_the_reply_limit_is_exact_and_binds_errors_too(tmp_path, monkeypatch):
 def test_the_traceback_goes_to_the_log_with_the_callers_text_as_text(probe, capsys):
     text = "x\n[PID]1\r[METRICS]a\u2028[PID]2\x85[PID]3\x1b[2J\ud800"
     [reply] = probe.batch(encode(("raise", text)))
-    assert json.loads(reply)["error"] == f"ValueError: {text}"
+    assert json.loads(reply)["error"] == f"ValueError: {text[:-1]}\\ud800"
     lines = capsys.readouterr().err.splitlines()
     assert any("in do_raise" in line for line in lines)
     assert all(line.startswith("tensorferry: ") and line.isprintable() for line in lines)

@@ -66,4 +66,4 @@ class Probe(tensorferry.TensorHandler):
         def wait():
             raise RuntimeError("CUDA error: device-side assert triggered")
 
-        self._transfer.wait = wait
+        self._pipeline.transfer.wait = wait

@@ -4,9 +4,10 @@ import json
 
 import grpc
 import pytest
+import torch
 
 from benchmarks.archiver import archive
-from tensorferry.server.launch import Server
+from tensorferry import serve
 from tests.paths import PROBE, TENSOR_HANDLER, TEST_HANDLERS
 
 
@@ -31,9 +32,11 @@ def server(store, probe_archive, pose_file):
         archive(store, "twice", PROBE, "1.0"),
         archive(store, "twice", PROBE, "2.0"),
     ]
-    with Server(*archives) as running, running.client() as client:
-        for name in ("probe", "batched", "pose", "existing", "twice"):
-            client.wait_ready(name)
+    with pytest.MonkeyPatch.context() as patch:
+        # Kernels, and so the last bits of a result, differ with the number of threads.
+        patch.setenv("OMP_NUM_THREADS", str(torch.get_num_threads()))
+        running = serve(*archives)
+    with running:
         yield running
 
 

@@ -18,6 +18,8 @@ def test_unknown_model_and_version(client):
         client.predict("posy", 1)
     with pytest.raises(tensorferry.ModelNotFound, match='not in version "9"'):
         client.predict("pose", 1, version="9")
+    with pytest.raises(tensorferry.ModelNotFound, match="empty"):
+        client.predict("", 1)
     with pytest.raises(tensorferry.ModelNotFound):
         client.wait_ready("posy")
 
@@ -68,6 +70,12 @@ def test_a_deadline_is_always_a_timeout(client):
     for _ in range(30):  # TorchServe reports about one in nine as a cancellation
         with pytest.raises(tensorferry.Timeout, match=r"within 0\.02 s"):
             client.predict("probe", ("sleep", 0.05), timeout=0.02)
+
+
+@pytest.mark.parametrize("timeout", [None, float("inf"), 1e10])
+def test_waiting_for_ever(client, timeout):
+    client.wait_ready("probe", timeout)
+    assert client.predict("probe", ("echo", 1), timeout=timeout) == 1
 
 
 def test_an_error_is_found_in_the_log_and_success_is_not_logged(server, client, same_worker):

@@ -50,5 +50,5 @@ def test_explanations_are_refused(server, token):
 
 def test_describing_the_model_is_harmless(server):
     key = json.loads(server.key_file.read_text())["management"]["key"]
-    url = f"{server.settings['management_address']}/models/probe?customized=true"
+    url = f"{server._settings['management_address']}/models/probe?customized=true"
     assert "tensorferry" in json.loads(http(url, key)[2])[0]["customizedMetadata"]

@@ -8,7 +8,7 @@ import torch
 
 import tensorferry
 from benchmarks.archiver import archive
-from tensorferry.server.launch import Server
+from tensorferry.server.launch import Server, find_archives, overrides
 from tests.served.helpers import eventually, http
 
 DEFAULT_LIMIT = 6_553_500
@@ -21,9 +21,8 @@ def server(probe_archive):
     with pytest.MonkeyPatch.context() as patch:
         # The frontend ignores this without enable_envvars_config, and so must the handler.
         patch.setenv("TS_MAX_RESPONSE_SIZE", "99000000")
-        running = Server(probe_archive, settings=settings)
-    with running, running.client() as client:
-        client.wait_ready("probe")
+        running = tensorferry.serve(probe_archive, settings=settings)
+    with running:
         yield running
 
 
@@ -52,15 +51,14 @@ def test_a_full_queue(client):
 def test_models_come_from_no_url_even_with_the_model_api_on(server, probe_archive):
     key = json.loads(server.key_file.read_text())["management"]["key"]
     for url in (f"{server.http_address}/m.mar", probe_archive.as_uri()):
-        register = f"{server.settings['management_address']}/models?url={url}"
+        register = f"{server._settings['management_address']}/models?url={url}"
         assert b"does not match any allowed URL" in http(register, key, method="POST")[2]
 
 
 def test_a_limit_from_the_environment(probe_archive, monkeypatch):
     monkeypatch.setenv("TS_MAX_RESPONSE_SIZE", "100000")
-    with Server(probe_archive, settings={"enable_envvars_config": True}) as server:
+    with tensorferry.serve(probe_archive, settings={"enable_envvars_config": True}) as server:
         client = server.client()
-        client.wait_ready("probe")
         with pytest.raises(tensorferry.TooLarge, match="max_response_size of 100,000"):
             client.predict("probe", ("zeros", 100_000))
 
@@ -77,7 +75,9 @@ def test_settings_edited_under_a_running_server_are_not_trusted(server, client):
 
 def test_a_model_that_cannot_load_is_never_ready_and_the_log_says_why(tmp_path):
     (tmp_path / "broken.py").write_text("raise OSError('the weights are on fire')")
-    with Server(archive(tmp_path, "broken", tmp_path / "broken.py")) as server:
+    with Server(
+        find_archives([archive(tmp_path, "broken", tmp_path / "broken.py")]), overrides(1, None, {})
+    ) as server:
         assert eventually(lambda: "OSError: the weights are on fire" in server.log())
         with pytest.raises(tensorferry.Timeout, match="not ready within 2 s"):
             server.client().wait_ready("broken", timeout=2)

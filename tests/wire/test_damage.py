@@ -63,7 +63,8 @@ def test_says_what_the_bytes_seem_to_be(data, name):
 
 BROKEN = [
     (b"", "expected at least 8 bytes, got 0"),
-    ("[1, 2]", "expected bytes, got str"),
+    ("[1, 2]", "expected bytes, got str that seems to be JSON or list text"),
+    (np.zeros(1, "datetime64[s]"), "expected bytes, got ndarray"),
     (X.numpy().tobytes(), "24 bytes with no header"),
     (bytes(64), "64 bytes with no header"),
     (encode(X)[:-1], "cut short: expected 216 bytes, got 215"),
@@ -112,6 +113,14 @@ def test_names_the_fault(data, cause):
 def test_unknown_fields_are_ignored():
     data = ours({"a": {**entry(), "new": 1}}, b"\7", value=[{"tensor": "a"}], later={"x": 1})
     assert_same(decode(data), [torch.tensor([7], dtype=torch.uint8)])
+
+
+def test_nesting_near_the_interpreters_limit_is_refused_too():
+    for depth in range(700, 1000, 5):
+        tree = "[" * 60 + '{"x":' + "[" * depth + "]" * depth + "}" + "]" * 60
+        metadata = {"tensorferry": '{"version":1,"value":' + tree + "}"}
+        with pytest.raises(DecodeError):
+            decode(message({"__metadata__": metadata}))
 
 
 def test_a_senders_text_is_quoted_short_and_printable():

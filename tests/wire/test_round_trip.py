@@ -186,6 +186,12 @@ def nested(levels):
     return [nested(levels - 1)] if levels else 0
 
 
+def freed():
+    tensor = torch.ones(1000)
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
 def cycle():
     loop = []
     loop.append(loop)
@@ -211,6 +217,10 @@ def test_the_limits_themselves_are_allowed():
         (lambda: np.array(["a"]), "tolist"),
         (lambda: np.array([None]), "tolist"),
         (lambda: np.ma.masked_equal([1, 2], 1), "masked"),
+        (lambda: torch.masked.masked_tensor(torch.ones(1), torch.ones(1) > 0), "masked"),
+        (torch.nn.UninitializedParameter, "lazy"),
+        (freed, "no memory of its own"),
+        (lambda: torch.empty(2**62, 0), "too large"),
         (lambda: {1}, "is a set"),
         (lambda: {(1, 2): 3}, "key of type tuple"),
         (lambda: nested(63), "limit of 64"),

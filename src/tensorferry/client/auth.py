@@ -21,20 +21,26 @@ class Auth:
     ) -> None:
         if token is not None and key_file is not None:
             raise ValueError("give token or key_file, not both")
+        self._places: list[Path] = []
         self._path: Path | None = None
         self._problem: str | None = None
         self.metadata: Metadata = ()
         if token is not None:
             self.metadata = _bearer(token)
-        elif key_file is not None or is_loopback(address):
+        elif key_file is not None:
+            self._places = [Path(key_file).expanduser().absolute()]
+        elif is_loopback(address):
             # A key that happens to lie here is for a server on this host, and goes to no other.
-            self._path = Path(key_file or _DEFAULT_KEY_FILE).expanduser().absolute()
-            self.refresh()
+            port = address.rpartition(":")[2]
+            self._places = [published_key_file(port), Path(_DEFAULT_KEY_FILE).absolute()]
+        self.refresh()
 
     def refresh(self) -> None:
         """Read the key file again, as a server rewrites it at each start."""
-        if self._path is None:
+        if not self._places:
             return
+        readable = (place for place in self._places if os.access(place, os.R_OK))
+        self._path = next(readable, self._places[-1])
         try:
             self.metadata = _bearer(json.loads(self._path.read_bytes())["inference"]["key"])
             self._problem = None
@@ -52,6 +58,12 @@ class Auth:
         if self.metadata:
             return f"the token is wrong or has expired; use the inference key from {where}"
         return f"no token was sent; pass token= the inference key from {where}, or key_file="
+
+
+def published_key_file(port: int | str) -> Path:
+    """Where `serve` links the key file of this user's server on a port."""
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
+    return Path(cache, "tensorferry", "keys", f"{port}.json")
 
 
 def is_loopback(address: str) -> bool:

@@ -1,5 +1,6 @@
 """The blocking client."""
 
+import math
 import os
 import time
 from collections.abc import Iterable, Mapping
@@ -11,10 +12,13 @@ import torch
 from tensorferry.client import calls, envelope, statuses
 from tensorferry.client.auth import Auth, is_loopback
 from tensorferry.errors import Error, Timeout, Unavailable, quoted
+from tensorferry.wire.signature import Signature
 
 _UNSET: Any = object()
 _RETRY_PAUSE_S = 0.05
 _DEADLINE_SLACK_S = 0.005
+_FOR_EVER_S = 10**8  # gRPC overflows on longer ones, and times out at once
+_FRONTEND_WARMUP_CALLS = 300
 
 _CHANNEL_OPTIONS = {
     "grpc.max_send_message_length": -1,
@@ -30,8 +34,8 @@ class Client:
     """Calls models on a TorchServe over gRPC. One client can serve many threads.
 
     `timeout` is in seconds, for each call; None waits for ever. With neither `token` nor
-    `key_file`, a client of a loopback address uses ./key_file.json if there is one. `options`
-    are gRPC channel arguments.
+    `key_file`, a client of a loopback address uses the key of the `tensorferry serve` on that
+    port, or else ./key_file.json. `options` are gRPC channel arguments.
     """
 
     def __init__(
@@ -85,14 +89,33 @@ class Client:
         seconds = self._timeout if timeout is _UNSET else timeout
         return calls.result_of(self._send(request, model, version, seconds), target)
 
-    def wait_ready(self, model: str, timeout: float = 120, *, version: str | None = None) -> None:
+    def signature(self, model: str, *, version: str | None = None) -> Signature:
+        """The names, dtypes and shapes that the model takes and gives."""
+        version = str(version or "")
+        request = calls.request_of_value(model, version, None, {"ask": "signature"})
+        answer = calls.result_of(self._send(request, model, version, self._timeout))
+        return Signature.from_plain(answer)
+
+    def wait_ready(
+        self,
+        model: str,
+        timeout: float | None = 120,
+        *,
+        version: str | None = None,
+        fields: Mapping[str, bytes | str] | None = None,
+    ) -> None:
         """Block until the model's handler itself answers; TorchServe's Ping does not wait for it.
 
-        Waits for a server that is starting, but not for a model or a key that it lacks.
+        Waits for a server that is starting, but not for a model or a key that it lacks. A handler
+        that is no TensorHandler raises on our question, and so fails its whole batch: give it
+        `fields` that it accepts.
         """
         version = str(version or "")
-        request = calls.request_of_value(model, version, None, {"ask": "ready"})
-        deadline = time.monotonic() + timeout
+        if fields is None:
+            request = calls.request_of_value(model, version, None, {"ask": "ready"})
+        else:
+            request = calls.request_of_fields(model, version, fields)
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         obstacle = "no worker answered; if the model fails to load, the server's log says why"
         while (left := deadline - time.monotonic()) > 0:
             try:
@@ -126,9 +149,15 @@ class Client:
     def __repr__(self) -> str:
         return f"Client({self._address!r})"
 
+    def _warm_frontend(self, model: str, version: str) -> None:
+        """Cold, the JVM takes several times as long over a call, above all a large one."""
+        request = calls.request_of_value(model, version, bytes(2**19), {"ask": "ready"})
+        for _ in range(_FRONTEND_WARMUP_CALLS):
+            self._send(request, model, version, None)
+
     def _send(self, request: bytes, model: str, version: str, timeout: float | None) -> bytes:
         started = time.monotonic()
-        left = timeout
+        left = timeout = None if timeout is None or timeout > _FOR_EVER_S else timeout
         while True:
             metadata = self._auth.metadata
             try:

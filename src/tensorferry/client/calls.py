@@ -37,7 +37,10 @@ def request_of_fields(model: str, version: str, fields: Mapping[str, bytes | str
 def output_options(outputs: Iterable[str] | None) -> dict[str, Any]:
     if outputs is None:
         return {}
-    return {"outputs": [outputs] if isinstance(outputs, str) else list(outputs)}
+    names = [outputs] if isinstance(outputs, str) else list(outputs)
+    if not all(isinstance(name, str) for name in names):
+        raise InvalidInput(f"expected outputs to be a list of names, got {quoted(names)}")
+    return {"outputs": names}
 
 
 def usable_device(device: torch.device | str) -> torch.device:

@@ -56,6 +56,8 @@ def explain(status: grpc.RpcError, attempt: Attempt) -> errors.Error:
         return errors.ModelNotFound(
             f"{server} has no {model}; use the --model-name of an archive that it loaded"
         )
+    if details.startswith("Parameter model_name"):
+        return errors.ModelNotFound("the model's name is empty")
     if details.startswith("Model version"):
         return errors.ModelNotFound(
             f"{server} has {model}, but not in version {quoted(attempt.version)}"
@@ -83,7 +85,11 @@ def explain(status: grpc.RpcError, attempt: Attempt) -> errors.Error:
             f"{attempt.address} speaks gRPC but is not TorchServe's inference service; "
             "use its grpc_inference_port (7070 by default)"
         )
+    if code is not grpc.StatusCode.UNAVAILABLE:
+        return errors.Unavailable(
+            f"{server} ended the call with {code.name}: {quoted(details, 300)}"
+        )
     return errors.Unavailable(
         f"cannot reach {server}; check that it runs, and that this is its grpc_inference_port "
-        f"(7070 by default). gRPC says {code.name}: {quoted(details, 300)}"
+        f"(7070 by default). gRPC says {quoted(details, 300)}"
     )

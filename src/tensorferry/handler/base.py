@@ -1,19 +1,21 @@
-"""The handler that users subclass.
+"""The handler that users subclass: its hooks, and TorchServe's entry points."""
 
-TorchServe hands over a batch and fails all of it on any exception. So each request becomes a
-`Job` that carries its own result or its own error through the three stages.
-"""
-
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
-import torch
-
-from tensorferry.handler import devices, log
+from tensorferry.formats.mar import EXAMPLE_FILES
+from tensorferry.formats.values import read_value_file
+from tensorferry.handler import devices, startup
 from tensorferry.handler.job import Job
 from tensorferry.handler.limits import reply_limit
-from tensorferry.handler.models import OnnxModel
-from tensorferry.handler.stock import BaseHandler
+from tensorferry.handler.loading import load_model
+from tensorferry.handler.pipeline import Pipeline
+from tensorferry.handler.settings import Settings
+from tensorferry.handler.stock import BaseHandler, load_label_mapping
+from tensorferry.wire.signature import Spec
+
+_HOOKS = ("prepare", "forward", "finish", "examples")
 
 
 class TensorHandler(BaseHandler):  # type: ignore[misc]
@@ -23,39 +25,50 @@ class TensorHandler(BaseHandler):  # type: ignore[misc]
     `examples` to change one step. Raise `InvalidInput` in any of them to blame the request.
     """
 
+    inputs: Mapping[str, Spec] | None = None
+    """What a request holds, if the model and the examples do not tell."""
+
     def load(self, model_dir: str) -> Any:
-        """Return the model, on `self.device`."""
-        super().initialize(self.context)
-        return OnnxModel(self.model) if hasattr(self.model, "get_inputs") else self.model
+        """Return the model, on `self.device`. The default detects the format."""
+        manifest = self.manifest["model"]
+        self._loaded = load_model(Path(model_dir), manifest, self._settings, self.device)
+        return self._loaded
 
     def prepare(self, value: Any) -> Any:
-        """Turn one request's value into the model's input, on the host."""
+        """Turn one request's value into the model's input, on the host, before batching."""
         return value
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """Run the model, on the device. A dict arrives as keywords, a tuple as positions."""
-        return self.model(*args, **kwargs)
+        """Run one batch, on the device. A dict arrives as keywords, a tuple as positions."""
+        method = self._settings.method
+        return (getattr(self.model, method) if method else self.model)(*args, **kwargs)
 
     def finish(self, output: Any, value: Any) -> Any:
         """Turn one request's output, still on the device, into its reply to `value`."""
         return output
 
     def examples(self) -> Iterable[Any]:
-        """Request values to run before the worker serves."""
-        return ()
+        """Request values, for warmup and to study the model by. The default: the packed ones."""
+        return map(read_value_file, self._example_files)
 
     def initialize(self, context: Any) -> None:
+        folder = Path(context.system_properties["model_dir"])
         self.context = context
         self.manifest = context.manifest
         self.model_yaml_config = context.model_yaml_config
+        self.mapping = load_label_mapping(folder / "index_to_name.json")
         self.device = devices.assigned(context.system_properties.get("gpu_id"))
-        self.model = self.load(context.system_properties["model_dir"])
-        self._transfer = devices.transfer_for(self.device)
+        self._settings = Settings.from_config(context.model_yaml_config)
+        self._example_files = sorted(folder.glob(EXAMPLE_FILES))
         self._reply_limit = reply_limit()
-        for number, example in enumerate(self.examples(), 1):
-            [job] = self.inference([self._prepared(Job(f"example {number}", example))])
-            if job.error:
-                raise RuntimeError(f"warmup example {number} failed: {job.error}")
+        self._loaded = None
+        self.model = self.load(str(folder))
+
+        own = {h for h in _HOOKS if getattr(type(self), h) is not getattr(TensorHandler, h)}
+        self._pipeline = Pipeline(self, self._settings, own)
+        names = [] if "examples" in own else [path.stem for path in self._example_files]
+        batch_size = context.system_properties["batch_size"] or 1
+        self._verdicts = startup.start(self._pipeline, self._loaded, folder, names, batch_size)
         self.initialized = True
 
     def handle(self, data: list[dict[str, Any]], context: Any) -> list[bytes]:
@@ -63,49 +76,17 @@ class TensorHandler(BaseHandler):  # type: ignore[misc]
         return self.postprocess(self.inference(self.preprocess(data)))
 
     def preprocess(self, data: list[dict[str, Any]]) -> list[Job]:
-        """Decode and prepare each request."""
-        jobs = [
-            Job.received(fields, self.context, i, self._reply_limit)
-            for i, fields in enumerate(data)
-        ]
-        return [self._prepared(job) for job in jobs]
+        """Decode, check and prepare each request."""
+        return self._pipeline.admit(
+            Job.received(fields, self.context, index, self._reply_limit)
+            for index, fields in enumerate(data)
+        )
 
     def inference(self, data: list[Job]) -> list[Job]:
-        """Run the model for each request that has not failed, and bring the outputs to the host."""
-        pending = [job for job in data if job.pending]
-        with torch.inference_mode():
-            for job in pending:
-                with job:
-                    output = self._call(self._transfer.to_device(job.input))
-                    reply = job.answer(self.finish(output, job.value))
-                    # The model may write its next output over this one.
-                    self._transfer.to_host(reply, snapshot=job is not pending[-1])
-        if pending:
-            self._await_device(pending)
+        """Run the model for the requests that have not failed."""
+        self._pipeline.run(data)
         return data
 
     def postprocess(self, data: list[Job]) -> list[bytes]:
         """Encode each request's output or error."""
-        return [job.reply(self.context, i) for i, job in enumerate(data)]
-
-    def _prepared(self, job: Job) -> Job:
-        if job.pending:
-            with job, torch.inference_mode():
-                job.input = self.prepare(job.value)
-        return job
-
-    def _call(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return self.forward(**value)
-        return self.forward(*value) if isinstance(value, tuple) else self.forward(value)
-
-    def _await_device(self, jobs: list[Job]) -> None:
-        try:
-            self._transfer.wait()
-        except RuntimeError as fault:
-            # No output can be trusted, and only a new process gets a working device back.
-            for job in jobs:
-                if job.pending:
-                    job.fail(fault)
-            log.write("the device has failed; this worker ends after its replies, to be restarted")
-            devices.retire_worker(self.context)
+        return [job.reply(self.context, index) for index, job in enumerate(data)]

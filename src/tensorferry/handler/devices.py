@@ -61,12 +61,18 @@ class CudaTransfer(Transfer):
     only after the copy that used it has finished, so steady traffic allocates none.
     """
 
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._in_flight: list[torch.Tensor] = []
+
     def wait(self) -> None:
         torch.cuda.synchronize(self._device)
+        # Only now: freeing a pinned buffer after a device fault aborts the process.
+        self._in_flight.clear()
 
     def _upload(self, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.is_cpu and tensor.layout is torch.strided:
-            tensor = _pinned_like(tensor).copy_(tensor)
+            tensor = self._pinned_like(tensor).copy_(tensor)
         return tensor.to(self._device, non_blocking=True)
 
     def _download(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -74,7 +80,12 @@ class CudaTransfer(Transfer):
             return tensor.cpu()
         # Resolved on the device: copy_ would do it on the host, before the data has come.
         resolved = tensor.resolve_conj().resolve_neg()
-        return _pinned_like(tensor).copy_(resolved, non_blocking=True)
+        return self._pinned_like(tensor).copy_(resolved, non_blocking=True)
+
+    def _pinned_like(self, tensor: torch.Tensor) -> torch.Tensor:
+        pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+        self._in_flight.append(pinned)
+        return pinned
 
 
 def transfer_for(device: torch.device) -> Transfer:
@@ -85,7 +96,3 @@ def retire_worker(context: Any) -> None:
     """Let the worker send this batch's replies, then exit as if the frontend had hung up."""
     if connection := getattr(context, "cl_socket", None):
         connection.shutdown(socket.SHUT_RD)
-
-
-def _pinned_like(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)

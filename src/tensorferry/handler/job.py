@@ -21,9 +21,11 @@ _BINARY = "application/octet-stream"
 class Job:
     """As a context manager, it turns any exception into this request's error."""
 
-    def __init__(self, request_id: str, value: Any = None, limit: ReplyLimit = NO_LIMIT) -> None:
+    def __init__(self, request_id: str, limit: ReplyLimit = NO_LIMIT) -> None:
         self.id = request_id
-        self.value = value  # as the caller sent it
+        self.value: Any = None  # as the caller sent it
+        self.question: object = None  # for the handler, in place of a value
+        self.doubt: str | None = None  # about its sizes: the likely cause, should it fail
         self.input: Any = None  # as the model takes it
         self.output: Message | None = None
         self.error: Error | None = None
@@ -32,6 +34,12 @@ class Job:
         self.over_http = False
         self._describing = False
         self._limit = limit
+
+    @classmethod
+    def of_message(cls, name: str, message: bytes) -> "Job":
+        job = cls(name)
+        job._read(memoryview(bytearray(message)))
+        return job
 
     @classmethod
     def received(cls, fields: dict[str, Any], context: Any, index: int, limit: ReplyLimit) -> "Job":
@@ -70,17 +78,14 @@ class Job:
             isinstance(self.wanted, list) and all(isinstance(name, str) for name in self.wanted)
         ):
             raise InvalidInput(f"expected outputs to be a list of names, got {quoted(self.wanted)}")
-        if call.get("ask") == "ready":
-            self.pending, self.output = False, Message({"tensorferry": __version__})
-        elif "ask" in call:
-            raise InvalidInput(f"this handler cannot answer the question {quoted(call['ask'])}")
+        self.question = call.get("ask")
 
     def answer(self, output: Any) -> Message:
         """Lay out the reply, and refuse it before any copy is made if it cannot be sent."""
         message = Message(outputs.sendable(output, self.wanted))
         if message.size > self._limit.size:
             raise TooLarge(f"the reply takes {message.size:,} bytes, {self._limit.advice}")
-        self.output = message
+        self.pending, self.output = False, message
         return message
 
     def reply(self, context: Any, index: int) -> bytes:
@@ -110,6 +115,8 @@ class Job:
         if isinstance(cause, torch.OutOfMemoryError | MemoryError):
             text = f"out of memory; send less in one request. {text}"
         kind = reported_kind(cause) if isinstance(cause, Error) else InferenceError
+        if self.doubt and kind is InferenceError:
+            kind, text = InvalidInput, f"{self.doubt}. The model said: {text}"
         self.error = kind(text)
         self.error.request_id = self.id
         self.pending, self.input, self.output = False, None, None

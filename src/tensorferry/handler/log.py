@@ -12,7 +12,7 @@ _MAX_LINES = 200
 def summary(cause: BaseException) -> str:
     """The cause in one piece of text, with no traceback."""
     try:
-        text = str(cause).strip()
+        text = str(cause).strip().encode(errors="backslashreplace").decode()
     except Exception:
         text = "(its text cannot be shown)"
     if isinstance(cause, Error):
@@ -22,6 +22,11 @@ def summary(cause: BaseException) -> str:
         start = next((i for i, line in enumerate(lines) if line[:1].isalpha()), 0)
         return "\n".join(lines[start:])
     return f"{type(cause).__name__}: {text}" if text else type(cause).__name__
+
+
+def note(text: str) -> None:
+    """Write to stdout, which TorchServe logs as information."""
+    print(f"tensorferry: {printable(text[:_MAX_LINE_CHARS])}", flush=True)
 
 
 def write(text: str, cause: BaseException | None = None) -> None:

@@ -27,13 +27,13 @@ def sendable(output: Any, wanted: list[str] | None) -> Any:
 def without_caches(output: Any) -> Any:
     """Hugging Face models return their key-value cache, which is state rather than an answer."""
     if isinstance(output, Mapping):
-        return {key: without_caches(item) for key, item in output.items() if not _is_cache(item)}
+        return {key: without_caches(item) for key, item in output.items() if not is_cache(item)}
     if isinstance(output, tuple):
-        return tuple(None if _is_cache(item) else without_caches(item) for item in output)
+        return tuple(None if is_cache(item) else without_caches(item) for item in output)
     return output
 
 
-def _is_cache(item: object) -> bool:
+def is_cache(item: object) -> bool:
     return any(
         kind.__name__.endswith("Cache") and kind.__module__.startswith("transformers.")
         for kind in type(item).__mro__

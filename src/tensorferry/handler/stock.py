@@ -1,6 +1,10 @@
-"""TorchServe's BaseHandler, without its effect on arithmetic."""
+"""What we take from TorchServe, without its side effects."""
+
+from pathlib import Path
+from typing import Any
 
 import torch
+from ts.utils import util
 
 # On Ampere and later the import turns on TF32 matmuls for the whole process, and a served model
 # would stop agreeing with itself in process. A handler's `load` can turn them on again.
@@ -11,4 +15,9 @@ from ts.torch_handler.base_handler import BaseHandler  # noqa: E402
 if torch.get_float32_matmul_precision() != _precision:
     torch.set_float32_matmul_precision(_precision)
 
-__all__ = ["BaseHandler"]
+__all__ = ["BaseHandler", "load_label_mapping"]
+
+
+def load_label_mapping(path: Path) -> Any:
+    """BaseHandler's `mapping`, without its warning for models that have no labels."""
+    return util.load_label_mapping(str(path)) if path.exists() else None

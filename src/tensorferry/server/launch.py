@@ -1,43 +1,90 @@
-"""A running TorchServe as a Python object."""
+"""`serve`: stock TorchServe as a Python object that is ready when you get it."""
 
+import contextlib
 import os
+import time
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any, Self
 
+from tensorferry.client.auth import published_key_file
 from tensorferry.client.blocking import Client
+from tensorferry.errors import Error, Timeout
+from tensorferry.formats.mar import ArchiveFacts, read_archive
+from tensorferry.server import host
 from tensorferry.server import settings as server_settings
+from tensorferry.server.failures import load_failure
 from tensorferry.server.process import TorchServeProcess, new_folder
+
+PathLike = str | os.PathLike[str]
+
+_POLL_S = 0.1
+_LOG_SETTLE_S = 0.5  # a traceback arrives line by line
+
+
+def serve(
+    *archives: PathLike,
+    workers: int | None = None,
+    port: int | None = None,
+    settings: Mapping[str, object] | None = None,
+    timeout: float | None = None,
+) -> "Server":
+    """Start TorchServe on free loopback ports, and return once every model has answered.
+
+    Each of `archives` is a .mar or a folder of them. `workers` is the number for each model,
+    `port` the gRPC port, and `settings` override config.properties. If a model cannot load,
+    this raises with the worker's own error.
+    """
+    server = Server(find_archives(archives), overrides(workers, port, settings))
+    server._await_models(timeout)
+    return server
 
 
 class Server:
-    """TorchServe on free loopback ports, with the tuned settings under `settings`."""
+    """A running TorchServe. It ends with `stop`, the `with` block, or this process."""
 
     def __init__(
-        self, *archives: str | os.PathLike[str], settings: Mapping[str, object] | None = None
+        self,
+        archives: Sequence[ArchiveFacts],
+        settings: Mapping[str, object],
+        *,
+        usual_ports: bool = False,
+        on_line: Callable[[str], object] | None = None,
     ) -> None:
-        self.settings = server_settings.resolve(
-            {**(settings or {}), "load_models": "all"}, usual_ports=False
-        )
-        folder = new_folder()
-        (folder / "store").mkdir()
-        for number, archive in enumerate(archives):
-            (folder / "store" / f"{number}.mar").symlink_to(Path(archive).resolve())
-        server_settings.write(self.settings, folder)
-        self._process = TorchServeProcess(folder, {}, None)
-        self._finalizer = weakref.finalize(self, self._process.stop)
-        self.address = f"127.0.0.1:{self.settings[server_settings.GRPC_PORT]}"
-        self.http_address = self.settings[server_settings.HTTP_ADDRESS]
+        self._archives = archives
+        self._settings = server_settings.resolve(settings, usual_ports=usual_ports)
+        environment = {"JAVA_HOME": str(host.java_home())}
+        if "OMP_NUM_THREADS" not in os.environ:
+            # Each worker would otherwise start a thread for every core.
+            threads = max(1, host.usable_cores() // self._count_workers())
+            environment["OMP_NUM_THREADS"] = str(threads)
+
+        folder = new_folder(self._settings, [archive.path for archive in archives])
+        self._process = TorchServeProcess(folder, environment, on_line)
+        bound, port = server_settings.endpoint(self._settings, server_settings.GRPC_PORT)
+        reachable = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(bound, bound)
+        self.address = f"[{reachable}]:{port}" if ":" in reachable else f"{reachable}:{port}"
+        self.http_address = self._settings[server_settings.HTTP_ADDRESS]
         self.key_file = folder / "key_file.json"
+        link = _publish(self.key_file, port)
+        self._finalizer = weakref.finalize(self, _stop, self._process, link, os.getpid())
 
     def client(self, **options: Any) -> Client:
-        return Client(self.address, key_file=self.key_file, **options)
+        """A `Client` for this server, with its key."""
+        if "token" not in options:
+            options.setdefault("key_file", self.key_file)
+        client = Client(self.address, **options)
+        vars(client)["_server"] = self  # serve(...).client() must not lose its server
+        return client
 
     def log(self) -> str:
+        """The most recent part of the server's log."""
         return "\n".join(self._process.lines.copy())
 
     def stop(self) -> None:
+        """Let calls in flight finish, for some seconds, and end every process."""
         self._finalizer()
 
     def __enter__(self) -> Self:
@@ -45,3 +92,86 @@ class Server:
 
     def __exit__(self, *exception: object) -> None:
         self.stop()
+
+    def _await_models(self, timeout: float | None) -> None:
+        deadline = time.monotonic() + (timeout or float("inf"))
+        try:
+            with ThreadPoolExecutor(1) as pool, self.client() as client:
+                asking = pool.submit(self._ask_every_model, client)
+                while not wait([asking], _POLL_S).done:
+                    self._raise_if_failed()
+                    if time.monotonic() > deadline:
+                        raise Timeout(f"the models were not ready within {timeout:g} s")
+                if asking.exception():
+                    self._raise_if_failed()
+                asking.result()
+        except BaseException:
+            self._process.stop(drain=False)
+            self.stop()
+            raise
+
+    def _ask_every_model(self, client: Client) -> None:
+        for archive in self._archives:
+            client.wait_ready(archive.name, None, version=archive.version)
+        if ours := next((archive for archive in self._archives if archive.signature), None):
+            client._warm_frontend(ours.name, ours.version)
+
+    def _raise_if_failed(self) -> None:
+        exited = not self._process.is_running()
+        if exited or load_failure(list(self._process.lines.copy())):
+            time.sleep(_LOG_SETTLE_S)
+            lines = list(self._process.lines.copy())
+            error = Error(load_failure(lines) or "\n".join(["TorchServe exited:", *lines[-15:]]))
+            error.add_note("\n".join(["The end of the server's log:", *lines[-80:]]))
+            raise error
+
+    def _count_workers(self) -> int:
+        default = int(self._settings.get("default_workers_per_model", 0)) or os.cpu_count() or 1
+        configs = (archive.config for archive in self._archives)
+        return sum(config.get("minWorkers") or default for config in configs)
+
+
+def overrides(
+    workers: int | None, port: int | None, settings: Mapping[str, object] | None
+) -> dict[str, object]:
+    if workers is not None and workers < 1:
+        raise Error(f"expected 1 or more workers, got {workers}")
+    chosen = {"default_workers_per_model": workers, server_settings.GRPC_PORT: port}
+    given = {key: value for key, value in chosen.items() if value is not None}
+    return {**(settings or {}), **given, "load_models": "all"}
+
+
+def find_archives(places: Iterable[PathLike]) -> list[ArchiveFacts]:
+    found: dict[tuple[str, str], ArchiveFacts] = {}
+    for place in map(Path, places):
+        paths = sorted(place.glob("*.mar")) if place.is_dir() else [place]
+        if not paths:
+            raise Error(f"{place} holds no .mar file; tensorferry pack makes one")
+        for archive in map(read_archive, paths):
+            other = found.setdefault((archive.name, archive.version), archive)
+            if not other.path.samefile(archive.path):
+                raise Error(
+                    f"{other.path} and {archive.path} are both {archive.name} {archive.version}; "
+                    "give one another name or version"
+                )
+    if not found:
+        raise Error("there is nothing to serve; name a .mar file, or a folder of them")
+    return list(found.values())
+
+
+def _publish(key_file: Path, port: int) -> Path | None:
+    """Link the key where this user's clients look for it, so that they need no key_file=."""
+    with contextlib.suppress(OSError):
+        link = published_key_file(port)
+        link.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        link.unlink(missing_ok=True)
+        link.symlink_to(key_file)
+        return link
+    return None
+
+
+def _stop(process: TorchServeProcess, link: Path | None, owner: int) -> None:
+    if os.getpid() == owner:  # a forked child inherits finalizers
+        if link:
+            link.unlink(missing_ok=True)
+        process.stop()

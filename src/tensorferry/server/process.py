@@ -9,10 +9,12 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import psutil
+
+from tensorferry.server import settings as server_settings
 
 _KEPT_LINES = 20_000
 _GRACE_S = 10
@@ -23,9 +25,16 @@ _WITH_WATCHDOG = 'exec 3<&0; (read -r _ <&3; rm -rf -- "$TEMP"; kill -s KILL 0) 
 _START = ["--start", "--foreground", "--ncs", "--ts-config", "config.properties"]
 
 
-def new_folder() -> Path:
+def new_folder(settings: Mapping[str, str], archives: Sequence[Path]) -> Path:
     roomy = len(os.fsencode(tempfile.gettempdir())) + 24 < _MAX_FOLDER_CHARS
-    return Path(tempfile.mkdtemp(prefix="tensorferry-", dir=None if roomy else "/tmp"))
+    folder = Path(tempfile.mkdtemp(prefix="tensorferry-", dir=None if roomy else "/tmp"))
+    server_settings.write(settings, folder)
+    (folder / "store").mkdir()
+    for number, archive in enumerate(archives):
+        (folder / "store" / f"{number}-{archive.stem.replace('.', '_')}.mar").symlink_to(
+            archive.resolve()
+        )
+    return folder
 
 
 class TorchServeProcess:
@@ -50,7 +59,6 @@ class TorchServeProcess:
             errors="replace",
             start_new_session=True,
         )
-        self._owner = os.getpid()
         self._reader = threading.Thread(target=self._read, args=(on_line,), daemon=True)
         self._reader.start()
 
@@ -64,7 +72,7 @@ class TorchServeProcess:
     def stop(self, *, drain: bool = True) -> None:
         """With `drain`, calls in flight get some seconds to finish."""
         assert self._launcher.stdin
-        if os.getpid() != self._owner or self._launcher.stdin.closed:
+        if self._launcher.stdin.closed:
             return
         tree = []
         try:

@@ -37,6 +37,8 @@ def resolve(overrides: Mapping[str, object], *, usual_ports: bool) -> dict[str, 
     """
     settings = tuned()
     for key, value in overrides.items():
+        if not re.fullmatch(r"\w+", key, re.ASCII) or not str(value).isprintable():
+            raise Error(f"setting {quoted(key)}: expected a plain name and one line of text")
         if value is None:
             settings.pop(key, None)
         else:
@@ -69,8 +71,6 @@ def endpoint(settings: Mapping[str, str], key: str) -> tuple[str, int]:
 def write(settings: Mapping[str, str], folder: Path) -> None:
     lines = []
     for key, value in settings.items():
-        if not re.fullmatch(r"\w+", key) or not value.isprintable():
-            raise Error(f"setting {quoted(key)}: expected a plain name and one line of text")
         # Java reads the file as Latin-1 with \uXXXX escapes.
         escaped = re.sub(r"[^ -~]|\\", _java_escape, value)
         lines.append(f"{key}={escaped}\n")

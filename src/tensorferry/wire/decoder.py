@@ -8,6 +8,7 @@ import torch
 
 from tensorferry.errors import DecodeError, quoted
 from tensorferry.wire.header import Entry, Header, header_bytes, parse_header
+from tensorferry.wire.lookalikes import identify
 from tensorferry.wire.memory import TO_TORCH, Buffer, Octets, address, tensor_bytes, writable_alias
 from tensorferry.wire.structure import rebuild
 
@@ -91,9 +92,12 @@ def _text(name: str, octets: Octets) -> str:
 def _byte_view(data: Buffer) -> memoryview:
     try:
         view = memoryview(data)
-    except TypeError:
+    except (TypeError, ValueError):
+        text = memoryview(data[:512].encode(errors="replace")) if isinstance(data, str) else None
+        seems = text and identify(text)
+        advice = "read files in binary mode, and take a response's .content or .prediction"
         raise DecodeError(
-            f"expected bytes, got {type(data).__name__}; "
-            "read files in binary mode, and take a response's .content or .prediction"
+            f"expected bytes, got {type(data).__name__}"
+            + (f" that seems to be {seems}" if seems else f"; {advice}")
         ) from None
     return view.cast("B") if view.c_contiguous and view.nbytes else memoryview(view.tobytes())

@@ -14,7 +14,7 @@ import torch
 
 from tensorferry.errors import EncodeError, quoted
 from tensorferry.wire.dtypes import BY_NAME, DType
-from tensorferry.wire.header import MAX_RANK, Entry, write_header
+from tensorferry.wire.header import MAX_RANK, Entry, has_strides, write_header
 from tensorferry.wire.memory import FROM_TORCH, TO_TORCH, Octets, tensor_bytes
 from tensorferry.wire.structure import Array, Flattened
 
@@ -51,6 +51,8 @@ class Message:
         offset = 0
         for name, array, dtype in typed:
             stop = offset + math.prod(array.shape) * dtype.width
+            if stop == offset and not has_strides(array.shape, dtype):
+                raise EncodeError(f"{quoted(name)} is empty, but its other sizes are too large")
             entries[name] = Entry(dtype, tuple(array.shape), offset, stop)
             offset = stop
         self.header = write_header(
@@ -97,7 +99,7 @@ def _dense_bytes(array: Array) -> Octets | None:
     """The array's memory, if it already holds just what goes on the wire."""
     if isinstance(array, torch.Tensor):
         plain = type(array) is torch.Tensor and array.is_cpu and array.is_contiguous()
-        if plain and not (array.is_conj() or array.is_neg()) and array.data_ptr():
+        if plain and not (array.is_conj() or array.is_neg()):
             return tensor_bytes(array)
     elif array.flags.c_contiguous and array.dtype.isnative:
         return np.asarray(array).reshape(-1).view(np.uint8)
@@ -125,17 +127,32 @@ def _dtype_of(name: str, array: Array) -> DType:
 
 
 def _obstacle(array: Array) -> str | None:
+    if isinstance(array, torch.Tensor) and (problem := _tensor_obstacle(array)):
+        return problem
+    if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):
+        return "is a masked array; send its .filled() and its .mask"
     if array.ndim > MAX_RANK:
         return f"has rank {array.ndim}, over the limit of {MAX_RANK}; merge some axes"
-    if isinstance(array, np.ndarray):
-        masked = type(array) is not np.ndarray and hasattr(array, "mask")
-        return "is a masked array; send its .filled() and its .mask" if masked else None
-    if array.is_nested:
-        return "is a nested tensor; send the list that .unbind() gives"
-    if array.layout is not torch.strided:
-        return f"has layout {array.layout}; send its .to_dense(), or its indices and values"
-    if array.is_quantized:
-        return "is quantized; send its .dequantize(), or its .int_repr() and scale"
-    if array.is_meta:
-        return "is on the meta device, so it has no data"
     return None
+
+
+def _tensor_obstacle(tensor: torch.Tensor) -> str | None:
+    if type(tensor) is not torch.Tensor and torch.nn.parameter.is_lazy(tensor):
+        return "is a lazy parameter that has no data yet"
+    if tensor.is_nested:
+        return "is a nested tensor; send the list that .unbind() gives"
+    if tensor.layout is not torch.strided:
+        return f"has layout {tensor.layout}; send its .to_dense(), or its indices and values"
+    if tensor.is_quantized:
+        return "is quantized; send its .dequantize(), or its .int_repr() and scale"
+    if tensor.is_meta:
+        return "is on the meta device, so it has no data"
+    if isinstance(tensor, torch.masked.MaskedTensor):
+        return "is a masked tensor; send its .get_data() and its .get_mask()"
+    try:
+        ordinary = tensor.is_cpu or tensor.is_cuda
+        if not ordinary or not tensor.numel() or tensor.untyped_storage().data_ptr():
+            return None
+    except (RuntimeError, NotImplementedError):
+        pass
+    return "has no memory of its own: it wraps other tensors, or was freed; send a plain tensor"

@@ -6,6 +6,7 @@ Everything that a header claims is checked here, before any data is touched.
 import json
 import math
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from tensorferry.errors import DecodeError, EncodeError, quoted
@@ -101,6 +102,11 @@ def parse_header(text: bytes) -> Header:
     return Header(entries, fields, data_start, data_start + covered)
 
 
+def has_strides(shape: Iterable[int], dtype: DType) -> bool:
+    """Whether strides can describe the shape. Even an empty tensor needs them."""
+    return math.prod(size or 1 for size in shape) * dtype.width <= _MAX_INT64
+
+
 def _our_fields(metadata: object) -> dict[str, Any]:
     if metadata is None:
         return {}
@@ -137,8 +143,7 @@ def _parse_entry(name: str, entry: object) -> Entry:
         raise refuse(f"expected two data_offsets from 0 up, got {quoted(offsets)}")
 
     dtype, (start, stop) = BY_CODE[code], offsets
-    # An empty tensor's other axes still have to fit in its strides.
-    if math.prod(size or 1 for size in shape) * dtype.width > _MAX_INT64:
+    if not has_strides(shape, dtype):
         raise refuse(f"shape {shape} is too large for any tensor")
     expected = math.prod(shape) * dtype.width
     if stop - start != expected:

@@ -32,7 +32,7 @@ def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
     if isinstance(value, list):
         return [map_tensors(item, change) for item in value]
     if isinstance(value, tuple):
-        return tuple(map_tensors(item, change) for item in value)
+        return getattr(value, "_make", tuple)([map_tensors(item, change) for item in value])
     return value
 
 

@@ -1,0 +1,3 @@
+from tensorferry.cli import main
+
+main(prog_name="tensorferry")

@@ -1,0 +1,126 @@
+"""The folder that becomes an archive. Large files are linked into it, not copied."""
+
+import inspect
+import re
+import shutil
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import tensorferry
+from tensorferry.errors import Error, quoted
+from tensorferry.formats.mar import SIGNATURE_FILE
+from tensorferry.formats.models import ModelFormat, model_format, onnx_side_files
+from tensorferry.handler.loading import weights_alone
+
+_DEFAULT_HANDLER = "import tensorferry\n\n\nclass Handler(tensorferry.TensorHandler):\n    pass\n"
+_SUFFIXES = {ModelFormat.EXPORT: ".pt2", ModelFormat.AOT: ".pt2", ModelFormat.ONNX: ".onnx"}
+_OTHER_FRAMEWORKS = (".h5", ".msgpack", ".ot", ".onnx", ".tflite", ".gguf", ".mar")
+_PICKLED_WEIGHTS = (".bin", ".pt", ".pth")
+
+
+class Stage:
+    """`files` holds what the archiver takes as extra files, and `options` its other arguments."""
+
+    def __init__(self, work: Path) -> None:
+        self.work = work
+        self.files = work / "files"
+        self.options: dict[str, Path] = {}
+        self._named = work / "named"
+        self._taken = {"tensorferry", "MAR-INF", SIGNATURE_FILE}
+        self.files.mkdir()
+        self._named.mkdir()
+        package = Path(tensorferry.__file__).parent
+        shutil.copytree(package, self.files / "tensorferry", ignore=shutil.ignore_patterns("*.pyc"))
+
+    def place(self, name: str, option: str | None = None) -> Path:
+        """Where to put a file that will have this name in the archive."""
+        top = Path(name).parts[0]
+        if top in self._taken:
+            raise Error(f"two things in the archive would be named {quoted(top)}; rename one")
+        self._taken.add(top)
+        if option is None:
+            return self.files / name
+        self.options[option] = self._named / name
+        return self._named / name
+
+    def add_handler(self, handler: Path | None) -> None:
+        if handler is None:
+            self.place("tensor_handler.py", "handler").write_text(_DEFAULT_HANDLER)
+        else:
+            self._add_source(handler, "handler")
+
+    def add_class(self, source: Path, weights: Path | None) -> None:
+        self._add_source(source, "model-file")
+        if weights is not None:
+            _link(weights, self.place(weights.name, "serialized-file"))
+
+    def add_model(self, path: Path, *, has_own_loader: bool) -> None:
+        kind = model_format(path)
+        if kind is ModelFormat.HUGGING_FACE:
+            folder = self.place("pretrained")
+            names = [file.name for file in path.iterdir() if file.is_file()]
+            for name in pretrained_files(names):
+                _link(path / name, folder / name)
+        elif kind in (ModelFormat.CHECKPOINT, ModelFormat.SAFETENSORS):
+            if not has_own_loader:
+                raise weights_alone(path)
+            _link(path, self.place(path.name, "serialized-file"))
+        else:
+            _link(path, self.place(f"model{_SUFFIXES.get(kind, '.pt')}", "serialized-file"))
+        for name in onnx_side_files(path) if kind is ModelFormat.ONNX else ():
+            if Path(name).is_absolute() or ".." in Path(name).parts:
+                raise Error(f"{path} keeps weights outside its folder, in {quoted(name)}")
+            self._taken.discard(Path(name).parts[0] if "/" in name else "")
+            _link(path.parent / name, self.place(name))
+
+    def add_extra(self, path: Path, store: Path) -> None:
+        """A file, or a folder under its own name."""
+        name = path.absolute().name if path.name not in ("", "..") else path.resolve().name
+        target = self.place(name)
+        if not path.is_dir():
+            _link(path, target)
+        elif store.resolve().is_relative_to(path.resolve()):
+            raise Error(
+                f"the extra folder {path} holds the model store; name what is in it instead"
+            )
+        else:
+            shutil.copytree(path, target, copy_function=lambda a, b: _link(Path(a), Path(b)))
+
+    def add_examples(self, examples: Mapping[str, bytes]) -> None:
+        for name, message in examples.items():
+            self.place(f"{name}.safetensors").write_bytes(message)
+
+    def _add_source(self, path: Path, option: str) -> None:
+        if path.suffix != ".py" or not re.fullmatch(r"[\w-]+", path.stem):
+            raise Error(f"expected a .py file with a plain name, got {path}")
+        _link(path, self.place(path.name, option))
+
+
+def pretrained_files(names: Iterable[str]) -> list[str]:
+    """Of a Hugging Face model's files, one set of weights and all that is not weights."""
+    top_level = [name for name in names if "/" not in name and not name.startswith(".")]
+    has_safetensors = any(name.endswith(".safetensors") for name in top_level)
+    unwanted = _OTHER_FRAMEWORKS + (_PICKLED_WEIGHTS if has_safetensors else ())
+    return [name for name in top_level if not name.endswith(unwanted)]
+
+
+def source_of(kind: type[Any]) -> Path:
+    """The file that defines a model's class, if a worker could import the class from it."""
+    try:
+        source = inspect.getsourcefile(kind)
+    except (TypeError, OSError):
+        source = None
+    if source is None or kind.__module__ == "__main__" or kind.__qualname__ != kind.__name__:
+        raise Error(
+            f"a worker could not import {kind.__qualname__}; define it at the top level of a "
+            "module other than the running script, or pack an instance of it"
+        )
+    return Path(source)
+
+
+def _link(source: Path, target: Path) -> None:
+    if not source.is_file():
+        raise Error(f"there is no file {source}")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.symlink_to(source.resolve())

@@ -1,0 +1,31 @@
+"""The `tensorferry` command. Each subcommand imports what it needs, as torch takes seconds."""
+
+import signal
+import sys
+from typing import Any
+
+import click
+
+from tensorferry import Error, __version__
+from tensorferry.cli.inspect import inspect
+from tensorferry.cli.pack import pack
+from tensorferry.cli.serve import serve
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        # As an exception, SIGTERM cleans up just as Ctrl-C does.
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+        try:
+            return super().invoke(ctx)
+        except Error as error:
+            if ctx.params["verbose"]:
+                click.echo("\n".join(getattr(error, "__notes__", [])), err=True)
+            raise click.ClickException(str(error)) from None
+
+
+@click.group(cls=_Commands, commands=[pack, serve, inspect])
+@click.version_option(__version__)
+@click.option("--verbose", "-v", is_flag=True, help="With an error, show the worker's traceback.")
+def main(verbose: bool) -> None:
+    """Tensors through TorchServe as raw bytes."""

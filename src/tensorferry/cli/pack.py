@@ -1,0 +1,56 @@
+"""tensorferry pack"""
+
+import shlex
+from pathlib import Path
+from typing import Any
+
+import click
+
+from tensorferry.cli.inspect import describe_archive
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+@click.command()
+@click.argument("model", required=False)
+@click.option("--name", required=True, help="What callers will ask for.")
+@click.option(
+    "--example",
+    "examples",
+    multiple=True,
+    type=_FILE,
+    help="A request: safetensors, .npy, .npz, torch.save tensors or an image. Repeatable.",
+)
+@click.option(
+    "--weights", type=_FILE, help="A state dict or safetensors, for a MODEL in a .py file."
+)
+@click.option("--handler", type=_FILE, help="A handler of your own.")
+@click.option(
+    "--extra-file",
+    "extra_files",
+    multiple=True,
+    type=click.Path(exists=True, path_type=Path),
+    help="A file or folder that the handler or the model needs. Repeatable.",
+)
+@click.option("--batch-size", type=click.IntRange(1), help="Requests in a batch.  [default: 1]")
+@click.option(
+    "--batching", type=click.Choice(["auto", "always", "never"]), help="Overrule the test."
+)
+@click.option("--method", help="Call this in place of forward.")
+@click.option("--dtype", type=click.Choice(["float16", "bfloat16", "float32"]), help="Run in this.")
+@click.option("--compile", is_flag=True, default=None, help="Use torch.compile.")
+@click.option("--config", type=_FILE, help="The model's YAML, for every other setting.")
+@click.option("--version", default="1.0", show_default=True, help="The model's version.")
+@click.option("--store", default="model_store", show_default=True, help="Where the archive goes.")
+def pack(model: str | None, **options: Any) -> None:
+    """Make a model archive, and check that it loads and answers.
+
+    MODEL is a TorchScript, .pt2 or ONNX file, a class (model.py or model.py:Class), or a Hugging
+    Face folder or name. Leave it out if the handler loads its own.
+    """
+    from tensorferry.archive import packing
+    from tensorferry.formats.mar import read_archive
+
+    archive = packing.pack(model, **options)
+    click.echo(describe_archive(read_archive(archive)))
+    click.echo(f"\nServe it with: tensorferry serve {shlex.quote(str(archive))}")

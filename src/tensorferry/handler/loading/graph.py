@@ -1,0 +1,72 @@
+"""What the formats that hold a traced graph share."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from tensorferry.wire.checks import bind, check
+from tensorferry.wire.signature import BATCH, Signature, Spec, items_of
+
+
+class GraphModel:
+    """Knows its own inputs, takes them by position or by name, and is given no others."""
+
+    signature: Signature
+    examples: Sequence[Any] = ()  # that came with the graph
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        inputs = bind(self.signature, args, kwargs)
+        check(self.signature, inputs)
+        return self.run(inputs)
+
+    def run(self, inputs: Mapping[str, Any]) -> Any:
+        raise NotImplementedError
+
+
+class FrozenCall:
+    """torch.export fixes which inputs come by position and which by keyword."""
+
+    def __init__(self, structure: Any, positional_names: Iterable[str]) -> None:
+        self._structure = structure
+        args, kwargs = structure.unflatten(range(structure.num_leaves))
+        self._keywords = list(kwargs)
+        self._positional = [n for n in positional_names if n not in kwargs][: len(args)]
+        if len(self._positional) < len(args):
+            self._positional = numbered_names(len(args))
+
+    def specs(self, leaves: Iterable[Spec]) -> dict[str, Spec]:
+        return {name: _spec_of(tree) for name, tree in self.named(list(leaves)).items()}
+
+    def named(self, leaves: Sequence[Any]) -> dict[str, Any]:
+        args, kwargs = self._structure.unflatten(leaves)
+        return dict(zip(self._positional, args, strict=True)) | dict(kwargs)
+
+    def leaves(self, inputs: Mapping[str, Any]) -> list[Any]:
+        """In the graph's order, whatever the order of keys in nested dicts."""
+        args = tuple(inputs[name] for name in self._positional)
+        kwargs = {name: inputs[name] for name in self._keywords}
+        return list(self._structure.flatten_up_to((args, kwargs)))
+
+    def invoke(self, graph: Any, leaves: Sequence[Any]) -> Any:
+        args, kwargs = self._structure.unflatten(leaves)
+        return graph(*args, **kwargs)
+
+
+def numbered_names(count: int) -> list[str]:
+    return ["input"] if count == 1 else [f"input{number}" for number in range(count)]
+
+
+def axis_name(names: dict[Any, str], symbol: object, axis: int) -> str:
+    """A readable name for a compiler's symbol, remembered in `names`."""
+    if symbol not in names:
+        name = BATCH if axis == 0 else f"dim{axis}"
+        names[symbol] = f"{name}_{len(names)}" if name in names.values() else name
+    return names[symbol]
+
+
+def _spec_of(tree: Any) -> Spec:
+    if isinstance(tree, Spec):
+        return tree
+    kind = next((kind for kind in (dict, list, tuple) if isinstance(tree, kind)), None)
+    if kind is None:
+        return Spec()
+    return Spec(kind, parts={key: _spec_of(item) for key, item in items_of(tree).items()})

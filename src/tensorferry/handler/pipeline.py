@@ -1,0 +1,109 @@
+"""Takes a TorchServe batch through a handler's hooks.
+
+TorchServe fails a whole batch on any exception. So each request is a `Job` that carries its own
+result or its own error, and hooks run inside `with job:`.
+"""
+
+import copy
+from collections.abc import Iterable, Mapping, Sequence, Set
+from typing import Any
+
+import torch
+
+from tensorferry import __version__
+from tensorferry.errors import InvalidInput, quoted
+from tensorferry.handler import devices, log
+from tensorferry.handler.batching.batcher import Batcher, Group
+from tensorferry.handler.intake import Intake
+from tensorferry.handler.job import Job
+from tensorferry.handler.loading.adapt import ANYTHING
+from tensorferry.handler.settings import Settings
+from tensorferry.wire.checks import as_arguments
+from tensorferry.wire.structure import map_tensors
+
+
+class Pipeline:
+    """`own_hooks` are those that the handler's class overrides."""
+
+    def __init__(self, handler: Any, settings: Settings, own_hooks: Set[str]) -> None:
+        self.handler = handler
+        self.settings = settings
+        self.own_hooks = own_hooks
+        self.intake = Intake(ANYTHING)
+        self.batcher = Batcher()
+        self.transfer = devices.transfer_for(handler.device)
+
+    def admit(self, arriving: Iterable[Job]) -> list[Job]:
+        with torch.inference_mode():
+            jobs = list(arriving)
+            for job in jobs:
+                with job:
+                    if job.question is not None:
+                        job.answer(self._answer(job.question))
+                    elif job.pending:
+                        job.value, job.doubt = self.intake.admit(job.value)
+                        job.input = self.prepared(job.value)
+                        if "prepare" in self.own_hooks and job is not jobs[-1]:
+                            # The hook may write the next request over this one.
+                            job.input = copy.deepcopy(job.input)
+        return jobs
+
+    def run(self, jobs: Sequence[Job]) -> None:
+        pending = [job for job in jobs if job.pending]
+        if not pending:
+            return
+        with torch.inference_mode():
+            groups = self.batcher.groups(pending)
+            for group in groups:
+                self._run_group(group, is_last=group is groups[-1])
+        self._await_device(pending)
+
+    def prepared(self, value: Any) -> Any:
+        prepared = self.handler.prepare(value)
+        return dict(prepared) if isinstance(prepared, Mapping) else prepared
+
+    def forward(self, value: Any) -> Any:
+        value = self.transfer.to_device(value)
+        if dtype := self.settings.dtype:
+            value = map_tensors(value, lambda t: t.to(dtype) if t.is_floating_point() else t)
+        args, kwargs = as_arguments(value)
+        return self.handler.forward(*args, **{**kwargs, **self.settings.kwargs})
+
+    def _run_group(self, group: Group, *, is_last: bool) -> None:
+        shares = self._run_joined(group) if len(group.jobs) > 1 else None
+        more_hook_calls = shares is None or "finish" in self.own_hooks
+        for index, job in enumerate(group.jobs):
+            with job:
+                output = self.forward(job.input) if shares is None else shares[index]
+                reply = job.answer(self.handler.finish(output, job.value))
+                # Whatever runs next may write its output over this one.
+                at_risk = not is_last or (more_hook_calls and job is not group.jobs[-1])
+                self.transfer.to_host(reply, snapshot=at_risk)
+
+    def _run_joined(self, group: Group) -> list[Any] | None:
+        """Each request's output from one pass. None if that fails, whoever is at fault."""
+        assert group.plan
+        inputs = [job.input for job in group.jobs]
+        try:
+            return group.plan.divide(self.forward(group.plan.join(inputs)), inputs)
+        except (Exception, SystemExit) as error:
+            log.write(f"a pass for {len(inputs)} failed, so each runs alone: {log.summary(error)}")
+            return None
+
+    def _await_device(self, jobs: list[Job]) -> None:
+        try:
+            self.transfer.wait()
+        except RuntimeError as fault:
+            # No output can be trusted, and only a new process gets a working device back.
+            for job in jobs:
+                if job.error is None:
+                    job.fail(fault)
+            log.write("the device has failed; this worker ends after its replies, to be restarted")
+            devices.retire_worker(self.handler.context)
+
+    def _answer(self, question: object) -> dict[str, Any]:
+        if question == "ready":
+            return {"tensorferry": __version__}
+        if question == "signature":
+            return self.intake.signature.to_plain()
+        raise InvalidInput(f"this handler cannot answer the question {quoted(question)}")

@@ -1,0 +1,86 @@
+"""The `tensorferry:` section of a model's YAML config."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import torch
+
+from tensorferry.errors import Error, quoted, suggestion
+from tensorferry.wire.signature import Spec, specs_from_plain
+
+SECTION = "tensorferry"
+
+_TYPES: dict[str, type | tuple[type, ...]] = {
+    "inputs": dict,
+    "method": str,
+    "kwargs": dict,
+    "dtype": str,
+    "compile": (bool, dict),
+    "batching": str,
+    "pad": dict,
+    "model_class": str,
+    "init": dict,
+}
+_CHOICES = {"dtype": ("float16", "bfloat16", "float32"), "batching": ("auto", "always", "never")}
+
+
+@dataclass(frozen=True)
+class Settings:
+    inputs: Mapping[str, Spec] | None = None
+    method: str | None = None
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    dtype: torch.dtype | None = None
+    compile: Mapping[str, Any] | None = None  # torch.compile's arguments
+    batching: str = "auto"
+    pad: Mapping[str, float] = field(default_factory=dict)
+    model_class: str | None = None
+    init: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any] | None) -> Self:
+        config = config or {}
+        section = config.get(SECTION) or {}
+        if not isinstance(section, dict):
+            raise Error(f"expected settings under {SECTION}:, got {quoted(section)}")
+        given = {key: value for key, value in section.items() if value is not None}
+        for key, value in given.items():
+            _check(key, value)
+
+        compiling = given.get("compile", _stock_compile_options(config.get("pt2")))
+        given["compile"] = {} if compiling is True else None if compiling is False else compiling
+        if "dtype" in given:
+            given["dtype"] = getattr(torch, given["dtype"])
+        if "inputs" in given:
+            try:
+                given["inputs"] = specs_from_plain(given["inputs"])
+            except (ValueError, TypeError, AttributeError) as error:
+                raise Error(f'setting "inputs": {error}') from None
+        return cls(**given)
+
+
+def _check(key: str, value: object) -> None:
+    if key not in _TYPES:
+        raise Error(
+            f"there is no setting {quoted(key)}{suggestion(key, _TYPES)}; "
+            f"the settings are {', '.join(_TYPES)}"
+        )
+    if key in _CHOICES and value not in _CHOICES[key]:
+        expected = f"one of {', '.join(_CHOICES[key])}"
+    elif not isinstance(value, _TYPES[key]):
+        expected = "a name" if _TYPES[key] is str else "a mapping"
+    elif key == "pad" and not all(isinstance(n, int | float) for n in value.values()):  # type: ignore[attr-defined]
+        expected = "a number to pad each input with"
+    else:
+        return
+    raise Error(f"setting {quoted(key)}: expected {expected}, got {quoted(value)}")
+
+
+def _stock_compile_options(pt2: Any) -> dict[str, Any] | bool:
+    """TorchServe's own `pt2:` section, in each of its three spellings."""
+    if isinstance(pt2, str):
+        return {"backend": pt2}
+    if not isinstance(pt2, dict) or ("export" in pt2 and "compile" not in pt2):
+        return False
+    options = dict(pt2.get("compile", pt2))
+    return options if options.pop("enable", True) else False

@@ -1,0 +1,178 @@
+"""Holds a request against a signature, and says what is wrong in the caller's terms."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from tensorferry.errors import InvalidInput, quoted, suggestion
+from tensorferry.wire.signature import BATCH, Signature, Size, Spec, items_of
+from tensorferry.wire.structure import child_path
+
+_MAX_LISTED = 20
+
+
+def as_arguments(value: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A dict is keyword arguments, a tuple positional ones, and anything else the only one."""
+    if isinstance(value, dict):
+        return (), value
+    return (value if isinstance(value, tuple) else (value,)), {}
+
+
+def bind(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments by name. Positional ones past the last name are left out, if allowed."""
+    if len(args) > len(signature.inputs) and not signature.takes_other_inputs:
+        raise InvalidInput(
+            f"expected at most {len(signature.inputs)} inputs ({_listed(signature.inputs)}), "
+            f"got a tuple of {len(args)}"
+        )
+    return dict(zip(signature.inputs, args, strict=False), **{str(k): v for k, v in kwargs.items()})
+
+
+def check(signature: Signature, inputs: Mapping[str, Any]) -> str | None:
+    """Raise `InvalidInput` with every fault at once.
+
+    Returns a doubt, if sizes differ from guessed ones: the likely cause, should the model fail.
+    """
+    findings = _Findings(signature)
+    findings.compare_items(signature.inputs, inputs, None)
+    if findings.faults:
+        raise InvalidInput("\n".join(findings.faults + findings.doubts))
+    return "\n".join(findings.doubts) or None
+
+
+class _Findings:
+    def __init__(self, signature: Signature) -> None:
+        self._signature = signature
+        self._axes: dict[str, tuple[int, str]] = {}  # each name's size, and the input that set it
+        self.faults: list[str] = []
+        self.doubts: list[str] = []
+
+    def compare_items(
+        self, specs: Mapping[str, Spec], items: Mapping[str, Any], path: str | None
+    ) -> None:
+        if items.keys() != specs.keys():
+            self._compare_names(specs, items, path)
+        for name, spec in specs.items():
+            if name in items and not (spec.optional and items[name] is None):
+                self._compare(spec, items[name], child_path(path, name))
+
+    def _compare_names(
+        self, specs: Mapping[str, Spec], items: Mapping[str, Any], path: str | None
+    ) -> None:
+        missing = [name for name, spec in specs.items() if not spec.optional and name not in items]
+        surplus = [name for name in items if name not in specs]
+        if not missing and (not surplus or (path is None and self._signature.takes_other_inputs)):
+            return
+        problems = [f"missing {_listed(missing)}"] if missing else []
+        if surplus:
+            problems.append(f"surplus {_listed(surplus)}{suggestion(surplus[0], specs)}")
+        whole = "inputs" if path is None else f"input {quoted(path)}"
+        self.faults.append(f"{whole}: {'; '.join(problems)}. Expected {_listed(specs)}")
+
+    def _compare(self, spec: Spec, value: Any, path: str) -> None:
+        if isinstance(spec.dtype, type):
+            if not isinstance(value, spec.dtype) and (spec.dtype, type(value)) != (float, int):
+                self.faults.append(_mismatch(spec, value, path, []))
+            elif spec.parts is not None:
+                self.compare_items(spec.parts, items_of(value), path)
+        elif isinstance(value, torch.Tensor):
+            self._compare_tensor(spec, value, path)
+        elif spec.dtype is not None or spec.shape is not None:
+            hints = ["make it a tensor"] if isinstance(value, list | int | float) else []
+            self.faults.append(_mismatch(spec, value, path, hints))
+
+    def _compare_tensor(self, spec: Spec, tensor: torch.Tensor, path: str) -> None:
+        wrong_dtype = spec.dtype is not None and tensor.dtype != spec.dtype
+        hints = [_dtype_hint(spec.dtype, tensor.dtype)] if wrong_dtype else []
+        if spec.shape is None:
+            certain = wrong_dtype
+        elif _fits(spec.shape, tensor.shape):
+            hints += self._axis_conflicts(spec.shape, tensor.shape, path)
+            certain = wrong_dtype
+        else:
+            slips = _shape_hints(spec.shape, tuple(tensor.shape))
+            hints += slips or [""]
+            certain = wrong_dtype or bool(slips) or len(spec.shape) != tensor.ndim
+        if hints:
+            is_doubt = self._signature.sizes_are_guessed and not certain
+            (self.doubts if is_doubt else self.faults).append(_mismatch(spec, tensor, path, hints))
+
+    def _axis_conflicts(self, expected: Sequence[Size], got: Sequence[int], path: str) -> list[str]:
+        conflicts = []
+        for axis, size in zip(expected, got, strict=True):
+            if isinstance(axis, str):
+                earlier, source = self._axes.setdefault(axis, (size, path))
+                low, high = self._signature.ranges.get(axis, (0, None))
+                if size != earlier:
+                    conflicts.append(f"{axis} is {size} here but {earlier} in {quoted(source)}")
+                elif size < low:
+                    conflicts.append(f"{axis} has to be at least {low}")
+                elif high is not None and size > high:
+                    conflicts.append(f"{axis} can be at most {high}")
+        return conflicts
+
+
+def _fits(expected: Sequence[Size], got: Sequence[int]) -> bool:
+    return len(expected) == len(got) and all(
+        size == wanted or type(wanted) is not int
+        for wanted, size in zip(expected, got, strict=True)
+    )
+
+
+def _shape_hints(expected: Sequence[Size], got: tuple[int, ...]) -> list[str]:
+    """The usual slips, if undoing them makes the shape fit."""
+    orders = [(got, "")]
+    if len(got) >= 3:
+        *outer, first, second, third = got
+        if third <= 4:
+            hint = "the channels are last (HWC); put them first with .movedim(-1, -3)"
+            orders.append(((*outer, third, first, second), hint))
+        if first <= 4:
+            hint = "the channels are first (CHW); put them last with .movedim(-3, -1)"
+            orders.append(((*outer, second, third, first), hint))
+    for shape, hint in orders:
+        if _fits(expected, shape):
+            return [hint]
+        if _fits(expected, (1, *shape)):
+            return [hint, "the batch axis is missing; add it with [None]"]
+    if _fits(expected, (*got, 1)):
+        return ["the last axis is missing; add it with [..., None]"]
+    if got[:1] == (1,) and _fits(expected, got[1:]):
+        return ["there is one axis too many; drop the first with [0]"]
+    return []
+
+
+def _dtype_hint(expected: object, got: torch.dtype) -> str:
+    convert = f".to({expected})"
+    if isinstance(expected, torch.dtype) and expected.is_floating_point:
+        if got is torch.float64:
+            return f"NumPy makes float64 by default; convert it with {convert}"
+        if got is torch.uint8:
+            return f"these look like raw pixels; convert with {convert}, and scale as in training"
+    if expected is torch.uint8 and got.is_floating_point:
+        return "the model takes raw pixels from 0 to 255, not scaled ones"
+    return f"convert it with {convert}"
+
+
+def _mismatch(spec: Spec, value: Any, path: str, hints: list[str]) -> str:
+    got = "None" if value is None else Spec.of(value)
+    text = f"input {quoted(path)}: expected {spec}{_row_bytes(spec)}, got {got}"
+    return ". ".join([text, *(hint[0].upper() + hint[1:] for hint in hints if hint)])
+
+
+def _row_bytes(spec: Spec) -> str:
+    if not isinstance(spec.dtype, torch.dtype) or not spec.shape:
+        return ""
+    fixed = [size for size in spec.shape if isinstance(size, int)]
+    free = [size for size in spec.shape if not isinstance(size, int)]
+    size = math.prod(fixed) * spec.dtype.itemsize
+    if not free:
+        return f" ({size:,} bytes)"
+    return f" ({size:,} bytes a row)" if free == [BATCH] else ""
+
+
+def _listed(names: Iterable[str]) -> str:
+    shown = [quoted(name) for name, _ in zip(names, range(_MAX_LISTED + 1), strict=False)]
+    return ", ".join(shown[:_MAX_LISTED] + ["..."] * (len(shown) > _MAX_LISTED)) or "none"
