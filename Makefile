@@ -69,6 +69,7 @@ test-gpu: .venv/installed-dev
 
 bench: java .venv/installed-dev
 	python -m benchmarks.reply
+	python -m benchmarks.models
 
 # Set-up
 

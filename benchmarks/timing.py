@@ -4,6 +4,7 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 
@@ -40,3 +41,18 @@ def seconds(call: Callable[[], object]) -> float:
 def verdict(claim: str, figure: str, met: bool) -> bool:
     print(f"{'met   ' if met else 'MISSED'}  {claim}: {figure}")
     return met
+
+
+def throughput(call: Callable[[int], object], callers: int, duration: float) -> float:
+    """Calls a second, from threads that each call again at once. `call` gets the thread's number."""
+    started = time.perf_counter()
+
+    def keep_calling(number: int) -> int:
+        count = 0
+        while time.perf_counter() < started + duration:
+            call(number)
+            count += 1
+        return count
+
+    with ThreadPoolExecutor(callers) as pool:
+        return sum(pool.map(keep_calling, range(callers))) / (time.perf_counter() - started)

@@ -1,6 +1,6 @@
 """A Hugging Face object detector: a dict for each image, with as many boxes as it has objects.
 
-tensorferry pack facebook/detr-resnet-50 --name detector --handler handlers/detector_handler.py
+tensorferry pack FOLDER_OR_NAME --name detector --handler handlers/detector_handler.py
 """
 
 from typing import Any

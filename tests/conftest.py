@@ -27,3 +27,8 @@ def pose_file(tmp_path_factory):
     path = tmp_path_factory.mktemp("pose") / "pose.pt"
     torch.jit.script(network()).save(path)
     return path
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)

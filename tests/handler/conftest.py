@@ -1,8 +1,12 @@
 import textwrap
 
 import pytest
+import torch
+import yaml
 
 from benchmarks.loader import Worker
+from tensorferry import Signature, encode
+from tests.handler.asking import ask
 from tests.paths import PROBE
 
 
@@ -15,10 +19,36 @@ def probe(tmp_path):
 def subclass(tmp_path):
     """Loads a TensorHandler with the given class body."""
 
-    def load(body, **options):
-        source = "import torch, tensorferry\nclass Handler(tensorferry.TensorHandler):\n"
-        source += "    def load(self, model_dir): pass\n"
+    def load(body, settings=None, **options):
+        source = "import torch, tensorferry\nfrom tensorferry import Spec\n"
+        source += "class Handler(tensorferry.TensorHandler):\n    def load(self, model_dir): pass\n"
         (tmp_path / "source.py").write_text(source + textwrap.indent(textwrap.dedent(body), "    "))
-        return Worker(tmp_path, tmp_path / "source.py", **options)
+        (tmp_path / "config.yaml").write_text(yaml.safe_dump({"tensorferry": settings}))
+        return Worker(tmp_path, tmp_path / "source.py", configFile="config.yaml", **options)
+
+    return load
+
+
+@pytest.fixture
+def serving(subclass, tmp_path, monkeypatch):
+    """Loads a handler around a live model. `worker.passes` has the arguments of each later pass."""
+
+    def load(model, *examples, body="", batch=8, **settings):
+        monkeypatch.setattr(torch, "model_under_test", model, raising=False)
+        for number, example in enumerate(examples, 1):
+            (tmp_path / f"example-{number}.safetensors").write_bytes(encode(example))
+        body = "def load(self, model_dir): return torch.model_under_test\n" + textwrap.dedent(body)
+        worker = subclass(body, settings, batch=batch)
+        worker.passes = []
+        forward = worker.handler.forward
+
+        def counted(*args, **kwargs):
+            worker.passes.append((*args, *kwargs.values()))
+            return forward(*args, **kwargs)
+
+        worker.handler.forward = counted
+        worker.notes = "\n".join(worker.handler._notes)
+        worker.signature = Signature.from_plain(ask(worker, None, ask="signature")[0])
+        return worker
 
     return load

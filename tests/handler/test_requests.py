@@ -38,7 +38,8 @@ def test_examples_run_before_serving_and_a_failing_one_fails_the_load(subclass):
         def examples(self): return {}
         def forward(self, x): self.seen.append(1 / x)
     """
-    assert set(subclass(body.format([1, 2])).handler.seen) == {1.0, 0.5}
+    seen = subclass(body.format([1, 2])).handler.seen
+    assert min(seen.count(1.0), seen.count(0.5)) >= 3
     with pytest.raises(Error, match=r"example 2.*ZeroDivisionError"):
         subclass(body.format([1, 0]))
 

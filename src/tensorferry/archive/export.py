@@ -23,13 +23,23 @@ from tensorferry.wire.structure import map_tensors
 class _Exportable(torch.nn.Module):
     """Takes every input by keyword and gives plain containers, which load anywhere."""
 
-    def __init__(self, model: torch.nn.Module, settings: Settings, positional: list[str]) -> None:
+    def __init__(
+        self, model: torch.nn.Module, settings: Settings, names: list[str], positional: int
+    ) -> None:
         super().__init__()
         self.model = model
         self._settings = settings
-        self._positional = positional
+        self._positional = names[:positional]
 
-    def forward(self, **inputs: Any) -> Any:
+        def forward(**inputs: Any) -> Any:
+            return self._run(inputs)
+
+        # Export cannot give free axes to what comes through **kwargs, so it is told the names.
+        parameters = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in names]
+        vars(forward)["__signature__"] = inspect.Signature(parameters)
+        self.forward = forward
+
+    def _run(self, inputs: dict[str, Any]) -> Any:
         if dtype := self._settings.dtype:
             inputs = map_tensors(inputs, lambda t: t.to(dtype) if t.is_floating_point() else t)
         args = [inputs.pop(name) for name in self._positional]
@@ -50,7 +60,10 @@ def export_module(
         module.to(settings.dtype)
     adapt.apply_settings(module, settings)
     inputs, positional = _named_inputs(module, example, settings)
-    model = _Exportable(module, settings, positional)
+    try:
+        model = _Exportable(module, settings, list(inputs), positional)
+    except ValueError as error:
+        raise Error(f"an exported module's inputs need names that Python allows: {error}") from None
 
     with _evaluating(module), torch.no_grad():
         try:
@@ -78,8 +91,8 @@ def export_module(
 
 def _named_inputs(
     module: torch.nn.Module, example: Any, settings: Settings
-) -> tuple[dict[str, Any], list[str]]:
-    """The example by name, in the order of parameters, and the names to pass by position."""
+) -> tuple[dict[str, Any], int]:
+    """The example by name, in the order of parameters, and how many to pass by position."""
     args, kwargs = as_arguments(example)
     callee = adapt.signature_of(module, settings.method)
     if settings.inputs:
@@ -96,7 +109,7 @@ def _named_inputs(
 
     parameters = inspect.signature(getattr(module, settings.method or "forward")).parameters
     renamed = inputs.keys() - parameters.keys() and not callee.takes_other_inputs
-    return inputs, list(inputs)[: len(inputs) if renamed else len(args)]
+    return inputs, len(inputs) if renamed else len(args)
 
 
 def _with_batch_axes(model: _Exportable, inputs: dict[str, Any]) -> dict[str, Spec]:

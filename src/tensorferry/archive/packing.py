@@ -5,17 +5,18 @@ import re
 import sys
 import tempfile
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from tensorferry.archive import build, hub
+from tensorferry.archive import build, hooks, hub
 from tensorferry.archive.config import model_config, write_config
 from tensorferry.archive.export import export_module
 from tensorferry.archive.progress import step
 from tensorferry.archive.stage import Stage, source_of
-from tensorferry.errors import EncodeError, Error, quoted
+from tensorferry.errors import EncodeError, Error, printable, quoted
 from tensorferry.formats.values import read_value_file
 from tensorferry.handler.settings import SECTION, Settings
 from tensorferry.wire.decoder import decode
@@ -25,7 +26,7 @@ from tensorferry.wire.signature import Spec
 PathLike = str | os.PathLike[str]
 Model = torch.nn.Module | type[torch.nn.Module] | PathLike | None
 
-_BAKED_IN_BY_EXPORT = ("method", "kwargs", "dtype", "inputs")
+_BAKED_IN_BY_EXPORT = ("method", "kwargs", "dtype")
 
 
 def pack(
@@ -91,8 +92,8 @@ def pack(
             with step("Loading it and running its examples in a clean process", shown=progress):
                 limits = yaml_config["batchSize"], yaml_config["startupTimeout"]
                 report = build.try_archive(archive, *limits)
-            for verdict in report.get("batching", []) if progress else []:
-                print(f"Batching: {verdict}", file=sys.stderr)
+            for note in report.get("notes", []) if progress else []:
+                print(printable(note), file=sys.stderr)
             return archive.replace(Path(store, archive.name))
     except OSError as error:
         raise Error(f"cannot pack {name}: {error}") from error
@@ -141,12 +142,16 @@ class _Source:
             return hub.download(text)
 
     def _export(self, module: torch.nn.Module, has_handler: bool) -> None:
-        if not self._examples:
+        settings = Settings.from_config(self._config)
+        examples, specs = [decode(message) for message in self._examples.values()], settings.inputs
+        if has_handler:
+            source = self._stage.options["handler"]
+            examples, specs = hooks.through_handler(source, self._stage.files, examples, specs)
+        if not examples:
             raise Error("a module is exported by running it, so it needs examples=[...]")
-        example = decode(next(iter(self._examples.values())))
         path = self._stage.place("model.pt2", "serialized-file")
         with step("Exporting the module", shown=self._progress):
-            specs = export_module(module, example, Settings.from_config(self._config), path)
+            specs = export_module(module, examples[0], replace(settings, inputs=specs), path)
         section = self._config[SECTION]
         for key in _BAKED_IN_BY_EXPORT:
             section.pop(key, None)

@@ -40,7 +40,7 @@ def _report(folder: Path, batch_size: int) -> dict[str, Any]:
     handler = getattr(service._entry_point, "__self__", None)
     if isinstance(handler, TensorHandler):
         signature = handler._pipeline.intake.signature
-        return {"signature": signature.to_plain(), "batching": handler._verdicts}
+        return {"signature": signature.to_plain(), "notes": handler._notes}
     for path in sorted(folder.glob(EXAMPLE_FILES)):
         _try_on_other_handler(service, path)
     return {}

@@ -27,7 +27,7 @@ def describe_archive(archive: ArchiveFacts) -> str:
     lines = [
         f"{archive.path}: model {archive.name} {archive.version}, {facts['bytes']:,} bytes",
         f"handler {archive.handler}, batch size {facts['batch_size']}",
-        f"examples: {', '.join(facts['examples']) or 'none, so no warmup and no shared passes'}",
+        f"packed examples: {', '.join(facts['examples']) or 'none'}",
     ]
     if archive.signature is None:
         lines.append("no signature is recorded; once it is served, ask with client.signature")

@@ -1,5 +1,6 @@
 """tensorferry serve"""
 
+import re
 import threading
 import time
 from pathlib import Path
@@ -34,8 +35,10 @@ def serve(
     ready = threading.Event()
 
     def show(line: str) -> None:
-        if ready.is_set() or " - tensorferry: batching" in line:
-            click.echo(line if ready.is_set() else line.partition(" W-")[2], err=True)
+        if ready.is_set():
+            click.echo(line, err=True)
+        elif decision := re.search(r" W-\d+-(\S+)_\S+-stdout - tensorferry: (.*)", line):
+            click.echo(f"{decision[1]}: {decision[2]}", err=True)
 
     names = list(dict.fromkeys(archive.name for archive in found))
     click.echo(f"Starting TorchServe with {', '.join(names)} ...", err=True)

@@ -68,7 +68,7 @@ class TensorHandler(BaseHandler):  # type: ignore[misc]
         self._pipeline = Pipeline(self, self._settings, own)
         names = [] if "examples" in own else [path.stem for path in self._example_files]
         batch_size = context.system_properties["batch_size"] or 1
-        self._verdicts = startup.start(self._pipeline, self._loaded, folder, names, batch_size)
+        self._notes = startup.start(self._pipeline, self._loaded, folder, names, batch_size)
         self.initialized = True
 
     def handle(self, data: list[dict[str, Any]], context: Any) -> list[bytes]:

@@ -33,7 +33,7 @@ _EVERY_BATCH_SIZE_UP_TO = 8
 def start(
     pipeline: Pipeline, loaded: Any, folder: Path, example_names: list[str], batch_size: int
 ) -> list[str]:
-    """Make the pipeline ready. Returns what was decided about batching, which is also logged."""
+    """Make the pipeline ready. Returns what the user should know of it, which is also logged."""
     handler, settings = pipeline.handler, pipeline.settings
     adapt.apply_settings(handler.model, settings)
     study = _Study(pipeline, example_names)
@@ -43,14 +43,17 @@ def start(
     with torch.inference_mode():
         study.settle_signature(folder / SIGNATURE_FILE)
         verdicts = study.decide_batching() if batch_size > 1 else []
-    for verdict in verdicts:
-        log.note(f"batching: {verdict}")
+    notes = [f"batching: {verdict}" for verdict in verdicts]
+    if not study.has_examples:
+        notes.append("there is no example, so there is no warmup, and the signature may say little")
+    for note in notes:
+        log.note(note)
     if settings.compile is not None:
         handler.model = adapt.compiled(handler.model, settings.method, settings.compile)
     for size in _warmup_sizes(batch_size):
         for _ in range(_WARMUP_RUNS):
             study.run_examples(size)
-    return verdicts
+    return notes
 
 
 class _Study:
@@ -61,6 +64,7 @@ class _Study:
         self._reshapes = bool({"prepare", "forward"} & pipeline.own_hooks)
         self._on_gpu = self._handler.device.type == "cuda"
         self._examples = self._gather_examples(example_names)
+        self.has_examples = bool(self._examples)
         self._batchable: set[str] = set()
         pipeline.intake = self._first_intake()
 

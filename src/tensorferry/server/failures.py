@@ -3,8 +3,10 @@
 import re
 from collections.abc import Sequence
 
-_FAILED = re.compile(r" - (?:Load model failed: |Failed to load model: )(.*)")
-_WORKER_LINE = re.compile(r"\S+ \w+ +W-\d+-(\S+)-std(?:out|err) - (.*)")
+_FAILED = re.compile(
+    r"\S+ \w+ +\S+(?<!-stdout|-stderr) - (?:Load model failed|Failed to load model): (.*)"
+)
+_WORKER_LINE = re.compile(r"\S+ \w+ +W-(\d+-\S+)-stdout - (.*)")
 _WORKER_DIED = "Backend worker process died."
 # What TorchServe raises on top of the real cause.
 _NOISE = re.compile(
@@ -19,19 +21,19 @@ def load_failure(log: Sequence[str]) -> str | None:
         if worker and worker[2] == _WORKER_DIED:
             return _worker_error(log, worker[1])
     for index, line in enumerate(log):
-        if not _WORKER_LINE.fullmatch(line) and (failed := _FAILED.search(line)):
+        if failed := _FAILED.match(line):
             # Java's exception, if there is one, is on the next line.
             detail = [text for text in log[index + 1 : index + 2] if not text[:1].isdigit()]
             return " ".join([f"a model failed to load: {failed[1]}", *detail])
     return None
 
 
-def _worker_error(log: Sequence[str], model: str) -> str:
+def _worker_error(log: Sequence[str], worker: str) -> str:
     matches = filter(None, map(_WORKER_LINE.fullmatch, log))
-    output = "\n".join(match[2] for match in matches if match[1] == model)
+    output = "\n".join(match[2] for match in matches if match[1] == worker)
     # Each traceback's frames are indented, and its error runs up to a blank line or the next.
     pattern = r"(?m)^Traceback .*\n(?: .*\n)+(.+(?:\n(?!Traceback|Backend worker|s_name_part).+)*)"
     errors = [text for text in re.findall(pattern, output) if not _NOISE.match(text)]
     cause = errors[-1].removeprefix("tensorferry.errors.Error: ") if errors else output[-2000:]
-    name, _, version = model.rpartition("_")
+    name, _, version = worker.partition("-")[2].rpartition("_")
     return f'model "{name}" (version {version}) failed to load: {cause}'

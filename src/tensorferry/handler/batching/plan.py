@@ -19,7 +19,7 @@ def form_of(value: Any) -> Hashable:
 
     A plan holds for one form only: with another option, the model may well mix rows.
     """
-    form: list[Hashable] = []
+    form: list[object] = []
     for path, leaf in trees.leaves(value).items():
         if isinstance(leaf, torch.Tensor):
             form.append((path, leaf.dtype, leaf.ndim or repr(leaf.item())))

@@ -1,0 +1,97 @@
+"""Warmup, batching, and what serving adds to a real model. Exits 1 if a target is missed."""
+
+import functools
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+import transformers
+
+import tensorferry
+from benchmarks.networks import Convolutions, perceptron
+from benchmarks.timing import race, seconds, throughput, verdict
+
+IMAGE = torch.rand(1, 3, 224, 224)
+RESNET = "microsoft/resnet-50"
+STARTS = 5  # a first request happens once for each start
+
+
+def first_request(store: Path) -> list[bool]:
+    network = Convolutions().eval()
+    scripted = torch.jit.script(network)
+    pack = functools.partial(tensorferry.pack, store=store, progress=False)
+    archives = {
+        "TorchScript": pack(scripted, name="script", examples=[IMAGE]),
+        "torch.compile": pack(network, name="compiled", examples=[IMAGE], compile=True),
+        "TorchScript, no warmup": pack(scripted, name="cold"),
+    }
+    expected = network(IMAGE)
+    print("| Model | First ms | Steady ms | Median ratio | Worst ratio |\n|---|--:|--:|--:|--:|")
+    worst = {}
+    for name, archive in archives.items():
+        firsts, steadies = [], []
+        for _ in range(STARTS):
+            with tensorferry.serve(archive) as server, server.client() as client:
+                client.wait_ready(archive.stem)
+                call = functools.partial(client.predict, archive.stem, IMAGE)
+                firsts.append(seconds(call) * 1e3)
+                steadies.append(statistics.median(seconds(call) for _ in range(200)) * 1e3)
+                torch.testing.assert_close(call(), expected)
+        ratios = [first / steady for first, steady in zip(firsts, steadies, strict=True)]
+        first, steady, ratio = map(statistics.median, (firsts, steadies, ratios))
+        worst[name] = max(ratios)
+        print(f"| {name} | {first:.1f} | {steady:.1f} | {ratio:.2f} | {worst[name]:.2f} |")
+    return [
+        verdict(
+            f"first request within 2x, {name}", f"{worst[name]:.2f}x at worst", worst[name] <= 2
+        )
+        for name in ("TorchScript", "torch.compile")
+    ]
+
+
+def batching(store: Path) -> list[bool]:
+    network, rows = perceptron(), torch.rand(8, 1, 2048)
+    expected = network(rows)
+    archives = [
+        tensorferry.pack(
+            network, name=f"of{n}", examples=[rows[0]], batch_size=n, store=store, progress=False
+        )
+        for n in (1, 8)
+    ]
+    with tensorferry.serve(archives[0]) as single, tensorferry.serve(archives[1]) as batched:
+        clients = {"of1": single.client(), "of8": batched.client()}
+
+        def call(model: str, caller: int) -> None:
+            if not torch.allclose(
+                clients[model].predict(model, rows[caller]), expected[caller], atol=1e-5
+            ):
+                sys.exit(f"{model} gave a wrong answer")
+
+        rounds = [[throughput(functools.partial(call, m), 8, 3) for m in clients] for _ in range(5)]
+    alone, shared = map(statistics.median, zip(*rounds, strict=True))
+    figure = f"{shared:.0f} against {alone:.0f} calls a second, {shared / alone:.2f}x"
+    return [verdict("8 callers get 2x the throughput from batching", figure, shared >= 2 * alone)]
+
+
+def resnet(store: Path) -> list[bool]:
+    model = transformers.AutoModelForImageClassification.from_pretrained(RESNET)
+    archive = tensorferry.pack(RESNET, name="resnet", examples=[IMAGE], store=store, progress=False)
+    with tensorferry.serve(archive) as server, server.client() as client:
+        ways = {
+            "local": lambda: model(IMAGE).logits,
+            "served": lambda: client.predict("resnet", IMAGE)["logits"],
+        }
+        torch.testing.assert_close(ways["served"](), ways["local"]())
+        times = race(ways, dict.fromkeys(ways, 10), rounds=40)
+    local, served = times["local"].median, times["served"].median
+    figure = f"{served:.1f} ms against {local:.1f} in process, {served - local:+.1f}"
+    return [verdict("a lone ResNet-50 call adds at most 3 ms", figure, served - local <= 3)]
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (first_request, batching, resnet)}
+    with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
+        results = [met for name in sys.argv[1:] or parts for met in parts[name](Path(scratch))]
+    sys.exit(not all(results))

@@ -1,0 +1,63 @@
+"""Real models, by name. `pytest -m 'not hub'` leaves these out."""
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import matplotlib.cbook
+import pytest
+import torch
+import transformers
+from PIL import Image
+
+import tensorferry
+from tests.paths import ROOT
+
+pytestmark = pytest.mark.hub
+
+MINILM, RESNET = "sentence-transformers/all-MiniLM-L6-v2", "microsoft/resnet-50"
+PHOTOGRAPH = Path(matplotlib.cbook.get_sample_data("grace_hopper.jpg", asfileobj=False))
+
+
+def tokenized(text):
+    return dict(transformers.AutoTokenizer.from_pretrained(MINILM)(text, return_tensors="pt"))
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    store = tmp_path_factory.mktemp("store")
+    example = tokenized("An example of a sentence.")
+    padded = {"batch_size": 4, "pad": dict.fromkeys(example, 0), "config": {"maxBatchDelay": 200}}
+    tensorferry.pack(MINILM, name="minilm", examples=[example], store=store, **padded)
+    tensorferry.pack(RESNET, name="resnet", examples=[torch.zeros(1, 3, 224, 224)], store=store)
+    tensorferry.pack(
+        RESNET, name="jpeg", handler=ROOT / "handlers" / "jpeg_handler.py", store=store
+    )
+    with tensorferry.serve(store) as running:
+        yield running
+
+
+def test_minilm_in_padded_batches(server):
+    assert "also when padded along axis 1" in server.log()
+    model = transformers.AutoModel.from_pretrained(MINILM)
+    requests = [tokenized("Tensors travel as bytes. " * count) for count in (1, 4, 2, 9)]
+    with server.client() as client, ThreadPoolExecutor(4) as pool:
+        replies = list(pool.map(lambda request: client.predict("minilm", request), requests))
+    torch.testing.assert_close(replies, [dict(model(**r)) for r in requests], rtol=0, atol=1e-4)
+
+
+def test_resnet_on_a_photograph(server):
+    model = transformers.AutoModelForImageClassification.from_pretrained(RESNET)
+    processor = transformers.AutoImageProcessor.from_pretrained(RESNET)
+    pixels = processor(Image.open(PHOTOGRAPH), return_tensors="pt")["pixel_values"]
+    logits = model(pixels).logits
+    with server.client() as client:
+        torch.testing.assert_close(
+            client.predict("resnet", pixels)["logits"], logits, rtol=0, atol=1e-4
+        )
+        best = client.predict("jpeg", {"image": PHOTOGRAPH.read_bytes()})
+        with pytest.raises(tensorferry.InvalidInput, match="whole JPEG"):
+            client.predict("jpeg", PHOTOGRAPH.read_bytes()[:9000])
+    assert best["labels"][0] == "military uniform"
+    torch.testing.assert_close(
+        best["scores"], logits[0].softmax(0).topk(5).values, rtol=0, atol=1e-4
+    )

@@ -1,0 +1,133 @@
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+
+import psutil
+import pytest
+import torch
+
+import tensorferry
+from benchmarks.archiver import archive
+from tensorferry import Error
+from tensorferry.server import host
+from tests.served.helpers import eventually
+
+X = torch.ones(1, 4)
+CLI = [sys.executable, "-m", "tensorferry"]
+
+
+def all_gone(processes):
+    def is_gone(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    return eventually(lambda: all(map(is_gone, processes)))
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def test_two_run_side_by_side_and_clients_find_their_keys(net, net_archive):
+    with tensorferry.serve(net_archive) as first, tensorferry.serve(net_archive) as second:
+        for server in (first, second):
+            with tensorferry.Client(server.address) as client:
+                torch.testing.assert_close(client.predict("net", X), net(X))
+        first.stop()
+        assert not first.key_file.parent.exists()
+        torch.testing.assert_close(second.client().predict("net", X), net(X))
+
+
+@pytest.mark.parametrize(("workers", "threads"), [(1, "6"), (2, "3")])
+def test_threads_are_shared_out_among_workers(net_archive, monkeypatch, workers, threads):
+    monkeypatch.setattr(host, "usable_cores", lambda: 6)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    with tensorferry.serve(net_archive, workers=workers) as server:
+        tree = psutil.Process(server._process.pid).children(recursive=True)
+        found = [p for p in tree if "model_service_worker" in " ".join(p.cmdline())]
+        assert [p.environ()["OMP_NUM_THREADS"] for p in found] == [threads] * workers
+        assert eventually(lambda: server.log().count("share a pass") == workers)
+
+
+@pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_the_command_prints_working_code_and_leaves_nothing(net, net_archive, signal_number):
+    with subprocess.Popen(
+        [*CLI, "serve", net_archive.parent, "--port", str(free_port())],
+        stdout=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as command:
+        try:
+            ready, keys, code = (command.stdout.readline() for _ in range(3))
+            tree = psutil.Process(command.pid).children(recursive=True)
+            assert ready.startswith("Ready: gRPC on 127.0.0.1:")
+            torch.testing.assert_close(eval(code, {"tensorferry": tensorferry, "x": X}), net(X))
+        finally:
+            command.send_signal(signal_number)
+    assert command.returncode == (-9 if signal_number == signal.SIGKILL else 0)
+    assert len(tree) >= 3
+    assert all_gone(tree)
+    assert not os.path.exists(keys.split()[1])  # noqa: PTH110
+
+
+HANDLER = "import os, tensorferry\nclass H(tensorferry.TensorHandler):\n    def load(self, _): "
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("import not_installed", "ModuleNotFoundError: No module named 'not_installed'$"),
+        (HANDLER + "raise RuntimeError('two\\nlines')", "RuntimeError: two\nlines$"),
+        (HANDLER + "return abs\n    def examples(self): return [1, 'a']", "example 2 failed"),
+        (HANDLER + "os.abort()", "bad.*Worker died"),
+    ],
+    ids=["import", "load", "example", "crash"],
+)
+def test_a_model_that_cannot_load_gives_its_own_error(net_archive, tmp_path, source, cause):
+    (tmp_path / "bad.py").write_text(source)
+    before = set(psutil.Process().children(recursive=True))
+    with pytest.raises(Error) as caught:
+        tensorferry.serve(net_archive, archive(tmp_path, "bad", tmp_path / "bad.py"), timeout=60)
+    assert re.search(f"failed to load: .*{cause}", str(caught.value))
+    assert set(psutil.Process().children(recursive=True)) <= before
+
+
+def test_the_command_exits_with_the_workers_error(tmp_path):
+    (tmp_path / "bad.py").write_text("raise OSError('the weights are on fire')")
+    words = ["serve", archive(tmp_path, "bad", tmp_path / "bad.py"), "--port", str(free_port())]
+    run = subprocess.run([*CLI, *words], capture_output=True, text=True, timeout=60)
+    assert (run.returncode, run.stdout) == (1, "")
+    assert run.stderr.endswith(
+        '"bad" (version 1.0) failed to load: OSError: the weights are on fire\n'
+    )
+
+
+def test_a_server_that_exits_says_why(net_archive):
+    with pytest.raises(Error, match=re.compile("TorchServe exited.*Unrecognized", re.DOTALL)):
+        tensorferry.serve(net_archive, settings={"vmargs": "-XX:+NoSuchFlag"}, timeout=60)
+
+
+def test_mistakes_are_refused_before_anything_starts(net_archive, tmp_path, monkeypatch):
+    with pytest.raises(Error, match=r"holds no \.mar"):
+        tensorferry.serve(tmp_path)
+    with pytest.raises(Error, match=r"are both net 1\.0"):
+        tensorferry.serve(net_archive, shutil.copy(net_archive, tmp_path / "copy.mar"))
+    (tmp_path / "cut.mar").write_bytes(net_archive.read_bytes()[:999])
+    with pytest.raises(Error, match="not a whole model archive"):
+        tensorferry.serve(tmp_path / "cut.mar")
+    with pytest.raises(Error, match="one line of text"):
+        tensorferry.serve(net_archive, settings={"a": "b\ndisable_token_authorization=true"})
+    with socket.create_server(("127.0.0.1", 0)) as busy, pytest.raises(Error, match="it is busy"):
+        tensorferry.serve(net_archive, port=busy.getsockname()[1])
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("JAVA_HOME", raising=False)
+    monkeypatch.setattr(sys, "prefix", str(tmp_path / "venv"))
+    with pytest.raises(Error, match=r"needs Java 17.*apt-get install"):
+        tensorferry.serve(net_archive)
