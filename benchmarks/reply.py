@@ -1,13 +1,11 @@
-"""One [1, 17, 80, 64] float32 reply, five ways, on one server. Exits 1 if a target is missed."""
+"""One [1, 17, 80, 64] float32 reply, each way, on one server. Exits 1 if a target is missed."""
 
 import functools
-import json
 import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-import grpc
 import torch
 
 from benchmarks import stubs
@@ -17,29 +15,22 @@ from benchmarks.timing import race, verdict
 from tensorferry import encode, serve
 
 HANDLERS = Path(__file__).parent / "handlers"
-OURS = "tensorferry"
+OURS, SHARED = "tensorferry, wire", "tensorferry, shared memory"
 WARMUP_CALLS = 5000  # the JVM compiles for that long
 
 
 def main(folder: Path) -> bool:
-    messages, services = stubs.generate(folder)
+    generated = stubs.generate(folder)
     archives = [archive(folder, n, HANDLERS / f"{n}.py") for n in ("old_ways", "fixed_reply")]
     expected = torch.rand(1, 17, 80, 64, generator=torch.Generator().manual_seed(0))
     tiny = torch.zeros(1)
 
     with (
         serve(*archives) as server,
-        server.client() as client,
-        grpc.insecure_channel(server.address, [("grpc.max_receive_message_length", -1)]) as channel,
+        server.client(shared_memory=True) as shared,
+        server.client(shared_memory=False) as wire,
+        stubs.stock_stub(server, generated) as fetch,
     ):
-        stub = services.InferenceAPIsServiceStub(channel)
-        key = json.loads(server.key_file.read_text())["inference"]["key"]
-        metadata = (("authorization", f"Bearer {key}"),)
-
-        def fetch(model: str, fields: dict[str, bytes]) -> bytes:
-            request = messages.PredictionsRequest(model_name=model, input=fields)
-            reply: bytes = stub.Predictions(request, metadata=metadata, timeout=30).prediction
-            return reply
 
         def old_way(form: bytes, read: Callable[[bytes], torch.Tensor]) -> torch.Tensor:
             return read(fetch("old_ways", {"format": form}))
@@ -47,13 +38,15 @@ def main(folder: Path) -> bool:
         ways: dict[str, Callable[[], torch.Tensor]] = {
             name: functools.partial(old_way, *way) for name, way in READERS.items()
         }
-        ways[OURS] = lambda: client.predict("fixed_reply", tiny)
+        ways[OURS] = lambda: wire.predict("fixed_reply", tiny)
+        ways[SHARED] = lambda: shared.predict("fixed_reply", tiny)
         sizes = {name: len(fetch("old_ways", {"format": way[0]})) for name, way in READERS.items()}
-        sizes[OURS] = len(fetch("fixed_reply", {"data": encode(tiny)}))
+        sizes[OURS] = sizes[SHARED] = len(fetch("fixed_reply", {"data": encode(tiny)}))
 
         for _ in range(WARMUP_CALLS):
             ways[BARE]()
             ways[OURS]()
+            ways[SHARED]()
         times = race(ways, {name: 1 if "tolist" in name else 100 for name in ways}, rounds=20)
         for name, way in ways.items():
             if not torch.equal(way(), expected):

@@ -44,7 +44,7 @@ def verdict(claim: str, figure: str, met: bool) -> bool:
 
 
 def throughput(call: Callable[[int], object], callers: int, duration: float) -> float:
-    """Calls a second, from threads that each call again at once. `call` gets the thread's number."""
+    """Calls a second, from threads that never pause. `call` gets the thread's number."""
     started = time.perf_counter()
 
     def keep_calling(number: int) -> int:

@@ -21,8 +21,13 @@ from tensorferry.errors import Error
     metavar="KEY=VALUE",
     help="Override a line of TorchServe's config.properties. Repeatable.",
 )
+@click.option("--no-shared-memory", is_flag=True, help="Keep all tensors on the wire.")
 def serve(
-    archives: tuple[Path, ...], workers: int | None, port: int | None, settings: tuple[str, ...]
+    archives: tuple[Path, ...],
+    workers: int | None,
+    port: int | None,
+    settings: tuple[str, ...],
+    no_shared_memory: bool,
 ) -> None:
     """Run TorchServe in the foreground, on .mar files or folders of them."""
     if malformed := [setting for setting in settings if "=" not in setting]:
@@ -42,7 +47,9 @@ def serve(
 
     names = list(dict.fromkeys(archive.name for archive in found))
     click.echo(f"Starting TorchServe with {', '.join(names)} ...", err=True)
-    with launch.Server(found, chosen, usual_ports=True, on_line=show) as server:
+    with launch.Server(
+        found, chosen, shared_memory=not no_shared_memory, usual_ports=True, on_line=show
+    ) as server:
         server._await_models(None)
         finds_key = published_key_file(int(server.address.rpartition(":")[2])).exists()
         key = "" if finds_key else f', key_file="{server.key_file}"'

@@ -1,4 +1,4 @@
-"""A call's arguments to a request, and a response to its result. No I/O happens here."""
+"""A call's arguments, checked and framed."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -7,17 +7,13 @@ import torch
 
 from tensorferry.client import envelope
 from tensorferry.errors import EncodeError, InvalidInput, TooLarge, quoted
-from tensorferry.wire.decoder import read_header, read_value
 from tensorferry.wire.encoder import Message
-from tensorferry.wire.failures import read_failure
-from tensorferry.wire.structure import map_tensors
 
 _MAX_REQUEST_BYTES = 2**31 - 2**16  # protobuf's own limit, less room for the envelope
 
 
-def request_of_value(model: str, version: str, value: object, call: dict[str, Any]) -> bytes:
-    message = Message(value, call)
-    _check_size(message.size)
+def request_of_message(model: str, version: str, message: Message) -> bytes:
+    check_size(message.size)
     return message.to_bytes(envelope.request_prefix(model, version, message.size))
 
 
@@ -30,7 +26,7 @@ def request_of_fields(model: str, version: str, fields: Mapping[str, bytes | str
                 f"{type(data).__name__}; fields go as they are, so encode the value first"
             )
         raw[name] = data.encode() if isinstance(data, str) else data
-    _check_size(sum(map(len, raw.values())))
+    check_size(sum(map(len, raw.values())))
     return envelope.request_of_fields(model, version, raw)
 
 
@@ -51,16 +47,6 @@ def usable_device(device: torch.device | str) -> torch.device:
         raise InvalidInput(f"device {quoted(device)} cannot be used here: {error}") from None
 
 
-def result_of(response: bytes, device: torch.device | None = None) -> Any:
-    reply = envelope.prediction_in(response)
-    if failure := read_failure(reply):
-        raise failure
-    header = read_header(reply)
-    if device is None or device.type == "cpu":
-        return read_value(reply, header, copy=True)
-    return map_tensors(read_value(reply, header, copy=False), lambda tensor: tensor.to(device))
-
-
-def _check_size(size: int) -> None:
+def check_size(size: int) -> None:
     if size > _MAX_REQUEST_BYTES:
         raise TooLarge(f"the request takes {size:,} bytes, and gRPC carries under 2 GiB; split it")

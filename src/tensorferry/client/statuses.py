@@ -27,7 +27,7 @@ class Attempt(NamedTuple):
     auth_advice: str
 
 
-def came_from_handler(status: grpc.RpcError) -> bool:
+def _came_from_handler(status: grpc.RpcError) -> bool:
     """True if a live handler raised, which only one that is not a TensorHandler does."""
     details = status.details() or ""
     return details.endswith(_FROM_WORKER) and not details.startswith(_WORKER_DIED)
@@ -37,7 +37,7 @@ def explain(status: grpc.RpcError, attempt: Attempt) -> errors.Error:
     code, details = status.code(), status.details() or ""
     model, server = f"model {quoted(attempt.model)}", f"TorchServe at {attempt.address}"
 
-    if came_from_handler(status):
+    if _came_from_handler(status):
         said = quoted(details.removesuffix(_FROM_WORKER), 1000)
         if code is grpc.StatusCode.INVALID_ARGUMENT:
             return errors.InvalidInput(f"the handler of {model} refused the request: {said}")
@@ -79,7 +79,9 @@ def explain(status: grpc.RpcError, attempt: Attempt) -> errors.Error:
             "over max_request_size (6,553,500 by default); raise that in config.properties"
         )
     if code is grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details:
-        return errors.TooLarge(f"a message is over the gRPC limit that options= sets: {details}")
+        return errors.TooLarge(
+            f"a message is over this client's max_reply_bytes or options: {details}"
+        )
     if code is grpc.StatusCode.UNIMPLEMENTED:
         return errors.Unavailable(
             f"{attempt.address} speaks gRPC but is not TorchServe's inference service; "

@@ -7,10 +7,13 @@ from typing import Any
 from tensorferry.formats.mar import EXAMPLE_FILES
 from tensorferry.formats.values import read_value_file
 from tensorferry.handler import devices, startup
+from tensorferry.handler.held import HeldReplies
 from tensorferry.handler.job import Job
-from tensorferry.handler.limits import reply_limit
+from tensorferry.handler.limits import server_limits
 from tensorferry.handler.loading import load_model
 from tensorferry.handler.pipeline import Pipeline
+from tensorferry.handler.receiving import Receiver
+from tensorferry.handler.sending import Sender
 from tensorferry.handler.settings import Settings
 from tensorferry.handler.stock import BaseHandler, load_label_mapping
 from tensorferry.wire.signature import Spec
@@ -60,7 +63,9 @@ class TensorHandler(BaseHandler):  # type: ignore[misc]
         self.device = devices.assigned(context.system_properties.get("gpu_id"))
         self._settings = Settings.from_config(context.model_yaml_config)
         self._example_files = sorted(folder.glob(EXAMPLE_FILES))
-        self._reply_limit = reply_limit()
+        limits = server_limits()
+        held = HeldReplies(2 * limits.large_reply.size)
+        self._receiver, self._sender = Receiver(limits, held), Sender(limits, held)
         self._loaded = None
         self.model = self.load(str(folder))
 
@@ -78,8 +83,7 @@ class TensorHandler(BaseHandler):  # type: ignore[misc]
     def preprocess(self, data: list[dict[str, Any]]) -> list[Job]:
         """Decode, check and prepare each request."""
         return self._pipeline.admit(
-            Job.received(fields, self.context, index, self._reply_limit)
-            for index, fields in enumerate(data)
+            self._receiver.receive(fields, self.context, index) for index, fields in enumerate(data)
         )
 
     def inference(self, data: list[Job]) -> list[Job]:
@@ -89,4 +93,4 @@ class TensorHandler(BaseHandler):  # type: ignore[misc]
 
     def postprocess(self, data: list[Job]) -> list[bytes]:
         """Encode each request's output or error."""
-        return [job.reply(self.context, index) for index, job in enumerate(data)]
+        return [self._sender.reply(job, self.context, index) for index, job in enumerate(data)]

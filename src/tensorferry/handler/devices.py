@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from tensorferry.wire.encoder import Message
-from tensorferry.wire.structure import Array, map_tensors
+from tensorferry.wire.structure import Array, map_tensors, own_copy
 
 
 def assigned(gpu_id: int | None) -> torch.device:
@@ -35,11 +35,9 @@ class Transfer:
         """
 
         def move(array: Array) -> Array:
-            if not isinstance(array, torch.Tensor):
-                return array.copy() if snapshot else array
-            if array.is_cpu:
-                return array.clone() if snapshot else array
-            return self._download(array)
+            if isinstance(array, torch.Tensor) and not array.is_cpu:
+                return self._download(array)
+            return own_copy(array) if snapshot else array
 
         if snapshot or not self._is_host:
             reply.move_arrays(move)

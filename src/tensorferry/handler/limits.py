@@ -13,48 +13,61 @@ from typing import NamedTuple
 import psutil
 
 _DEFAULT = 6_553_500
+_LARGE = 2**28
 _FRONTEND = "org.pytorch.serve.ModelServer"
 _CLOCK_SLACK_S = 2  # a process's start time is known only to about a second
 
 
-class ReplyLimit(NamedTuple):
+class Limit(NamedTuple):
     size: int
     advice: str
 
 
-NO_LIMIT = ReplyLimit(sys.maxsize, "more than any buffer holds")
+class ServerLimits(NamedTuple):
+    whole_reply: Limit
+    # These bypass the frontend's limits, but must not exhaust its memory or the worker's.
+    large_reply: Limit
+    large_request: Limit
 
 
-def reply_limit() -> ReplyLimit:
-    from_environment = os.environ.get("TS_MAX_RESPONSE_SIZE")
+NO_LIMIT = Limit(sys.maxsize, "more than any buffer holds")
+
+
+def server_limits() -> ServerLimits:
+    settings, certain = _frontend_settings()
+
+    def limit(name: str) -> Limit:
+        from_file, from_environment = settings.get(name), os.environ.get(f"TS_{name.upper()}")
+        if not certain:
+            size = min(_DEFAULT, _size(from_file), _size(from_environment))
+            return Limit(
+                size,
+                f"and this worker cannot tell that {name} is over {size:,}; set it in config."
+                "properties, and start TorchServe anew with --ts-config config.properties --ncs",
+            )
+        overridden = from_environment and settings.get("enable_envvars_config") == "true"
+        size = _size(from_environment if overridden else from_file)
+        return Limit(size, f"over the server's {name} of {size:,}; raise that in config.properties")
+
+    def large(name: str) -> Limit:
+        advice = f"over the limit of {_LARGE:,}; set {name} above that in config.properties"
+        return max(limit(name), Limit(_LARGE, advice), key=lambda limit: limit.size)
+
+    return ServerLimits(
+        limit("max_response_size"), large("max_response_size"), large("max_request_size")
+    )
+
+
+def _frontend_settings() -> tuple[dict[str, str], bool]:
+    """The settings, and whether they are surely the ones in force."""
     try:
         frontend = next((p for p in psutil.Process().parents() if _FRONTEND in p.cmdline()), None)
         if frontend is None:  # loaded by a test, or from inside a sandbox
-            return _known(from_environment)
+            return {"enable_envvars_config": "true"}, True
         path, certain = _settings_file(frontend)
-        settings = _read_properties(path) if path.exists() else {}
+        return _read_properties(path) if path.exists() else {}, certain
     except (psutil.Error, OSError):
-        settings, certain = {}, False
-
-    from_file = settings.get("max_response_size")
-    if certain:
-        overridden = from_environment and settings.get("enable_envvars_config") == "true"
-        return _known(from_environment if overridden else from_file)
-    size = min(_DEFAULT, _size(from_file), _size(from_environment))
-    return ReplyLimit(
-        size,
-        f"and this worker cannot tell that max_response_size is over {size:,}; set it in "
-        "config.properties, and start TorchServe anew with --ts-config config.properties --ncs",
-    )
-
-
-def _known(setting: str | None) -> ReplyLimit:
-    size = _size(setting)
-    return ReplyLimit(
-        size,
-        f"over the server's max_response_size of {size:,}; "
-        "raise that in config.properties, or ask for fewer outputs or rows",
-    )
+        return {}, False
 
 
 def _size(setting: str | None) -> int:

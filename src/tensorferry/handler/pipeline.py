@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from tensorferry import __version__
 from tensorferry.errors import InvalidInput, quoted
 from tensorferry.handler import devices, log
 from tensorferry.handler.batching.batcher import Batcher, Group
@@ -38,8 +37,8 @@ class Pipeline:
             jobs = list(arriving)
             for job in jobs:
                 with job:
-                    if job.question is not None:
-                        job.answer(self._answer(job.question))
+                    if job.pending and job.options.ask is not None:
+                        job.answer(self._answer(job.options.ask))
                     elif job.pending:
                         job.value, job.doubt = self.intake.admit(job.value)
                         job.input = self.prepared(job.value)
@@ -102,8 +101,6 @@ class Pipeline:
             devices.retire_worker(self.handler.context)
 
     def _answer(self, question: object) -> dict[str, Any]:
-        if question == "ready":
-            return {"tensorferry": __version__}
         if question == "signature":
             return self.intake.signature.to_plain()
         raise InvalidInput(f"this handler cannot answer the question {quoted(question)}")

@@ -21,8 +21,9 @@ from tensorferry.handler.loading import adapt
 from tensorferry.handler.loading.aot import AotModel
 from tensorferry.handler.loading.graph import GraphModel, numbered_names
 from tensorferry.handler.pipeline import Pipeline
+from tensorferry.handler.receiving import request_value
 from tensorferry.wire.checks import as_arguments
-from tensorferry.wire.decoder import decode
+from tensorferry.wire.decoder import decode, read_header
 from tensorferry.wire.encoder import encode
 from tensorferry.wire.signature import Signature, Spec
 
@@ -72,7 +73,10 @@ class _Study:
         """By the same road as real requests, so that what is compiled and cached fits those."""
         for name, message in self._examples.items():
             if copies == 1 or name in self._batchable:
-                jobs = self._pipeline.admit(Job.of_message(name, message) for _ in range(copies))
+                buffers = [memoryview(bytearray(message)) for _ in range(copies)]
+                jobs = self._pipeline.admit(
+                    Job(name, request_value(b, read_header(b))) for b in buffers
+                )
                 self._pipeline.run(jobs)
                 if error := next((job.error for job in jobs if job.error), None):
                     raise Error(f"{name} failed: {error}")

@@ -17,6 +17,7 @@ from tensorferry.server import host
 from tensorferry.server import settings as server_settings
 from tensorferry.server.failures import load_failure
 from tensorferry.server.process import TorchServeProcess, new_folder
+from tensorferry.wire import segments
 
 PathLike = str | os.PathLike[str]
 
@@ -29,6 +30,7 @@ def serve(
     workers: int | None = None,
     port: int | None = None,
     settings: Mapping[str, object] | None = None,
+    shared_memory: bool = True,
     timeout: float | None = None,
 ) -> "Server":
     """Start TorchServe on free loopback ports, and return once every model has answered.
@@ -37,7 +39,9 @@ def serve(
     `port` the gRPC port, and `settings` override config.properties. If a model cannot load,
     this raises with the worker's own error.
     """
-    server = Server(find_archives(archives), overrides(workers, port, settings))
+    server = Server(
+        find_archives(archives), overrides(workers, port, settings), shared_memory=shared_memory
+    )
     server._await_models(timeout)
     return server
 
@@ -50,12 +54,15 @@ class Server:
         archives: Sequence[ArchiveFacts],
         settings: Mapping[str, object],
         *,
+        shared_memory: bool = True,
         usual_ports: bool = False,
         on_line: Callable[[str], object] | None = None,
     ) -> None:
         self._archives = archives
         self._settings = server_settings.resolve(settings, usual_ports=usual_ports)
         environment = {"JAVA_HOME": str(host.java_home())}
+        if not shared_memory:
+            environment[segments.SWITCH] = "off"
         if "OMP_NUM_THREADS" not in os.environ:
             # Each worker would otherwise start a thread for every core.
             threads = max(1, host.usable_cores() // self._count_workers())

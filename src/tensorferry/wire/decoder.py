@@ -40,7 +40,8 @@ def read_header(message: memoryview) -> Header:
     return header
 
 
-def read_value(message: memoryview, header: Header, *, copy: bool) -> Any:
+def read_value(message: memoryview, header: Header, *, copy: bool, copy_below: int = 0) -> Any:
+    """Without `copy`, tensors of `copy_below` bytes or more borrow the message's memory."""
     data = np.frombuffer(message, np.uint8, offset=header.data_start)
     # Each tensor is used exactly once: none is lost, and a small message cannot unfold hugely.
     unused = dict(header.entries)
@@ -52,7 +53,7 @@ def read_value(message: memoryview, header: Header, *, copy: bool) -> Any:
             raise DecodeError(f"the value's structure names tensor {quoted(name)} {fault}")
         octets = data[entry.start : entry.stop]
         if kind == "tensor":
-            return _tensor(octets, entry, copy)
+            return _tensor(octets, entry, copy or octets.size < copy_below)
         if entry.dtype.name != "uint8" or len(entry.shape) != 1:
             raise DecodeError(f"{quoted(name)} holds {kind}, so it has to be U8 with one axis")
         return octets.tobytes() if kind == "bytes" else _text(name, octets)

@@ -16,8 +16,9 @@ from tensorferry.errors import EncodeError, quoted
 from tensorferry.wire.dtypes import BY_NAME, DType
 from tensorferry.wire.header import MAX_RANK, Entry, has_strides, write_header
 from tensorferry.wire.memory import FROM_TORCH, TO_TORCH, Octets, tensor_bytes
-from tensorferry.wire.structure import Array, Flattened
+from tensorferry.wire.structure import Array, Flattened, own_copy
 
+_MAX_PIECES = 16
 _DTYPE_HINTS = {
     "complex128": "convert it to complex64, or send its real and imaginary parts as float64",
     "object": "send a list, with .tolist()",
@@ -47,19 +48,44 @@ class Message:
         # Holes are not allowed, so only this order keeps every tensor aligned.
         typed.sort(key=lambda item: -item[2].width)
 
-        entries = {}
-        offset = 0
+        self._entries: dict[str, Entry] = {}
+        self._filled: list[tuple[Array, Entry]] = []
+        self.data_size = 0
         for name, array, dtype in typed:
-            stop = offset + math.prod(array.shape) * dtype.width
-            if stop == offset and not has_strides(array.shape, dtype):
+            start, shape = self.data_size, tuple(array.shape)
+            self.data_size += math.prod(shape) * dtype.width
+            entry = self._entries[name] = Entry(dtype, shape, start, self.data_size)
+            if entry.stop > start:
+                self._filled.append((array, entry))
+            elif not has_strides(shape, dtype):
                 raise EncodeError(f"{quoted(name)} is empty, but its other sizes are too large")
-            entries[name] = Entry(dtype, tuple(array.shape), offset, stop)
-            offset = stop
-        self.header = write_header(
-            entries, {"value": flat.tree, "call": call} if call else {"value": flat.tree}
-        )
-        self.size = len(self.header) + offset
-        self._filled = [(flat.arrays[n], e) for n, e in entries.items() if e.stop > e.start]
+        self._tree = flat.tree
+        self.set_call(call)
+
+    def set_call(self, call: dict[str, Any] | None) -> None:
+        self._fields = {"value": self._tree, "call": call} if call else {"value": self._tree}
+        self._header = b""
+
+    @property
+    def header(self) -> bytes:
+        self._header = self._header or write_header(self._entries, self._fields)
+        return self._header
+
+    @property
+    def size(self) -> int:
+        return len(self.header) + self.data_size
+
+    def detach(self) -> None:
+        """Copy the arrays, so that the message outlasts changes to them."""
+        self.move_arrays(own_copy)
+
+    def pieces(self) -> list[memoryview]:
+        """The message's bytes, in the arrays' own memory if they are few and all dense."""
+        dense = [_dense_bytes(array) for array, _ in self._filled[: _MAX_PIECES + 1]]
+        found = [piece.data for piece in dense if piece is not None]
+        if len(found) == len(self._filled) <= _MAX_PIECES:
+            return [memoryview(self.header), *found]
+        return [memoryview(self.to_bytes())]
 
     def move_arrays(self, move: Callable[[Array], Array]) -> None:
         """Replace each array with an equal one that lives elsewhere."""

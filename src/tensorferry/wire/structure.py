@@ -23,6 +23,13 @@ def child_path(path: str | None, key: object) -> str:
     return str(key) if path is None else f"{path}.{key}"
 
 
+def own_copy(array: Array) -> Array:
+    """A dense copy on the host."""
+    if isinstance(array, torch.Tensor):
+        return array.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+    return array.copy()
+
+
 def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
     """The same structure in new containers, with each tensor changed."""
     if isinstance(value, torch.Tensor):

@@ -17,7 +17,7 @@ from tensorferry.handler import log, trees
 from tensorferry.handler.batching.layout import Unbatchable, find_layout
 from tensorferry.handler.batching.plan import Padding, Plan
 from tensorferry.handler.batching.variants import Window, variant
-from tensorferry.wire.structure import Array
+from tensorferry.wire.structure import Array, own_copy
 
 Run = Callable[[Any], Any]
 
@@ -124,11 +124,7 @@ def _output(run: Run, value: Any) -> Any:
     except Exception as error:
         raise _NoEvidence(f"the model refused a trial input ({log.summary(error)})") from None
     arrays = {p: leaf for p, leaf in trees.leaves(output).items() if isinstance(leaf, Array)}
-    return trees.replaced(output, {path: _own_copy(array) for path, array in arrays.items()})
-
-
-def _own_copy(array: Any) -> Any:
-    return array.to("cpu", copy=True) if isinstance(array, torch.Tensor) else array.copy()
+    return trees.replaced(output, {path: own_copy(array) for path, array in arrays.items()})
 
 
 def _agree(first: Any, second: Any, *, exact: bool) -> bool:

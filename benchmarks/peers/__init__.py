@@ -1,0 +1,1 @@
+"""tensorferry beside Triton and mosec. `make bench-peers` installs them and runs this."""

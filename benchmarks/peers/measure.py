@@ -1,0 +1,87 @@
+"""The measurements, each with the contenders taking turns."""
+
+import contextlib
+import functools
+import statistics
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from benchmarks.peers.callers import Caller
+from benchmarks.timing import Times, race, throughput
+
+Connect = Callable[[int], AbstractContextManager[Caller]]  # given the largest size in bytes
+Work = tuple[str, str]  # "reply" or "echo", and a size's name
+
+SIZES = {"1 KB": 1024, "348 KB": 348_160, "4 MiB": 2**22, "64 MiB": 2**26}
+_CALLS_IN_A_TURN = {"1 KB": 100, "348 KB": 50, "4 MiB": 15, "64 MiB": 3}
+
+
+def request(kind: str, size: int) -> NDArray[Any]:
+    count = size // 4
+    return np.array([count], np.int32) if kind == "reply" else np.arange(count, dtype=np.float32)
+
+
+def check(name: str, result: Any, size: int) -> None:
+    if not np.array_equal(np.asarray(result), np.arange(size // 4, dtype=np.float32)):
+        sys.exit(f"{name} gave a wrong result of {size} bytes")
+
+
+def latency(
+    contenders: Mapping[str, Connect],
+    work: Work,
+    others: Mapping[str, Callable[[], object]] | None = None,
+    rounds: int = 10,
+) -> dict[str, Times]:
+    """`others` join the race with one call a round."""
+    kind, size = work[0], SIZES[work[1]]
+    x = request(kind, size)
+    with contextlib.ExitStack() as stack:
+        calls: dict[str, Callable[[], object]] = {
+            name: functools.partial(stack.enter_context(connect(size)), x)
+            for name, connect in contenders.items()
+        }
+        for name, call in calls.items():
+            for _ in range(3):
+                check(name, call(), size)
+        counts = dict.fromkeys(calls, _CALLS_IN_A_TURN[work[1]]) | dict.fromkeys(others or {}, 1)
+        times = race(calls | dict(others or {}), counts, rounds)
+        for name, call in calls.items():
+            check(name, call(), size)
+    return times
+
+
+def rates(contenders: Mapping[str, Connect], size: int, callers: int) -> dict[str, float]:
+    """Replies a second, as the median of three turns."""
+    x, last = request("reply", size), size // 4 - 1
+    turns: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(3):
+        for name, connect in contenders.items():
+            with contextlib.ExitStack() as stack:
+                calls = [stack.enter_context(connect(size)) for _ in range(callers)]
+
+                def call(number: int, name: str = name, calls: list[Caller] = calls) -> None:
+                    if np.asarray(calls[number](x))[last] != last:
+                        sys.exit(f"{name} gave a wrong result")
+
+                throughput(call, callers, 0.2)
+                turns[name].append(throughput(call, callers, 0.7))
+    return {name: statistics.median(figures) for name, figures in turns.items()}
+
+
+def per_mebibyte(contenders: Mapping[str, Connect], sizes: list[int]) -> dict[str, list[float]]:
+    """Milliseconds for each MiB of a reply, at sizes in MiB."""
+    figures = {}
+    for name, connect in contenders.items():
+        with connect(0) as caller:
+            calls = {str(n): functools.partial(caller, request("reply", n * 2**20)) for n in sizes}
+            figures[name] = []
+            for size, (key, call) in zip(sizes, calls.items(), strict=True):
+                for _ in range(2):
+                    check(name, call(), size * 2**20)
+                figures[name].append(race({key: call}, {key: 9}, 1)[key].median / size)
+    return figures

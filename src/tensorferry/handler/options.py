@@ -1,0 +1,54 @@
+"""A request's call options, checked."""
+
+from typing import Any, NamedTuple, Self
+
+from tensorferry.errors import InvalidInput, quoted
+from tensorferry.wire.segments import Reference
+
+
+class CallOptions(NamedTuple):
+    outputs: list[str] | None = None
+    ask: object = None
+    accept: int | None = None  # the caller understands notices, and takes a reply this large
+    stream: bool = False  # the call is StreamPredictions, which nothing else can tell us
+    ticket: str | None = None
+    reply_to: Reference | None = None
+    request_in: Reference | None = None
+    request_size: int = 0
+
+    @classmethod
+    def parse(cls, call: Any, *, over_http: bool) -> Self:
+        if not isinstance(call, dict):
+            raise InvalidInput(f"expected the call options to be an object, got {quoted(call)}")
+        outputs = _typed(call, "outputs", list)
+        if outputs and not all(isinstance(name, str) for name in outputs):
+            raise InvalidInput(f"expected outputs to be a list of names, got {quoted(outputs)}")
+        accept = _typed(call, "accept", int)
+        if over_http or accept is None:
+            return cls(outputs, call.get("ask"))
+        return cls(
+            outputs,
+            call.get("ask"),
+            accept,
+            bool(_typed(call, "stream", bool)),
+            _typed(call, "ticket", str),
+            _reference(call, "reply_to"),
+            _reference(call, "request_in"),
+            _typed(call, "request_size", int) or 0,
+        )
+
+
+def _typed(call: dict[str, Any], name: str, kind: type) -> Any:
+    value = call.get(name)
+    if value is not None and type(value) is not kind:
+        raise InvalidInput(f"call option {name}: expected {kind.__name__}, got {quoted(value)}")
+    return value
+
+
+def _reference(call: dict[str, Any], name: str) -> Reference | None:
+    parts = _typed(call, name, list)
+    if parts is None:
+        return None
+    if [type(part) for part in parts] != [int, int, str]:
+        raise InvalidInput(f"call option {name}: expected [pid, fd, secret]")
+    return Reference(*parts)

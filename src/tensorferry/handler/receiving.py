@@ -1,0 +1,103 @@
+"""From the fields that TorchServe hands over, to a job."""
+
+import json
+import weakref
+from typing import Any
+
+from tensorferry import __version__
+from tensorferry.errors import DecodeError, InvalidInput, TooLarge, quoted
+from tensorferry.handler.attachments import Attachments
+from tensorferry.handler.held import HeldReplies
+from tensorferry.handler.job import Job
+from tensorferry.handler.limits import Limit, ServerLimits
+from tensorferry.handler.options import CallOptions
+from tensorferry.wire import notices, segments
+from tensorferry.wire.decoder import read_header, read_value
+from tensorferry.wire.header import BARE_NAME, Header
+
+BINARY = "application/octet-stream"
+
+
+class Receiver:
+    def __init__(self, limits: ServerLimits, held: HeldReplies) -> None:
+        self._limits = limits
+        self._held = held
+        self._attachments = Attachments()
+
+    def receive(self, fields: dict[str, Any], context: Any, index: int) -> Job:
+        job = Job(context.get_request_id(index))
+        job.limit = self._limits.whole_reply
+        # gRPC calls have no headers, but each of their fields shows up here as a dict. The
+        # `explain` header is no sure sign of HTTP: /invocations lacks it.
+        headers = context.get_all_request_header(index)
+        for name, text in headers.items():
+            job.over_http |= isinstance(text, str) and not name.startswith("ts_request_sequence")
+        with job:
+            if headers.get("describe") == "True":
+                job.settle(json.dumps({"tensorferry": __version__}).encode())
+            elif headers.get("explain") == "True":
+                raise InvalidInput("this handler gives predictions, not explanations")
+            else:
+                try:
+                    self._read(job, _payload(fields))
+                except DecodeError as error:
+                    raise InvalidInput(f"cannot read the request: {error}") from None
+        return job
+
+    def _read(self, job: Job, message: memoryview) -> None:
+        header = read_header(message)
+        call = header.fields.get("call", {})
+        options = job.options = CallOptions.parse(call, over_http=job.over_http)
+        if options.accept is not None:
+            job.limit = self._limits.large_reply
+            if options.accept < job.limit.size:
+                advice = f"over the client's max_reply_bytes of {options.accept:,}"
+                job.limit = Limit(options.accept, advice)
+        if options.reply_to and (mapping := self._attachments.get(options.reply_to)):
+            job.reply_memory = segments.data_of(mapping)
+
+        if options.ticket is not None:
+            job.settle(self._held.take(options.ticket) or notices.notice(notices.NOT_HERE))
+        elif options.ask == "ready":
+            refused = options.reply_to and job.reply_memory is None
+            why = {"no_shared_memory": self._attachments.obstacle} if refused else {}
+            job.answer({"tensorferry": __version__, **why})
+        elif options.request_in:
+            self._read_shared(job, options.request_in, options.request_size)
+        else:
+            job.value = request_value(message, header)
+
+    def _read_shared(self, job: Job, reference: segments.Reference, size: int) -> None:
+        if size > self._limits.large_request.size:
+            raise TooLarge(f"the request takes {size:,} bytes, {self._limits.large_request.advice}")
+        mapping = self._attachments.get(reference)
+        if mapping is None:
+            job.settle(notices.notice(notices.UNREAD, why=self._attachments.obstacle))
+            return
+        memory = segments.data_of(mapping)
+        job.request_memory = weakref.ref(memory)
+        message = memory.data[: max(size, 0)]
+        job.value = request_value(message, read_header(message))
+
+
+def request_value(message: memoryview, header: Header) -> Any:
+    # The buffer is this request's alone, so its tensors can live in it.
+    value = read_value(message, header, copy=message.readonly)
+    is_bare = isinstance(value, dict) and len(value) == 1 and BARE_NAME in value
+    return value[BARE_NAME] if is_bare else value
+
+
+def _payload(fields: dict[str, Any]) -> memoryview:
+    payload = fields["body"] if "body" in fields else fields.get("data", fields)
+    if payload is fields:
+        came = f"the fields {quoted(', '.join(fields))}" if fields else "nothing"
+        raise InvalidInput(
+            f'expected a message under the gRPC input key "data" or as the HTTP body, got {came}; '
+            f"over HTTP, set Content-Type: {BINARY}, as a form type loses the body"
+        )
+    if not isinstance(payload, bytes | bytearray):
+        raise InvalidInput(
+            "expected a tensorferry message, got JSON or text; "
+            f"send tensorferry.encode(value) with Content-Type: {BINARY}"
+        )
+    return memoryview(payload)

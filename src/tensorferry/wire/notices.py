@@ -1,0 +1,21 @@
+"""How a large reply is announced. Only a request with the call option `accept` gets a notice.
+
+docs/wire-format.md describes the exchange.
+"""
+
+import functools
+
+from tensorferry.wire.header import write_header
+
+LARGE_REPLY_BYTES = 2**20 + 2**12  # past this, a reply does not travel whole
+
+SHARED = "shared"  # the reply is in the caller's segment
+CHUNKS = "chunks"  # the reply follows on this stream, and then an empty message
+HELD = "held"  # the reply waits in this worker, under a ticket
+NOT_HERE = "not_here"  # this worker holds nothing under that ticket
+UNREAD = "unread"  # the request's segment is out of this worker's reach, so nothing ran
+
+
+@functools.lru_cache(maxsize=64)
+def notice(kind: str, **details: object) -> bytes:
+    return write_header({}, {"notice": {"kind": kind, **details}})

@@ -1,0 +1,100 @@
+"""Memory that a caller shares with a worker on the same Linux host.
+
+A segment is a memfd. It has no name in any file system, so nothing is left when its users die. Its
+size is sealed, so no one can shrink it under a reader. It starts with a random secret, which the
+caller quotes to show that the segment is its own.
+"""
+
+import errno
+import hmac
+import mmap
+import os
+import secrets
+import sys
+import weakref
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorferry.wire.memory import Octets
+
+if sys.platform == "linux":
+    import fcntl
+
+SWITCH = "TENSORFERRY_SHARED_MEMORY"  # "off" in a server's environment turns it off
+
+_NAME = "tensorferry"
+_LINK = f"/memfd:{_NAME} (deleted)"
+_SECRET_BYTES = 16
+_DATA_START = 64
+
+
+class Reference(NamedTuple):
+    pid: int
+    fd: int
+    secret: str
+
+    @property
+    def path(self) -> str:
+        return f"/proc/{self.pid}/fd/{self.fd}"
+
+
+class Segment:
+    """The caller's side. Raises OSError if the system has no such thing, or no room for it."""
+
+    def __init__(self, capacity: int) -> None:
+        if sys.platform != "linux" or not hasattr(os, "memfd_create"):
+            raise OSError(errno.ENOSYS, "it needs Linux")
+        fd = os.memfd_create(_NAME, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        weakref.finalize(self, os.close, fd)
+        os.fchmod(fd, 0o600)
+        # Pages are taken now: a lack of them later would be a bus error.
+        os.posix_fallocate(fd, 0, _DATA_START + capacity)
+        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        self.mapping = _map(fd)
+        self.mapping[:_SECRET_BYTES] = secret = secrets.token_bytes(_SECRET_BYTES)
+        self.capacity = capacity
+        self.reference = Reference(os.getpid(), fd, secret.hex())
+
+
+class Attachment(NamedTuple):
+    """The worker's side."""
+
+    mapping: mmap.mmap
+    inode: int
+
+
+def attach(reference: Reference) -> Attachment:
+    """Map a caller's segment. Raises OSError, without opening it, for anything else."""
+    if sys.platform != "linux":
+        raise OSError(errno.ENOSYS, "it needs Linux")
+    # O_PATH pins the file without opening it, so it cannot be swapped after the check.
+    pinned = os.open(reference.path, os.O_PATH | os.O_CLOEXEC)
+    try:
+        own_path = f"/proc/self/fd/{pinned}"
+        if os.readlink(own_path) != _LINK:  # noqa: PTH115
+            raise PermissionError("not a segment")
+        fd = os.open(own_path, os.O_RDWR | os.O_CLOEXEC | os.O_NONBLOCK)
+    finally:
+        os.close(pinned)
+    try:
+        status = os.fstat(fd)
+        sealed = fcntl.fcntl(fd, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
+        secret = os.pread(fd, _SECRET_BYTES, 0).hex()
+        quoted = reference.secret.encode(errors="replace")
+        if not (
+            sealed and status.st_size > _DATA_START and hmac.compare_digest(secret.encode(), quoted)
+        ):
+            raise PermissionError("not this caller's segment")
+        return Attachment(_map(fd), status.st_ino)
+    finally:
+        os.close(fd)
+
+
+def data_of(mapping: mmap.mmap) -> Octets:
+    """A new array over a segment's data. It lives exactly as long as anything made from it."""
+    return np.frombuffer(mapping, np.uint8, offset=_DATA_START)
+
+
+def _map(fd: int) -> mmap.mmap:
+    return mmap.mmap(fd, 0, mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0))
