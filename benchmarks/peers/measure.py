@@ -75,7 +75,7 @@ def rates(contenders: Mapping[str, Connect], size: int, callers: int) -> dict[st
 
 def per_mebibyte(contenders: Mapping[str, Connect], sizes: list[int]) -> dict[str, list[float]]:
     """Milliseconds for each MiB of a reply, at sizes in MiB."""
-    figures = {}
+    figures: dict[str, list[float]] = {}
     for name, connect in contenders.items():
         with connect(0) as caller:
             calls = {str(n): functools.partial(caller, request("reply", n * 2**20)) for n in sizes}

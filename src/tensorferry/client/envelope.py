@@ -4,6 +4,7 @@ Generated stubs would copy every tensor twice more, pin a protobuf version, and 
 user's own stubs. The tests hold these functions against real protobuf.
 """
 
+import functools
 from collections.abc import Mapping
 
 from tensorferry.errors import DecodeError
@@ -17,6 +18,7 @@ _VARINT, _LENGTH_DELIMITED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
 
 
+@functools.lru_cache(maxsize=256)
 def request_prefix(model: str, version: str, size: int) -> bytes:
     """All of a request but the `size` bytes of its `data` input, padded to keep those aligned."""
     prefix = _address(model, version) + _input_prefix("data", size)

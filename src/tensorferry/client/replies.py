@@ -7,10 +7,10 @@ import numpy as np
 from tensorferry.client import envelope
 from tensorferry.errors import DecodeError, TooLarge, Unavailable, quoted
 from tensorferry.wire import notices
-from tensorferry.wire.decoder import read_header, read_value
+from tensorferry.wire.decoder import header_at_start, read_header, read_value
 from tensorferry.wire.failures import read_failure
 from tensorferry.wire.header import DATA_ALIGNMENT
-from tensorferry.wire.memory import Octets, address
+from tensorferry.wire.memory import Octets, address, copy_bytes
 
 # Smaller tensors get memory of their own, so that keeping one does not keep a whole large reply.
 _BORROW_FROM_BYTES = 2**20
@@ -29,7 +29,10 @@ class Reply(NamedTuple):
 
 
 def read_response(response: bytes, limit: int) -> Reply:
-    message = envelope.prediction_in(response)
+    return _read(envelope.prediction_in(response), limit)
+
+
+def _read(message: memoryview, limit: int) -> Reply:
     if failure := read_failure(message):
         raise failure
     header = read_header(message)
@@ -59,26 +62,27 @@ class Assembler:
         self._first: Reply | None = None
         self._memory = np.empty(0, np.uint8)
         self._filled = 0
-        self._ended = False
 
     def feed(self, response: bytes) -> None:
-        if self._first is None:
-            self._first = read_response(response, self._limit)
-            self._ended = self._first.kind != notices.CHUNKS
-            if not self._ended:
-                self._memory = _aligned(self._first.size)
-            return
         chunk = envelope.prediction_in(response)
+        if self._first is None:
+            if failure := read_failure(chunk):
+                raise failure
+            header = header_at_start(chunk)
+            end = header.message_size if "notice" in header.fields else len(chunk)
+            self._first, chunk = _read(chunk[:end], self._limit), chunk[end:]
+            if self._first.kind == notices.CHUNKS:
+                self._memory = _aligned(self._first.size)
+        elif (failure := read_failure(chunk)) and failure.request_id:
+            raise failure
         stop = self._filled + len(chunk)
-        if self._ended or stop > self._memory.size:
-            raise DecodeError(
-                f"the stream goes on past the {self._first.size:,} bytes of its reply"
-            )
-        self._memory[self._filled : stop] = np.frombuffer(chunk, np.uint8)
-        self._filled, self._ended = stop, not chunk
+        if stop > self._memory.size:
+            raise DecodeError(f"the stream goes on past its reply of {self._first.size:,} bytes")
+        copy_bytes(self._memory.data[self._filled : stop], chunk)
+        self._filled = stop
 
     def result(self) -> Reply:
-        if self._first is None or not self._ended or self._filled < self._memory.size:
+        if self._first is None or self._filled < self._memory.size:
             raise Unavailable(
                 f"the reply broke off after {self._filled:,} of {self._memory.size:,} bytes"
             )

@@ -4,9 +4,11 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from tensorferry.formats.mar import EXAMPLE_FILES
 from tensorferry.formats.values import read_value_file
-from tensorferry.handler import devices, startup
+from tensorferry.handler import devices, startup, worker
 from tensorferry.handler.held import HeldReplies
 from tensorferry.handler.job import Job
 from tensorferry.handler.limits import server_limits
@@ -67,6 +69,7 @@ class TensorHandler(BaseHandler):  # type: ignore[misc]
         held = HeldReplies(2 * limits.large_reply.size)
         self._receiver, self._sender = Receiver(limits, held), Sender(limits, held)
         self._loaded = None
+        worker.tune(context)
         self.model = self.load(str(folder))
 
         own = {h for h in _HOOKS if getattr(type(self), h) is not getattr(TensorHandler, h)}
@@ -78,12 +81,14 @@ class TensorHandler(BaseHandler):  # type: ignore[misc]
 
     def handle(self, data: list[dict[str, Any]], context: Any) -> list[bytes]:
         self.context = context
-        return self.postprocess(self.inference(self.preprocess(data)))
+        with torch.inference_mode():
+            return self.postprocess(self.inference(self.preprocess(data)))
 
     def preprocess(self, data: list[dict[str, Any]]) -> list[Job]:
         """Decode, check and prepare each request."""
+        receive = self._receiver.receive
         return self._pipeline.admit(
-            self._receiver.receive(fields, self.context, index) for index, fields in enumerate(data)
+            [receive(fields, self.context, i) for i, fields in enumerate(data)]
         )
 
     def inference(self, data: list[Job]) -> list[Job]:

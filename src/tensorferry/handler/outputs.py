@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
+
 from tensorferry.errors import InvalidInput, quoted
 from tensorferry.wire.header import BARE_NAME
 from tensorferry.wire.structure import child_path
@@ -10,7 +12,8 @@ from tensorferry.wire.structure import child_path
 
 def sendable(output: Any, wanted: list[str] | None) -> Any:
     """The whole output, or a dict of the parts that the caller named."""
-    output = without_caches(output)
+    if not isinstance(output, torch.Tensor):
+        output = without_caches(output)
     if wanted is None:
         return output
     parts: dict[str, Any] = {}

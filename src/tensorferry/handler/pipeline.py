@@ -5,10 +5,8 @@ result or its own error, and hooks run inside `with job:`.
 """
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
-
-import torch
 
 from tensorferry.errors import InvalidInput, quoted
 from tensorferry.handler import devices, log
@@ -22,7 +20,7 @@ from tensorferry.wire.structure import map_tensors
 
 
 class Pipeline:
-    """`own_hooks` are those that the handler's class overrides."""
+    """To be run in inference mode. `own_hooks` are those that the handler's class overrides."""
 
     def __init__(self, handler: Any, settings: Settings, own_hooks: Set[str]) -> None:
         self.handler = handler
@@ -32,32 +30,23 @@ class Pipeline:
         self.batcher = Batcher()
         self.transfer = devices.transfer_for(handler.device)
 
-    def admit(self, arriving: Iterable[Job]) -> list[Job]:
-        with torch.inference_mode():
-            jobs = list(arriving)
-            for job in jobs:
+    def admit(self, jobs: list[Job]) -> list[Job]:
+        for job in jobs:
+            if job.pending:
                 with job:
-                    if job.pending and job.options.ask is not None:
-                        job.answer(self._answer(job.options.ask))
-                    elif job.pending:
-                        job.value, job.doubt = self.intake.admit(job.value)
-                        job.input = self.prepared(job.value)
-                        if "prepare" in self.own_hooks and job is not jobs[-1]:
-                            # The hook may write the next request over this one.
-                            job.input = copy.deepcopy(job.input)
+                    self._admit(job, is_last=job is jobs[-1])
         return jobs
 
     def run(self, jobs: Sequence[Job]) -> None:
-        pending = [job for job in jobs if job.pending]
-        if not pending:
-            return
-        with torch.inference_mode():
+        if pending := [job for job in jobs if job.pending]:
             groups = self.batcher.groups(pending)
             for group in groups:
                 self._run_group(group, is_last=group is groups[-1])
-        self._await_device(pending)
+            self._await_device(pending)
 
     def prepared(self, value: Any) -> Any:
+        if "prepare" not in self.own_hooks:
+            return value
         prepared = self.handler.prepare(value)
         return dict(prepared) if isinstance(prepared, Mapping) else prepared
 
@@ -67,6 +56,16 @@ class Pipeline:
             value = map_tensors(value, lambda t: t.to(dtype) if t.is_floating_point() else t)
         args, kwargs = as_arguments(value)
         return self.handler.forward(*args, **{**kwargs, **self.settings.kwargs})
+
+    def _admit(self, job: Job, *, is_last: bool) -> None:
+        if job.options.ask is not None:
+            job.answer(self._answer(job.options.ask))
+            return
+        job.value, job.doubt = self.intake.admit(job.value)
+        job.input = self.prepared(job.value)
+        if "prepare" in self.own_hooks and not is_last:
+            # The hook may write the next request over this one.
+            job.input = copy.deepcopy(job.input)
 
     def _run_group(self, group: Group, *, is_last: bool) -> None:
         shares = self._run_joined(group) if len(group.jobs) > 1 else None

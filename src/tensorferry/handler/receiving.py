@@ -1,5 +1,6 @@
 """From the fields that TorchServe hands over, to a job."""
 
+import functools
 import json
 import weakref
 from typing import Any
@@ -13,7 +14,7 @@ from tensorferry.handler.limits import Limit, ServerLimits
 from tensorferry.handler.options import CallOptions
 from tensorferry.wire import notices, segments
 from tensorferry.wire.decoder import read_header, read_value
-from tensorferry.wire.header import BARE_NAME, Header
+from tensorferry.wire.header import BARE_NAME, MAX_CACHED_BYTES, MAX_CACHED_HEADERS, Header
 
 BINARY = "application/octet-stream"
 
@@ -46,8 +47,8 @@ class Receiver:
 
     def _read(self, job: Job, message: memoryview) -> None:
         header = read_header(message)
-        call = header.fields.get("call", {})
-        options = job.options = CallOptions.parse(call, over_http=job.over_http)
+        parse = _options_cached if header.data_start <= MAX_CACHED_BYTES else _options
+        options = job.options = parse(header, job.over_http)
         if options.accept is not None:
             job.limit = self._limits.large_reply
             if options.accept < job.limit.size:
@@ -78,6 +79,13 @@ class Receiver:
         job.request_memory = weakref.ref(memory)
         message = memory.data[: max(size, 0)]
         job.value = request_value(message, read_header(message))
+
+
+def _options(header: Header, over_http: bool) -> CallOptions:
+    return CallOptions.parse(header.fields.get("call", {}), over_http=over_http)
+
+
+_options_cached = functools.lru_cache(maxsize=MAX_CACHED_HEADERS)(_options)
 
 
 def request_value(message: memoryview, header: Header) -> Any:

@@ -13,7 +13,7 @@ from tensorferry.wire import notices
 from tensorferry.wire.encoder import Message
 from tensorferry.wire.failures import HTTP_STATUS, reported_kind, write_failure
 
-_CHUNK_BYTES = 2**20
+_CHUNK_BYTES = 2**19 - 2**8  # with its frame, it fits a buffer size of the frontend's
 
 
 class Sender:
@@ -53,22 +53,38 @@ class Sender:
         if job.options.accept is None or size <= min(self._limit, notices.LARGE_REPLY_BYTES):
             return job.output.to_bytes()
         if job.options.stream:
-            self._stream(job.output, context, index)
-            return b""
+            return self._stream(job.output, context, index)
         ticket = self._held.hold(job.output, job.options.ticket)
         return notices.notice(notices.HELD, size=size, ticket=ticket)
 
-    def _stream(self, reply: Message, context: Any, index: int) -> None:
+    def _stream(self, reply: Message, context: Any, index: int) -> bytes:
+        """Send all chunks but the last, which is returned to be the final reply."""
         # TorchServe's own frame for an empty reply, opened up, so that no chunk is copied into it.
         ids = {index: context.get_request_id(index)}
         frame = create_predict_response({index: b""}, ids, "", 200, context, True)
         head, tail = frame[:-8], frame[-4:]
-        pieces = reply.pieces()
-        step = min(_CHUNK_BYTES, self._limit)
-        for piece in [memoryview(notices.notice(notices.CHUNKS, size=reply.size)), *pieces]:
-            for start in range(0, len(piece), step):
-                chunk = piece[start : start + step]
-                _send_all(context.cl_socket, [head + struct.pack("!i", len(chunk)), chunk, tail])
+        announcement = memoryview(notices.notice(notices.CHUNKS, size=reply.size))
+        total = len(announcement) + reply.size
+        count = -(-total // min(_CHUNK_BYTES, self._limit))
+        *early, last = _cut([announcement, *reply.pieces()], -(-total // count))
+        for chunk in early:
+            length = struct.pack("!i", sum(map(len, chunk)))
+            _send_all(context.cl_socket, [head + length, *chunk, tail])
+        return b"".join(last)
+
+
+def _cut(pieces: list[memoryview], size: int) -> list[list[memoryview]]:
+    """The same bytes, in runs of `size`."""
+    chunks: list[list[memoryview]] = []
+    room = 0
+    for piece in pieces:
+        while piece:
+            if not room:
+                chunks.append([])
+                room = size
+            chunks[-1].append(piece[:room])
+            piece, room = piece[room:], max(room - len(piece), 0)
+    return chunks
 
 
 def _send_all(connection: Any, buffers: list[Any]) -> None:

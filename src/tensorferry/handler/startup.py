@@ -69,13 +69,14 @@ class _Study:
         self._batchable: set[str] = set()
         pipeline.intake = self._first_intake()
 
+    @torch.inference_mode()
     def run_examples(self, copies: int = 1) -> None:
         """By the same road as real requests, so that what is compiled and cached fits those."""
         for name, message in self._examples.items():
             if copies == 1 or name in self._batchable:
                 buffers = [memoryview(bytearray(message)) for _ in range(copies)]
                 jobs = self._pipeline.admit(
-                    Job(name, request_value(b, read_header(b))) for b in buffers
+                    [Job(name, request_value(b, read_header(b))) for b in buffers]
                 )
                 self._pipeline.run(jobs)
                 if error := next((job.error for job in jobs if job.error), None):

@@ -7,14 +7,22 @@ import numpy as np
 import torch
 
 from tensorferry.errors import DecodeError, quoted
-from tensorferry.wire.header import Entry, Header, header_bytes, parse_header
+from tensorferry.wire.header import (
+    MAX_CACHED_BYTES,
+    MAX_CACHED_HEADERS,
+    Entry,
+    Header,
+    header_bytes,
+    parse_header,
+)
 from tensorferry.wire.lookalikes import identify
-from tensorferry.wire.memory import TO_TORCH, Buffer, Octets, address, tensor_bytes, writable_alias
+from tensorferry.wire.memory import TO_TORCH, Buffer, copy_bytes, tensor_bytes, writable_alias
 from tensorferry.wire.structure import rebuild
 
+_HOST = torch.device("cpu")
+
 # A service sees the same few headers again and again. Their parsed forms are never changed.
-_MAX_CACHED_HEADER = 4096
-_parse_cached = functools.lru_cache(maxsize=256)(parse_header)
+_parse_cached = functools.lru_cache(maxsize=MAX_CACHED_HEADERS)(parse_header)
 
 
 def decode(data: Buffer, *, copy: bool = True) -> Any:
@@ -28,10 +36,14 @@ def decode(data: Buffer, *, copy: bool = True) -> Any:
     return read_value(view, read_header(view), copy=copy)
 
 
+def header_at_start(data: memoryview) -> Header:
+    text = header_bytes(data)
+    return _parse_cached(text) if len(text) <= MAX_CACHED_BYTES else parse_header(text)
+
+
 def read_header(message: memoryview) -> Header:
     """The header of a message that is exactly as long as the header says."""
-    text = header_bytes(message)
-    header = _parse_cached(text) if len(text) <= _MAX_CACHED_HEADER else parse_header(text)
+    header = header_at_start(message)
     if len(message) != header.message_size:
         fault = "is cut short" if len(message) < header.message_size else "has bytes after its end"
         raise DecodeError(
@@ -42,7 +54,7 @@ def read_header(message: memoryview) -> Header:
 
 def read_value(message: memoryview, header: Header, *, copy: bool, copy_below: int = 0) -> Any:
     """Without `copy`, tensors of `copy_below` bytes or more borrow the message's memory."""
-    data = np.frombuffer(message, np.uint8, offset=header.data_start)
+    data = message[header.data_start :]
     # Each tensor is used exactly once: none is lost, and a small message cannot unfold hugely.
     unused = dict(header.entries)
 
@@ -53,7 +65,7 @@ def read_value(message: memoryview, header: Header, *, copy: bool, copy_below: i
             raise DecodeError(f"the value's structure names tensor {quoted(name)} {fault}")
         octets = data[entry.start : entry.stop]
         if kind == "tensor":
-            return _tensor(octets, entry, copy or octets.size < copy_below)
+            return _tensor(octets, entry, copy or len(octets) < copy_below)
         if entry.dtype.name != "uint8" or len(entry.shape) != 1:
             raise DecodeError(f"{quoted(name)} holds {kind}, so it has to be U8 with one axis")
         return octets.tobytes() if kind == "bytes" else _text(name, octets)
@@ -66,26 +78,27 @@ def read_value(message: memoryview, header: Header, *, copy: bool, copy_below: i
     return value
 
 
-def _tensor(octets: Octets, entry: Entry, copy: bool) -> torch.Tensor:
+def _tensor(octets: memoryview, entry: Entry, copy: bool) -> torch.Tensor:
     dtype = TO_TORCH[entry.dtype]
-    if not octets.size:
-        return torch.empty(entry.shape, dtype=dtype, device="cpu")
-    if dtype is torch.bool and octets.max() > 1:
+    if not octets:
+        return torch.empty(entry.shape, dtype=dtype, device=_HOST)
+    if dtype is torch.bool and np.asarray(octets).max() > 1:
         # torch's kernels misbehave on any other byte, and Pillow's masks hold 255.
-        octets, copy = np.minimum(octets, 1), False
-    if copy or address(octets) % entry.dtype.width:
-        tensor = torch.empty(entry.shape, dtype=dtype, device="cpu")
-        # A plain memcpy: torch's own copy wakes its thread pool, which then spins.
-        tensor_bytes(tensor)[:] = octets
-        return tensor
-    if not octets.flags.writeable:
-        octets = writable_alias(octets)
-    return torch.frombuffer(octets, dtype=dtype).view(entry.shape)
+        octets, copy = np.minimum(octets, 1).data, False
+    if not copy:
+        borrowed = torch.frombuffer(
+            writable_alias(octets) if octets.readonly else octets, dtype=dtype
+        )
+        if not borrowed.data_ptr() % entry.dtype.width:
+            return borrowed if len(entry.shape) == 1 else borrowed.view(entry.shape)
+    tensor = torch.empty(entry.shape, dtype=dtype, device=_HOST)
+    copy_bytes(tensor_bytes(tensor), octets)
+    return tensor
 
 
-def _text(name: str, octets: Octets) -> str:
+def _text(name: str, octets: memoryview) -> str:
     try:
-        return str(octets.data, "utf-8", "surrogatepass")
+        return str(octets, "utf-8", "surrogatepass")
     except UnicodeDecodeError as error:
         raise DecodeError(f"{quoted(name)} holds text that is not UTF-8: {error.reason}") from None
 

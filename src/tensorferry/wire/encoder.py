@@ -6,7 +6,7 @@ refuse one that is too large, and each array then goes straight to its place.
 
 import io
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,10 +15,18 @@ import torch
 from tensorferry.errors import EncodeError, quoted
 from tensorferry.wire.dtypes import BY_NAME, DType
 from tensorferry.wire.header import MAX_RANK, Entry, has_strides, write_header
-from tensorferry.wire.memory import FROM_TORCH, TO_TORCH, Octets, tensor_bytes
+from tensorferry.wire.memory import (
+    FROM_TORCH,
+    TO_TORCH,
+    copy_bytes,
+    prefer_huge_pages,
+    tensor_bytes,
+)
 from tensorferry.wire.structure import Array, Flattened, own_copy
 
 _MAX_PIECES = 16
+_HUGE_BYTES = 2**25  # from here, malloc always gives fresh pages
+_FROM_NUMPY = {np.dtype(code): BY_NAME[np.dtype(code).name] for code in "?bBhHiIlLqQefdF"}
 _DTYPE_HINTS = {
     "complex128": "convert it to complex64, or send its real and imaginary parts as float64",
     "object": "send a list, with .tolist()",
@@ -80,9 +88,9 @@ class Message:
         self.move_arrays(own_copy)
 
     def pieces(self) -> list[memoryview]:
-        """The message's bytes, in the arrays' own memory if they are few and all dense."""
+        """The message's bytes, valid while it lives: the arrays' own, if they are few and dense."""
         dense = [_dense_bytes(array) for array, _ in self._filled[: _MAX_PIECES + 1]]
-        found = [piece.data for piece in dense if piece is not None]
+        found = [piece for piece in dense if piece is not None]
         if len(found) == len(self._filled) <= _MAX_PIECES:
             return [memoryview(self.header), *found]
         return [memoryview(self.to_bytes())]
@@ -94,41 +102,42 @@ class Message:
     def to_bytes(self, prefix: bytes = b"") -> bytes:
         """The message, after a prefix whose length is a multiple of 8."""
         pieces = [_dense_bytes(array) for array, _ in self._filled]
-        if all(piece is not None for piece in pieces):
+        is_huge = self.data_size >= _HUGE_BYTES
+        if not is_huge and all(piece is not None for piece in pieces):
             return b"".join([prefix, self.header, *pieces])  # type: ignore[list-item]
         # BytesIO lends its memory to be filled, then hands it over as bytes without a copy.
         stream = io.BytesIO(bytes(len(prefix) + self.size))
-        stream.write(prefix)
         with stream.getbuffer() as view:
+            if is_huge:
+                prefer_huge_pages(view)
+            view[: len(prefix)] = prefix
             self.write_into(view[len(prefix) :])
         return stream.getvalue()
 
     def write_into(self, target: memoryview) -> None:
         """Write the message at the start of memory that is aligned to 8 bytes."""
         target[: len(self.header)] = self.header
-        for array, entry, place in self._places(np.frombuffer(target, np.uint8)):
-            dense = _dense_bytes(array)
+        data = target[len(self.header) : self.size]
+        for array, entry in self._filled:
+            place, dense = data[entry.start : entry.stop], _dense_bytes(array)
             if dense is not None:
-                place[:] = dense
+                copy_bytes(place, dense)
             elif isinstance(array, torch.Tensor):
                 tensor = torch.frombuffer(place, dtype=TO_TORCH[entry.dtype])
                 tensor.view(entry.shape).copy_(array.detach())
             else:
-                place.view(array.dtype.newbyteorder("<")).reshape(entry.shape)[...] = array
-
-    def _places(self, target: Octets) -> Iterator[tuple[Array, Entry, Octets]]:
-        data = target[len(self.header) : self.size]
-        return ((array, entry, data[entry.start : entry.stop]) for array, entry in self._filled)
+                np.frombuffer(place, array.dtype.newbyteorder("<")).reshape(entry.shape)[...] = (
+                    array
+                )
 
 
-def _dense_bytes(array: Array) -> Octets | None:
+def _dense_bytes(array: Array) -> memoryview | None:
     """The array's memory, if it already holds just what goes on the wire."""
-    if isinstance(array, torch.Tensor):
-        plain = type(array) is torch.Tensor and array.is_cpu and array.is_contiguous()
-        if plain and not (array.is_conj() or array.is_neg()):
+    if type(array) is torch.Tensor:
+        if array.is_cpu and array.is_contiguous() and not (array.is_conj() or array.is_neg()):
             return tensor_bytes(array)
-    elif array.flags.c_contiguous and array.dtype.isnative:
-        return np.asarray(array).reshape(-1).view(np.uint8)
+    elif type(array) is np.ndarray and array.dtype in _FROM_NUMPY and array.flags.c_contiguous:
+        return array.data.cast("B")
     return None
 
 
@@ -139,7 +148,7 @@ def _dtype_of(name: str, array: Array) -> DType:
     if isinstance(array, torch.Tensor):
         dtype = FROM_TORCH.get(array.dtype)
     else:
-        dtype = BY_NAME.get(array.dtype.name)
+        dtype = _FROM_NUMPY.get(array.dtype) or BY_NAME.get(array.dtype.name)
     if dtype is None:
         kind = (
             str(array.dtype).removeprefix("torch.")
@@ -155,7 +164,7 @@ def _dtype_of(name: str, array: Array) -> DType:
 def _obstacle(array: Array) -> str | None:
     if isinstance(array, torch.Tensor) and (problem := _tensor_obstacle(array)):
         return problem
-    if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):
+    if isinstance(array, np.ma.MaskedArray):
         return "is a masked array; send its .filled() and its .mask"
     if array.ndim > MAX_RANK:
         return f"has rank {array.ndim}, over the limit of {MAX_RANK}; merge some axes"

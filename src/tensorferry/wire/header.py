@@ -7,6 +7,7 @@ import json
 import math
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tensorferry.errors import DecodeError, EncodeError, quoted
@@ -20,10 +21,14 @@ MAX_NESTING = 64
 METADATA = "__metadata__"
 BARE_NAME = "tensor"
 DATA_ALIGNMENT = 64
+MAX_CACHED_BYTES = 4096
+MAX_CACHED_HEADERS = 256
 
 _OUR_KEY = "tensorferry"
 _LENGTH_BYTES = 8
 _MAX_INT64 = 2**63 - 1
+
+_written: dict[object, bytes] = {}
 
 
 class Entry(NamedTuple):
@@ -35,7 +40,8 @@ class Entry(NamedTuple):
     stop: int
 
 
-class Header(NamedTuple):
+@dataclass(frozen=True, slots=True, eq=False)  # hashed by identity, to key caches cheaply
+class Header:
     entries: dict[str, Entry]
     fields: dict[str, Any]  # ours, from the metadata; empty in another writer's buffer
     data_start: int
@@ -44,6 +50,18 @@ class Header(NamedTuple):
 
 def write_header(entries: dict[str, Entry], fields: dict[str, Any]) -> bytes:
     """All that comes before the data, padded so that the data starts aligned."""
+    # A service writes the same few headers again and again.
+    key = (repr(fields), *entries.items())
+    if (header := _written.get(key)) is None:
+        header = _compose_header(entries, fields)
+        if len(header) <= MAX_CACHED_BYTES:
+            if len(_written) >= MAX_CACHED_HEADERS:
+                _written.clear()
+            _written[key] = header
+    return header
+
+
+def _compose_header(entries: dict[str, Entry], fields: dict[str, Any]) -> bytes:
     document: dict[str, Any] = {METADATA: {_OUR_KEY: _to_json({"version": VERSION, **fields})}}
     for name, (dtype, shape, start, stop) in entries.items():
         document[name] = {"dtype": dtype.code, "shape": shape, "data_offsets": (start, stop)}
@@ -60,11 +78,13 @@ def write_header(entries: dict[str, Entry], fields: dict[str, Any]) -> bytes:
 def header_bytes(message: memoryview) -> bytes:
     """The JSON of a message's header, not yet parsed."""
     length = int.from_bytes(message[:_LENGTH_BYTES], "little")
-    opens_as_json = bytes(message[_LENGTH_BYTES:72]).lstrip()[:1] in (b"{", b"")
     present = len(message) - _LENGTH_BYTES
-    if opens_as_json and 0 < length <= min(present, MAX_HEADER_BYTES):
-        return bytes(message[_LENGTH_BYTES : _LENGTH_BYTES + length])
+    if 0 < length <= present and length <= MAX_HEADER_BYTES:
+        text = message[_LENGTH_BYTES : _LENGTH_BYTES + length].tobytes()
+        if text.lstrip().startswith(b"{"):
+            return text
 
+    opens_as_json = bytes(message[_LENGTH_BYTES:72]).lstrip()[:1] in (b"{", b"")
     if lookalike := identify(message):
         problem = f"expected a tensorferry message, got what seems to be {lookalike}"
     elif present < 0:

@@ -1,6 +1,8 @@
 """Raw access to the memory of tensors and buffers."""
 
-from typing import Any
+import ctypes
+import mmap
+import sys
 
 import numpy as np
 import torch
@@ -15,32 +17,51 @@ TO_TORCH: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype.name) for dtyp
 FROM_TORCH = {torch_dtype: dtype for dtype, torch_dtype in TO_TORCH.items()}
 
 
-class _Window:
-    """Shows NumPy some memory as writable bytes, and keeps the memory's owner alive."""
-
-    __slots__ = ("__array_interface__", "owner")
-
-    def __init__(self, address: int, size: int, owner: object) -> None:
-        self.owner = owner
-        self.__array_interface__: dict[str, Any] = {
-            "data": (address, False),
-            "shape": (size,),
-            "typestr": "|u1",
-            "version": 3,
-        }
+_WRITABLE = 0x200
+_view_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
+_UNLOCKED_COPY_BYTES = 2**17
 
 
-def tensor_bytes(tensor: torch.Tensor) -> Octets:
-    """The memory of a contiguous CPU tensor.
+def tensor_bytes(tensor: torch.Tensor) -> memoryview:
+    """The memory of a contiguous CPU tensor, valid only for as long as the tensor lives.
 
     `Tensor.numpy` would refuse half of our dtypes, and stop the tensor from ever being resized.
     """
-    return np.asarray(_Window(tensor.data_ptr(), tensor.nbytes, tensor))
+    view: memoryview = _view_at(tensor.data_ptr(), tensor.nbytes, _WRITABLE)
+    return view
 
 
-def writable_alias(octets: Octets) -> Octets:
+def copy_bytes(target: memoryview, source: memoryview) -> None:
+    """A plain memcpy: torch's own copy wakes its thread pool, which then spins."""
+    if len(source) < _UNLOCKED_COPY_BYTES:
+        target[:] = source
+    else:  # NumPy lets other threads run meanwhile
+        np.frombuffer(target, np.uint8)[:] = np.frombuffer(source, np.uint8)
+
+
+def prefer_huge_pages(fresh: memoryview) -> None:
+    """Memory that has not been touched yet then fills several times faster."""
+    if sys.platform == "linux":
+        start = address(np.frombuffer(fresh, np.uint8))
+        page = ctypes.c_void_p(start - start % mmap.PAGESIZE)
+        ctypes.CDLL(None).madvise(page, ctypes.c_size_t(len(fresh)), mmap.MADV_HUGEPAGE)
+
+
+class _WritableAlias:
+    """Shows NumPy read-only memory as writable, and keeps the memory's owner alive."""
+
+    def __init__(self, view: memoryview) -> None:
+        self.owner = np.frombuffer(view, np.uint8)
+        self.__array_interface__ = self.owner.__array_interface__ | {
+            "data": (address(self.owner), False)
+        }
+
+
+def writable_alias(view: memoryview) -> memoryview:
     """The same memory without the read-only flag, which torch has no notion of and warns about."""
-    return np.asarray(_Window(address(octets), octets.size, octets))
+    return np.asarray(_WritableAlias(view)).data
 
 
 def address(octets: Octets) -> int:

@@ -10,7 +10,7 @@ from tensorferry.wire.header import write_header
 LARGE_REPLY_BYTES = 2**20 + 2**12  # past this, a reply does not travel whole
 
 SHARED = "shared"  # the reply is in the caller's segment
-CHUNKS = "chunks"  # the reply follows on this stream, and then an empty message
+CHUNKS = "chunks"  # the reply follows at once, and goes on in the rest of this stream
 HELD = "held"  # the reply waits in this worker, under a ticket
 NOT_HERE = "not_here"  # this worker holds nothing under that ticket
 UNREAD = "unread"  # the request's segment is out of this worker's reach, so nothing ran

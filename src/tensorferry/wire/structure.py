@@ -53,20 +53,24 @@ class Flattened:
     def _node(self, value: object, path: str | None, depth: int) -> Any:
         if isinstance(value, Array):
             return {"tensor": self._add(value, path)}
+        if value is None:
+            return None
         if isinstance(value, str):
             if len(value) <= _MAX_INLINE_TEXT and _is_unicode(value):
-                return value
+                return str.__str__(value)
             return {"str": self._add_bytes(value.encode(errors="surrogatepass"), path)}
         if isinstance(value, bytes | bytearray):
             return {"bytes": self._add_bytes(value, path)}
         if isinstance(value, np.generic):
             return {"tensor": self._add(np.asarray(value), path)}
-        if value is None or isinstance(value, bool):
+        if isinstance(value, bool):
             return value
         if isinstance(value, int):
-            return value if abs(value) <= _MAX_PLAIN_INT else {"int": hex(value)}
+            return int(value) if abs(value) <= _MAX_PLAIN_INT else {"int": hex(value)}
         if isinstance(value, float):
-            return value if math.isfinite(value) else {"float": struct.pack(">d", value).hex()}
+            return (
+                float(value) if math.isfinite(value) else {"float": struct.pack(">d", value).hex()}
+            )
         if not isinstance(value, Mapping | list | tuple):
             raise EncodeError(
                 f"{_place(path)} is a {type(value).__name__}, which cannot be sent; use a tensor, "

@@ -1,0 +1,67 @@
+"""Takes fixed costs out of the TorchServe worker process that this handler lives in."""
+
+import ctypes
+import logging
+import os
+import socket
+import sys
+import time
+import types
+from typing import Any
+
+from ts.protocol import otf_message_handler as protocol
+
+_WORKER_SCRIPT = "model_service_worker.py"
+_GAUGE_INTERVAL_S = 1.0
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def tune(context: Any) -> None:
+    if not getattr(sys.modules["__main__"], "__file__", "").endswith(_WORKER_SCRIPT):
+        return  # the process is someone else's
+    _drop_arrival_lines()
+    _thin_out_prediction_time(context.metrics)
+    protocol._retrieve_buffer = _receive_exactly
+    keep_freed_memory()
+
+
+def keep_freed_memory() -> None:
+    """glibc returns large blocks to the system at once, and each call then faults them in anew."""
+    if any(name.startswith("MALLOC_") for name in os.environ) or sys.platform != "linux":
+        return
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        for size in (2**25, 2**28):  # an older glibc refuses the second
+            mallopt(_M_MMAP_THRESHOLD, size)
+        mallopt(_M_TRIM_THRESHOLD, 2**29)
+
+
+def _drop_arrival_lines() -> None:
+    """Each line that a worker prints wakes a thread in the frontend, and it prints two a call."""
+    protocol.logging = types.SimpleNamespace(info=lambda *_: None, warning=logging.warning)
+
+
+def _thin_out_prediction_time(metrics: Any) -> None:
+    """The other line. It feeds a gauge, which keeps only its last value anyway."""
+    add_time, due = metrics.add_time, 0.0
+
+    def add_time_if_due(name: str, *args: Any, **kwargs: Any) -> None:
+        nonlocal due
+        if name == "PredictionTime":
+            if time.monotonic() < due:
+                return
+            due = time.monotonic() + _GAUGE_INTERVAL_S
+        add_time(name, *args, **kwargs)
+
+    metrics.add_time = add_time_if_due
+
+
+def _receive_exactly(connection: socket.socket, size: int) -> bytearray:
+    """In place of the worker's loop, which copies a large request twice more as it grows."""
+    data = bytearray(size)
+    filled = connection.recv_into(data, size, socket.MSG_WAITALL) if size else 0
+    while filled < size:
+        received = connection.recv_into(memoryview(data)[filled:], 0, socket.MSG_WAITALL)
+        if not received:
+            sys.exit(0)  # the frontend has gone
+        filled += received
+    return data
