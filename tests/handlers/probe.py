@@ -35,6 +35,28 @@ class Probe(tensorferry.TensorHandler):
     def do_zeros(self, size):
         return torch.zeros(1, dtype=torch.uint8, device=self.device).expand(size)
 
+    def do_count(self, size):
+        self.calls = getattr(self, "calls", 0) + 1
+        return self.calls, torch.zeros(size, dtype=torch.uint8)
+
+    def do_fill(self, request):
+        seconds, number, size = request
+        time.sleep(seconds)
+        return torch.full((size,), number, dtype=torch.uint8)
+
+    def do_keep(self, tensor):
+        self.kept = tensor
+
+    def do_kept(self, _):
+        return self.kept
+
+    def do_die_midstream(self, size):
+        from tensorferry.handler import sending
+
+        send_all = sending._send_all
+        sending._send_all = lambda *chunk: (send_all(*chunk), time.sleep(0.2), self.do_die(None))
+        return self.do_zeros(size)
+
     def do_allocate(self, size):
         return torch.empty(size, dtype=torch.uint8, device=self.device)[:1]
 

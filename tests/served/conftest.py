@@ -9,6 +9,7 @@ import torch
 from benchmarks.archiver import archive
 from tensorferry import serve
 from tests.paths import PROBE, TENSOR_HANDLER, TEST_HANDLERS
+from tests.served.helpers import spied
 
 
 @pytest.fixture(scope="session")
@@ -29,6 +30,7 @@ def server(store, probe_archive, pose_file):
         archive(store, "batched", PROBE, config_file=store / "batched.yaml"),
         archive(store, "pose", TENSOR_HANDLER, serialized_file=pose_file),
         archive(store, "existing", TEST_HANDLERS / "existing.py", serialized_file=pose_file),
+        archive(store, "decoding", TEST_HANDLERS / "decoding.py"),
         archive(store, "twice", PROBE, "1.0"),
         archive(store, "twice", PROBE, "2.0"),
     ]
@@ -43,7 +45,19 @@ def server(store, probe_archive, pose_file):
 @pytest.fixture
 def client(server):
     with server.client() as connected:
-        yield connected
+        yield spied(connected)
+
+
+@pytest.fixture
+def wire(server):
+    with server.client(shared_memory=False) as connected:
+        yield spied(connected)
+
+
+@pytest.fixture
+def shared(server):
+    with server.client(shared_memory=True) as connected:
+        yield spied(connected)
 
 
 @pytest.fixture
@@ -55,7 +69,9 @@ def token(server):
 def stock_call(server, token, generated):
     """Calls an RPC through TorchServe's generated stubs."""
     messages, services = generated
-    with grpc.insecure_channel(server.address) as channel:
+    with grpc.insecure_channel(
+        server.address, [("grpc.max_receive_message_length", -1)]
+    ) as channel:
         stub = services.InferenceAPIsServiceStub(channel)
         yield lambda rpc, model, **fields: getattr(stub, rpc)(
             messages.PredictionsRequest(model_name=model, input=fields),

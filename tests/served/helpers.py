@@ -1,6 +1,8 @@
+import contextlib
 import time
 import urllib.error
 import urllib.request
+from pathlib import Path
 
 
 def http(url, token, body=None, content_type="application/octet-stream", method=None, **headers):
@@ -20,3 +22,28 @@ def eventually(condition, seconds=30):
     while not condition() and time.monotonic() < deadline:
         time.sleep(0.05)
     return condition()
+
+
+def spied(client):
+    """Notes each of the client's real RPCs in `client.rpcs`, as (name, bytes sent, bytes back)."""
+    client.rpcs = []
+    perform = client._perform
+
+    def noting(rpc, *rest):
+        response = perform(rpc, *rest)
+        name = "StreamPredictions" if rpc.stream else "Predictions"
+        client.rpcs.append((name, len(rpc.request), len(response)))
+        return response
+
+    client._perform = noting
+    return client
+
+
+def holdings(pid):
+    """How many descriptors and mappings of our segments a process has."""
+    mappings = Path(f"/proc/{pid}/maps").read_text().count("memfd:tensorferry")
+    descriptors = 0
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            descriptors += "memfd:tensorferry" in str(link.readlink())
+    return descriptors, mappings

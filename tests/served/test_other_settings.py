@@ -9,6 +9,7 @@ import torch
 import tensorferry
 from benchmarks.archiver import archive
 from tensorferry.server.launch import Server, find_archives, overrides
+from tests.handler.asking import outcome
 from tests.served.helpers import eventually, http
 
 DEFAULT_LIMIT = 6_553_500
@@ -26,18 +27,37 @@ def server(probe_archive):
         yield running
 
 
-def test_replies_around_the_default_limit(client, same_worker):
+def whole(stock_call, size):
+    """The reply to a caller that knows nothing of chunks or shared memory."""
+    request = tensorferry.encode(("zeros", size))
+    return outcome(stock_call("Predictions", "probe", data=request).prediction)
+
+
+def test_whole_replies_around_the_default_limit(stock_call, same_worker):
     largest = DEFAULT_LIMIT - 192
     for size in (5_800_000, largest):
-        assert client.predict("probe", ("zeros", size)).shape == (size,)
+        assert whole(stock_call, size).shape == (size,)
     for size in (largest + 1, 6_800_000):
-        with pytest.raises(tensorferry.TooLarge, match="max_response_size of 6,553,500"):
-            client.predict("probe", ("zeros", size))
+        error = whole(stock_call, size)
+        assert isinstance(error, tensorferry.TooLarge)
+        assert "max_response_size of 6,553,500" in str(error)
 
 
-def test_a_request_over_the_default_limit(client, same_worker):
+def test_our_client_gets_replies_past_the_default_limit(wire, client, same_worker):
+    for size in (6_800_000, 5_800_000, 100 * 2**20):
+        for caller in (wire, client):
+            assert caller.predict("probe", ("zeros", size)).shape == (size,)
+    with pytest.raises(tensorferry.TooLarge, match="268,435,456; set max_response_size"):
+        wire.predict("probe", ("zeros", 2**28))
+
+
+def test_a_request_over_the_default_limit_passes_only_through_shared_memory(
+    wire, client, same_worker
+):
+    large = torch.rand(1_700_000)
     with pytest.raises(tensorferry.TooLarge, match=r"6,800,\d+ bytes.*max_request_size"):
-        client.predict("probe", ("echo", torch.zeros(1_700_000)))
+        wire.predict("probe", ("echo", large))
+    assert torch.equal(client.predict("probe", ("echo", large)), large)
 
 
 def test_a_full_queue(client):
@@ -58,19 +78,23 @@ def test_models_come_from_no_url_even_with_the_model_api_on(server, probe_archiv
 def test_a_limit_from_the_environment(probe_archive, monkeypatch):
     monkeypatch.setenv("TS_MAX_RESPONSE_SIZE", "100000")
     with tensorferry.serve(probe_archive, settings={"enable_envvars_config": True}) as server:
-        client = server.client()
-        with pytest.raises(tensorferry.TooLarge, match="max_response_size of 100,000"):
-            client.predict("probe", ("zeros", 100_000))
+        key = json.loads(server.key_file.read_text())["inference"]["key"]
+        request = tensorferry.encode(("zeros", 100_000))
+        _, _, reply = http(f"{server.http_address}/predictions/probe", key, request)
+        assert b"max_response_size of 100,000" in reply
+        large = torch.rand(300_000)  # in chunks that keep under it
+        assert torch.equal(
+            server.client(shared_memory=False).predict("probe", ("echo", large)), large
+        )
 
 
-def test_settings_edited_under_a_running_server_are_not_trusted(server, client):
+def test_settings_edited_under_a_running_server_are_not_trusted(server, client, stock_call):
     settings = server.key_file.with_name("config.properties")
     settings.write_text(settings.read_text() + "max_response_size=99000000\n")
     with pytest.raises(tensorferry.Unavailable):
         client.predict("probe", ("die",))
     client.wait_ready("probe")
-    with pytest.raises(tensorferry.TooLarge, match=r"cannot tell.*max_response_size"):
-        client.predict("probe", ("zeros", 6_800_000))
+    assert "cannot tell that max_response_size is over" in str(whole(stock_call, 6_800_000))
 
 
 def test_a_model_that_cannot_load_is_never_ready_and_the_log_says_why(tmp_path):

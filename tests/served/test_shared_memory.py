@@ -1,0 +1,198 @@
+import contextlib
+import gc
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+import torch
+
+import tensorferry
+from tests.served.helpers import eventually, holdings, spied
+from tests.values import assert_same, noise
+
+MIB = 2**20
+
+
+def filled(client, number, seconds=0, **options):
+    return client.predict("probe", ("fill", (seconds, number, 2 * MIB)), **options)
+
+
+def worker_pid(client):
+    return client.predict("probe", ("status",))["pid"]
+
+
+def test_plain_predict_sends_only_references(client):
+    large = noise(torch.float32, 2 * MIB)
+    for _ in range(2):
+        assert_same(client.predict("probe", ("echo", large)), large)
+    name, sent, received = client.rpcs[-1]
+    assert name == "Predictions"
+    assert sent + received < 1000
+
+
+def test_a_result_lasts_while_any_view_does_and_is_then_reused(shared):
+    result = filled(shared, 1)
+    address, view = result.data_ptr(), result[5:9].numpy()[::2]
+    del result
+    assert all(filled(shared, number).data_ptr() != address for number in range(2, 9))
+    assert view.tolist() == [1, 1]
+    del view
+    assert filled(shared, 9).data_ptr() == address
+
+
+def test_results_outlive_the_client_and_take_few_descriptors(server):
+    gc.collect()
+    before = holdings(os.getpid())
+    with server.client(shared_memory=True) as client:
+        results = [filled(client, number) for number in range(200)]
+        assert 0 < holdings(os.getpid())[0] - before[0] <= 140
+    assert all(bool((result == number).all()) for number, result in enumerate(results))
+    del results
+    assert holdings(os.getpid()) == before
+
+
+def test_a_call_that_timed_out_cannot_write_into_a_later_result(probe_archive):
+    with tensorferry.serve(probe_archive, workers=2) as server, server.client() as client:
+        with ThreadPoolExecutor(2) as pool:
+            assert eventually(lambda: len(set(pool.map(worker_pid, [client] * 4))) == 2)
+        for number in range(4):  # both workers have mapped the one idle segment
+            filled(client, number)
+        with pytest.raises(tensorferry.Timeout):
+            filled(client, 66, seconds=1, timeout=0.2)
+        later = filled(client, 7)
+        with ThreadPoolExecutor(2) as pool:  # until both workers are free again
+            assert eventually(lambda: len(set(pool.map(worker_pid, [client] * 4))) == 2)
+        assert bool((later == 7).all())
+
+
+@pytest.mark.parametrize("shared_memory", [None, False])
+def test_several_workers_and_threads_never_cross(probe_archive, shared_memory):
+    with tensorferry.serve(probe_archive, workers=3) as server:
+        client = server.client(shared_memory=shared_memory)
+
+        def call(seed):
+            x = noise(torch.uint8, [10, 70_000, MIB + 9000, 3 * MIB][seed % 4] + seed, seed=seed)
+            if seed % 3:
+                return x, client.predict("probe", ("echo", x))
+            return x.fill_(seed % 256), client.predict("probe", ("fill", (0, seed % 256, len(x))))
+
+        with ThreadPoolExecutor(6) as pool:
+            pairs = list(pool.map(call, range(300)))
+    assert all(torch.equal(*pair) for pair in pairs)
+
+
+def test_an_input_that_the_model_keeps_is_not_overwritten(shared):
+    first, second = noise(torch.uint8, 2 * MIB, seed=1), noise(torch.uint8, 2 * MIB, seed=2)
+    shared.predict("probe", ("keep", first))
+    for _ in range(3):
+        shared.predict("probe", ("echo", second))
+    assert_same(shared.predict("probe", ("kept",)), first)
+    shared.predict("probe", ("keep", None))
+
+
+def test_it_works_after_a_worker_restarts(shared):
+    large = noise(torch.uint8, 2 * MIB)
+    before = shared.predict("probe", ("echo", large))
+    with pytest.raises(tensorferry.Unavailable):
+        shared.predict("probe", ("die", large))
+    assert_same([before, shared.predict("probe", ("echo", large))], [large, large])
+
+
+def test_descriptors_and_mappings_stay_flat_over_10_000_calls(server, shared):
+    processes = [psutil.Process(), psutil.Process(worker_pid(shared))]
+    tensors = [noise(torch.uint8, size) for size in (70_000, 200_000, MIB + 50_000)]
+
+    def after(calls):
+        for count in range(calls):
+            x = tensors[count % 3]
+            assert shared.predict("probe", ("echo", x))[-1] == x[-1]
+        return [number for p in processes for number in (p.num_fds(), *holdings(p.pid))]
+
+    early, late = after(300), after(10_000)
+    assert all(0 < second <= first for first, second in zip(early, late, strict=True))
+
+
+def caller_process(server, code):
+    script = f"""
+import os, resource, sys, time, torch, tensorferry
+def connect(**options): return tensorferry.Client({server.address!r}, **options)
+x = torch.rand(2**20)
+{code}"""
+    return subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, text=True)
+
+
+def test_a_killed_caller_leaves_nothing_in_the_worker(server, wire):
+    worker = worker_pid(wire)
+    assert eventually(lambda: not gc.collect() and holdings(worker) == (0, 0))
+    code = "c = connect(shared_memory=True); y = c.predict('probe', ('echo', x))"
+    with caller_process(server, f"{code}; print(flush=True); time.sleep(60)") as caller:
+        caller.stdout.readline()
+        mapped = holdings(worker)
+        caller.kill()
+    assert mapped[1] >= 2
+    assert eventually(lambda: holdings(worker) == (0, 0))
+
+
+QUIET_THEN_LOUD = """
+client = connect(**key)
+print(all(torch.equal(client.predict("probe", ("echo", x)), x) for _ in range(3)))
+try: connect(shared_memory=True, **key).predict("probe", ("echo", x))
+except tensorferry.Unavailable as error: print(error)
+"""
+
+
+def test_without_space_it_takes_the_wire_or_says_why(server):
+    limit = "key = {}; resource.setrlimit(resource.RLIMIT_FSIZE, (2**18, 2**18))"
+    with caller_process(server, limit + QUIET_THEN_LOUD) as caller:
+        assert caller.stdout.read().splitlines() == [
+            "True",
+            "shared_memory=True, but no segment could be made: File too large",
+        ]
+
+
+def test_from_another_container_it_takes_the_wire_or_says_why(server):
+    container = ["unshare", "--user", "--pid", "--fork"]
+    if subprocess.run([*container, "true"], capture_output=True).returncode:
+        pytest.skip("this user cannot make a pid namespace")
+    script = f"""
+import torch, tensorferry
+def connect(**options): return tensorferry.Client({server.address!r}, **options)
+x, key = torch.rand(2**20), {{}}
+{QUIET_THEN_LOUD}"""
+    output = subprocess.check_output([*container, sys.executable, "-c", script], text=True)
+    assert output.startswith("True\nshared_memory=True, but the worker cannot reach")
+
+
+def test_the_server_can_turn_it_off(probe_archive):
+    large = noise(torch.uint8, 2 * MIB)
+    with tensorferry.serve(probe_archive, shared_memory=False) as server:
+        client = spied(server.client())
+        for _ in range(3):
+            assert_same(client.predict("probe", ("echo", large)), large)
+        assert client.rpcs[-1][0] == "StreamPredictions"
+        with pytest.raises(tensorferry.Unavailable, match="the server has turned it off"):
+            server.client(shared_memory=True).predict("probe", ("echo", 1))
+
+        # A client that had reason to think otherwise, as behind a load balancer.
+        client = server.client()
+        client._route("probe", "")._shares = True
+        assert_same(client.predict("probe", ("echo", large)), large)
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded")
+def test_a_forked_childs_result_is_not_reused_under_it(shared):
+    result = filled(shared, 1)
+    readable, writable = os.pipe()
+    if not (child := os.fork()):
+        with contextlib.suppress(BaseException):
+            os.read(readable, 1)
+            os._exit(int(result.numpy().max() != 1))
+        os._exit(2)
+    del result
+    for _ in range(3):
+        filled(shared, 2)
+    os.write(writable, b"x")
+    assert os.waitpid(child, 0)[1] == 0
