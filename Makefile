@@ -1,12 +1,13 @@
-# make demo   everything, from a fresh clone          make archive start predict stop   its steps
-# make test   lint and tests                          make bench                        the figures
-# make dinov2 a pretrained model on a photograph      make test-gpu                     needs CUDA
+# make demo          everything, from a fresh clone; its steps are: make archive start predict stop
+# make test          lint and tests; make test-gpu for those that need CUDA
+# make dinov2        a pretrained model on a photograph
+# make bench         against the old ways; make bench-peers against Triton and mosec
 
 SHELL := bash
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
-.PHONY: demo archive start predict stop dinov2 test lint test-gpu bench java free-ports
+.PHONY: demo archive start predict stop dinov2 test lint test-gpu bench bench-peers java free-ports
 
 PYTHON ?= python3
 MODELS ?= pose.mar
@@ -71,6 +72,9 @@ bench: java .venv/installed-dev
 	python -m benchmarks.reply
 	python -m benchmarks.models
 
+bench-peers: java .venv/installed-dev build/peers/installed
+	python -m benchmarks.peers
+
 # Set-up
 
 java:
@@ -87,4 +91,12 @@ free-ports: .venv/installed
 
 .venv/installed-dev: .venv/installed
 	.venv/bin/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	@touch $@
+
+# The real Triton is in the pytriton wheel, and gives empty outputs under NumPy 2.
+build/peers/installed:
+	$(PYTHON) -m venv build/peers/triton
+	build/peers/triton/bin/pip install --quiet --no-deps nvidia-pytriton==0.7.0 numpy==1.26.4
+	$(PYTHON) -m venv build/peers/mosec
+	build/peers/mosec/bin/pip install --quiet mosec==0.9.8 numpy
 	@touch $@

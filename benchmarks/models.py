@@ -1,9 +1,11 @@
 """Warmup, batching, and what serving adds to a real model. Exits 1 if a target is missed."""
 
+import contextlib
 import functools
 import statistics
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -12,6 +14,7 @@ import transformers
 import tensorferry
 from benchmarks.networks import Convolutions, perceptron
 from benchmarks.timing import race, seconds, throughput, verdict
+from tensorferry.handler.worker import keep_freed_memory
 
 IMAGE = torch.rand(1, 3, 224, 224)
 RESNET = "microsoft/resnet-50"
@@ -63,19 +66,25 @@ def batching(store: Path) -> list[bool]:
     with tensorferry.serve(archives[0]) as single, tensorferry.serve(archives[1]) as batched:
         clients = {"of1": single.client(), "of8": batched.client()}
 
-        def call(model: str, caller: int) -> None:
-            if not torch.allclose(
-                clients[model].predict(model, rows[caller]), expected[caller], atol=1e-5
-            ):
-                sys.exit(f"{model} gave a wrong answer")
+        def connect(model: str, caller: int) -> contextlib.nullcontext[Callable[[], None]]:
+            def call() -> None:
+                answer = clients[model].predict(model, rows[caller])
+                if not torch.allclose(answer, expected[caller], atol=1e-5):
+                    sys.exit(f"{model} gave a wrong answer")
 
-        rounds = [[throughput(functools.partial(call, m), 8, 3) for m in clients] for _ in range(5)]
+            return contextlib.nullcontext(call)
+
+        rounds = [
+            [throughput(functools.partial(connect, model), 8, 3) for model in clients]
+            for _ in range(5)
+        ]
     alone, shared = map(statistics.median, zip(*rounds, strict=True))
     figure = f"{shared:.0f} against {alone:.0f} calls a second, {shared / alone:.2f}x"
     return [verdict("8 callers get 2x the throughput from batching", figure, shared >= 2 * alone)]
 
 
 def resnet(store: Path) -> list[bool]:
+    keep_freed_memory()  # as the worker does
     model = transformers.AutoModelForImageClassification.from_pretrained(RESNET)
     archive = tensorferry.pack(RESNET, name="resnet", examples=[IMAGE], store=store, progress=False)
     with tensorferry.serve(archive) as server, server.client() as client:

@@ -2,9 +2,11 @@
 
 import random
 import statistics
+import threading
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 
@@ -43,16 +45,26 @@ def verdict(claim: str, figure: str, met: bool) -> bool:
     return met
 
 
-def throughput(call: Callable[[int], object], callers: int, duration: float) -> float:
-    """Calls a second, from threads that never pause. `call` gets the thread's number."""
-    started = time.perf_counter()
+def throughput(
+    connect: Callable[[int], AbstractContextManager[Callable[[], object]]],
+    callers: int,
+    duration: float,
+) -> float:
+    """Calls a second, from threads that never pause. Each one connects, given its number."""
+    marks: list[float] = []
+    together = threading.Barrier(callers, lambda: marks.append(time.perf_counter()), timeout=60)
 
     def keep_calling(number: int) -> int:
-        count = 0
-        while time.perf_counter() < started + duration:
-            call(number)
-            count += 1
-        return count
+        with connect(number) as call:
+            for _ in range(3):
+                call()
+            together.wait()
+            count = 0
+            while time.perf_counter() < marks[0] + duration:
+                call()
+                count += 1
+            together.wait()
+            return count
 
     with ThreadPoolExecutor(callers) as pool:
-        return sum(pool.map(keep_calling, range(callers))) / (time.perf_counter() - started)
+        return sum(pool.map(keep_calling, range(callers))) / (marks[1] - marks[0])

@@ -4,11 +4,12 @@ import contextlib
 import functools
 import statistics
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
+import psutil
 from numpy.typing import NDArray
 
 from benchmarks.peers.callers import Caller
@@ -58,19 +59,38 @@ def latency(
 def rates(contenders: Mapping[str, Connect], size: int, callers: int) -> dict[str, float]:
     """Replies a second, as the median of three turns."""
     x, last = request("reply", size), size // 4 - 1
+
+    @contextlib.contextmanager
+    def checked(name: str, number: int) -> Iterator[Callable[[], None]]:
+        def call() -> None:
+            if np.asarray(caller(x))[last] != last:
+                sys.exit(f"{name} gave a wrong result")
+
+        with contenders[name](size) as caller:
+            yield call
+
     turns: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(3):
-        for name, connect in contenders.items():
-            with contextlib.ExitStack() as stack:
-                calls = [stack.enter_context(connect(size)) for _ in range(callers)]
-
-                def call(number: int, name: str = name, calls: list[Caller] = calls) -> None:
-                    if np.asarray(calls[number](x))[last] != last:
-                        sys.exit(f"{name} gave a wrong result")
-
-                throughput(call, callers, 0.2)
-                turns[name].append(throughput(call, callers, 0.7))
+        for name in contenders:
+            turns[name].append(throughput(functools.partial(checked, name), callers, 0.7))
     return {name: statistics.median(figures) for name, figures in turns.items()}
+
+
+def processor_time(connect: Connect, work: Work, calls: int = 1500) -> list[float]:
+    """Milliseconds of CPU for a call: in this process, in the frontend, and in the workers."""
+    caller = psutil.Process()
+    [frontend] = [p for p in caller.children(recursive=True) if p.name() == "java"]
+    groups = [caller], [frontend], frontend.children(recursive=True)
+
+    def spent() -> list[float]:
+        return [sum(sum(process.cpu_times()[:2]) for process in group) for group in groups]
+
+    x = request(work[0], SIZES[work[1]])
+    with connect(SIZES[work[1]]) as call:
+        before = spent()
+        for _ in range(calls):
+            call(x)
+        return [(end - start) / calls * 1e3 for start, end in zip(before, spent(), strict=True)]
 
 
 def per_mebibyte(contenders: Mapping[str, Connect], sizes: list[int]) -> dict[str, list[float]]:
