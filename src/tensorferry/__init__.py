@@ -19,6 +19,7 @@ from tensorferry.errors import (
 __version__ = "0.1.0"
 
 __all__ = [
+    "AsyncClient",
     "Client",
     "DecodeError",
     "EncodeError",
@@ -42,6 +43,7 @@ __all__ = [
 
 # Imported on first use, so that a worker never loads gRPC and a caller never loads TorchServe.
 _HOMES = {
+    "AsyncClient": "client.asynchronous",
     "Client": "client.blocking",
     "Server": "server.launch",
     "Signature": "wire.signature",
@@ -55,6 +57,7 @@ _HOMES = {
 
 if TYPE_CHECKING:
     from tensorferry.archive.packing import pack
+    from tensorferry.client.asynchronous import AsyncClient
     from tensorferry.client.blocking import Client
     from tensorferry.handler.base import TensorHandler
     from tensorferry.server.launch import Server, serve

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from tensorferry import DecodeError
 from tensorferry.client import envelope
+from tensorferry.wire.clocks import STAMP, STAMP_FIELD
 
 # Around each size at which a varint grows.
 payloads = st.builds(
@@ -22,6 +23,16 @@ def test_protobuf_reads_a_request(generated, model, version, data):
     assert (request.model_name, request.model_version) == (model, version)
     assert dict(request.input) == {"data": data}
     assert len(prefix) % 8 == 0
+
+
+def test_protobuf_reads_the_deadline_before_a_request(generated):
+    stamp = STAMP.pack(b"0123456789", 1.0, 2.0)
+    field = envelope.field_prefix(STAMP_FIELD, len(stamp)) + stamp
+    request = generated[0].PredictionsRequest.FromString(
+        field + envelope.request_prefix("m", "", 3) + b"abc"
+    )
+    assert dict(request.input) == {"deadline": stamp, "data": b"abc"}
+    assert len(field) % 8 == 0
 
 
 @given(fields=st.dictionaries(st.text(), st.binary(), max_size=4))

@@ -9,6 +9,7 @@ import torch
 import tensorferry
 from tensorferry import Client
 from tensorferry.client.auth import Auth
+from tensorferry.client.transports import run_now
 
 
 @pytest.fixture
@@ -65,5 +66,7 @@ def test_a_malformed_token_is_not_shown():
 def test_a_key_file_that_was_not_named_is_only_for_loopback(tmp_path, monkeypatch, address, sent):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "key_file.json").write_text(json.dumps({"inference": {"key": "k"}}))
-    assert bool(Auth(address, None, None).metadata) == sent
-    assert Auth(address, None, "key_file.json").metadata == (("authorization", "Bearer k"),)
+    assert bool(run_now(Auth(address, None, None).metadata())) == sent
+    assert run_now(Auth(address, None, "key_file.json").metadata()) == (
+        ("authorization", "Bearer k"),
+    )

@@ -5,6 +5,7 @@ import torch
 
 import tensorferry
 from tensorferry.client.replies import Assembler
+from tensorferry.client.transports import run_now
 from tensorferry.wire.notices import CHUNKS, notice
 
 MESSAGE = tensorferry.encode(torch.arange(100))
@@ -12,18 +13,15 @@ START = notice(CHUNKS, size=len(MESSAGE))
 FAILURE = b'{"error": "no luck", "code": "InferenceError", "request_id": "7"}'
 
 
-@pytest.fixture
-def assemble(generated):
-    def run(*chunks):
-        assembler = Assembler(limit=2000)
+def assemble(*chunks):
+    async def stream():
         for chunk in chunks:
-            assembler.feed(generated[0].PredictionResponse(prediction=chunk).SerializeToString())
-        return assembler.result().value
+            yield memoryview(chunk)
 
-    return run
+    return run_now(Assembler(limit=2000).only_reply(stream())).value
 
 
-def test_a_whole_stream(assemble):
+def test_a_whole_stream():
     assert torch.equal(assemble(START + MESSAGE[:9], MESSAGE[9:]), torch.arange(100))
 
 
@@ -40,6 +38,6 @@ def test_a_whole_stream(assemble):
     ],
     ids=["empty", "short", "long", "twice", "failure", "huge", "negative"],
 )
-def test_any_other_stream_is_an_error(assemble, chunks, kind, cause):
+def test_any_other_stream_is_an_error(chunks, kind, cause):
     with pytest.raises(kind, match=cause):
         assemble(*chunks)

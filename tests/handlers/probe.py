@@ -44,6 +44,32 @@ class Probe(tensorferry.TensorHandler):
         time.sleep(seconds)
         return torch.full((size,), number, dtype=torch.uint8)
 
+    def do_yield(self, values):
+        for value in values:
+            if isinstance(value, tuple):
+                value = self.forward(*value)
+            yield value
+
+    def do_endless(self, seconds):
+        self.kept = 0
+        try:
+            while True:
+                yield self.scratch.fill_(self.kept)
+                time.sleep(seconds)
+                self.kept += 1
+        finally:
+            self.kept = ("closed", self.kept)
+
+    def do_slow_count(self, seconds):
+        time.sleep(seconds)
+        return self.do_count(0)[0]
+
+    def do_die_once(self, path):
+        if not os.access(path, os.F_OK):
+            os.mkfifo(path)
+            self.do_die(None)
+        return os.getpid()
+
     def do_keep(self, tensor):
         self.kept = tensor
 

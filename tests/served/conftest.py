@@ -1,7 +1,5 @@
 """Real TorchServe, with the project's own config.properties."""
 
-import json
-
 import grpc
 import pytest
 import torch
@@ -9,7 +7,7 @@ import torch
 from benchmarks.archiver import archive
 from tensorferry import serve
 from tests.paths import PROBE, TENSOR_HANDLER, TEST_HANDLERS
-from tests.served.helpers import spied
+from tests.served.helpers import key_of, spied
 
 
 @pytest.fixture(scope="session")
@@ -28,6 +26,7 @@ def server(store, probe_archive, pose_file):
     archives = [
         probe_archive,
         archive(store, "batched", PROBE, config_file=store / "batched.yaml"),
+        archive(store, "joined", TEST_HANDLERS / "joined.py", config_file=store / "batched.yaml"),
         archive(store, "pose", TENSOR_HANDLER, serialized_file=pose_file),
         archive(store, "existing", TEST_HANDLERS / "existing.py", serialized_file=pose_file),
         archive(store, "decoding", TEST_HANDLERS / "decoding.py"),
@@ -44,25 +43,25 @@ def server(store, probe_archive, pose_file):
 
 @pytest.fixture
 def client(server):
-    with server.client() as connected:
+    with server.client(retries=0) as connected:
         yield spied(connected)
 
 
 @pytest.fixture
 def wire(server):
-    with server.client(shared_memory=False) as connected:
+    with server.client(shared_memory=False, retries=0) as connected:
         yield spied(connected)
 
 
 @pytest.fixture
 def shared(server):
-    with server.client(shared_memory=True) as connected:
+    with server.client(shared_memory=True, retries=0) as connected:
         yield spied(connected)
 
 
 @pytest.fixture
 def token(server):
-    return json.loads(server.key_file.read_text())["inference"]["key"]
+    return key_of(server)
 
 
 @pytest.fixture

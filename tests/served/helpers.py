@@ -1,4 +1,8 @@
 import contextlib
+import json
+import re
+import subprocess
+import sys
 import time
 import urllib.error
 import urllib.request
@@ -27,16 +31,45 @@ def eventually(condition, seconds=30):
 def spied(client):
     """Notes each of the client's real RPCs in `client.rpcs`, as (name, bytes sent, bytes back)."""
     client.rpcs = []
-    perform = client._perform
+    transport = client._transport
+    call, stream = transport.call, transport.stream
 
-    def noting(rpc, *rest):
-        response = perform(rpc, *rest)
-        name = "StreamPredictions" if rpc.stream else "Predictions"
-        client.rpcs.append((name, len(rpc.request), len(response)))
+    async def noted_call(target, request, **how):
+        client.rpcs.append(["Predictions", len(request), None])
+        note, response = client.rpcs[-1], await call(target, request, **how)
+        note[2] = len(response)
         return response
 
-    client._perform = noting
+    def noted_stream(target, request, **how):
+        client.rpcs.append(["StreamPredictions", len(request), None])
+        return stream(target, request, **how)
+
+    transport.call, transport.stream = noted_call, noted_stream
     return client
+
+
+def route_of(client, model):
+    return client._route(client._replicas._all[0], model, "")
+
+
+def key_of(server, kind="inference"):
+    return json.loads(server.key_file.read_text())[kind]["key"]
+
+
+def worker_pid(client, model="probe"):
+    return client.predict(model, ("status",))["pid"]
+
+
+def health(*arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "tensorferry", "health", *arguments]
+    run = subprocess.run(command, capture_output=True, text=True)
+    imports, said = (
+        re.findall(r"\| +(\S+)\n", run.stderr),
+        re.sub("import time.*\n", "", run.stderr),
+    )
+    assert "grpc" in imports
+    assert not {"torch", "numpy"} & set(imports)
+    return run.returncode, run.stdout + said
 
 
 def holdings(pid):

@@ -9,7 +9,7 @@ import torch
 import tensorferry
 from tensorferry.client import route
 from tensorferry.wire.encoder import Message
-from tests.served.helpers import http
+from tests.served.helpers import http, route_of
 from tests.values import ALL_DTYPES, assert_same, noise
 
 MIB = 2**20
@@ -88,10 +88,10 @@ def test_a_handler_that_only_encodes_is_never_streamed_from_or_asked_anything(wi
 def test_old_knowledge_of_a_handler_is_checked_before_streaming(wire, monkeypatch):
     large = noise(torch.uint8, 2 * MIB)
     wire.predict("probe", ("echo", large))
-    wire._route("probe", "").model = "decoding"  # as if the model had been replaced
+    vars(route_of(wire, "decoding")).update(vars(route_of(wire, "probe")))  # as if replaced
     monkeypatch.setattr(route, "_TRUST_S", 0)
     names(wire)
-    assert_same(wire.predict("probe", ("echo", large))[0], ("echo", large))
+    assert_same(wire.predict("decoding", ("echo", large))[0], ("echo", large))
     assert names(wire) == ["Predictions", "Predictions"]
 
 

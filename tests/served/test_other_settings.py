@@ -68,6 +68,12 @@ def test_a_full_queue(client):
     assert all(type(e) is tensorferry.Unavailable and "queue is full" in str(e) for e in errors)
 
 
+def test_retries_wait_out_a_full_queue(server):
+    with server.client(retries=20) as client:
+        requests = [("fill", (0.1, number, 1)) for number in range(8)]
+        assert list(client.map("probe", requests)) == list(range(8))
+
+
 def test_models_come_from_no_url_even_with_the_model_api_on(server, probe_archive):
     key = json.loads(server.key_file.read_text())["management"]["key"]
     for url in (f"{server.http_address}/m.mar", probe_archive.as_uri()):

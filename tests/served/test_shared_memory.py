@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import tensorferry
-from tests.served.helpers import eventually, holdings, spied
+from tests.served.helpers import eventually, holdings, route_of, spied, worker_pid
 from tests.values import assert_same, noise
 
 MIB = 2**20
@@ -18,10 +18,6 @@ MIB = 2**20
 
 def filled(client, number, seconds=0, **options):
     return client.predict("probe", ("fill", (seconds, number, 2 * MIB)), **options)
-
-
-def worker_pid(client):
-    return client.predict("probe", ("status",))["pid"]
 
 
 def test_plain_predict_sends_only_references(client):
@@ -178,7 +174,7 @@ def test_the_server_can_turn_it_off(probe_archive):
 
         # A client that had reason to think otherwise, as behind a load balancer.
         client = server.client()
-        client._route("probe", "")._shares = True
+        route_of(client, "probe")._shares = True
         assert_same(client.predict("probe", ("echo", large)), large)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from tensorferry import Error, __version__
+from tensorferry.cli.health import health
 from tensorferry.cli.inspect import inspect
 from tensorferry.cli.pack import pack
 from tensorferry.cli.serve import serve
@@ -24,7 +25,7 @@ class _Commands(click.Group):
             raise click.ClickException(str(error)) from None
 
 
-@click.group(cls=_Commands, commands=[pack, serve, inspect])
+@click.group(cls=_Commands, commands=[pack, serve, inspect, health])
 @click.version_option(__version__)
 @click.option("--verbose", "-v", is_flag=True, help="With an error, show the worker's traceback.")
 def main(verbose: bool) -> None:

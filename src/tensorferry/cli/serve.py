@@ -53,6 +53,7 @@ def serve(
         server._await_models(None)
         finds_key = published_key_file(int(server.address.rpartition(":")[2])).exists()
         key = "" if finds_key else f', key_file="{server.key_file}"'
+        key += ", credentials=..." if server._tls else ""
         click.echo(f"Ready: gRPC on {server.address}, HTTP on {server.http_address}")
         click.echo(f"Keys: {server.key_file}")
         click.echo(f'    tensorferry.Client("{server.address}"{key}).predict("{names[0]}", x)')

@@ -12,9 +12,15 @@ from tensorferry.wire.encoder import Message
 _MAX_REQUEST_BYTES = 2**31 - 2**16  # protobuf's own limit, less room for the envelope
 
 
-def request_of_message(model: str, version: str, message: Message) -> bytes:
-    check_size(message.size)
-    return message.to_bytes(envelope.request_prefix(model, version, message.size))
+def message_of(value: Any) -> Message:
+    message = Message(value)
+    _check_size(message.data_size)
+    return message
+
+
+def request_of_message(model: str, version: str, message: Message, stamp: bytes) -> bytes:
+    _check_size(message.size)
+    return message.to_bytes(stamp + envelope.request_prefix(model, version, message.size))
 
 
 def request_of_fields(model: str, version: str, fields: Mapping[str, bytes | str]) -> bytes:
@@ -26,7 +32,7 @@ def request_of_fields(model: str, version: str, fields: Mapping[str, bytes | str
                 f"{type(data).__name__}; fields go as they are, so encode the value first"
             )
         raw[name] = data.encode() if isinstance(data, str) else data
-    check_size(sum(map(len, raw.values())))
+    _check_size(sum(map(len, raw.values())))
     return envelope.request_of_fields(model, version, raw)
 
 
@@ -39,14 +45,14 @@ def output_options(outputs: Iterable[str] | None) -> dict[str, Any]:
     return {"outputs": names}
 
 
-def usable_device(device: torch.device | str) -> torch.device:
+def usable_device(device: torch.device | str | None) -> torch.device | None:
     """Checked before the call, so that no answer is computed only to be lost."""
     try:
-        return torch.empty(0, device=device).device
+        return None if device is None else torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise InvalidInput(f"device {quoted(device)} cannot be used here: {error}") from None
 
 
-def check_size(size: int) -> None:
+def _check_size(size: int) -> None:
     if size > _MAX_REQUEST_BYTES:
         raise TooLarge(f"the request takes {size:,} bytes, and gRPC carries under 2 GiB; split it")

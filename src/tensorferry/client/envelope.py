@@ -25,6 +25,12 @@ def request_prefix(model: str, version: str, size: int) -> bytes:
     return _field(_UNKNOWN, bytes(-(len(prefix) + 2) % 8)) + prefix
 
 
+@functools.cache
+def field_prefix(name: str, size: int) -> bytes:
+    """What makes `size` bytes another input, when put before any request."""
+    return _input_prefix(name, size)
+
+
 def request_of_fields(model: str, version: str, fields: Mapping[str, bytes]) -> bytes:
     pieces = [_address(model, version)]
     for name, data in fields.items():

@@ -15,6 +15,7 @@ _MAX_IDLE_S = 30
 _SMALLEST = 2**16
 
 _forks = 0
+_pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
 
 
 def _count_fork() -> None:
@@ -22,8 +23,14 @@ def _count_fork() -> None:
     _forks += 1
 
 
+def _in_child() -> None:
+    _count_fork()
+    for pool in _pools:
+        pool._lock = threading.Lock()  # the thread that may hold the old one is gone
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_parent=_count_fork, after_in_child=_count_fork)
+    os.register_at_fork(after_in_parent=_count_fork, after_in_child=_in_child)
 
 
 class Pool:
@@ -37,6 +44,7 @@ class Pool:
         self._born: weakref.WeakKeyDictionary[Segment, int] = weakref.WeakKeyDictionary()
         self._lent: set[int] = set()
         self._closed = False
+        _pools.add(self)
 
     def take(self, size: int) -> Segment:
         """A segment that nobody else is using. Raises OSError if none can be made."""

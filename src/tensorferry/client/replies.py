@@ -1,11 +1,12 @@
 """Reading what comes back: a value, a notice, or an error, whole or in chunks."""
 
+from collections.abc import AsyncIterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorferry.client import envelope
-from tensorferry.errors import DecodeError, TooLarge, Unavailable, quoted
+from tensorferry.client.statuses import Passing
+from tensorferry.errors import DecodeError, TooLarge, quoted
 from tensorferry.wire import notices
 from tensorferry.wire.decoder import header_at_start, read_header, read_value
 from tensorferry.wire.failures import read_failure
@@ -28,11 +29,7 @@ class Reply(NamedTuple):
         return self.notice and self.notice.get("kind")
 
 
-def read_response(response: bytes, limit: int) -> Reply:
-    return _read(envelope.prediction_in(response), limit)
-
-
-def _read(message: memoryview, limit: int) -> Reply:
+def read_reply(message: memoryview, limit: int) -> Reply:
     if failure := read_failure(message):
         raise failure
     header = read_header(message)
@@ -55,40 +52,52 @@ def value_in(memory: Octets, size: int, *, borrow: bool) -> Any:
 
 
 class Assembler:
-    """Takes the responses of one stream, and gives a reply only if all of it has come."""
+    """Takes the responses of one stream, and gives each reply only when all of it has come."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._first: Reply | None = None
-        self._memory = np.empty(0, np.uint8)
+        self._memory: Octets | None = None
         self._filled = 0
 
-    def feed(self, response: bytes) -> None:
-        chunk = envelope.prediction_in(response)
-        if self._first is None:
-            if failure := read_failure(chunk):
-                raise failure
+    def feed(self, chunk: memoryview) -> Reply | None:
+        failure = read_failure(chunk)
+        if failure and (failure.request_id or self._memory is None):
+            raise failure
+        if self._memory is None:
             header = header_at_start(chunk)
             end = header.message_size if "notice" in header.fields else len(chunk)
-            self._first, chunk = _read(chunk[:end], self._limit), chunk[end:]
-            if self._first.kind == notices.CHUNKS:
-                self._memory = _aligned(self._first.size)
-        elif (failure := read_failure(chunk)) and failure.request_id:
-            raise failure
-        stop = self._filled + len(chunk)
-        if stop > self._memory.size:
-            raise DecodeError(f"the stream goes on past its reply of {self._first.size:,} bytes")
-        copy_bytes(self._memory.data[self._filled : stop], chunk)
+            first, chunk = read_reply(chunk[:end], self._limit), chunk[end:]
+            if first.kind != notices.CHUNKS:
+                return first
+            self._memory, self._filled = _aligned(first.size), 0
+        memory, stop = self._memory, self._filled + len(chunk)
+        if stop > memory.size:
+            raise _overrun(memory.size)
+        copy_bytes(memory.data[self._filled : stop], chunk)
         self._filled = stop
+        if stop < memory.size:
+            return None
+        self._memory = None
+        return Reply(stop, value_in(memory, stop, borrow=True))
 
-    def result(self) -> Reply:
-        if self._first is None or self._filled < self._memory.size:
-            raise Unavailable(
-                f"the reply broke off after {self._filled:,} of {self._memory.size:,} bytes"
-            )
-        if self._first.kind != notices.CHUNKS:
-            return self._first
-        return Reply(self._filled, value_in(self._memory, self._filled, borrow=True))
+    async def only_reply(self, chunks: AsyncIterable[memoryview]) -> Reply:
+        reply = None
+        async for chunk in chunks:
+            if reply:
+                raise _overrun(reply.size)
+            reply = self.feed(chunk)
+        if reply is None:
+            raise self.broken_off()
+        return reply
+
+    def broken_off(self) -> Passing:
+        if self._memory is None:
+            return Passing("the stream broke off before its end")
+        return Passing(f"the reply broke off after {self._filled:,} of {self._memory.size:,} bytes")
+
+
+def _overrun(size: int) -> DecodeError:
+    return DecodeError(f"the stream goes on past its reply of {size:,} bytes")
 
 
 def _aligned(size: int) -> Octets:

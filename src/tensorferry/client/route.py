@@ -1,6 +1,4 @@
-"""A client's dealings with one model: which way each call goes. No I/O happens here.
-
-Each method is a generator that yields the RPCs to make and is sent their responses.
+"""A client's dealings with one model on one replica: which way each call goes.
 
 A call starts on Predictions, with options that any other handler ignores. What comes back teaches
 the route: whether the handler is ours, whether it shares our memory, and how large the reply to
@@ -10,12 +8,14 @@ lock, as a stale belief costs a round trip and never an answer.
 
 import contextlib
 import time
-from collections.abc import Generator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import AsyncGenerator, Mapping
+from typing import Any
 
 from tensorferry.client import calls
+from tensorferry.client.link import Link
 from tensorferry.client.pool import Pool
-from tensorferry.client.replies import Assembler, Reply, read_response, value_in
+from tensorferry.client.replies import Assembler, Reply, read_reply, value_in
+from tensorferry.client.statuses import Passing
 from tensorferry.errors import (
     DecodeError,
     Error,
@@ -36,26 +36,12 @@ _FETCH_TRIES = 16  # TorchServe picks the worker, so finding the one with our re
 _MAX_STEPS = 4 * _FETCH_TRIES
 _READY = {"ask": "ready"}
 
-
-class NotShared(Unavailable):
-    """Shared memory was demanded and cannot be had. Waiting will not help."""
-
-
-class Rpc(NamedTuple):
-    """Predictions; or, with a `stream` to feed the responses to, StreamPredictions."""
-
-    request: bytes
-    stream: Assembler | None = None
-
-
-Steps = Generator[Rpc, bytes, Any]
+FROM_OTHER_HANDLERS = (DecodeError, InferenceError, InvalidInput)
+"""What a live handler that is no TensorHandler makes of our questions."""
 
 
 class Route:
-    def __init__(
-        self, model: str, version: str, pool: Pool, shared_memory: bool | None, limit: int
-    ) -> None:
-        self.model, self.version = model, version
+    def __init__(self, pool: Pool, shared_memory: bool | None, limit: int) -> None:
         self._pool = pool
         self._wish = shared_memory
         self._limit = limit
@@ -68,44 +54,66 @@ class Route:
         self._shares = False
         self._share_again_at = 0.0
 
-    def send_fields(self, fields: Mapping[str, bytes | str]) -> Steps:
-        request = calls.request_of_fields(self.model, self.version, fields)
-        return read_response((yield Rpc(request)), self._limit).value
+    async def send_fields(self, link: Link, fields: Mapping[str, bytes | str]) -> Any:
+        request = calls.request_of_fields(link.call.model, link.call.version, fields)
+        return read_reply(await link.send(request), self._limit).value
 
-    def greet(self) -> Steps:
+    async def greet(self, link: Link) -> None:
         """Ask whether the handler is ready, and learn what it can do."""
-        reply = yield from self._once(Message(None), _READY, 0, offer=True)
+        reply = await self._once(link, Message(None), _READY, 0, offer=True)
         if isinstance(reply.value, dict) and "tensorferry" in reply.value:
             self._seen_ours_at = time.monotonic()
 
-    def call(self, value: Any, options: dict[str, Any]) -> Steps:
+    async def call(self, link: Link, request: Message, options: dict[str, Any]) -> Any:
         if self._wish and not self._shares:
-            yield from self.greet()
-        request = Message(value)
-        calls.check_size(request.data_size)
+            await self.greet(link)
         try:
-            return (yield from self._converse(request, options))
+            return await self._converse(link, request, options)
         except TooLarge as error:
             # The frontend refused to carry it, but it may not have to.
             if error.request_id or self._shares or not self._may_share():
                 raise
             try:
-                yield from self.greet()
+                await self.greet(link)
             except Error:
                 raise error from None
             if not self._shares:
                 raise
-            return (yield from self._converse(request, options))
+            return await self._converse(link, request, options)
 
-    def _converse(self, request: Message, options: dict[str, Any]) -> Steps:
+    async def values(
+        self, link: Link, request: Message, options: dict[str, Any]
+    ) -> AsyncGenerator[Any, None]:
+        """Each value that the handler yields."""
+        if not await self._is_ours(link):
+            raise InvalidInput(
+                f"only a TensorHandler can stream, and the handler of {quoted(link.call.model)} "
+                "is not one; use predict"
+            )
+        options = {**options, "accept": self._limit, "stream": True, "values": True}
+        assembler, ended = Assembler(self._limit), False
+        async with contextlib.aclosing(link.stream(_framed(link, request, options))) as chunks:
+            async for chunk in chunks:
+                reply = assembler.feed(chunk)
+                if reply and reply.notice is None:
+                    yield reply.value
+                elif reply and reply.notice and reply.kind == notices.END:
+                    ended = True
+                    if reply.notice.get("early"):  # the RPC ends only with its batch
+                        break
+        if not ended:
+            raise assembler.broken_off()
+
+    async def _converse(self, link: Link, request: Message, options: dict[str, Any]) -> Any:
         kind = request.data_size.bit_length(), *options.get("outputs", ())
         expected = self._reply_sizes.get(kind, 0)
         ticket, misses = None, 0
         for _ in range(_MAX_STEPS):
             if ticket is None:
-                reply = yield from self._once(request, options, expected)
+                reply = await self._once(link, request, options, expected)
             else:
-                reply = yield from self._once(Message(None), {"ticket": ticket}, expected)
+                fetch = {**options, "ticket": ticket}
+                reply = await self._once(link, Message(None), fetch, expected)
 
             if reply.notice is None or reply.kind == notices.HELD:
                 # Sizes that waver are met with the largest of them.
@@ -120,13 +128,17 @@ class Route:
                 ticket = ticket if misses < _FETCH_TRIES else None
             elif reply.kind != notices.UNREAD:
                 raise DecodeError(f"the server sent an unknown notice: {quoted(reply.notice)}")
-        raise Unavailable(
-            f"the workers of {quoted(self.model)} keep losing this call's large reply"
-        )
+        raise Passing(f"the workers of {quoted(link.call.model)} keep losing this large reply")
 
-    def _once(
-        self, request: Message, options: dict[str, Any], expected: int, *, offer: bool = False
-    ) -> Generator[Rpc, bytes, Reply]:
+    async def _once(
+        self,
+        link: Link,
+        request: Message,
+        options: dict[str, Any],
+        expected: int,
+        *,
+        offer: bool = False,
+    ) -> Reply:
         options = {**options, "accept": self._limit}
         is_large = max(expected, request.data_size) >= _SHARE_FROM_BYTES
         if (is_large or offer) and self._may_share():
@@ -135,19 +147,26 @@ class Route:
             except OSError as error:
                 self._stop_sharing(f"no segment could be made: {error.strerror or error}")
             else:
-                return (yield from self._shared(request, options, *segments))
+                return await self._shared(link, request, options, *segments)
 
-        if expected > notices.LARGE_REPLY_BYTES or "ticket" in options:
-            if self._seen_ours_at and time.monotonic() - self._seen_ours_at > _TRUST_S:
-                self._seen_ours_at = None
-                with contextlib.suppress(InferenceError, InvalidInput, DecodeError):
-                    yield from self.greet()
-            if self._seen_ours_at:
-                stream = Assembler(self._limit)
-                yield Rpc(self._framed(request, {**options, "stream": True}), stream)
-                self._seen_ours_at = time.monotonic()
-                return stream.result()
-        return self._read((yield Rpc(self._framed(request, options))))
+        wants_chunks = expected > notices.LARGE_REPLY_BYTES or "ticket" in options
+        if wants_chunks and self._seen_ours_at and await self._is_ours(link):
+            chunks = link.stream(_framed(link, request, {**options, "stream": True}))
+            async with contextlib.aclosing(chunks):
+                reply = await Assembler(self._limit).only_reply(chunks)
+            self._seen_ours_at = time.monotonic()
+            return reply
+        return self._read(await link.send(_framed(link, request, options)))
+
+    async def _is_ours(self, link: Link) -> bool:
+        if self._seen_ours_at and time.monotonic() - self._seen_ours_at < _TRUST_S:
+            return True
+        asked_at = time.monotonic()
+        with contextlib.suppress(*FROM_OTHER_HANDLERS):
+            await self.greet(link)
+        if (self._seen_ours_at or 0) < asked_at:
+            self._seen_ours_at = None
+        return self._seen_ours_at is not None
 
     def _segments_for(self, request: Message, expected: int) -> tuple[Segment, Segment | None]:
         # Another handler would take the reference for the request, so that waits for proof.
@@ -156,16 +175,21 @@ class Route:
             request.set_call(None)
         return self._pool.take(expected), self._pool.take(request.size) if by_reference else None
 
-    def _shared(
-        self, request: Message, options: dict[str, Any], inbox: Segment, outbox: Segment | None
-    ) -> Generator[Rpc, bytes, Reply]:
-        """After any failure the segments are dropped, as a worker may yet write to them."""
+    async def _shared(
+        self,
+        link: Link,
+        request: Message,
+        options: dict[str, Any],
+        inbox: Segment,
+        outbox: Segment | None,
+    ) -> Reply:
+        """A call that fails or is cancelled drops its segments: a worker may yet write to them."""
         options["reply_to"] = inbox.reference
         if outbox:
             request.write_into(data_of(outbox.mapping).data)
             options |= {"request_in": outbox.reference, "request_size": request.size}
             request = Message(None)
-        reply = self._read((yield Rpc(self._framed(request, options))))
+        reply = self._read(await link.send(_framed(link, request, options)))
 
         if reply.notice and reply.kind == notices.SHARED:
             self._shares = True
@@ -182,15 +206,11 @@ class Route:
             self._stop_sharing(why or "the handler did not use the memory that it was offered")
         return reply
 
-    def _read(self, response: bytes) -> Reply:
-        reply = read_response(response, self._limit)
+    def _read(self, prediction: memoryview) -> Reply:
+        reply = read_reply(prediction, self._limit)
         if reply.notice:
             self._seen_ours_at = time.monotonic()
         return reply
-
-    def _framed(self, request: Message, options: dict[str, Any]) -> bytes:
-        request.set_call(options)
-        return calls.request_of_message(self.model, self.version, request)
 
     def _may_share(self) -> bool:
         return self._wish is not False and time.monotonic() >= self._share_again_at
@@ -198,5 +218,10 @@ class Route:
     def _stop_sharing(self, why: str) -> None:
         self._shares = False
         if self._wish:
-            raise NotShared(f"shared_memory=True, but {why}")
+            raise Unavailable(f"shared_memory=True, but {why}")
         self._share_again_at = time.monotonic() + _SHARE_AGAIN_S
+
+
+def _framed(link: Link, request: Message, options: dict[str, Any]) -> bytes:
+    request.set_call(options)
+    return calls.request_of_message(link.call.model, link.call.version, request, link.stamp())

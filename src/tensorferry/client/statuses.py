@@ -4,6 +4,7 @@ Most are INTERNAL, a handler's exception looks like a dead server, and a request
 large looks like a cancelled one. So the text and the circumstances decide, not the code alone.
 """
 
+import re
 from typing import NamedTuple
 
 import grpc
@@ -13,6 +14,17 @@ from tensorferry.errors import quoted
 
 _FROM_WORKER = "\norg.pytorch.serve.http.InternalServerException"
 _WORKER_DIED = "Worker died."
+_SURELY_SMALL_BYTES = 2**12
+_NO_CONNECTION = re.compile("failed to connect|connections to all backends|resol(ution|ving)")
+_TLS_FAULT = re.compile(r"CERTIFICATE_VERIFY|WRONG_VERSION|[Hh]ostname [Vv]erification|Peer name")
+
+
+class Passing(errors.Unavailable):
+    """Another try may succeed. Callers get it as a plain `Unavailable`."""
+
+
+class NotSent(Passing):
+    """No connection was made, so the server knows nothing of the call."""
 
 
 class Attempt(NamedTuple):
@@ -45,7 +57,7 @@ def explain(status: grpc.RpcError, attempt: Attempt) -> errors.Error:
             f"the handler of {model} failed with {said}; the cause is in the server's log"
         )
     if details.startswith(_WORKER_DIED):
-        return errors.Unavailable(
+        return Passing(
             f"the worker for {model} died during the call, and TorchServe will restart it. It "
             "was killed (for lack of memory, say), ran past responseTimeout, or its handler "
             "sent a reply over max_response_size; the server's log tells which"
@@ -63,7 +75,7 @@ def explain(status: grpc.RpcError, attempt: Attempt) -> errors.Error:
             f"{server} has {model}, but not in version {quoted(attempt.version)}"
         )
     if "has no worker to serve" in details:
-        return errors.Unavailable(
+        return Passing(
             f"{model} has no workers, or its queue is full; "
             "try again, add workers, or raise job_queue_size in config.properties"
         )
@@ -73,7 +85,7 @@ def explain(status: grpc.RpcError, attempt: Attempt) -> errors.Error:
             f"{model} gave no answer within {attempt.timeout or 0:g} s; raise timeout=, "
             "or look in the server's log for a model that fails to load"
         )
-    if cancelled and "RST_STREAM" in details:
+    if cancelled and "RST_STREAM" in details and attempt.request_size > _SURELY_SMALL_BYTES:
         return errors.TooLarge(
             f"{server} cut off a request of {attempt.request_size:,} bytes, as it does with one "
             "over max_request_size (6,553,500 by default); raise that in config.properties"
@@ -87,11 +99,18 @@ def explain(status: grpc.RpcError, attempt: Attempt) -> errors.Error:
             f"{attempt.address} speaks gRPC but is not TorchServe's inference service; "
             "use its grpc_inference_port (7070 by default)"
         )
+    said = quoted(details, 300)
     if code is not grpc.StatusCode.UNAVAILABLE:
+        kind = Passing if cancelled or "RST_STREAM" in details else errors.Unavailable
+        return kind(f"{server} ended the call with {code.name}: {said}")
+    if _TLS_FAULT.search(details):
         return errors.Unavailable(
-            f"{server} ended the call with {code.name}: {quoted(details, 300)}"
+            f"TLS with {server} failed; check that it has enable_grpc_ssl=true, that credentials= "
+            f"trusts its certificate, and that this names the host. gRPC says {said}"
         )
-    return errors.Unavailable(
-        f"cannot reach {server}; check that it runs, and that this is its grpc_inference_port "
-        f"(7070 by default). gRPC says {quoted(details, 300)}"
-    )
+    if _NO_CONNECTION.search(details):
+        return NotSent(
+            f"cannot reach {server}; check that it runs, that this is its grpc_inference_port "
+            f"(7070 by default), and whether it needs credentials= for TLS. gRPC says {said}"
+        )
+    return Passing(f"the connection to {server} was lost during the call: {said}")

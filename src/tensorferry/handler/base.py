@@ -13,6 +13,7 @@ from tensorferry.handler.held import HeldReplies
 from tensorferry.handler.job import Job
 from tensorferry.handler.limits import server_limits
 from tensorferry.handler.loading import load_model
+from tensorferry.handler.metrics import Metrics
 from tensorferry.handler.pipeline import Pipeline
 from tensorferry.handler.receiving import Receiver
 from tensorferry.handler.sending import Sender
@@ -44,7 +45,10 @@ class TensorHandler(BaseHandler):  # type: ignore[misc]
         return value
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """Run one batch, on the device. A dict arrives as keywords, a tuple as positions."""
+        """Run one batch, on the device. A dict arrives as keywords, a tuple as positions.
+
+        A generator runs for one request, and each value that it yields is finished and streamed.
+        """
         method = self._settings.method
         return (getattr(self.model, method) if method else self.model)(*args, **kwargs)
 
@@ -77,6 +81,7 @@ class TensorHandler(BaseHandler):  # type: ignore[misc]
         names = [] if "examples" in own else [path.stem for path in self._example_files]
         batch_size = context.system_properties["batch_size"] or 1
         self._notes = startup.start(self._pipeline, self._loaded, folder, names, batch_size)
+        self._metrics = Metrics(context)
         self.initialized = True
 
     def handle(self, data: list[dict[str, Any]], context: Any) -> list[bytes]:
@@ -98,4 +103,6 @@ class TensorHandler(BaseHandler):  # type: ignore[misc]
 
     def postprocess(self, data: list[Job]) -> list[bytes]:
         """Encode each request's output or error."""
-        return [self._sender.reply(job, self.context, index) for index, job in enumerate(data)]
+        bodies = self._sender.replies(data, self.context)
+        self._metrics.count(data)
+        return bodies

@@ -1,8 +1,10 @@
 """One request on its way through the handler, with its own result or its own error."""
 
-from collections.abc import Callable
+import math
+import time
+from collections.abc import Callable, Generator
 from types import TracebackType
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -10,41 +12,68 @@ from tensorferry.errors import Error, InferenceError, InvalidInput, TooLarge
 from tensorferry.handler import log, outputs
 from tensorferry.handler.limits import NO_LIMIT, Limit
 from tensorferry.handler.options import CallOptions
+from tensorferry.wire import notices
+from tensorferry.wire.clocks import STAGES
 from tensorferry.wire.encoder import Message
 from tensorferry.wire.failures import reported_kind
 from tensorferry.wire.memory import Octets
+
+Values = Generator[Message, None, None]
 
 _NO_OPTIONS = CallOptions()
 
 
 class Job:
-    """As a context manager, it turns any exception into this request's error."""
+    """`with job.during(stage):` times a step, and makes any exception this request's error."""
 
-    def __init__(self, request_id: str, value: Any = None) -> None:
+    def __init__(
+        self, request_id: str, value: Any = None, options: CallOptions = _NO_OPTIONS
+    ) -> None:
         self.id = request_id
         self.value = value  # as the caller sent it
-        self.options = _NO_OPTIONS
+        self.options = options
         self.limit: Limit = NO_LIMIT
         self.over_http = False
         self.request_memory: Callable[[], object] | None = None  # a weak reference, if it is shared
         self.reply_memory: Octets | None = None
+        self.deadline = math.inf  # by time.monotonic
 
         self.pending = True  # the model has yet to see it
         self.doubt: str | None = None  # about its sizes: the likely cause, should it fail
         self.input: Any = None  # as the model takes it
-        self.output: Message | bytes | None = None  # bytes go out as they are
+        self.output: Message | Values | bytes | None = None  # bytes go out as they are
         self.error: Error | None = None
 
+        self.is_question = False  # about the handler, or for a held reply: no work for the model
+        self.abandoned = False
+        self.seconds = dict.fromkeys(STAGES, 0.0)
+        self.request_size = self.reply_size = self.batch_size = 0
+
     def answer(self, output: Any) -> Message:
-        """Lay out the reply, and refuse it before any copy is made if it cannot be sent."""
-        message = Message(outputs.sendable(output, self.options.outputs))
-        if message.size > self.limit.size:
-            raise TooLarge(f"the reply takes {message.size:,} bytes, {self.limit.advice}")
+        message = self.message_for(output)
         self.settle(message)
         return message
 
-    def settle(self, output: Message | bytes) -> None:
+    def message_for(self, output: Any) -> Message:
+        """Lay out a reply, and refuse it before any copy is made if it cannot be sent."""
+        return self.within_limit(Message(outputs.sendable(output, self.options.outputs)))
+
+    def within_limit(self, message: Message) -> Message:
+        if message.size > self.limit.size:
+            raise TooLarge(f"the reply takes {message.size:,} bytes, {self.limit.advice}")
+        self.reply_size = message.size
+        return message
+
+    def settle(self, output: Message | Values | bytes) -> None:
         self.pending, self.output = False, output
+
+    def is_late(self) -> bool:
+        return time.monotonic() > self.deadline
+
+    def abandon(self) -> None:
+        """Drop the work of a caller that has given up."""
+        self.abandoned = True
+        self.settle(notices.notice(notices.LATE))
 
     def fail(self, cause: BaseException) -> None:
         """Keep only the error's text: its traceback would hold on to the tensors."""
@@ -59,12 +88,17 @@ class Job:
         self.pending, self.input, self.output = False, None, None
         log.write(f"request {self.id} failed: {text}", cause if kind is InferenceError else None)
 
+    def during(self, stage: str) -> Self:
+        self._stage = stage
+        return self
+
     def __enter__(self) -> None:
-        pass
+        self._started = time.perf_counter()
 
     def __exit__(
         self, kind: object, cause: BaseException | None, traceback: TracebackType | None
     ) -> bool:
+        self.seconds[self._stage] += time.perf_counter() - self._started
         if cause is None or isinstance(cause, KeyboardInterrupt):
             return False
         self.fail(cause)

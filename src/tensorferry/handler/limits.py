@@ -12,9 +12,10 @@ from typing import NamedTuple
 
 import psutil
 
+from tensorferry.handler.frontend import process as frontend_process
+
 _DEFAULT = 6_553_500
 _LARGE = 2**28
-_FRONTEND = "org.pytorch.serve.ModelServer"
 _CLOCK_SLACK_S = 2  # a process's start time is known only to about a second
 
 
@@ -61,7 +62,7 @@ def server_limits() -> ServerLimits:
 def _frontend_settings() -> tuple[dict[str, str], bool]:
     """The settings, and whether they are surely the ones in force."""
     try:
-        frontend = next((p for p in psutil.Process().parents() if _FRONTEND in p.cmdline()), None)
+        frontend = frontend_process()
         if frontend is None:  # loaded by a test, or from inside a sandbox
             return {"enable_envvars_config": "true"}, True
         path, certain = _settings_file(frontend)

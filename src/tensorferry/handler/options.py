@@ -15,6 +15,8 @@ class CallOptions(NamedTuple):
     reply_to: Reference | None = None
     request_in: Reference | None = None
     request_size: int = 0
+    values: bool = False  # on a stream: send each value that `forward` yields
+    timing: str | None = None  # the tag to put before the timing, at the reply's end
 
     @classmethod
     def parse(cls, call: Any, *, over_http: bool) -> Self:
@@ -26,15 +28,18 @@ class CallOptions(NamedTuple):
         accept = _typed(call, "accept", int)
         if over_http or accept is None:
             return cls(outputs, call.get("ask"))
+        stream = bool(_typed(call, "stream", bool))
         return cls(
             outputs,
             call.get("ask"),
             accept,
-            bool(_typed(call, "stream", bool)),
+            stream,
             _typed(call, "ticket", str),
             _reference(call, "reply_to"),
             _reference(call, "request_in"),
             _typed(call, "request_size", int) or 0,
+            stream and bool(_typed(call, "values", bool)),
+            _typed(call, "timing", str),
         )
 
 

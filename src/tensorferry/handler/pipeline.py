@@ -1,18 +1,19 @@
 """Takes a TorchServe batch through a handler's hooks.
 
 TorchServe fails a whole batch on any exception. So each request is a `Job` that carries its own
-result or its own error, and hooks run inside `with job:`.
+result or its own error, and hooks run inside `with job.during(...):`.
 """
 
 import copy
-from collections.abc import Mapping, Sequence, Set
+import time
+from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any
 
 from tensorferry.errors import InvalidInput, quoted
-from tensorferry.handler import devices, log
+from tensorferry.handler import devices, log, streaming
 from tensorferry.handler.batching.batcher import Batcher, Group
 from tensorferry.handler.intake import Intake
-from tensorferry.handler.job import Job
+from tensorferry.handler.job import Job, Values
 from tensorferry.handler.loading.adapt import ANYTHING
 from tensorferry.handler.settings import Settings
 from tensorferry.wire.checks import as_arguments
@@ -29,11 +30,14 @@ class Pipeline:
         self.intake = Intake(ANYTHING)
         self.batcher = Batcher()
         self.transfer = devices.transfer_for(handler.device)
+        self._has_streams = False  # a generator runs on while its batch mates' replies are sent
 
     def admit(self, jobs: list[Job]) -> list[Job]:
         for job in jobs:
-            if job.pending:
-                with job:
+            if job.pending and job.is_late():
+                job.abandon()
+            elif job.pending:
+                with job.during("decode"):
                     self._admit(job, is_last=job is jobs[-1])
         return jobs
 
@@ -68,15 +72,30 @@ class Pipeline:
             job.input = copy.deepcopy(job.input)
 
     def _run_group(self, group: Group, *, is_last: bool) -> None:
+        started = time.perf_counter()
         shares = self._run_joined(group) if len(group.jobs) > 1 else None
+        joined_seconds = time.perf_counter() - started
         more_hook_calls = shares is None or "finish" in self.own_hooks
         for index, job in enumerate(group.jobs):
-            with job:
+            if shares is None and job.is_late():  # its batch mates took that long
+                job.abandon()
+                continue
+            job.batch_size = 1 if shares is None else len(shares)
+            job.seconds["forward"] += joined_seconds
+            with job.during("forward"):
                 output = self.forward(job.input) if shares is None else shares[index]
+                if isinstance(output, Iterator):
+                    streaming.settle(job, self._replies_from(job, output))
+                    continue
                 reply = job.answer(self.handler.finish(output, job.value))
                 # Whatever runs next may write its output over this one.
                 at_risk = not is_last or (more_hook_calls and job is not group.jobs[-1])
-                self.transfer.to_host(reply, snapshot=at_risk)
+                self.transfer.to_host(reply, snapshot=at_risk or self._has_streams)
+
+    def _replies_from(self, job: Job, values: Iterator[Any]) -> Values:
+        """Each is valid only until the next is asked for."""
+        self._has_streams = True
+        return streaming.replies(job, values, self.handler.finish, self.transfer)
 
     def _run_joined(self, group: Group) -> list[Any] | None:
         """Each request's output from one pass. None if that fails, whoever is at fault."""
@@ -89,6 +108,7 @@ class Pipeline:
             return None
 
     def _await_device(self, jobs: list[Job]) -> None:
+        started = time.perf_counter()
         try:
             self.transfer.wait()
         except RuntimeError as fault:
@@ -98,6 +118,9 @@ class Pipeline:
                     job.fail(fault)
             log.write("the device has failed; this worker ends after its replies, to be restarted")
             devices.retire_worker(self.handler.context)
+        waited = time.perf_counter() - started
+        for job in jobs:
+            job.seconds["forward"] += waited
 
     def _answer(self, question: object) -> dict[str, Any]:
         if question == "signature":

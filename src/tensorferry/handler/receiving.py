@@ -8,11 +8,13 @@ from typing import Any
 from tensorferry import __version__
 from tensorferry.errors import DecodeError, InvalidInput, TooLarge, quoted
 from tensorferry.handler.attachments import Attachments
+from tensorferry.handler.deadlines import Deadlines
 from tensorferry.handler.held import HeldReplies
 from tensorferry.handler.job import Job
 from tensorferry.handler.limits import Limit, ServerLimits
 from tensorferry.handler.options import CallOptions
 from tensorferry.wire import notices, segments
+from tensorferry.wire.clocks import STAMP_FIELD
 from tensorferry.wire.decoder import read_header, read_value
 from tensorferry.wire.header import BARE_NAME, MAX_CACHED_BYTES, MAX_CACHED_HEADERS, Header
 
@@ -24,6 +26,7 @@ class Receiver:
         self._limits = limits
         self._held = held
         self._attachments = Attachments()
+        self._deadlines = Deadlines()
 
     def receive(self, fields: dict[str, Any], context: Any, index: int) -> Job:
         job = Job(context.get_request_id(index))
@@ -33,8 +36,9 @@ class Receiver:
         headers = context.get_all_request_header(index)
         for name, text in headers.items():
             job.over_http |= isinstance(text, str) and not name.startswith("ts_request_sequence")
-        with job:
+        with job.during("decode"):
             if headers.get("describe") == "True":
+                job.is_question = True
                 job.settle(json.dumps({"tensorferry": __version__}).encode())
             elif headers.get("explain") == "True":
                 raise InvalidInput("this handler gives predictions, not explanations")
@@ -43,12 +47,16 @@ class Receiver:
                     self._read(job, _payload(fields))
                 except DecodeError as error:
                     raise InvalidInput(f"cannot read the request: {error}") from None
+                if job.options.accept is not None:
+                    job.deadline = self._deadlines.of(fields.get(STAMP_FIELD))
         return job
 
     def _read(self, job: Job, message: memoryview) -> None:
+        job.request_size = len(message)
         header = read_header(message)
         parse = _options_cached if header.data_start <= MAX_CACHED_BYTES else _options
         options = job.options = parse(header, job.over_http)
+        job.is_question = options.ask is not None or options.ticket is not None
         if options.accept is not None:
             job.limit = self._limits.large_reply
             if options.accept < job.limit.size:
@@ -74,10 +82,12 @@ class Receiver:
         mapping = self._attachments.get(reference)
         if mapping is None:
             job.settle(notices.notice(notices.UNREAD, why=self._attachments.obstacle))
+            job.is_question = True
             return
         memory = segments.data_of(mapping)
         job.request_memory = weakref.ref(memory)
         message = memory.data[: max(size, 0)]
+        job.request_size = len(message)
         job.value = request_value(message, read_header(message))
 
 

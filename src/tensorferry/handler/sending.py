@@ -1,32 +1,56 @@
 """From a finished job to its reply: whole, in the caller's memory, in chunks, or held for later."""
 
 import struct
+from collections.abc import Generator, Sequence
 from typing import Any
 
 from ts.protocol.otf_message_handler import create_predict_response
 
+from tensorferry.errors import TooLarge
+from tensorferry.handler import frontend
 from tensorferry.handler.held import HeldReplies
-from tensorferry.handler.job import Job
+from tensorferry.handler.job import Job, Values
 from tensorferry.handler.limits import ServerLimits
 from tensorferry.handler.receiving import BINARY
-from tensorferry.wire import notices
+from tensorferry.wire import clocks, notices
 from tensorferry.wire.encoder import Message
 from tensorferry.wire.failures import HTTP_STATUS, reported_kind, write_failure
 
 _CHUNK_BYTES = 2**19 - 2**8  # with its frame, it fits a buffer size of the frontend's
+_LEAST_BUFFER_BYTES = 2**12  # what the frontend spends on any response that waits for its reader
 
 
 class Sender:
     def __init__(self, limits: ServerLimits, held: HeldReplies) -> None:
         self._limit = limits.whole_reply.size
+        self._stream_limit = limits.large_reply
         self._held = held
 
-    def reply(self, job: Job, context: Any, index: int) -> bytes:
-        if job.output is not None:
-            with job:
+    def replies(self, jobs: Sequence[Job], context: Any) -> list[bytes]:
+        bodies = []
+        for index, job in enumerate(jobs):
+            body = self._reply(job, context, index)
+            if job.options.values and any(later.options.values for later in jobs[index + 1 :]):
+                # Final replies go out together, and this caller need not wait for those streams.
+                early = (
+                    body if job.error or job.abandoned else notices.notice(notices.END, early=True)
+                )
+                _Outlet(context, index).send([memoryview(early)])
+                context.set_response_header(index, "ts_stream_next", "false")
+            bodies.append(body)
+        return bodies
+
+    def _reply(self, job: Job, context: Any, index: int) -> bytes:
+        if job.options.values and not isinstance(job.output, bytes | None):
+            body = self._send_values(job, _Outlet(context, index))
+        elif job.output is not None:
+            with job.during("encode"):
                 body = self._body(job, context, index)
         if job.error is not None:
             body = write_failure(job.error, self._limit)
+        elif job.options.timing and len(body) + clocks.TIMING.size <= self._limit:
+            tag = job.options.timing.encode(errors="replace")
+            body += clocks.TIMING.pack(tag, *job.seconds.values())
 
         if not job.over_http:
             # Without it, a StreamPredictions call takes the worker down. HTTP hangs on it.
@@ -42,7 +66,7 @@ class Sender:
 
     def _body(self, job: Job, context: Any, index: int) -> bytes:
         if not isinstance(job.output, Message):
-            return job.output or b""
+            return job.output if isinstance(job.output, bytes) else b""
         size = job.output.size
         if job.reply_memory is not None and size <= job.reply_memory.size:
             job.output.write_into(job.reply_memory.data)
@@ -53,24 +77,71 @@ class Sender:
         if job.options.accept is None or size <= min(self._limit, notices.LARGE_REPLY_BYTES):
             return job.output.to_bytes()
         if job.options.stream:
-            return self._stream(job.output, context, index)
+            *early, last = self._chunks(job.output)
+            outlet = _Outlet(context, index)
+            for chunk in early:
+                outlet.send(chunk)
+            return b"".join(last)
         ticket = self._held.hold(job.output, job.options.ticket)
         return notices.notice(notices.HELD, size=size, ticket=ticket)
 
-    def _stream(self, reply: Message, context: Any, index: int) -> bytes:
-        """Send all chunks but the last, which is returned to be the final reply."""
-        # TorchServe's own frame for an empty reply, opened up, so that no chunk is copied into it.
-        ids = {index: context.get_request_id(index)}
-        frame = create_predict_response({index: b""}, ids, "", 200, context, True)
-        head, tail = frame[:-8], frame[-4:]
+    def _send_values(self, job: Job, outlet: "_Outlet") -> bytes:
+        """Send each value as it comes, and return the final reply."""
+        values: Any = job.output if isinstance(job.output, Generator) else _just(job.output)
+        sent = buffered = 0
+        with frontend.watch_caller(job.id) as has_left:
+            while job.error is None and not job.abandoned:
+                value = None
+                with job.during("forward"):
+                    value = next(values, None)
+                if value is None:
+                    break
+                with job.during("encode"):
+                    # TorchServe does not slow us down for a slow reader, but keeps it all.
+                    sent, buffered = (
+                        sent + value.size,
+                        buffered + max(value.size, _LEAST_BUFFER_BYTES),
+                    )
+                    if buffered > self._stream_limit.size:
+                        raise TooLarge(
+                            f"the stream takes {buffered:,} bytes so far, counting each value as "
+                            f"{_LEAST_BUFFER_BYTES:,} or more, {self._stream_limit.advice}"
+                        )
+                    is_small = value.size <= min(self._limit, _CHUNK_BYTES)
+                    for chunk in [value.pieces()] if is_small else self._chunks(value):
+                        outlet.send(chunk)
+                    if has_left():
+                        job.abandon()
+        with job.during("forward"):
+            values.close()
+        job.reply_size = sent
+        return notices.notice(notices.LATE if job.abandoned else notices.END)
+
+    def _chunks(self, reply: Message) -> list[list[memoryview]]:
+        """Its announcement and its bytes, in even parts."""
         announcement = memoryview(notices.notice(notices.CHUNKS, size=reply.size))
         total = len(announcement) + reply.size
         count = -(-total // min(_CHUNK_BYTES, self._limit))
-        *early, last = _cut([announcement, *reply.pieces()], -(-total // count))
-        for chunk in early:
-            length = struct.pack("!i", sum(map(len, chunk)))
-            _send_all(context.cl_socket, [head + length, *chunk, tail])
-        return b"".join(last)
+        return _cut([announcement, *reply.pieces()], -(-total // count))
+
+
+class _Outlet:
+    """Sends one request its responses before the final one."""
+
+    def __init__(self, context: Any, index: int) -> None:
+        # TorchServe's own frame for an empty reply, opened up, so that nothing is copied into it.
+        ids = {index: context.get_request_id(index)}
+        frame = create_predict_response({index: b""}, ids, "", 200, context, True)
+        self._head, self._tail = frame[:-8], frame[-4:]
+        self._connection = context.cl_socket
+
+    def send(self, pieces: list[memoryview]) -> None:
+        length = struct.pack("!i", sum(map(len, pieces)))
+        _send_all(self._connection, [self._head + length, *pieces, self._tail])
+
+
+def _just(message: Any) -> Values:
+    yield message
 
 
 def _cut(pieces: list[memoryview], size: int) -> list[list[memoryview]]:

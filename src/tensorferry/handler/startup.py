@@ -6,6 +6,7 @@ Compiling comes after the trials, whose odd sizes would each cost a compilation.
 
 import copy
 import json
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,13 @@ import torch
 
 from tensorferry.errors import EncodeError, Error, quoted, suggestion
 from tensorferry.formats.mar import SIGNATURE_FILE
-from tensorferry.handler import discovery, log, outputs, trees
+from tensorferry.handler import discovery, log, outputs, streaming, trees
 from tensorferry.handler.intake import Intake, form_of, path_in
 from tensorferry.handler.job import Job
 from tensorferry.handler.loading import adapt
 from tensorferry.handler.loading.aot import AotModel
 from tensorferry.handler.loading.graph import GraphModel, numbered_names
+from tensorferry.handler.options import CallOptions
 from tensorferry.handler.pipeline import Pipeline
 from tensorferry.handler.receiving import request_value
 from tensorferry.wire.checks import as_arguments
@@ -29,6 +31,8 @@ from tensorferry.wire.signature import Signature, Spec
 
 _WARMUP_RUNS = 3  # TorchScript profiles, then optimises, and only then is at speed
 _EVERY_BATCH_SIZE_UP_TO = 8
+_AS_STREAM = CallOptions(values=True)
+_NOTHING = object()
 
 
 def start(
@@ -76,9 +80,10 @@ class _Study:
             if copies == 1 or name in self._batchable:
                 buffers = [memoryview(bytearray(message)) for _ in range(copies)]
                 jobs = self._pipeline.admit(
-                    [Job(name, request_value(b, read_header(b))) for b in buffers]
+                    [Job(name, request_value(b, read_header(b)), _AS_STREAM) for b in buffers]
                 )
                 self._pipeline.run(jobs)
+                streaming.rehearse(jobs)
                 if error := next((job.error for job in jobs if job.error), None):
                     raise Error(f"{name} failed: {error}")
 
@@ -191,6 +196,10 @@ class _Study:
     def _reply_to(self, inputs: dict[str, Any]) -> Any:
         value = self._pipeline.intake.value_of(copy.deepcopy(inputs))
         output = self._pipeline.forward(self._pipeline.prepared(value))
+        if isinstance(output, Iterator):  # a stream is described by its first value
+            output = next(output, _NOTHING)
+            if output is _NOTHING:
+                return {}
         return decode(encode(outputs.sendable(self._handler.finish(output, value), None)))
 
     def _named_batch_axes(self, value: Any) -> trees.Axes:

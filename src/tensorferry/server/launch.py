@@ -11,7 +11,8 @@ from typing import Any, Self
 
 from tensorferry.client.auth import published_key_file
 from tensorferry.client.blocking import Client
-from tensorferry.errors import Error, Timeout
+from tensorferry.client.health import Prober
+from tensorferry.errors import Error, Timeout, TooLarge
 from tensorferry.formats.mar import ArchiveFacts, read_archive
 from tensorferry.server import host
 from tensorferry.server import settings as server_settings
@@ -22,6 +23,7 @@ from tensorferry.wire import segments
 PathLike = str | os.PathLike[str]
 
 _POLL_S = 0.1
+_FRONTEND_WARMUP_CALLS = 300
 _LOG_SETTLE_S = 0.5  # a traceback arrives line by line
 
 
@@ -60,6 +62,7 @@ class Server:
     ) -> None:
         self._archives = archives
         self._settings = server_settings.resolve(settings, usual_ports=usual_ports)
+        self._tls = server_settings.tls_arguments(self._settings)
         environment = {"JAVA_HOME": str(host.java_home())}
         if not shared_memory:
             environment[segments.SWITCH] = "off"
@@ -82,6 +85,9 @@ class Server:
         """A `Client` for this server, with its key."""
         if "token" not in options:
             options.setdefault("key_file", self.key_file)
+        if self._tls and "credentials" not in options:
+            channel = self._tls["options"] | dict(options.get("options", ()))
+            options |= {**self._tls, "options": channel}
         client = Client(self.address, **options)
         vars(client)["_server"] = self  # serve(...).client() must not lose its server
         return client
@@ -121,7 +127,11 @@ class Server:
         for archive in self._archives:
             client.wait_ready(archive.name, None, version=archive.version)
         if ours := next((archive for archive in self._archives if archive.signature), None):
-            client._warm_frontend(ours.name, ours.version)
+            # Cold, the JVM takes several times as long over a call, above all a large one.
+            prober = Prober(self.address, key_file=self.key_file, **self._tls)
+            with contextlib.closing(prober), contextlib.suppress(TooLarge):
+                for count in range(_FRONTEND_WARMUP_CALLS):
+                    prober.ask(ours.name, ours.version, None, 2**19 if count % 10 == 9 else 0)
 
     def _raise_if_failed(self) -> None:
         exited = not self._process.is_running()

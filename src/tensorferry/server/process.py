@@ -17,7 +17,7 @@ import psutil
 from tensorferry.server import settings as server_settings
 
 _KEPT_LINES = 20_000
-_GRACE_S = 10
+_GRACE_S = 30  # a client's default timeout
 _MAX_FOLDER_CHARS = 80  # worker sockets go in the folder, and their paths end at 104
 
 # Our end of stdin closes however this process dies, even by SIGKILL; the tree then ends itself.

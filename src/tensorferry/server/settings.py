@@ -4,14 +4,17 @@ import contextlib
 import errno
 import re
 import socket
+import ssl
 from collections.abc import Mapping
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
 from tensorferry.errors import Error, Unavailable, quoted
 
 GRPC_PORT = "grpc_inference_port"
 HTTP_ADDRESS = "inference_address"
+_PATHS = ("certificate_file", "private_key_file", "keystore", "metrics_config")
 _LISTENERS = {  # each setting with a port, and the one that holds its host if that is apart
     GRPC_PORT: "grpc_inference_address",
     "grpc_management_port": "grpc_management_address",
@@ -41,6 +44,8 @@ def resolve(overrides: Mapping[str, object], *, usual_ports: bool) -> dict[str, 
             raise Error(f"setting {quoted(key)}: expected a plain name and one line of text")
         if value is None:
             settings.pop(key, None)
+        elif key in _PATHS:  # the server runs in a folder of its own
+            settings[key] = ",".join(str(Path(p).absolute()) for p in str(value).split(","))
         else:
             settings[key] = str(value).lower() if isinstance(value, bool) else str(value)
 
@@ -66,6 +71,29 @@ def endpoint(settings: Mapping[str, str], key: str) -> tuple[str, int]:
     if match is None:
         raise Error(f"expected {key} to end in a port number, got {quoted(settings.get(key))}")
     return match[1] or settings.get(_LISTENERS[key] or "", "127.0.0.1"), int(match[2])
+
+
+def tls_arguments(settings: Mapping[str, str]) -> dict[str, Any]:
+    """What lets a client on this host trust the server, whatever name its certificate bears."""
+    if settings.get("enable_grpc_ssl", "").lower() != "true":
+        return {}
+    for key in ("certificate_file", "private_key_file"):
+        if not Path(settings.get(key, "")).is_file():
+            raise Error(
+                f"enable_grpc_ssl needs {key} to name a file, got {quoted(settings.get(key))}"
+            )
+    path = settings["certificate_file"]
+    try:
+        # The standard library has no public reader of certificates.
+        facts = vars(ssl)["_ssl"]._test_decode_cert(path)
+    except ssl.SSLError:
+        raise Error(f"expected certificate_file to hold a PEM certificate: {path}") from None
+    names = [
+        name for kind, name in facts.get("subjectAltName", ()) if kind in ("DNS", "IP Address")
+    ]
+    names += [name for part in facts["subject"] for kind, name in part if kind == "commonName"]
+    name = next(iter(names), "localhost").replace("*", "any")
+    return {"credentials": path, "options": {"grpc.ssl_target_name_override": name}}
 
 
 def write(settings: Mapping[str, str], folder: Path) -> None:

@@ -50,4 +50,5 @@ def read_failure(reply: memoryview) -> errors.Error | None:
     error = _BY_CODE.get(str(fields.get("code")), errors.InferenceError)(fields["error"])
     if isinstance(fields.get("request_id"), str):
         error.request_id = fields["request_id"]
+        error.add_note(f"Search the server's log for request {errors.quoted(error.request_id)}.")
     return error

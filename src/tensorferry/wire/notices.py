@@ -1,6 +1,6 @@
-"""How a large reply is announced. Only a request with the call option `accept` gets a notice.
+"""What a handler says in place of a value.
 
-docs/wire-format.md describes the exchange.
+Only a request with the call option `accept` gets a notice. docs/wire-format.md has the exchange.
 """
 
 import functools
@@ -14,6 +14,8 @@ CHUNKS = "chunks"  # the reply follows at once, and goes on in the rest of this 
 HELD = "held"  # the reply waits in this worker, under a ticket
 NOT_HERE = "not_here"  # this worker holds nothing under that ticket
 UNREAD = "unread"  # the request's segment is out of this worker's reach, so nothing ran
+END = "end"  # a stream of values is complete
+LATE = "late"  # the caller seems to have given up, so the work was dropped
 
 
 @functools.lru_cache(maxsize=64)

@@ -7,7 +7,7 @@ Three made-up requests of 1, 2 and 3 rows run alone and joined. Two things must 
 """
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -123,6 +123,8 @@ def _output(run: Run, value: Any) -> Any:
         output = run(copy.deepcopy(value))
     except Exception as error:
         raise _NoEvidence(f"the model refused a trial input ({log.summary(error)})") from None
+    if isinstance(output, Iterator):
+        raise Unbatchable("forward is a generator")
     arrays = {p: leaf for p, leaf in trees.leaves(output).items() if isinstance(leaf, Array)}
     return trees.replaced(output, {path: own_copy(array) for path, array in arrays.items()})
 

@@ -1,0 +1,85 @@
+"""The client for asyncio."""
+
+from collections.abc import AsyncGenerator, AsyncIterable, Iterable
+from typing import Any, Self
+
+from tensorferry.client.core import UNSET, Core, Device, Fields
+from tensorferry.client.transports import AsyncTransport
+from tensorferry.wire.signature import Signature
+
+
+class AsyncClient(Core):
+    """`Client`'s twin, for the tasks of one event loop. Any call can be cancelled."""
+
+    _transport_kind = AsyncTransport
+
+    async def predict(
+        self,
+        model: str,
+        value: Any = UNSET,
+        *,
+        version: str | None = None,
+        outputs: Iterable[str] | None = None,
+        device: Device = None,
+        timeout: float | None = UNSET,
+        timing: dict[str, float] | None = None,
+        fields: Fields | None = None,
+    ) -> Any:
+        """As `Client.predict`."""
+        call = self._call(model, version, timeout, timing)
+        return await self._predict(call, value, outputs, device, fields)
+
+    def stream(
+        self,
+        model: str,
+        value: Any,
+        *,
+        version: str | None = None,
+        outputs: Iterable[str] | None = None,
+        device: Device = None,
+        timeout: float | None = UNSET,
+    ) -> AsyncGenerator[Any, None]:
+        """As `Client.stream`, for `async for`."""
+        return self._stream(self._call(model, version, timeout), value, outputs, device)
+
+    def map(
+        self,
+        model: str,
+        values: Iterable[Any] | AsyncIterable[Any],
+        *,
+        version: str | None = None,
+        outputs: Iterable[str] | None = None,
+        device: Device = None,
+        timeout: float | None = UNSET,
+        in_flight: int = 8,
+        return_errors: bool = False,
+        progress: bool = False,
+    ) -> AsyncGenerator[Any, None]:
+        """As `Client.map`, for `async for`."""
+        how = {"in_flight": in_flight, "return_errors": return_errors, "progress": progress}
+        return self._map(model, values, version, outputs, device, timeout, **how)
+
+    async def signature(self, model: str, *, version: str | None = None) -> Signature:
+        """As `Client.signature`."""
+        return await self._signature(self._call(model, version, UNSET))
+
+    async def wait_ready(
+        self,
+        model: str,
+        timeout: float | None = 120,
+        *,
+        version: str | None = None,
+        fields: Fields | None = None,
+    ) -> None:
+        """As `Client.wait_ready`."""
+        await self._wait_ready(self._call(model, version, timeout), fields)
+
+    async def close(self) -> None:
+        """As `Client.close`."""
+        await self._close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()

@@ -1,0 +1,50 @@
+"""One question to a model's handler. It needs no torch, so that it starts fast enough to probe."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tensorferry.client import envelope
+from tensorferry.client.link import Call, Link, StartOver
+from tensorferry.client.replicas import KeyFile, Replicas
+from tensorferry.client.transports import Credentials, Transport, run_now
+from tensorferry.errors import InferenceError, InvalidInput, Timeout, quoted
+from tensorferry.wire.header import write_header
+
+_QUESTION = write_header({}, {"value": None, "call": {"ask": "ready"}})
+
+
+class Prober:
+    def __init__(
+        self,
+        address: str,
+        *,
+        token: str | None = None,
+        key_file: KeyFile | None = None,
+        credentials: Credentials = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._transport = Transport(credentials)
+        secure = credentials is not None
+        self._replicas = Replicas(address, token, key_file, options or {}, secure=secure)
+
+    def ask(self, model: str, version: str | None, timeout: float | None, ballast: int = 0) -> None:
+        """Return if the handler answers, in whatever way. `ballast` adds bytes to the request."""
+        call = Call(model, version, timeout)
+        fields = {"data": _QUESTION, **({"ballast": bytes(ballast)} if ballast else {})}
+        link = Link(self._transport, run_now(self._replicas.pick(self._transport)), call)
+        request = envelope.request_of_fields(model, call.version, fields)
+        try:
+            try:
+                run_now(link.send(request))
+            except StartOver:
+                run_now(link.send(request))
+        except (InferenceError, InvalidInput):
+            pass  # another kind of handler, but one that is alive
+        except Timeout:
+            raise Timeout(
+                f"no worker of {quoted(model)} answered within {timeout:g} s: it is loading, "
+                "busy, or dead, whatever TorchServe's Ping says"
+            ) from None
+
+    def close(self) -> None:
+        run_now(self._transport.close())

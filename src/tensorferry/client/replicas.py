@@ -1,0 +1,161 @@
+"""Which server a call goes to.
+
+gRPC's own round robin spreads calls over a DNS name's addresses, or a list of IP addresses, and
+passes over those that are down. It sets a call's key before it picks the server, though. So where
+keys differ, or a list holds names, each server gets its own channel and they take turns here.
+"""
+
+import ipaddress
+import itertools
+import os
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tensorferry.client.auth import Auth, Token, is_loopback, takes_address
+from tensorferry.client.statuses import NotSent
+from tensorferry.client.transports import Target, Transport
+from tensorferry.errors import quoted
+
+KeyFile = str | os.PathLike[str]
+
+_SHUN_S = 1.0
+_LOOK_UP_EVERY_S = 30.0
+
+_CHANNEL_OPTIONS = {
+    "grpc.max_send_message_length": -1,
+    "SingleThreadedUnaryStream": 1,  # or each chunk is handed from one thread to another
+    # gRPC's own backoff grows to two minutes, long after a server has come back.
+    "grpc.initial_reconnect_backoff_ms": 100,
+    "grpc.max_reconnect_backoff_ms": 1000,
+    "grpc.dns_min_time_between_resolutions_ms": 1000,
+    "grpc.use_local_subchannel_pool": 1,
+    # Drops a connection whose host has vanished. TorchServe punishes pings under 5 minutes apart.
+    "grpc.keepalive_time_ms": 360_000,
+    "grpc.keepalive_timeout_ms": 20_000,
+}
+
+
+@dataclass(eq=False)
+class Replica:
+    """One channel and its key. gRPC may spread it over several servers."""
+
+    address: str
+    target: Target
+    auth: Auth
+    shunned_until: float = 0.0
+
+
+class Replicas:
+    def __init__(
+        self,
+        address: str | Sequence[str],
+        token: Token | None,
+        key_file: KeyFile | Sequence[KeyFile] | None,
+        options: Mapping[str, Any],
+        *,
+        secure: bool,
+    ) -> None:
+        addresses = _checked([address] if isinstance(address, str) else list(address))
+        self._token, self._options = token, options
+        self._turns = itertools.count()
+        self._retired: list[Replica] = []
+        self._look_up_at = 0.0
+        self._names = [a for a in addresses if takes_address(token) and _is_remote_name(a)]
+        self._found: dict[str, list[Replica]] = {}
+
+        if key_file is None or isinstance(key_file, str | os.PathLike):
+            finds_keys = token is None and key_file is None and any(map(is_loopback, addresses))
+            one_key = not finds_keys and not takes_address(token)
+            if one_key and not secure and (uri := _list_uri(addresses)):
+                self._given = [self._replica(", ".join(addresses), key_file, uri)]
+            else:
+                self._given = [
+                    self._replica(a, key_file) for a in addresses if a not in self._names
+                ]
+        elif len(key_file) == len(addresses):
+            self._given = [self._replica(*pair) for pair in zip(addresses, key_file, strict=True)]
+        else:
+            raise ValueError(f"expected one key file, or {len(addresses)}, got {len(key_file)}")
+        self._all = self._given
+
+    def __len__(self) -> int:
+        return len(self._all)
+
+    async def pick(self, transport: Transport) -> Replica:
+        if self._names and (not self._all or time.monotonic() >= self._look_up_at):
+            await self._look_up(transport)
+        if len(self._all) == 1:
+            return self._all[0]
+        now = time.monotonic()
+        willing = [replica for replica in self._all if replica.shunned_until <= now] or self._all
+        return willing[next(self._turns) % len(willing)]
+
+    def shun(self, replica: Replica) -> None:
+        """Let the others have its turns for a moment."""
+        replica.shunned_until = time.monotonic() + _SHUN_S
+        self._look_up_at = min(self._look_up_at, replica.shunned_until)
+
+    async def _look_up(self, transport: Transport) -> None:
+        self._look_up_at = time.monotonic() + _LOOK_UP_EVERY_S
+        retired, self._retired = self._retired, []  # their last calls have had time to end
+        for name in self._names:
+            host, _, port = name.rpartition(":")
+            try:
+                ips = sorted({record[4][0] for record in await transport.look_up(host)})
+            except (OSError, UnicodeError):
+                continue  # the last answer stands
+            known = {replica.address: replica for replica in self._found.get(name, [])}
+            self._found[name] = [
+                known.pop(address) if address in known else self._replica(address, None, name=host)
+                for address in (f"[{ip}]:{port}" if ":" in ip else f"{ip}:{port}" for ip in ips)
+            ]
+            self._retired += known.values()
+        self._all = [*self._given, *itertools.chain(*self._found.values())]
+        for target in {r.target for r in retired} - {r.target for r in self._all}:
+            await transport.disconnect(target)
+        if not self._all:
+            raise NotSent(f"cannot reach TorchServe: DNS knows no {', '.join(self._names)}")
+
+    def _replica(
+        self, address: str, key_file: KeyFile | None, uri: str = "", name: str = ""
+    ) -> Replica:
+        options: dict[str, Any] = dict(_CHANNEL_OPTIONS)
+        if all(map(is_loopback, address.split(", "))):
+            options["grpc.enable_http_proxy"] = 0
+        if not is_loopback(address):
+            options["grpc.lb_policy_name"] = "round_robin"
+        if name:  # which its certificate bears
+            options["grpc.ssl_target_name_override"] = name
+        target = Target(uri or address, tuple((options | dict(self._options)).items()))
+        return Replica(address, target, Auth(address, self._token, key_file))
+
+
+def _checked(addresses: list[str]) -> list[str]:
+    for address in addresses or [""]:
+        if not address or not isinstance(address, str) or address.startswith(("http:", "https:")):
+            raise ValueError(
+                f'expected a gRPC address like "localhost:7070", got {quoted(address)}'
+            )
+    return addresses
+
+
+def _ip_version(address: str) -> int | None:
+    try:
+        return ipaddress.ip_address(address.rpartition(":")[0].strip("[]")).version
+    except ValueError:
+        return None
+
+
+def _is_remote_name(address: str) -> bool:
+    plain = address.count(":") == 1 and address.rpartition(":")[2].isdecimal()
+    return plain and not is_loopback(address) and _ip_version(address) is None
+
+
+def _list_uri(addresses: list[str]) -> str | None:
+    """gRPC's name for several IP addresses of one kind."""
+    versions = set(map(_ip_version, addresses))
+    if len(addresses) < 2 or len(versions) > 1 or None in versions:
+        return None
+    return f"ipv{versions.pop()}:{','.join(addresses)}"

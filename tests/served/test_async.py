@@ -1,0 +1,97 @@
+import asyncio
+import inspect
+
+import pytest
+import torch
+
+import tensorferry
+from tensorferry import AsyncClient, Client
+from tests.served.helpers import spied
+from tests.values import assert_same, noise
+
+MIB = 2**20
+
+
+def test_the_twins_take_the_same_arguments():
+    def methods(kind):
+        public = inspect.getmembers(kind, inspect.isfunction)
+        return {
+            name: [(p.name, p.kind, p.default) for p in inspect.signature(f).parameters.values()]
+            for name, f in public
+            if not name.startswith("_")
+        }
+
+    assert methods(AsyncClient) == methods(Client)
+    assert set(methods(Client)) == {"predict", "stream", "map", "signature", "wait_ready", "close"}
+
+
+@pytest.mark.parametrize(
+    ("shared_memory", "rpc", "most_sent"),
+    [(True, "Predictions", 1000), (False, "StreamPredictions", 4 * MIB)],
+)
+def test_the_same_fast_paths(server, shared_memory, rpc, most_sent):
+    tensors = [noise(torch.uint8, 3 * MIB, seed=seed) for seed in range(12)]
+
+    async def main():
+        async with spied(AsyncClient(server.address, shared_memory=shared_memory)) as client:
+            await client.wait_ready("probe")
+            await client.predict("probe", ("echo", tensors[0]))
+            answers = await asyncio.gather(*(client.predict("probe", ("echo", x)) for x in tensors))
+            assert_same(answers, tensors)
+            assert all(name == rpc and sent < most_sent for name, sent, _ in client.rpcs[-12:])
+            assert list((await client.signature("probe")).inputs) == ["action", "argument"]
+            assert [v async for v in client.stream("probe", ("yield", [1, 2]))] == [1, 2]
+            with pytest.raises(tensorferry.ModelNotFound):
+                await client.predict("posy", 1)
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("shared_memory", [True, False])
+def test_cancelling_spoils_no_other_call(server, same_worker, shared_memory):
+    async def main():
+        async with AsyncClient(server.address, shared_memory=shared_memory) as client:
+            kept = []
+            for number in range(30):
+                doomed = asyncio.create_task(client.predict("probe", ("fill", (0.03, 99, 2 * MIB))))
+                await asyncio.sleep(number / 2000)
+                doomed.cancel()
+                kept.append(await client.predict("probe", ("fill", (0, number, 2 * MIB))))
+                assert doomed.cancelled()
+            return kept
+
+    assert all(bool((result == number).all()) for number, result in enumerate(asyncio.run(main())))
+
+
+def test_the_loop_runs_on_during_a_call_and_closing_is_an_error(server):
+    async def main():
+        async with AsyncClient(server.address) as client:
+            call = asyncio.create_task(client.predict("probe", ("sleep", 1)))
+            await asyncio.sleep(0.1)
+            assert not call.done()
+        with pytest.raises(tensorferry.Unavailable, match="closed"):
+            await call
+
+    asyncio.run(main())
+
+
+def test_one_client_in_one_loop_after_another_with_an_async_token(server, token):
+    async def fetch_token():
+        return token
+
+    client = AsyncClient(server.address, token=fetch_token)
+    assert [asyncio.run(client.predict("probe", ("echo", n))) for n in (1, 2)] == [1, 2]
+
+
+def test_map_takes_an_async_iterable(server):
+    async def requests():
+        for number in range(20):
+            yield ("refuse", "odd one") if number == 7 else ("echo", number)
+
+    async def main():
+        async with AsyncClient(server.address) as client:
+            return [r async for r in client.map("probe", requests(), return_errors=True)]
+
+    results = asyncio.run(main())
+    assert type(results.pop(7)) is tensorferry.InvalidInput
+    assert results == [*range(7), *range(8, 20)]

@@ -1,0 +1,57 @@
+import pickle
+import subprocess
+import sys
+
+import torch
+
+PRELUDE = """
+import asyncio, os, signal, sys, threading, time, torch, tensorferry
+client = tensorferry.Client(sys.argv[1])
+x = torch.arange(300_000)
+
+def echo():
+    return bool((client.predict("probe", ("echo", x.numpy())).numpy() == x.numpy()).all())
+
+def in_child():
+    if not (child := os.fork()):
+        signal.alarm(20)
+        try: print(echo(), flush=True)
+        except tensorferry.Error as error: print(error, flush=True)
+        client.close()
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+"""
+
+
+def lines_of(server, code):
+    command = [sys.executable, "-c", PRELUDE + code, server.address]
+    return subprocess.check_output(command, text=True, timeout=120).splitlines()
+
+
+def test_a_child_of_an_idle_parent_works_and_any_other_is_told_why_not(server):
+    code = """
+in_child()
+echo(), echo()
+in_child()
+loader = torch.utils.data.DataLoader(range(6), num_workers=2, collate_fn=lambda _: echo())
+print(all(loader), flush=True)
+
+busy = threading.Thread(target=client.predict, args=("probe", ("sleep", 1)))
+busy.start(), time.sleep(0.3)
+in_child()
+busy.join()
+asyncio.run(tensorferry.AsyncClient(sys.argv[1]).wait_ready("probe"))
+in_child()
+print(echo())
+"""
+    *idle, busy, after_asyncio, parent = lines_of(server, code)
+    assert [*idle, parent] == ["True"] * 4
+    assert 'multiprocessing_context="spawn"' in busy
+    assert after_asyncio == busy
+
+
+def test_a_client_can_be_sent_to_a_spawned_worker(server):
+    with server.client(timeout=7) as client, pickle.loads(pickle.dumps(client)) as copy:
+        client.close()
+        assert copy.predict("probe", ("echo", torch.ones(1))) == 1
+        assert copy._timeout == 7

@@ -1,0 +1,71 @@
+"""Metrics, a call's timing, and tensorferry health."""
+
+import collections
+import re
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import tensorferry
+from tests.served.helpers import eventually, health, http
+
+
+def counters(server, model):
+    text = http(f"{server._settings['metrics_address']}/metrics", "")[2].decode()
+    pattern = rf'(?m)^tensorferry_(\w+)_total{{ModelName="{model}",\w+="(\w+)",.*}} (\S+)$'
+    return collections.Counter({(a, b): float(n) for a, b, n in re.findall(pattern, text)})
+
+
+def test_prometheus_counts_our_errors_bytes_and_time(server, client):
+    time.sleep(1.5)  # for what earlier calls have yet to report
+    before = counters(server, "probe")
+    client.wait_ready("probe")
+    client.predict("probe", ("sleep", 0.25))
+    client.predict("probe", ("echo", torch.zeros(10**6, dtype=torch.uint8)))
+    client.predict("probe", ("zeros", 5 * 10**6))
+    for request in [("raise", "x"), ("refuse", "x"), ("refuse", "y")]:
+        with pytest.raises(tensorferry.Error):
+            client.predict("probe", request)
+
+    assert eventually(lambda: (counters(server, "probe") - before)["batched_requests", "1"] == 6)
+    time.sleep(0.2)
+    added = counters(server, "probe") - before
+    assert (added["requests", "answered"], added["requests", "failed"]) == (3, 3)
+    assert (added["errors", "InferenceError"], added["errors", "InvalidInput"]) == (1, 2)
+    assert 10**6 < added["bytes", "in"] < 10**6 + 5000
+    assert 6 * 10**6 < added["bytes", "out"] < 6 * 10**6 + 5000
+    assert added["seconds", "forward"] >= 0.25
+    assert min(added["seconds", "decode"], added["seconds", "encode"]) > 0
+
+
+def test_prometheus_counts_batch_sizes(server, client):
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(client.predict, ["joined"] * 4, torch.rand(4, 1, 3)))
+    assert eventually(lambda: counters(server, "joined")["batched_requests", "4"] == 4)
+
+
+@pytest.mark.parametrize("caller", ["wire", "shared"])
+def test_one_calls_timing_on_every_path(request, caller):
+    client, timing = request.getfixturevalue(caller), {}
+    for size in (10, 3_000_000, 3_000_000):
+        result = client.predict("probe", ("fill", (0.05, 7, size)), timing=timing)
+        assert torch.equal(result, torch.full((size,), 7, dtype=torch.uint8))
+        assert list(timing) == ["decode", "forward", "encode", "transit", "total"]
+        assert min(timing.values()) > 0
+        assert 0.05 <= timing["forward"] < timing["total"]
+
+
+def test_another_handlers_timing_has_no_stages(client):
+    timing = {"forward": 9.0}
+    assert client.predict("decoding", 1, timing=timing)[0] == 1
+    assert list(timing) == ["transit", "total"]
+
+
+def test_health(server):
+    assert health("probe", "--address", server.address) == (0, "probe is healthy\n")
+    assert health("existing", "--address", server.address)[0] == 0
+    status, said = health("posy", "--address", server.address)
+    assert status == 1
+    assert 'has no model "posy"' in said

@@ -1,0 +1,159 @@
+"""Two servers on one port, at 127.0.0.1 and 127.0.0.2, and one with TLS."""
+
+import contextlib
+import socket
+import struct
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import pytest
+import trustme
+from cryptography.hazmat.primitives import serialization
+
+import tensorferry
+from tensorferry import Client
+from tests.served.helpers import eventually, health, http, key_of, worker_pid
+
+HOSTS = ["127.0.0.1", "127.0.0.2"]
+
+
+@contextlib.contextmanager
+def two_servers(archive, **settings):
+    with socket.create_server((HOSTS[0], 0)) as probe:
+        port = probe.getsockname()[1]
+
+    def start(host):
+        return tensorferry.serve(
+            archive, port=port, settings={"grpc_inference_address": host, **settings}
+        )
+
+    with start(HOSTS[0]) as first, start(HOSTS[1]) as second:
+        yield [first, second], port
+
+
+@contextlib.contextmanager
+def name_server():
+    """Says that every name has both hosts."""
+
+    def answer():
+        while query := (received := listener.recvfrom(512))[0]:
+            question = query[12 : query.index(b"\0", 12) + 5]
+            hosts = HOSTS if question[-4:-2] == b"\0\1" else []
+            reply = query[:2] + struct.pack("!5H", 0x8580, 1, len(hosts), 0, 0) + question
+            for host in hosts:
+                reply += struct.pack("!3HIH", 0xC00C, 1, 1, 1, 4) + socket.inet_aton(host)
+            listener.sendto(reply, received[1])
+
+    with socket.socket(type=socket.SOCK_DGRAM) as listener:
+        listener.bind((HOSTS[0], 0))
+        thread = threading.Thread(target=answer)
+        thread.start()
+        try:
+            yield f"{HOSTS[0]}:{listener.getsockname()[1]}"
+        finally:
+            listener.sendto(b"", listener.getsockname())
+            thread.join()
+
+
+def assert_balanced(client):
+    assert eventually(lambda: len({worker_pid(client) for _ in range(2)}) == 2)
+    pids = [worker_pid(client) for _ in range(20)]
+    assert pids.count(pids[0]) == 10
+
+
+def test_grpc_balances_a_list_or_a_name_and_fails_over(probe_archive):
+    with (
+        two_servers(probe_archive, disable_token_authorization=True) as (servers, port),
+        name_server() as dns,
+    ):
+        listed = Client([server.address for server in servers], token="unused")
+        named = Client(f"dns://{dns}/models.test:{port}", options={"grpc.enable_http_proxy": 0})
+        with listed, named, ThreadPoolExecutor(4) as pool:
+            for client in (listed, named):
+                assert_balanced(client)
+                assert len(client._transport._channels) == 1
+            calls = [
+                pool.submit(c.predict, "probe", ("fill", (0.5, 7, 1))) for c in (listed, named) * 2
+            ]
+            assert eventually(calls[-1].running)
+            servers[0]._process.stop(drain=False)
+            assert [call.result() for call in calls] == [7] * 4
+            assert len({worker_pid(client) for client in (listed, named) * 5}) == 1
+
+
+def test_replicas_with_different_keys(probe_archive, monkeypatch):
+    with two_servers(probe_archive) as (servers, port):
+        addresses = [server.address for server in servers]
+        keys = {server.address: key_of(server) for server in servers}
+        records = [(socket.AF_INET, socket.SOCK_STREAM, 6, "", (host, 0)) for host in HOSTS]
+        monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: records)
+        clients = [
+            Client(addresses, key_file=[server.key_file for server in servers], retries=0),
+            Client(addresses, token=keys.get, retries=0),
+            Client(f"models.test:{port}", token=lambda address: keys[address], retries=0),
+        ]
+        for client in clients:
+            assert_balanced(client)
+        servers[1].stop()
+        assert len({worker_pid(client) for client in clients * 4}) == 1
+        for client in clients:
+            client.close()
+
+
+def test_a_rotated_key_is_read_again(server):
+    with (
+        server.client(retries=0) as from_file,
+        Client(server.address, token=lambda: key_of(server)) as asking,
+    ):
+        old, pid = key_of(server), worker_pid(from_file)
+        rotate = f"{server._settings['management_address']}/token?type=inference"
+        assert http(rotate, key_of(server, "API"))[0] == 200
+        assert worker_pid(from_file) == worker_pid(asking) == pid
+    with Client(server.address, token=old) as stale, pytest.raises(tensorferry.Unauthorized):
+        worker_pid(stale)
+
+
+def test_tls(probe_archive, server, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    authority = trustme.CA(key_type=trustme.KeyType.RSA)
+    certificate = authority.issue_cert("models.test", "127.0.0.1", key_type=trustme.KeyType.RSA)
+    authority.cert_pem.write_to_path("ca.pem")
+    trustme.CA().cert_pem.write_to_path("other.pem")
+    certificate.cert_chain_pems[0].write_to_path("server.pem")
+    key = serialization.load_pem_private_key(certificate.private_key_pem.bytes(), None)
+    pkcs8 = (
+        serialization.Encoding.PEM,
+        serialization.PrivateFormat.PKCS8,
+        serialization.NoEncryption(),
+    )
+    (tmp_path / "server.key").write_bytes(key.private_bytes(*pkcs8))
+    settings = {
+        "enable_grpc_ssl": True,
+        "certificate_file": "server.pem",
+        "private_key_file": "server.key",
+    }
+
+    with tensorferry.serve(probe_archive, settings=settings) as secure:
+        trusting = grpc.ssl_channel_credentials(authority.cert_pem.bytes())
+        clients = [
+            secure.client(),
+            *(Client(secure.address, credentials=c) for c in ("ca.pem", trusting)),
+        ]
+        for client in clients:
+            with client:
+                assert list(client.stream("probe", ("yield", [1, 2]))) == [1, 2]
+        assert health("probe", "--address", secure.address, "--ca-file", "ca.pem")[0] == 0
+
+        other_name = {"grpc.ssl_target_name_override": "other.test"}
+        for client, cause in [
+            (Client(secure.address), "needs credentials= for TLS"),
+            (Client(secure.address, credentials="other.pem"), "TLS with .* failed"),
+            (
+                Client(secure.address, credentials="ca.pem", options=other_name),
+                "TLS with .* failed",
+            ),
+            (Client(server.address, credentials="ca.pem"), "TLS with .* failed"),
+        ]:
+            with client, pytest.raises(tensorferry.Unavailable, match=cause):
+                client.predict("probe", ("echo", 1))

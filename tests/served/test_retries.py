@@ -1,0 +1,76 @@
+import contextlib
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import tensorferry
+from tensorferry.client import link
+from tests.served.helpers import spied, worker_pid
+
+
+@pytest.fixture
+def patient(server):
+    with server.client(retries=50) as client:
+        yield spied(client)
+
+
+def test_a_call_outlives_its_worker(patient, tmp_path):
+    before = worker_pid(patient)
+    assert patient.predict("probe", ("die_once", str(tmp_path / "mark"))) != before
+
+
+def test_a_stream_is_tried_again_only_before_its_first_value(patient, tmp_path):
+    request = (
+        "yield",
+        [("die_once", str(tmp_path / "a")), 1, ("sleep", 0.3), ("die_once", str(tmp_path / "b"))],
+    )
+    values = patient.stream("probe", request)
+    assert [next(values) for _ in range(3)][1:] == [1, None]
+    with pytest.raises(tensorferry.Unavailable, match="died during the call") as caught:
+        next(values)
+    assert caught.type is tensorferry.Unavailable
+    patient.wait_ready("probe")
+
+
+@pytest.mark.parametrize(
+    ("model", "value"),
+    [("probe", ("raise", "x")), ("probe", ("refuse", "x")), ("posy", 1), ("existing", 1)],
+)
+def test_what_would_fail_again_is_tried_once(patient, model, value):
+    with pytest.raises(tensorferry.Error):
+        patient.predict(model, value)
+    assert len(patient.rpcs) == 1
+
+
+def test_work_whose_caller_has_given_up_is_skipped(client):
+    before = client.predict("probe", ("slow_count", 0))
+    with ThreadPoolExecutor(6) as pool:
+        pool.submit(client.predict, "probe", ("sleep", 1.5))
+        time.sleep(0.2)
+        calls = [
+            pool.submit(client.predict, "probe", ("slow_count", 0), timeout=0.2) for _ in range(5)
+        ]
+    assert all(type(call.exception()) is tensorferry.Timeout for call in calls)
+    assert client.predict("probe", ("slow_count", 0)) == before + 1
+
+
+@pytest.mark.parametrize("jump", [-1e6, 1e6])
+def test_a_caller_whose_clock_jumps_loses_no_call(client, monkeypatch, jump):
+    class Clock:
+        @staticmethod
+        def monotonic():
+            return time.monotonic() + jump
+
+    before = client.predict("probe", ("slow_count", 0))
+    with monkeypatch.context() as patch:
+        patch.setattr(link, "time", Clock)
+        assert client.predict("probe", ("slow_count", 0)) == before + 1
+    assert client.predict("probe", ("slow_count", 0)) == before + 2
+
+
+def test_deadlines_that_fall_on_a_reply_cost_no_answer_its_caller(patient):
+    for number in range(60):
+        with contextlib.suppress(tensorferry.Timeout):
+            assert patient.predict("probe", ("echo", number), timeout=number / 20_000) == number
+        assert patient.predict("probe", ("echo", -number)) == -number

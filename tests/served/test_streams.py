@@ -1,0 +1,122 @@
+import asyncio
+import contextlib
+import itertools
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import tensorferry
+from tests.served.helpers import http
+from tests.values import assert_same, noise
+
+VALUES = [1, None, {"a": noise(torch.bfloat16, 2, 3)}, noise(torch.uint8, 9_000_000), b"", "end"]
+
+pytestmark = pytest.mark.usefixtures("same_worker")
+
+
+@pytest.mark.parametrize("values", [VALUES, [], [None]], ids=["several", "none", "a None"])
+def test_each_value_arrives_and_predict_gives_them_as_a_list(client, values):
+    assert_same(list(client.stream("probe", ("yield", values))), values)
+    assert_same(client.predict("probe", ("yield", values)), values)
+
+
+def test_http_gets_the_list(server, token):
+    request = tensorferry.encode(("yield", [1, 2]))
+    assert tensorferry.decode(
+        http(f"{server.http_address}/predictions/probe", token, request)[2]
+    ) == [1, 2]
+
+
+def test_a_plain_forward_streams_its_one_value(client):
+    assert list(client.stream("probe", ("echo", [1, 2]))) == [[1, 2]]
+
+
+def test_outputs_apply_to_each_value(client):
+    request = ("yield", [{"a": 1, "b": 2}, {"a": 3, "b": 4}])
+    assert list(client.stream("probe", request, outputs=["b"])) == [{"b": 2}, {"b": 4}]
+    assert client.predict("probe", request, outputs=["b"]) == [{"b": 2}, {"b": 4}]
+
+
+def test_values_that_share_a_buffer_stay_apart(client):
+    request = ("yield", [("scratch", 1), ("scratch", 2)])
+    for values in (client.stream("probe", request), client.predict("probe", request)):
+        assert [value[0].item() for value in values] == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("step", "kind", "cause"),
+    [
+        (("raise", "no luck"), tensorferry.InferenceError, "ValueError: no luck"),
+        (("refuse", "not that"), tensorferry.InvalidInput, "not that"),
+        (("unsendable", None), tensorferry.InferenceError, '"odd"'),
+        (("zeros", 2**28), tensorferry.TooLarge, "max_response_size"),
+    ],
+)
+def test_an_error_midway_comes_after_the_values_before_it(client, step, kind, cause):
+    values = client.stream("probe", ("yield", [1, 2, step, 3]))
+    assert [next(values), next(values)] == [1, 2]
+    with pytest.raises(kind, match=cause):
+        next(values)
+    with pytest.raises(kind, match=cause):
+        client.predict("probe", ("yield", [1, step]))
+
+
+def test_a_caller_that_leaves_frees_the_worker(client):
+    for value in client.stream("probe", ("endless", 0.02), timeout=None):
+        if value[0] == 3:
+            break
+    state, count = client.predict("probe", ("kept",))
+    assert state == "closed"
+    assert 3 <= count < 500
+
+
+def test_an_async_caller_that_leaves_frees_the_worker(server):
+    async def main():
+        async with tensorferry.AsyncClient(server.address) as client:
+            async with contextlib.aclosing(client.stream("probe", ("endless", 0.02))) as values:
+                assert (await anext(values))[0] == 0
+            return await client.predict("probe", ("kept",), timeout=20)
+
+    assert asyncio.run(main())[0] == "closed"
+
+
+@pytest.mark.parametrize("method", ["stream", "predict"])
+def test_an_endless_generator_stops_at_the_deadline(client, method):
+    with pytest.raises(tensorferry.Timeout):
+        list(getattr(client, method)("probe", ("endless", 0.02), timeout=0.5))
+    assert client.predict("probe", ("kept",))[0] == "closed"
+
+
+def test_an_endless_generator_is_bounded_without_a_deadline(client):
+    with pytest.raises(tensorferry.TooLarge, match=r"10,000 of them.*client\.stream"):
+        client.predict("probe", ("endless", 0), timeout=None)
+    values = client.stream("probe", ("yield", [("zeros", 100 * 2**20)] * 3))
+    assert len(list(itertools.islice(values, 2))) == 2
+    with pytest.raises(tensorferry.TooLarge, match="the stream takes"):
+        next(values)
+
+
+def test_streams_in_a_batch_end_one_by_one(client):
+    def take(request):
+        return list(client.stream("batched", request))
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(take, [("echo", 0)] * 4))  # now the handler is known, and needs no greeting
+        first = pool.submit(take, ("yield", [1, 2]))
+        failing = pool.submit(take, ("yield", [1, ("raise", "alone")]))
+        time.sleep(0.3)
+        endless = client.stream("batched", ("endless", 0.02))
+        unary = pool.submit(client.predict, "batched", ("status",))
+        next(endless)
+        assert first.result(10) == [1, 2]
+        assert "alone" in str(failing.exception(10))
+        endless.close()
+        assert unary.result()["batch"] == 4
+
+
+def test_another_kind_of_handler_is_never_streamed_from(client):
+    with pytest.raises(tensorferry.InvalidInput, match="only a TensorHandler can stream"):
+        list(client.stream("decoding", 1))
+    assert {name for name, *_ in client.rpcs} == {"Predictions"}
