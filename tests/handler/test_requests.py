@@ -1,4 +1,5 @@
 import json
+import math
 import socket
 
 import pytest
@@ -7,6 +8,8 @@ import torch
 
 from benchmarks.loader import Worker
 from tensorferry import Error, InferenceError, InvalidInput, TooLarge, encode
+from tensorferry.handler import deadlines
+from tensorferry.wire.clocks import STAMP
 from tests.handler.asking import ask, outcome
 from tests.paths import PROBE
 from tests.values import assert_same
@@ -151,3 +154,33 @@ def test_a_failed_device_fails_the_batch_and_retires_the_worker(probe):
         assert all("device-side assert" in str(error) for error in errors)
         ours.settimeout(5)
         assert ours.recv(1) == b""
+
+
+def test_finish_gets_the_request_as_it_came(serving):
+    body = "def finish(self, output, value): return output, value"
+    worker = serving(lambda x: x.div_(2), torch.ones(1, 2), body=body)
+    for count in (1, 3):
+        for output, value in ask(worker, *[torch.ones(1, 2)] * count):
+            assert (output.tolist(), value.tolist()) == ([[0.5, 0.5]], [[1, 1]])
+
+
+@pytest.mark.parametrize("batching", ["auto", "always"])
+def test_a_generator_never_shares_a_pass(serving, batching):
+    body = "def forward(self, x): yield from (x, x + 1)"
+    worker = serving(None, torch.ones(1, 2), body=body, batching=batching)
+    assert "run alone: forward is a generator" in worker.notes
+    replies = ask(worker, torch.zeros(1, 2), torch.ones(1, 2))
+    assert [[int(value.max()) for value in reply] for reply in replies] == [[0, 1], [1, 2]]
+
+
+def test_deadlines_need_no_agreement_between_clocks(monkeypatch):
+    def arriving(at, sent, timeout):
+        monkeypatch.setattr(deadlines.time, "monotonic", lambda: at)
+        return known.of(STAMP.pack(b"clock", sent, sent + timeout)) - at
+
+    known = deadlines.Deadlines()
+    assert arriving(at=50, sent=9000, timeout=3) == 3
+    assert arriving(at=60, sent=9005, timeout=3) == pytest.approx(-2, abs=0.02)  # queued for 5 s
+    # A day later, the caller's clock has lost a minute.
+    assert arriving(at=86_460, sent=95_350, timeout=3) == 3
+    assert known.of(b"not a stamp") == known.of(STAMP.pack(b"x", math.nan, 1)) == math.inf

@@ -99,6 +99,16 @@ def test_a_model_that_cannot_load_gives_its_own_error(net_archive, tmp_path, sou
     assert set(psutil.Process().children(recursive=True)) <= before
 
 
+def test_a_second_worker_that_fails_later_is_waited_for(tmp_path):
+    source = f"""
+        try: return os.mkdir({str(tmp_path / "first")!r})
+        except FileExistsError: __import__("time").sleep(3)
+        raise MemoryError("no room for two")"""
+    (tmp_path / "bad.py").write_text(HANDLER + source)
+    with pytest.raises(Error, match="no room for two"):
+        tensorferry.serve(archive(tmp_path, "bad", tmp_path / "bad.py"), workers=2, timeout=60)
+
+
 def test_the_command_exits_with_the_workers_error(tmp_path):
     (tmp_path / "bad.py").write_text("raise OSError('the weights are on fire')")
     words = ["serve", archive(tmp_path, "bad", tmp_path / "bad.py"), "--port", str(free_port())]
@@ -124,6 +134,10 @@ def test_mistakes_are_refused_before_anything_starts(net_archive, tmp_path, monk
         tensorferry.serve(tmp_path / "cut.mar")
     with pytest.raises(Error, match="one line of text"):
         tensorferry.serve(net_archive, settings={"a": "b\ndisable_token_authorization=true"})
+    with pytest.raises(Error, match='did you mean "max_response_size"'):
+        tensorferry.serve(net_archive, settings={"max_respnse_size": 1})
+    with pytest.raises(Error, match="enable_grpc_ssl needs certificate_file"):
+        tensorferry.serve(net_archive, settings={"enable_grpc_ssl": True})
     with socket.create_server(("127.0.0.1", 0)) as busy, pytest.raises(Error, match="it is busy"):
         tensorferry.serve(net_archive, port=busy.getsockname()[1])
     monkeypatch.setenv("PATH", str(tmp_path))

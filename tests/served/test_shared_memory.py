@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import tensorferry
+from tensorferry.client import pool
 from tests.served.helpers import eventually, holdings, route_of, spied, worker_pid
 from tests.values import assert_same, noise
 
@@ -179,16 +180,54 @@ def test_the_server_can_turn_it_off(probe_archive):
 
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded")
-def test_a_forked_childs_result_is_not_reused_under_it(shared):
+def test_a_forked_childs_result_is_neither_written_nor_reused_under_it(shared):
     result = filled(shared, 1)
     readable, writable = os.pipe()
     if not (child := os.fork()):
         with contextlib.suppress(BaseException):
             os.read(readable, 1)
-            os._exit(int(result.numpy().max() != 1))
+            os._exit(int(result.numpy().max() != 1 or result.numpy().min() != 1))
         os._exit(2)
+    result.zero_()
     del result
     for _ in range(3):
         filled(shared, 2)
     os.write(writable, b"x")
     assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded")
+def test_a_forked_childs_write_stays_in_the_child(shared):
+    result = [filled(shared, 1) for _ in range(2)][-1]
+    if not (child := os.fork()):
+        result.numpy()[:] = 0
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+    assert bool((result == 1).all())
+
+
+def test_kept_errors_keep_no_segments(shared):
+    gc.collect()
+    before, errors = holdings(os.getpid())[0], []
+    for _ in range(40):
+        with pytest.raises(tensorferry.InferenceError) as caught:
+            shared.predict("probe", ("absent", torch.zeros(MIB)))
+        errors.append(caught.value)
+    assert holdings(os.getpid())[0] - before <= 4
+
+
+def test_idle_segments_are_few_and_go_without_another_call(shared, monkeypatch):
+    gc.collect()
+    before = holdings(os.getpid())
+    monkeypatch.setattr(pool, "_MAX_IDLE", 4)
+    for step in range(1, 30):
+        shared.predict("probe", ("echo", torch.zeros(step * 20_000)))
+    assert 0 < holdings(os.getpid())[0] - before[0] <= 2 * (4 + 2)
+    monkeypatch.setattr(pool, "_MAX_IDLE_S", 0)
+    assert eventually(lambda: holdings(os.getpid()) <= before)
+
+
+def test_another_handler_that_takes_over_never_answers_the_reference(client):
+    large = noise(torch.uint8, 2 * MIB)
+    route_of(client, "decoding")._shares = True
+    assert_same(client.predict("decoding", large)[0], large)

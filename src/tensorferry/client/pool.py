@@ -9,28 +9,16 @@ import weakref
 from tensorferry.wire.memory import Octets
 from tensorferry.wire.segments import Segment, data_of
 
-_MAX_LENT = 64  # each takes two descriptors, so results past this are copied out
+# Each segment takes two descriptors. Results past the first limit are copied out.
+_MAX_LENT = 64
+_MAX_IDLE = 64
 _MAX_IDLE_BYTES = 2**30
 _MAX_IDLE_S = 30
+_SWEEP_S = 1.0
 _SMALLEST = 2**16
 
 _forks = 0
 _pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
-
-
-def _count_fork() -> None:
-    global _forks
-    _forks += 1
-
-
-def _in_child() -> None:
-    _count_fork()
-    for pool in _pools:
-        pool._lock = threading.Lock()  # the thread that may hold the old one is gone
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_parent=_count_fork, after_in_child=_in_child)
 
 
 class Pool:
@@ -42,36 +30,30 @@ class Pool:
         # Filled by finalizers, which may run inside any code, so it takes no lock.
         self._returned: collections.deque[Segment] = collections.deque()
         self._born: weakref.WeakKeyDictionary[Segment, int] = weakref.WeakKeyDictionary()
-        self._lent: set[int] = set()
-        self._closed = False
+        self._lent: set[Segment] = set()
+        self._sweeping = self._closed = False
         _pools.add(self)
 
     def take(self, size: int) -> Segment:
         """A segment that nobody else is using. Raises OSError if none can be made."""
         capacity = _capacity_for(size)
         with self._lock:
-            now = time.monotonic()
-            while self._returned:
-                self._idle.append((self._returned.popleft(), now))
-            # After a fork, the other process may still hold a result that lies in a segment.
-            self._idle = [
-                (segment, since)
-                for segment, since in self._idle
-                if now - since < _MAX_IDLE_S and self._born[segment] == _forks
-            ]
+            self._gather()
             for index in reversed(range(len(self._idle))):
-                if self._idle[index][0].capacity == capacity:
+                segment = self._idle[index][0]
+                if segment.capacity == capacity and self._born[segment] == _forks:
                     return self._idle.pop(index)[0]
-            while (
-                self._idle and sum(s.capacity for s, _ in self._idle) > _MAX_IDLE_BYTES - capacity
-            ):
-                del self._idle[0]
+            self._trim(room=capacity)
         segment = Segment(capacity)
-        self._born[segment] = _forks
+        with self._lock:
+            self._born[segment] = _forks
+            if not self._sweeping:
+                self._sweeping = True
+                threading.Thread(target=_sweep, args=[weakref.ref(self)], daemon=True).start()
         return segment
 
     def give_back(self, segment: Segment) -> None:
-        self._lent.discard(id(segment))
+        self._lent.discard(segment)
         if not self._closed:
             self._returned.append(segment)
 
@@ -81,7 +63,7 @@ class Pool:
     def lend(self, segment: Segment) -> Octets:
         """The segment's memory. It comes back when the last tensor or view on that has gone."""
         memory = data_of(segment.mapping)
-        self._lent.add(id(segment))
+        self._lent.add(segment)
         weakref.finalize(memory, self.give_back, segment)
         return memory
 
@@ -91,8 +73,57 @@ class Pool:
             self._idle.clear()
             self._returned.clear()
 
+    def _gather(self) -> None:
+        while self._returned:
+            self._idle.append((self._returned.popleft(), time.monotonic()))
+
+    def _trim(self, room: int) -> None:
+        oldest = time.monotonic() - _MAX_IDLE_S
+        # After a fork, the other process may still hold a result that lies in a segment.
+        self._idle = [(s, at) for s, at in self._idle if at > oldest and self._born[s] == _forks]
+        del self._idle[:-_MAX_IDLE]
+        while self._idle and sum(s.capacity for s, _ in self._idle) + room > _MAX_IDLE_BYTES:
+            del self._idle[0]
+
+
+def _sweep(reference: "weakref.ref[Pool]") -> None:
+    while pool := reference():
+        with pool._lock:
+            pool._gather()
+            pool._trim(room=0)
+            if pool._closed or not pool._born:
+                pool._sweeping = False
+                return
+        del pool
+        time.sleep(_SWEEP_S)
+
 
 def _capacity_for(size: int) -> int:
     """At most an eighth more, so that replies of nearly one size share segments."""
     step = max(_SMALLEST, 1 << max(size.bit_length() - 4, 0))
     return (size // step + 1) * step
+
+
+def _retire_segments() -> None:
+    global _forks
+    _forks += 1
+
+
+def _before_fork() -> None:
+    """Results then behave as ordinary memory does: each process sees only its own writes."""
+    _retire_segments()
+    for pool in list(_pools):
+        for segment in pool._lent.copy():
+            segment.make_private()
+
+
+def _in_child() -> None:
+    _retire_segments()
+    for pool in _pools:
+        pool._lock, pool._sweeping = threading.Lock(), False  # the other threads are gone
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_retire_segments, after_in_child=_in_child
+    )

@@ -171,9 +171,12 @@ class Route:
     def _segments_for(self, request: Message, expected: int) -> tuple[Segment, Segment | None]:
         # Another handler would take the reference for the request, so that waits for proof.
         by_reference = self._shares and request.data_size >= _SHARE_FROM_BYTES
-        if by_reference:
-            request.set_call(None)
-        return self._pool.take(expected), self._pool.take(request.size) if by_reference else None
+        if not by_reference:
+            return self._pool.take(expected), None
+        request.set_call(None)
+        # With room for any reply that could come whole, one that does is not our handler's.
+        inbox = self._pool.take(max(expected, notices.LARGE_REPLY_BYTES))
+        return inbox, self._pool.take(request.size)
 
     async def _shared(
         self,
@@ -183,21 +186,33 @@ class Route:
         inbox: Segment,
         outbox: Segment | None,
     ) -> Reply:
-        """A call that fails or is cancelled drops its segments: a worker may yet write to them."""
         options["reply_to"] = inbox.reference
         if outbox:
             request.write_into(data_of(outbox.mapping).data)
             options |= {"request_in": outbox.reference, "request_size": request.size}
             request = Message(None)
-        reply = self._read(await link.send(_framed(link, request, options)))
+        try:
+            reply = self._read(await link.send(_framed(link, request, options)))
+        except BaseException as failure:
+            # A worker may yet write to the one, and its model may have kept the other.
+            for segment in filter(None, (inbox, outbox)):
+                segment.close()
+            if outbox and isinstance(failure, FROM_OTHER_HANDLERS) and not failure.request_id:
+                return self._misunderstood()
+            raise
 
-        if reply.notice and reply.kind == notices.SHARED:
+        is_shared = reply.kind == notices.SHARED
+        if outbox and is_shared and reply.notice and not reply.notice.get("request_kept"):
+            self._pool.give_back(outbox)
+        elif outbox:
+            outbox.close()
+        if is_shared:
             self._shares = True
-            if outbox and not reply.notice.get("request_kept"):
-                self._pool.give_back(outbox)
             borrow = self._pool.may_lend() and reply.size >= 0.8 * inbox.capacity
             return Reply(reply.size, value_in(self._pool.lend(inbox), reply.size, borrow=borrow))
         self._pool.give_back(inbox)
+        if outbox and reply.notice is None:
+            return self._misunderstood()
         if reply.kind != notices.NOT_HERE and reply.size <= inbox.capacity:
             said = reply.notice or (reply.value if options.get("ask") else None)
             why = (
@@ -205,6 +220,11 @@ class Route:
             )
             self._stop_sharing(why or "the handler did not use the memory that it was offered")
         return reply
+
+    def _misunderstood(self) -> Reply:
+        """Another handler has taken over, and took our reference for the request."""
+        self.forget()
+        return Reply(0, notice={"kind": notices.UNREAD})
 
     def _read(self, prediction: memoryview) -> Reply:
         reply = read_reply(prediction, self._limit)

@@ -8,7 +8,7 @@ import torch
 
 from tensorferry.formats.mar import EXAMPLE_FILES
 from tensorferry.formats.values import read_value_file
-from tensorferry.handler import devices, startup, worker
+from tensorferry.handler import devices, log, startup, worker
 from tensorferry.handler.held import HeldReplies
 from tensorferry.handler.job import Job
 from tensorferry.handler.limits import server_limits
@@ -82,6 +82,7 @@ class TensorHandler(BaseHandler):  # type: ignore[misc]
         batch_size = context.system_properties["batch_size"] or 1
         self._notes = startup.start(self._pipeline, self._loaded, folder, names, batch_size)
         self._metrics = Metrics(context)
+        log.note("ready")
         self.initialized = True
 
     def handle(self, data: list[dict[str, Any]], context: Any) -> list[bytes]:

@@ -9,6 +9,8 @@ import time
 from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any
 
+import torch
+
 from tensorferry.errors import InvalidInput, quoted
 from tensorferry.handler import devices, log, streaming
 from tensorferry.handler.batching.batcher import Batcher, Group
@@ -66,7 +68,9 @@ class Pipeline:
             job.answer(self._answer(job.options.ask))
             return
         job.value, job.doubt = self.intake.admit(job.value)
-        job.input = self.prepared(job.value)
+        # `finish` gets the request as it came, though the model may write to its input.
+        reads_value = "finish" in self.own_hooks
+        job.input = self.prepared(map_tensors(job.value, torch.clone) if reads_value else job.value)
         if "prepare" in self.own_hooks and not is_last:
             # The hook may write the next request over this one.
             job.input = copy.deepcopy(job.input)

@@ -1,4 +1,4 @@
-"""Finds, in TorchServe's log, why a model did not load. Nothing else tells."""
+"""Finds, in TorchServe's log, how loading goes. Nothing else tells."""
 
 import re
 from collections.abc import Sequence
@@ -24,8 +24,20 @@ def load_failure(log: Sequence[str]) -> str | None:
         if failed := _FAILED.match(line):
             # Java's exception, if there is one, is on the next line.
             detail = [text for text in log[index + 1 : index + 2] if not text[:1].isdigit()]
+            if "Worker died" in failed[1]:
+                detail.append(
+                    "It crashed, was killed for lack of memory, or passed startupTimeout."
+                )
             return " ".join([f"a model failed to load: {failed[1]}", *detail])
     return None
+
+
+def is_still_loading(log: Sequence[str]) -> bool:
+    """Whether, of a TensorHandler's workers, only some are ready."""
+    lines = [match.groups() for match in map(_WORKER_LINE.fullmatch, log) if match]
+    ready = {worker for worker, text in lines if text == "tensorferry: ready"}
+    models = {worker.partition("-")[2] for worker in ready}
+    return any(w not in ready and w.partition("-")[2] in models for w, _ in lines)
 
 
 def _worker_error(log: Sequence[str], worker: str) -> str:

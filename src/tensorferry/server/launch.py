@@ -5,7 +5,7 @@ import os
 import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,7 +16,7 @@ from tensorferry.errors import Error, Timeout, TooLarge
 from tensorferry.formats.mar import ArchiveFacts, read_archive
 from tensorferry.server import host
 from tensorferry.server import settings as server_settings
-from tensorferry.server.failures import load_failure
+from tensorferry.server.failures import is_still_loading, load_failure
 from tensorferry.server.process import TorchServeProcess, new_folder
 from tensorferry.wire import segments
 
@@ -24,6 +24,7 @@ PathLike = str | os.PathLike[str]
 
 _POLL_S = 0.1
 _FRONTEND_WARMUP_CALLS = 300
+_FRONTEND_WARMUP_S = 2
 _LOG_SETTLE_S = 0.5  # a traceback arrives line by line
 
 
@@ -111,7 +112,7 @@ class Server:
         try:
             with ThreadPoolExecutor(1) as pool, self.client() as client:
                 asking = pool.submit(self._ask_every_model, client)
-                while not wait([asking], _POLL_S).done:
+                while not wait([asking], _POLL_S).done or self._lacks_workers(asking):
                     self._raise_if_failed()
                     if time.monotonic() > deadline:
                         raise Timeout(f"the models were not ready within {timeout:g} s")
@@ -127,11 +128,22 @@ class Server:
         for archive in self._archives:
             client.wait_ready(archive.name, None, version=archive.version)
         if ours := next((archive for archive in self._archives if archive.signature), None):
-            # Cold, the JVM takes several times as long over a call, above all a large one.
-            prober = Prober(self.address, key_file=self.key_file, **self._tls)
-            with contextlib.closing(prober), contextlib.suppress(TooLarge):
-                for count in range(_FRONTEND_WARMUP_CALLS):
-                    prober.ask(ours.name, ours.version, None, 2**19 if count % 10 == 9 else 0)
+            self._warm_frontend(ours)
+
+    def _warm_frontend(self, archive: ArchiveFacts) -> None:
+        """Cold, the JVM takes several times as long over a call, above all a large one."""
+        prober = Prober(self.address, key_file=self.key_file, **self._tls)
+        end = time.monotonic() + _FRONTEND_WARMUP_S  # each call waits out maxBatchDelay
+        with contextlib.closing(prober), contextlib.suppress(TooLarge):
+            for count in range(_FRONTEND_WARMUP_CALLS):
+                if time.monotonic() < end:
+                    prober.ask(archive.name, archive.version, None, 2**19 * (count % 10 == 9))
+
+    def _lacks_workers(self, asking: Future[None]) -> bool:
+        if asking.exception() or not is_still_loading(list(self._process.lines.copy())):
+            return False
+        time.sleep(_POLL_S)
+        return True
 
     def _raise_if_failed(self) -> None:
         exited = not self._process.is_running()

@@ -10,7 +10,8 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from tensorferry.errors import Error, Unavailable, quoted
+from tensorferry.errors import Error, Unavailable, quoted, suggestion
+from tensorferry.server import known
 
 GRPC_PORT = "grpc_inference_port"
 HTTP_ADDRESS = "inference_address"
@@ -42,6 +43,8 @@ def resolve(overrides: Mapping[str, object], *, usual_ports: bool) -> dict[str, 
     for key, value in overrides.items():
         if not re.fullmatch(r"\w+", key, re.ASCII) or not str(value).isprintable():
             raise Error(f"setting {quoted(key)}: expected a plain name and one line of text")
+        if key not in known.SETTINGS and (hint := suggestion(key, known.SETTINGS)):
+            raise Error(f"TorchServe has no setting {quoted(key)}{hint}")
         if value is None:
             settings.pop(key, None)
         elif key in _PATHS:  # the server runs in a folder of its own

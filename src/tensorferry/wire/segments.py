@@ -5,6 +5,8 @@ size is sealed, so no one can shrink it under a reader. It starts with a random 
 caller quotes to show that the segment is its own.
 """
 
+import contextlib
+import ctypes
 import errno
 import hmac
 import mmap
@@ -16,7 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorferry.wire.memory import Octets
+from tensorferry.wire.memory import Octets, address
 
 if sys.platform == "linux":
     import fcntl
@@ -27,6 +29,7 @@ _NAME = "tensorferry"
 _LINK = f"/memfd:{_NAME} (deleted)"
 _SECRET_BYTES = 16
 _DATA_START = 64
+_MAP_FIXED = 0x10
 
 
 class Reference(NamedTuple):
@@ -46,7 +49,8 @@ class Segment:
         if sys.platform != "linux" or not hasattr(os, "memfd_create"):
             raise OSError(errno.ENOSYS, "it needs Linux")
         fd = os.memfd_create(_NAME, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-        weakref.finalize(self, os.close, fd)
+        self._close_fd = weakref.finalize(self, os.close, fd)
+        self._is_private = False
         os.fchmod(fd, 0o600)
         # Pages are taken now: a lack of them later would be a bus error.
         os.posix_fallocate(fd, 0, _DATA_START + capacity)
@@ -55,6 +59,21 @@ class Segment:
         self.mapping[:_SECRET_BYTES] = secret = secrets.token_bytes(_SECRET_BYTES)
         self.capacity = capacity
         self.reference = Reference(os.getpid(), fd, secret.hex())
+
+    def close(self) -> None:
+        """Now, as an exception's traceback may keep this object for long."""
+        self._close_fd()
+        with contextlib.suppress(BufferError):
+            self.mapping.close()
+
+    def make_private(self) -> None:
+        """Keep the contents and the address, but let no later write leave this process."""
+        if not self._is_private:
+            self._is_private = True
+            start = ctypes.c_void_p(address(np.frombuffer(self.mapping, np.uint8)))
+            size, access = ctypes.c_size_t(len(self.mapping)), mmap.PROT_READ | mmap.PROT_WRITE
+            flags, offset = mmap.MAP_PRIVATE | _MAP_FIXED, ctypes.c_long(0)
+            ctypes.CDLL(None).mmap(start, size, access, flags, self.reference.fd, offset)
 
 
 class Attachment(NamedTuple):

@@ -1,6 +1,7 @@
 """A value as a JSON tree whose leaves name tensors, and the way back."""
 
 import math
+import re
 import struct
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -15,6 +16,8 @@ Array = torch.Tensor | np.ndarray
 
 _MAX_INLINE_TEXT = 1024
 _MAX_PLAIN_INT = 2**53  # past this, some JSON readers round
+_HEX_INT = re.compile("[+-]?(0[xX])?[0-9a-fA-F]+")
+_HEX_FLOAT = re.compile("[0-9a-fA-F]{16}")
 _KEY_TYPES = (str, int, float, type(None))
 
 
@@ -121,13 +124,10 @@ def rebuild(node: Any, leaf: Callable[[str, str], Any], depth: int = 0) -> Any:
 
     if kind in ("tensor", "bytes", "str") and isinstance(content, str):
         return leaf(kind, content)
-    if kind in ("int", "float") and isinstance(content, str):
-        try:
-            if kind == "int":
-                return int(content, 16)
-            return struct.unpack(">d", bytes.fromhex(content))[0]
-        except (ValueError, struct.error):
-            raise _malformed(node) from None
+    if kind == "int" and isinstance(content, str) and _HEX_INT.fullmatch(content):
+        return int(content, 16)
+    if kind == "float" and isinstance(content, str) and _HEX_FLOAT.fullmatch(content):
+        return struct.unpack(">d", bytes.fromhex(content))[0]
     if kind not in ("list", "tuple", "dict") or not isinstance(content, list):
         raise _malformed(node)
     if depth == MAX_NESTING:
