@@ -2,12 +2,13 @@
 # make test          lint and tests; make test-gpu for those that need CUDA
 # make dinov2        a pretrained model on a photograph
 # make bench         against the old ways; make bench-peers against Triton and mosec
+# make soak, fuzz    long runs that CI leaves out
 
 SHELL := bash
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
-.PHONY: demo archive start predict stop dinov2 test lint test-gpu bench bench-peers java free-ports
+.PHONY: demo archive start predict stop dinov2 test lint test-gpu bench bench-peers soak fuzz java free-ports
 
 PYTHON ?= python3
 MODELS ?= pose.mar
@@ -74,6 +75,14 @@ bench: java .venv/installed-dev
 
 bench-peers: java .venv/installed-dev build/peers/installed
 	python -m benchmarks.peers
+
+soak: java .venv/installed-dev
+	python -m benchmarks.soak
+
+FUZZ_SECONDS ?= 600
+fuzz: .venv/installed
+	pip install --quiet --constraint constraints.txt atheris
+	python scripts/fuzz.py -max_total_time=$(FUZZ_SECONDS)
 
 # Set-up
 
