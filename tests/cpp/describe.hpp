@@ -15,7 +15,9 @@ inline void describe_text(std::ostream& out, std::string_view text) {
 
 inline void describe_element(std::ostream& out, const at::Tensor& element) {
   const at::Scalar number = element.item();
-  if (number.isComplex()) {
+  if (number.isBoolean()) {  // item() would hide a byte over 1
+    out << int{*static_cast<const uint8_t*>(element.const_data_ptr())};
+  } else if (number.isComplex()) {
     out << "'" << number.toComplexDouble().real() << " " << number.toComplexDouble().imag() << "'";
   } else if (number.isFloatingPoint()) {
     out << "'" << number.toDouble() << "'";
