@@ -3,7 +3,6 @@
 import json
 import os
 import random
-import re
 from collections import Counter
 
 import pytest
@@ -99,6 +98,7 @@ BROKEN = [
     *((with_tree(text), "not valid JSON") for text in ("01", "1.", "-", "1e", "[1,]", '"\t"')),
     (with_tree("{}"), "expected 1 key in an object, got 0"),
     (with_tree('{"int":"0x"}'), 'an int in hexadecimal, got "0x"'),
+    (with_tree('{"int":" 1_0"}'), 'an int in hexadecimal, got " 1_0"'),
     (with_tree('{"dict":[[1]]}'), r"expected \[key, value\]"),
     (with_keys("1", "true"), "more than once"),
     (with_keys("0", "-0.0"), "more than once"),
@@ -204,12 +204,7 @@ def mutated(whole, chance):
 def test_mutations_get_pythons_verdict(cpp):
     chance, was_read = random.Random(0), Counter()
     for _ in range(MUTATIONS):
-        try:
-            was_read[assert_agrees(cpp, mutated(chance.choice(WHOLE), chance))] += 1
-        except Thrown as thrown:
-            # Python's int() and fromhex() let spaces and underscores pass, which the format lacks.
-            if not re.search(r'in hexadecimal, got "[^"]*[ _]', str(thrown)):
-                raise
+        was_read[assert_agrees(cpp, mutated(chance.choice(WHOLE), chance))] += 1
     assert was_read[False] > MUTATIONS / 2
     assert was_read[True] > MUTATIONS / 50
 
