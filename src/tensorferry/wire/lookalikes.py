@@ -22,6 +22,18 @@ _MAGIC = {
     rb"\x80(?:[\x04\x05]\x95|[\x02\x03][]}(c][^\x00])": "a pickle, which is never read here",
 }
 
+# A dtype; then a shape that opens with an axis, or an empty shape or none, and then the values.
+_TENSOR_PROTO = re.compile(
+    rb"\x08[\x01-\x28](?:\x12(?:[\x02-\x7f]|[\x80-\xff][\x01-\x7f])[\x12\x18]"
+    rb"|\x12\x00(?:[\x18\x20-\x92]|\Z)|[\x22\x2a\x32\x3a\x42\x4a\x52\x5a\x62\x6a\x82\x8a])"
+)
+
+
+def looks_like_tensor_proto(data: memoryview) -> bool:
+    """Whether the bytes start as a TensorProto does. Never true of a message or of JSON."""
+    # A message can start so too, but then its header's length has zeros in these five bytes.
+    return _TENSOR_PROTO.match(data) is not None and bytes(data[3:8]) != bytes(5)
+
 
 def identify(data: memoryview) -> str | None:
     """What the bytes seem to be and what to do about it, if they are a known kind."""
@@ -29,6 +41,8 @@ def identify(data: memoryview) -> str | None:
     for magic, description in _MAGIC.items():
         if re.match(magic, head, re.DOTALL):
             return description
+    if looks_like_tensor_proto(data):
+        return "a TensorFlow TensorProto; tensorferry convert makes a message of it"
 
     text = head.decode("utf-8-sig", errors="replace").strip()
     # The cut at 512 bytes can split one character, but no more.
