@@ -275,4 +275,4 @@ def test_compressed_bodies(compress):
     with pytest.raises(TooLarge, match="49,999 bytes once inflated"):
         inflate(compress(data), 49_999)
     with pytest.raises(DecodeError, match="cut short"):
-        inflate(compress(data)[:-1])
+        inflate(compress(data)[:-1], 50_000)

@@ -8,7 +8,8 @@ from tensorferry.errors import DecodeError, Error, TooLarge, quoted
 from tensorferry.wire.header import MAX_RANK
 
 MAX_FILE_BYTES = 2**31
-MAX_GROWTH_BYTES = 2**28  # what inflating, filling or repeating may add to the bytes that came
+MAX_GROWTH_BYTES = 2**28  # what filling or repeating may add to the bytes that came
+MAX_INFLATION_BYTES = 2**27  # and inflating, which is slower
 MAX_ITEMS = 2**18  # strings, lists and fields cost Python's time however few bytes they take
 TENSOR_ITEMS = 16  # making a tensor takes about as long as reading this many items
 
@@ -26,6 +27,10 @@ class Budget:
     @classmethod
     def for_input(cls, size: int) -> "Budget":
         return cls(size + MAX_GROWTH_BYTES)
+
+    @classmethod
+    def for_inflating(cls, size: int) -> "Budget":
+        return cls(min(size + MAX_INFLATION_BYTES, MAX_FILE_BYTES))
 
     def take_bytes(self, count: int) -> None:
         self._bytes += count

@@ -1,18 +1,18 @@
 """gzip and zlib streams, inflated no further than a limit."""
 
+import io
 import zlib
 
 from tensorferry.errors import DecodeError, TooLarge
-from tensorferry.formats.bounds import MAX_GROWTH_BYTES
 
 _EITHER_HEADER = 32 + zlib.MAX_WBITS
 _MAX_STREAMS = 2**14
 _STEP = 2**14  # deflate gives at most 1,032 bytes for one, so a step cannot overshoot by much
 
 
-def inflate(data: bytes | memoryview, max_bytes: int = MAX_GROWTH_BYTES) -> bytes:
+def inflate(data: bytes | memoryview, max_bytes: int) -> bytes:
     """Takes HTTP's `gzip` and `deflate` alike. Raises `DecodeError` or `TooLarge`."""
-    view, pieces, size, position = memoryview(data), [], 0, 0
+    view, result, size, position = memoryview(data), io.BytesIO(), 0, 0
     for _ in range(_MAX_STREAMS):  # gzip files may be joined end to end
         stream = zlib.decompressobj(_EITHER_HEADER)
         while not stream.eof:
@@ -20,10 +20,9 @@ def inflate(data: bytes | memoryview, max_bytes: int = MAX_GROWTH_BYTES) -> byte
             if not step:
                 raise DecodeError(f"the compressed data is cut short, at {len(view):,} bytes")
             try:
-                pieces.append(stream.decompress(step, max_bytes - size + 1))
+                size += result.write(stream.decompress(step, max_bytes - size + 1))
             except zlib.error as error:
                 raise DecodeError(f"the compressed data is damaged: {error}") from None
-            size += len(pieces[-1])
             if size > max_bytes:
                 raise TooLarge(
                     f"expected at most {max_bytes:,} bytes once inflated, got more; "
@@ -31,5 +30,5 @@ def inflate(data: bytes | memoryview, max_bytes: int = MAX_GROWTH_BYTES) -> byte
                 )
             position += len(step) - len(stream.unused_data)
         if position == len(view):
-            return b"".join(pieces)
+            return result.getvalue()
     raise TooLarge(f"expected at most {_MAX_STREAMS:,} compressed streams, got more; join them")

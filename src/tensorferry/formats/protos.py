@@ -18,12 +18,13 @@ class Fields:
     """One message's fields by number. Those that nobody asks for are ignored."""
 
     def __init__(self, data: memoryview, budget: Budget) -> None:
+        self._data = data
         self._budget = budget
-        self._found: dict[int, list[tuple[int, memoryview]]] = {}
+        self._found: dict[int, list[tuple[int, int, int]]] = {}  # wire type, start, end
         budget.take_items()
         end = 0
         while end < len(data):
-            budget.take_items(2)
+            budget.take_items()
             tag, start = read_varint(data, end)
             number, kind = tag >> 3, tag & 7
             if not number or kind not in (_VARINT, _SIZED, *_FIXED_WIDTHS):
@@ -40,7 +41,7 @@ class Fields:
                     f"protobuf field {number} is cut short: expected {end - start:,} bytes, "
                     f"got {len(data) - start:,}"
                 )
-            self._found.setdefault(number, []).append((kind, data[start:end]))
+            self._found.setdefault(number, []).append((kind, start, end))
 
     def __contains__(self, number: int) -> bool:
         return number in self._found
@@ -98,13 +99,13 @@ class Fields:
 
     def _of_kind(self, number: int, *kinds: int) -> list[memoryview]:
         found = self._found.get(number, [])
-        for kind, _ in found:
+        for kind, _, _ in found:
             if kind not in kinds:
                 raise DecodeError(
                     f"expected wire type {kinds[0]} for protobuf field {number}, got {kind}; "
                     "this may be another kind of message"
                 )
-        return [data for _, data in found]
+        return [self._data[start:end] for _, start, end in found]
 
 
 def read_varint(data: memoryview, start: int) -> tuple[int, int]:

@@ -148,7 +148,7 @@ def _from_json(data: object, datatype: str, shape: Shape, budget: Budget) -> Any
             return arrays.nest([item.encode() for item in items], shape, budget)
         except UnicodeEncodeError:
             raise DecodeError("expected Unicode text, got a lone surrogate; use binary") from None
-    budget.take_items(TENSOR_ITEMS)
+    budget.take_items(4 * TENSOR_ITEMS)  # for the checks below
     if datatype == "BOOL":
         if not kinds <= {bool}:
             raise _misfit(items, "true or false for BOOL", lambda item: type(item) is bool)
