@@ -1,12 +1,17 @@
-"""Files that the real tools wrote, and what expected.json says that they hold."""
+"""Files that the real tools wrote, what expected.json says of them, and ways to make more."""
 
 import hashlib
+import io
 import json
 import math
+import zipfile
 
 import numpy as np
 import torch
 
+from tensorferry.formats.mar import MANIFEST
+from tensorferry.formats.protos import integer_field, sized_field
+from tensorferry.formats.readers import read_contents
 from tests.paths import ROOT
 from tests.values import bits
 
@@ -35,3 +40,46 @@ def assert_holds(value, expected):
     flat = torch.view_as_real(value) if value.is_complex() else value.flatten()
     filled = [expected.get("fill")] * math.prod(expected["shape"])
     assert flat.tolist() == expected.get("values", filled)
+
+
+def written_by(save, *arguments, **options):
+    file = io.BytesIO()
+    save(file, *arguments, **options)
+    return file.getvalue()
+
+
+def saved(value, zipped=True, **options):
+    return written_by(
+        lambda file: torch.save(value, file, _use_new_zipfile_serialization=zipped, **options)
+    )
+
+
+def zipped(members, method=zipfile.ZIP_DEFLATED):
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, data in members.items():
+            archive.writestr(zipfile.ZipInfo(name), data, method)
+    return file.getvalue()
+
+
+def archive(config="batchSize: 4", **members):
+    manifest = {"model": {"modelName": "m", "handler": "h.py", "configFile": "c.yaml"}}
+    return zipped({MANIFEST: json.dumps(manifest), "c.yaml": config, **members})
+
+
+def sized(number, *parts):
+    return b"".join(sized_field(number, *parts))
+
+
+def proto(dtype, shape, values=b""):
+    axes = b"".join(sized(2, integer_field(1, size % 2**64)) for size in shape)
+    return integer_field(1, dtype) + sized(2, axes) + values
+
+
+def predict_log(tensor):
+    return sized(6, sized(1, sized(2, sized(1, b"x"), sized(2, tensor))))
+
+
+def value_in(data):
+    [record] = read_contents(data).records
+    return record.value

@@ -6,27 +6,18 @@ import torch
 
 import tensorferry
 from tensorferry import DecodeError, EncodeError, TooLarge
-from tensorferry.formats.protos import integer_field, sized_field
+from tensorferry.formats.protos import integer_field
 from tensorferry.formats.tensor_proto import (
     looks_like_tensor_proto,
     read_tensor_proto,
     write_tensor_proto,
 )
-from tests.formats.samples import EXPECTED, assert_holds, good, sample
+from tests.formats.samples import EXPECTED, assert_holds, good, proto, sample, sized
 from tests.values import ALL_DTYPES, assert_same, noise
 
 
 def read(data, *limit):
     return read_tensor_proto(memoryview(data), *limit)
-
-
-def sized(number, data):
-    return b"".join(sized_field(number, data))
-
-
-def proto(dtype, shape, values=b""):
-    axes = b"".join(sized(2, integer_field(1, size % 2**64)) for size in shape)
-    return integer_field(1, dtype) + sized(2, axes) + values
 
 
 @pytest.mark.parametrize("name", good("serialize_tensor"))

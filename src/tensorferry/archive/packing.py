@@ -17,7 +17,7 @@ from tensorferry.archive.export import export_module
 from tensorferry.archive.progress import step
 from tensorferry.archive.stage import Stage, source_of
 from tensorferry.errors import EncodeError, Error, printable, quoted
-from tensorferry.formats.values import read_value_file
+from tensorferry.formats.values import read_examples
 from tensorferry.handler.settings import SECTION, Settings
 from tensorferry.wire.decoder import decode
 from tensorferry.wire.encoder import encode
@@ -55,8 +55,9 @@ def pack(
 
     `model` is a module; a class or its .py file, with `weights`; a TorchScript, .pt2 or ONNX
     file; a Hugging Face folder or name; or None, if `handler` loads its own. An example is a
-    request's value, or the `Path` of a file that holds one. `config` is TorchServe's model YAML,
-    and the arguments from `inputs` on are the settings in its `tensorferry:` section.
+    request's value, or the `Path` of a file that holds one, or several as a TF Serving warmup file
+    does. `config` is TorchServe's model YAML, and the arguments from `inputs` on are the settings
+    in its `tensorferry:` section.
     """
     if not re.fullmatch(r"[A-Za-z0-9][\w.-]*", name, re.ASCII):
         raise Error(f"expected a name of letters, digits, _, - and ., got {quoted(name)}")
@@ -163,15 +164,23 @@ def _encoded_examples(examples: Iterable[Any]) -> dict[str, bytes]:
     """By the names that they will have in the archive, and in errors."""
     if isinstance(examples, Mapping | str | bytes | os.PathLike) or hasattr(examples, "shape"):
         raise Error("expected a list of examples; put a single one in brackets")
-    values = list(examples)
+    values = [found for example in examples for found in _with_origins(example)]
     messages = {}
-    for number, value in enumerate(values, 1):
-        name = f"example-{number:0{len(str(len(values)))}}"
-        if isinstance(value, os.PathLike):
-            name += "-" + re.sub(r"[^\w.-]+", "_", Path(value).name, flags=re.ASCII)[:100]
-            value = read_value_file(Path(value))
+    for number, (value, origin) in enumerate(values, 1):
+        name = f"example-{number:0{len(str(len(values)))}}{origin}"
         try:
             messages[name] = encode(value)
         except EncodeError as error:
             raise EncodeError(f"{name} could not be a request: {error}") from None
     return messages
+
+
+def _with_origins(example: Any) -> list[tuple[Any, str]]:
+    """The example's values, each with what its name should say of where it came from."""
+    if not isinstance(example, os.PathLike):
+        return [(example, "")]
+    origin = "-" + re.sub(r"[^\w.-]+", "_", Path(example).name, flags=re.ASCII)[:100]
+    values = read_examples(Path(example))
+    if len(values) == 1:
+        return [(values[0], origin)]
+    return [(value, f"{origin}-record-{number}") for number, value in enumerate(values, 1)]

@@ -19,7 +19,7 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
     "examples",
     multiple=True,
     type=_FILE,
-    help="A request: safetensors, .npy, .npz, torch.save tensors or an image. Repeatable.",
+    help="Requests: an image, a TF Serving warmup file, or any that inspect reads. Repeatable.",
 )
 @click.option(
     "--weights", type=_FILE, help="A state dict or safetensors, for a MODEL in a .py file."

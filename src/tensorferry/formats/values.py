@@ -1,35 +1,54 @@
-"""A request's value, from a file."""
+"""Values from a file, in whatever format it is."""
 
-import zipfile
+import os
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+from tensorferry.errors import Error
+from tensorferry.formats.bounds import MAX_FILE_BYTES
+from tensorferry.formats.detect import Format, is_archive, opened
+from tensorferry.formats.readers import Contents, packed_examples, read_contents, too_large
+from tensorferry.wire.header import BARE_NAME
 
-from tensorferry.errors import DecodeError, Error
-from tensorferry.formats.checkpoints import read_checkpoint
-from tensorferry.wire.decoder import decode
 
-_ENCODED_MEDIA = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"RIFF", b"fLaC", b"OggS", b"ID3")
+def read_file(path: Path) -> Contents:
+    """Of a model archive, this is its packed examples."""
+    is_packed = is_archive(path)
+    with opened(path) as file:
+        size = os.fstat(file.fileno()).st_size
+        if is_packed:
+            return Contents(Format.ARCHIVE, packed_examples(file), size)
+        if size > MAX_FILE_BYTES:
+            raise too_large(f"{size:,}")
+        if size:
+            return read_contents(file.read(size))
+        data = bytearray()  # a pipe, which does not say how long it is
+        while piece := file.read(2**20):
+            data += piece
+            if len(data) > MAX_FILE_BYTES:
+                raise too_large("more")
+        return read_contents(bytes(data))
+
+
+def read_examples(path: Path) -> list[Any]:
+    """The requests in a file, as a handler would get them. An image or a sound stays bytes."""
+    values = [bare(record.value) for record in read_file(path).records]
+    if not values:
+        raise Error(f"expected an example in {path}, got none")
+    return values
 
 
 def read_value_file(path: Path) -> Any:
-    """A message or safetensors, .npy, .npz or torch.save tensors; an image or a sound as bytes."""
-    try:
-        with path.open("rb") as file:
-            head = file.read(512)
-        is_message = head[4:9] == b"\0\0\0\0{"
-        if head.startswith(_ENCODED_MEDIA) and not is_message:
-            return path.read_bytes()
-        if head.startswith(b"\x93NUMPY"):
-            return np.load(path, allow_pickle=False)
-        if head.startswith(b"PK\x03\x04") and b".npy" in head:
-            with np.load(path, allow_pickle=False) as arrays:
-                return dict(arrays)
-        if head.startswith((b"PK\x03\x04", b"\x80\x02\x8a")):
-            return read_checkpoint(path)
-        return decode(path.read_bytes())
-    except OSError as error:
-        raise Error(f"cannot read {path}: {error.strerror}") from None
-    except (DecodeError, ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise DecodeError(f"{path}: {error}") from None
+    """The one value in a file."""
+    records = read_file(path).records
+    if len(records) != 1:
+        raise Error(
+            f"expected one value in {path}, got {len(records):,}; "
+            "tensorferry convert --record takes one out"
+        )
+    return records[0].value
+
+
+def bare(value: Any) -> Any:
+    """Formats that need a name give a lone tensor the name that a message gives it."""
+    return value[BARE_NAME] if isinstance(value, dict) and list(value) == [BARE_NAME] else value
