@@ -1,23 +1,41 @@
 """tensorferry inspect"""
 
-import fnmatch
+import itertools
 import json
+import math
 from pathlib import Path
 from typing import Any
 
 import click
 
-from tensorferry.errors import printable
-from tensorferry.formats.mar import EXAMPLE_FILES, ArchiveFacts, read_archive
+from tensorferry.errors import DecodeError, printable, quoted
+from tensorferry.formats.detect import is_archive
+from tensorferry.formats.mar import ArchiveFacts, read_archive
+from tensorferry.wire.header import MAX_NESTING
+
+_MAX_NAME_CHARS = 120
+_MAX_FACT_CHARS = 300
 
 
 @click.command()
 @click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.option("--json", "as_json", is_flag=True, help="For scripts.")
 def inspect(file: Path, as_json: bool) -> None:
-    """Show what a model archive takes and gives, without running any of it."""
-    archive = read_archive(file)
-    click.echo(json.dumps(_facts(archive), default=str) if as_json else describe_archive(archive))
+    """Say what a file holds, without running any of it.
+
+    FILE is a tensorferry message or other safetensors, .npy, .npz, torch.save tensors, a
+    TensorProto, a TF Serving warmup file, a Triton request or response, list text, or a model
+    archive. Its name does not matter.
+    """
+    if is_archive(file):
+        archive = read_archive(file)
+        click.echo(_to_json(_facts(archive)) if as_json else describe_archive(archive))
+        return
+    from tensorferry.formats.summary import summarize
+    from tensorferry.formats.values import read_file
+
+    summary = summarize(read_file(file))
+    click.echo(_to_json(summary) if as_json else _describe(file, summary))
 
 
 def describe_archive(archive: ArchiveFacts) -> str:
@@ -26,18 +44,22 @@ def describe_archive(archive: ArchiveFacts) -> str:
     facts = _facts(archive)
     lines = [
         f"{archive.path}: model {archive.name} {archive.version}, {facts['bytes']:,} bytes",
-        f"handler {archive.handler}, batch size {facts['batch_size']}",
+        f"handler {archive.handler}, batch size {_to_json(facts['batch_size'])}",
         f"packed examples: {', '.join(facts['examples']) or 'none'}",
     ]
     if archive.signature is None:
         lines.append("no signature is recorded; once it is served, ask with client.signature")
     else:
-        lines += str(Signature.from_plain(archive.signature)).splitlines()
+        try:
+            lines += str(Signature.from_plain(archive.signature)).splitlines()
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+            raise DecodeError(
+                f"{archive.path} has a damaged signature ({quoted(str(error))}); pack it again"
+            ) from None
     return "\n".join(map(printable, lines))
 
 
 def _facts(archive: ArchiveFacts) -> dict[str, Any]:
-    examples = sorted(fnmatch.filter(archive.files, EXAMPLE_FILES))
     return {
         "format": "model archive",
         "name": archive.name,
@@ -45,7 +67,91 @@ def _facts(archive: ArchiveFacts) -> dict[str, Any]:
         "handler": archive.handler,
         "bytes": sum(archive.files.values()),
         "batch_size": archive.config.get("batchSize", 1),
-        "examples": [name.removesuffix(".safetensors") for name in examples],
+        "examples": [name.removesuffix(".safetensors") for name in archive.examples],
         "signature": archive.signature,
         "config": archive.config,
     }
+
+
+def _describe(file: Path, summary: dict[str, Any]) -> str:
+    records, gzip = summary["records"], ", gzipped" if summary["gzip"] else ""
+    lines, last = [f"{file}: {summary['format']}{gzip}, {summary['bytes']:,} bytes"], 0
+    for record, same in itertools.groupby(records):
+        first, last = last + 1, last + len(list(same))
+        facts = ", ".join(
+            f"{key.replace('_', ' ')} {_cut(_to_json(fact, ascii_only=False), _MAX_FACT_CHARS)}"
+            for key, fact in record.items()
+            if key not in ("values", "notes")
+        )
+        if len(records) > 1:
+            numbers = f"record {first}" if first == last else f"records {first} to {last}"
+            facts = f"{numbers}: {facts}"
+        lines += [facts] if facts else []
+        lines += _table(record["values"])
+        lines += [f"note: {note}" for note in record["notes"]]
+    return "\n".join(map(printable, lines))
+
+
+def _table(values: list[dict[str, Any]]) -> list[str]:
+    rows = [
+        (
+            printable(_cut(value["name"], _MAX_NAME_CHARS)),
+            f"{value['dtype']} {value['shape']}",
+            _range(value),
+            _first(value),
+        )
+        for value in values
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = []
+    for row, value in zip(rows, values, strict=True):
+        cells = [cell.ljust(width) for cell, width in zip(row, widths, strict=True) if width]
+        lines.append(f"  {'  '.join(cells)}".rstrip())
+        lines += [f"    {value['note']}"] if "note" in value else []
+    return lines
+
+
+def _range(value: dict[str, Any]) -> str:
+    words = []
+    if value.get("min") is not None and value["shape"]:
+        words.append(f"{_number(value['min'])} to {_number(value['max'])}")
+    for key, word in (("nans", "NaN"), ("infinities", "infinite")):
+        words += [f"{value[key]:,} {word}"] if value.get(key) else []
+    return ", ".join(words)
+
+
+def _first(value: dict[str, Any]) -> str:
+    words = list(map(quoted if value["dtype"] in ("bytes", "str") else _number, value["first"]))
+    if not value["shape"]:
+        return words[0]
+    return f"[{', '.join(words + ['...'] * (math.prod(value['shape']) > len(words)))}]"
+
+
+def _number(number: Any) -> str:
+    if isinstance(number, list):
+        return f"{complex(*map(float, number)):.6g}"
+    return f"{number:.6g}" if isinstance(number, float) else str(number)
+
+
+def _cut(text: str, limit: int) -> str:
+    return text[:limit] + ("..." if len(text) > limit else "")
+
+
+def _to_json(facts: Any, *, ascii_only: bool = True) -> str:
+    return json.dumps(_strict(facts, 0), ensure_ascii=ascii_only)
+
+
+def _strict(node: Any, depth: int) -> Any:
+    """What JSON has no form for, such as a date or NaN in a model's YAML, becomes text."""
+    if isinstance(node, dict | list | tuple) and depth > 2 * MAX_NESTING:
+        return "..."
+    if isinstance(node, dict):
+        return {_strict(key, depth): _strict(item, depth + 1) for key, item in node.items()}
+    if isinstance(node, list | tuple):
+        return [_strict(item, depth + 1) for item in node]
+    if isinstance(node, int) and abs(node) >= 2**64:
+        return hex(node)
+    is_plain = (
+        math.isfinite(node) if isinstance(node, float) else isinstance(node, str | int | None)
+    )
+    return node if is_plain else str(node)

@@ -1,0 +1,144 @@
+"""tensorferry convert"""
+
+import os
+import secrets
+import shutil
+from pathlib import Path
+from typing import Any
+
+import click
+
+from tensorferry.errors import Error, printable, quoted, suggestion
+from tensorferry.formats.bounds import within
+from tensorferry.formats.detect import Format
+from tensorferry.wire.dtypes import BY_NAME
+
+_BY_ENDING = {
+    ".safetensors": Format.SAFETENSORS,
+    ".npy": Format.NPY,
+    ".npz": Format.NPZ,
+    ".pt": Format.TORCH,
+    ".pth": Format.TORCH,
+    ".pb": Format.TENSOR_PROTO,
+    ".json": Format.LIST_TEXT,
+    ".tfrecord": Format.WARMUP,
+    "tf_serving_warmup_requests": Format.WARMUP,
+}
+_TARGETS = [*dict.fromkeys(_BY_ENDING.values()), Format.TRITON_REQUEST, Format.TRITON_RESPONSE]
+
+
+@click.command()
+@click.argument(
+    "sources",
+    metavar="SOURCE...",
+    nargs=-1,
+    required=True,
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+)
+@click.argument("target", type=click.Path(dir_okay=False, path_type=Path))
+@click.option(
+    "--to", type=click.Choice([kind.value for kind in _TARGETS]), help="If the name does not tell."
+)
+@click.option("--record", type=click.IntRange(1), help="Take only this request or example.")
+@click.option("--pick", metavar="PATH", help="Take only this part, such as logits or states.0.")
+@click.option("--dtype", type=click.Choice(list(BY_NAME)), metavar="DTYPE", help="Cast, if exact.")
+@click.option("--name", help="Name a value that has no name.")
+@click.option("--model", help="The model's name, in a warmup file or a Triton response.")
+@click.option("--signature", help="In a warmup file.  [default: serving_default]")
+def convert(
+    sources: tuple[Path, ...],
+    target: Path,
+    to: str | None,
+    record: int | None,
+    pick: str | None,
+    dtype: str | None,
+    name: str | None,
+    **facts: str | None,
+) -> None:
+    """Write a file's tensors in another format, or refuse if anything would be lost.
+
+    SOURCE is any file that inspect reads; of a model archive, its examples are taken. TARGET's
+    format comes from its name: .safetensors (the wire format), .npy, .npz, .pt, .pb (TensorProto),
+    .json or tf_serving_warmup_requests, which alone can hold several sources.
+    """
+    kind = Format(to) if to else _format_named(target)
+    from tensorferry.formats.readers import Record
+    from tensorferry.formats.values import read_file
+    from tensorferry.formats.writers import left_behind, write_checked
+
+    records = [found for source in sources for found in read_file(source).records]
+    if not records:
+        raise Error("expected something to convert, got a model archive with no examples")
+    if record is not None:
+        if record > len(records):
+            raise Error(f"expected a --record from 1 to {len(records):,}, got {record:,}")
+        records = [records[record - 1]]
+    given = {key: fact for key, fact in facts.items() if fact is not None}
+    with within(f"cannot write {printable(str(target))}"):
+        records = [Record(_chosen(v, pick, dtype, name), about | given) for v, about in records]
+        data, written = write_checked(kind, records)
+    _replace(target, data)
+
+    click.echo(printable(f"{target}: {kind}, {len(data):,} bytes"))
+    if size := written[0].facts.get("json_size"):
+        click.echo(f"Inference-Header-Content-Length: {size}")
+    if lost := left_behind(records, written):
+        click.echo(f"The values are whole. Not carried over: {', '.join(lost)}", err=True)
+
+
+def _format_named(target: Path) -> Format:
+    for ending, kind in _BY_ENDING.items():
+        if target.name.lower().endswith(ending):
+            return kind
+    if target.suffix == ".mar":
+        raise Error("a model archive needs a model; use tensorferry pack --example")
+    raise Error(
+        f"expected a target whose name ends in {', '.join(_BY_ENDING)}, "
+        f"got {quoted(target.name)}; name the format with --to"
+    )
+
+
+def _chosen(value: Any, pick: str | None, dtype: str | None, name: str | None) -> Any:
+    import torch
+
+    from tensorferry.formats.leaves import leaves, parts
+    from tensorferry.formats.values import bare
+    from tensorferry.formats.writers import cast_exactly
+
+    if pick is not None:
+        found = [part for path, part in parts(value) if path == pick]
+        if len(found) != 1:
+            known = [path for path, _ in leaves(value)][:20]
+            raise Error(
+                f"expected --pick to name one part, such as {', '.join(map(quoted, known))}, got "
+                f"{quoted(pick)}, which names {len(found)}{suggestion(pick, known)}"
+            )
+        [value] = found
+    if dtype is not None:
+        value = cast_exactly(value, getattr(torch, dtype))
+    if name is not None:
+        if isinstance(bare(value), dict):
+            raise Error("--name is for a value with no names; to rename a part, add --pick")
+        value = {name: bare(value)}
+    return value
+
+
+def _replace(target: Path, data: bytes) -> None:
+    """Write beside the target and then rename, so that a failure leaves the old one whole."""
+    if target.exists() and not target.is_file():
+        raise Error(f"expected an ordinary file to write, got {printable(str(target))}")
+    real = Path(os.path.realpath(target))  # a link stays a link
+    draft = real.with_name(f".convert-{secrets.token_hex(8)}")
+    try:
+        try:
+            with draft.open("xb") as file:
+                if real.exists():
+                    shutil.copymode(real, draft)
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(real)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise Error(f"cannot write {printable(str(target))}: {error.strerror}") from None
