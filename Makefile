@@ -2,13 +2,13 @@
 # make test          lint and tests; make test-gpu for those that need CUDA
 # make dinov2        a pretrained model on a photograph
 # make bench         against the old ways; make bench-peers against Triton and mosec
-# make soak, fuzz    long runs that CI leaves out
+# make soak          a long run with faults; like make fuzz and make check-tensorflow, not in CI
 
 SHELL := bash
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
-.PHONY: demo archive start predict stop dinov2 test lint test-gpu bench bench-peers soak fuzz java free-ports
+.PHONY: demo archive start predict stop dinov2 test lint test-gpu bench bench-peers soak fuzz check-tensorflow java free-ports
 
 PYTHON ?= python3
 MODELS ?= pose.mar
@@ -80,9 +80,15 @@ soak: java .venv/installed-dev
 	python -m benchmarks.soak
 
 FUZZ_SECONDS ?= 600
-fuzz: .venv/installed
+fuzz: .venv/installed-dev
 	pip install --quiet --constraint constraints.txt atheris
-	python scripts/fuzz.py -max_total_time=$(FUZZ_SECONDS)
+	python -m scripts.fuzz limits
+	python -m scripts.fuzz decode -max_total_time=$(FUZZ_SECONDS)
+	python -m scripts.fuzz files -max_total_time=$(FUZZ_SECONDS)
+	TENSORFERRY_CPP_MUTATIONS=200000 pytest tests/cpp -k mutations
+
+check-tensorflow: .venv/installed build/tensorflow/installed
+	python scripts/check_tensorflow.py build/tensorflow/bin/python
 
 # Set-up
 
@@ -108,4 +114,11 @@ build/peers/installed:
 	build/peers/triton/bin/pip install --quiet --no-deps nvidia-pytriton==0.7.0 numpy==1.26.4
 	$(PYTHON) -m venv build/peers/mosec
 	build/peers/mosec/bin/pip install --quiet mosec==0.9.8 numpy
+	@touch $@
+
+# Without --no-deps, the serving API asks for the full tensorflow as well.
+build/tensorflow/installed:
+	$(PYTHON) -m venv build/tensorflow
+	build/tensorflow/bin/pip install --quiet tensorflow-cpu==2.22.0
+	build/tensorflow/bin/pip install --quiet --no-deps tensorflow-serving-api==2.21.0
 	@touch $@

@@ -1,47 +1,109 @@
-"""Coverage-guided fuzzing of what reads a stranger's bytes. Only `DecodeError` may come out.
+"""Tries what reads a stranger's bytes: python -m scripts.fuzz limits|decode|files [-flag=N]
 
-Arguments go to libFuzzer, which saves any input that fails under build/fuzz/.
+`decode` may raise only `DecodeError`, and the readers of `files` only our errors. An input that
+fails, takes over a second (`files`: two) or needs over 2 GiB is saved under build/fuzz/.
 """
 
 import contextlib
+import json
 import sys
+import time
+from collections.abc import Callable, Iterable
+from importlib import import_module
 from pathlib import Path
 
 import atheris
-import torch
 
-with atheris.instrument_imports(include=["tensorferry"]):
-    from tensorferry import DecodeError, decode, encode
+_IS_TIMED = sys.argv[1:] == ["limits"]
+with contextlib.nullcontext() if _IS_TIMED else atheris.instrument_imports(["tensorferry"]):
+    from tensorferry import DecodeError, Error, decode, encode
+    from tensorferry.formats.readers import PARSERS
 
-CORPUS = Path("build/fuzz/corpus")
-SEEDS = [
-    torch.ones(2, 3),
-    {"a": [torch.tensor(True), (None, 2**70, float("nan"))], 1: b"x", "s": "\ud800"},
-    {"empty": torch.ones(0, 3), "half": torch.ones(2, dtype=torch.bfloat16)},
-]
+FOLDER = Path("build/fuzz")
+_PARSERS = list(PARSERS.values())
+
+
+def framed(header: bytes, data: bytes = b"") -> bytes:
+    return len(header).to_bytes(8, "little") + header + data
 
 
 def try_decode(data: bytes) -> None:
     # A header of another length is all but never found by chance, so the true one is tried too.
     header, _, rest = data[8:].partition(b"\xff")
-    for message in (data, len(header).to_bytes(8, "little") + header + rest):
+    for message in (data, framed(header, rest)):
         with contextlib.suppress(DecodeError):
             again = encode(decode(message, copy=len(data) % 2 == 0))
             assert encode(decode(again)) == again
 
 
-def write_seeds() -> None:
-    CORPUS.mkdir(parents=True, exist_ok=True)
-    golden = [path.read_bytes() for path in Path("tests/data/format-1").iterdir()]
-    for number, message in enumerate([*golden, *map(encode, SEEDS)]):
+def try_file(data: bytes) -> None:
+    """The last byte picks the reader."""
+    with contextlib.suppress(Error):
+        _PARSERS[sum(data[-1:]) % len(_PARSERS)](data[:-1])
+
+
+def messages() -> Iterable[bytes]:
+    for path in Path("tests/data/format-1").iterdir():
+        message = path.read_bytes()
         end = 8 + int.from_bytes(message[:8], "little")
-        (CORPUS / f"seed-{number}").write_bytes(message)
-        (CORPUS / f"split-{number}").write_bytes(message[:end] + b"\xff" + message[end:])
+        yield from (message, message[:end] + b"\xff" + message[end:])
 
 
-if __name__ == "__main__":
-    write_seeds()
-    limits = ["-rss_limit_mb=2048", "-malloc_limit_mb=1024", "-timeout=1", "-max_len=8192"]
-    options = [*limits, f"-artifact_prefix={CORPUS.parent}/", *sys.argv[1:], str(CORPUS)]
-    atheris.Setup([sys.argv[0], *options], try_decode)
+def files() -> Iterable[bytes]:
+    for seed in import_module("tests.formats.test_damage").SEEDS:
+        for number, parser in enumerate(_PARSERS):
+            with contextlib.suppress(Error):
+                parser(seed)
+                yield seed + bytes([number])
+
+
+def time_refusals() -> bool:
+    def tensor(shape: list[int]) -> bytes:
+        return framed(
+            json.dumps({"x": {"dtype": "U8", "shape": shape, "data_offsets": [0, 1]}}).encode(),
+            b"x",
+        )
+
+    def nested(depth: int) -> bytes:
+        fields = f'{{"version":1,"value":{"[" * depth}{"]" * depth}}}'
+        return framed(json.dumps({"__metadata__": {"tensorferry": fields}}).encode())
+
+    cases = {
+        "a header over 16 MiB": framed(b"{}".ljust(2**24 + 1)),
+        "nesting of 65": nested(65),
+        "nesting of 8 million": nested(8_000_000),
+        "rank 33": tensor([1] * 33),
+        "rank 5 million": tensor([1] * 5_000_000),
+        "a shape of 2^62 bytes": tensor([2**31, 2**31]),
+        "one key, 2 million times": framed(b"{" + b'"x":1,' * 2_000_000 + b'"x":1}'),
+    }
+    slowest = 0.0
+    for name, message in cases.items():
+        started = time.perf_counter()
+        with contextlib.suppress(DecodeError):
+            decode(message)
+            sys.exit(f"{name} was accepted")
+        slowest = max(slowest, seconds := time.perf_counter() - started)
+        print(f"{seconds:.3f} s to refuse {name}")
+    return slowest < 1
+
+
+def fuzz(name: str, attempt: Callable[[bytes], None], seeds: Iterable[bytes], seconds: int) -> None:
+    (FOLDER / name).mkdir(parents=True, exist_ok=True)
+    for number, seed in enumerate(seeds):
+        (FOLDER / name / f"seed-{number}").write_bytes(seed)
+    limits = ["-rss_limit_mb=2048", f"-timeout={seconds}", "-max_len=8192"]
+    flags = [*limits, f"-artifact_prefix={FOLDER}/", *sys.argv[2:], str(FOLDER / name)]
+    atheris.Setup([sys.argv[0], *flags], attempt)
     atheris.Fuzz()
+
+
+match sys.argv[1:2]:
+    case ["limits"]:
+        sys.exit(not time_refusals())
+    case ["decode"]:
+        fuzz("decode", try_decode, messages(), 1)
+    case ["files"]:
+        fuzz("files", try_file, files(), 2)
+    case _:
+        sys.exit(__doc__)

@@ -11,6 +11,8 @@ import tensorferry
 
 
 class Probe(tensorferry.TensorHandler):
+    inputs = {"action": tensorferry.Spec(str), "argument": tensorferry.Spec(optional=True)}
+
     def load(self, model_dir):
         self.scratch = torch.zeros(3, device=self.device)
 

@@ -27,6 +27,7 @@ def server(store, probe_archive, pose_file):
         probe_archive,
         archive(store, "batched", PROBE, config_file=store / "batched.yaml"),
         archive(store, "joined", TEST_HANDLERS / "joined.py", config_file=store / "batched.yaml"),
+        archive(store, "vision", TEST_HANDLERS / "vision.py"),
         archive(store, "pose", TENSOR_HANDLER, serialized_file=pose_file),
         archive(store, "existing", TEST_HANDLERS / "existing.py", serialized_file=pose_file),
         archive(store, "decoding", TEST_HANDLERS / "decoding.py"),

@@ -1,3 +1,4 @@
+import collections
 import contextlib
 import json
 import re
@@ -70,6 +71,12 @@ def health(*arguments):
     assert "grpc" in imports
     assert not {"torch", "numpy"} & set(imports)
     return run.returncode, run.stdout + said
+
+
+def counters(server, model):
+    text = http(f"{server._settings['metrics_address']}/metrics", "")[2].decode()
+    pattern = rf'(?m)^tensorferry_(\w+)_total{{ModelName="{model}",\w+="(\w+)",.*}} (\S+)$'
+    return collections.Counter({(a, b): float(n) for a, b, n in re.findall(pattern, text)})
 
 
 def holdings(pid):

@@ -1,7 +1,5 @@
 """Metrics, a call's timing, and tensorferry health."""
 
-import collections
-import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,13 +7,7 @@ import pytest
 import torch
 
 import tensorferry
-from tests.served.helpers import eventually, health, http
-
-
-def counters(server, model):
-    text = http(f"{server._settings['metrics_address']}/metrics", "")[2].decode()
-    pattern = rf'(?m)^tensorferry_(\w+)_total{{ModelName="{model}",\w+="(\w+)",.*}} (\S+)$'
-    return collections.Counter({(a, b): float(n) for a, b, n in re.findall(pattern, text)})
+from tests.served.helpers import counters, eventually, health
 
 
 def test_prometheus_counts_our_errors_bytes_and_time(server, client):
@@ -41,9 +33,10 @@ def test_prometheus_counts_our_errors_bytes_and_time(server, client):
 
 
 def test_prometheus_counts_batch_sizes(server, client):
+    before = counters(server, "joined")["batched_requests", "4"]
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(client.predict, ["joined"] * 4, torch.rand(4, 1, 3)))
-    assert eventually(lambda: counters(server, "joined")["batched_requests", "4"] == 4)
+    assert eventually(lambda: counters(server, "joined")["batched_requests", "4"] == before + 4)
 
 
 @pytest.mark.parametrize("caller", ["wire", "shared"])

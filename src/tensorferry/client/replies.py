@@ -7,6 +7,7 @@ import numpy as np
 
 from tensorferry.client.statuses import Passing
 from tensorferry.errors import DecodeError, TooLarge, quoted
+from tensorferry.formats.tensor_proto import looks_like_tensor_proto, read_tensor_proto
 from tensorferry.wire import notices
 from tensorferry.wire.decoder import header_at_start, read_header, read_value
 from tensorferry.wire.failures import read_failure
@@ -32,7 +33,12 @@ class Reply(NamedTuple):
 def read_reply(message: memoryview, limit: int) -> Reply:
     if failure := read_failure(message):
         raise failure
-    header = read_header(message)
+    try:
+        header = read_header(message)
+    except DecodeError:
+        if looks_like_tensor_proto(message):  # from a handler that uses tf.io.serialize_tensor
+            return Reply(len(message), read_tensor_proto(message, limit))
+        raise
     notice = header.fields.get("notice")
     if notice is None:
         return Reply(len(message), read_value(message, header, copy=True))

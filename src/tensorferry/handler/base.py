@@ -9,6 +9,7 @@ import torch
 from tensorferry.formats.mar import EXAMPLE_FILES
 from tensorferry.formats.values import read_value_file
 from tensorferry.handler import devices, log, startup, worker
+from tensorferry.handler.foreign import Foreign
 from tensorferry.handler.held import HeldReplies
 from tensorferry.handler.job import Job
 from tensorferry.handler.limits import server_limits
@@ -19,6 +20,7 @@ from tensorferry.handler.receiving import Receiver
 from tensorferry.handler.sending import Sender
 from tensorferry.handler.settings import Settings
 from tensorferry.handler.stock import BaseHandler, load_label_mapping
+from tensorferry.handler.triton.routes import TritonRoutes
 from tensorferry.wire.signature import Spec
 
 _HOOKS = ("prepare", "forward", "finish", "examples")
@@ -69,9 +71,7 @@ class TensorHandler(BaseHandler):  # type: ignore[misc]
         self.device = devices.assigned(context.system_properties.get("gpu_id"))
         self._settings = Settings.from_config(context.model_yaml_config)
         self._example_files = sorted(folder.glob(EXAMPLE_FILES))
-        limits = server_limits()
-        held = HeldReplies(2 * limits.large_reply.size)
-        self._receiver, self._sender = Receiver(limits, held), Sender(limits, held)
+        limits = server_limits()  # before loading, while the settings file is surely as it was
         self._loaded = None
         worker.tune(context)
         self.model = self.load(str(folder))
@@ -81,6 +81,9 @@ class TensorHandler(BaseHandler):  # type: ignore[misc]
         names = [] if "examples" in own else [path.stem for path in self._example_files]
         batch_size = context.system_properties["batch_size"] or 1
         self._notes = startup.start(self._pipeline, self._loaded, folder, names, batch_size)
+        held = HeldReplies(2 * limits.large_reply.size)
+        foreign = Foreign(TritonRoutes(self._pipeline), limits.large_request.size)
+        self._receiver, self._sender = Receiver(limits, held, foreign), Sender(limits, held)
         self._metrics = Metrics(context)
         log.note("ready")
         self.initialized = True

@@ -36,6 +36,9 @@ class Job:
         self.over_http = False
         self.request_memory: Callable[[], object] | None = None  # a weak reference, if it is shared
         self.reply_memory: Octets | None = None
+        # For a caller that speaks another format: gives the output's body, and its HTTP headers.
+        self.translate: Callable[[Any], tuple[bytes, dict[str, str]]] | None = None
+        self.headers: dict[str, str] = {}
         self.deadline = math.inf  # by time.monotonic
 
         self.pending = True  # the model has yet to see it
@@ -56,13 +59,14 @@ class Job:
 
     def message_for(self, output: Any) -> Message:
         """Lay out a reply, and refuse it before any copy is made if it cannot be sent."""
-        return self.within_limit(Message(outputs.sendable(output, self.options.outputs)))
-
-    def within_limit(self, message: Message) -> Message:
-        if message.size > self.limit.size:
-            raise TooLarge(f"the reply takes {message.size:,} bytes, {self.limit.advice}")
-        self.reply_size = message.size
+        message = Message(outputs.sendable(output, self.options.outputs))
+        self.check_size(message.size)
         return message
+
+    def check_size(self, size: int) -> None:
+        if size > self.limit.size:
+            raise TooLarge(f"the reply takes {size:,} bytes, {self.limit.advice}")
+        self.reply_size = size
 
     def settle(self, output: Message | Values | bytes) -> None:
         self.pending, self.output = False, output

@@ -19,6 +19,8 @@ def sendable(output: Any, wanted: list[str] | None) -> Any:
     parts: dict[str, Any] = {}
     for path, part in _parts(output, None):
         parts.setdefault(path, part)
+    if not isinstance(output, Mapping | tuple):
+        parts[BARE_NAME] = output
     if unknown := [name for name in wanted if name not in parts]:
         raise InvalidInput(
             f"no output is named {quoted(', '.join(unknown), 300)}; "
@@ -51,5 +53,3 @@ def _parts(value: Any, path: str | None) -> Iterator[tuple[str, Any]]:
         yield from children
         for child, item in children:
             yield from _parts(item, child)
-    elif path is None:
-        yield BARE_NAME, value

@@ -9,6 +9,7 @@ from tensorferry import __version__
 from tensorferry.errors import DecodeError, InvalidInput, TooLarge, quoted
 from tensorferry.handler.attachments import Attachments
 from tensorferry.handler.deadlines import Deadlines
+from tensorferry.handler.foreign import Foreign
 from tensorferry.handler.held import HeldReplies
 from tensorferry.handler.job import Job
 from tensorferry.handler.limits import Limit, ServerLimits
@@ -20,11 +21,14 @@ from tensorferry.wire.header import BARE_NAME, MAX_CACHED_BYTES, MAX_CACHED_HEAD
 
 BINARY = "application/octet-stream"
 
+_NOTHING = object()
+
 
 class Receiver:
-    def __init__(self, limits: ServerLimits, held: HeldReplies) -> None:
+    def __init__(self, limits: ServerLimits, held: HeldReplies, foreign: Foreign) -> None:
         self._limits = limits
         self._held = held
+        self._foreign = foreign
         self._attachments = Attachments()
         self._deadlines = Deadlines()
 
@@ -44,7 +48,11 @@ class Receiver:
                 raise InvalidInput("this handler gives predictions, not explanations")
             else:
                 try:
-                    self._read(job, _payload(fields))
+                    body = fields.get("body", fields.get("data", _NOTHING))
+                    if job.over_http:
+                        body = self._foreign.read_http(job, body, headers)
+                    if job.pending and job.translate is None:
+                        self._read(job, _payload(body, fields))
                 except DecodeError as error:
                     raise InvalidInput(f"cannot read the request: {error}") from None
                 if job.options.accept is not None:
@@ -53,7 +61,12 @@ class Receiver:
 
     def _read(self, job: Job, message: memoryview) -> None:
         job.request_size = len(message)
-        header = read_header(message)
+        try:
+            header = read_header(message)
+        except DecodeError:
+            if self._foreign.read_tensor_proto(job, message):
+                return
+            raise
         parse = _options_cached if header.data_start <= MAX_CACHED_BYTES else _options
         options = job.options = parse(header, job.over_http)
         job.is_question = options.ask is not None or options.ticket is not None
@@ -105,17 +118,18 @@ def request_value(message: memoryview, header: Header) -> Any:
     return value[BARE_NAME] if is_bare else value
 
 
-def _payload(fields: dict[str, Any]) -> memoryview:
-    payload = fields["body"] if "body" in fields else fields.get("data", fields)
-    if payload is fields:
+def _payload(payload: object, fields: dict[str, Any]) -> memoryview:
+    if payload is _NOTHING:
         came = f"the fields {quoted(', '.join(fields))}" if fields else "nothing"
         raise InvalidInput(
             f'expected a message under the gRPC input key "data" or as the HTTP body, got {came}; '
-            f"over HTTP, set Content-Type: {BINARY}, as a form type loses the body"
+            f"over HTTP, set Content-Type: {BINARY} or application/json, "
+            "as a form type loses the body"
         )
     if not isinstance(payload, bytes | bytearray):
         raise InvalidInput(
             "expected a tensorferry message, got JSON or text; "
-            f"send tensorferry.encode(value) with Content-Type: {BINARY}"
+            f"send tensorferry.encode(value) with Content-Type: {BINARY}, or JSON such as "
+            '{"inputs": [{"name": "x", "shape": [2], "datatype": "FP32", "data": [0, 1]}]}'
         )
     return memoryview(payload)

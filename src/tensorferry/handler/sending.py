@@ -13,6 +13,7 @@ from tensorferry.handler.job import Job, Values
 from tensorferry.handler.limits import ServerLimits
 from tensorferry.handler.receiving import BINARY
 from tensorferry.wire import clocks, notices
+from tensorferry.wire.decoder import decode
 from tensorferry.wire.encoder import Message
 from tensorferry.wire.failures import HTTP_STATUS, reported_kind, write_failure
 
@@ -57,6 +58,8 @@ class Sender:
             context.set_response_header(index, "ts_stream_next", "false")
         elif job.error is None:
             context.set_response_content_type(index, BINARY)
+            for name, text in job.headers.items():
+                context.set_response_header(index, name, text)
         else:
             context.set_response_content_type(index, "application/json")
             # The phrase stays ASCII and ours: anything else hangs or restarts the worker.
@@ -67,6 +70,10 @@ class Sender:
     def _body(self, job: Job, context: Any, index: int) -> bytes:
         if not isinstance(job.output, Message):
             return job.output if isinstance(job.output, bytes) else b""
+        if job.translate:
+            body, job.headers = job.translate(decode(job.output.to_bytes(), copy=False))
+            job.check_size(len(body))
+            return body
         size = job.output.size
         if job.reply_memory is not None and size <= job.reply_memory.size:
             job.output.write_into(job.reply_memory.data)

@@ -51,7 +51,9 @@ def settle(job: Job, values: Values) -> None:
                 )
             listed.append(decode(value.to_bytes()))
     if not job.abandoned:
-        job.settle(job.within_limit(Message(listed)))
+        whole = Message(listed)
+        job.check_size(whole.size)
+        job.settle(whole)
 
 
 def rehearse(jobs: Sequence[Job]) -> None:

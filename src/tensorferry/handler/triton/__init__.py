@@ -1,0 +1,1 @@
+"""Answers Triton's HTTP client, and curl, in the Open Inference Protocol."""
