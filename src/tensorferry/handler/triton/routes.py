@@ -26,10 +26,11 @@ from tensorferry.wire.header import BARE_NAME
 _SCALARS = (bytes, str, int, float)  # which Triton has as tensors of shape [1]
 _JSON = "application/json"
 _MODEL_PATH = re.compile(r"v2/models/([^/]+)(?:/versions/([^/]+))?(?:/(.*))?")
-_SERVER = {
-    "name": "tensorferry",
-    "version": __version__,
-    "extensions": ["binary_tensor_data", "classification", "model_configuration"],
+_EXTENSIONS = ["binary_tensor_data", "classification", "model_configuration"]
+_ABOUT_THE_SERVER: dict[str, dict[str, Any]] = {
+    "v2": {"name": "tensorferry", "version": __version__, "extensions": _EXTENSIONS},
+    "v2/health/live": {"live": True},
+    "v2/health/ready": {"ready": True},
 }
 _COMPRESSORS: dict[str, Callable[[bytes], bytes]] = {
     "gzip": functools.partial(gzip.compress, compresslevel=1, mtime=0),
@@ -45,7 +46,6 @@ class TritonRoutes:
 
     def is_inference(self, job: Job, path: str) -> bool:
         """If the path asks for anything else, this answers it."""
-        answer: dict[str, Any] | None
         signature = self._pipeline.intake.signature
         if model := _MODEL_PATH.fullmatch(path):
             self._check_model(urllib.parse.unquote(model[1]), model[2])
@@ -58,8 +58,7 @@ class TritonRoutes:
             }
             answer = answers.get(model[3])
         else:
-            health = {f"v2/health/{state}": {state: True} for state in ("live", "ready")}
-            answer = {"v2": _SERVER, **health}.get(path)
+            answer = _ABOUT_THE_SERVER.get(path)
         if answer is None:
             feature = "shared memory" if "sharedmemory" in path else quoted(path)
             raise InvalidInput(
