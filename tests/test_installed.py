@@ -1,0 +1,74 @@
+"""The README's commands, from a wheel and from a git URL."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from demo.pose import network
+from tests.paths import ROOT
+from tests.test_docs import commands
+
+
+def installed(folder, source):
+    """A venv with tensorferry from `source`, and with this one's other packages."""
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
+    [site] = folder.glob("lib/*/site-packages")
+    install = [
+        "-m",
+        "pip",
+        "--python",
+        folder / "bin" / "python",
+        "install",
+        "--quiet",
+        "--no-deps",
+    ]
+    subprocess.run([sys.executable, *install, source], check=True)
+    # That folder's own .pth files, which lead to the checkout, are not followed.
+    (site / "others.pth").write_text(str(Path(torch.__file__).parents[1]))
+    return folder / "bin" / "tensorferry"
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_readmes_commands_work_installed_outside_the_checkout(source, pose_file, tmp_path):
+    project, work = tmp_path / "project", tmp_path / "my work"
+    shutil.copytree(ROOT / "src", project / "src", symlinks=True)
+    for name in ("pyproject.toml", "README.md", "LICENSE", "config.properties", "log4j2.xml"):
+        shutil.copy(ROOT / name, project)
+    if source == "wheel":  # by way of the sdist, as releases are built
+        subprocess.run([sys.executable, "-m", "build", "--no-isolation", project], check=True)
+        command = installed(tmp_path / "venv", *project.glob("dist/*.whl"))
+    else:
+        for words in ("init -q", "add .", "-c user.name=test -c user.email= commit -qm test"):
+            subprocess.run(["git", *words.split()], cwd=project, check=True)
+        command = installed(tmp_path / "venv", f"git+{project.as_uri()}")
+    shutil.rmtree(project)
+
+    work.mkdir()
+    shutil.copy(pose_file, work / "model.pt")
+    np.save(
+        work / "image.npy", image := np.random.default_rng(0).random((1, 3, 320, 256), np.float32)
+    )
+    pack, serve, predict = commands(ROOT / "README.md")
+    here = {
+        "cwd": work,
+        "text": True,
+        "env": {k: v for k, v in os.environ.items() if k != "PYTHONPATH"},
+    }
+    origin = [command.with_name("python"), "-c", "import tensorferry; print(tensorferry.__file__)"]
+    assert subprocess.check_output(origin, **here).startswith(str(tmp_path / "venv"))
+    subprocess.run([command, *pack], check=True, **here)
+    with subprocess.Popen([command, *serve], stdout=subprocess.PIPE, **here) as server:
+        try:
+            address = re.search(r"gRPC on (\S+),", server.stdout.readline())[1]
+            subprocess.run([command, *predict, "--address", address], check=True, **here)
+        finally:
+            server.terminate()
+    expected = network()(torch.from_numpy(image)).detach()
+    np.testing.assert_allclose(np.load(work / "heatmaps.npy"), expected, atol=1e-5)
