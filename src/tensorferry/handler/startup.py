@@ -5,8 +5,9 @@ Compiling comes after the trials, whose odd sizes would each cost a compilation.
 """
 
 import copy
+import inspect
 import json
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ import torch
 from tensorferry.errors import EncodeError, Error, quoted, suggestion
 from tensorferry.formats.mar import SIGNATURE_FILE
 from tensorferry.handler import discovery, log, outputs, streaming, trees
+from tensorferry.handler.batching import plan, proof
 from tensorferry.handler.intake import Intake, form_of, path_in
 from tensorferry.handler.job import Job
 from tensorferry.handler.loading import adapt
@@ -47,7 +49,7 @@ def start(
         loaded.stop_learning()
     with torch.inference_mode():
         study.settle_signature(folder / SIGNATURE_FILE)
-        verdicts = study.decide_batching() if batch_size > 1 else []
+        verdicts = study.decide_batching(batch_size, loaded) if batch_size > 1 else []
     notes = [f"batching: {verdict}" for verdict in verdicts]
     if not study.has_examples:
         notes.append("there is no example, so there is no warmup, and the signature may say little")
@@ -106,34 +108,42 @@ class _Study:
             signature = replace(signature, outputs={})
         self._pipeline.intake = intake._replace(signature=signature)
 
-    def decide_batching(self) -> list[str]:
+    def decide_batching(self, batch_size: int, loaded: Any) -> list[str]:
         settings, batcher = self._pipeline.settings, self._pipeline.batcher
         if settings.batching == "never":
             return ["requests run alone: the setting batching says so"]
         if not self._examples:
             return ["requests run alone: there is no example to show that batching is safe"]
+        if settings.batching == "auto" and self._generates():
+            return ["requests run alone: generate pads each answer to the longest in its batch"]
 
-        verdicts = []
-        unpadded = dict(settings.pad)
+        by_form: dict[Hashable, dict[str, tuple[Any, Any]]] = {}
         for name, message in self._examples.items():
             value, _ = self._pipeline.intake.admit(decode(message))
             prepared = copy.deepcopy(self._pipeline.prepared(value))
-            if not batcher.knows(prepared):
-                fills = self._at_paths(prepared, {(key,): n for key, n in settings.pad.items()})
-                verdict = batcher.study(
-                    prepared,
-                    self._pipeline.forward,
-                    self._at_paths(prepared, self._named_batch_axes(value)),
-                    fills,
-                    compare=settings.batching == "auto",
-                    cautious=self._on_gpu,
-                )
-                verdicts.append(f"requests like {name} {verdict}")
-                unpadded = {
-                    k: n for k, n in unpadded.items() if not self._at_paths(prepared, {(k,): n})
-                }
+            by_form.setdefault(plan.form_of(prepared), {})[name] = value, prepared
+
+        # Compiled kernels, like a GPU, may end the process on a bad index.
+        cautious = self._on_gpu or isinstance(loaded, AotModel)
+        rules = proof.Rules(batch_size, settings.batching == "auto", cautious)
+        batcher.keyword_order_matters = self._callee().takes_other_inputs
+        verdicts = []
+        unpadded = dict(settings.pad)
+        for alike in by_form.values():
+            name, (value, prepared) = next(iter(alike.items()))
+            verdict = batcher.study(
+                [example for _, example in alike.values()],
+                self._pipeline.forward,
+                self._at_paths(prepared, self._named_batch_axes(value)),
+                self._at_paths(prepared, {(key,): n for key, n in settings.pad.items()}),
+                rules,
+            )
+            verdicts.append(f"requests like {name} {verdict}")
+            unpadded = {
+                k: n for k, n in unpadded.items() if not self._at_paths(prepared, {(k,): n})
+            }
             if batcher.plan_for(prepared):
-                self._batchable.add(name)
+                self._batchable.update(alike)
         self._pipeline.transfer.wait()
         for key in unpadded:
             hint = suggestion(key, self._names_of_prepared())
@@ -190,6 +200,12 @@ class _Study:
         inputs = {name: s for name, s in signature.inputs.items() if name not in settings.kwargs}
         return replace(signature, inputs=inputs)
 
+    def _generates(self) -> bool:
+        """Made-up prompts seldom end early, so no trial would see the padding."""
+        model, method = self._handler.model, self._pipeline.settings.method
+        callees = self._handler.forward, getattr(model, method or "forward", model)
+        return method == "generate" or any(map(_calls_generate, callees))
+
     def _model_tells(self) -> bool:
         return isinstance(self._handler.model, GraphModel) and not self._reshapes
 
@@ -224,6 +240,11 @@ def _declared_inputs(pipeline: Pipeline) -> dict[str, Spec]:
     if not isinstance(declared, dict) or not all(isinstance(s, Spec) for s in declared.values()):
         raise Error("expected the handler's inputs to be a dict from names to tensorferry.Spec")
     return declared
+
+
+def _calls_generate(function: Any) -> bool:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return code is not None and "generate" in code.co_names
 
 
 def _warmup_sizes(batch_size: int) -> list[int]:

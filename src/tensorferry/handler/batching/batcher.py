@@ -18,47 +18,48 @@ class Group(NamedTuple):
 
 class Batcher:
     def __init__(self) -> None:
-        self._plans: dict[Hashable, Plan | None] = {}
-
-    def knows(self, example: Any) -> bool:
-        return form_of(example) in self._plans
+        self._plans: dict[Hashable, Plan] = {}
+        self.keyword_order_matters = False  # it does to a model that takes **kwargs
 
     def plan_for(self, value: Any) -> Plan | None:
         return self._plans.get(form_of(value))
 
     def study(
         self,
-        example: Any,
+        examples: Sequence[Any],
         run: proof.Run,
         named_axes: trees.Axes,
         fills: Mapping[trees.Path, float],
-        **how: bool,
+        rules: proof.Rules,
     ) -> str:
-        """Try to prove inputs of this example's form safe. Returns the verdict, for the log."""
-        self._plans[form_of(example)] = None
+        """Try whether inputs of these examples' one form are safe. Returns the verdict."""
+        example = examples[0]
         complete = named_axes and named_axes.keys() == trees.shaped_tensors(example).keys()
         candidates = [named_axes] if complete else trees.batch_axis_candidates(example)
-        plan, reason = _first_proven([Plan(axes) for axes in candidates], example, run, how)
-        if plan is None:
+        proven, reason = _first_proven([Plan(axes) for axes in candidates], examples, run, rules)
+        if proven is None:
             return f"run alone: {reason or 'their tensors have no batch axis in common'}"
 
+        plan = proven.plan
         verdict = "share a pass: " + (
-            "joined and single runs agree" if how["compare"] else "the setting batching says so"
+            f"joined and single runs agree (tried: {', '.join(proven.tried)})"
+            if rules.compare
+            else "the setting batching says so"
         )
         if fills:
-            padded = [plan._replace(padding=p) for p in proof.paddings(example, plan.axes, fills)]
-            better, reason = _first_proven(padded, example, run, how)
-            plan = better or plan
+            padded = [Plan(plan.axes, p) for p in proof.paddings(example, plan.axes, fills)]
+            better, reason = _first_proven(padded, examples, run, rules)
+            plan = better.plan if better else plan
             verdict += (
-                f", also when padded along axis {better.padding.axis}"
-                if better and better.padding
+                f", also when padded along axis {plan.padding.axis}"
+                if plan.padding
                 else f", but only at equal lengths. With padding, {reason or 'no axis fits'}"
             )
         self._plans[form_of(example)] = plan
         return verdict
 
     def groups(self, jobs: Sequence[Job]) -> list[Group]:
-        if len(jobs) < 2 or not any(self._plans.values()):
+        if len(jobs) < 2 or not self._plans:
             return [Group([job]) for job in jobs]
         groups: dict[Hashable, Group] = {}
         for job in jobs:
@@ -68,19 +69,20 @@ class Batcher:
                 form = form_of(job.input)
                 plan = self._plans.get(form)
                 if plan and (fit := plan.fit(job.input)) is not None:
-                    key = form, fit
+                    ordered = self.keyword_order_matters and isinstance(job.input, dict)
+                    key = form, fit, tuple(job.input) if ordered else None
             groups.setdefault(key, Group([], plan)).jobs.append(job)
         return list(groups.values())
 
 
 def _first_proven(
-    plans: list[Plan], example: Any, run: proof.Run, how: Mapping[str, bool]
-) -> tuple[Plan | None, str | None]:
+    plans: list[Plan], examples: Sequence[Any], run: proof.Run, rules: proof.Rules
+) -> tuple[proof.Proven | None, str | None]:
     """The first plan that holds, or else why the likeliest one does not."""
     reason = None
     for plan in plans:
         try:
-            return proof.prove(example, plan, run, **how), None
+            return proof.prove(examples, plan, run, rules), None
         except Unbatchable as error:
             reason = reason or str(error)
     return None, reason

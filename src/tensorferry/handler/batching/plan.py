@@ -17,19 +17,26 @@ class Padding(NamedTuple):
 def form_of(value: Any) -> Hashable:
     """All about an input but its tensors' sizes and contents.
 
-    A plan holds for one form only: with another option, the model may well mix rows.
+    A plan holds for one form only: with another option, the model may well mix rows. The order
+    of a nested dict counts, as the model can read it. That of keyword arguments does not.
     """
-    form: list[object] = []
-    for path, leaf in trees.leaves(value).items():
-        if isinstance(leaf, torch.Tensor):
-            form.append((path, leaf.dtype, leaf.ndim or repr(leaf.item())))
-        elif isinstance(leaf, str | bytes):
-            form.append((path, type(leaf), leaf))
-        elif isinstance(leaf, int | float | dict | list | tuple | None):
-            form.append((path, type(leaf), repr(leaf)))
-        else:
-            return object()  # equal to nothing
-    return frozenset(form)
+    if isinstance(value, dict):
+        return frozenset((name, _form(item)) for name, item in value.items())
+    return _form(value)
+
+
+def _form(value: Any) -> Hashable:
+    if isinstance(value, torch.Tensor):
+        return value.dtype, value.ndim or repr(value.item())
+    if isinstance(value, Mapping):
+        return type(value), *((key, _form(item)) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return type(value), *map(_form, value)
+    if isinstance(value, str | bytes):
+        return type(value), value
+    if isinstance(value, int | float | None):
+        return type(value), repr(value)
+    return object()  # equal to nothing
 
 
 class Plan(NamedTuple):
