@@ -1,6 +1,9 @@
 """The model's YAML config: the user's own, with pack's arguments over it."""
 
+import difflib
+import re
 from collections.abc import Mapping
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +11,38 @@ import torch
 import yaml
 
 from tensorferry.errors import Error, quoted
-from tensorferry.handler.settings import SECTION
+from tensorferry.handler.settings import SECTION, Settings
 from tensorferry.wire.signature import Spec
 
 _BATCH_DELAY_MS = 2  # a lone request waits it out, and TorchServe reads 0 as 100
 _STARTUP_TIMEOUT_S = 1800  # it covers compiling and warmup; a crash is reported at once anyway
+
+# TorchServe's own keys. It ignores a value of another type, as it does a key that it does not know.
+_NUMBERS = {
+    "minWorkers": "workers",
+    "maxWorkers": "workers",
+    "maxBatchDelay": "milliseconds",
+    "responseTimeout": "seconds",
+    "startupTimeout": "seconds",
+    "maxRetryTimeoutInSec": "seconds",
+    "clientTimeoutInMills": "milliseconds",
+    "jobQueueSize": "requests",
+    "parallelLevel": "processes",
+    "sequenceMaxIdleMSec": "milliseconds",
+    "sequenceTimeoutMSec": "milliseconds",
+    "maxNumSequence": "sequences",
+    "maxSequenceJobQueueSize": "requests",
+}
+_SWITCHES = (
+    "useJobTicket",
+    "useVenv",
+    "continuousBatching",
+    "sequenceBatching",
+    "asyncCommunication",
+)
+_OTHERS = ("batchSize", "deviceType", "deviceIds", "parallelType", "torchrun")
+_TOP_LEVEL = (*_NUMBERS, *_SWITCHES, *_OTHERS, SECTION)
+_NEAR = 0.85  # close enough for a slip of the hand, but not for a handler's own key
 
 
 def model_config(
@@ -22,6 +52,10 @@ def model_config(
     section = config.get(SECTION) or {}
     if not isinstance(section, Mapping):
         raise Error(f"expected settings under {SECTION}:, got {quoted(section)}")
+    for key, value in config.items():
+        _check_top_level(key, value)
+    if misplaced := next((key for key in section if key in _TOP_LEVEL), None):
+        raise Error(f"{misplaced} is TorchServe's setting; move it out of the {SECTION}: section")
     chosen = {key: value for key, value in settings.items() if value is not None}
     config[SECTION] = {**section, **chosen}
     size = config["batchSize"] = config.get("batchSize", 1) if batch_size is None else batch_size
@@ -35,6 +69,32 @@ def model_config(
 
 def write_config(config: Mapping[str, Any], path: Path) -> None:
     path.write_text(yaml.safe_dump(_plain(config), sort_keys=False))
+
+
+def _check_top_level(key: object, value: object) -> None:
+    """A handler may have keys of its own, so only near misses are refused."""
+    if key in _NUMBERS and (type(value) is not int or value < 0):
+        unit = _NUMBERS[str(key)]
+        raise Error(f"{key}: expected a whole number of {unit}, got {quoted(value)}")
+    if key in _SWITCHES and type(value) is not bool:
+        raise Error(f"{key}: expected true or false, got {quoted(value)}")
+    if key in _TOP_LEVEL:
+        return
+    known = {_bare(name): name for name in _TOP_LEVEL}
+    if _bare(key) in (_bare(setting.name) for setting in fields(Settings)):
+        advice = f"move it into the {SECTION}: section."
+    elif close := difflib.get_close_matches(_bare(key), known, n=1, cutoff=_NEAR):
+        advice = f"did you mean {quoted(known[close[0]])}?"
+    else:
+        return
+    raise Error(
+        f"the config's key {quoted(key)} would be ignored; {advice} "
+        "If your handler reads it, put it under handler:"
+    )
+
+
+def _bare(key: object) -> str:
+    return re.sub(r"[\W_]", "", str(key)).lower()
 
 
 def _read(path: Path) -> dict[str, Any]:
