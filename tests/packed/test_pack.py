@@ -114,6 +114,15 @@ def test_a_crash_while_loading_is_reported(pack, tmp_path):
         pack(None, handler=handler_file(tmp_path, "def load(self, _): os.abort()", "import os"))
 
 
+def test_a_handlers_threads_and_processes_do_not_hold_up_the_pack(pack, tmp_path):
+    body = f"""def load(self, _):
+        threading.Thread(target=time.sleep, args=[999]).start()
+        open({str(tmp_path / "pid")!r}, "w").write(str(subprocess.Popen(["sleep", "999"]).pid))"""
+    handler = handler_file(tmp_path, body, "import subprocess, threading, time")
+    assert pack(None, handler=handler, config={"startupTimeout": 60}).exists()
+    assert eventually(lambda: not Path("/proc", (tmp_path / "pid").read_text(), "cwd").exists())
+
+
 def test_a_class_needs_weights_that_fit(pack, tmp_path):
     with pytest.raises(Error, match="no weights, and would serve random ones"):
         pack(Net)

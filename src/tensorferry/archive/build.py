@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -67,17 +68,19 @@ def try_archive(archive: Path, batch_size: int, timeout: float) -> dict[str, Any
 def _run(
     command: list[str], folder: Path, timeout: float | None = None, **variables: str
 ) -> subprocess.CompletedProcess[str]:
-    return subprocess.run(
-        command,
-        cwd=folder,
-        env={**os.environ, **variables},
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        errors="replace",
-        timeout=timeout,
-    )
+    # Not a pipe, which would stay open for as long as any process that a handler started.
+    with tempfile.TemporaryFile("w+", errors="replace") as output:
+        run = subprocess.run(
+            command,
+            cwd=folder,
+            env={**os.environ, **variables},
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            timeout=timeout,
+        )
+        output.seek(0)
+        return subprocess.CompletedProcess(command, run.returncode, output.read())
 
 
 def _path_to_server_packages() -> str:

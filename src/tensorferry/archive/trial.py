@@ -2,11 +2,14 @@
 
 import importlib
 import json
+import os
 import sys
 import traceback
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
+import psutil
 import torch
 
 from tensorferry.errors import Error
@@ -63,6 +66,16 @@ def _try_on_other_handler(service: Any, example: Path) -> None:
         raise Error(f"{example.stem} failed: {log.summary(error)}") from error
 
 
+def _exit() -> NoReturn:
+    """Python would wait for a handler's threads, and leave its processes running."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            child.kill()
+    os._exit(0)
+
+
 if __name__ == "__main__":
     try:
         report = _report(Path.cwd(), int(sys.argv[2]))
@@ -73,3 +86,4 @@ if __name__ == "__main__":
         where = f" (at {Path(theirs[-1].filename).name}:{theirs[-1].lineno})" if theirs else ""
         report = {"error": log.summary(error) + ("" if isinstance(error, Error) else where)}
     Path(sys.argv[1]).write_text(json.dumps(report))
+    _exit()
