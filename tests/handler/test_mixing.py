@@ -155,3 +155,9 @@ def test_the_log_says_what_was_tried(serving):
         "the examples)"
     ) in worker.notes
     assert len(ask(worker, RAMP, RAMP)) == 2
+
+
+@pytest.mark.hub
+def test_resnet_shares_a_pass(serving):
+    model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
+    assert "share a pass" in serving(model, torch.zeros(1, 3, 32, 32), batch=2).notes

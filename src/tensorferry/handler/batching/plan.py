@@ -35,7 +35,7 @@ def _form(value: Any) -> Hashable:
     if isinstance(value, str | bytes):
         return type(value), value
     if isinstance(value, int | float | None):
-        return type(value), repr(value)
+        return repr(value)
     return object()  # equal to nothing
 
 
