@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import torch
+import yaml
 from torch.export import Dim
 
 from benchmarks.loader import Worker
@@ -67,3 +68,58 @@ def test_a_constant_that_no_example_shows_fails_the_load(package, tmp_path):
     shutil.copy(package, tmp_path)
     with pytest.raises(Error, match="add an example"):
         Worker(tmp_path, TENSOR_HANDLER, serializedFile="scaled.pt2")
+
+
+class Framed(torch.nn.Module):
+    def forward(self, x):
+        if x.shape[1] % 4:
+            x = torch.nn.functional.pad(x, (0, 4 - x.shape[1] % 4))
+        return x.reshape(x.shape[0], -1, 4).sum(-1)
+
+
+@pytest.fixture(scope="module")
+def framed_packages(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("framed")
+    for name, width in (("guarded", Dim.AUTO), ("derived", 4 * Dim("frames"))):
+        free = [{0: Dim("batch"), 1: width}]
+        program = torch.export.export(Framed(), (torch.ones(2, 16),), dynamic_shapes=free)
+        torch._inductor.aoti_compile_and_package(program, package_path=str(folder / f"{name}.pt2"))
+    return folder
+
+
+@pytest.fixture
+def framed(framed_packages, tmp_path):
+    def load(name, *widths, declared=False):
+        shutil.copy(framed_packages / f"{name}.pt2", tmp_path / "m.pt2")
+        for width in widths:
+            (tmp_path / f"example-{width}.safetensors").write_bytes(encode(torch.ones(2, width)))
+        inputs = {"x": {"dtype": "float32", "shape": ["batch", "time"]}} if declared else None
+        (tmp_path / "c.yaml").write_text(yaml.safe_dump({"tensorferry": {"inputs": inputs}}))
+        return Worker(tmp_path, TENSOR_HANDLER, serializedFile="m.pt2", configFile="c.yaml")
+
+    return load
+
+
+@pytest.mark.parametrize(
+    ("name", "widths", "declared"),
+    [
+        ("guarded", [16], False),
+        ("guarded", [8, 16], False),
+        ("derived", [16], False),
+        ("derived", [8, 16], True),
+    ],
+)
+def test_the_batch_is_free_and_other_axes_take_the_examples_sizes(framed, name, widths, declared):
+    worker = framed(name, *widths, declared=declared)
+    requests = [torch.rand(rows, width) for rows in (1, 5) for width in widths]
+    *replies, error = ask(worker, *requests, torch.rand(2, 10))
+    torch.testing.assert_close(replies, [Framed()(x) for x in requests])
+    assert isinstance(error, InvalidInput)
+    assert "share a pass" in worker.handler._notes[0]
+
+
+def test_other_sizes_have_to_be_declared(framed):
+    with pytest.raises(Error, match=r"add an example of each size.*or declare inputs"):
+        framed("guarded")
+    x = torch.rand(3, 24)
+    torch.testing.assert_close(ask(framed("guarded", declared=True), x), [Framed()(x)])

@@ -97,6 +97,29 @@ def test_examples_forbid_no_size_that_the_model_accepts(serving):
     assert "expected float32 [batch, 6, 6] (144 bytes a row), got float32 [1, 5, 5]" in str(error)
 
 
+def test_examples_forbid_no_rank_or_number_that_the_model_accepts(serving):
+    model, x = nn.Linear(4, 2), torch.rand(1, 5, 4)
+    worker = serving(lambda x, t: model(x) / t, (torch.zeros(1, 4), 1))
+    assert_same(ask(worker, (x, 0.5)), [model(x) / 0.5])
+
+
+def test_a_guessed_signature_still_hints_at_slips(serving):
+    worker = serving(nn.Conv2d(3, 2, 1), torch.zeros(1, 3, 8, 8))
+    assert "batch axis is missing" in refusal(worker, torch.zeros(3, 8, 8))
+    assert "HWC" in refusal(worker, torch.zeros(1, 8, 8, 3))
+    [error] = ask(worker, torch.zeros(1, 1, 3, 8, 8))
+    assert isinstance(error, InvalidInput)
+    assert "one axis too many" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "hint"), [(torch.float64, "NumPy makes float64"), (torch.uint8, "raw pixels")]
+)
+def test_an_example_of_the_wrong_dtype_gets_a_hint(serving, dtype, hint):
+    with pytest.raises(Error, match=f"example-1 failed.*{hint}"):
+        serving(nn.Linear(4, 2), torch.zeros(1, 4, dtype=dtype))
+
+
 def test_examples_that_differ_widen_the_signature(serving):
     worker = serving(lambda x, y=None: 0, {"x": b"a", "y": torch.ones(2)}, {"x": "a"})
     assert worker.signature.inputs["x"] == Spec()
@@ -157,5 +180,6 @@ def test_a_mistaken_setting_fails_the_load(serving, settings, message):
 def test_a_signature_survives_the_wire():
     state = Spec(tuple, parts={"0": Spec(torch.bfloat16, (2, "batch", None)), "1": Spec(bool)})
     inputs = {"state": state, "mask": Spec(torch.bool, (), optional=True), "raw": Spec(bytes)}
+    inputs |= {"scale": Spec.of_constant(0.5), "absent": Spec.of_constant(None)}
     signature = Signature(inputs, {"y": Spec()}, {"batch": (1, None)}, True, True)
     assert Signature.from_plain(signature.to_plain()) == signature

@@ -1,12 +1,17 @@
 """Checks a request, and gives it the form that the handler's code expects."""
 
+import re
 from typing import Any, NamedTuple
 
+import torch
+
 from tensorferry.handler import trees
-from tensorferry.wire.checks import as_arguments, bind, check
+from tensorferry.wire.checks import as_arguments, bind, check, dtype_hint
 from tensorferry.wire.signature import Signature
 
 Form = type[dict[str, Any]] | type[tuple[Any, ...]] | type[object]
+
+_AS_TORCH_SAYS = {torch.float64: r"\b[Dd]ouble|float64", torch.uint8: r"\bByte|unsigned char|uint8"}
 
 
 def form_of(value: Any) -> Form:
@@ -37,6 +42,16 @@ class Intake(NamedTuple):
         args = tuple(inputs[name] for name in leading)
         bare = self.form is object and len(args) == 1 and form_of(args[0]) is object
         return args[0] if bare else args
+
+
+def explained(failure: str, example: Any) -> str:
+    """With a hint, if the model names a dtype that the example may have by mistake."""
+    dtypes = {leaf.dtype for leaf in trees.leaves(example).values() if torch.is_tensor(leaf)}
+    for dtype, pattern in _AS_TORCH_SAYS.items():
+        if dtype in dtypes and re.search(pattern, failure) and ".to(torch." not in failure:
+            hint = dtype_hint(torch.float32, dtype)
+            return f"{failure}. {hint[0].upper()}{hint[1:]}"
+    return failure
 
 
 def path_in(value: Any, names: list[str], path: trees.Path) -> trees.Path | None:

@@ -18,10 +18,11 @@ from tensorferry.errors import EncodeError, Error, quoted, suggestion
 from tensorferry.formats.mar import SIGNATURE_FILE
 from tensorferry.handler import discovery, log, outputs, streaming, trees
 from tensorferry.handler.batching import plan, proof
-from tensorferry.handler.intake import Intake, form_of, path_in
+from tensorferry.handler.intake import Intake, explained, form_of, path_in
 from tensorferry.handler.job import Job
 from tensorferry.handler.loading import adapt
 from tensorferry.handler.loading.aot import AotModel
+from tensorferry.handler.loading.exported import ExportedModel
 from tensorferry.handler.loading.graph import GraphModel, numbered_names
 from tensorferry.handler.options import CallOptions
 from tensorferry.handler.pipeline import Pipeline
@@ -33,6 +34,7 @@ from tensorferry.wire.signature import Signature, Spec
 
 _WARMUP_RUNS = 3  # TorchScript profiles, then optimises, and only then is at speed
 _EVERY_BATCH_SIZE_UP_TO = 8
+_MAX_GUARDS_SHOWN = 3
 _AS_STREAM = CallOptions(values=True)
 _NOTHING = object()
 
@@ -46,11 +48,15 @@ def start(
     study = _Study(pipeline, example_names)
     study.run_examples()
     if isinstance(loaded, AotModel):
-        loaded.stop_learning()
+        loaded.stop_learning(sizes_are_declared=bool(_declared_inputs(pipeline)))
     with torch.inference_mode():
         study.settle_signature(folder / SIGNATURE_FILE)
         verdicts = study.decide_batching(batch_size, loaded) if batch_size > 1 else []
     notes = [f"batching: {verdict}" for verdict in verdicts]
+    if isinstance(loaded, ExportedModel) and loaded.guards:
+        shown, more = loaded.guards[:_MAX_GUARDS_SHOWN], loaded.guards[_MAX_GUARDS_SHOWN:]
+        rest = f" (and {len(more)} more conditions)" if more else ""
+        notes.append(f"the export takes only sizes for which {' and '.join(shown)}{rest}")
     if not study.has_examples:
         notes.append("there is no example, so there is no warmup, and the signature may say little")
     for note in notes:
@@ -87,7 +93,7 @@ class _Study:
                 self._pipeline.run(jobs)
                 streaming.rehearse(jobs)
                 if error := next((job.error for job in jobs if job.error), None):
-                    raise Error(f"{name} failed: {error}")
+                    raise Error(f"{name} failed: {explained(str(error), decode(message))}")
 
     def settle_signature(self, stored: Path) -> None:
         intake = self._pipeline.intake = self._first_intake()

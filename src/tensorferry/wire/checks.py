@@ -11,6 +11,7 @@ from tensorferry.wire.signature import BATCH, Signature, Size, Spec, items_of
 from tensorferry.wire.structure import child_path
 
 _MAX_LISTED = 20
+_INTERCHANGEABLE = ({bool, int, float}, {list, tuple})  # to most Python code
 
 
 def as_arguments(value: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -72,9 +73,13 @@ class _Findings:
         self.faults.append(f"{whole}: {'; '.join(problems)}. Expected {_listed(specs)}")
 
     def _compare(self, spec: Spec, value: Any, path: str) -> None:
-        if isinstance(spec.dtype, type):
+        if spec.frozen:
+            if not _is_constant(value, spec.frozen[0]):
+                self.faults.append(_not_the_constant(spec.frozen[0], value, path))
+        elif isinstance(spec.dtype, type):
             if not isinstance(value, spec.dtype) and (spec.dtype, type(value)) != (float, int):
-                self.faults.append(_mismatch(spec, value, path, []))
+                akin = any({spec.dtype, type(value)} <= kinds for kinds in _INTERCHANGEABLE)
+                self._report(_mismatch(spec, value, path, []), certain=not akin)
             elif spec.parts is not None:
                 self.compare_items(spec.parts, items_of(value), path)
         elif isinstance(value, torch.Tensor):
@@ -85,19 +90,23 @@ class _Findings:
 
     def _compare_tensor(self, spec: Spec, tensor: torch.Tensor, path: str) -> None:
         wrong_dtype = spec.dtype is not None and tensor.dtype != spec.dtype
-        hints = [_dtype_hint(spec.dtype, tensor.dtype)] if wrong_dtype else []
+        hints = [dtype_hint(spec.dtype, tensor.dtype)] if wrong_dtype else []
         if spec.shape is None:
             certain = wrong_dtype
         elif _fits(spec.shape, tensor.shape):
             hints += self._axis_conflicts(spec.shape, tensor.shape, path)
             certain = wrong_dtype
         else:
-            slips = _shape_hints(spec.shape, tuple(tensor.shape))
-            hints += slips or [""]
-            certain = wrong_dtype or bool(slips) or len(spec.shape) != tensor.ndim
+            # A model may well take another rank, as nn.Linear does. It seldom means these slips.
+            slips = _usual_slips(spec.shape, tuple(tensor.shape))
+            hints += slips or [_rank_hint(spec.shape, tuple(tensor.shape))]
+            certain = wrong_dtype or bool(slips)
         if hints:
-            is_doubt = self._signature.sizes_are_guessed and not certain
-            (self.doubts if is_doubt else self.faults).append(_mismatch(spec, tensor, path, hints))
+            self._report(_mismatch(spec, tensor, path, hints), certain=certain)
+
+    def _report(self, finding: str, *, certain: bool) -> None:
+        is_doubt = self._signature.sizes_are_guessed and not certain
+        (self.doubts if is_doubt else self.faults).append(finding)
 
     def _axis_conflicts(self, expected: Sequence[Size], got: Sequence[int], path: str) -> list[str]:
         conflicts = []
@@ -121,8 +130,8 @@ def _fits(expected: Sequence[Size], got: Sequence[int]) -> bool:
     )
 
 
-def _shape_hints(expected: Sequence[Size], got: tuple[int, ...]) -> list[str]:
-    """The usual slips, if undoing them makes the shape fit."""
+def _usual_slips(expected: Sequence[Size], got: tuple[int, ...]) -> list[str]:
+    """Channels in the wrong place or no batch axis, if undoing that makes the shape fit."""
     orders = [(got, "")]
     if len(got) >= 3:
         *outer, first, second, third = got
@@ -137,14 +146,31 @@ def _shape_hints(expected: Sequence[Size], got: tuple[int, ...]) -> list[str]:
             return [hint]
         if _fits(expected, (1, *shape)):
             return [hint, "the batch axis is missing; add it with [None]"]
-    if _fits(expected, (*got, 1)):
-        return ["the last axis is missing; add it with [..., None]"]
-    if got[:1] == (1,) and _fits(expected, got[1:]):
-        return ["there is one axis too many; drop the first with [0]"]
     return []
 
 
-def _dtype_hint(expected: object, got: torch.dtype) -> str:
+def _rank_hint(expected: Sequence[Size], got: tuple[int, ...]) -> str:
+    if _fits(expected, (*got, 1)):
+        return "the last axis is missing; add it with [..., None]"
+    if got[:1] == (1,) and _fits(expected, got[1:]):
+        return "there is one axis too many; drop the first with [0]"
+    return ""
+
+
+def _is_constant(value: Any, constant: Any) -> bool:
+    is_plain = isinstance(value, int | float | str | None)
+    return is_plain and (value == constant or repr(value) == repr(constant))  # the latter for NaN
+
+
+def _not_the_constant(constant: Any, value: Any, path: str) -> str:
+    got = Spec.of(value) if isinstance(value, torch.Tensor) else quoted(value)
+    return (
+        f"input {quoted(path)}: the model was traced or compiled with the value {constant!r}, and "
+        f"cannot take {got} in its place. To vary it, pack the model's class and weights"
+    )
+
+
+def dtype_hint(expected: object, got: torch.dtype) -> str:
     convert = f".to({expected})"
     if isinstance(expected, torch.dtype) and expected.is_floating_point:
         if got is torch.float64:

@@ -29,13 +29,15 @@ class Spec:
 
     In `shape`, a name is a free axis whose size is the same wherever that name stands, and None
     is any size. `dtype` can also be a plain type such as `bytes`; for a dict, list or tuple,
-    `parts` describes the items by key or index. What is left out is not checked.
+    `parts` describes the items by key or index. What is left out is not checked. `frozen` holds
+    the only value that a traced model takes in place of a number, a text or None.
     """
 
     dtype: torch.dtype | type | None = None
     shape: tuple[Size, ...] | None = None
     optional: bool = field(default=False, kw_only=True)
     parts: Mapping[str, "Spec"] | None = field(default=None, kw_only=True)
+    frozen: tuple[Any, ...] = field(default=(), kw_only=True)
 
     def __post_init__(self) -> None:
         if self.dtype is not None and self.dtype not in _NAMES:
@@ -48,6 +50,8 @@ class Spec:
 
     def __str__(self) -> str:
         kind = "any" if self.dtype is None else _NAMES[self.dtype].removeprefix("python.")
+        if self.frozen:
+            return f"always {self.frozen[0]!r}"
         if self.shape is None:
             return kind
         return f"{kind} [{', '.join('*' if size is None else str(size) for size in self.shape)}]"
@@ -64,18 +68,24 @@ class Spec:
             return cls(dict if isinstance(value, dict) else tuple, parts=parts)
         return cls(next((kind for kind in _PLAIN_TYPES if isinstance(value, kind)), None))
 
+    @classmethod
+    def of_constant(cls, value: object) -> "Spec":
+        """For an input that tracing has replaced with its value."""
+        return cls(cls.of(value).dtype, frozen=(value,))
+
     def to_plain(self) -> dict[str, Any]:
         plain = {
             "dtype": self.dtype and _NAMES[self.dtype],
             "shape": None if self.shape is None else list(self.shape),
             "optional": self.optional or None,
             "parts": None if self.parts is None else specs_to_plain(self.parts),
+            "frozen": list(self.frozen) or None,
         }
         return {key: item for key, item in plain.items() if item is not None}
 
     @classmethod
     def from_plain(cls, plain: Mapping[str, Any]) -> Self:
-        known = ("dtype", "shape", "optional", "parts")
+        known = ("dtype", "shape", "optional", "parts", "frozen")
         for key in plain:
             if key not in known:
                 raise ValueError(f"a spec has no field {quoted(key)}{suggestion(key, known)}")
@@ -87,6 +97,7 @@ class Spec:
             plain.get("shape"),
             optional=bool(plain.get("optional")),
             parts=None if parts is None else specs_from_plain(parts),
+            frozen=tuple(plain.get("frozen", ())),
         )
 
 

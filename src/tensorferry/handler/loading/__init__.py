@@ -11,7 +11,7 @@ from tensorferry.formats.checkpoints import read_checkpoint
 from tensorferry.formats.models import ModelFormat, model_format
 from tensorferry.handler.loading.aot import AotModel
 from tensorferry.handler.loading.eager import load_class
-from tensorferry.handler.loading.exported import ExportedModel
+from tensorferry.handler.loading.exported import load_exported
 from tensorferry.handler.loading.hugging_face import load_pretrained
 from tensorferry.handler.loading.onnx import OnnxModel
 from tensorferry.handler.settings import Settings
@@ -30,7 +30,7 @@ def load_model(
         case ModelFormat.TORCHSCRIPT:
             return torch.jit.load(path, map_location=device).eval()  # type: ignore[no-untyped-call]
         case ModelFormat.EXPORT if path:
-            return ExportedModel(path, device)
+            return load_exported(path, device)
         case ModelFormat.AOT if path:
             return AotModel(path, device)
         case ModelFormat.ONNX if path:

@@ -1,5 +1,7 @@
 """A `torch.export` program."""
 
+import ast
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,15 +10,31 @@ import torch
 from torch.export.graph_signature import InputKind
 from torch.export.passes import move_to_device_pass
 
+from tensorferry.errors import InvalidInput
 from tensorferry.handler.loading.graph import FrozenCall, GraphModel, axis_name
 from tensorferry.wire.signature import Signature, Size, Spec
 
+_FAILED_GUARD = "Guard failed: "
+_TRACING_ARTEFACT = re.compile(r"(!= 1|>= [12])$")  # that a size along the way is not 0 or 1
+
+
+def load_exported(path: Path, device: torch.device) -> "ExportedModel":
+    with path.open("rb") as file:  # a path would have to end in .pt2
+        return ExportedModel(move_to_device_pass(torch.export.load(file), device))
+
 
 class ExportedModel(GraphModel):
-    def __init__(self, path: Path, device: torch.device) -> None:
-        with path.open("rb") as file:  # a path would have to end in .pt2
-            program = move_to_device_pass(torch.export.load(file), device)
+    """`guards` are the conditions on sizes under which the traced path is the model's own."""
+
+    def __init__(self, program: Any) -> None:
+        example = program.example_inputs
+        if not example:  # torch checks no guard without one, though it reads only its structure
+            structure = program.call_spec.in_spec
+            program.example_inputs = structure.unflatten([0] * structure.num_leaves)
         self.module: Any = program.module()
+        self._check_guards = getattr(self.module, "_guards_fn", None)
+        guards = dict.fromkeys(map(_readable, program._guards_code))
+        self.guards = sorted((g for g in guards if not _TRACING_ARTEFACT.search(g)), key=len)
         entry = program.module_call_graph[0].signature
         positional_names = entry.forward_arg_names if entry else None
         self._call = FrozenCall(program.call_spec.in_spec, positional_names or ())
@@ -36,17 +54,44 @@ class ExportedModel(GraphModel):
             if str(symbol) in names and (low or high):
                 ranges[names[str(symbol)]] = low, high
         self.signature = Signature(self._call.specs(leaves), ranges=ranges)
-        if program.example_inputs:
-            args, kwargs = program.example_inputs
+        if example:
+            args, kwargs = example
             self.examples = [dict(zip(self.signature.inputs, args, strict=False)) | kwargs]
 
     def run(self, inputs: Mapping[str, Any]) -> Any:
-        return self._call.invoke(self.module, self._call.leaves(inputs))
+        leaves = self._call.leaves(inputs)
+        try:
+            return self._call.invoke(self.module, leaves)
+        except Exception:
+            self._blame_guards(leaves)  # asked anew, as torch.compile rewords their failure
+            raise
+
+    def _blame_guards(self, leaves: list[Any]) -> None:
+        try:
+            if self._check_guards:
+                self._check_guards(*leaves)
+        except AssertionError as failure:
+            guard = _readable(str(failure).removeprefix(_FAILED_GUARD))
+            got = ", ".join(str(Spec.of(leaf)) for leaf in leaves if torch.is_tensor(leaf))
+            raise InvalidInput(
+                f"the exported model takes only sizes for which {guard}, got {got}. Pad or "
+                "resize the input, or pack the model's class and weights, which needs no tracing"
+            ) from None
+
+
+def _readable(guard: str) -> str:
+    text = re.sub(r"\bL\['(\w+)'\]", r"\1", guard).replace(".size()[", ".shape[")
+    try:
+        return ast.unparse(ast.parse(text))  # without its many brackets
+    except SyntaxError:
+        return text
 
 
 def _spec_of(traced: Any, names: dict[Any, str]) -> Spec:
+    if isinstance(traced, int | float | str | None):
+        return Spec.of_constant(traced)
     if not isinstance(traced, torch.Tensor):
-        return Spec.of(traced)
+        return Spec()
     shape: list[Size] = []
     sizes: Any = traced.shape
     for axis, size in enumerate(sizes):
