@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -10,13 +10,16 @@ from typing import Any
 
 import torch
 
+from tensorferry.archive import fidelity
 from tensorferry.errors import Error
 from tensorferry.handler import discovery, log, outputs, trees
+from tensorferry.handler.intake import explained
 from tensorferry.handler.loading import adapt
-from tensorferry.handler.loading.graph import numbered_names
+from tensorferry.handler.loading.exported import ExportedModel
+from tensorferry.handler.loading.graph import axis_name, numbered_names
 from tensorferry.handler.settings import Settings
 from tensorferry.wire.checks import as_arguments, bind, check
-from tensorferry.wire.signature import BATCH, Signature, Spec
+from tensorferry.wire.signature import BATCH, Signature, Size, Spec
 from tensorferry.wire.structure import map_tensors
 
 
@@ -49,9 +52,12 @@ class _Exportable(torch.nn.Module):
 
 
 def export_module(
-    module: torch.nn.Module, example: Any, settings: Settings, path: Path
+    module: torch.nn.Module, examples: Sequence[Any], settings: Settings, path: Path
 ) -> dict[str, Spec]:
-    """Save the program, leaving the module as it was. Returns its inputs' specs."""
+    """Save the program if it is true to the module, which stays as it was.
+
+    Returns its inputs' specs.
+    """
     on_host = all(
         tensor.is_cpu for tensor in module.state_dict().values() if torch.is_tensor(tensor)
     )
@@ -59,7 +65,8 @@ def export_module(
         module = copy.deepcopy(module).cpu()
         module.to(settings.dtype)
     adapt.apply_settings(module, settings)
-    inputs, positional = _named_inputs(module, example, settings)
+    inputs, positional = _named_inputs(module, examples[0], settings)
+    named = [inputs, *(_named_inputs(module, other, settings)[0] for other in examples[1:])]
     try:
         model = _Exportable(module, settings, list(inputs), positional)
     except ValueError as error:
@@ -69,24 +76,38 @@ def export_module(
         try:
             model(**copy.deepcopy(inputs))
         except Exception as error:
-            raise Error(f"the module fails on the first example: {log.summary(error)}") from error
+            cause = explained(log.summary(error), inputs)
+            raise Error(f"the module fails on the first example: {cause}") from error
         if settings.inputs:
             specs = {name: settings.inputs[name] for name in inputs}
         else:
-            specs = _with_batch_axes(model, inputs)
+            specs = _with_free_axes(model, named)
         try:
             program = _export(model, inputs, specs)
+            served = ExportedModel(program)
         except Exception as error:
             cause = log.summary(error).split("\n\n")[0]
             raise Error(
                 f"torch.export cannot trace this module with the inputs "
-                f"{', '.join(f'{name}: {spec}' for name, spec in specs.items())}. Pack its class "
-                "and weights instead (pack('model.py', weights=...)), which needs no tracing, or "
-                f"give inputs= with fixed sizes. {cause}"
+                f"{', '.join(f'{name}: {spec}' for name, spec in specs.items())}. "
+                f"{fidelity.WAY_OUT}. {cause}"
             ) from error
-    program.example_inputs = None  # the archive has the examples already
-    torch.export.save(program, path)
-    return {name: replace(spec, optional=False) for name, spec in specs.items()}
+        torch.export.save(program, path)  # with its example, or torch would check no guard
+        fidelity.compare(model, served, named, specs)
+    traced = served.signature.inputs
+    return {
+        name: replace(_with_constants(spec, traced[name]), optional=False)
+        for name, spec in specs.items()
+    }
+
+
+def _with_constants(spec: Spec, traced: Spec) -> Spec:
+    if traced.frozen:
+        return traced
+    if not (spec.parts and traced.parts):
+        return spec
+    parts = {k: _with_constants(s, traced.parts.get(k, Spec())) for k, s in spec.parts.items()}
+    return replace(spec, parts=parts)
 
 
 def _named_inputs(
@@ -112,15 +133,34 @@ def _named_inputs(
     return inputs, len(inputs) if renamed else len(args)
 
 
-def _with_batch_axes(model: _Exportable, inputs: dict[str, Any]) -> dict[str, Spec]:
-    free: dict[discovery.Place, Any] = {}
+def _with_free_axes(model: _Exportable, examples: list[dict[str, Any]]) -> dict[str, Spec]:
+    """The batch axis, and each in which the examples differ."""
+    inputs = examples[0]
+    free = _differing_axes(examples)
     for axes in trees.batch_axis_candidates(inputs):
         with suppress(Exception):
             rows = len(next(iter(trees.shaped_tensors(inputs).values())))
-            model(**trees.with_size(inputs, list(axes.items()), rows + 1))
-            free = dict.fromkeys(axes.items(), BATCH)
+            model(**copy.deepcopy(trees.with_size(inputs, list(axes.items()), rows + 1)))
+            free |= dict.fromkeys(axes.items(), BATCH)
             break
     return {name: discovery.freed(value, (name,), free) for name, value in inputs.items()}
+
+
+def _differing_axes(examples: list[dict[str, Any]]) -> dict[discovery.Place, Size]:
+    """Those that change together, as tokens and their mask do, share a name."""
+    each = [trees.shaped_tensors(example) for example in examples]
+    groups: dict[tuple[int, tuple[int, ...]], list[discovery.Place]] = {}
+    for path, first in each[0].items():
+        shapes = [t[path].shape for t in each if path in t and t[path].ndim == first.ndim]
+        for axis, sizes in enumerate(zip(*shapes, strict=True)):
+            if len(set(sizes)) > 1:
+                groups.setdefault((axis, sizes), []).append((path, axis))
+    names: dict[Any, str] = {None: BATCH}  # which only a trial may give
+    return {
+        place: axis_name(names, key, key[0]) if len(places) > 1 else None
+        for key, places in groups.items()
+        for place in places
+    }
 
 
 def _export(model: _Exportable, inputs: dict[str, Any], specs: Mapping[str, Spec]) -> Any:

@@ -1,5 +1,6 @@
 """What exporting a module needs from the user's handler: an example as the module will get it."""
 
+import copy
 import runpy
 import sys
 from collections.abc import Iterator, Mapping
@@ -21,7 +22,7 @@ from tensorferry.wire.signature import Signature, Spec
 def through_handler(
     source: Path, files: Path, examples: list[Any], specs: Mapping[str, Spec] | None
 ) -> tuple[list[Any], Mapping[str, Spec] | None]:
-    """The first example after `prepare`, and the specs that still describe it."""
+    """The examples after `prepare`, and the specs that still describe them."""
     from tensorferry.handler.base import TensorHandler
 
     try:
@@ -37,14 +38,19 @@ def through_handler(
             specs = specs or handler.inputs
             if not examples or classes[0].prepare is TensorHandler.prepare:
                 return examples, specs
-            prepared = handler.prepare(examples[0])
+            prepared = [_prepared(handler, example) for example in examples]
     except Exception as error:
         raise Error(
             f"to export the module, {source.name} has to prepare an example without its load hook, "
             f"and that failed: {log.summary(error)}. Pack the module's class and weights instead"
         ) from error
-    prepared = dict(prepared) if isinstance(prepared, Mapping) else prepared
-    return [prepared], specs and _carried_over(specs, examples[0], prepared)
+    return prepared, specs and _carried_over(specs, examples[0], prepared[0])
+
+
+def _prepared(handler: Any, example: Any) -> Any:
+    value = handler.prepare(copy.deepcopy(example))
+    # A copy, as the hook may write the next one over it.
+    return copy.deepcopy(dict(value) if isinstance(value, Mapping) else value)
 
 
 def _carried_over(specs: Mapping[str, Spec], sent: Any, prepared: Any) -> dict[str, Spec] | None:
