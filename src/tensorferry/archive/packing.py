@@ -152,7 +152,7 @@ class _Source:
             raise Error("a module is exported by running it, so it needs examples=[...]")
         path = self._stage.place("model.pt2", "serialized-file")
         with step("Exporting the module", shown=self._progress):
-            specs = export_module(module, examples[0], replace(settings, inputs=specs), path)
+            specs = export_module(module, examples, replace(settings, inputs=specs), path)
         section = self._config[SECTION]
         for key in _BAKED_IN_BY_EXPORT:
             section.pop(key, None)
