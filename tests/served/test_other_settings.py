@@ -9,6 +9,7 @@ import torch
 import tensorferry
 from benchmarks.archiver import archive
 from tensorferry.server.launch import Server, find_archives, overrides
+from tensorferry.server.settings import tuned
 from tests.handler.asking import outcome
 from tests.served.helpers import eventually, http
 
@@ -92,6 +93,15 @@ def test_a_limit_from_the_environment(probe_archive, monkeypatch):
         assert torch.equal(
             server.client(shared_memory=False).predict("probe", ("echo", large)), large
         )
+
+
+def test_a_small_jvm_starts_and_says_when_a_request_is_too_much(probe_archive):
+    vmargs = f"{tuned()['vmargs']} -Xmx96m -XX:MaxDirectMemorySize=400m"
+    with tensorferry.serve(probe_archive, settings={"vmargs": vmargs}) as server:
+        client = server.client(shared_memory=False)
+        with pytest.raises(tensorferry.Unavailable, match="JVM is out of memory"):
+            client.predict("probe", ("echo", torch.zeros(2**25)))
+        assert client.predict("probe", ("zeros", 2**27)).shape == (2**27,)
 
 
 def test_settings_edited_under_a_running_server_are_not_trusted(server, client, stock_call):

@@ -100,6 +100,11 @@ def explain(status: grpc.RpcError, attempt: Attempt) -> errors.Error:
             "use its grpc_inference_port (7070 by default)"
         )
     said = quoted(details, 300)
+    if code is grpc.StatusCode.UNKNOWN and not details:
+        return errors.Unavailable(
+            f"{server} failed on a request of {attempt.request_size:,} bytes, as it does when its "
+            "JVM is out of memory; see its log, and send less or raise -Xmx in vmargs"
+        )
     if code is not grpc.StatusCode.UNAVAILABLE:
         kind = Passing if cancelled or "RST_STREAM" in details else errors.Unavailable
         return kind(f"{server} ended the call with {code.name}: {said}")
