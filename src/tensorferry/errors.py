@@ -45,7 +45,7 @@ class Unavailable(Error):
     """The server, or a worker for the model, cannot be reached now."""
 
 
-class Timeout(Error):
+class Timeout(Error, TimeoutError):
     """No answer came in time."""
 
 

@@ -43,6 +43,14 @@ def test_mistakes_are_caught_before_the_call(nobody):
         nobody.predict("m", fields={"data": torch.ones(1)})
     with pytest.raises(TypeError, match="either a value"):
         nobody.predict("m")
+    with pytest.raises(TypeError, match="model's name first"):
+        nobody.predict(torch.ones(1), "m")
+    with pytest.raises(TypeError, match="timing to be a dict"):
+        nobody.predict("m", 1, timing=True)
+    with pytest.raises(TypeError, match="timeout to be seconds"):
+        nobody.predict("m", 1, timeout="5")
+    with pytest.raises(TypeError, match=r"split\(1\)"):
+        nobody.map("m", torch.ones(2, 3))
     with pytest.raises(ValueError, match="gRPC address"):
         Client("http://localhost:8080")
 

@@ -5,11 +5,11 @@ import json
 import pytest
 import torch
 
-from tensorferry.formats.triton import Request, read_response, write_request
+from tensorferry.formats.triton import Request, RequestedOutput, read_response, write_request
 
 
-def infer(worker, **inputs):
-    body, size = write_request(Request(inputs, binary_data_output=True))
+def infer(worker, *outputs, **inputs):
+    body, size = write_request(Request(inputs, outputs, binary_data_output=True))
     headers = {"inference-header-content-length": str(size), "url_path": "v2/models/model/infer"}
     [reply] = worker.batch(body, headers=headers)
     return (
@@ -60,3 +60,22 @@ def test_bad_headers(probe, headers, cause):
     [reply] = probe.batch(b'{"inputs": []}', headers=headers)
     assert cause in json.loads(reply)["error"]
     assert json.loads(reply)["code"] == "InvalidInput"
+
+
+def test_class_count_ranks_each_row_of_a_model_without_examples(serving):
+    worker = serving(lambda x: x)
+    rows = torch.tensor([[0.0, 2.0, 1.0], [3.0, 0.0, 1.0]])
+    answer = infer(worker, RequestedOutput("tensor", True, 1), x=rows)
+    assert answer == {"tensor": [[b"2.000000:1"], [b"3.000000:0"]]}
+
+
+def test_lists_are_described_and_can_be_asked_for(serving):
+    def model(words):
+        return {"lengths": [len(w) for w in words], "found": [{"box": torch.ones(4)}]}
+
+    worker = serving(model, ["a", "bc"])
+    [reply] = worker.batch(b"", headers={"url_path": "v2/models/model"})
+    described = json.loads(reply)
+    assert described["inputs"] == [{"name": "words", "datatype": "BYTES", "shape": [-1]}]
+    assert described["outputs"][0] == {"name": "lengths", "datatype": "INT64", "shape": [-1]}
+    assert list(infer(worker, RequestedOutput("found"), words=[b"x"])) == ["found.0.box"]

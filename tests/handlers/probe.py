@@ -52,6 +52,10 @@ class Probe(tensorferry.TensorHandler):
                 value = self.forward(*value)
             yield value
 
+    def do_prefill(self, number):
+        self.state = number
+        return (self.state + step for step in range(3))
+
     def do_endless(self, seconds):
         self.kept = 0
         try:

@@ -41,9 +41,9 @@ def spied(client):
         note[2] = len(response)
         return response
 
-    def noted_stream(target, request, **how):
+    def noted_stream(target, request, patience, **how):
         client.rpcs.append(["StreamPredictions", len(request), None])
-        return stream(target, request, **how)
+        return stream(target, request, patience, **how)
 
     transport.call, transport.stream = noted_call, noted_stream
     return client

@@ -95,3 +95,18 @@ def test_map_takes_an_async_iterable(server):
     results = asyncio.run(main())
     assert type(results.pop(7)) is tensorferry.InvalidInput
     assert results == [*range(7), *range(8, 20)]
+
+
+def test_map_gives_a_result_while_its_source_waits_for_it(server):
+    async def main():
+        inbox = asyncio.Queue()
+        inbox.put_nowait(0)
+
+        async def requests():
+            while (number := await inbox.get()) < 5:
+                yield "echo", number
+
+        async with AsyncClient(server.address) as client, asyncio.timeout(20):
+            return [inbox.put_nowait(n + 1) or n async for n in client.map("probe", requests())]
+
+    assert asyncio.run(main()) == [0, 1, 2, 3, 4]

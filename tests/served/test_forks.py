@@ -55,3 +55,26 @@ def test_a_client_can_be_sent_to_a_spawned_worker(server):
         client.close()
         assert copy.predict("probe", ("echo", torch.ones(1))) == 1
         assert copy._timeout == 7
+
+
+def test_without_grpcs_fork_support_a_child_is_told_why(server, monkeypatch):
+    monkeypatch.setenv("GRPC_ENABLE_FORK_SUPPORT", "0")
+    assert "GRPC_ENABLE_FORK_SUPPORT is off" in lines_of(server, "echo(), in_child()")[0]
+
+
+def test_children_forked_during_async_calls_live(server, monkeypatch):
+    monkeypatch.delenv("GRPC_POLL_STRATEGY", raising=False)
+    code = """
+async def main():
+    twin = tensorferry.AsyncClient(sys.argv[1])
+    async def keep_calling():
+        while True: await twin.predict("probe", ("echo", 1))
+    tasks = [asyncio.create_task(keep_calling()) for _ in range(4)]
+    for _ in range(40):
+        await asyncio.sleep(0.02)
+        if not (child := os.fork()):
+            time.sleep(0.02), os._exit(0)
+        print(os.waitpid(child, 0)[1], flush=True)
+asyncio.run(main())
+"""
+    assert lines_of(server, code) == ["0"] * 40

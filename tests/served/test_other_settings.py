@@ -11,7 +11,7 @@ from benchmarks.archiver import archive
 from tensorferry.server.launch import Server, find_archives, overrides
 from tensorferry.server.settings import tuned
 from tests.handler.asking import outcome
-from tests.served.helpers import eventually, http
+from tests.served.helpers import eventually, health, http
 
 DEFAULT_LIMIT = 6_553_500
 
@@ -69,10 +69,12 @@ def test_a_full_queue(client):
     assert all(type(e) is tensorferry.Unavailable and "queue is full" in str(e) for e in errors)
 
 
-def test_retries_wait_out_a_full_queue(server):
-    with server.client(retries=20) as client:
-        requests = [("fill", (0.1, number, 1)) for number in range(8)]
-        assert list(client.map("probe", requests)) == list(range(8))
+def test_a_default_client_and_health_wait_out_a_full_queue(server):
+    with server.client() as client, ThreadPoolExecutor(1) as pool:
+        requests = [("fill", (0.1, number, 1)) for number in range(24)]
+        results = pool.submit(list, client.map("probe", requests, in_flight=24))
+        assert health("probe", "--address", server.address, "--timeout", "30")[0] == 0
+        assert results.result() == list(range(24))
 
 
 def test_models_come_from_no_url_even_with_the_model_api_on(server, probe_archive):

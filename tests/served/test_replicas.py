@@ -7,6 +7,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
+import psutil
 import pytest
 import trustme
 from cryptography.hazmat.primitives import serialization
@@ -95,10 +96,29 @@ def test_replicas_with_different_keys(probe_archive, monkeypatch):
         ]
         for client in clients:
             assert_balanced(client)
+        hung = psutil.Process(worker_pid(servers[1].client()))
+        hung.suspend()
+        outcomes = list(
+            clients[0].map(
+                "probe", [("echo", 1)] * 12, in_flight=1, timeout=0.5, return_errors=True
+            )
+        )
+        hung.resume()
+        assert outcomes.count(1) == 11
         servers[1].stop()
         assert len({worker_pid(client) for client in clients * 4}) == 1
         for client in clients:
             client.close()
+
+
+def test_a_replica_that_lacks_the_model_is_passed_over(server, probe_archive):
+    with (
+        tensorferry.serve(probe_archive) as other,
+        Client([other.address, server.address]) as client,
+    ):
+        assert [client.predict("decoding", n)[0] for n in range(4)] == [0, 1, 2, 3]
+        with pytest.raises(tensorferry.ModelNotFound):
+            client.predict("posy", 1)
 
 
 def test_a_rotated_key_is_read_again(server):

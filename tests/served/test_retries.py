@@ -20,6 +20,13 @@ def test_a_call_outlives_its_worker(patient, tmp_path):
     assert patient.predict("probe", ("die_once", str(tmp_path / "mark"))) != before
 
 
+def test_a_request_that_kills_its_worker_does_so_only_twice(server):
+    with server.client() as client:
+        with pytest.raises(tensorferry.Unavailable, match="tried 2 times"):
+            client.predict("probe", ("die",))
+        client.wait_ready("probe")
+
+
 def test_a_stream_is_tried_again_only_before_its_first_value(patient, tmp_path):
     request = (
         "yield",

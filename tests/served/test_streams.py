@@ -82,11 +82,36 @@ def test_an_async_caller_that_leaves_frees_the_worker(server):
     assert asyncio.run(main())[0] == "closed"
 
 
-@pytest.mark.parametrize("method", ["stream", "predict"])
-def test_an_endless_generator_stops_at_the_deadline(client, method):
+def test_an_endless_list_stops_at_the_deadline(client):
     with pytest.raises(tensorferry.Timeout):
-        list(getattr(client, method)("probe", ("endless", 0.02), timeout=0.5))
+        client.predict("probe", ("endless", 0.02), timeout=0.5)
     assert client.predict("probe", ("kept",))[0] == "closed"
+
+
+def test_a_streams_timeout_is_the_wait_for_each_value(server, client):
+    request = ("yield", [("sleep", 0.3)] * 4 + [("sleep", 1.5)])
+    values = client.stream("probe", request, timeout=0.9)
+    time.sleep(1)
+    assert [next(values) for _ in range(4)] == [None] * 4
+    with pytest.raises(tensorferry.Timeout, match=r"no next value within 0\.9 s"):
+        next(values)
+
+    async def main():
+        async with tensorferry.AsyncClient(server.address) as twin:
+            await twin.wait_ready("probe")
+            with pytest.raises(TimeoutError, match="no first value"):
+                await anext(twin.stream("probe", ("sleep", 0.5), timeout=0.1))
+
+    asyncio.run(main())
+
+
+def test_streams_in_a_batch_do_not_share_what_forward_leaves_on_the_handler(client):
+    def take(request):
+        return list(client.stream("batched", request))
+
+    with ThreadPoolExecutor(4) as pool:
+        streams = list(pool.map(take, [("prefill", n * 100) for n in range(4)]))
+    assert streams == [[n, n + 1, n + 2] for n in (0, 100, 200, 300)]
 
 
 def test_an_endless_generator_is_bounded_without_a_deadline(client):

@@ -9,7 +9,10 @@ from tensorferry.wire.signature import Signature
 
 
 class AsyncClient(Core):
-    """`Client`'s twin, for the tasks of one event loop. Any call can be cancelled."""
+    """`Client`'s twin, for the tasks of one event loop.
+
+    Any call can be cancelled, but only its `timeout` tells the server to skip the work.
+    """
 
     _transport_kind = AsyncTransport
 
@@ -59,9 +62,11 @@ class AsyncClient(Core):
         how = {"in_flight": in_flight, "return_errors": return_errors, "progress": progress}
         return self._map(model, values, version, outputs, device, timeout, **how)
 
-    async def signature(self, model: str, *, version: str | None = None) -> Signature:
+    async def signature(
+        self, model: str, *, version: str | None = None, timeout: float | None = UNSET
+    ) -> Signature:
         """As `Client.signature`."""
-        return await self._signature(self._call(model, version, UNSET))
+        return await self._signature(self._call(model, version, timeout))
 
     async def wait_ready(
         self,

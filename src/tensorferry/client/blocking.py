@@ -42,7 +42,7 @@ class Client(Core):
         device: Device = None,
         timeout: float | None = UNSET,
     ) -> Generator[Any, None, None]:
-        """Each value that the model's `forward` yields, as it comes. `timeout` is for them all."""
+        """Each value that the model's `forward` yields, as it comes. `timeout` is for each."""
         call = self._call(model, version, timeout)
         return _now(self._stream(call, value, outputs, device))
 
@@ -63,12 +63,16 @@ class Client(Core):
 
         An item's error is raised in its turn, or with `return_errors` given as its result.
         """
+        if not isinstance(values, Iterable) and hasattr(values, "__aiter__"):
+            raise TypeError("an async iterable needs AsyncClient.map")
         how = {"in_flight": in_flight, "return_errors": return_errors, "progress": progress}
         return _now(self._map(model, values, version, outputs, device, timeout, **how))
 
-    def signature(self, model: str, *, version: str | None = None) -> Signature:
+    def signature(
+        self, model: str, *, version: str | None = None, timeout: float | None = UNSET
+    ) -> Signature:
         """The names, dtypes and shapes that the model takes and gives."""
-        return run_now(self._signature(self._call(model, version, UNSET)))
+        return run_now(self._signature(self._call(model, version, timeout)))
 
     def wait_ready(
         self,

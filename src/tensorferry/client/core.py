@@ -6,12 +6,10 @@ deadline, statuses) -> transport (gRPC).
 
 import contextlib
 import functools
-import os
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import grpc
 import torch
 
 from tensorferry.client import calls, mapping
@@ -21,9 +19,9 @@ from tensorferry.client.pool import Pool
 from tensorferry.client.replicas import KeyFile, Replica, Replicas
 from tensorferry.client.retries import Retries
 from tensorferry.client.route import FROM_OTHER_HANDLERS, Route
-from tensorferry.client.statuses import Passing
-from tensorferry.client.transports import Transport
-from tensorferry.errors import Timeout, quoted
+from tensorferry.client.statuses import Passing, QueueFull
+from tensorferry.client.transports import Credentials, Transport
+from tensorferry.errors import ModelNotFound, Timeout, quoted
 from tensorferry.wire.encoder import Message
 from tensorferry.wire.signature import Signature
 from tensorferry.wire.structure import map_tensors
@@ -55,7 +53,7 @@ class Core:
         retries: int = 2,
         token: Token | None = None,
         key_file: KeyFile | Sequence[KeyFile] | None = None,
-        credentials: grpc.ChannelCredentials | str | os.PathLike[str] | None = None,
+        credentials: Credentials = None,
         shared_memory: bool | None = None,
         max_reply_bytes: int = 2**30,
         options: Mapping[str, Any] | Iterable[tuple[str, Any]] = (),
@@ -67,7 +65,7 @@ class Core:
         `token` may be a function, of nothing or of a server's address, and `key_file` may be a
         list with one for each address. With neither, a client of a loopback address uses the key
         of the `tensorferry serve` on that port, or else ./key_file.json. `credentials` turns on
-        TLS: gRPC's own, or a PEM file of the certificates to trust.
+        TLS: True for the public authorities, a PEM file of those to trust, or gRPC's own.
 
         Large tensors go through `shared_memory` when they can (None), never (False), or else the
         call fails (True). `max_reply_bytes` bounds what a reply can make this process allocate.
@@ -81,7 +79,7 @@ class Core:
         self._transport = self._transport_kind(credentials)
         largest = min(max_reply_bytes + _ENVELOPE_BYTES, 2**31 - 1)
         options = {"grpc.max_receive_message_length": largest, **options}
-        self._replicas = Replicas(address, token, key_file, options, secure=credentials is not None)
+        self._replicas = Replicas(address, token, key_file, options, secure=bool(credentials))
         pool = self._pool = Pool()
         self._route: Callable[[Replica, str, str], Route] = functools.lru_cache(maxsize=1024)(
             lambda *_: Route(pool, shared_memory, max_reply_bytes)
@@ -126,6 +124,7 @@ class Core:
     async def _stream(
         self, call: Call, value: Any, outputs: Iterable[str] | None, device: Device
     ) -> AsyncGenerator[Any, None]:
+        call = Call(call.model, call.version, call.timeout)  # its time runs from the first read
         target, options = calls.usable_device(device), calls.output_options(outputs)
         request = calls.message_of(value)
 
@@ -158,6 +157,8 @@ class Core:
             raise ValueError(f"expected in_flight to be 1 or more, got {quoted(how['in_flight'])}")
         if isinstance(values, Mapping | str | bytes):
             raise TypeError("map takes an iterable of requests; for one request, use predict")
+        if hasattr(values, "shape"):
+            raise TypeError("map takes an iterable of requests; for a tensor's rows, use .split(1)")
         names, target = calls.output_options(outputs).get("outputs"), calls.usable_device(device)
 
         def predict(request: Message) -> Awaitable[Any]:
@@ -204,7 +205,9 @@ class Core:
         while True:
             try:
                 return await self._once(call, exchange)
-            except (Passing, StartOver) as failure:
+            except (Passing, StartOver, ModelNotFound) as failure:
+                if isinstance(failure, ModelNotFound) and failure.request_id:
+                    raise  # the handler's own word
                 retries = retries or Retries(call, self._retries)
                 pause = retries.pause_after(failure, len(self._replicas))
             await self._transport.sleep(pause)
@@ -213,12 +216,20 @@ class Core:
         replica = await self._replicas.pick(self._transport)
         route = self._route(replica, call.model, call.version)
         try:
-            return await exchange(route, Link(self._transport, replica, call))
+            result = await exchange(route, Link(self._transport, replica, call))
+        except Timeout:
+            self._replicas.shun(replica, timed_out=True)
+            raise
+        except QueueFull:
+            self._replicas.shun(replica)
+            raise
         except (Passing, StartOver) as failure:
             route.forget()  # it may be a new server that answers next
             if isinstance(failure, Passing):
                 self._replicas.shun(replica)
             raise
+        replica.timeouts = 0
+        return result
 
 
 def _moved(value: Any, device: torch.device | None) -> Any:

@@ -5,6 +5,7 @@ past any deadline, so it is refused instead.
 """
 
 import os
+import warnings
 
 from tensorferry.errors import Error
 
@@ -14,24 +15,56 @@ generation = 0
 inside_grpc: set[object] = set()
 """Calls in flight. asyncio's poller thread, once started, is in here for good."""
 
-_spoiled = False
+_has_connected = _spoiled = _may_abort = False
+
+
+def before_connecting(*, with_asyncio: bool) -> None:
+    global _has_connected, _may_abort
+    check()
+    if with_asyncio:
+        # With its default poller, gRPC aborts some children that are forked during asyncio calls.
+        if not _has_connected:
+            os.environ.setdefault("GRPC_POLL_STRATEGY", "poll")
+        _may_abort = os.environ.get("GRPC_POLL_STRATEGY") != "poll"
+        inside_grpc.add("asyncio")
+    _has_connected = True
 
 
 def check() -> None:
     if _spoiled:
         raise Error(
-            "this process was forked while its parent was inside gRPC (a call was in flight, or "
-            "an AsyncClient had been used), so a call here could hang. Fork before the first "
-            "call (gunicorn: no --preload), or start workers afresh (DataLoader: "
-            'multiprocessing_context="spawn")'
+            "this process was forked while its parent was inside gRPC (a call was in flight, an "
+            "AsyncClient had been used, or GRPC_ENABLE_FORK_SUPPORT is off), so a call here could "
+            "hang. Fork before the first call (gunicorn: no --preload), or start workers afresh "
+            '(DataLoader: multiprocessing_context="spawn")'
+        )
+
+
+def _survives_forks() -> bool:
+    return os.environ.get("GRPC_ENABLE_FORK_SUPPORT", "1").lower() not in (
+        "0",
+        "false",
+        "f",
+        "no",
+        "n",
+    )
+
+
+def _before_fork() -> None:
+    if _may_abort and _survives_forks():
+        warnings.warn(
+            "gRPC may abort a process that is forked during an AsyncClient's calls; set "
+            'GRPC_POLL_STRATEGY=poll, or use multiprocessing_context="spawn"',
+            RuntimeWarning,
+            stacklevel=1,
         )
 
 
 def _in_child() -> None:
     global generation, _spoiled
     generation += 1
-    _spoiled = _spoiled or bool(inside_grpc)
+    _spoiled = _spoiled or bool(inside_grpc) or (_has_connected and not _survives_forks())
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_in_child)
+    os.register_at_fork(before=_before_fork, after_in_child=_in_child)

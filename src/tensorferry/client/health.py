@@ -1,15 +1,19 @@
 """One question to a model's handler. It needs no torch, so that it starts fast enough to probe."""
 
+import contextlib
+import time
 from collections.abc import Mapping
 from typing import Any
 
 from tensorferry.client import envelope
 from tensorferry.client.link import Call, Link, StartOver
 from tensorferry.client.replicas import KeyFile, Replicas
+from tensorferry.client.statuses import QueueFull
 from tensorferry.client.transports import Credentials, Transport, run_now
 from tensorferry.errors import InferenceError, InvalidInput, Timeout, quoted
 from tensorferry.wire.header import write_header
 
+_PAUSE_S = 0.01
 _QUESTION = write_header({}, {"value": None, "call": {"ask": "ready"}})
 
 
@@ -24,7 +28,7 @@ class Prober:
         options: Mapping[str, Any] | None = None,
     ) -> None:
         self._transport = Transport(credentials)
-        secure = credentials is not None
+        secure = bool(credentials)
         self._replicas = Replicas(address, token, key_file, options or {}, secure=secure)
 
     def ask(self, model: str, version: str | None, timeout: float | None, ballast: int = 0) -> None:
@@ -34,10 +38,7 @@ class Prober:
         link = Link(self._transport, run_now(self._replicas.pick(self._transport)), call)
         request = envelope.request_of_fields(model, call.version, fields)
         try:
-            try:
-                run_now(link.send(request))
-            except StartOver:
-                run_now(link.send(request))
+            run_now(_get_through(link, request))
         except (InferenceError, InvalidInput):
             pass  # another kind of handler, but one that is alive
         except Timeout:
@@ -48,3 +49,13 @@ class Prober:
 
     def close(self) -> None:
         run_now(self._transport.close())
+
+
+async def _get_through(link: Link, request: bytes) -> None:
+    """A busy server's queue has room now and then. That of a dead worker never does."""
+    while link.call.left() > 0:
+        with contextlib.suppress(StartOver, QueueFull):
+            await link.send(request)
+            return
+        time.sleep(_PAUSE_S)
+    raise Timeout

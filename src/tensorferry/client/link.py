@@ -14,7 +14,7 @@ from tensorferry.client import envelope, statuses
 from tensorferry.client.auth import Metadata
 from tensorferry.client.replicas import Replica
 from tensorferry.client.transports import Transport
-from tensorferry.errors import Timeout, Unavailable
+from tensorferry.errors import Timeout, Unavailable, quoted
 from tensorferry.wire import clocks, notices
 
 TIMING_TAG = secrets.token_hex(8)
@@ -42,6 +42,12 @@ class Call:
         timeout: float | None,
         timing: dict[str, float] | None = None,
     ) -> None:
+        if not isinstance(model, str):
+            raise TypeError(f"expected the model's name first, got {type(model).__name__}")
+        if not isinstance(timeout, int | float | None):
+            raise TypeError(f"expected timeout to be seconds or None, got {quoted(timeout)}")
+        if not isinstance(timing, dict | None):
+            raise TypeError(f"expected timing to be a dict to fill, got {quoted(timing)}")
         self.model, self.version = model, str(version or "")
         self.timeout = None if timeout is None or timeout > _FOR_EVER_S else timeout
         self.started = time.monotonic()
@@ -75,16 +81,26 @@ class Link:
             await self._explain(status, metadata, len(request))
         return self._prediction_in(response)
 
-    async def stream(self, request: bytes) -> AsyncGenerator[memoryview, None]:
-        """StreamPredictions."""
-        metadata = await self._replica.auth.metadata()
+    async def stream(
+        self, request: bytes, *, paced: bool = False
+    ) -> AsyncGenerator[memoryview, None]:
+        """StreamPredictions. If `paced`, the call's timeout starts anew with each response."""
+        metadata, which = await self._replica.auth.metadata(), "first"
+        timeout, patience = (None, self._timeout) if paced else (self._timeout(), lambda: None)
         responses = self._transport.stream(
-            self._replica.target, request, timeout=self._timeout(), metadata=metadata
+            self._replica.target, request, patience, timeout=timeout, metadata=metadata
         )
         try:
             async with contextlib.aclosing(responses):
                 async for response in responses:
                     yield self._prediction_in(response)
+                    if paced and self.call.timeout is not None:
+                        self.call.deadline, which = time.monotonic() + self.call.timeout, "next"
+        except TimeoutError:
+            raise Timeout(
+                f"model {quoted(self.call.model)} sent no {which} value within "
+                f"{self.call.timeout:g} s; raise timeout="
+            ) from None
         except (grpc.RpcError, ValueError) as status:
             await self._explain(status, metadata, len(request))
 

@@ -1,11 +1,13 @@
 """`map`: many calls, a few at a time, with their results in order."""
 
+import asyncio
 import collections
 import contextlib
 import functools
 from collections.abc import (
     AsyncGenerator,
     AsyncIterable,
+    AsyncIterator,
     Awaitable,
     Callable,
     Iterable,
@@ -15,7 +17,7 @@ from collections.abc import (
 from typing import Any
 
 from tensorferry.client import calls
-from tensorferry.client.transports import Transport
+from tensorferry.client.transports import AsyncTransport, Transport
 from tensorferry.errors import Error
 from tensorferry.wire.encoder import Message
 
@@ -33,21 +35,14 @@ async def in_order(
     progress: bool,
 ) -> AsyncGenerator[Any, None]:
     waiting: collections.deque[Any] = collections.deque()
-    source, source_fault, exhausted, index = _each(values), None, False, 0
+    source, index = _Source(values, isinstance(transport, AsyncTransport)), 0
     try:
         with _progress_bar(values, shown=progress) as advance:
-            while waiting or not exhausted:
-                if (
-                    not exhausted
-                    and len(waiting) < in_flight
-                    and not (waiting and waiting[0].done())
-                ):
-                    try:
-                        request = _snapshot(await anext(source))
-                    except Exception as stop:  # the results so far come first
-                        exhausted = True
-                        source_fault = None if isinstance(stop, StopAsyncIteration) else stop
-                    else:
+            while waiting or not source.has_ended:
+                first = waiting[0] if waiting else None
+                has_room = len(waiting) < in_flight and not source.has_ended
+                if has_room and not (first and first.done()):
+                    if request := await source.next_before(first):
                         waiting.append(transport.start(functools.partial(_try, predict, request)))
                     continue
                 result = await transport.result_of(waiting.popleft())
@@ -58,21 +53,42 @@ async def in_order(
                 index += 1
                 advance()
                 yield result
-        if source_fault:
-            raise source_fault
+        if source.fault:
+            raise source.fault
     finally:
-        for future in waiting:
+        for future in [*waiting, *filter(None, [source.reading])]:
             future.cancel()
-        await source.aclose()
 
 
-async def _each(values: Values) -> AsyncGenerator[Any, None]:
-    if isinstance(values, AsyncIterable):
-        async for value in values:
-            yield value
-    else:
-        for value in values:
-            yield value
+class _Source:
+    """The caller's iterable. Its own fault waits until the results before it have been given."""
+
+    def __init__(self, values: Any, is_async: bool) -> None:
+        is_async = is_async and isinstance(values, AsyncIterable)
+        self._items: Iterator[Any] | AsyncIterator[Any] = (aiter if is_async else iter)(values)
+        self.reading: asyncio.Task[Message | Error | None] | None = None
+        self.has_ended = False
+        self.fault: Exception | None = None
+
+    async def next_before(self, result: Any) -> Message | Error | None:
+        """None at the end, or if the result comes first: an async source may be waiting for it."""
+        if isinstance(self._items, Iterator):
+            return await self._next()
+        self.reading = self.reading or asyncio.create_task(self._next())
+        await asyncio.wait(filter(None, [self.reading, result]), return_when="FIRST_COMPLETED")
+        if not self.reading.done():
+            return None
+        request, self.reading = self.reading.result(), None
+        return request
+
+    async def _next(self) -> Message | Error | None:
+        try:
+            items = self._items
+            return _snapshot(next(items) if isinstance(items, Iterator) else await anext(items))
+        except Exception as stop:
+            self.has_ended = True
+            self.fault = None if isinstance(stop, StopIteration | StopAsyncIteration) else stop
+            return None
 
 
 def _snapshot(value: Any) -> Message | Error:

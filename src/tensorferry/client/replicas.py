@@ -21,6 +21,7 @@ from tensorferry.errors import quoted
 KeyFile = str | os.PathLike[str]
 
 _SHUN_S = 1.0
+_LONGEST_SHUN_S = 120.0
 _LOOK_UP_EVERY_S = 30.0
 
 _CHANNEL_OPTIONS = {
@@ -45,6 +46,7 @@ class Replica:
     target: Target
     auth: Auth
     shunned_until: float = 0.0
+    timeouts: int = 0  # in a row
 
 
 class Replicas:
@@ -92,10 +94,12 @@ class Replicas:
         willing = [replica for replica in self._all if replica.shunned_until <= now] or self._all
         return willing[next(self._turns) % len(willing)]
 
-    def shun(self, replica: Replica) -> None:
-        """Let the others have its turns for a moment."""
-        replica.shunned_until = time.monotonic() + _SHUN_S
-        self._look_up_at = min(self._look_up_at, replica.shunned_until)
+    def shun(self, replica: Replica, *, timed_out: bool = False) -> None:
+        """Let the others have its turns for a moment, or longer each time that it hangs."""
+        now = time.monotonic()
+        replica.timeouts += timed_out and now >= replica.shunned_until
+        replica.shunned_until = now + min(_SHUN_S * 4 ** min(replica.timeouts, 4), _LONGEST_SHUN_S)
+        self._look_up_at = min(self._look_up_at, now + _SHUN_S)
 
     async def _look_up(self, transport: Transport) -> None:
         self._look_up_at = time.monotonic() + _LOOK_UP_EVERY_S

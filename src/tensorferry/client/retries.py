@@ -3,43 +3,48 @@
 import random
 
 from tensorferry.client.link import Call, StartOver
-from tensorferry.client.statuses import NotSent, Passing
-from tensorferry.errors import Error, Unavailable
+from tensorferry.client.statuses import NotSent, Passing, QueueFull, WorkerDied
+from tensorferry.errors import Error, ModelNotFound, Unavailable
+
+Failure = Passing | StartOver | ModelNotFound
 
 _FIRST_PAUSE_S = 0.2
 _LONGEST_PAUSE_S = 2.0
 _MAX_FRESH_STARTS = 3
+_COSTS: dict[type, int] = {QueueFull: 0, WorkerDied: 2}  # in retries
 
 
 class Retries:
-    """For one call. A replica that could not be reached costs no retry while others are left."""
+    """For one call. A full queue costs no retry, nor does a replica while others are left."""
 
     def __init__(self, call: Call, retries: int) -> None:
         self._call = call
-        self._retries = retries
-        self._used = self._failovers = self._fresh_starts = 0
+        self._left = retries
+        self._pauses = self._failovers = self._fresh_starts = 0
 
-    def pause_after(self, failure: Passing | StartOver, replicas: int) -> float:
+    def pause_after(self, failure: Failure, replicas: int) -> float:
         """Seconds until the next try. If there is to be none, raises what the caller gets."""
         if isinstance(failure, StartOver):
             self._fresh_starts += 1
             if self._fresh_starts <= _MAX_FRESH_STARTS:
                 return 0
-        elif isinstance(failure, NotSent) and self._failovers < replicas - 1:
+        elif isinstance(failure, NotSent | ModelNotFound) and self._failovers < replicas - 1:
             self._failovers += 1
             return 0
-        elif self._used < self._retries:
-            longest = min(_FIRST_PAUSE_S * 2 ** min(self._used, 16), _LONGEST_PAUSE_S)
+        elif isinstance(failure, Passing) and self._left > 0:
+            longest = min(_FIRST_PAUSE_S * 2 ** min(self._pauses, 16), _LONGEST_PAUSE_S)
             pause = random.uniform(longest / 2, longest)
             if pause < self._call.left():
-                self._used, self._failovers = self._used + 1, 0
+                self._left -= _COSTS.get(type(failure), 1)
+                self._pauses, self._failovers = self._pauses + 1, 0
                 return pause
         raise self.final(failure) from None
 
-    def final(self, failure: Passing | StartOver) -> Error:
+    def final(self, failure: Failure) -> Error:
         if isinstance(failure, StartOver):
             error: Error = failure.args[0]
             return error
-        return Unavailable(
-            f"{failure} (tried {self._used + 1} times)" if self._used else str(failure)
-        )
+        if isinstance(failure, ModelNotFound):
+            return failure
+        tried = f" (tried {self._pauses + 1} times)" if self._pauses else ""
+        return Unavailable(f"{failure}{tried}")

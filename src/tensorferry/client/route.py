@@ -92,7 +92,8 @@ class Route:
             )
         options = {**options, "accept": self._limit, "stream": True, "values": True}
         assembler, ended = Assembler(self._limit), False
-        async with contextlib.aclosing(link.stream(_framed(link, request, options))) as chunks:
+        chunks = link.stream(_framed(link, request, options), paced=True)
+        async with contextlib.aclosing(chunks):
             async for chunk in chunks:
                 reply = assembler.feed(chunk)
                 if reply and reply.notice is None:

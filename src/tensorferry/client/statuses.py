@@ -27,6 +27,14 @@ class NotSent(Passing):
     """No connection was made, so the server knows nothing of the call."""
 
 
+class QueueFull(Passing):
+    """The server turned the call away, so it did not run."""
+
+
+class WorkerDied(Passing):
+    """The call itself may be the cause."""
+
+
 class Attempt(NamedTuple):
     """The circumstances of a failed call."""
 
@@ -57,7 +65,7 @@ def explain(status: grpc.RpcError, attempt: Attempt) -> errors.Error:
             f"the handler of {model} failed with {said}; the cause is in the server's log"
         )
     if details.startswith(_WORKER_DIED):
-        return Passing(
+        return WorkerDied(
             f"the worker for {model} died during the call, and TorchServe will restart it. It "
             "was killed (for lack of memory, say), ran past responseTimeout, or its handler "
             "sent a reply over max_response_size; the server's log tells which"
@@ -73,9 +81,14 @@ def explain(status: grpc.RpcError, attempt: Attempt) -> errors.Error:
     if details.startswith("Model version"):
         return errors.ModelNotFound(
             f"{server} has {model}, but not in version {quoted(attempt.version)}"
+            + (
+                f'; versions are text, such as "{attempt.version}.0"'
+                if attempt.version.isdecimal()
+                else ""
+            )
         )
     if "has no worker to serve" in details:
-        return Passing(
+        return QueueFull(
             f"{model} has no workers, or its queue is full; "
             "try again, add workers, or raise job_queue_size in config.properties"
         )

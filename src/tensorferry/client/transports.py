@@ -20,7 +20,8 @@ from tensorferry.client import envelope, forks
 from tensorferry.errors import Error, Unavailable
 
 T = TypeVar("T")
-Credentials = grpc.ChannelCredentials | str | os.PathLike[str] | None
+Credentials = grpc.ChannelCredentials | str | os.PathLike[str] | bool | None
+Patience = Callable[[], float | None]
 Work = Callable[[], Coroutine[Any, Any, Any]]
 
 _inherited: list[object] = []  # closing or freeing these would disturb the parent's connections
@@ -56,6 +57,8 @@ class Transport:
     def __init__(self, credentials: Credentials) -> None:
         if isinstance(credentials, str | os.PathLike):
             credentials = grpc.ssl_channel_credentials(_certificates_in(Path(credentials)))
+        elif isinstance(credentials, bool):
+            credentials = grpc.ssl_channel_credentials() if credentials else None
         self._credentials = credentials
         self._channels: dict[Target, _Channel] = {}
         self._generation = forks.generation
@@ -71,13 +74,14 @@ class Transport:
             forks.inside_grpc.discard(flight)
 
     async def stream(
-        self, target: Target, request: bytes, **how: Any
+        self, target: Target, request: bytes, patience: Patience, **how: Any
     ) -> AsyncGenerator[bytes, None]:
+        """Raises TimeoutError if a response takes longer than `patience` says just then."""
         forks.inside_grpc.add(flight := object())
         responses = None
         try:
             responses = self._channel(target).streaming(request, **how)
-            for response in responses:
+            while (response := _next_within(responses, patience())) is not None:
                 yield response
                 forks.check()
         finally:
@@ -128,7 +132,7 @@ class Transport:
         return self._channels.get(target) or self._connect(target)
 
     def _connect(self, target: Target) -> _Channel:
-        forks.check()
+        forks.before_connecting(with_asyncio=self._grpc is grpc.aio)
         with self._lock:
             if self.closed:
                 raise Unavailable("the client has been closed")
@@ -163,11 +167,15 @@ class AsyncTransport(Transport):
         return response
 
     async def stream(
-        self, target: Target, request: bytes, **how: Any
+        self, target: Target, request: bytes, patience: Patience, **how: Any
     ) -> AsyncGenerator[bytes, None]:
         call = self._channel(target).streaming(request, **how)
         try:
-            while (response := await call.read()) is not grpc.aio.EOF:
+            while True:
+                async with asyncio.timeout(patience()):
+                    response = await call.read()
+                if response is grpc.aio.EOF:
+                    return
                 yield response
         except asyncio.CancelledError:
             _blame_closing()
@@ -198,8 +206,29 @@ class AsyncTransport(Transport):
                 raise Error("an AsyncClient serves one event loop; make one for each")
             self._leave_inherited()
             self._loop, self._channels = loop, {}
-            forks.inside_grpc.add(AsyncTransport)
         return super()._channel(target)
+
+
+def _next_within(responses: Any, seconds: float | None) -> bytes | None:
+    if seconds is None:
+        return next(responses, None)
+    rang: list[bool] = []
+
+    def ring() -> None:
+        rang.append(True)
+        responses.cancel()
+
+    alarm = threading.Timer(seconds, ring)
+    alarm.daemon = True
+    alarm.start()
+    try:
+        return next(responses, None)
+    except grpc.RpcError:
+        if rang:
+            raise TimeoutError from None
+        raise
+    finally:
+        alarm.cancel()
 
 
 def _blame_closing() -> None:

@@ -38,7 +38,7 @@ class CallOptions(NamedTuple):
             _reference(call, "reply_to"),
             _reference(call, "request_in"),
             _typed(call, "request_size", int) or 0,
-            stream and bool(_typed(call, "values", bool)),
+            stream and bool(_typed(call, "values", bool)) and not call.keys() & {"ask", "ticket"},
             _typed(call, "timing", str),
         )
 

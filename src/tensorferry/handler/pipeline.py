@@ -32,7 +32,6 @@ class Pipeline:
         self.intake = Intake(ANYTHING)
         self.batcher = Batcher()
         self.transfer = devices.transfer_for(handler.device)
-        self._has_streams = False  # a generator runs on while its batch mates' replies are sent
 
     def admit(self, jobs: list[Job]) -> list[Job]:
         for job in jobs:
@@ -44,10 +43,13 @@ class Pipeline:
         return jobs
 
     def run(self, jobs: Sequence[Job]) -> None:
+        streams = [job for job in jobs if job.pending and job.options.values and job.options.stream]
+        for job in streams:
+            job.settle(self._stream(job))
         if pending := [job for job in jobs if job.pending]:
             groups = self.batcher.groups(pending)
             for group in groups:
-                self._run_group(group, is_last=group is groups[-1])
+                self._run_group(group, is_last=group is groups[-1] and not streams)
             self._await_device(pending)
 
     def prepared(self, value: Any) -> Any:
@@ -94,11 +96,20 @@ class Pipeline:
                 reply = job.answer(self.handler.finish(output, job.value))
                 # Whatever runs next may write its output over this one.
                 at_risk = not is_last or (more_hook_calls and job is not group.jobs[-1])
-                self.transfer.to_host(reply, snapshot=at_risk or self._has_streams)
+                self.transfer.to_host(reply, snapshot=at_risk)
+
+    def _stream(self, job: Job) -> Values:
+        """Starts only in its turn to be sent, as `forward` may leave state for its iterator."""
+        if job.is_late():
+            job.abandon()
+            return
+        job.batch_size = 1
+        output = self.forward(job.input)
+        yield from self._replies_from(
+            job, output if isinstance(output, Iterator) else iter([output])
+        )
 
     def _replies_from(self, job: Job, values: Iterator[Any]) -> Values:
-        """Each is valid only until the next is asked for."""
-        self._has_streams = True
         return streaming.replies(job, values, self.handler.finish, self.transfer)
 
     def _run_joined(self, group: Group) -> list[Any] | None:

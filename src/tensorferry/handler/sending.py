@@ -9,7 +9,7 @@ from ts.protocol.otf_message_handler import create_predict_response
 from tensorferry.errors import TooLarge
 from tensorferry.handler import frontend
 from tensorferry.handler.held import HeldReplies
-from tensorferry.handler.job import Job, Values
+from tensorferry.handler.job import Job
 from tensorferry.handler.limits import ServerLimits
 from tensorferry.handler.receiving import BINARY
 from tensorferry.wire import clocks, notices
@@ -42,7 +42,7 @@ class Sender:
         return bodies
 
     def _reply(self, job: Job, context: Any, index: int) -> bytes:
-        if job.options.values and not isinstance(job.output, bytes | None):
+        if job.options.values and isinstance(job.output, Generator):
             body = self._send_values(job, _Outlet(context, index))
         elif job.output is not None:
             with job.during("encode"):
@@ -94,7 +94,7 @@ class Sender:
 
     def _send_values(self, job: Job, outlet: "_Outlet") -> bytes:
         """Send each value as it comes, and return the final reply."""
-        values: Any = job.output if isinstance(job.output, Generator) else _just(job.output)
+        values: Any = job.output
         sent = buffered = 0
         with frontend.watch_caller(job.id) as has_left:
             while job.error is None and not job.abandoned:
@@ -145,10 +145,6 @@ class _Outlet:
     def send(self, pieces: list[memoryview]) -> None:
         length = struct.pack("!i", sum(map(len, pieces)))
         _send_all(self._connection, [self._head + length, *pieces, self._tail])
-
-
-def _just(message: Any) -> Values:
-    yield message
 
 
 def _cut(pieces: list[memoryview], size: int) -> list[list[memoryview]]:

@@ -59,6 +59,8 @@ def start(
         notes.append(f"the export takes only sizes for which {' and '.join(shown)}{rest}")
     if not study.has_examples:
         notes.append("there is no example, so there is no warmup, and the signature may say little")
+    if batch_size > 1 and inspect.isgeneratorfunction(handler.forward):
+        notes.append("a stream holds up its batch mates; use a batch size of 1, and more workers")
     for note in notes:
         log.note(note)
     if settings.compile is not None:

@@ -18,23 +18,20 @@ _REHEARSED = 16
 def replies(
     job: Job, values: Iterator[Any], finish: Callable[[Any, Any], Any], transfer: Transfer
 ) -> Values:
-    """Each value, finished and on the host, until the caller's time is up."""
+    """Each value, finished and on the host. It is valid until the next is asked for."""
     try:
         for value in values:
             reply = job.message_for(finish(value, job.value))
             transfer.to_host(reply, snapshot=False)
             transfer.wait()
             yield reply
-            if job.is_late():
-                job.abandon()
-                return
     finally:
         if isinstance(values, Generator):
             values.close()
 
 
 def settle(job: Job, values: Values) -> None:
-    """A stream's values are made while they are sent. Any other caller gets a list of them."""
+    """A caller that does not stream gets a list. Warmup keeps the values, to take only a few."""
     if job.options.values:
         job.settle(values)
         return
@@ -50,10 +47,12 @@ def settle(job: Job, values: Values) -> None:
                     "take them one by one with client.stream"
                 )
             listed.append(decode(value.to_bytes()))
-    if not job.abandoned:
-        whole = Message(listed)
-        job.check_size(whole.size)
-        job.settle(whole)
+            if job.is_late():
+                job.abandon()
+                return
+    whole = Message(listed)
+    job.check_size(whole.size)
+    job.settle(whole)
 
 
 def rehearse(jobs: Sequence[Job]) -> None:

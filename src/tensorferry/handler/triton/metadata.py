@@ -1,10 +1,13 @@
 """A signature as Triton describes a model: flat lists of named tensors."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 
+from tensorferry.formats.arrays import flatten
+from tensorferry.formats.leaves import leaves
 from tensorferry.formats.triton_tensors import datatype_of
 from tensorferry.wire.signature import BATCH, Signature, Spec, flat_specs
 
@@ -26,7 +29,7 @@ def metadata(name: str, version: str, signature: Signature) -> dict[str, Any]:
 
 def config(name: str, signature: Signature) -> dict[str, Any]:
     """For a batching model, Triton leaves the batch axis out of `dims`."""
-    batches = has_batch_axis(signature)
+    batches = _has_batch_axis(signature)
 
     def tensor(path: str, spec: Spec) -> dict[str, Any]:
         data_type = f"TYPE_{_datatype(spec).replace('BYTES', 'STRING')}"
@@ -46,7 +49,24 @@ def config(name: str, signature: Signature) -> dict[str, Any]:
     }
 
 
-def has_batch_axis(signature: Signature) -> bool:
+def as_tensors(value: Any) -> dict[str, Spec]:
+    """Each string or number in the value, and each regular list of them, as if a tensor."""
+    specs = {}
+    for path, leaf in leaves(value):
+        shape, items = flatten(leaf)
+        if items and type(items[0]) in _PLAIN:
+            specs[path] = Spec(type(items[0]), (None,) * len(shape))
+    return specs
+
+
+def with_lists_known(specs: Mapping[str, Spec], known: Mapping[str, Spec]) -> dict[str, Spec]:
+    return {
+        name: replace(known[name], optional=s.optional) if s.dtype is list and name in known else s
+        for name, s in specs.items()
+    }
+
+
+def _has_batch_axis(signature: Signature) -> bool:
     specs = [spec for _, spec in (*_listed(signature.inputs), *_listed(signature.outputs))]
     return bool(specs) and all((spec.shape or ())[:1] == (BATCH,) for spec in specs)
 

@@ -1,6 +1,5 @@
 """Triton's URLs. TorchServe passes on what follows /predictions/NAME/VERSION/ in a header."""
 
-import contextlib
 import functools
 import gzip
 import json
@@ -8,20 +7,21 @@ import re
 import urllib.parse
 import zlib
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from tensorferry import __version__
-from tensorferry.errors import Error, InvalidInput, ModelNotFound, quoted
+from tensorferry.errors import InvalidInput, ModelNotFound, quoted
 from tensorferry.formats import triton
-from tensorferry.formats.arrays import flatten
 from tensorferry.formats.leaves import leaves
 from tensorferry.handler.job import Job
 from tensorferry.handler.options import CallOptions
 from tensorferry.handler.pipeline import Pipeline
 from tensorferry.handler.triton import inputs, metadata
 from tensorferry.wire.decoder import decode
-from tensorferry.wire.encoder import encode
+from tensorferry.wire.encoder import Message, encode
 from tensorferry.wire.header import BARE_NAME
+from tensorferry.wire.signature import BATCH, Signature, Spec, flat_specs
 
 _SCALARS = (bytes, str, int, float)  # which Triton has as tensors of shape [1]
 _JSON = "application/json"
@@ -46,11 +46,11 @@ class TritonRoutes:
 
     def is_inference(self, job: Job, path: str) -> bool:
         """If the path asks for anything else, this answers it."""
-        signature = self._pipeline.intake.signature
         if model := _MODEL_PATH.fullmatch(path):
             self._check_model(urllib.parse.unquote(model[1]), model[2])
             if model[3] == "infer":
                 return True
+            signature = self._described
             answers: dict[str | None, dict[str, Any]] = {
                 None: metadata.metadata(self._name, self._version, signature),
                 "config": metadata.config(self._name, signature),
@@ -87,17 +87,22 @@ class TritonRoutes:
     def _write(
         self, request: triton.Request, encodings: str, output: Any
     ) -> tuple[bytes, dict[str, str]]:
-        if not request.outputs:
-            found = list(leaves(output))
-            is_whole = len(found) == 1 and found[0][1] is output
-            output = {BARE_NAME: output} if is_whole else dict(found)
+        if request.outputs:  # a nested one stands for all that is in it
+            parts = [(o, dict(leaves(output[o.name], o.name))) for o in request.outputs]
+            asked = {name: o._replace(name=name) for o, found in parts for name in found}
+            request = request._replace(outputs=tuple(asked.values()))
+            output = {name: leaf for _, found in parts for name, leaf in found.items()}
+        else:
+            output = _by_name(output)
+        specs = dict(flat_specs(self._pipeline.intake.signature.outputs))
+        ranked = [o.name for o in request.outputs if o.class_count]
         body, json_size = triton.write_response(
             self._name,
             self._version,
             request,
             {name: [v] if isinstance(v, _SCALARS) else v for name, v in output.items()},
             self._pipeline.handler.mapping,
-            batched=metadata.has_batch_axis(self._pipeline.intake.signature),
+            batched=all(_has_rows(specs.get(name), output[name]) for name in ranked),
         )
         headers = {triton.SIZE_HEADER: str(json_size)} if json_size else {"content-type": _JSON}
         for encoding in encodings.lower().replace(" ", "").split(","):
@@ -119,15 +124,42 @@ class TritonRoutes:
             )
 
     def _is_text(self, name: str) -> bool:
-        return name in self._text_inputs
+        """BYTES is both str and bytes."""
+        return name in self._example_inputs and self._example_inputs[name].dtype is str
 
     @functools.cached_property
-    def _text_inputs(self) -> set[str]:
-        """BYTES is both str and bytes. A signature does not say which a list holds; examples do."""
-        names = set()
-        for example in self._pipeline.handler.examples():
-            with contextlib.suppress(Error):
-                for name, leaf in leaves(self._pipeline.intake.inputs_of(decode(encode(example)))):
-                    if any(isinstance(item, str) for item in flatten(leaf)[1]):
-                        names.add(name)
-        return names
+    def _examples(self) -> list[bytes]:
+        return [encode(example) for example in self._pipeline.handler.examples()]
+
+    @functools.cached_property
+    def _example_inputs(self) -> dict[str, Spec]:
+        inputs = (self._pipeline.intake.inputs_of(decode(example)) for example in self._examples)
+        return {name: s for each in inputs for name, s in metadata.as_tensors(each).items()}
+
+    @functools.cached_property
+    def _described(self) -> Signature:
+        """A signature does not say what its lists hold. The examples do."""
+        signature, outputs = self._pipeline.intake.signature, {}
+        if self._examples and any(s.dtype is list for s in signature.outputs.values()):
+            jobs = [Job("example", decode(self._examples[0]))]
+            self._pipeline.run(self._pipeline.admit(jobs))
+            if isinstance(reply := jobs[0].output, Message):
+                outputs = metadata.as_tensors(_by_name(decode(reply.to_bytes())))
+        return replace(
+            signature,
+            inputs=metadata.with_lists_known(signature.inputs, self._example_inputs),
+            outputs=metadata.with_lists_known(signature.outputs, outputs),
+        )
+
+
+def _by_name(output: Any) -> dict[str, Any]:
+    found = list(leaves(output))
+    is_whole = len(found) == 1 and found[0][1] is output
+    return {BARE_NAME: output} if is_whole else dict(found)
+
+
+def _has_rows(spec: Spec | None, output: Any) -> bool:
+    """Unless the signature fixes it, a first axis is taken for the batch."""
+    if spec is None or spec.shape is None:
+        return getattr(output, "ndim", 0) > 1
+    return spec.shape[:1] == (BATCH,) or (len(spec.shape) > 1 and type(spec.shape[0]) is not int)
