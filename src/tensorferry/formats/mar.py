@@ -7,8 +7,9 @@ from typing import Any, BinaryIO, NamedTuple
 import yaml
 
 from tensorferry.errors import DecodeError, Error, TooLarge, printable, quoted
-from tensorferry.formats.bounds import Budget
+from tensorferry.formats.bounds import Budget, within
 from tensorferry.formats.json_text import parse_json
+from tensorferry.formats.text import decode_text
 from tensorferry.formats.zips import Zip
 
 MANIFEST = "MAR-INF/MANIFEST.json"
@@ -76,7 +77,9 @@ def archive_facts(archive: Zip, path: Path) -> ArchiveFacts:
     return ArchiveFacts(path, name, version, handler, config or {}, signature, archive.sizes)
 
 
-def _parse_yaml(text: bytes) -> Any:
+def _parse_yaml(data: bytes) -> Any:
+    with within("its config"):
+        text = decode_text(data)
     try:
         _check_yaml_size(text)
         return yaml.safe_load(text)
@@ -85,7 +88,7 @@ def _parse_yaml(text: bytes) -> Any:
         raise DecodeError(f"its config is not valid YAML: {cause}") from None
 
 
-def _check_yaml_size(text: bytes) -> None:
+def _check_yaml_size(text: str) -> None:
     """Count the nodes as they will be once aliases, which can nest, are written out."""
     total, sizes = 0, dict[str | None, int]()
     opened: list[tuple[str | None, int]] = []

@@ -1,10 +1,10 @@
 """What we take from TorchServe, without its side effects."""
 
 from pathlib import Path
-from typing import Any
 
 import torch
-from ts.utils import util
+
+from tensorferry.formats.labels import read_labels
 
 # On Ampere and later the import turns on TF32 matmuls for the whole process, and a served model
 # would stop agreeing with itself in process. A handler's `load` can turn them on again.
@@ -18,6 +18,7 @@ if torch.get_float32_matmul_precision() != _precision:
 __all__ = ["BaseHandler", "load_label_mapping"]
 
 
-def load_label_mapping(path: Path) -> Any:
+def load_label_mapping(path: Path) -> dict[str, str] | None:
     """BaseHandler's `mapping`, without its warning for models that have no labels."""
-    return util.load_label_mapping(str(path)) if path.exists() else None
+    found = [path] if path.exists() else sorted(path.parent.glob("*.[jJ][sS][oO][nN]"))
+    return next((read_labels(file) for file in found if file.name.lower() == path.name), None)
