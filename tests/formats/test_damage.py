@@ -43,6 +43,8 @@ SEEDS = [
     b"{'x': [[1.5, nan], [2, 3e30]], \"y\": [True, None, 'a']}",
     gzip.compress(b"[[1, 2], [3, 4]]", mtime=0),
     archive("a: &a [1, 2020-01-01]\nb: *a", **{"example-1.safetensors": tensorferry.encode(VALUE)}),
+    b'Run 1\r\n;a;"b"\r\n0;1.234,5;nan\r\n\r\n1;-2e3;TRUE\r\n',
+    "1,2\n3,4\n".encode("utf-16"),
     b"\xff\xd8\xff",
 ]
 SPLICES = [b"\0", b"\xff" * 9 + b"\x01", b"-1", b"9" * 19, b"null", b"[]", b"{}", b'""', b"1.5"]
@@ -136,6 +138,8 @@ SLOW_BOMBS = {
     "a long pickle": lambda: with_pickle(b"N" * 2**22),
     "many lists": lambda: b"[" + b"[]," * 2**22 + b"[]]",
     "many numbers": lambda: b"[" + b"0," * 2**23 + b"0]",
+    "many cells": lambda: b"0," * 2**23,
+    "many rows": lambda: b"0\n" * 2**23,
     "many objects": lambda: b'{"a":' * 2**22,
     "a long key": lambda: b'{"' + b"k" * 2**20 + b'": [' + b"null," * 2**12 + b"1]}",
 }

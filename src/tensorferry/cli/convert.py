@@ -1,30 +1,17 @@
 """tensorferry convert"""
 
-import os
-import secrets
-import shutil
 from pathlib import Path
 from typing import Any
 
 import click
 
-from tensorferry.errors import Error, printable, quoted, suggestion
+from tensorferry.cli.saving import BY_ENDING, replace_file
+from tensorferry.errors import Error, printable, quoted
 from tensorferry.formats.bounds import within
 from tensorferry.formats.detect import Format
 from tensorferry.wire.dtypes import BY_NAME
 
-_BY_ENDING = {
-    ".safetensors": Format.SAFETENSORS,
-    ".npy": Format.NPY,
-    ".npz": Format.NPZ,
-    ".pt": Format.TORCH,
-    ".pth": Format.TORCH,
-    ".pb": Format.TENSOR_PROTO,
-    ".json": Format.LIST_TEXT,
-    ".tfrecord": Format.WARMUP,
-    "tf_serving_warmup_requests": Format.WARMUP,
-}
-_TARGETS = [*dict.fromkeys(_BY_ENDING.values()), Format.TRITON_REQUEST, Format.TRITON_RESPONSE]
+_TARGETS = [*dict.fromkeys(BY_ENDING.values()), Format.TRITON_REQUEST, Format.TRITON_RESPONSE]
 
 
 @click.command()
@@ -62,11 +49,14 @@ def convert(
     .json or tf_serving_warmup_requests, which alone can hold several sources.
     """
     kind = Format(to) if to else _format_named(target)
+    import torch
+
     from tensorferry.formats.readers import Record
     from tensorferry.formats.values import read_file
     from tensorferry.formats.writers import left_behind, write_checked
 
-    records = [found for source in sources for found in read_file(source).records]
+    decimals = getattr(torch, dtype) if dtype and "float" in dtype else None
+    records = [found for source in sources for found in read_file(source, decimals).records]
     if not records:
         raise Error("expected something to convert, got a model archive with no examples")
     if record is not None:
@@ -77,23 +67,25 @@ def convert(
     with within(f"cannot write {printable(str(target))}"):
         records = [Record(_chosen(v, pick, dtype, name), about | given) for v, about in records]
         data, written = write_checked(kind, records)
-    _replace(target, data)
+    replace_file(target, data)
 
     click.echo(printable(f"{target}: {kind}, {len(data):,} bytes"))
     if size := written[0].facts.get("json_size"):
         click.echo(f"Inference-Header-Content-Length: {size}")
+    for note in (note for found in records for note in found.facts.get("notes", [])):
+        click.echo(f"note: {note}", err=True)
     if lost := left_behind(records, written):
         click.echo(f"The values are whole. Not carried over: {', '.join(lost)}", err=True)
 
 
 def _format_named(target: Path) -> Format:
-    for ending, kind in _BY_ENDING.items():
+    for ending, kind in BY_ENDING.items():
         if target.name.lower().endswith(ending):
             return kind
     if target.suffix == ".mar":
         raise Error("a model archive needs a model; use tensorferry pack --example")
     raise Error(
-        f"expected a target whose name ends in {', '.join(_BY_ENDING)}, "
+        f"expected a target whose name ends in {', '.join(BY_ENDING)}, "
         f"got {quoted(target.name)}; name the format with --to"
     )
 
@@ -101,19 +93,12 @@ def _format_named(target: Path) -> Format:
 def _chosen(value: Any, pick: str | None, dtype: str | None, name: str | None) -> Any:
     import torch
 
-    from tensorferry.formats.leaves import leaves, parts
+    from tensorferry.formats.leaves import picked
     from tensorferry.formats.values import bare
     from tensorferry.formats.writers import cast_exactly
 
     if pick is not None:
-        found = [part for path, part in parts(value) if path == pick]
-        if len(found) != 1:
-            known = [path for path, _ in leaves(value)][:20]
-            raise Error(
-                f"expected --pick to name one part, such as {', '.join(map(quoted, known))}, got "
-                f"{quoted(pick)}, which names {len(found)}{suggestion(pick, known)}"
-            )
-        [value] = found
+        value = picked(value, pick)
     if dtype is not None:
         value = cast_exactly(value, getattr(torch, dtype))
     if name is not None:
@@ -121,24 +106,3 @@ def _chosen(value: Any, pick: str | None, dtype: str | None, name: str | None) -
             raise Error("--name is for a value with no names; to rename a part, add --pick")
         value = {name: bare(value)}
     return value
-
-
-def _replace(target: Path, data: bytes) -> None:
-    """Write beside the target and then rename, so that a failure leaves the old one whole."""
-    if target.exists() and not target.is_file():
-        raise Error(f"expected an ordinary file to write, got {printable(str(target))}")
-    real = Path(os.path.realpath(target))  # a link stays a link
-    draft = real.with_name(f".convert-{secrets.token_hex(8)}")
-    try:
-        try:
-            with draft.open("xb") as file:
-                if real.exists():
-                    shutil.copymode(real, draft)
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(real)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise Error(f"cannot write {printable(str(target))}: {error.strerror}") from None

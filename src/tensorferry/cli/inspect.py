@@ -24,8 +24,8 @@ def inspect(file: Path, as_json: bool) -> None:
     """Say what a file holds, without running any of it.
 
     FILE is a tensorferry message or other safetensors, .npy, .npz, torch.save tensors, a
-    TensorProto, a TF Serving warmup file, a Triton request or response, list text, or a model
-    archive. Its name does not matter.
+    TensorProto, a TF Serving warmup file, a Triton request or response, list text, CSV, or a
+    model archive. Its name does not matter.
     """
     if is_archive(file):
         archive = read_archive(file)
@@ -87,12 +87,12 @@ def _describe(file: Path, summary: dict[str, Any]) -> str:
             numbers = f"record {first}" if first == last else f"records {first} to {last}"
             facts = f"{numbers}: {facts}"
         lines += [facts] if facts else []
-        lines += _table(record["values"])
+        lines += table(record["values"])
         lines += [f"note: {note}" for note in record["notes"]]
     return "\n".join(map(printable, lines))
 
 
-def _table(values: list[dict[str, Any]]) -> list[str]:
+def table(values: list[dict[str, Any]]) -> list[str]:
     rows = [
         (
             printable(_cut(value["name"], _MAX_NAME_CHARS)),

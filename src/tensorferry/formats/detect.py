@@ -12,6 +12,8 @@ from tensorferry.errors import DecodeError, Error, printable, quoted
 from tensorferry.formats.bounds import within
 from tensorferry.formats.json_text import MAX_JSON_BYTES, object_end
 from tensorferry.formats.mar import MANIFEST, open_archive
+from tensorferry.formats.tables import looks_like_table
+from tensorferry.formats.text import narrowed, text_at_start
 from tensorferry.formats.tfrecord import starts_with_record
 from tensorferry.formats.zips import Zip
 from tensorferry.wire.lookalikes import identify, looks_like_tensor_proto
@@ -29,6 +31,7 @@ class Format(enum.StrEnum):
     TRITON_REQUEST = "triton-request"
     TRITON_RESPONSE = "triton-response"
     LIST_TEXT = "json"
+    TABLE = "csv"
     ARCHIVE = "mar"
     MEDIA = "media"
     GZIP = "gzip"
@@ -50,7 +53,8 @@ _MEDIA = {
     b"OggS": "Ogg sound",
     b"ID3": "MP3 sound",
 }
-_TEXT = re.compile(rb"(?:\xef\xbb\xbf)?\s*([\[{])")
+_OPENS_OBJECT = re.compile(rb"(?:\xef\xbb\xbf)?\s*\{")
+_PRINTED = ("tensor(", "array(")
 _TRITON = {
     Format.TRITON_REQUEST: re.compile(rb'"inputs"\s*:\s*\[\s*\{'),
     Format.TRITON_RESPONSE: re.compile(rb'"outputs"\s*:\s*\[\s*\{'),
@@ -73,8 +77,14 @@ def format_of(data: bytes) -> Format:
         return Format.MEDIA
     if looks_like_tensor_proto(memoryview(data)):
         return Format.TENSOR_PROTO
-    if (text := _TEXT.match(data[:4096])) and b"\0" not in data[:8]:
-        return _object_format(data) if text[1] == b"{" else Format.LIST_TEXT
+    text = text_at_start(data)
+    # Bytes may follow the JSON of a Triton body.
+    if text.lstrip().startswith("{") or (_OPENS_OBJECT.match(data[:4096]) and all(data[:8])):
+        return _object_format(narrowed(data))
+    if (text or text_at_start(data[:8])).lstrip().startswith("["):
+        return Format.LIST_TEXT
+    if not text.lstrip().startswith(_PRINTED) and looks_like_table(text):
+        return Format.TABLE
     if data[5:8] == bytes(3) and data[12:13] in (b"\x12", b"\x1a", b"\x22", b"\x32"):
         return Format.WARMUP  # whose first length is damaged, as its reader will say
     raise _unknown(_guess(data))
@@ -106,6 +116,8 @@ def media_kind(data: bytes) -> str | None:
 def _zip_format(members: Collection[str]) -> Format:
     if MANIFEST in members:
         return Format.ARCHIVE
+    if "xl/workbook.xml" in members or "content.xml" in members:
+        raise _unknown("a spreadsheet; save its sheet as CSV")
     if all(name.endswith(".npy") for name in members):
         return Format.NPZ
     if any(re.match(r"[^/]+/(code/|models/|data/aotinductor/)", name) for name in members):
@@ -127,7 +139,7 @@ def _object_format(data: bytes) -> Format:
 def _guess(data: bytes) -> str:
     if not data:
         return "an empty file"
-    if data[:64].lstrip().startswith((b"tensor(", b"array(")):
+    if text_at_start(data).lstrip().startswith(_PRINTED):
         return "a printed tensor, whose values are rounded; save the tensor, or its tolist()"
     if seems := identify(memoryview(data)):
         return f"what seems to be {seems.partition('; ')[0]}"
@@ -140,5 +152,5 @@ def _guess(data: bytes) -> str:
 def _unknown(got: str) -> DecodeError:
     return DecodeError(
         "expected safetensors, .npy, .npz, torch.save tensors, a TensorProto, a warmup file, "
-        f"a Triton body, list text or a model archive, got {got}"
+        f"a Triton body, list text, CSV or a model archive, got {got}"
     )

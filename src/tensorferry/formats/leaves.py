@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tensorferry.errors import quoted
+from tensorferry.errors import Error, quoted, suggestion
 from tensorferry.formats.arrays import dtype_name, flatten, raw_bytes
 from tensorferry.formats.bounds import shown
 from tensorferry.wire.header import BARE_NAME
@@ -39,6 +39,17 @@ def leaves(value: Any, path: str | None = None) -> Iterator[tuple[str, Any]]:
     else:
         for child, item in children(value, path):
             yield from leaves(item, child)
+
+
+def picked(value: Any, pick: str) -> Any:
+    found = [part for path, part in parts(value) if path == pick]
+    if len(found) != 1:
+        known = [path for path, _ in leaves(value)][:20]
+        raise Error(
+            f"expected --pick to name one part, such as {', '.join(map(quoted, known))}, got "
+            f"{quoted(pick)}, which names {len(found)}{suggestion(pick, known)}"
+        )
+    return found[0]
 
 
 def difference(before: Any, after: Any, path: str | None = None) -> str | None:

@@ -9,9 +9,11 @@ import torch
 from tensorferry.errors import DecodeError, EncodeError
 from tensorferry.formats import arrays
 from tensorferry.formats.bounds import TENSOR_ITEMS, Budget
+from tensorferry.formats.casting import index_in, natural_tensor
 from tensorferry.formats.json_text import MAX_JSON_VALUES, check_json_size, parse_json
+from tensorferry.formats.text import decode_text
 from tensorferry.wire.header import MAX_NESTING
-from tensorferry.wire.structure import map_tensors
+from tensorferry.wire.structure import child_path, map_tensors
 
 _STRING = re.compile(rb"""("[^"]*"|'[^'"\\]*')""")
 _WORDS = {
@@ -23,12 +25,10 @@ _WORDS = {
 }
 
 
-def read_list_text(data: bytes, budget: Budget) -> Any:
-    """Regular lists of numbers become tensors; everything else stays as it is.
-
-    Text has no dtype, so it is bool, int64, or float32 if that holds every value, or else float64.
-    """
-    return _with_tensors(parse_json(_as_json(check_json_size(data), budget)), budget, 0)
+def parse_list_text(data: bytes, budget: Budget) -> Any:
+    """The lists and dicts, with their numbers as they were written."""
+    text = decode_text(check_json_size(data)).encode()
+    return parse_json(_as_json(text, budget))
 
 
 def write_list_text(value: Any) -> bytes:
@@ -69,21 +69,28 @@ def _as_json(text: bytes, budget: Budget) -> bytes:
     return b"".join(parts)
 
 
-def _with_tensors(node: Any, budget: Budget, depth: int) -> Any:
+def with_tensors(
+    node: Any, budget: Budget, decimals: torch.dtype | None, path: str | None = None, depth: int = 0
+) -> Any:
+    """Regular lists of numbers become tensors; everything else stays as it is."""
     if not isinstance(node, list | dict):
         return node
     if depth >= MAX_NESTING:
         raise DecodeError(f"the text is nested past the limit of {MAX_NESTING} levels")
     if isinstance(node, dict):
         budget.take_items(1 + len(node))
-        return {key: _with_tensors(item, budget, depth + 1) for key, item in node.items()}
+        return {
+            key: with_tensors(item, budget, decimals, child_path(path, key[:80]), depth + 1)
+            for key, item in node.items()
+        }
     shape, items = arrays.flatten(node)
     budget.take_items(TENSOR_ITEMS)
-    tensor = arrays.tensor_of_numbers(items, set(map(type, items)))
-    if tensor is None:
-        budget.take_items(len(items))
-        inner = [_with_tensors(item, budget, depth + len(shape)) for item in items]
-        return arrays.nest(inner, shape, budget)
-    if tensor.dtype is torch.float64 and ((tensor.float() == tensor) | tensor.isnan()).all():
-        tensor = tensor.float()
-    return tensor.view(shape)
+    tensor = natural_tensor(items, index_in(path, shape), decimals)
+    if tensor is not None:
+        return tensor.view(shape)
+    budget.take_items(len(items))
+    inner = [
+        with_tensors(item, budget, decimals, child_path(path, index), depth + len(shape))
+        for index, item in enumerate(items)
+    ]
+    return arrays.nest(inner, shape, budget)

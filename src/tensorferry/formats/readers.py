@@ -7,6 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+import torch
+
 from tensorferry.errors import DecodeError, TooLarge, quoted
 from tensorferry.formats import mar, triton
 from tensorferry.formats.bounds import (
@@ -18,12 +20,15 @@ from tensorferry.formats.bounds import (
 )
 from tensorferry.formats.compression import inflate
 from tensorferry.formats.detect import Format, format_of
+from tensorferry.formats.fitting import table_tensor
 from tensorferry.formats.json_text import object_end
-from tensorferry.formats.list_text import read_list_text
+from tensorferry.formats.list_text import parse_list_text, with_tensors
 from tensorferry.formats.numpy_files import read_npy, read_npz
 from tensorferry.formats.protos import Fields
 from tensorferry.formats.saved_tensors import read_saved
+from tensorferry.formats.tables import parse_table
 from tensorferry.formats.tensor_proto import value_of
+from tensorferry.formats.text import narrowed
 from tensorferry.formats.warmup import read_warmup
 from tensorferry.wire.decoder import read_header, read_value
 from tensorferry.wire.header import METADATA, header_bytes
@@ -46,26 +51,43 @@ class Contents(NamedTuple):
 Reader = Callable[[bytes, Budget], list[Record]]
 
 
-def read_contents(data: bytes, kind: Format | None = None) -> Contents:
-    """Whatever the bytes hold, in the format that they are found to be in, if none is given."""
-    size, kind = len(data), kind or format_of(data)
+def read_contents(
+    data: bytes, kind: Format | None = None, decimals: torch.dtype | None = None
+) -> Contents:
+    """Whatever the bytes hold, in the format that they are found to be in, if none is given.
+
+    Text that has fractions is rounded to `decimals`, or else kept exact.
+    """
+    size, outer = len(data), kind or format_of(data)
     if size > MAX_FILE_BYTES:
         raise too_large(f"{size:,}")
     budget = Budget.for_input(size)  # from before inflating, so that the two cannot add up
-    gzipped = kind is Format.GZIP
-    if gzipped:
-        data = inflate(data, size + MAX_INFLATION_BYTES)
-        with within("inside its gzip"):
-            kind = format_of(data)
-        if kind in (Format.GZIP, Format.ARCHIVE):
-            raise DecodeError(f"expected tensors inside the gzip, got {kind}; run gunzip on it")
-    records = _READERS[kind](data, budget)
+    kind, data = unpacked(data, outer)
+    if kind is Format.LIST_TEXT:
+        records = [Record(with_tensors(parse_list_text(data, budget), budget, decimals), {})]
+    elif kind is Format.TABLE:
+        table = parse_table(data)
+        records = [Record(table_tensor(table, decimals), _given(notes=table.notes))]
+    else:
+        records = _READERS[kind](data, budget)
     if _path_bytes([record.value for record in records], 0) > MAX_GROWTH_BYTES:
         raise TooLarge(
             f"expected the names of all values to take at most {MAX_GROWTH_BYTES:,} bytes, "
             "got more; use shorter keys"
         )
-    return Contents(kind, records, size, gzipped)
+    return Contents(kind, records, size, outer is Format.GZIP)
+
+
+def unpacked(data: bytes, kind: Format | None = None) -> tuple[Format, bytes]:
+    """The format and the bytes, from inside the gzip if there is one."""
+    kind = kind or format_of(data)
+    if kind is Format.GZIP:
+        data = inflate(data, len(data) + MAX_INFLATION_BYTES)
+        with within("inside its gzip"):
+            kind = format_of(data)
+        if kind in (Format.GZIP, Format.ARCHIVE):
+            raise DecodeError(f"expected tensors inside the gzip, got {kind}; run gunzip on it")
+    return kind, data
 
 
 def packed_examples(file: BinaryIO) -> list[Record]:
@@ -101,14 +123,14 @@ def _warmup(data: bytes, budget: Budget) -> list[Record]:
 
 
 def _triton_request(data: bytes, _: Budget) -> list[Record]:
-    size = object_end(data)
+    size = object_end(data := narrowed(data))
     request = triton.read_request(memoryview(data), size)
     outputs = [output._asdict() for output in request.outputs]
     return [Record(request.inputs, _given(json_size=size, id=request.id, outputs=outputs))]
 
 
 def _triton_response(data: bytes, _: Budget) -> list[Record]:
-    size = object_end(data)
+    size = object_end(data := narrowed(data))
     outputs, model, version, request_id = triton.read_response(memoryview(data), size)
     return [Record(outputs, _given(json_size=size, id=request_id, model=model, version=version))]
 
@@ -143,7 +165,6 @@ _READERS: dict[Format, Reader] = {
     Format.WARMUP: _warmup,
     Format.TRITON_REQUEST: _triton_request,
     Format.TRITON_RESPONSE: _triton_response,
-    Format.LIST_TEXT: _single(read_list_text),
     Format.ARCHIVE: lambda data, _: packed_examples(io.BytesIO(data)),
     Format.MEDIA: _single(lambda data, _: data),
 }

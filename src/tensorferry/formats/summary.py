@@ -14,7 +14,7 @@ from tensorferry.formats.readers import Contents, Record
 from tensorferry.formats.triton_classes import are_classes
 
 _FIRST = 6
-_MAX_CHARS = 60
+MAX_CHARS = 60
 _CHUNK = 2**20  # elements widened at a time
 
 _TITLES = {
@@ -27,6 +27,7 @@ _TITLES = {
     Format.TRITON_REQUEST: "Triton request",
     Format.TRITON_RESPONSE: "Triton response",
     Format.LIST_TEXT: "list text",
+    Format.TABLE: "CSV table",
     Format.ARCHIVE: "model archive",
     Format.MEDIA: "image or sound",
 }
@@ -44,21 +45,25 @@ def summarize(contents: Contents) -> dict[str, Any]:
     }
 
 
+def summarize_value(value: Any) -> list[dict[str, Any]]:
+    return [{"name": name, **_leaf(leaf)} for name, leaf in leaves(value)]
+
+
 def _record(record: Record, kind: Format) -> dict[str, Any]:
-    values = [{"name": name, **_leaf(leaf)} for name, leaf in leaves(record.value)]
     notes = [
         f"the request asks for class_count={output['class_count']} on {shown(output['name'])}, "
         "so that output will come back as strings, not as the tensor"
         for output in record.facts.get("outputs", [])
         if output["class_count"]
     ]
-    if kind is Format.LIST_TEXT:
+    notes += record.facts.get("notes", [])
+    if kind in (Format.LIST_TEXT, Format.TABLE):
         match record.value:
             case {"error": str(text)} | {"code": int(), "message": str(text)}:
                 notes.append(f"this is a server's error reply: {text[:4000]}")
             case _:
                 notes.append("text has no dtypes, so these are found from the values")
-    return {**record.facts, "values": values, "notes": notes}
+    return {**record.facts, "values": summarize_value(record.value), "notes": notes}
 
 
 def _leaf(leaf: Any) -> dict[str, Any]:
@@ -109,10 +114,10 @@ def _plain(item: Any) -> Any:
     if isinstance(item, bytes):
         if kind := media_kind(item):
             return f"<{kind}, {len(item):,} bytes>"
-        text = item[:_MAX_CHARS].decode(errors="backslashreplace")
-        return text + (f"... ({len(item):,} bytes)" if len(item) > _MAX_CHARS else "")
+        text = item[:MAX_CHARS].decode(errors="backslashreplace")
+        return text + (f"... ({len(item):,} bytes)" if len(item) > MAX_CHARS else "")
     if isinstance(item, str):
-        return item[:_MAX_CHARS] + ("..." if len(item) > _MAX_CHARS else "")
+        return item[:MAX_CHARS] + ("..." if len(item) > MAX_CHARS else "")
     if isinstance(item, complex):
         return [_plain(item.real), _plain(item.imag)]
     if isinstance(item, float) and not math.isfinite(item):

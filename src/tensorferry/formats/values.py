@@ -4,35 +4,44 @@ import os
 from pathlib import Path
 from typing import Any
 
-from tensorferry.errors import Error
-from tensorferry.formats.bounds import MAX_FILE_BYTES
+import torch
+
+from tensorferry.errors import Error, printable
+from tensorferry.formats.bounds import MAX_FILE_BYTES, within
 from tensorferry.formats.detect import Format, is_archive, opened
+from tensorferry.formats.fitting import USUAL_DECIMALS
 from tensorferry.formats.readers import Contents, packed_examples, read_contents, too_large
 from tensorferry.wire.header import BARE_NAME
 
 
-def read_file(path: Path) -> Contents:
+def read_file(path: Path, decimals: torch.dtype | None = None) -> Contents:
     """Of a model archive, this is its packed examples."""
-    is_packed = is_archive(path)
+    if is_archive(path):
+        with opened(path) as file:
+            return Contents(Format.ARCHIVE, packed_examples(file), os.fstat(file.fileno()).st_size)
+    data = read_bytes(path)
+    with within(printable(str(path))):
+        return read_contents(data, decimals=decimals)
+
+
+def read_bytes(path: Path) -> bytes:
     with opened(path) as file:
         size = os.fstat(file.fileno()).st_size
-        if is_packed:
-            return Contents(Format.ARCHIVE, packed_examples(file), size)
         if size > MAX_FILE_BYTES:
             raise too_large(f"{size:,}")
         if size:
-            return read_contents(file.read(size))
+            return file.read(size)
         data = bytearray()  # a pipe, which does not say how long it is
         while piece := file.read(2**20):
             data += piece
             if len(data) > MAX_FILE_BYTES:
                 raise too_large("more")
-        return read_contents(bytes(data))
+        return bytes(data)
 
 
 def read_examples(path: Path) -> list[Any]:
     """The requests in a file, as a handler would get them. An image or a sound stays bytes."""
-    values = [bare(record.value) for record in read_file(path).records]
+    values = [bare(record.value) for record in read_file(path, USUAL_DECIMALS).records]
     if not values:
         raise Error(f"expected an example in {path}, got none")
     return values

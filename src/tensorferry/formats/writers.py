@@ -22,7 +22,7 @@ from tensorferry.wire.encoder import encode
 from tensorferry.wire.header import BARE_NAME
 from tensorferry.wire.structure import map_tensors
 
-_OF_THE_LAYOUT = ("tensorferry_version", "json_size", "kind")
+_OF_THE_LAYOUT = ("tensorferry_version", "json_size", "kind", "notes")
 
 
 def write_checked(kind: Format, records: Sequence[Record]) -> tuple[bytes, list[Record]]:
