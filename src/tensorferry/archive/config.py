@@ -11,6 +11,8 @@ import torch
 import yaml
 
 from tensorferry.errors import Error, quoted
+from tensorferry.formats.detect import opened
+from tensorferry.formats.yaml_text import parse_yaml
 from tensorferry.handler.settings import SECTION, Settings
 from tensorferry.wire.signature import Spec
 
@@ -42,6 +44,7 @@ _SWITCHES = (
 )
 _OTHERS = ("batchSize", "deviceType", "deviceIds", "parallelType", "torchrun")
 _TOP_LEVEL = (*_NUMBERS, *_SWITCHES, *_OTHERS, SECTION)
+_KEYWORDS = ("dtype", "batching")  # settings whose values may be typed in any case
 _NEAR = 0.85  # close enough for a slip of the hand, but not for a handler's own key
 
 
@@ -98,14 +101,17 @@ def _bare(key: object) -> str:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    try:
-        config = yaml.safe_load(path.read_bytes()) or {}
-    except OSError as error:
-        raise Error(f"cannot read {path}: {error.strerror}") from None
-    except yaml.YAMLError as error:
-        raise Error(f"{path} is not valid YAML: {error}") from None
+    with opened(path) as file:
+        config = parse_yaml(file.read()) or {}
     if not isinstance(config, dict):
-        raise Error(f"expected {path} to hold a mapping of settings")
+        raise Error(
+            f"expected {path} to hold a mapping of settings, got {quoted(config)}; "
+            "write each as key: value, with a space after the colon"
+        )
+    section = config.get(SECTION)
+    for key in _KEYWORDS:
+        if isinstance(section, dict) and isinstance(section.get(key), str):
+            section[key] = section[key].lower()
     return config
 
 
