@@ -108,8 +108,8 @@ def test_help_does_not_import_torch():
 import sys
 from tensorferry.cli import main
 from tensorferry.cli.convert import convert
-for command in (main, main.commands["inspect"], convert):
+for command in (main, main.commands["inspect"], main.commands["predict"], convert):
     command(["--help"], standalone_mode=False)
 assert not {"torch", "numpy"} & set(sys.modules)
 """
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).count("Usage:") == 3
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).count("Usage:") == 4

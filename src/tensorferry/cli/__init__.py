@@ -11,6 +11,7 @@ from tensorferry.cli.convert import convert
 from tensorferry.cli.health import health
 from tensorferry.cli.inspect import inspect
 from tensorferry.cli.pack import pack
+from tensorferry.cli.predict import predict
 from tensorferry.cli.serve import serve
 
 
@@ -26,7 +27,7 @@ class _Commands(click.Group):
             raise click.ClickException(str(error)) from None
 
 
-@click.group(cls=_Commands, commands=[pack, serve, inspect, convert, health])
+@click.group(cls=_Commands, commands=[pack, serve, predict, inspect, convert, health])
 @click.version_option(__version__)
 @click.option("--verbose", "-v", is_flag=True, help="With an error, show the worker's traceback.")
 def main(verbose: bool) -> None:

@@ -1,38 +1,12 @@
 """tensorferry health"""
 
 import contextlib
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import click
 
+from tensorferry.cli.connection import client_arguments, connection_options
 from tensorferry.errors import printable
-
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-_CONNECTION = [
-    click.option("--address", default="localhost:7070", show_default=True, help="The gRPC port."),
-    click.option("--key-file", type=_FILE, help="TorchServe's key_file.json, if it is not found."),
-    click.option("--ca-file", type=_FILE, help="Use TLS, and trust these PEM certificates."),
-    click.option("--server-name", help="The name in the certificate, if it is not the address's."),
-]
-
-
-def connection_options(command: Callable[..., None]) -> Callable[..., None]:
-    for option in reversed(_CONNECTION):
-        command = option(command)
-    return command
-
-
-def client_arguments(
-    address: str, key_file: Path | None, ca_file: Path | None, server_name: str | None
-) -> dict[str, Any]:
-    if not address or address.startswith(("http:", "https:")):
-        raise click.BadParameter(
-            "expected HOST:PORT, such as localhost:7070", param_hint="--address"
-        )
-    options = {"grpc.ssl_target_name_override": server_name} if server_name else {}
-    return {"address": address, "key_file": key_file, "credentials": ca_file, "options": options}
 
 
 @click.command()

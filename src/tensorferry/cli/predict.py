@@ -1,0 +1,83 @@
+"""tensorferry predict"""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from tensorferry.cli.connection import client_arguments, connection_options
+from tensorferry.cli.destination import ENDINGS, Destination
+from tensorferry.errors import printable
+
+
+@click.command()
+@click.argument("name")
+@click.argument("words", metavar="[INPUT=]FILE...", nargs=-1, required=True)
+@click.option("--output", metavar="PATH", help="Save to this file, or for many, in this folder.")
+@click.option(
+    "--to",
+    type=click.Choice(list(ENDINGS), case_sensitive=False),
+    help="The format to save in, if no name tells.  [default: safetensors]",
+)
+@click.option("--pick", metavar="PATH", help="Take only this part, such as logits or states.0.")
+@click.option("--version", help="The model's version, if not the default one.")
+@click.option(
+    "--timeout",
+    type=click.FloatRange(0, min_open=True),
+    default=30,
+    show_default=True,
+    help="In seconds, for each request.",
+)
+@connection_options
+def predict(
+    name: str,
+    words: tuple[str, ...],
+    output: str | None,
+    to: str | None,
+    pick: str | None,
+    version: str | None,
+    timeout: float,
+    **connection: Any,
+) -> None:
+    """Send files to the model NAME, and show or save its answers.
+
+    Each FILE is a request, in any format that inspect reads. INPUT=FILE gives one input by name;
+    several of these make one request, or go with each FILE. Numbers in JSON and CSV take the
+    model's dtypes. A model that takes bytes or text gets the file itself.
+
+    The output's format comes from its name: .safetensors, .npy, .npz, .pt, .pb, .json, or .png
+    to draw an image or heatmaps.
+    """
+    files, named = _sources(words)
+    arguments = client_arguments(**connection)
+    if to and output is None:
+        raise click.UsageError("--to is the format for --output; give that too")
+    destination = None if output is None else Destination(output, to, files, list(named.values()))
+    from tensorferry.cli.predicting import Run
+    from tensorferry.client.blocking import Client
+
+    with Client(**arguments, timeout=timeout) as client:
+        Run(client, name, version, pick, destination).send(files, named)
+
+
+def _sources(words: tuple[str, ...]) -> tuple[list[Path], dict[str, Path]]:
+    files, named = [], {}
+    for word in words:
+        name, _, path = word.partition("=")
+        if not name or not path or "/" in name or _exists(word):  # a file may be called lr=0.1.npy
+            files.append(Path(word))
+        elif name in named:
+            raise click.UsageError(
+                f"expected each input once, got {printable(name)}= twice; for several requests, "
+                "give their files with no name"
+            )
+        else:
+            named[name] = Path(path).expanduser() if path.startswith("~/") else Path(path)
+    return files, named
+
+
+def _exists(word: str) -> bool:
+    try:
+        return Path(word).exists()
+    except OSError:
+        return False

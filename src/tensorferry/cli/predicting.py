@@ -1,0 +1,178 @@
+"""predict's work: read, send and show, in the order given. It imports torch."""
+
+import collections
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import click
+from rich import console, progress
+
+from tensorferry.cli.destination import Destination
+from tensorferry.cli.inspect import table
+from tensorferry.client.blocking import Client
+from tensorferry.client.route import FROM_OTHER_HANDLERS
+from tensorferry.errors import Error, InvalidInput, printable, quoted, suggestion
+from tensorferry.formats.bounds import within
+from tensorferry.formats.leaves import picked
+from tensorferry.formats.requests import read_input, read_requests
+from tensorferry.formats.summary import MAX_CHARS, summarize_value
+from tensorferry.wire.checks import as_arguments, bind
+from tensorferry.wire.signature import Signature, Spec
+
+
+class _Job(NamedTuple):
+    """One request, or a file that gave none."""
+
+    file: int
+    label: str
+    notes: list[str]
+    target: Path | None = None
+    error: Error | None = None
+
+
+class Run:
+    def __init__(
+        self,
+        client: Client,
+        model: str,
+        version: str | None,
+        pick: str | None,
+        destination: Destination | None,
+    ) -> None:
+        self._client, self._model, self._version = client, model, version
+        self._pick, self._destination = pick, destination
+        self._signature = self._ask_signature()
+        self._jobs: collections.deque[_Job] = collections.deque()
+
+    def send(self, files: list[Path], named: Mapping[str, Path]) -> None:
+        """One request's error is raised as it is. Among several, each fails alone."""
+        shared = {name: self._read_input(name, path) for name, path in named.items()}
+        if files:
+            requests = self._requests(files, shared)
+        else:
+            label = " ".join(f"{name}={path}" for name, path in named.items())
+            self._jobs.append(_Job(0, label, [], self._target(0, None)))
+            requests = iter([shared])
+        count = failures = 0
+        with _progress_bar(len(files)) as show_progress:
+            for job, answer in self._answers(requests):
+                count += 1
+                counter = f"[{job.file + 1}/{len(files)}] " if len(files) > 1 else ""
+                try:
+                    self._show(job, answer, counter)
+                except Error as error:
+                    if count == 1 and len(files) <= 1 and not self._jobs:
+                        raise
+                    failures += 1
+                    click.echo(f"{counter}Error: {error}", file=sys.stderr)
+                show_progress(job.file + 1)
+        if failures:
+            raise Error(f"{failures:,} of {count:,} requests failed")
+
+    def _ask_signature(self) -> Signature:
+        try:
+            return self._client.signature(self._model, version=self._version)
+        except (*FROM_OTHER_HANDLERS, TypeError, LookupError):  # these two for an odd answer
+            _note(f"{quoted(self._model)} tells no signature, so text is float32, int64 or bool")
+            return Signature(takes_other_inputs=True)
+
+    def _read_input(self, name: str, path: Path) -> Any:
+        inputs = self._signature.inputs
+        if name not in inputs and not self._signature.takes_other_inputs:
+            raise InvalidInput(
+                f"expected one of the inputs {', '.join(map(quoted, inputs))} before =, got "
+                f"{quoted(name)}{suggestion(name, inputs)}"
+            )
+        [value], notes = read_input(path, name, inputs.get(name, Spec()))
+        for note in notes:
+            _note(f"{path}: {note}")
+        return value
+
+    def _requests(self, files: list[Path], shared: dict[str, Any]) -> Iterator[Any]:
+        """Files are read as their turn nears, and each leaves its jobs in the queue."""
+        others = {name: s for name, s in self._signature.inputs.items() if name not in shared}
+        for index, path in enumerate(files):
+            try:
+                values, notes = read_requests(path, others)
+                records = [None] if len(values) == 1 else list(range(1, len(values) + 1))
+                with within(printable(str(path))):
+                    values = [_joined(value, others, shared) for value in values]
+                    targets = [self._target(index, record) for record in records]
+            except Error as error:
+                self._jobs.append(_Job(index, str(path), [], error=error))
+                continue
+            for record, target in zip(records, targets, strict=True):
+                label = f"{path}, record {record}" if record else str(path)
+                self._jobs.append(_Job(index, label, notes, target))
+            yield from values
+
+    def _target(self, file: int, record: int | None) -> Path | None:
+        return self._destination.target(file, record) if self._destination else None
+
+    def _answers(self, requests: Iterator[Any]) -> Iterator[tuple[_Job, Any]]:
+        answers = self._client.map(self._model, requests, version=self._version, return_errors=True)
+        with contextlib.closing(answers):
+            for answer in answers:
+                while (job := self._jobs.popleft()).error:
+                    yield job, None
+                yield job, answer
+        while self._jobs:
+            yield self._jobs.popleft(), None
+
+    def _show(self, job: _Job, answer: Any, counter: str) -> None:
+        if job.error:
+            raise job.error
+        for note in job.notes:
+            _note(f"{job.label}: {note}")
+        with within(printable(job.label)):
+            if isinstance(answer, Error):
+                raise answer
+            value = answer if self._pick is None else picked(answer, self._pick)
+            shown = value if self._pick is None else {self._pick: value}
+            _say(f"{counter}{job.label}", *table(summarize_value(shown)))
+            if isinstance(value, str) and len(value) > MAX_CHARS:  # which the table cuts
+                _say(*(f"    {line}" for line in value.splitlines()))
+            if self._destination and job.target:
+                _say(f"  {self._destination.save(value, job.target, self._model)}")
+
+
+def _joined(value: Any, others: Mapping[str, Spec], shared: dict[str, Any]) -> Any:
+    """A file's request, with the inputs that were given by name."""
+    if not shared:
+        return value
+    args, kwargs = as_arguments(value)
+    if len(args) > len(others):
+        raise InvalidInput("the model names no input that is left for it; write INPUT=FILE")
+    inputs = bind(Signature(others), args, kwargs)
+    if twice := [name for name in inputs if name in shared]:
+        raise InvalidInput(f"expected each input once, got {quoted(twice[0])} here and by name")
+    return inputs | shared
+
+
+def _say(*lines: str) -> None:
+    """Through `sys.stdout` itself, which the bar replaces, and in letters that it has."""
+    encoding = sys.stdout.encoding or "utf-8"
+    text = "\n".join(map(printable, lines)).encode(encoding, "backslashreplace").decode(encoding)
+    click.echo(text, file=sys.stdout)
+
+
+def _note(text: str) -> None:
+    click.echo(f"note: {printable(text)}", file=sys.stderr)
+
+
+@contextlib.contextmanager
+def _progress_bar(total: int) -> Iterator[Callable[[int], None]]:
+    """`map`'s own bar cannot count files that are not read yet, or let lines pass above it."""
+    screen = console.Console(stderr=True, soft_wrap=True)
+    if total < 2 or not screen.is_terminal:
+        yield lambda _: None
+        return
+    columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()
+    with progress.Progress(
+        *columns, console=screen, transient=True, redirect_stdout=sys.stdout.isatty()
+    ) as bar:
+        task = bar.add_task("", total=total)
+        yield lambda done: bar.update(task, completed=done)

@@ -1,0 +1,135 @@
+"""A file as a request, given what the model takes."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+
+import tensorferry
+from tensorferry import Error, InvalidInput, Spec
+from tensorferry.formats.casting import cast_numbers
+from tensorferry.formats.requests import read_input, read_requests
+from tests.formats.samples import archive, written_by
+from tests.values import ALL_DTYPES, assert_same
+
+JPEG = b"\xff\xd8\xff\xe0\0\x10"
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(data, named=False, **inputs):
+        path = tmp_path / "file"
+        path.write_bytes(data.encode() if isinstance(data, str) else data)
+        found = read_input(path, "x", inputs["x"]) if named else read_requests(path, inputs)
+        [value] = found.values
+        return value
+
+    return read
+
+
+@pytest.mark.parametrize("dtype", ALL_DTYPES, ids=str)
+def test_every_dtype_to_its_limits(read, dtype):
+    assert_same(read("[0, 1.0, true]", x=Spec(dtype)), torch.tensor([0, 1, 1]).to(dtype))
+    if dtype is not torch.bool:
+        limits = (torch.finfo if dtype.is_floating_point or dtype.is_complex else torch.iinfo)(
+            dtype
+        )
+        ends = [limits.min, limits.max]
+        assert cast_numbers(ends, dtype, str).tolist() == ends
+        with pytest.raises(InvalidInput, match="expected"):
+            cast_numbers([int(limits.max) + 1], dtype, str)
+
+
+def test_decimals_are_rounded(read):
+    numbers = [0.1, 16777217.0, 3.4028235e38, -math.inf, math.nan]
+    assert_same(read(str(numbers), x=Spec(torch.float32)), torch.tensor(numbers))
+
+
+@pytest.mark.parametrize(
+    ("number", "dtype", "message"),
+    [
+        ("1.5", torch.uint8, "a whole number from 0 to 255 as uint8, got 1.5"),
+        ("300", torch.uint8, "got 300"),
+        ("-1", torch.uint64, "got -1"),
+        ("NaN", torch.int32, "got nan"),
+        ("2", torch.bool, "from 0 to 1"),
+        ("9007199254740993.0", torch.int64, "write out its digits"),
+        ("1e40", torch.float32, r"got 1e\+40"),
+        ("1e-50", torch.float32, "would become 0"),
+        ("16777217", torch.float32, "would become 16777216, so write 16777217.0"),
+        ("9007199254740993", torch.float64, "would become 9007199254740992"),
+        ("65520.0", torch.float16, "to 65504"),
+        ("500.0", torch.float8_e4m3fn, "to 448"),
+        ("Infinity", torch.float8_e4m3fn, "would become"),
+    ],
+)
+def test_a_loss_is_refused_with_its_place(read, number, dtype, message):
+    with pytest.raises(InvalidInput, match=rf'file: at "x"\[1\]\[0\]: .*{message}'):
+        read(f'{{"x": [[1.0, 0], [{number}, 0]]}}', x=Spec(dtype))
+    with pytest.raises(InvalidInput, match=f"file: line 3, column 1: .*{message}"):
+        read(f"a,b\n1.0,0\n{number},0", x=Spec(dtype))
+
+
+@pytest.mark.parametrize(
+    ("text", "wanted", "shape"),
+    [
+        ("[1, 2, 3]", ("batch", 3), (1, 3)),
+        ("[1, 2, 3]", ("batch", 1), (3, 1)),
+        ("[1, 2, 3]", ("batch", "tokens"), (1, 3)),
+        ("[[1, 2, 3]]", ("batch", 3), (1, 3)),
+        ("[1, 2, 3]", ("batch", 4), (3,)),
+        ("1,2,3", (3,), (3,)),
+        ("1\n2\n3", ("batch",), (3,)),
+        ("1\n2\n3", ("batch", 3), (1, 3)),
+        ("1", (), ()),
+        ("1,2,3\n4,5,6", ("batch", 1, 2, 3), (1, 1, 2, 3)),
+        ("1,2,3\n4,5,6", ("steps", "batch", 3), (2, 1, 3)),
+        ("1,2,3\n4,5,6", ("batch", 2), (2, 3)),
+    ],
+)
+def test_only_axes_of_one_are_added(read, text, wanted, shape):
+    expected = torch.arange(1.0, 1 + math.prod(shape)).view(shape)
+    assert_same(read(text, x=Spec(torch.float32, wanted)), expected)
+
+
+def test_nested_and_plain_inputs(read):
+    pair = Spec(tuple, parts={"0": Spec(torch.int8), "1": Spec(list)})
+    value = read('{"pair": [[1], [2]], "n": 3, "other": [0.1]}', pair=pair, n=Spec(int))
+    expected = {"pair": (torch.ones(1, dtype=torch.int8), [2]), "n": 3}
+    assert_same(value, expected | {"other": torch.tensor([0.1])})
+    assert_same(read("32\n", named=True, x=Spec(int)), 32)
+
+
+def test_a_binary_file_is_never_cast(read):
+    spec, doubles = Spec(torch.float32, ("batch", 2)), torch.ones(2).double()
+    assert_same(read(written_by(np.save, doubles), x=spec), doubles)
+    assert_same(read(written_by(np.savez, doubles), named=True, x=spec), doubles)
+    packed = archive(**{"example-1.safetensors": tensorferry.encode(doubles)})
+    assert_same(read(packed, x=spec), doubles)
+
+
+def test_bytes_and_text_are_the_file_itself(read):
+    for data in (JPEG, b"BM\0\1", b"1,2\r\n", b"[1]", b""):
+        assert read(data, x=Spec(bytes)) == data
+    assert read(tensorferry.encode(JPEG), x=Spec(bytes)) == JPEG
+    for text in ("Ça va?\nOui.", "42", "[INST] hi"):
+        assert read(f"{text}\n".replace("\n", "\r\n").encode("utf-16"), x=Spec(str)) == text
+    assert read('{"x": "hi"}', x=Spec(str)) == {"x": "hi"}
+    assert read('{"x": "hi"}', named=True, x=Spec(str)) == '{"x": "hi"}'
+
+
+@pytest.mark.parametrize(
+    ("data", "dtype", "message"),
+    [
+        ("[[1, 2], [3]]", torch.int64, r"at \[1\]: expected a list of 2"),
+        ("[1, null]", torch.int64, r"at \[1\]: expected a number, got null"),
+        ('["1,5"]', torch.float32, 'expected a number, got "1,5"'),
+        (JPEG, torch.uint8, "got a JPEG image; .* a handler that takes bytes"),
+        (JPEG, str, "expected text, got a JPEG image"),
+        ("café".encode("cp1252"), str, "save the file as UTF-8"),
+    ],
+)
+def test_other_things_are_named(read, data, dtype, message):
+    with pytest.raises(Error, match=message):
+        read(data, x=Spec(dtype))
