@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import tensorferry
-from tensorferry import Error, InvalidInput, Spec
+from tensorferry import Error, InvalidInput, Spec, decode
+from tensorferry.archive.packing import _encoded_examples
 from tensorferry.formats.casting import cast_numbers
 from tensorferry.formats.requests import read_input, read_requests
 from tests.formats.samples import archive, written_by
@@ -133,3 +134,12 @@ def test_bytes_and_text_are_the_file_itself(read):
 def test_other_things_are_named(read, data, dtype, message):
     with pytest.raises(Error, match=message):
         read(data, x=Spec(dtype))
+
+
+def test_packs_text_examples_take_the_declared_dtypes(tmp_path, capsys):
+    (tmp_path / "x.csv").write_text("a,b\n1,2\n")
+    [message] = _encoded_examples(
+        [tmp_path / "x.csv"], {"x": Spec(torch.float16, ("batch", 2))}
+    ).values()
+    assert_same(decode(message), torch.tensor([[1, 2]], dtype=torch.float16))
+    assert "line 1 is taken as a title or header" in capsys.readouterr().err

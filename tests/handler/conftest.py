@@ -5,7 +5,8 @@ import torch
 import yaml
 
 from benchmarks.loader import Worker
-from tensorferry import Signature, encode
+from tensorferry import encode
+from tensorferry.wire.signature import signature_from_plain
 from tests.handler.asking import ask
 from tests.paths import PROBE
 
@@ -48,7 +49,7 @@ def serving(subclass, tmp_path, monkeypatch):
 
         worker.handler.forward = counted
         worker.notes = "\n".join(worker.handler._notes)
-        worker.signature = Signature.from_plain(ask(worker, None, ask="signature")[0])
+        worker.signature = signature_from_plain(ask(worker, None, ask="signature")[0])
         return worker
 
     return load

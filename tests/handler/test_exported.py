@@ -9,10 +9,10 @@ from torch import nn
 from torch.export import Dim
 
 from benchmarks.loader import Worker
-from tensorferry import Error, InvalidInput, Signature, Spec, encode
+from tensorferry import Error, InvalidInput, Spec, encode
 from tensorferry.archive.export import export_module
 from tensorferry.handler.settings import Settings
-from tensorferry.wire.signature import specs_to_plain
+from tensorferry.wire.signature import signature_from_plain, spec_of, specs_to_plain
 from tests.handler.asking import ask
 from tests.paths import TENSOR_HANDLER
 
@@ -47,7 +47,7 @@ def exported(tmp_path):
 
 
 def shown(worker):
-    return str(Signature.from_plain(ask(worker, None, ask="signature")[0]))
+    return str(signature_from_plain(ask(worker, None, ask="signature")[0]))
 
 
 def assert_guarded(worker):
@@ -97,7 +97,7 @@ def test_an_export_that_differs_from_its_module_is_refused(exported, name):
 
 def test_fixed_sizes_are_a_way_out(exported):
     x = torch.rand(1, 3, 4)
-    worker = exported(module_of(squeezing), x, inputs={"x": Spec.of(x)})
+    worker = exported(module_of(squeezing), x, inputs={"x": spec_of(x)})
     torch.testing.assert_close(ask(worker, x), [squeezing(x)])
 
 

@@ -6,6 +6,7 @@ from torch import nn
 
 from demo.pose import network
 from tensorferry import Error, InvalidInput, Signature, Spec
+from tensorferry.wire.signature import constant_spec, signature_from_plain, signature_to_plain
 from tests.handler.asking import ask
 from tests.values import assert_same
 
@@ -180,6 +181,6 @@ def test_a_mistaken_setting_fails_the_load(serving, settings, message):
 def test_a_signature_survives_the_wire():
     state = Spec(tuple, parts={"0": Spec(torch.bfloat16, (2, "batch", None)), "1": Spec(bool)})
     inputs = {"state": state, "mask": Spec(torch.bool, (), optional=True), "raw": Spec(bytes)}
-    inputs |= {"scale": Spec.of_constant(0.5), "absent": Spec.of_constant(None)}
+    inputs |= {"scale": constant_spec(0.5), "absent": constant_spec(None)}
     signature = Signature(inputs, {"y": Spec()}, {"batch": (1, None)}, True, True)
-    assert Signature.from_plain(signature.to_plain()) == signature
+    assert signature_from_plain(signature_to_plain(signature)) == signature

@@ -18,6 +18,7 @@ import tensorferry
 from tensorferry import Error
 from tensorferry.formats.mar import read_archive
 from tensorferry.formats.values import read_value_file
+from tensorferry.wire.signature import signature_from_plain
 from tests.handlers.net import Net
 from tests.paths import TEST_HANDLERS
 from tests.served.helpers import eventually
@@ -199,7 +200,7 @@ def test_a_module_is_exported_on_what_the_handler_prepares(pack, tmp_path):
     def examples(self): return [torch.ones(n, 3, 8 * n, 12, dtype=torch.uint8) for n in (1, 2)]"""
     handler = handler_file(tmp_path, body, "import torch")
     archive = pack(torch.nn.Conv2d(3, 5, 1), handler=handler)
-    assert str(tensorferry.Signature.from_plain(read_archive(archive).signature)).splitlines() == [
+    assert str(signature_from_plain(read_archive(archive).signature)).splitlines() == [
         "input   image   uint8 [batch, 3, height, width]",
         "output  tensor  float32 [batch, 5, height, width]",
     ]
@@ -209,7 +210,7 @@ def test_an_lstm_module_gets_its_batch_axes(pack):
     state = torch.zeros(2, 1, 3)
     example = torch.zeros(1, 5, 4), (state, state)
     archive = pack(torch.nn.LSTM(4, 3, 2, batch_first=True), examples=[example])
-    shown = str(tensorferry.Signature.from_plain(read_archive(archive).signature))
+    shown = str(signature_from_plain(read_archive(archive).signature))
     assert "input   hx.1   float32 [2, batch, 3]" in shown
 
 

@@ -14,7 +14,7 @@ from tensorferry.errors import Error, quoted
 from tensorferry.formats.detect import opened
 from tensorferry.formats.yaml_text import parse_yaml
 from tensorferry.handler.settings import SECTION, Settings
-from tensorferry.wire.signature import Spec
+from tensorferry.wire.signature import Spec, spec_to_plain
 
 _BATCH_DELAY_MS = 2  # a lone request waits it out, and TorchServe reads 0 as 100
 _STARTUP_TIMEOUT_S = 1800  # it covers compiling and warmup; a crash is reported at once anyway
@@ -117,7 +117,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 def _plain(value: Any) -> Any:
     if isinstance(value, Spec):
-        return value.to_plain()
+        return spec_to_plain(value)
     if isinstance(value, torch.dtype):
         return str(value).removeprefix("torch.")
     if isinstance(value, Mapping):

@@ -15,7 +15,7 @@ from tensorferry.handler import discovery, log, trees
 from tensorferry.handler.batching.agreement import agree
 from tensorferry.handler.batching.variants import Window, variant
 from tensorferry.handler.loading.exported import ExportedModel
-from tensorferry.wire.signature import BATCH, Spec, flat_specs
+from tensorferry.wire.signature import BATCH, Spec, flat_specs, spec_of
 
 Inputs = dict[str, Any]
 
@@ -83,7 +83,7 @@ def _expect(
         raise
     except Exception as error:
         finding = f"fails ({log.summary(error)})"
-    sizes = flat_specs({name: Spec.of(value) for name, value in inputs.items()})
+    sizes = flat_specs({name: spec_of(value) for name, value in inputs.items()})
     raise Error(
         f"the export is not true to the module: it {finding} on "
         f"{', '.join(f'{path}: {spec}' for path, spec in sizes)}. Tracing follows one path, and "

@@ -16,7 +16,7 @@ from tensorferry.handler import log
 from tensorferry.wire.checks import as_arguments, bind
 from tensorferry.wire.decoder import decode
 from tensorferry.wire.encoder import encode
-from tensorferry.wire.signature import Signature, Spec
+from tensorferry.wire.signature import Signature, Spec, spec_of
 
 
 def through_handler(
@@ -58,10 +58,10 @@ def _carried_over(specs: Mapping[str, Spec], sent: Any, prepared: Any) -> dict[s
     before = bind(Signature(specs), *as_arguments(sent))
     args, kwargs = as_arguments(prepared)
     after = kwargs or dict(zip(before, args, strict=False))
-    if [Spec.of(v).shape for v in before.values()] != [Spec.of(v).shape for v in after.values()]:
+    if [spec_of(v).shape for v in before.values()] != [spec_of(v).shape for v in after.values()]:
         return None
     pairs = zip(before, after.items(), strict=True)
-    return {new: replace(Spec.of(value), shape=specs[old].shape) for old, (new, value) in pairs}
+    return {new: replace(spec_of(value), shape=specs[old].shape) for old, (new, value) in pairs}
 
 
 @contextmanager

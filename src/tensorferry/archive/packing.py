@@ -17,7 +17,7 @@ from tensorferry.archive.export import export_module
 from tensorferry.archive.progress import step
 from tensorferry.archive.stage import Stage, source_of
 from tensorferry.errors import EncodeError, Error, printable, quoted
-from tensorferry.formats.values import read_examples
+from tensorferry.formats.requests import read_requests
 from tensorferry.handler.settings import SECTION, Settings
 from tensorferry.wire.decoder import decode
 from tensorferry.wire.encoder import encode
@@ -72,8 +72,7 @@ def pack(
     settings |= {"compile": compile, "batching": batching, "pad": pad, "init": init}
     given = Path(config) if isinstance(config, str | os.PathLike) else config
     yaml_config = model_config(given, batch_size, settings)
-    Settings.from_config(yaml_config)
-    messages = _encoded_examples(examples)
+    messages = _encoded_examples(examples, Settings.from_config(yaml_config).inputs or {})
     extras = [extra_files] if isinstance(extra_files, str | os.PathLike) else extra_files
 
     try:
@@ -160,11 +159,11 @@ class _Source:
             section["inputs"] = specs
 
 
-def _encoded_examples(examples: Iterable[Any]) -> dict[str, bytes]:
+def _encoded_examples(examples: Iterable[Any], inputs: Mapping[str, Spec]) -> dict[str, bytes]:
     """By the names that they will have in the archive, and in errors."""
     if isinstance(examples, Mapping | str | bytes | os.PathLike) or hasattr(examples, "shape"):
         raise Error("expected a list of examples; put a single one in brackets")
-    values = [found for example in examples for found in _with_origins(example)]
+    values = [found for example in examples for found in _with_origins(example, inputs)]
     messages = {}
     for number, (value, origin) in enumerate(values, 1):
         name = f"example-{number:0{len(str(len(values)))}}{origin}"
@@ -175,12 +174,14 @@ def _encoded_examples(examples: Iterable[Any]) -> dict[str, bytes]:
     return messages
 
 
-def _with_origins(example: Any) -> list[tuple[Any, str]]:
+def _with_origins(example: Any, inputs: Mapping[str, Spec]) -> list[tuple[Any, str]]:
     """The example's values, each with what its name should say of where it came from."""
     if not isinstance(example, os.PathLike):
         return [(example, "")]
     origin = "-" + re.sub(r"[^\w.-]+", "_", Path(example).name, flags=re.ASCII)[:100]
-    values = read_examples(Path(example))
+    values, notes = read_requests(Path(example), inputs)
+    for note in notes:
+        print(printable(f"note: {os.fspath(example)}: {note}"), file=sys.stderr)
     if len(values) == 1:
         return [(values[0], origin)]
     return [(value, f"{origin}-record-{number}") for number, value in enumerate(values, 1)]

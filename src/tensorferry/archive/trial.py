@@ -17,6 +17,7 @@ from tensorferry.formats.mar import EXAMPLE_FILES, MANIFEST
 from tensorferry.handler import log
 from tensorferry.handler.base import TensorHandler
 from tensorferry.wire.decoder import decode
+from tensorferry.wire.signature import signature_to_plain
 
 
 def load_service(folder: Path, batch_size: int, gpu_id: int | None) -> Any:
@@ -43,7 +44,7 @@ def _report(folder: Path, batch_size: int) -> dict[str, Any]:
     handler = getattr(service._entry_point, "__self__", None)
     if isinstance(handler, TensorHandler):
         signature = handler._pipeline.intake.signature
-        return {"signature": signature.to_plain(), "notes": handler._notes}
+        return {"signature": signature_to_plain(signature), "notes": handler._notes}
     for path in sorted(folder.glob(EXAMPLE_FILES)):
         _try_on_other_handler(service, path)
     return {}

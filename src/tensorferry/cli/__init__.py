@@ -14,6 +14,22 @@ from tensorferry.cli.pack import pack
 from tensorferry.cli.predict import predict
 from tensorferry.cli.serve import serve
 
+_FLAGS = {
+    "raise timeout=": "raise --timeout",
+    "pass key_file=": "pass --key-file",
+    ", or token=": "",
+    "pass token= the inference key from": "pass --key-file",
+    ", or key_file=": "",
+    " credentials=": " --ca-file",
+}
+
+
+def _with_flags(text: str) -> str:
+    """The client's advice names Python's arguments."""
+    for argument, flag in _FLAGS.items():
+        text = text.replace(argument, flag)
+    return text
+
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
@@ -24,7 +40,7 @@ class _Commands(click.Group):
         except Error as error:
             if ctx.params["verbose"]:
                 click.echo("\n".join(getattr(error, "__notes__", [])), err=True)
-            raise click.ClickException(str(error)) from None
+            raise click.ClickException(_with_flags(str(error))) from None
 
 
 @click.group(cls=_Commands, commands=[pack, serve, predict, inspect, convert, health])

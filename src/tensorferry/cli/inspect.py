@@ -39,7 +39,7 @@ def inspect(file: Path, as_json: bool) -> None:
 
 
 def describe_archive(archive: ArchiveFacts) -> str:
-    from tensorferry.wire.signature import Signature
+    from tensorferry.wire.signature import signature_from_plain
 
     facts = _facts(archive)
     lines = [
@@ -51,7 +51,7 @@ def describe_archive(archive: ArchiveFacts) -> str:
         lines.append("no signature is recorded; once it is served, ask with client.signature")
     else:
         try:
-            lines += str(Signature.from_plain(archive.signature)).splitlines()
+            lines += str(signature_from_plain(archive.signature)).splitlines()
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
             raise DecodeError(
                 f"{archive.path} has a damaged signature ({quoted(str(error))}); pack it again"

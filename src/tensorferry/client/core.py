@@ -23,7 +23,7 @@ from tensorferry.client.statuses import Passing, QueueFull
 from tensorferry.client.transports import Credentials, Transport
 from tensorferry.errors import ModelNotFound, Timeout, quoted
 from tensorferry.wire.encoder import Message
-from tensorferry.wire.signature import Signature
+from tensorferry.wire.signature import Signature, signature_from_plain
 from tensorferry.wire.structure import map_tensors
 
 Device = torch.device | str | None
@@ -169,7 +169,7 @@ class Core:
     async def _signature(self, call: Call) -> Signature:
         question = Message(None), {"ask": "signature"}
         answer = await self._tried(call, lambda route, link: route.call(link, *question))
-        return Signature.from_plain(answer)
+        return signature_from_plain(answer)
 
     async def _wait_ready(self, call: Call, fields: Fields | None) -> None:
         def ask(route: Route, link: Link) -> Awaitable[Any]:

@@ -10,7 +10,7 @@ from PIL import Image
 
 from tensorferry.errors import EncodeError, quoted
 from tensorferry.formats.leaves import leaves
-from tensorferry.wire.signature import Spec
+from tensorferry.wire.signature import spec_of
 
 _RAMP = np.array([(0, 0, 4), (87, 16, 110), (188, 55, 84), (249, 142, 9), (252, 255, 164)])
 _NOT_FINITE = (0, 255, 255)
@@ -25,7 +25,7 @@ def draw(value: Any) -> tuple[bytes, str]:
         return leaf, "as the model encoded it"
     if leaf.numel() > _MAX_ELEMENTS:
         raise EncodeError(
-            f"expected at most {_MAX_ELEMENTS:,} values to draw, got {Spec.of(leaf)}; "
+            f"expected at most {_MAX_ELEMENTS:,} values to draw, got {spec_of(leaf)}; "
             "send a smaller batch"
         )
     tiles = _tiles(leaf)
@@ -51,7 +51,7 @@ def _drawable(value: Any) -> torch.Tensor | bytes:
     ]
     if len(found) == 1:
         return found[0][1]
-    got = ", ".join(f"{quoted(name)} {Spec.of(leaf)}" for name, leaf in (found or everything)[:20])
+    got = ", ".join(f"{quoted(name)} {spec_of(leaf)}" for name, leaf in (found or everything)[:20])
     fix = "take one with --pick" if found else "save it in another format"
     raise EncodeError(f"expected one output with a height and a width to draw, got {got}; {fix}")
 

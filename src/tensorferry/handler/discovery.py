@@ -11,7 +11,7 @@ from typing import Any
 
 from tensorferry.handler import trees
 from tensorferry.wire.header import BARE_NAME
-from tensorferry.wire.signature import BATCH, Signature, Size, Spec, items_of
+from tensorferry.wire.signature import BATCH, Signature, Size, Spec, items_of, spec_of
 
 Inputs = dict[str, Any]
 Run = Callable[[Inputs], Any]  # gives the reply as a caller would get it
@@ -24,7 +24,7 @@ def guess_inputs(known: Signature, examples: Sequence[Inputs], run: Run, resize:
     free = _free_axes(first, run, resize)
     inputs = dict(known.inputs)
     for name in dict.fromkeys(name for example in examples for name in example):
-        specs = [Spec.of(example[name]) for example in examples if name in example]
+        specs = [spec_of(example[name]) for example in examples if name in example]
         if name in first:
             specs[0] = freed(first[name], (name,), free)
         optional = len(specs) < len(examples) or (
@@ -50,7 +50,7 @@ def observe_outputs(
 
     sizes = [_named_sizes(signature, inputs) for inputs, _ in trials]
     replies = [
-        Spec.of(reply).parts if isinstance(reply, dict | tuple) else {BARE_NAME: Spec.of(reply)}
+        spec_of(reply).parts if isinstance(reply, dict | tuple) else {BARE_NAME: spec_of(reply)}
         for _, reply in trials
     ]
     return _observed([reply or {} for reply in replies], sizes, all_varied)
@@ -108,7 +108,7 @@ def _accepts(run: Run, inputs: Inputs) -> bool:
 
 def freed(value: Any, path: trees.Path, free: Mapping[Place, Size]) -> Spec:
     """The value's spec, with those axes free."""
-    spec = Spec.of(value)
+    spec = spec_of(value)
     if spec.parts is not None:
         items = value.items() if isinstance(value, dict) else enumerate(value)
         return replace(spec, parts={str(k): freed(item, (*path, k), free) for k, item in items})

@@ -19,6 +19,7 @@ from tensorferry.handler.job import Job, Values
 from tensorferry.handler.loading.adapt import ANYTHING
 from tensorferry.handler.settings import Settings
 from tensorferry.wire.checks import as_arguments
+from tensorferry.wire.signature import signature_to_plain
 from tensorferry.wire.structure import map_tensors
 
 
@@ -139,5 +140,5 @@ class Pipeline:
 
     def _answer(self, question: object) -> dict[str, Any]:
         if question == "signature":
-            return self.intake.signature.to_plain()
+            return signature_to_plain(self.intake.signature)
         raise InvalidInput(f"this handler cannot answer the question {quoted(question)}")

@@ -30,7 +30,7 @@ from tensorferry.handler.receiving import request_value
 from tensorferry.wire.checks import as_arguments
 from tensorferry.wire.decoder import decode, read_header
 from tensorferry.wire.encoder import encode
-from tensorferry.wire.signature import Signature, Spec
+from tensorferry.wire.signature import Signature, Spec, signature_from_plain
 
 _WARMUP_RUNS = 3  # TorchScript profiles, then optimises, and only then is at speed
 _EVERY_BATCH_SIZE_UP_TO = 8
@@ -101,7 +101,7 @@ class _Study:
         intake = self._pipeline.intake = self._first_intake()
         signature = intake.signature
         if stored.exists():
-            signature = Signature.from_plain(json.loads(stored.read_bytes()))
+            signature = signature_from_plain(json.loads(stored.read_bytes()))
         elif self._examples:
             # On a GPU, a trial that indexes out of range would end the process.
             examples = [intake.inputs_of(decode(message)) for message in self._examples.values()]

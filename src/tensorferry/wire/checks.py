@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tensorferry.errors import InvalidInput, quoted, suggestion
-from tensorferry.wire.signature import BATCH, Signature, Size, Spec, items_of
+from tensorferry.wire.signature import BATCH, Signature, Size, Spec, items_of, spec_of
 from tensorferry.wire.structure import child_path
 
 _MAX_LISTED = 20
@@ -163,7 +163,7 @@ def _is_constant(value: Any, constant: Any) -> bool:
 
 
 def _not_the_constant(constant: Any, value: Any, path: str) -> str:
-    got = Spec.of(value) if isinstance(value, torch.Tensor) else quoted(value)
+    got = spec_of(value) if isinstance(value, torch.Tensor) else quoted(value)
     return (
         f"input {quoted(path)}: the model was traced or compiled with the value {constant!r}, and "
         f"cannot take {got} in its place. To vary it, pack the model's class and weights"
@@ -183,7 +183,7 @@ def dtype_hint(expected: object, got: torch.dtype) -> str:
 
 
 def _mismatch(spec: Spec, value: Any, path: str, hints: list[str]) -> str:
-    got = "None" if value is None else Spec.of(value)
+    got = "None" if value is None else spec_of(value)
     text = f"input {quoted(path)}: expected {spec}{_row_bytes(spec)}, got {got}"
     return ". ".join([text, *(hint[0].upper() + hint[1:] for hint in hints if hint)])
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any
 
 import torch
 
@@ -56,50 +56,6 @@ class Spec:
             return kind
         return f"{kind} [{', '.join('*' if size is None else str(size) for size in self.shape)}]"
 
-    @classmethod
-    def of(cls, value: object) -> "Spec":
-        """The narrowest description of a value. Lists vary in length, so theirs has no parts."""
-        if isinstance(value, Spec):
-            return value
-        if isinstance(value, torch.Tensor):
-            return cls(value.dtype if value.dtype in _NAMES else None, tuple(value.shape))
-        if isinstance(value, dict | tuple):
-            parts = {key: cls.of(item) for key, item in items_of(value).items()}
-            return cls(dict if isinstance(value, dict) else tuple, parts=parts)
-        return cls(next((kind for kind in _PLAIN_TYPES if isinstance(value, kind)), None))
-
-    @classmethod
-    def of_constant(cls, value: object) -> "Spec":
-        """For an input that tracing has replaced with its value."""
-        return cls(cls.of(value).dtype, frozen=(value,))
-
-    def to_plain(self) -> dict[str, Any]:
-        plain = {
-            "dtype": self.dtype and _NAMES[self.dtype],
-            "shape": None if self.shape is None else list(self.shape),
-            "optional": self.optional or None,
-            "parts": None if self.parts is None else specs_to_plain(self.parts),
-            "frozen": list(self.frozen) or None,
-        }
-        return {key: item for key, item in plain.items() if item is not None}
-
-    @classmethod
-    def from_plain(cls, plain: Mapping[str, Any]) -> Self:
-        known = ("dtype", "shape", "optional", "parts", "frozen")
-        for key in plain:
-            if key not in known:
-                raise ValueError(f"a spec has no field {quoted(key)}{suggestion(key, known)}")
-        name, parts = plain.get("dtype"), plain.get("parts")
-        if name is not None and name not in _BY_NAME:
-            raise ValueError(f"there is no dtype {quoted(name)}{suggestion(name, _BY_NAME)}")
-        return cls(
-            name and _BY_NAME[name],
-            plain.get("shape"),
-            optional=bool(plain.get("optional")),
-            parts=None if parts is None else specs_from_plain(parts),
-            frozen=tuple(plain.get("frozen", ())),
-        )
-
 
 @dataclass(frozen=True)
 class Signature:
@@ -131,24 +87,22 @@ class Signature:
             lines.append("other inputs are passed on unchecked")
         return "\n".join(lines)
 
-    def to_plain(self) -> dict[str, Any]:
-        return {
-            "inputs": specs_to_plain(self.inputs),
-            "outputs": specs_to_plain(self.outputs),
-            "ranges": {axis: list(bounds) for axis, bounds in self.ranges.items()},
-            "takes_other_inputs": self.takes_other_inputs,
-            "sizes_are_guessed": self.sizes_are_guessed,
-        }
 
-    @classmethod
-    def from_plain(cls, plain: Mapping[str, Any]) -> Self:
-        return cls(
-            specs_from_plain(plain["inputs"]),
-            specs_from_plain(plain["outputs"]),
-            {axis: (low, high) for axis, (low, high) in plain["ranges"].items()},
-            plain["takes_other_inputs"],
-            plain["sizes_are_guessed"],
-        )
+def spec_of(value: object) -> Spec:
+    """The narrowest description of a value. Lists vary in length, so theirs has no parts."""
+    if isinstance(value, Spec):
+        return value
+    if isinstance(value, torch.Tensor):
+        return Spec(value.dtype if value.dtype in _NAMES else None, tuple(value.shape))
+    if isinstance(value, dict | tuple):
+        parts = {key: spec_of(item) for key, item in items_of(value).items()}
+        return Spec(dict if isinstance(value, dict) else tuple, parts=parts)
+    return Spec(next((kind for kind in _PLAIN_TYPES if isinstance(value, kind)), None))
+
+
+def constant_spec(value: object) -> Spec:
+    """For an input that tracing has replaced with its value."""
+    return Spec(spec_of(value).dtype, frozen=(value,))
 
 
 def items_of(container: Any) -> dict[str, Any]:
@@ -165,12 +119,61 @@ def flat_specs(specs: Mapping[str, Spec], path: str | None = None) -> Iterator[t
             yield child_path(path, name), spec
 
 
+def spec_to_plain(spec: Spec) -> dict[str, Any]:
+    plain = {
+        "dtype": spec.dtype and _NAMES[spec.dtype],
+        "shape": None if spec.shape is None else list(spec.shape),
+        "optional": spec.optional or None,
+        "parts": None if spec.parts is None else specs_to_plain(spec.parts),
+        "frozen": list(spec.frozen) or None,
+    }
+    return {key: item for key, item in plain.items() if item is not None}
+
+
 def specs_to_plain(specs: Mapping[str, Spec]) -> dict[str, Any]:
-    return {name: spec.to_plain() for name, spec in specs.items()}
+    return {name: spec_to_plain(spec) for name, spec in specs.items()}
 
 
-def specs_from_plain(plain: Mapping[str, Any]) -> dict[str, Spec]:
-    return {name: Spec.from_plain(spec) for name, spec in plain.items()}
+def specs_from_plain(plain: Mapping[str, Any], *, strict: bool = True) -> dict[str, Spec]:
+    """An unknown field is a slip in a user's settings, but news from a later handler."""
+    return {name: _spec_from_plain(spec, strict) for name, spec in plain.items()}
+
+
+def signature_to_plain(signature: Signature) -> dict[str, Any]:
+    return {
+        "inputs": specs_to_plain(signature.inputs),
+        "outputs": specs_to_plain(signature.outputs),
+        "ranges": {axis: list(bounds) for axis, bounds in signature.ranges.items()},
+        "takes_other_inputs": signature.takes_other_inputs,
+        "sizes_are_guessed": signature.sizes_are_guessed,
+    }
+
+
+def signature_from_plain(plain: Mapping[str, Any]) -> Signature:
+    return Signature(
+        specs_from_plain(plain["inputs"], strict=False),
+        specs_from_plain(plain["outputs"], strict=False),
+        {axis: (low, high) for axis, (low, high) in plain["ranges"].items()},
+        plain["takes_other_inputs"],
+        plain["sizes_are_guessed"],
+    )
+
+
+def _spec_from_plain(plain: Mapping[str, Any], strict: bool) -> Spec:
+    known = ("dtype", "shape", "optional", "parts", "frozen")
+    for key in plain if strict else ():
+        if key not in known:
+            raise ValueError(f"a spec has no field {quoted(key)}{suggestion(key, known)}")
+    name, parts = plain.get("dtype"), plain.get("parts")
+    if name is not None and name not in _BY_NAME:
+        raise ValueError(f"there is no dtype {quoted(name)}{suggestion(name, _BY_NAME)}")
+    return Spec(
+        name and _BY_NAME[name],
+        plain.get("shape"),
+        optional=bool(plain.get("optional")),
+        parts=None if parts is None else specs_from_plain(parts, strict=strict),
+        frozen=tuple(plain.get("frozen", ())),
+    )
 
 
 def _is_size(size: object) -> bool:

@@ -16,7 +16,7 @@ from torch.utils import _pytree as pytree
 from tensorferry.errors import Error, InvalidInput
 from tensorferry.handler.loading.aot_source import read_inputs
 from tensorferry.handler.loading.graph import FrozenCall, GraphModel, axis_name
-from tensorferry.wire.signature import BATCH, Signature, Size, Spec
+from tensorferry.wire.signature import BATCH, Signature, Size, Spec, constant_spec
 
 Shapes = tuple[tuple[int, ...], ...]
 
@@ -146,7 +146,7 @@ class AotModel(GraphModel):
         pairs = list(zip(self._tensors, self._shapes, strict=True))
         specs = [Spec(tensor.dtype, tuple(shape)) for tensor, shape in pairs]
         for index, constant in self._constants.items():
-            specs.insert(index, Spec.of_constant(constant))
+            specs.insert(index, constant_spec(constant))
         ranges = {
             name: bounds
             for tensor, shape in pairs

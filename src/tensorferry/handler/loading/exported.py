@@ -12,7 +12,7 @@ from torch.export.passes import move_to_device_pass
 
 from tensorferry.errors import InvalidInput
 from tensorferry.handler.loading.graph import FrozenCall, GraphModel, axis_name
-from tensorferry.wire.signature import Signature, Size, Spec
+from tensorferry.wire.signature import Signature, Size, Spec, constant_spec, spec_of
 
 _FAILED_GUARD = "Guard failed: "
 _TRACING_ARTEFACT = re.compile(r"(!= 1|>= [12])$")  # that a size along the way is not 0 or 1
@@ -72,7 +72,7 @@ class ExportedModel(GraphModel):
                 self._check_guards(*leaves)
         except AssertionError as failure:
             guard = _readable(str(failure).removeprefix(_FAILED_GUARD))
-            got = ", ".join(str(Spec.of(leaf)) for leaf in leaves if torch.is_tensor(leaf))
+            got = ", ".join(str(spec_of(leaf)) for leaf in leaves if torch.is_tensor(leaf))
             raise InvalidInput(
                 f"the exported model takes only sizes for which {guard}, got {got}. Pad or "
                 "resize the input, or pack the model's class and weights, which needs no tracing"
@@ -89,7 +89,7 @@ def _readable(guard: str) -> str:
 
 def _spec_of(traced: Any, names: dict[Any, str]) -> Spec:
     if isinstance(traced, int | float | str | None):
-        return Spec.of_constant(traced)
+        return constant_spec(traced)
     if not isinstance(traced, torch.Tensor):
         return Spec()
     shape: list[Size] = []
