@@ -18,7 +18,13 @@ from tensorferry.handler.worker import keep_freed_memory
 
 IMAGE = torch.rand(1, 3, 224, 224)
 RESNET = "microsoft/resnet-50"
+WARMUP_CALLS = 5000  # the JVM compiles for that long
 STARTS = 5  # a first request happens once for each start
+
+
+def warm_frontend(client: tensorferry.Client, model: str) -> None:
+    for _ in range(WARMUP_CALLS):
+        client.wait_ready(model)
 
 
 def first_request(store: Path) -> list[bool]:
@@ -65,6 +71,8 @@ def batching(store: Path) -> list[bool]:
     ]
     with tensorferry.serve(archives[0]) as single, tensorferry.serve(archives[1]) as batched:
         clients = {"of1": single.client(), "of8": batched.client()}
+        for model, client in clients.items():
+            warm_frontend(client, model)
 
         def connect(model: str, caller: int) -> contextlib.nullcontext[Callable[[], None]]:
             def call() -> None:
@@ -93,7 +101,12 @@ def resnet(store: Path) -> list[bool]:
             "served": lambda: client.predict("resnet", IMAGE)["logits"],
         }
         torch.testing.assert_close(ways["served"](), ways["local"]())
+        warm_frontend(client, "resnet")
         times = race(ways, dict.fromkeys(ways, 10), rounds=40)
+        splits: list[dict[str, float]] = [{} for _ in range(50)]
+        for split in splits:
+            client.predict("resnet", IMAGE, timing=split)
+    print({stage: round(statistics.median(s[stage] for s in splits) * 1e3, 2) for stage in split})
     local, served = times["local"].median, times["served"].median
     figure = f"{served:.1f} ms against {local:.1f} in process, {served - local:+.1f}"
     return [verdict("a lone ResNet-50 call adds at most 3 ms", figure, served - local <= 3)]

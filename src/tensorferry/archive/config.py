@@ -16,7 +16,8 @@ from tensorferry.formats.yaml_text import parse_yaml
 from tensorferry.handler.settings import SECTION, Settings
 from tensorferry.wire.signature import Spec, spec_to_plain
 
-_BATCH_DELAY_MS = 2  # a lone request waits it out, and TorchServe reads 0 as 100
+# A lone request waits it out. With less, one batch's callers are too late for the next.
+_BATCH_DELAY_MS = 5
 _STARTUP_TIMEOUT_S = 1800  # it covers compiling and warmup; a crash is reported at once anyway
 
 # TorchServe's own keys. It ignores a value of another type, as it does a key that it does not know.
