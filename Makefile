@@ -57,7 +57,7 @@ build/pose.pt: demo/pose.py .venv/installed
 # Checks
 
 test: java lint
-	pytest
+	OMP_NUM_THREADS=1 pytest --numprocesses 2 --dist loadgroup
 
 lint: .venv/installed-dev
 	ruff check

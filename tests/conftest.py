@@ -16,6 +16,14 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Two halves of about equal length. Only the second uses TorchServe's usual ports."""
+    for item in items:
+        is_first = item.path.parent.name in ("served", "cpp", "client", "formats", "wire")
+        item.add_marker(pytest.mark.xdist_group("first" if is_first else "second"))
+
+
 @pytest.fixture(scope="session")
 def generated(tmp_path_factory):
     """TorchServe's real stubs: (messages, services)."""

@@ -102,6 +102,15 @@ def test_a_worker_that_loses_its_device_is_replaced(client):
     assert client.predict("probe", ("status",))["pid"] != before
 
 
+def test_a_worker_that_only_streams_is_replaced_too(client):
+    [before] = client.stream("probe", ("status",))
+    for request in [("lose_device",), ("status",)]:
+        with pytest.raises((tensorferry.InferenceError, tensorferry.Unavailable)):
+            list(client.stream("probe", request))
+    client.wait_ready("probe")
+    assert next(client.stream("probe", ("status",)))["pid"] != before["pid"]
+
+
 def test_closing_ends_a_call_in_flight(server):
     with ThreadPoolExecutor(1) as pool:
         with server.client() as client:

@@ -27,6 +27,9 @@ _LOOK_UP_EVERY_S = 30.0
 _CHANNEL_OPTIONS = {
     "grpc.max_send_message_length": -1,
     "SingleThreadedUnaryStream": 1,  # or each chunk is handed from one thread to another
+    # Left to tune itself, gRPC reads ever further ahead, and buffers much of a large reply.
+    "grpc.http2.bdp_probe": 0,
+    "grpc.http2.lookahead_bytes": 5 * 2**20,
     # gRPC's own backoff grows to two minutes, long after a server has come back.
     "grpc.initial_reconnect_backoff_ms": 100,
     "grpc.max_reconnect_backoff_ms": 1000,

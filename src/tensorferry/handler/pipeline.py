@@ -47,11 +47,12 @@ class Pipeline:
         streams = [job for job in jobs if job.pending and job.options.values and job.options.stream]
         for job in streams:
             job.settle(self._stream(job))
-        if pending := [job for job in jobs if job.pending]:
-            groups = self.batcher.groups(pending)
-            for group in groups:
-                self._run_group(group, is_last=group is groups[-1] and not streams)
-            self._await_device(pending)
+        pending = [job for job in jobs if job.pending]
+        groups = self.batcher.groups(pending)
+        for group in groups:
+            self._run_group(group, is_last=group is groups[-1] and not streams)
+        if pending or streams:  # an earlier stream may have ruined the device
+            self._await_device(pending + streams)
 
     def prepared(self, value: Any) -> Any:
         if "prepare" not in self.own_hooks:

@@ -104,11 +104,9 @@ class Sender:
                 if value is None:
                     break
                 with job.during("encode"):
+                    sent += value.size
                     # TorchServe does not slow us down for a slow reader, but keeps it all.
-                    sent, buffered = (
-                        sent + value.size,
-                        buffered + max(value.size, _LEAST_BUFFER_BYTES),
-                    )
+                    buffered += max(value.size, _LEAST_BUFFER_BYTES)
                     if buffered > self._stream_limit.size:
                         raise TooLarge(
                             f"the stream takes {buffered:,} bytes so far, counting each value as "
