@@ -13,12 +13,11 @@ import transformers
 
 import tensorferry
 from benchmarks.networks import Convolutions, perceptron
-from benchmarks.timing import race, seconds, throughput, verdict
+from benchmarks.timing import WARMUP_CALLS, race, seconds, throughput, verdict
 from tensorferry.handler.worker import keep_freed_memory
 
 IMAGE = torch.rand(1, 3, 224, 224)
 RESNET = "microsoft/resnet-50"
-WARMUP_CALLS = 5000  # the JVM compiles for that long
 STARTS = 5  # a first request happens once for each start
 
 

@@ -11,12 +11,11 @@ import torch
 from benchmarks import stubs
 from benchmarks.archiver import archive
 from benchmarks.old_readers import BARE, READERS
-from benchmarks.timing import race, verdict
+from benchmarks.timing import WARMUP_CALLS, race, verdict
 from tensorferry import encode, serve
 
 HANDLERS = Path(__file__).parent / "handlers"
 OURS, SHARED = "tensorferry, wire", "tensorferry, shared memory"
-WARMUP_CALLS = 5000  # the JVM compiles for that long
 
 
 def main(folder: Path) -> bool:

@@ -9,6 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
+WARMUP_CALLS = 5000  # the JVM compiles for that long
+
 
 class Times(NamedTuple):
     """In milliseconds."""

@@ -16,13 +16,13 @@ from benchmarks import stubs
 from benchmarks.archiver import archive
 from benchmarks.peers import callers, processes
 from benchmarks.peers.measure import Connect, request
+from benchmarks.timing import WARMUP_CALLS
 
 SHARED, WIRE, FLOOR = "tensorferry, shared memory", "tensorferry, wire", "TorchServe, bare bytes"
 TRITON_SHARED, TRITON_GRPC, TRITON_HTTP = "Triton, shared memory", "Triton, gRPC", "Triton, HTTP"
 MOSEC, TEXT = "mosec", "tolist + literal_eval"
 
 HANDLERS = Path(__file__).parents[1] / "handlers"
-WARMUP_CALLS = 5000  # the JVM compiles for that long
 
 
 class Lineup(NamedTuple):

@@ -11,6 +11,7 @@ import torch
 import yaml
 
 from tensorferry.errors import Error, quoted
+from tensorferry.formats.arrays import dtype_name
 from tensorferry.formats.detect import opened
 from tensorferry.formats.yaml_text import parse_yaml
 from tensorferry.handler.settings import SECTION, Settings
@@ -120,7 +121,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Spec):
         return spec_to_plain(value)
     if isinstance(value, torch.dtype):
-        return str(value).removeprefix("torch.")
+        return dtype_name(value)
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

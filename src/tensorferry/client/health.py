@@ -22,14 +22,13 @@ class Prober:
         self,
         address: str,
         *,
-        token: str | None = None,
         key_file: KeyFile | None = None,
         credentials: Credentials = None,
         options: Mapping[str, Any] | None = None,
     ) -> None:
         self._transport = Transport(credentials)
         secure = bool(credentials)
-        self._replicas = Replicas(address, token, key_file, options or {}, secure=secure)
+        self._replicas = Replicas(address, None, key_file, options or {}, secure=secure)
 
     def ask(self, model: str, version: str | None, timeout: float | None, ballast: int = 0) -> None:
         """Return if the handler answers, in whatever way. `ballast` adds bytes to the request."""

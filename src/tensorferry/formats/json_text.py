@@ -3,11 +3,11 @@
 import json
 import math
 import re
-from collections import Counter
 from typing import Any
 
 from tensorferry.errors import DecodeError, TooLarge, quoted
 from tensorferry.formats.bounds import MAX_ITEMS
+from tensorferry.wire.header import without_duplicates
 
 MAX_JSON_BYTES = 2**25
 MAX_JSON_VALUES = 2**21
@@ -47,7 +47,7 @@ def parse_json(text: bytes | memoryview) -> Any:
     try:
         return json.loads(
             text.decode("utf-8-sig"),
-            object_pairs_hook=_without_duplicates,
+            object_pairs_hook=lambda pairs: without_duplicates(pairs, "the JSON"),
             parse_float=_finite if may_overflow else None,
         )
     except ValueError as error:
@@ -70,14 +70,6 @@ def object_end(data: bytes | memoryview) -> int | None:
         elif mark == b"}" and (depth := depth - 1) <= 0:
             return token.end()
     return None
-
-
-def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    result = dict(pairs)
-    if len(result) != len(pairs):
-        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
-        raise DecodeError(f"the JSON has the key {quoted(key)} more than once")
-    return result
 
 
 def _finite(text: str) -> float:

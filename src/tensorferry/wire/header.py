@@ -175,11 +175,11 @@ def _is_size(number: object) -> bool:
     return type(number) is int and 0 <= number <= _MAX_INT64
 
 
-def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def without_duplicates(pairs: list[tuple[str, Any]], whole: str = "the header") -> dict[str, Any]:
     result = dict(pairs)
     if len(result) != len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
-        raise DecodeError(f"the header has the key {quoted(key)} more than once")
+        raise DecodeError(f"{whole} has the key {quoted(key)} more than once")
     return result
 
 
@@ -189,7 +189,7 @@ def _refuse_constant(name: str) -> None:
 
 _to_json = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, check_circular=False).encode
 _parse = json.JSONDecoder(
-    object_pairs_hook=_without_duplicates, parse_constant=_refuse_constant
+    object_pairs_hook=without_duplicates, parse_constant=_refuse_constant
 ).decode
 
 
