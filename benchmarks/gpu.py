@@ -10,7 +10,7 @@ import torch
 from benchmarks.loader import Worker
 from benchmarks.timing import race
 from tensorferry import decode, encode
-from tensorferry.handler.devices import Transfer
+from tensorferry.runner.devices import Transfer
 
 HANDLER = Path(__file__).parent / "handlers" / "double.py"
 SHAPES = {"348 KB": (1, 17, 80, 64), "4 MiB": (1, 2**20), "64 MiB": (1, 2**24)}

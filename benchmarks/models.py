@@ -14,7 +14,7 @@ import transformers
 import tensorferry
 from benchmarks.networks import Convolutions, perceptron
 from benchmarks.timing import WARMUP_CALLS, race, seconds, throughput, verdict
-from tensorferry.handler.worker import keep_freed_memory
+from tensorferry.hosts.torchserve.worker import keep_freed_memory
 
 IMAGE = torch.rand(1, 3, 224, 224)
 RESNET = "microsoft/resnet-50"

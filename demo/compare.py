@@ -13,7 +13,7 @@ import tensorferry
 from benchmarks.old_readers import BARE, READERS
 from benchmarks.timing import seconds
 from demo.pose import network
-from tensorferry.client import envelope
+from tensorferry.client.grpc import envelope
 
 
 def report(name: str, call: Callable[[], torch.Tensor], size: int, calls: int) -> None:

@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 
-from tensorferry.formats.arrays import Strings, dtype_name, raw_bytes, to_array
-from tensorferry.formats.tensor_proto import write_tensor_proto
-from tensorferry.formats.values import read_file, read_value_file
-from tensorferry.formats.warmup import WarmupRequest, write_warmup
+from tensorferry.files.values import read_file, read_value_file
+from tensorferry.interop.arrays import Strings, dtype_name, raw_bytes, to_array
+from tensorferry.interop.tensorflow.tensor_proto import write_tensor_proto
+from tensorferry.interop.tensorflow.warmup import WarmupRequest, write_warmup
 from tensorferry.wire.memory import FROM_TORCH
 
 OTHER_SIDE = Path(__file__).with_name("tensorflow_side.py")

@@ -17,7 +17,7 @@ import atheris
 _IS_TIMED = sys.argv[1:] == ["limits"]
 with contextlib.nullcontext() if _IS_TIMED else atheris.instrument_imports(["tensorferry"]):
     from tensorferry import DecodeError, Error, decode, encode
-    from tensorferry.formats.readers import PARSERS
+    from tensorferry.files.readers import PARSERS
 
 FOLDER = Path("build/fuzz")
 _PARSERS = list(PARSERS.values())

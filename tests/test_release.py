@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tensorferry
-from tensorferry.formats.mar import read_archive
+from tensorferry.files.mar import read_archive
 from tests.paths import ROOT
 
 RELEASE = ROOT / "tests" / "data" / "release-0.1"

@@ -48,7 +48,7 @@ _HOMES = {
     "Server": "server.launch",
     "Signature": "wire.signature",
     "Spec": "wire.signature",
-    "TensorHandler": "handler.base",
+    "TensorHandler": "hosts.torchserve.handler",
     "decode": "wire.decoder",
     "encode": "wire.encoder",
     "pack": "archive.packing",
@@ -59,7 +59,7 @@ if TYPE_CHECKING:
     from tensorferry.archive.packing import pack
     from tensorferry.client.asynchronous import AsyncClient
     from tensorferry.client.blocking import Client
-    from tensorferry.handler.base import TensorHandler
+    from tensorferry.hosts.torchserve.handler import TensorHandler
     from tensorferry.server.launch import Server, serve
     from tensorferry.wire.decoder import decode
     from tensorferry.wire.encoder import encode

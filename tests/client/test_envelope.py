@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tensorferry import DecodeError
-from tensorferry.client import envelope
-from tensorferry.wire.clocks import STAMP, STAMP_FIELD
+from tensorferry.client.grpc import envelope
+from tensorferry.protocol.clocks import STAMP, STAMP_FIELD
 
 # Around each size at which a varint grows.
 payloads = st.builds(

@@ -8,8 +8,8 @@ import torch
 
 import tensorferry
 from tensorferry import Client
-from tensorferry.client.auth import Auth
-from tensorferry.client.transports import run_now
+from tensorferry.client.grpc.auth import Auth
+from tensorferry.client.grpc.channels import run_now
 
 
 @pytest.fixture

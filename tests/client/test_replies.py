@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import tensorferry
-from tensorferry.client.replies import Assembler
-from tensorferry.client.transports import run_now
-from tensorferry.wire.notices import CHUNKS, notice
+from tensorferry.client.grpc.channels import run_now
+from tensorferry.protocol.notices import CHUNKS, notice
+from tensorferry.protocol.replies import Assembler
 
 MESSAGE = tensorferry.encode(torch.arange(100))
 START = notice(CHUNKS, size=len(MESSAGE))

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tensorferry import DecodeError, InvalidInput, decode, encode
-from tensorferry.wire.failures import write_failure
+from tensorferry.protocol.failures import write_failure
 from tests.cpp.codec import Thrown, description
 from tests.values import assert_same
 from tests.wire import test_damage as python_cases

@@ -9,9 +9,9 @@ import zipfile
 import numpy as np
 import torch
 
-from tensorferry.formats.mar import MANIFEST
-from tensorferry.formats.protos import integer_field, sized_field
-from tensorferry.formats.readers import read_contents
+from tensorferry.files.mar import MANIFEST
+from tensorferry.files.readers import read_contents
+from tensorferry.interop.protobuf import integer_field, sized_field
 from tests.paths import ROOT
 from tests.values import bits
 

@@ -9,7 +9,7 @@ import torch
 
 import tensorferry
 from tensorferry import Error, encode
-from tensorferry.formats.values import bare, read_file, read_value_file
+from tensorferry.files.values import bare, read_file, read_value_file
 from tests.formats.samples import archive, good, sample
 from tests.values import ALL_DTYPES, assert_same, noise
 

@@ -14,11 +14,11 @@ import torch
 
 import tensorferry
 from tensorferry import DecodeError, Error, TooLarge
-from tensorferry.formats.detect import Format, format_of
-from tensorferry.formats.readers import PARSERS, read_contents
-from tensorferry.formats.summary import summarize
-from tensorferry.formats.tfrecord import read_records, write_records
-from tensorferry.formats.values import read_file
+from tensorferry.files.detect import Format, format_of
+from tensorferry.files.readers import PARSERS, read_contents
+from tensorferry.files.summary import summarize
+from tensorferry.files.values import read_file
+from tensorferry.interop.tensorflow.tfrecord import read_records, write_records
 from tests.formats.samples import (
     archive,
     good,

@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 
 from tensorferry import EncodeError
-from tensorferry.formats.pictures import draw
+from tensorferry.files.pictures import draw
 
 IMAGE = torch.arange(90, dtype=torch.uint8).view(5, 6, 3)
 

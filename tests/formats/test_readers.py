@@ -11,7 +11,7 @@ import torch
 
 import tensorferry
 from tensorferry import DecodeError
-from tensorferry.formats.detect import format_of
+from tensorferry.files.detect import format_of
 from tests.formats.samples import EXPECTED, sample, saved, value_in, written_by, zipped
 from tests.values import ALL_DTYPES, assert_same, noise
 

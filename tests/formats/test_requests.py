@@ -9,8 +9,8 @@ import torch
 import tensorferry
 from tensorferry import Error, InvalidInput, Spec, decode
 from tensorferry.archive.packing import _encoded_examples
-from tensorferry.formats.casting import cast_numbers
-from tensorferry.formats.requests import read_input, read_requests
+from tensorferry.files.casting import cast_numbers
+from tensorferry.files.requests import read_input, read_requests
 from tests.formats.samples import archive, written_by
 from tests.values import ALL_DTYPES, assert_same
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from tensorferry import DecodeError, InvalidInput
-from tensorferry.formats.readers import read_contents
-from tensorferry.formats.values import read_examples
+from tensorferry.files.readers import read_contents
+from tensorferry.files.values import read_examples
 from tests.formats.samples import value_in, written_by, zipped
 from tests.values import assert_same
 

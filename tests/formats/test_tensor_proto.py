@@ -6,8 +6,8 @@ import torch
 
 import tensorferry
 from tensorferry import DecodeError, EncodeError, TooLarge
-from tensorferry.formats.protos import integer_field
-from tensorferry.formats.tensor_proto import (
+from tensorferry.interop.protobuf import integer_field
+from tensorferry.interop.tensorflow.tensor_proto import (
     looks_like_tensor_proto,
     read_tensor_proto,
     write_tensor_proto,

@@ -10,9 +10,9 @@ from ts.utils import util
 
 from tensorferry import DecodeError, Error
 from tensorferry.archive.config import model_config
-from tensorferry.client.auth import Auth
-from tensorferry.client.transports import run_now
-from tensorferry.handler.stock import load_label_mapping
+from tensorferry.client.grpc.auth import Auth
+from tensorferry.client.grpc.channels import run_now
+from tensorferry.hosts.torchserve.stock import load_label_mapping
 from tests.formats.samples import archive, sample, value_in
 from tests.values import assert_same
 
@@ -107,5 +107,7 @@ def test_a_key_file(saved_as, file):
 
 
 def test_reading_a_key_needs_no_torch():
-    script = "import sys, tensorferry.client.auth; print({'torch', 'numpy'} & set(sys.modules))"
+    script = (
+        "import sys, tensorferry.client.grpc.auth; print({'torch', 'numpy'} & set(sys.modules))"
+    )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"

@@ -11,10 +11,10 @@ import tritonclient.http as http
 from tritonclient.utils import triton_to_np_dtype
 
 from tensorferry import DecodeError, InvalidInput, TooLarge
-from tensorferry.formats import triton
-from tensorferry.formats.compression import inflate
-from tensorferry.formats.triton import Request, RequestedOutput
-from tensorferry.formats.triton_tensors import DATATYPES
+from tensorferry.interop.compression import inflate
+from tensorferry.interop.triton import bodies as triton
+from tensorferry.interop.triton.bodies import Request, RequestedOutput
+from tensorferry.interop.triton.tensors import DATATYPES
 from tests.formats.samples import EXPECTED, assert_holds, good, sample
 from tests.values import assert_same, bits, noise
 

@@ -9,12 +9,12 @@ import torch
 
 import tensorferry
 from tensorferry import DecodeError, TooLarge
-from tensorferry.formats.mar import read_archive
-from tensorferry.formats.protos import integer_field
-from tensorferry.formats.readers import read_contents
-from tensorferry.formats.tfrecord import write_records
-from tensorferry.formats.values import read_examples
-from tensorferry.formats.warmup import WarmupRequest, write_warmup
+from tensorferry.files.mar import read_archive
+from tensorferry.files.readers import read_contents
+from tensorferry.files.values import read_examples
+from tensorferry.interop.protobuf import integer_field
+from tensorferry.interop.tensorflow.tfrecord import write_records
+from tensorferry.interop.tensorflow.warmup import WarmupRequest, write_warmup
 from tests.formats.samples import (
     EXPECTED,
     FOLDER,
@@ -148,7 +148,10 @@ def test_a_worker_needs_no_protobuf_checksums_or_click(tmp_path):
     script = f"""
 import sys, pathlib
 sys.modules.update(dict.fromkeys(["google", "google_crc32c", "click"]))
-from tensorferry.formats import compression, tensor_proto, triton, values
+from tensorferry.interop import compression
+from tensorferry.interop.tensorflow import tensor_proto
+from tensorferry.interop.triton import bodies as triton
+from tensorferry.files import values
 print(values.read_value_file(pathlib.Path("message")))
 values.read_examples(pathlib.Path({str(FOLDER / SEVERAL)!r}))
 """

@@ -1,6 +1,6 @@
 from tensorferry import decode
+from tensorferry.protocol.failures import read_failure
 from tensorferry.wire.encoder import Message
-from tensorferry.wire.failures import read_failure
 
 
 def outcome(reply):

@@ -11,7 +11,7 @@ from torch.export import Dim
 from benchmarks.loader import Worker
 from tensorferry import Error, InvalidInput, Spec, encode
 from tensorferry.archive.export import export_module
-from tensorferry.handler.settings import Settings
+from tensorferry.runner.settings import Settings
 from tensorferry.wire.signature import signature_from_plain, spec_of, specs_to_plain
 from tests.handler.asking import ask
 from tests.paths import TENSOR_HANDLER

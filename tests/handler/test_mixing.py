@@ -6,7 +6,7 @@ import transformers
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from tensorferry.handler.batching.agreement import agree
+from tensorferry.runner.batching.agreement import agree
 from tests.handler.asking import ask
 from tests.handler.test_batching import assert_as_alone
 

@@ -8,8 +8,8 @@ import torch
 
 from benchmarks.loader import Worker
 from tensorferry import Error, InferenceError, InvalidInput, TooLarge, encode
-from tensorferry.handler import deadlines
-from tensorferry.wire.clocks import STAMP
+from tensorferry.protocol import deadlines
+from tensorferry.protocol.clocks import STAMP
 from tests.handler.asking import ask, outcome
 from tests.paths import PROBE
 from tests.values import assert_same

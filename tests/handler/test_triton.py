@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from tensorferry.formats.triton import Request, RequestedOutput, read_response, write_request
+from tensorferry.interop.triton.bodies import Request, RequestedOutput, read_response, write_request
 
 
 def infer(worker, *outputs, **inputs):

@@ -12,10 +12,10 @@ from PIL import Image
 
 import tensorferry
 from tensorferry.cli import main
-from tensorferry.formats.detect import Format
-from tensorferry.formats.readers import Record
-from tensorferry.formats.values import read_value_file
-from tensorferry.formats.writers import write_checked
+from tensorferry.files.detect import Format
+from tensorferry.files.readers import Record
+from tensorferry.files.values import read_value_file
+from tensorferry.files.writers import write_checked
 from tests.values import assert_same
 
 ECHO = "probe", "action=echo.txt"

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import tensorferry
-from tensorferry.client import link
+from tensorferry.client.grpc import transport as link
 from tests.served.helpers import spied, worker_pid
 
 

@@ -3,8 +3,8 @@ import select
 
 import pytest
 
-from tensorferry.wire import segments
-from tensorferry.wire.segments import Reference, Segment, attach, data_of
+from tensorferry.protocol import segments
+from tensorferry.protocol.segments import Reference, Segment, attach, data_of
 
 
 def test_both_sides_see_the_same_memory():

@@ -13,7 +13,7 @@ from typing import Any
 
 from tensorferry.archive.stage import Stage
 from tensorferry.errors import Error, printable
-from tensorferry.formats.mar import SIGNATURE_FILE
+from tensorferry.files.mar import SIGNATURE_FILE
 
 _SERVER_PACKAGES = ("torch", "ts", "numpy", "yaml", "psutil", "transformers", "onnxruntime")
 

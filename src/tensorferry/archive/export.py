@@ -12,15 +12,16 @@ import torch
 
 from tensorferry.archive import fidelity
 from tensorferry.errors import Error
-from tensorferry.handler import discovery, log, outputs, trees
-from tensorferry.handler.intake import explained
-from tensorferry.handler.loading import adapt
-from tensorferry.handler.loading.exported import ExportedModel
-from tensorferry.handler.loading.graph import axis_name, numbered_names
-from tensorferry.handler.settings import Settings
+from tensorferry.runner import axes as trees
+from tensorferry.runner import discovery, log, outputs
+from tensorferry.runner.intake import explained
+from tensorferry.runner.loading import adapt
+from tensorferry.runner.loading.exported import ExportedModel
+from tensorferry.runner.loading.graph import axis_name, numbered_names
+from tensorferry.runner.settings import Settings
 from tensorferry.wire.checks import as_arguments, bind, check
 from tensorferry.wire.signature import BATCH, Signature, Size, Spec
-from tensorferry.wire.structure import map_tensors
+from tensorferry.wire.tensors import map_tensors
 
 
 class _Exportable(torch.nn.Module):

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 
 from tensorferry.errors import Error, InvalidInput
-from tensorferry.handler import discovery, log, trees
-from tensorferry.handler.batching.agreement import agree
-from tensorferry.handler.batching.variants import Window, variant
-from tensorferry.handler.loading.exported import ExportedModel
+from tensorferry.runner import axes as trees
+from tensorferry.runner import discovery, log
+from tensorferry.runner.batching.agreement import agree
+from tensorferry.runner.batching.variants import Window, variant
+from tensorferry.runner.loading.exported import ExportedModel
 from tensorferry.wire.signature import BATCH, Spec, flat_specs, spec_of
 
 Inputs = dict[str, Any]

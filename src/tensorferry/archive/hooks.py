@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from tensorferry.errors import Error
-from tensorferry.handler import log
+from tensorferry.runner import log
 from tensorferry.wire.checks import as_arguments, bind
 from tensorferry.wire.decoder import decode
 from tensorferry.wire.encoder import encode
@@ -23,7 +23,7 @@ def through_handler(
     source: Path, files: Path, examples: list[Any], specs: Mapping[str, Spec] | None
 ) -> tuple[list[Any], Mapping[str, Spec] | None]:
     """The examples after `prepare`, and the specs that still describe them."""
-    from tensorferry.handler.base import TensorHandler
+    from tensorferry.hosts.torchserve.handler import TensorHandler
 
     try:
         with _importing_from(files):

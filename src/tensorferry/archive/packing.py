@@ -17,8 +17,8 @@ from tensorferry.archive.export import export_module
 from tensorferry.archive.progress import step
 from tensorferry.archive.stage import Stage, source_of
 from tensorferry.errors import EncodeError, Error, printable, quoted
-from tensorferry.formats.requests import read_requests
-from tensorferry.handler.settings import SECTION, Settings
+from tensorferry.files.requests import read_requests
+from tensorferry.runner.settings import SECTION, Settings
 from tensorferry.wire.decoder import decode
 from tensorferry.wire.encoder import encode
 from tensorferry.wire.signature import Spec

@@ -9,9 +9,9 @@ from typing import Any
 
 import tensorferry
 from tensorferry.errors import Error, quoted
-from tensorferry.formats.mar import SIGNATURE_FILE
-from tensorferry.formats.models import ModelFormat, model_format, onnx_side_files
-from tensorferry.handler.loading import weights_alone
+from tensorferry.files.mar import SIGNATURE_FILE
+from tensorferry.files.models import ModelFormat, model_format, onnx_side_files
+from tensorferry.runner.loading import weights_alone
 
 _DEFAULT_HANDLER = "import tensorferry\n\n\nclass Handler(tensorferry.TensorHandler):\n    pass\n"
 _SUFFIXES = {ModelFormat.EXPORT: ".pt2", ModelFormat.AOT: ".pt2", ModelFormat.ONNX: ".onnx"}

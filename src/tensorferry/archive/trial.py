@@ -13,9 +13,9 @@ import psutil
 import torch
 
 from tensorferry.errors import Error
-from tensorferry.formats.mar import EXAMPLE_FILES, MANIFEST
-from tensorferry.handler import log
-from tensorferry.handler.base import TensorHandler
+from tensorferry.files.mar import EXAMPLE_FILES, MANIFEST
+from tensorferry.hosts.torchserve.handler import TensorHandler
+from tensorferry.runner import log
 from tensorferry.wire.decoder import decode
 from tensorferry.wire.signature import signature_to_plain
 

@@ -7,8 +7,8 @@ import click
 
 from tensorferry.cli.saving import BY_ENDING, replace_file
 from tensorferry.errors import Error, printable, quoted
-from tensorferry.formats.bounds import within
-from tensorferry.formats.detect import Format
+from tensorferry.files.detect import Format
+from tensorferry.interop.bounds import within
 from tensorferry.wire.dtypes import BY_NAME
 
 _TARGETS = [*dict.fromkeys(BY_ENDING.values()), Format.TRITON_REQUEST, Format.TRITON_RESPONSE]
@@ -51,9 +51,9 @@ def convert(
     kind = Format(to) if to else _format_named(target)
     import torch
 
-    from tensorferry.formats.readers import Record
-    from tensorferry.formats.values import read_file
-    from tensorferry.formats.writers import left_behind, write_checked
+    from tensorferry.files.readers import Record
+    from tensorferry.files.values import read_file
+    from tensorferry.files.writers import left_behind, write_checked
 
     decimals = getattr(torch, dtype) if dtype and "float" in dtype else None
     records = [found for source in sources for found in read_file(source, decimals).records]
@@ -93,9 +93,9 @@ def _format_named(target: Path) -> Format:
 def _chosen(value: Any, pick: str | None, dtype: str | None, name: str | None) -> Any:
     import torch
 
-    from tensorferry.formats.leaves import picked
-    from tensorferry.formats.values import bare
-    from tensorferry.formats.writers import cast_exactly
+    from tensorferry.files.values import bare
+    from tensorferry.files.writers import cast_exactly
+    from tensorferry.interop.leaves import picked
 
     if pick is not None:
         value = picked(value, pick)

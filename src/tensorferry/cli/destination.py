@@ -8,8 +8,8 @@ from typing import Any
 
 from tensorferry.cli.saving import BY_ENDING, replace_file
 from tensorferry.errors import Error, printable, quoted
-from tensorferry.formats.bounds import within
-from tensorferry.formats.detect import Format
+from tensorferry.files.detect import Format
+from tensorferry.interop.bounds import within
 
 _PNG = "png"
 _KINDS = {end: kind.value for end, kind in BY_ENDING.items() if kind is not Format.WARMUP}
@@ -56,10 +56,10 @@ class Destination:
         return f"saved {target}: {what}, {len(data):,} bytes"
 
     def _written(self, value: Any, model: str) -> tuple[bytes, str]:
-        from tensorferry.formats.list_text import write_list_text
-        from tensorferry.formats.pictures import draw
-        from tensorferry.formats.readers import Record
-        from tensorferry.formats.writers import write_checked
+        from tensorferry.files.list_text import write_list_text
+        from tensorferry.files.pictures import draw
+        from tensorferry.files.readers import Record
+        from tensorferry.files.writers import write_checked
 
         if self._kind == _PNG:
             return draw(value)

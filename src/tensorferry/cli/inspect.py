@@ -9,8 +9,8 @@ from typing import Any
 import click
 
 from tensorferry.errors import DecodeError, printable, quoted
-from tensorferry.formats.detect import is_archive
-from tensorferry.formats.mar import ArchiveFacts, read_archive
+from tensorferry.files.detect import is_archive
+from tensorferry.files.mar import ArchiveFacts, read_archive
 from tensorferry.wire.header import MAX_NESTING
 
 _MAX_NAME_CHARS = 120
@@ -31,8 +31,8 @@ def inspect(file: Path, as_json: bool) -> None:
         archive = read_archive(file)
         click.echo(_to_json(_facts(archive)) if as_json else describe_archive(archive))
         return
-    from tensorferry.formats.summary import summarize
-    from tensorferry.formats.values import read_file
+    from tensorferry.files.summary import summarize
+    from tensorferry.files.values import read_file
 
     summary = summarize(read_file(file))
     click.echo(_to_json(summary) if as_json else _describe(file, summary))

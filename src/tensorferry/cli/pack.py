@@ -49,7 +49,7 @@ def pack(model: str | None, **options: Any) -> None:
     Face folder or name. Leave it out if the handler loads its own.
     """
     from tensorferry.archive import packing
-    from tensorferry.formats.mar import read_archive
+    from tensorferry.files.mar import read_archive
 
     archive = packing.pack(model, **options)
     click.echo(describe_archive(read_archive(archive)))

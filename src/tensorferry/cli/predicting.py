@@ -15,10 +15,10 @@ from tensorferry.cli.inspect import table
 from tensorferry.client.blocking import Client
 from tensorferry.client.route import FROM_OTHER_HANDLERS
 from tensorferry.errors import Error, InvalidInput, printable, quoted, suggestion
-from tensorferry.formats.bounds import within
-from tensorferry.formats.leaves import picked
-from tensorferry.formats.requests import read_input, read_requests
-from tensorferry.formats.summary import MAX_CHARS, summarize_value
+from tensorferry.files.requests import read_input, read_requests
+from tensorferry.files.summary import MAX_CHARS, summarize_value
+from tensorferry.interop.bounds import within
+from tensorferry.interop.leaves import picked
 from tensorferry.wire.checks import as_arguments, bind
 from tensorferry.wire.signature import Signature, Spec
 

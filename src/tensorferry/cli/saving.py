@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 from tensorferry.errors import Error, printable
-from tensorferry.formats.detect import Format
+from tensorferry.files.detect import Format
 
 BY_ENDING = {
     ".safetensors": Format.SAFETENSORS,

@@ -32,7 +32,7 @@ def serve(
     """Run TorchServe in the foreground, on .mar files or folders of them."""
     if malformed := [setting for setting in settings if "=" not in setting]:
         raise click.BadParameter(f"expected KEY=VALUE, got {malformed[0]}", param_hint="--set")
-    from tensorferry.client.auth import published_key_file
+    from tensorferry.client.grpc.auth import published_key_file
     from tensorferry.server import launch
 
     found = launch.find_archives(archives)

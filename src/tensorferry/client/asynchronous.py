@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, AsyncIterable, Iterable
 from typing import Any, Self
 
 from tensorferry.client.core import UNSET, Core, Device, Fields
-from tensorferry.client.transports import AsyncTransport
+from tensorferry.client.grpc.channels import AsyncTransport
 from tensorferry.wire.signature import Signature
 
 

@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, Generator, Iterable
 from typing import Any, Self
 
 from tensorferry.client.core import UNSET, Core, Device, Fields
-from tensorferry.client.transports import run_now
+from tensorferry.client.grpc.channels import run_now
 from tensorferry.wire.signature import Signature
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from tensorferry.client import envelope
+from tensorferry.client.grpc import envelope
 from tensorferry.errors import EncodeError, InvalidInput, TooLarge, quoted
 from tensorferry.wire.encoder import Message
 

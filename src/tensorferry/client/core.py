@@ -13,18 +13,18 @@ from typing import Any
 import torch
 
 from tensorferry.client import calls, mapping
-from tensorferry.client.auth import Token
-from tensorferry.client.link import TIMING_TAG, Call, Link, StartOver
+from tensorferry.client.grpc.auth import Token
+from tensorferry.client.grpc.channels import Credentials, Transport
+from tensorferry.client.grpc.statuses import Passing, QueueFull
+from tensorferry.client.grpc.transport import TIMING_TAG, Call, Link, StartOver
 from tensorferry.client.pool import Pool
 from tensorferry.client.replicas import KeyFile, Replica, Replicas
 from tensorferry.client.retries import Retries
 from tensorferry.client.route import FROM_OTHER_HANDLERS, Route
-from tensorferry.client.statuses import Passing, QueueFull
-from tensorferry.client.transports import Credentials, Transport
 from tensorferry.errors import ModelNotFound, Timeout, quoted
 from tensorferry.wire.encoder import Message
 from tensorferry.wire.signature import Signature, signature_from_plain
-from tensorferry.wire.structure import map_tensors
+from tensorferry.wire.tensors import map_tensors
 
 Device = torch.device | str | None
 Fields = Mapping[str, bytes | str]

@@ -5,11 +5,11 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from tensorferry.client import envelope
-from tensorferry.client.link import Call, Link, StartOver
+from tensorferry.client.grpc import envelope
+from tensorferry.client.grpc.channels import Credentials, Transport, run_now
+from tensorferry.client.grpc.statuses import QueueFull
+from tensorferry.client.grpc.transport import Call, Link, StartOver
 from tensorferry.client.replicas import KeyFile, Replicas
-from tensorferry.client.statuses import QueueFull
-from tensorferry.client.transports import Credentials, Transport, run_now
 from tensorferry.errors import InferenceError, InvalidInput, Timeout, quoted
 from tensorferry.wire.header import write_header
 

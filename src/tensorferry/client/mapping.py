@@ -17,7 +17,7 @@ from collections.abc import (
 from typing import Any
 
 from tensorferry.client import calls
-from tensorferry.client.transports import AsyncTransport, Transport
+from tensorferry.client.grpc.channels import AsyncTransport, Transport
 from tensorferry.errors import Error
 from tensorferry.wire.encoder import Message
 

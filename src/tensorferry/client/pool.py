@@ -6,8 +6,8 @@ import threading
 import time
 import weakref
 
+from tensorferry.protocol.segments import Segment, data_of
 from tensorferry.wire.memory import Octets
-from tensorferry.wire.segments import Segment, data_of
 
 # Each segment takes two descriptors. Results past the first limit are copied out.
 _MAX_LENT = 64

@@ -13,9 +13,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tensorferry.client.auth import Auth, Token, is_loopback, takes_address
-from tensorferry.client.statuses import NotSent
-from tensorferry.client.transports import Target, Transport
+from tensorferry.client.grpc.auth import Auth, Token, is_loopback, takes_address
+from tensorferry.client.grpc.channels import Target, Transport
+from tensorferry.client.grpc.statuses import NotSent
 from tensorferry.errors import quoted
 
 KeyFile = str | os.PathLike[str]

@@ -2,8 +2,8 @@
 
 import random
 
-from tensorferry.client.link import Call, StartOver
-from tensorferry.client.statuses import NotSent, Passing, QueueFull, WorkerDied
+from tensorferry.client.grpc.statuses import NotSent, Passing, QueueFull, WorkerDied
+from tensorferry.client.grpc.transport import Call, StartOver
 from tensorferry.errors import Error, ModelNotFound, Unavailable
 
 Failure = Passing | StartOver | ModelNotFound

@@ -12,10 +12,9 @@ from collections.abc import AsyncGenerator, Mapping
 from typing import Any
 
 from tensorferry.client import calls
-from tensorferry.client.link import Link
+from tensorferry.client.grpc.statuses import Passing
+from tensorferry.client.grpc.transport import Link
 from tensorferry.client.pool import Pool
-from tensorferry.client.replies import Assembler, Reply, read_reply, value_in
-from tensorferry.client.statuses import Passing
 from tensorferry.errors import (
     DecodeError,
     Error,
@@ -25,9 +24,10 @@ from tensorferry.errors import (
     Unavailable,
     quoted,
 )
-from tensorferry.wire import notices
+from tensorferry.protocol import notices
+from tensorferry.protocol.replies import Assembler, Reply, read_reply, value_in
+from tensorferry.protocol.segments import Segment, data_of
 from tensorferry.wire.encoder import Message
-from tensorferry.wire.segments import Segment, data_of
 
 _SHARE_FROM_BYTES = 2**16
 _TRUST_S = 5  # a stream kills any other handler's worker, and a model can be replaced

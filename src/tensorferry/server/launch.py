@@ -9,16 +9,16 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any, Self
 
-from tensorferry.client.auth import published_key_file
 from tensorferry.client.blocking import Client
+from tensorferry.client.grpc.auth import published_key_file
 from tensorferry.client.health import Prober
 from tensorferry.errors import Error, Timeout, TooLarge
-from tensorferry.formats.mar import ArchiveFacts, read_archive
+from tensorferry.files.mar import ArchiveFacts, read_archive
+from tensorferry.protocol import segments
 from tensorferry.server import host
 from tensorferry.server import settings as server_settings
 from tensorferry.server.failures import is_still_loading, load_failure
 from tensorferry.server.process import TorchServeProcess, new_folder
-from tensorferry.wire import segments
 
 PathLike = str | os.PathLike[str]
 

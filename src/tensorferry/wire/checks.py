@@ -8,7 +8,7 @@ import torch
 
 from tensorferry.errors import InvalidInput, quoted, suggestion
 from tensorferry.wire.signature import BATCH, Signature, Size, Spec, items_of, spec_of
-from tensorferry.wire.structure import child_path
+from tensorferry.wire.trees import child_path
 
 _MAX_LISTED = 20
 _INTERCHANGEABLE = ({bool, int, float}, {list, tuple})  # to most Python code

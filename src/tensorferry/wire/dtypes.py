@@ -1,6 +1,12 @@
 """The one table of dtypes."""
 
-from typing import NamedTuple
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    import torch
 
 
 class DType(NamedTuple):
@@ -31,3 +37,21 @@ DTYPES = (
 )
 BY_CODE = {dtype.code: dtype for dtype in DTYPES}
 BY_NAME = {dtype.name: dtype for dtype in DTYPES}
+
+
+@functools.cache
+def to_torch(dtype: DType) -> torch.dtype:
+    import torch
+
+    found: torch.dtype = getattr(torch, dtype.name)
+    return found
+
+
+@functools.cache
+def from_torch(dtype: torch.dtype) -> DType | None:
+    """None for one that cannot be sent."""
+    return BY_NAME.get(dtype_name(dtype))
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

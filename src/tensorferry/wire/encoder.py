@@ -22,7 +22,8 @@ from tensorferry.wire.memory import (
     prefer_huge_pages,
     tensor_bytes,
 )
-from tensorferry.wire.structure import Array, Flattened, own_copy
+from tensorferry.wire.structure import Flattened
+from tensorferry.wire.tensors import Array, own_copy
 
 _MAX_PIECES = 16
 _HUGE_BYTES = 2**25  # from here, malloc always gives fresh pages

@@ -8,7 +8,7 @@ import torch
 
 from tensorferry.errors import quoted, suggestion
 from tensorferry.wire.memory import FROM_TORCH
-from tensorferry.wire.structure import child_path
+from tensorferry.wire.trees import child_path
 
 Size = int | str | None
 BATCH = "batch"

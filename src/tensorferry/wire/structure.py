@@ -7,43 +7,17 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-import torch
 
 from tensorferry.errors import DecodeError, EncodeError, quoted
 from tensorferry.wire.header import BARE_NAME, MAX_NESTING, METADATA
-
-Array = torch.Tensor | np.ndarray
+from tensorferry.wire.tensors import Array, is_array
+from tensorferry.wire.trees import child_path
 
 _MAX_INLINE_TEXT = 1024
 _MAX_PLAIN_INT = 2**53  # past this, some JSON readers round
 _HEX_INT = re.compile("[+-]?(0[xX])?[0-9a-fA-F]+")
 _HEX_FLOAT = re.compile("[0-9a-fA-F]{16}")
 _KEY_TYPES = (str, int, float, type(None))
-
-
-def child_path(path: str | None, key: object) -> str:
-    """`logits`, `hidden_states.0`: how tensors and errors name a place in a value."""
-    return str(key) if path is None else f"{path}.{key}"
-
-
-def own_copy(array: Array) -> Array:
-    """A dense copy on the host."""
-    if isinstance(array, torch.Tensor):
-        return array.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-    return array.copy()
-
-
-def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
-    """The same structure in new containers, with each tensor changed."""
-    if isinstance(value, torch.Tensor):
-        return change(value)
-    if isinstance(value, Mapping):
-        return {key: map_tensors(item, change) for key, item in value.items()}
-    if isinstance(value, list):
-        return [map_tensors(item, change) for item in value]
-    if isinstance(value, tuple):
-        return getattr(value, "_make", tuple)([map_tensors(item, change) for item in value])
-    return value
 
 
 class Flattened:
@@ -54,7 +28,7 @@ class Flattened:
         self.tree = self._node(value, None, 0)
 
     def _node(self, value: object, path: str | None, depth: int) -> Any:
-        if isinstance(value, Array):
+        if is_array(value):
             return {"tensor": self._add(value, path)}
         if value is None:
             return None

@@ -1,0 +1,1 @@
+"""The transport over TorchServe's own RPCs. Protobuf and gRPC's statuses end here."""

@@ -1,0 +1,1 @@
+"""Files on disk, for pack and the command line."""

@@ -1,0 +1,88 @@
+"""YAML as people type it. What PyYAML would silently read as something else is refused."""
+
+import re
+from typing import Any
+
+import yaml
+
+from tensorferry.errors import DecodeError, printable, quoted
+from tensorferry.files.text import decode_text
+
+_UNSURE_NUMBERS = {
+    r"[-+]?\d[\d.]*,\d+": "write decimals with a point, and thousands with no mark",
+    r"[-+]?0\d+": "YAML may read a leading 0 as octal, so leave it out",
+    r"\d+(:[0-5]?\d)+": "YAML reads that in base 60, so write a plain number",
+}
+_ODD_SPACE = re.compile(r"^ *([\t\u00a0])|^[ \w-]*:(\u00a0)")
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads 1e-3 as a number, as YAML 1.2 does. To PyYAML it is text."""
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
+)
+
+
+def parse_yaml(data: bytes) -> Any:
+    text = decode_text(data)
+    try:
+        _check(yaml.compose(text, _Loader), set())
+        return yaml.load(text, _Loader)
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError, RecursionError) as error:
+        raise DecodeError(f"not valid YAML: {_cause(text, error)}") from None
+
+
+def _check(node: yaml.Node | None, seen: set[int]) -> None:
+    if node is None or id(node) in seen:
+        return
+    seen.add(id(node))
+    if isinstance(node, yaml.ScalarNode):
+        for pattern, fix in _UNSURE_NUMBERS.items():
+            if node.style is None and re.fullmatch(pattern, node.value):
+                raise _at(
+                    node, f"{quoted(node.value)} is unclear; {fix}, or quote it if it is text"
+                )
+    elif isinstance(node, yaml.SequenceNode):
+        for item in node.value:
+            _check(item, seen)
+    else:
+        _check_keys(node)
+        for _, item in node.value:
+            _check(item, seen)
+
+
+def _check_keys(mapping: yaml.Node) -> None:
+    lines: dict[str, int] = {}
+    for key, item in mapping.value:
+        if not isinstance(key, yaml.ScalarNode):
+            continue
+        if key.value in lines:
+            first = lines[key.value]
+            raise _at(key, f"{quoted(key.value)} is set on line {first} too; keep one of them")
+        lines[key.value] = key.start_mark.line + 1
+        if key.value.startswith("\u00a0"):
+            raise _at(key, "expected spaces as the indent, got a no-break space; type it again")
+        # {scale: 0,5} and {scale:5} each make a key with no value.
+        if item.value == "" and item.style is None and re.search(r"^\d+$|:", key.value):
+            raise _at(
+                key,
+                f"expected a value for {quoted(key.value)}, got none; write decimals with a "
+                "point, and a space after a colon",
+            )
+
+
+def _at(node: yaml.Node, problem: str) -> DecodeError:
+    return DecodeError(f"line {node.start_mark.line + 1}: {problem}")
+
+
+def _cause(text: str, error: Exception) -> str:
+    for number, line in enumerate(text.split("\n"), 1):
+        if odd := _ODD_SPACE.match(line):
+            got = "a tab" if odd[1] == "\t" else "a no-break space"
+            return f"line {number}: expected a space, got {got}; replace it"
+    if isinstance(error, yaml.MarkedYAMLError) and (mark := error.problem_mark):
+        line = "".join(text.split("\n")[mark.line : mark.line + 1])
+        return printable(f"line {mark.line + 1}, {quoted(line)}: {error.problem}")
+    return printable(" ".join(str(error).split())[:300])

@@ -1,1 +1,0 @@
-"""Other people's files. A format is told by its content, never by its name."""

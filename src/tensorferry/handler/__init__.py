@@ -1,1 +1,0 @@
-"""Runs inside a TorchServe worker. Imports only what a stock server has."""

@@ -1,1 +1,0 @@
-"""Answers Triton's HTTP client, and curl, in the Open Inference Protocol."""

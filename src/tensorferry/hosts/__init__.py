@@ -1,0 +1,1 @@
+"""What feeds a runner: each host turns its own traffic into requests."""

@@ -1,0 +1,59 @@
+"""The callers' segments that this worker has mapped, kept since mapping costs more than a copy."""
+
+import mmap
+import os
+import threading
+import time
+
+from tensorferry.protocol.segments import SWITCH, Attachment, Reference, attach
+
+_MAX_MAPPINGS = 192
+_SWEEP_S = 1.0
+
+
+class Attachments:
+    def __init__(self) -> None:
+        self._enabled = os.environ.get(SWITCH, "").lower() not in ("0", "false", "no", "off")
+        self._mapped: dict[Reference, Attachment] = {}  # least recently used first
+        self._lock = threading.Lock()
+        self._sweeping = False
+        # One text for every failure, so that a stranger learns nothing of this host's processes.
+        self.obstacle = (
+            "the worker cannot reach the caller's memory: it is on another host, in another "
+            "container, or runs as another user"
+            if self._enabled
+            else f"the server has turned it off with {SWITCH}"
+        )
+
+    def get(self, reference: Reference) -> mmap.mmap | None:
+        if not self._enabled:
+            return None
+        with self._lock:
+            try:
+                attachment = self._mapped.pop(reference, None) or attach(reference)
+            except (OSError, ValueError):
+                return None
+            self._mapped[reference] = attachment
+            if len(self._mapped) > _MAX_MAPPINGS:
+                del self._mapped[next(iter(self._mapped))]
+            if not self._sweeping:
+                self._sweeping = True
+                threading.Thread(target=self._sweep, daemon=True).start()
+        return attachment.mapping
+
+    def _sweep(self) -> None:
+        """Let go of what its owner has closed, or our mapping would keep the memory in use."""
+        while True:
+            time.sleep(_SWEEP_S)
+            with self._lock:
+                self._mapped = {r: a for r, a in self._mapped.items() if _is_still_open(r, a)}
+                if not self._mapped:
+                    self._sweeping = False
+                    return
+
+
+def _is_still_open(reference: Reference, attachment: Attachment) -> bool:
+    try:
+        return os.stat(reference.path).st_ino == attachment.inode  # noqa: PTH116
+    except OSError:
+        return False

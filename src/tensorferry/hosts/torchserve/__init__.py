@@ -1,0 +1,1 @@
+"""A TorchServe worker as a host, with every workaround of TorchServe."""

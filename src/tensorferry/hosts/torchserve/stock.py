@@ -1,0 +1,24 @@
+"""What we take from TorchServe, without its side effects."""
+
+from pathlib import Path
+
+import torch
+
+from tensorferry.files.labels import read_labels
+
+# On Ampere and later the import turns on TF32 matmuls for the whole process, and a served model
+# would stop agreeing with itself in process. A handler's `load` can turn them on again.
+_precision = torch.get_float32_matmul_precision()
+
+from ts.torch_handler.base_handler import BaseHandler  # noqa: E402
+
+if torch.get_float32_matmul_precision() != _precision:
+    torch.set_float32_matmul_precision(_precision)
+
+__all__ = ["BaseHandler", "load_label_mapping"]
+
+
+def load_label_mapping(path: Path) -> dict[str, str] | None:
+    """BaseHandler's `mapping`, without its warning for models that have no labels."""
+    found = [path] if path.exists() else sorted(path.parent.glob("*.[jJ][sS][oO][nN]"))
+    return next((read_labels(file) for file in found if file.name.lower() == path.name), None)

@@ -1,0 +1,165 @@
+"""Triton's URLs. TorchServe passes on what follows /predictions/NAME/VERSION/ in a header."""
+
+import functools
+import gzip
+import json
+import re
+import urllib.parse
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from tensorferry import __version__
+from tensorferry.errors import InvalidInput, ModelNotFound, quoted
+from tensorferry.interop.leaves import leaves
+from tensorferry.interop.triton import bodies as triton
+from tensorferry.interop.triton import inputs, metadata
+from tensorferry.protocol.options import CallOptions
+from tensorferry.runner.core import Pipeline
+from tensorferry.runner.request import Job
+from tensorferry.wire.decoder import decode
+from tensorferry.wire.encoder import Message, encode
+from tensorferry.wire.header import BARE_NAME
+from tensorferry.wire.signature import BATCH, Signature, Spec, flat_specs
+
+_SCALARS = (bytes, str, int, float)  # which Triton has as tensors of shape [1]
+_JSON = "application/json"
+_MODEL_PATH = re.compile(r"v2/models/([^/]+)(?:/versions/([^/]+))?(?:/(.*))?")
+_EXTENSIONS = ["binary_tensor_data", "classification", "model_configuration"]
+_ABOUT_THE_SERVER: dict[str, dict[str, Any]] = {
+    "v2": {"name": "tensorferry", "version": __version__, "extensions": _EXTENSIONS},
+    "v2/health/live": {"live": True},
+    "v2/health/ready": {"ready": True},
+}
+_COMPRESSORS: dict[str, Callable[[bytes], bytes]] = {
+    "gzip": functools.partial(gzip.compress, compresslevel=1, mtime=0),
+    "deflate": functools.partial(zlib.compress, level=1),
+}
+
+
+class TritonRoutes:
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+        self._name = pipeline.handler.context.model_name
+        self._version = str(pipeline.handler.manifest["model"].get("modelVersion", "1.0"))
+
+    def is_inference(self, job: Job, path: str) -> bool:
+        """If the path asks for anything else, this answers it."""
+        if model := _MODEL_PATH.fullmatch(path):
+            self._check_model(urllib.parse.unquote(model[1]), model[2])
+            if model[3] == "infer":
+                return True
+            signature = self._described
+            answers: dict[str | None, dict[str, Any]] = {
+                None: metadata.metadata(self._name, self._version, signature),
+                "config": metadata.config(self._name, signature),
+                "ready": {"name": self._name, "ready": True},
+            }
+            answer = answers.get(model[3])
+        else:
+            answer = _ABOUT_THE_SERVER.get(path)
+        if answer is None:
+            feature = "shared memory" if "sharedmemory" in path else quoted(path)
+            raise InvalidInput(
+                f"Triton's {feature} is not supported; health, metadata, config and infer are"
+            )
+        job.is_question, job.headers = True, {"content-type": _JSON}
+        job.settle(json.dumps(answer).encode())
+        return False
+
+    def read(self, job: Job, body: memoryview | dict[str, Any], headers: Mapping[str, str]) -> None:
+        """`headers` have lower-case names."""
+        if isinstance(body, dict):
+            request = triton.request_from_json(body)
+        else:
+            size = headers.get(triton.SIZE_HEADER.lower(), str(len(body))).strip()
+            if not re.fullmatch(r"[0-9]{1,18}", size):
+                raise InvalidInput(
+                    f"expected {triton.SIZE_HEADER} to be a size, got {quoted(size)}"
+                )
+            request = triton.read_request(body, int(size))
+        job.value = inputs.value_of(request.inputs, self._pipeline.intake.signature, self._is_text)
+        job.options = CallOptions([output.name for output in request.outputs] or None)
+        asked = request._replace(inputs={})
+        job.translate = functools.partial(self._write, asked, headers.get("accept-encoding", ""))
+
+    def _write(
+        self, request: triton.Request, encodings: str, output: Any
+    ) -> tuple[bytes, dict[str, str]]:
+        if request.outputs:  # a nested one stands for all that is in it
+            parts = [(o, dict(leaves(output[o.name], o.name))) for o in request.outputs]
+            asked = {name: o._replace(name=name) for o, found in parts for name in found}
+            request = request._replace(outputs=tuple(asked.values()))
+            output = {name: leaf for _, found in parts for name, leaf in found.items()}
+        else:
+            output = _by_name(output)
+        specs = dict(flat_specs(self._pipeline.intake.signature.outputs))
+        ranked = [o.name for o in request.outputs if o.class_count]
+        body, json_size = triton.write_response(
+            self._name,
+            self._version,
+            request,
+            {name: [v] if isinstance(v, _SCALARS) else v for name, v in output.items()},
+            self._pipeline.handler.mapping,
+            batched=all(_has_rows(specs.get(name), output[name]) for name in ranked),
+        )
+        headers = {triton.SIZE_HEADER: str(json_size)} if json_size else {"content-type": _JSON}
+        for encoding in encodings.lower().replace(" ", "").split(","):
+            if encoding in _COMPRESSORS:
+                return _COMPRESSORS[encoding](body), headers | {"content-encoding": encoding}
+        return body, headers
+
+    def _check_model(self, name: str, version: str | None) -> None:
+        # Triton's versions are whole numbers, so its 1 is our 1.0.
+        if name != self._name or version not in (
+            None,
+            self._version,
+            self._version.removesuffix(".0"),
+        ):
+            wanted = quoted(name) + (f" version {quoted(version)}" if version else "")
+            raise ModelNotFound(
+                f"this URL serves {quoted(self._name)} version {quoted(self._version)}, not "
+                f"{wanted}; a client's URL is HOST:PORT/predictions/NAME/VERSION"
+            )
+
+    def _is_text(self, name: str) -> bool:
+        """BYTES is both str and bytes."""
+        return name in self._example_inputs and self._example_inputs[name].dtype is str
+
+    @functools.cached_property
+    def _examples(self) -> list[bytes]:
+        return [encode(example) for example in self._pipeline.handler.examples()]
+
+    @functools.cached_property
+    def _example_inputs(self) -> dict[str, Spec]:
+        inputs = (self._pipeline.intake.inputs_of(decode(example)) for example in self._examples)
+        return {name: s for each in inputs for name, s in metadata.as_tensors(each).items()}
+
+    @functools.cached_property
+    def _described(self) -> Signature:
+        """A signature does not say what its lists hold. The examples do."""
+        signature, outputs = self._pipeline.intake.signature, {}
+        if self._examples and any(s.dtype is list for s in signature.outputs.values()):
+            jobs = [Job("example", decode(self._examples[0]))]
+            self._pipeline.run(self._pipeline.admit(jobs))
+            if isinstance(reply := jobs[0].output, Message):
+                outputs = metadata.as_tensors(_by_name(decode(reply.to_bytes())))
+        return replace(
+            signature,
+            inputs=metadata.with_lists_known(signature.inputs, self._example_inputs),
+            outputs=metadata.with_lists_known(signature.outputs, outputs),
+        )
+
+
+def _by_name(output: Any) -> dict[str, Any]:
+    found = list(leaves(output))
+    is_whole = len(found) == 1 and found[0][1] is output
+    return {BARE_NAME: output} if is_whole else dict(found)
+
+
+def _has_rows(spec: Spec | None, output: Any) -> bool:
+    """Unless the signature fixes it, a first axis is taken for the batch."""
+    if spec is None or spec.shape is None:
+        return getattr(output, "ndim", 0) > 1
+    return spec.shape[:1] == (BATCH,) or (len(spec.shape) > 1 and type(spec.shape[0]) is not int)

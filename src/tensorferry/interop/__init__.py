@@ -1,0 +1,1 @@
+"""Other systems' network bodies. They come from strangers, so every reader is bounded."""

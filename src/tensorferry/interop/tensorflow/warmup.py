@@ -1,0 +1,108 @@
+"""TF Serving's `tf_serving_warmup_requests`: a TFRecord file of PredictionLog messages."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tensorferry.errors import DecodeError, EncodeError, TooLarge, quoted
+from tensorferry.interop.bounds import Budget, within
+from tensorferry.interop.protobuf import Fields, sized_field
+from tensorferry.interop.tensorflow import tfrecord
+from tensorferry.interop.tensorflow.examples import batch_of
+from tensorferry.interop.tensorflow.tensor_proto import tensor_pieces, value_of
+
+MAX_RECORDS = 1000  # TF Serving's own limit
+DEFAULT_SIGNATURE = "serving_default"
+
+_PREDICT = 6
+_KINDS = {2: "classify", 3: "regress", 4: "multi-inference", _PREDICT: "predict"}
+_SESSION_RUN = 5
+
+
+class WarmupRequest(NamedTuple):
+    inputs: Mapping[str, Any]
+    model: str = ""
+    signature: str = DEFAULT_SIGNATURE
+    kind: str = "predict"
+    version: int | str | None = None  # a number or a label
+    output_filter: Sequence[str] = ()
+
+
+def read_warmup(data: bytes, budget: Budget) -> list[WarmupRequest]:
+    requests = []
+    for number, record in enumerate(tfrecord.read_records(data), 1):
+        if number > MAX_RECORDS:
+            raise _too_many("more")
+        with within(f"record {number}"):
+            requests.append(_request(Fields(memoryview(record), budget), budget))
+    return requests
+
+
+def write_warmup(requests: Sequence[WarmupRequest]) -> bytes:
+    """Predict requests, with their inputs, model and signature."""
+    if len(requests) > MAX_RECORDS:
+        raise _too_many(f"{len(requests):,}")
+    records = []
+    for number, request in enumerate(requests, 1):
+        with within(f"record {number}"):
+            records.append(_record(request))
+    return tfrecord.write_records(records)
+
+
+def _request(log: Fields, budget: Budget) -> WarmupRequest:
+    field = next((field for field in _KINDS if field in log), None)
+    if field is None:
+        got = "a session run" if _SESSION_RUN in log else "another message, perhaps training data"
+        raise DecodeError(f"expected a PredictionLog of {', '.join(_KINDS.values())}, got {got}")
+    kind, entry = _KINDS[field], log.message(field)
+    if 1 not in entry:
+        raise DecodeError(f"expected a {kind} log with a request, got one without")
+    request = entry.message(1)
+    if kind == "multi-inference":
+        specs = [task.message(1) for task in request.messages(1)] or [request.message(1)]
+    else:
+        specs = [request.message(1)]
+    spec = specs[0]
+    return WarmupRequest(
+        _inputs(request, budget) if field == _PREDICT else batch_of(request.message(2), budget),
+        spec.text(1),
+        ", ".join(spec.text(3) or DEFAULT_SIGNATURE for spec in specs),
+        kind,
+        spec.message(2).integer(1) if 2 in spec else spec.text(4) or None,
+        request.texts(3) if field == _PREDICT else (),
+    )
+
+
+def _inputs(request: Fields, budget: Budget) -> dict[str, Any]:
+    inputs = {}
+    for name, tensor in request.mapping(2).items():
+        with within(f"input {quoted(name)}"):
+            inputs[name] = value_of(tensor, budget)
+    return inputs
+
+
+def _record(request: WarmupRequest) -> bytes:
+    if request.kind != "predict":
+        raise EncodeError(
+            f"only predict requests can be written, and this one is {request.kind}; "
+            "keep the file as it is, or convert its record to another format"
+        )
+    spec = [*sized_field(1, _utf8(request.model)), *sized_field(3, _utf8(request.signature))]
+    pieces = sized_field(1, *spec)
+    for name, value in request.inputs.items():
+        with within(f"input {quoted(name)}"):
+            tensor = sized_field(2, *tensor_pieces(value))
+        pieces += sized_field(2, *sized_field(1, _utf8(name)), *tensor)
+    return b"".join(sized_field(_PREDICT, *sized_field(1, *pieces)))
+
+
+def _utf8(name: str) -> bytes:
+    try:
+        return name.encode()
+    except UnicodeEncodeError:
+        raise EncodeError(f"expected a name in Unicode, got {quoted(name)}") from None
+
+
+def _too_many(got: str) -> TooLarge:
+    return TooLarge(
+        f"expected at most {MAX_RECORDS:,} records, as TF Serving does, got {got}; keep fewer"
+    )

@@ -1,0 +1,1 @@
+"""The Open Inference Protocol over HTTP, as Triton's client and curl speak it."""

@@ -1,0 +1,223 @@
+"""The HTTP bodies of the Open Inference Protocol, as Triton and its client write them.
+
+A body is JSON, then the bytes of each binary tensor. `json_size` is the JSON's length, which
+travels in the header named by `SIZE_HEADER`. A BYTES tensor is, as a value, nested lists of bytes.
+"""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from tensorferry.errors import (
+    DecodeError,
+    EncodeError,
+    InvalidInput,
+    TooLarge,
+    quoted,
+    suggestion,
+)
+from tensorferry.interop.arrays import to_array
+from tensorferry.interop.bounds import Budget, shown, within
+from tensorferry.interop.json_text import MAX_JSON_VALUES, object_end, parse_json
+from tensorferry.interop.triton.classes import Labels, top_classes
+from tensorferry.interop.triton.tensors import parameters_of, read_tensor, write_tensor
+
+SIZE_HEADER = "Inference-Header-Content-Length"
+
+_NO_BYTES = memoryview(b"")
+_MAX_LISTED = 20
+
+
+class RequestedOutput(NamedTuple):
+    name: str
+    binary: bool = True
+    class_count: int = 0  # 0 for the tensor itself
+
+
+class Request(NamedTuple):
+    inputs: dict[str, Any]
+    outputs: tuple[RequestedOutput, ...] = ()  # none means all
+    binary_data_output: bool = False
+    id: str | None = None
+
+
+class Response(NamedTuple):
+    outputs: dict[str, Any]
+    model_name: str | None
+    model_version: str | None
+    id: str | None
+
+
+def read_request(body: memoryview, json_size: int | None) -> Request:
+    """Tensors borrow the body's memory where it is writable and aligned.
+
+    Raises `DecodeError`, `TooLarge`, or `InvalidInput` for a feature that is not supported.
+    """
+    return request_from_json(*_split(body, json_size))
+
+
+def request_from_json(document: object, binary: memoryview = _NO_BYTES) -> Request:
+    """The request in JSON that is already parsed, with any bytes that followed it."""
+    fields = _fields(document, "inputs")
+    parameters = parameters_of(fields)
+    for name in ("sequence_id", "sequence_start", "sequence_end"):
+        if parameters.get(name):  # 0, "" and false all mean that there is no sequence
+            raise InvalidInput(
+                f"Triton's sequences ({quoted(name)}) are not supported; "
+                "send the model's state as an input, and take it back as an output"
+            )
+    all_binary = _typed(parameters, "binary_data_output", bool, False)
+    outputs = []
+    for name, entry in _entries(fields, "output"):
+        with within(f"output {quoted(name)}"):
+            asked = parameters_of(entry)
+            count = _typed(asked, "classification", int, 0)
+            if count < 0:
+                raise DecodeError(f"expected a classification from 0 up, got {shown(count)}")
+            is_binary = _typed(asked, "binary_data", bool, all_binary)
+            outputs.append(RequestedOutput(name, is_binary, count))
+    request_id = _typed(fields, "id", str, None)
+    return Request(_read_tensors(fields, "input", binary), tuple(outputs), all_binary, request_id)
+
+
+def read_response(body: memoryview, json_size: int | None) -> Response:
+    document, binary = _split(body, json_size)
+    if isinstance(document, dict) and "error" in document:
+        raise DecodeError(f"expected outputs, got the error {quoted(document['error'], 400)}")
+    fields = _fields(document, "outputs")
+    about = [_typed(fields, key, str, None) for key in ("model_name", "model_version", "id")]
+    return Response(_read_tensors(fields, "output", binary), *about)
+
+
+def write_response(
+    model_name: str,
+    model_version: str,
+    request: Request,
+    outputs: Mapping[str, Any],
+    labels: Labels = None,
+    *,
+    batched: bool = False,
+) -> tuple[bytes, int | None]:
+    """The body, and its `json_size`, which is None if no output is binary.
+
+    With `batched`, `class_count` ranks each row of the first axis. An output that is None is
+    absent. float8 is widened to FP32. In JSON, floats that are not finite are written NaN,
+    Infinity and -Infinity, which Triton's client reads and a strict parser refuses.
+    Raises `InvalidInput` for an output that cannot be given as asked, or `TooLarge`.
+    """
+    present = {name: value for name, value in outputs.items() if value is not None}
+    everything = [RequestedOutput(name, request.binary_data_output) for name in present]
+    tensors, json_values = [], 0
+    for name, binary, class_count in request.outputs or everything:
+        if name not in present:
+            names = ", ".join(map(quoted, list(present)[:_MAX_LISTED]))
+            raise InvalidInput(
+                f"there is no output {quoted(name)}{suggestion(name, present)}; expected {names}"
+            )
+        with within(f"output {quoted(name)}"):
+            try:
+                array = to_array(present[name])
+                if class_count:
+                    array = top_classes(array, class_count, labels, batched=batched)
+                json_values += 0 if binary else math.prod(array.shape)
+                if json_values > MAX_JSON_VALUES:
+                    raise TooLarge(
+                        f"expected at most {MAX_JSON_VALUES:,} values in JSON, got "
+                        f"{json_values:,}; ask for binary_data"
+                    )
+                tensors.append(write_tensor(name, array, binary=binary))
+            except EncodeError as error:  # asking for other outputs, or another form, would work
+                raise InvalidInput(str(error)) from None
+    fields = {"model_name": model_name, "model_version": model_version}
+    return _join(request.id, fields, "outputs", tensors)
+
+
+def write_request(request: Request) -> tuple[bytes, int | None]:
+    """The body, with every input in binary, and its `json_size`. Raises `EncodeError`."""
+    tensors = []
+    for name, value in request.inputs.items():
+        with within(f"input {quoted(name)}"):
+            tensors.append(write_tensor(name, to_array(value), binary=True))
+    fields: dict[str, Any] = {}
+    for name, binary, class_count in request.outputs:
+        asked = {"binary_data": binary} | ({"classification": class_count} if class_count else {})
+        fields.setdefault("outputs", []).append({"name": name, "parameters": asked})
+    if request.binary_data_output:
+        fields["parameters"] = {"binary_data_output": True}
+    return _join(request.id, fields, "inputs", tensors)
+
+
+def _split(body: memoryview, json_size: int | None) -> tuple[Any, memoryview]:
+    if json_size is None:
+        json_size = object_end(body) or len(body)
+    elif json_size == 0:
+        raise InvalidInput(
+            f"Triton's raw binary requests ({SIZE_HEADER}: 0) are not supported; "
+            "start the body with JSON that names the input, its shape and its datatype"
+        )
+    elif not 0 < json_size <= len(body):
+        raise DecodeError(
+            f"expected an {SIZE_HEADER} from 1 to the body's {len(body):,} bytes, "
+            f"got {shown(json_size)}"
+        )
+    return parse_json(body[:json_size]), body[json_size:]
+
+
+def _join(
+    request_id: str | None,
+    fields: dict[str, Any],
+    key: str,
+    tensors: list[tuple[dict[str, Any], bytes | memoryview]],
+) -> tuple[bytes, int | None]:
+    entries = [entry for entry, _ in tensors]
+    document = ({} if request_id is None else {"id": request_id}) | fields | {key: entries}
+    text = json.dumps(document, separators=(",", ":"), ensure_ascii=False)
+    head = text.encode(errors="backslashreplace")  # which spells a lone surrogate as JSON does
+    has_binary = any("data" not in entry for entry in entries)
+    return b"".join([head, *(data for _, data in tensors)]), len(head) if has_binary else None
+
+
+def _fields(document: object, key: str) -> dict[str, Any]:
+    if not isinstance(document, dict) or not isinstance(document.get(key), list):
+        raise DecodeError(
+            f'expected JSON such as {{"{key}": [{{"name": "x", "shape": [2], "datatype": "FP32", '
+            f'"data": [0, 1]}}]}}, got {shown(document)}'
+        )
+    return document
+
+
+def _typed(fields: dict[str, Any], key: str, kind: type, default: Any) -> Any:
+    value = fields.get(key)
+    if value is not None and type(value) is not kind:
+        raise DecodeError(f"expected {quoted(key)} to be {kind.__name__}, got {shown(value)}")
+    return default if value is None else value
+
+
+def _entries(fields: dict[str, Any], role: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    seen = set()
+    for entry in _typed(fields, f"{role}s", list, ()):
+        if not isinstance(entry, dict) or not isinstance(name := entry.get("name"), str):
+            raise DecodeError(
+                f"expected each {role} to be an object with a name, got {shown(entry)}"
+            )
+        if name in seen:
+            raise DecodeError(f"{role} {quoted(name)} is listed more than once")
+        seen.add(name)
+        yield name, entry
+
+
+def _read_tensors(fields: dict[str, Any], role: str, binary: memoryview) -> dict[str, Any]:
+    # No tensor here can outgrow its bytes or its JSON, so only the items need counting.
+    budget, values, used = Budget.for_input(len(binary)), {}, 0
+    for name, entry in _entries(fields, role):
+        with within(f"{role} {quoted(name)}"):
+            values[name], size = read_tensor(entry, binary[used:], budget)
+        used += size
+    rest = binary[used:]
+    if rest and (used or len(rest) > 64 or rest.tobytes().strip()):  # JSON may end in a newline
+        raise DecodeError(
+            f"expected {used:,} bytes after the JSON, got {len(binary):,}; "
+            f"each binary {role} needs a binary_data_size among its parameters"
+        )
+    return values

@@ -1,0 +1,210 @@
+"""One tensor of an Open Inference Protocol body: its JSON entry, and its bytes if it has any."""
+
+import math
+import struct
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from tensorferry.errors import DecodeError, EncodeError, InvalidInput, quoted, suggestion
+from tensorferry.interop import arrays
+from tensorferry.interop.arrays import Shape, Strings, dtype_name
+from tensorferry.interop.bounds import TENSOR_ITEMS, Budget, checked_shape, shown
+
+BYTES = "BYTES"
+DATATYPES = {
+    "BOOL": torch.bool,
+    "UINT8": torch.uint8,
+    "UINT16": torch.uint16,
+    "UINT32": torch.uint32,
+    "UINT64": torch.uint64,
+    "INT8": torch.int8,
+    "INT16": torch.int16,
+    "INT32": torch.int32,
+    "INT64": torch.int64,
+    "FP16": torch.float16,
+    "BF16": torch.bfloat16,
+    "FP32": torch.float32,
+    "FP64": torch.float64,
+}
+_BY_DTYPE = {dtype: datatype for datatype, dtype in DATATYPES.items()}
+_LENGTH = struct.Struct("<I")
+
+
+def datatype_of(dtype: torch.dtype) -> str | None:
+    """What a dtype travels as. FP32 holds every float8 exactly; nothing holds a complex number."""
+    is_float8 = dtype_name(dtype).startswith("float8")
+    return "FP32" if is_float8 else _BY_DTYPE.get(dtype)
+
+
+def parameters_of(entry: dict[str, Any]) -> dict[str, Any]:
+    parameters = entry.get("parameters")
+    if parameters is None:
+        return {}
+    if not isinstance(parameters, dict):
+        raise DecodeError(f"expected parameters to be an object, got {shown(parameters)}")
+    for name in parameters:
+        if name.startswith("shared_memory_"):
+            raise InvalidInput(
+                f"Triton's shared memory ({quoted(name)}) is not supported; "
+                "put the data in the body, or use tensorferry.Client, which has its own"
+            )
+    return parameters
+
+
+def read_tensor(entry: dict[str, Any], rest: memoryview, budget: Budget) -> tuple[Any, int]:
+    """The entry's value, and how many bytes it took from the start of `rest`."""
+    size = parameters_of(entry).get("binary_data_size")
+    shape, datatype = checked_shape(entry.get("shape")), entry.get("datatype")
+    if not isinstance(datatype, str) or (datatype not in DATATYPES and datatype != BYTES):
+        known = [*DATATYPES, BYTES]
+        raise DecodeError(
+            f"expected one of the datatypes {', '.join(known)}, got {shown(datatype)}"
+            + (suggestion(datatype, known) if isinstance(datatype, str) else "")
+        )
+    if entry.get("data") is not None:
+        if size is not None:
+            raise DecodeError('expected "data" or "binary_data_size", got both')
+        return _from_json(entry["data"], datatype, shape, budget), 0
+
+    size = 0 if size is None else size
+    if type(size) is not int or not 0 <= size < 2**63:
+        raise DecodeError(f"expected a binary_data_size from 0 up, got {shown(size)}")
+    if datatype != BYTES:
+        arrays.check_size(size, DATATYPES[datatype], shape)
+    if size > len(rest):
+        slip = "it is cut short" if rest else "no bytes at all were sent for it"
+        raise DecodeError(f"expected {size:,} bytes more in the body, got {len(rest):,}; {slip}")
+    if datatype == BYTES:
+        strings = _read_strings(rest[:size], math.prod(shape), budget)
+        return arrays.nest(strings, shape, budget), size
+    return arrays.tensor_from(rest[:size], DATATYPES[datatype], shape, budget), size
+
+
+def write_tensor(
+    name: str, array: torch.Tensor | Strings, *, binary: bool
+) -> tuple[dict[str, Any], bytes | memoryview]:
+    datatype = BYTES
+    if isinstance(array, torch.Tensor):
+        if (found := datatype_of(array.dtype)) is None:
+            raise EncodeError(
+                f"Triton has no datatype for {dtype_name(array.dtype)}; use tensorferry's own "
+                "format, or for complex numbers, torch.view_as_real"
+            )
+        datatype, array = found, array.to(DATATYPES[found])
+    entry: dict[str, Any] = {"name": name, "datatype": datatype, "shape": list(array.shape)}
+    if not binary:
+        return entry | {"data": _to_json(array)}, b""
+    data: bytes | memoryview
+    if isinstance(array, Strings):
+        data = b"".join(part for item in array.items for part in (_LENGTH.pack(len(item)), item))
+    else:
+        data = arrays.raw_bytes(array)
+    return entry | {"parameters": {"binary_data_size": len(data)}}, data
+
+
+def _read_strings(data: memoryview, count: int, budget: Budget) -> list[bytes]:
+    budget.take_items(count)
+    strings, end = [], 0
+    for index in range(count):
+        start = end + _LENGTH.size
+        end = start + int.from_bytes(data[end:start], "little")
+        if end > len(data):
+            slip = (
+                "each starts with its length, in 4 bytes" if data else "no bytes at all were sent"
+            )
+            raise DecodeError(
+                f"expected {count:,} BYTES elements, got {index:,} in {len(data):,} bytes; {slip}"
+            )
+        strings.append(data[start:end].tobytes())
+    if end != len(data):
+        raise DecodeError(
+            f"expected {end:,} bytes for {count:,} BYTES elements, got {len(data):,}; "
+            "the shape counts strings, not their bytes"
+        )
+    return strings
+
+
+def _from_json(data: object, datatype: str, shape: Shape, budget: Budget) -> Any:
+    nesting, items = arrays.flatten(data)
+    kinds = set(map(type, items))
+    if list in kinds:
+        raise DecodeError("expected the data's lists to be of equal length, got ragged ones")
+    # Lists nested another way would be read in an order that the sender did not mean.
+    is_transposed = len(nesting) > 1 and items and _squeezed(nesting) != _squeezed(shape)
+    if len(items) != math.prod(shape) or is_transposed:
+        raise DecodeError(
+            f"expected {math.prod(shape):,} values for shape {list(shape)}, flat or nested that "
+            f"way, got {len(items):,}" + (f" nested as {list(nesting)}" if nesting[1:] else "")
+        )
+
+    if datatype == BYTES:
+        budget.take_items(len(items))
+        if not kinds <= {str}:
+            raise _misfit(items, "strings for BYTES", lambda item: type(item) is str)
+        try:
+            return arrays.nest([item.encode() for item in items], shape, budget)
+        except UnicodeEncodeError:
+            raise DecodeError("expected Unicode text, got a lone surrogate; use binary") from None
+    budget.take_items(4 * TENSOR_ITEMS)  # for the checks below
+    if datatype == "BOOL":
+        if not kinds <= {bool}:
+            raise _misfit(items, "true or false for BOOL", lambda item: type(item) is bool)
+        return torch.from_numpy(np.array(items, np.bool_)).view(shape)
+    if not kinds <= {int, float}:
+        raise _misfit(items, f"numbers for {datatype}", lambda item: type(item) in (int, float))
+    convert = _floats if DATATYPES[datatype].is_floating_point else _integers
+    return convert(items, datatype).view(shape)
+
+
+def _floats(items: list[Any], datatype: str) -> torch.Tensor:
+    """Each is rounded to the nearest, as any decimal has to be, but never to infinity."""
+    dtype = DATATYPES[datatype]
+    wanted = f"numbers within ±{torch.finfo(dtype).max:g} for {datatype}"
+    try:
+        exact = torch.from_numpy(np.array(items, np.float64))
+    except OverflowError:
+        raise _misfit(items, wanted, lambda n: type(n) is float or abs(n) < 2**1023) from None
+    tensor = exact.to(dtype)
+    overflowed = (tensor.isinf() & exact.isfinite()).numpy()
+    if overflowed.any():
+        raise _misfit_at(items, wanted, int(overflowed.argmax()))
+    return tensor
+
+
+def _integers(items: list[Any], datatype: str) -> torch.Tensor:
+    limits = torch.iinfo(DATATYPES[datatype])
+    low, high = limits.min, limits.max
+    wanted = f"whole numbers from {low} to {high} for {datatype}"
+    if float in set(map(type, items)):  # 2.0 is whole, but past 2**53 it may have been rounded
+        for index, n in enumerate(items):
+            if type(n) is float and not (n.is_integer() and abs(n) < 2**53):
+                raise _misfit_at(items, wanted, index)
+    if items and not low <= min(items) <= max(items) <= high:
+        raise _misfit(items, wanted, lambda n: low <= n <= high)
+    return torch.from_numpy(np.array(items, datatype.lower()))
+
+
+def _to_json(array: torch.Tensor | Strings) -> list[Any]:
+    if isinstance(array, torch.Tensor):
+        return array.resolve_neg().reshape(-1).tolist()
+    try:
+        return [item.decode() for item in array.items]
+    except UnicodeDecodeError:
+        raise EncodeError(
+            "JSON cannot hold bytes that are not UTF-8; ask for binary_data"
+        ) from None
+
+
+def _squeezed(shape: Shape) -> list[int]:
+    return [size for size in shape if size != 1]
+
+
+def _misfit(items: list[Any], wanted: str, fits: Callable[[Any], bool]) -> DecodeError:
+    return _misfit_at(items, wanted, next(i for i, item in enumerate(items) if not fits(item)))
+
+
+def _misfit_at(items: list[Any], wanted: str, index: int) -> DecodeError:
+    return DecodeError(f"expected {wanted}, got {shown(items[index])} at index {index:,}")

@@ -1,0 +1,59 @@
+"""A request's call options, checked."""
+
+from typing import Any, NamedTuple, Self
+
+from tensorferry.errors import InvalidInput, quoted
+from tensorferry.protocol.segments import Reference
+
+
+class CallOptions(NamedTuple):
+    outputs: list[str] | None = None
+    ask: object = None
+    accept: int | None = None  # the caller understands notices, and takes a reply this large
+    stream: bool = False  # the call is StreamPredictions, which nothing else can tell us
+    ticket: str | None = None
+    reply_to: Reference | None = None
+    request_in: Reference | None = None
+    request_size: int = 0
+    values: bool = False  # on a stream: send each value that `forward` yields
+    timing: str | None = None  # the tag to put before the timing, at the reply's end
+
+    @classmethod
+    def parse(cls, call: Any, *, over_http: bool) -> Self:
+        if not isinstance(call, dict):
+            raise InvalidInput(f"expected the call options to be an object, got {quoted(call)}")
+        outputs = _typed(call, "outputs", list)
+        if outputs and not all(isinstance(name, str) for name in outputs):
+            raise InvalidInput(f"expected outputs to be a list of names, got {quoted(outputs)}")
+        accept = _typed(call, "accept", int)
+        if over_http or accept is None:
+            return cls(outputs, call.get("ask"))
+        stream = bool(_typed(call, "stream", bool))
+        return cls(
+            outputs,
+            call.get("ask"),
+            accept,
+            stream,
+            _typed(call, "ticket", str),
+            _reference(call, "reply_to"),
+            _reference(call, "request_in"),
+            _typed(call, "request_size", int) or 0,
+            stream and bool(_typed(call, "values", bool)) and not call.keys() & {"ask", "ticket"},
+            _typed(call, "timing", str),
+        )
+
+
+def _typed(call: dict[str, Any], name: str, kind: type) -> Any:
+    value = call.get(name)
+    if value is not None and type(value) is not kind:
+        raise InvalidInput(f"call option {name}: expected {kind.__name__}, got {quoted(value)}")
+    return value
+
+
+def _reference(call: dict[str, Any], name: str) -> Reference | None:
+    parts = _typed(call, name, list)
+    if parts is None:
+        return None
+    if [type(part) for part in parts] != [int, int, str]:
+        raise InvalidInput(f"call option {name}: expected [pid, fd, secret]")
+    return Reference(*parts)

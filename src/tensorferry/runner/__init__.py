@@ -1,0 +1,1 @@
+"""One model: loading, checks, batching and warmup. Knows no server."""

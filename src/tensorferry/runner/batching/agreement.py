@@ -1,0 +1,58 @@
+"""Whether two outputs are the same answer."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from tensorferry.runner import axes as trees
+from tensorferry.wire.tensors import is_array
+
+_SAMPLE = 2**16
+_GAP = 100  # between a tensor's ordinary values and a stand-in for infinity
+_SPREAD = 16  # of ordinary values around their median
+
+
+def agree(first: Any, second: Any, *, exact: bool = False) -> bool:
+    """Unless `exact`, to within the rounding by which two kernels may differ."""
+    ours, theirs = _comparable(first), _comparable(second)
+    return ours.keys() == theirs.keys() and all(_close(ours[p], theirs[p], exact) for p in ours)
+
+
+def _comparable(output: Any) -> dict[trees.Path, Any]:
+    return {
+        path: leaf
+        for path, leaf in trees.leaves(output).items()
+        if is_array(leaf) or isinstance(leaf, (np.generic, int, float, str, bytes))
+    }
+
+
+def _close(first: Any, second: Any, exact: bool) -> bool:
+    if isinstance(first, str | bytes) or isinstance(second, str | bytes):
+        return type(first) is type(second) and bool(first == second)
+    if isinstance(first, np.ndarray) and first.dtype.kind not in "biufc":
+        return np.array_equal(first, second)
+    a, b = torch.as_tensor(first), torch.as_tensor(second)
+    if a.shape != b.shape or a.dtype != b.dtype:
+        return False
+    if not (a.is_floating_point() or a.is_complex()) or not a.numel():
+        return torch.equal(a, b)
+    share = 0 if exact else max(1e-3, 8 * torch.finfo(a.dtype).eps)
+    wide = torch.complex128 if a.is_complex() else torch.float64
+    a, b = a.to(wide), b.to(wide)
+    scale = 0 if exact else _ordinary_size(b)
+    return torch.allclose(a, b, rtol=share, atol=share * scale, equal_nan=True)
+
+
+def _ordinary_size(tensor: torch.Tensor) -> float:
+    """The largest value but for outliers, as one logit of -1e9 would excuse any error.
+
+    Values up to 1 are never outliers: most of a softmax lies far below its peak.
+    """
+    sizes = tensor.flatten()[:: tensor.numel() // _SAMPLE | 1].abs()
+    sizes = sizes[sizes.isfinite() & (sizes > 0)].sort().values
+    if not len(sizes):
+        return 0
+    gaps = (sizes[1:] > _GAP * sizes[:-1].clamp(min=1)).nonzero()
+    ordinary = sizes[: int(gaps[0]) + 1] if len(gaps) else sizes
+    return min(ordinary[-1].item(), max(1, _SPREAD * ordinary.median().item()))

@@ -1,0 +1,220 @@
+"""Tries, at load time, whether a model answers the same in a batch as alone.
+
+Two things must hold:
+
+- A request gets what it got alone, to within rounding: kernels differ with the batch's size.
+- When its batch mates change, not one bit of its answer does. That finds leaks of any size.
+
+Made-up requests of 1, 2 and 3 rows have to show both. Harder trials follow, and the model may
+refuse those: a pass that raises harms nobody, as its requests then run alone.
+"""
+
+import copy
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from tensorferry.runner import axes as trees
+from tensorferry.runner import log
+from tensorferry.runner.batching import variants
+from tensorferry.runner.batching.agreement import agree
+from tensorferry.runner.batching.layout import Unbatchable, find_layout
+from tensorferry.runner.batching.plan import Padding, Plan
+from tensorferry.runner.batching.variants import Window, variant
+from tensorferry.wire.tensors import is_array, own_copy
+
+Run = Callable[[Any], Any]
+
+_OWN = (Window(0.3, 0.6), Window(0.0, 0.5), Window(0.4, 1.0))
+_QUIET, _LOUD = Window(0.0, 1.0), Window(-300.0, 1000.0)
+_FAINT = 1e-3
+_MAX_SHAPES = 3  # that get every trial; an example of a further shape is only joined
+_MAX_RUN_ALONE = 8  # of a full batch
+
+
+class Rules(NamedTuple):
+    batch_size: int
+    compare: bool  # or else only shapes are studied
+    cautious: bool  # a bad index is fatal, so integers above the examples' are a last resort
+
+
+class Proven(NamedTuple):
+    plan: Plan  # with its layout
+    tried: list[str]
+
+
+class _NoEvidence(Unbatchable):
+    """These made-up inputs show nothing, but others might."""
+
+
+def prove(examples: Sequence[Any], plan: Plan, run: Run, rules: Rules) -> Proven:
+    """Raises `Unbatchable` if any trial fails. The examples are all of one form."""
+    if not rules.compare:
+        sized = _sized_requests(examples[0], plan)
+        return Proven(_with_layout(plan, sized, [_output(run, r) for r in sized]), [])
+
+    joinable: dict[Hashable, list[Any]] = {}
+    for example in examples:
+        if (fit := plan.fit(example)) is not None:
+            joinable.setdefault(fit, []).append(example)
+    # Padding relies on its masks.
+    trials = _Trials(plan, run, rules._replace(cautious=rules.cautious or bool(plan.padding)))
+    firsts = [group[0] for group in joinable.values()] or examples
+    trials.like(firsts[0])
+    for example in firsts[1:_MAX_SHAPES]:
+        with trials.optional("other sizes"):
+            trials.like(example)
+    for group in joinable.values():
+        trials.of_examples(group)
+    return Proven(trials.plan, list(trials.tried))
+
+
+def paddings(example: Any, axes: trees.Axes, fills: Mapping[trees.Path, float]) -> list[Padding]:
+    """One for each axis along which the named inputs might be padded."""
+    tensors = trees.shaped_tensors(example)
+    rank = min(tensors[path].ndim for path in fills)
+    return [
+        Padding(axis, fills)
+        for axis in range(rank)
+        if all(axes[path] != axis for path in fills)
+        and len({tensors[path].shape[axis] for path in fills}) == 1
+    ]
+
+
+class _Trials:
+    def __init__(self, plan: Plan, run: Run, rules: Rules) -> None:
+        self.plan = plan
+        self.tried = {"1 to 3 rows": None}  # an ordered set
+        self._run = run
+        self._rules = rules
+        self._bold = self._repeatable = False
+
+    def like(self, example: Any) -> None:
+        """Every trial on requests made up from this example."""
+        sized = _sized_requests(example, self.plan)
+        self._bold = not self._rules.cautious
+        try:
+            requests = self._ordinary(sized)
+        except _NoEvidence:
+            self._bold = not self._bold
+            requests = self._ordinary(sized)
+
+        for size, name in ((_FAINT, "faint"), (0, "zero")):
+            faint = [variants.faint(r, size, seed=i, bold=self._bold) for i, r in enumerate(sized)]
+            with self.optional(f"{name} values"):
+                before = self._together(faint)
+                try:
+                    self._in_other_company(faint, before, sized, _LOUD)
+                except _NoEvidence:
+                    self._in_other_company(faint, before, sized, _QUIET)
+        for upward in (False,) if self._rules.cautious else (False, True):
+            if counted := variants.with_other_counts(requests, sized, upward=upward):
+                with self.optional("other integers"):
+                    self._as_alone(counted)
+        self._full_batch(example)
+
+    def of_examples(self, examples: list[Any]) -> None:
+        """As they are, beside each other and a made-up request."""
+        step = max(1, self._rules.batch_size - 1)
+        for start in range(0, len(examples), step):
+            chosen = examples[start : start + step + 1]
+            if len(chosen) <= step:
+                chosen.append(variant(chosen[0], _QUIET, seed=start, bold=False))
+            with self.optional("the examples"):
+                self._as_alone(chosen)
+
+    @contextmanager
+    def optional(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except _NoEvidence:
+            return
+        self.tried[name] = None
+
+    def _ordinary(self, sized: list[Any]) -> list[Any]:
+        requests = [variant(r, _OWN[i], seed=i, bold=self._bold) for i, r in enumerate(sized)]
+        alone = [_output(self._run, request) for request in requests]
+        if self.plan.layout is None:
+            self.plan = _with_layout(self.plan, requests, alone)
+
+        self._together(requests)  # TorchScript changes its kernels after the first run
+        joined, again = self._together(requests), self._together(requests)
+        if not agree(joined, again):
+            raise Unbatchable("the model answers the same input differently each time")
+        _expect_as_alone(joined, alone)
+        self._repeatable = agree(joined, again, exact=True)
+        responsive = self._in_other_company(requests, again, sized, _QUIET)
+        with self.optional("loud values"):
+            self._in_other_company(requests, again, sized, _LOUD)
+        if not responsive:
+            raise _NoEvidence("different inputs gave the same answer, which shows nothing")
+        return requests
+
+    def _in_other_company(
+        self, requests: list[Any], before: list[Any], sized: list[Any], window: Window
+    ) -> bool:
+        """Replace some requests; the rest must not notice. Returns whether any answer changed."""
+        responsive = False
+        for changed in ({1}, {0, 2}):
+            company = [
+                variant(sized[i], window, seed=10 + i, bold=self._bold) if i in changed else request
+                for i, request in enumerate(requests)
+            ]
+            for i, answer in enumerate(self._together(company)):
+                same = agree(answer, before[i], exact=self._repeatable)
+                if i not in changed and not same:
+                    raise Unbatchable("a request's answer depends on the others in its batch")
+                responsive |= not same
+        return responsive
+
+    def _full_batch(self, example: Any) -> None:
+        """A cap on the whole batch, such as its 100 best boxes, bites only when it is full."""
+        count = self._rules.batch_size
+        requests = [
+            variant(example, _OWN[i % len(_OWN)], seed=20 + i, bold=self._bold)
+            for i in range(count)
+        ]
+        while count > 1:
+            with self.optional(f"{count} requests at once"):
+                self._as_alone(requests[:count], every=-(-count // _MAX_RUN_ALONE))
+                count = 0
+            count //= 2
+
+    def _as_alone(self, requests: list[Any], every: int = 1) -> None:
+        joined = self._together(requests)[::-every]  # the last is the likeliest to be cut off
+        _expect_as_alone(joined, [_output(self._run, request) for request in requests[::-every]])
+
+    def _together(self, requests: Sequence[Any]) -> list[Any]:
+        return self.plan.divide(_output(self._run, self.plan.join(requests)), requests)
+
+
+def _expect_as_alone(joined: list[Any], alone: list[Any]) -> None:
+    if not agree(joined, alone):
+        raise Unbatchable("a request's answer in a batch differs from its answer alone")
+
+
+def _sized_requests(example: Any, plan: Plan) -> list[Any]:
+    requests = [trees.with_size(example, list(plan.axes.items()), rows) for rows in (1, 2, 3)]
+    if plan.padding:
+        length = plan.extent(example).length or 1
+        places = [(path, plan.padding.axis) for path in plan.padding.fills]
+        requests[1] = trees.with_size(
+            requests[1], places, length // 2 if length > 3 else length + 2
+        )
+    return requests
+
+
+def _with_layout(plan: Plan, requests: list[Any], outputs: list[Any]) -> Plan:
+    return plan._replace(layout=find_layout(outputs, [plan.extent(r) for r in requests]))
+
+
+def _output(run: Run, value: Any) -> Any:
+    # Copies both ways, as a model may write to its input and reuse its output.
+    try:
+        output = run(copy.deepcopy(value))
+    except Exception as error:
+        raise _NoEvidence(f"the model refused a trial input ({log.summary(error)})") from None
+    if isinstance(output, Iterator):
+        raise Unbatchable("forward is a generator")
+    arrays = {p: leaf for p, leaf in trees.leaves(output).items() if is_array(leaf)}
+    return trees.replaced(output, {path: own_copy(array) for path, array in arrays.items()})

@@ -1,0 +1,112 @@
+"""Made-up inputs that are like an example, and unlike each other.
+
+The example may be all zeros, on which any model looks safe. Each variant draws from its own part
+of the example's range, so that a mean or a maximum taken across rows changes with the company.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from tensorferry.runner import axes as trees
+
+
+class Window(NamedTuple):
+    """A part of the example's range of values, from 0 to 1. Only floats go outside it."""
+
+    low: float
+    high: float
+
+
+def variant(value: Any, window: Window, seed: int, *, bold: bool) -> Any:
+    """The same shapes with other contents.
+
+    Integers with one or two values, such as masks, change only if `bold`: the model may take
+    no others.
+    """
+    return _drawn(value, seed, lambda tensor, chance: _redrawn(tensor, chance, window, bold))
+
+
+def faint(value: Any, size: float, seed: int, *, bold: bool) -> Any:
+    """Floats from 0 to `size`, whatever the example's scale, pixels of 0 or 1, low indices."""
+
+    def draw(tensor: torch.Tensor, chance: torch.Tensor) -> torch.Tensor:
+        if not _is_whole(tensor):
+            return chance * size
+        if tensor.dtype is torch.uint8 and (bold or tensor.max() > 1):
+            return (chance * size > size / 2).long()
+        return _redrawn(tensor, chance, Window(0, size), bold)  # zero may be no valid index
+
+    return _drawn(value, seed, draw)
+
+
+def with_other_counts(
+    requests: Sequence[Any], sources: Sequence[Any], *, upward: bool
+) -> list[Any] | None:
+    """Three requests whose few-valued integers, such as lengths, lie far apart. None if none do.
+
+    `sources` are what they were made from. The values descend, as packed sequences may have to.
+    """
+    tops = {
+        path: int(tensor.long().max())
+        for path, tensor in trees.shaped_tensors(sources[-1]).items()
+        if _is_whole(tensor) and tensor.dtype is not torch.bool and _has_few_values(tensor)
+    }
+    steps = {
+        path: (top + 3, top + 1, top) if upward else (top, top // 2, 1)
+        for path, top in tops.items()
+        if upward or top > 1
+    }
+    counted = []
+    for index, (request, source) in enumerate(zip(requests, sources, strict=True)):
+        tensors = {p: t for p, t in trees.shaped_tensors(source).items() if p in tops}
+        for path, values in steps.items():
+            value = min(values[index], torch.iinfo(tensors[path].dtype).max)
+            tensors[path] = torch.full_like(tensors[path], value)
+        counted.append(trees.replaced(request, tensors))
+    return counted if steps else None
+
+
+def _drawn(
+    value: Any, seed: int, draw: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+) -> Any:
+    generator = torch.Generator().manual_seed(seed)
+    tensors = {}
+    for path, tensor in trees.shaped_tensors(value).items():
+        if tensor.numel():
+            chance = torch.rand(
+                tensor.shape, generator=generator, dtype=torch.float64, device="cpu"
+            )
+            tensors[path] = draw(tensor.cpu(), chance).to(tensor.device, tensor.dtype)
+    return trees.replaced(value, tensors)
+
+
+def _is_whole(tensor: torch.Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex())
+
+
+def _has_few_values(tensor: torch.Tensor) -> bool:
+    return len(torch.unique(tensor.long())) <= 2
+
+
+def _redrawn(
+    tensor: torch.Tensor, chance: torch.Tensor, window: Window, bold: bool
+) -> torch.Tensor:
+    position = window.low + (window.high - window.low) * chance
+    if not _is_whole(tensor):
+        finite = (tensor.real if tensor.is_complex() else tensor).double().nan_to_num(0, 0, 0)
+        low, high = finite.min().item(), finite.max().item()
+        return low + (high - low or 1) * position
+
+    choices: torch.Tensor = torch.unique(tensor.long())
+    if len(choices) <= 2 and not bold:
+        return tensor
+    if len(choices) == 1 and tensor.dtype is torch.uint8:
+        choices = torch.arange(256)
+    elif len(choices) == 1:
+        only = int(choices)
+        choices = torch.tensor([only - 1, only] if only > 0 else [only, only + 1])
+    if len(choices) == 2:
+        position = chance
+    return choices[(position * len(choices)).long().clamp(0, len(choices) - 1)]

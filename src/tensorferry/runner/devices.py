@@ -1,0 +1,96 @@
+"""Which device a worker has, and how tensors get there and back."""
+
+import socket
+from typing import Any
+
+import torch
+
+from tensorferry.wire.encoder import Message
+from tensorferry.wire.tensors import Array, map_tensors, own_copy
+
+
+def assigned(gpu_id: int | None) -> torch.device:
+    if gpu_id is not None and torch.cuda.is_available():
+        torch.cuda.set_device(gpu_id)  # or bare "cuda" in a model would mean another worker's GPU
+        return torch.device("cuda", gpu_id)
+    if gpu_id is not None and torch.backends.mps.is_available():
+        return torch.device("mps")
+    return torch.device("cpu")
+
+
+class Transfer:
+    """Plain, blocking copies. On the CPU, none at all."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._is_host = device.type == "cpu"
+
+    def to_device(self, value: Any) -> Any:
+        return value if self._is_host else map_tensors(value, self._upload)
+
+    def to_host(self, reply: Message, *, snapshot: bool) -> None:
+        """Bring the reply's tensors to the host; they are complete once `wait` returns.
+
+        With `snapshot`, the reply then shares no memory with the model.
+        """
+
+        def move(array: Array) -> Array:
+            if isinstance(array, torch.Tensor) and not array.is_cpu:
+                return self._download(array)
+            return own_copy(array) if snapshot else array
+
+        if snapshot or not self._is_host:
+            reply.move_arrays(move)
+
+    def wait(self) -> None:
+        """Block until every copy has arrived."""
+
+    def _upload(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self._device)
+
+    def _download(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.cpu()
+
+
+class CudaTransfer(Transfer):
+    """Non-blocking copies through pinned memory, with one synchronisation for a batch.
+
+    The pinned buffers come from torch's caching host allocator. It hands a buffer out again
+    only after the copy that used it has finished, so steady traffic allocates none.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._in_flight: list[torch.Tensor] = []
+
+    def wait(self) -> None:
+        torch.cuda.synchronize(self._device)
+        # Only now: freeing a pinned buffer after a device fault aborts the process.
+        self._in_flight.clear()
+
+    def _upload(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.is_cpu and tensor.layout is torch.strided:
+            tensor = self._pinned_like(tensor).copy_(tensor)
+        return tensor.to(self._device, non_blocking=True)
+
+    def _download(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.device != self._device:
+            return tensor.cpu()
+        # Resolved on the device: copy_ would do it on the host, before the data has come.
+        resolved = tensor.resolve_conj().resolve_neg()
+        return self._pinned_like(tensor).copy_(resolved, non_blocking=True)
+
+    def _pinned_like(self, tensor: torch.Tensor) -> torch.Tensor:
+        pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+        self._in_flight.append(pinned)
+        return pinned
+
+
+def transfer_for(device: torch.device) -> Transfer:
+    return CudaTransfer(device) if device.type == "cuda" else Transfer(device)
+
+
+def retire_worker(context: Any) -> None:
+    """Let the worker send this batch's replies, then exit as if the frontend had hung up."""
+    if connection := getattr(context, "cl_socket", None):
+        connection.shutdown(socket.SHUT_RD)

@@ -1,0 +1,184 @@
+"""Works out a signature from examples, by trying the model on other sizes.
+
+Trying can show that an axis is free, but never that it is fixed. So the result is marked as
+guessed, and a request of another size still reaches the model.
+"""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tensorferry.runner import axes as trees
+from tensorferry.wire.header import BARE_NAME
+from tensorferry.wire.signature import BATCH, Signature, Size, Spec, items_of, spec_of
+
+Inputs = dict[str, Any]
+Run = Callable[[Inputs], Any]  # gives the reply as a caller would get it
+Place = tuple[trees.Path, int]
+
+
+def guess_inputs(known: Signature, examples: Sequence[Inputs], run: Run, resize: bool) -> Signature:
+    """Fill in the specs that `known` leaves blank. Without `resize`, only rows are varied."""
+    first = examples[0]
+    free = _free_axes(first, run, resize)
+    inputs = dict(known.inputs)
+    for name in dict.fromkeys(name for example in examples for name in example):
+        specs = [spec_of(example[name]) for example in examples if name in example]
+        if name in first:
+            specs[0] = freed(first[name], (name,), free)
+        optional = len(specs) < len(examples) or (
+            inputs.get(name, Spec(optional=True)).optional
+            and _accepts(run, {key: item for key, item in first.items() if key != name})
+        )
+        inputs[name] = replace(_widest(specs), optional=optional)
+    return replace(known, inputs=inputs, sizes_are_guessed=True)
+
+
+def observe_outputs(
+    signature: Signature, examples: Sequence[Inputs], run: Run, resize: bool
+) -> dict[str, Spec]:
+    """The outputs' specs, from the examples and from the first one with each free axis changed."""
+    first = examples[0]
+    trials = [(example, run(example)) for example in examples]
+    # Sizes may also follow from what is in a JPEG or a text, which no trial varies.
+    all_varied = not any(isinstance(leaf, bytes | str) for leaf in trees.leaves(first).values())
+    for label, places in places_by_axis(signature.inputs, first).items():
+        trial = _other_size(first, places, run) if resize or label == BATCH else None
+        trials += [trial] if trial else []
+        all_varied &= trial is not None
+
+    sizes = [_named_sizes(signature, inputs) for inputs, _ in trials]
+    replies = [
+        spec_of(reply).parts if isinstance(reply, dict | tuple) else {BARE_NAME: spec_of(reply)}
+        for _, reply in trials
+    ]
+    return _observed([reply or {} for reply in replies], sizes, all_varied)
+
+
+def batch_axes(specs: Mapping[str, Spec], inputs: Inputs) -> trees.Axes:
+    """Where the specs put the axis named batch."""
+    return dict(places_by_axis(specs, inputs).get(BATCH, []))
+
+
+def _free_axes(example: Inputs, run: Run, resize: bool) -> dict[Place, Size]:
+    free: dict[Place, Size] = {}
+    for axes in trees.batch_axis_candidates(example):
+        if _other_size(example, list(axes.items()), run):
+            free = dict.fromkeys(axes.items(), BATCH)
+            break
+    sizes = {
+        (path, axis): size
+        for path, tensor in trees.shaped_tensors(example).items()
+        for axis, size in enumerate(tensor.shape)
+    }
+    for place, size in sizes.items():
+        if place in free:
+            continue
+        if not resize or not size or _other_size(example, [place], run):
+            free[place] = None
+            continue
+        # Some axes can only change together, as tokens and their mask do.
+        alike = [other for other in sizes if sizes[other] == size and other not in free]
+        if len(alike) > 1 and _other_size(example, alike, run):
+            name = f"dim{place[1]}"
+            free |= dict.fromkeys(alike, f"{name}_{len(free)}" if name in free.values() else name)
+    return free
+
+
+def _other_size(example: Inputs, places: list[Place], run: Run) -> tuple[Inputs, Any] | None:
+    """The example with another size at those places, and its reply, if the model takes any."""
+    path, axis = places[0]
+    size = trees.shaped_tensors(example)[path].shape[axis]
+    # A size of 1 would pass by broadcasting, which shows nothing.
+    for other in dict.fromkeys([size // 2, size * 2, size - 1, size + 1]):
+        if other > 1 and other != size:
+            with contextlib.suppress(Exception):
+                changed = trees.with_size(example, places, other)
+                return changed, run(changed)
+    return None
+
+
+def _accepts(run: Run, inputs: Inputs) -> bool:
+    with contextlib.suppress(Exception):
+        run(inputs)
+        return True
+    return False
+
+
+def freed(value: Any, path: trees.Path, free: Mapping[Place, Size]) -> Spec:
+    """The value's spec, with those axes free."""
+    spec = spec_of(value)
+    if spec.parts is not None:
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        return replace(spec, parts={str(k): freed(item, (*path, k), free) for k, item in items})
+    if spec.shape is None:
+        return spec
+    return replace(spec, shape=tuple(free.get((path, a), n) for a, n in enumerate(spec.shape)))
+
+
+def _widest(specs: list[Spec]) -> Spec:
+    """A spec that admits all of these. The first may have free axes."""
+    first = specs[0]
+    if any(spec.dtype != first.dtype for spec in specs):
+        return Spec()
+    if first.parts is not None:
+        parts = [spec.parts or {} for spec in specs]
+        if any(part.keys() != first.parts.keys() for part in parts):
+            return Spec(first.dtype)
+        return Spec(first.dtype, parts={k: _widest([p[k] for p in parts]) for k in first.parts})
+    shapes = [spec.shape or () for spec in specs]
+    if first.shape is None or len(set(map(len, shapes))) > 1:
+        return Spec(first.dtype)
+    columns = zip(*shapes, strict=True)
+    shape = (None if isinstance(c[0], int) and len(set(c)) > 1 else c[0] for c in columns)
+    return Spec(first.dtype, tuple(shape))
+
+
+def places_by_axis(
+    specs: Mapping[str, Spec], container: Any, path: trees.Path = ()
+) -> dict[object, list[Place]]:
+    """The free axes of a value, under their names. One without a name is under its own place."""
+    groups: dict[object, list[Place]] = {}
+    keys = container if isinstance(container, dict) else range(len(container))
+    for key, (name, item) in zip(keys, items_of(container).items(), strict=False):
+        spec, here = specs.get(name, Spec()), (*path, key)
+        if item is None:
+            continue
+        for label, places in places_by_axis(spec.parts, item, here).items() if spec.parts else ():
+            groups.setdefault(label, []).extend(places)
+        for axis, size in enumerate(spec.shape or ()):
+            if not isinstance(size, int):
+                groups.setdefault(size or (here, axis), []).append((here, axis))
+    return groups
+
+
+def _named_sizes(signature: Signature, inputs: Inputs) -> dict[str, int]:
+    tensors = trees.shaped_tensors(inputs)
+    return {
+        label: tensors[places[0][0]].shape[places[0][1]]
+        for label, places in places_by_axis(signature.inputs, inputs).items()
+        if isinstance(label, str)
+    }
+
+
+def _observed(
+    replies: Sequence[Mapping[str, Spec]], sizes: Sequence[Mapping[str, int]], all_varied: bool
+) -> dict[str, Spec]:
+    def label(seen: tuple[Size, ...]) -> Size:
+        if len(set(seen)) == 1:
+            return seen[0] if all_varied else None
+        follows = (n for n in sizes[0] if seen == tuple(trial.get(n) for trial in sizes))
+        return next(follows, None)
+
+    outputs = {}
+    for name in replies[0]:
+        specs = [reply[name] for reply in replies if name in reply]
+        spec = _widest(specs)
+        if spec.parts is not None:
+            spec = replace(spec, parts=_observed([s.parts or {} for s in specs], sizes, all_varied))
+        elif spec.shape is not None:
+            columns = zip(*(s.shape or () for s in specs), strict=True)
+            spec = replace(spec, shape=tuple(map(label, columns)))
+        outputs[name] = replace(spec, optional=len(specs) < len(replies))
+    return outputs

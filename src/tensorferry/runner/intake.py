@@ -1,0 +1,66 @@
+"""Checks a request, and gives it the form that the handler's code expects."""
+
+import re
+from typing import Any, NamedTuple
+
+import torch
+
+from tensorferry.runner import axes as trees
+from tensorferry.wire.checks import as_arguments, bind, check, dtype_hint
+from tensorferry.wire.signature import Signature
+
+Form = type[dict[str, Any]] | type[tuple[Any, ...]] | type[object]
+
+_AS_TORCH_SAYS = {torch.float64: r"\b[Dd]ouble|float64", torch.uint8: r"\bByte|unsigned char|uint8"}
+
+
+def form_of(value: Any) -> Form:
+    return dict if isinstance(value, dict) else tuple if isinstance(value, tuple) else object
+
+
+class Intake(NamedTuple):
+    """Callers may name their inputs or not. The hooks get them as the first example has them."""
+
+    signature: Signature
+    form: Form | None = None
+
+    def admit(self, value: Any) -> tuple[Any, str | None]:
+        """The value for `prepare`, and any doubt about its sizes."""
+        args, kwargs = as_arguments(value)
+        inputs = bind(self.signature, args, kwargs)
+        doubt = check(self.signature, inputs)
+        as_sent = self.form in (None, form_of(value)) or len(args) > len(inputs)
+        return (value if as_sent else self.value_of(inputs)), doubt
+
+    def inputs_of(self, value: Any) -> dict[str, Any]:
+        return bind(self.signature, *as_arguments(value))
+
+    def value_of(self, inputs: dict[str, Any]) -> Any:
+        leading = list(self.signature.inputs)[: len(inputs)]
+        if self.form is dict or inputs.keys() != set(leading):
+            return inputs
+        args = tuple(inputs[name] for name in leading)
+        bare = self.form is object and len(args) == 1 and form_of(args[0]) is object
+        return args[0] if bare else args
+
+
+def explained(failure: str, example: Any) -> str:
+    """With a hint, if the model names a dtype that the example may have by mistake."""
+    dtypes = {leaf.dtype for leaf in trees.leaves(example).values() if torch.is_tensor(leaf)}
+    for dtype, pattern in _AS_TORCH_SAYS.items():
+        if dtype in dtypes and re.search(pattern, failure) and ".to(torch." not in failure:
+            hint = dtype_hint(torch.float32, dtype)
+            return f"{failure}. {hint[0].upper()}{hint[1:]}"
+    return failure
+
+
+def path_in(value: Any, names: list[str], path: trees.Path) -> trees.Path | None:
+    """A path that starts with an input's name, as a path in a value that may not name it."""
+    name, *rest = path
+    if isinstance(value, dict):
+        return path
+    if name not in names:
+        return None
+    if isinstance(value, tuple):
+        return (names.index(name), *rest)
+    return tuple(rest) if name == names[0] else None

@@ -1,0 +1,53 @@
+"""Loads the model in an archive, whatever its format."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tensorferry.errors import Error
+from tensorferry.files.checkpoints import read_checkpoint
+from tensorferry.files.models import ModelFormat, model_format
+from tensorferry.runner.loading.aot import AotModel
+from tensorferry.runner.loading.eager import load_class
+from tensorferry.runner.loading.exported import load_exported
+from tensorferry.runner.loading.hugging_face import load_pretrained
+from tensorferry.runner.loading.onnx import OnnxModel
+from tensorferry.runner.settings import Settings
+
+
+def load_model(
+    folder: Path, manifest: Mapping[str, str], settings: Settings, device: torch.device
+) -> Any:
+    path = folder / manifest["serializedFile"] if manifest.get("serializedFile") else None
+    if manifest.get("modelFile"):
+        return load_class(folder / manifest["modelFile"], path, settings).to(device).eval()
+    if path is not None and path.suffix == ".so":  # AOTInductor before it had packages
+        return torch._export.aot_load(str(path), str(device))
+
+    match path and model_format(path):
+        case ModelFormat.TORCHSCRIPT:
+            return torch.jit.load(path, map_location=device).eval()  # type: ignore[no-untyped-call]
+        case ModelFormat.EXPORT if path:
+            return load_exported(path, device)
+        case ModelFormat.AOT if path:
+            return AotModel(path, device)
+        case ModelFormat.ONNX if path:
+            return OnnxModel(path, device)
+
+    for config in [folder / "config.json", *sorted(folder.glob("*/config.json"))]:
+        if config.is_file():
+            return load_pretrained(config.parent, settings).to(device).eval()
+    if path is None:
+        raise Error("the archive holds no model; add one, or override the handler's load")
+    raise weights_alone(path)
+
+
+def weights_alone(path: Path) -> Error:
+    if model_format(path) is ModelFormat.CHECKPOINT:
+        read_checkpoint(path)  # a pickled module has its own explanation
+    return Error(
+        f"{path.name} holds weights but no model; give the .py file with its class as well "
+        f"(tensorferry pack model.py --weights {path.name}, or the archiver's --model-file)"
+    )

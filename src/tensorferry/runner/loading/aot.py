@@ -1,0 +1,160 @@
+"""An AOTInductor package.
+
+Compiled code checks nothing: a wrong dtype, size or stride gives wrong numbers or reads out of
+bounds. The package tells most of what it was built for, but not the values of inputs that are not
+tensors, nor guards on its free sizes such as `n % 4 == 0`. There, only the examples are safe.
+"""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from tensorferry.errors import Error, InvalidInput
+from tensorferry.runner.loading.aot_source import read_inputs
+from tensorferry.runner.loading.graph import FrozenCall, GraphModel, axis_name
+from tensorferry.wire.signature import BATCH, Signature, Size, Spec, constant_spec
+
+Shapes = tuple[tuple[int, ...], ...]
+
+
+class AotModel(GraphModel):
+    def __init__(self, path: Path, device: torch.device) -> None:
+        self._tensors = read_inputs(path)
+        index = -1 if device.index is None else device.index
+        with path.open("rb") as file:
+            self._compiled: Any = torch._inductor.aoti_load_package(file, device_index=index)
+        built_on = self._compiled.get_metadata().get("AOTI_DEVICE_KEY", device.type)
+        self._device = device if built_on == device.type else torch.device(built_on)
+        structure = pytree.treespec_loads(self._compiled.loader.get_call_spec()[0])
+        self._call = FrozenCall(structure, ())
+        self._constants: dict[int, Any] = {}
+        self._names: dict[Any, str] = {}
+        self._shapes: list[list[Size]] = []  # None where a size follows from others
+        self._examples_shapes: set[Shapes] = set()
+        self._pinned: list[tuple[int, int]] = []  # free axes, held to the examples' sizes
+        self._allowed: set[tuple[int, ...]] = {()}
+        self._learning = True
+        self.signature = Signature(self._call.specs([Spec()] * structure.num_leaves))
+        self._knows_constants = structure.num_leaves == len(self._tensors)
+        if self._knows_constants:
+            self._describe(None)
+
+    def stop_learning(self, *, sizes_are_declared: bool) -> None:
+        """From here on, calls come from strangers. Whoever declares sizes answers for them."""
+        self._learning = False
+        if not self._knows_constants:
+            raise Error(
+                "this AOTInductor package does not tell all that it was built for; "
+                "add an example with the non-tensor values that it was compiled with"
+            )
+        self._pinned = self._doubtful_axes(sizes_are_declared)
+        if self._pinned and not self._examples_shapes:
+            raise Error(
+                "this AOTInductor package does not tell which sizes of its free axes are safe; "
+                "add an example of each size that callers will send, or declare inputs"
+            )
+        self._allowed = set(map(self._pinned_sizes, self._examples_shapes)) or {()}
+        for (tensor, axis), sizes in zip(
+            self._pinned, zip(*self._allowed, strict=True), strict=True
+        ):
+            if len(set(sizes)) == 1:
+                self._shapes[tensor][axis] = sizes[0]
+        self._set_signature()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._learning and not self._examples_shapes:
+            self._learn(dict(zip(self.signature.inputs, args, strict=False)) | kwargs)
+        return super().__call__(*args, **kwargs)
+
+    def run(self, inputs: Mapping[str, Any]) -> Any:
+        leaves = self._call.leaves(inputs)
+        shapes = _shapes_of(leaves)
+        if self._learning:
+            self._examples_shapes.add(shapes)
+        elif self._pinned_sizes(shapes) not in self._allowed:
+            raise InvalidInput(
+                "an AOTInductor model takes only its examples' sizes on its free axes, "
+                f"{' or '.join(str(list(sizes)) for sizes in sorted(self._allowed))}, got "
+                f"{list(self._pinned_sizes(shapes))}. Pack it with an example of this size, "
+                "or declare inputs"
+            )
+        tensors = iter(self._tensors)
+        for index, leaf in enumerate(leaves):
+            if index not in self._constants:
+                order = next(tensors).order
+                dense = leaf.to(self._device).permute(order).contiguous()
+                leaves[index] = dense.permute([order.index(axis) for axis in range(len(order))])
+        return self._call.invoke(self._compiled, leaves)
+
+    def _pinned_sizes(self, shapes: Shapes) -> tuple[int, ...]:
+        return tuple(shapes[tensor][axis] for tensor, axis in self._pinned)
+
+    def _doubtful_axes(self, sizes_are_declared: bool) -> list[tuple[int, int]]:
+        free = {
+            (tensor, axis): size
+            for tensor, shape in enumerate(self._shapes)
+            for axis, size in enumerate(shape)
+            if not isinstance(size, int)
+        }
+        derived = [self._tensors[t].formulas.get(a) for (t, a), s in free.items() if s is None]
+        if sizes_are_declared and not derived:
+            return []
+        may_follow_batch = any(
+            formula is None or BATCH in map(self._names.get, re.findall(r"s\d+", formula))
+            for formula in derived
+        )
+        return [place for place, size in free.items() if size != BATCH or may_follow_batch]
+
+    def _learn(self, example: Mapping[str, Any]) -> None:
+        if example.keys() != self.signature.inputs.keys():
+            return  # the check that follows names what is missing
+        leaves = self._call.leaves(example)
+        shapes = _shapes_of(leaves)
+        ranks, expected = [len(shape) for shape in shapes], [len(t.sizes) for t in self._tensors]
+        if ranks != expected:
+            raise InvalidInput(f"expected tensors of ranks {expected}, got {ranks}")
+        self._constants = {i: leaf for i, leaf in enumerate(leaves) if not torch.is_tensor(leaf)}
+        self._knows_constants = True
+        self._describe(shapes)
+
+    def _describe(self, example: Shapes | None) -> None:
+        """Name the free axes. Where the code does not say which are equal, the example does."""
+        names = self._names
+        sources = {
+            axis_name(names, symbol, axis): (tensor.sizes[axis], example and example[i][axis])
+            for i, tensor in enumerate(self._tensors)
+            for axis, symbol in tensor.symbols.items()
+        }
+        self._shapes = [[] for _ in self._tensors]
+        for i, tensor in enumerate(self._tensors):
+            for axis, size in enumerate(tensor.sizes):
+                if isinstance(size, int):
+                    self._shapes[i].append(size)
+                elif formula := tensor.symbols.get(axis) or tensor.formulas.get(axis):
+                    self._shapes[i].append(names.get(formula))
+                else:
+                    seen = size, example and example[i][axis]
+                    twins = [name for name, source in sources.items() if source == seen]
+                    self._shapes[i].append(twins[0] if len(twins) == 1 else None)
+        self._set_signature()
+
+    def _set_signature(self) -> None:
+        pairs = list(zip(self._tensors, self._shapes, strict=True))
+        specs = [Spec(tensor.dtype, tuple(shape)) for tensor, shape in pairs]
+        for index, constant in self._constants.items():
+            specs.insert(index, constant_spec(constant))
+        ranges = {
+            name: bounds
+            for tensor, shape in pairs
+            for axis, (name, bounds) in enumerate(zip(shape, tensor.sizes, strict=True))
+            if axis in tensor.symbols and isinstance(name, str) and isinstance(bounds, tuple)
+        }
+        self.signature = Signature(self._call.specs(specs), ranges=ranges)
+
+
+def _shapes_of(leaves: list[Any]) -> Shapes:
+    return tuple(tuple(leaf.shape) for leaf in leaves if torch.is_tensor(leaf))

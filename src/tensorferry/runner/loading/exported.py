@@ -1,0 +1,102 @@
+"""A `torch.export` program."""
+
+import ast
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export.graph_signature import InputKind
+from torch.export.passes import move_to_device_pass
+
+from tensorferry.errors import InvalidInput
+from tensorferry.runner.loading.graph import FrozenCall, GraphModel, axis_name
+from tensorferry.wire.signature import Signature, Size, Spec, constant_spec, spec_of
+
+_FAILED_GUARD = "Guard failed: "
+_TRACING_ARTEFACT = re.compile(r"(!= 1|>= [12])$")  # that a size along the way is not 0 or 1
+
+
+def load_exported(path: Path, device: torch.device) -> "ExportedModel":
+    with path.open("rb") as file:  # a path would have to end in .pt2
+        return ExportedModel(move_to_device_pass(torch.export.load(file), device))
+
+
+class ExportedModel(GraphModel):
+    """`guards` are the conditions on sizes under which the traced path is the model's own."""
+
+    def __init__(self, program: Any) -> None:
+        example = program.example_inputs
+        if not example:  # torch checks no guard without one, though it reads only its structure
+            structure = program.call_spec.in_spec
+            program.example_inputs = structure.unflatten([0] * structure.num_leaves)
+        self.module: Any = program.module()
+        self._check_guards = getattr(self.module, "_guards_fn", None)
+        guards = dict.fromkeys(map(_readable, program._guards_code))
+        self.guards = sorted((g for g in guards if not _TRACING_ARTEFACT.search(g)), key=len)
+        entry = program.module_call_graph[0].signature
+        positional_names = entry.forward_arg_names if entry else None
+        self._call = FrozenCall(program.call_spec.in_spec, positional_names or ())
+
+        names: dict[Any, str] = {}
+        placeholders = program.graph.find_nodes(op="placeholder")
+        leaves = [
+            _spec_of(node.meta.get("val"), names)
+            for node, role in zip(placeholders, program.graph_signature.input_specs, strict=True)
+            if role.kind is InputKind.USER_INPUT
+        ]
+        ranges = {}
+        for symbol, bounds in program.range_constraints.items():
+            # Export records a minimum of 2 for sizes that work from 0 or 1.
+            low = int(bounds.lower) if bounds.lower > 2 else 0
+            high = int(bounds.upper) if bounds.upper.is_Integer else None
+            if str(symbol) in names and (low or high):
+                ranges[names[str(symbol)]] = low, high
+        self.signature = Signature(self._call.specs(leaves), ranges=ranges)
+        if example:
+            args, kwargs = example
+            self.examples = [dict(zip(self.signature.inputs, args, strict=False)) | kwargs]
+
+    def run(self, inputs: Mapping[str, Any]) -> Any:
+        leaves = self._call.leaves(inputs)
+        try:
+            return self._call.invoke(self.module, leaves)
+        except Exception:
+            self._blame_guards(leaves)  # asked anew, as torch.compile rewords their failure
+            raise
+
+    def _blame_guards(self, leaves: list[Any]) -> None:
+        try:
+            if self._check_guards:
+                self._check_guards(*leaves)
+        except AssertionError as failure:
+            guard = _readable(str(failure).removeprefix(_FAILED_GUARD))
+            got = ", ".join(str(spec_of(leaf)) for leaf in leaves if torch.is_tensor(leaf))
+            raise InvalidInput(
+                f"the exported model takes only sizes for which {guard}, got {got}. Pad or "
+                "resize the input, or pack the model's class and weights, which needs no tracing"
+            ) from None
+
+
+def _readable(guard: str) -> str:
+    text = re.sub(r"\bL\['(\w+)'\]", r"\1", guard).replace(".size()[", ".shape[")
+    try:
+        return ast.unparse(ast.parse(text))  # without its many brackets
+    except SyntaxError:
+        return text
+
+
+def _spec_of(traced: Any, names: dict[Any, str]) -> Spec:
+    if isinstance(traced, int | float | str | None):
+        return constant_spec(traced)
+    if not isinstance(traced, torch.Tensor):
+        return Spec()
+    shape: list[Size] = []
+    sizes: Any = traced.shape
+    for axis, size in enumerate(sizes):
+        if isinstance(size, int) or size.node.expr.is_Integer:
+            shape.append(int(size))
+        else:  # the program itself checks a size that is derived, such as 2 * s0
+            shape.append(axis_name(names, str(size), axis) if size.node.expr.is_Symbol else None)
+    return Spec(traced.dtype, tuple(shape))

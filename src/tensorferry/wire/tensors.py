@@ -1,0 +1,39 @@
+"""torch's tensors, without importing torch: a caller that holds one has imported it already."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Union
+
+import numpy as np
+
+from tensorferry.wire.trees import map_leaves
+
+if TYPE_CHECKING:
+    import torch
+    from typing_extensions import TypeIs
+
+Array = Union["torch.Tensor", "np.ndarray[Any, Any]"]
+
+
+def is_tensor(value: object) -> TypeIs[torch.Tensor]:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def is_array(value: object) -> TypeIs[Array]:
+    return is_tensor(value) or isinstance(value, np.ndarray)
+
+
+def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
+    """The same structure in new containers, with each tensor changed."""
+    return map_leaves(value, lambda _, leaf: change(leaf) if is_tensor(leaf) else leaf)
+
+
+def own_copy(array: Array) -> Array:
+    """A dense copy on the host."""
+    if not is_tensor(array):
+        return array.copy()
+    import torch
+
+    return array.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
