@@ -19,7 +19,7 @@ SHAPES = {"348 KB": (1, 17, 80, 64), "4 MiB": (1, 2**20), "64 MiB": (1, 2**24)}
 def main(folder: Path, gpu_id: int | None, rounds: int = 10) -> None:
     os.environ["TS_MAX_RESPONSE_SIZE"] = str(2**28)
     workers = {name: Worker(folder, HANDLER, gpu_id) for name in ("pinned", "plain")}
-    workers["plain"].handler._pipeline.transfer = Transfer(workers["plain"].handler.device)
+    workers["plain"].runner.transfer = Transfer(workers["plain"].handler.device)
     print("| Tensor | Requests | Pinned ms | Plain ms | Ratio |\n|---|--:|--:|--:|--:|")
     for size, shape in SHAPES.items():
         tensor = torch.rand(shape)

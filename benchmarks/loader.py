@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorferry.archive.trial import load_service
+from tensorferry.hosts.torchserve.handler import runner_of
 
 
 class Worker:
@@ -32,6 +33,7 @@ class Worker:
         finally:
             sys.path.remove(str(folder))
         self.handler: Any = self._service._entry_point.__self__
+        self.runner = runner_of(self.handler)
 
     def connect(self, frontend: socket.socket) -> None:
         self._service.set_cl_socket(frontend)

@@ -4,9 +4,10 @@ import sys
 from pathlib import Path
 
 from tensorferry import Error
+from tensorferry.files.properties import read_properties
 from tensorferry.server import settings
 
 try:
-    settings.resolve(settings.parse(Path("config.properties").read_text()), usual_ports=True)
+    settings.resolve(read_properties(Path("config.properties")), usual_ports=True)
 except Error as error:
     sys.exit(f"config.properties: {error}. If `make start` left a server running, run `make stop`.")

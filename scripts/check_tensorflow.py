@@ -17,7 +17,7 @@ from tensorferry.files.values import read_file, read_value_file
 from tensorferry.interop.arrays import Strings, dtype_name, raw_bytes, to_array
 from tensorferry.interop.tensorflow.tensor_proto import write_tensor_proto
 from tensorferry.interop.tensorflow.warmup import WarmupRequest, write_warmup
-from tensorferry.wire.memory import FROM_TORCH
+from tensorferry.wire.dtypes import DTYPES, to_torch
 
 OTHER_SIDE = Path(__file__).with_name("tensorflow_side.py")
 
@@ -25,7 +25,7 @@ OTHER_SIDE = Path(__file__).with_name("tensorflow_side.py")
 def samples() -> dict[str, Any]:
     generator = torch.Generator().manual_seed(0)
     values: dict[str, Any] = {"strings": [[b"cat", b""], [b"\0\xff", b"x" * 300]], "string": b"one"}
-    for dtype in (*FROM_TORCH, torch.complex128):
+    for dtype in (*map(to_torch, DTYPES), torch.complex128):
         numbers = torch.randn(3, 200, generator=generator) * 40
         tensor = numbers > 0 if dtype is torch.bool else numbers.to(torch.int8).to(dtype)
         name = dtype_name(dtype)

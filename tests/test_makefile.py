@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tensorferry.files.properties import read_properties
 from tensorferry.server import settings
 from tests.paths import ROOT
 from tests.served.helpers import eventually
@@ -86,7 +87,7 @@ def test_ctrl_c_stops_the_demos_server(project):
 
 
 def test_a_busy_port_is_named(project):
-    port = settings.parse((project / "config.properties").read_text())["grpc_inference_port"]
+    port = read_properties(project / "config.properties")["grpc_inference_port"]
     with socket.create_server(("127.0.0.1", int(port))):
         run = make(project, "start")
     assert run.returncode != 0

@@ -37,6 +37,7 @@ __all__ = [
     "Unavailable",
     "decode",
     "encode",
+    "load",
     "pack",
     "serve",
 ]
@@ -51,11 +52,13 @@ _HOMES = {
     "TensorHandler": "hosts.torchserve.handler",
     "decode": "wire.decoder",
     "encode": "wire.encoder",
+    "load": "archive.loading",
     "pack": "archive.packing",
     "serve": "server.launch",
 }
 
 if TYPE_CHECKING:
+    from tensorferry.archive.loading import load
     from tensorferry.archive.packing import pack
     from tensorferry.client.asynchronous import AsyncClient
     from tensorferry.client.blocking import Client

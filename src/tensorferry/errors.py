@@ -1,6 +1,9 @@
 """What tensorferry raises. A message says what was expected, what came, and what to do."""
 
+from __future__ import annotations
+
 import difflib
+import itertools
 import json
 import reprlib
 from collections.abc import Iterable
@@ -49,6 +52,11 @@ class Timeout(Error, TimeoutError):
     """No answer came in time."""
 
 
+def add_note(error: BaseException, note: str) -> None:
+    """As the method of Python 3.11, which shows notes under a traceback."""
+    vars(error).setdefault("__notes__", []).append(note)
+
+
 def quoted(text: object, limit: int = 80) -> str:
     """Someone else's text as one short, printable line in quotes."""
     whole = text if isinstance(text, str) else reprlib.repr(text)  # which bounds depth and size
@@ -61,6 +69,11 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def listed(names: Iterable[str], limit: int = 20) -> str:
+    shown = [quoted(name) for name in itertools.islice(names, limit + 1)]
+    return ", ".join(shown[:limit] + ["..."] * (len(shown) > limit)) or "none"
 
 
 def suggestion(mistyped: object, known: Iterable[str]) -> str:

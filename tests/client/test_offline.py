@@ -9,7 +9,7 @@ import torch
 import tensorferry
 from tensorferry import Client
 from tensorferry.client.grpc.auth import Auth
-from tensorferry.client.grpc.channels import run_now
+from tensorferry.client.runtimes import run_now
 
 
 @pytest.fixture

@@ -4,21 +4,29 @@ import pytest
 import torch
 
 import tensorferry
-from tensorferry.client.grpc.channels import run_now
+from tensorferry.client.courier import Courier
+from tensorferry.client.route import Route
+from tensorferry.client.runtimes import run_now
 from tensorferry.protocol.notices import CHUNKS, notice
-from tensorferry.protocol.replies import Assembler
+from tensorferry.wire.encoder import Message
 
 MESSAGE = tensorferry.encode(torch.arange(100))
 START = notice(CHUNKS, size=len(MESSAGE))
 FAILURE = b'{"error": "no luck", "code": "InferenceError", "request_id": "7"}'
 
 
-def assemble(*chunks):
-    async def stream():
-        for chunk in chunks:
+class Replaying:
+    def __init__(self, chunks):
+        self.chunks = chunks
+
+    async def stream(self, call, message):
+        for chunk in self.chunks:
             yield memoryview(chunk)
 
-    return run_now(Assembler(limit=2000).only_reply(stream())).value
+
+def assemble(*chunks):
+    courier = Courier(Route(False), Replaying(chunks), None, limit=2000)
+    return run_now(courier._in_chunks(None, Message(None), {})).value
 
 
 def test_a_whole_stream():

@@ -8,7 +8,7 @@ import torch
 
 import tensorferry
 from tensorferry import Error, InvalidInput, Spec, decode
-from tensorferry.archive.packing import _encoded_examples
+from tensorferry.archive.sources import _encoded_examples
 from tensorferry.files.casting import cast_numbers
 from tensorferry.files.requests import read_input, read_requests
 from tests.formats.samples import archive, written_by

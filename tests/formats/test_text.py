@@ -11,7 +11,7 @@ from ts.utils import util
 from tensorferry import DecodeError, Error
 from tensorferry.archive.config import model_config
 from tensorferry.client.grpc.auth import Auth
-from tensorferry.client.grpc.channels import run_now
+from tensorferry.client.runtimes import run_now
 from tensorferry.hosts.torchserve.stock import load_label_mapping
 from tests.formats.samples import archive, sample, value_in
 from tests.values import assert_same

@@ -48,7 +48,7 @@ def serving(subclass, tmp_path, monkeypatch):
             return forward(*args, **kwargs)
 
         worker.handler.forward = counted
-        worker.notes = "\n".join(worker.handler._notes)
+        worker.notes = "\n".join(worker.runner.notes)
         worker.signature = signature_from_plain(ask(worker, None, ask="signature")[0])
         return worker
 

@@ -115,7 +115,7 @@ def test_the_batch_is_free_and_other_axes_take_the_examples_sizes(framed, name, 
     *replies, error = ask(worker, *requests, torch.rand(2, 10))
     torch.testing.assert_close(replies, [Framed()(x) for x in requests])
     assert isinstance(error, InvalidInput)
-    assert "share a pass" in worker.handler._notes[0]
+    assert "share a pass" in worker.runner.notes[0]
 
 
 def test_other_sizes_have_to_be_declared(framed):

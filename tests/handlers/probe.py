@@ -117,7 +117,9 @@ class Probe(tensorferry.TensorHandler):
         os.kill(os.getpid(), signal.SIGKILL)
 
     def do_lose_device(self, _):
+        from tensorferry.hosts.torchserve.handler import runner_of
+
         def wait():
             raise RuntimeError("CUDA error: device-side assert triggered")
 
-        self._pipeline.transfer.wait = wait
+        runner_of(self).transfer.wait = wait

@@ -32,7 +32,7 @@ def eventually(condition, seconds=30):
 def spied(client):
     """Notes each of the client's real RPCs in `client.rpcs`, as (name, bytes sent, bytes back)."""
     client.rpcs = []
-    transport = client._transport
+    transport = client._channels
     call, stream = transport.call, transport.stream
 
     async def noted_call(target, request, **how):
@@ -50,7 +50,7 @@ def spied(client):
 
 
 def route_of(client, model):
-    return client._route(client._replicas._all[0], model, "")
+    return client._courier(client._replicas._all[0], model, "").route
 
 
 def key_of(server, kind="inference"):

@@ -73,7 +73,7 @@ def test_grpc_balances_a_list_or_a_name_and_fails_over(probe_archive):
         with listed, named, ThreadPoolExecutor(4) as pool:
             for client in (listed, named):
                 assert_balanced(client)
-                assert len(client._transport._channels) == 1
+                assert len(client._channels._channels) == 1
             calls = [
                 pool.submit(c.predict, "probe", ("fill", (0.5, 7, 1))) for c in (listed, named) * 2
             ]

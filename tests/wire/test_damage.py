@@ -1,4 +1,3 @@
-import contextlib
 import gzip
 import io
 import json
@@ -138,9 +137,11 @@ def test_every_truncation_is_refused(value, data):
 
 
 def assert_refused_or_sound(data):
-    with contextlib.suppress(DecodeError):
+    try:
         value = decode(data)
-        assert_same(decode(encode(value)), value)
+    except DecodeError:
+        return
+    assert_same(decode(encode(value)), value)
 
 
 @given(values, st.data())

@@ -1,5 +1,7 @@
 """Runs torch-model-archiver on a stage, and tries the result before anyone can use it."""
 
+from __future__ import annotations
+
 import importlib.util
 import json
 import os
@@ -12,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorferry.archive.stage import Stage
-from tensorferry.errors import Error, printable
+from tensorferry.errors import Error, add_note, printable
 from tensorferry.files.mar import SIGNATURE_FILE
 
 _SERVER_PACKAGES = ("torch", "ts", "numpy", "yaml", "psutil", "transformers", "onnxruntime")
@@ -57,7 +59,7 @@ def try_archive(archive: Path, batch_size: int, timeout: float) -> dict[str, Any
     report: dict[str, Any] = json.loads(result.read_bytes())
     if "error" in report:
         error = Error(f"the archive does not load: {report['error']}")
-        error.add_note(run.stdout[-8000:])
+        add_note(error, run.stdout[-8000:])
         raise error
     if "signature" in report:
         with zipfile.ZipFile(archive, "a") as contents:

@@ -1,5 +1,7 @@
 """The model's YAML config: the user's own, with pack's arguments over it."""
 
+from __future__ import annotations
+
 import difflib
 import re
 from collections.abc import Mapping
@@ -124,7 +126,7 @@ def _plain(value: Any) -> Any:
         return dtype_name(value)
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return [_plain(item) for item in value]
     if type(value) not in (str, int, float, bool, type(None)):
         raise Error(f"settings hold text, numbers, lists and dicts, not a {type(value).__name__}")

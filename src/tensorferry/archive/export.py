@@ -12,15 +12,21 @@ import torch
 
 from tensorferry.archive import fidelity
 from tensorferry.errors import Error
-from tensorferry.runner import axes as trees
-from tensorferry.runner import discovery, log, outputs
+from tensorferry.runner import causes, discovery, outputs
+from tensorferry.runner.axes import (
+    TensorAxis,
+    batch_axis_candidates,
+    shaped_tensors,
+    with_size,
+)
+from tensorferry.runner.checks import check
 from tensorferry.runner.intake import explained
 from tensorferry.runner.loading import adapt
 from tensorferry.runner.loading.exported import ExportedModel
 from tensorferry.runner.loading.graph import axis_name, numbered_names
 from tensorferry.runner.settings import Settings
-from tensorferry.wire.checks import as_arguments, bind, check
-from tensorferry.wire.signature import BATCH, Signature, Size, Spec
+from tensorferry.wire import trees
+from tensorferry.wire.signature import BATCH, Signature, Size, Spec, as_arguments, bind
 from tensorferry.wire.tensors import map_tensors
 
 
@@ -49,7 +55,7 @@ class _Exportable(torch.nn.Module):
         args = [inputs.pop(name) for name in self._positional]
         method = getattr(self.model, self._settings.method) if self._settings.method else self.model
         output = method(*args, **inputs, **self._settings.kwargs)
-        return trees.replaced(outputs.without_caches(output), {}, plain=True)
+        return trees.map_leaves(outputs.without_caches(output), lambda _, leaf: leaf, plain=True)
 
 
 def export_module(
@@ -77,7 +83,7 @@ def export_module(
         try:
             model(**copy.deepcopy(inputs))
         except Exception as error:
-            cause = explained(log.summary(error), inputs)
+            cause = explained(causes.summary(error), inputs)
             raise Error(f"the module fails on the first example: {cause}") from error
         if settings.inputs:
             specs = {name: settings.inputs[name] for name in inputs}
@@ -87,7 +93,7 @@ def export_module(
             program = _export(model, inputs, specs)
             served = ExportedModel(program)
         except Exception as error:
-            cause = log.summary(error).split("\n\n")[0]
+            cause = causes.summary(error).split("\n\n")[0]
             raise Error(
                 f"torch.export cannot trace this module with the inputs "
                 f"{', '.join(f'{name}: {spec}' for name, spec in specs.items())}. "
@@ -138,22 +144,22 @@ def _with_free_axes(model: _Exportable, examples: list[dict[str, Any]]) -> dict[
     """The batch axis, and each in which the examples differ."""
     inputs = examples[0]
     free = _differing_axes(examples)
-    for axes in trees.batch_axis_candidates(inputs):
+    for axes in batch_axis_candidates(inputs):
         with suppress(Exception):
-            rows = len(next(iter(trees.shaped_tensors(inputs).values())))
-            model(**copy.deepcopy(trees.with_size(inputs, list(axes.items()), rows + 1)))
+            rows = len(next(iter(shaped_tensors(inputs).values())))
+            model(**copy.deepcopy(with_size(inputs, list(axes.items()), rows + 1)))
             free |= dict.fromkeys(axes.items(), BATCH)
             break
     return {name: discovery.freed(value, (name,), free) for name, value in inputs.items()}
 
 
-def _differing_axes(examples: list[dict[str, Any]]) -> dict[discovery.Place, Size]:
+def _differing_axes(examples: list[dict[str, Any]]) -> dict[TensorAxis, Size]:
     """Those that change together, as tokens and their mask do, share a name."""
-    each = [trees.shaped_tensors(example) for example in examples]
-    groups: dict[tuple[int, tuple[int, ...]], list[discovery.Place]] = {}
+    each = [shaped_tensors(example) for example in examples]
+    groups: dict[tuple[int, tuple[int, ...]], list[TensorAxis]] = {}
     for path, first in each[0].items():
         shapes = [t[path].shape for t in each if path in t and t[path].ndim == first.ndim]
-        for axis, sizes in enumerate(zip(*shapes, strict=True)):
+        for axis, sizes in enumerate(zip(*shapes)):
             if len(set(sizes)) > 1:
                 groups.setdefault((axis, sizes), []).append((path, axis))
     names: dict[Any, str] = {None: BATCH}  # which only a trial may give
@@ -168,11 +174,11 @@ def _export(model: _Exportable, inputs: dict[str, Any], specs: Mapping[str, Spec
     groups = discovery.places_by_axis(specs, inputs).values()
     for places in groups:
         path, axis = places[0]
-        if trees.shaped_tensors(inputs)[path].shape[axis] < 2:  # export would freeze it
-            inputs = trees.with_size(inputs, places, 2)
+        if shaped_tensors(inputs)[path].shape[axis] < 2:  # export would freeze it
+            inputs = with_size(inputs, places, 2)
     inputs = map_tensors(inputs, torch.clone)  # shapes are noted by each tensor's identity
 
-    tensors = trees.shaped_tensors(inputs)
+    tensors = shaped_tensors(inputs)
     free: dict[trees.Path, dict[int, Any]] = {}
     for path, axis in (place for places in groups for place in places):
         free.setdefault(path, {})[axis] = torch.export.Dim.DYNAMIC

@@ -11,12 +11,16 @@ from typing import Any
 import torch
 
 from tensorferry.errors import Error, InvalidInput
-from tensorferry.runner import axes as trees
-from tensorferry.runner import discovery, log
+from tensorferry.runner import causes, discovery
+from tensorferry.runner.axes import (
+    shaped_tensors,
+    with_size,
+)
 from tensorferry.runner.batching.agreement import agree
 from tensorferry.runner.batching.variants import Window, variant
 from tensorferry.runner.loading.exported import ExportedModel
 from tensorferry.wire.signature import BATCH, Spec, flat_specs, spec_of
+from tensorferry.wire.tensors import map_tensors
 
 Inputs = dict[str, Any]
 
@@ -38,7 +42,7 @@ def compare(
         try:
             expected = _answer(module, example, buffers)
         except Exception as error:
-            raise Error(f"the module fails on example {number}: {log.summary(error)}") from error
+            raise Error(f"the module fails on example {number}: {causes.summary(error)}") from error
         try:
             _expect(expected, program, example, buffers)
         except InvalidInput as error:
@@ -64,13 +68,13 @@ def _made_up(example: Inputs, specs: Mapping[str, Spec]) -> Iterator[Inputs]:
     resized = [example]
     for label, places in discovery.places_by_axis(specs, example).items():
         path, axis = places[0]
-        size = trees.shaped_tensors(example)[path].shape[axis]
+        size = shaped_tensors(example)[path].shape[axis]
         sizes = {1, 3} if label == BATCH else {1, size + 1, size // 2 if size > 7 else size * 2}
-        resized += [trees.with_size(example, places, n) for n in sorted(sizes - {size})]
+        resized += [with_size(example, places, n) for n in sorted(sizes - {size})]
     for seed, inputs in enumerate(resized):
-        yield variant(inputs, Window(0, 1), seed, bold=False)
-        if any(not t.is_floating_point() for t in trees.shaped_tensors(inputs).values()):
-            yield variant(inputs, Window(0, 1), seed, bold=True)
+        yield variant(inputs, Window(0, 1), seed, all_integers=False)
+        if any(not t.is_floating_point() for t in shaped_tensors(inputs).values()):
+            yield variant(inputs, Window(0, 1), seed, all_integers=True)
 
 
 def _expect(
@@ -83,7 +87,7 @@ def _expect(
     except InvalidInput:
         raise
     except Exception as error:
-        finding = f"fails ({log.summary(error)})"
+        finding = f"fails ({causes.summary(error)})"
     sizes = flat_specs({name: spec_of(value) for name, value in inputs.items()})
     raise Error(
         f"the export is not true to the module: it {finding} on "
@@ -99,9 +103,8 @@ def _answer(model: Any, inputs: Inputs, buffers: list[torch.Tensor]) -> Any:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             output = model(**copy.deepcopy(inputs))
-        tensors = {p: leaf for p, leaf in trees.leaves(output).items() if torch.is_tensor(leaf)}
-        return trees.replaced(output, {path: tensor.clone() for path, tensor in tensors.items()})
+        return map_tensors(output, torch.clone)
     finally:
-        for buffer, before in zip(buffers, saved, strict=True):
+        for buffer, before in zip(buffers, saved):
             if not torch.equal(buffer, before):
                 buffer.copy_(before)

@@ -1,6 +1,9 @@
 """The folder that becomes an archive. Large files are linked into it, not copied."""
 
+from __future__ import annotations
+
 import inspect
+import json
 import re
 import shutil
 from collections.abc import Iterable, Mapping
@@ -9,7 +12,7 @@ from typing import Any
 
 import tensorferry
 from tensorferry.errors import Error, quoted
-from tensorferry.files.mar import SIGNATURE_FILE
+from tensorferry.files.mar import MANIFEST, SIGNATURE_FILE
 from tensorferry.files.models import ModelFormat, model_format, onnx_side_files
 from tensorferry.runner.loading import weights_alone
 
@@ -30,6 +33,8 @@ class Stage:
         self._taken = {"tensorferry", "MAR-INF", SIGNATURE_FILE}
         self.files.mkdir()
         self._named.mkdir()
+
+    def add_tensorferry(self) -> None:
         package = Path(tensorferry.__file__).parent
         shutil.copytree(package, self.files / "tensorferry", ignore=shutil.ignore_patterns("*.pyc"))
 
@@ -74,15 +79,16 @@ class Stage:
             self._taken.discard(Path(name).parts[0] if "/" in name else "")
             _link(path.parent / name, self.place(name))
 
-    def add_extra(self, path: Path, store: Path) -> None:
+    def add_extra(self, path: Path) -> None:
         """A file, or a folder under its own name."""
         name = path.absolute().name if path.name not in ("", "..") else path.resolve().name
         target = self.place(name)
         if not path.is_dir():
             _link(path, target)
-        elif store.resolve().is_relative_to(path.resolve()):
+        elif self.work.resolve().is_relative_to(path.resolve()):
             raise Error(
-                f"the extra folder {path} holds the model store; name what is in it instead"
+                f"the extra folder {path} holds the model store or the temporary folder; "
+                "name what is in it instead"
             )
         else:
             shutil.copytree(path, target, copy_function=lambda a, b: _link(Path(a), Path(b)))
@@ -90,6 +96,15 @@ class Stage:
     def add_examples(self, examples: Mapping[str, bytes]) -> None:
         for name, message in examples.items():
             self.place(f"{name}.safetensors").write_bytes(message)
+
+    def as_unpacked(self, name: str, version: str) -> Path:
+        """Make `files` what a server would unpack the archive to, without writing an archive."""
+        about = {"modelName": name, "modelVersion": version}
+        for option, path in self.options.items():
+            about[option.replace("-file", "File")] = path.rename(self.files / path.name).name
+        (self.files / MANIFEST).parent.mkdir()
+        (self.files / MANIFEST).write_text(json.dumps({"runtime": "python", "model": about}))
+        return self.files
 
     def _add_source(self, path: Path, option: str) -> None:
         if path.suffix != ".py" or not re.fullmatch(r"[\w-]+", path.stem):

@@ -19,7 +19,8 @@ from tensorferry.files.requests import read_input, read_requests
 from tensorferry.files.summary import MAX_CHARS, summarize_value
 from tensorferry.interop.bounds import within
 from tensorferry.interop.leaves import picked
-from tensorferry.wire.checks import as_arguments, bind
+from tensorferry.wire.signature import as_arguments
+from tensorferry.wire.signature import bind
 from tensorferry.wire.signature import Signature, Spec
 
 
@@ -75,7 +76,7 @@ class Run:
     def _ask_signature(self) -> Signature:
         try:
             return self._client.signature(self._model, version=self._version)
-        except (*FROM_OTHER_HANDLERS, TypeError, LookupError):  # these two for an odd answer
+        except FROM_OTHER_HANDLERS:
             _note(f"{quoted(self._model)} tells no signature, so text is float32, int64 or bool")
             return Signature(takes_other_inputs=True)
 

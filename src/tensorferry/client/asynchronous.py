@@ -1,11 +1,16 @@
 """The client for asyncio."""
 
-from collections.abc import AsyncGenerator, AsyncIterable, Iterable
-from typing import Any, Self
+from __future__ import annotations
 
-from tensorferry.client.core import UNSET, Core, Device, Fields
-from tensorferry.client.grpc.channels import AsyncTransport
+from collections.abc import AsyncGenerator, AsyncIterable, Iterable
+from typing import Any, TypeVar
+
+from tensorferry.client.core import Core
+from tensorferry.client.grpc.channels import AsyncChannels
+from tensorferry.protocol.arguments import UNSET, Device, Fields
 from tensorferry.wire.signature import Signature
+
+Self = TypeVar("Self", bound="AsyncClient")
 
 
 class AsyncClient(Core):
@@ -14,7 +19,7 @@ class AsyncClient(Core):
     Any call can be cancelled, but only its `timeout` tells the server to skip the work.
     """
 
-    _transport_kind = AsyncTransport
+    _channels_kind = AsyncChannels
 
     async def predict(
         self,
@@ -83,7 +88,7 @@ class AsyncClient(Core):
         """As `Client.close`."""
         await self._close()
 
-    async def __aenter__(self) -> Self:
+    async def __aenter__(self: Self) -> Self:
         return self
 
     async def __aexit__(self, *exception: object) -> None:

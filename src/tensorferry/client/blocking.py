@@ -1,11 +1,16 @@
 """The blocking client."""
 
-from collections.abc import AsyncGenerator, Generator, Iterable
-from typing import Any, Self
+from __future__ import annotations
 
-from tensorferry.client.core import UNSET, Core, Device, Fields
-from tensorferry.client.grpc.channels import run_now
+from collections.abc import AsyncGenerator, Generator, Iterable
+from typing import Any, TypeVar
+
+from tensorferry.client.core import Core
+from tensorferry.client.runtimes import run_now
+from tensorferry.protocol.arguments import UNSET, Device, Fields
 from tensorferry.wire.signature import Signature
+
+Self = TypeVar("Self", bound="Client")
 
 
 class Client(Core):
@@ -94,7 +99,7 @@ class Client(Core):
         """Close the connections. Calls in flight raise `Unavailable`."""
         run_now(self._close())
 
-    def __enter__(self) -> Self:
+    def __enter__(self: Self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:

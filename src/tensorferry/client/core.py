@@ -1,8 +1,10 @@
-"""What `Client` and `AsyncClient` have in common, which is all but their transport.
+"""What `Client` and `AsyncClient` have in common, which is all but their way to wait.
 
-A call goes down through: core (tries) -> route (shared memory, chunks or whole) -> link (key,
-deadline, statuses) -> transport (gRPC).
+A call goes down through: core (tries and replicas) -> courier (the steps that its route chooses)
+-> a transport.
 """
+
+from __future__ import annotations
 
 import contextlib
 import functools
@@ -10,40 +12,30 @@ import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import torch
-
-from tensorferry.client import calls, mapping
+from tensorferry.client import mapping
+from tensorferry.client.call import TIMING_TAG, Call
+from tensorferry.client.courier import Courier
 from tensorferry.client.grpc.auth import Token
-from tensorferry.client.grpc.channels import Credentials, Transport
-from tensorferry.client.grpc.statuses import Passing, QueueFull
-from tensorferry.client.grpc.transport import TIMING_TAG, Call, Link, StartOver
+from tensorferry.client.grpc.channels import Channels, Credentials
+from tensorferry.client.grpc.transport import check_request_size
 from tensorferry.client.pool import Pool
 from tensorferry.client.replicas import KeyFile, Replica, Replicas
-from tensorferry.client.retries import Retries
+from tensorferry.client.retries import QueueFull, Retries, Retryable, RetryNow, final
 from tensorferry.client.route import FROM_OTHER_HANDLERS, Route
-from tensorferry.errors import ModelNotFound, Timeout, quoted
+from tensorferry.errors import InvalidInput, ModelNotFound, Timeout, quoted
+from tensorferry.protocol import arguments
+from tensorferry.protocol.arguments import UNSET, Device, Fields
 from tensorferry.wire.encoder import Message
 from tensorferry.wire.signature import Signature, signature_from_plain
-from tensorferry.wire.tensors import map_tensors
 
-Device = torch.device | str | None
-Fields = Mapping[str, bytes | str]
-Exchange = Callable[[Route, Link], Awaitable[Any]]
-
-
-class _Unset:
-    def __repr__(self) -> str:
-        return "..."
-
-
-UNSET: Any = _Unset()
+Errand = Callable[[Courier], Awaitable[Any]]  # one try of a call
 
 _READY_PAUSE_S = 0.05
 _ENVELOPE_BYTES = 64
 
 
 class Core:
-    _transport_kind = Transport
+    _channels_kind = Channels
 
     def __init__(
         self,
@@ -76,13 +68,14 @@ class Core:
         address, options = address if isinstance(address, str) else list(address), dict(options)
         self._arguments = {k: v for k, v in locals().items() if k not in ("self", "__class__")}
         self._timeout, self._retries = timeout, retries
-        self._transport = self._transport_kind(credentials)
+        self._channels = self._channels_kind(credentials)
+        self._runtime = self._channels.runtime
         largest = min(max_reply_bytes + _ENVELOPE_BYTES, 2**31 - 1)
         options = {"grpc.max_receive_message_length": largest, **options}
-        self._replicas = Replicas(address, token, key_file, options, secure=bool(credentials))
+        self._replicas = Replicas(self._channels, address, token, key_file, options)
         pool = self._pool = Pool()
-        self._route: Callable[[Replica, str, str], Route] = functools.lru_cache(maxsize=1024)(
-            lambda *_: Route(pool, shared_memory, max_reply_bytes)
+        self._courier: Callable[[Replica, str, str], Courier] = functools.lru_cache(maxsize=1024)(
+            lambda replica, *_: Courier(Route(shared_memory), replica.grpc, pool, max_reply_bytes)
         )
 
     def __repr__(self) -> str:
@@ -105,43 +98,48 @@ class Core:
         device: Device,
         fields: Fields | None = None,
     ) -> Any:
-        if (fields is None) == (value is UNSET) or (fields is not None and outputs is not None):
-            raise TypeError("predict takes either a value (and outputs=), or fields=")
-        target, options = calls.usable_device(device), calls.output_options(outputs)
+        arguments.check_one_of(value, outputs, fields)
+        target, options = arguments.usable_device(device), arguments.output_options(outputs)
         if call.timing is not None:
             call.timing.clear()
             options["timing"] = TIMING_TAG
         if fields is not None:
-            result = await self._tried(call, lambda route, link: route.send_fields(link, fields))
+            raw = arguments.raw_fields(fields)
+            result = await self._tried(call, lambda courier: courier.send_fields(call, raw))
         else:
-            request = value if isinstance(value, Message) else calls.message_of(value)
-            result = await self._tried(call, lambda route, link: route.call(link, request, options))
+            request = value if isinstance(value, Message) else Message(value)
+            check_request_size(request.data_size)
+            result = await self._tried(call, lambda courier: courier.call(call, request, options))
         if call.timing is not None:
             total = time.monotonic() - call.started
             call.timing.update(transit=total - sum(call.timing.values()), total=total)
-        return _moved(result, target)
+        return arguments.moved(result, target)
 
     async def _stream(
         self, call: Call, value: Any, outputs: Iterable[str] | None, device: Device
     ) -> AsyncGenerator[Any, None]:
-        call = Call(call.model, call.version, call.timeout)  # its time runs from the first read
-        target, options = calls.usable_device(device), calls.output_options(outputs)
-        request = calls.message_of(value)
+        call.restart_clock()  # its time runs from the first read
+        target, options = arguments.usable_device(device), arguments.output_options(outputs)
+        request = Message(value)
+        check_request_size(request.data_size)
 
-        async def begin(route: Route, link: Link) -> tuple[Any, AsyncGenerator[Any, None]]:
-            values = route.values(link, request, options)
-            return await anext(values, UNSET), values
+        async def begin(courier: Courier) -> tuple[Any, AsyncGenerator[Any, None]]:
+            values = courier.values(call, request, options)
+            async for first in values:
+                return first, values
+            return UNSET, values
 
         # Once a value is with the caller, another try would repeat it.
         first, rest = await self._tried(call, begin)
         try:
-            async with contextlib.aclosing(rest):
-                if first is not UNSET:
-                    yield _moved(first, target)
-                async for later in rest:
-                    yield _moved(later, target)
-        except (Passing, StartOver) as failure:
-            raise Retries(call, 0).final(failure) from None
+            if first is not UNSET:
+                yield arguments.moved(first, target)
+            async for later in rest:
+                yield arguments.moved(later, target)
+        except (Retryable, RetryNow) as failure:
+            raise final(failure) from None
+        finally:
+            await rest.aclose()
 
     def _map(
         self,
@@ -155,82 +153,83 @@ class Core:
     ) -> AsyncGenerator[Any, None]:
         if type(how["in_flight"]) is not int or how["in_flight"] < 1:
             raise ValueError(f"expected in_flight to be 1 or more, got {quoted(how['in_flight'])}")
-        if isinstance(values, Mapping | str | bytes):
+        if isinstance(values, (Mapping, str, bytes)):
             raise TypeError("map takes an iterable of requests; for one request, use predict")
         if hasattr(values, "shape"):
             raise TypeError("map takes an iterable of requests; for a tensor's rows, use .split(1)")
-        names, target = calls.output_options(outputs).get("outputs"), calls.usable_device(device)
+        names = arguments.output_options(outputs).get("outputs")
+        target = arguments.usable_device(device)
 
         def predict(request: Message) -> Awaitable[Any]:
             return self._predict(self._call(model, version, timeout), request, names, target)
 
-        return mapping.in_order(self._transport, predict, values, **how)
+        return mapping.in_order(self._runtime, predict, values, **how)
 
     async def _signature(self, call: Call) -> Signature:
         question = Message(None), {"ask": "signature"}
-        answer = await self._tried(call, lambda route, link: route.call(link, *question))
-        return signature_from_plain(answer)
+        answer = await self._tried(call, lambda courier: courier.call(call, *question))
+        try:
+            return signature_from_plain(answer)
+        except (TypeError, LookupError, AttributeError):
+            raise InvalidInput(
+                f"the handler of {quoted(call.model)} tells no signature, as it is no TensorHandler"
+            ) from None
 
     async def _wait_ready(self, call: Call, fields: Fields | None) -> None:
-        def ask(route: Route, link: Link) -> Awaitable[Any]:
-            return route.greet(link) if fields is None else route.send_fields(link, fields)
+        async def ask(courier: Courier) -> None:
+            if fields is None:
+                await courier.greet(call)
+                return
+            with contextlib.suppress(*FROM_OTHER_HANDLERS):
+                await courier.send_fields(call, arguments.raw_fields(fields))
 
         obstacle = "no worker answered; if the model fails to load, the server's log says why"
         retries = Retries(call, 0)
         while call.left() > 0:
             try:
                 # One long call, as abandoned short ones would fill a loading model's queue.
-                await self._once(call, ask)
-            except Timeout:
-                break
-            except FROM_OTHER_HANDLERS:
+                await self._try(call, await self._replicas.pick(), ask)
                 return
-            except StartOver as failure:
-                retries.pause_after(failure, 1)
-            except Passing as failure:
+            except RetryNow as failure:
+                retries.pause_after(failure)
+            except Retryable as failure:
                 obstacle = str(failure)
-                await self._transport.sleep(_READY_PAUSE_S)
-            else:
-                return
+            except Timeout:  # a proxy's, perhaps, and then there is time left
+                pass
+            await self._runtime.sleep(_READY_PAUSE_S)
         raise Timeout(
             f"model {quoted(call.model)} was not ready within {call.timeout:g} s: {obstacle}"
         )
 
     async def _close(self) -> None:
-        await self._transport.close()
+        await self._channels.close()
         self._pool.close()
 
-    async def _tried(self, call: Call, exchange: Exchange) -> Any:
-        retries = None
+    async def _tried(self, call: Call, errand: Errand) -> Any:
+        retries = Retries(call, self._retries)
         while True:
+            replica = None
             try:
-                return await self._once(call, exchange)
-            except (Passing, StartOver, ModelNotFound) as failure:
+                replica = await self._replicas.pick(retries.passed_over)
+                return await self._try(call, replica, errand)
+            except (Retryable, RetryNow, ModelNotFound) as failure:
                 if isinstance(failure, ModelNotFound) and failure.request_id:
                     raise  # the handler's own word
-                retries = retries or Retries(call, self._retries)
-                pause = retries.pause_after(failure, len(self._replicas))
-            await self._transport.sleep(pause)
+                if not isinstance(failure, RetryNow):
+                    retries.passed_over.add(replica)
+                has_others = self._replicas.has_other_than(retries.passed_over)
+                pause = retries.pause_after(failure, has_others=has_others)
+            await self._runtime.sleep(pause)
 
-    async def _once(self, call: Call, exchange: Exchange) -> Any:
-        replica = await self._replicas.pick(self._transport)
-        route = self._route(replica, call.model, call.version)
+    async def _try(self, call: Call, replica: Replica, errand: Errand) -> Any:
+        courier = self._courier(replica, call.model, call.version)
         try:
-            result = await exchange(route, Link(self._transport, replica, call))
-        except Timeout:
-            self._replicas.shun(replica, timed_out=True)
-            raise
-        except QueueFull:
-            self._replicas.shun(replica)
-            raise
-        except (Passing, StartOver) as failure:
-            route.forget()  # it may be a new server that answers next
-            if isinstance(failure, Passing):
-                self._replicas.shun(replica)
+            result = await errand(courier)
+        except (Timeout, Retryable, RetryNow) as failure:
+            if not isinstance(failure, (Timeout, QueueFull)):
+                courier.route.forget()  # it may be a new server that answers next
+            if not isinstance(failure, RetryNow):
+                self._replicas.mark_unhealthy(replica, timed_out=isinstance(failure, Timeout))
             raise
         replica.timeouts = 0
         return result
-
-
-def _moved(value: Any, device: torch.device | None) -> Any:
-    return value if device is None else map_tensors(value, lambda tensor: tensor.to(device))

@@ -1,15 +1,17 @@
 """One question to a model's handler. It needs no torch, so that it starts fast enough to probe."""
 
+from __future__ import annotations
+
 import contextlib
 import time
 from collections.abc import Mapping
 from typing import Any
 
-from tensorferry.client.grpc import envelope
-from tensorferry.client.grpc.channels import Credentials, Transport, run_now
-from tensorferry.client.grpc.statuses import QueueFull
-from tensorferry.client.grpc.transport import Call, Link, StartOver
+from tensorferry.client.call import Call
+from tensorferry.client.grpc.channels import Channels, Credentials
 from tensorferry.client.replicas import KeyFile, Replicas
+from tensorferry.client.retries import QueueFull, RetryNow
+from tensorferry.client.runtimes import run_now
 from tensorferry.errors import InferenceError, InvalidInput, Timeout, quoted
 from tensorferry.wire.header import write_header
 
@@ -26,35 +28,27 @@ class Prober:
         credentials: Credentials = None,
         options: Mapping[str, Any] | None = None,
     ) -> None:
-        self._transport = Transport(credentials)
-        secure = bool(credentials)
-        self._replicas = Replicas(address, None, key_file, options or {}, secure=secure)
+        self._channels = Channels(credentials)
+        self._replicas = Replicas(self._channels, address, None, key_file, options or {})
 
-    def ask(self, model: str, version: str | None, timeout: float | None, ballast: int = 0) -> None:
-        """Return if the handler answers, in whatever way. `ballast` adds bytes to the request."""
-        call = Call(model, version, timeout)
-        fields = {"data": _QUESTION, **({"ballast": bytes(ballast)} if ballast else {})}
-        link = Link(self._transport, run_now(self._replicas.pick(self._transport)), call)
-        request = envelope.request_of_fields(model, call.version, fields)
-        try:
-            run_now(_get_through(link, request))
-        except (InferenceError, InvalidInput):
-            pass  # another kind of handler, but one that is alive
-        except Timeout:
-            raise Timeout(
-                f"no worker of {quoted(model)} answered within {timeout:g} s: it is loading, "
-                "busy, or dead, whatever TorchServe's Ping says"
-            ) from None
+    def ask(self, model: str, version: str | None, timeout: float | None, padding: int = 0) -> None:
+        """Return if the handler answers, in whatever way. `padding` adds bytes to the request."""
+        call, transport = Call(model, version, timeout), run_now(self._replicas.pick()).grpc
+        fields = {"data": _QUESTION, **({"padding": bytes(padding)} if padding else {})}
+        # A busy server's queue has room now and then. That of a dead worker never does.
+        while call.left() > 0:
+            try:
+                with contextlib.suppress(InferenceError, InvalidInput):  # another kind of handler
+                    run_now(transport.send_fields(call, fields))
+                return
+            except (RetryNow, QueueFull):
+                time.sleep(_PAUSE_S)
+            except Timeout:
+                break
+        raise Timeout(
+            f"no worker of {quoted(model)} answered within {timeout or 0:g} s: it is loading, "
+            "busy, or dead, whatever TorchServe's Ping says"
+        )
 
     def close(self) -> None:
-        run_now(self._transport.close())
-
-
-async def _get_through(link: Link, request: bytes) -> None:
-    """A busy server's queue has room now and then. That of a dead worker never does."""
-    while link.call.left() > 0:
-        with contextlib.suppress(StartOver, QueueFull):
-            await link.send(request)
-            return
-        time.sleep(_PAUSE_S)
-    raise Timeout
+        run_now(self._channels.close())

@@ -1,5 +1,7 @@
 """`map`: many calls, a few at a time, with their results in order."""
 
+from __future__ import annotations
+
 import asyncio
 import collections
 import contextlib
@@ -14,19 +16,19 @@ from collections.abc import (
     Iterator,
     Sized,
 )
-from typing import Any
+from typing import Any, Union
 
-from tensorferry.client import calls
-from tensorferry.client.grpc.channels import AsyncTransport, Transport
-from tensorferry.errors import Error
+from tensorferry.client.grpc.transport import check_request_size
+from tensorferry.client.runtimes import Asyncio, Runtime
+from tensorferry.errors import Error, add_note
 from tensorferry.wire.encoder import Message
 
-Values = Iterable[Any] | AsyncIterable[Any]
+Values = Union[Iterable[Any], AsyncIterable[Any]]
 Predict = Callable[[Message], Awaitable[Any]]
 
 
 async def in_order(
-    transport: Transport,
+    runtime: Runtime,
     predict: Predict,
     values: Values,
     *,
@@ -35,7 +37,7 @@ async def in_order(
     progress: bool,
 ) -> AsyncGenerator[Any, None]:
     waiting: collections.deque[Any] = collections.deque()
-    source, index = _Source(values, isinstance(transport, AsyncTransport)), 0
+    source, index = _Source(values, isinstance(runtime, Asyncio)), 0
     try:
         with _progress_bar(values, shown=progress) as advance:
             while waiting or not source.has_ended:
@@ -43,11 +45,11 @@ async def in_order(
                 has_room = len(waiting) < in_flight and not source.has_ended
                 if has_room and not (first and first.done()):
                     if request := await source.next_before(first):
-                        waiting.append(transport.start(functools.partial(_try, predict, request)))
+                        waiting.append(runtime.start(functools.partial(_try, predict, request)))
                     continue
-                result = await transport.result_of(waiting.popleft())
+                result = await runtime.result_of(waiting.popleft())
                 if isinstance(result, Error):
-                    result.add_note(f"It is the error of item {index}.")
+                    add_note(result, f"It is the error of item {index}.")
                     if not return_errors:
                         raise result
                 index += 1
@@ -65,7 +67,9 @@ class _Source:
 
     def __init__(self, values: Any, is_async: bool) -> None:
         is_async = is_async and isinstance(values, AsyncIterable)
-        self._items: Iterator[Any] | AsyncIterator[Any] = (aiter if is_async else iter)(values)
+        self._items: Iterator[Any] | AsyncIterator[Any] = (
+            values.__aiter__() if is_async else iter(values)
+        )
         self.reading: asyncio.Task[Message | Error | None] | None = None
         self.has_ended = False
         self.fault: Exception | None = None
@@ -84,17 +88,20 @@ class _Source:
     async def _next(self) -> Message | Error | None:
         try:
             items = self._items
-            return _snapshot(next(items) if isinstance(items, Iterator) else await anext(items))
+            return _snapshot(
+                next(items) if isinstance(items, Iterator) else await items.__anext__()
+            )
         except Exception as stop:
             self.has_ended = True
-            self.fault = None if isinstance(stop, StopIteration | StopAsyncIteration) else stop
+            self.fault = None if isinstance(stop, (StopIteration, StopAsyncIteration)) else stop
             return None
 
 
 def _snapshot(value: Any) -> Message | Error:
     """The source may write its next item over this one."""
     try:
-        request = calls.message_of(value)
+        request = Message(value)
+        check_request_size(request.data_size)
     except Error as error:
         return error
     request.detach()

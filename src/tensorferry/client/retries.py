@@ -1,50 +1,80 @@
-"""When a failed try gets another."""
+"""The failures that another try may get past, and when a call gets one."""
+
+from __future__ import annotations
 
 import random
 
-from tensorferry.client.grpc.statuses import NotSent, Passing, QueueFull, WorkerDied
-from tensorferry.client.grpc.transport import Call, StartOver
+from tensorferry.client.call import Call
 from tensorferry.errors import Error, ModelNotFound, Unavailable
-
-Failure = Passing | StartOver | ModelNotFound
 
 _FIRST_PAUSE_S = 0.2
 _LONGEST_PAUSE_S = 2.0
-_MAX_FRESH_STARTS = 3
-_COSTS: dict[type, int] = {QueueFull: 0, WorkerDied: 2}  # in retries
+_MAX_RETRIES_NOW = 3
+
+
+class Retryable(Unavailable):
+    """Another try may succeed. Callers get it as a plain `Unavailable`."""
+
+    cost = 1  # in retries
+
+
+class NotSent(Retryable):
+    """No connection was made, so the server knows nothing of the call."""
+
+
+class QueueFull(Retryable):
+    """The server turned the call away, so it did not run."""
+
+    cost = 0
+
+
+class WorkerDied(Retryable):
+    """The call itself may be the cause."""
+
+    cost = 2
+
+
+class RetryNow(Exception):
+    """The call did not run, and the cause is gone. `error` is for when it keeps happening."""
+
+    def __init__(self, error: Error) -> None:
+        self.error = error
 
 
 class Retries:
-    """For one call. A full queue costs no retry, nor does a replica while others are left."""
+    """For one call. A replica that is down or lacks the model is free while others are left."""
 
     def __init__(self, call: Call, retries: int) -> None:
         self._call = call
         self._left = retries
-        self._pauses = self._failovers = self._fresh_starts = 0
+        self._pauses = self._retries_now = 0
+        self.passed_over: set[object] = set()  # replicas, since the last pause
 
-    def pause_after(self, failure: Failure, replicas: int) -> float:
+    def pause_after(
+        self, failure: Retryable | RetryNow | ModelNotFound, *, has_others: bool = False
+    ) -> float:
         """Seconds until the next try. If there is to be none, raises what the caller gets."""
-        if isinstance(failure, StartOver):
-            self._fresh_starts += 1
-            if self._fresh_starts <= _MAX_FRESH_STARTS:
+        if isinstance(failure, RetryNow):
+            self._retries_now += 1
+            if self._retries_now <= _MAX_RETRIES_NOW:
                 return 0
-        elif isinstance(failure, NotSent | ModelNotFound) and self._failovers < replicas - 1:
-            self._failovers += 1
+        elif isinstance(failure, (NotSent, ModelNotFound)) and has_others:
             return 0
-        elif isinstance(failure, Passing) and self._left > 0:
+        elif isinstance(failure, Retryable) and self._left > 0:
             longest = min(_FIRST_PAUSE_S * 2 ** min(self._pauses, 16), _LONGEST_PAUSE_S)
             pause = random.uniform(longest / 2, longest)
             if pause < self._call.left():
-                self._left -= _COSTS.get(type(failure), 1)
-                self._pauses, self._failovers = self._pauses + 1, 0
+                self._left -= failure.cost
+                self._pauses += 1
+                self.passed_over.clear()
                 return pause
-        raise self.final(failure) from None
+        raise final(failure, self._pauses + 1) from None
 
-    def final(self, failure: Failure) -> Error:
-        if isinstance(failure, StartOver):
-            error: Error = failure.args[0]
-            return error
-        if isinstance(failure, ModelNotFound):
-            return failure
-        tried = f" (tried {self._pauses + 1} times)" if self._pauses else ""
-        return Unavailable(f"{failure}{tried}")
+
+def final(failure: Retryable | RetryNow | ModelNotFound, tries: int = 1) -> Error:
+    """The failure as one of the public errors."""
+    if isinstance(failure, RetryNow):
+        return failure.error
+    if isinstance(failure, ModelNotFound):
+        return failure
+    return Unavailable(f"{failure} (tried {tries} times)" if tries > 1 else str(failure))

@@ -16,9 +16,9 @@ from tensorferry.files.zips import Zip
 from tensorferry.interop.arrays import tensor_from
 from tensorferry.interop.bounds import Budget, checked_shape
 from tensorferry.wire.header import MAX_NESTING
-from tensorferry.wire.memory import FROM_TORCH
+from tensorferry.wire.dtypes import DTYPES, to_torch
 
-_DTYPES = {str(dtype): dtype for dtype in (*FROM_TORCH, torch.complex128)}
+_DTYPES = {str(dtype): dtype for dtype in (*map(to_torch, DTYPES), torch.complex128)}
 _STORAGES = {
     "torch.storage.UntypedStorage": torch.uint8,
     "torch.BoolStorage": torch.bool,

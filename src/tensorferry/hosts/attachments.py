@@ -1,5 +1,7 @@
 """The callers' segments that this worker has mapped, kept since mapping costs more than a copy."""
 
+from __future__ import annotations
+
 import mmap
 import os
 import threading

@@ -20,7 +20,7 @@ class Deadlines:
 
     def of(self, stamp: object) -> float:
         """In `time.monotonic` terms. Infinite if the request names none."""
-        if not isinstance(stamp, bytes | bytearray) or len(stamp) != STAMP.size:
+        if not isinstance(stamp, (bytes, bytearray)) or len(stamp) != STAMP.size:
             return math.inf
         clock, sent, deadline = STAMP.unpack(stamp)
         if not math.isfinite(sent) or not math.isfinite(deadline):

@@ -1,8 +1,11 @@
 """The reply to a failed request: JSON, so that no safetensors reader takes it for success."""
 
+from __future__ import annotations
+
 import json
 
 from tensorferry import errors
+from tensorferry.errors import quoted
 
 _MAX_MESSAGE_CHARS = 4000
 _MAX_REPLY_BYTES = 2**16
@@ -35,11 +38,14 @@ def write_failure(error: errors.Error, size_limit: int) -> bytes:
         keep //= 2
 
 
+def opens_as_json(body: bytes | bytearray | memoryview) -> bool:
+    """A message's length field ends in zero bytes, which JSON never holds."""
+    return body[7:8] != b"\0" and bytes(body[:64]).lstrip().startswith(b"{")
+
+
 def read_failure(reply: memoryview) -> errors.Error | None:
     """The error that a reply reports, if it is one."""
-    # A message's length field ends in zero bytes, which JSON never holds.
-    start = bytes(reply[:8])
-    if not start.startswith(b"{") or start.endswith(b"\0") or len(reply) > _MAX_REPLY_BYTES:
+    if not opens_as_json(reply) or len(reply) > _MAX_REPLY_BYTES:
         return None
     try:
         fields = json.loads(bytes(reply))
@@ -50,5 +56,5 @@ def read_failure(reply: memoryview) -> errors.Error | None:
     error = _BY_CODE.get(str(fields.get("code")), errors.InferenceError)(fields["error"])
     if isinstance(fields.get("request_id"), str):
         error.request_id = fields["request_id"]
-        error.add_note(f"Search the server's log for request {errors.quoted(error.request_id)}.")
+        errors.add_note(error, f"Search the server's log for request {quoted(error.request_id)}.")
     return error

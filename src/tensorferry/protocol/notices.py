@@ -1,6 +1,6 @@
 """What a handler says in place of a value.
 
-Only a request with the call option `accept` gets a notice. docs/wire-format.md has the exchange.
+Only a request with the call option `accept` gets a notice. docs/protocol.md has the exchange.
 """
 
 import functools

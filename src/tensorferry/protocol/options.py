@@ -1,9 +1,13 @@
 """A request's call options, checked."""
 
-from typing import Any, NamedTuple, Self
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
 
 from tensorferry.errors import InvalidInput, quoted
 from tensorferry.protocol.segments import Reference
+from tensorferry.wire.header import MAX_CACHED_BYTES, MAX_CACHED_HEADERS, Header
 
 
 class CallOptions(NamedTuple):
@@ -18,29 +22,37 @@ class CallOptions(NamedTuple):
     values: bool = False  # on a stream: send each value that `forward` yields
     timing: str | None = None  # the tag to put before the timing, at the reply's end
 
-    @classmethod
-    def parse(cls, call: Any, *, over_http: bool) -> Self:
-        if not isinstance(call, dict):
-            raise InvalidInput(f"expected the call options to be an object, got {quoted(call)}")
-        outputs = _typed(call, "outputs", list)
-        if outputs and not all(isinstance(name, str) for name in outputs):
-            raise InvalidInput(f"expected outputs to be a list of names, got {quoted(outputs)}")
-        accept = _typed(call, "accept", int)
-        if over_http or accept is None:
-            return cls(outputs, call.get("ask"))
-        stream = bool(_typed(call, "stream", bool))
-        return cls(
-            outputs,
-            call.get("ask"),
-            accept,
-            stream,
-            _typed(call, "ticket", str),
-            _reference(call, "reply_to"),
-            _reference(call, "request_in"),
-            _typed(call, "request_size", int) or 0,
-            stream and bool(_typed(call, "values", bool)) and not call.keys() & {"ask", "ticket"},
-            _typed(call, "timing", str),
-        )
+
+def options_in(header: Header, over_http: bool = False) -> CallOptions:
+    return (_parse_cached if header.data_start <= MAX_CACHED_BYTES else _parse)(header, over_http)
+
+
+def _parse(header: Header, over_http: bool) -> CallOptions:
+    call = header.fields.get("call", {})
+    if not isinstance(call, dict):
+        raise InvalidInput(f"expected the call options to be an object, got {quoted(call)}")
+    outputs = _typed(call, "outputs", list)
+    if outputs and not all(isinstance(name, str) for name in outputs):
+        raise InvalidInput(f"expected outputs to be a list of names, got {quoted(outputs)}")
+    accept = _typed(call, "accept", int)
+    if over_http or accept is None:
+        return CallOptions(outputs, call.get("ask"))
+    stream = bool(_typed(call, "stream", bool))
+    return CallOptions(
+        outputs,
+        call.get("ask"),
+        accept,
+        stream,
+        _typed(call, "ticket", str),
+        _reference(call, "reply_to"),
+        _reference(call, "request_in"),
+        _typed(call, "request_size", int) or 0,
+        stream and bool(_typed(call, "values", bool)) and not call.keys() & {"ask", "ticket"},
+        _typed(call, "timing", str),
+    )
+
+
+_parse_cached = functools.lru_cache(maxsize=MAX_CACHED_HEADERS)(_parse)
 
 
 def _typed(call: dict[str, Any], name: str, kind: type) -> Any:

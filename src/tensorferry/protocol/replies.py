@@ -1,44 +1,36 @@
 """Reading what comes back: a value, a notice, or an error, whole or in chunks."""
 
-from collections.abc import AsyncIterable
+from __future__ import annotations
+
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from tensorferry.client.grpc.statuses import Passing
 from tensorferry.errors import DecodeError, TooLarge, quoted
-from tensorferry.interop.tensorflow.tensor_proto import looks_like_tensor_proto, read_tensor_proto
 from tensorferry.protocol import notices
 from tensorferry.protocol.failures import read_failure
 from tensorferry.wire.decoder import header_at_start, read_header, read_value
-from tensorferry.wire.header import DATA_ALIGNMENT
-from tensorferry.wire.memory import Octets, address, copy_bytes
+from tensorferry.wire.memory import Octets, aligned_empty, copy_bytes
 
 # Smaller tensors get memory of their own, so that keeping one does not keep a whole large reply.
 _BORROW_FROM_BYTES = 2**20
 
 
 class Reply(NamedTuple):
-    """The value, or else a notice that says where it is."""
-
     size: int
     value: Any = None
-    notice: dict[str, Any] | None = None
+    kind: str | None = None  # that of the notice which came with the value, or in its place
+    notice: Mapping[str, Any] = {}
 
     @property
-    def kind(self) -> object:
-        return self.notice and self.notice.get("kind")
+    def has_value(self) -> bool:
+        return self.kind in (None, notices.SHARED, notices.CHUNKS)
 
 
 def read_reply(message: memoryview, limit: int) -> Reply:
+    """Raises the error, if it is one. The value of a notice that announces one is still to come."""
     if failure := read_failure(message):
         raise failure
-    try:
-        header = read_header(message)
-    except DecodeError:
-        if looks_like_tensor_proto(message):  # from a handler that uses tf.io.serialize_tensor
-            return Reply(len(message), read_tensor_proto(message, limit))
-        raise
+    header = read_header(message)
     notice = header.fields.get("notice")
     if notice is None:
         return Reply(len(message), read_value(message, header, copy=True))
@@ -49,11 +41,10 @@ def read_reply(message: memoryview, limit: int) -> Reply:
         raise TooLarge(
             f"the reply takes {size:,} bytes, over this client's max_reply_bytes of {limit:,}"
         )
-    return Reply(size, notice=notice)
+    return Reply(size, None, str(notice.get("kind")), notice)
 
 
-def value_in(memory: Octets, size: int, *, borrow: bool) -> Any:
-    message = memory.data[:size]
+def value_in(message: memoryview, *, borrow: bool) -> Any:
     return read_value(message, read_header(message), copy=not borrow, copy_below=_BORROW_FROM_BYTES)
 
 
@@ -75,39 +66,19 @@ class Assembler:
             first, chunk = read_reply(chunk[:end], self._limit), chunk[end:]
             if first.kind != notices.CHUNKS:
                 return first
-            self._memory, self._filled = _aligned(first.size), 0
+            self._memory, self._filled = aligned_empty(first.size), 0
         memory, stop = self._memory, self._filled + len(chunk)
         if stop > memory.size:
-            raise _overrun(memory.size)
+            raise DecodeError(f"the stream goes on past its reply of {memory.size:,} bytes")
         copy_bytes(memory.data[self._filled : stop], chunk)
         self._filled = stop
         if stop < memory.size:
             return None
         self._memory = None
-        return Reply(stop, value_in(memory, stop, borrow=True))
+        return Reply(stop, value_in(memory.data, borrow=True), notices.CHUNKS)
 
-    async def only_reply(self, chunks: AsyncIterable[memoryview]) -> Reply:
-        reply = None
-        async for chunk in chunks:
-            if reply:
-                raise _overrun(reply.size)
-            reply = self.feed(chunk)
-        if reply is None:
-            raise self.broken_off()
-        return reply
-
-    def broken_off(self) -> Passing:
+    def broken_off(self) -> str:
+        """What to say of a stream that ended too soon."""
         if self._memory is None:
-            return Passing("the stream broke off before its end")
-        return Passing(f"the reply broke off after {self._filled:,} of {self._memory.size:,} bytes")
-
-
-def _overrun(size: int) -> DecodeError:
-    return DecodeError(f"the stream goes on past its reply of {size:,} bytes")
-
-
-def _aligned(size: int) -> Octets:
-    # NumPy asks for huge pages, which makes fresh memory several times cheaper than a bytearray's.
-    memory = np.empty(size + DATA_ALIGNMENT, np.uint8)
-    start = -address(memory) % DATA_ALIGNMENT
-    return memory[start : start + size]
+            return "the stream broke off before its end"
+        return f"the reply broke off after {self._filled:,} of {self._memory.size:,} bytes"

@@ -1,6 +1,7 @@
 """Which device a worker has, and how tensors get there and back."""
 
-import socket
+from __future__ import annotations
+
 from typing import Any
 
 import torch
@@ -88,9 +89,3 @@ class CudaTransfer(Transfer):
 
 def transfer_for(device: torch.device) -> Transfer:
     return CudaTransfer(device) if device.type == "cuda" else Transfer(device)
-
-
-def retire_worker(context: Any) -> None:
-    """Let the worker send this batch's replies, then exit as if the frontend had hung up."""
-    if connection := getattr(context, "cl_socket", None):
-        connection.shutdown(socket.SHUT_RD)

@@ -4,18 +4,26 @@ Trying can show that an axis is free, but never that it is fixed. So the result 
 guessed, and a request of another size still reaches the model.
 """
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tensorferry.runner import axes as trees
+from tensorferry.runner.axes import (
+    Axes,
+    TensorAxis,
+    batch_axis_candidates,
+    shaped_tensors,
+    with_size,
+)
+from tensorferry.wire import trees
 from tensorferry.wire.header import BARE_NAME
-from tensorferry.wire.signature import BATCH, Signature, Size, Spec, items_of, spec_of
+from tensorferry.wire.signature import BATCH, Signature, Size, Spec, spec_of
 
 Inputs = dict[str, Any]
 Run = Callable[[Inputs], Any]  # gives the reply as a caller would get it
-Place = tuple[trees.Path, int]
 
 
 def guess_inputs(known: Signature, examples: Sequence[Inputs], run: Run, resize: bool) -> Signature:
@@ -42,7 +50,7 @@ def observe_outputs(
     first = examples[0]
     trials = [(example, run(example)) for example in examples]
     # Sizes may also follow from what is in a JPEG or a text, which no trial varies.
-    all_varied = not any(isinstance(leaf, bytes | str) for leaf in trees.leaves(first).values())
+    all_varied = not any(isinstance(leaf, (bytes, str)) for leaf in trees.leaves(first).values())
     for label, places in places_by_axis(signature.inputs, first).items():
         trial = _other_size(first, places, run) if resize or label == BATCH else None
         trials += [trial] if trial else []
@@ -50,26 +58,26 @@ def observe_outputs(
 
     sizes = [_named_sizes(signature, inputs) for inputs, _ in trials]
     replies = [
-        spec_of(reply).parts if isinstance(reply, dict | tuple) else {BARE_NAME: spec_of(reply)}
+        spec_of(reply).parts if isinstance(reply, (dict, tuple)) else {BARE_NAME: spec_of(reply)}
         for _, reply in trials
     ]
     return _observed([reply or {} for reply in replies], sizes, all_varied)
 
 
-def batch_axes(specs: Mapping[str, Spec], inputs: Inputs) -> trees.Axes:
+def batch_axes(specs: Mapping[str, Spec], inputs: Inputs) -> Axes:
     """Where the specs put the axis named batch."""
     return dict(places_by_axis(specs, inputs).get(BATCH, []))
 
 
-def _free_axes(example: Inputs, run: Run, resize: bool) -> dict[Place, Size]:
-    free: dict[Place, Size] = {}
-    for axes in trees.batch_axis_candidates(example):
+def _free_axes(example: Inputs, run: Run, resize: bool) -> dict[TensorAxis, Size]:
+    free: dict[TensorAxis, Size] = {}
+    for axes in batch_axis_candidates(example):
         if _other_size(example, list(axes.items()), run):
             free = dict.fromkeys(axes.items(), BATCH)
             break
     sizes = {
         (path, axis): size
-        for path, tensor in trees.shaped_tensors(example).items()
+        for path, tensor in shaped_tensors(example).items()
         for axis, size in enumerate(tensor.shape)
     }
     for place, size in sizes.items():
@@ -86,15 +94,15 @@ def _free_axes(example: Inputs, run: Run, resize: bool) -> dict[Place, Size]:
     return free
 
 
-def _other_size(example: Inputs, places: list[Place], run: Run) -> tuple[Inputs, Any] | None:
+def _other_size(example: Inputs, places: list[TensorAxis], run: Run) -> tuple[Inputs, Any] | None:
     """The example with another size at those places, and its reply, if the model takes any."""
     path, axis = places[0]
-    size = trees.shaped_tensors(example)[path].shape[axis]
+    size = shaped_tensors(example)[path].shape[axis]
     # A size of 1 would pass by broadcasting, which shows nothing.
     for other in dict.fromkeys([size // 2, size * 2, size - 1, size + 1]):
         if other > 1 and other != size:
             with contextlib.suppress(Exception):
-                changed = trees.with_size(example, places, other)
+                changed = with_size(example, places, other)
                 return changed, run(changed)
     return None
 
@@ -106,12 +114,12 @@ def _accepts(run: Run, inputs: Inputs) -> bool:
     return False
 
 
-def freed(value: Any, path: trees.Path, free: Mapping[Place, Size]) -> Spec:
+def freed(value: Any, path: trees.Path, free: Mapping[TensorAxis, Size]) -> Spec:
     """The value's spec, with those axes free."""
     spec = spec_of(value)
     if spec.parts is not None:
-        items = value.items() if isinstance(value, dict) else enumerate(value)
-        return replace(spec, parts={str(k): freed(item, (*path, k), free) for k, item in items})
+        parts = {str(key): freed(item, (*path, key), free) for key, item in trees.children(value)}
+        return replace(spec, parts=parts)
     if spec.shape is None:
         return spec
     return replace(spec, shape=tuple(free.get((path, a), n) for a, n in enumerate(spec.shape)))
@@ -130,19 +138,18 @@ def _widest(specs: list[Spec]) -> Spec:
     shapes = [spec.shape or () for spec in specs]
     if first.shape is None or len(set(map(len, shapes))) > 1:
         return Spec(first.dtype)
-    columns = zip(*shapes, strict=True)
+    columns = zip(*shapes)
     shape = (None if isinstance(c[0], int) and len(set(c)) > 1 else c[0] for c in columns)
     return Spec(first.dtype, tuple(shape))
 
 
 def places_by_axis(
     specs: Mapping[str, Spec], container: Any, path: trees.Path = ()
-) -> dict[object, list[Place]]:
+) -> dict[object, list[TensorAxis]]:
     """The free axes of a value, under their names. One without a name is under its own place."""
-    groups: dict[object, list[Place]] = {}
-    keys = container if isinstance(container, dict) else range(len(container))
-    for key, (name, item) in zip(keys, items_of(container).items(), strict=False):
-        spec, here = specs.get(name, Spec()), (*path, key)
+    groups: dict[object, list[TensorAxis]] = {}
+    for key, item in trees.children(container):
+        spec, here = specs.get(str(key), Spec()), (*path, key)
         if item is None:
             continue
         for label, places in places_by_axis(spec.parts, item, here).items() if spec.parts else ():
@@ -154,7 +161,7 @@ def places_by_axis(
 
 
 def _named_sizes(signature: Signature, inputs: Inputs) -> dict[str, int]:
-    tensors = trees.shaped_tensors(inputs)
+    tensors = shaped_tensors(inputs)
     return {
         label: tensors[places[0][0]].shape[places[0][1]]
         for label, places in places_by_axis(signature.inputs, inputs).items()
@@ -178,7 +185,7 @@ def _observed(
         if spec.parts is not None:
             spec = replace(spec, parts=_observed([s.parts or {} for s in specs], sizes, all_varied))
         elif spec.shape is not None:
-            columns = zip(*(s.shape or () for s in specs), strict=True)
+            columns = zip(*(s.shape or () for s in specs))
             spec = replace(spec, shape=tuple(map(label, columns)))
         outputs[name] = replace(spec, optional=len(specs) < len(replies))
     return outputs

@@ -1,46 +1,54 @@
 """Checks a request, and gives it the form that the handler's code expects."""
 
+from __future__ import annotations
+
 import re
 from typing import Any, NamedTuple
 
 import torch
 
-from tensorferry.runner import axes as trees
-from tensorferry.wire.checks import as_arguments, bind, check, dtype_hint
-from tensorferry.wire.signature import Signature
-
-Form = type[dict[str, Any]] | type[tuple[Any, ...]] | type[object]
+from tensorferry.runner.checks import check, dtype_hint
+from tensorferry.wire import trees
+from tensorferry.wire.header import BARE_NAME
+from tensorferry.wire.signature import Signature, as_arguments, bind
 
 _AS_TORCH_SAYS = {torch.float64: r"\b[Dd]ouble|float64", torch.uint8: r"\bByte|unsigned char|uint8"}
 
 
-def form_of(value: Any) -> Form:
+def packaging_of(value: Any) -> type:
+    """Whether a request holds its inputs by name, by position, or is the only one."""
     return dict if isinstance(value, dict) else tuple if isinstance(value, tuple) else object
+
+
+def unwrapped(value: Any) -> Any:
+    """Other writers of safetensors have to name even a lone tensor."""
+    is_bare = isinstance(value, dict) and len(value) == 1 and BARE_NAME in value
+    return value[BARE_NAME] if is_bare else value
 
 
 class Intake(NamedTuple):
     """Callers may name their inputs or not. The hooks get them as the first example has them."""
 
     signature: Signature
-    form: Form | None = None
+    packaging: type | None = None
 
     def admit(self, value: Any) -> tuple[Any, str | None]:
-        """The value for `prepare`, and any doubt about its sizes."""
+        """The value for `prepare`, and any warning about its sizes."""
         args, kwargs = as_arguments(value)
         inputs = bind(self.signature, args, kwargs)
-        doubt = check(self.signature, inputs)
-        as_sent = self.form in (None, form_of(value)) or len(args) > len(inputs)
-        return (value if as_sent else self.value_of(inputs)), doubt
+        warning = check(self.signature, inputs)
+        as_sent = self.packaging in (None, packaging_of(value)) or len(args) > len(inputs)
+        return (value if as_sent else self.value_of(inputs)), warning
 
     def inputs_of(self, value: Any) -> dict[str, Any]:
         return bind(self.signature, *as_arguments(value))
 
     def value_of(self, inputs: dict[str, Any]) -> Any:
         leading = list(self.signature.inputs)[: len(inputs)]
-        if self.form is dict or inputs.keys() != set(leading):
+        if self.packaging is dict or inputs.keys() != set(leading):
             return inputs
         args = tuple(inputs[name] for name in leading)
-        bare = self.form is object and len(args) == 1 and form_of(args[0]) is object
+        bare = self.packaging is object and len(args) == 1 and packaging_of(args[0]) is object
         return args[0] if bare else args
 
 

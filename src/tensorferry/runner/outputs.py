@@ -1,13 +1,15 @@
 """Which parts of a model's output go into the reply."""
 
-from collections.abc import Iterator, Mapping
+from __future__ import annotations
+
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from tensorferry.errors import InvalidInput, quoted
 from tensorferry.wire.header import BARE_NAME
-from tensorferry.wire.trees import child_path
+from tensorferry.wire.trees import walk
 
 
 def sendable(output: Any, wanted: list[str] | None) -> Any:
@@ -17,9 +19,10 @@ def sendable(output: Any, wanted: list[str] | None) -> Any:
     if wanted is None:
         return output
     parts: dict[str, Any] = {}
-    for path, part in _parts(output, None):
-        parts.setdefault(path, part)
-    if not isinstance(output, Mapping | tuple):
+    # Two parts can have one name, as "a.b" and "b" inside "a" do. The outer one gets it.
+    for path, part in sorted(walk(output), key=lambda found: len(found[0]))[1:]:
+        parts.setdefault(".".join(map(str, path)), part)
+    if not isinstance(output, (Mapping, tuple)):
         parts[BARE_NAME] = output
     if unknown := [name for name in wanted if name not in parts]:
         raise InvalidInput(
@@ -43,13 +46,3 @@ def is_cache(item: object) -> bool:
         kind.__name__.endswith("Cache") and kind.__module__.startswith("transformers.")
         for kind in type(item).__mro__
     )
-
-
-def _parts(value: Any, path: str | None) -> Iterator[tuple[str, Any]]:
-    """Every part by its path, outer ones first."""
-    if isinstance(value, Mapping | list | tuple):
-        items = value.items() if isinstance(value, Mapping) else enumerate(value)
-        children = [(child_path(path, key), item) for key, item in items]
-        yield from children
-        for child, item in children:
-            yield from _parts(item, child)

@@ -1,8 +1,10 @@
 """The `tensorferry:` section of a model's YAML config."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any
 
 import torch
 
@@ -38,7 +40,7 @@ class Settings:
     init: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any] | None) -> Self:
+    def from_config(cls, config: Mapping[str, Any] | None) -> Settings:
         config = config or {}
         section = config.get(SECTION) or {}
         if not isinstance(section, dict):
@@ -69,7 +71,7 @@ def _check(key: str, value: object) -> None:
         expected = f"one of {', '.join(_CHOICES[key])}"
     elif not isinstance(value, _TYPES[key]):
         expected = "a name" if _TYPES[key] is str else "a mapping"
-    elif key == "pad" and not all(isinstance(n, int | float) for n in value.values()):  # type: ignore[attr-defined]
+    elif key == "pad" and not all(isinstance(n, (int, float)) for n in value.values()):  # type: ignore[attr-defined]
         expected = "a number to pad each input with"
     else:
         return

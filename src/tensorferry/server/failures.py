@@ -1,5 +1,7 @@
 """Finds, in TorchServe's log, how loading goes. Nothing else tells."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Sequence
 

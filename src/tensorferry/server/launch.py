@@ -1,5 +1,7 @@
 """`serve`: stock TorchServe as a Python object that is ready when you get it."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 import time
@@ -7,12 +9,12 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Union
 
 from tensorferry.client.blocking import Client
 from tensorferry.client.grpc.auth import published_key_file
 from tensorferry.client.health import Prober
-from tensorferry.errors import Error, Timeout, TooLarge
+from tensorferry.errors import Error, Timeout, TooLarge, add_note
 from tensorferry.files.mar import ArchiveFacts, read_archive
 from tensorferry.protocol import segments
 from tensorferry.server import host
@@ -20,7 +22,7 @@ from tensorferry.server import settings as server_settings
 from tensorferry.server.failures import is_still_loading, load_failure
 from tensorferry.server.process import TorchServeProcess, new_folder
 
-PathLike = str | os.PathLike[str]
+PathLike = Union[str, os.PathLike[str]]
 
 _POLL_S = 0.1
 _FRONTEND_WARMUP_CALLS = 300
@@ -35,7 +37,7 @@ def serve(
     settings: Mapping[str, object] | None = None,
     shared_memory: bool = True,
     timeout: float | None = None,
-) -> "Server":
+) -> Server:
     """Start TorchServe on free loopback ports, and return once every model has answered.
 
     Each of `archives` is a .mar or a folder of them. `workers` is the number for each model,
@@ -101,7 +103,7 @@ class Server:
         """Let calls in flight finish, for some seconds, and end every process."""
         self._finalizer()
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> Server:
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -151,7 +153,7 @@ class Server:
             time.sleep(_LOG_SETTLE_S)
             lines = list(self._process.lines.copy())
             error = Error(load_failure(lines) or "\n".join(["TorchServe exited:", *lines[-15:]]))
-            error.add_note("\n".join(["The end of the server's log:", *lines[-80:]]))
+            add_note(error, "\n".join(["The end of the server's log:", *lines[-80:]]))
             raise error
 
     def _count_workers(self) -> int:

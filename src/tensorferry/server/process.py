@@ -1,5 +1,7 @@
 """The `torchserve --start` process tree, its folder and its output."""
 
+from __future__ import annotations
+
 import collections
 import contextlib
 import os

@@ -1,20 +1,23 @@
 """The settings of one server: the tuned config.properties, with its own ports and overrides."""
 
+from __future__ import annotations
+
 import contextlib
 import errno
 import re
 import socket
 import ssl
 from collections.abc import Mapping
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 from tensorferry.errors import Error, Unavailable, quoted, suggestion
+from tensorferry.files.properties import read_properties
 from tensorferry.server import known
 
 GRPC_PORT = "grpc_inference_port"
 HTTP_ADDRESS = "inference_address"
+_HERE = Path(__file__).parent
 _PATHS = ("certificate_file", "private_key_file", "keystore", "metrics_config")
 _LISTENERS = {  # each setting with a port, and the one that holds its host if that is apart
     GRPC_PORT: "grpc_inference_address",
@@ -26,11 +29,7 @@ _LISTENERS = {  # each setting with a port, and the one that holds its host if t
 
 
 def tuned() -> dict[str, str]:
-    return parse(files(__package__).joinpath("config.properties").read_text())
-
-
-def parse(text: str) -> dict[str, str]:
-    return dict(re.findall(r"(?m)^(\w+)=(.*)$", text))
+    return read_properties(_HERE / "config.properties")
 
 
 def resolve(overrides: Mapping[str, object], *, usual_ports: bool) -> dict[str, str]:
@@ -106,7 +105,7 @@ def write(settings: Mapping[str, str], folder: Path) -> None:
         escaped = re.sub(r"[^ -~]|\\", _java_escape, value)
         lines.append(f"{key}={escaped}\n")
     (folder / "config.properties").write_text("".join(lines))
-    (folder / "log4j2.xml").write_bytes(files(__package__).joinpath("log4j2.xml").read_bytes())
+    (folder / "log4j2.xml").write_bytes((_HERE / "log4j2.xml").read_bytes())
 
 
 def _java_escape(match: re.Match[str]) -> str:

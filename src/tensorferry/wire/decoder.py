@@ -4,9 +4,9 @@ import functools
 from typing import Any
 
 import numpy as np
-import torch
 
 from tensorferry.errors import DecodeError, quoted
+from tensorferry.wire.dtypes import to_torch
 from tensorferry.wire.header import (
     MAX_CACHED_BYTES,
     MAX_CACHED_HEADERS,
@@ -16,10 +16,8 @@ from tensorferry.wire.header import (
     parse_header,
 )
 from tensorferry.wire.lookalikes import identify
-from tensorferry.wire.memory import TO_TORCH, Buffer, copy_bytes, tensor_bytes, writable_alias
+from tensorferry.wire.memory import Buffer, copy_bytes, tensor_bytes, writable_alias
 from tensorferry.wire.structure import rebuild
-
-_HOST = torch.device("cpu")
 
 # A service sees the same few headers again and again. Their parsed forms are never changed.
 _parse_cached = functools.lru_cache(maxsize=MAX_CACHED_HEADERS)(parse_header)
@@ -78,10 +76,12 @@ def read_value(message: memoryview, header: Header, *, copy: bool, copy_below: i
     return value
 
 
-def _tensor(octets: memoryview, entry: Entry, copy: bool) -> torch.Tensor:
-    dtype = TO_TORCH[entry.dtype]
+def _tensor(octets: memoryview, entry: Entry, copy: bool) -> Any:
+    import torch
+
+    dtype = to_torch(entry.dtype)
     if not octets:
-        return torch.empty(entry.shape, dtype=dtype, device=_HOST)
+        return torch.empty(entry.shape, dtype=dtype, device="cpu")
     if dtype is torch.bool and np.asarray(octets).max() > 1:
         # torch's kernels misbehave on any other byte, and Pillow's masks hold 255.
         octets, copy = np.minimum(octets, 1).data, False
@@ -91,7 +91,7 @@ def _tensor(octets: memoryview, entry: Entry, copy: bool) -> torch.Tensor:
         )
         if not borrowed.data_ptr() % entry.dtype.width:
             return borrowed if len(entry.shape) == 1 else borrowed.view(entry.shape)
-    tensor = torch.empty(entry.shape, dtype=dtype, device=_HOST)
+    tensor = torch.empty(entry.shape, dtype=dtype, device="cpu")
     copy_bytes(tensor_bytes(tensor), octets)
     return tensor
 

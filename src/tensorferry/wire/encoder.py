@@ -4,26 +4,25 @@ A `Message` is first only a plan: its size is known before anything is copied, s
 refuse one that is too large, and each array then goes straight to its place.
 """
 
+from __future__ import annotations
+
 import io
 import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 
 from tensorferry.errors import EncodeError, quoted
-from tensorferry.wire.dtypes import BY_NAME, DType
+from tensorferry.wire.dtypes import BY_NAME, DType, dtype_name, from_torch
 from tensorferry.wire.header import MAX_RANK, Entry, has_strides, write_header
 from tensorferry.wire.memory import (
-    FROM_TORCH,
-    TO_TORCH,
     copy_bytes,
     prefer_huge_pages,
     tensor_bytes,
 )
 from tensorferry.wire.structure import Flattened
-from tensorferry.wire.tensors import Array, own_copy
+from tensorferry.wire.tensors import Array, is_plain_tensor, is_tensor, own_copy
 
 _MAX_PIECES = 16
 _HUGE_BYTES = 2**25  # from here, malloc always gives fresh pages
@@ -123,18 +122,23 @@ class Message:
             place, dense = data[entry.start : entry.stop], _dense_bytes(array)
             if dense is not None:
                 copy_bytes(place, dense)
-            elif isinstance(array, torch.Tensor):
-                tensor = torch.frombuffer(place, dtype=TO_TORCH[entry.dtype])
-                tensor.view(entry.shape).copy_(array.detach())
             else:
-                np.frombuffer(place, array.dtype.newbyteorder("<")).reshape(entry.shape)[...] = (
-                    array
-                )
+                _gather(place, array)
+
+
+def _gather(target: memoryview, array: Array) -> None:
+    """Copy an array that is strided, big-endian or on a device."""
+    if is_tensor(array):
+        import torch
+
+        torch.frombuffer(target, dtype=array.dtype).view(array.shape).copy_(array.detach())
+    else:
+        np.frombuffer(target, array.dtype.newbyteorder("<")).reshape(array.shape)[...] = array
 
 
 def _dense_bytes(array: Array) -> memoryview | None:
     """The array's memory, if it already holds just what goes on the wire."""
-    if type(array) is torch.Tensor:
+    if is_plain_tensor(array):
         if array.is_cpu and array.is_contiguous() and not (array.is_conj() or array.is_neg()):
             return tensor_bytes(array)
     elif type(array) is np.ndarray and array.dtype in _FROM_NUMPY and array.flags.c_contiguous:
@@ -146,16 +150,12 @@ def _dtype_of(name: str, array: Array) -> DType:
     """The array's wire dtype. Refuses an array that cannot be sent."""
     if problem := _obstacle(array):
         raise EncodeError(f"{quoted(name)} {problem}")
-    if isinstance(array, torch.Tensor):
-        dtype = FROM_TORCH.get(array.dtype)
+    if is_tensor(array):
+        dtype = from_torch(array.dtype)
     else:
         dtype = _FROM_NUMPY.get(array.dtype) or BY_NAME.get(array.dtype.name)
     if dtype is None:
-        kind = (
-            str(array.dtype).removeprefix("torch.")
-            if isinstance(array, torch.Tensor)
-            else array.dtype.name
-        )
+        kind = dtype_name(array.dtype) if is_tensor(array) else array.dtype.name
         hints = (hint for start, hint in _DTYPE_HINTS.items() if kind.startswith(start))
         hint = next(hints, f"convert it to one of {', '.join(BY_NAME)}")
         raise EncodeError(f"{quoted(name)} has dtype {kind}, which cannot be sent; {hint}")
@@ -163,7 +163,7 @@ def _dtype_of(name: str, array: Array) -> DType:
 
 
 def _obstacle(array: Array) -> str | None:
-    if isinstance(array, torch.Tensor) and (problem := _tensor_obstacle(array)):
+    if is_tensor(array) and (problem := _tensor_obstacle(array)):
         return problem
     if isinstance(array, np.ma.MaskedArray):
         return "is a masked array; send its .filled() and its .mask"
@@ -172,7 +172,9 @@ def _obstacle(array: Array) -> str | None:
     return None
 
 
-def _tensor_obstacle(tensor: torch.Tensor) -> str | None:
+def _tensor_obstacle(tensor: Any) -> str | None:
+    import torch
+
     if type(tensor) is not torch.Tensor and torch.nn.parameter.is_lazy(tensor):
         return "is a lazy parameter that has no data yet"
     if tensor.is_nested:

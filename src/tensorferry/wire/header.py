@@ -40,7 +40,7 @@ class Entry(NamedTuple):
     stop: int
 
 
-@dataclass(frozen=True, slots=True, eq=False)  # hashed by identity, to key caches cheaply
+@dataclass(frozen=True, eq=False)  # hashed by identity, to key caches cheaply
 class Header:
     entries: dict[str, Entry]
     fields: dict[str, Any]  # ours, from the metadata; empty in another writer's buffer

@@ -1,5 +1,7 @@
 """Names the things that people send or get in place of a message."""
 
+from __future__ import annotations
+
 import re
 
 from tensorferry.errors import quoted

@@ -1,21 +1,22 @@
 """Raw access to the memory of tensors and buffers."""
 
+from __future__ import annotations
+
 import ctypes
 import mmap
 import sys
+from typing import TYPE_CHECKING, Union
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
-from tensorferry.wire.dtypes import DTYPES, DType
+from tensorferry.wire.header import DATA_ALIGNMENT
 
-Buffer = bytes | bytearray | memoryview
+if TYPE_CHECKING:
+    import torch
+
+Buffer = Union[bytes, bytearray, memoryview]
 Octets = NDArray[np.uint8]
-
-TO_TORCH: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype.name) for dtype in DTYPES}
-FROM_TORCH = {torch_dtype: dtype for dtype, torch_dtype in TO_TORCH.items()}
-
 
 _WRITABLE = 0x200
 _view_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
@@ -39,6 +40,13 @@ def copy_bytes(target: memoryview, source: memoryview) -> None:
         target[:] = source
     else:  # NumPy lets other threads run meanwhile
         np.frombuffer(target, np.uint8)[:] = np.frombuffer(source, np.uint8)
+
+
+def aligned_empty(size: int) -> Octets:
+    """NumPy asks for huge pages, which makes fresh memory far cheaper than a bytearray's."""
+    memory = np.empty(size + DATA_ALIGNMENT, np.uint8)
+    start = -address(memory) % DATA_ALIGNMENT
+    return memory[start : start + size]
 
 
 def prefer_huge_pages(fresh: memoryview) -> None:

@@ -1,29 +1,29 @@
 """What a model takes and gives: names, dtypes and shapes."""
 
-from collections.abc import Iterator, Mapping
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, Union
 
-import torch
+from tensorferry.errors import InvalidInput, listed, quoted, suggestion
+from tensorferry.wire.dtypes import BY_NAME, dtype_name, to_torch
+from tensorferry.wire.tensors import is_tensor
+from tensorferry.wire.trees import child_path, children
 
-from tensorferry.errors import quoted, suggestion
-from tensorferry.wire.memory import FROM_TORCH
-from tensorferry.wire.trees import child_path
+if TYPE_CHECKING:
+    import torch
 
-Size = int | str | None
+Size = Union[int, str, None]
 BATCH = "batch"
 
 _PLAIN_TYPES = (bytes, str, bool, int, float, dict, list, tuple)
-_BY_NAME: dict[str, torch.dtype | type] = {
-    **{dtype.name: torch_dtype for torch_dtype, dtype in FROM_TORCH.items()},
-    **{f"python.{kind.__name__}": kind for kind in _PLAIN_TYPES},
-    "bytes": bytes,
-    "str": str,
-}
-_NAMES = {kind: name for name, kind in _BY_NAME.items()}
+_PLAIN_BY_NAME: dict[str, type] = {f"python.{kind.__name__}": kind for kind in _PLAIN_TYPES}
+_PLAIN_BY_NAME |= {"bytes": bytes, "str": str}
+_PLAIN_NAMES = {kind: name for name, kind in _PLAIN_BY_NAME.items()}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Spec:
     """One input or output, such as `Spec(torch.uint8, ("batch", 3, 320, 256))`.
 
@@ -33,23 +33,31 @@ class Spec:
     the only value that a traced model takes in place of a number, a text or None.
     """
 
-    dtype: torch.dtype | type | None = None
-    shape: tuple[Size, ...] | None = None
-    optional: bool = field(default=False, kw_only=True)
-    parts: Mapping[str, "Spec"] | None = field(default=None, kw_only=True)
-    frozen: tuple[Any, ...] = field(default=(), kw_only=True)
+    dtype: torch.dtype | type | None
+    shape: tuple[Size, ...] | None
+    optional: bool
+    parts: Mapping[str, Spec] | None
+    frozen: tuple[Any, ...]
 
-    def __post_init__(self) -> None:
-        if self.dtype is not None and self.dtype not in _NAMES:
-            raise ValueError(f"expected a torch dtype that can be sent, or bytes, got {self.dtype}")
-        if self.shape is None:
-            return
-        if isinstance(self.shape, str) or not all(map(_is_size, self.shape)):
-            raise ValueError(f"expected a shape of sizes, names and None, got {self.shape!r}")
-        object.__setattr__(self, "shape", tuple(None if s == -1 else s for s in self.shape))
+    def __init__(
+        self,
+        dtype: torch.dtype | type | None = None,
+        shape: Sequence[Size] | None = None,
+        *,
+        optional: bool = False,
+        parts: Mapping[str, Spec] | None = None,
+        frozen: tuple[Any, ...] = (),
+    ) -> None:
+        if dtype is not None and not _name_of(dtype):
+            raise ValueError(f"expected a torch dtype that can be sent, or bytes, got {dtype}")
+        if shape is not None:
+            if isinstance(shape, str) or not all(map(_is_size, shape)):
+                raise ValueError(f"expected a shape of sizes, names and None, got {shape!r}")
+            shape = tuple(None if size == -1 else size for size in shape)
+        vars(self).update(dtype=dtype, shape=shape, optional=optional, parts=parts, frozen=frozen)
 
     def __str__(self) -> str:
-        kind = "any" if self.dtype is None else _NAMES[self.dtype].removeprefix("python.")
+        kind = "any" if self.dtype is None else _name_of(self.dtype).removeprefix("python.")
         if self.frozen:
             return f"always {self.frozen[0]!r}"
         if self.shape is None:
@@ -88,13 +96,30 @@ class Signature:
         return "\n".join(lines)
 
 
+def as_arguments(value: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A dict is keyword arguments, a tuple positional ones, and anything else the only one."""
+    if isinstance(value, dict):
+        return (), value
+    return (value if isinstance(value, tuple) else (value,)), {}
+
+
+def bind(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments by name. Positional ones past the last name are left out, if allowed."""
+    if len(args) > len(signature.inputs) and not signature.takes_other_inputs:
+        raise InvalidInput(
+            f"expected at most {len(signature.inputs)} inputs ({listed(signature.inputs)}), "
+            f"got a tuple of {len(args)}"
+        )
+    return dict(zip(signature.inputs, args), **{str(k): v for k, v in kwargs.items()})
+
+
 def spec_of(value: object) -> Spec:
     """The narrowest description of a value. Lists vary in length, so theirs has no parts."""
     if isinstance(value, Spec):
         return value
-    if isinstance(value, torch.Tensor):
-        return Spec(value.dtype if value.dtype in _NAMES else None, tuple(value.shape))
-    if isinstance(value, dict | tuple):
+    if is_tensor(value):
+        return Spec(value.dtype if _name_of(value.dtype) else None, tuple(value.shape))
+    if isinstance(value, (dict, tuple)):
         parts = {key: spec_of(item) for key, item in items_of(value).items()}
         return Spec(dict if isinstance(value, dict) else tuple, parts=parts)
     return Spec(next((kind for kind in _PLAIN_TYPES if isinstance(value, kind)), None))
@@ -107,8 +132,7 @@ def constant_spec(value: object) -> Spec:
 
 def items_of(container: Any) -> dict[str, Any]:
     """A container's items under the names that `Spec.parts` uses."""
-    pairs = container.items() if isinstance(container, Mapping) else enumerate(container)
-    return {str(key): item for key, item in pairs}
+    return {str(key): item for key, item in children(container)}
 
 
 def flat_specs(specs: Mapping[str, Spec], path: str | None = None) -> Iterator[tuple[str, Spec]]:
@@ -121,7 +145,7 @@ def flat_specs(specs: Mapping[str, Spec], path: str | None = None) -> Iterator[t
 
 def spec_to_plain(spec: Spec) -> dict[str, Any]:
     plain = {
-        "dtype": spec.dtype and _NAMES[spec.dtype],
+        "dtype": spec.dtype and _name_of(spec.dtype),
         "shape": None if spec.shape is None else list(spec.shape),
         "optional": spec.optional or None,
         "parts": None if spec.parts is None else specs_to_plain(spec.parts),
@@ -165,15 +189,30 @@ def _spec_from_plain(plain: Mapping[str, Any], strict: bool) -> Spec:
         if key not in known:
             raise ValueError(f"a spec has no field {quoted(key)}{suggestion(key, known)}")
     name, parts = plain.get("dtype"), plain.get("parts")
-    if name is not None and name not in _BY_NAME:
-        raise ValueError(f"there is no dtype {quoted(name)}{suggestion(name, _BY_NAME)}")
     return Spec(
-        name and _BY_NAME[name],
+        None if name is None else _dtype_named(name),
         plain.get("shape"),
         optional=bool(plain.get("optional")),
         parts=None if parts is None else specs_from_plain(parts, strict=strict),
         frozen=tuple(plain.get("frozen", ())),
     )
+
+
+def _name_of(dtype: Any) -> str:
+    """Empty for what is neither a plain type nor a torch dtype that can be sent."""
+    if isinstance(dtype, type):
+        return _PLAIN_NAMES.get(dtype, "")
+    name = dtype_name(dtype)
+    return name if name in BY_NAME and to_torch(BY_NAME[name]) is dtype else ""
+
+
+def _dtype_named(name: str) -> torch.dtype | type:
+    if name in BY_NAME:
+        return to_torch(BY_NAME[name])
+    if name in _PLAIN_BY_NAME:
+        return _PLAIN_BY_NAME[name]
+    hint = suggestion(name, [*BY_NAME, *_PLAIN_BY_NAME])
+    raise ValueError(f"there is no dtype {quoted(name)}{hint}")
 
 
 def _is_size(size: object) -> bool:

@@ -1,5 +1,7 @@
 """A value as a JSON tree whose leaves name tensors, and the way back."""
 
+from __future__ import annotations
+
 import math
 import re
 import struct
@@ -11,7 +13,7 @@ import numpy as np
 from tensorferry.errors import DecodeError, EncodeError, quoted
 from tensorferry.wire.header import BARE_NAME, MAX_NESTING, METADATA
 from tensorferry.wire.tensors import Array, is_array
-from tensorferry.wire.trees import child_path
+from tensorferry.wire.trees import CONTAINERS, child_path
 
 _MAX_INLINE_TEXT = 1024
 _MAX_PLAIN_INT = 2**53  # past this, some JSON readers round
@@ -36,7 +38,7 @@ class Flattened:
             if len(value) <= _MAX_INLINE_TEXT and _is_unicode(value):
                 return str.__str__(value)
             return {"str": self._add_bytes(value.encode(errors="surrogatepass"), path)}
-        if isinstance(value, bytes | bytearray):
+        if isinstance(value, (bytes, bytearray)):
             return {"bytes": self._add_bytes(value, path)}
         if isinstance(value, np.generic):
             return {"tensor": self._add(np.asarray(value), path)}
@@ -48,7 +50,7 @@ class Flattened:
             return (
                 float(value) if math.isfinite(value) else {"float": struct.pack(">d", value).hex()}
             )
-        if not isinstance(value, Mapping | list | tuple):
+        if not isinstance(value, CONTAINERS):
             raise EncodeError(
                 f"{_place(path)} is a {type(value).__name__}, which cannot be sent; use a tensor, "
                 "a NumPy array, bytes, str, a number, None, or a dict, list or tuple of these"

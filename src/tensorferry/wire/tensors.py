@@ -12,13 +12,18 @@ from tensorferry.wire.trees import map_leaves
 
 if TYPE_CHECKING:
     import torch
-    from typing_extensions import TypeIs
+    from typing_extensions import TypeGuard, TypeIs
 
 Array = Union["torch.Tensor", "np.ndarray[Any, Any]"]
 
 
 def is_tensor(value: object) -> TypeIs[torch.Tensor]:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def is_plain_tensor(value: object) -> TypeGuard[torch.Tensor]:
+    """A subclass may keep its data anywhere."""
+    return type(value) is getattr(sys.modules.get("torch"), "Tensor", None)
 
 
 def is_array(value: object) -> TypeIs[Array]:

@@ -1,28 +1,22 @@
-"""All of a client's I/O, once blocking and once for asyncio.
+"""A client's gRPC channels, once blocking and once for asyncio."""
 
-Everything above this is written once, as coroutines. The blocking transport's methods block and
-never suspend, so `run_now` can take such a coroutine to its end without an event loop.
-"""
+from __future__ import annotations
 
 import asyncio
 import os
-import socket
 import threading
-import time
-from collections.abc import AsyncGenerator, Callable, Coroutine
-from concurrent.futures import Future
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Optional, Union
 
 import grpc
 
 from tensorferry.client.grpc import envelope, forks
+from tensorferry.client.runtimes import Asyncio, Blocking, Runtime
 from tensorferry.errors import Error, Unavailable
 
-T = TypeVar("T")
-Credentials = grpc.ChannelCredentials | str | os.PathLike[str] | bool | None
-Patience = Callable[[], float | None]
-Work = Callable[[], Coroutine[Any, Any, Any]]
+Credentials = Union[grpc.ChannelCredentials, str, os.PathLike[str], bool, None]
+Patience = Callable[[], Optional[float]]
 
 _inherited: list[object] = []  # closing or freeing these would disturb the parent's connections
 
@@ -40,26 +34,19 @@ class _Channel(NamedTuple):
     streaming: Any
 
 
-def run_now(coroutine: Coroutine[Any, Any, T]) -> T:
-    try:
-        coroutine.send(None)
-    except StopIteration as done:
-        return done.value  # type: ignore[no-any-return]
-    coroutine.close()
-    raise TypeError("a blocking Client cannot wait for a coroutine; use AsyncClient")
+class Channels:
+    """The blocking ones. Each is made on first use, and anew after a fork."""
 
-
-class Transport:
-    """The blocking one. Channels are made on first use, and anew after a fork."""
-
+    runtime: Runtime = Blocking()
     _grpc: Any = grpc
 
     def __init__(self, credentials: Credentials) -> None:
-        if isinstance(credentials, str | os.PathLike):
+        if isinstance(credentials, (str, os.PathLike)):
             credentials = grpc.ssl_channel_credentials(_certificates_in(Path(credentials)))
         elif isinstance(credentials, bool):
             credentials = grpc.ssl_channel_credentials() if credentials else None
         self._credentials = credentials
+        self.is_secure = credentials is not None
         self._channels: dict[Target, _Channel] = {}
         self._generation = forks.generation
         self._lock = threading.Lock()
@@ -88,29 +75,6 @@ class Transport:
             if responses is not None and self._generation == forks.generation:
                 responses.cancel()
             forks.inside_grpc.discard(flight)
-
-    async def sleep(self, seconds: float) -> None:
-        time.sleep(seconds)
-
-    async def look_up(self, host: str) -> list[Any]:
-        return socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
-
-    def start(self, work: Work) -> Any:
-        """Run the work meanwhile, and give its future."""
-        future: Future[Any] = Future()
-        future.set_running_or_notify_cancel()
-
-        def run() -> None:
-            try:
-                future.set_result(run_now(work()))
-            except BaseException as error:
-                future.set_exception(error)
-
-        threading.Thread(target=run).start()
-        return future
-
-    async def result_of(self, future: Any) -> Any:
-        return future.result()
 
     async def disconnect(self, target: Target) -> None:
         self._leave_inherited()
@@ -154,16 +118,17 @@ class Transport:
             self._channels, self._lock, self._generation = {}, threading.Lock(), forks.generation
 
 
-class AsyncTransport(Transport):
+class AsyncChannels(Channels):
+    runtime = Asyncio()
     _grpc = grpc.aio
     _loop: asyncio.AbstractEventLoop | None = None
 
     async def call(self, target: Target, request: bytes, **how: Any) -> bytes:
+        call = self._channel(target).unary(request, **how)
         try:
-            response: bytes = await self._channel(target).unary(request, **how)
-        except asyncio.CancelledError:
-            _blame_closing()
-            raise
+            response: bytes = await _within(call, None)
+        finally:
+            call.cancel()
         return response
 
     async def stream(
@@ -171,29 +136,10 @@ class AsyncTransport(Transport):
     ) -> AsyncGenerator[bytes, None]:
         call = self._channel(target).streaming(request, **how)
         try:
-            while True:
-                async with asyncio.timeout(patience()):
-                    response = await call.read()
-                if response is grpc.aio.EOF:
-                    return
+            while (response := await _within(call.read(), patience())) is not grpc.aio.EOF:
                 yield response
-        except asyncio.CancelledError:
-            _blame_closing()
-            raise
         finally:
             call.cancel()
-
-    async def sleep(self, seconds: float) -> None:
-        await asyncio.sleep(seconds)
-
-    async def look_up(self, host: str) -> list[Any]:
-        return await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
-
-    def start(self, work: Work) -> Any:
-        return asyncio.create_task(work())
-
-    async def result_of(self, future: Any) -> Any:
-        return await future
 
     async def _close(self, channel: Any) -> None:
         await channel.close()
@@ -231,11 +177,17 @@ def _next_within(responses: Any, seconds: float | None) -> bytes | None:
         alarm.cancel()
 
 
-def _blame_closing() -> None:
-    """gRPC reports a closed channel as a cancellation, which would end the caller's task."""
-    task = asyncio.current_task()
-    if task and not task.cancelling():
-        raise Unavailable("the client has been closed") from None
+async def _within(response: Awaitable[Any], seconds: float | None) -> Any:
+    """In a task of its own: gRPC reports a closed channel as a cancellation, which is not ours."""
+    task = asyncio.ensure_future(response)
+    try:
+        if not (await asyncio.wait([task], timeout=seconds))[0]:
+            raise TimeoutError
+        if task.cancelled():
+            raise Unavailable("the client has been closed")
+        return task.result()
+    finally:
+        task.cancel()
 
 
 def _certificates_in(path: Path) -> bytes:

@@ -41,13 +41,8 @@ def check() -> None:
 
 
 def _survives_forks() -> bool:
-    return os.environ.get("GRPC_ENABLE_FORK_SUPPORT", "1").lower() not in (
-        "0",
-        "false",
-        "f",
-        "no",
-        "n",
-    )
+    setting = os.environ.get("GRPC_ENABLE_FORK_SUPPORT", "1").lower()
+    return setting not in ("0", "false", "f", "no", "n")
 
 
 def _before_fork() -> None:

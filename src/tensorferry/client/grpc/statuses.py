@@ -5,46 +5,20 @@ large looks like a cancelled one. So the text and the circumstances decide, not 
 """
 
 import re
-from typing import NamedTuple
 
 import grpc
 
 from tensorferry import errors
+from tensorferry.client.call import Call
+from tensorferry.client.retries import NotSent, QueueFull, Retryable, WorkerDied
 from tensorferry.errors import quoted
 
 _FROM_WORKER = "\norg.pytorch.serve.http.InternalServerException"
 _WORKER_DIED = "Worker died."
+_DEADLINE_SLACK_S = 0.005
 _SURELY_SMALL_BYTES = 2**12
 _NO_CONNECTION = re.compile("failed to connect|connections to all backends|resol(ution|ving)")
 _TLS_FAULT = re.compile(r"CERTIFICATE_VERIFY|WRONG_VERSION|[Hh]ostname [Vv]erification|Peer name")
-
-
-class Passing(errors.Unavailable):
-    """Another try may succeed. Callers get it as a plain `Unavailable`."""
-
-
-class NotSent(Passing):
-    """No connection was made, so the server knows nothing of the call."""
-
-
-class QueueFull(Passing):
-    """The server turned the call away, so it did not run."""
-
-
-class WorkerDied(Passing):
-    """The call itself may be the cause."""
-
-
-class Attempt(NamedTuple):
-    """The circumstances of a failed call."""
-
-    address: str
-    model: str
-    version: str
-    request_size: int
-    timeout: float | None
-    out_of_time: bool
-    auth_advice: str
 
 
 def _came_from_handler(status: grpc.RpcError) -> bool:
@@ -53,9 +27,11 @@ def _came_from_handler(status: grpc.RpcError) -> bool:
     return details.endswith(_FROM_WORKER) and not details.startswith(_WORKER_DIED)
 
 
-def explain(status: grpc.RpcError, attempt: Attempt) -> errors.Error:
+def explain(
+    status: grpc.RpcError, call: Call, address: str, request_size: int, auth_advice: str
+) -> errors.Error:
     code, details = status.code(), status.details() or ""
-    model, server = f"model {quoted(attempt.model)}", f"TorchServe at {attempt.address}"
+    model, server = f"model {quoted(call.model)}", f"TorchServe at {address}"
 
     if _came_from_handler(status):
         said = quoted(details.removesuffix(_FROM_WORKER), 1000)
@@ -71,7 +47,7 @@ def explain(status: grpc.RpcError, attempt: Attempt) -> errors.Error:
             "sent a reply over max_response_size; the server's log tells which"
         )
     if code is grpc.StatusCode.PERMISSION_DENIED:
-        return errors.Unauthorized(f"{server} refused the call: {attempt.auth_advice}")
+        return errors.Unauthorized(f"{server} refused the call: {auth_advice}")
     if details.startswith("Model not found"):
         return errors.ModelNotFound(
             f"{server} has no {model}; use the --model-name of an archive that it loaded"
@@ -80,10 +56,10 @@ def explain(status: grpc.RpcError, attempt: Attempt) -> errors.Error:
         return errors.ModelNotFound("the model's name is empty")
     if details.startswith("Model version"):
         return errors.ModelNotFound(
-            f"{server} has {model}, but not in version {quoted(attempt.version)}"
+            f"{server} has {model}, but not in version {quoted(call.version)}"
             + (
-                f'; versions are text, such as "{attempt.version}.0"'
-                if attempt.version.isdecimal()
+                f'; versions are text, such as "{call.version}.0"'
+                if call.version.isdecimal()
                 else ""
             )
         )
@@ -93,14 +69,11 @@ def explain(status: grpc.RpcError, attempt: Attempt) -> errors.Error:
             "try again, add workers, or raise job_queue_size in config.properties"
         )
     cancelled = code is grpc.StatusCode.CANCELLED
-    if code is grpc.StatusCode.DEADLINE_EXCEEDED or (cancelled and attempt.out_of_time):
-        return errors.Timeout(
-            f"{model} gave no answer within {attempt.timeout or 0:g} s; raise timeout=, "
-            "or look in the server's log for a model that fails to load"
-        )
-    if cancelled and "RST_STREAM" in details and attempt.request_size > _SURELY_SMALL_BYTES:
+    if code is grpc.StatusCode.DEADLINE_EXCEEDED or (cancelled and call.left() < _DEADLINE_SLACK_S):
+        return call.timed_out()
+    if cancelled and "RST_STREAM" in details and request_size > _SURELY_SMALL_BYTES:
         return errors.TooLarge(
-            f"{server} cut off a request of {attempt.request_size:,} bytes, as it does with one "
+            f"{server} cut off a request of {request_size:,} bytes, as it does with one "
             "over max_request_size (6,553,500 by default); raise that in config.properties"
         )
     if code is grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details:
@@ -109,17 +82,17 @@ def explain(status: grpc.RpcError, attempt: Attempt) -> errors.Error:
         )
     if code is grpc.StatusCode.UNIMPLEMENTED:
         return errors.Unavailable(
-            f"{attempt.address} speaks gRPC but is not TorchServe's inference service; "
+            f"{address} speaks gRPC but is not TorchServe's inference service; "
             "use its grpc_inference_port (7070 by default)"
         )
     said = quoted(details, 300)
     if code is grpc.StatusCode.UNKNOWN and not details:
         return errors.Unavailable(
-            f"{server} failed on a request of {attempt.request_size:,} bytes, as it does when its "
+            f"{server} failed on a request of {request_size:,} bytes, as it does when its "
             "JVM is out of memory; see its log, and send less or raise -Xmx in vmargs"
         )
     if code is not grpc.StatusCode.UNAVAILABLE:
-        kind = Passing if cancelled or "RST_STREAM" in details else errors.Unavailable
+        kind = Retryable if cancelled or "RST_STREAM" in details else errors.Unavailable
         return kind(f"{server} ended the call with {code.name}: {said}")
     if _TLS_FAULT.search(details):
         return errors.Unavailable(
@@ -131,4 +104,4 @@ def explain(status: grpc.RpcError, attempt: Attempt) -> errors.Error:
             f"cannot reach {server}; check that it runs, that this is its grpc_inference_port "
             f"(7070 by default), and whether it needs credentials= for TLS. gRPC says {said}"
         )
-    return Passing(f"the connection to {server} was lost during the call: {said}")
+    return Retryable(f"the connection to {server} was lost during the call: {said}")

@@ -1,26 +1,26 @@
-"""One try's RPCs to one replica: its key, its deadline, and what a failure means."""
+"""RPCs to one replica: its key, the call's deadline, and what a failure means."""
 
-import contextlib
-import math
+from __future__ import annotations
+
 import os
-import secrets
 import time
-from collections.abc import AsyncGenerator
-from typing import NoReturn
+from collections.abc import AsyncGenerator, Mapping
+from typing import TYPE_CHECKING, NoReturn
 
 import grpc
 
+from tensorferry.client.call import Call
 from tensorferry.client.grpc import envelope, statuses
-from tensorferry.client.grpc.auth import Metadata
-from tensorferry.client.grpc.channels import Transport
-from tensorferry.client.replicas import Replica
-from tensorferry.errors import Timeout, Unavailable, quoted
+from tensorferry.client.grpc.auth import Auth, Metadata
+from tensorferry.client.grpc.channels import Channels, Target
+from tensorferry.client.retries import RetryNow
+from tensorferry.errors import Timeout, TooLarge, Unavailable, quoted
 from tensorferry.protocol import clocks, notices
 
-TIMING_TAG = secrets.token_hex(8)
+if TYPE_CHECKING:
+    from tensorferry.wire.encoder import Message
 
-_FOR_EVER_S = 10**8  # gRPC overflows on longer ones, and times out at once
-_DEADLINE_SLACK_S = 0.005
+_MAX_REQUEST_BYTES = 2**31 - 2**16  # protobuf's own limit, less room for the envelope
 _KEY_WRITE_S = 0.05  # TorchServe ends the old key first, and then writes the new one
 _STAMP_PREFIX = envelope.field_prefix(clocks.STAMP_FIELD, clocks.STAMP.size)
 _LATE = notices.notice(notices.LATE)
@@ -28,119 +28,103 @@ _LATE = notices.notice(notices.LATE)
 _clock_id = os.urandom(clocks.CLOCK_ID_BYTES)
 
 
-class StartOver(Exception):
-    """Nothing is wrong that another try would meet. Its argument is the error if there is none."""
+def check_request_size(size: int) -> None:
+    if size > _MAX_REQUEST_BYTES:
+        raise TooLarge(f"the request takes {size:,} bytes, and gRPC carries under 2 GiB; split it")
 
 
-class Call:
-    """What all tries of one call have in common."""
+class GrpcTransport:
+    def __init__(self, channels: Channels, address: str, target: Target, auth: Auth) -> None:
+        self._channels = channels
+        self.address = address
+        self.target = target
+        self._auth = auth
 
-    def __init__(
-        self,
-        model: str,
-        version: str | None,
-        timeout: float | None,
-        timing: dict[str, float] | None = None,
-    ) -> None:
-        if not isinstance(model, str):
-            raise TypeError(f"expected the model's name first, got {type(model).__name__}")
-        if not isinstance(timeout, int | float | None):
-            raise TypeError(f"expected timeout to be seconds or None, got {quoted(timeout)}")
-        if not isinstance(timing, dict | None):
-            raise TypeError(f"expected timing to be a dict to fill, got {quoted(timing)}")
-        self.model, self.version = model, str(version or "")
-        self.timeout = None if timeout is None or timeout > _FOR_EVER_S else timeout
-        self.started = time.monotonic()
-        self.deadline = math.inf if self.timeout is None else self.started + self.timeout
-        self.timing = timing
-
-    def left(self) -> float:
-        return self.deadline - time.monotonic()
-
-
-class Link:
-    def __init__(self, transport: Transport, replica: Replica, call: Call) -> None:
-        self._transport = transport
-        self._replica = replica
-        self.call = call
-
-    def stamp(self) -> bytes:
-        """The field that lets a worker skip this request once we have given up on it."""
-        if self.call.timeout is None:
-            return b""
-        return _STAMP_PREFIX + clocks.STAMP.pack(_clock_id, time.monotonic(), self.call.deadline)
-
-    async def send(self, request: bytes) -> memoryview:
+    async def send(self, call: Call, message: Message) -> memoryview:
         """Predictions."""
-        metadata = await self._replica.auth.metadata()
-        try:
-            response = await self._transport.call(
-                self._replica.target, request, timeout=self._timeout(), metadata=metadata
-            )
-        except (grpc.RpcError, ValueError) as status:
-            await self._explain(status, metadata, len(request))
-        return self._prediction_in(response)
+        return await self._predictions(call, _request(call, message))
+
+    async def send_fields(self, call: Call, fields: Mapping[str, bytes]) -> memoryview:
+        """Predictions, with any inputs."""
+        check_request_size(sum(map(len, fields.values())))
+        request = envelope.request_of_fields(call.model, call.version, fields)
+        return await self._predictions(call, request)
 
     async def stream(
-        self, request: bytes, *, paced: bool = False
+        self, call: Call, message: Message, *, paced: bool = False
     ) -> AsyncGenerator[memoryview, None]:
         """StreamPredictions. If `paced`, the call's timeout starts anew with each response."""
-        metadata, which = await self._replica.auth.metadata(), "first"
-        timeout, patience = (None, self._timeout) if paced else (self._timeout(), lambda: None)
-        responses = self._transport.stream(
-            self._replica.target, request, patience, timeout=timeout, metadata=metadata
+        request, metadata, which = _request(call, message), await self._auth.metadata(), "first"
+        responses = self._channels.stream(
+            self.target,
+            request,
+            lambda: _seconds_left(call) if paced else None,
+            timeout=None if paced else _seconds_left(call),
+            metadata=metadata,
         )
         try:
-            async with contextlib.aclosing(responses):
-                async for response in responses:
-                    yield self._prediction_in(response)
-                    if paced and self.call.timeout is not None:
-                        self.call.deadline, which = time.monotonic() + self.call.timeout, "next"
+            async for response in responses:
+                yield _prediction_in(call, response)
+                if paced:
+                    call.restart_clock()
+                    which = "next"
         except TimeoutError:
             raise Timeout(
-                f"model {quoted(self.call.model)} sent no {which} value within "
-                f"{self.call.timeout:g} s; raise timeout="
+                f"model {quoted(call.model)} sent no {which} value within {call.timeout:g} s; "
+                "raise timeout="
             ) from None
         except (grpc.RpcError, ValueError) as status:
-            await self._explain(status, metadata, len(request))
+            await self._explain(call, status, metadata, len(request))
+        finally:
+            await responses.aclose()
 
-    def _timeout(self) -> float | None:
-        return None if self.call.timeout is None else self.call.left()
-
-    def _prediction_in(self, response: bytes) -> memoryview:
-        prediction = envelope.prediction_in(response)
-        if (timing := self.call.timing) is not None and len(prediction) >= clocks.TIMING.size:
-            tag, *seconds = clocks.TIMING.unpack(prediction[-clocks.TIMING.size :])
-            if tag == TIMING_TAG.encode():
-                for stage, spent in zip(clocks.STAGES, seconds, strict=True):
-                    timing[stage] = timing.get(stage, 0.0) + spent
-                prediction = prediction[: -clocks.TIMING.size]
-        if len(prediction) == len(_LATE) and prediction == _LATE:
-            # We are still here, so our clock has jumped, as it does when a machine is suspended.
-            global _clock_id
-            _clock_id = os.urandom(clocks.CLOCK_ID_BYTES)
-            raise StartOver(Timeout("the worker dropped the call, as its deadline had passed"))
-        return prediction
+    async def _predictions(self, call: Call, request: bytes) -> memoryview:
+        metadata = await self._auth.metadata()
+        try:
+            response = await self._channels.call(
+                self.target, request, timeout=_seconds_left(call), metadata=metadata
+            )
+        except (grpc.RpcError, ValueError) as status:
+            await self._explain(call, status, metadata, len(request))
+        return _prediction_in(call, response)
 
     async def _explain(
-        self, status: grpc.RpcError | ValueError, sent: Metadata, request_size: int
+        self, call: Call, status: grpc.RpcError | ValueError, sent: Metadata, request_size: int
     ) -> NoReturn:
-        if self._transport.closed:
+        if self._channels.closed:
             raise Unavailable("the client has been closed") from None
         if isinstance(status, ValueError):
             raise status
-        auth, call = self._replica.auth, self.call
         has_new_key = status.code() is grpc.StatusCode.PERMISSION_DENIED and await self._rekey(sent)
-        out_of_time = call.left() < _DEADLINE_SLACK_S
-        circumstances = call.model, call.version, request_size, call.timeout, out_of_time
-        attempt = statuses.Attempt(self._replica.address, *circumstances, auth.advice())
-        error = statuses.explain(status, attempt)
-        raise (StartOver(error) if has_new_key else error) from None
+        error = statuses.explain(status, call, self.address, request_size, self._auth.advice())
+        raise (RetryNow(error) if has_new_key else error) from None
 
     async def _rekey(self, refused: Metadata) -> bool:
-        auth = self._replica.auth
-        auth.refresh()
-        if auth.reads_file and await auth.metadata() == refused:
-            await self._transport.sleep(_KEY_WRITE_S)
-            auth.refresh()
-        return await auth.metadata() != refused
+        self._auth.refresh()
+        if self._auth.reads_file and await self._auth.metadata() == refused:
+            await self._channels.runtime.sleep(_KEY_WRITE_S)
+            self._auth.refresh()
+        return await self._auth.metadata() != refused
+
+
+def _request(call: Call, message: Message) -> bytes:
+    check_request_size(message.size)
+    prefix = envelope.request_prefix(call.model, call.version, message.size)
+    if call.timeout is not None:  # lets a worker skip this request once we have given up on it
+        now = time.monotonic()
+        prefix = _STAMP_PREFIX + clocks.STAMP.pack(_clock_id, now, now + call.left()) + prefix
+    return message.to_bytes(prefix)
+
+
+def _seconds_left(call: Call) -> float | None:
+    return None if call.timeout is None else call.left()
+
+
+def _prediction_in(call: Call, response: bytes) -> memoryview:
+    prediction = call.without_timing(envelope.prediction_in(response))
+    if len(prediction) == len(_LATE) and prediction == _LATE:
+        # We are still here, so our clock has jumped, as it does when a machine is suspended.
+        global _clock_id
+        _clock_id = os.urandom(clocks.CLOCK_ID_BYTES)
+        raise RetryNow(Timeout("the worker dropped the call, as its deadline had passed"))
+    return prediction

@@ -1,5 +1,7 @@
 """The TorchServe frontend that this worker belongs to."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import os

@@ -1,27 +1,22 @@
 """The handler that users subclass: its hooks, and TorchServe's entry points."""
 
-from collections.abc import Iterable, Mapping
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from tensorferry.files.mar import EXAMPLE_FILES
-from tensorferry.files.values import read_value_file
-from tensorferry.hosts.torchserve import worker
-from tensorferry.hosts.torchserve.held import HeldReplies
-from tensorferry.hosts.torchserve.host import Receiver
-from tensorferry.hosts.torchserve.http import Foreign
-from tensorferry.hosts.torchserve.limits import server_limits
-from tensorferry.hosts.torchserve.metrics import Metrics
+from tensorferry.hosts.base import Host
+from tensorferry.hosts.exchange import Exchange
+from tensorferry.hosts.torchserve.host import TorchServeHost
 from tensorferry.hosts.torchserve.stock import BaseHandler, load_label_mapping
-from tensorferry.hosts.torchserve.streams import Sender
-from tensorferry.hosts.torchserve.triton import TritonRoutes
-from tensorferry.runner import devices, log, startup
-from tensorferry.runner.core import Pipeline
+from tensorferry.runner import devices, startup
+from tensorferry.runner.core import Runner
 from tensorferry.runner.loading import load_model
-from tensorferry.runner.request import Job
 from tensorferry.runner.settings import Settings
+from tensorferry.wire.decoder import decode
 from tensorferry.wire.signature import Spec
 
 _HOOKS = ("prepare", "forward", "finish", "examples")
@@ -37,11 +32,13 @@ class TensorHandler(BaseHandler):  # type: ignore[misc]
     inputs: Mapping[str, Spec] | None = None
     """What a request holds, if the model and the examples do not tell."""
 
+    __host: Host  # all of our state, under a name that a subclass cannot take by accident
+
     def load(self, model_dir: str) -> Any:
         """Return the model, on `self.device`. The default detects the format."""
-        manifest = self.manifest["model"]
-        self._loaded = load_model(Path(model_dir), manifest, self._settings, self.device)
-        return self._loaded
+        runner, manifest = self.__host.runner, self.manifest["model"]
+        runner.loaded = load_model(Path(model_dir), manifest, runner.settings, self.device)
+        return runner.loaded
 
     def prepare(self, value: Any) -> Any:
         """Turn one request's value into the model's input, on the host, before batching."""
@@ -52,7 +49,7 @@ class TensorHandler(BaseHandler):  # type: ignore[misc]
 
         A generator runs for one request, and each value that it yields is finished and streamed.
         """
-        method = self._settings.method
+        method = self.__host.runner.settings.method
         return (getattr(self.model, method) if method else self.model)(*args, **kwargs)
 
     def finish(self, output: Any, value: Any) -> Any:
@@ -61,7 +58,7 @@ class TensorHandler(BaseHandler):  # type: ignore[misc]
 
     def examples(self) -> Iterable[Any]:
         """Request values, for warmup and to study the model by. The default: the packed ones."""
-        return map(read_value_file, self._example_files)
+        return (decode(path.read_bytes()) for path in startup.example_files(self.__host.runner))
 
     def initialize(self, context: Any) -> None:
         folder = Path(context.system_properties["model_dir"])
@@ -70,23 +67,13 @@ class TensorHandler(BaseHandler):  # type: ignore[misc]
         self.model_yaml_config = context.model_yaml_config
         self.mapping = load_label_mapping(folder / "index_to_name.json")
         self.device = devices.assigned(context.system_properties.get("gpu_id"))
-        self._settings = Settings.from_config(context.model_yaml_config)
-        self._example_files = sorted(folder.glob(EXAMPLE_FILES))
-        limits = server_limits()  # before loading, while the settings file is surely as it was
-        self._loaded = None
-        worker.tune(context)
-        self.model = self.load(str(folder))
-
+        settings = Settings.from_config(context.model_yaml_config)
         own = {h for h in _HOOKS if getattr(type(self), h) is not getattr(TensorHandler, h)}
-        self._pipeline = Pipeline(self, self._settings, own)
-        names = [] if "examples" in own else [path.stem for path in self._example_files]
-        batch_size = context.system_properties["batch_size"] or 1
-        self._notes = startup.start(self._pipeline, self._loaded, folder, names, batch_size)
-        held = HeldReplies(2 * limits.large_reply.size)
-        foreign = Foreign(TritonRoutes(self._pipeline), limits.large_request.size)
-        self._receiver, self._sender = Receiver(limits, held, foreign), Sender(limits, held)
-        self._metrics = Metrics(context)
-        log.note("ready")
+        host = self.__host = getattr(context, "tensorferry_host", None) or TorchServeHost(context)
+        host.runner = Runner(self, own, folder, settings, host)
+        self.model = self.load(str(folder))
+        startup.start(host.runner, context.system_properties["batch_size"] or 1)
+        host.start()
         self.initialized = True
 
     def handle(self, data: list[dict[str, Any]], context: Any) -> list[bytes]:
@@ -94,20 +81,22 @@ class TensorHandler(BaseHandler):  # type: ignore[misc]
         with torch.inference_mode():
             return self.postprocess(self.inference(self.preprocess(data)))
 
-    def preprocess(self, data: list[dict[str, Any]]) -> list[Job]:
+    def preprocess(self, data: list[dict[str, Any]]) -> Sequence[Exchange]:
         """Decode, check and prepare each request."""
-        receive = self._receiver.receive
-        return self._pipeline.admit(
-            [receive(fields, self.context, i) for i, fields in enumerate(data)]
-        )
+        exchanges = self.__host.receive(data, self.context)
+        self.__host.runner.admit([exchange.request for exchange in exchanges])
+        return exchanges
 
-    def inference(self, data: list[Job]) -> list[Job]:
+    def inference(self, data: Sequence[Exchange]) -> Sequence[Exchange]:
         """Run the model for the requests that have not failed."""
-        self._pipeline.run(data)
+        self.__host.runner.run([exchange.request for exchange in data])
         return data
 
-    def postprocess(self, data: list[Job]) -> list[bytes]:
+    def postprocess(self, data: Sequence[Exchange]) -> list[bytes]:
         """Encode each request's output or error."""
-        bodies = self._sender.replies(data, self.context)
-        self._metrics.count(data)
-        return bodies
+        return self.__host.reply(data, self.context)
+
+
+def runner_of(handler: TensorHandler) -> Runner:
+    runner: Runner = vars(handler)["_TensorHandler__host"].runner
+    return runner

@@ -1,5 +1,7 @@
 """Large replies that their callers did not expect, kept until those come back for them."""
 
+from __future__ import annotations
+
 import secrets
 import threading
 

@@ -1,135 +1,156 @@
-"""From the fields that TorchServe hands over, to a job."""
+"""From the batch that TorchServe's frontend hands over, to requests, and back to its replies."""
 
-import functools
+from __future__ import annotations
+
 import json
-import weakref
+import socket
+from collections.abc import Sequence
 from typing import Any
 
 from tensorferry import __version__
-from tensorferry.errors import DecodeError, InvalidInput, TooLarge, quoted
-from tensorferry.hosts.attachments import Attachments
+from tensorferry.errors import DecodeError, InferenceError, InvalidInput, quoted
+from tensorferry.hosts.exchange import Reader, unreadable
+from tensorferry.hosts.torchserve import foreign, log, streams, worker
+from tensorferry.hosts.torchserve.foreign import BINARY, FrontendExchange
 from tensorferry.hosts.torchserve.held import HeldReplies
-from tensorferry.hosts.torchserve.http import Foreign
-from tensorferry.hosts.torchserve.limits import Limit, ServerLimits
-from tensorferry.protocol import notices, segments
+from tensorferry.hosts.torchserve.limits import server_limits
+from tensorferry.hosts.torchserve.metrics import Metrics
+from tensorferry.protocol import notices
 from tensorferry.protocol.clocks import STAMP_FIELD
 from tensorferry.protocol.deadlines import Deadlines
-from tensorferry.protocol.options import CallOptions
-from tensorferry.runner.request import Job
-from tensorferry.wire.decoder import read_header, read_value
-from tensorferry.wire.header import BARE_NAME, MAX_CACHED_BYTES, MAX_CACHED_HEADERS, Header
-
-BINARY = "application/octet-stream"
+from tensorferry.protocol.failures import write_failure
+from tensorferry.protocol.options import options_in
+from tensorferry.runner.core import Runner
+from tensorferry.runner.request import Request
+from tensorferry.wire.decoder import read_header
+from tensorferry.wire.encoder import Message
 
 _NOTHING = object()
 
 
-class Receiver:
-    def __init__(self, limits: ServerLimits, held: HeldReplies, foreign: Foreign) -> None:
-        self._limits = limits
-        self._held = held
-        self._foreign = foreign
-        self._attachments = Attachments()
+class TorchServeHost:
+    runner: Runner
+
+    def __init__(self, context: Any) -> None:
+        self._context = context
+        self._limits = server_limits()  # before loading, while the settings file is as it was
+        worker.tune(context)
+
+    def start(self) -> None:
+        whole, large_reply, large_request = self._limits
+        self._reader = Reader(self.runner, large_request, large_reply)
+        self._foreign = foreign.Reader(self.runner, large_request.size)
+        self._streams = streams.Sender(whole.size, large_reply)
+        self._held = HeldReplies(2 * large_reply.size)
         self._deadlines = Deadlines()
+        self._metrics = Metrics(self._context)
+        for note in [*self.runner.notes, "ready"]:
+            log.note(note)
 
-    def receive(self, fields: dict[str, Any], context: Any, index: int) -> Job:
-        job = Job(context.get_request_id(index))
-        job.limit = self._limits.whole_reply
-        # gRPC calls have no headers, but each of their fields shows up here as a dict. The
-        # `explain` header is no sure sign of HTTP: /invocations lacks it.
+    def receive(self, data: Sequence[dict[str, Any]], context: Any) -> list[FrontendExchange]:
+        return [self._receive(fields, context, index) for index, fields in enumerate(data)]
+
+    def reply(self, exchanges: Sequence[FrontendExchange], context: Any) -> list[bytes]:
+        bodies = []
+        for index, exchange in enumerate(exchanges):
+            bodies.append(self._reply(exchange, context, index))
+            if exchange.options.values and any(e.options.values for e in exchanges[index + 1 :]):
+                streams.end_early(exchange, bodies[-1], context, index)
+            if exchange.over_http:
+                exchange.set_http_headers(context, index)
+            else:  # without it, a StreamPredictions call takes the worker down. HTTP hangs on it
+                context.set_response_header(index, "ts_stream_next", "false")
+        self._metrics.count(exchanges)
+        return bodies
+
+    def failed(self, request: Request, cause: BaseException) -> None:
+        is_ours = isinstance(request.error, InferenceError)
+        log.write(f"request {request.id} failed: {request.error}", cause if is_ours else None)
+
+    def warn(self, text: str) -> None:
+        log.write(text)
+
+    def device_failed(self) -> None:
+        """Let the worker send this batch's replies, then exit as if the frontend had hung up."""
+        log.write("the device has failed; this worker ends after its replies, to be restarted")
+        if connection := getattr(self._context, "cl_socket", None):
+            connection.shutdown(socket.SHUT_RD)
+
+    def _receive(self, fields: dict[str, Any], context: Any, index: int) -> FrontendExchange:
+        request = Request(context.get_request_id(index), self, self._limits.whole_reply)
         headers = context.get_all_request_header(index)
-        for name, text in headers.items():
-            job.over_http |= isinstance(text, str) and not name.startswith("ts_request_sequence")
-        with job.during("decode"):
+        exchange = FrontendExchange(request, headers)
+        with request.during("decode"):
             if headers.get("describe") == "True":
-                job.is_question = True
-                job.settle(json.dumps({"tensorferry": __version__}).encode())
-            elif headers.get("explain") == "True":
+                exchange.answer_with(json.dumps({"tensorferry": __version__}).encode())
+                return exchange
+            if headers.get("explain") == "True":
                 raise InvalidInput("this handler gives predictions, not explanations")
-            else:
-                try:
-                    body = fields.get("body", fields.get("data", _NOTHING))
-                    if job.over_http:
-                        body = self._foreign.read_http(job, body, headers)
-                    if job.pending and job.translate is None:
-                        self._read(job, _payload(body, fields))
-                except DecodeError as error:
-                    raise InvalidInput(f"cannot read the request: {error}") from None
-                if job.options.accept is not None:
-                    job.deadline = self._deadlines.of(fields.get(STAMP_FIELD))
-        return job
+            try:
+                body = fields.get("body", fields.get("data", _NOTHING))
+                if exchange.over_http:
+                    body = self._foreign.read_http(exchange, body, headers)
+                if request.pending and exchange.translate is None:
+                    self._read(exchange, _message_in(body, fields))
+            except DecodeError as error:
+                raise unreadable(error) from None
+            if exchange.options.accept is not None:
+                request.deadline = self._deadlines.of(fields.get(STAMP_FIELD))
+        return exchange
 
-    def _read(self, job: Job, message: memoryview) -> None:
-        job.request_size = len(message)
+    def _read(self, exchange: FrontendExchange, message: memoryview) -> None:
+        exchange.request_size = len(message)
         try:
             header = read_header(message)
         except DecodeError:
-            if self._foreign.read_tensor_proto(job, message):
+            if self._foreign.read_tensor_proto(exchange, message):
                 return
             raise
-        parse = _options_cached if header.data_start <= MAX_CACHED_BYTES else _options
-        options = job.options = parse(header, job.over_http)
-        job.is_question = options.ask is not None or options.ticket is not None
-        if options.accept is not None:
-            job.limit = self._limits.large_reply
-            if options.accept < job.limit.size:
-                advice = f"over the client's max_reply_bytes of {options.accept:,}"
-                job.limit = Limit(options.accept, advice)
-        if options.reply_to and (mapping := self._attachments.get(options.reply_to)):
-            job.reply_memory = segments.data_of(mapping)
-
+        options = options_in(header, exchange.over_http)
+        self._reader.read(exchange, message, header, options)
         if options.ticket is not None:
-            job.settle(self._held.take(options.ticket) or notices.notice(notices.NOT_HERE))
-        elif options.ask == "ready":
-            refused = options.reply_to and job.reply_memory is None
-            why = {"no_shared_memory": self._attachments.obstacle} if refused else {}
-            job.answer({"tensorferry": __version__, **why})
-        elif options.request_in:
-            self._read_shared(job, options.request_in, options.request_size)
-        else:
-            job.value = request_value(message, header)
+            held = self._held.take(options.ticket)
+            exchange.answer_with(held or notices.notice(notices.NOT_HERE))
 
-    def _read_shared(self, job: Job, reference: segments.Reference, size: int) -> None:
-        if size > self._limits.large_request.size:
-            raise TooLarge(f"the request takes {size:,} bytes, {self._limits.large_request.advice}")
-        mapping = self._attachments.get(reference)
-        if mapping is None:
-            job.settle(notices.notice(notices.UNREAD, why=self._attachments.obstacle))
-            job.is_question = True
-            return
-        memory = segments.data_of(mapping)
-        job.request_memory = weakref.ref(memory)
-        message = memory.data[: max(size, 0)]
-        job.request_size = len(message)
-        job.value = request_value(message, read_header(message))
+    def _reply(self, exchange: FrontendExchange, context: Any, index: int) -> bytes:
+        limit = self._limits.whole_reply.size
+        self._streams.send_values(exchange, context, index)
+        with exchange.request.during("encode"):
+            reply = exchange.reply(limit)
+            body = (
+                reply if isinstance(reply, bytes) else self._body(exchange, reply, context, index)
+            )
+        if exchange.request.error is not None:  # perhaps only just now
+            return write_failure(exchange.request.error, limit)
+        timing = exchange.timing()
+        return body + timing if len(body) + len(timing) <= limit else body
 
-
-def _options(header: Header, over_http: bool) -> CallOptions:
-    return CallOptions.parse(header.fields.get("call", {}), over_http=over_http)
-
-
-_options_cached = functools.lru_cache(maxsize=MAX_CACHED_HEADERS)(_options)
+    def _body(self, exchange: FrontendExchange, reply: Message, context: Any, index: int) -> bytes:
+        """A reply goes whole, in chunks, or is kept until its caller comes back with a stream."""
+        options = exchange.options
+        if exchange.translate:
+            return exchange.translated(reply)
+        largest = min(self._limits.whole_reply.size, notices.LARGE_REPLY_BYTES)
+        if options.accept is None or reply.size <= largest:
+            return reply.to_bytes()
+        if options.stream:
+            return self._streams.send_chunks(reply, context, index)
+        ticket = self._held.hold(reply, options.ticket)
+        return notices.notice(notices.HELD, size=reply.size, ticket=ticket)
 
 
-def request_value(message: memoryview, header: Header) -> Any:
-    # The buffer is this request's alone, so its tensors can live in it.
-    value = read_value(message, header, copy=message.readonly)
-    is_bare = isinstance(value, dict) and len(value) == 1 and BARE_NAME in value
-    return value[BARE_NAME] if is_bare else value
-
-
-def _payload(payload: object, fields: dict[str, Any]) -> memoryview:
-    if payload is _NOTHING:
+def _message_in(body: object, fields: dict[str, Any]) -> memoryview:
+    if body is _NOTHING:
         came = f"the fields {quoted(', '.join(fields))}" if fields else "nothing"
         raise InvalidInput(
             f'expected a message under the gRPC input key "data" or as the HTTP body, got {came}; '
             f"over HTTP, set Content-Type: {BINARY} or application/json, "
             "as a form type loses the body"
         )
-    if not isinstance(payload, bytes | bytearray):
+    if not isinstance(body, (bytes, bytearray)):
         raise InvalidInput(
             "expected a tensorferry message, got JSON or text; "
             f"send tensorferry.encode(value) with Content-Type: {BINARY}, or JSON such as "
             '{"inputs": [{"name": "x", "shape": [2], "datatype": "FP32", "data": [0, 1]}]}'
         )
-    return memoryview(payload)
+    return memoryview(body)

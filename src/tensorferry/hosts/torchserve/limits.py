@@ -4,24 +4,21 @@ The frontend does not tell its workers, so this reads the setting where the fron
 the file on its command line, and from its environment. In any doubt, the default holds.
 """
 
+from __future__ import annotations
+
 import os
-import re
-import sys
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
+from tensorferry.files.properties import read_properties
+from tensorferry.hosts.exchange import USUAL_LIMIT_BYTES
 from tensorferry.hosts.torchserve.frontend import process as frontend_process
+from tensorferry.runner.request import Limit
 
 _DEFAULT = 6_553_500
-_LARGE = 2**28
 _CLOCK_SLACK_S = 2  # a process's start time is known only to about a second
-
-
-class Limit(NamedTuple):
-    size: int
-    advice: str
 
 
 class ServerLimits(NamedTuple):
@@ -29,9 +26,6 @@ class ServerLimits(NamedTuple):
     # These bypass the frontend's limits, but must not exhaust its memory or the worker's.
     large_reply: Limit
     large_request: Limit
-
-
-NO_LIMIT = Limit(sys.maxsize, "more than any buffer holds")
 
 
 def server_limits() -> ServerLimits:
@@ -46,13 +40,17 @@ def server_limits() -> ServerLimits:
                 f"and this worker cannot tell that {name} is over {size:,}; set it in config."
                 "properties, and start TorchServe anew with --ts-config config.properties --ncs",
             )
-        overridden = from_environment and settings.get("enable_envvars_config") == "true"
+        overridden = (
+            from_environment and settings.get("enable_envvars_config", "").lower() == "true"
+        )
         size = _size(from_environment if overridden else from_file)
         return Limit(size, f"over the server's {name} of {size:,}; raise that in config.properties")
 
     def large(name: str) -> Limit:
-        advice = f"over the limit of {_LARGE:,}; set {name} above that in config.properties"
-        return max(limit(name), Limit(_LARGE, advice), key=lambda limit: limit.size)
+        advice = (
+            f"over the limit of {USUAL_LIMIT_BYTES:,}; set {name} above that in config.properties"
+        )
+        return max(limit(name), Limit(USUAL_LIMIT_BYTES, advice), key=lambda limit: limit.size)
 
     return ServerLimits(
         limit("max_response_size"), large("max_response_size"), large("max_request_size")
@@ -66,7 +64,7 @@ def _frontend_settings() -> tuple[dict[str, str], bool]:
         if frontend is None:  # loaded by a test, or from inside a sandbox
             return {"enable_envvars_config": "true"}, True
         path, certain = _settings_file(frontend)
-        return _read_properties(path) if path.exists() else {}, certain
+        return read_properties(path) if path.exists() else {}, certain
     except (psutil.Error, OSError):
         return {}, False
 
@@ -87,12 +85,3 @@ def _settings_file(frontend: psutil.Process) -> tuple[Path, bool]:
     if not path.exists():
         return path, named is None
     return path, path.stat().st_ctime < frontend.create_time() + _CLOCK_SLACK_S
-
-
-def _read_properties(path: Path) -> dict[str, str]:
-    """Java's .properties, short of character escapes, with TorchServe's $$VARIABLES$$."""
-    text = re.sub(r"(?m)^[ \t]*[#!].*", "", path.read_text("latin-1"))
-    text = re.sub(r"\\\n[ \t]*", "", text)
-    text = re.sub(r"\$\$(\w+)\$\$", lambda match: os.environ.get(match[1], ""), text)
-    pairs = re.findall(r"(?m)^[ \t]*(\w+)[ \t]*[=: \t][ \t]*(.*)$", text)
-    return {key: value.lower() for key, value in pairs}

@@ -11,9 +11,9 @@ from typing import Any
 
 from ts.metrics.metric_type_enum import MetricTypes
 
+from tensorferry.hosts.exchange import Exchange
 from tensorferry.protocol.clocks import STAGES
 from tensorferry.protocol.failures import HTTP_STATUS, reported_kind
-from tensorferry.runner.request import Job
 
 _REPORT_EVERY_S = 1.0
 
@@ -41,32 +41,32 @@ class Metrics:
         self._sums.update({(name, v): 0 for name, (_, values) in _COUNTERS.items() for v in values})
         self._report()
 
-    def count(self, jobs: Sequence[Job]) -> None:
+    def count(self, exchanges: Sequence[Exchange]) -> None:
         with self._lock:
             was_idle = not self._sums
-            for job in jobs:
-                self._count(job)
+            for exchange in exchanges:
+                self._count(exchange)
             if was_idle and self._sums:
                 timer = threading.Timer(_REPORT_EVERY_S, self._report)
                 timer.daemon = True
                 timer.start()
 
-    def _count(self, job: Job) -> None:
-        if job.is_question and job.error is None:
+    def _count(self, exchange: Exchange) -> None:
+        sums, request = self._sums, exchange.request
+        if exchange.answer is not None and request.error is None:
             return
-        sums = self._sums
-        if job.error is not None:
+        if request.error is not None:
             sums["requests", "failed"] += 1
-            sums["errors", reported_kind(job.error).__name__] += 1
+            sums["errors", reported_kind(request.error).__name__] += 1
         else:
-            sums["requests", "abandoned" if job.abandoned else "answered"] += 1
-        sums["seconds", "decode"] += job.seconds["decode"]
-        sums["seconds", "encode"] += job.seconds["encode"]
-        sums["bytes", "in"] += job.request_size
-        sums["bytes", "out"] += job.reply_size
-        if job.batch_size:
-            sums["seconds", "forward"] += job.seconds["forward"] / job.batch_size
-            sums["batched_requests", str(job.batch_size)] += 1
+            sums["requests", "abandoned" if request.abandoned else "answered"] += 1
+        sums["seconds", "decode"] += request.seconds["decode"]
+        sums["seconds", "encode"] += request.seconds["encode"]
+        sums["bytes", "in"] += exchange.request_size
+        sums["bytes", "out"] += exchange.reply_size
+        if request.batch_size:
+            sums["seconds", "forward"] += request.seconds["forward"] / request.batch_size
+            sums["batched_requests", str(request.batch_size)] += 1
 
     def _report(self) -> None:
         with self._lock:

@@ -1,5 +1,7 @@
 """What we take from TorchServe, without its side effects."""
 
+from __future__ import annotations
+
 from pathlib import Path
 
 import torch

@@ -1,5 +1,7 @@
 """Triton's URLs. TorchServe passes on what follows /predictions/NAME/VERSION/ in a header."""
 
+from __future__ import annotations
+
 import functools
 import gzip
 import json
@@ -12,12 +14,12 @@ from typing import Any
 
 from tensorferry import __version__
 from tensorferry.errors import InvalidInput, ModelNotFound, quoted
+from tensorferry.hosts.torchserve.foreign import FrontendExchange, Translation
 from tensorferry.interop.leaves import leaves
 from tensorferry.interop.triton import bodies as triton
 from tensorferry.interop.triton import inputs, metadata
-from tensorferry.protocol.options import CallOptions
-from tensorferry.runner.core import Pipeline
-from tensorferry.runner.request import Job
+from tensorferry.runner.core import Runner
+from tensorferry.runner.request import Request
 from tensorferry.wire.decoder import decode
 from tensorferry.wire.encoder import Message, encode
 from tensorferry.wire.header import BARE_NAME
@@ -39,12 +41,12 @@ _COMPRESSORS: dict[str, Callable[[bytes], bytes]] = {
 
 
 class TritonRoutes:
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline = pipeline
-        self._name = pipeline.handler.context.model_name
-        self._version = str(pipeline.handler.manifest["model"].get("modelVersion", "1.0"))
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._name = runner.handler.context.model_name
+        self._version = str(runner.handler.manifest["model"].get("modelVersion", "1.0"))
 
-    def is_inference(self, job: Job, path: str) -> bool:
+    def is_inference(self, exchange: FrontendExchange, path: str) -> bool:
         """If the path asks for anything else, this answers it."""
         if model := _MODEL_PATH.fullmatch(path):
             self._check_model(urllib.parse.unquote(model[1]), model[2])
@@ -64,11 +66,16 @@ class TritonRoutes:
             raise InvalidInput(
                 f"Triton's {feature} is not supported; health, metadata, config and infer are"
             )
-        job.is_question, job.headers = True, {"content-type": _JSON}
-        job.settle(json.dumps(answer).encode())
+        exchange.reply_headers = {"content-type": _JSON}
+        exchange.answer_with(json.dumps(answer).encode())
         return False
 
-    def read(self, job: Job, body: memoryview | dict[str, Any], headers: Mapping[str, str]) -> None:
+    def read(
+        self,
+        exchange: FrontendExchange,
+        body: memoryview | dict[str, Any],
+        headers: Mapping[str, str],
+    ) -> None:
         """`headers` have lower-case names."""
         if isinstance(body, dict):
             request = triton.request_from_json(body)
@@ -79,14 +86,16 @@ class TritonRoutes:
                     f"expected {triton.SIZE_HEADER} to be a size, got {quoted(size)}"
                 )
             request = triton.read_request(body, int(size))
-        job.value = inputs.value_of(request.inputs, self._pipeline.intake.signature, self._is_text)
-        job.options = CallOptions([output.name for output in request.outputs] or None)
+        exchange.request.value = inputs.value_of(
+            request.inputs, self._runner.signature, self._is_text
+        )
+        exchange.request.outputs = [output.name for output in request.outputs] or None
         asked = request._replace(inputs={})
-        job.translate = functools.partial(self._write, asked, headers.get("accept-encoding", ""))
+        exchange.translate = functools.partial(
+            self._write, asked, headers.get("accept-encoding", "")
+        )
 
-    def _write(
-        self, request: triton.Request, encodings: str, output: Any
-    ) -> tuple[bytes, dict[str, str]]:
+    def _write(self, request: triton.Request, encodings: str, output: Any) -> Translation:
         if request.outputs:  # a nested one stands for all that is in it
             parts = [(o, dict(leaves(output[o.name], o.name))) for o in request.outputs]
             asked = {name: o._replace(name=name) for o, found in parts for name in found}
@@ -94,14 +103,14 @@ class TritonRoutes:
             output = {name: leaf for _, found in parts for name, leaf in found.items()}
         else:
             output = _by_name(output)
-        specs = dict(flat_specs(self._pipeline.intake.signature.outputs))
+        specs = dict(flat_specs(self._runner.signature.outputs))
         ranked = [o.name for o in request.outputs if o.class_count]
         body, json_size = triton.write_response(
             self._name,
             self._version,
             request,
             {name: [v] if isinstance(v, _SCALARS) else v for name, v in output.items()},
-            self._pipeline.handler.mapping,
+            self._runner.handler.mapping,
             batched=all(_has_rows(specs.get(name), output[name]) for name in ranked),
         )
         headers = {triton.SIZE_HEADER: str(json_size)} if json_size else {"content-type": _JSON}
@@ -129,21 +138,23 @@ class TritonRoutes:
 
     @functools.cached_property
     def _examples(self) -> list[bytes]:
-        return [encode(example) for example in self._pipeline.handler.examples()]
+        return [encode(example) for example in self._runner.handler.examples()]
 
     @functools.cached_property
     def _example_inputs(self) -> dict[str, Spec]:
-        inputs = (self._pipeline.intake.inputs_of(decode(example)) for example in self._examples)
+        inputs = (self._runner.intake.inputs_of(decode(example)) for example in self._examples)
         return {name: s for each in inputs for name, s in metadata.as_tensors(each).items()}
 
     @functools.cached_property
     def _described(self) -> Signature:
         """A signature does not say what its lists hold. The examples do."""
-        signature, outputs = self._pipeline.intake.signature, {}
+        signature, outputs = self._runner.signature, {}
         if self._examples and any(s.dtype is list for s in signature.outputs.values()):
-            jobs = [Job("example", decode(self._examples[0]))]
-            self._pipeline.run(self._pipeline.admit(jobs))
-            if isinstance(reply := jobs[0].output, Message):
+            request = Request("example", self._runner.events)
+            request.value = decode(self._examples[0])
+            self._runner.admit([request])
+            self._runner.run([request])
+            if isinstance(reply := request.output, Message):
                 outputs = metadata.as_tensors(_by_name(decode(reply.to_bytes())))
         return replace(
             signature,

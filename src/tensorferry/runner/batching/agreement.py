@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tensorferry.runner import axes as trees
+from tensorferry.wire import trees
 from tensorferry.wire.tensors import is_array
 
 _SAMPLE = 2**16
@@ -28,7 +28,7 @@ def _comparable(output: Any) -> dict[trees.Path, Any]:
 
 
 def _close(first: Any, second: Any, exact: bool) -> bool:
-    if isinstance(first, str | bytes) or isinstance(second, str | bytes):
+    if isinstance(first, (str, bytes)) or isinstance(second, (str, bytes)):
         return type(first) is type(second) and bool(first == second)
     if isinstance(first, np.ndarray) and first.dtype.kind not in "biufc":
         return np.array_equal(first, second)

@@ -1,18 +1,25 @@
 """Decides at load time what may share a pass, and groups each batch accordingly."""
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tensorferry.runner import axes as trees
+from tensorferry.runner.axes import (
+    Axes,
+    batch_axis_candidates,
+    shaped_tensors,
+)
 from tensorferry.runner.batching import proof
 from tensorferry.runner.batching.layout import Unbatchable
 from tensorferry.runner.batching.plan import Plan, form_of
-from tensorferry.runner.request import Job
+from tensorferry.runner.request import Request
+from tensorferry.wire import trees
 
 
 class Group(NamedTuple):
-    jobs: list[Job]
+    requests: list[Request]
     plan: Plan | None = None
 
 
@@ -28,14 +35,14 @@ class Batcher:
         self,
         examples: Sequence[Any],
         run: proof.Run,
-        named_axes: trees.Axes,
+        named_axes: Axes,
         fills: Mapping[trees.Path, float],
         rules: proof.Rules,
     ) -> str:
         """Try whether inputs of these examples' one form are safe. Returns the verdict."""
         example = examples[0]
-        complete = named_axes and named_axes.keys() == trees.shaped_tensors(example).keys()
-        candidates = [named_axes] if complete else trees.batch_axis_candidates(example)
+        complete = named_axes and named_axes.keys() == shaped_tensors(example).keys()
+        candidates = [named_axes] if complete else batch_axis_candidates(example)
         proven, reason = _first_proven([Plan(axes) for axes in candidates], examples, run, rules)
         if proven is None:
             return f"run alone: {reason or 'their tensors have no batch axis in common'}"
@@ -58,20 +65,20 @@ class Batcher:
         self._plans[form_of(example)] = plan
         return verdict
 
-    def groups(self, jobs: Sequence[Job]) -> list[Group]:
-        if len(jobs) < 2 or not self._plans:
-            return [Group([job]) for job in jobs]
+    def groups(self, requests: Sequence[Request]) -> list[Group]:
+        if len(requests) < 2 or not self._plans:
+            return [Group([request]) for request in requests]
         groups: dict[Hashable, Group] = {}
-        for job in jobs:
-            key: Hashable = job
+        for request in requests:
+            key: Hashable = request
             plan = None
             with contextlib.suppress(Exception):  # then it runs alone, and fails alone if it must
-                form = form_of(job.input)
+                form = form_of(request.input)
                 plan = self._plans.get(form)
-                if plan and (fit := plan.fit(job.input)) is not None:
-                    ordered = self.keyword_order_matters and isinstance(job.input, dict)
-                    key = form, fit, tuple(job.input) if ordered else None
-            groups.setdefault(key, Group([], plan)).jobs.append(job)
+                if plan and (fit := plan.fit(request.input)) is not None:
+                    ordered = self.keyword_order_matters and isinstance(request.input, dict)
+                    key = form, fit, tuple(request.input) if ordered else None
+            groups.setdefault(key, Group([], plan)).requests.append(request)
         return list(groups.values())
 
 

@@ -4,13 +4,15 @@ A layout is read from runs on different numbers of rows. An axis holds the rows 
 that number in every run, so an LSTM's [layers, batch, hidden] cannot mislead it.
 """
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Union
 
 from tensorferry.runner.outputs import is_cache
 from tensorferry.wire.tensors import is_array
-from tensorferry.wire.trees import child_path
+from tensorferry.wire.trees import CONTAINERS, child_path, children
 
 
 class Unbatchable(Exception):
@@ -29,7 +31,7 @@ class _Axes(NamedTuple):
 
 
 _ITEM_PER_ROW = "a list with an item for each row"
-Layout = _Axes | str | dict[Any, "Layout"] | None
+Layout = Union[_Axes, str, dict[Any, "Layout"], None]
 
 
 def find_layout(
@@ -40,8 +42,8 @@ def find_layout(
     if all(output is None or is_cache(output) for output in outputs):
         return None
     if all(is_array(output) and output.ndim == first.ndim for output in outputs):
-        columns = list(zip(*(output.shape for output in outputs), strict=True))
-        rows, lengths = zip(*extents, strict=True)
+        columns = list(zip(*(output.shape for output in outputs)))
+        rows, lengths = zip(*extents)
         row_axes = [axis for axis, sizes in enumerate(columns) if sizes == rows]
         if len(row_axes) != 1:
             raise Unbatchable(f"{name} has {len(row_axes) or 'no'} axes that follow the rows")
@@ -49,7 +51,7 @@ def find_layout(
         return _Axes(first.ndim, row_axes[0], padded)
 
     keys = [_keys(output) for output in outputs]
-    if isinstance(first, list | tuple) and keys == [list(range(e.rows)) for e in extents]:
+    if isinstance(first, (list, tuple)) and keys == [list(range(e.rows)) for e in extents]:
         return _ITEM_PER_ROW
     if keys[0] is None or any(other != keys[0] for other in keys):
         raise Unbatchable(f"{name} does not divide into rows")
@@ -69,7 +71,7 @@ def share(layout: Layout, output: Any, start: int, own: Extent, whole: Extent) -
             index = [slice(own.length if a in layout.lengths else None) for a in range(layout.rank)]
             index[layout.rows] = slice(start, start + own.rows)
             return output[tuple(index)]
-    if layout is _ITEM_PER_ROW and isinstance(output, list | tuple) and len(output) == whole.rows:
+    if layout is _ITEM_PER_ROW and isinstance(output, (list, tuple)) and len(output) == whole.rows:
         return output[start : start + own.rows]
     if isinstance(layout, dict) and _keys(output) == list(layout):
         parts = {key: share(part, output[key], start, own, whole) for key, part in layout.items()}
@@ -78,9 +80,7 @@ def share(layout: Layout, output: Any, start: int, own: Extent, whole: Extent) -
 
 
 def _keys(container: Any) -> list[Any] | None:
-    if isinstance(container, Mapping):
-        return list(container)
-    return list(range(len(container))) if isinstance(container, list | tuple) else None
+    return [key for key, _ in children(container)] if isinstance(container, CONTAINERS) else None
 
 
 def _rebuilt(original: Any, parts: dict[Any, Any]) -> Any:

@@ -1,12 +1,18 @@
 """How requests of one form are joined, and their output divided."""
 
+from __future__ import annotations
+
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from tensorferry.runner import axes as trees
+from tensorferry.runner.axes import (
+    Axes,
+    shaped_tensors,
+)
 from tensorferry.runner.batching.layout import Extent, Layout, share
+from tensorferry.wire import trees
 
 
 class Padding(NamedTuple):
@@ -30,23 +36,23 @@ def _form(value: Any) -> Hashable:
         return value.dtype, value.ndim or repr(value.item())
     if isinstance(value, Mapping):
         return type(value), *((key, _form(item)) for key, item in value.items())
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return type(value), *map(_form, value)
-    if isinstance(value, str | bytes):
+    if isinstance(value, (str, bytes)):
         return type(value), value
-    if isinstance(value, int | float | None):
+    if isinstance(value, (int, float, type(None))):
         return repr(value)
     return object()  # equal to nothing
 
 
 class Plan(NamedTuple):
-    axes: trees.Axes
+    axes: Axes
     padding: Padding | None = None
     layout: Layout = None
 
     def fit(self, value: Any) -> Hashable | None:
         """Equal for the inputs that can be joined. None for one that has to run alone."""
-        tensors = trees.shaped_tensors(value)
+        tensors = shaped_tensors(value)
         rows, lengths, rest = set(), set(), []
         for path, axis in self.axes.items():
             sizes = list(tensors[path].shape)
@@ -61,7 +67,7 @@ class Plan(NamedTuple):
         return tuple(rest)
 
     def extent(self, value: Any) -> Extent:
-        tensors = trees.shaped_tensors(value)
+        tensors = shaped_tensors(value)
         path, axis = next(iter(self.axes.items()))
         rows = tensors[path].shape[axis]
         if self.padding is None:
@@ -69,7 +75,7 @@ class Plan(NamedTuple):
         return Extent(rows, tensors[next(iter(self.padding.fills))].shape[self.padding.axis])
 
     def join(self, values: Sequence[Any]) -> Any:
-        each = [trees.shaped_tensors(value) for value in values]
+        each = [shaped_tensors(value) for value in values]
         joined = {}
         for path, axis in self.axes.items():
             tensors = [tensors[path] for tensors in each]

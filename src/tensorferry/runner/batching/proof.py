@@ -14,13 +14,18 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from tensorferry.runner import axes as trees
-from tensorferry.runner import log
+from tensorferry.runner import causes
+from tensorferry.runner.axes import (
+    Axes,
+    shaped_tensors,
+    with_size,
+)
 from tensorferry.runner.batching import variants
 from tensorferry.runner.batching.agreement import agree
 from tensorferry.runner.batching.layout import Unbatchable, find_layout
 from tensorferry.runner.batching.plan import Padding, Plan
 from tensorferry.runner.batching.variants import Window, variant
+from tensorferry.wire import trees
 from tensorferry.wire.tensors import is_array, own_copy
 
 Run = Callable[[Any], Any]
@@ -69,9 +74,9 @@ def prove(examples: Sequence[Any], plan: Plan, run: Run, rules: Rules) -> Proven
     return Proven(trials.plan, list(trials.tried))
 
 
-def paddings(example: Any, axes: trees.Axes, fills: Mapping[trees.Path, float]) -> list[Padding]:
+def paddings(example: Any, axes: Axes, fills: Mapping[trees.Path, float]) -> list[Padding]:
     """One for each axis along which the named inputs might be padded."""
-    tensors = trees.shaped_tensors(example)
+    tensors = shaped_tensors(example)
     rank = min(tensors[path].ndim for path in fills)
     return [
         Padding(axis, fills)
@@ -87,20 +92,23 @@ class _Trials:
         self.tried = {"1 to 3 rows": None}  # an ordered set
         self._run = run
         self._rules = rules
-        self._bold = self._repeatable = False
+        self._all_integers = self._repeatable = False
 
     def like(self, example: Any) -> None:
         """Every trial on requests made up from this example."""
         sized = _sized_requests(example, self.plan)
-        self._bold = not self._rules.cautious
+        self._all_integers = not self._rules.cautious
         try:
             requests = self._ordinary(sized)
         except _NoEvidence:
-            self._bold = not self._bold
+            self._all_integers = not self._all_integers
             requests = self._ordinary(sized)
 
         for size, name in ((_FAINT, "faint"), (0, "zero")):
-            faint = [variants.faint(r, size, seed=i, bold=self._bold) for i, r in enumerate(sized)]
+            faint = [
+                variants.faint(r, size, seed=i, all_integers=self._all_integers)
+                for i, r in enumerate(sized)
+            ]
             with self.optional(f"{name} values"):
                 before = self._together(faint)
                 try:
@@ -119,7 +127,7 @@ class _Trials:
         for start in range(0, len(examples), step):
             chosen = examples[start : start + step + 1]
             if len(chosen) <= step:
-                chosen.append(variant(chosen[0], _QUIET, seed=start, bold=False))
+                chosen.append(variant(chosen[0], _QUIET, seed=start, all_integers=False))
             with self.optional("the examples"):
                 self._as_alone(chosen)
 
@@ -132,7 +140,10 @@ class _Trials:
         self.tried[name] = None
 
     def _ordinary(self, sized: list[Any]) -> list[Any]:
-        requests = [variant(r, _OWN[i], seed=i, bold=self._bold) for i, r in enumerate(sized)]
+        requests = [
+            variant(r, _OWN[i], seed=i, all_integers=self._all_integers)
+            for i, r in enumerate(sized)
+        ]
         alone = [_output(self._run, request) for request in requests]
         if self.plan.layout is None:
             self.plan = _with_layout(self.plan, requests, alone)
@@ -157,7 +168,9 @@ class _Trials:
         responsive = False
         for changed in ({1}, {0, 2}):
             company = [
-                variant(sized[i], window, seed=10 + i, bold=self._bold) if i in changed else request
+                variant(sized[i], window, seed=10 + i, all_integers=self._all_integers)
+                if i in changed
+                else request
                 for i, request in enumerate(requests)
             ]
             for i, answer in enumerate(self._together(company)):
@@ -171,7 +184,7 @@ class _Trials:
         """A cap on the whole batch, such as its 100 best boxes, bites only when it is full."""
         count = self._rules.batch_size
         requests = [
-            variant(example, _OWN[i % len(_OWN)], seed=20 + i, bold=self._bold)
+            variant(example, _OWN[i % len(_OWN)], seed=20 + i, all_integers=self._all_integers)
             for i in range(count)
         ]
         while count > 1:
@@ -194,13 +207,11 @@ def _expect_as_alone(joined: list[Any], alone: list[Any]) -> None:
 
 
 def _sized_requests(example: Any, plan: Plan) -> list[Any]:
-    requests = [trees.with_size(example, list(plan.axes.items()), rows) for rows in (1, 2, 3)]
+    requests = [with_size(example, list(plan.axes.items()), rows) for rows in (1, 2, 3)]
     if plan.padding:
         length = plan.extent(example).length or 1
         places = [(path, plan.padding.axis) for path in plan.padding.fills]
-        requests[1] = trees.with_size(
-            requests[1], places, length // 2 if length > 3 else length + 2
-        )
+        requests[1] = with_size(requests[1], places, length // 2 if length > 3 else length + 2)
     return requests
 
 
@@ -213,8 +224,7 @@ def _output(run: Run, value: Any) -> Any:
     try:
         output = run(copy.deepcopy(value))
     except Exception as error:
-        raise _NoEvidence(f"the model refused a trial input ({log.summary(error)})") from None
+        raise _NoEvidence(f"the model refused a trial input ({causes.summary(error)})") from None
     if isinstance(output, Iterator):
         raise Unbatchable("forward is a generator")
-    arrays = {p: leaf for p, leaf in trees.leaves(output).items() if is_array(leaf)}
-    return trees.replaced(output, {path: own_copy(array) for path, array in arrays.items()})
+    return trees.map_leaves(output, lambda _, leaf: own_copy(leaf) if is_array(leaf) else leaf)

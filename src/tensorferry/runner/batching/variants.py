@@ -4,12 +4,17 @@ The example may be all zeros, on which any model looks safe. Each variant draws 
 of the example's range, so that a mean or a maximum taken across rows changes with the company.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from tensorferry.runner import axes as trees
+from tensorferry.runner.axes import (
+    shaped_tensors,
+)
+from tensorferry.wire import trees
 
 
 class Window(NamedTuple):
@@ -19,24 +24,26 @@ class Window(NamedTuple):
     high: float
 
 
-def variant(value: Any, window: Window, seed: int, *, bold: bool) -> Any:
+def variant(value: Any, window: Window, seed: int, *, all_integers: bool) -> Any:
     """The same shapes with other contents.
 
-    Integers with one or two values, such as masks, change only if `bold`: the model may take
-    no others.
+    Integers with one or two values, such as masks, change only with `all_integers`, as the
+    model may take no others.
     """
-    return _drawn(value, seed, lambda tensor, chance: _redrawn(tensor, chance, window, bold))
+    return _drawn(
+        value, seed, lambda tensor, chance: _redrawn(tensor, chance, window, all_integers)
+    )
 
 
-def faint(value: Any, size: float, seed: int, *, bold: bool) -> Any:
+def faint(value: Any, size: float, seed: int, *, all_integers: bool) -> Any:
     """Floats from 0 to `size`, whatever the example's scale, pixels of 0 or 1, low indices."""
 
     def draw(tensor: torch.Tensor, chance: torch.Tensor) -> torch.Tensor:
         if not _is_whole(tensor):
             return chance * size
-        if tensor.dtype is torch.uint8 and (bold or tensor.max() > 1):
+        if tensor.dtype is torch.uint8 and (all_integers or tensor.max() > 1):
             return (chance * size > size / 2).long()
-        return _redrawn(tensor, chance, Window(0, size), bold)  # zero may be no valid index
+        return _redrawn(tensor, chance, Window(0, size), all_integers)  # zero may be no valid index
 
     return _drawn(value, seed, draw)
 
@@ -50,7 +57,7 @@ def with_other_counts(
     """
     tops = {
         path: int(tensor.long().max())
-        for path, tensor in trees.shaped_tensors(sources[-1]).items()
+        for path, tensor in shaped_tensors(sources[-1]).items()
         if _is_whole(tensor) and tensor.dtype is not torch.bool and _has_few_values(tensor)
     }
     steps = {
@@ -59,8 +66,8 @@ def with_other_counts(
         if upward or top > 1
     }
     counted = []
-    for index, (request, source) in enumerate(zip(requests, sources, strict=True)):
-        tensors = {p: t for p, t in trees.shaped_tensors(source).items() if p in tops}
+    for index, (request, source) in enumerate(zip(requests, sources)):
+        tensors = {p: t for p, t in shaped_tensors(source).items() if p in tops}
         for path, values in steps.items():
             value = min(values[index], torch.iinfo(tensors[path].dtype).max)
             tensors[path] = torch.full_like(tensors[path], value)
@@ -73,7 +80,7 @@ def _drawn(
 ) -> Any:
     generator = torch.Generator().manual_seed(seed)
     tensors = {}
-    for path, tensor in trees.shaped_tensors(value).items():
+    for path, tensor in shaped_tensors(value).items():
         if tensor.numel():
             chance = torch.rand(
                 tensor.shape, generator=generator, dtype=torch.float64, device="cpu"
@@ -91,7 +98,7 @@ def _has_few_values(tensor: torch.Tensor) -> bool:
 
 
 def _redrawn(
-    tensor: torch.Tensor, chance: torch.Tensor, window: Window, bold: bool
+    tensor: torch.Tensor, chance: torch.Tensor, window: Window, all_integers: bool
 ) -> torch.Tensor:
     position = window.low + (window.high - window.low) * chance
     if not _is_whole(tensor):
@@ -100,7 +107,7 @@ def _redrawn(
         return low + (high - low or 1) * position
 
     choices: torch.Tensor = torch.unique(tensor.long())
-    if len(choices) <= 2 and not bold:
+    if len(choices) <= 2 and not all_integers:
         return tensor
     if len(choices) == 1 and tensor.dtype is torch.uint8:
         choices = torch.arange(256)

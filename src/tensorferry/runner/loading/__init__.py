@@ -1,6 +1,6 @@
 """Loads the model in an archive, whatever its format."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,12 @@ from tensorferry.runner.loading.hugging_face import load_pretrained
 from tensorferry.runner.loading.onnx import OnnxModel
 from tensorferry.runner.settings import Settings
 
+_GRAPHS: dict[ModelFormat, Callable[[Path, torch.device], Any]] = {
+    ModelFormat.EXPORT: load_exported,
+    ModelFormat.AOT: AotModel,
+    ModelFormat.ONNX: OnnxModel,
+}
+
 
 def load_model(
     folder: Path, manifest: Mapping[str, str], settings: Settings, device: torch.device
@@ -26,15 +32,12 @@ def load_model(
     if path is not None and path.suffix == ".so":  # AOTInductor before it had packages
         return torch._export.aot_load(str(path), str(device))
 
-    match path and model_format(path):
-        case ModelFormat.TORCHSCRIPT:
+    if path is not None:
+        kind = model_format(path)
+        if kind is ModelFormat.TORCHSCRIPT:
             return torch.jit.load(path, map_location=device).eval()  # type: ignore[no-untyped-call]
-        case ModelFormat.EXPORT if path:
-            return load_exported(path, device)
-        case ModelFormat.AOT if path:
-            return AotModel(path, device)
-        case ModelFormat.ONNX if path:
-            return OnnxModel(path, device)
+        if kind in _GRAPHS:
+            return _GRAPHS[kind](path, device)
 
     for config in [folder / "config.json", *sorted(folder.glob("*/config.json"))]:
         if config.is_file():

@@ -1,5 +1,7 @@
 """Applies the settings to a loaded model, and asks it what it takes."""
 
+from __future__ import annotations
+
 import inspect
 from collections.abc import Mapping
 from typing import Any

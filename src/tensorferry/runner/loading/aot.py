@@ -5,6 +5,8 @@ bounds. The package tells most of what it was built for, but not the values of i
 tensors, nor guards on its free sizes such as `n % 4 == 0`. There, only the examples are safe.
 """
 
+from __future__ import annotations
+
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -58,16 +60,14 @@ class AotModel(GraphModel):
                 "add an example of each size that callers will send, or declare inputs"
             )
         self._allowed = set(map(self._pinned_sizes, self._examples_shapes)) or {()}
-        for (tensor, axis), sizes in zip(
-            self._pinned, zip(*self._allowed, strict=True), strict=True
-        ):
+        for (tensor, axis), sizes in zip(self._pinned, zip(*self._allowed)):
             if len(set(sizes)) == 1:
                 self._shapes[tensor][axis] = sizes[0]
         self._set_signature()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._learning and not self._examples_shapes:
-            self._learn(dict(zip(self.signature.inputs, args, strict=False)) | kwargs)
+            self._learn(dict(zip(self.signature.inputs, args)) | kwargs)
         return super().__call__(*args, **kwargs)
 
     def run(self, inputs: Mapping[str, Any]) -> Any:
@@ -143,14 +143,14 @@ class AotModel(GraphModel):
         self._set_signature()
 
     def _set_signature(self) -> None:
-        pairs = list(zip(self._tensors, self._shapes, strict=True))
+        pairs = list(zip(self._tensors, self._shapes))
         specs = [Spec(tensor.dtype, tuple(shape)) for tensor, shape in pairs]
         for index, constant in self._constants.items():
             specs.insert(index, constant_spec(constant))
         ranges = {
             name: bounds
             for tensor, shape in pairs
-            for axis, (name, bounds) in enumerate(zip(shape, tensor.sizes, strict=True))
+            for axis, (name, bounds) in enumerate(zip(shape, tensor.sizes))
             if axis in tensor.symbols and isinstance(name, str) and isinstance(bounds, tuple)
         }
         self.signature = Signature(self._call.specs(specs), ranges=ranges)

@@ -4,17 +4,19 @@ Its optional checks refuse a batch of 1, so they cannot be switched on. But thei
 package, and tells each input's dtype, sizes and strides.
 """
 
+from __future__ import annotations
+
 import math
 import re
 import zipfile
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Optional
 
 import torch
 
 from tensorferry.errors import Error
 
-Bounds = tuple[int, int | None]
+Bounds = tuple[int, Optional[int]]
 
 
 class BuiltFor(NamedTuple):

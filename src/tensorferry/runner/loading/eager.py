@@ -1,5 +1,7 @@
 """A model class, with its weights."""
 
+from __future__ import annotations
+
 import importlib
 import inspect
 import mmap

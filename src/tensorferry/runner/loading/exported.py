@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch.export.graph_signature import InputKind
-from torch.export.passes import move_to_device_pass
 
 from tensorferry.errors import InvalidInput
 from tensorferry.runner.loading.graph import FrozenCall, GraphModel, axis_name
@@ -19,6 +18,8 @@ _TRACING_ARTEFACT = re.compile(r"(!= 1|>= [12])$")  # that a size along the way 
 
 
 def load_exported(path: Path, device: torch.device) -> "ExportedModel":
+    from torch.export.passes import move_to_device_pass  # which torch 2.4 lacks
+
     with path.open("rb") as file:  # a path would have to end in .pt2
         return ExportedModel(move_to_device_pass(torch.export.load(file), device))
 
@@ -43,7 +44,7 @@ class ExportedModel(GraphModel):
         placeholders = program.graph.find_nodes(op="placeholder")
         leaves = [
             _spec_of(node.meta.get("val"), names)
-            for node, role in zip(placeholders, program.graph_signature.input_specs, strict=True)
+            for node, role in zip(placeholders, program.graph_signature.input_specs)
             if role.kind is InputKind.USER_INPUT
         ]
         ranges = {}
@@ -56,7 +57,7 @@ class ExportedModel(GraphModel):
         self.signature = Signature(self._call.specs(leaves), ranges=ranges)
         if example:
             args, kwargs = example
-            self.examples = [dict(zip(self.signature.inputs, args, strict=False)) | kwargs]
+            self.examples = [dict(zip(self.signature.inputs, args)) | kwargs]
 
     def run(self, inputs: Mapping[str, Any]) -> Any:
         leaves = self._call.leaves(inputs)
@@ -88,7 +89,7 @@ def _readable(guard: str) -> str:
 
 
 def _spec_of(traced: Any, names: dict[Any, str]) -> Spec:
-    if isinstance(traced, int | float | str | None):
+    if isinstance(traced, (int, float, str, type(None))):
         return constant_spec(traced)
     if not isinstance(traced, torch.Tensor):
         return Spec()

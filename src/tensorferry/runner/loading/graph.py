@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from tensorferry.wire.checks import bind, check
-from tensorferry.wire.signature import BATCH, Signature, Spec, items_of
+from tensorferry.runner.checks import check
+from tensorferry.wire.signature import BATCH, Signature, Spec, bind, items_of
 
 
 class GraphModel:
@@ -38,7 +38,7 @@ class FrozenCall:
 
     def named(self, leaves: Sequence[Any]) -> dict[str, Any]:
         args, kwargs = self._structure.unflatten(leaves)
-        return dict(zip(self._positional, args, strict=True)) | dict(kwargs)
+        return dict(zip(self._positional, args)) | dict(kwargs)
 
     def leaves(self, inputs: Mapping[str, Any]) -> list[Any]:
         """In the graph's order, whatever the order of keys in nested dicts."""

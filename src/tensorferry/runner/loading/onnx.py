@@ -46,7 +46,7 @@ class OnnxModel(GraphModel):
         results = [_value_of(result) for result in self._session.run(None, feed)]
         if len(results) == 1:
             return results[0]
-        return dict(zip(self.signature.outputs, results, strict=True))
+        return dict(zip(self.signature.outputs, results))
 
 
 def _value_of(result: Any) -> Any:

@@ -1,46 +1,30 @@
 """Holds a request against a signature, and says what is wrong in the caller's terms."""
 
+from __future__ import annotations
+
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from tensorferry.errors import InvalidInput, quoted, suggestion
+from tensorferry.errors import InvalidInput, listed, quoted, suggestion
 from tensorferry.wire.signature import BATCH, Signature, Size, Spec, items_of, spec_of
 from tensorferry.wire.trees import child_path
 
-_MAX_LISTED = 20
 _INTERCHANGEABLE = ({bool, int, float}, {list, tuple})  # to most Python code
-
-
-def as_arguments(value: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """A dict is keyword arguments, a tuple positional ones, and anything else the only one."""
-    if isinstance(value, dict):
-        return (), value
-    return (value if isinstance(value, tuple) else (value,)), {}
-
-
-def bind(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments by name. Positional ones past the last name are left out, if allowed."""
-    if len(args) > len(signature.inputs) and not signature.takes_other_inputs:
-        raise InvalidInput(
-            f"expected at most {len(signature.inputs)} inputs ({_listed(signature.inputs)}), "
-            f"got a tuple of {len(args)}"
-        )
-    return dict(zip(signature.inputs, args, strict=False), **{str(k): v for k, v in kwargs.items()})
 
 
 def check(signature: Signature, inputs: Mapping[str, Any]) -> str | None:
     """Raise `InvalidInput` with every fault at once.
 
-    Returns a doubt, if sizes differ from guessed ones: the likely cause, should the model fail.
+    Returns a warning if sizes differ from guessed ones: the likely cause, should the model fail.
     """
     findings = _Findings(signature)
     findings.compare_items(signature.inputs, inputs, None)
     if findings.faults:
-        raise InvalidInput("\n".join(findings.faults + findings.doubts))
-    return "\n".join(findings.doubts) or None
+        raise InvalidInput("\n".join(findings.faults + findings.warnings))
+    return "\n".join(findings.warnings) or None
 
 
 class _Findings:
@@ -48,7 +32,7 @@ class _Findings:
         self._signature = signature
         self._axes: dict[str, tuple[int, str]] = {}  # each name's size, and the input that set it
         self.faults: list[str] = []
-        self.doubts: list[str] = []
+        self.warnings: list[str] = []
 
     def compare_items(
         self, specs: Mapping[str, Spec], items: Mapping[str, Any], path: str | None
@@ -66,11 +50,11 @@ class _Findings:
         surplus = [name for name in items if name not in specs]
         if not missing and (not surplus or (path is None and self._signature.takes_other_inputs)):
             return
-        problems = [f"missing {_listed(missing)}"] if missing else []
+        problems = [f"missing {listed(missing)}"] if missing else []
         if surplus:
-            problems.append(f"surplus {_listed(surplus)}{suggestion(surplus[0], specs)}")
+            problems.append(f"surplus {listed(surplus)}{suggestion(surplus[0], specs)}")
         whole = "inputs" if path is None else f"input {quoted(path)}"
-        self.faults.append(f"{whole}: {'; '.join(problems)}. Expected {_listed(specs)}")
+        self.faults.append(f"{whole}: {'; '.join(problems)}. Expected {listed(specs)}")
 
     def _compare(self, spec: Spec, value: Any, path: str) -> None:
         if spec.frozen:
@@ -85,7 +69,7 @@ class _Findings:
         elif isinstance(value, torch.Tensor):
             self._compare_tensor(spec, value, path)
         elif spec.dtype is not None or spec.shape is not None:
-            hints = ["make it a tensor"] if isinstance(value, list | int | float) else []
+            hints = ["make it a tensor"] if isinstance(value, (list, int, float)) else []
             self.faults.append(_mismatch(spec, value, path, hints))
 
     def _compare_tensor(self, spec: Spec, tensor: torch.Tensor, path: str) -> None:
@@ -105,12 +89,12 @@ class _Findings:
             self._report(_mismatch(spec, tensor, path, hints), certain=certain)
 
     def _report(self, finding: str, *, certain: bool) -> None:
-        is_doubt = self._signature.sizes_are_guessed and not certain
-        (self.doubts if is_doubt else self.faults).append(finding)
+        is_warning = self._signature.sizes_are_guessed and not certain
+        (self.warnings if is_warning else self.faults).append(finding)
 
     def _axis_conflicts(self, expected: Sequence[Size], got: Sequence[int], path: str) -> list[str]:
         conflicts = []
-        for axis, size in zip(expected, got, strict=True):
+        for axis, size in zip(expected, got):
             if isinstance(axis, str):
                 earlier, source = self._axes.setdefault(axis, (size, path))
                 low, high = self._signature.ranges.get(axis, (0, None))
@@ -125,8 +109,7 @@ class _Findings:
 
 def _fits(expected: Sequence[Size], got: Sequence[int]) -> bool:
     return len(expected) == len(got) and all(
-        size == wanted or type(wanted) is not int
-        for wanted, size in zip(expected, got, strict=True)
+        size == wanted or type(wanted) is not int for wanted, size in zip(expected, got)
     )
 
 
@@ -158,7 +141,7 @@ def _rank_hint(expected: Sequence[Size], got: tuple[int, ...]) -> str:
 
 
 def _is_constant(value: Any, constant: Any) -> bool:
-    is_plain = isinstance(value, int | float | str | None)
+    is_plain = isinstance(value, (int, float, str, type(None)))
     return is_plain and (value == constant or repr(value) == repr(constant))  # the latter for NaN
 
 
@@ -197,8 +180,3 @@ def _row_bytes(spec: Spec) -> str:
     if not free:
         return f" ({size:,} bytes)"
     return f" ({size:,} bytes a row)" if free == [BATCH] else ""
-
-
-def _listed(names: Iterable[str]) -> str:
-    shown = [quoted(name) for name, _ in zip(names, range(_MAX_LISTED + 1), strict=False)]
-    return ", ".join(shown[:_MAX_LISTED] + ["..."] * (len(shown) > _MAX_LISTED)) or "none"

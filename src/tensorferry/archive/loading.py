@@ -1,0 +1,93 @@
+"""`load`: unpack an archive, or stage what `pack` would put in one, and run it in this process."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+import weakref
+import zipfile
+import zlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from tensorferry.archive.sources import Model, PathLike, stage_model
+from tensorferry.archive.stage import Stage
+from tensorferry.errors import DecodeError, Error, quoted
+from tensorferry.files.mar import read_archive
+from tensorferry.hosts.local import LocalModel
+
+_NOT_THE_MODEL = 'give a model as load(tensorferry.TensorHandler, model="model.pt")'
+
+
+def load(
+    source: PathLike | type[Any],
+    *,
+    model: Model = None,
+    name: str = "model",
+    examples: Iterable[Any] = (),
+    version: str = "1.0",
+    weights: PathLike | None = None,
+    extra_files: Iterable[PathLike] = (),
+    batch_size: int | None = None,
+    config: Mapping[str, Any] | PathLike | None = None,
+    **settings: Any,
+) -> LocalModel:
+    """Run a handler in this process, with no server, to test it or to step through it.
+
+    `source` is a .mar archive, a handler's .py file or a handler class. With the last two, the
+    other arguments are `pack`'s: `settings` are its `inputs`, `method`, `dtype` and so on.
+    """
+    handler = _handler_named(source)
+    work = Path(tempfile.mkdtemp(prefix="tensorferry-")).resolve()
+    remove = _Remover(work)
+    if handler is not None:
+        stage = Stage(work)
+        contents = model, weights, handler, extra_files, examples
+        stage_model(stage, *contents, batch_size, config, settings, progress=False)
+        folder = stage.as_unpacked(name, str(version))
+        return LocalModel(folder, handler if isinstance(handler, type) else None, remove)
+    given = [model, weights, batch_size, config, *examples, *extra_files, *settings.values()]
+    if any(item is not None for item in given) or (name, version) != ("model", "1.0"):
+        raise Error("an archive holds its own model and settings, so load takes no others with it")
+    _unpack(Path(os.fspath(source)), work)  # type: ignore[arg-type]
+    return LocalModel(work, None, remove)
+
+
+def _handler_named(source: object) -> Path | type[Any] | None:
+    """None for an archive."""
+    if isinstance(source, type) and hasattr(source, "handle"):
+        return source
+    path = Path(source) if isinstance(source, (str, os.PathLike)) else None
+    if path and path.suffix.lower() in (".py", ".mar"):
+        return path if path.suffix == ".py" else None
+    got = quoted(str(path), 200) if path else getattr(source, "__name__", type(source).__name__)
+    raise Error(
+        f"expected a .mar archive, a handler's .py file or its class, got {got}; {_NOT_THE_MODEL}"
+    )
+
+
+def _unpack(archive: Path, folder: Path) -> None:
+    """Without the tensorferry that it carries, as this process has its own."""
+    members = [name for name in read_archive(archive).files if not name.startswith("tensorferry/")]
+    try:
+        with zipfile.ZipFile(archive) as contents:
+            contents.extractall(folder, members)
+    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+        raise DecodeError(f"{archive} is damaged ({error}); was it copied whole?") from None
+
+
+class _Remover:
+    """Deletes the folder when called, or when nothing needs it any more."""
+
+    def __init__(self, folder: Path) -> None:
+        self._finalizer = weakref.finalize(self, _remove, folder, os.getpid())
+
+    def __call__(self) -> None:
+        self._finalizer()
+
+
+def _remove(folder: Path, owner: int) -> None:
+    if os.getpid() == owner:  # a forked child inherits finalizers
+        shutil.rmtree(folder, ignore_errors=True)

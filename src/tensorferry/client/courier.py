@@ -1,0 +1,160 @@
+"""Carries out the steps that a route chooses: the I/O of one try, for one model on one replica."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import AsyncGenerator, Mapping
+from typing import Any
+
+from tensorferry.client.call import Call, Transport
+from tensorferry.client.grpc.transport import GrpcTransport
+from tensorferry.client.pool import Pool
+from tensorferry.client.retries import Retryable
+from tensorferry.client.route import Route, Send, Step, Trip, Way
+from tensorferry.errors import DecodeError, Error, InvalidInput, quoted
+from tensorferry.interop.replies import read_any_reply
+from tensorferry.protocol import notices
+from tensorferry.protocol.replies import Assembler, Reply, value_in
+from tensorferry.protocol.segments import Segment, data_of
+from tensorferry.wire.encoder import Message
+
+
+class Courier:
+    def __init__(self, route: Route, grpc: GrpcTransport, pool: Pool, limit: int) -> None:
+        self.route = route
+        self._grpc = grpc
+        self._pool = pool
+        self._limit = limit
+
+    async def call(self, call: Call, request: Message, options: dict[str, Any]) -> Any:
+        trip = Trip(request.data_size, options.get("outputs", ()))
+        return await self._travel(call, trip, request, options)
+
+    async def greet(self, call: Call) -> None:
+        """Wait until the handler answers, and learn what it can do."""
+        await self._travel(call, Trip(), Message(None), {})
+
+    async def send_fields(self, call: Call, fields: Mapping[str, bytes]) -> Any:
+        return read_any_reply(await self._grpc.send_fields(call, fields), self._limit).value
+
+    async def values(
+        self, call: Call, request: Message, options: dict[str, Any]
+    ) -> AsyncGenerator[Any, None]:
+        """Each value that the handler yields."""
+        now = time.monotonic()
+        if not self.route.may_stream(now):
+            await self.greet(call)
+        if not self.route.may_stream(now):
+            raise InvalidInput(
+                f"only a TensorHandler can stream, and the handler of {quoted(call.model)} "
+                "is not one; use predict"
+            )
+        request.set_call({**options, "accept": self._limit, "stream": True, "values": True})
+        assembler, has_ended = Assembler(self._limit), False
+        chunks = self._grpc.stream(call, request, paced=True)
+        try:
+            async for chunk in chunks:
+                reply = assembler.feed(chunk)
+                if reply and reply.has_value:
+                    yield reply.value
+                elif reply and reply.kind == notices.END:
+                    has_ended = True
+                    if reply.notice.get("early"):  # the RPC ends only with its batch
+                        break
+        finally:
+            await chunks.aclose()
+        if not has_ended:
+            raise Retryable(assembler.broken_off())
+
+    async def _travel(
+        self, call: Call, trip: Trip, request: Message, options: dict[str, Any]
+    ) -> Any:
+        while True:
+            step = self.route.next_step(trip, time.monotonic())
+            message, sent = request, {**options, "accept": self._limit}
+            if step.send is Send.GREETING:
+                message, sent = Message(None), {"ask": "ready", "accept": self._limit}
+            elif step.send is Send.TICKET:
+                message, sent["ticket"] = Message(None), trip.ticket
+            try:
+                segments = self._segments_for(step, message) if step.room else None
+            except OSError as error:
+                why = f"no segment could be made: {error.strerror or error}"
+                self.route.cannot_share(why, time.monotonic())
+                continue
+            try:
+                if segments:
+                    reply = await self._shared(self._grpc, call, message, sent, *segments)
+                elif step.way is Way.CHUNKS:
+                    reply = await self._in_chunks(call, message, sent)
+                else:
+                    reply = await self._whole(self._grpc, call, message, sent)
+            except Error as error:
+                if self.route.failed(trip, step, error, time.monotonic()):
+                    return None
+            else:
+                if self.route.replied(trip, step, reply, time.monotonic()):
+                    return reply.value
+
+    async def _whole(
+        self, transport: Transport, call: Call, message: Message, options: dict[str, Any]
+    ) -> Reply:
+        message.set_call(options)
+        return read_any_reply(await transport.send(call, message), self._limit)
+
+    async def _in_chunks(self, call: Call, message: Message, options: dict[str, Any]) -> Reply:
+        message.set_call({**options, "stream": True})
+        assembler, reply = Assembler(self._limit), None
+        chunks = self._grpc.stream(call, message)
+        try:
+            async for chunk in chunks:
+                if reply:
+                    raise DecodeError(f"the stream goes on past its reply of {reply.size:,} bytes")
+                reply = assembler.feed(chunk)
+        finally:
+            await chunks.aclose()
+        if reply is None:
+            raise Retryable(assembler.broken_off())
+        return reply
+
+    def _segments_for(self, step: Step, message: Message) -> tuple[Segment, Segment | None]:
+        """One for the reply, and perhaps one that holds the request."""
+        inbox = self._pool.take(step.room)
+        if step.way is not Way.SHARED_BOTH:
+            return inbox, None
+        message.set_call(None)
+        outbox = self._pool.take(message.size)
+        message.write_into(data_of(outbox.mapping).data)
+        return inbox, outbox
+
+    async def _shared(
+        self,
+        transport: Transport,
+        call: Call,
+        message: Message,
+        options: dict[str, Any],
+        inbox: Segment,
+        outbox: Segment | None,
+    ) -> Reply:
+        options["reply_to"] = inbox.reference
+        if outbox:
+            options |= {"request_in": outbox.reference, "request_size": message.size}
+            message = Message(None)
+        try:
+            reply = await self._whole(transport, call, message, options)
+        except BaseException:
+            # A worker may yet write to the one, and its model may have kept the other.
+            for segment in filter(None, (inbox, outbox)):
+                segment.close()
+            raise
+        is_shared = reply.kind == notices.SHARED
+        if outbox and is_shared and not reply.notice.get("request_kept"):
+            self._pool.give_back(outbox)
+        elif outbox:
+            outbox.close()
+        if not is_shared:
+            self._pool.give_back(inbox)
+            return reply
+        borrow = self._pool.may_lend() and reply.size >= 0.8 * inbox.capacity
+        memory = self._pool.lend(inbox).data
+        return reply._replace(value=value_in(memory[: reply.size], borrow=borrow))

@@ -1,0 +1,69 @@
+"""The two ways to wait: by blocking the thread, and in asyncio's loop.
+
+The rest of the client is written once, as coroutines. Under `Blocking` they never suspend, so
+`run_now` can take one to its end without an event loop.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import socket
+import threading
+import time
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any, TypeVar, Union
+
+T = TypeVar("T")
+Work = Callable[[], Coroutine[Any, Any, Any]]
+
+
+def run_now(coroutine: Coroutine[Any, Any, T]) -> T:
+    try:
+        coroutine.send(None)
+    except StopIteration as done:
+        return done.value  # type: ignore[no-any-return]
+    coroutine.close()
+    raise TypeError("a blocking Client cannot wait for a coroutine; use AsyncClient")
+
+
+class Blocking:
+    async def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+    async def look_up(self, host: str) -> list[Any]:
+        return socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+
+    def start(self, work: Work) -> Any:
+        """Run the work meanwhile, and give its future."""
+        future: Future[Any] = Future()
+        future.set_running_or_notify_cancel()
+
+        def run() -> None:
+            try:
+                future.set_result(run_now(work()))
+            except BaseException as error:
+                future.set_exception(error)
+
+        threading.Thread(target=run).start()
+        return future
+
+    async def result_of(self, future: Any) -> Any:
+        return future.result()
+
+
+class Asyncio:
+    async def sleep(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)
+
+    async def look_up(self, host: str) -> list[Any]:
+        return await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
+
+    def start(self, work: Work) -> Any:
+        return asyncio.create_task(work())
+
+    async def result_of(self, future: Any) -> Any:
+        return await future
+
+
+Runtime = Union[Blocking, Asyncio]

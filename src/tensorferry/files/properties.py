@@ -1,0 +1,13 @@
+"""TorchServe's config.properties."""
+
+import os
+import re
+from pathlib import Path
+
+
+def read_properties(path: Path) -> dict[str, str]:
+    """Java's .properties, short of character escapes, with TorchServe's $$VARIABLES$$."""
+    text = re.sub(r"(?m)^[ \t]*[#!].*", "", path.read_text("latin-1"))
+    text = re.sub(r"\\\n[ \t]*", "", text)
+    text = re.sub(r"\$\$(\w+)\$\$", lambda match: os.environ.get(match[1], ""), text)
+    return dict(re.findall(r"(?m)^[ \t]*(\w+)[ \t]*[=: \t][ \t]*(.*)$", text))

@@ -1,0 +1,25 @@
+"""What a `TensorHandler` asks of the host that it runs in."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from tensorferry.hosts.exchange import Exchange
+from tensorferry.runner.core import Runner
+from tensorferry.runner.request import Events
+
+
+class Host(Events, Protocol):
+    """`context` is TorchServe's, or another host's likeness of it."""
+
+    runner: Runner
+
+    def start(self) -> None:
+        """The runner is ready."""
+
+    def receive(self, data: Sequence[dict[str, Any]], context: Any) -> Sequence[Exchange]:
+        """Read each request of a batch."""
+
+    def reply(self, exchanges: Sequence[Any], context: Any) -> list[bytes]:
+        """Write each request's output or error."""

@@ -1,0 +1,131 @@
+"""A worker's side of the protocol: from a message to a runner's request, and back to a reply."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+
+from tensorferry import __version__
+from tensorferry.errors import DecodeError, InvalidInput, TooLarge, quoted
+from tensorferry.hosts.attachments import Attachments
+from tensorferry.protocol import clocks, notices, segments
+from tensorferry.protocol.failures import write_failure
+from tensorferry.protocol.options import CallOptions
+from tensorferry.runner.core import Runner
+from tensorferry.runner.intake import unwrapped
+from tensorferry.runner.request import Limit, Request
+from tensorferry.wire.decoder import read_header, read_value
+from tensorferry.wire.encoder import Message
+from tensorferry.wire.header import Header
+from tensorferry.wire.memory import Octets
+from tensorferry.wire.signature import signature_to_plain
+
+USUAL_LIMIT_BYTES = 2**28  # for a request or a reply, unless a server is set to allow more
+
+
+class Exchange:
+    """One call: the runner's request, and what the runner need not know of how it travels."""
+
+    options = CallOptions()
+    answer: Message | bytes | None = None  # the host's own, to a call that needs no model
+    request_memory: Callable[[], object] | None = None  # a weak reference, if it is shared
+    reply_memory: Octets | None = None
+    request_size = reply_size = 0
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+
+    def answer_with(self, answer: Message | bytes) -> None:
+        self.answer = answer
+        self.request.settle(None)
+
+    def reply(self, limit: int) -> Message | bytes:
+        """The output, or what stands for it: an error of at most `limit` bytes, or a notice."""
+        request = self.request
+        if request.error is not None:
+            return write_failure(request.error, limit)
+        if request.abandoned:
+            return notices.notice(notices.LATE)
+        reply = request.output if self.answer is None else self.answer
+        if not isinstance(reply, Message):
+            return reply if isinstance(reply, bytes) else notices.notice(notices.END)
+        size = self.reply_size = reply.size
+        if self.reply_memory is None or size > self.reply_memory.size:
+            return reply
+        reply.write_into(self.reply_memory.data)
+        reply = request.value = request.input = request.output = None
+        # A model that keeps its input must not see the caller write the next one over it.
+        kept = self.request_memory is not None and self.request_memory() is not None
+        return notices.notice(notices.SHARED, size=size, request_kept=kept)
+
+    def timing(self) -> bytes:
+        """What goes after the reply, for a caller that asked where the time went."""
+        if not self.options.timing or self.request.error is not None:
+            return b""
+        tag = self.options.timing.encode(errors="replace")
+        return clocks.TIMING.pack(tag, *self.request.seconds.values())
+
+
+class Reader:
+    """Reads messages for one runner. The limits bind callers that know the protocol."""
+
+    def __init__(self, runner: Runner, request_limit: Limit, reply_limit: Limit) -> None:
+        self._runner = runner
+        self._request_limit = request_limit
+        self._reply_limit = reply_limit
+        self._attachments = Attachments()
+
+    def read(
+        self, exchange: Exchange, message: memoryview, header: Header, options: CallOptions
+    ) -> None:
+        """Raises if the request is at fault. Its tensors live in `message`, if that is writable."""
+        request, exchange.options, exchange.request_size = exchange.request, options, len(message)
+        request.outputs, request.wants_stream = options.outputs, options.values
+        if options.accept is not None:
+            request.limit = self._reply_limit
+            if options.accept < request.limit.size:
+                advice = f"over the client's max_reply_bytes of {options.accept:,}"
+                request.limit = Limit(options.accept, advice)
+        if options.reply_to and (mapping := self._attachments.get(options.reply_to)):
+            exchange.reply_memory = segments.data_of(mapping)
+
+        if options.ask is not None:
+            exchange.answer_with(request.message_for(self._answer(exchange)))
+        elif options.request_in:
+            self._read_shared(exchange, options.request_in, options.request_size)
+        else:
+            request.value = _value(message, header)
+
+    def check_size(self, size: int) -> None:
+        if size > self._request_limit.size:
+            raise TooLarge(f"the request takes {size:,} bytes, {self._request_limit.advice}")
+
+    def _answer(self, exchange: Exchange) -> object:
+        if exchange.options.ask == "signature":
+            return signature_to_plain(self._runner.signature)
+        if exchange.options.ask != "ready":
+            question = quoted(exchange.options.ask)
+            raise InvalidInput(f"this handler cannot answer the question {question}")
+        refused = exchange.options.reply_to and exchange.reply_memory is None
+        why = {"no_shared_memory": self._attachments.obstacle} if refused else {}
+        return {"tensorferry": __version__, **why}
+
+    def _read_shared(self, exchange: Exchange, reference: segments.Reference, size: int) -> None:
+        self.check_size(size)
+        mapping = self._attachments.get(reference)
+        if mapping is None:
+            exchange.answer_with(notices.notice(notices.UNREAD, why=self._attachments.obstacle))
+            return
+        memory = segments.data_of(mapping)
+        exchange.request_memory = weakref.ref(memory)
+        message = memory.data[: max(size, 0)]
+        exchange.request_size = len(message)
+        exchange.request.value = _value(message, read_header(message))
+
+
+def unreadable(error: DecodeError) -> InvalidInput:
+    return InvalidInput(f"cannot read the request: {error}")
+
+
+def _value(message: memoryview, header: Header) -> object:
+    return unwrapped(read_value(message, header, copy=message.readonly))

@@ -1,0 +1,34 @@
+"""TorchServe's `context`, for hosts that take a call without TorchServe. Handlers may read it."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import ts
+from ts.context import RequestProcessor
+from ts.metrics.metric_cache_yaml_impl import MetricsCacheYamlImpl
+
+
+def new_metrics(model_name: str) -> Any:
+    metrics = MetricsCacheYamlImpl(str(Path(ts.__file__).parent / "configs" / "metrics.yaml"))
+    metrics.initialize_cache()
+    metrics.model_name = model_name
+    return metrics
+
+
+def import_handler(folder: Path, handler: str) -> Any:
+    """The module that a manifest's handler names: the archive's file, or one of TorchServe's."""
+    name = Path(handler.partition(":")[0]).name.removesuffix(".py")
+    is_stock = not (folder / f"{name}.py").exists() and name.isidentifier()
+    return importlib.import_module(f"ts.torch_handler.{name}" if is_stock else name)
+
+
+def describe_batch(context: Any, ids: Sequence[str], fields: Iterable[str] = ("data",)) -> None:
+    """Make the context say what it would of these requests, had they come by gRPC."""
+    context.request_ids = context.metrics.request_ids = dict(enumerate(ids))
+    context.request_processor = [
+        RequestProcessor({name: {"content-type": ""} for name in fields}) for _ in ids
+    ]

@@ -1,0 +1,63 @@
+"""A call's arguments, checked before anything is sent."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Union
+
+from tensorferry.errors import EncodeError, InvalidInput, quoted
+from tensorferry.wire.tensors import map_tensors
+
+if TYPE_CHECKING:
+    import torch
+
+Device = Union["torch.device", str, None]
+Fields = Mapping[str, Union[bytes, str]]
+
+
+class _Unset:
+    def __repr__(self) -> str:
+        return "..."
+
+
+UNSET: Any = _Unset()
+
+
+def check_one_of(value: Any, outputs: object, fields: Fields | None) -> None:
+    if (fields is None) == (value is UNSET) or (fields is not None and outputs is not None):
+        raise TypeError("predict takes either a value (and outputs=), or fields=")
+
+
+def raw_fields(fields: Fields) -> dict[str, bytes]:
+    for name, data in fields.items():
+        if not isinstance(name, str) or not isinstance(data, (bytes, bytearray, str)):
+            raise EncodeError(
+                f"field {quoted(name)}: expected a str name with bytes or str, got "
+                f"{type(data).__name__}; fields go as they are, so encode the value first"
+            )
+    return {name: data.encode() if isinstance(data, str) else data for name, data in fields.items()}
+
+
+def output_options(outputs: Iterable[str] | None) -> dict[str, Any]:
+    if outputs is None:
+        return {}
+    names = [outputs] if isinstance(outputs, str) else list(outputs)
+    if not all(isinstance(name, str) for name in names):
+        raise InvalidInput(f"expected outputs to be a list of names, got {quoted(names)}")
+    return {"outputs": names}
+
+
+def usable_device(device: Device) -> torch.device | None:
+    """Checked before the call, so that no answer is computed only to be lost."""
+    if device is None:
+        return None
+    import torch
+
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise InvalidInput(f"device {quoted(device)} cannot be used here: {error}") from None
+
+
+def moved(value: Any, device: torch.device | None) -> Any:
+    return value if device is None else map_tensors(value, lambda tensor: tensor.to(device))
