@@ -22,6 +22,22 @@ def test_a_caller_loads_no_torchserve_and_a_worker_no_grpc():
     assert "torch" not in modules_after("import tensorferry")
 
 
+def test_the_client_and_the_codec_import_no_torch():
+    code = "import tensorferry as t, numpy"
+    code += "; t.Client(), t.AsyncClient(), t.Spec(bytes), t.encode({'x': numpy.ones(2)})"
+    assert "torch" not in modules_after(f"{code}; assert t.decode(t.encode([b'x'])) == [b'x']")
+
+
+def test_a_worker_loads_no_reader_of_other_files():
+    loaded = modules_after("from tensorferry import TensorHandler")
+    ours = {name.removeprefix("tensorferry.") for name in loaded if name.startswith("tensorferry.")}
+    assert {name for name in ours if name.startswith("files.")} == {
+        f"files.{name}" for name in ("checkpoints", "labels", "mar", "models", "properties")
+    }
+    assert not {"interop.triton", "interop.tensorflow"} & ours
+    assert "charset_normalizer" not in loaded
+
+
 @pytest.mark.parametrize("order", [1, -1])
 def test_the_client_imports_beside_other_stubs(generated, order):
     steps = ["import tensorferry; tensorferry.Client()", "import tritonclient.grpc, inference_pb2"]

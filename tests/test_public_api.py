@@ -4,9 +4,11 @@ import dataclasses
 import inspect
 
 import click
+import pytest
 
 import tensorferry
 from tensorferry.cli import main
+from tensorferry.hosts.local import LocalModel
 from tests.paths import ROOT
 
 
@@ -17,14 +19,14 @@ def call(name, function):
 
 
 def python_names():
-    for name in tensorferry.__all__:
-        item = getattr(tensorferry, name)
+    exported = {name: getattr(tensorferry, name) for name in tensorferry.__all__}
+    for name, item in (exported | {"LocalModel": LocalModel}).items():
         if inspect.isfunction(item):
             yield call(name, item)
         elif issubclass(item, Exception):
             yield f"{name}: {', '.join(base.__name__ for base in item.__bases__)}"
         else:
-            if name not in ("Server", "TensorHandler"):  # made by serve, and by TorchServe
+            if name not in ("Server", "LocalModel", "TensorHandler"):  # which users do not make
                 yield call(name, item)
             fields = (
                 {f.name for f in dataclasses.fields(item)} if dataclasses.is_dataclass(item) else ()
@@ -41,6 +43,29 @@ def flags():
             yield " ".join(filter(None, ["tensorferry", name, spelled]))
 
 
+def still_holds(pinned, current):
+    """A later parameter may follow the pinned ones, if a caller can leave it out."""
+    added = current.removeprefix(pinned.removesuffix(")") + ", ").removeprefix("*, ")
+    is_longer = pinned.endswith(")") and added != current
+    return current == pinned or (is_longer and all("=" in p for p in added.split(", ")))
+
+
 def test_the_public_names_and_flags():
     pinned = (ROOT / "tests" / "data" / "public-api.txt").read_text().splitlines()
-    assert [*python_names(), *flags()] == pinned
+    current = [*python_names(), *flags()]
+    assert [line for line in current if line not in pinned] == []
+    assert [line for line in pinned if not any(still_holds(line, now) for now in current)] == []
+
+
+@pytest.mark.parametrize(
+    ("current", "holds"),
+    [
+        ("f(a, *, b=1, c=2)", True),
+        ("f(a, *, b=1, c)", False),
+        ("f(a, *, c=2, b=1)", False),
+        ("f(a, *, b=10)", False),
+        ("f(a)", False),
+    ],
+)
+def test_what_counts_as_a_break(current, holds):
+    assert still_holds("f(a, *, b=1)", current) is holds

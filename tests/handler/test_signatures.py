@@ -5,24 +5,52 @@ import transformers
 from torch import nn
 
 from demo.pose import network
-from tensorferry import Error, InvalidInput, Signature, Spec
+from tensorferry import Error, InvalidInput, Signature, Spec, TensorHandler, load
 from tensorferry.wire.signature import constant_spec, signature_from_plain, signature_to_plain
-from tests.handler.asking import ask
 from tests.values import assert_same
 
-IMAGE = 'inputs = {"image": Spec(torch.float32, ("batch", 3, 32, 24))}'
+IMAGE = {"image": Spec(torch.float32, ("batch", 3, 32, 24))}
 
 
-def refusal(worker, value):
-    [error] = ask(worker, value)
+def around(model, *examples, declared=None, **settings):
+    """Loads a live model. `passes` has the arguments of each later pass."""
+
+    class Handler(TensorHandler):
+        inputs = declared
+
+        def load(self, model_dir):
+            return model
+
+    loaded = load(Handler, examples=examples, **settings)
+    loaded.passes, forward = [], loaded.handler.forward
+    loaded.handler.forward = lambda *a, **k: loaded.passes.append((a, k)) or forward(*a, **k)
+    return loaded
+
+
+def ask(model, *values):
+    """Each request's value or error."""
+
+    def outcome(value):
+        try:
+            return model.predict(value)
+        except Error as error:
+            return error
+
+    return list(map(outcome, values))
+
+
+def refusal(loaded, value):
+    [error] = ask(loaded, value)
     assert isinstance(error, InvalidInput), error
-    assert not worker.passes
+    assert not loaded.passes
     return str(error)
 
 
-def test_the_message_gives_expected_and_received(serving):
-    body = 'inputs = {"image": Spec(torch.float32, ("batch", 512, 768, 1))}'
-    message = refusal(serving(torch.relu, body=body), torch.zeros(1, 512, 768, dtype=torch.uint8))
+def test_the_message_gives_expected_and_received():
+    inputs = {"image": Spec(torch.float32, ("batch", 512, 768, 1))}
+    message = refusal(
+        around(torch.relu, declared=inputs), torch.zeros(1, 512, 768, dtype=torch.uint8)
+    )
     assert message.startswith(
         'input "image": expected float32 [batch, 512, 768, 1] (1,572,864 bytes a row), '
         "got uint8 [1, 512, 768]"
@@ -42,73 +70,73 @@ def test_the_message_gives_expected_and_received(serving):
         ((1, 2), ["at most 1 inputs"]),
     ],
 )
-def test_the_usual_slips_get_a_hint(serving, value, hints):
-    message = refusal(serving(torch.relu, body=IMAGE), value)
+def test_the_usual_slips_get_a_hint(value, hints):
+    message = refusal(around(torch.relu, declared=IMAGE), value)
     assert all(hint in message for hint in hints), message
 
 
-def test_missing_and_surplus_names_come_together_with_other_faults(serving):
-    worker = serving(lambda ids, mask, extra=None: ids, (torch.ones(1, 2), torch.ones(1, 2)))
-    message = refusal(worker, {"ids": torch.ones(2), "maks": 1, "other": 2})
+def test_missing_and_surplus_names_come_together_with_other_faults():
+    loaded = around(lambda ids, mask, extra=None: ids, (torch.ones(1, 2), torch.ones(1, 2)))
+    message = refusal(loaded, {"ids": torch.ones(2), "maks": 1, "other": 2})
     assert 'missing "mask"; surplus "maks", "other" (did you mean "mask"?)' in message
     assert 'input "ids": expected float32 [batch,' in message
 
 
-def test_a_named_axis_has_one_size(serving):
-    body = 'inputs = {n: Spec(torch.float32, ("batch", "tokens")) for n in "ab"}'
-    worker = serving(lambda a, b: a, body=body)
-    assert 'Tokens is 3 here but 2 in "a"' in refusal(worker, (torch.ones(1, 2), torch.ones(1, 3)))
+def test_a_named_axis_has_one_size():
+    inputs = {n: Spec(torch.float32, ("batch", "tokens")) for n in "ab"}
+    loaded = around(lambda a, b: a, declared=inputs)
+    assert 'Tokens is 3 here but 2 in "a"' in refusal(loaded, (torch.ones(1, 2), torch.ones(1, 3)))
 
 
-def test_declared_names_need_not_be_the_models(serving):
+def test_declared_names_need_not_be_the_models():
     x = torch.rand(2, 3, 32, 24)
-    assert_same(ask(serving(nn.ReLU(), body=IMAGE), {"image": x}, x), [x, x])
+    assert_same(ask(around(nn.ReLU(), declared=IMAGE), {"image": x}, x), [x, x])
 
 
-def test_optional_inputs(serving):
-    body = 'inputs = {"a": Spec(str), "b": Spec(torch.int64, (), optional=True)}'
-    worker = serving(lambda a, b=None: a, body=body)
-    assert "expected int64 []" in refusal(worker, ("x", torch.ones(())))
-    assert ask(worker, "x", ("y", None), {"a": "z", "b": torch.tensor(1)}) == ["x", "y", "z"]
+def test_optional_inputs():
+    inputs = {"a": Spec(str), "b": Spec(torch.int64, (), optional=True)}
+    loaded = around(lambda a, b=None: a, declared=inputs)
+    assert "expected int64 []" in refusal(loaded, ("x", torch.ones(())))
+    assert ask(loaded, "x", ("y", None), {"a": "z", "b": torch.tensor(1)}) == ["x", "y", "z"]
 
 
-def test_examples_give_dtypes_and_shapes(serving):
-    assert str(serving(network(), torch.zeros(1, 3, 32, 24)).signature).splitlines() == [
+def test_examples_give_dtypes_and_shapes():
+    assert str(around(network(), torch.zeros(1, 3, 32, 24)).signature()).splitlines() == [
         "input   input   float32 [batch, 3, *, *]",
         "output  tensor  float32 [batch, 17, *, *]",
     ]
 
 
-def test_axes_that_change_together_share_a_name(serving):
-    worker = serving(lambda a, b: {"sum": a + b}, (torch.ones(1, 6), torch.ones(1, 6)))
+def test_axes_that_change_together_share_a_name():
+    loaded = around(lambda a, b: {"sum": a + b}, (torch.ones(1, 6), torch.ones(1, 6)))
     tied = Spec(torch.float32, ("batch", "dim1"))
-    assert (worker.signature.inputs, worker.signature.outputs) == (
+    assert (loaded.signature().inputs, loaded.signature().outputs) == (
         {"a": tied, "b": tied},
         {"sum": tied},
     )
 
 
-def test_examples_forbid_no_size_that_the_model_accepts(serving):
+def test_examples_forbid_no_size_that_the_model_accepts():
     model = nn.Sequential(nn.Flatten(), nn.Linear(36, 2))
-    worker = serving(model, torch.zeros(1, 6, 6))
-    assert worker.signature.inputs["input"].shape == ("batch", 6, 6)
-    accepted, error = ask(worker, torch.zeros(3, 4, 9), torch.zeros(1, 5, 5))
+    loaded = around(model, torch.zeros(1, 6, 6))
+    assert loaded.signature().inputs["input"].shape == ("batch", 6, 6)
+    accepted, error = ask(loaded, torch.zeros(3, 4, 9), torch.zeros(1, 5, 5))
     assert accepted.shape == (3, 2)
     assert isinstance(error, InvalidInput)
     assert "expected float32 [batch, 6, 6] (144 bytes a row), got float32 [1, 5, 5]" in str(error)
 
 
-def test_examples_forbid_no_rank_or_number_that_the_model_accepts(serving):
+def test_examples_forbid_no_rank_or_number_that_the_model_accepts():
     model, x = nn.Linear(4, 2), torch.rand(1, 5, 4)
-    worker = serving(lambda x, t: model(x) / t, (torch.zeros(1, 4), 1))
-    assert_same(ask(worker, (x, 0.5)), [model(x) / 0.5])
+    loaded = around(lambda x, t: model(x) / t, (torch.zeros(1, 4), 1))
+    assert_same(ask(loaded, (x, 0.5)), [model(x) / 0.5])
 
 
-def test_a_guessed_signature_still_hints_at_slips(serving):
-    worker = serving(nn.Conv2d(3, 2, 1), torch.zeros(1, 3, 8, 8))
-    assert "batch axis is missing" in refusal(worker, torch.zeros(3, 8, 8))
-    assert "HWC" in refusal(worker, torch.zeros(1, 8, 8, 3))
-    [error] = ask(worker, torch.zeros(1, 1, 3, 8, 8))
+def test_a_guessed_signature_still_hints_at_slips():
+    loaded = around(nn.Conv2d(3, 2, 1), torch.zeros(1, 3, 8, 8))
+    assert "batch axis is missing" in refusal(loaded, torch.zeros(3, 8, 8))
+    assert "HWC" in refusal(loaded, torch.zeros(1, 8, 8, 3))
+    [error] = ask(loaded, torch.zeros(1, 1, 3, 8, 8))
     assert isinstance(error, InvalidInput)
     assert "one axis too many" in str(error)
 
@@ -116,48 +144,48 @@ def test_a_guessed_signature_still_hints_at_slips(serving):
 @pytest.mark.parametrize(
     ("dtype", "hint"), [(torch.float64, "NumPy makes float64"), (torch.uint8, "raw pixels")]
 )
-def test_an_example_of_the_wrong_dtype_gets_a_hint(serving, dtype, hint):
+def test_an_example_of_the_wrong_dtype_gets_a_hint(dtype, hint):
     with pytest.raises(Error, match=f"example-1 failed.*{hint}"):
-        serving(nn.Linear(4, 2), torch.zeros(1, 4, dtype=dtype))
+        around(nn.Linear(4, 2), torch.zeros(1, 4, dtype=dtype))
 
 
-def test_examples_that_differ_widen_the_signature(serving):
-    worker = serving(lambda x, y=None: 0, {"x": b"a", "y": torch.ones(2)}, {"x": "a"})
-    assert worker.signature.inputs["x"] == Spec()
-    assert worker.signature.inputs["y"].optional
+def test_examples_that_differ_widen_the_signature():
+    loaded = around(lambda x, y=None: 0, {"x": b"a", "y": torch.ones(2)}, {"x": "a"})
+    assert loaded.signature().inputs["x"] == Spec()
+    assert loaded.signature().inputs["y"].optional
 
 
-def test_nested_inputs_are_checked_by_path(serving):
+def test_nested_inputs_are_checked_by_path():
     state = torch.zeros(1, 1, 2)
-    worker = serving(nn.LSTM(4, 2, batch_first=True), (torch.zeros(1, 3, 4), (state, state)))
+    loaded = around(nn.LSTM(4, 2, batch_first=True), (torch.zeros(1, 3, 4), (state, state)))
     assert 'input "hx.1": expected float32 [1, batch, 2]' in refusal(
-        worker, (torch.zeros(1, 3, 4), (state, state.double()))
+        loaded, (torch.zeros(1, 3, 4), (state, state.double()))
     )
 
 
-def test_a_hugging_face_model_does_not_swallow_a_mistyped_name(serving):
+def test_a_hugging_face_model_does_not_swallow_a_mistyped_name():
     config = transformers.GPT2Config(n_layer=1, n_head=1, n_embd=8, vocab_size=11)
-    worker = serving(transformers.GPT2LMHeadModel(config).eval())
+    loaded = around(transformers.GPT2LMHeadModel(config).eval())
     ids = torch.ones(1, 2, dtype=torch.int64)
     assert 'did you mean "attention_mask"' in refusal(
-        worker, {"input_ids": ids, "atention_mask": ids}
+        loaded, {"input_ids": ids, "atention_mask": ids}
     )
 
 
-def test_another_method_with_fixed_keywords(serving):
+def test_another_method_with_fixed_keywords():
     config = transformers.GPT2Config(
         n_layer=1, n_head=1, n_embd=8, vocab_size=11, eos_token_id=None
     )
     model, ids = transformers.GPT2LMHeadModel(config).eval(), torch.tensor([[1, 2]])
-    worker = serving(model, ids, method="generate", kwargs={"max_new_tokens": 3}, batch=1)
-    assert 'surplus "max_new_tokens"' in refusal(worker, {"inputs": ids, "max_new_tokens": 99})
-    assert_same(ask(worker, ids), [model.generate(ids, max_new_tokens=3)])
+    loaded = around(model, ids, method="generate", kwargs={"max_new_tokens": 3})
+    assert 'surplus "max_new_tokens"' in refusal(loaded, {"inputs": ids, "max_new_tokens": 99})
+    assert_same(ask(loaded, ids), [model.generate(ids, max_new_tokens=3)])
 
 
-def test_half_precision_takes_the_same_requests(serving):
+def test_half_precision_takes_the_same_requests():
     model, x = nn.Linear(4, 2), torch.rand(1, 4)
-    worker = serving(model, x, dtype="bfloat16")
-    assert_same(ask(worker, x), [model(x.bfloat16())])
+    loaded = around(model, x, dtype="bfloat16")
+    assert_same(ask(loaded, x), [model(x.bfloat16())])
 
 
 @pytest.mark.parametrize(
@@ -173,9 +201,9 @@ def test_half_precision_takes_the_same_requests(serving):
         ({"inputs": {"x": {"shape": 3}}}, 'setting "inputs"'),
     ],
 )
-def test_a_mistaken_setting_fails_the_load(serving, settings, message):
+def test_a_mistaken_setting_fails_the_load(settings, message):
     with pytest.raises(Error, match=message):
-        serving(nn.ReLU(), **settings)
+        around(nn.ReLU(), **settings)
 
 
 def test_a_signature_survives_the_wire():

@@ -16,6 +16,7 @@ from tensorferry.archive.sources import Model, PathLike, stage_model
 from tensorferry.archive.stage import Stage
 from tensorferry.errors import DecodeError, Error, quoted
 from tensorferry.files.mar import read_archive
+from tensorferry.hosts.isolation import Isolation
 from tensorferry.hosts.local import LocalModel
 
 _NOT_THE_MODEL = 'give a model as load(tensorferry.TensorHandler, model="model.pt")'
@@ -45,7 +46,8 @@ def load(
     if handler is not None:
         stage = Stage(work)
         contents = model, weights, handler, extra_files, examples
-        stage_model(stage, *contents, batch_size, config, settings, progress=False)
+        with Isolation(work).entered():  # torch.export sets environment variables
+            stage_model(stage, *contents, batch_size, config, settings, progress=False)
         folder = stage.as_unpacked(name, str(version))
         return LocalModel(folder, handler if isinstance(handler, type) else None, remove)
     given = [model, weights, batch_size, config, *examples, *extra_files, *settings.values()]

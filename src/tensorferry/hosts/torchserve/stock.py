@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from pathlib import Path
 
 import torch
@@ -11,9 +12,13 @@ from tensorferry.files.labels import read_labels
 # On Ampere and later the import turns on TF32 matmuls for the whole process, and a served model
 # would stop agreeing with itself in process. A handler's `load` can turn them on again.
 _precision = torch.get_float32_matmul_precision()
+# It also warns of each accelerator library that is not installed.
+_log = logging.getLogger("ts.torch_handler.base_handler")
+_log.disabled = True
 
 from ts.torch_handler.base_handler import BaseHandler  # noqa: E402
 
+_log.disabled = False
 if torch.get_float32_matmul_precision() != _precision:
     torch.set_float32_matmul_precision(_precision)
 
