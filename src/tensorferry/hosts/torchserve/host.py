@@ -15,6 +15,7 @@ from tensorferry.hosts.torchserve.foreign import BINARY, FrontendExchange
 from tensorferry.hosts.torchserve.held import HeldReplies
 from tensorferry.hosts.torchserve.limits import server_limits
 from tensorferry.hosts.torchserve.metrics import Metrics
+from tensorferry.hosts.torchserve.settings import FrontendSettings
 from tensorferry.protocol import notices
 from tensorferry.protocol.clocks import STAMP_FIELD
 from tensorferry.protocol.deadlines import Deadlines
@@ -33,7 +34,8 @@ class TorchServeHost:
 
     def __init__(self, context: Any) -> None:
         self._context = context
-        self._limits = server_limits()  # before loading, while the settings file is as it was
+        self._settings = FrontendSettings()  # before loading, while their file is as it was
+        self._limits = server_limits(self._settings)
         worker.tune(context)
 
     def start(self) -> None:
