@@ -13,11 +13,11 @@ from typing import Any
 
 import torch
 
-from tensorferry.files.values import read_file, read_value_file
-from tensorferry.interop.arrays import Strings, dtype_name, raw_bytes, to_array
+from tensorferry.files.binary.warmup import WarmupRequest, write_warmup
+from tensorferry.files.readers import read_file
+from tensorferry.interop.arrays import Strings, raw_bytes, to_array
 from tensorferry.interop.tensorflow.tensor_proto import write_tensor_proto
-from tensorferry.interop.tensorflow.warmup import WarmupRequest, write_warmup
-from tensorferry.wire.memory import FROM_TORCH
+from tensorferry.wire.dtypes import DTYPES, dtype_name, to_torch
 
 OTHER_SIDE = Path(__file__).with_name("tensorflow_side.py")
 
@@ -25,7 +25,7 @@ OTHER_SIDE = Path(__file__).with_name("tensorflow_side.py")
 def samples() -> dict[str, Any]:
     generator = torch.Generator().manual_seed(0)
     values: dict[str, Any] = {"strings": [[b"cat", b""], [b"\0\xff", b"x" * 300]], "string": b"one"}
-    for dtype in (*FROM_TORCH, torch.complex128):
+    for dtype in (*map(to_torch, DTYPES), torch.complex128):
         numbers = torch.randn(3, 200, generator=generator) * 40
         tensor = numbers > 0 if dtype is torch.bool else numbers.to(torch.int8).to(dtype)
         name = dtype_name(dtype)
@@ -68,7 +68,8 @@ def main(python: str, folder: Path) -> None:
 
     for writer in ("serialize_tensor", "make_tensor_proto"):
         names = [name for name in values if writer == "make_tensor_proto" or "float8" not in name]
-        got = {name: described(read_value_file(folder / f"{name}.{writer}")) for name in names}
+        files = {name: read_file(folder / f"{name}.{writer}") for name in names}
+        got = {name: described(contents.records[0].value) for name, contents in files.items()}
         check(f"we read its {writer}", got, {name: expected[name] for name in names})
     records = read_file(folder / "theirs.gz").records
     batch = {"n": described([[1], [-2]]), "q": described([[b"shared"], [b"shared"]])}

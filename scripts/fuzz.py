@@ -5,6 +5,7 @@ fails, takes over a second (`files`: two) or needs over 2 GiB is saved under bui
 """
 
 import contextlib
+import functools
 import json
 import sys
 import time
@@ -17,10 +18,11 @@ import atheris
 _IS_TIMED = sys.argv[1:] == ["limits"]
 with contextlib.nullcontext() if _IS_TIMED else atheris.instrument_imports(["tensorferry"]):
     from tensorferry import DecodeError, Error, decode, encode
-    from tensorferry.files.readers import PARSERS
+    from tensorferry.files.detect import Format
+    from tensorferry.files.readers import read_contents
 
 FOLDER = Path("build/fuzz")
-_PARSERS = list(PARSERS.values())
+_PARSERS = [functools.partial(read_contents, kind=kind) for kind in (None, *Format)]
 
 
 def framed(header: bytes, data: bytes = b"") -> bytes:

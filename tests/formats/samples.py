@@ -1,5 +1,6 @@
 """Files that the real tools wrote, what expected.json says of them, and ways to make more."""
 
+import functools
 import hashlib
 import io
 import json
@@ -9,14 +10,19 @@ import zipfile
 import numpy as np
 import torch
 
+from tensorferry.files.detect import Format
 from tensorferry.files.mar import MANIFEST
-from tensorferry.files.readers import read_contents
+from tensorferry.files.readers import read_contents, read_file
 from tensorferry.interop.protobuf import integer_field, sized_field
 from tests.paths import ROOT
 from tests.values import bits
 
 FOLDER = ROOT / "tests" / "data" / "foreign"
 EXPECTED = json.loads((FOLDER / "expected.json").read_text())["files"]
+# Each format's reader by name, and under "any", the one that finds the format.
+PARSERS = {"any": read_contents} | {
+    kind.value: functools.partial(read_contents, kind=kind) for kind in Format
+}
 
 
 def good(prefix=""):
@@ -82,4 +88,9 @@ def predict_log(tensor):
 
 def value_in(data):
     [record] = read_contents(data).records
+    return record.value
+
+
+def read_value_file(path):
+    [record] = read_file(path).records
     return record.value

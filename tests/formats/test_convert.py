@@ -9,8 +9,8 @@ import torch
 
 import tensorferry
 from tensorferry import Error, encode
-from tensorferry.files.values import bare, read_file, read_value_file
-from tests.formats.samples import archive, good, sample
+from tensorferry.files.readers import bare, read_file
+from tests.formats.samples import archive, good, read_value_file, sample
 from tests.values import ALL_DTYPES, assert_same, noise
 
 X = torch.tensor([[0.1, -0.0, 3], [4, 5, 6]])
@@ -34,7 +34,7 @@ def test_from_each_format_to_each(run, first):
             assert_same(result(), value)
 
 
-@pytest.mark.parametrize("to", FORMATS)
+@pytest.mark.parametrize("to", [to for to in FORMATS if to != "json"])
 def test_every_dtype_arrives_whole_or_is_refused(run, to):
     refused = set()
     for dtype, shape in itertools.product(ALL_DTYPES, [(2, 300), (), (0, 2)]):
@@ -45,7 +45,24 @@ def test_every_dtype_arrives_whole_or_is_refused(run, to):
         else:
             assert_same(result(), noise(dtype, *shape))
     lacking = {"np": {"bfloat16", "float8"}, "tr": {"complex64", "float8"}}.get(to[:2], set())
-    assert refused == lacking or to == "json"
+    assert refused == lacking
+
+
+@pytest.mark.parametrize("dtype", ALL_DTYPES, ids=str)
+@pytest.mark.parametrize("shape", [(2, 300), (), (0, 2)], ids=str)
+def test_json_takes_just_what_reads_back_in_its_dtype_and_shape(run, dtype, shape):
+    value = noise(dtype, *shape)
+    if dtype in (torch.float32, torch.float64):
+        value = value.nan_to_num()  # text has only one NaN
+    # Text has no dtypes, a lone number is no tensor, and [] has no second axis.
+    kept = (torch.bool, torch.int64, torch.uint64, torch.float32, torch.float64)
+    if dtype in kept and shape == (2, 300):
+        run("convert", encode(value), "out.json")
+        assert_same(result("out.json"), value)
+    else:
+        with pytest.raises(tensorferry.EncodeError, match=r"would come back as|no complex numbers"):
+            run("convert", encode(value), "out.json")
+        assert not Path("out.json").exists()
 
 
 @pytest.mark.parametrize("name", [n for n in good() if "several" not in n and "jpeg" not in n])

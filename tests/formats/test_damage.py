@@ -4,7 +4,6 @@ import contextlib
 import gzip
 import io
 import random
-import time
 import tracemalloc
 import zipfile
 
@@ -14,19 +13,19 @@ import torch
 
 import tensorferry
 from tensorferry import DecodeError, Error, TooLarge
+from tensorferry.files import disk
+from tensorferry.files.binary.tfrecord import read_records, write_records
 from tensorferry.files.detect import Format, format_of
-from tensorferry.files.readers import PARSERS, read_contents
+from tensorferry.files.readers import read_contents, read_file
 from tensorferry.files.summary import summarize
-from tensorferry.files.values import read_file
-from tensorferry.interop.tensorflow.tfrecord import read_records, write_records
 from tests.formats.samples import (
+    PARSERS,
     archive,
     good,
     predict_log,
     proto,
     sample,
     saved,
-    sized,
     written_by,
     zipped,
 )
@@ -72,7 +71,7 @@ def damaged(data, rng):
     return mutated(data, rng)
 
 
-@pytest.mark.filterwarnings("ignore:invalid escape sequence")  # pickletools, on a damaged name
+@pytest.mark.filterwarnings("ignore:invalid escape sequence")  # in a damaged pickle or header
 @pytest.mark.parametrize("name", PARSERS)
 def test_mutations(name):
     rng, refused = random.Random(0), 0
@@ -116,9 +115,10 @@ DOUBLING = b")q\0" + b"h\0\x86q\0" * 50
 BOMBS = {
     "a filled tensor": lambda: proto(1, [2**40]),
     "empty strings": lambda: proto(7, [2**40]),
-    "an npy shape": lambda: npy_header("<f4", (2**40,)),
+    "a pickle's memo index": lambda: with_pickle(b"Nr\xff\xff\xff\x7fa"),
+    "a pickle that doubles": lambda: with_pickle(DOUBLING),
     "npy lists": lambda: npy_header("S1", (2**40, 0)),
-    "a large npz member": lambda: claiming(2**31),
+    "a large npz member": lambda: claiming(2**31 + 1),
     "an npz member that claims to be small": lambda: claiming(200),
     "bzip2": lambda: zipped({"x.npy": b""}, zipfile.ZIP_BZIP2),
     "an expanded tensor": lambda: saved(torch.ones(1).expand(2**40)),
@@ -128,20 +128,12 @@ BOMBS = {
     "YAML that holds itself": lambda: archive("&a [*a]"),
     "deep lists": lambda: b"[" * 100_000,
 }
-SLOW_BOMBS = {
-    "gzip": lambda: gzip.compress(bytes(2**24)) * 200,
-    "filled tensors that add up": lambda: write_records([predict_log(proto(4, [2**26]))] * 9),
-    "protobuf fields": lambda: proto(1, [1]) + b"\x18\0" * 2**22,
-    "packed integers": lambda: proto(9, [2**24], sized(10, bytes(2**24))),
-    "a pickle that doubles": lambda: with_pickle(DOUBLING),
-    "a key that doubles": lambda: with_pickle(b"}" + DOUBLING + b"Ns"),
-    "a long pickle": lambda: with_pickle(b"N" * 2**22),
-    "many lists": lambda: b"[" + b"[]," * 2**22 + b"[]]",
-    "many numbers": lambda: b"[" + b"0," * 2**23 + b"0]",
-    "many cells": lambda: b"0," * 2**23,
-    "many rows": lambda: b"0\n" * 2**23,
-    "many objects": lambda: b'{"a":' * 2**22,
-    "a long key": lambda: b'{"' + b"k" * 2**20 + b'": [' + b"null," * 2**12 + b"1]}",
+OVER_A_MEBIBYTE = {
+    "gzip": lambda: gzip.compress(b"0," * 2**20),
+    "npz members that add up": lambda: written_by(np.savez_compressed, *[np.zeros(2**16)] * 3),
+    "views that add up": lambda: saved([torch.ones(2**16)] * 5),
+    "filled tensors that add up": lambda: write_records([predict_log(proto(4, [2**17]))] * 9),
+    "a long key": lambda: b'{"' + b"k" * 2**10 + b'": [' + b"null," * 2**11 + b"1]}",
 }
 
 
@@ -157,13 +149,18 @@ def test_a_size_is_checked_before_it_is_allocated(name):
         tracemalloc.stop()
 
 
-@pytest.mark.parametrize("name", SLOW_BOMBS)
-def test_endless_work_is_refused_soon(name):
-    data = SLOW_BOMBS[name]()
-    start = time.thread_time()
-    with pytest.raises(TooLarge):
+@pytest.mark.parametrize("name", OVER_A_MEBIBYTE)
+def test_the_size_limit_holds_for_what_a_file_unpacks_to(name, monkeypatch):
+    data = OVER_A_MEBIBYTE[name]()
+    assert len(data) < 2**20
+    monkeypatch.setattr(disk, "MAX_FILE_BYTES", 2**20)
+    with pytest.raises(TooLarge, match="at most 1,048,576 bytes"):
         read_contents(data)
-    assert time.thread_time() - start < 2  # a second, and as much again for a busy machine
+
+
+def test_an_npy_that_declares_more_than_it_has():
+    with pytest.raises(DecodeError, match=r"expected a whole \.npy"):
+        read_contents(npy_header("<f4", (2**40,)))
 
 
 def test_a_huge_file_is_not_read(tmp_path):

@@ -46,20 +46,20 @@ def test_npz_with_strings(save):
     assert_same(value, {"x": X, "words": [["é", ""], ["ab", "c"]], "raw": b"\xff"})
 
 
-@pytest.mark.parametrize("protocol", [2, 4])
+@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
 @pytest.mark.parametrize("as_zip", [True, False])
 def test_torch_save_of_any_plain_value(as_zip, protocol):
     value = {str(dtype): noise(dtype, 3, 4)[1:, ::2].T for dtype in [*ALL_DTYPES, torch.complex128]}
     number = torch.tensor([1 + 2j])
     value |= {"views": (X, X[1], X[0, 1], X[:0], X[:1].expand(4, 3)), 7: [None, 1.5, 2**70, "é"]}
     value |= {"conj": number.conj(), "neg": number.clone().conj().imag, "bytes": [b"\xff", b""]}
-    data = saved(value, as_zip, pickle_protocol=protocol if as_zip else 2)
+    data = saved(value, as_zip, pickle_protocol=protocol)
     assert_same(value_in(data), value)
 
 
 def test_torch_save_of_a_state_dict_and_parameters():
     module, tagged = torch.nn.BatchNorm1d(2), X.clone()
-    tagged.note = "an attribute"
+    tagged.note = collections.Counter(a=1), collections.deque([1]), Path("an attribute")
     assert_same(value_in(saved(module.state_dict())), dict(module.state_dict()))
     assert_same(value_in(saved([module.weight, tagged, X.shape])), [torch.ones(2), X, (2, 3)])
 
@@ -79,9 +79,12 @@ def test_nothing_is_unpickled_or_evaluated(tmp_path):
         (saved({"x": wire}), "a pickle of .* never run"),
         (saved(wire, zipped=False), "a pickle of .* never run"),
         (pickle.dumps(wire), "a pickle"),
-        (written_by(np.save, np.array([wire])), "pickles are never read"),
-        (written_by(np.savez, x=np.array([wire])), 'member "x.npy".*pickles are never read'),
-        (b"\x93NUMPY\x01\0" + len(call).to_bytes(2, "little") + call, "expected descr"),
+        (written_by(np.save, np.array([wire])), "Object arrays cannot be loaded"),
+        (
+            written_by(np.savez, x=np.array([wire])),
+            'member "x.npy".*Object arrays cannot be loaded',
+        ),
+        (b"\x93NUMPY\x01\0" + len(call).to_bytes(2, "little") + call, "expected a whole .npy"),
         (call, "valid JSON"),
     ]:
         with pytest.raises(DecodeError, match=cause):
@@ -113,11 +116,14 @@ def test_list_text_that_no_tensor_holds_exactly_stays_lists():
         (b"some notes on the model", "seems to be text"),
         (zipped({"notes.txt": ""}), 'a zip file of "notes.txt"'),
         (zipped({"m/data.pkl": "", "m/code/a.py": ""}), "give it to tensorferry pack"),
-        (saved(X)[:-30], "zip file is damaged"),
+        (saved(X)[:-30], "damaged zip file"),
         (saved(X, zipped=False)[:-1], "expected 24 bytes for a storage, got 23"),
         (saved(X.to_sparse()), "expected dense tensors"),
         (saved(collections.Counter()), "collections.Counter"),
-        (written_by(np.save, X)[:-1], r"expected 24 bytes for float32 \[2, 3\], got 23"),
+        (written_by(np.save, X)[:-1], "expected 24 bytes got 23"),
+        (written_by(np.save, X) * 2, "expected one array"),
+        (saved({(1, 2): X}), "keys to be strings or numbers"),
+        (saved(torch.nn.Linear(1, 1)), "torch.nn.modules.linear.Linear"),
         (written_by(np.save, np.zeros(1, "i4,i4")), "each field"),
         (tensorferry.encode(X)[:-1], "cut short"),
         (b'{"a": 1, "a": 2}', "more than once"),

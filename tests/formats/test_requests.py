@@ -9,8 +9,8 @@ import torch
 import tensorferry
 from tensorferry import Error, InvalidInput, Spec, decode
 from tensorferry.archive.packing import _encoded_examples
-from tensorferry.files.casting import cast_numbers
 from tensorferry.files.requests import read_input, read_requests
+from tensorferry.files.text.casting import cast_numbers
 from tests.formats.samples import archive, written_by
 from tests.values import ALL_DTYPES, assert_same
 
@@ -128,6 +128,9 @@ def test_bytes_and_text_are_the_file_itself(read):
         ('["1,5"]', torch.float32, 'expected a number, got "1,5"'),
         (JPEG, torch.uint8, "got a JPEG image; .* a handler that takes bytes"),
         (JPEG, str, "expected text, got a JPEG image"),
+        ("一二".encode("utf-16-le"), str, "save it as UTF-8"),
+        ("Привет".encode("utf-16-le"), str, "save it as UTF-8"),
+        ("Привет".encode("cp1251"), str, "save the file as UTF-8"),
         ("café".encode("cp1252"), str, "save the file as UTF-8"),
     ],
 )

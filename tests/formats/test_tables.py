@@ -10,7 +10,7 @@ import torch
 
 from tensorferry import DecodeError, InvalidInput
 from tensorferry.files.readers import read_contents
-from tensorferry.files.values import read_examples
+from tensorferry.files.requests import read_requests
 from tests.formats.samples import value_in, written_by, zipped
 from tests.values import assert_same
 
@@ -51,6 +51,15 @@ def test_layouts(name):
 def test_encodings(encoding):
     assert_same(value_in(GERMAN.encode(encoding)), X)
     assert_same(value_in(gzip.compress(GERMAN.encode(encoding))), X)
+
+
+@pytest.mark.parametrize(
+    ("header", "encoding"),
+    [("é\tà\tç", "cp1252"), ("\t".join(["Длина"] * 3), "cp1251"), ("Länge €\tb\tc", "utf-8")],
+)
+def test_a_short_table_keeps_its_numbers_under_any_header(header, encoding):
+    text = f"{header}\n1\u00a0234,5\t2\t3\n"
+    assert_same(value_in(text.encode(encoding)), torch.tensor([[1234.5, 2, 3]]))
 
 
 @pytest.mark.parametrize(
@@ -133,7 +142,7 @@ def test_decimals_are_rounded_for_an_example_or_when_asked(run, text):
     run("convert", text, "half.npy", "--dtype", "float16")
     assert np.load("exact.npy").tolist() == [[0.1, 2]]
     assert_same(torch.from_numpy(np.load("half.npy")), torch.tensor([[0.1, 2]]).half())
-    assert_same(read_examples(Path("file0")), [torch.tensor([[0.1, 2]])])
+    assert_same(read_requests(Path("file0"), {}).values, [torch.tensor([[0.1, 2]])])
     Path("file0").write_bytes(text.replace(b"2", b"16777217"))
     with pytest.raises(InvalidInput, match="would become 16777216"):
-        read_examples(Path("file0"))
+        read_requests(Path("file0"), {})

@@ -8,10 +8,10 @@ import tensorferry
 from tensorferry import DecodeError, EncodeError, TooLarge
 from tensorferry.interop.protobuf import integer_field
 from tensorferry.interop.tensorflow.tensor_proto import (
-    looks_like_tensor_proto,
     read_tensor_proto,
     write_tensor_proto,
 )
+from tensorferry.wire.lookalikes import looks_like_tensor_proto
 from tests.formats.samples import EXPECTED, assert_holds, good, proto, sample, sized
 from tests.values import ALL_DTYPES, assert_same, noise
 

@@ -12,6 +12,7 @@ from tensorferry import DecodeError, Error
 from tensorferry.archive.config import model_config
 from tensorferry.client.grpc.auth import Auth
 from tensorferry.client.grpc.channels import run_now
+from tensorferry.files.mar import read_archive
 from tensorferry.hosts.torchserve.stock import load_label_mapping
 from tests.formats.samples import archive, sample, value_in
 from tests.values import assert_same
@@ -66,6 +67,13 @@ def test_settings(saved_as, file, run):
 def test_unclear_settings_are_refused(file, text, message):
     with pytest.raises(Error, match=message):
         model_config(file(text), None, {})
+
+
+def test_an_archives_config_is_read_as_torchserves_worker_reads_it(file):
+    text = "batchSize: 2\nbatchSize: 010\nhandler: {rate: 1e-3, wait: 2:00, mean: '0,5'}\n"
+    expected = util.get_yaml_config(file(text))
+    assert expected == {"batchSize": 8, "handler": {"rate": "1e-3", "wait": 120, "mean": "0,5"}}
+    assert read_archive(file(archive(text), "m.mar")).config == expected
 
 
 def test_quotes_and_merges_keep_their_meaning(file):

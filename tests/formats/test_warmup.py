@@ -9,12 +9,12 @@ import torch
 
 import tensorferry
 from tensorferry import DecodeError, TooLarge
+from tensorferry.files.binary.tfrecord import write_records
+from tensorferry.files.binary.warmup import WarmupRequest, write_warmup
 from tensorferry.files.mar import read_archive
 from tensorferry.files.readers import read_contents
-from tensorferry.files.values import read_examples
+from tensorferry.files.requests import read_requests
 from tensorferry.interop.protobuf import integer_field
-from tensorferry.interop.tensorflow.tfrecord import write_records
-from tensorferry.interop.tensorflow.warmup import WarmupRequest, write_warmup
 from tests.formats.samples import (
     EXPECTED,
     FOLDER,
@@ -122,7 +122,7 @@ def test_a_record_that_starts_like_another_format():
 
 def test_a_lone_tensor_is_an_example_as_it_would_be_a_request(tmp_path):
     (tmp_path / "file").write_bytes(write_warmup([WarmupRequest({"tensor": torch.ones(1)})] * 2))
-    assert_same(read_examples(tmp_path / "file"), [torch.ones(1)] * 2)
+    assert_same(read_requests(tmp_path / "file", {}).values, [torch.ones(1)] * 2)
 
 
 class Double(torch.nn.Module):
@@ -143,20 +143,15 @@ def test_one_file_gives_pack_several_examples(tmp_path):
     assert facts.signature["inputs"]["x"]["dtype"] == "float32"
 
 
-def test_a_worker_needs_no_protobuf_checksums_or_click(tmp_path):
-    (tmp_path / "message").write_bytes(tensorferry.encode(7))
-    script = f"""
-import sys, pathlib
-sys.modules.update(dict.fromkeys(["google", "google_crc32c", "click"]))
-from tensorferry.interop import compression
+def test_a_worker_loads_no_reader_of_tensor_files():
+    script = """
+import sys
+sys.modules.update(dict.fromkeys(["google", "google_crc32c", "click", "charset_normalizer"]))
+from tensorferry.files import checkpoints, labels, mar, models
+from tensorferry.interop import compression, leaves
 from tensorferry.interop.tensorflow import tensor_proto
-from tensorferry.interop.triton import bodies as triton
-from tensorferry.files import values
-print(values.read_value_file(pathlib.Path("message")))
-values.read_examples(pathlib.Path({str(FOLDER / SEVERAL)!r}))
+from tensorferry.interop.triton import bodies, inputs, metadata
+print(*sorted(name.split(".")[2] for name in sys.modules if name.startswith("tensorferry.files.")))
 """
-    run = subprocess.run(
-        [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True
-    )
-    assert run.stdout == "7\n"
-    assert run.stderr.endswith("pip install google-crc32c\n")
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert loaded.split() == ["checkpoints", "disk", "labels", "mar", "models"]

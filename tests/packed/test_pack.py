@@ -17,8 +17,8 @@ from PIL import Image
 import tensorferry
 from tensorferry import Error
 from tensorferry.files.mar import read_archive
-from tensorferry.files.values import read_value_file
 from tensorferry.wire.signature import signature_from_plain
+from tests.formats.samples import read_value_file
 from tests.handlers.net import Net
 from tests.paths import TEST_HANDLERS
 from tests.served.helpers import eventually

@@ -14,8 +14,8 @@ import tensorferry
 from tensorferry.cli import main
 from tensorferry.files.detect import Format
 from tensorferry.files.readers import Record
-from tensorferry.files.values import read_value_file
 from tensorferry.files.writers import write_checked
+from tests.formats.samples import read_value_file
 from tests.values import assert_same
 
 ECHO = "probe", "action=echo.txt"

@@ -11,10 +11,10 @@ import torch
 import yaml
 
 from tensorferry.errors import Error, quoted
-from tensorferry.files.detect import opened
+from tensorferry.files.disk import opened
 from tensorferry.files.yaml_text import parse_yaml
-from tensorferry.interop.arrays import dtype_name
 from tensorferry.runner.settings import SECTION, Settings
+from tensorferry.wire.dtypes import dtype_name
 from tensorferry.wire.signature import Spec, spec_to_plain
 
 # A lone request waits it out. With less, one batch's callers are too late for the next.

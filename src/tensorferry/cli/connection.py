@@ -1,5 +1,7 @@
 """The options of every command that calls a server."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any

@@ -1,5 +1,7 @@
 """tensorferry convert"""
 
+from __future__ import annotations
+
 from pathlib import Path
 from typing import Any
 
@@ -51,8 +53,7 @@ def convert(
     kind = Format(to) if to else _format_named(target)
     import torch
 
-    from tensorferry.files.readers import Record
-    from tensorferry.files.values import read_file
+    from tensorferry.files.readers import Record, read_file
     from tensorferry.files.writers import left_behind, write_checked
 
     decimals = getattr(torch, dtype) if dtype and "float" in dtype else None
@@ -93,7 +94,7 @@ def _format_named(target: Path) -> Format:
 def _chosen(value: Any, pick: str | None, dtype: str | None, name: str | None) -> Any:
     import torch
 
-    from tensorferry.files.values import bare
+    from tensorferry.files.readers import bare
     from tensorferry.files.writers import cast_exactly
     from tensorferry.interop.leaves import picked
 

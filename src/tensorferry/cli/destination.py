@@ -1,5 +1,7 @@
 """Where predict's answers go: one file, or a folder in which each has a name of its own."""
 
+from __future__ import annotations
+
 import os
 import unicodedata
 from collections import Counter
@@ -56,9 +58,9 @@ class Destination:
         return f"saved {target}: {what}, {len(data):,} bytes"
 
     def _written(self, value: Any, model: str) -> tuple[bytes, str]:
-        from tensorferry.files.list_text import write_list_text
         from tensorferry.files.pictures import draw
         from tensorferry.files.readers import Record
+        from tensorferry.files.text.list_text import write_list_text
         from tensorferry.files.writers import write_checked
 
         if self._kind == _PNG:

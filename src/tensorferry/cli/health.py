@@ -1,5 +1,7 @@
 """tensorferry health"""
 
+from __future__ import annotations
+
 import contextlib
 from typing import Any
 

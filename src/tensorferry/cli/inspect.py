@@ -9,9 +9,7 @@ from typing import Any
 import click
 
 from tensorferry.errors import DecodeError, printable, quoted
-from tensorferry.files.detect import is_archive
-from tensorferry.files.mar import ArchiveFacts, read_archive
-from tensorferry.wire.header import MAX_NESTING
+from tensorferry.files.mar import ArchiveFacts, is_archive, read_archive
 
 _MAX_NAME_CHARS = 120
 _MAX_FACT_CHARS = 300
@@ -31,8 +29,8 @@ def inspect(file: Path, as_json: bool) -> None:
         archive = read_archive(file)
         click.echo(_to_json(_facts(archive)) if as_json else describe_archive(archive))
         return
+    from tensorferry.files.readers import read_file
     from tensorferry.files.summary import summarize
-    from tensorferry.files.values import read_file
 
     summary = summarize(read_file(file))
     click.echo(_to_json(summary) if as_json else _describe(file, summary))
@@ -52,7 +50,7 @@ def describe_archive(archive: ArchiveFacts) -> str:
     else:
         try:
             lines += str(signature_from_plain(archive.signature)).splitlines()
-        except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        except (ValueError, TypeError, LookupError, AttributeError) as error:
             raise DecodeError(
                 f"{archive.path} has a damaged signature ({quoted(str(error))}); pack it again"
             ) from None
@@ -102,10 +100,10 @@ def table(values: list[dict[str, Any]]) -> list[str]:
         )
         for value in values
     ]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    widths = [max(map(len, column)) for column in zip(*rows)]
     lines = []
-    for row, value in zip(rows, values, strict=True):
-        cells = [cell.ljust(width) for cell, width in zip(row, widths, strict=True) if width]
+    for row, value in zip(rows, values):
+        cells = [cell.ljust(width) for cell, width in zip(row, widths) if width]
         lines.append(f"  {'  '.join(cells)}".rstrip())
         lines += [f"    {value['note']}"] if "note" in value else []
     return lines
@@ -138,20 +136,18 @@ def _cut(text: str, limit: int) -> str:
 
 
 def _to_json(facts: Any, *, ascii_only: bool = True) -> str:
-    return json.dumps(_strict(facts, 0), ensure_ascii=ascii_only)
+    return json.dumps(_strict(facts), ensure_ascii=ascii_only)
 
 
-def _strict(node: Any, depth: int) -> Any:
+def _strict(node: Any) -> Any:
     """What JSON has no form for, such as a date or NaN in a model's YAML, becomes text."""
-    if isinstance(node, dict | list | tuple) and depth > 2 * MAX_NESTING:
-        return "..."
     if isinstance(node, dict):
-        return {_strict(key, depth): _strict(item, depth + 1) for key, item in node.items()}
-    if isinstance(node, list | tuple):
-        return [_strict(item, depth + 1) for item in node]
+        return {_strict(key): _strict(item) for key, item in node.items()}
+    if isinstance(node, (list, tuple)):
+        return [_strict(item) for item in node]
     if isinstance(node, int) and abs(node) >= 2**64:
         return hex(node)
     is_plain = (
-        math.isfinite(node) if isinstance(node, float) else isinstance(node, str | int | None)
+        math.isfinite(node) if isinstance(node, float) else isinstance(node, (str, int, type(None)))
     )
     return node if is_plain else str(node)

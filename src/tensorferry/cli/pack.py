@@ -1,5 +1,7 @@
 """tensorferry pack"""
 
+from __future__ import annotations
+
 import shlex
 from pathlib import Path
 from typing import Any

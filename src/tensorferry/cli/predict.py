@@ -1,5 +1,7 @@
 """tensorferry predict"""
 
+from __future__ import annotations
+
 from pathlib import Path
 from typing import Any
 

@@ -1,5 +1,7 @@
 """predict's work: read, send and show, in the order given. It imports torch."""
 
+from __future__ import annotations
+
 import collections
 import contextlib
 import sys
@@ -23,7 +25,7 @@ from tensorferry.wire.checks import as_arguments, bind
 from tensorferry.wire.signature import Signature, Spec
 
 
-class _Job(NamedTuple):
+class _Pending(NamedTuple):
     """One request, or a file that gave none."""
 
     file: int
@@ -45,7 +47,7 @@ class Run:
         self._client, self._model, self._version = client, model, version
         self._pick, self._destination = pick, destination
         self._signature = self._ask_signature()
-        self._jobs: collections.deque[_Job] = collections.deque()
+        self._pending: collections.deque[_Pending] = collections.deque()
 
     def send(self, files: list[Path], named: Mapping[str, Path]) -> None:
         """One request's error is raised as it is. Among several, each fails alone."""
@@ -54,21 +56,21 @@ class Run:
             requests = self._requests(files, shared)
         else:
             label = " ".join(f"{name}={path}" for name, path in named.items())
-            self._jobs.append(_Job(0, label, [], self._target(0, None)))
+            self._pending.append(_Pending(0, label, [], self._target(0, None)))
             requests = iter([shared])
         count = failures = 0
         with _progress_bar(len(files)) as show_progress:
-            for job, answer in self._answers(requests):
+            for entry, answer in self._answers(requests):
                 count += 1
-                counter = f"[{job.file + 1}/{len(files)}] " if len(files) > 1 else ""
+                counter = f"[{entry.file + 1}/{len(files)}] " if len(files) > 1 else ""
                 try:
-                    self._show(job, answer, counter)
+                    self._show(entry, answer, counter)
                 except Error as error:
-                    if count == 1 and len(files) <= 1 and not self._jobs:
+                    if count == 1 and len(files) <= 1 and not self._pending:
                         raise
                     failures += 1
                     click.echo(f"{counter}Error: {error}", file=sys.stderr)
-                show_progress(job.file + 1)
+                show_progress(entry.file + 1)
         if failures:
             raise Error(f"{failures:,} of {count:,} requests failed")
 
@@ -92,7 +94,7 @@ class Run:
         return value
 
     def _requests(self, files: list[Path], shared: dict[str, Any]) -> Iterator[Any]:
-        """Files are read as their turn nears, and each leaves its jobs in the queue."""
+        """Files are read as their turn nears, and each leaves its entries in the queue."""
         others = {name: s for name, s in self._signature.inputs.items() if name not in shared}
         for index, path in enumerate(files):
             try:
@@ -102,41 +104,41 @@ class Run:
                     values = [_joined(value, others, shared) for value in values]
                     targets = [self._target(index, record) for record in records]
             except Error as error:
-                self._jobs.append(_Job(index, str(path), [], error=error))
+                self._pending.append(_Pending(index, str(path), [], error=error))
                 continue
-            for record, target in zip(records, targets, strict=True):
+            for record, target in zip(records, targets):
                 label = f"{path}, record {record}" if record else str(path)
-                self._jobs.append(_Job(index, label, notes, target))
+                self._pending.append(_Pending(index, label, notes, target))
             yield from values
 
     def _target(self, file: int, record: int | None) -> Path | None:
         return self._destination.target(file, record) if self._destination else None
 
-    def _answers(self, requests: Iterator[Any]) -> Iterator[tuple[_Job, Any]]:
+    def _answers(self, requests: Iterator[Any]) -> Iterator[tuple[_Pending, Any]]:
         answers = self._client.map(self._model, requests, version=self._version, return_errors=True)
         with contextlib.closing(answers):
             for answer in answers:
-                while (job := self._jobs.popleft()).error:
-                    yield job, None
-                yield job, answer
-        while self._jobs:
-            yield self._jobs.popleft(), None
+                while (entry := self._pending.popleft()).error:
+                    yield entry, None
+                yield entry, answer
+        while self._pending:
+            yield self._pending.popleft(), None
 
-    def _show(self, job: _Job, answer: Any, counter: str) -> None:
-        if job.error:
-            raise job.error
-        for note in job.notes:
-            _note(f"{job.label}: {note}")
-        with within(printable(job.label)):
+    def _show(self, entry: _Pending, answer: Any, counter: str) -> None:
+        if entry.error:
+            raise entry.error
+        for note in entry.notes:
+            _note(f"{entry.label}: {note}")
+        with within(printable(entry.label)):
             if isinstance(answer, Error):
                 raise answer
             value = answer if self._pick is None else picked(answer, self._pick)
             shown = value if self._pick is None else {self._pick: value}
-            _say(f"{counter}{job.label}", *table(summarize_value(shown)))
+            _say(f"{counter}{entry.label}", *table(summarize_value(shown)))
             if isinstance(value, str) and len(value) > MAX_CHARS:  # which the table cuts
                 _say(*(f"    {line}" for line in value.splitlines()))
-            if self._destination and job.target:
-                _say(f"  {self._destination.save(value, job.target, self._model)}")
+            if self._destination and entry.target:
+                _say(f"  {self._destination.save(value, entry.target, self._model)}")
 
 
 def _joined(value: Any, others: Mapping[str, Spec], shared: dict[str, Any]) -> Any:

@@ -1,5 +1,7 @@
 """tensorferry serve"""
 
+from __future__ import annotations
+
 import re
 import threading
 import time

@@ -1,25 +1,21 @@
-"""Which format some bytes are in. This is the one place that decides it, by content alone."""
+"""Which format a file of values is in, told by its content alone."""
 
-import contextlib
+from __future__ import annotations
+
 import enum
 import io
+import json
 import re
-from collections.abc import Collection, Iterator
-from pathlib import Path
-from typing import BinaryIO
 
-from tensorferry.errors import DecodeError, Error, printable, quoted
-from tensorferry.files.mar import MANIFEST, open_archive
-from tensorferry.files.tables import looks_like_table
-from tensorferry.files.text import narrowed, text_at_start
-from tensorferry.files.zips import Zip
-from tensorferry.interop.bounds import within
+from tensorferry.errors import DecodeError, quoted
+from tensorferry.files.binary.tfrecord import starts_with_record
+from tensorferry.files.disk import open_zip, unicode_text, with_plain_lines
+from tensorferry.files.text.tables import looks_like_table
 from tensorferry.interop.json_text import MAX_JSON_BYTES, object_end
-from tensorferry.interop.tensorflow.tfrecord import starts_with_record
-from tensorferry.wire.lookalikes import identify, looks_like_tensor_proto
+from tensorferry.wire.lookalikes import MEDIA, FileKind, identify, kind_by_magic, kind_by_members
 
 
-class Format(enum.StrEnum):
+class Format(str, enum.Enum):
     """By the names that `convert --to` takes."""
 
     SAFETENSORS = "safetensors"
@@ -36,24 +32,20 @@ class Format(enum.StrEnum):
     MEDIA = "media"
     GZIP = "gzip"
 
+    __str__ = str.__str__
 
-_ZIP_MAGIC = (b"PK\x03\x04", b"PK\x05\x06")
 
-_MAGIC = {
-    b"\x93NUMPY": Format.NPY,
-    b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46": Format.TORCH,
-    b"\x1f\x8b\x08": Format.GZIP,
+_BY_KIND = {
+    FileKind.SAFETENSORS: Format.SAFETENSORS,
+    FileKind.NPY: Format.NPY,
+    FileKind.NPZ: Format.NPZ,
+    FileKind.TORCH_SAVE: Format.TORCH,
+    FileKind.TENSOR_PROTO: Format.TENSOR_PROTO,
+    FileKind.ARCHIVE: Format.ARCHIVE,
+    FileKind.GZIP: Format.GZIP,
+    **dict.fromkeys(MEDIA, Format.MEDIA),
 }
-_MEDIA = {
-    b"\xff\xd8\xff": "JPEG image",
-    b"\x89PNG": "PNG image",
-    b"GIF8": "GIF image",
-    b"RIFF": "WAV or WebP file",
-    b"fLaC": "FLAC sound",
-    b"OggS": "Ogg sound",
-    b"ID3": "MP3 sound",
-}
-_OPENS_OBJECT = re.compile(rb"(?:\xef\xbb\xbf)?\s*\{")
+CONTROL_CHARACTER = re.compile(r"[\0-\x08\x0e-\x1a\x1c-\x1f]")  # which no text has
 _PRINTED = ("tensor(", "array(")
 _TRITON = {
     Format.TRITON_REQUEST: re.compile(rb'"inputs"\s*:\s*\[\s*\{'),
@@ -63,68 +55,52 @@ _TRITON = {
 
 def format_of(data: bytes) -> Format:
     """Raises `DecodeError`, with what the bytes seem to be, if they are in no format of ours."""
-    # These two open with a length, which can look like any other format's first bytes.
-    if starts_with_record(data[:12]):
+    if starts_with_record(data):  # a length, which can spell any magic number
         return Format.WARMUP
-    if data[4:8] == bytes(4) and data[8:72].lstrip(b" ").startswith(b"{"):
-        return Format.SAFETENSORS
-    if data.startswith(_ZIP_MAGIC):
-        return _zip_format(Zip(io.BytesIO(data)).sizes)
-    for magic, kind in _MAGIC.items():
-        if data.startswith(magic):
-            return kind
-    if media_kind(data):
-        return Format.MEDIA
-    if looks_like_tensor_proto(memoryview(data)):
-        return Format.TENSOR_PROTO
+    kind = kind_by_magic(data)
+    if kind is FileKind.ZIP:
+        return _zip_format(open_zip(io.BytesIO(data)).namelist())
+    if kind in _BY_KIND:
+        return _BY_KIND[kind]
     text = text_at_start(data)
-    # Bytes may follow the JSON of a Triton body.
-    if text.lstrip().startswith("{") or (_OPENS_OBJECT.match(data[:4096]) and all(data[:8])):
-        return _object_format(narrowed(data))
-    if (text or text_at_start(data[:8])).lstrip().startswith("["):
-        return Format.LIST_TEXT
-    if not text.lstrip().startswith(_PRINTED) and looks_like_table(text):
+    # Only the start has to be text, as bytes may follow the JSON of a Triton body.
+    if text.startswith(("{", "[")) and not CONTROL_CHARACTER.search(text[:8]):
+        return _object_format(with_utf8_json(data)) if text[0] == "{" else Format.LIST_TEXT
+    if text.startswith(_PRINTED):
+        raise _unknown(
+            "a printed tensor, whose values are rounded; save the tensor, or its tolist()"
+        )
+    if not CONTROL_CHARACTER.search(text) and looks_like_table(text):
         return Format.TABLE
     if data[5:8] == bytes(3) and data[12:13] in (b"\x12", b"\x1a", b"\x22", b"\x32"):
         return Format.WARMUP  # whose first length is damaged, as its reader will say
     raise _unknown(_guess(data))
 
 
-def is_archive(path: Path) -> bool:
-    """Found from the zip's directory alone, as a model's weights can be of any size."""
-    if not path.is_file():  # a pipe can be read only once
-        return False
-    with opened(path) as file:
-        return file.read(4) in _ZIP_MAGIC and MANIFEST in open_archive(file).sizes
+def text_at_start(data: bytes) -> str:
+    """Enough of the text to tell its format by."""
+    return with_plain_lines(data[: 2**16].decode(json.detect_encoding(data), "replace")).lstrip()
 
 
-@contextlib.contextmanager
-def opened(path: Path) -> Iterator[BinaryIO]:
-    """The file, whose name goes in front of any error."""
-    name = printable(str(path))
-    try:
-        with within(name), path.open("rb") as file:
-            yield file
-    except OSError as error:
-        raise Error(f"cannot read {name}: {error.strerror}") from None
+def with_utf8_json(body: bytes) -> bytes:
+    """A Triton body that is all JSON may have been saved as UTF-16. One with bytes is UTF-8."""
+    return body if json.detect_encoding(body).startswith("utf-8") else unicode_text(body).encode()
 
 
-def media_kind(data: bytes) -> str | None:
-    return next((kind for magic, kind in _MEDIA.items() if data.startswith(magic)), None)
+def media_name(data: bytes) -> str | None:
+    """Such as "a JPEG image", if the bytes are an image or a sound."""
+    kind = kind_by_magic(data)
+    return kind.noun if kind in MEDIA else None
 
 
-def _zip_format(members: Collection[str]) -> Format:
-    if MANIFEST in members:
-        return Format.ARCHIVE
-    if "xl/workbook.xml" in members or "content.xml" in members:
-        raise _unknown("a spreadsheet; save its sheet as CSV")
-    if all(name.endswith(".npy") for name in members):
-        return Format.NPZ
-    if any(re.match(r"[^/]+/(code/|models/|data/aotinductor/)", name) for name in members):
-        raise _unknown("a model, as TorchScript or .pt2; give it to tensorferry pack")
-    if any(name.endswith("/data.pkl") for name in members):
-        return Format.TORCH
-    raise _unknown(f"a zip file of {quoted(', '.join(members))}")
+def _zip_format(names: list[str]) -> Format:
+    kind = kind_by_members(names)
+    if kind in _BY_KIND:
+        return _BY_KIND[kind]
+    if kind is FileKind.ZIP:
+        raise _unknown(f"a zip file of {quoted(', '.join(names))}")
+    fix = "save its sheet as CSV" if kind is FileKind.SPREADSHEET else "give it to tensorferry pack"
+    raise _unknown(f"{kind.noun}; {fix}")
 
 
 def _object_format(data: bytes) -> Format:
@@ -139,8 +115,6 @@ def _object_format(data: bytes) -> Format:
 def _guess(data: bytes) -> str:
     if not data:
         return "an empty file"
-    if text_at_start(data).lstrip().startswith(_PRINTED):
-        return "a printed tensor, whose values are rounded; save the tensor, or its tolist()"
     if seems := identify(memoryview(data)):
         return f"what seems to be {seems.partition('; ')[0]}"
     return (

@@ -4,21 +4,20 @@ from pathlib import Path
 from typing import Any
 
 from tensorferry.errors import DecodeError
-from tensorferry.files.detect import opened
-from tensorferry.files.text import decode_text
+from tensorferry.files.disk import opened, read_whole, unicode_text
 from tensorferry.interop.bounds import shown
-from tensorferry.interop.json_text import parse_json
+from tensorferry.interop.json_text import load_json
 
 _OLD_FORM = "object_type_names"
 
 
 def read_labels(path: Path) -> dict[str, str]:
     with opened(path) as file:
-        labels = parse_json(decode_text(file.read()).encode())
+        labels = load_json(unicode_text(read_whole(file)).encode())
         for key, item in labels.items() if isinstance(labels, dict) else ():
             if key.strip().lower() == _OLD_FORM and isinstance(item, list):
                 labels = item
-        if not isinstance(labels, dict | list):
+        if not isinstance(labels, (dict, list)):
             raise DecodeError(f'expected labels such as {{"0": "cat"}}, got {shown(labels)}')
         pairs = labels.items() if isinstance(labels, dict) else enumerate(labels)
         mapping = {str(key).strip(): _label(key, item) for key, item in pairs}

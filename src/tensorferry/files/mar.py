@@ -1,26 +1,30 @@
 """What a model archive says of itself, read without running any of it."""
 
+from __future__ import annotations
+
 import fnmatch
+import zipfile
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import yaml
 
-from tensorferry.errors import DecodeError, Error, TooLarge, printable, quoted
-from tensorferry.files.text import decode_text
-from tensorferry.files.zips import Zip
-from tensorferry.interop.bounds import Budget, within
-from tensorferry.interop.json_text import parse_json
+from tensorferry.errors import DecodeError
+from tensorferry.files.disk import (
+    check_expanded_size,
+    open_zip,
+    opened,
+    parsing,
+    read_members,
+    unicode_text,
+)
+from tensorferry.interop.bounds import within
+from tensorferry.interop.json_text import load_json
+from tensorferry.wire.lookalikes import FileKind
 
 MANIFEST = "MAR-INF/MANIFEST.json"
 SIGNATURE_FILE = "tensorferry-signature.json"
 EXAMPLE_FILES = "example-*.safetensors"
-
-_MAX_JSON_BYTES = 2**22
-_MAX_YAML_BYTES = 2**18
-_MAX_YAML_NODES = 2**13  # PyYAML is slow
-_MAX_YAML_DEPTH = 64
-_MAX_DIRECTORY_BYTES = 2**24  # an archive may carry whole packages
 
 
 class ArchiveFacts(NamedTuple):
@@ -37,76 +41,39 @@ class ArchiveFacts(NamedTuple):
         return sorted(fnmatch.filter(self.files, EXAMPLE_FILES))
 
 
+def is_archive(path: Path) -> bool:
+    """Found from the zip's directory alone, as a model's weights can be of any size."""
+    if not path.is_file():  # a pipe can be read only once
+        return False
+    with opened(path) as file:
+        return (
+            bool(FileKind.ZIP.magic.match(file.read(4))) and MANIFEST in open_zip(file).namelist()
+        )
+
+
 def read_archive(path: Path) -> ArchiveFacts:
-    try:
-        with path.open("rb") as file:
-            return archive_facts(open_archive(file), path)
-    except OSError as error:
-        raise Error(f"cannot read {path}: {error.strerror}") from None
-    except DecodeError as error:
-        raise DecodeError(
-            f"{path} is not a whole model archive ({error}); tensorferry pack makes one"
-        ) from None
-    except TooLarge as error:
-        raise TooLarge(f"{path}: {error}") from None
+    with opened(path) as file, within("not a whole model archive, such as tensorferry pack makes"):
+        return archive_facts(open_zip(file), path)
 
 
-def open_archive(file: BinaryIO) -> Zip:
-    return Zip(file, _MAX_DIRECTORY_BYTES)
+def archive_facts(archive: zipfile.ZipFile, path: Path) -> ArchiveFacts:
+    def read(name: str) -> bytes:
+        return read_members(archive, [name])[name]
 
-
-def archive_facts(archive: Zip, path: Path) -> ArchiveFacts:
-    def text(name: str, limit: int) -> bytes:
-        if (size := archive.sizes.get(name, 0)) > limit:
-            raise TooLarge(f"expected at most {limit:,} bytes in {quoted(name)}, got {size:,}")
-        return archive.read(name, Budget(limit))
-
-    match parse_json(text(MANIFEST, _MAX_JSON_BYTES)):
-        case {"model": {"modelName": str(name)} as model}:
-            pass
-        case _:
-            raise DecodeError("its manifest names no model")
-    config = signature = None
+    files = {member.filename: member.file_size for member in archive.infolist()}
+    manifest = load_json(read(MANIFEST))
+    model = manifest.get("model") if isinstance(manifest, dict) else None
+    if not isinstance(model, dict) or not isinstance(name := model.get("modelName"), str):
+        raise DecodeError("its manifest names no model")
+    config = None
     if "configFile" in model:
-        config = _parse_yaml(text(str(model["configFile"]), _MAX_YAML_BYTES))
-    if SIGNATURE_FILE in archive.sizes:
-        signature = parse_json(text(SIGNATURE_FILE, _MAX_JSON_BYTES))
-    if not isinstance(config or {}, dict) or not isinstance(signature, dict | None):
+        # As TorchServe's worker reads it, without the stricter rules for a config given to pack.
+        with within("its config"), parsing("not valid YAML"):
+            config = yaml.safe_load(unicode_text(read(str(model["configFile"]))))
+    signature = load_json(read(SIGNATURE_FILE)) if SIGNATURE_FILE in files else None
+    if not isinstance(config or {}, dict) or not isinstance(signature, (dict, type(None))):
         raise DecodeError("its config and its signature have to be mappings")
+    check_expanded_size(config)
+    check_expanded_size(signature)
     version, handler = str(model.get("modelVersion", "1.0")), str(model.get("handler", ""))
-    return ArchiveFacts(path, name, version, handler, config or {}, signature, archive.sizes)
-
-
-def _parse_yaml(data: bytes) -> Any:
-    with within("its config"):
-        text = decode_text(data)
-    try:
-        _check_yaml_size(text)
-        return yaml.safe_load(text)
-    except (yaml.YAMLError, ValueError, LookupError, AttributeError, OverflowError) as error:
-        cause = printable(" ".join(str(error).split())[:300])
-        raise DecodeError(f"its config is not valid YAML: {cause}") from None
-
-
-def _check_yaml_size(text: str) -> None:
-    """Count the nodes as they will be once aliases, which can nest, are written out."""
-    total, sizes = 0, dict[str | None, int]()
-    opened: list[tuple[str | None, int]] = []
-    for event in yaml.parse(text, yaml.SafeLoader):
-        if isinstance(event, yaml.AliasEvent):
-            total += sizes.get(event.anchor, 1)
-        elif isinstance(event, yaml.ScalarEvent):
-            sizes[event.anchor] = 1 + len(event.value) // 64
-            total += sizes[event.anchor]
-        elif isinstance(event, yaml.CollectionStartEvent):
-            opened.append((event.anchor, total))
-            sizes[event.anchor] = _MAX_YAML_NODES  # should it hold itself
-            total += 1
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, before = opened.pop()
-            sizes[anchor] = total - before
-        if total > _MAX_YAML_NODES or len(opened) > _MAX_YAML_DEPTH:
-            raise TooLarge(
-                f"expected a config of at most {_MAX_YAML_NODES:,} values in {_MAX_YAML_DEPTH} "
-                "levels, got more; put long tables in an extra file"
-            )
+    return ArchiveFacts(path, name, version, handler, config or {}, signature, files)

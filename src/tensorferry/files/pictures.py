@@ -1,5 +1,7 @@
 """An output as a PNG: images as they are, and anything else as heatmaps side by side."""
 
+from __future__ import annotations
+
 import io
 import math
 from typing import Any

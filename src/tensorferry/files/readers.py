@@ -1,6 +1,7 @@
 """One reader for each format. Each takes any bytes, and raises nothing but `tensorferry.Error`."""
 
-import functools
+from __future__ import annotations
+
 import io
 import json
 from collections.abc import Callable
@@ -9,30 +10,24 @@ from typing import Any, BinaryIO, NamedTuple
 
 import torch
 
-from tensorferry.errors import DecodeError, TooLarge, quoted
-from tensorferry.files import mar
-from tensorferry.files.detect import Format, format_of
-from tensorferry.files.fitting import table_tensor
-from tensorferry.files.list_text import parse_list_text, with_tensors
-from tensorferry.files.numpy_files import read_npy, read_npz
-from tensorferry.files.saved_tensors import read_saved
-from tensorferry.files.tables import parse_table
-from tensorferry.files.text import narrowed
-from tensorferry.interop.bounds import (
-    MAX_FILE_BYTES,
-    MAX_GROWTH_BYTES,
-    MAX_INFLATION_BYTES,
-    Budget,
-    within,
-)
+from tensorferry.errors import DecodeError, quoted
+from tensorferry.files import disk
+from tensorferry.files.binary.numpy_files import read_npy, read_npz
+from tensorferry.files.binary.saved_tensors import read_saved
+from tensorferry.files.binary.warmup import read_warmup
+from tensorferry.files.detect import Format, format_of, with_utf8_json
+from tensorferry.files.mar import archive_facts, is_archive
+from tensorferry.files.text.fitting import table_tensor
+from tensorferry.files.text.list_text import parse_list_text, with_tensors
+from tensorferry.files.text.tables import parse_table
+from tensorferry.interop.bounds import within
 from tensorferry.interop.compression import inflate
 from tensorferry.interop.json_text import object_end
-from tensorferry.interop.protobuf import Fields
-from tensorferry.interop.tensorflow.tensor_proto import value_of
-from tensorferry.interop.tensorflow.warmup import read_warmup
+from tensorferry.interop.protobuf import ProtoFields
+from tensorferry.interop.tensorflow.tensor_proto import tensor_in
 from tensorferry.interop.triton import bodies as triton
 from tensorferry.wire.decoder import read_header, read_value
-from tensorferry.wire.header import METADATA, header_bytes
+from tensorferry.wire.header import BARE_NAME, METADATA, header_bytes
 
 
 class Record(NamedTuple):
@@ -49,7 +44,13 @@ class Contents(NamedTuple):
     gzipped: bool = False
 
 
-Reader = Callable[[bytes, Budget], list[Record]]
+def read_file(path: Path, decimals: torch.dtype | None = None) -> Contents:
+    """Of a model archive, this is its packed examples."""
+    is_model = is_archive(path)
+    with disk.opened(path) as file:
+        if is_model:
+            return Contents(Format.ARCHIVE, _packed_examples(file), path.stat().st_size)
+        return read_contents(disk.read_whole(file), decimals=decimals)
 
 
 def read_contents(
@@ -60,22 +61,16 @@ def read_contents(
     Text that has fractions is rounded to `decimals`, or else kept exact.
     """
     size, outer = len(data), kind or format_of(data)
-    if size > MAX_FILE_BYTES:
-        raise too_large(f"{size:,}")
-    budget = Budget.for_input(size)  # from before inflating, so that the two cannot add up
     kind, data = unpacked(data, outer)
     if kind is Format.LIST_TEXT:
-        records = [Record(with_tensors(parse_list_text(data, budget), budget, decimals), {})]
+        records = [Record(with_tensors(parse_list_text(data), decimals), {})]
     elif kind is Format.TABLE:
         table = parse_table(data)
         records = [Record(table_tensor(table, decimals), _given(notes=table.notes))]
     else:
-        records = _READERS[kind](data, budget)
-    if _path_bytes([record.value for record in records], 0) > MAX_GROWTH_BYTES:
-        raise TooLarge(
-            f"expected the names of all values to take at most {MAX_GROWTH_BYTES:,} bytes, "
-            "got more; use shorter keys"
-        )
+        records = _READERS[kind](data)
+    for record in records:
+        disk.check_expanded_size(record.value)
     return Contents(kind, records, size, outer is Format.GZIP)
 
 
@@ -83,7 +78,7 @@ def unpacked(data: bytes, kind: Format | None = None) -> tuple[Format, bytes]:
     """The format and the bytes, from inside the gzip if there is one."""
     kind = kind or format_of(data)
     if kind is Format.GZIP:
-        data = inflate(data, len(data) + MAX_INFLATION_BYTES)
+        data = inflate(data, disk.MAX_FILE_BYTES)
         with within("inside its gzip"):
             kind = format_of(data)
         if kind in (Format.GZIP, Format.ARCHIVE):
@@ -91,21 +86,20 @@ def unpacked(data: bytes, kind: Format | None = None) -> tuple[Format, bytes]:
     return kind, data
 
 
-def packed_examples(file: BinaryIO) -> list[Record]:
-    budget = Budget.for_inflating(file.seek(0, io.SEEK_END))
-    archive, records = mar.open_archive(file), []
-    for name in mar.archive_facts(archive, Path()).examples:
+def bare(value: Any) -> Any:
+    """Formats that need a name give a lone tensor the name that a message gives it."""
+    return value[BARE_NAME] if isinstance(value, dict) and list(value) == [BARE_NAME] else value
+
+
+def _packed_examples(file: BinaryIO) -> list[Record]:
+    archive, records = disk.open_zip(file), []
+    for name, data in disk.read_members(archive, archive_facts(archive, Path()).examples).items():
         with within(quoted(name)):
-            budget.take_items(64)
-            records += _message(archive.read(name, budget), budget)
+            records += _message(data)
     return records
 
 
-def too_large(got: str) -> TooLarge:
-    return TooLarge(f"expected a file of at most {MAX_FILE_BYTES:,} bytes, got {got}; split it")
-
-
-def _message(data: bytes, _: Budget) -> list[Record]:
+def _message(data: bytes) -> list[Record]:
     view = memoryview(data)
     header = read_header(view)
     metadata = json.loads(header_bytes(view).decode()).get(METADATA) or {}
@@ -118,20 +112,20 @@ def _message(data: bytes, _: Budget) -> list[Record]:
     return [Record(read_value(view, header, copy=True), facts)]
 
 
-def _warmup(data: bytes, budget: Budget) -> list[Record]:
-    requests = [request._asdict() for request in read_warmup(data, budget)]
+def _warmup(data: bytes) -> list[Record]:
+    requests = [request._asdict() for request in read_warmup(data)]
     return [Record(fields.pop("inputs"), _given(**fields)) for fields in requests]
 
 
-def _triton_request(data: bytes, _: Budget) -> list[Record]:
-    size = object_end(data := narrowed(data))
+def _triton_request(data: bytes) -> list[Record]:
+    size = object_end(data := with_utf8_json(data))
     request = triton.read_request(memoryview(data), size)
     outputs = [output._asdict() for output in request.outputs]
     return [Record(request.inputs, _given(json_size=size, id=request.id, outputs=outputs))]
 
 
-def _triton_response(data: bytes, _: Budget) -> list[Record]:
-    size = object_end(data := narrowed(data))
+def _triton_response(data: bytes) -> list[Record]:
+    size = object_end(data := with_utf8_json(data))
     outputs, model, version, request_id = triton.read_response(memoryview(data), size)
     return [Record(outputs, _given(json_size=size, id=request_id, model=model, version=version))]
 
@@ -140,38 +134,17 @@ def _given(**facts: Any) -> dict[str, Any]:
     return {name: fact for name, fact in facts.items() if fact or fact == 0}
 
 
-def _path_bytes(value: Any, prefix: int) -> int:
-    """Each item's name repeats the keys above it, so one long key can cost far more than itself."""
-    if not isinstance(value, dict | list | tuple):
-        return 0
-    total = prefix * len(value)
-    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-        if isinstance(item, dict | list | tuple):
-            total += _path_bytes(item, prefix + (len(key) if isinstance(key, str) else 1))
-    return total
-
-
-def _single(read: Callable[[bytes, Budget], Any]) -> Reader:
-    return lambda data, budget: [Record(read(data, budget), {})]
-
-
-_READERS: dict[Format, Reader] = {
+_READERS: dict[Format, Callable[[bytes], list[Record]]] = {
     Format.SAFETENSORS: _message,
-    Format.NPY: _single(read_npy),
-    Format.NPZ: _single(read_npz),
-    Format.TORCH: _single(read_saved),
-    Format.TENSOR_PROTO: _single(
-        lambda data, budget: value_of(Fields(memoryview(data), budget), budget)
-    ),
+    Format.NPY: lambda data: [Record(read_npy(data), {})],
+    Format.NPZ: lambda data: [Record(read_npz(data), {})],
+    Format.TORCH: lambda data: [Record(read_saved(data), {})],
+    Format.TENSOR_PROTO: lambda data: [
+        Record(tensor_in(ProtoFields(memoryview(data), disk.FileBudget())), {})
+    ],
     Format.WARMUP: _warmup,
     Format.TRITON_REQUEST: _triton_request,
     Format.TRITON_RESPONSE: _triton_response,
-    Format.ARCHIVE: lambda data, _: packed_examples(io.BytesIO(data)),
-    Format.MEDIA: _single(lambda data, _: data),
+    Format.ARCHIVE: lambda data: _packed_examples(io.BytesIO(data)),
+    Format.MEDIA: lambda data: [Record(data, {})],
 }
-
-PARSERS: dict[str, Callable[[bytes], Contents]] = {
-    "any": read_contents,
-    **{kind.value: functools.partial(read_contents, kind=kind) for kind in Format},
-}
-"""For a fuzzer: each format's reader by name, and under `any`, the one that finds the format."""

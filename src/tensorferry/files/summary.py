@@ -1,17 +1,20 @@
 """What a file holds, as plain JSON: names, dtypes, shapes, ranges and first values."""
 
+from __future__ import annotations
+
 import math
 from typing import Any
 
 import numpy as np
 import torch
 
-from tensorferry.files.detect import Format, media_kind
+from tensorferry.files.detect import Format, media_name
 from tensorferry.files.readers import Contents, Record
-from tensorferry.interop.arrays import dtype_name, flatten, tensor_of_numbers
+from tensorferry.interop.arrays import flatten, tensor_of_numbers
 from tensorferry.interop.bounds import shown
 from tensorferry.interop.leaves import leaves
 from tensorferry.interop.triton.classes import are_classes
+from tensorferry.wire.dtypes import dtype_name
 
 _FIRST = 6
 MAX_CHARS = 60
@@ -58,12 +61,20 @@ def _record(record: Record, kind: Format) -> dict[str, Any]:
     ]
     notes += record.facts.get("notes", [])
     if kind in (Format.LIST_TEXT, Format.TABLE):
-        match record.value:
-            case {"error": str(text)} | {"code": int(), "message": str(text)}:
-                notes.append(f"this is a server's error reply: {text[:4000]}")
-            case _:
-                notes.append("text has no dtypes, so these are found from the values")
+        error = _error_in(record.value)
+        notes.append(
+            "text has no dtypes, so these are found from the values"
+            if error is None
+            else f"this is a server's error reply: {error[:4000]}"
+        )
     return {**record.facts, "values": summarize_value(record.value), "notes": notes}
+
+
+def _error_in(value: Any) -> str | None:
+    """Triton writes {"error": ...}, and TorchServe {"code": 500, "message": ...}."""
+    fields = value if isinstance(value, dict) else {}
+    message = fields.get("message") if isinstance(fields.get("code"), int) else None
+    return next((text for text in (fields.get("error"), message) if isinstance(text, str)), None)
 
 
 def _leaf(leaf: Any) -> dict[str, Any]:
@@ -112,8 +123,8 @@ def _numbers(tensor: torch.Tensor) -> dict[str, Any]:
 def _plain(item: Any) -> Any:
     """One element, short, and such that strict JSON can hold it."""
     if isinstance(item, bytes):
-        if kind := media_kind(item):
-            return f"<{kind}, {len(item):,} bytes>"
+        if name := media_name(item):
+            return f"<{name.partition(' ')[2]}, {len(item):,} bytes>"
         text = item[:MAX_CHARS].decode(errors="backslashreplace")
         return text + (f"... ({len(item):,} bytes)" if len(item) > MAX_CHARS else "")
     if isinstance(item, str):

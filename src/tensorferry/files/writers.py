@@ -6,18 +6,17 @@ from typing import Any
 import torch
 
 from tensorferry.errors import EncodeError
+from tensorferry.files.binary.numpy_files import write_npy, write_npz
+from tensorferry.files.binary.saved_tensors import write_saved
+from tensorferry.files.binary.warmup import DEFAULT_SIGNATURE, WarmupRequest, write_warmup
 from tensorferry.files.detect import Format
-from tensorferry.files.list_text import write_list_text
-from tensorferry.files.numpy_files import write_npy, write_npz
-from tensorferry.files.readers import Record, read_contents
-from tensorferry.files.saved_tensors import write_saved
-from tensorferry.files.values import bare
-from tensorferry.interop.arrays import dtype_name
+from tensorferry.files.readers import Record, bare, read_contents
+from tensorferry.files.text.list_text import write_list_text
 from tensorferry.interop.bounds import shown, within
 from tensorferry.interop.leaves import difference, leaves
 from tensorferry.interop.tensorflow.tensor_proto import write_tensor_proto
-from tensorferry.interop.tensorflow.warmup import DEFAULT_SIGNATURE, WarmupRequest, write_warmup
 from tensorferry.interop.triton import bodies as triton
+from tensorferry.wire.dtypes import dtype_name
 from tensorferry.wire.encoder import encode
 from tensorferry.wire.header import BARE_NAME
 from tensorferry.wire.tensors import map_tensors
@@ -38,7 +37,7 @@ def write_checked(kind: Format, records: Sequence[Record]) -> tuple[bytes, list[
         )
     with within("it could not be read back"):
         written = read_contents(data, kind).records
-    for old, new in zip(records, written, strict=True):
+    for old, new in zip(records, written):
         if change := difference(bare(old.value), bare(new.value)):
             advice = "use --dtype, or" if kind is Format.LIST_TEXT else "use"
             raise EncodeError(f"as {kind}, {change}; {advice} safetensors, which holds any value")
@@ -49,7 +48,7 @@ def left_behind(records: Sequence[Record], written: Sequence[Record]) -> list[st
     """The facts around the values, such as a request's id, that the new file does not have."""
     lost = {
         name: None
-        for old, new in zip(records, written, strict=True)
+        for old, new in zip(records, written)
         for name, fact in old.facts.items()
         if name not in _OF_THE_LAYOUT and str(new.facts.get(name)) != str(fact)
     }

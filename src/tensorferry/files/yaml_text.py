@@ -1,12 +1,14 @@
 """YAML as people type it. What PyYAML would silently read as something else is refused."""
 
+from __future__ import annotations
+
 import re
 from typing import Any
 
 import yaml
 
 from tensorferry.errors import DecodeError, printable, quoted
-from tensorferry.files.text import decode_text
+from tensorferry.files.disk import check_expanded_size, unicode_text
 
 _UNSURE_NUMBERS = {
     r"[-+]?\d[\d.]*,\d+": "write decimals with a point, and thousands with no mark",
@@ -17,40 +19,35 @@ _ODD_SPACE = re.compile(r"^ *([\t\u00a0])|^[ \w-]*:(\u00a0)")
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads 1e-3 as a number, as YAML 1.2 does. To PyYAML it is text."""
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
+        node = super().compose_node(parent, index)
+        if isinstance(node, yaml.MappingNode):
+            _check_keys(node)
+        elif isinstance(node, yaml.ScalarNode) and index is not None:  # a key has no index
+            _check_number(node)
+        return node
 
 
+# 1e-3 is a number, as in YAML 1.2. To PyYAML it is text.
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
 )
 
 
 def parse_yaml(data: bytes) -> Any:
-    text = decode_text(data)
+    text = unicode_text(data)
     try:
-        _check(yaml.compose(text, _Loader), set())
-        return yaml.load(text, _Loader)
+        value = yaml.load(text, _Loader)
     except (yaml.YAMLError, ValueError, LookupError, AttributeError, RecursionError) as error:
         raise DecodeError(f"not valid YAML: {_cause(text, error)}") from None
+    check_expanded_size(value)
+    return value
 
 
-def _check(node: yaml.Node | None, seen: set[int]) -> None:
-    if node is None or id(node) in seen:
-        return
-    seen.add(id(node))
-    if isinstance(node, yaml.ScalarNode):
-        for pattern, fix in _UNSURE_NUMBERS.items():
-            if node.style is None and re.fullmatch(pattern, node.value):
-                raise _at(
-                    node, f"{quoted(node.value)} is unclear; {fix}, or quote it if it is text"
-                )
-    elif isinstance(node, yaml.SequenceNode):
-        for item in node.value:
-            _check(item, seen)
-    else:
-        _check_keys(node)
-        for _, item in node.value:
-            _check(item, seen)
+def _check_number(node: yaml.ScalarNode) -> None:
+    for pattern, fix in _UNSURE_NUMBERS.items():
+        if node.style is None and re.fullmatch(pattern, node.value):
+            raise _at(node, f"{quoted(node.value)} is unclear; {fix}, or quote it if it is text")
 
 
 def _check_keys(mapping: yaml.Node) -> None:

@@ -1,5 +1,7 @@
 """What other formats hold: dense tensors, and tensors of strings, which are nested lists here."""
 
+from __future__ import annotations
+
 import itertools
 import math
 from collections.abc import Sequence
@@ -11,6 +13,7 @@ import torch
 from tensorferry.errors import DecodeError, EncodeError
 from tensorferry.interop.bounds import TENSOR_ITEMS, Budget
 from tensorferry.wire.decoder import decode
+from tensorferry.wire.dtypes import dtype_name
 from tensorferry.wire.encoder import encode
 from tensorferry.wire.header import MAX_RANK
 from tensorferry.wire.memory import copy_bytes, tensor_bytes
@@ -21,10 +24,6 @@ Shape = tuple[int, ...]
 class Strings(NamedTuple):
     shape: Shape
     items: list[bytes]
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def tensor_from(
@@ -93,7 +92,7 @@ def flatten(nested: Any) -> tuple[Shape, list[Any]]:
     """The shape of nested lists, as far down as they are regular, and what lies at that depth."""
     shape: list[int] = []
     level = [nested]
-    while level and len(shape) < MAX_RANK and isinstance(level[0], list | tuple):
+    while level and len(shape) < MAX_RANK and isinstance(level[0], (list, tuple)):
         if not set(map(type, level)) <= {list, tuple} or len(set(map(len, level))) > 1:
             break
         shape.append(len(level[0]))
@@ -115,9 +114,9 @@ def to_array(value: Any) -> torch.Tensor | Strings:
     """A tensor, bytes, str or number, or regular nested lists of one of these, as one array."""
     shape, items = flatten(value)
     kinds = set(map(type, items))
-    if all(issubclass(kind, bytes | bytearray | str) for kind in kinds):
+    if all(issubclass(kind, (bytes, bytearray, str)) for kind in kinds):
         return Strings(shape, [_utf8(item) for item in items])
-    if all(issubclass(kind, torch.Tensor | np.ndarray | np.generic) for kind in kinds):
+    if all(issubclass(kind, (torch.Tensor, np.ndarray, np.generic)) for kind in kinds):
         tensors = [_plain_tensor(item) for item in items]
         if not shape:
             return tensors[0]

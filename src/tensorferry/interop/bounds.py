@@ -1,4 +1,4 @@
-"""The limits that every reader keeps to. Each is checked before anything is allocated."""
+"""The limits on what comes from the network. Each is checked before anything is allocated."""
 
 import contextlib
 import math
@@ -7,9 +7,7 @@ from collections.abc import Iterator
 from tensorferry.errors import DecodeError, Error, TooLarge, quoted
 from tensorferry.wire.header import MAX_RANK
 
-MAX_FILE_BYTES = 2**31
 MAX_GROWTH_BYTES = 2**28  # what filling or repeating may add to the bytes that came
-MAX_INFLATION_BYTES = 2**27  # and inflating, which is slower
 MAX_ITEMS = 2**18  # strings, lists and fields cost Python's time however few bytes they take
 TENSOR_ITEMS = 16  # making a tensor takes about as long as reading this many items
 
@@ -17,7 +15,7 @@ _MAX_ELEMENTS = 2**59  # so that strides fit 64 bits, even in an empty tensor
 
 
 class Budget:
-    """What is left to spend on one file or body, so that many small parts cannot add up."""
+    """What is left to spend on one body, so that many small parts cannot add up."""
 
     def __init__(self, max_bytes: int = MAX_GROWTH_BYTES) -> None:
         self._max_bytes = max_bytes
@@ -27,10 +25,6 @@ class Budget:
     @classmethod
     def for_input(cls, size: int) -> "Budget":
         return cls(size + MAX_GROWTH_BYTES)
-
-    @classmethod
-    def for_inflating(cls, size: int) -> "Budget":
-        return cls(min(size + MAX_INFLATION_BYTES, MAX_FILE_BYTES))
 
     def take_bytes(self, count: int) -> None:
         self._bytes += count
@@ -50,9 +44,9 @@ class Budget:
 
 
 def checked_shape(shape: object) -> tuple[int, ...]:
-    if isinstance(shape, list | tuple) and len(shape) > MAX_RANK:
+    if isinstance(shape, (list, tuple)) and len(shape) > MAX_RANK:
         raise DecodeError(f"rank {len(shape):,} is over the limit of {MAX_RANK}")
-    if not isinstance(shape, list | tuple) or not all(type(n) is int and n >= 0 for n in shape):
+    if not isinstance(shape, (list, tuple)) or not all(type(n) is int and n >= 0 for n in shape):
         raise DecodeError(f"expected a shape of sizes from 0 up, got {shown(shape)}")
     if max(shape, default=0) >= _MAX_ELEMENTS or math.prod(n or 1 for n in shape) >= _MAX_ELEMENTS:
         raise TooLarge(f"shape {shown(shape)} is too large for any tensor")

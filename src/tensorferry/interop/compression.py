@@ -1,5 +1,7 @@
 """gzip and zlib streams, inflated no further than a limit."""
 
+from __future__ import annotations
+
 import io
 import zlib
 

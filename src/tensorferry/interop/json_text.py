@@ -1,5 +1,7 @@
 """JSON from strangers: sized up before it is parsed, and never silently changed."""
 
+from __future__ import annotations
+
 import json
 import math
 import re
@@ -24,7 +26,8 @@ _DIGITS_AS_ZEROS = bytes.maketrans(b"123456789E", b"000000000e")
 _USE_BINARY = "put large tensors in binary form"
 
 
-def check_json_size(text: bytes | memoryview) -> bytes:
+def parse_json(text: bytes | memoryview) -> Any:
+    """A body from the network."""
     if len(text) > MAX_JSON_BYTES:
         raise TooLarge(
             f"expected at most {MAX_JSON_BYTES:,} bytes of JSON, got {len(text):,}; {_USE_BINARY}"
@@ -35,12 +38,11 @@ def check_json_size(text: bytes | memoryview) -> bytes:
             raise TooLarge(
                 f"expected at most {limit:,} {name} in JSON, got {count:,}; {_USE_BINARY}"
             )
-    return text
+    return load_json(text)
 
 
-def parse_json(text: bytes | memoryview) -> Any:
-    """NaN and Infinity are read, as Python and Triton's client write them."""
-    text = check_json_size(text)
+def load_json(text: bytes) -> Any:
+    """UTF-8 of any size. NaN and Infinity are read, as Python and Triton's client write them."""
     # Checking each float is slow, so it is done only if one is long enough to overflow.
     outline = text.translate(_DIGITS_AS_ZEROS, b"+")
     may_overflow = b"e000" in outline or b"0" * 200 in outline

@@ -1,46 +1,37 @@
-"""Protocol buffers, as far as TensorFlow's messages need. A worker has no protobuf package."""
+"""Protocol buffers, as far as TensorFlow's and TorchServe's messages need.
 
-import numpy as np
-from numpy.typing import NDArray
+A worker has no protobuf package, and `tensorferry health` does not wait for NumPy to load.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Union
 
 from tensorferry.errors import DecodeError
 from tensorferry.interop.bounds import Budget
 
-_VARINT, _FIXED64, _SIZED, _FIXED32 = 0, 1, 2, 5
+if TYPE_CHECKING:
+    import numpy as np
+
+_VARINT, _FIXED64, SIZED, _FIXED32 = 0, 1, 2, 5
 _FIXED_WIDTHS = {_FIXED64: 8, _FIXED32: 4}
 _MAX_VARINT_BYTES = 10
 _PACKED_BYTES_PER_ITEM = 32  # NumPy reads about this many in the time that one field takes
 
-Piece = bytes | memoryview
+Piece = Union[bytes, memoryview]
 
 
-class Fields:
+class ProtoFields:
     """One message's fields by number. Those that nobody asks for are ignored."""
 
     def __init__(self, data: memoryview, budget: Budget) -> None:
         self._data = data
-        self._budget = budget
+        self.budget = budget
         self._found: dict[int, list[tuple[int, int, int]]] = {}  # wire type, start, end
         budget.take_items()
-        end = 0
-        while end < len(data):
+        for number, kind, start, end in field_spans(data):
             budget.take_items()
-            tag, start = read_varint(data, end)
-            number, kind = tag >> 3, tag & 7
-            if not number or kind not in (_VARINT, _SIZED, *_FIXED_WIDTHS):
-                raise DecodeError(f"expected a protobuf field at byte {end:,}, got tag {tag:#x}")
-            if kind == _SIZED:
-                size, start = read_varint(data, start)
-                end = start + size
-            elif kind == _VARINT:
-                _, end = read_varint(data, start)
-            else:
-                end = start + _FIXED_WIDTHS[kind]
-            if end > len(data):
-                raise DecodeError(
-                    f"protobuf field {number} is cut short: expected {end - start:,} bytes, "
-                    f"got {len(data) - start:,}"
-                )
             self._found.setdefault(number, []).append((kind, start, end))
 
     def __contains__(self, number: int) -> bool:
@@ -52,7 +43,7 @@ class Fields:
         return value - 2**64 if value >= 2**63 else value
 
     def blobs(self, number: int) -> list[memoryview]:
-        return self._of_kind(number, _SIZED)
+        return self._of_kind(number, SIZED)
 
     def blob(self, number: int) -> memoryview:
         found = self.blobs(number)
@@ -67,24 +58,26 @@ class Fields:
     def text(self, number: int) -> str:
         return ["", *self.texts(number)][-1]
 
-    def message(self, number: int) -> "Fields":
+    def message(self, number: int) -> ProtoFields:
         """If the field comes more than once, its parts merge, as protobuf has it."""
-        return Fields(_joined(self.blobs(number)), self._budget)
+        return ProtoFields(_joined(self.blobs(number)), self.budget)
 
-    def messages(self, number: int) -> list["Fields"]:
-        return [Fields(blob, self._budget) for blob in self.blobs(number)]
+    def messages(self, number: int) -> list[ProtoFields]:
+        return [ProtoFields(blob, self.budget) for blob in self.blobs(number)]
 
-    def mapping(self, number: int) -> dict[str, "Fields"]:
+    def mapping(self, number: int) -> dict[str, ProtoFields]:
         return {entry.text(1): entry.message(2) for entry in self.messages(number)}
 
     def fixed(self, number: int, width: int) -> memoryview:
         """The bytes of repeated floats or doubles, packed or not."""
-        return _joined(self._of_kind(number, _SIZED, _FIXED32 if width == 4 else _FIXED64))
+        return _joined(self._of_kind(number, SIZED, _FIXED32 if width == 4 else _FIXED64))
 
-    def varints(self, number: int) -> NDArray[np.uint64]:
+    def varints(self, number: int) -> np.ndarray:
         """Repeated integers, packed or not."""
-        octets = np.frombuffer(_joined(self._of_kind(number, _SIZED, _VARINT)), np.uint8)
-        self._budget.take_items(8 + len(octets) // _PACKED_BYTES_PER_ITEM)
+        import numpy as np
+
+        octets = np.frombuffer(_joined(self._of_kind(number, SIZED, _VARINT)), np.uint8)
+        self.budget.take_items(8 + len(octets) // _PACKED_BYTES_PER_ITEM)
         ends = np.flatnonzero(octets < 0x80)
         sizes = np.diff(ends, prepend=-1)
         if len(octets) and (octets[-1] >= 0x80 or sizes.max() > _MAX_VARINT_BYTES):
@@ -108,34 +101,65 @@ class Fields:
         return [self._data[start:end] for _, start, end in found]
 
 
+def field_spans(data: memoryview) -> Iterator[tuple[int, int, int, int]]:
+    """Each field's number and wire type, and where its value starts and ends."""
+    end = 0
+    while end < len(data):
+        tag, start = read_varint(data, end)
+        number, kind = tag >> 3, tag & 7
+        if number and kind == SIZED:
+            size, start = read_varint(data, start)
+            end = start + size
+        elif number and kind == _VARINT:
+            _, end = read_varint(data, start)
+        elif number and kind in _FIXED_WIDTHS:
+            end = start + _FIXED_WIDTHS[kind]
+        else:
+            raise DecodeError(f"expected a protobuf field at byte {end:,}, got tag {tag:#x}")
+        if end > len(data):
+            raise DecodeError(
+                f"protobuf field {number} is cut short: expected {end - start:,} bytes, "
+                f"got {len(data) - start:,}"
+            )
+        yield number, kind, start, end
+
+
 def read_varint(data: memoryview, start: int) -> tuple[int, int]:
     """The number, and where it ends."""
-    if start < len(data) and data[start] < 0x80:
-        return data[start], start + 1
-    value = 0
-    for index, byte in enumerate(data[start : start + _MAX_VARINT_BYTES]):
-        value |= (byte & 0x7F) << 7 * index
+    value, shift, end = 0, 0, start
+    while end < len(data) and shift < 7 * _MAX_VARINT_BYTES:
+        byte = data[end]
+        end += 1
         if byte < 0x80:
-            return value % 2**64, start + index + 1
+            return (value | byte << shift) & 2**64 - 1, end
+        value |= (byte & 0x7F) << shift
+        shift += 7
     raise DecodeError(f"the protobuf integer at byte {start:,} is cut short or too long")
 
 
 def integer_field(number: int, value: int) -> bytes:
     """Zero is left out, as protobuf leaves it."""
-    return _varint(number << 3 | _VARINT) + _varint(value) if value else b""
+    return _varints(number << 3 | _VARINT, value) if value else b""
 
 
 def sized_field(number: int, *pieces: Piece) -> list[Piece]:
     """In pieces, so that nesting does not copy a large tensor again and again."""
-    return [_varint(number << 3 | _SIZED) + _varint(sum(map(len, pieces))), *pieces]
+    return [sized_prefix(number, sum(map(len, pieces))), *pieces]
 
 
-def _varint(value: int) -> bytes:
+def sized_prefix(number: int, size: int) -> bytes:
+    """What comes before the `size` bytes of a field."""
+    return _varints(number << 3 | SIZED, size)
+
+
+def _varints(*values: int) -> bytes:
     octets = bytearray()
-    while value >= 0x80:
-        octets.append(value & 0x7F | 0x80)
-        value >>= 7
-    return bytes([*octets, value])
+    for value in values:
+        while value >= 0x80:
+            octets.append(value & 0x7F | 0x80)
+            value >>= 7
+        octets.append(value)
+    return bytes(octets)
 
 
 def _joined(parts: list[memoryview]) -> memoryview:

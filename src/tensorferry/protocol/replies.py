@@ -7,11 +7,12 @@ import numpy as np
 
 from tensorferry.client.grpc.statuses import Passing
 from tensorferry.errors import DecodeError, TooLarge, quoted
-from tensorferry.interop.tensorflow.tensor_proto import looks_like_tensor_proto, read_tensor_proto
+from tensorferry.interop.tensorflow.tensor_proto import read_tensor_proto
 from tensorferry.protocol import notices
 from tensorferry.protocol.failures import read_failure
 from tensorferry.wire.decoder import header_at_start, read_header, read_value
 from tensorferry.wire.header import DATA_ALIGNMENT
+from tensorferry.wire.lookalikes import looks_like_tensor_proto
 from tensorferry.wire.memory import Octets, address, copy_bytes
 
 # Smaller tensors get memory of their own, so that keeping one does not keep a whole large reply.

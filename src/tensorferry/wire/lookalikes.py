@@ -1,48 +1,103 @@
-"""Names the things that people send or get in place of a message."""
+"""Tells kinds of file apart by their content, and names what is sent in place of a message."""
 
+from __future__ import annotations
+
+import enum
 import re
+from collections.abc import Collection
 
 from tensorferry.errors import quoted
 
-_READ_SAVED = (
-    "pickles are never read here, so have the sender use tensorferry.encode(value) "
-    "in place of torch.save"
-)
-_SEND_FILE = "to send a file as it is, wrap its bytes with tensorferry.encode(file_bytes)"
-
-_MAGIC = {
-    rb"PK\x03\x04.{26,300}?data\.pkl": f"torch.save output; {_READ_SAVED}",
-    rb"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46": f"torch.save output in the legacy format; {_READ_SAVED}",
-    rb"PK\x03\x04.{26,300}?\.npy": "a NumPy .npz file; read it with numpy.load, and encode that",
-    rb"PK\x03\x04": f"a zip file; {_SEND_FILE}",
-    rb"\x93NUMPY": "a NumPy .npy file; read it with numpy.load, and encode the array",
-    rb"\xff\xd8\xff": f"a JPEG image; {_SEND_FILE}",
-    rb"\x89PNG": f"a PNG image; {_SEND_FILE}",
-    rb"\x1f\x8b\x08": "gzip data; inflate it first",
-    rb"\x80(?:[\x04\x05]\x95|[\x02\x03][]}(c][^\x00])": "a pickle, which is never read here",
-}
-
-# A dtype; then a shape that opens with an axis, or an empty shape or none, and then the values.
-_TENSOR_PROTO = re.compile(
-    rb"\x08[\x01-\x28](?:\x12(?:[\x02-\x7f]|[\x80-\xff][\x01-\x7f])[\x12\x18]"
+# Not a message's length; a dtype; then a shape that opens with an axis, or no axes and the values.
+_TENSOR_PROTO = (
+    rb"(?!.{3}\0{5})\x08[\x01-\x28](?:\x12(?:[\x02-\x7f]|[\x80-\xff][\x01-\x7f])[\x12\x18]"
     rb"|\x12\x00(?:[\x18\x20-\x92]|\Z)|[\x22\x2a\x32\x3a\x42\x4a\x52\x5a\x62\x6a\x82\x8a])"
 )
 
 
+class FileKind(enum.Enum):
+    """What an error calls each kind, and the bytes that it starts with. The first match wins."""
+
+    SAFETENSORS = "safetensors", rb".{4}\0{4} {0,63}\{"  # a length, which can spell any other start
+    ZIP = "a zip file", rb"PK\x03\x04|PK\x05\x06"
+    TORCH_SAVE = "torch.save output", rb"\x80[\x02-\x05](?:\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46"
+    PICKLE = "a pickle", rb"\x80(?:[\x04\x05]\x95|[\x02\x03][]}(c][^\x00])"
+    NPY = "a NumPy .npy file", rb"\x93NUMPY"
+    GZIP = "gzip data", rb"\x1f\x8b\x08"
+    LFS_POINTER = "a Git LFS pointer", rb"version https://git-lfs"
+    JPEG = "a JPEG image", rb"\xff\xd8\xff"
+    PNG = "a PNG image", rb"\x89PNG"
+    GIF = "a GIF image", rb"GIF8"
+    RIFF = "a WAV or WebP file", rb"RIFF"
+    FLAC = "a FLAC sound", rb"fLaC"
+    OGG = "an Ogg sound", rb"OggS"
+    MP3 = "an MP3 sound", rb"ID3"
+    TENSOR_PROTO = "a TensorFlow TensorProto", _TENSOR_PROTO
+    ONNX = "an ONNX model", rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]"  # a version, a field
+    # These are zip files, which only their members tell apart.
+    NPZ = "a NumPy .npz file"
+    SPREADSHEET = "a spreadsheet"
+    ARCHIVE = "a model archive"
+    TORCHSCRIPT = "a TorchScript model"
+    EXPORT = "a torch.export program"
+    AOT = "an AOTInductor package"
+
+    def __init__(self, noun: str, magic: bytes = rb"(?!)") -> None:
+        self.noun = noun
+        self.magic = re.compile(magic, re.DOTALL)
+
+
+MEDIA = {FileKind[name] for name in ("JPEG", "PNG", "GIF", "RIFF", "FLAC", "OGG", "MP3")}
+
+_ZIP_MEMBERS = {  # the first match wins: an AOTInductor package can hold an exported program too
+    FileKind.ARCHIVE: r"^MAR-INF/MANIFEST\.json$",
+    FileKind.SPREADSHEET: r"^(xl/workbook|content)\.xml$",
+    FileKind.AOT: r"(^|/)data/aotinductor/",
+    FileKind.EXPORT: r"(^|/)models/[^/]+\.json$|^serialized_exported_program\.json$",
+    FileKind.TORCHSCRIPT: r"^[^/]+/code/",
+    FileKind.TORCH_SAVE: r"/data\.pkl$",
+}
+
+_SEND_FILE = "to send a file as it is, wrap its bytes with tensorferry.encode(file_bytes)"
+_ADVICE = {
+    FileKind.TORCH_SAVE: "pickles are never read here, so have the sender use "
+    "tensorferry.encode(value) in place of torch.save",
+    FileKind.PICKLE: "pickles are never read here, so use tensorferry.encode(value)",
+    FileKind.NPY: "read it with numpy.load, and encode the array",
+    FileKind.NPZ: "read it with numpy.load, and encode that",
+    FileKind.GZIP: "inflate it first",
+    FileKind.TENSOR_PROTO: "tensorferry convert makes a message of it",
+}
+
+
+def kind_by_magic(data: bytes | memoryview) -> FileKind | None:
+    """What the first bytes say. For a zip file, `kind_by_members` tells more."""
+    return next((kind for kind in FileKind if kind.magic.match(data)), None)
+
+
+def kind_by_members(names: Collection[str]) -> FileKind:
+    if all(name.endswith(".npy") for name in names):
+        return FileKind.NPZ
+    for kind, pattern in _ZIP_MEMBERS.items():
+        if any(re.search(pattern, name) for name in names):
+            return kind
+    return FileKind.ZIP
+
+
 def looks_like_tensor_proto(data: memoryview) -> bool:
     """Whether the bytes start as a TensorProto does. Never true of a message or of JSON."""
-    # A message can start so too, but then its header's length has zeros in these five bytes.
-    return _TENSOR_PROTO.match(data) is not None and bytes(data[3:8]) != bytes(5)
+    return FileKind.TENSOR_PROTO.magic.match(data) is not None
 
 
 def identify(data: memoryview) -> str | None:
-    """What the bytes seem to be and what to do about it, if they are a known kind."""
+    """What the bytes seem to be and, after a semicolon, what to do about it."""
     head = bytes(data[:512])
-    for magic, description in _MAGIC.items():
-        if re.match(magic, head, re.DOTALL):
-            return description
-    if looks_like_tensor_proto(data):
-        return "a TensorFlow TensorProto; tensorferry convert makes a message of it"
+    kind = kind_by_magic(head)
+    if kind is FileKind.ZIP:  # the directory is at the end, so go by the first member's name
+        name = head[30 : 30 + int.from_bytes(head[26:28], "little")]
+        kind = kind_by_members([name.decode(errors="replace")])
+    if kind not in (None, FileKind.SAFETENSORS):
+        return f"{kind.noun}; {_ADVICE.get(kind, _SEND_FILE)}"
 
     text = head.decode("utf-8-sig", errors="replace").strip()
     # The cut at 512 bytes can split one character, but no more.

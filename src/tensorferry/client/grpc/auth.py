@@ -9,8 +9,7 @@ import re
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from tensorferry.errors import DecodeError, Unauthorized
-from tensorferry.files.text import decode_text
+from tensorferry.errors import Unauthorized
 
 Metadata = tuple[tuple[str, str], ...]
 Token = str | Callable[..., str | Awaitable[str]]
@@ -60,12 +59,11 @@ class Auth:
         readable = (place for place in self._places if os.access(place, os.R_OK))
         self._path = next(readable, self._places[-1])
         try:
-            text = decode_text(self._path.read_bytes(), only_ascii_matters=True)
-            self._metadata = _bearer(json.loads(text)["inference"]["key"])
+            self._metadata = _bearer(json.loads(self._path.read_bytes())["inference"]["key"])
             self._problem = None
         except OSError as error:
             self._problem = f"cannot be read ({error.strerror})"
-        except (ValueError, LookupError, TypeError, DecodeError, Unauthorized):
+        except (ValueError, LookupError, TypeError, Unauthorized):
             self._problem = 'is not the JSON that TorchServe writes, with an "inference" key'
 
     def advice(self) -> str:

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from tensorferry.files.mar import EXAMPLE_FILES
-from tensorferry.files.values import read_value_file
 from tensorferry.hosts.torchserve import worker
 from tensorferry.hosts.torchserve.held import HeldReplies
 from tensorferry.hosts.torchserve.host import Receiver
@@ -22,6 +21,7 @@ from tensorferry.runner.core import Pipeline
 from tensorferry.runner.loading import load_model
 from tensorferry.runner.request import Job
 from tensorferry.runner.settings import Settings
+from tensorferry.wire.decoder import decode
 from tensorferry.wire.signature import Spec
 
 _HOOKS = ("prepare", "forward", "finish", "examples")
@@ -61,7 +61,7 @@ class TensorHandler(BaseHandler):  # type: ignore[misc]
 
     def examples(self) -> Iterable[Any]:
         """Request values, for warmup and to study the model by. The default: the packed ones."""
-        return map(read_value_file, self._example_files)
+        return (decode(path.read_bytes(), copy=True) for path in self._example_files)
 
     def initialize(self, context: Any) -> None:
         folder = Path(context.system_properties["model_dir"])

@@ -1,1 +1,1 @@
-"""TensorFlow's TensorProto, and TF Serving's warmup requests."""
+"""TensorFlow's TensorProto."""

@@ -3,6 +3,8 @@
 A string tensor is, as a value, nested lists of bytes, or bytes if it has no axes.
 """
 
+from __future__ import annotations
+
 import itertools
 import math
 from typing import Any
@@ -12,18 +14,10 @@ import torch
 
 from tensorferry.errors import DecodeError, EncodeError, TooLarge
 from tensorferry.interop import arrays
-from tensorferry.interop.arrays import Shape, Strings, dtype_name
+from tensorferry.interop.arrays import Shape, Strings
 from tensorferry.interop.bounds import TENSOR_ITEMS, Budget, checked_shape
-from tensorferry.interop.protobuf import Fields, Piece, integer_field, read_varint, sized_field
-from tensorferry.wire.lookalikes import looks_like_tensor_proto
-
-__all__ = [
-    "looks_like_tensor_proto",
-    "read_tensor_proto",
-    "tensor_pieces",
-    "value_of",
-    "write_tensor_proto",
-]
+from tensorferry.interop.protobuf import Piece, ProtoFields, integer_field, read_varint, sized_field
+from tensorferry.wire.dtypes import dtype_name
 
 _DTYPE, _SHAPE, _CONTENT = 1, 2, 4
 _FLOATS, _DOUBLES, _INTS, _STRINGS, _COMPLEX64, _INT64S, _BOOLS, _COMPLEX128, _HALVES = range(5, 14)
@@ -66,7 +60,7 @@ def read_tensor_proto(data: memoryview, max_bytes: int | None = None) -> Any:
     the size of `data` and 256 MiB. Any other fault raises `DecodeError`.
     """
     budget = Budget.for_input(len(data)) if max_bytes is None else Budget(max_bytes)
-    return value_of(Fields(data, budget), budget)
+    return tensor_in(ProtoFields(data, budget))
 
 
 def write_tensor_proto(value: Any) -> bytes:
@@ -74,8 +68,8 @@ def write_tensor_proto(value: Any) -> bytes:
     return b"".join(tensor_pieces(value))
 
 
-def value_of(proto: Fields, budget: Budget) -> Any:
-    number, layout = proto.integer(_DTYPE), proto.message(_SHAPE)
+def tensor_in(proto: ProtoFields) -> Any:
+    number, layout, budget = proto.integer(_DTYPE), proto.message(_SHAPE), proto.budget
     if number != _STRING and number not in _DTYPES:
         raise DecodeError(
             "expected a TensorProto of numbers, bools or strings, got dtype "
@@ -114,7 +108,7 @@ def tensor_pieces(value: Any) -> list[Piece]:
     return [integer_field(_DTYPE, number), *sized_field(_SHAPE, *axes), *values]
 
 
-def _listed(proto: Fields, dtype: torch.dtype, field: int) -> memoryview:
+def _listed(proto: ProtoFields, dtype: torch.dtype, field: int) -> memoryview:
     """The dense bytes of the values that are listed one by one."""
     if field in _FLOAT_WIDTHS:
         return proto.fixed(field, _FLOAT_WIDTHS[field])
@@ -146,7 +140,7 @@ def _filled(listed: memoryview, dtype: torch.dtype, shape: Shape, budget: Budget
     return torch.frombuffer(bits.view(np.uint8).data, dtype=dtype).view(shape)
 
 
-def _strings(proto: Fields, shape: Shape, budget: Budget) -> list[bytes]:
+def _strings(proto: ProtoFields, shape: Shape, budget: Budget) -> list[bytes]:
     count, content = math.prod(shape), proto.blob(_CONTENT)
     budget.take_items(count)
     listed = _split_content(content, count) if content else proto.blobs(_STRINGS)
@@ -168,5 +162,5 @@ def _split_content(content: memoryview, count: int) -> list[memoryview]:
         raise DecodeError(
             f"expected {start + sum(sizes):,} bytes for {count:,} strings, got {len(content):,}"
         )
-    edges = itertools.accumulate(sizes, initial=start)
-    return [content[low:high] for low, high in itertools.pairwise(edges)]
+    starts = itertools.accumulate(sizes, initial=start)
+    return [content[low : low + size] for low, size in zip(starts, sizes)]

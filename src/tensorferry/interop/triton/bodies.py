@@ -4,6 +4,8 @@ A body is JSON, then the bytes of each binary tensor. `json_size` is the JSON's 
 travels in the header named by `SIZE_HEADER`. A BYTES tensor is, as a value, nested lists of bytes.
 """
 
+from __future__ import annotations
+
 import json
 import math
 from collections.abc import Iterator, Mapping

@@ -1,17 +1,21 @@
 """Triton's classification extension: an output's largest values, as `value:index[:label]`."""
 
+from __future__ import annotations
+
 import math
 import re
 from collections.abc import Mapping, Sequence
+from typing import Union
 
 import numpy as np
 import torch
 
 from tensorferry.errors import InvalidInput, TooLarge
-from tensorferry.interop.arrays import Strings, dtype_name
+from tensorferry.interop.arrays import Strings
 from tensorferry.interop.bounds import MAX_ITEMS
+from tensorferry.wire.dtypes import dtype_name
 
-Labels = Mapping[str, str] | Sequence[str] | None
+Labels = Union[Mapping[str, str], Sequence[str], None]
 """Names of classes: in order, or by the index as text, as in TorchServe's index_to_name.json."""
 
 _CLASS = re.compile(rb"-?(?:\d+(?:\.\d{6})?|inf|nan):\d+(?::.*)?", re.DOTALL)
@@ -37,7 +41,7 @@ def top_classes(
     order = np.argsort(-scores if is_float else ~scores, kind="stable")[:, :count]
     best = np.take_along_axis(scores, order, axis=1)
     items = []
-    for score, index in zip(best.ravel().tolist(), order.ravel().tolist(), strict=True):
+    for score, index in zip(best.ravel().tolist(), order.ravel().tolist()):
         text = f"{score:.6f}:{index}" if is_float else f"{score}:{index}"
         label = _label(labels, index)
         items.append((text if label is None else f"{text}:{label}").encode(errors="replace"))

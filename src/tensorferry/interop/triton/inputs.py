@@ -1,5 +1,7 @@
 """Triton's flat, named tensors as the value that the model's signature describes."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping
 from typing import Any
 

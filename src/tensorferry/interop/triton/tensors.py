@@ -1,5 +1,7 @@
 """One tensor of an Open Inference Protocol body: its JSON entry, and its bytes if it has any."""
 
+from __future__ import annotations
+
 import math
 import struct
 from collections.abc import Callable
@@ -10,8 +12,9 @@ import torch
 
 from tensorferry.errors import DecodeError, EncodeError, InvalidInput, quoted, suggestion
 from tensorferry.interop import arrays
-from tensorferry.interop.arrays import Shape, Strings, dtype_name
+from tensorferry.interop.arrays import Shape, Strings
 from tensorferry.interop.bounds import TENSOR_ITEMS, Budget, checked_shape, shown
+from tensorferry.wire.dtypes import dtype_name
 
 BYTES = "BYTES"
 DATATYPES = {

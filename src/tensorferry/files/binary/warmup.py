@@ -1,14 +1,17 @@
 """TF Serving's `tf_serving_warmup_requests`: a TFRecord file of PredictionLog messages."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tensorferry.errors import DecodeError, EncodeError, TooLarge, quoted
-from tensorferry.interop.bounds import Budget, within
-from tensorferry.interop.protobuf import Fields, sized_field
-from tensorferry.interop.tensorflow import tfrecord
-from tensorferry.interop.tensorflow.examples import batch_of
-from tensorferry.interop.tensorflow.tensor_proto import tensor_pieces, value_of
+from tensorferry.files.binary import tfrecord
+from tensorferry.files.binary.tf_examples import batch_of
+from tensorferry.files.disk import FileBudget
+from tensorferry.interop.bounds import within
+from tensorferry.interop.protobuf import ProtoFields, sized_field
+from tensorferry.interop.tensorflow.tensor_proto import tensor_in, tensor_pieces
 
 MAX_RECORDS = 1000  # TF Serving's own limit
 DEFAULT_SIGNATURE = "serving_default"
@@ -27,13 +30,13 @@ class WarmupRequest(NamedTuple):
     output_filter: Sequence[str] = ()
 
 
-def read_warmup(data: bytes, budget: Budget) -> list[WarmupRequest]:
-    requests = []
+def read_warmup(data: bytes) -> list[WarmupRequest]:
+    requests, budget = [], FileBudget()
     for number, record in enumerate(tfrecord.read_records(data), 1):
         if number > MAX_RECORDS:
             raise _too_many("more")
         with within(f"record {number}"):
-            requests.append(_request(Fields(memoryview(record), budget), budget))
+            requests.append(_request(ProtoFields(memoryview(record), budget)))
     return requests
 
 
@@ -48,7 +51,7 @@ def write_warmup(requests: Sequence[WarmupRequest]) -> bytes:
     return tfrecord.write_records(records)
 
 
-def _request(log: Fields, budget: Budget) -> WarmupRequest:
+def _request(log: ProtoFields) -> WarmupRequest:
     field = next((field for field in _KINDS if field in log), None)
     if field is None:
         got = "a session run" if _SESSION_RUN in log else "another message, perhaps training data"
@@ -63,7 +66,7 @@ def _request(log: Fields, budget: Budget) -> WarmupRequest:
         specs = [request.message(1)]
     spec = specs[0]
     return WarmupRequest(
-        _inputs(request, budget) if field == _PREDICT else batch_of(request.message(2), budget),
+        _inputs(request) if field == _PREDICT else batch_of(request.message(2)),
         spec.text(1),
         ", ".join(spec.text(3) or DEFAULT_SIGNATURE for spec in specs),
         kind,
@@ -72,11 +75,11 @@ def _request(log: Fields, budget: Budget) -> WarmupRequest:
     )
 
 
-def _inputs(request: Fields, budget: Budget) -> dict[str, Any]:
+def _inputs(request: ProtoFields) -> dict[str, Any]:
     inputs = {}
     for name, tensor in request.mapping(2).items():
         with within(f"input {quoted(name)}"):
-            inputs[name] = value_of(tensor, budget)
+            inputs[name] = tensor_in(tensor)
     return inputs
 
 

@@ -1,16 +1,18 @@
 """What was read from text, in the dtype and with the axes that a model's input asks for."""
 
+from __future__ import annotations
+
 import itertools
 from typing import Any
 
 import torch
 
 from tensorferry.errors import DecodeError, InvalidInput
-from tensorferry.files.casting import cast_numbers, index_in, natural_tensor
-from tensorferry.files.list_text import with_tensors
-from tensorferry.files.tables import Table
+from tensorferry.files.text.casting import cast_numbers, index_in, natural_tensor
+from tensorferry.files.text.list_text import with_tensors
+from tensorferry.files.text.tables import Table
 from tensorferry.interop.arrays import Shape, flatten
-from tensorferry.interop.bounds import Budget, shown
+from tensorferry.interop.bounds import shown
 from tensorferry.wire.signature import BATCH, Spec
 from tensorferry.wire.trees import child_path
 
@@ -43,23 +45,23 @@ def fit_table(table: Table, spec: Spec) -> Any:
     return tensor.view(_with_missing_axes(spec, table.shape, squeezed))
 
 
-def fit_lists(node: Any, spec: Spec, path: str | None, budget: Budget) -> Any:
+def fit_lists(node: Any, spec: Spec, path: str | None) -> Any:
     """What the spec does not describe is read as usual, and left for the server to judge."""
-    if isinstance(spec.dtype, torch.dtype) and not isinstance(node, dict | None):
+    if isinstance(spec.dtype, torch.dtype) and not isinstance(node, (dict, type(None))):
         return _tensor(node, spec, spec.dtype, path)
     parts = spec.parts or {}
     if spec.dtype is dict and isinstance(node, dict):
         return {
-            key: fit_lists(item, parts.get(key, Spec()), child_path(path, key), budget)
+            key: fit_lists(item, parts.get(key, Spec()), child_path(path, key))
             for key, item in node.items()
         }
     if spec.dtype in (list, tuple) and isinstance(node, list):
         items = [
-            fit_lists(item, parts.get(str(index), Spec()), child_path(path, index), budget)
+            fit_lists(item, parts.get(str(index), Spec()), child_path(path, index))
             for index, item in enumerate(node)
         ]
         return tuple(items) if spec.dtype is tuple else items
-    value = with_tensors(node, budget, USUAL_DECIMALS, path)
+    value = with_tensors(node, USUAL_DECIMALS, path)
     if isinstance(value, torch.Tensor):
         return value.view(_with_missing_axes(spec, tuple(value.shape)))
     return value
@@ -75,7 +77,7 @@ def _tensor(node: Any, spec: Spec, dtype: torch.dtype, path: str | None) -> torc
                     f"{place(index)}: expected a list of {len(items[0]):,}, as the first is, got "
                     f"{shown(item)}; pad the rows to one length"
                 )
-        elif not isinstance(item, int | float):
+        elif not isinstance(item, (int, float)):
             got = "null" if item is None else shown(item)
             raise InvalidInput(
                 f"{place(index)}: expected a number, got {got}; write one, with no quotation marks"
@@ -96,6 +98,6 @@ def _with_missing_axes(spec: Spec, *shapes: Shape) -> Shape:
         for added in itertools.combinations(addable, len(wanted) - len(shape)):
             sizes = iter(shape)
             full = tuple(1 if axis in added else next(sizes) for axis in range(len(wanted)))
-            if all(type(w) is not int or w == n for w, n in zip(wanted, full, strict=True)):
+            if all(type(w) is not int or w == n for w, n in zip(wanted, full)):
                 return full
     return shapes[0]

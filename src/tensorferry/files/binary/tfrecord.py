@@ -3,23 +3,16 @@
 import struct
 from collections.abc import Iterable, Iterator
 
-from tensorferry.errors import DecodeError, Error
+import google_crc32c
+
+from tensorferry.errors import DecodeError
 
 _HEAD = struct.Struct("<QI")
 _TAIL = struct.Struct("<I")
-_CASTAGNOLI = 0x82F63B78
 
 
-def starts_with_record(head: bytes) -> bool:
-    """Whether the first length has its checksum. Works without google-crc32c, as a worker must."""
-    if len(head) < _HEAD.size:
-        return False
-    crc = 0xFFFFFFFF
-    for byte in head[:8]:
-        crc ^= byte
-        for _ in range(8):
-            crc = crc >> 1 ^ _CASTAGNOLI * (crc & 1)
-    return _TAIL.pack(_masked(crc ^ 0xFFFFFFFF)) == head[8 : _HEAD.size]
+def starts_with_record(data: bytes) -> bool:
+    return data[8 : _HEAD.size] == _TAIL.pack(_checksum(data[:8]))
 
 
 def read_records(data: bytes) -> Iterator[bytes]:
@@ -63,12 +56,5 @@ def _cut_short(place: str, expected: int, got: int) -> DecodeError:
 
 
 def _checksum(data: bytes) -> int:
-    try:
-        import google_crc32c
-    except ImportError:
-        raise Error("TFRecord files need a checksum package: pip install google-crc32c") from None
-    return _masked(google_crc32c.value(data))
-
-
-def _masked(crc: int) -> int:
+    crc: int = google_crc32c.value(data)
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32

@@ -1,20 +1,23 @@
 """Numbers from text as a tensor. A decimal may be rounded, and nothing else may change."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 
 import torch
 
 from tensorferry.errors import InvalidInput
-from tensorferry.files.cells import Number, Place
-from tensorferry.interop.arrays import Shape, dtype_name, tensor_of_numbers
+from tensorferry.files.text.cells import Locator, Number
+from tensorferry.interop.arrays import Shape, tensor_of_numbers
 from tensorferry.interop.bounds import shown
+from tensorferry.wire.dtypes import dtype_name
 
 _EXACT_IN_FLOAT64 = 2**53
 
 
 def natural_tensor(
-    numbers: list[Number], place: Place, decimals: torch.dtype | None
+    numbers: list[Number], place: Locator, decimals: torch.dtype | None
 ) -> torch.Tensor | None:
     """Text has no dtype, so it is bool, int64 or `decimals`. None if no one dtype holds it.
 
@@ -28,7 +31,7 @@ def natural_tensor(
     return tensor.float() if ((tensor.float() == tensor) | tensor.isnan()).all() else tensor
 
 
-def cast_numbers(numbers: Sequence[Number], dtype: torch.dtype, place: Place) -> torch.Tensor:
+def cast_numbers(numbers: Sequence[Number], dtype: torch.dtype, place: Locator) -> torch.Tensor:
     if dtype.is_complex:
         return cast_numbers(numbers, dtype.to_real(), place).to(dtype)
     if dtype.is_floating_point:
@@ -44,7 +47,7 @@ def cast_numbers(numbers: Sequence[Number], dtype: torch.dtype, place: Place) ->
     return torch.tensor([int(number) for number in numbers], dtype=dtype)
 
 
-def index_in(path: str | None, shape: Shape) -> Place:
+def index_in(path: str | None, shape: Shape) -> Locator:
     """Names an item of nested lists as code would: `ids[0][3]`."""
 
     def place(index: int) -> str:
@@ -55,7 +58,7 @@ def index_in(path: str | None, shape: Shape) -> Place:
     return place
 
 
-def _floats(numbers: Sequence[Number], dtype: torch.dtype, place: Place) -> torch.Tensor:
+def _floats(numbers: Sequence[Number], dtype: torch.dtype, place: Locator) -> torch.Tensor:
     largest = torch.finfo(dtype).max
     # Half a step past the largest still rounds to it, as the 3.4028235e38 that NumPy prints does.
     limit = largest + 2.0 ** (math.frexp(largest)[1] - 2) * _step(dtype)
@@ -64,7 +67,7 @@ def _floats(numbers: Sequence[Number], dtype: torch.dtype, place: Place) -> torc
             expected = f"a number from {-largest:.6g} to {largest:.6g}"
             raise _refusal(place(index), expected, dtype, number, "scale or correct it")
     tensor = torch.tensor(list(map(float, numbers)), dtype=torch.float64).to(dtype)
-    for index, (number, cast) in enumerate(zip(numbers, tensor.double().tolist(), strict=True)):
+    for index, (number, cast) in enumerate(zip(numbers, tensor.double().tolist())):
         if number == cast or math.isnan(number):
             continue
         if isinstance(number, int):

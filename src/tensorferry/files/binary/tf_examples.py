@@ -1,5 +1,7 @@
 """The `tf.train.Example`s of a classify or regress request, as one value with a batch axis."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import torch
@@ -7,13 +9,13 @@ import torch
 from tensorferry.errors import DecodeError, quoted
 from tensorferry.interop.arrays import tensor_from
 from tensorferry.interop.bounds import Budget, within
-from tensorferry.interop.protobuf import Fields
+from tensorferry.interop.protobuf import ProtoFields
 
 _PLAIN, _WITH_CONTEXT = 1, 2
 _BYTES, _FLOATS, _INTS = 1, 2, 3
 
 
-def batch_of(request_input: Fields, budget: Budget) -> dict[str, Any]:
+def batch_of(request_input: ProtoFields) -> dict[str, Any]:
     """Each feature as `[examples, values]`, or as a list by example if their lengths differ."""
     has_context = _WITH_CONTEXT in request_input
     listing = request_input.message(_WITH_CONTEXT if has_context else _PLAIN)
@@ -24,17 +26,17 @@ def batch_of(request_input: Fields, budget: Budget) -> dict[str, Any]:
     batch = {}
     for name in dict.fromkeys(name for features in (*examples, context) for name in features):
         with within(f"feature {quoted(name)}"):
-            budget.take_items(len(examples))
+            listing.budget.take_items(len(examples))
             column = [features.get(name, context.get(name)) for features in examples]
-            batch[name] = _column(column, budget)
+            batch[name] = _column(column, listing.budget)
     return batch
 
 
-def _features(example: Fields) -> dict[str, Fields]:
+def _features(example: ProtoFields) -> dict[str, ProtoFields]:
     return example.message(1).mapping(1)
 
 
-def _column(features: list[Fields | None], budget: Budget) -> Any:
+def _column(features: list[ProtoFields | None], budget: Budget) -> Any:
     kinds = {kind for kind in (_BYTES, _FLOATS, _INTS) for f in features if f and kind in f}
     if len(kinds) > 1:
         raise DecodeError("expected one of bytes, floats and integers in all examples, got a mix")
@@ -57,7 +59,7 @@ def _column(features: list[Fields | None], budget: Budget) -> Any:
     return tensor_from(memoryview(b"".join(rows)), dtype, shape, budget)
 
 
-def _strings(values: Fields, budget: Budget) -> list[bytes]:
+def _strings(values: ProtoFields, budget: Budget) -> list[bytes]:
     blobs = values.blobs(1)
     budget.take_items(len(blobs))
     budget.take_bytes(sum(map(len, blobs)))

@@ -3,16 +3,17 @@
 A note tells of what is left out. What has two likely readings is refused.
 """
 
+from __future__ import annotations
+
 import csv
-import itertools
+import json
+import math
 import re
 from typing import NamedTuple
 
-from tensorferry.errors import DecodeError, TooLarge, quoted
-from tensorferry.files.cells import Number, is_number, numbers_of
-from tensorferry.files.text import decode_text
-from tensorferry.interop.bounds import MAX_ITEMS
-from tensorferry.interop.json_text import MAX_JSON_BYTES, MAX_JSON_VALUES
+from tensorferry.errors import DecodeError, quoted
+from tensorferry.files.disk import with_plain_lines
+from tensorferry.files.text.cells import Number, is_number, numbers_of
 
 _COMMENT = re.compile(r"\s*#(?:\s|$)")  # and not a spreadsheet's #N/A
 _DECLARATION = re.compile(r'"?sep=([,;|\t ])"?[,;\s]*', re.IGNORECASE)
@@ -70,7 +71,7 @@ def parse_table(data: bytes) -> Table:
     columns = _columns(header, rows, separator)
     if len(columns) == 1:
         _check_lone_column(above, lines)
-    if gaps := [a.line + 1 for a, b in itertools.pairwise(rows) if b.line > a.line + 1]:
+    if gaps := [a.line + 1 for a, b in zip(rows, rows[1:]) if b.line > a.line + 1]:
         more = f", with {len(gaps) - 1:,} more gaps" if gaps[1:] else ""
         notes.append(f"line {gaps[0]:,} has no numbers and is left out{more}")
     if header and _numbers_its_rows(header, rows, columns):
@@ -79,7 +80,7 @@ def parse_table(data: bytes) -> Table:
     table = Table([], [row.line for row in rows], columns, notes)
     cells = [cell for row in rows for cell in _cells(row, columns, separator)]
     if not header or len(header.filled) != len(columns):
-        notes += _doubts(header, rows, separator)
+        notes += _ambiguity_notes(header, rows, separator)
     # Semicolons come from the places where 1.234 is a thousand and more.
     usual_mark = None if separator == ";" else "."
     return table._replace(numbers=numbers_of(cells, table.place, usual_mark=usual_mark))
@@ -87,14 +88,13 @@ def parse_table(data: bytes) -> Table:
 
 def _lines(data: bytes) -> list[str]:
     """With comments blanked, so that the lines keep their numbers."""
-    if len(data) > MAX_JSON_BYTES:
-        raise _too_large(f"{MAX_JSON_BYTES:,} bytes", len(data))
-    text = decode_text(data, only_ascii_matters=True)
-    if (count := text.count("\n")) > MAX_ITEMS:
-        raise _too_large(f"{MAX_ITEMS:,} lines", count)
-    marks = max(*map(text.count, ",;|\t"), re.sub("  +", " ", text).count(" "))
-    if marks > MAX_JSON_VALUES:
-        raise _too_large(f"{MAX_JSON_VALUES:,} cells", marks)
+    import charset_normalizer  # here, so that commands which read no table start sooner
+
+    # Left to itself, it takes some short tables for UTF-16, or valid UTF-8 for a code page.
+    # Any code page would do for the header, and numbers need only these two's spaces and quotes.
+    encodings = [json.detect_encoding(data).removesuffix("-sig"), "cp1252", "latin_1"]
+    readings = charset_normalizer.from_bytes(data, cp_isolation=encodings, threshold=math.inf)
+    text = with_plain_lines(str(max(readings, key=lambda r: r.encoding.startswith("utf"))))
     return ["" if _COMMENT.match(line) else line for line in text.split("\n")]
 
 
@@ -218,7 +218,7 @@ def _cells(row: _Row, columns: range, separator: str) -> list[str]:
             f"line {row.line:,}: expected {len(columns):,} numbers, as in the first row, got "
             f"{_shown(row)}; fill each column, and write decimals with a point"
         )
-    for column, cell in zip(columns, cells, strict=True):
+    for column, cell in zip(columns, cells):
         # Between commas, "5 200" may be the middle of "1,5 200,5".
         if not is_number(cell) or (separator == "," and " " in cell):
             got = f"{quoted(cell)}; correct it" if cell else "an empty cell; fill it"
@@ -229,7 +229,7 @@ def _cells(row: _Row, columns: range, separator: str) -> list[str]:
     return cells
 
 
-def _doubts(title: _Row | None, rows: list[_Row], separator: str) -> list[str]:
+def _ambiguity_notes(title: _Row | None, rows: list[_Row], separator: str) -> list[str]:
     """What a header would have settled. Raises if the other reading is as likely as the usual."""
     first, notes = rows[0], []
     width = len(first.filled)
@@ -256,7 +256,3 @@ def _doubts(title: _Row | None, rows: list[_Row], separator: str) -> list[str]:
 
 def _shown(row: _Row) -> str:
     return quoted(" | ".join(row.filled[:40]))
-
-
-def _too_large(limit: str, got: int) -> TooLarge:
-    return TooLarge(f"expected a table of at most {limit}, got {got:,}; save it as .npy")

@@ -1,13 +1,16 @@
 """Numbers as a table spells them. One decimal mark holds for a whole file."""
 
+from __future__ import annotations
+
 import math
 import re
 from collections.abc import Callable, Sequence
+from typing import Union
 
 from tensorferry.errors import DecodeError, quoted
 
-Number = bool | int | float
-Place = Callable[[int], str]  # says where the item of that index is, for an error
+Number = Union[bool, int, float]
+Locator = Callable[[int], str]  # says where the item of that index is, for an error
 
 _WORDS: dict[str, Number] = {
     "true": True,
@@ -41,7 +44,7 @@ def is_number(cell: str) -> bool:
     )
 
 
-def numbers_of(cells: Sequence[str], place: Place, *, usual_mark: str | None) -> list[Number]:
+def numbers_of(cells: Sequence[str], place: Locator, *, usual_mark: str | None) -> list[Number]:
     """The values of cells that are all numbers. `usual_mark` holds if none shows another."""
     table = _FOR_PYTHON[_decimal_mark(cells, place, usual_mark)]
     numbers: list[Number] = []
@@ -60,7 +63,7 @@ def numbers_of(cells: Sequence[str], place: Place, *, usual_mark: str | None) ->
     return numbers
 
 
-def _decimal_mark(cells: Sequence[str], place: Place, usual: str | None) -> str:
+def _decimal_mark(cells: Sequence[str], place: Locator, usual: str | None) -> str:
     shown: dict[str, int] = {}  # each decimal mark, and the first cell that can mean no other
     unsure: dict[str, int] = {}  # the same for the marks in cells such as 1,234
     groupers: set[str | None] = set()

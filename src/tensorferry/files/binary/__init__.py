@@ -1,0 +1,1 @@
+"""The tensor files of NumPy, torch and TF Serving."""

@@ -1,0 +1,1 @@
+"""Numbers written as text, in tables and lists, and the tensors that they become."""
