@@ -123,6 +123,7 @@ BOMBS = {
     "bzip2": lambda: zipped({"x.npy": b""}, zipfile.ZIP_BZIP2),
     "an expanded tensor": lambda: saved(torch.ones(1).expand(2**40)),
     "a pickled bytearray": lambda: with_pickle(b"c__builtin__\nbytearray\nJ\xff\xff\xff\x7f\x85R"),
+    "a bytearray's size": lambda: with_pickle(b"\x96" + (2**30).to_bytes(8, "little")),
     "a pickle that holds itself": lambda: with_pickle(b"]q\0h\0a"),
     "YAML aliases": lambda: archive(LAUGHS),
     "YAML that holds itself": lambda: archive("&a [*a]"),

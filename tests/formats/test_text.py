@@ -114,8 +114,9 @@ def test_a_key_file(saved_as, file):
     assert "secret" not in advice
 
 
-def test_reading_a_key_needs_no_torch():
+def test_reading_a_key_and_framing_a_call_need_no_torch():
     script = (
-        "import sys, tensorferry.client.grpc.auth; print({'torch', 'numpy'} & set(sys.modules))"
+        "import sys, tensorferry.client.grpc.auth, tensorferry.client.grpc.envelope\n"
+        "print({'torch', 'numpy'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"

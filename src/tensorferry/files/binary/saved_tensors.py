@@ -8,7 +8,7 @@ import io
 import math
 import pickle
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -84,8 +84,17 @@ _STAND_INS: dict[str, Any] = {
 
 # The one written in Python: in the C one, a damaged memo index allocates gigabytes.
 class _Unpickler(pickle._Unpickler):
-    # BUILD sets attributes, such as a state dict's _metadata. They are no part of a value.
-    dispatch: Any = {**pickle._Unpickler.dispatch, pickle.BUILD[0]: lambda self: self.stack.pop()}
+    def _drop_attributes(self: Any) -> None:
+        self.stack.pop()  # such as a state dict's _metadata, which is no part of the value
+
+    def _refuse_bytearray(self) -> None:
+        raise _not_plain(bytearray())  # pickle would allocate whatever size it claims
+
+    dispatch: ClassVar[Any] = {
+        **pickle._Unpickler.dispatch,
+        pickle.BUILD[0]: _drop_attributes,
+        pickle.BYTEARRAY8[0]: _refuse_bytearray,
+    }
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, encoding="latin-1")
@@ -153,7 +162,7 @@ def _read_legacy(file: io.BytesIO) -> tuple[Any, dict[str, bytes]]:
 def _tensor(view: _View, storages: dict[str, bytes], budget: FileBudget) -> torch.Tensor:
     shape, width = checked_shape(view.shape), view.dtype.itemsize
     count, flags = math.prod(shape), view.flags or {}
-    span = 1 + sum((size - 1) * step for size, step in zip(shape, view.strides)) if count else 0
+    span = 1 + sum((n - 1) * int(step) for n, step in zip(shape, view.strides)) if count else 0
     budget.take_bytes(max(count - span, 0) * width)  # a stride of 0 repeats elements
     octets = memoryview(storages[view.key])[view.offset * width :][: span * width]
     tensor = tensor_from(octets, view.dtype, (span,), budget).as_strided(shape, view.strides)
