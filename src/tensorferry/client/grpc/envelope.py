@@ -8,13 +8,14 @@ import functools
 from collections.abc import Mapping
 
 from tensorferry.errors import DecodeError
-from tensorferry.interop.protobuf import SIZED, field_spans, sized_prefix
+from tensorferry.interop.protobuf import SIZED, field_spans, read_varint, sized_prefix
 
 SERVICE = "/org.pytorch.serve.grpc.inference.InferenceAPIsService"
 
 _MODEL_NAME, _MODEL_VERSION, _INPUT, _UNKNOWN = 1, 2, 3, 15  # of PredictionsRequest
 _KEY, _VALUE = 1, 2  # of a map's entry
 _PREDICTION = 1  # of PredictionResponse
+_PREDICTION_TAG = bytes([_PREDICTION << 3 | SIZED])
 
 
 @functools.lru_cache(maxsize=256)
@@ -41,6 +42,10 @@ def prediction_in(response: bytes) -> memoryview:
     view = memoryview(response)
     prediction = view[:0]
     try:
+        if response[:1] == _PREDICTION_TAG:  # TorchServe sends this field alone
+            size, start = read_varint(view, 1)
+            if start + size == len(view):
+                return view[start:]
         for number, kind, start, end in field_spans(view):
             if number == _PREDICTION and kind == SIZED:
                 prediction = view[start:end]
