@@ -1,5 +1,7 @@
 """Where a client's token comes from. No message here may contain one."""
 
+from __future__ import annotations
+
 import functools
 import inspect
 import ipaddress
@@ -8,11 +10,12 @@ import os
 import re
 from collections.abc import Awaitable, Callable
 from pathlib import Path
+from typing import Union
 
 from tensorferry.errors import Unauthorized
 
 Metadata = tuple[tuple[str, str], ...]
-Token = str | Callable[..., str | Awaitable[str]]
+Token = Union[str, Callable[..., Union[str, Awaitable[str]]]]
 
 _DEFAULT_KEY_FILE = "key_file.json"
 
