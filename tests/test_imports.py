@@ -32,7 +32,7 @@ def test_a_worker_loads_no_reader_of_other_files():
     loaded = modules_after("from tensorferry import TensorHandler")
     ours = {name.removeprefix("tensorferry.") for name in loaded if name.startswith("tensorferry.")}
     assert {name for name in ours if name.startswith("files.")} == {
-        f"files.{name}" for name in ("checkpoints", "labels", "mar", "models", "properties")
+        f"files.{name}" for name in ("checkpoints", "disk", "labels", "mar", "models", "properties")
     }
     assert not {"interop.triton", "interop.tensorflow"} & ours
     assert "charset_normalizer" not in loaded

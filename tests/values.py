@@ -37,7 +37,7 @@ def fingerprint(value):
         return value.dtype, tuple(value.shape), bits(value)
     if isinstance(value, dict):
         return dict, [(fingerprint(key), fingerprint(item)) for key, item in value.items()]
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return type(value), [fingerprint(item) for item in value]
     if isinstance(value, float):
         return float, struct.pack("d", value)

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from tensorferry.errors import DecodeError, quoted
+from tensorferry.errors import DecodeError, EncodeError, quoted
 from tensorferry.files.disk import FileBudget, check_expanded_size, open_zip, parsing, read_members
 from tensorferry.interop.arrays import tensor_from
 from tensorferry.interop.bounds import checked_shape
@@ -129,7 +129,10 @@ def read_saved(data: bytes) -> Any:
 
 def write_saved(value: Any) -> bytes:
     file = io.BytesIO()
-    torch.save(value, file)
+    try:
+        torch.save(value, file)
+    except KeyError as error:  # torch 2.4 cannot save uint16, uint32 or uint64
+        raise EncodeError(f"this torch cannot save it ({error}); use safetensors") from None
     return file.getvalue()
 
 
