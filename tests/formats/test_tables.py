@@ -131,6 +131,10 @@ def test_a_choice_is_told(run, text, note):
     assert f"note: {note}" in run("convert", text.encode(), "x.npy")
 
 
+def test_a_byte_order_mark_before_a_code_page_costs_no_row():
+    assert_same(value_in(b"\xef\xbb\xbf1\n# \xf6\n3\n"), torch.tensor([[1], [3]]))
+
+
 def test_a_workbook_is_named():
     with pytest.raises(DecodeError, match="save its sheet as CSV"):
         value_in(zipped({"xl/workbook.xml": ""}))

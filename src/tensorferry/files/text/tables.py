@@ -5,6 +5,7 @@ A note tells of what is left out. What has two likely readings is refused.
 
 from __future__ import annotations
 
+import codecs
 import csv
 import json
 import math
@@ -90,6 +91,7 @@ def _lines(data: bytes) -> list[str]:
     """With comments blanked, so that the lines keep their numbers."""
     import charset_normalizer  # here, so that commands which read no table start sooner
 
+    data = data.removeprefix(codecs.BOM_UTF8)  # in a code page it would make a number a header
     # Left to itself, it takes some short tables for UTF-16, or valid UTF-8 for a code page.
     # Any code page would do for the header, and numbers need only these two's spaces and quotes.
     encodings = [json.detect_encoding(data).removesuffix("-sig"), "cp1252", "latin_1"]
