@@ -12,6 +12,7 @@ from tensorferry import DecodeError, Error
 from tensorferry.archive.config import model_config
 from tensorferry.client.grpc.auth import Auth
 from tensorferry.client.runtimes import run_now
+from tensorferry.files.mar import read_archive
 from tensorferry.hosts.torchserve.stock import load_label_mapping
 from tests.formats.samples import archive, sample, value_in
 from tests.values import assert_same
@@ -68,6 +69,13 @@ def test_unclear_settings_are_refused(file, text, message):
         model_config(file(text), None, {})
 
 
+def test_an_archives_config_is_read_as_torchserves_worker_reads_it(file):
+    text = "batchSize: 2\nbatchSize: 010\nhandler: {rate: 1e-3, wait: 2:00, mean: '0,5'}\n"
+    expected = util.get_yaml_config(file(text))
+    assert expected == {"batchSize": 8, "handler": {"rate": "1e-3", "wait": 120, "mean": "0,5"}}
+    assert read_archive(file(archive(text), "m.mar")).config == expected
+
+
 def test_quotes_and_merges_keep_their_meaning(file):
     text = "a: &a {x: '0,5', y: '010'}\nhandler:\n  <<: *a\n  y: [1,5]\n"
     assert model_config(file(text), None, {})["handler"] == {"x": "0,5", "y": [1, 5]}
@@ -106,8 +114,9 @@ def test_a_key_file(saved_as, file):
     assert "secret" not in advice
 
 
-def test_reading_a_key_needs_no_torch():
+def test_reading_a_key_and_framing_a_call_need_no_torch():
     script = (
-        "import sys, tensorferry.client.grpc.auth; print({'torch', 'numpy'} & set(sys.modules))"
+        "import sys, tensorferry.client.grpc.auth, tensorferry.client.grpc.envelope\n"
+        "print({'torch', 'numpy'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
