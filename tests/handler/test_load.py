@@ -1,6 +1,7 @@
 """tensorferry.load"""
 
 import gc
+import importlib
 import json
 import os
 import subprocess
@@ -235,7 +236,7 @@ def test_print_and_breakpoint_work_and_the_process_stays_as_it_was(tmp_path):
         import ctypes, json, logging, os, torch
         asked, real = [], ctypes.CDLL.__getitem__
         ctypes.CDLL.__getitem__ = lambda self, name: asked.append(name) or real(self, name)
-        def state(): return dict(os.environ), logging.root.level, torch.get_num_threads()
+        def state(): return dict(os.environ), logging.root.handlers[:], torch.get_num_threads()
         before = state()
         import tensorferry
         class Stepped(tensorferry.TensorHandler):
@@ -255,3 +256,82 @@ def test_print_and_breakpoint_work_and_the_process_stays_as_it_was(tmp_path):
     assert said.startswith("in the hook\n")
     assert "torch.Size([7, 2])" in said
     assert json.loads(said.rpartition("(Pdb) ")[2]) == [True, False]
+
+
+def handler_file(folder, body, name="handler.py", head=""):
+    folder.mkdir(exist_ok=True)
+    source = f"import os, sys, torch, tensorferry\n{head}\nclass H(tensorferry.TensorHandler):\n"
+    source += "    def load(self, model_dir): pass\n" + textwrap.indent(
+        textwrap.dedent(body), "    "
+    )
+    (folder / name).write_text(source)
+    return folder / name
+
+
+def test_a_class_and_its_model_share_the_programs_modules(tmp_path, monkeypatch):
+    (tmp_path / "shared_mode.py").write_text("class Mode: pass")
+    monkeypatch.syspath_prepend(tmp_path)
+    import shared_mode
+
+    class Asking(TensorHandler):
+        def load(self, model_dir):
+            return lambda _: __import__("shared_mode").Mode is shared_mode.Mode
+
+    assert load(Asking, extra_files=[tmp_path / "shared_mode.py"]).predict(0) is True
+
+
+@pytest.mark.parametrize(
+    ("file", "head"),
+    [
+        ("taken.py", "sys.path.insert(0, '.'); from taken import VALUE"),
+        ("src/taken.py", "sys.path.insert(0, 'src'); from taken import VALUE"),
+        ("taken/part.py", "from taken.part import VALUE"),
+    ],
+)
+def test_a_model_gets_its_own_module_however_it_imports_it(tmp_path, monkeypatch, file, head):
+    def written(owner):
+        (tmp_path / owner / file).parent.mkdir(parents=True)
+        (tmp_path / owner / file).write_text(f"VALUE = {owner!r}")
+        return tmp_path / owner / Path(file).parts[0]
+
+    own = written("program")
+    monkeypatch.syspath_prepend(own if own.name == "src" else own.parent)
+    name = "taken.part" if "part" in file else "taken"
+    ours = importlib.import_module(name)
+    try:
+        handler = handler_file(tmp_path, "def forward(self, x): return VALUE", head=head)
+        models = [load(handler, extra_files=[written(owner)]) for owner in "ab"]
+        assert [model.predict(0) for model in models] == ["a", "b"]
+        assert sys.modules[name] is ours
+    finally:
+        for name in ("taken", "taken.part"):
+            sys.modules.pop(name, None)
+
+
+def test_a_hook_works_on_its_own_copy_of_a_file(tmp_path):
+    (tmp_path / "notes.txt").write_text("a")
+    body = """
+        def forward(self, text):
+            with open("notes.txt", "a") as file: file.write(text)
+            return open("notes.txt").read()
+    """
+    model = load(handler_file(tmp_path, body), extra_files=[tmp_path / "notes.txt"])
+    assert (model.predict("b"), (tmp_path / "notes.txt").read_text()) == ("ab", "a")
+
+
+def test_streams_do_not_share_what_forward_leaves_on_the_handler(probe):
+    pairs = zip(probe.stream(("prefill", 0)), probe.stream(("prefill", 100)), strict=True)
+    assert list(pairs) == [(0, 100), (1, 101), (2, 102)]
+
+
+def test_torchs_modes_cross_in_neither_direction(tmp_path):
+    body = """
+        def load(self, model_dir):
+            torch.set_grad_enabled(False)
+            torch.set_default_dtype(torch.float64)
+        def forward(self, x): return x @ x.T, torch.ones(1)
+    """
+    model = load(handler_file(tmp_path, body))
+    with torch.autocast("cpu"):
+        assert [part.dtype for part in model.predict(X)] == [torch.float32, torch.float64]
+    assert (torch.is_grad_enabled(), torch.get_default_dtype()) == (True, torch.float32)

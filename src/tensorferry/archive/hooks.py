@@ -26,7 +26,7 @@ def through_handler(
     from tensorferry.hosts.torchserve.handler import TensorHandler
 
     try:
-        with Isolation(files).entered():
+        with Isolation(files).importing():
             classes = [source] if isinstance(source, type) else _classes_in(source)
             if len(classes) != 1 or not issubclass(classes[0], TensorHandler):
                 return examples, specs

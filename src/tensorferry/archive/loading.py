@@ -16,7 +16,7 @@ from tensorferry.archive.sources import Model, PathLike, stage_model
 from tensorferry.archive.stage import Stage
 from tensorferry.errors import DecodeError, Error, quoted
 from tensorferry.files.mar import read_archive
-from tensorferry.hosts.isolation import Isolation
+from tensorferry.hosts.isolation import own_environment
 from tensorferry.hosts.local import LocalModel
 
 _NOT_THE_MODEL = 'give a model as load(tensorferry.TensorHandler, model="model.pt")'
@@ -46,15 +46,16 @@ def load(
     if handler is not None:
         stage = Stage(work)
         contents = model, weights, handler, extra_files, examples
-        with Isolation(work).entered():  # torch.export sets environment variables
+        with own_environment({}):  # torch.export sets environment variables
             stage_model(stage, *contents, batch_size, config, settings, progress=False)
-        folder = stage.as_unpacked(name, str(version))
-        return LocalModel(folder, handler if isinstance(handler, type) else None, remove)
+        originals = stage.make_unpacked(name, str(version))
+        kind = handler if isinstance(handler, type) else None
+        return LocalModel(stage.files, kind, originals, remove)
     given = [model, weights, batch_size, config, *examples, *extra_files, *settings.values()]
     if any(item is not None for item in given) or (name, version) != ("model", "1.0"):
         raise Error("an archive holds its own model and settings, so load takes no others with it")
     _unpack(Path(os.fspath(source)), work)  # type: ignore[arg-type]
-    return LocalModel(work, None, remove)
+    return LocalModel(work, None, {}, remove)
 
 
 def _handler_named(source: object) -> Path | type[Any] | None:

@@ -97,14 +97,21 @@ class Stage:
         for name, message in examples.items():
             self.place(f"{name}.safetensors").write_bytes(message)
 
-    def as_unpacked(self, name: str, version: str) -> Path:
-        """Make `files` what a server would unpack the archive to, without writing an archive."""
+    def make_unpacked(self, name: str, version: str) -> dict[Path, Path]:
+        """Make `files` what a server would unpack the archive to, without writing an archive.
+
+        Links become copies, as a handler may write to its files. Returns where each came from.
+        """
         about = {"modelName": name, "modelVersion": version}
         for option, path in self.options.items():
             about[option.replace("-file", "File")] = path.rename(self.files / path.name).name
         (self.files / MANIFEST).parent.mkdir()
         (self.files / MANIFEST).write_text(json.dumps({"runtime": "python", "model": about}))
-        return self.files
+        originals = {path: path.resolve() for path in self.files.rglob("*") if path.is_symlink()}
+        for path, original in originals.items():
+            path.unlink()
+            shutil.copy(original, path)
+        return originals
 
     def _add_source(self, path: Path, option: str) -> None:
         if path.suffix != ".py" or not re.fullmatch(r"[\w-]+", path.stem):

@@ -1,8 +1,8 @@
-"""Lets a model's own files be imported in a process that is not the model's alone.
+"""Gives a model what it would have in a worker of its own, in a process that it has to share.
 
-Two archives may both hold a model.py, and so may the program that loads them. So a folder's
-modules are in `sys.modules` only while its code runs, and the same goes for what that code adds to
-`sys.path` and to the environment.
+Two archives may both hold a model.py, and so may the program that loads them. So a model's modules
+are in `sys.modules` only while its code runs. The same goes for its working folder, and for what
+it changes of `sys.path`, the environment and torch's defaults.
 """
 
 from __future__ import annotations
@@ -10,85 +10,162 @@ from __future__ import annotations
 import contextlib
 import importlib.machinery
 import linecache
+import logging
 import os
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from types import CodeType, ModuleType
 
+import torch
+
 _lock = threading.RLock()  # what is swapped belongs to the whole process
+_INSTALLED = (sys.prefix + os.sep, sys.base_prefix + os.sep)
 
 
 class Isolation:
-    def __init__(self, folder: Path) -> None:
+    """`originals` maps the folder's files to those of the user's that they are copies of.
+
+    With `shares_modules`, a module that the program has imported from such a file is the model's
+    too, as it has to be for a handler class that the program has imported.
+    """
+
+    def __init__(
+        self, folder: Path, originals: Mapping[Path, Path] = {}, *, shares_modules: bool = False
+    ) -> None:
         self._folder = str(folder)
-        sources = [*folder.glob("*.py"), *(path.parent for path in folder.glob("*/__init__.py"))]
-        self._names = {path.stem for path in sources} - {"tensorferry", "__main__"}
+        self._shared = set(originals.values()) if shares_modules else set()
+        sources = [path.relative_to(folder).with_suffix("").parts for path in folder.rglob("*.py")]
+        self._top_names = {p[0] for p in sources if p[1:] in ((), ("__init__",))}
+        self._names = {name for parts in sources for name in parts} - {"tensorferry", "__main__"}
         self._modules: dict[str, ModuleType] = {}
         self._path = [self._folder]
         self._environment: dict[str, str | None] = {}
+        self._default_dtype = torch.float32
         extensions = importlib.machinery.ExtensionFileLoader, importlib.machinery.EXTENSION_SUFFIXES
-        self._finder = importlib.machinery.FileFinder(self._folder, extensions, (_Source, [".py"]))
+        source = type("Source", (_Source,), {"originals": originals}), [".py"]
+        self._finder = importlib.machinery.FileFinder(self._folder, extensions, source)
 
     @contextlib.contextmanager
-    def entered(self) -> Iterator[None]:
-        with _lock, self._own_environment(), self._own_path(), self._own_modules():
-            yield
+    def running(self) -> Iterator[None]:
+        with _lock, self._own_folder(), self._own_torch(), _no_logging_setup():  # noqa: SIM117
+            with own_environment(self._environment), self.importing():
+                yield
 
     @contextlib.contextmanager
-    def _own_modules(self) -> Iterator[None]:
-        names = self._names | {name.partition(".")[0] for name in self._modules}
-        clashes = names & sys.modules.keys()
-        hidden = [name for name in list(sys.modules) if clashes and name.partition(".")[0] in names]
-        theirs = {name: sys.modules.pop(name) for name in hidden}
-        others = set(sys.modules)
-        sys.modules.update(self._modules)
-        try:
-            yield
-        finally:
-            ours = [name for name in set(sys.modules) - others if self._holds(sys.modules[name])]
-            self._modules = {name: sys.modules.pop(name) for name in ours}
-            sys.modules.update(theirs)
+    def importing(self) -> Iterator[None]:
+        with _lock, self._own_path():
+            clashes = {name for name in self._names & sys.modules.keys() if self._hides(name)}
+            hidden = [name for name in list(sys.modules) if name.partition(".")[0] in clashes]
+            theirs = {name: sys.modules.pop(name) for name in hidden}
+            others = set(sys.modules)
+            sys.modules.update(self._modules)
+            try:
+                yield
+            finally:
+                new = set(sys.modules) - others
+                ours = [name for name in new if _lies_in(sys.modules[name], self._folder + os.sep)]
+                self._modules = {name: sys.modules.pop(name) for name in ours}
+                sys.modules.update(theirs)
 
-    def _holds(self, module: ModuleType) -> bool:
-        spec = getattr(module, "__spec__", None)
-        places = [spec.origin, *(spec.submodule_search_locations or ())] if spec else []
-        return any(str(place).startswith(self._folder + os.sep) for place in places)
+    def _hides(self, name: str) -> bool:
+        """A file deep in the folder may be meant for import, but not in place of a library."""
+        module = sys.modules[name]
+        if any(path.is_relative_to(place) for place in _places(module) for path in self._shared):
+            return False
+        is_library = not _places(module) or _lies_in(module, _INSTALLED)
+        return name in self._top_names or name in self._modules or not is_library
 
     @contextlib.contextmanager
     def _own_path(self) -> Iterator[None]:
         theirs = sys.path[:]
         sys.path[:0] = self._path
+        self._forget_finders()
         sys.path_importer_cache[self._folder] = self._finder
         try:
             yield
         finally:
-            sys.path_importer_cache.pop(self._folder, None)
+            self._forget_finders()
             self._path = [self._folder, *(p for p in sys.path if p not in (self._folder, *theirs))]
             sys.path[:] = theirs
 
+    def _forget_finders(self) -> None:
+        """That of a relative entry goes on looking in the working folder where it was made."""
+        for entry in list(sys.path_importer_cache):
+            if not entry.startswith(os.sep) or entry.startswith(self._folder):
+                del sys.path_importer_cache[entry]
+
     @contextlib.contextmanager
-    def _own_environment(self) -> Iterator[None]:
-        theirs = dict(os.environ)
-        _change_environment(self._environment)
+    def _own_folder(self) -> Iterator[None]:
+        theirs = Path.cwd()
+        os.chdir(self._folder)
         try:
             yield
         finally:
-            changed = {name for name, _ in theirs.items() ^ dict(os.environ).items()}
-            self._environment = {name: os.environ.get(name) for name in changed}
-            _change_environment({name: theirs.get(name) for name in changed})
+            os.chdir(theirs)
+
+    @contextlib.contextmanager
+    def _own_torch(self) -> Iterator[None]:
+        theirs = torch.get_default_dtype()
+        torch.set_default_dtype(self._default_dtype)
+        try:
+            with contextlib.ExitStack() as modes:
+                modes.enter_context(torch.inference_mode(False))  # which restores the grad mode too
+                for device in ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]:
+                    modes.enter_context(torch.autocast(device, enabled=False))
+                yield
+        finally:
+            self._default_dtype = torch.get_default_dtype()
+            torch.set_default_dtype(theirs)
+
+
+@contextlib.contextmanager
+def own_environment(changes: dict[str, str | None]) -> Iterator[None]:
+    """Apply the changes for a while. Those that are made meanwhile are added to them."""
+    theirs = dict(os.environ)
+    _change_environment(changes)
+    try:
+        yield
+    finally:
+        changed = {name for name, _ in theirs.items() ^ dict(os.environ).items()}
+        changes.update({name: os.environ.get(name) for name in {*changed, *changes}})
+        _change_environment({name: theirs.get(name) for name in changed})
+
+
+@contextlib.contextmanager
+def _no_logging_setup() -> Iterator[None]:
+    """With no handler, `logging.info` installs one, and the program's `basicConfig` is ignored."""
+    theirs = logging.root.handlers
+    logging.root.handlers = theirs[:] or [logging.lastResort or logging.NullHandler()]
+    try:
+        yield
+    finally:
+        logging.root.handlers = theirs
 
 
 class _Source(importlib.machinery.SourceFileLoader):
-    """Shows tracebacks and debuggers the user's own file, and caches no bytecode of it."""
+    """Shows tracebacks and debuggers the user's own file, and caches no bytecode."""
+
+    originals: Mapping[Path, Path]
 
     def get_code(self, fullname: str) -> CodeType:
         path = Path(self.path)
-        if not path.is_symlink():  # it is from an archive, and a traceback may outlive it
-            lines = linecache.getlines(self.path)
-            linecache.cache[self.path] = len(lines), None, lines, self.path
-        return self.source_to_code(path.read_bytes(), str(path.resolve()))
+        lines = linecache.getlines(self.path)  # kept, as a traceback may outlive the folder
+        linecache.cache[self.path] = len(lines), None, lines, self.path
+        return self.source_to_code(path.read_bytes(), str(self.originals.get(path, path.resolve())))
+
+
+def _places(module: ModuleType) -> Collection[Path]:
+    """Its file, and its folders if it is a package. A built-in module has none."""
+    spec = getattr(module, "__spec__", None)
+    file = [spec.origin] if spec and spec.has_location else []
+    folders = spec.submodule_search_locations or () if spec else ()
+    return [Path(place).absolute() for place in [*file, *folders]]
+
+
+def _lies_in(module: ModuleType, folders: str | tuple[str, ...]) -> bool:
+    return any(str(place).startswith(folders) for place in _places(module))
 
 
 def _change_environment(variables: Mapping[str, str | None]) -> None:

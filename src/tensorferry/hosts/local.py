@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import itertools
 import json
-import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,14 @@ import torch
 from ts.service import Service
 from ts.utils.util import PredictionException, list_classes_from_module
 
-from tensorferry.errors import DecodeError, Error, InferenceError, InvalidInput, Unavailable
+from tensorferry.errors import (
+    DecodeError,
+    Error,
+    InferenceError,
+    InvalidInput,
+    TooLarge,
+    Unavailable,
+)
 from tensorferry.files.mar import MANIFEST
 from tensorferry.hosts.exchange import USUAL_LIMIT_BYTES, Exchange, Reader, unreadable
 from tensorferry.hosts.isolation import Isolation
@@ -25,7 +32,7 @@ from tensorferry.protocol.arguments import UNSET, Device, Fields
 from tensorferry.protocol.options import options_in
 from tensorferry.runner import causes
 from tensorferry.runner.core import Runner
-from tensorferry.runner.request import Limit, Request
+from tensorferry.runner.request import Limit, Request, Values
 from tensorferry.wire.decoder import decode, read_header
 from tensorferry.wire.encoder import Message
 from tensorferry.wire.signature import Signature, signature_from_plain
@@ -39,15 +46,22 @@ class LocalModel:
     `handler` is the handler object, for a test to look at or change.
     """
 
-    def __init__(self, folder: Path, kind: type[Any] | None, on_close: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        kind: type[Any] | None,
+        originals: Mapping[Path, Path],
+        on_close: Callable[[], None],
+    ) -> None:
         """`folder` is an unpacked archive, and `kind` a class to use in place of its handler."""
         self._on_close = on_close
-        self._isolation = Isolation(folder)
+        self._isolation = Isolation(folder, originals, shares_modules=kind is not None)
         self._host = _LocalHost()
         self._ids = itertools.count(1)
-        self._context = context = _new_context(folder)
-        context.tensorferry_host = self._host
-        with self._isolation.entered(), _working_in(folder):
+        self._open_stream: _Stream | None = None
+        with self._isolation.running():
+            self._context = context = _new_context(folder)
+            context.tensorferry_host = self._host
             self.handler = kind() if kind else _handler_in(folder, context.manifest["model"])
             try:
                 self.handler.initialize(context)
@@ -72,14 +86,15 @@ class LocalModel:
     def stream(
         self, value: Any, *, outputs: Iterable[str] | None = None, device: Device = None
     ) -> Generator[Any, None, None]:
-        """As `Client.stream`. The handler runs only while it is asked for the next value."""
+        """As `Client.stream`. The handler runs as its values are asked for."""
         self._require_ours("only a TensorHandler can stream")
         target, options = arguments.usable_device(device), arguments.output_options(outputs)
         _, request = self._call(_fields_of(value, {**options, "stream": True, "values": True}))
         if request is None or not isinstance(values := request.output, Generator):
             raise InferenceError("the handler's own handle or inference did not run the model")
+        stream = self._open_stream = _Stream(request, values, self._step)
         try:
-            while message := self._step(request, lambda: _bytes_of(next(values, None))):
+            while message := stream.next_message():
                 yield arguments.moved(decode(message), target)
         finally:
             if self.handler is not None:
@@ -105,6 +120,9 @@ class LocalModel:
     def _call(self, fields: Mapping[str, bytes]) -> tuple[Any, Request | None]:
         """Through `handle`, as TorchServe calls it, since a handler may override that too."""
         batch = [{name: bytearray(data) for name, data in fields.items()}]
+        stream, self._open_stream = self._open_stream, None
+        if stream:  # on a server it has the worker to itself, and may keep its state on the handler
+            stream.run_to_its_end()
         with self._running(f"local-{next(self._ids)}", fields):
             try:
                 [body] = self.handler.handle(batch, self._context)
@@ -129,7 +147,7 @@ class LocalModel:
     @contextlib.contextmanager
     def _running(self, request_id: str, fields: Iterable[str]) -> Iterator[None]:
         self._check_open()
-        with self._isolation.entered():
+        with self._isolation.running():
             describe_batch(self._context, [request_id], fields)
             yield
 
@@ -141,6 +159,30 @@ class LocalModel:
     def _check_open(self) -> None:
         if self.handler is None:
             raise Unavailable("the model has been closed")
+
+
+class _Stream:
+    def __init__(self, request: Request, values: Values, step: Callable[..., bytes | None]) -> None:
+        self._next: Callable[[], bytes | None] = lambda: step(
+            request, lambda: _bytes_of(next(values, None))
+        )
+        self._unread: collections.deque[bytes | Error] = collections.deque()
+
+    def next_message(self) -> bytes | None:
+        message = self._unread.popleft() if self._unread else self._next()
+        if isinstance(message, Error):
+            raise message
+        return message
+
+    def run_to_its_end(self) -> None:
+        size = 0
+        try:
+            while message := self._next():
+                self._unread.append(message)
+                if (size := size + max(len(message), 2**12)) > _LIMIT.size:
+                    raise TooLarge(f"the stream's unread values are {_LIMIT.advice}")
+        except Error as error:
+            self._unread.append(error)
 
 
 class _LocalHost:
@@ -217,17 +259,6 @@ def _new_context(folder: Path) -> Any:
     if torch.cuda.is_available() and config.get("deviceType") != "cpu":
         context.system_properties["gpu_id"] = torch.cuda.current_device()
     return context
-
-
-@contextlib.contextmanager
-def _working_in(folder: Path) -> Iterator[None]:
-    """A worker runs in its model's folder, and handlers load files from there by name."""
-    before = Path.cwd()
-    os.chdir(folder)
-    try:
-        yield
-    finally:
-        os.chdir(before)
 
 
 def _fields_of(value: Any, options: dict[str, Any]) -> dict[str, bytes]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import sys
 import time
+from bdb import BdbQuit
 from collections.abc import Generator
 from typing import Any, NamedTuple, Protocol
 
@@ -108,7 +109,7 @@ class Request:
 
     def __exit__(self, kind: object, cause: BaseException | None, traceback: object) -> bool:
         self.seconds[self._stage] += time.perf_counter() - self._started
-        if cause is None or isinstance(cause, KeyboardInterrupt):
+        if cause is None or isinstance(cause, (KeyboardInterrupt, BdbQuit)):
             return False
         self.fail(cause)
         return True
