@@ -13,12 +13,7 @@ import torch
 from tensorferry.archive import fidelity
 from tensorferry.errors import Error
 from tensorferry.runner import causes, discovery, outputs
-from tensorferry.runner.axes import (
-    TensorAxis,
-    batch_axis_candidates,
-    shaped_tensors,
-    with_size,
-)
+from tensorferry.runner.axes import TensorAxis, batch_axis_candidates, shaped_tensors, with_size
 from tensorferry.runner.checks import check
 from tensorferry.runner.intake import explained
 from tensorferry.runner.loading import adapt

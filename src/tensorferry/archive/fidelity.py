@@ -12,10 +12,7 @@ import torch
 
 from tensorferry.errors import Error, InvalidInput
 from tensorferry.runner import causes, discovery
-from tensorferry.runner.axes import (
-    shaped_tensors,
-    with_size,
-)
+from tensorferry.runner.axes import shaped_tensors, with_size
 from tensorferry.runner.batching.agreement import agree
 from tensorferry.runner.batching.variants import Window, variant
 from tensorferry.runner.loading.exported import ExportedModel

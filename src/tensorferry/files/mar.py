@@ -10,14 +10,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from tensorferry.errors import DecodeError
-from tensorferry.files.disk import (
-    check_expanded_size,
-    open_zip,
-    opened,
-    parsing,
-    read_members,
-    unicode_text,
-)
+from tensorferry.files import disk
 from tensorferry.interop.bounds import within
 from tensorferry.interop.json_text import load_json
 from tensorferry.wire.lookalikes import FileKind
@@ -45,20 +38,20 @@ def is_archive(path: Path) -> bool:
     """Found from the zip's directory alone, as a model's weights can be of any size."""
     if not path.is_file():  # a pipe can be read only once
         return False
-    with opened(path) as file:
-        return (
-            bool(FileKind.ZIP.magic.match(file.read(4))) and MANIFEST in open_zip(file).namelist()
-        )
+    with disk.opened(path) as file:
+        is_zip = FileKind.ZIP.magic.match(file.read(4)) is not None
+        return is_zip and MANIFEST in disk.open_zip(file).namelist()
 
 
 def read_archive(path: Path) -> ArchiveFacts:
-    with opened(path) as file, within("not a whole model archive, such as tensorferry pack makes"):
-        return archive_facts(open_zip(file), path)
+    problem = "not a whole model archive, such as tensorferry pack makes"
+    with disk.opened(path) as file, within(problem):
+        return archive_facts(disk.open_zip(file), path)
 
 
 def archive_facts(archive: zipfile.ZipFile, path: Path) -> ArchiveFacts:
     def read(name: str) -> bytes:
-        return read_members(archive, [name])[name]
+        return disk.read_members(archive, [name])[name]
 
     files = {member.filename: member.file_size for member in archive.infolist()}
     manifest = load_json(read(MANIFEST))
@@ -68,12 +61,12 @@ def archive_facts(archive: zipfile.ZipFile, path: Path) -> ArchiveFacts:
     config = None
     if "configFile" in model:
         # As TorchServe's worker reads it, without the stricter rules for a config given to pack.
-        with within("its config"), parsing("not valid YAML"):
-            config = yaml.safe_load(unicode_text(read(str(model["configFile"]))))
+        with within("its config"), disk.parsing("not valid YAML"):
+            config = yaml.safe_load(disk.unicode_text(read(str(model["configFile"]))))
     signature = load_json(read(SIGNATURE_FILE)) if SIGNATURE_FILE in files else None
     if not isinstance(config or {}, dict) or not isinstance(signature, (dict, type(None))):
         raise DecodeError("its config and its signature have to be mappings")
-    check_expanded_size(config)
-    check_expanded_size(signature)
+    disk.check_expanded_size(config)
+    disk.check_expanded_size(signature)
     version, handler = str(model.get("modelVersion", "1.0")), str(model.get("handler", ""))
     return ArchiveFacts(path, name, version, handler, config or {}, signature, files)

@@ -11,14 +11,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from tensorferry.errors import (
-    DecodeError,
-    EncodeError,
-    InvalidInput,
-    TooLarge,
-    quoted,
-    suggestion,
-)
+from tensorferry.errors import DecodeError, EncodeError, InvalidInput, TooLarge, quoted, suggestion
 from tensorferry.interop.arrays import to_array
 from tensorferry.interop.bounds import Budget, shown, within
 from tensorferry.interop.json_text import MAX_JSON_VALUES, object_end, parse_json

@@ -6,11 +6,7 @@ import contextlib
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tensorferry.runner.axes import (
-    Axes,
-    batch_axis_candidates,
-    shaped_tensors,
-)
+from tensorferry.runner.axes import Axes, batch_axis_candidates, shaped_tensors
 from tensorferry.runner.batching import proof
 from tensorferry.runner.batching.layout import Unbatchable
 from tensorferry.runner.batching.plan import Plan, form_of

@@ -7,10 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tensorferry.runner.axes import (
-    Axes,
-    shaped_tensors,
-)
+from tensorferry.runner.axes import Axes, shaped_tensors
 from tensorferry.runner.batching.layout import Extent, Layout, share
 from tensorferry.wire import trees
 

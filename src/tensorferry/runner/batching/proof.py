@@ -15,11 +15,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from tensorferry.runner import causes
-from tensorferry.runner.axes import (
-    Axes,
-    shaped_tensors,
-    with_size,
-)
+from tensorferry.runner.axes import Axes, shaped_tensors, with_size
 from tensorferry.runner.batching import variants
 from tensorferry.runner.batching.agreement import agree
 from tensorferry.runner.batching.layout import Unbatchable, find_layout

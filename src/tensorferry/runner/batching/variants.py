@@ -11,9 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tensorferry.runner.axes import (
-    shaped_tensors,
-)
+from tensorferry.runner.axes import shaped_tensors
 from tensorferry.wire import trees
 
 
