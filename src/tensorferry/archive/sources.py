@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import sys
@@ -12,11 +13,11 @@ from typing import Any, Union
 
 import torch
 
-from tensorferry.archive import hooks, hub
+from tensorferry.archive import hooks
 from tensorferry.archive.config import model_config, write_config
 from tensorferry.archive.export import export_module
 from tensorferry.archive.progress import step
-from tensorferry.archive.stage import Stage, source_of
+from tensorferry.archive.stage import Stage, pretrained_files, source_of
 from tensorferry.errors import EncodeError, Error, printable
 from tensorferry.files.requests import read_requests
 from tensorferry.runner.settings import SECTION, Settings
@@ -29,6 +30,7 @@ Model = Union[torch.nn.Module, type[torch.nn.Module], PathLike, None]
 Handler = Union[Path, type[Any], None]
 
 _BAKED_IN_BY_EXPORT = ("method", "kwargs", "dtype")
+_MODEL_SUFFIXES = (".pt", ".pt2", ".pth", ".bin", ".ckpt", ".onnx", ".safetensors", ".py", ".mar")
 
 
 def stage_model(
@@ -53,68 +55,55 @@ def stage_model(
     stage.add_examples(messages)
     for path in [extra_files] if isinstance(extra_files, (str, os.PathLike)) else extra_files:
         stage.add_extra(Path(path))
-    _Source(stage, yaml_config, messages, progress).add(model, weights, handler)
+
+    if isinstance(model, type):
+        model = f"{source_of(model)}:{model.__name__}"
+    text = os.fspath(model) if isinstance(model, (str, os.PathLike)) else ""
+    if source := re.fullmatch(r"(.+\.py)(?::(\w+))?", text):
+        if source[2]:
+            yaml_config[SECTION]["model_class"] = source[2]
+        stage.add_class(Path(source[1]), Path(weights) if weights else None)
+    elif weights is not None:
+        raise Error("weights go with a model's class, or with the .py file that defines it")
+    elif text:
+        path = Path(text) if Path(text).exists() else _download(text, progress)
+        stage.add_model(path, has_own_loader=handler is not None)
+    elif isinstance(model, torch.jit.ScriptModule):
+        model.save(stage.place("model.pt", "serialized-file"))
+    elif isinstance(model, torch.export.ExportedProgram):
+        torch.export.save(model, stage.place("model.pt2", "serialized-file"))
+    elif isinstance(model, torch.nn.Module):
+        _add_export(stage, model, handler, messages.values(), yaml_config, progress)
+    elif model is not None:
+        raise Error(f"expected a module, a class or a path, got {type(model).__name__}")
+    elif handler is None:
+        raise Error("there is nothing to pack; give a model, or a handler that loads one")
     write_config(yaml_config, stage.place("model-config.yaml", "config-file"))
     return yaml_config
 
 
-class _Source:
-    """Puts a model on the stage, in whatever form it was given."""
-
-    def __init__(
-        self, stage: Stage, config: dict[str, Any], examples: Mapping[str, bytes], progress: bool
-    ) -> None:
-        self._stage = stage
-        self._config = config
-        self._examples = examples
-        self._progress = progress
-
-    def add(self, model: Model, weights: PathLike | None, handler: Handler) -> None:
-        if isinstance(model, type):
-            model = f"{source_of(model)}:{model.__name__}"
-        text = os.fspath(model) if isinstance(model, (str, os.PathLike)) else ""
-        if source := re.fullmatch(r"(.+\.py)(?::(\w+))?", text):
-            if source[2]:
-                self._config[SECTION]["model_class"] = source[2]
-            self._stage.add_class(Path(source[1]), Path(weights) if weights else None)
-        elif weights is not None:
-            raise Error("weights go with a model's class, or with the .py file that defines it")
-        elif text:
-            self._stage.add_model(self._located(text), has_own_loader=handler is not None)
-        elif isinstance(model, torch.jit.ScriptModule):
-            model.save(self._stage.place("model.pt", "serialized-file"))
-        elif isinstance(model, torch.export.ExportedProgram):
-            torch.export.save(model, self._stage.place("model.pt2", "serialized-file"))
-        elif isinstance(model, torch.nn.Module):
-            self._export(model, handler)
-        elif model is not None:
-            raise Error(f"expected a module, a class or a path, got {type(model).__name__}")
-        elif handler is None:
-            raise Error("there is nothing to pack; give a model, or a handler that loads one")
-
-    def _located(self, text: str) -> Path:
-        if Path(text).exists():
-            return Path(text)
-        if not hub.may_be_a_name(text):
-            raise Error(f"there is no file or folder {text}; a Hugging Face name is OWNER/MODEL")
-        with step(f"Fetching {text}", shown=self._progress):
-            return hub.download(text)
-
-    def _export(self, module: torch.nn.Module, handler: Handler) -> None:
-        settings = Settings.from_config(self._config)
-        examples, specs = [decode(message) for message in self._examples.values()], settings.inputs
-        if handler is not None:
-            examples, specs = hooks.through_handler(handler, self._stage.files, examples, specs)
-        if not examples:
-            raise Error("a module is exported by running it, so it needs examples=[...]")
-        path = self._stage.place("model.pt2", "serialized-file")
-        with step("Exporting the module", shown=self._progress):
-            specs = export_module(module, examples, replace(settings, inputs=specs), path)
-        section = self._config[SECTION]
-        for key in _BAKED_IN_BY_EXPORT:
-            section.pop(key, None)
-        if handler is None:  # the program forgets its axes' names
-            section["inputs"] = specs
+def _add_export(
+    stage: Stage,
+    module: torch.nn.Module,
+    handler: Handler,
+    messages: Iterable[bytes],
+    config: dict[str, Any],
+    progress: bool,
+) -> None:
+    """Also takes out of `config` the settings that the exported program now holds."""
+    settings = Settings.from_config(config)
+    examples, specs = [decode(message) for message in messages], settings.inputs
+    if handler is not None:
+        examples, specs = hooks.through_handler(handler, stage.files, examples, specs)
+    if not examples:
+        raise Error("a module is exported by running it, so it needs examples=[...]")
+    path = stage.place("model.pt2", "serialized-file")
+    with step("Exporting the module", shown=progress):
+        specs = export_module(module, examples, replace(settings, inputs=specs), path)
+    for key in _BAKED_IN_BY_EXPORT:
+        config[SECTION].pop(key, None)
+    if handler is None:  # the program forgets its axes' names
+        config[SECTION]["inputs"] = specs
 
 
 def _encoded_examples(examples: Iterable[Any], inputs: Mapping[str, Spec]) -> dict[str, bytes]:
@@ -143,3 +132,25 @@ def _with_origins(example: Any, inputs: Mapping[str, Spec]) -> list[tuple[Any, s
     if len(values) == 1:
         return [(values[0], origin)]
     return [(value, f"{origin}-record-{number}") for number, value in enumerate(values, 1)]
+
+
+def _download(name: str, progress: bool) -> Path:
+    """A Hugging Face model, if the name looks like `owner/model` rather than a mistyped path."""
+    is_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not name.endswith(_MODEL_SUFFIXES)
+    if not is_name or Path(name).parent.is_dir():
+        raise Error(f"there is no file or folder {name}; a Hugging Face name is OWNER/MODEL")
+    try:
+        import huggingface_hub
+    except ImportError:
+        raise Error(f"to download {name}, install transformers: pip install transformers") from None
+    with step(f"Fetching {name}", shown=progress):
+        try:
+            wanted = pretrained_files(huggingface_hub.list_repo_files(name))
+            return Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted))
+        except Exception as error:
+            with contextlib.suppress(Exception):  # offline, an earlier download will do
+                return Path(huggingface_hub.snapshot_download(name, local_files_only=True))
+            reason = str(error).strip().partition("\n")[0]
+            raise Error(
+                f"{name} is no file or folder here, and Hugging Face did not give it: {reason}"
+            ) from error
