@@ -1,4 +1,8 @@
-"""A live `nn.Module` as a `torch.export` program, so that serving it needs none of its source."""
+"""A live `nn.Module` as a `torch.export` program, so that serving it needs none of its source.
+
+Tracing follows one path through the Python code. It guards the sizes that chose that path, except
+for a size of 1, which it takes to be like any other. So the program is compared with its module.
+"""
 
 import copy
 import inspect
@@ -10,10 +14,10 @@ from typing import Any
 
 import torch
 
-from tensorferry.archive import fidelity
-from tensorferry.errors import Error
-from tensorferry.runner import causes, discovery, outputs
-from tensorferry.runner.axes import TensorAxis, batch_axis_candidates, shaped_tensors, with_size
+from tensorferry.errors import Error, InvalidInput
+from tensorferry.runner import axes, causes, outputs
+from tensorferry.runner.batching.agreement import agree
+from tensorferry.runner.batching.variants import Window, variant
 from tensorferry.runner.checks import check
 from tensorferry.runner.intake import explained
 from tensorferry.runner.loading import adapt
@@ -21,8 +25,24 @@ from tensorferry.runner.loading.exported import ExportedModel
 from tensorferry.runner.loading.graph import axis_name, numbered_names
 from tensorferry.runner.settings import Settings
 from tensorferry.wire import trees
-from tensorferry.wire.signature import BATCH, Signature, Size, Spec, as_arguments, bind
+from tensorferry.wire.signature import (
+    BATCH,
+    Signature,
+    Size,
+    Spec,
+    as_arguments,
+    bind,
+    flat_specs,
+    spec_of,
+)
 from tensorferry.wire.tensors import map_tensors
+
+Inputs = dict[str, Any]
+
+_ADVICE = (
+    "Pack its class and weights instead (pack('model.py', weights=...)), which needs no tracing, "
+    "or give inputs= with fixed sizes"
+)
 
 
 class _Exportable(torch.nn.Module):
@@ -44,7 +64,7 @@ class _Exportable(torch.nn.Module):
         vars(forward)["__signature__"] = inspect.Signature(parameters)
         self.forward = forward
 
-    def _run(self, inputs: dict[str, Any]) -> Any:
+    def _run(self, inputs: Inputs) -> Any:
         if dtype := self._settings.dtype:
             inputs = map_tensors(inputs, lambda t: t.to(dtype) if t.is_floating_point() else t)
         args = [inputs.pop(name) for name in self._positional]
@@ -92,10 +112,10 @@ def export_module(
             raise Error(
                 f"torch.export cannot trace this module with the inputs "
                 f"{', '.join(f'{name}: {spec}' for name, spec in specs.items())}. "
-                f"{fidelity.WAY_OUT}. {cause}"
+                f"{_ADVICE}. {cause}"
             ) from error
         torch.export.save(program, path)  # with its example, or torch would check no guard
-        fidelity.compare(model, served, named, specs)
+        _compare(model, served, named, specs)
     traced = served.signature.inputs
     return {
         name: replace(_with_constants(spec, traced[name]), optional=False)
@@ -112,9 +132,7 @@ def _with_constants(spec: Spec, traced: Spec) -> Spec:
     return replace(spec, parts=parts)
 
 
-def _named_inputs(
-    module: torch.nn.Module, example: Any, settings: Settings
-) -> tuple[dict[str, Any], int]:
+def _named_inputs(module: torch.nn.Module, example: Any, settings: Settings) -> tuple[Inputs, int]:
     """The example by name, in the order of parameters, and how many to pass by position."""
     args, kwargs = as_arguments(example)
     callee = adapt.signature_of(module, settings.method)
@@ -135,29 +153,29 @@ def _named_inputs(
     return inputs, len(inputs) if renamed else len(args)
 
 
-def _with_free_axes(model: _Exportable, examples: list[dict[str, Any]]) -> dict[str, Spec]:
+def _with_free_axes(model: _Exportable, examples: list[Inputs]) -> dict[str, Spec]:
     """The batch axis, and each in which the examples differ."""
     inputs = examples[0]
     free = _differing_axes(examples)
-    for axes in batch_axis_candidates(inputs):
+    for candidate in axes.batch_axis_candidates(inputs):
+        places = list(candidate.items())
         with suppress(Exception):
-            rows = len(next(iter(shaped_tensors(inputs).values())))
-            model(**copy.deepcopy(with_size(inputs, list(axes.items()), rows + 1)))
-            free |= dict.fromkeys(axes.items(), BATCH)
+            model(**copy.deepcopy(axes.with_size(inputs, places, axes.size_at(inputs, places) + 1)))
+            free |= dict.fromkeys(places, BATCH)
             break
-    return {name: discovery.freed(value, (name,), free) for name, value in inputs.items()}
+    return {name: axes.spec_with_free_axes(value, (name,), free) for name, value in inputs.items()}
 
 
-def _differing_axes(examples: list[dict[str, Any]]) -> dict[TensorAxis, Size]:
+def _differing_axes(examples: list[Inputs]) -> dict[axes.TensorAxis, Size]:
     """Those that change together, as tokens and their mask do, share a name."""
-    each = [shaped_tensors(example) for example in examples]
-    groups: dict[tuple[int, tuple[int, ...]], list[TensorAxis]] = {}
+    each = [axes.shaped_tensors(example) for example in examples]
+    groups: dict[tuple[int, tuple[int, ...]], list[axes.TensorAxis]] = {}
     for path, first in each[0].items():
         shapes = [t[path].shape for t in each if path in t and t[path].ndim == first.ndim]
         for axis, sizes in enumerate(zip(*shapes)):
             if len(set(sizes)) > 1:
                 groups.setdefault((axis, sizes), []).append((path, axis))
-    names: dict[Any, str] = {None: BATCH}  # which only a trial may give
+    names: dict[Any, str] = {None: BATCH}  # taken: only running the model shows the batch axis
     return {
         place: axis_name(names, key, key[0]) if len(places) > 1 else None
         for key, places in groups.items()
@@ -165,21 +183,20 @@ def _differing_axes(examples: list[dict[str, Any]]) -> dict[TensorAxis, Size]:
     }
 
 
-def _export(model: _Exportable, inputs: dict[str, Any], specs: Mapping[str, Spec]) -> Any:
-    groups = discovery.places_by_axis(specs, inputs).values()
+def _export(model: _Exportable, inputs: Inputs, specs: Mapping[str, Spec]) -> Any:
+    groups = axes.free_axes(specs, inputs).values()
     for places in groups:
-        path, axis = places[0]
-        if shaped_tensors(inputs)[path].shape[axis] < 2:  # export would freeze it
-            inputs = with_size(inputs, places, 2)
+        if axes.size_at(inputs, places) < 2:  # export would freeze it
+            inputs = axes.with_size(inputs, places, 2)
     inputs = map_tensors(inputs, torch.clone)  # shapes are noted by each tensor's identity
 
-    tensors = shaped_tensors(inputs)
+    tensors = axes.shaped_tensors(inputs)
     free: dict[trees.Path, dict[int, Any]] = {}
     for path, axis in (place for places in groups for place in places):
         free.setdefault(path, {})[axis] = torch.export.Dim.DYNAMIC
     shapes = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
-    for path, axes in free.items():
-        shapes[tensors[path]] = axes
+    for path, dims in free.items():
+        shapes[tensors[path]] = dims
     return torch.export.export(model, (), inputs, dynamic_shapes=shapes)  # type: ignore[arg-type]
 
 
@@ -192,3 +209,77 @@ def _evaluating(module: torch.nn.Module) -> Iterator[None]:
     finally:
         for part, training in modes:
             part.training = training
+
+
+def _compare(
+    module: _Exportable, program: ExportedModel, examples: list[Inputs], specs: Mapping[str, Spec]
+) -> None:
+    """Raise unless the program takes each example, and answers as the module does."""
+    buffers = [*module.buffers(), *program.module.buffers()]
+    for number, example in enumerate(examples, 1):
+        try:
+            expected = _answer(module, example, buffers)
+        except Exception as error:
+            raise Error(f"the module fails on example {number}: {causes.summary(error)}") from error
+        try:
+            _check_agrees(expected, program, example, buffers)
+        except InvalidInput as error:
+            raise Error(
+                f"example {number} does not fit the module's export, which follows the first "
+                "example. Name the free axes with inputs=, or pack the class and weights. "
+                f"{error}"
+            ) from None
+
+    for inputs in _trial_inputs(examples[0], specs):
+        try:
+            expected = _answer(module, inputs, buffers)
+        except Exception:
+            continue  # it has no answer to compare with
+        with suppress(InvalidInput):  # a caller would be refused too, which is no wrong answer
+            _check_agrees(expected, program, inputs, buffers)
+
+
+def _trial_inputs(example: Inputs, specs: Mapping[str, Spec]) -> Iterator[Inputs]:
+    """Random inputs, at the example's sizes and at other sizes on each free axis."""
+    resized = [example]
+    for label, places in axes.free_axes(specs, example).items():
+        size = axes.size_at(example, places)
+        sizes = {1, 3} if label == BATCH else {1, size + 1, size // 2 if size > 7 else size * 2}
+        resized += [axes.with_size(example, places, n) for n in sorted(sizes - {size})]
+    for seed, inputs in enumerate(resized):
+        yield variant(inputs, Window(0, 1), seed, all_integers=False)
+        if any(not t.is_floating_point() for t in axes.shaped_tensors(inputs).values()):
+            yield variant(inputs, Window(0, 1), seed, all_integers=True)
+
+
+def _check_agrees(
+    expected: Any, program: ExportedModel, inputs: Inputs, buffers: list[torch.Tensor]
+) -> None:
+    try:
+        if agree(_answer(program, inputs, buffers), expected):
+            return
+        finding = "answers differently"
+    except InvalidInput:
+        raise
+    except Exception as error:
+        finding = f"fails ({causes.summary(error)})"
+    sizes = flat_specs({name: spec_of(value) for name, value in inputs.items()})
+    raise Error(
+        f"the export is not true to the module: it {finding} on "
+        f"{', '.join(f'{path}: {spec}' for path, spec in sizes)}. Tracing follows one path, and "
+        f"misses what depends on a size of 1, as squeeze() does, or on Python's state. {_ADVICE}"
+    )
+
+
+def _answer(model: Any, inputs: Inputs, buffers: list[torch.Tensor]) -> Any:
+    """From the same random numbers and the same state each time."""
+    saved = [buffer.clone() for buffer in buffers]
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            output = model(**copy.deepcopy(inputs))
+        return map_tensors(output, torch.clone)
+    finally:
+        for buffer, before in zip(buffers, saved):
+            if not torch.equal(buffer, before):
+                buffer.copy_(before)

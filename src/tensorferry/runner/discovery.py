@@ -11,13 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tensorferry.runner.axes import (
-    Axes,
-    TensorAxis,
-    batch_axis_candidates,
-    shaped_tensors,
-    with_size,
-)
+from tensorferry.runner import axes
 from tensorferry.wire import trees
 from tensorferry.wire.header import BARE_NAME
 from tensorferry.wire.signature import BATCH, Signature, Size, Spec, spec_of
@@ -29,12 +23,12 @@ Run = Callable[[Inputs], Any]  # gives the reply as a caller would get it
 def guess_inputs(known: Signature, examples: Sequence[Inputs], run: Run, resize: bool) -> Signature:
     """Fill in the specs that `known` leaves blank. Without `resize`, only rows are varied."""
     first = examples[0]
-    free = _free_axes(first, run, resize)
+    free = _find_free_axes(first, run, resize)
     inputs = dict(known.inputs)
     for name in dict.fromkeys(name for example in examples for name in example):
         specs = [spec_of(example[name]) for example in examples if name in example]
         if name in first:
-            specs[0] = freed(first[name], (name,), free)
+            specs[0] = axes.spec_with_free_axes(first[name], (name,), free)
         optional = len(specs) < len(examples) or (
             inputs.get(name, Spec(optional=True)).optional
             and _accepts(run, {key: item for key, item in first.items() if key != name})
@@ -51,7 +45,7 @@ def observe_outputs(
     trials = [(example, run(example)) for example in examples]
     # Sizes may also follow from what is in a JPEG or a text, which no trial varies.
     all_varied = not any(isinstance(leaf, (bytes, str)) for leaf in trees.leaves(first).values())
-    for label, places in places_by_axis(signature.inputs, first).items():
+    for label, places in axes.free_axes(signature.inputs, first).items():
         trial = _other_size(first, places, run) if resize or label == BATCH else None
         trials += [trial] if trial else []
         all_varied &= trial is not None
@@ -64,20 +58,15 @@ def observe_outputs(
     return _observed([reply or {} for reply in replies], sizes, all_varied)
 
 
-def batch_axes(specs: Mapping[str, Spec], inputs: Inputs) -> Axes:
-    """Where the specs put the axis named batch."""
-    return dict(places_by_axis(specs, inputs).get(BATCH, []))
-
-
-def _free_axes(example: Inputs, run: Run, resize: bool) -> dict[TensorAxis, Size]:
-    free: dict[TensorAxis, Size] = {}
-    for axes in batch_axis_candidates(example):
-        if _other_size(example, list(axes.items()), run):
-            free = dict.fromkeys(axes.items(), BATCH)
+def _find_free_axes(example: Inputs, run: Run, resize: bool) -> dict[axes.TensorAxis, Size]:
+    free: dict[axes.TensorAxis, Size] = {}
+    for candidate in axes.batch_axis_candidates(example):
+        if _other_size(example, list(candidate.items()), run):
+            free = dict.fromkeys(candidate.items(), BATCH)
             break
     sizes = {
         (path, axis): size
-        for path, tensor in shaped_tensors(example).items()
+        for path, tensor in axes.shaped_tensors(example).items()
         for axis, size in enumerate(tensor.shape)
     }
     for place, size in sizes.items():
@@ -94,15 +83,16 @@ def _free_axes(example: Inputs, run: Run, resize: bool) -> dict[TensorAxis, Size
     return free
 
 
-def _other_size(example: Inputs, places: list[TensorAxis], run: Run) -> tuple[Inputs, Any] | None:
+def _other_size(
+    example: Inputs, places: list[axes.TensorAxis], run: Run
+) -> tuple[Inputs, Any] | None:
     """The example with another size at those places, and its reply, if the model takes any."""
-    path, axis = places[0]
-    size = shaped_tensors(example)[path].shape[axis]
+    size = axes.size_at(example, places)
     # A size of 1 would pass by broadcasting, which shows nothing.
     for other in dict.fromkeys([size // 2, size * 2, size - 1, size + 1]):
         if other > 1 and other != size:
             with contextlib.suppress(Exception):
-                changed = with_size(example, places, other)
+                changed = axes.with_size(example, places, other)
                 return changed, run(changed)
     return None
 
@@ -112,17 +102,6 @@ def _accepts(run: Run, inputs: Inputs) -> bool:
         run(inputs)
         return True
     return False
-
-
-def freed(value: Any, path: trees.Path, free: Mapping[TensorAxis, Size]) -> Spec:
-    """The value's spec, with those axes free."""
-    spec = spec_of(value)
-    if spec.parts is not None:
-        parts = {str(key): freed(item, (*path, key), free) for key, item in trees.children(value)}
-        return replace(spec, parts=parts)
-    if spec.shape is None:
-        return spec
-    return replace(spec, shape=tuple(free.get((path, a), n) for a, n in enumerate(spec.shape)))
 
 
 def _widest(specs: list[Spec]) -> Spec:
@@ -143,29 +122,10 @@ def _widest(specs: list[Spec]) -> Spec:
     return Spec(first.dtype, tuple(shape))
 
 
-def places_by_axis(
-    specs: Mapping[str, Spec], container: Any, path: trees.Path = ()
-) -> dict[object, list[TensorAxis]]:
-    """The free axes of a value, under their names. One without a name is under its own place."""
-    groups: dict[object, list[TensorAxis]] = {}
-    for key, item in trees.children(container):
-        spec, here = specs.get(str(key), Spec()), (*path, key)
-        if item is None:
-            continue
-        for label, places in places_by_axis(spec.parts, item, here).items() if spec.parts else ():
-            groups.setdefault(label, []).extend(places)
-        for axis, size in enumerate(spec.shape or ()):
-            if not isinstance(size, int):
-                groups.setdefault(size or (here, axis), []).append((here, axis))
-    return groups
-
-
 def _named_sizes(signature: Signature, inputs: Inputs) -> dict[str, int]:
-    tensors = shaped_tensors(inputs)
+    free = axes.free_axes(signature.inputs, inputs)
     return {
-        label: tensors[places[0][0]].shape[places[0][1]]
-        for label, places in places_by_axis(signature.inputs, inputs).items()
-        if isinstance(label, str)
+        name: axes.size_at(inputs, places) for name, places in free.items() if isinstance(name, str)
     }
 
 

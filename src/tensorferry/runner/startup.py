@@ -17,7 +17,7 @@ import torch
 from tensorferry.errors import EncodeError, Error, quoted, suggestion
 from tensorferry.files.mar import EXAMPLE_FILES, SIGNATURE_FILE
 from tensorferry.runner import discovery, outputs
-from tensorferry.runner.axes import Axes, shaped_tensors
+from tensorferry.runner.axes import Axes, free_axes, shaped_tensors
 from tensorferry.runner.batching import plan, proof
 from tensorferry.runner.core import Runner
 from tensorferry.runner.intake import Intake, explained, packaging_of, path_in, unwrapped
@@ -29,7 +29,7 @@ from tensorferry.runner.request import Request
 from tensorferry.wire import trees
 from tensorferry.wire.decoder import decode
 from tensorferry.wire.encoder import encode
-from tensorferry.wire.signature import Signature, Spec, as_arguments, signature_from_plain
+from tensorferry.wire.signature import BATCH, Signature, Spec, as_arguments, signature_from_plain
 
 _WARMUP_RUNS = 3  # TorchScript profiles, then optimises, and only then is at speed
 _EVERY_BATCH_SIZE_UP_TO = 8
@@ -232,7 +232,7 @@ class _Study:
         intake = self._runner.intake
         if "prepare" in self._runner.own_hooks or intake.signature.sizes_are_guessed:
             return {}
-        return discovery.batch_axes(intake.signature.inputs, intake.inputs_of(value))
+        return dict(free_axes(intake.signature.inputs, intake.inputs_of(value)).get(BATCH, []))
 
     def _names_of_prepared(self) -> list[str]:
         prepares = "prepare" in self._runner.own_hooks
