@@ -148,3 +148,11 @@ def test_values_that_tracing_froze_are_shown_and_checked(exported):
 def test_a_float64_example_gets_the_numpy_hint(exported):
     with pytest.raises(Error, match="NumPy makes float64"):
         exported(nn.Linear(10, 2), TEN.double())
+
+
+def test_a_fixed_keyword_takes_the_place_of_no_positional_input(tmp_path):
+    module, settings = module_of(lambda *xs, scale: sum(xs) * scale), Settings(kwargs={"scale": 2})
+    specs = export_module(module, [(TEN, TEN)], settings, tmp_path / "m.pt2")
+    assert list(specs) == ["input0", "input1"]
+    program = torch.export.load(tmp_path / "m.pt2").module()
+    torch.testing.assert_close(program(input0=TEN, input1=TEN + 1), 4 * TEN + 2)

@@ -22,7 +22,7 @@ from tensorferry.runner.checks import check
 from tensorferry.runner.intake import explained
 from tensorferry.runner.loading import adapt
 from tensorferry.runner.loading.exported import ExportedModel
-from tensorferry.runner.loading.graph import axis_name, numbered_names
+from tensorferry.runner.loading.graph import axis_name
 from tensorferry.runner.settings import Settings
 from tensorferry.wire import trees
 from tensorferry.wire.signature import (
@@ -136,14 +136,8 @@ def _named_inputs(module: torch.nn.Module, example: Any, settings: Settings) -> 
     """The example by name, in the order of parameters, and how many to pass by position."""
     args, kwargs = as_arguments(example)
     callee = adapt.signature_of(module, settings.method)
-    if settings.inputs:
-        signature = Signature(settings.inputs)
-    else:
-        unnamed = (
-            numbered_names(len(args))[len(callee.inputs) :] if callee.takes_other_inputs else []
-        )
-        named = {name: s for name, s in callee.inputs.items() if name not in settings.kwargs}
-        signature = replace(callee, inputs=named | dict.fromkeys(unnamed, Spec()))
+    found = adapt.with_numbered_inputs(adapt.without_inputs(callee, settings.kwargs), len(args))
+    signature = Signature(settings.inputs) if settings.inputs else found
     bound = bind(signature, args, kwargs)
     check(signature, bound)
     inputs = {name: bound[name] for name in [*signature.inputs, *bound] if name in bound}

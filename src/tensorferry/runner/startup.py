@@ -24,7 +24,7 @@ from tensorferry.runner.intake import Intake, explained, packaging_of, path_in, 
 from tensorferry.runner.loading import adapt
 from tensorferry.runner.loading.aot import AotModel
 from tensorferry.runner.loading.exported import ExportedModel
-from tensorferry.runner.loading.graph import GraphModel, numbered_names
+from tensorferry.runner.loading.graph import GraphModel
 from tensorferry.runner.request import Request
 from tensorferry.wire import trees
 from tensorferry.wire.decoder import decode
@@ -190,10 +190,8 @@ class _Study:
             )
 
         signature = adapt.ANYTHING if prepares else callee
-        if self._examples and signature.takes_other_inputs:
-            unnamed = numbered_names(len(as_arguments(first)[0]))[len(signature.inputs) :]
-            extra = {name: Spec(optional=True) for name in unnamed}
-            signature = replace(signature, inputs={**signature.inputs, **extra})
+        if self._examples:
+            signature = adapt.with_numbered_inputs(signature, len(as_arguments(first)[0]))
         return Intake(signature, packaging)
 
     def _callee(self) -> Signature:
@@ -207,8 +205,7 @@ class _Study:
             if name not in signature.inputs and not signature.takes_other_inputs:
                 hint = suggestion(name, signature.inputs)
                 raise Error(f'setting "kwargs": the model takes no {quoted(name)}{hint}')
-        inputs = {name: s for name, s in signature.inputs.items() if name not in settings.kwargs}
-        return replace(signature, inputs=inputs)
+        return adapt.without_inputs(signature, settings.kwargs)
 
     def _generates(self) -> bool:
         """Made-up prompts seldom end early, so no trial would see the padding."""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ import torch
 from tensorferry.errors import Error, quoted, suggestion
 from tensorferry.runner.loading import hugging_face
 from tensorferry.runner.loading.exported import ExportedModel
-from tensorferry.runner.loading.graph import GraphModel
+from tensorferry.runner.loading.graph import GraphModel, numbered_names
 from tensorferry.runner.settings import Settings
 from tensorferry.wire.signature import Signature, Spec
 
@@ -79,3 +80,14 @@ def parameters_of(function: Any) -> Signature:
         else:
             inputs[parameter.name] = Spec(optional=parameter.default is not parameter.empty)
     return Signature(inputs, takes_other_inputs=is_open)
+
+
+def without_inputs(signature: Signature, names: Container[str]) -> Signature:
+    return replace(signature, inputs={n: s for n, s in signature.inputs.items() if n not in names})
+
+
+def with_numbered_inputs(signature: Signature, count: int) -> Signature:
+    """Gives names to those of `count` positional inputs that would go to `*args`."""
+    unnamed = numbered_names(count)[len(signature.inputs) :] if signature.takes_other_inputs else []
+    extra = dict.fromkeys(unnamed, Spec(optional=True))
+    return replace(signature, inputs={**signature.inputs, **extra})
