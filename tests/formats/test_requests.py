@@ -10,7 +10,7 @@ import tensorferry
 from tensorferry import Error, InvalidInput, Spec, decode
 from tensorferry.archive.sources import _encoded_examples
 from tensorferry.files.requests import read_input, read_requests
-from tensorferry.files.text.casting import cast_numbers
+from tensorferry.files.text.fitting import cast_numbers
 from tests.formats.samples import archive, written_by
 from tests.values import ALL_DTYPES, assert_same
 

@@ -17,8 +17,8 @@ from tensorferry.files.binary.saved_tensors import read_saved
 from tensorferry.files.binary.warmup import read_warmup
 from tensorferry.files.detect import Format, format_of, with_utf8_json
 from tensorferry.files.mar import archive_facts, is_archive
-from tensorferry.files.text.fitting import table_tensor
-from tensorferry.files.text.list_text import parse_list_text, with_tensors
+from tensorferry.files.text.fitting import table_tensor, with_tensors
+from tensorferry.files.text.list_text import parse_list_text
 from tensorferry.files.text.tables import parse_table
 from tensorferry.interop.bounds import within
 from tensorferry.interop.compression import inflate

@@ -46,13 +46,13 @@ def write_checked(kind: Format, records: Sequence[Record]) -> tuple[bytes, list[
 
 def left_behind(records: Sequence[Record], written: Sequence[Record]) -> list[str]:
     """The facts around the values, such as a request's id, that the new file does not have."""
-    lost = {
-        name: None
+    lost = (
+        name
         for old, new in zip(records, written)
         for name, fact in old.facts.items()
         if name not in _OF_THE_LAYOUT and str(new.facts.get(name)) != str(fact)
-    }
-    return list(lost)
+    )
+    return list(dict.fromkeys(lost))
 
 
 def cast_exactly(value: Any, dtype: torch.dtype) -> Any:

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from tensorferry.errors import DecodeError, EncodeError, TooLarge, quoted
 from tensorferry.files.binary import tfrecord
-from tensorferry.files.binary.tf_examples import batch_of
 from tensorferry.files.disk import FileBudget
-from tensorferry.interop.bounds import within
+from tensorferry.interop.arrays import tensor_from
+from tensorferry.interop.bounds import Budget, within
 from tensorferry.interop.protobuf import ProtoFields, sized_field
 from tensorferry.interop.tensorflow.tensor_proto import tensor_in, tensor_pieces
 
@@ -19,6 +21,8 @@ DEFAULT_SIGNATURE = "serving_default"
 _PREDICT = 6
 _KINDS = {2: "classify", 3: "regress", 4: "multi-inference", _PREDICT: "predict"}
 _SESSION_RUN = 5
+_PLAIN, _WITH_CONTEXT = 1, 2
+_BYTES, _FLOATS, _INTS = 1, 2, 3
 
 
 class WarmupRequest(NamedTuple):
@@ -60,13 +64,11 @@ def _request(log: ProtoFields) -> WarmupRequest:
     if 1 not in entry:
         raise DecodeError(f"expected a {kind} log with a request, got one without")
     request = entry.message(1)
-    if kind == "multi-inference":
-        specs = [task.message(1) for task in request.messages(1)] or [request.message(1)]
-    else:
-        specs = [request.message(1)]
+    tasks = request.messages(1) if kind == "multi-inference" else []
+    specs = [task.message(1) for task in tasks or [request]]
     spec = specs[0]
     return WarmupRequest(
-        _inputs(request) if field == _PREDICT else batch_of(request.message(2)),
+        _inputs(request) if field == _PREDICT else _examples(request.message(2)),
         spec.text(1),
         ", ".join(spec.text(3) or DEFAULT_SIGNATURE for spec in specs),
         kind,
@@ -109,3 +111,57 @@ def _too_many(got: str) -> TooLarge:
     return TooLarge(
         f"expected at most {MAX_RECORDS:,} records, as TF Serving does, got {got}; keep fewer"
     )
+
+
+def _examples(request_input: ProtoFields) -> dict[str, Any]:
+    """The `tf.train.Example`s of a classify or regress request, as one value with a batch axis.
+
+    Each feature is `[examples, values]`, or a list by example if their lengths differ.
+    """
+    has_context = _WITH_CONTEXT in request_input
+    listing = request_input.message(_WITH_CONTEXT if has_context else _PLAIN)
+    context = _features(listing.message(2)) if has_context else {}
+    examples = [_features(example) for example in listing.messages(1)]
+    if not examples:
+        raise DecodeError("expected a request with at least one tf.train.Example, got none")
+    batch = {}
+    for name in dict.fromkeys(name for features in (*examples, context) for name in features):
+        with within(f"feature {quoted(name)}"):
+            listing.budget.take_items(len(examples))
+            column = [features.get(name, context.get(name)) for features in examples]
+            batch[name] = _column(column, listing.budget)
+    return batch
+
+
+def _features(example: ProtoFields) -> dict[str, ProtoFields]:
+    return example.message(1).mapping(1)
+
+
+def _column(features: list[ProtoFields | None], budget: Budget) -> Any:
+    kinds = {kind for kind in (_BYTES, _FLOATS, _INTS) for f in features if f and kind in f}
+    if len(kinds) > 1:
+        raise DecodeError("expected one of bytes, floats and integers in all examples, got a mix")
+    kind = kinds.pop() if kinds else _BYTES
+    # The context's feature is one object in every row, so it is parsed once.
+    lists = {feature: feature.message(kind) for feature in dict.fromkeys(features) if feature}
+    if kind == _BYTES:
+        return [_strings(lists[feature], budget) if feature else [] for feature in features]
+
+    dtype = torch.float32 if kind == _FLOATS else torch.int64
+    octets = {
+        feature: values.fixed(1, 4) if kind == _FLOATS else values.varints(1).view("u1").data
+        for feature, values in lists.items()
+    }
+    rows = [octets[feature] if feature else memoryview(b"") for feature in features]
+    budget.take_bytes(sum(map(len, rows)) - sum(map(len, octets.values())))  # before they repeat
+    if len(set(map(len, rows))) > 1:
+        return [tensor_from(row, dtype, (len(row) // dtype.itemsize,), budget) for row in rows]
+    shape = len(rows), len(rows[0]) // dtype.itemsize
+    return tensor_from(memoryview(b"".join(rows)), dtype, shape, budget)
+
+
+def _strings(values: ProtoFields, budget: Budget) -> list[bytes]:
+    blobs = values.blobs(1)
+    budget.take_items(len(blobs))
+    budget.take_bytes(sum(map(len, blobs)))
+    return [blob.tobytes() for blob in blobs]

@@ -1,29 +1,37 @@
-"""What was read from text, in the dtype and with the axes that a model's input asks for."""
+"""Numbers from text as tensors, in the dtype and with the axes that a model's input asks for.
+
+A decimal may be rounded, and nothing else may change.
+"""
 
 from __future__ import annotations
 
 import itertools
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from tensorferry.errors import DecodeError, InvalidInput
-from tensorferry.files.text.casting import cast_numbers, index_in, natural_tensor
-from tensorferry.files.text.list_text import with_tensors
+from tensorferry.files.disk import FileBudget
+from tensorferry.files.text.cells import Locator, Number
 from tensorferry.files.text.tables import Table
-from tensorferry.interop.arrays import Shape, flatten
+from tensorferry.interop.arrays import Shape, flatten, nest, tensor_of_numbers
 from tensorferry.interop.bounds import shown
+from tensorferry.wire.dtypes import dtype_name
+from tensorferry.wire.header import MAX_NESTING
 from tensorferry.wire.signature import BATCH, Spec
 from tensorferry.wire.trees import child_path
 
-USUAL_DECIMALS = torch.float32  # where nothing says otherwise, as in torch.tensor
+_DEFAULT_FLOAT = torch.float32  # where nothing says otherwise, as in torch.tensor
+_EXACT_IN_FLOAT64 = 2**53
 
 
 def table_tensor(table: Table, decimals: torch.dtype | None) -> torch.Tensor:
     numbers = table.numbers
     if len(set(map(type, numbers))) > 1:  # a column of TRUE and FALSE among others
         numbers = [int(number) if isinstance(number, bool) else number for number in numbers]
-    tensor = natural_tensor(numbers, table.place, decimals)
+    tensor = _inferred_tensor(numbers, table.place, decimals)
     if tensor is None:
         index = max(range(len(numbers)), key=lambda i: type(numbers[i]) is int and abs(numbers[i]))
         raise DecodeError(
@@ -39,10 +47,34 @@ def fit_table(table: Table, spec: Spec) -> Any:
     if isinstance(spec.dtype, torch.dtype):
         tensor = cast_numbers(table.numbers, spec.dtype, table.place)
     else:
-        tensor = table_tensor(table, USUAL_DECIMALS)
+        tensor = table_tensor(table, _DEFAULT_FLOAT)
     # A table has two axes even if it is one row, one column or one number.
     squeezed = tuple(size for size in table.shape if size != 1)
     return tensor.view(_with_missing_axes(spec, table.shape, squeezed))
+
+
+def with_tensors(
+    node: Any, decimals: torch.dtype | None, path: str | None = None, depth: int = 0
+) -> Any:
+    """Regular lists of numbers become tensors; everything else stays as it is."""
+    if not isinstance(node, (list, dict)):
+        return node
+    if depth >= MAX_NESTING:
+        raise DecodeError(f"the text is nested past the limit of {MAX_NESTING} levels")
+    if isinstance(node, dict):
+        return {
+            key: with_tensors(item, decimals, child_path(path, key[:80]), depth + 1)
+            for key, item in node.items()
+        }
+    shape, items = flatten(node)
+    tensor = _inferred_tensor(items, _locator(path, shape), decimals)
+    if tensor is not None:
+        return tensor.view(shape)
+    inner = [
+        with_tensors(item, decimals, child_path(path, index), depth + len(shape))
+        for index, item in enumerate(items)
+    ]
+    return nest(inner, shape, FileBudget())
 
 
 def fit_lists(node: Any, spec: Spec, path: str | None) -> Any:
@@ -61,7 +93,7 @@ def fit_lists(node: Any, spec: Spec, path: str | None) -> Any:
             for index, item in enumerate(node)
         ]
         return tuple(items) if spec.dtype is tuple else items
-    value = with_tensors(node, USUAL_DECIMALS, path)
+    value = with_tensors(node, _DEFAULT_FLOAT, path)
     if isinstance(value, torch.Tensor):
         return value.view(_with_missing_axes(spec, tuple(value.shape)))
     return value
@@ -69,7 +101,7 @@ def fit_lists(node: Any, spec: Spec, path: str | None) -> Any:
 
 def _tensor(node: Any, spec: Spec, dtype: torch.dtype, path: str | None) -> torch.Tensor:
     shape, items = flatten(node)
-    place = index_in(path, shape)
+    place = _locator(path, shape)
     for index, item in enumerate(items):
         if isinstance(items[0], list):
             if not isinstance(item, list) or len(item) != len(items[0]):
@@ -101,3 +133,74 @@ def _with_missing_axes(spec: Spec, *shapes: Shape) -> Shape:
             if all(type(w) is not int or w == n for w, n in zip(wanted, full)):
                 return full
     return shapes[0]
+
+
+def _inferred_tensor(
+    numbers: list[Number], place: Locator, decimals: torch.dtype | None
+) -> torch.Tensor | None:
+    """Text has no dtype, so it is bool, int64 or `decimals`. None if no one dtype holds it.
+
+    Without `decimals`, that is float32 if it holds every value, or else float64.
+    """
+    tensor = tensor_of_numbers(numbers, set(map(type, numbers)))
+    if tensor is None or tensor.dtype is not torch.float64:
+        return tensor
+    if decimals is not None:
+        return cast_numbers(numbers, decimals, place)
+    return tensor.float() if ((tensor.float() == tensor) | tensor.isnan()).all() else tensor
+
+
+def cast_numbers(numbers: Sequence[Number], dtype: torch.dtype, place: Locator) -> torch.Tensor:
+    if dtype.is_complex:
+        return cast_numbers(numbers, dtype.to_real(), place).to(dtype)
+    if dtype.is_floating_point:
+        return _floats(numbers, dtype, place)
+    low, high = (0, 1) if dtype is torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    for index, number in enumerate(numbers):
+        if not low <= number <= high or number != int(number):
+            expected = f"a whole number from {low:,} to {high:,}"
+            raise _refusal(place(index), expected, dtype, number, "correct it")
+        if isinstance(number, float) and abs(number) >= _EXACT_IN_FLOAT64:
+            fix = "write out its digits, with no point"
+            raise _refusal(place(index), "an exact number", dtype, number, fix)
+    return torch.tensor([int(number) for number in numbers], dtype=dtype)
+
+
+def _locator(path: str | None, shape: Shape) -> Locator:
+    """Names an item of nested lists as code would: `ids[0][3]`."""
+
+    def place(index: int) -> str:
+        steps = (index // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape))
+        name = "" if path is None else shown(path)
+        return f"at {name + ''.join(f'[{step}]' for step in steps) or 'the top'}"
+
+    return place
+
+
+def _floats(numbers: Sequence[Number], dtype: torch.dtype, place: Locator) -> torch.Tensor:
+    largest = torch.finfo(dtype).max
+    step = 0.25 if dtype is torch.float8_e5m2fnuz else torch.finfo(dtype).eps  # torch's is too fine
+    # Half a step past the largest still rounds to it, as the 3.4028235e38 that NumPy prints does.
+    limit = largest + 2.0 ** (math.frexp(largest)[1] - 2) * step
+    for index, number in enumerate(numbers):
+        if limit <= abs(number) != math.inf or (type(number) is int and abs(number) > largest):
+            expected = f"a number from {-largest:.6g} to {largest:.6g}"
+            raise _refusal(place(index), expected, dtype, number, "scale or correct it")
+    tensor = torch.tensor(list(map(float, numbers)), dtype=torch.float64).to(dtype)
+    for index, (number, cast) in enumerate(zip(numbers, tensor.double().tolist())):
+        if number == cast or math.isnan(number):
+            continue
+        if isinstance(number, int):
+            fix = f"it would become {cast:.0f}, so write {number}.0 if it may be rounded"
+        elif cast == 0 or not math.isfinite(number + cast):
+            fix = f"it would become {cast:g}, so scale or correct it"
+        else:
+            continue
+        raise _refusal(place(index), "a number that is not lost", dtype, number, fix)
+    return tensor
+
+
+def _refusal(place: str, expected: str, dtype: torch.dtype, got: Number, fix: str) -> InvalidInput:
+    return InvalidInput(
+        f"{place}: expected {expected} as {dtype_name(dtype)}, got {shown(got)}; {fix}"
+    )

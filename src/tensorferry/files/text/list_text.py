@@ -10,14 +10,10 @@ from typing import Any
 
 import torch
 
-from tensorferry.errors import DecodeError, EncodeError
+from tensorferry.errors import EncodeError
 from tensorferry.files.disk import FileBudget, unicode_text
-from tensorferry.files.text.casting import index_in, natural_tensor
-from tensorferry.interop import arrays
 from tensorferry.interop.json_text import load_json
-from tensorferry.wire.header import MAX_NESTING
 from tensorferry.wire.tensors import map_tensors
-from tensorferry.wire.trees import child_path
 
 _STRING = re.compile(rb"""("[^"]*"|'[^'"\\]*')""")
 _WORDS = {
@@ -64,27 +60,3 @@ def _as_json(text: bytes) -> bytes:
                 part = part.replace(python, spelling)
         parts[index] = part
     return b"".join(parts)
-
-
-def with_tensors(
-    node: Any, decimals: torch.dtype | None, path: str | None = None, depth: int = 0
-) -> Any:
-    """Regular lists of numbers become tensors; everything else stays as it is."""
-    if not isinstance(node, (list, dict)):
-        return node
-    if depth >= MAX_NESTING:
-        raise DecodeError(f"the text is nested past the limit of {MAX_NESTING} levels")
-    if isinstance(node, dict):
-        return {
-            key: with_tensors(item, decimals, child_path(path, key[:80]), depth + 1)
-            for key, item in node.items()
-        }
-    shape, items = arrays.flatten(node)
-    tensor = natural_tensor(items, index_in(path, shape), decimals)
-    if tensor is not None:
-        return tensor.view(shape)
-    inner = [
-        with_tensors(item, decimals, child_path(path, index), depth + len(shape))
-        for index, item in enumerate(items)
-    ]
-    return arrays.nest(inner, shape, FileBudget())
