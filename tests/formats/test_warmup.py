@@ -150,7 +150,7 @@ sys.modules.update(dict.fromkeys(["google", "google_crc32c", "click", "charset_n
 from tensorferry.files import checkpoints, labels, mar, models
 from tensorferry.interop import compression, leaves
 from tensorferry.interop.tensorflow import tensor_proto
-from tensorferry.interop.triton import bodies, inputs, metadata
+from tensorferry.interop.triton import bodies, signatures
 print(*sorted(name.split(".")[2] for name in sys.modules if name.startswith("tensorferry.files.")))
 """
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True)

@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 from tensorferry.errors import EncodeError, quoted
-from tensorferry.interop.leaves import leaves
+from tensorferry.interop.leaves import named_leaves
 from tensorferry.wire.signature import spec_of
 
 _RAMP = np.array([(0, 0, 4), (87, 16, 110), (188, 55, 84), (249, 142, 9), (252, 255, 164)])
@@ -44,7 +44,7 @@ def draw(value: Any) -> tuple[bytes, str]:
 
 
 def _drawable(value: Any) -> torch.Tensor | bytes:
-    everything = list(leaves(value))
+    everything = list(named_leaves(value))
     found: list[tuple[str, torch.Tensor | bytes]] = [
         (name, leaf)
         for name, leaf in everything

@@ -12,7 +12,7 @@ from tensorferry.files.detect import Format, media_name
 from tensorferry.files.readers import Contents, Record
 from tensorferry.interop.arrays import flatten, tensor_of_numbers
 from tensorferry.interop.bounds import shown
-from tensorferry.interop.leaves import leaves
+from tensorferry.interop.leaves import named_leaves
 from tensorferry.interop.triton.classes import are_classes
 from tensorferry.wire.dtypes import dtype_name
 
@@ -49,7 +49,7 @@ def summarize(contents: Contents) -> dict[str, Any]:
 
 
 def summarize_value(value: Any) -> list[dict[str, Any]]:
-    return [{"name": name, **_leaf(leaf)} for name, leaf in leaves(value)]
+    return [{"name": name, **_leaf(leaf)} for name, leaf in named_leaves(value)]
 
 
 def _record(record: Record, kind: Format) -> dict[str, Any]:

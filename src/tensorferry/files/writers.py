@@ -13,7 +13,7 @@ from tensorferry.files.detect import Format
 from tensorferry.files.readers import Record, bare, read_contents
 from tensorferry.files.text.list_text import write_list_text
 from tensorferry.interop.bounds import shown, within
-from tensorferry.interop.leaves import difference, leaves
+from tensorferry.interop.leaves import difference, named_leaves
 from tensorferry.interop.tensorflow.tensor_proto import write_tensor_proto
 from tensorferry.interop.triton import bodies as triton
 from tensorferry.wire.dtypes import dtype_name
@@ -57,7 +57,7 @@ def left_behind(records: Sequence[Record], written: Sequence[Record]) -> list[st
 
 def cast_exactly(value: Any, dtype: torch.dtype) -> Any:
     """Floats are cast to a float dtype and integers to an integer one; a lone tensor to any."""
-    is_lone = sum(isinstance(leaf, torch.Tensor) for _, leaf in leaves(value)) == 1
+    is_lone = sum(isinstance(leaf, torch.Tensor) for _, leaf in named_leaves(value)) == 1
 
     def cast(tensor: torch.Tensor) -> torch.Tensor:
         if tensor.dtype is dtype or not (is_lone or _family(tensor.dtype) == _family(dtype)):

@@ -30,7 +30,7 @@ def tensor_from(
     octets: memoryview, dtype: torch.dtype, shape: Shape, budget: Budget
 ) -> torch.Tensor:
     """A tensor of little-endian bytes. It borrows them if they are writable and aligned."""
-    check_size(len(octets), dtype, shape)
+    check_byte_count(len(octets), dtype, shape)
     budget.take_items(TENSOR_ITEMS)
     budget.take_bytes(len(octets))
     if octets and dtype is torch.bool:  # torch's kernels misbehave on any byte but 0 and 1
@@ -45,7 +45,7 @@ def tensor_from(
     return tensor
 
 
-def check_size(size: int, dtype: torch.dtype, shape: Shape) -> None:
+def check_byte_count(size: int, dtype: torch.dtype, shape: Shape) -> None:
     """Refuse bytes that do not fill the shape, and name the likely slip."""
     count = math.prod(shape)
     expected = count * dtype.itemsize
@@ -68,24 +68,13 @@ def check_size(size: int, dtype: torch.dtype, shape: Shape) -> None:
     )
 
 
-class _Owner:
-    """Shows NumPy a dense tensor's memory, and keeps the tensor alive."""
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self.tensor = tensor
-        self.__array_interface__ = {
-            "version": 3,
-            "typestr": "|u1",
-            "shape": (tensor.nbytes,),
-            "data": (tensor.data_ptr(), True),
-        }
-
-
 def raw_bytes(tensor: torch.Tensor) -> memoryview:
     """The elements in row-major order, with no copy if they already lie so on the host."""
     if not tensor.numel():
         return memoryview(b"")
-    return np.asarray(_Owner(tensor.detach().cpu().resolve_conj().resolve_neg().contiguous())).data
+    dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    # Not flatten(): a lone element may keep any stride, and then cannot be viewed as bytes.
+    return dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy().data.toreadonly()
 
 
 def flatten(nested: Any) -> tuple[Shape, list[Any]]:

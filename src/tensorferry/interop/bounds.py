@@ -22,10 +22,6 @@ class Budget:
         self._bytes = 0
         self._items = 0
 
-    @classmethod
-    def for_input(cls, size: int) -> "Budget":
-        return cls(size + MAX_GROWTH_BYTES)
-
     def take_bytes(self, count: int) -> None:
         self._bytes += count
         if self._bytes > self._max_bytes:

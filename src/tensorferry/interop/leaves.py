@@ -17,7 +17,7 @@ from tensorferry.wire.header import BARE_NAME
 from tensorferry.wire.trees import Path, walk
 
 
-def leaves(value: Any, name: str | None = None) -> Iterator[tuple[str, Any]]:
+def named_leaves(value: Any, name: str | None = None) -> Iterator[tuple[str, Any]]:
     """Regular lists of one kind of string or number count as one leaf. `name` starts each path."""
     unnamed = BARE_NAME if name is None and isinstance(value, torch.Tensor) else "value"
     for path, part in walk(value, _is_leaf, () if name is None else (name,)):
@@ -28,7 +28,7 @@ def leaves(value: Any, name: str | None = None) -> Iterator[tuple[str, Any]]:
 def picked(value: Any, pick: str) -> Any:
     found = [part for path, part in walk(value) if path and _name(path) == pick]
     if len(found) != 1:
-        known = [path for path, _ in leaves(value)][:20]
+        known = [path for path, _ in named_leaves(value)][:20]
         raise Error(
             f"expected --pick to name one part, such as {', '.join(map(quoted, known))}, got "
             f"{quoted(pick)}, which names {len(found)}{suggestion(pick, known)}"

@@ -15,9 +15,9 @@ from typing import Any
 from tensorferry import __version__
 from tensorferry.errors import InvalidInput, ModelNotFound, quoted
 from tensorferry.hosts.torchserve.foreign import FrontendExchange, Translation
-from tensorferry.interop.leaves import leaves
+from tensorferry.interop.leaves import named_leaves
 from tensorferry.interop.triton import bodies as triton
-from tensorferry.interop.triton import inputs, metadata
+from tensorferry.interop.triton import signatures
 from tensorferry.runner.core import Runner
 from tensorferry.runner.request import Request
 from tensorferry.wire.decoder import decode
@@ -54,8 +54,8 @@ class TritonRoutes:
                 return True
             signature = self._described
             answers: dict[str | None, dict[str, Any]] = {
-                None: metadata.metadata(self._name, self._version, signature),
-                "config": metadata.config(self._name, signature),
+                None: signatures.metadata(self._name, self._version, signature),
+                "config": signatures.config(self._name, signature),
                 "ready": {"name": self._name, "ready": True},
             }
             answer = answers.get(model[3])
@@ -86,7 +86,7 @@ class TritonRoutes:
                     f"expected {triton.SIZE_HEADER} to be a size, got {quoted(size)}"
                 )
             request = triton.read_request(body, int(size))
-        exchange.request.value = inputs.value_of(
+        exchange.request.value = signatures.value_of(
             request.inputs, self._runner.signature, self._is_text
         )
         exchange.request.outputs = [output.name for output in request.outputs] or None
@@ -97,7 +97,7 @@ class TritonRoutes:
 
     def _write(self, request: triton.Request, encodings: str, output: Any) -> Translation:
         if request.outputs:  # a nested one stands for all that is in it
-            parts = [(o, dict(leaves(output[o.name], o.name))) for o in request.outputs]
+            parts = [(o, dict(named_leaves(output[o.name], o.name))) for o in request.outputs]
             asked = {name: o._replace(name=name) for o, found in parts for name in found}
             request = request._replace(outputs=tuple(asked.values()))
             output = {name: leaf for _, found in parts for name, leaf in found.items()}
@@ -121,11 +121,8 @@ class TritonRoutes:
 
     def _check_model(self, name: str, version: str | None) -> None:
         # Triton's versions are whole numbers, so its 1 is our 1.0.
-        if name != self._name or version not in (
-            None,
-            self._version,
-            self._version.removesuffix(".0"),
-        ):
+        versions = None, self._version, self._version.removesuffix(".0")
+        if name != self._name or version not in versions:
             wanted = quoted(name) + (f" version {quoted(version)}" if version else "")
             raise ModelNotFound(
                 f"this URL serves {quoted(self._name)} version {quoted(self._version)}, not "
@@ -143,7 +140,7 @@ class TritonRoutes:
     @functools.cached_property
     def _example_inputs(self) -> dict[str, Spec]:
         inputs = (self._runner.intake.inputs_of(decode(example)) for example in self._examples)
-        return {name: s for each in inputs for name, s in metadata.as_tensors(each).items()}
+        return {name: s for each in inputs for name, s in signatures.as_tensors(each).items()}
 
     @functools.cached_property
     def _described(self) -> Signature:
@@ -155,16 +152,16 @@ class TritonRoutes:
             self._runner.admit([request])
             self._runner.run([request])
             if isinstance(reply := request.output, Message):
-                outputs = metadata.as_tensors(_by_name(decode(reply.to_bytes())))
+                outputs = signatures.as_tensors(_by_name(decode(reply.to_bytes())))
         return replace(
             signature,
-            inputs=metadata.with_lists_known(signature.inputs, self._example_inputs),
-            outputs=metadata.with_lists_known(signature.outputs, outputs),
+            inputs=signatures.with_lists_known(signature.inputs, self._example_inputs),
+            outputs=signatures.with_lists_known(signature.outputs, outputs),
         )
 
 
 def _by_name(output: Any) -> dict[str, Any]:
-    found = list(leaves(output))
+    found = list(named_leaves(output))
     is_whole = len(found) == 1 and found[0][1] is output
     return {BARE_NAME: output} if is_whole else dict(found)
 

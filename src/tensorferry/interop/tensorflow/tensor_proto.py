@@ -15,7 +15,7 @@ import torch
 from tensorferry.errors import DecodeError, EncodeError, TooLarge
 from tensorferry.interop import arrays
 from tensorferry.interop.arrays import Shape, Strings
-from tensorferry.interop.bounds import TENSOR_ITEMS, Budget, checked_shape
+from tensorferry.interop.bounds import MAX_GROWTH_BYTES, TENSOR_ITEMS, Budget, checked_shape
 from tensorferry.interop.protobuf import Piece, ProtoFields, integer_field, read_varint, sized_field
 from tensorferry.wire.dtypes import dtype_name
 
@@ -59,7 +59,7 @@ def read_tensor_proto(data: memoryview, max_bytes: int | None = None) -> Any:
     A few bytes can declare a huge tensor; past `max_bytes` that raises `TooLarge`. The default is
     the size of `data` and 256 MiB. Any other fault raises `DecodeError`.
     """
-    budget = Budget.for_input(len(data)) if max_bytes is None else Budget(max_bytes)
+    budget = Budget(len(data) + MAX_GROWTH_BYTES if max_bytes is None else max_bytes)
     return tensor_in(ProtoFields(data, budget))
 
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from tensorferry.errors import DecodeError, EncodeError, InvalidInput, TooLarge, quoted, suggestion
 from tensorferry.interop.arrays import to_array
-from tensorferry.interop.bounds import Budget, shown, within
+from tensorferry.interop.bounds import MAX_GROWTH_BYTES, Budget, shown, within
 from tensorferry.interop.json_text import MAX_JSON_VALUES, object_end, parse_json
 from tensorferry.interop.triton.classes import Labels, top_classes
 from tensorferry.interop.triton.tensors import parameters_of, read_tensor, write_tensor
@@ -204,7 +204,7 @@ def _entries(fields: dict[str, Any], role: str) -> Iterator[tuple[str, dict[str,
 
 def _read_tensors(fields: dict[str, Any], role: str, binary: memoryview) -> dict[str, Any]:
     # No tensor here can outgrow its bytes or its JSON, so only the items need counting.
-    budget, values, used = Budget.for_input(len(binary)), {}, 0
+    budget, values, used = Budget(len(binary) + MAX_GROWTH_BYTES), {}, 0
     for name, entry in _entries(fields, role):
         with within(f"{role} {quoted(name)}"):
             values[name], size = read_tensor(entry, binary[used:], budget)

@@ -76,7 +76,7 @@ def read_tensor(entry: dict[str, Any], rest: memoryview, budget: Budget) -> tupl
     if type(size) is not int or not 0 <= size < 2**63:
         raise DecodeError(f"expected a binary_data_size from 0 up, got {shown(size)}")
     if datatype != BYTES:
-        arrays.check_size(size, DATATYPES[datatype], shape)
+        arrays.check_byte_count(size, DATATYPES[datatype], shape)
     if size > len(rest):
         slip = "it is cut short" if rest else "no bytes at all were sent for it"
         raise DecodeError(f"expected {size:,} bytes more in the body, got {len(rest):,}; {slip}")
