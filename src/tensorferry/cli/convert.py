@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from tensorferry.cli.options import FILE
 from tensorferry.cli.saving import BY_ENDING, replace_file
 from tensorferry.errors import Error, printable, quoted
 from tensorferry.files.detect import Format
@@ -17,13 +18,7 @@ _TARGETS = [*dict.fromkeys(BY_ENDING.values()), Format.TRITON_REQUEST, Format.TR
 
 
 @click.command()
-@click.argument(
-    "sources",
-    metavar="SOURCE...",
-    nargs=-1,
-    required=True,
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
-)
+@click.argument("sources", metavar="SOURCE...", nargs=-1, required=True, type=FILE)
 @click.argument("target", type=click.Path(dir_okay=False, path_type=Path))
 @click.option(
     "--to", type=click.Choice([kind.value for kind in _TARGETS]), help="If the name does not tell."
@@ -53,8 +48,20 @@ def convert(
     kind = Format(to) if to else _format_named(target)
     import torch
 
-    from tensorferry.files.readers import Record, read_file
-    from tensorferry.files.writers import left_behind, write_checked
+    from tensorferry.files.readers import Record, bare, read_file
+    from tensorferry.files.writers import cast_exactly, left_behind, write_checked
+    from tensorferry.interop.leaves import picked
+
+    def chosen(value: Any) -> Any:
+        if pick is not None:
+            value = picked(value, pick)
+        if dtype is not None:
+            value = cast_exactly(value, getattr(torch, dtype))
+        if name is not None:
+            if isinstance(bare(value), dict):
+                raise Error("--name is for a value with no names; to rename a part, add --pick")
+            value = {name: bare(value)}
+        return value
 
     decimals = getattr(torch, dtype) if dtype and "float" in dtype else None
     records = [found for source in sources for found in read_file(source, decimals).records]
@@ -66,7 +73,7 @@ def convert(
         records = [records[record - 1]]
     given = {key: fact for key, fact in facts.items() if fact is not None}
     with within(f"cannot write {printable(str(target))}"):
-        records = [Record(_chosen(v, pick, dtype, name), about | given) for v, about in records]
+        records = [Record(chosen(value), about | given) for value, about in records]
         data, written = write_checked(kind, records)
     replace_file(target, data)
 
@@ -89,21 +96,3 @@ def _format_named(target: Path) -> Format:
         f"expected a target whose name ends in {', '.join(BY_ENDING)}, "
         f"got {quoted(target.name)}; name the format with --to"
     )
-
-
-def _chosen(value: Any, pick: str | None, dtype: str | None, name: str | None) -> Any:
-    import torch
-
-    from tensorferry.files.readers import bare
-    from tensorferry.files.writers import cast_exactly
-    from tensorferry.interop.leaves import picked
-
-    if pick is not None:
-        value = picked(value, pick)
-    if dtype is not None:
-        value = cast_exactly(value, getattr(torch, dtype))
-    if name is not None:
-        if isinstance(bare(value), dict):
-            raise Error("--name is for a value with no names; to rename a part, add --pick")
-        value = {name: bare(value)}
-    return value

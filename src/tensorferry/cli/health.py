@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from tensorferry.cli.connection import client_arguments, connection_options
+from tensorferry.cli.options import client_arguments, connection_options
 from tensorferry.errors import printable
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from tensorferry.cli.options import FILE
 from tensorferry.errors import DecodeError, printable, quoted
 from tensorferry.files.mar import ArchiveFacts, is_archive, read_archive
 
@@ -16,7 +17,7 @@ _MAX_FACT_CHARS = 300
 
 
 @click.command()
-@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.argument("file", type=FILE)
 @click.option("--json", "as_json", is_flag=True, help="For scripts.")
 def inspect(file: Path, as_json: bool) -> None:
     """Say what a file holds, without running any of it.

@@ -9,8 +9,7 @@ from typing import Any
 import click
 
 from tensorferry.cli.inspect import describe_archive
-
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+from tensorferry.cli.options import FILE
 
 
 @click.command()
@@ -20,13 +19,13 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
     "--example",
     "examples",
     multiple=True,
-    type=_FILE,
+    type=FILE,
     help="Requests: an image, a TF Serving warmup file, or any that inspect reads. Repeatable.",
 )
 @click.option(
-    "--weights", type=_FILE, help="A state dict or safetensors, for a MODEL in a .py file."
+    "--weights", type=FILE, help="A state dict or safetensors, for a MODEL in a .py file."
 )
-@click.option("--handler", type=_FILE, help="A handler of your own.")
+@click.option("--handler", type=FILE, help="A handler of your own.")
 @click.option(
     "--extra-file",
     "extra_files",
@@ -41,7 +40,7 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 @click.option("--method", help="Call this in place of forward.")
 @click.option("--dtype", type=click.Choice(["float16", "bfloat16", "float32"]), help="Run in this.")
 @click.option("--compile", is_flag=True, default=None, help="Use torch.compile.")
-@click.option("--config", type=_FILE, help="The model's YAML, for every other setting.")
+@click.option("--config", type=FILE, help="The model's YAML, for every other setting.")
 @click.option("--version", default="1.0", show_default=True, help="The model's version.")
 @click.option("--store", default="model_store", show_default=True, help="Where the archive goes.")
 def pack(model: str | None, **options: Any) -> None:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import Any
 
 import click
 
-from tensorferry.cli.connection import client_arguments, connection_options
-from tensorferry.cli.destination import ENDINGS, Destination
+from tensorferry.cli.options import client_arguments, connection_options
+from tensorferry.cli.saving import ENDINGS, Destination
 from tensorferry.errors import printable
 
 
@@ -55,18 +56,19 @@ def predict(
     if to and output is None:
         raise click.UsageError("--to is the format for --output; give that too")
     destination = None if output is None else Destination(output, to, files, list(named.values()))
-    from tensorferry.cli.predicting import Run
+    from tensorferry.cli.predicting import Predictor
     from tensorferry.client.blocking import Client
 
     with Client(**arguments, timeout=timeout) as client:
-        Run(client, name, version, pick, destination).send(files, named)
+        Predictor(client, name, version, pick, destination).send(files, named)
 
 
 def _sources(words: tuple[str, ...]) -> tuple[list[Path], dict[str, Path]]:
     files, named = [], {}
     for word in words:
         name, _, path = word.partition("=")
-        if not name or not path or "/" in name or _exists(word):  # a file may be called lr=0.1.npy
+        # A file may be called lr=0.1.npy. Path.exists would raise on a name that is too long.
+        if not name or not path or "/" in name or os.path.exists(word):  # noqa: PTH110
             files.append(Path(word))
         elif name in named:
             raise click.UsageError(
@@ -76,10 +78,3 @@ def _sources(words: tuple[str, ...]) -> tuple[list[Path], dict[str, Path]]:
         else:
             named[name] = Path(path).expanduser() if path.startswith("~/") else Path(path)
     return files, named
-
-
-def _exists(word: str) -> bool:
-    try:
-        return Path(word).exists()
-    except OSError:
-        return False

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import click
 from rich import console, progress
 
-from tensorferry.cli.destination import Destination
 from tensorferry.cli.inspect import table
+from tensorferry.cli.saving import Destination
 from tensorferry.client.blocking import Client
 from tensorferry.client.route import FROM_OTHER_HANDLERS
 from tensorferry.errors import Error, InvalidInput, printable, quoted, suggestion
@@ -34,7 +34,7 @@ class _Pending(NamedTuple):
     error: Error | None = None
 
 
-class Run:
+class Predictor:
     def __init__(
         self,
         client: Client,

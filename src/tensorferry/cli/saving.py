@@ -1,12 +1,18 @@
-"""Writing files, for the commands that do."""
+"""Where a command's output goes: the format that a name tells, and how a file is written."""
+
+from __future__ import annotations
 
 import os
 import secrets
 import shutil
+import unicodedata
+from collections import Counter
 from pathlib import Path
+from typing import Any
 
-from tensorferry.errors import Error, printable
+from tensorferry.errors import Error, printable, quoted
 from tensorferry.files.detect import Format
+from tensorferry.interop.bounds import within
 
 BY_ENDING = {
     ".safetensors": Format.SAFETENSORS,
@@ -19,6 +25,11 @@ BY_ENDING = {
     ".tfrecord": Format.WARMUP,
     "tf_serving_warmup_requests": Format.WARMUP,
 }
+_PNG = "png"
+_KINDS = {end: kind.value for end, kind in BY_ENDING.items() if kind is not Format.WARMUP}
+_KINDS[".png"] = _PNG
+ENDINGS = {kind: next(end for end in _KINDS if _KINDS[end] == kind) for kind in _KINDS.values()}
+ENDINGS[Format.TRITON_RESPONSE.value] = ".bin"
 
 
 def replace_file(target: Path, data: bytes) -> None:
@@ -40,3 +51,104 @@ def replace_file(target: Path, data: bytes) -> None:
             draft.unlink(missing_ok=True)
     except OSError as error:
         raise Error(f"cannot write {printable(str(target))}: {error.strerror}") from None
+
+
+class Destination:
+    """Where predict's answers go: one file, or a folder in which each has a name of its own.
+
+    It is checked before anything is sent, so that a mistake here costs no work.
+    """
+
+    def __init__(self, output: str, to: str | None, files: list[Path], named: list[Path]) -> None:
+        self._path, self._shown = Path(output), printable(output)
+        self._inputs = set(map(_identity, files + named))
+        self._taken: set[str] = set()
+        self._tries: Counter[str] = Counter()
+        by_name = _KINDS.get(self._path.suffix.lower())
+        is_folder = output.endswith(os.sep) or os.path.isdir(output)  # noqa: PTH112
+        self._is_folder = is_folder or len(files) > 1
+        self._kind = to or (None if self._is_folder else by_name) or Format.SAFETENSORS.value
+        if not is_folder:
+            self._check_name(to, by_name, len(files))
+        # Given out in advance, so that no name depends on which files fail.
+        self._targets = [self._claim(_stem(path)) for path in files or named[:1]]
+
+    def target(self, file: int, record: int | None) -> Path:
+        """For the answer to the file of that index, or to one of its several records."""
+        if record is None:
+            return self._targets[file]
+        if not self._is_folder:
+            raise self._not_a_folder("a file of several requests")
+        return self._claim(f"{self._targets[file].stem}-record-{record}")
+
+    def save(self, value: Any, target: Path, model: str) -> str:
+        """Returns a line that says what was saved."""
+        with within(f"cannot write {printable(str(target))}"):
+            data, what = self._written(value, model)
+            try:
+                target.parent.mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise Error(f"{error.strerror}: {printable(str(target.parent))}") from None
+        replace_file(target, data)
+        return f"saved {target}: {what}, {len(data):,} bytes"
+
+    def _written(self, value: Any, model: str) -> tuple[bytes, str]:
+        from tensorferry.files.pictures import draw
+        from tensorferry.files.readers import Record
+        from tensorferry.files.text.list_text import write_list_text
+        from tensorferry.files.writers import write_checked
+
+        if self._kind == _PNG:
+            return draw(value)
+        if self._kind == Format.LIST_TEXT:  # every value is exact, and no dtype is expected of it
+            return write_list_text(value), self._kind
+        return write_checked(Format(self._kind), [Record(value, {"model": model})])[0], self._kind
+
+    def _check_name(self, to: str | None, by_name: str | None, count: int) -> None:
+        if self._is_folder:
+            if by_name or os.path.lexists(self._path):
+                raise self._not_a_folder(f"{count:,} files")
+        elif _identity(self._path) in self._inputs:
+            raise Error(f"expected a new file for --output, got the input {self._shown}")
+        elif not (to or by_name):
+            raise Error(
+                f"expected an --output that ends in {', '.join(_KINDS)}, got "
+                f"{quoted(self._path.name)}; name the format with --to, or end a folder in /"
+            )
+        elif to and by_name and to != by_name:
+            raise Error(f"--to says {to}, but the name {self._shown} says {by_name}; change one")
+
+    def _not_a_folder(self, what: str) -> Error:
+        return Error(
+            f"expected a folder as the --output for {what}, got {self._shown}; "
+            "give one such as answers/, and the format with --to"
+        )
+
+    def _claim(self, stem: str) -> Path:
+        if not self._is_folder:
+            return self._path
+        while True:
+            self._tries[stem] += 1
+            number = f"-{self._tries[stem]}" if self._tries[stem] > 1 else ""
+            path = self._path / f"{stem}{number}{ENDINGS[self._kind]}"
+            if _folded(path) not in self._taken and _identity(path) not in self._inputs:
+                self._taken.add(_folded(path))
+                return path
+
+
+def _stem(path: Path) -> str:
+    return Path(path.stem).stem if path.suffix.lower() == ".gz" else path.stem
+
+
+def _folded(path: Path) -> str:
+    """Some file systems tell neither letter case nor the two spellings of an accent apart."""
+    return unicodedata.normalize("NFC", os.path.realpath(path)).casefold()
+
+
+def _identity(path: Path) -> object:
+    """The same for every name and link of one file."""
+    try:
+        status = path.stat()
+    except OSError:
+        return os.path.realpath(path)
+    return status.st_dev, status.st_ino

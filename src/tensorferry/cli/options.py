@@ -1,4 +1,4 @@
-"""The options of every command that calls a server."""
+"""What several commands take: files to read, and the way to a server."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from typing import Any
 
 import click
 
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _CONNECTION = [
     click.option("--address", default="localhost:7070", show_default=True, help="The gRPC port."),
-    click.option("--key-file", type=_FILE, help="TorchServe's key_file.json, if it is not found."),
-    click.option("--ca-file", type=_FILE, help="Use TLS, and trust these PEM certificates."),
+    click.option("--key-file", type=FILE, help="TorchServe's key_file.json, if it is not found."),
+    click.option("--ca-file", type=FILE, help="Use TLS, and trust these PEM certificates."),
     click.option("--server-name", help="The name in the certificate, if it is not the address's."),
 ]
 
