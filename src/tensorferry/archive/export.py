@@ -19,7 +19,7 @@ from tensorferry.runner import axes, causes, outputs
 from tensorferry.runner.batching.agreement import agree
 from tensorferry.runner.batching.variants import Window, variant
 from tensorferry.runner.checks import check
-from tensorferry.runner.intake import explained
+from tensorferry.runner.intake import with_dtype_hint
 from tensorferry.runner.loading import adapt
 from tensorferry.runner.loading.exported import ExportedModel
 from tensorferry.runner.loading.graph import axis_name
@@ -98,7 +98,7 @@ def export_module(
         try:
             model(**copy.deepcopy(inputs))
         except Exception as error:
-            cause = explained(causes.summary(error), inputs)
+            cause = with_dtype_hint(causes.summary(error), inputs)
             raise Error(f"the module fails on the first example: {cause}") from error
         if settings.inputs:
             specs = {name: settings.inputs[name] for name in inputs}

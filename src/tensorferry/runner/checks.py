@@ -81,10 +81,10 @@ class _Findings:
             hints += self._axis_conflicts(spec.shape, tensor.shape, path)
             certain = wrong_dtype
         else:
-            # A model may well take another rank, as nn.Linear does. It seldom means these slips.
-            slips = _usual_slips(spec.shape, tuple(tensor.shape))
-            hints += slips or [_rank_hint(spec.shape, tuple(tensor.shape))]
-            certain = wrong_dtype or bool(slips)
+            # Another rank may be fine, as it is for nn.Linear. A common mistake seldom is.
+            mistakes = _common_mistakes(spec.shape, tuple(tensor.shape))
+            hints += mistakes or [_rank_hint(spec.shape, tuple(tensor.shape))]
+            certain = wrong_dtype or bool(mistakes)
         if hints:
             self._report(_mismatch(spec, tensor, path, hints), certain=certain)
 
@@ -113,7 +113,7 @@ def _fits(expected: Sequence[Size], got: Sequence[int]) -> bool:
     )
 
 
-def _usual_slips(expected: Sequence[Size], got: tuple[int, ...]) -> list[str]:
+def _common_mistakes(expected: Sequence[Size], got: tuple[int, ...]) -> list[str]:
     """Channels in the wrong place or no batch axis, if undoing that makes the shape fit."""
     orders = [(got, "")]
     if len(got) >= 3:

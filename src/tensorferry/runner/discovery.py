@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 from tensorferry.runner import axes
+from tensorferry.runner.axes import TensorAxis
 from tensorferry.wire import trees
 from tensorferry.wire.header import BARE_NAME
 from tensorferry.wire.signature import BATCH, Signature, Size, Spec, spec_of
@@ -58,8 +59,8 @@ def observe_outputs(
     return _observed([reply or {} for reply in replies], sizes, all_varied)
 
 
-def _find_free_axes(example: Inputs, run: Run, resize: bool) -> dict[axes.TensorAxis, Size]:
-    free: dict[axes.TensorAxis, Size] = {}
+def _find_free_axes(example: Inputs, run: Run, resize: bool) -> dict[TensorAxis, Size]:
+    free: dict[TensorAxis, Size] = {}
     for candidate in axes.batch_axis_candidates(example):
         if _other_size(example, list(candidate.items()), run):
             free = dict.fromkeys(candidate.items(), BATCH)
@@ -83,9 +84,7 @@ def _find_free_axes(example: Inputs, run: Run, resize: bool) -> dict[axes.Tensor
     return free
 
 
-def _other_size(
-    example: Inputs, places: list[axes.TensorAxis], run: Run
-) -> tuple[Inputs, Any] | None:
+def _other_size(example: Inputs, places: list[TensorAxis], run: Run) -> tuple[Inputs, Any] | None:
     """The example with another size at those places, and its reply, if the model takes any."""
     size = axes.size_at(example, places)
     # A size of 1 would pass by broadcasting, which shows nothing.

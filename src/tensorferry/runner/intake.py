@@ -52,7 +52,7 @@ class Intake(NamedTuple):
         return args[0] if bare else args
 
 
-def explained(failure: str, example: Any) -> str:
+def with_dtype_hint(failure: str, example: Any) -> str:
     """With a hint, if the model names a dtype that the example may have by mistake."""
     dtypes = {leaf.dtype for leaf in trees.leaves(example).values() if torch.is_tensor(leaf)}
     for dtype, pattern in _AS_TORCH_SAYS.items():

@@ -20,7 +20,7 @@ from tensorferry.runner import discovery, outputs
 from tensorferry.runner.axes import Axes, free_axes, shaped_tensors
 from tensorferry.runner.batching import plan, proof
 from tensorferry.runner.core import Runner
-from tensorferry.runner.intake import Intake, explained, packaging_of, path_in, unwrapped
+from tensorferry.runner.intake import Intake, packaging_of, path_in, unwrapped, with_dtype_hint
 from tensorferry.runner.loading import adapt
 from tensorferry.runner.loading.aot import AotModel
 from tensorferry.runner.loading.exported import ExportedModel
@@ -42,19 +42,19 @@ def start(runner: Runner, batch_size: int) -> None:
     """Make the runner ready, once its handler has a model."""
     handler, settings, loaded = runner.handler, runner.settings, runner.loaded
     adapt.apply_settings(handler.model, settings)
-    study = _Study(runner)
-    study.run_examples()
+    startup = _Startup(runner)
+    startup.run_examples()
     if isinstance(loaded, AotModel):
         loaded.stop_learning(sizes_are_declared=bool(_declared_inputs(runner)))
     with torch.inference_mode():
-        study.settle_signature(runner.folder / SIGNATURE_FILE)
-        verdicts = study.decide_batching(batch_size, loaded) if batch_size > 1 else []
+        startup.settle_signature(runner.folder / SIGNATURE_FILE)
+        verdicts = startup.decide_batching(batch_size, loaded) if batch_size > 1 else []
     notes = runner.notes = [f"batching: {verdict}" for verdict in verdicts]
     if isinstance(loaded, ExportedModel) and loaded.guards:
         shown, more = loaded.guards[:_MAX_GUARDS_SHOWN], loaded.guards[_MAX_GUARDS_SHOWN:]
         rest = f" (and {len(more)} more conditions)" if more else ""
         notes.append(f"the export takes only sizes for which {' and '.join(shown)}{rest}")
-    if not study.has_examples:
+    if not startup.has_examples:
         notes.append("there is no example, so there is no warmup, and the signature may say little")
     if batch_size > 1 and inspect.isgeneratorfunction(handler.forward):
         notes.append("a stream holds up its batch mates; use a batch size of 1, and more workers")
@@ -62,19 +62,19 @@ def start(runner: Runner, batch_size: int) -> None:
         handler.model = adapt.compiled(handler.model, settings.method, settings.compile)
     for size in _warmup_sizes(batch_size):
         for _ in range(_WARMUP_RUNS):
-            study.run_examples(size)
+            startup.run_examples(size)
 
 
 def example_files(runner: Runner) -> list[Path]:
     return sorted(runner.folder.glob(EXAMPLE_FILES))
 
 
-class _Study:
+class _Startup:
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
         self._handler = runner.handler
         self._declared = _declared_inputs(runner)
-        self._reshapes = bool({"prepare", "forward"} & runner.own_hooks)
+        self._hooks_change_inputs = bool({"prepare", "forward"} & runner.own_hooks)
         self._on_gpu = self._handler.device.type == "cuda"
         self._examples = self._gather_examples()
         self.has_examples = bool(self._examples)
@@ -93,7 +93,7 @@ class _Study:
                 self._runner.admit(requests)
                 self._runner.run(requests)
                 if error := next((request.error for request in requests if request.error), None):
-                    raise Error(f"{name} failed: {explained(str(error), decode(message))}")
+                    raise Error(f"{name} failed: {with_dtype_hint(str(error), decode(message))}")
 
     def settle_signature(self, stored: Path) -> None:
         intake = self._runner.intake = self._first_intake()
@@ -104,7 +104,7 @@ class _Study:
             # On a GPU, a trial that indexes out of range would end the process.
             examples = [intake.inputs_of(decode(message)) for message in self._examples.values()]
             trials = examples, self._reply_to, not self._on_gpu
-            if not self._declared and not self._model_tells():
+            if not self._declared and not self._graph_knows_inputs():
                 signature = discovery.guess_inputs(signature, *trials)
             if "finish" in self._runner.own_hooks or not signature.outputs:
                 signature = replace(
@@ -163,7 +163,7 @@ class _Study:
         if isinstance(values, (torch.Tensor, dict, str, bytes)):
             raise Error("examples() has to yield requests, or return a list of them")
         values = list(values)
-        if not values and self._model_tells() and not self._declared:
+        if not values and self._graph_knows_inputs() and not self._declared:
             fixed = self._runner.settings.kwargs
             own = self._handler.model.examples
             values = [{key: item for key, item in e.items() if key not in fixed} for e in own]
@@ -213,8 +213,8 @@ class _Study:
         callees = self._handler.forward, getattr(model, method or "forward", model)
         return method == "generate" or any(map(_calls_generate, callees))
 
-    def _model_tells(self) -> bool:
-        return isinstance(self._handler.model, GraphModel) and not self._reshapes
+    def _graph_knows_inputs(self) -> bool:
+        return isinstance(self._handler.model, GraphModel) and not self._hooks_change_inputs
 
     def _reply_to(self, inputs: dict[str, Any]) -> Any:
         value = self._runner.intake.value_of(copy.deepcopy(inputs))

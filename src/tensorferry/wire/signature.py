@@ -159,7 +159,7 @@ def specs_to_plain(specs: Mapping[str, Spec]) -> dict[str, Any]:
 
 
 def specs_from_plain(plain: Mapping[str, Any], *, strict: bool = True) -> dict[str, Spec]:
-    """An unknown field is a slip in a user's settings, but news from a later handler."""
+    """`strict` refuses unknown fields: a typo in settings, though a newer handler may send some."""
     return {name: _spec_from_plain(spec, strict) for name, spec in plain.items()}
 
 

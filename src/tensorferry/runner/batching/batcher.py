@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 from tensorferry.runner.axes import Axes, batch_axis_candidates, shaped_tensors
 from tensorferry.runner.batching import proof
-from tensorferry.runner.batching.layout import Unbatchable
-from tensorferry.runner.batching.plan import Plan, form_of
+from tensorferry.runner.batching.plan import Plan, Unbatchable, form_of
 from tensorferry.runner.request import Request
 from tensorferry.wire import trees
 

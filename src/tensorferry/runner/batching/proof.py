@@ -18,17 +18,16 @@ from tensorferry.runner import causes
 from tensorferry.runner.axes import Axes, shaped_tensors, with_size
 from tensorferry.runner.batching import variants
 from tensorferry.runner.batching.agreement import agree
-from tensorferry.runner.batching.layout import Unbatchable, find_layout
-from tensorferry.runner.batching.plan import Padding, Plan
+from tensorferry.runner.batching.plan import Padding, Plan, Unbatchable, find_layout
 from tensorferry.runner.batching.variants import Window, variant
 from tensorferry.wire import trees
 from tensorferry.wire.tensors import is_array, own_copy
 
 Run = Callable[[Any], Any]
 
-_OWN = (Window(0.3, 0.6), Window(0.0, 0.5), Window(0.4, 1.0))
-_QUIET, _LOUD = Window(0.0, 1.0), Window(-300.0, 1000.0)
-_FAINT = 1e-3
+_BANDS = (Window(0.3, 0.6), Window(0.0, 0.5), Window(0.4, 1.0))  # each request draws from its own
+_ORDINARY, _LOUD = Window(0.0, 1.0), Window(-300.0, 1000.0)  # loud: far outside the example's range
+_FAINT = 1e-3  # the largest of the values that are close to zero
 _MAX_SHAPES = 3  # that get every trial; an example of a further shape is only joined
 _MAX_RUN_ALONE = 8  # of a full batch
 
@@ -58,15 +57,15 @@ def prove(examples: Sequence[Any], plan: Plan, run: Run, rules: Rules) -> Proven
     for example in examples:
         if (fit := plan.fit(example)) is not None:
             joinable.setdefault(fit, []).append(example)
-    # Padding relies on its masks.
+    # With padding, the model needs its masks as they are, so those integers are varied last.
     trials = _Trials(plan, run, rules._replace(cautious=rules.cautious or bool(plan.padding)))
     firsts = [group[0] for group in joinable.values()] or examples
-    trials.like(firsts[0])
+    trials.run_all(firsts[0])
     for example in firsts[1:_MAX_SHAPES]:
         with trials.optional("other sizes"):
-            trials.like(example)
+            trials.run_all(example)
     for group in joinable.values():
-        trials.of_examples(group)
+        trials.run_examples(group)
     return Proven(trials.plan, list(trials.tried))
 
 
@@ -90,15 +89,15 @@ class _Trials:
         self._rules = rules
         self._all_integers = self._repeatable = False
 
-    def like(self, example: Any) -> None:
+    def run_all(self, example: Any) -> None:
         """Every trial on requests made up from this example."""
         sized = _sized_requests(example, self.plan)
         self._all_integers = not self._rules.cautious
         try:
-            requests = self._ordinary(sized)
+            requests = self._with_ordinary_values(sized)
         except _NoEvidence:
             self._all_integers = not self._all_integers
-            requests = self._ordinary(sized)
+            requests = self._with_ordinary_values(sized)
 
         for size, name in ((_FAINT, "faint"), (0, "zero")):
             faint = [
@@ -108,24 +107,24 @@ class _Trials:
             with self.optional(f"{name} values"):
                 before = self._together(faint)
                 try:
-                    self._in_other_company(faint, before, sized, _LOUD)
+                    self._vary_batch_mates(faint, before, sized, _LOUD)
                 except _NoEvidence:
-                    self._in_other_company(faint, before, sized, _QUIET)
+                    self._vary_batch_mates(faint, before, sized, _ORDINARY)
         for upward in (False,) if self._rules.cautious else (False, True):
             if counted := variants.with_other_counts(requests, sized, upward=upward):
                 with self.optional("other integers"):
-                    self._as_alone(counted)
+                    self._compare_with_alone(counted)
         self._full_batch(example)
 
-    def of_examples(self, examples: list[Any]) -> None:
-        """As they are, beside each other and a made-up request."""
+    def run_examples(self, examples: list[Any]) -> None:
+        """The examples themselves, batched with each other and with a made-up request."""
         step = max(1, self._rules.batch_size - 1)
         for start in range(0, len(examples), step):
             chosen = examples[start : start + step + 1]
             if len(chosen) <= step:
-                chosen.append(variant(chosen[0], _QUIET, seed=start, all_integers=False))
+                chosen.append(variant(chosen[0], _ORDINARY, seed=start, all_integers=False))
             with self.optional("the examples"):
-                self._as_alone(chosen)
+                self._compare_with_alone(chosen)
 
     @contextmanager
     def optional(self, name: str) -> Iterator[None]:
@@ -135,9 +134,9 @@ class _Trials:
             return
         self.tried[name] = None
 
-    def _ordinary(self, sized: list[Any]) -> list[Any]:
+    def _with_ordinary_values(self, sized: list[Any]) -> list[Any]:
         requests = [
-            variant(r, _OWN[i], seed=i, all_integers=self._all_integers)
+            variant(r, _BANDS[i], seed=i, all_integers=self._all_integers)
             for i, r in enumerate(sized)
         ]
         alone = [_output(self._run, request) for request in requests]
@@ -150,46 +149,46 @@ class _Trials:
             raise Unbatchable("the model answers the same input differently each time")
         _expect_as_alone(joined, alone)
         self._repeatable = agree(joined, again, exact=True)
-        responsive = self._in_other_company(requests, again, sized, _QUIET)
+        any_changed = self._vary_batch_mates(requests, again, sized, _ORDINARY)
         with self.optional("loud values"):
-            self._in_other_company(requests, again, sized, _LOUD)
-        if not responsive:
+            self._vary_batch_mates(requests, again, sized, _LOUD)
+        if not any_changed:
             raise _NoEvidence("different inputs gave the same answer, which shows nothing")
         return requests
 
-    def _in_other_company(
+    def _vary_batch_mates(
         self, requests: list[Any], before: list[Any], sized: list[Any], window: Window
     ) -> bool:
         """Replace some requests; the rest must not notice. Returns whether any answer changed."""
-        responsive = False
+        any_changed = False
         for changed in ({1}, {0, 2}):
-            company = [
+            batch = [
                 variant(sized[i], window, seed=10 + i, all_integers=self._all_integers)
                 if i in changed
                 else request
                 for i, request in enumerate(requests)
             ]
-            for i, answer in enumerate(self._together(company)):
+            for i, answer in enumerate(self._together(batch)):
                 same = agree(answer, before[i], exact=self._repeatable)
                 if i not in changed and not same:
                     raise Unbatchable("a request's answer depends on the others in its batch")
-                responsive |= not same
-        return responsive
+                any_changed |= not same
+        return any_changed
 
     def _full_batch(self, example: Any) -> None:
-        """A cap on the whole batch, such as its 100 best boxes, bites only when it is full."""
+        """A cap on the whole batch, such as its 100 best boxes, shows only when it is full."""
         count = self._rules.batch_size
         requests = [
-            variant(example, _OWN[i % len(_OWN)], seed=20 + i, all_integers=self._all_integers)
+            variant(example, _BANDS[i % len(_BANDS)], seed=20 + i, all_integers=self._all_integers)
             for i in range(count)
         ]
         while count > 1:
             with self.optional(f"{count} requests at once"):
-                self._as_alone(requests[:count], every=-(-count // _MAX_RUN_ALONE))
+                self._compare_with_alone(requests[:count], every=-(-count // _MAX_RUN_ALONE))
                 count = 0
             count //= 2
 
-    def _as_alone(self, requests: list[Any], every: int = 1) -> None:
+    def _compare_with_alone(self, requests: list[Any], every: int = 1) -> None:
         joined = self._together(requests)[::-every]  # the last is the likeliest to be cut off
         _expect_as_alone(joined, [_output(self._run, request) for request in requests[::-every]])
 

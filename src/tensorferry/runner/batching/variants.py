@@ -1,7 +1,7 @@
 """Made-up inputs that are like an example, and unlike each other.
 
 The example may be all zeros, on which any model looks safe. Each variant draws from its own part
-of the example's range, so that a mean or a maximum taken across rows changes with the company.
+of the example's range, so that a mean or a maximum taken across rows changes with the batch mates.
 """
 
 from __future__ import annotations

@@ -7,25 +7,37 @@ tensors, nor guards on its free sizes such as `n % 4 == 0`. There, only the exam
 
 from __future__ import annotations
 
+import math
 import re
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Optional
 
 import torch
 from torch.utils import _pytree as pytree
 
 from tensorferry.errors import Error, InvalidInput
-from tensorferry.runner.loading.aot_source import read_inputs
 from tensorferry.runner.loading.graph import FrozenCall, GraphModel, axis_name
 from tensorferry.wire.signature import BATCH, Signature, Size, Spec, constant_spec
 
 Shapes = tuple[tuple[int, ...], ...]
+Bounds = tuple[int, Optional[int]]
+
+
+class _CompiledInput(NamedTuple):
+    """One input tensor, as the compiler recorded it."""
+
+    dtype: torch.dtype
+    sizes: list[int | Bounds]
+    symbols: dict[int, str]  # the free axes from which the code reads a size
+    formulas: dict[int, str]  # each axis's size, such as 4L*s69, where the code states them
+    order: list[int]  # of the axes in memory, outermost first
 
 
 class AotModel(GraphModel):
     def __init__(self, path: Path, device: torch.device) -> None:
-        self._tensors = read_inputs(path)
+        self._tensors = _read_inputs(path)
         index = -1 if device.index is None else device.index
         with path.open("rb") as file:
             self._compiled: Any = torch._inductor.aoti_load_package(file, device_index=index)
@@ -46,14 +58,14 @@ class AotModel(GraphModel):
             self._describe(None)
 
     def stop_learning(self, *, sizes_are_declared: bool) -> None:
-        """From here on, calls come from strangers. Whoever declares sizes answers for them."""
+        """Call this once the examples have run. Declared sizes are trusted without a check."""
         self._learning = False
         if not self._knows_constants:
             raise Error(
                 "this AOTInductor package does not tell all that it was built for; "
                 "add an example with the non-tensor values that it was compiled with"
             )
-        self._pinned = self._doubtful_axes(sizes_are_declared)
+        self._pinned = self._axes_to_pin(sizes_are_declared)
         if self._pinned and not self._examples_shapes:
             raise Error(
                 "this AOTInductor package does not tell which sizes of its free axes are safe; "
@@ -93,7 +105,7 @@ class AotModel(GraphModel):
     def _pinned_sizes(self, shapes: Shapes) -> tuple[int, ...]:
         return tuple(shapes[tensor][axis] for tensor, axis in self._pinned)
 
-    def _doubtful_axes(self, sizes_are_declared: bool) -> list[tuple[int, int]]:
+    def _axes_to_pin(self, sizes_are_declared: bool) -> list[tuple[int, int]]:
         free = {
             (tensor, axis): size
             for tensor, shape in enumerate(self._shapes)
@@ -158,3 +170,51 @@ class AotModel(GraphModel):
 
 def _shapes_of(leaves: list[Any]) -> Shapes:
     return tuple(tuple(leaf.shape) for leaf in leaves if torch.is_tensor(leaf))
+
+
+def _read_inputs(path: Path) -> list[_CompiledInput]:
+    """Each input's dtype, sizes and strides, from the C++ source of the package's own checks.
+
+    Those optional checks refuse a batch of 1, so they cannot simply be switched on.
+    """
+    with zipfile.ZipFile(path) as package:
+        sources = [name for name in package.namelist() if name.endswith("wrapper.cpp")]
+        source = package.read(sources[0]).decode() if len(sources) == 1 else ""
+    functions = re.findall(r"void check_input_\d+\((.*?)\n}", source, re.DOTALL)
+    tensors = [_parse_check(function, source) for function in functions]
+    if not tensors or None in tensors:
+        raise Error(
+            f"{path.name} does not record the inputs that it was built for, so it cannot be "
+            "served safely; package one model with aoti_compile_and_package, in this torch version"
+        )
+    return [tensor for tensor in tensors if tensor]
+
+
+def _parse_check(function: str, source: str) -> _CompiledInput | None:
+    named = re.search(r"(\w+)_expected_dtype = aoti_torch_dtype_(\w+)\(", function)
+    if named is None:
+        return None
+
+    def numbers(pattern: str) -> dict[int, int]:
+        return {int(m["axis"]): int(m["n"]) for m in re.finditer(pattern, function)}
+
+    fixed = numbers(r"\((?P<n>\d+)L* != \w+_size\[(?P<axis>\d+)\]")
+    lows = numbers(r"_size\[(?P<axis>\d+)\] < (?P<n>\d+)")
+    highs = numbers(r"_size\[(?P<axis>\d+)\] > (?P<n>\d+)")
+    strides = numbers(r"\((?P<n>\d+)L* != \w+_stride\[(?P<axis>\d+)\]")
+    read = re.findall(rf"int64_t (s\d+) = {named[1]}_size\[(\d+)\];", source)
+    symbols = {int(axis): symbol for symbol, axis in read}
+    stated = re.search(rf"assert_size_stride\({named[1]}, {{([^}}]*)}}", source)
+
+    axes = range(max([*fixed, *lows, *highs, *strides, *symbols], default=-1) + 1)
+    # A recorded minimum of 2 is an artefact of tracing: a size of 1 runs correctly.
+    sizes: list[int | Bounds] = [
+        fixed.get(axis, (lows[axis] if lows.get(axis, 0) > 2 else 1, highs.get(axis)))
+        for axis in axes
+    ]
+    # A stride that is not recorded depends on a free size, so it is larger than those that are.
+    order = sorted(axes, key=lambda axis: -strides.get(axis, math.inf))
+    formulas = dict(enumerate(stated[1].split(", "))) if stated else {}
+    if len(formulas) != len(sizes):
+        formulas = {}
+    return _CompiledInput(getattr(torch, named[2]), sizes, symbols, formulas, order)

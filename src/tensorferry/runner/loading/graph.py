@@ -34,11 +34,9 @@ class FrozenCall:
             self._positional = numbered_names(len(args))
 
     def specs(self, leaves: Iterable[Spec]) -> dict[str, Spec]:
-        return {name: _spec_of(tree) for name, tree in self.named(list(leaves)).items()}
-
-    def named(self, leaves: Sequence[Any]) -> dict[str, Any]:
-        args, kwargs = self._structure.unflatten(leaves)
-        return dict(zip(self._positional, args)) | dict(kwargs)
+        args, kwargs = self._structure.unflatten(list(leaves))
+        named = dict(zip(self._positional, args)) | dict(kwargs)
+        return {name: _spec_of(tree) for name, tree in named.items()}
 
     def leaves(self, inputs: Mapping[str, Any]) -> list[Any]:
         """In the graph's order, whatever the order of keys in nested dicts."""
