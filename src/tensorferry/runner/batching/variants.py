@@ -1,7 +1,7 @@
 """Made-up inputs that are like an example, and unlike each other.
 
 The example may be all zeros, on which any model looks safe. Each variant draws from its own part
-of the example's range, so that a mean or a maximum taken across rows changes with the company.
+of the example's range, so that a mean or a maximum taken across rows changes with the batch mates.
 """
 
 from __future__ import annotations
@@ -11,9 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tensorferry.runner.axes import (
-    shaped_tensors,
-)
+from tensorferry.runner.axes import shaped_tensors
 from tensorferry.wire import trees
 
 
