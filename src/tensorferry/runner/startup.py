@@ -20,7 +20,7 @@ from tensorferry.runner import discovery, outputs
 from tensorferry.runner.axes import Axes, free_axes, shaped_tensors
 from tensorferry.runner.batching import plan, proof
 from tensorferry.runner.core import Runner
-from tensorferry.runner.intake import Intake, packaging_of, path_in, unwrapped, with_dtype_hint
+from tensorferry.runner.intake import Intake, packaging_of, path_in, with_dtype_hint
 from tensorferry.runner.loading import adapt
 from tensorferry.runner.loading.aot import AotModel
 from tensorferry.runner.loading.exported import ExportedModel
@@ -30,6 +30,7 @@ from tensorferry.wire import trees
 from tensorferry.wire.decoder import decode
 from tensorferry.wire.encoder import encode
 from tensorferry.wire.signature import BATCH, Signature, Spec, as_arguments, signature_from_plain
+from tensorferry.wire.structure import unwrapped
 
 _WARMUP_RUNS = 3  # TorchScript profiles, then optimises, and only then is at speed
 _EVERY_BATCH_SIZE_UP_TO = 8
