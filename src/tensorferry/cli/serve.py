@@ -24,12 +24,20 @@ from tensorferry.errors import Error
     help="Override a line of TorchServe's config.properties. Repeatable.",
 )
 @click.option("--no-shared-memory", is_flag=True, help="Keep all tensors on the wire.")
+@click.option("--no-direct", is_flag=True, help="Pass every call through TorchServe's frontend.")
+@click.option(
+    "--direct-ports",
+    metavar="FIRST-LAST",
+    help="Let other hosts call workers directly, on these ports: one for each worker.",
+)
 def serve(
     archives: tuple[Path, ...],
     workers: int | None,
     port: int | None,
     settings: tuple[str, ...],
     no_shared_memory: bool,
+    no_direct: bool,
+    direct_ports: str | None,
 ) -> None:
     """Run TorchServe in the foreground, on .mar files or folders of them."""
     if malformed := [setting for setting in settings if "=" not in setting]:
@@ -50,7 +58,13 @@ def serve(
     names = list(dict.fromkeys(archive.name for archive in found))
     click.echo(f"Starting TorchServe with {', '.join(names)} ...", err=True)
     with launch.Server(
-        found, chosen, shared_memory=not no_shared_memory, usual_ports=True, on_line=show
+        found,
+        chosen,
+        shared_memory=not no_shared_memory,
+        direct=not no_direct,
+        direct_ports=direct_ports,
+        usual_ports=True,
+        on_line=show,
     ) as server:
         server._await_models(None)
         finds_key = published_key_file(int(server.address.rpartition(":")[2])).exists()

@@ -5,13 +5,10 @@ from __future__ import annotations
 import math
 import secrets
 import time
-from typing import TYPE_CHECKING, Protocol
+from typing import Any
 
 from tensorferry.errors import Timeout, quoted
 from tensorferry.protocol import clocks
-
-if TYPE_CHECKING:
-    from tensorferry.wire.encoder import Message
 
 TIMING_TAG = secrets.token_hex(8)
 
@@ -37,6 +34,8 @@ class Call:
         self.model, self.version = model, str(version or "")
         self.timeout = None if timeout is None or timeout > _FOR_EVER_S else timeout
         self.timing = timing
+        self.is_cancelled = False
+        self.on_cancel: Any = None
         self.restart_clock()
 
     def restart_clock(self) -> None:
@@ -63,8 +62,3 @@ class Call:
         for stage, spent in zip(clocks.STAGES, seconds):
             self.timing[stage] = self.timing.get(stage, 0.0) + spent
         return reply[: -clocks.TIMING.size]
-
-
-class Transport(Protocol):
-    async def send(self, call: Call, message: Message) -> memoryview:
-        """The reply's bytes. Raises only our own errors, and those in `retries`."""

@@ -15,13 +15,13 @@ from typing import Any
 from tensorferry.client import mapping
 from tensorferry.client.call import TIMING_TAG, Call
 from tensorferry.client.courier import Courier
+from tensorferry.client.couriers import Couriers
 from tensorferry.client.grpc.auth import Token
 from tensorferry.client.grpc.channels import Channels, Credentials
 from tensorferry.client.grpc.transport import check_request_size
-from tensorferry.client.pool import Pool
 from tensorferry.client.replicas import KeyFile, Replica, Replicas
-from tensorferry.client.retries import QueueFull, Retries, Retryable, RetryNow, final
-from tensorferry.client.route import FROM_OTHER_HANDLERS, Route
+from tensorferry.client.retries import QueueFull, ReplyLost, Retries, Retryable, RetryNow, final
+from tensorferry.client.route import FROM_OTHER_HANDLERS
 from tensorferry.errors import InvalidInput, ModelNotFound, Timeout, quoted
 from tensorferry.protocol import arguments
 from tensorferry.protocol.arguments import UNSET, Device, Fields
@@ -49,6 +49,7 @@ class Core:
         shared_memory: bool | None = None,
         max_reply_bytes: int = 2**30,
         options: Mapping[str, Any] | Iterable[tuple[str, Any]] = (),
+        direct: bool | None = None,
     ) -> None:
         """`address` is TorchServe's gRPC port, or several; calls are spread over all of a name's.
 
@@ -62,6 +63,9 @@ class Core:
         Large tensors go through `shared_memory` when they can (None), never (False), or else the
         call fails (True). `max_reply_bytes` bounds what a reply can make this process allocate.
         `options` are gRPC channel arguments.
+
+        Calls go `direct` to a worker, around TorchServe's frontend, when they can (None), never
+        (False), or else fail if the server offers no such path (True).
         """
         if type(retries) is not int or retries < 0:
             raise ValueError(f"expected 0 or more retries, got {quoted(retries)}")
@@ -73,9 +77,10 @@ class Core:
         largest = min(max_reply_bytes + _ENVELOPE_BYTES, 2**31 - 1)
         options = {"grpc.max_receive_message_length": largest, **options}
         self._replicas = Replicas(self._channels, address, token, key_file, options)
-        pool = self._pool = Pool()
-        self._courier: Callable[[Replica, str, str], Courier] = functools.lru_cache(maxsize=1024)(
-            lambda replica, *_: Courier(Route(shared_memory), replica.grpc, pool, max_reply_bytes)
+        if direct:
+            self._replicas.take_turns()
+        self._couriers = Couriers(
+            self._runtime, credentials, shared_memory, direct, max_reply_bytes
         )
 
     def __repr__(self) -> str:
@@ -203,7 +208,7 @@ class Core:
 
     async def _close(self) -> None:
         await self._channels.close()
-        self._pool.close()
+        self._couriers.close()
 
     async def _tried(self, call: Call, errand: Errand) -> Any:
         retries = Retries(call, self._retries)
@@ -215,6 +220,8 @@ class Core:
             except (Retryable, RetryNow, ModelNotFound) as failure:
                 if isinstance(failure, ModelNotFound) and failure.request_id:
                     raise  # the handler's own word
+                if isinstance(failure, ModelNotFound):
+                    self._replicas.take_turns()  # gRPC may pick the same server again
                 if not isinstance(failure, RetryNow):
                     retries.passed_over.add(replica)
                 has_others = self._replicas.has_other_than(retries.passed_over)
@@ -222,14 +229,16 @@ class Core:
             await self._runtime.sleep(pause)
 
     async def _try(self, call: Call, replica: Replica, errand: Errand) -> Any:
-        courier = self._courier(replica, call.model, call.version)
+        courier = self._couriers.get(replica, call.model, call.version)
         try:
             result = await errand(courier)
         except (Timeout, Retryable, RetryNow) as failure:
-            if not isinstance(failure, (Timeout, QueueFull)):
+            if not isinstance(failure, (Timeout, QueueFull, ReplyLost)):
                 courier.route.forget()  # it may be a new server that answers next
             if not isinstance(failure, RetryNow):
                 self._replicas.mark_unhealthy(replica, timed_out=isinstance(failure, Timeout))
             raise
         replica.timeouts = 0
+        if courier.route.holder.wants_own_channel:
+            self._replicas.take_turns()
         return result

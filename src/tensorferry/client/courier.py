@@ -2,29 +2,43 @@
 
 from __future__ import annotations
 
+import secrets
 import time
 from collections.abc import AsyncGenerator, Mapping
 from typing import Any
 
-from tensorferry.client.call import Call, Transport
+from tensorferry.client.call import Call
+from tensorferry.client.direct import renewals
+from tensorferry.client.direct.renewals import Renewals
+from tensorferry.client.direct.transport import DirectTransport
 from tensorferry.client.grpc.transport import GrpcTransport
 from tensorferry.client.pool import Pool
-from tensorferry.client.retries import Retryable
+from tensorferry.client.retries import Retryable, RetryNow
 from tensorferry.client.route import Route, Send, Step, Trip, Way
 from tensorferry.errors import DecodeError, Error, InvalidInput, quoted
 from tensorferry.interop.replies import read_any_reply
-from tensorferry.protocol import notices
-from tensorferry.protocol.replies import Assembler, Reply, value_in
+from tensorferry.protocol import leases, notices
+from tensorferry.protocol.failures import opens_as_json
+from tensorferry.protocol.replies import Assembler, Reply, read_reply, value_in
 from tensorferry.protocol.segments import Segment, data_of
 from tensorferry.wire.encoder import Message
 
+_LEASE_TAG = secrets.token_hex(8)
+
 
 class Courier:
-    def __init__(self, route: Route, grpc: GrpcTransport, pool: Pool, limit: int) -> None:
+    def __init__(
+        self,
+        route: Route,
+        grpc: GrpcTransport,
+        direct: DirectTransport,
+        pool: Pool,
+        renewals: Renewals,
+        limit: int,
+    ) -> None:
         self.route = route
-        self._grpc = grpc
-        self._pool = pool
-        self._limit = limit
+        self._grpc, self.direct = grpc, direct
+        self._pool, self._renewals, self._limit = pool, renewals, limit
 
     async def call(self, call: Call, request: Message, options: dict[str, Any]) -> Any:
         trip = Trip(request.data_size, options.get("outputs", ()))
@@ -76,6 +90,8 @@ class Courier:
                 message, sent = Message(None), {"ask": "ready", "accept": self._limit}
             elif step.send is Send.TICKET:
                 message, sent["ticket"] = Message(None), trip.ticket
+            if step.asks_for_lease:
+                sent["lease"] = _LEASE_TAG
             try:
                 segments = self._segments_for(step, message) if step.room else None
             except OSError as error:
@@ -84,11 +100,14 @@ class Courier:
                 continue
             try:
                 if segments:
-                    reply = await self._shared(self._grpc, call, message, sent, *segments)
+                    reply = await self._shared(call, step, message, sent, *segments)
                 elif step.way is Way.CHUNKS:
-                    reply = await self._in_chunks(call, message, sent)
+                    reply = await self._in_chunks(call, step, message, sent)
                 else:
-                    reply = await self._whole(self._grpc, call, message, sent)
+                    reply = await self._whole(call, step, message, sent)
+            except RetryNow:
+                if trip.ticket is None:
+                    raise  # otherwise the model has run, and only the fetch is repeated
             except Error as error:
                 if self.route.failed(trip, step, error, time.monotonic()):
                     return None
@@ -97,25 +116,61 @@ class Courier:
                     return reply.value
 
     async def _whole(
-        self, transport: Transport, call: Call, message: Message, options: dict[str, Any]
+        self, call: Call, step: Step, message: Message, options: dict[str, Any]
     ) -> Reply:
         message.set_call(options)
-        return read_any_reply(await transport.send(call, message), self._limit)
+        asked_at = time.monotonic()
+        if step.lease:
+            if self.route.holder.needs_renewal(asked_at):
+                self._renew(call)
+            reply = await self.direct.send(call, message, step.lease, lambda: self._renew(call))
+            return read_reply(reply, self._limit, borrow=True)
+        reply = await self._grpc.send(call, message)
+        if step.asks_for_lease:
+            reply, offer = leases.split_offer(reply, _LEASE_TAG)
+            if offer or not opens_as_json(reply):  # an error says nothing of leases
+                self._take(call, offer, asked_at)
+        return read_any_reply(reply, self._limit)
 
-    async def _in_chunks(self, call: Call, message: Message, options: dict[str, Any]) -> Reply:
+    async def _in_chunks(
+        self, call: Call, step: Step, message: Message, options: dict[str, Any]
+    ) -> Reply:
         message.set_call({**options, "stream": True})
-        assembler, reply = Assembler(self._limit), None
+        assembler, reply, offer, asked_at = Assembler(self._limit), None, None, time.monotonic()
         chunks = self._grpc.stream(call, message)
         try:
-            async for chunk in chunks:
+            async for response in chunks:
                 if reply:
                     raise DecodeError(f"the stream goes on past its reply of {reply.size:,} bytes")
+                chunk, offer = leases.split_offer(response, _LEASE_TAG)
                 reply = assembler.feed(chunk)
         finally:
             await chunks.aclose()
         if reply is None:
             raise Retryable(assembler.broken_off())
+        if step.asks_for_lease:
+            self._take(call, offer, asked_at)
         return reply
+
+    def _take(self, call: Call, offer: leases.Offer | None, asked_at: float) -> None:
+        now = time.monotonic()
+        self.route.holder.answered(offer, asked_at, now)
+        if self.route.holder.needs_renewal(now):  # a large tensor took most of its life
+            self._renew(call)
+
+    def _renew(self, like: Call) -> None:
+        """Through TorchServe, so that it checks our key, and notices a worker that hangs."""
+
+        async def renew() -> None:
+            call = Call(like.model, like.version, renewals.TIMEOUT_S)
+            question = Message(None, {"ask": "ready", "accept": self._limit, "lease": _LEASE_TAG})
+            try:
+                _, offer = leases.split_offer(await self._grpc.send(call, question), _LEASE_TAG)
+            except (Error, RetryNow):
+                return  # the lease runs out, and the next call meets the cause itself
+            self.route.holder.answered(offer, call.started, time.monotonic())
+
+        self._renewals.start(renew)
 
     def _segments_for(self, step: Step, message: Message) -> tuple[Segment, Segment | None]:
         """One for the reply, and perhaps one that holds the request."""
@@ -129,8 +184,8 @@ class Courier:
 
     async def _shared(
         self,
-        transport: Transport,
         call: Call,
+        step: Step,
         message: Message,
         options: dict[str, Any],
         inbox: Segment,
@@ -141,7 +196,7 @@ class Courier:
             options |= {"request_in": outbox.reference, "request_size": message.size}
             message = Message(None)
         try:
-            reply = await self._whole(transport, call, message, options)
+            reply = await self._whole(call, step, message, options)
         except BaseException:
             # A worker may yet write to the one, and its model may have kept the other.
             for segment in filter(None, (inbox, outbox)):

@@ -2,7 +2,8 @@
 
 gRPC's own round robin spreads calls over a DNS name's addresses, or a list of IP addresses, and
 passes over those that are down. It sets a call's key before it picks the server, though. So where
-keys differ, or a list holds names, each server gets its own channel and they take turns here.
+keys differ, where a lease or a missing model concerns one server, or where a list holds names, each
+server gets its own channel and they take turns here.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ from __future__ import annotations
 import ipaddress
 import itertools
 import os
+import re
 import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,11 +20,11 @@ from typing import Any, Union
 from tensorferry.client.grpc.auth import Auth, Token, is_loopback, takes_address
 from tensorferry.client.grpc.channels import Channels, Target
 from tensorferry.client.grpc.transport import GrpcTransport
-from tensorferry.client.retries import NotSent
 from tensorferry.errors import quoted
 
 KeyFile = Union[str, os.PathLike[str]]
 
+_DNS = "dns:///"
 _REST_S = 1.0
 _LONGEST_REST_S = 120.0
 _LOOK_UP_EVERY_S = 30.0
@@ -49,6 +51,8 @@ class Replica:
     """One channel and its key. gRPC may spread it over several servers."""
 
     grpc: GrpcTransport
+    host: str | None  # None unless the channel leads to one server, and not through a proxy
+    server_name: str  # that its certificate has to bear
     unhealthy_until: float = 0.0
     timeouts: int = 0  # in a row
 
@@ -62,31 +66,54 @@ class Replicas:
         key_file: KeyFile | Sequence[KeyFile] | None,
         options: Mapping[str, Any],
     ) -> None:
-        addresses = _checked([address] if isinstance(address, str) else list(address))
+        self._addresses = addresses = _checked(
+            [address] if isinstance(address, str) else list(address)
+        )
         self._channels, self._token, self._options = channels, token, options
         self._turns = itertools.count()
         self._retired: list[Replica] = []
-        self._look_up_at = 0.0
-        self._names = [a for a in addresses if takes_address(token) and _is_remote_name(a)]
         self._found: dict[str, list[Replica]] = {}
-
+        self._look_up_at = 0.0
+        self._key_files: dict[str, KeyFile | None]
         if key_file is None or isinstance(key_file, (str, os.PathLike)):
-            finds_keys = token is None and key_file is None and any(map(is_loopback, addresses))
-            one_key = not finds_keys and not takes_address(token)
-            if one_key and not channels.is_secure and (uri := _list_uri(addresses)):
-                self._given = [self._replica(", ".join(addresses), key_file, uri)]
-            else:
-                self._given = [
-                    self._replica(a, key_file) for a in addresses if a not in self._names
-                ]
+            self._key_files = dict.fromkeys(addresses, key_file)
         elif len(key_file) == len(addresses):
-            self._given = [self._replica(*pair) for pair in zip(addresses, key_file)]
+            self._key_files = dict(zip(addresses, key_file))
         else:
             raise ValueError(f"expected one key file, or {len(addresses)}, got {len(key_file)}")
+
+        finds_keys = token is None and key_file is None and any(map(is_loopback, addresses))
+        one_key = not finds_keys and len(set(self._key_files.values())) == 1
+        uri = _list_uri(addresses) if one_key and not channels.is_secure else None
+        self._names: list[str] = []
+        self._takes_turns = False
+        if uri:
+            self._given = [self._replica(", ".join(addresses), self._key_files[addresses[0]], uri)]
+        else:
+            self._given = [self._replica(a, self._key_files[a]) for a in addresses]
         self._all = self._given
+        if takes_address(token):
+            self.take_turns()
+
+    def take_turns(self) -> None:
+        """From now on, give each server a channel of its own, and choose among them here."""
+        if not self._takes_turns:
+            self._takes_turns = True
+            self._names = [
+                a for a in self._addresses if _is_remote_name(a) and self._is_unproxied(a)
+            ]
+            known = {replica.grpc.address: replica for replica in self._given}
+            self._given = [
+                known.get(address) or self._replica(address, self._key_files[address])
+                for address in self._addresses
+                if address not in self._names
+            ]
+            self._all = self._given
 
     def has_other_than(self, tried: Collection[object]) -> bool:
-        return any(replica not in tried for replica in self._all)
+        return any(replica not in tried for replica in self._all) or (
+            bool(self._names) and not self._look_up_at
+        )
 
     async def pick(self, tried: Collection[object] = ()) -> Replica:
         if self._names and (not self._all or time.monotonic() >= self._look_up_at):
@@ -111,23 +138,25 @@ class Replicas:
         self._look_up_at = time.monotonic() + _LOOK_UP_EVERY_S
         retired, self._retired = self._retired, []  # their last calls have had time to end
         for name in self._names:
-            host, _, port = name.rpartition(":")
+            host, _, port = name.removeprefix(_DNS).rpartition(":")
             try:
                 records = await self._channels.runtime.look_up(host)
             except (OSError, UnicodeError):
-                continue  # the last answer stands
+                # The last answer stands. With none, gRPC tries the name itself.
+                self._found.setdefault(name, [self._replica(name, self._key_files[name])])
+                continue
             ips = sorted({record[4][0] for record in records})
             known = {replica.grpc.address: replica for replica in self._found.get(name, [])}
             self._found[name] = [
-                known.pop(address) if address in known else self._replica(address, None, name=host)
+                known.pop(address)
+                if address in known
+                else self._replica(address, self._key_files[name], name=name)
                 for address in (f"[{ip}]:{port}" if ":" in ip else f"{ip}:{port}" for ip in ips)
             ]
             self._retired += known.values()
         self._all = [*self._given, *itertools.chain(*self._found.values())]
         for target in {r.grpc.target for r in retired} - {r.grpc.target for r in self._all}:
             await self._channels.disconnect(target)
-        if not self._all:
-            raise NotSent(f"cannot reach TorchServe: DNS knows no {', '.join(self._names)}")
 
     def _replica(
         self, address: str, key_file: KeyFile | None, uri: str = "", name: str = ""
@@ -137,12 +166,23 @@ class Replicas:
             options["grpc.enable_http_proxy"] = 0
         if not is_loopback(address):
             options["grpc.lb_policy_name"] = "round_robin"
-        if name:  # which its certificate bears
-            options["grpc.ssl_target_name_override"] = name
-        target = Target(uri or address, tuple((options | dict(self._options)).items()))
-        return Replica(
-            GrpcTransport(self._channels, address, target, Auth(address, self._token, key_file))
-        )
+        if name:  # the server is still called that, by its certificate and by any ingress
+            name = name.removeprefix(_DNS)
+            options |= {"grpc.default_authority": name, "grpc.enable_http_proxy": 0}
+        options |= self._options
+        target = Target(uri or address, tuple(options.items()))
+        grpc = GrpcTransport(self._channels, address, target, Auth(address, self._token, key_file))
+        is_one = not uri and (is_loopback(address) or _ip_version(address))
+        host = _host_of(address) if is_one and (name or self._is_unproxied(address)) else None
+        override = options.get("grpc.ssl_target_name_override")
+        return Replica(grpc, host, override or _host_of(name or address))
+
+    def _is_unproxied(self, address: str) -> bool:
+        return True
+
+
+def _host_of(address: str) -> str:
+    return re.sub(r":\d+$", "", address).strip("[]")
 
 
 def _checked(addresses: list[str]) -> list[str]:
@@ -162,6 +202,7 @@ def _ip_version(address: str) -> int | None:
 
 
 def _is_remote_name(address: str) -> bool:
+    address = address.removeprefix(_DNS)
     plain = address.count(":") == 1 and address.rpartition(":")[2].isdecimal()
     return plain and not is_loopback(address) and _ip_version(address) is None
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import random
+from collections.abc import Sequence
 
 from tensorferry.client.call import Call
-from tensorferry.errors import Error, ModelNotFound, Unavailable
+from tensorferry.errors import Error, ModelNotFound, Unavailable, quoted
+from tensorferry.protocol.leases import Worker
 
 _FIRST_PAUSE_S = 0.2
 _LONGEST_PAUSE_S = 2.0
@@ -27,11 +29,42 @@ class QueueFull(Retryable):
 
     cost = 0
 
+    @classmethod
+    def of(cls, call: Call) -> QueueFull:
+        return cls(
+            f"model {quoted(call.model)} has no workers, or its queue is full; "
+            "try again, add workers, or raise job_queue_size in config.properties"
+        )
+
 
 class WorkerDied(Retryable):
     """The call itself may be the cause."""
 
     cost = 2
+
+    @classmethod
+    def during(cls, call: Call) -> WorkerDied:
+        return cls(
+            f"the worker for model {quoted(call.model)} died during the call, and TorchServe will "
+            "restart it. It was killed (for lack of memory, say), ran past responseTimeout, or its "
+            "handler sent a reply over max_response_size; the server's log tells which"
+        )
+
+
+class ReplyLost(Retryable):
+    """The model ran, but the reply that its worker kept could not be fetched."""
+
+
+class Declined(Unavailable):
+    """A direct call did not start, so it goes through TorchServe at no cost in retries."""
+
+
+class Unreachable(Declined):
+    """No connection to these workers can be made."""
+
+    def __init__(self, workers: Sequence[Worker], why: str) -> None:
+        super().__init__(why)
+        self.workers = workers
 
 
 class RetryNow(Exception):

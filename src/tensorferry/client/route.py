@@ -1,7 +1,7 @@
 """What a client believes of one model on one replica, and which way it takes next. No I/O.
 
 There is no handshake. The first call is a plain `Predictions`, with options that any other handler
-ignores, and its reply shows what the handler supports. A route keeps three beliefs:
+ignores, and its reply shows what the handler supports. A route keeps four beliefs:
 
     The handler is ours   Shown by any notice. Only then is StreamPredictions safe, as it costs
                           any other handler its worker. A model can be replaced, so after a few
@@ -9,6 +9,7 @@ ignores, and its reply shows what the handler supports. A route keeps three beli
     It shares our memory  Shown by a reply that arrives in a segment. Only then does a request go
                           by reference, which another handler would take for the request itself.
     How large a reply is  Remembered for requests of about the same size.
+    It may go direct      For as long as it holds a lease; `direct/holder.py` has those rules.
 
 A `Trip` is one try of one call. Its driver asks `next_step`, does what that says, and reports to
 `replied` or `failed` until one of them says that the trip is over. Threads share a route without a
@@ -21,7 +22,8 @@ import enum
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tensorferry.client.retries import Retryable
+from tensorferry.client.direct.holder import LeaseHolder
+from tensorferry.client.retries import Declined, ReplyLost, Unreachable
 from tensorferry.errors import (
     DecodeError,
     Error,
@@ -32,6 +34,7 @@ from tensorferry.errors import (
     quoted,
 )
 from tensorferry.protocol import notices
+from tensorferry.protocol.leases import Lease
 from tensorferry.protocol.replies import Reply
 
 FROM_OTHER_HANDLERS = (DecodeError, InferenceError, InvalidInput)
@@ -41,8 +44,8 @@ _SHARE_FROM_BYTES = 2**16
 _LEAST_ROOM_BYTES = 2**12
 _TRUST_S = 5
 _SHARE_AGAIN_S = 60
-_FETCH_TRIES = 16  # TorchServe picks the worker, so finding the one with our reply takes luck
-_MAX_STEPS = 4 * _FETCH_TRIES
+_SHARE_DIRECT_FROM_BYTES = 2**18  # below this, a socket is as fast
+_MAX_STEPS = 64  # a fetch may reach another replica, or in a 0.1 archive, another worker
 _UNUSED = "the handler did not use the memory that it was offered"
 
 
@@ -63,6 +66,8 @@ class Step(NamedTuple):
     send: Send
     way: Way
     room: int = 0  # bytes of shared memory for the reply
+    lease: Lease | None = None  # with one, the step goes straight to a worker
+    asks_for_lease: bool = False
 
 
 class Trip:
@@ -70,8 +75,8 @@ class Trip:
 
     ticket: str | None = None
     refusal: TooLarge | None = None  # the frontend's, which shared memory may get around
-    has_greeted = False
-    steps = misses = reply_size = 0
+    has_greeted = was_declined = False
+    steps = reply_size = 0
 
     def __init__(self, request_size: int | None = None, outputs: Sequence[str] = ()) -> None:
         self.only_greets = request_size is None
@@ -80,12 +85,17 @@ class Trip:
 
 
 class Route:
-    def __init__(self, shared_memory: bool | None) -> None:
-        self._shared_memory = shared_memory  # never (False), if possible (None), or fail (True)
+    """`shared_memory` and `direct` are each never (False), if possible (None), or required."""
+
+    def __init__(
+        self, shared_memory: bool | None, direct: bool | None, holder: LeaseHolder
+    ) -> None:
+        self._shared_memory, self._direct, self.holder = shared_memory, direct, holder
         self.forget()
 
     def forget(self) -> None:
         """For when the server may have changed."""
+        self.holder.forget()
         self._ours_at: float | None = None
         self._shares = False
         self._share_again_at = 0.0
@@ -97,34 +107,44 @@ class Route:
     def next_step(self, trip: Trip, now: float) -> Step:
         trip.steps += 1
         if trip.steps > _MAX_STEPS:
-            raise Retryable("the model's workers keep losing this large reply")
-        may_share = self._may_share(now)
-        needs_memory = (self._shared_memory or trip.refusal) and not self._shares
-        if trip.only_greets or (needs_memory and not trip.has_greeted):
+            raise ReplyLost("the model ran, but its large reply was lost before it was fetched")
+        may_share, holder = self._may_share(now), self.holder
+        if trip.only_greets:
             return _greeting(may_share)
+        needs_memory = (self._shared_memory or trip.refusal) and not self._shares
+        needs_lease = self._direct and not holder.is_confirmed and not trip.ticket
+        if (needs_memory or needs_lease) and not trip.has_greeted:
+            return _greeting(may_share)._replace(asks_for_lease=self._direct is not False)
+        if needs_lease:
+            raise Unavailable(f"direct=True, but {holder.obstacle}")
         if trip.refusal and needs_memory:
             raise trip.refusal
 
         send = Send.REQUEST if trip.ticket is None else Send.TICKET
         sent = trip.request_size if send is Send.REQUEST else 0
         expected = trip.reply_size or self._reply_sizes.get(trip.likeness, 0)
-        if may_share and self._shares and sent >= _SHARE_FROM_BYTES:
+        lease = None if trip.was_declined or trip.ticket else holder.live(now)
+        asks = lease is None and holder.should_ask(now)
+        large = _SHARE_DIRECT_FROM_BYTES if lease else _SHARE_FROM_BYTES
+        if may_share and self._shares and sent >= large:
             # With room for any reply that could come whole, one that does is another handler's.
-            return Step(send, Way.SHARED_BOTH, max(expected, notices.LARGE_REPLY_BYTES))
-        if may_share and max(sent, expected) >= _SHARE_FROM_BYTES:
-            return Step(send, Way.SHARED_REPLY, max(expected, _LEAST_ROOM_BYTES))
-        if self._ours_at is not None and (trip.ticket or expected > notices.LARGE_REPLY_BYTES):
+            room = max(expected, notices.LARGE_REPLY_BYTES)
+            return Step(send, Way.SHARED_BOTH, room, lease, asks)
+        if may_share and max(sent, expected) >= large:
+            return Step(send, Way.SHARED_REPLY, max(expected, _LEAST_ROOM_BYTES), lease, asks)
+        wants_chunks = trip.ticket or expected > notices.LARGE_REPLY_BYTES
+        if wants_chunks and lease is None and self._ours_at is not None:
             if self.may_stream(now) or trip.has_greeted:
-                return Step(send, Way.CHUNKS)
-            return _greeting(may_share)
-        return Step(send, Way.WHOLE)
+                return Step(send, Way.CHUNKS, 0, None, asks)
+            return _greeting(may_share)._replace(asks_for_lease=asks)
+        return Step(send, Way.WHOLE, 0, lease, asks)
 
     def replied(self, trip: Trip, step: Step, reply: Reply, now: float) -> bool:
         """Returns whether the reply is the trip's answer."""
-        if step.way is Way.SHARED_BOTH and reply.kind is None:
+        if step.way is Way.SHARED_BOTH and reply.kind is None and step.lease is None:
             self.forget()  # another handler has taken over, and answered our reference
             return False
-        if reply.kind is not None or step.way is Way.CHUNKS:
+        if reply.kind is not None or step.way is Way.CHUNKS or step.lease:
             self._ours_at = now
         said = reply.value if step.send is Send.GREETING else reply.notice
         said = said if isinstance(said, dict) else {}
@@ -141,8 +161,19 @@ class Route:
         """Returns whether the trip is over, or raises the error if it ends the call."""
         if error.request_id:  # our handler's own word
             raise error
+        if isinstance(error, Unreachable):
+            self.holder.cannot_reach(error.workers, str(error), now)
+            trip.has_greeted = False
+            return False
+        if isinstance(error, Declined):
+            trip.was_declined = True
+            return False
+        if step.lease:
+            raise error
         if isinstance(error, FROM_OTHER_HANDLERS) and step.send is Send.GREETING:
             self._ours_at, trip.has_greeted = None, True
+            if step.asks_for_lease:
+                self.holder.answered(None, now, now)
             if not trip.only_greets:
                 self.cannot_share(_UNUSED, now)
             return trip.only_greets
@@ -171,11 +202,8 @@ class Route:
             trip.reply_size = reply.size if reply.size < known // 2 else max(reply.size, known)
             self._reply_sizes[trip.likeness] = trip.reply_size
         if reply.kind == notices.HELD:
-            trip.ticket, trip.misses = reply.notice.get("ticket"), 0
-        elif reply.kind == notices.NOT_HERE:
-            trip.misses += 1
-            trip.ticket = trip.ticket if trip.misses < _FETCH_TRIES else None
-        elif not reply.has_value and reply.kind != notices.UNREAD:
+            trip.ticket = str(reply.notice.get("ticket"))
+        elif not reply.has_value and reply.kind not in (notices.NOT_HERE, notices.UNREAD):
             raise DecodeError(f"the server sent an unknown notice: {quoted(reply.notice)}")
         return reply.has_value
 

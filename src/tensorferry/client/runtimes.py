@@ -7,6 +7,7 @@ The rest of the client is written once, as coroutines. Under `Blocking` they nev
 from __future__ import annotations
 
 import asyncio
+import select
 import socket
 import threading
 import time
@@ -34,6 +35,12 @@ class Blocking:
     async def look_up(self, host: str) -> list[Any]:
         return socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
 
+    async def is_ready(self, connection: socket.socket, seconds: float, *, to_write: bool) -> bool:
+        """Wait that long at most."""
+        poll = select.poll()
+        poll.register(connection, select.POLLOUT if to_write else select.POLLIN)
+        return bool(poll.poll(seconds * 1000))
+
     def start(self, work: Work) -> Any:
         """Run the work meanwhile, and give its future."""
         future: Future[Any] = Future()
@@ -58,6 +65,22 @@ class Asyncio:
 
     async def look_up(self, host: str) -> list[Any]:
         return await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
+
+    async def is_ready(self, connection: socket.socket, seconds: float, *, to_write: bool) -> bool:
+        loop, fd = asyncio.get_running_loop(), connection.fileno()
+        outcome: asyncio.Future[bool] = loop.create_future()
+
+        def settle(is_ready: bool) -> None:
+            if not outcome.done():
+                outcome.set_result(is_ready)
+
+        (loop.add_writer if to_write else loop.add_reader)(fd, settle, True)
+        timer = loop.call_later(seconds, settle, False)
+        try:
+            return await outcome
+        finally:
+            timer.cancel()
+            (loop.remove_writer if to_write else loop.remove_reader)(fd)
 
     def start(self, work: Work) -> Any:
         return asyncio.create_task(work())

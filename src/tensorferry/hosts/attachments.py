@@ -13,9 +13,13 @@ _MAX_MAPPINGS = 192
 _SWEEP_S = 1.0
 
 
+def is_switched_off(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("0", "false", "no", "off")
+
+
 class Attachments:
     def __init__(self) -> None:
-        self._enabled = os.environ.get(SWITCH, "").lower() not in ("0", "false", "no", "off")
+        self._enabled = not is_switched_off(SWITCH)
         self._mapped: dict[Reference, Attachment] = {}  # least recently used first
         self._lock = threading.Lock()
         self._sweeping = False

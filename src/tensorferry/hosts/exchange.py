@@ -113,7 +113,7 @@ class Reader:
     def _read_shared(self, exchange: Exchange, reference: segments.Reference, size: int) -> None:
         self.check_size(size)
         mapping = self._attachments.get(reference)
-        if mapping is None:
+        if mapping is None or (exchange.options.reply_to and exchange.reply_memory is None):
             exchange.answer_with(notices.notice(notices.UNREAD, why=self._attachments.obstacle))
             return
         memory = segments.data_of(mapping)

@@ -21,6 +21,7 @@ class CallOptions(NamedTuple):
     request_size: int = 0
     values: bool = False  # on a stream: send each value that `forward` yields
     timing: str | None = None  # the tag to put before the timing, at the reply's end
+    lease: str | None = None  # the caller wants one, with this tag after it
 
 
 def options_in(header: Header, over_http: bool = False) -> CallOptions:
@@ -49,6 +50,7 @@ def _parse(header: Header, over_http: bool) -> CallOptions:
         _typed(call, "request_size", int) or 0,
         stream and bool(_typed(call, "values", bool)) and not call.keys() & {"ask", "ticket"},
         _typed(call, "timing", str),
+        _typed(call, "lease", str),
     )
 
 

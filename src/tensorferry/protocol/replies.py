@@ -26,14 +26,17 @@ class Reply(NamedTuple):
         return self.kind in (None, notices.SHARED, notices.CHUNKS)
 
 
-def read_reply(message: memoryview, limit: int) -> Reply:
+def read_reply(message: memoryview, limit: int, *, borrow: bool = False) -> Reply:
     """Raises the error, if it is one. The value of a notice that announces one is still to come."""
     if failure := read_failure(message):
         raise failure
     header = read_header(message)
     notice = header.fields.get("notice")
     if notice is None:
-        return Reply(len(message), read_value(message, header, copy=True))
+        return Reply(
+            len(message),
+            read_value(message, header, copy=not borrow, copy_below=_BORROW_FROM_BYTES),
+        )
     size = notice.get("size", 0) if isinstance(notice, dict) else None
     if type(size) is not int or size < 0:
         raise DecodeError(f"the server sent a malformed notice: {quoted(notice)}")

@@ -16,7 +16,7 @@ from tensorferry.client.grpc.auth import published_key_file
 from tensorferry.client.health import Prober
 from tensorferry.errors import Error, Timeout, TooLarge, add_note
 from tensorferry.files.mar import ArchiveFacts, read_archive
-from tensorferry.protocol import segments
+from tensorferry.protocol import leases, segments
 from tensorferry.server import host
 from tensorferry.server import settings as server_settings
 from tensorferry.server.failures import is_still_loading, load_failure
@@ -37,15 +37,24 @@ def serve(
     settings: Mapping[str, object] | None = None,
     shared_memory: bool = True,
     timeout: float | None = None,
+    direct: bool = True,
+    direct_ports: str | None = None,
 ) -> Server:
     """Start TorchServe on free loopback ports, and return once every model has answered.
 
     Each of `archives` is a .mar or a folder of them. `workers` is the number for each model,
     `port` the gRPC port, and `settings` override config.properties. If a model cannot load,
     this raises with the worker's own error.
+
+    With `direct`, callers on this host go straight to the workers. For callers on other hosts to
+    do so, give `direct_ports`, such as "7100-7115": each worker listens on one.
     """
     server = Server(
-        find_archives(archives), overrides(workers, port, settings), shared_memory=shared_memory
+        find_archives(archives),
+        overrides(workers, port, settings),
+        shared_memory=shared_memory,
+        direct=direct,
+        direct_ports=direct_ports,
     )
     server._await_models(timeout)
     return server
@@ -60,6 +69,8 @@ class Server:
         settings: Mapping[str, object],
         *,
         shared_memory: bool = True,
+        direct: bool = True,
+        direct_ports: str | None = None,
         usual_ports: bool = False,
         on_line: Callable[[str], object] | None = None,
     ) -> None:
@@ -69,6 +80,7 @@ class Server:
         environment = {"JAVA_HOME": str(host.java_home())}
         if not shared_memory:
             environment[segments.SWITCH] = "off"
+        environment |= _direct_variables(direct, direct_ports)
         if "OMP_NUM_THREADS" not in os.environ:
             # Each worker would otherwise start a thread for every core.
             threads = max(1, host.usable_cores() // self._count_workers())
@@ -188,6 +200,21 @@ def find_archives(places: Iterable[PathLike]) -> list[ArchiveFacts]:
     if not found:
         raise Error("there is nothing to serve; name a .mar file, or a folder of them")
     return list(found.values())
+
+
+def _direct_variables(direct: bool, ports: str | None) -> dict[str, str]:
+    if not direct:
+        if ports is not None:
+            raise Error("direct ports are of no use with the direct path off; leave one out")
+        return {leases.SWITCH: "off"}
+    text = os.environ.get(leases.PORTS) or None if ports is None else str(ports)
+    if text is None:
+        return {}
+    try:
+        leases.parse_ports(text)
+    except ValueError as error:
+        raise Error(str(error)) from None
+    return {leases.PORTS: text}
 
 
 def _publish(key_file: Path, port: int) -> Path | None:

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import psutil
 
+from tensorferry.hosts.direct import registry
 from tensorferry.server import settings as server_settings
 
 _KEPT_LINES = 20_000
@@ -83,6 +84,8 @@ class TorchServeProcess:
                     tree = psutil.Process(self.pid).children(recursive=True)
                 frontends = [p for p in tree if "org.pytorch.serve.ModelServer" in p.cmdline()]
                 if drain and frontends:
+                    # The frontend knows nothing of direct calls, and would kill their workers.
+                    registry.drain(self.folder.glob(f"models/*/{registry.FOLDER_NAME}"), _GRACE_S)
                     frontends[0].terminate()
                     self._launcher.wait(_GRACE_S)
         finally:

@@ -41,11 +41,7 @@ def explain(
             f"the handler of {model} failed with {said}; the cause is in the server's log"
         )
     if details.startswith(_WORKER_DIED):
-        return WorkerDied(
-            f"the worker for {model} died during the call, and TorchServe will restart it. It "
-            "was killed (for lack of memory, say), ran past responseTimeout, or its handler "
-            "sent a reply over max_response_size; the server's log tells which"
-        )
+        return WorkerDied.during(call)
     if code is grpc.StatusCode.PERMISSION_DENIED:
         return errors.Unauthorized(f"{server} refused the call: {auth_advice}")
     if details.startswith("Model not found"):
@@ -64,10 +60,7 @@ def explain(
             )
         )
     if "has no worker to serve" in details:
-        return QueueFull(
-            f"{model} has no workers, or its queue is full; "
-            "try again, add workers, or raise job_queue_size in config.properties"
-        )
+        return QueueFull.of(call)
     cancelled = code is grpc.StatusCode.CANCELLED
     if code is grpc.StatusCode.DEADLINE_EXCEEDED or (cancelled and call.left() < _DEADLINE_SLACK_S):
         return call.timed_out()

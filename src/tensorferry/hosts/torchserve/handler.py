@@ -10,6 +10,7 @@ import torch
 
 from tensorferry.hosts.base import Host
 from tensorferry.hosts.exchange import Exchange
+from tensorferry.hosts.torchserve.direct import ENTRY_POINTS
 from tensorferry.hosts.torchserve.host import TorchServeHost
 from tensorferry.hosts.torchserve.stock import BaseHandler, load_label_mapping
 from tensorferry.runner import devices, startup
@@ -19,7 +20,7 @@ from tensorferry.runner.settings import Settings
 from tensorferry.wire.decoder import decode
 from tensorferry.wire.signature import Spec
 
-_HOOKS = ("prepare", "forward", "finish", "examples")
+_HOOKS = ("prepare", "forward", "finish", "examples", *ENTRY_POINTS)
 
 
 class TensorHandler(BaseHandler):  # type: ignore[misc]

@@ -1,38 +1,76 @@
-"""Large replies that their callers did not expect, kept until those come back for them."""
+"""Replies that are too large for a unary call, kept until their callers fetch them.
+
+TorchServe picks the worker that gets the fetch, so they are files that every worker can read.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import mmap
+import os
+import re
 import secrets
 import threading
+import time
+from pathlib import Path
 
+from tensorferry.wire.decoder import decode
 from tensorferry.wire.encoder import Message
 
-_KEEP_S = 10.0
+_LONGEST_S = 600.0  # for a caller that has no deadline
+_SWEEP_S = 5.0
 
 
 class HeldReplies:
-    """Holds `capacity` bytes at most. A caller whose reply has gone asks the model again."""
+    """A file's time of modification is when it expires."""
 
-    def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
-        self._replies: dict[str, tuple[Message, threading.Timer]] = {}  # oldest first
+    def __init__(self, folder: Path, capacity: int) -> None:
+        self._folder, self._capacity = folder, capacity
+        self._sweeper: threading.Thread | None = None
 
-    def hold(self, reply: Message, ticket: str | None) -> str:
-        for oldest in list(self._replies):
-            held = sum(message.size for message, _ in list(self._replies.values()))
-            if held + reply.size > self._capacity:
-                self.take(oldest)
-        if ticket is None:
-            ticket = secrets.token_hex(16)
-            reply.detach()
-        expiry = threading.Timer(_KEEP_S, self.take, [ticket])
-        expiry.daemon = True
-        self._replies[ticket] = reply, expiry
-        expiry.start()
+    def hold(self, reply: Message, seconds: float) -> str | None:
+        """The ticket, or None if there is no room. No reply is dropped while its caller waits."""
+        if self._sweep() + reply.size > self._capacity:
+            return None
+        ticket, expiry = secrets.token_hex(16), time.time() + min(seconds, _LONGEST_S)
+        draft = self._folder / f"draft-{os.getpid()}"
+        try:
+            with draft.open("wb") as file:
+                file.writelines(reply.pieces())
+            os.utime(draft, (expiry, expiry))
+            draft.rename(self._folder / f"held-{ticket}")
+        except OSError:
+            draft.unlink(missing_ok=True)
+            return None
+        if not (self._sweeper and self._sweeper.is_alive()):
+            self._sweeper = threading.Thread(target=self._keep_sweeping, daemon=True)
+            self._sweeper.start()
         return ticket
 
     def take(self, ticket: str) -> Message | None:
-        reply, expiry = self._replies.pop(ticket, (None, None))
-        if expiry:
-            expiry.cancel()
-        return reply
+        if not re.fullmatch("[0-9a-f]{32}", ticket):
+            return None
+        path = self._folder / f"held-{ticket}"
+        try:
+            with path.open("rb") as file:
+                contents = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+            path.unlink()
+        except FileNotFoundError:
+            return None
+        return Message(decode(memoryview(contents), copy=False))
+
+    def _keep_sweeping(self) -> None:
+        while self._sweep():
+            time.sleep(_SWEEP_S)
+
+    def _sweep(self) -> int:
+        """Delete those that have expired, and return the size of the rest."""
+        size = 0
+        for path in self._folder.glob("held-*"):
+            with contextlib.suppress(FileNotFoundError):
+                status = path.stat()
+                if status.st_mtime < time.time():
+                    path.unlink()
+                else:
+                    size += status.st_size
+        return size

@@ -4,33 +4,40 @@ from __future__ import annotations
 
 import json
 import socket
+import time
 from collections.abc import Sequence
 from typing import Any
 
 from tensorferry import __version__
-from tensorferry.errors import DecodeError, InferenceError, InvalidInput, quoted
-from tensorferry.hosts.exchange import Reader, unreadable
+from tensorferry.errors import DecodeError, InferenceError, InvalidInput, Unavailable, quoted
+from tensorferry.hosts.direct.host import DirectHost
+from tensorferry.hosts.exchange import Exchange, Reader, unreadable
 from tensorferry.hosts.torchserve import foreign, log, streams, worker
+from tensorferry.hosts.torchserve.context import describe_batch
+from tensorferry.hosts.torchserve.direct import open_direct_path
 from tensorferry.hosts.torchserve.foreign import BINARY, FrontendExchange
 from tensorferry.hosts.torchserve.held import HeldReplies
 from tensorferry.hosts.torchserve.limits import server_limits
 from tensorferry.hosts.torchserve.metrics import Metrics
 from tensorferry.hosts.torchserve.settings import FrontendSettings
-from tensorferry.protocol import notices
+from tensorferry.protocol import leases, notices
 from tensorferry.protocol.clocks import STAMP_FIELD
 from tensorferry.protocol.deadlines import Deadlines
 from tensorferry.protocol.failures import write_failure
 from tensorferry.protocol.options import options_in
 from tensorferry.runner.core import Runner
-from tensorferry.runner.request import Request
+from tensorferry.runner.request import Limit, Request
 from tensorferry.wire.decoder import read_header
 from tensorferry.wire.encoder import Message
 
 _NOTHING = object()
+_HELD_REPLIES = 4  # of the largest size
 
 
 class TorchServeHost:
     runner: Runner
+    reader: Reader
+    reply_limit: Limit
 
     def __init__(self, context: Any) -> None:
         self._context = context
@@ -40,19 +47,28 @@ class TorchServeHost:
 
     def start(self) -> None:
         whole, large_reply, large_request = self._limits
-        self._reader = Reader(self.runner, large_request, large_reply)
+        folder = worker.shared_folder(self.runner.folder)
+        self.reply_limit = large_reply
+        self.reader = Reader(self.runner, large_request, large_reply)
         self._foreign = foreign.Reader(self.runner, large_request.size)
         self._streams = streams.Sender(whole.size, large_reply)
-        self._held = HeldReplies(2 * large_reply.size)
+        self._held = HeldReplies(folder, _HELD_REPLIES * large_reply.size)
         self._deadlines = Deadlines()
         self._metrics = Metrics(self._context)
+        self._direct = open_direct_path(self, self._context, self._settings, folder)
         for note in [*self.runner.notes, "ready"]:
             log.note(note)
 
     def receive(self, data: Sequence[dict[str, Any]], context: Any) -> list[FrontendExchange]:
+        self._batch_started = time.monotonic()
         return [self._receive(fields, context, index) for index, fields in enumerate(data)]
 
     def reply(self, exchanges: Sequence[FrontendExchange], context: Any) -> list[bytes]:
+        if isinstance(self._direct, DirectHost):
+            if any(exchange.options.values for exchange in exchanges):
+                self._direct.step_aside()
+            elif any(exchange.request.batch_size for exchange in exchanges):
+                self._direct.note_batch(time.monotonic() - self._batch_started)
         bodies = []
         for index, exchange in enumerate(exchanges):
             bodies.append(self._reply(exchange, context, index))
@@ -62,8 +78,14 @@ class TorchServeHost:
                 exchange.set_http_headers(context, index)
             else:  # without it, a StreamPredictions call takes the worker down. HTTP hangs on it
                 context.set_response_header(index, "ts_stream_next", "false")
-        self._metrics.count(exchanges)
+        self.count(exchanges)
         return bodies
+
+    def describe(self, ids: Sequence[str]) -> None:
+        describe_batch(self._context, ids)
+
+    def count(self, exchanges: Sequence[Exchange]) -> None:
+        self._metrics.count(exchanges)
 
     def failed(self, request: Request, cause: BaseException) -> None:
         is_ours = isinstance(request.error, InferenceError)
@@ -109,7 +131,7 @@ class TorchServeHost:
                 return
             raise
         options = options_in(header, exchange.over_http)
-        self._reader.read(exchange, message, header, options)
+        self.reader.read(exchange, message, header, options)
         if options.ticket is not None:
             held = self._held.take(options.ticket)
             exchange.answer_with(held or notices.notice(notices.NOT_HERE))
@@ -124,8 +146,15 @@ class TorchServeHost:
             )
         if exchange.request.error is not None:  # perhaps only just now
             return write_failure(exchange.request.error, limit)
-        timing = exchange.timing()
-        return body + timing if len(body) + len(timing) <= limit else body
+        for trailer in (self._offer(exchange), exchange.timing()):
+            body += trailer if len(body) + len(trailer) <= limit else b""
+        return body
+
+    def _offer(self, exchange: Exchange) -> bytes:
+        if exchange.options.lease is None or exchange.request.abandoned:
+            return b""
+        offer = self._direct.offer() if isinstance(self._direct, DirectHost) else self._direct
+        return leases.write_offer(offer, exchange.options.lease)
 
     def _body(self, exchange: FrontendExchange, reply: Message, context: Any, index: int) -> bytes:
         """A reply goes whole, in chunks, or is kept until its caller comes back with a stream."""
@@ -137,8 +166,15 @@ class TorchServeHost:
             return reply.to_bytes()
         if options.stream:
             return self._streams.send_chunks(reply, context, index)
-        ticket = self._held.hold(reply, options.ticket)
-        return notices.notice(notices.HELD, size=reply.size, ticket=ticket)
+        if ticket := self._held.hold(reply, exchange.request.deadline - time.monotonic()):
+            return notices.notice(notices.HELD, size=reply.size, ticket=ticket)
+        # A caller that sent a reference would take a whole reply for another handler's.
+        if reply.size > self._limits.whole_reply.size or options.request_in:
+            raise Unavailable(
+                f"the worker has no room to keep a reply of {reply.size:,} bytes until it is "
+                "fetched; try again, or free some space in the server's temporary folder"
+            )
+        return reply.to_bytes()
 
 
 def _message_in(body: object, fields: dict[str, Any]) -> memoryview:

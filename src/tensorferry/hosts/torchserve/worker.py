@@ -1,24 +1,47 @@
 """Takes fixed costs out of the TorchServe worker process that this handler lives in."""
 
+import contextlib
 import ctypes
 import logging
 import os
 import socket
 import sys
+import tempfile
 import time
 import types
+from pathlib import Path
 from typing import Any
 
 from ts.protocol import otf_message_handler as protocol
+
+from tensorferry.hosts.direct.registry import FOLDER_NAME
 
 _WORKER_SCRIPT = "model_service_worker.py"
 _GAUGE_INTERVAL_S = 1.0
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
+def script() -> Any:
+    """TorchServe's worker module. None if this process is someone else's."""
+    main = sys.modules["__main__"]
+    return main if (getattr(main, "__file__", None) or "").endswith(_WORKER_SCRIPT) else None
+
+
+def shared_folder(model_dir: Path) -> Path:
+    """A folder for this version's workers alone, which TorchServe deletes with the model."""
+    # For a model that is served from a plain folder, model_dir is a link in a folder of its own.
+    folder = (model_dir.parent if model_dir.is_symlink() else model_dir) / FOLDER_NAME
+    with contextlib.suppress(OSError):
+        folder.mkdir(mode=0o700, exist_ok=True)
+        status = folder.lstat()
+        if status.st_uid == os.geteuid() and not status.st_mode & 0o077:
+            return folder
+    return Path(tempfile.mkdtemp(prefix="tensorferry-"))  # this worker's alone, then
+
+
 def tune(context: Any) -> None:
-    if not getattr(sys.modules["__main__"], "__file__", "").endswith(_WORKER_SCRIPT):
-        return  # the process is someone else's
+    if not script():
+        return
     _drop_arrival_lines()
     _thin_out_prediction_time(context.metrics)
     protocol._retrieve_buffer = _receive_exactly

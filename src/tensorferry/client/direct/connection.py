@@ -1,0 +1,123 @@
+"""One connection to a worker. It carries one call at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import hmac
+import os
+import select
+import socket
+import ssl
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tensorferry import sockets
+from tensorferry.client.runtimes import Runtime
+from tensorferry.protocol import frames, leases
+
+_all: weakref.WeakSet[Connection] = weakref.WeakSet()
+
+
+class Connection:
+    """Methods raise OSError if it fails, and socket.timeout once `deadline` has passed."""
+
+    deadline = 0.0
+    on_wait: Callable[[], None] | None = None  # called now and then during a long wait
+    idle_since = 0.0
+
+    def __init__(self, family: int, runtime: Runtime, place: frames.Place) -> None:
+        self._runtime = runtime
+        self._reader = frames.FrameReader(place)
+        self._socket = socket.socket(family)
+        sockets.tune(self._socket)
+        self._input = select.poll()
+        self._input.register(self._socket, select.POLLIN)
+        _all.add(self)
+
+    async def connect(self, address: Any) -> None:
+        code = self._socket.connect_ex(address)
+        if code == errno.EINPROGRESS:
+            await self._wait(to_write=True)
+            code = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        if code:
+            raise OSError(code, os.strerror(code))
+
+    async def start_tls(self, context: ssl.SSLContext, name: str) -> None:
+        secure = context.wrap_socket(
+            self._socket, server_hostname=name, do_handshake_on_connect=False
+        )
+        self._socket = secure
+        while True:
+            try:
+                return secure.do_handshake()
+            except sockets.WOULD_BLOCK as blocked:
+                await self._wait(to_write=isinstance(blocked, ssl.SSLWantWriteError))
+
+    async def greet(self, handshake: leases.Handshake) -> bool:
+        """Returns whether the worker takes the lease to be live still."""
+        await self.send([memoryview(handshake.greeting)])
+        proof, filled = bytearray(leases.PROOF_BYTES), 0
+        while filled < len(proof):
+            filled += await self._receive_into(memoryview(proof)[filled:])
+        if not any(hmac.compare_digest(proof, p) for p in (handshake.welcome, handshake.expired)):
+            raise PermissionError(errno.EACCES, "what listens there is not the worker")
+        return proof == handshake.welcome
+
+    async def send(self, pieces: Sequence[memoryview]) -> None:
+        while pieces := sockets.send_some(self._socket, pieces):
+            await self._wait(to_write=True)
+
+    async def receive(self) -> tuple[frames.Head, memoryview | None]:
+        await self._wait(to_write=False)
+        reader = self._reader
+        while (whole := reader.advance(await self._receive_into(reader.space))) is None:
+            pass
+        return whole
+
+    def is_quiet(self) -> bool:
+        """Between calls, anything from the worker means that it has closed the connection."""
+        return self._socket.fileno() >= 0 and not self._input.poll(0)
+
+    def interrupt(self) -> None:
+        """Wakes whoever waits on it, in any thread."""
+        with contextlib.suppress(OSError):
+            socket.socket.shutdown(self._socket, socket.SHUT_RDWR)  # SSLSocket's own drops TLS
+
+    def close(self) -> None:
+        self._socket.close()
+
+    async def _receive_into(self, space: memoryview) -> int:
+        while True:
+            try:
+                if count := self._socket.recv_into(space):
+                    return count
+                raise ConnectionResetError(errno.ECONNRESET, "the connection was closed")
+            except sockets.WOULD_BLOCK as blocked:
+                to_write = isinstance(blocked, ssl.SSLWantWriteError)
+            await self._wait(to_write=to_write)
+
+    async def _wait(self, *, to_write: bool) -> None:
+        while (left := self.deadline - time.monotonic()) > 0:
+            seconds = min(left, leases.SECONDS / 2)
+            if await self._runtime.is_ready(self._socket, seconds, to_write=to_write):
+                return
+            if self.on_wait:
+                self.on_wait()
+        raise socket.timeout
+
+    def __del__(self) -> None:
+        with contextlib.suppress(AttributeError):  # a client need not be closed
+            self.close()
+
+
+def _close_inherited() -> None:
+    """They are the parent's. Closing our copies does not disturb it."""
+    for connection in list(_all):
+        connection.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_inherited)

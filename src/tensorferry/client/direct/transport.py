@@ -1,0 +1,170 @@
+"""Calls to one model's workers on one replica, over connections that are kept between calls."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import math
+import socket
+import time
+from collections.abc import Callable
+
+from tensorferry.client.call import Call
+from tensorferry.client.direct.connection import Connection
+from tensorferry.client.direct.dialer import Dialer
+from tensorferry.client.grpc import forks
+from tensorferry.client.retries import Declined, QueueFull, Unreachable, WorkerDied
+from tensorferry.errors import DecodeError, TooLarge, Unavailable
+from tensorferry.protocol import frames, notices
+from tensorferry.protocol.leases import Lease, Worker
+from tensorferry.wire.buffers import Buffers
+from tensorferry.wire.encoder import Message
+
+_MAX_IDLE_S = 30.0  # well within the worker's own limit
+_AVOID_S = 2.0  # by then, leases leave out a worker that is still busy
+_MAX_SILENCES = 3
+_SLACK_BYTES = 2**16  # for an error or a notice, however small the limit
+_LATE = notices.notice(notices.LATE)
+
+
+class _Peer:
+    """One worker. Threads share these without a lock: each change is one atomic operation."""
+
+    def __init__(self) -> None:
+        self.idle: collections.deque[Connection] = collections.deque()
+        self.calls: set[Call] = set()
+        self.avoid_until = 0.0
+        self.silences = 0  # greetings in a row that got no answer
+
+    def take_idle(self, now: float) -> Connection | None:
+        while True:
+            try:
+                connection = self.idle.pop()
+            except IndexError:
+                return None
+            if now - connection.idle_since < _MAX_IDLE_S and connection.is_quiet():
+                return connection
+            connection.close()
+
+
+class DirectTransport:
+    def __init__(self, dialer: Dialer, buffers: Buffers, limit: int) -> None:
+        self._dialer, self._limit = dialer, limit
+        self._place = _placer(buffers, limit)
+        self._peers: dict[Worker, _Peer] = {}
+        self._busy: set[Connection] = set()
+        self._turns = itertools.count()
+        self._is_closed = False
+
+    async def send(
+        self, call: Call, message: Message, lease: Lease, on_wait: Callable[[], None]
+    ) -> memoryview:
+        """`on_wait` is called twice a second for as long as the worker keeps us waiting."""
+        forks.check()
+        if message.size > lease.max_request:  # the frontend then says what the limit is
+            raise Declined("the request is too large")
+        now = time.monotonic()
+        worker, peer = self._choose(lease, now)
+        peer.calls.add(call)
+        forks.inside_grpc.add(call)  # it may renew its lease at any moment
+        try:
+            connection = peer.take_idle(now) or await self._dial(call, lease, worker, peer)
+            connection.deadline, connection.on_wait = call.deadline, on_wait
+            reply = await self._exchange(call, message, lease, connection, peer)
+        except socket.timeout:
+            peer.avoid_until = time.monotonic() + _AVOID_S
+            peer.idle.clear()  # the network may have dropped them all
+            raise (call.timed_out() if call.left() <= 0 else Declined("no answer")) from None
+        finally:
+            peer.calls.discard(call)
+            forks.inside_grpc.discard(call)
+        reply = call.without_timing(reply)
+        if len(reply) == len(_LATE) and reply == _LATE:
+            raise call.timed_out()
+        return reply
+
+    def close(self) -> None:
+        self._is_closed, self._peers = True, {}
+        for connection in self._busy.copy():
+            connection.interrupt()
+
+    def _choose(self, lease: Lease, now: float) -> tuple[Worker, _Peer]:
+        """The worker with the fewest of our calls, in turns among equals."""
+        peers, workers = self._peers, lease.workers
+        if tuple(peers) != workers:
+            peers = self._peers = {worker: peers.get(worker) or _Peer() for worker in workers}
+        worker = workers[0]
+        if len(workers) > 1:
+            first = next(self._turns) % len(workers)
+            in_turn = workers[first:] + workers[:first]
+            worker = min(in_turn, key=lambda w: (now < peers[w].avoid_until, len(peers[w].calls)))
+        if now < peers[worker].avoid_until and peers[worker].silences:
+            raise Declined("the worker is busy")
+        return worker, peers[worker]
+
+    async def _dial(self, call: Call, lease: Lease, worker: Worker, peer: _Peer) -> Connection:
+        try:
+            connection = await self._dialer.dial(lease, worker, self._place, call.deadline)
+        except socket.timeout:
+            if call.left() > 0 and time.monotonic() >= peer.avoid_until:
+                peer.silences += 1
+            if peer.silences >= _MAX_SILENCES:
+                peer.silences = 0
+                raise Unreachable([worker], "a worker's socket never answers") from None
+            raise
+        except OSError as error:
+            raise Unreachable(lease.workers, f"cannot look the server up: {error}") from None
+        peer.silences = 0
+        return connection
+
+    async def _exchange(
+        self, call: Call, message: Message, lease: Lease, connection: Connection, peer: _Peer
+    ) -> memoryview:
+        self._busy.add(connection)
+        call.on_cancel, is_sent, kind = connection.interrupt, False, None
+        try:
+            if self._is_closed or call.is_cancelled:
+                raise ConnectionAbortedError
+            seconds = math.inf if call.timeout is None else call.left()
+            if seconds <= 0:
+                raise socket.timeout
+            await connection.send(frames.frame(frames.CALL, message.pieces(), seconds, lease.token))
+            is_sent = True
+            head, reply = await connection.receive()
+            kind = head.kind
+        except OSError as error:
+            if isinstance(error, socket.timeout) and call.left() <= 0:
+                raise
+            if self._is_closed or call.is_cancelled:
+                what = "client has been closed" if self._is_closed else "call was cancelled"
+                raise Unavailable(f"the {what}") from None
+            # A worker starts a call only once it has the whole frame.
+            raise (WorkerDied.during(call) if is_sent else Declined("it is gone")) from None
+        finally:
+            call.on_cancel = connection.on_wait = None
+            self._busy.discard(connection)
+            if kind in (frames.REPLY, frames.QUEUE_FULL) and not self._is_closed:
+                connection.idle_since = time.monotonic()
+                peer.idle.append(connection)
+            else:
+                connection.close()
+        if kind == frames.DECLINED:
+            raise Declined("the worker has declined the call")
+        if kind == frames.QUEUE_FULL:
+            raise QueueFull.of(call)
+        assert reply is not None
+        return reply
+
+
+def _placer(buffers: Buffers, limit: int) -> frames.Place:
+    def place(head: frames.Head) -> memoryview:
+        if head.kind not in (frames.REPLY, frames.DECLINED, frames.QUEUE_FULL):
+            raise DecodeError(f"the worker sent a frame of the unknown kind {head.kind}")
+        if head.size > limit + _SLACK_BYTES:
+            raise TooLarge(
+                f"the reply takes {head.size:,} bytes, over this client's max_reply_bytes of "
+                f"{limit:,}"
+            )
+        return buffers.take(head.size)
+
+    return place

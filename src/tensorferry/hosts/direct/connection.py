@@ -1,0 +1,150 @@
+"""One caller's connection, as the worker sees it. No method waits, so a stalled one costs nothing.
+
+    GREETING -> IDLE -> WAITING -> SENDING -> IDLE ...
+
+A connection carries one call at a time. Anything unexpected raises OSError or `DecodeError`, and
+the listener then closes it.
+"""
+
+from __future__ import annotations
+
+import enum
+import socket
+import ssl
+import time
+from collections.abc import Callable, Sequence
+
+from tensorferry import sockets
+from tensorferry.errors import DecodeError
+from tensorferry.protocol import frames, leases
+from tensorferry.wire.buffers import Buffers
+from tensorferry.wire.memory import copy_bytes
+
+
+class State(enum.Enum):
+    GREETING = enum.auto()  # in the TLS handshake, or yet to show a lease
+    IDLE = enum.auto()  # or part of the way through a call's frame
+    WAITING = enum.auto()  # for its turn with the model
+    SENDING = enum.auto()
+
+
+class Connection:
+    """`has_room` says whether a message of some size may be held now."""
+
+    def __init__(
+        self,
+        accepted: socket.socket,
+        worker: str,
+        issuer: leases.Issuer,
+        max_request: int,
+        buffers: Buffers,
+        has_room: Callable[[int], bool],
+    ) -> None:
+        self.socket = accepted
+        self._worker, self._issuer = worker, issuer
+        self._max_request, self._buffers, self._has_room = max_request, buffers, has_room
+        self.state = State.GREETING
+        self.active_at = time.monotonic()
+        self.wants_to_write = self.is_finished = False
+        self.moved_bytes = 0  # in its latest turn, if that has left a frame unfinished
+        self.held_bytes = 0  # of its call, and then of the reply that it has yet to take
+        self.message: memoryview | None = None
+        self.deadline = 0.0
+
+        self._needs_tls = isinstance(accepted, ssl.SSLSocket)
+        self._greeting = b""
+        self._token, self._expiry = b"", 0.0
+        self._reader: frames.FrameReader | None = None
+        self._unsent: Sequence[memoryview] = ()
+        self._owner: object = None  # keeps the unsent memory alive, while that is the model's
+        self._is_last = False
+
+    @property
+    def is_mid_frame(self) -> bool:
+        return self._reader is not None and self._reader.is_mid_frame
+
+    def proceed(self, now: float) -> bool:
+        """The socket is ready. Returns whether a call has now come whole."""
+        try:
+            if self.state is State.IDLE:
+                return self._receive(now)
+            if self.state is State.SENDING:
+                self._flush()
+            elif self.state is State.GREETING:
+                self._greet(now)
+            else:
+                self.socket.recv(1)
+                raise ConnectionError("the caller has left, or sent a second call")
+        except sockets.WOULD_BLOCK as blocked:
+            self.wants_to_write = isinstance(blocked, ssl.SSLWantWriteError)
+        return False
+
+    def send(self, pieces: Sequence[memoryview], owner: object = None) -> None:
+        self.state, self.message, self._unsent, self._owner = State.SENDING, None, pieces, owner
+        self._flush()
+
+    def decline_and_finish(self) -> None:
+        """Tell the caller that nothing which it has sent, or is about to send, will start."""
+        self._is_last = True
+        self.send(frames.frame(frames.DECLINED))
+
+    def detach(self) -> None:
+        """Copy what is unsent, as the model may write over its output when it next runs."""
+        if self._owner is not None:
+            copy, at = self._buffers.take(self.held_bytes), 0
+            for piece in self._unsent:
+                copy_bytes(copy[at : at + len(piece)], piece)
+                at += len(piece)
+            self._unsent, self._owner = [copy], None
+
+    def close(self) -> None:
+        self.socket.close()
+        self._reader = self.message = self._owner = None
+        self._unsent = ()
+
+    def _greet(self, now: float) -> None:
+        if self._needs_tls:
+            self.socket.do_handshake()  # type: ignore[attr-defined]
+            self._needs_tls = self.wants_to_write = False
+        while len(self._greeting) < leases.GREETING.size:
+            if not (part := self.socket.recv(leases.GREETING.size - len(self._greeting))):
+                raise ConnectionError("the caller has left")
+            self._greeting += part
+        proof, is_live = self._issuer.answer(self._greeting, self._worker, now)
+        self._reader, self._is_last = frames.FrameReader(self._place), not is_live
+        self.send([memoryview(proof)])
+
+    def _receive(self, now: float) -> bool:
+        assert self._reader
+        self.active_at, self.moved_bytes, whole = now, 0, None
+        while whole is None:
+            if not (count := self.socket.recv_into(self._reader.space)):
+                raise ConnectionError("the caller has left")
+            self.moved_bytes += count
+            whole = self._reader.advance(count)
+        (head, self.message), self.moved_bytes = whole, 0
+        if self.message is None:
+            self.decline_and_finish()
+            return False
+        self.state, self.deadline = State.WAITING, time.monotonic() + head.seconds
+        return True
+
+    def _place(self, head: frames.Head) -> memoryview | None:
+        if head.token != self._token:
+            self._token, self._expiry = head.token, self._issuer.expiry_of(head.token)
+        if head.kind != frames.CALL or head.size > self._max_request:
+            raise DecodeError("expected a call within the size limit")
+        if self.active_at > self._expiry or not self._has_room(head.size):
+            return None
+        self.held_bytes = head.size
+        return self._buffers.take(head.size)
+
+    def _flush(self) -> None:
+        self._unsent = sockets.send_some(self.socket, self._unsent)
+        self.active_at, self.wants_to_write = time.monotonic(), bool(self._unsent)
+        if self._unsent:
+            left = sum(map(len, self._unsent))
+            self.moved_bytes, self.held_bytes = self.held_bytes - left, left
+        else:
+            self.state, self._owner, self.is_finished = State.IDLE, None, self._is_last
+            self.moved_bytes = self.held_bytes = 0

@@ -1,0 +1,206 @@
+"""Grants leases, and runs the calls that come with them, while the worker has nothing else to do.
+
+All of it happens on the worker's main thread, inside its wait for the frontend. A hand-over between
+threads would cost as much as a small call.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+import socket
+import time
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+
+from tensorferry.errors import DecodeError, InvalidInput
+from tensorferry.hosts.direct.connection import Connection
+from tensorferry.hosts.direct.listener import Listener, Settings
+from tensorferry.hosts.direct.registry import Registry
+from tensorferry.hosts.exchange import Exchange, Reader, unreadable
+from tensorferry.protocol import frames, leases
+from tensorferry.protocol.failures import write_failure
+from tensorferry.protocol.options import options_in
+from tensorferry.runner.core import Runner
+from tensorferry.runner.request import Limit, Request
+from tensorferry.wire.decoder import read_header
+
+# Past this, the frontend's cost does not matter, and its queue is the better one: it knows which
+# worker is free.
+SLOW_S = 0.5
+
+_TICK_S = 0.1
+_FLOW_WAIT_S = 0.002
+_MAX_PATIENCE_S = 0.005
+_LEAST_WAIT_S = 0.0003  # a shorter one would be rounded up to a millisecond
+
+
+class Batching(NamedTuple):
+    size: int
+    delay: float | None  # in seconds, if the user has set one
+
+
+class Frontend(Protocol):
+    """The host whose worker this is."""
+
+    runner: Runner
+    reader: Reader
+    reply_limit: Limit
+
+    def describe(self, ids: Sequence[str]) -> None:
+        """Hooks are about to run for these requests."""
+
+    def count(self, exchanges: Sequence[Exchange]) -> None: ...
+
+
+class DirectHost:
+    def __init__(
+        self, frontend: Frontend, registry: Registry, settings: Settings, batching: Batching
+    ) -> None:
+        self._frontend, self._runner, self._registry = frontend, frontend.runner, registry
+        self._settings, self._batching = settings, batching
+        self._issuer = leases.Issuer(registry.secret())
+        self._listener = Listener(settings, self._issuer, self._count_abandoned)
+        self.worker = self._listener.worker
+        self._membership = registry.join(self.worker)
+        self._numbers = itertools.count(1)
+        self._watched: socket.socket | None = None
+        self._tick_at = 0.0
+        self._is_draining = False
+        self._last_callers: Sequence[Connection] = ()
+        self._last_ended = self._last_seconds = 0.0
+        os.register_at_fork(after_in_child=self._close_in_child)
+
+    def offer(self) -> leases.Offer:
+        if self._registry.is_draining():
+            return leases.NoLease("the server is stopping", for_now=True)
+        now = time.monotonic()
+        free = [worker for worker, since in self._registry.members() if now - since < SLOW_S]
+        if not free or max(self._last_seconds, self._batching.delay or 0) > SLOW_S:
+            return leases.NoLease("the model is slow, so its calls gain nothing", for_now=True)
+        has_tls, token = self._settings.tls is not None, self._issuer.new_token(now)
+        return leases.Lease(token, leases.SECONDS, tuple(free), has_tls, self._settings.max_request)
+
+    def note_batch(self, seconds: float) -> None:
+        """How long the model took over a batch from the frontend."""
+        self._last_ended, self._last_seconds = time.monotonic(), seconds
+
+    def step_aside(self) -> None:
+        """A stream is about to have the worker to itself, so callers should try the others."""
+        self._membership.set_busy_since(-math.inf)
+        self._listener.finish_replies()
+        self._listener.decline_all()
+
+    def serve_until_readable(self, frontend: socket.socket) -> None:
+        """The frontend and the direct callers take turns, so neither can starve the other."""
+        listener = self._listener
+        if self._watched is not frontend:
+            listener.watch(frontend)
+            self._watched = frontend
+        self._membership.set_busy_since(math.inf)
+        is_our_turn, wait = True, 0.0
+        while True:
+            has_input = listener.poll(wait)
+            now = time.monotonic()
+            if now >= self._tick_at:
+                self._tick(now)
+            if listener.is_flowing and now < self._last_ended + self._last_seconds:
+                wait = _FLOW_WAIT_S  # or a large tensor would move only a little for each batch
+                continue
+            wait = self._seconds_until_due(now) if listener.waiting else _TICK_S
+            if not wait and (is_our_turn or not has_input):
+                self._run_batch(now)
+                wait = 0 if listener.waiting or has_input else _TICK_S
+            elif has_input:
+                listener.detach_replies()
+                self._membership.set_busy_since(now)
+                return
+            is_our_turn = False
+
+    def _seconds_until_due(self, now: float) -> float:
+        waiting, (size, delay) = self._listener.waiting, self._batching
+        if len(waiting) >= size or self._is_draining:
+            return 0
+        if delay is not None:
+            wait = waiting[0].active_at + delay - now
+        elif all(caller in waiting for caller in self._last_callers):
+            return 0
+        else:  # callers that have just had their answers are likely to call again at once
+            wait = self._last_ended + min(self._last_seconds, _MAX_PATIENCE_S) - now
+        return min(wait, _TICK_S) if wait > _LEAST_WAIT_S else 0
+
+    def _run_batch(self, now: float) -> None:
+        listener, size = self._listener, self._batching.size
+        if listener.is_sending and not listener.has_room(0):  # slow readers hold all that we allow
+            listener.decline_all()
+            return
+        listener.detach_replies()
+        self._membership.set_busy_since(now)
+        callers = self._last_callers = listener.waiting[:size]
+        del listener.waiting[:size]
+        exchanges = [self._receive(caller) for caller in callers]
+        requests = [exchange.request for exchange in exchanges]
+        self._frontend.describe([request.id for request in requests])
+        with torch.inference_mode():
+            self._runner.admit(requests)
+            self._runner.run(requests)
+            self._last_ended = time.monotonic()
+            self._last_seconds = self._last_ended - now
+            for caller, exchange in zip(callers, exchanges):
+                self._reply(caller, exchange)
+        self._frontend.count(exchanges)
+        self._membership.set_busy_since(math.inf)
+
+    def _receive(self, caller: Connection) -> Exchange:
+        exchange, message = self._new_exchange(), caller.message
+        assert message is not None
+        exchange.request.deadline = caller.deadline
+        with exchange.request.during("decode"):
+            try:
+                header = read_header(message)
+                options = options_in(header)
+                if options.stream or options.ticket is not None:
+                    raise InvalidInput("streams and tickets belong on TorchServe's own RPCs")
+                self._frontend.reader.read(exchange, message, header, options)
+            except DecodeError as error:
+                raise unreadable(error) from None
+        return exchange
+
+    def _reply(self, caller: Connection, exchange: Exchange) -> None:
+        request, limit = exchange.request, self._frontend.reply_limit.size
+        with request.during("encode"):
+            reply = exchange.reply(limit)
+            pieces = [memoryview(reply)] if isinstance(reply, bytes) else reply.pieces()
+        if request.error is not None:  # perhaps only just now
+            reply = write_failure(request.error, limit)
+            pieces = [memoryview(reply)]
+        if timing := exchange.timing():
+            pieces.append(memoryview(timing))
+        self._listener.send(caller, frames.frame(frames.REPLY, pieces), reply)
+
+    def _new_exchange(self) -> Exchange:
+        request_id = f"direct-{self.worker.name[:8]}-{next(self._numbers)}"
+        return Exchange(Request(request_id, self._runner.events, self._frontend.reply_limit))
+
+    def _count_abandoned(self) -> None:
+        exchange = self._new_exchange()
+        exchange.request.abandon()
+        self._frontend.count([exchange])
+
+    def _tick(self, now: float) -> None:
+        self._tick_at = now + _TICK_S
+        listener = self._listener
+        listener.tidy(now)
+        self._is_draining = self._is_draining or self._registry.is_draining()
+        if self._is_draining:
+            listener.stop_listening()
+            listener.decline_all(but_waiting=True)
+            if not listener.waiting and not listener.is_sending:
+                self._membership.leave()
+
+    def _close_in_child(self) -> None:
+        self._listener.close_in_child()
+        self._membership.leave()

@@ -1,0 +1,212 @@
+"""A worker's listening sockets and their connections, within bounds, on one thread."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import secrets
+import selectors
+import socket
+import ssl
+import sys
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from tensorferry import sockets
+from tensorferry.errors import DecodeError
+from tensorferry.hosts.direct.connection import Connection, State
+from tensorferry.protocol import frames, leases
+from tensorferry.wire.buffers import Buffers
+
+MAX_CONNECTIONS = 512
+MAX_STRANGERS = 128  # connections that have yet to show a lease
+MAX_HELD_BYTES = 2**30  # in calls that wait, and in replies that their callers have yet to take
+STALL_S = 10.0
+IDLE_S = 60.0
+
+_FLOWING_BYTES = 2**15
+_PAUSE_S = 0.25
+_SMALL_BYTES = 2**16  # the bound on connections is bound enough for these
+
+
+class Settings(NamedTuple):
+    address: str  # for TCP
+    ports: Sequence[int]  # it takes the first that is free
+    tls: ssl.SSLContext | None
+    max_request: int
+    max_waiting: int
+
+
+class Listener:
+    """`on_left` hears of each call whose caller went away before its turn."""
+
+    def __init__(
+        self, settings: Settings, issuer: leases.Issuer, on_left: Callable[[], None]
+    ) -> None:
+        self._settings, self._issuer, self._on_left = settings, issuer, on_left
+        self._selector = selectors.DefaultSelector()
+        self._buffers = Buffers()
+        self._connections: dict[Connection, None] = {}  # oldest first
+        self._writing: set[Connection] = set()
+        self.waiting: list[Connection] = []
+        self.is_flowing = False  # the latest poll moved much of a frame, and there is more
+
+        name, tcp = secrets.token_hex(16), _first_free(settings.address, settings.ports)
+        self.worker = leases.Worker(name, tcp.getsockname()[1] if tcp else None)
+        self._sockets = [tcp] if tcp else []
+        if sys.platform == "linux":
+            self._sockets.append(local := socket.socket(socket.AF_UNIX))
+            local.bind(sockets.local_address(name))
+        for listening in self._sockets:
+            listening.listen(MAX_CONNECTIONS)
+            listening.setblocking(False)
+            self._selector.register(listening, selectors.EVENT_READ, listening)
+
+    @property
+    def is_sending(self) -> bool:
+        return bool(self._writing)
+
+    def watch(self, other: socket.socket) -> None:
+        self._selector.register(other, selectors.EVENT_READ)
+
+    def poll(self, seconds: float) -> bool:
+        """Wait, and do all the I/O that is ready. Returns whether the watched socket has input."""
+        ready, is_watched = self._selector.select(seconds), False
+        now, self.is_flowing = time.monotonic(), False
+        for key, _ in ready:
+            if key.data is None:
+                is_watched = True
+            elif key.data in self._connections:
+                self._proceed(key.data, now)
+            elif key.data in self._sockets:
+                self._accept(key.data)
+        return is_watched
+
+    def send(self, connection: Connection, pieces: Sequence[memoryview], owner: object) -> None:
+        try:
+            connection.send(pieces, owner)
+        except OSError:
+            connection.is_finished = True
+        self._follow(connection)
+
+    def has_room(self, size: int) -> bool:
+        if size <= _SMALL_BYTES and not self._writing:
+            return True
+        held = sum(connection.held_bytes for connection in self._connections)
+        return not held or held + size <= MAX_HELD_BYTES
+
+    def detach_replies(self) -> None:
+        for connection in self._writing:
+            connection.detach()
+
+    def finish_replies(self) -> None:
+        """Wait for those that are being read, but not for a reader that has paused."""
+        end = time.monotonic() + STALL_S
+        while (now := time.monotonic()) < end and any(
+            now - connection.active_at < _PAUSE_S for connection in self._writing
+        ):
+            self.poll(_PAUSE_S)
+
+    def decline_all(self, *, but_waiting: bool = False) -> None:
+        """Send away every caller but those whose replies are on their way."""
+        kept = (State.SENDING, State.WAITING) if but_waiting else (State.SENDING,)
+        for connection in list(self._connections):
+            if connection.state not in kept:
+                self._dismiss(connection)
+
+    def stop_listening(self) -> None:
+        while self._sockets:
+            self._selector.unregister(self._sockets[-1])
+            self._sockets.pop().close()
+
+    def tidy(self, now: float) -> None:
+        """To be called just after `poll`, or our own delay would look like a caller's."""
+        for connection in list(self._connections):
+            is_idle = connection.state is State.IDLE and not connection.is_mid_frame
+            is_overdue = now - connection.active_at > (IDLE_S if is_idle else STALL_S)
+            if is_overdue and connection.state is not State.WAITING:
+                self._dismiss(connection)
+
+    def close_in_child(self) -> None:
+        """A forked child's copies would keep the sockets open after the worker's death."""
+        for each in [*self._sockets, *(connection.socket for connection in self._connections)]:
+            each.close()
+
+    def _accept(self, listening: socket.socket) -> None:
+        for _ in range(MAX_STRANGERS // 2):
+            try:
+                accepted, _ = listening.accept()
+            except OSError:  # there are no more, or no descriptors to spare
+                return
+            try:
+                sockets.tune(accepted)
+                if tls := self._settings.tls:
+                    accepted = tls.wrap_socket(accepted, True, do_handshake_on_connect=False)
+            except OSError:
+                accepted.close()
+                continue
+            if not self._make_room():
+                accepted.close()
+                continue
+            about = self.worker.name, self._issuer, self._settings.max_request
+            connection = Connection(accepted, *about, self._buffers, self.has_room)
+            self._connections[connection] = None
+            self._selector.register(accepted, selectors.EVENT_READ, connection)
+            self._proceed(connection, time.monotonic())  # its greeting is usually there already
+
+    def _make_room(self) -> bool:
+        strangers = [c for c in self._connections if c.state is State.GREETING]
+        if len(strangers) < MAX_STRANGERS and len(self._connections) < MAX_CONNECTIONS:
+            return True
+        if strangers:
+            self._close(strangers[0])
+        return bool(strangers)
+
+    def _proceed(self, connection: Connection, now: float) -> None:
+        try:
+            if connection.proceed(now):
+                if len(self.waiting) < self._settings.max_waiting:
+                    self.waiting.append(connection)
+                else:
+                    connection.send(frames.frame(frames.QUEUE_FULL))
+        except (OSError, DecodeError, MemoryError):
+            connection.is_finished = True
+            if connection.state is State.WAITING:
+                self._on_left()
+        self.is_flowing |= connection.moved_bytes >= _FLOWING_BYTES
+        self._follow(connection)
+
+    def _follow(self, connection: Connection) -> None:
+        """Watch the socket for what the connection needs next."""
+        if connection.is_finished:
+            self._close(connection)
+        elif connection.wants_to_write != (connection in self._writing):
+            self._writing ^= {connection}
+            event = selectors.EVENT_WRITE if connection.wants_to_write else selectors.EVENT_READ
+            self._selector.modify(connection.socket, event, connection)
+
+    def _dismiss(self, connection: Connection) -> None:
+        if connection.state in (State.IDLE, State.WAITING):
+            with contextlib.suppress(OSError):
+                connection.decline_and_finish()
+        self._close(connection)
+
+    def _close(self, connection: Connection) -> None:
+        self._selector.unregister(connection.socket)
+        connection.close()
+        del self._connections[connection]
+        self._writing.discard(connection)
+        if connection in self.waiting:
+            self.waiting.remove(connection)
+
+
+def _first_free(address: str, ports: Sequence[int]) -> socket.socket | None:
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    for port in ports:
+        try:
+            return socket.create_server((address, port), family=family)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+    return None

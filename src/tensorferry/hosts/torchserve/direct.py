@@ -1,0 +1,90 @@
+"""Whether a TorchServe worker can offer the direct path, and on what terms."""
+
+from __future__ import annotations
+
+import os
+import ssl
+from pathlib import Path
+from typing import Any
+
+from ts.protocol import otf_message_handler
+
+from tensorferry.hosts.attachments import is_switched_off
+from tensorferry.hosts.direct.host import Batching, DirectHost, Frontend
+from tensorferry.hosts.direct.listener import Settings
+from tensorferry.hosts.direct.registry import Registry
+from tensorferry.hosts.torchserve import log, worker
+from tensorferry.hosts.torchserve.limits import frontend_limit
+from tensorferry.hosts.torchserve.settings import FrontendSettings
+from tensorferry.protocol import leases
+from tensorferry.runner.settings import DEFAULTED
+
+ENTRY_POINTS = ("handle", "preprocess", "inference", "postprocess")
+
+# With these, the frontend does more than pass a batch to one process and wait for it.
+_OTHER_MODES = ("parallelType", "asyncCommunication", "continuousBatching", "sequenceBatching")
+_USUAL_QUEUE_SIZE = 100
+
+
+def open_direct_path(
+    frontend: Frontend, context: Any, settings: FrontendSettings, folder: Path
+) -> DirectHost | leases.NoLease:
+    config = context.model_yaml_config or {}
+    if why := _obstacle(frontend.runner.own_hooks, config, settings):
+        return leases.NoLease(why)
+    delay = None if "maxBatchDelay" in config.get(DEFAULTED, ()) else config.get("maxBatchDelay")
+    size = context.system_properties["batch_size"] or 1
+    batching = Batching(size, delay / 1000 if size > 1 and type(delay) is int else None)
+    try:
+        terms = _terms(config, settings)
+        host = DirectHost(frontend, Registry(folder), terms, batching)
+    except (OSError, ValueError) as error:
+        log.write(f"there is no direct path: {error}")
+        return leases.NoLease("the worker could not open its socket; the server's log says why")
+    if terms.ports and host.worker.port is None:
+        log.write("every direct port is taken, so other hosts cannot call this worker directly")
+
+    def serve_then_retrieve(connection: Any) -> Any:
+        context.cl_socket = connection  # which TorchServe sets only with its first request
+        host.serve_until_readable(connection)
+        return otf_message_handler.retrieve_msg(connection)
+
+    worker.script().retrieve_msg = serve_then_retrieve
+    return host
+
+
+def _obstacle(own_hooks: Any, config: dict[str, Any], settings: FrontendSettings) -> str | None:
+    if is_switched_off(leases.SWITCH):
+        return f"the server has turned it off with {leases.SWITCH}"
+    for name in ENTRY_POINTS:
+        if name in own_hooks:
+            return f"the handler overrides {name}, which a direct call would go around"
+    if mode := next((name for name in _OTHER_MODES if config.get(name)), None):
+        return f"the model's config sets {mode}"
+    if settings.get("service_envelope"):
+        return "the server sets service_envelope"
+    return None if worker.script() else "the handler is not in a TorchServe worker"
+
+
+def _terms(config: dict[str, Any], settings: FrontendSettings) -> Settings:
+    ports = os.environ.get(leases.PORTS)
+    address = settings.get("grpc_inference_address") if settings.are_certain else None
+    queue_size = config.get("jobQueueSize") or settings.get("job_queue_size") or _USUAL_QUEUE_SIZE
+    return Settings(
+        (address or "127.0.0.1").strip(),
+        leases.parse_ports(ports) if ports else (),
+        _tls(settings),
+        frontend_limit(settings, "max_request_size").size,
+        int(queue_size),
+    )
+
+
+def _tls(settings: FrontendSettings) -> ssl.SSLContext | None:
+    if (settings.get("enable_grpc_ssl") or "").strip().lower() != "true":
+        return None
+    certificate, key = settings.get("certificate_file"), settings.get("private_key_file")
+    if not certificate or not key:
+        raise ValueError("with TLS it needs certificate_file and private_key_file")
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(settings.folder / certificate, settings.folder / key, password="")
+    return context

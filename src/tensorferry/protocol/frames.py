@@ -1,0 +1,90 @@
+"""The direct path's frames: a head of 64 bytes, and then a message."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Optional
+
+from tensorferry.errors import DecodeError
+
+CALL = 1
+REPLY = 2
+DECLINED = 3  # the call did not start; it belongs on Predictions
+QUEUE_FULL = 4  # the call did not start
+
+_MAGIC = b"TFd1"
+_HEAD = struct.Struct("<4sIQd32s8x")
+_FIRST_READ_BYTES = 2**14  # a small frame then takes one read
+
+
+class Head(NamedTuple):
+    kind: int
+    size: int  # of the message
+    seconds: float  # how long a call's caller will wait
+    token: bytes  # a call's lease
+
+
+Place = Callable[[Head], Optional[memoryview]]
+
+
+def frame(
+    kind: int, pieces: Sequence[memoryview] = (), seconds: float = 0, token: bytes = b""
+) -> list[memoryview]:
+    head = _HEAD.pack(_MAGIC, kind, sum(map(len, pieces)), seconds, token)
+    return [memoryview(head), *pieces]
+
+
+class FrameReader:
+    """Receive into `space`, and tell `advance` how much came. A peer sends one frame at a time.
+
+    Once a head has come, `place` gives the memory for its message, or None to skip the message. It
+    raises if the head is not acceptable, so nothing is allocated on a head's word alone.
+    """
+
+    space: memoryview
+    _head: Head | None
+    _message: memoryview | None
+    _filled: int  # bytes of the head, and then of the message
+
+    def __init__(self, place: Place) -> None:
+        self._place = place
+        self._scratch = memoryview(bytearray(_FIRST_READ_BYTES))
+        self._reset()
+
+    @property
+    def is_mid_frame(self) -> bool:
+        return self._head is not None or self._filled > 0
+
+    def advance(self, count: int) -> tuple[Head, memoryview | None] | None:
+        """The frame, if it is now whole. Raises `DecodeError` for bytes that are no frame."""
+        self._filled += count
+        if self._head is None:
+            if self._filled < _HEAD.size:
+                self.space = self._scratch[self._filled :]
+                return None
+            self._head = self._read_head()
+        head, message = self._head, self._message
+        if self._filled == head.size:
+            self._reset()
+            return head, message
+        if message is None:
+            self.space = self._scratch[: head.size - self._filled]
+        else:
+            self.space = message[self._filled :]
+        return None
+
+    def _read_head(self) -> Head:
+        magic, *fields = _HEAD.unpack_from(self._scratch)
+        head, self._filled = Head(*fields), self._filled - _HEAD.size
+        if magic != _MAGIC or self._filled > head.size:
+            raise DecodeError("expected one frame of the direct path, got other bytes")
+        self._message = self._place(head)
+        if self._message is not None:
+            self._message[: self._filled] = self._scratch[_HEAD.size : _HEAD.size + self._filled]
+        return head
+
+    def _reset(self) -> None:
+        self.space = self._scratch
+        self._head = self._message = None
+        self._filled = 0

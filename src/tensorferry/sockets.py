@@ -1,0 +1,52 @@
+"""Non-blocking reads and writes, with or without TLS, for both ends of the direct path."""
+
+from __future__ import annotations
+
+import socket
+import ssl
+from collections.abc import Sequence
+
+WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+
+_TLS_RECORD_BYTES = 2**14
+_KEEPALIVE = {"TCP_KEEPIDLE": 20, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}
+
+
+def local_address(worker: str) -> str:
+    """In Linux's abstract namespace, which leaves no file behind and has no short path limit."""
+    return f"\0tensorferry-{worker}"
+
+
+def tune(connection: socket.socket) -> None:
+    connection.setblocking(False)
+    if connection.family == socket.AF_UNIX:  # so that a mid-sized tensor goes in one write
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**20)
+        return
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # for a host that vanishes
+    for name, value in _KEEPALIVE.items():
+        if hasattr(socket, name):
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+
+def send_some(connection: socket.socket, pieces: Sequence[memoryview]) -> Sequence[memoryview]:
+    """Send what the socket takes now, and return the rest."""
+    try:
+        if isinstance(connection, ssl.SSLSocket):
+            if sum(map(len, pieces)) <= _TLS_RECORD_BYTES:
+                pieces = [memoryview(b"".join(pieces))]
+            while pieces:
+                pieces = _after(pieces, connection.send(pieces[0]))
+        else:
+            pieces = _after(pieces, connection.sendmsg(pieces))
+    except WOULD_BLOCK:
+        pass
+    return pieces
+
+
+def _after(pieces: Sequence[memoryview], count: int) -> Sequence[memoryview]:
+    for index, piece in enumerate(pieces):
+        if count < len(piece):
+            return [piece[count:], *pieces[index + 1 :]]
+        count -= len(piece)
+    return ()
