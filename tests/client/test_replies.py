@@ -5,7 +5,7 @@ import torch
 
 import tensorferry
 from tensorferry.client.courier import Courier
-from tensorferry.client.route import Route
+from tensorferry.client.route import Send, Step, Way
 from tensorferry.client.runtimes import run_now
 from tensorferry.protocol.notices import CHUNKS, notice
 from tensorferry.wire.encoder import Message
@@ -25,8 +25,10 @@ class Replaying:
 
 
 def assemble(*chunks):
-    courier = Courier(Route(False), Replaying(chunks), None, limit=2000)
-    return run_now(courier._in_chunks(None, Message(None), {})).value
+    courier = Courier(None, Replaying(chunks), None, None, None, limit=2000)
+    return run_now(
+        courier._in_chunks(None, Step(Send.REQUEST, Way.CHUNKS), Message(None), {})
+    ).value
 
 
 def test_a_whole_stream():

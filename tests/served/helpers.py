@@ -50,7 +50,7 @@ def spied(client):
 
 
 def route_of(client, model):
-    return client._courier(client._replicas._all[0], model, "").route
+    return client._couriers.get(client._replicas._all[0], model, "").route
 
 
 def key_of(server, kind="inference"):
