@@ -84,6 +84,7 @@ fuzz: .venv/installed-dev
 	pip install --quiet --constraint constraints.txt atheris
 	python -m scripts.fuzz limits
 	python -m scripts.fuzz decode -max_total_time=$(FUZZ_SECONDS)
+	python -m scripts.fuzz frames -max_total_time=$(FUZZ_SECONDS)
 	python -m scripts.fuzz files -max_total_time=$(FUZZ_SECONDS)
 	TENSORFERRY_CPP_MUTATIONS=200000 pytest tests/cpp -k mutations
 

@@ -69,46 +69,67 @@ def batching(store: Path) -> list[bool]:
         for n in (1, 8)
     ]
     with tensorferry.serve(archives[0]) as single, tensorferry.serve(archives[1]) as batched:
-        clients = {"of1": single.client(), "of8": batched.client()}
-        for model, client in clients.items():
-            warm_frontend(client, model)
+        servers = {"of1": single, "of8": batched}
+        clients = {(m, d): s.client(direct=d) for d in (None, False) for m, s in servers.items()}
+        for model in servers:
+            warm_frontend(clients[model, False], model)
 
-        def connect(model: str, caller: int) -> contextlib.nullcontext[Callable[[], None]]:
+        def connect(
+            way: tuple[str, bool | None], caller: int
+        ) -> contextlib.nullcontext[Callable[[], None]]:
             def call() -> None:
-                answer = clients[model].predict(model, rows[caller])
+                answer = clients[way].predict(way[0], rows[caller])
                 if not torch.allclose(answer, expected[caller], atol=1e-5):
-                    sys.exit(f"{model} gave a wrong answer")
+                    sys.exit(f"{way} gave a wrong answer")
 
             return contextlib.nullcontext(call)
 
         rounds = [
-            [throughput(functools.partial(connect, model), 8, 3) for model in clients]
-            for _ in range(5)
+            [throughput(functools.partial(connect, way), 8, 3) for way in clients] for _ in range(5)
         ]
-    alone, shared = map(statistics.median, zip(*rounds, strict=True))
-    figure = f"{shared:.0f} against {alone:.0f} calls a second, {shared / alone:.2f}x"
-    return [verdict("8 callers get 2x the throughput from batching", figure, shared >= 2 * alone)]
+    rates = dict(zip(clients, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+    verdicts = []
+    for path, direct in (("direct", None), ("Predictions", False)):
+        alone, shared = rates["of1", direct], rates["of8", direct]
+        figure = f"{shared:.0f} against {alone:.0f} calls a second, {shared / alone:.2f}x"
+        verdicts.append(
+            verdict(f"8 callers gain 2x from batching, {path}", figure, shared >= 2 * alone)
+        )
+    return verdicts
 
 
 def resnet(store: Path) -> list[bool]:
     keep_freed_memory()  # as the worker does
     model = transformers.AutoModelForImageClassification.from_pretrained(RESNET)
-    archive = tensorferry.pack(RESNET, name="resnet", examples=[IMAGE], store=store, progress=False)
-    with tensorferry.serve(archive) as server, server.client() as client:
-        ways = {
+    pack = functools.partial(
+        tensorferry.pack, RESNET, examples=[IMAGE], store=store, progress=False
+    )
+    with (
+        tensorferry.serve(pack(name="of8", batch_size=8)) as batched,
+        tensorferry.serve(pack(name="of1")) as single,
+    ):
+        direct, frontend = batched.client(), single.client(direct=False)
+        ways: dict[str, Callable[[], object]] = {
             "local": lambda: model(IMAGE).logits,
-            "served": lambda: client.predict("resnet", IMAGE)["logits"],
+            "direct": lambda: direct.predict("of8", IMAGE)["logits"],
+            "Predictions": lambda: frontend.predict("of1", IMAGE)["logits"],
         }
-        torch.testing.assert_close(ways["served"](), ways["local"]())
-        warm_frontend(client, "resnet")
-        times = race(ways, dict.fromkeys(ways, 10), rounds=40)
+        for way in ways.values():
+            torch.testing.assert_close(way(), ways["local"]())
+        warm_frontend(frontend, "of1")
+        times = race(ways, dict.fromkeys(ways, 10), rounds=30)
         splits: list[dict[str, float]] = [{} for _ in range(50)]
         for split in splits:
-            client.predict("resnet", IMAGE, timing=split)
+            direct.predict("of8", IMAGE, timing=split)
     print({stage: round(statistics.median(s[stage] for s in splits) * 1e3, 2) for stage in split})
-    local, served = times["local"].median, times["served"].median
-    figure = f"{served:.1f} ms against {local:.1f} in process, {served - local:+.1f}"
-    return [verdict("a lone ResNet-50 call adds at most 3 ms", figure, served - local <= 3)]
+    local, verdicts = times["local"].median, []
+    for path, most in (("direct", 1), ("Predictions", 3)):
+        added = times[path].median - local
+        figure = f"{added:+.1f} ms on {local:.1f} in process"
+        verdicts.append(
+            verdict(f"a lone ResNet-50 call adds at most {most} ms, {path}", figure, added <= most)
+        )
+    return verdicts
 
 
 if __name__ == "__main__":

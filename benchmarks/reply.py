@@ -15,7 +15,8 @@ from benchmarks.timing import WARMUP_CALLS, race, verdict
 from tensorferry import encode, serve
 
 HANDLERS = Path(__file__).parent / "handlers"
-OURS, SHARED = "tensorferry, wire", "tensorferry, shared memory"
+OURS, SHARED = "tensorferry, `Predictions`", "tensorferry, `Predictions` with shared memory"
+DIRECT = "tensorferry, direct on one host"
 
 
 def main(folder: Path) -> bool:
@@ -26,8 +27,9 @@ def main(folder: Path) -> bool:
 
     with (
         serve(*archives) as server,
-        server.client(shared_memory=True) as shared,
-        server.client(shared_memory=False) as wire,
+        server.client() as direct,
+        server.client(shared_memory=True, direct=False) as shared,
+        server.client(shared_memory=False, direct=False) as wire,
         stubs.stock_stub(server, generated) as fetch,
     ):
 
@@ -39,8 +41,10 @@ def main(folder: Path) -> bool:
         }
         ways[OURS] = lambda: wire.predict("fixed_reply", tiny)
         ways[SHARED] = lambda: shared.predict("fixed_reply", tiny)
+        ways[DIRECT] = lambda: direct.predict("fixed_reply", tiny)
         sizes = {name: len(fetch("old_ways", {"format": way[0]})) for name, way in READERS.items()}
-        sizes[OURS] = sizes[SHARED] = len(fetch("fixed_reply", {"data": encode(tiny)}))
+        size = len(fetch("fixed_reply", {"data": encode(tiny)}))
+        sizes |= dict.fromkeys([OURS, SHARED, DIRECT], size)
 
         for _ in range(WARMUP_CALLS):
             ways[BARE]()
@@ -52,7 +56,9 @@ def main(folder: Path) -> bool:
                 sys.exit(f"{name} gave a wrong tensor")
 
     ratio = {name: taken.median / times[OURS].median for name, taken in times.items()}
-    print("| Reply as | Median ms | p99 ms | Bytes | Time against ours |\n|---|--:|--:|--:|--:|")
+    print(
+        "| Reply as | Median ms | p99 ms | Bytes | Time against `Predictions` |\n|---|--:|--:|--:|--:|"
+    )
     for name, (median, p99) in times.items():
         print(f"| {name} | {median:.2f} | {p99:.2f} | {sizes[name]:,} | {ratio[name]:.2f}x |")
     print()

@@ -12,7 +12,8 @@ address = sys.argv[2] if len(sys.argv) > 2 else "localhost:7070"
 image = torch.rand(1, 3, 320, 256)
 try:
     # The token comes from ./key_file.json; pass key_file= or token= if yours is elsewhere.
-    with tensorferry.Client(address) as client:
+    # direct=False keeps every call on TorchServe's own Predictions RPC.
+    with tensorferry.Client(address, direct=False) as client:
         client.wait_ready(model, timeout=60)
         heatmaps = client.predict(model, image)
 except tensorferry.Error as error:

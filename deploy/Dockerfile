@@ -18,6 +18,6 @@ COPY --chmod=644 model_store/*.mar /models/
 RUN chmod 755 /models && useradd --uid 10001 --home-dir /tmp tensorferry
 USER 10001
 
-EXPOSE 7070
+EXPOSE 7070 7100-7115
 ENTRYPOINT ["tensorferry"]
-CMD ["serve", "/models", "--port=7070", "--set=grpc_inference_address=0.0.0.0"]
+CMD ["serve", "/models", "--port=7070", "--set=grpc_inference_address=0.0.0.0", "--direct-ports=7100-7115"]

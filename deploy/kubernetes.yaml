@@ -16,8 +16,8 @@ spec:
         prometheus.io/port: "8082"
     spec:
       automountServiceAccountToken: false
-      # The pause before stopping, then up to 30 s for calls in flight.
-      terminationGracePeriodSeconds: 60
+      # The pause before stopping, then up to 30 s for direct calls, and as long for the others.
+      terminationGracePeriodSeconds: 90
       securityContext:
         runAsNonRoot: true
         seccompProfile: {type: RuntimeDefault}
@@ -35,10 +35,13 @@ spec:
             - --set=disable_token_authorization=true
             # gRPC looks a name up again only when a connection ends, so this finds new replicas.
             - --set=grpc_inference_max_connection_age_ms=60000
+            # Callers then send their tensors straight to the worker. One port for each worker.
+            - --direct-ports=7100
             # No caller is in this container.
             - --no-shared-memory
           ports:
             - {name: grpc, containerPort: 7070}
+            - {name: direct, containerPort: 7100}
             - {name: metrics, containerPort: 8082}
           resources:
             requests: {cpu: "2", memory: 4Gi}
@@ -124,6 +127,7 @@ spec:
             matchLabels: {calls-pose: "true"}
       ports:
         - port: grpc
+        - port: direct
     - from:
         - namespaceSelector:
             matchLabels: {kubernetes.io/metadata.name: monitoring}

@@ -1,7 +1,8 @@
-"""Tries what reads a stranger's bytes: python -m scripts.fuzz limits|decode|files [-flag=N]
+"""Tries what reads a stranger's bytes: python -m scripts.fuzz limits|decode|frames|files [-flag=N]
 
-`decode` may raise only `DecodeError`, and the readers of `files` only our errors. An input that
-fails, takes over a second (`files`: two) or needs over 2 GiB is saved under build/fuzz/.
+`decode` and `frames` may raise only `DecodeError`, and the readers of `files` only our errors.
+An input that fails, takes over a second (`files`: two) or needs over 2 GiB is saved under
+build/fuzz/.
 """
 
 import contextlib
@@ -20,6 +21,7 @@ with contextlib.nullcontext() if _IS_TIMED else atheris.instrument_imports(["ten
     from tensorferry import DecodeError, Error, decode, encode
     from tensorferry.files.detect import Format
     from tensorferry.files.readers import read_contents
+    from tensorferry.protocol import frames, leases
 
 FOLDER = Path("build/fuzz")
 _PARSERS = [functools.partial(read_contents, kind=kind) for kind in (None, *Format)]
@@ -36,6 +38,44 @@ def try_decode(data: bytes) -> None:
         with contextlib.suppress(DecodeError):
             again = encode(decode(message, copy=len(data) % 2 == 0))
             assert encode(decode(again)) == again
+
+
+def read_frames(data: bytes, step: int) -> list[object]:
+    """What a reader makes of the bytes, if they arrive at most `step` at a time."""
+
+    def place(head: frames.Head) -> memoryview | None:
+        return memoryview(bytearray(head.size)) if head.size < 2**16 and head.kind % 2 else None
+
+    reader, found = frames.FrameReader(place), list[object]()
+    with contextlib.suppress(DecodeError):
+        while data and not found:
+            part, data = data[: min(step, len(reader.space))], data[min(step, len(reader.space)) :]
+            reader.space[: len(part)] = part
+            if whole := reader.advance(len(part)):
+                found.append((repr(whole[0]), whole[1] and bytes(whole[1])))
+    return found
+
+
+def try_frames(data: bytes) -> None:
+    """The direct path's parsers: frames, a client's greeting, and a lease."""
+    in_pieces = read_frames(data, 1 + sum(data[-1:]) % 63)
+    at_once = read_frames(data, len(data))
+    assert not at_once or at_once == in_pieces
+    with contextlib.suppress(DecodeError):
+        leases.split_offer(memoryview(data + len(data).to_bytes(4, "little") + b"t" * 16), "t" * 16)
+    with contextlib.suppress(DecodeError):
+        leases.Issuer(b"secret").answer(
+            data.ljust(leases.GREETING.size)[: leases.GREETING.size], "w", 0
+        )
+        raise AssertionError("a greeting without the secret was accepted")
+
+
+def frame_seeds() -> Iterable[bytes]:
+    yield b"".join(frames.frame(frames.CALL, [memoryview(encode(1))], 30, bytes(32)))
+    yield b"".join(frames.frame(frames.REPLY, [memoryview(bytes(100))]))
+    yield leases.Handshake(bytes(32), "w").greeting
+    lease = leases.Lease(bytes(32), 1, (leases.Worker("a" * 32, 7100),), False, 2**28)
+    yield from (leases.write_offer(offer, "")[:-20] for offer in (lease, leases.NoLease("off")))
 
 
 def try_file(data: bytes) -> None:
@@ -105,6 +145,8 @@ match sys.argv[1:2]:
         sys.exit(not time_refusals())
     case ["decode"]:
         fuzz("decode", try_decode, messages(), 1)
+    case ["frames"]:
+        fuzz("frames", try_frames, frame_seeds(), 1)
     case ["files"]:
         fuzz("files", try_file, files(), 2)
     case _:

@@ -4,8 +4,10 @@ A caller takes an array and gives one. One int32 asks for that many floats; othe
 Every client starts from an array in ordinary memory, and may leave its result where it arrived.
 """
 
+import asyncio
 import contextlib
 import http.client
+import socket
 import uuid
 from collections.abc import Callable, Iterator
 from types import ModuleType
@@ -26,6 +28,33 @@ Caller = Callable[[NDArray[Any]], Any]
 @contextlib.contextmanager
 def ours(client: tensorferry.Client, capacity: int) -> Iterator[Caller]:
     yield lambda x: client.predict("ramp", x)
+
+
+@contextlib.contextmanager
+def ours_async(
+    server: tensorferry.Server, options: dict[str, Any], capacity: int
+) -> Iterator[Caller]:
+    """The time includes starting and stopping the event loop, which a real program does not."""
+    client = tensorferry.AsyncClient(server.address, key_file=server.key_file, **options)
+    with asyncio.Runner() as runner:
+        run = runner.get_loop().run_until_complete
+        yield lambda x: run(client.predict("ramp", x))
+        run(client.close())
+
+
+@contextlib.contextmanager
+def bare_socket(port: int, capacity: int) -> Iterator[Caller]:
+    buffer = np.empty(capacity, np.uint8).data
+    with socket.create_connection(("127.0.0.1", port)) as connection:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+        def call(x: NDArray[Any]) -> Any:
+            connection.sendmsg([x.nbytes.to_bytes(8, "little"), x.data])
+            reply = buffer[: int.from_bytes(connection.recv(8, socket.MSG_WAITALL), "little")]
+            connection.recv_into(reply, len(reply), socket.MSG_WAITALL)
+            return np.frombuffer(reply, np.float32)
+
+        yield call
 
 
 @contextlib.contextmanager

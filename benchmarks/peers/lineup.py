@@ -5,7 +5,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import tritonclient.grpc
@@ -14,13 +14,21 @@ import tritonclient.http
 import tensorferry
 from benchmarks import stubs
 from benchmarks.archiver import archive
+from benchmarks.certificates import tls_settings
 from benchmarks.peers import callers, processes
 from benchmarks.peers.measure import Connect, request
-from benchmarks.timing import WARMUP_CALLS
+from benchmarks.timing import DIRECT_PORTS, WARMUP_CALLS
 
-SHARED, WIRE, FLOOR = "tensorferry, shared memory", "tensorferry, wire", "TorchServe, bare bytes"
+ONE_HOST, TCP, TLS = "tensorferry, one host", "tensorferry, TCP", "tensorferry, TCP with TLS"
+ASYNC_ONE_HOST, ASYNC_TCP = "AsyncClient, one host", "AsyncClient, TCP"
+SHARED, WIRE = "Predictions, shared memory", "Predictions, wire"
+FLOOR, SOCKET = "TorchServe, bare bytes", "A bare socket"
 TRITON_SHARED, TRITON_GRPC, TRITON_HTTP = "Triton, shared memory", "Triton, gRPC", "Triton, HTTP"
 MOSEC, TEXT = "mosec", "tolist + literal_eval"
+
+WIRE_PEERS = (TRITON_GRPC, TRITON_HTTP, MOSEC)
+PEERS = (TRITON_SHARED, *WIRE_PEERS)
+ASYNC: dict[str, dict[str, Any]] = {ASYNC_ONE_HOST: {}, ASYNC_TCP: {"shared_memory": False}}
 
 HANDLERS = Path(__file__).parents[1] / "handlers"
 
@@ -28,27 +36,38 @@ HANDLERS = Path(__file__).parents[1] / "handlers"
 class Lineup(NamedTuple):
     contenders: dict[str, Connect]
     as_text: Callable[[], object]
+    server: tensorferry.Server
 
 
 @contextlib.contextmanager
 def running(folder: Path) -> Iterator[Lineup]:
     archives = [archive(folder, n, HANDLERS / f"{n}.py") for n in ("ramp", "bare_ramp", "old_ways")]
-    generated = stubs.generate(folder)
+    generated, tls = stubs.generate(folder), tls_settings(folder, "127.0.0.1")
     with (
-        tensorferry.serve(*archives) as server,
-        server.client(shared_memory=True) as shared,
-        server.client(shared_memory=False) as wire,
+        tensorferry.serve(*archives, direct_ports=DIRECT_PORTS) as server,
+        tensorferry.serve(archives[0], direct_ports=DIRECT_PORTS, settings=tls) as secure,
         processes.triton(folder) as (grpc_port, http_port),
         processes.mosec(folder) as mosec_port,
+        processes.bare_socket(folder) as socket_port,
+        contextlib.ExitStack() as clients,
     ):
+
+        def ours(server: tensorferry.Server, **options: Any) -> Connect:
+            return functools.partial(callers.ours, clients.enter_context(server.client(**options)))
+
         contenders: dict[str, Connect] = {
-            SHARED: functools.partial(callers.ours, shared),
-            WIRE: functools.partial(callers.ours, wire),
+            ONE_HOST: ours(server),
+            TCP: ours(server, shared_memory=False, direct=True),
+            TLS: ours(secure, shared_memory=False, direct=True),
+            **{n: functools.partial(callers.ours_async, server, o) for n, o in ASYNC.items()},
+            SHARED: ours(server, shared_memory=True, direct=False),
+            WIRE: ours(server, shared_memory=False, direct=False),
             FLOOR: functools.partial(callers.floor, server, generated),
             TRITON_SHARED: functools.partial(callers.triton_shared, grpc_port),
             TRITON_GRPC: functools.partial(callers.triton, tritonclient.grpc, grpc_port),
             TRITON_HTTP: functools.partial(callers.triton, tritonclient.http, http_port),
             MOSEC: functools.partial(callers.mosec, mosec_port),
+            SOCKET: functools.partial(callers.bare_socket, socket_port),
         }
         for connect in contenders.values():
             with connect(2**22) as call:
@@ -57,4 +76,5 @@ def running(folder: Path) -> Iterator[Lineup]:
 
         with stubs.stock_stub(server, generated) as fetch:
             text = functools.partial(fetch, "old_ways", {"format": b"list"})
-            yield Lineup(contenders, lambda: torch.tensor(ast.literal_eval(text().decode())))
+            as_text = lambda: torch.tensor(ast.literal_eval(text().decode()))  # noqa: E731
+            yield Lineup(contenders, as_text, server)

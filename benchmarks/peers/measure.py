@@ -1,9 +1,11 @@
 """The measurements, each with the contenders taking turns."""
 
+import asyncio
 import contextlib
 import functools
 import statistics
 import sys
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -12,13 +14,18 @@ import numpy as np
 import psutil
 from numpy.typing import NDArray
 
+import tensorferry
 from benchmarks.peers.callers import Caller
 from benchmarks.timing import Times, race, throughput
 
 Connect = Callable[[int], AbstractContextManager[Caller]]  # given the largest size in bytes
 Work = tuple[str, str]  # "reply" or "echo", and a size's name
+Load = tuple[str, int]  # a size's name, and a number of callers
 
 SIZES = {"1 KB": 1024, "348 KB": 348_160, "4 MiB": 2**22, "64 MiB": 2**26}
+WORKS = [(kind, size) for kind in ("reply", "echo") for size in SIZES]
+LOADS = [(size, callers) for size in ("1 KB", "4 MiB") for callers in (1, 8, 32)]
+_TURN_S = 0.7
 _CALLS_IN_A_TURN = {"1 KB": 100, "348 KB": 50, "4 MiB": 15, "64 MiB": 3}
 
 
@@ -72,14 +79,43 @@ def rates(contenders: Mapping[str, Connect], size: int, callers: int) -> dict[st
     turns: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(3):
         for name in contenders:
-            turns[name].append(throughput(functools.partial(checked, name), callers, 0.7))
+            turns[name].append(throughput(functools.partial(checked, name), callers, _TURN_S))
     return {name: statistics.median(figures) for name, figures in turns.items()}
 
 
-def processor_time(connect: Connect, work: Work, calls: int = 1500) -> list[float]:
+def async_rate(server: tensorferry.Server, options: dict[str, Any], size: int, tasks: int) -> float:
+    """As `rates`, from the tasks of one event loop."""
+    x, last = request("reply", size), size // 4 - 1
+
+    async def keep_calling(client: tensorferry.AsyncClient, end: float) -> int:
+        count = 0
+        while time.perf_counter() < end:
+            if np.asarray(await client.predict("ramp", x))[last] != last:
+                sys.exit("AsyncClient gave a wrong result")
+            count += 1
+        return count
+
+    async def turn(client: tensorferry.AsyncClient) -> float:
+        start = time.perf_counter()
+        counts = await asyncio.gather(
+            *(keep_calling(client, start + _TURN_S) for _ in range(tasks))
+        )
+        return sum(counts) / (time.perf_counter() - start)
+
+    async def turns() -> list[float]:
+        key = server.key_file
+        async with tensorferry.AsyncClient(server.address, key_file=key, **options) as client:
+            return [await turn(client) for _ in range(4)]
+
+    return statistics.median(asyncio.run(turns())[1:])  # the first one connects
+
+
+def processor_time(
+    connect: Connect, work: Work, server: tensorferry.Server, calls: int = 3000
+) -> list[float]:
     """Milliseconds of CPU for a call: in this process, in the frontend, and in the workers."""
-    caller = psutil.Process()
-    [frontend] = [p for p in caller.children(recursive=True) if p.name() == "java"]
+    caller, launcher = psutil.Process(), psutil.Process(server._process.pid)
+    [frontend] = [p for p in launcher.children(recursive=True) if p.name() == "java"]
     groups = [caller], [frontend], frontend.children(recursive=True)
 
     def spent() -> list[float]:

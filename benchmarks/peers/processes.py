@@ -6,6 +6,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import sysconfig
 import time
 from collections.abc import Iterator, Sequence
@@ -56,6 +57,14 @@ def mosec(folder: Path) -> Iterator[int]:
     command += ["--address=127.0.0.1", f"--port={port}", f"--path={folder / 'mosec'}"]
     command += [f"--max-request-size={2**28}", "--timeout=60000", "--log-level=warning"]
     with _running(command, {}, folder / "mosec.log", port):
+        yield port
+
+
+@contextlib.contextmanager
+def bare_socket(folder: Path) -> Iterator[int]:
+    [port] = _free_ports(1)
+    command = [sys.executable, str(SERVERS / "socket_server.py"), str(port)]
+    with _running(command, {}, folder / "socket.log", port):
         yield port
 
 

@@ -14,9 +14,9 @@ from benchmarks.timing import Times
 DOCS = Path(__file__).parents[2] / "docs"
 
 _COLOURS = {
-    lineup.SHARED: "#0b4f9e",
-    lineup.WIRE: "#5aa2e8",
-    lineup.FLOOR: "#b9b9b9",
+    lineup.ONE_HOST: "#0b4f9e",
+    lineup.TCP: "#3f8ad8",
+    lineup.WIRE: "#b4d2f0",
     lineup.TRITON_SHARED: "#2f6b1e",
     lineup.TRITON_GRPC: "#6fb14f",
     lineup.TRITON_HTTP: "#b5dba0",
@@ -34,14 +34,16 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def latency_table(times: Mapping[Work, Mapping[str, Times]], kind: str) -> str:
-    """Median (p99), with each column's best median in bold."""
+    """Median (p99), with the best median of each column in bold, the bare socket's aside."""
 
     def cell(name: str, size: str) -> str:
         median, p99 = times[kind, size][name]
-        is_best = median == min(other.median for other in times[kind, size].values())
+        is_best = median == min(
+            t.median for n, t in times[kind, size].items() if n != lineup.SOCKET
+        )
         return f"{'**' * is_best}{figure(median)}{'**' * is_best} ({figure(p99)})"
 
-    rows = ([name, *(cell(name, size) for size in SIZES)] for name in _COLOURS)
+    rows = ([name, *(cell(name, size) for size in SIZES)] for name in times[kind, "1 KB"])
     return table([kind.capitalize(), *SIZES], rows)
 
 

@@ -40,7 +40,7 @@ async def keep_calling_async(
         for number in numbers:
             outcomes.append(await traffic.call_async(client, traffic.Request.numbered(number)))
 
-    await asyncio.gather(*(task(clients[n % 2]) for n in range(TASKS)))
+    await asyncio.gather(*(task(clients[n % len(clients)]) for n in range(TASKS)))
     await asyncio.gather(*(client.close() for client in clients))
 
 
@@ -48,12 +48,19 @@ def run(fleet: Fleet) -> int:
     """Returns how many workers were killed."""
     numbers, kills, due = iter(range(CALLS)), 0, sorted([*WORKER_KILLS_AT, REPLICA_KILL_AT])
     patient: dict[str, Any] = {"token": fleet.key_for, "retries": RETRIES, "timeout": 60}
-    ways = [{**patient, "shared_memory": shared} for shared in (None, False)]
+    # A Unix socket and TCP, and then Predictions with and without shared memory.
+    ways = [
+        {**patient, "direct": d, "shared_memory": s} for d in (None, False) for s in (None, False)
+    ]
     clients = [tensorferry.Client(fleet.addresses, **way) for way in ways]
     twins = [tensorferry.AsyncClient(fleet.addresses, **way) for way in ways]
     end = time.monotonic() + MAX_SECONDS
-    with clients[0], clients[1], ThreadPoolExecutor(THREADS + 1) as pool:
-        callers = [pool.submit(keep_calling, clients[n % 2], numbers) for n in range(THREADS)]
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor(THREADS + 1) as pool:
+        for client in clients:
+            stack.enter_context(client)
+        callers = [
+            pool.submit(keep_calling, clients[n % len(clients)], numbers) for n in range(THREADS)
+        ]
         callers.append(pool.submit(asyncio.run, keep_calling_async(twins, numbers)))
         try:
             while wait(callers, 0.5).not_done and time.monotonic() < end:
@@ -101,6 +108,10 @@ with tempfile.TemporaryDirectory() as scratch, contextlib.closing(Fleet(Path(scr
 counts = collections.Counter(outcomes)
 print(f"{killed} workers and one replica killed; {dict(counts)}")
 results = [verdict("every call was made", f"{len(outcomes):,}", len(outcomes) == CALLS)]
+direct = counts["refused directly"] / (CALLS * 0.025)  # the share of calls that raise
+results.append(
+    verdict("a quarter or more of the calls went direct", f"about {direct:.0%}", direct >= 0.25)
+)
 results += [
     verdict(f"no call {bad}", str(counts[bad]), not counts[bad])
     for bad in ("wrong", "hung", "lost")

@@ -9,6 +9,7 @@ import psutil
 
 import tensorferry
 from benchmarks.archiver import archive
+from benchmarks.timing import DIRECT_PORTS
 from tensorferry.server.launch import Server, find_archives, overrides
 from tensorferry.server.settings import tuned
 
@@ -53,7 +54,9 @@ class Fleet:
 
     def _start(self, port: int | None) -> tensorferry.Server:
         settings = {"vmargs": f"{tuned()['vmargs']} {_HEAP}"}
-        server = Server(find_archives([self._archive]), overrides(2, port, settings))
+        server = Server(
+            find_archives([self._archive]), overrides(2, port, settings), direct_ports=DIRECT_PORTS
+        )
         # Callers reach it as soon as it listens, so they need its key before it is ready.
         for _ in range(3000):
             if server.key_file.exists() and server.key_file.read_bytes().rstrip().endswith(b"}"):

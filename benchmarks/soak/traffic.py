@@ -47,7 +47,12 @@ class Request(NamedTuple):
             return "lost"
         if self.kind == "raise":
             is_own = f"request {self.number} asked" in str(outcome)
-            return "refused" if type(outcome) is tensorferry.InferenceError and is_own else "wrong"
+            if type(outcome) is not tensorferry.InferenceError or not is_own:
+                return "wrong"
+            # An error's id tells which way its call went.
+            return (
+                "refused directly" if str(outcome.request_id).startswith("direct-") else "refused"
+            )
         if self.kind == "mistyped":
             is_own = f"got float32 [{len(x)}]" in str(outcome)
             return "refused" if type(outcome) is tensorferry.InvalidInput and is_own else "wrong"

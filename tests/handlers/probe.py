@@ -34,6 +34,31 @@ class Probe(tensorferry.TensorHandler):
             "batch": len(self.context.request_ids),
         }
 
+    def do_route(self, _):
+        """Who answered, and whether the call came directly."""
+        is_direct = self.context.get_request_id(0).startswith("direct-")
+        return self.do_status(None) | {"direct": is_direct}
+
+    def do_fork(self, _):
+        """A child that outlives the worker, as a DataLoader's may."""
+        if not (child := os.fork()):
+            time.sleep(60)
+            os._exit(0)
+        return child
+
+    def do_mark(self, request):
+        path, seconds, size = request
+        with open(path, "a") as marks:  # noqa: PTH123
+            marks.write("x")
+        time.sleep(seconds)
+        return torch.zeros(size, dtype=torch.uint8)
+
+    def do_overwritten(self, request):
+        number, size = request
+        if len(getattr(self, "large", ())) != size:
+            self.large = torch.empty(size, dtype=torch.uint8)
+        return self.large.fill_(number)
+
     def do_zeros(self, size):
         return torch.zeros(1, dtype=torch.uint8, device=self.device).expand(size)
 

@@ -1,0 +1,54 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tensorferry import DecodeError
+from tensorferry.protocol import frames, leases
+from tensorferry.wire.buffers import Buffers
+
+
+def feed(reader, data, steps):
+    whole = None
+    while data:
+        assert whole is None
+        count = min(steps.pop() if steps else len(data), len(reader.space), len(data))
+        reader.space[:count], data = data[:count], data[count:]
+        whole = reader.advance(count)
+    return whole
+
+
+@given(st.lists(st.tuples(st.integers(0, 40_000), st.booleans())), st.lists(st.integers(1, 200)))
+def test_frames_come_whole_however_their_bytes_arrive(plans, steps):
+    reader = frames.FrameReader(lambda head: Buffers().take(head.size) if head.seconds else None)
+    for size, is_kept in plans:
+        message = bytes(range(256)) * (size // 256) + bytes(size % 256)
+        data = b"".join(frames.frame(frames.CALL, [memoryview(message)], is_kept, b"t" * 32))
+        head, got = feed(reader, data, steps)
+        assert (head, got) == (
+            (frames.CALL, size, is_kept, b"t" * 32),
+            message if is_kept else None,
+        )
+        assert not reader.is_mid_frame
+
+
+@pytest.mark.parametrize("data", [bytes(64), b"".join(frames.frame(frames.CALL)) + b"x"])
+def test_other_bytes_are_refused_before_anything_is_allocated(data):
+    with pytest.raises(DecodeError, match="expected one frame"):
+        feed(frames.FrameReader(pytest.fail), data, [])
+
+
+@pytest.mark.parametrize("worker", [("../../run/docker", None), ("a" * 32, 0), ("a" * 32, "80")])
+def test_a_lease_can_name_only_a_workers_socket(worker):
+    trailer = leases.write_offer(leases.Lease(bytes(32), 1, (worker,), False, 9), "t" * 16)
+    with pytest.raises(DecodeError, match="malformed lease"):
+        leases.split_offer(memoryview(trailer), "t" * 16)
+
+
+def test_a_buffer_is_used_again_only_after_its_last_view():
+    buffers = Buffers()
+    first = buffers.take(2**20)
+    first[:2], view = b"ab", first[:2]
+    del first
+    buffers.take(2**20)[:2] = b"cd"
+    assert view == b"ab"
+    assert buffers.take(2**20)[:2] == b"cd"
