@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 import psutil
@@ -20,31 +19,48 @@ def process() -> psutil.Process | None:
     return next((p for p in psutil.Process().parents() if _MAIN_CLASS in p.cmdline()), None)
 
 
-@contextlib.contextmanager
-def watch_caller(request_id: str) -> Iterator[Callable[[], bool]]:
+def watch_caller(request_id: str) -> Callable[[], bool]:
     """Gives a function that says whether a stream's caller has left.
 
-    The frontend does not tell its workers. It does log each reply that it cannot deliver.
+    The frontend does not tell its workers. It does log each reply that it cannot deliver, so a
+    line that a rotation hides from us is followed by another.
     """
     try:
-        log = _log_path().open("rb", buffering=0)
+        path = _log_path()
     except (OSError, psutil.Error):
-        yield lambda: False
-        return
-    sign, seen = (_CANCELLED + request_id).encode(), b""
+        return lambda: False
+    sign = (_CANCELLED + request_id).encode()
+    inode, read_to = _inode_and_size(path)
 
     def has_left() -> bool:
-        nonlocal seen
-        seen = seen[-len(sign) :] + log.read()
-        return sign in seen
+        nonlocal inode, read_to
+        current, size = _inode_and_size(path)
+        if current != inode or size < read_to:  # rotated, or emptied in place
+            inode, read_to = current, 0
+        if size == read_to:
+            return False
+        start, read_to = max(read_to - len(sign), 0), size
+        with contextlib.suppress(OSError), path.open("rb") as log:
+            log.seek(start)
+            return sign in log.read()
+        return False
 
-    with log:
-        log.seek(0, os.SEEK_END)
-        yield has_left
+    return has_left
+
+
+def _inode_and_size(path: Path) -> tuple[int, int]:
+    try:
+        status = path.stat()
+    except OSError:  # it is missing for a moment during a rotation
+        return 0, 0
+    return status.st_ino, status.st_size
 
 
 @functools.cache
 def _log_path() -> Path:
+    """Raises if there is none, which is not cached: the frontend closes its log to rotate it."""
     frontend = process()
-    paths = (Path(file.path) for file in (frontend.open_files() if frontend else ()))
-    return next((path for path in paths if path.name == _LOG_NAME), Path(os.devnull))
+    for file in frontend.open_files() if frontend else ():
+        if Path(file.path).name == _LOG_NAME:
+            return Path(file.path)
+    raise FileNotFoundError(_LOG_NAME)

@@ -10,13 +10,18 @@ from ts.protocol.otf_message_handler import create_predict_response
 
 from tensorferry.errors import TooLarge
 from tensorferry.hosts.exchange import Exchange
-from tensorferry.hosts.torchserve import frontend
+from tensorferry.hosts.torchserve import frontend, jvm
 from tensorferry.protocol import notices
 from tensorferry.runner.request import Limit
 from tensorferry.wire.encoder import Message
 
 _CHUNK_BYTES = 2**19 - 2**8  # with its frame, it fits a buffer size of the frontend's
 _LEAST_BUFFER_BYTES = 2**12  # what the frontend spends on any response that waits for its reader
+# The frontend keeps all that a reader has not taken, and loses the worker if its memory runs out.
+# These shares let three paused streams and a stalled reply fit at once. With 8 GB on the machine,
+# both are over the usual limit.
+_STREAM_SHARE = 7
+_REPLY_SHARE = 2
 
 
 class Sender:
@@ -26,6 +31,9 @@ class Sender:
 
     def send_chunks(self, reply: Message, context: Any, index: int) -> bytes:
         """Send all but the last chunk, which is the final response."""
+        limit = _within_memory(self._stream_limit, _REPLY_SHARE)
+        if reply.size > limit.size:
+            raise TooLarge(f"the reply takes {reply.size:,} bytes, {limit.advice}")
         *early, last = self._chunks(reply)
         outlet = _Outlet(context, index)
         for chunk in early:
@@ -38,27 +46,28 @@ class Sender:
         if not isinstance(values, Generator):
             return
         outlet, buffered = _Outlet(context, index), 0
-        with frontend.watch_caller(request.id) as has_left:
-            while request.error is None and not request.abandoned:
-                value = None
-                with request.during("forward"):
-                    value = next(values, None)
-                if value is None:
-                    break
-                with request.during("encode"):
-                    exchange.reply_size += value.size
-                    # TorchServe does not slow us down for a slow reader, but keeps it all.
-                    buffered += max(value.size, _LEAST_BUFFER_BYTES)
-                    if buffered > self._stream_limit.size:
-                        raise TooLarge(
-                            f"the stream takes {buffered:,} bytes so far, counting each value as "
-                            f"{_LEAST_BUFFER_BYTES:,} or more, {self._stream_limit.advice}"
-                        )
-                    is_small = value.size <= self._chunk_size
-                    for chunk in [value.pieces()] if is_small else self._chunks(value):
-                        outlet.send(chunk)
-                    if has_left():
-                        request.abandon()
+        limit = _within_memory(self._stream_limit, _STREAM_SHARE)
+        has_left = frontend.watch_caller(request.id)
+        while request.error is None and not request.abandoned:
+            value = None
+            with request.during("forward"):
+                value = next(values, None)
+            if value is None:
+                break
+            with request.during("encode"):
+                exchange.reply_size += value.size
+                # TorchServe does not slow us down for a slow reader, but keeps it all.
+                buffered += max(value.size, _LEAST_BUFFER_BYTES)
+                if buffered > limit.size:
+                    raise TooLarge(
+                        f"the stream takes {buffered:,} bytes so far, counting each value as "
+                        f"{_LEAST_BUFFER_BYTES:,} or more, {limit.advice}"
+                    )
+                is_small = value.size <= self._chunk_size
+                for chunk in [value.pieces()] if is_small else self._chunks(value):
+                    outlet.send(chunk)
+                if has_left():
+                    request.abandon()
         with request.during("forward"):
             values.close()
 
@@ -68,6 +77,17 @@ class Sender:
         total = len(announcement) + reply.size
         count = -(-total // self._chunk_size)
         return _cut([announcement, *reply.pieces()], -(-total // count))
+
+
+def _within_memory(limit: Limit, share: int) -> Limit:
+    memory = jvm.buffer_memory()
+    if memory is None or memory // share >= limit.size:
+        return limit
+    return Limit(
+        memory // share,
+        f"over the limit of {memory // share:,}, which is 1/{share} of the memory that "
+        "TorchServe's JVM has for buffers; raise -XX:MaxDirectMemorySize in vmargs",
+    )
 
 
 def end_early(exchange: Exchange, final: bytes, context: Any, index: int) -> None:
