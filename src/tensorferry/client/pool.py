@@ -9,7 +9,7 @@ import weakref
 from tensorferry.protocol.segments import Segment, data_of
 from tensorferry.wire.memory import Octets
 
-# Each segment takes two descriptors. Results past the first limit are copied out.
+# Each segment takes a descriptor. Results past the first limit are copied out.
 _MAX_LENT = 64
 _MAX_IDLE = 64
 _MAX_IDLE_BYTES = 2**30
@@ -33,6 +33,7 @@ class Pool:
         self._lent: set[Segment] = set()
         self._sweeping = self._closed = False
         _pools.add(self)
+        weakref.finalize(self, _make_private, self._lent).atexit = False  # if it is never closed
 
     def take(self, size: int) -> Segment:
         """A segment that nobody else is using. Raises OSError if none can be made."""
@@ -64,14 +65,18 @@ class Pool:
         """The segment's memory. It comes back when the last tensor or view on that has gone."""
         memory = data_of(segment.mapping)
         self._lent.add(segment)
-        weakref.finalize(memory, self.give_back, segment)
+        weakref.finalize(memory, _give_back, weakref.ref(self), segment)
+        if self._closed:
+            segment.make_private()
         return memory
 
     def close(self) -> None:
+        """Results that are still in use keep their memory, but no descriptor."""
         with self._lock:
             self._closed = True
             self._idle.clear()
             self._returned.clear()
+        _make_private(self._lent)
 
     def _gather(self) -> None:
         while self._returned:
@@ -84,6 +89,16 @@ class Pool:
         del self._idle[:-_MAX_IDLE]
         while self._idle and sum(s.capacity for s, _ in self._idle) + room > _MAX_IDLE_BYTES:
             del self._idle[0]
+
+
+def _give_back(reference: "weakref.ref[Pool]", segment: Segment) -> None:
+    if pool := reference():
+        pool.give_back(segment)
+
+
+def _make_private(lent: set[Segment]) -> None:
+    for segment in lent.copy():
+        segment.make_private()
 
 
 def _sweep(reference: "weakref.ref[Pool]") -> None:
@@ -113,8 +128,7 @@ def _before_fork() -> None:
     """Results then behave as ordinary memory does: each process sees only its own writes."""
     _retire_segments()
     for pool in list(_pools):
-        for segment in pool._lent.copy():
-            segment.make_private()
+        _make_private(pool._lent)
 
 
 def _in_child() -> None:

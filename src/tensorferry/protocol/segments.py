@@ -30,6 +30,7 @@ _LINK = f"/memfd:{_NAME} (deleted)"
 _SECRET_BYTES = 16
 _DATA_START = 64
 _MAP_FIXED = 0x10
+_MAP_POPULATE = getattr(mmap, "MAP_POPULATE", 0x8000)  # named from Python 3.10
 
 
 class Reference(NamedTuple):
@@ -50,12 +51,13 @@ class Segment:
             raise OSError(errno.ENOSYS, "it needs Linux")
         fd = os.memfd_create(_NAME, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
         self._close_fd = weakref.finalize(self, os.close, fd)
-        self._is_private = False
         os.fchmod(fd, 0o600)
         # Pages are taken now: a lack of them later would be a bus error.
         os.posix_fallocate(fd, 0, _DATA_START + capacity)
         fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
-        self.mapping = _map(fd)
+        # mmap.mmap(fd) would keep a second descriptor open for as long as any result lives.
+        self.mapping = mmap.mmap(-1, _DATA_START + capacity, mmap.MAP_PRIVATE)
+        _map_over(self.mapping, fd, mmap.MAP_SHARED | _MAP_POPULATE)
         self.mapping[:_SECRET_BYTES] = secret = secrets.token_bytes(_SECRET_BYTES)
         self.capacity = capacity
         self.reference = Reference(os.getpid(), fd, secret.hex())
@@ -67,13 +69,14 @@ class Segment:
             self.mapping.close()
 
     def make_private(self) -> None:
-        """Keep the contents and the address, but let no later write leave this process."""
-        if not self._is_private:
-            self._is_private = True
-            start = ctypes.c_void_p(address(np.frombuffer(self.mapping, np.uint8)))
-            size, access = ctypes.c_size_t(len(self.mapping)), mmap.PROT_READ | mmap.PROT_WRITE
-            flags, offset = mmap.MAP_PRIVATE | _MAP_FIXED, ctypes.c_long(0)
-            ctypes.CDLL(None).mmap(start, size, access, flags, self.reference.fd, offset)
+        """Keep the contents and the address, but let no later write leave this process.
+
+        This closes the descriptor, so the segment can serve no other call.
+        """
+        if self._close_fd.detach():  # only one thread gets it
+            with contextlib.suppress(OSError):
+                _map_over(self.mapping, self.reference.fd, mmap.MAP_PRIVATE)
+            os.close(self.reference.fd)
 
 
 class Attachment(NamedTuple):
@@ -105,7 +108,7 @@ def attach(reference: Reference) -> Attachment:
             sealed and status.st_size > _DATA_START and hmac.compare_digest(secret.encode(), quoted)
         ):
             raise PermissionError("not this caller's segment")
-        return Attachment(_map(fd), status.st_ino)
+        return Attachment(mmap.mmap(fd, 0, mmap.MAP_SHARED | _MAP_POPULATE), status.st_ino)
     finally:
         os.close(fd)
 
@@ -115,5 +118,10 @@ def data_of(mapping: mmap.mmap) -> Octets:
     return np.frombuffer(mapping, np.uint8, offset=_DATA_START)
 
 
-def _map(fd: int) -> mmap.mmap:
-    return mmap.mmap(fd, 0, mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0))
+def _map_over(mapping: mmap.mmap, fd: int, flags: int) -> None:
+    """Put a file's pages in place of the mapping's own. It unmaps them as it would those."""
+    start = ctypes.c_void_p(address(np.frombuffer(mapping, np.uint8)))
+    size, access = ctypes.c_size_t(len(mapping)), mmap.PROT_READ | mmap.PROT_WRITE
+    libc = ctypes.CDLL(None, use_errno=True)
+    if libc.mmap(start, size, access, flags | _MAP_FIXED, fd, ctypes.c_long(0)) == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

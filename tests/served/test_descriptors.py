@@ -1,0 +1,64 @@
+import gc
+import os
+
+from tests.served.helpers import eventually, holdings
+from tests.served.test_forks import lines_of
+
+LARGE = ("fill", (0, 7, 2**21))
+
+
+def test_a_kept_result_holds_no_descriptor_once_its_client_has_gone(server):
+    gc.collect()
+    before, kept = holdings(os.getpid()), []
+    for _ in range(5):
+        with server.client(shared_memory=True) as client:
+            kept.append(client.predict("probe", LARGE))
+    assert holdings(os.getpid()) == (before[0], before[1] + 5)
+    kept.append(server.client(shared_memory=True).predict("probe", LARGE))  # never closed
+    assert eventually(lambda: gc.collect() >= 0 and holdings(os.getpid())[0] == before[0])
+    assert all(bool((result == 7).all()) for result in kept)
+    kept.clear()
+    assert holdings(os.getpid()) == before
+
+
+def test_a_closed_clients_result_is_not_shared_with_a_child(server):
+    code = f"""
+with tensorferry.Client(sys.argv[1], shared_memory=True) as closed:
+    result = closed.predict("probe", {LARGE}).numpy()
+if not (child := os.fork()):
+    result[:] = 0
+    os._exit(0)
+os.waitpid(child, 0)
+print(result.min(), result.max())
+"""
+    assert lines_of(server, code) == ["7 7"]
+
+
+def test_running_out_of_descriptors_is_named(server):
+    code = """
+import contextlib, resource
+def use_all():
+    files = []
+    with contextlib.suppress(OSError):
+        while True: files.append(open(os.devnull))
+    return files
+def attempt(caller):
+    try: print(caller.predict("probe", ("echo", 1)))
+    except tensorferry.Error as error: print(type(error).__name__, error)
+
+echo()
+resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+unconnected = tensorferry.Client(sys.argv[1], retries=0)
+files = use_all()
+keyless = tensorferry.Client(sys.argv[1], retries=0)
+files.pop().close()  # enough to connect, but not to read the key as well
+attempt(keyless)
+files += use_all()
+attempt(unconnected)
+for file in files: file.close()
+attempt(keyless)
+"""
+    *failures, recovered = lines_of(server, code)
+    assert [line.split()[0] for line in failures] == ["Unavailable"] * 2
+    assert all("too many open files" in line.lower() for line in failures)
+    assert recovered == "1"
