@@ -124,3 +124,9 @@ def test_an_existing_handlers_exceptions(client):
         client.predict("existing", fields={"data": b"no image"})
     with pytest.raises(tensorferry.InvalidInput, match="no such mode"):
         client.predict("existing", fields={"mode": "refuse"})
+
+
+@pytest.mark.parametrize("model", ["decoding", "existing"])
+def test_another_kind_of_handler_has_no_signature(client, model):
+    with pytest.raises(tensorferry.Error, match=f'handler of (model )?"{model}"'):
+        client.signature(model)

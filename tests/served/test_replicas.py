@@ -177,3 +177,15 @@ def test_tls(probe_archive, server, tmp_path, monkeypatch):
         ]:
             with client, pytest.raises(tensorferry.Unavailable, match=cause):
                 client.predict("probe", ("echo", 1))
+
+
+def test_threads_never_retry_on_the_replica_that_lacks_the_model(server, probe_archive):
+    with (
+        tensorferry.serve(probe_archive) as other,
+        Client(
+            [other.address, server.address], key_file=[other.key_file, server.key_file], retries=0
+        ) as client,
+        ThreadPoolExecutor(4) as pool,
+    ):
+        answers = pool.map(lambda number: client.predict("decoding", number)[0], range(200))
+        assert list(answers) == list(range(200))

@@ -160,10 +160,11 @@ class Core:
         names = arguments.output_options(outputs).get("outputs")
         target = arguments.usable_device(device)
 
-        def predict(request: Message) -> Awaitable[Any]:
-            return self._predict(self._call(model, version, timeout), request, names, target)
+        def predict(call: Call, request: Message) -> Awaitable[Any]:
+            return self._predict(call, request, names, target)
 
-        return mapping.in_order(self._runtime, predict, values, **how)
+        new_call = functools.partial(self._call, model, version, timeout)
+        return mapping.in_order(self._runtime, new_call, predict, values, **how)
 
     async def _signature(self, call: Call) -> Signature:
         question = Message(None), {"ask": "signature"}
@@ -208,6 +209,7 @@ class Core:
     async def _tried(self, call: Call, errand: Errand) -> Any:
         retries = Retries(call, self._retries)
         while True:
+            call.raise_if_cancelled()
             replica = None
             try:
                 replica = await self._replicas.pick(retries.passed_over)

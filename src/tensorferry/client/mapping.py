@@ -18,17 +18,19 @@ from collections.abc import (
 )
 from typing import Any, Union
 
+from tensorferry.client.call import Call
 from tensorferry.client.grpc.transport import check_request_size
 from tensorferry.client.runtimes import Asyncio, Runtime
 from tensorferry.errors import Error, add_note
 from tensorferry.wire.encoder import Message
 
 Values = Union[Iterable[Any], AsyncIterable[Any]]
-Predict = Callable[[Message], Awaitable[Any]]
+Predict = Callable[[Call, Message], Awaitable[Any]]
 
 
 async def in_order(
     runtime: Runtime,
+    new_call: Callable[[], Call],
     predict: Predict,
     values: Values,
     *,
@@ -36,18 +38,21 @@ async def in_order(
     return_errors: bool,
     progress: bool,
 ) -> AsyncGenerator[Any, None]:
-    waiting: collections.deque[Any] = collections.deque()
+    waiting: collections.deque[tuple[Call, Any]] = collections.deque()  # with their futures
     source, index = _Source(values, isinstance(runtime, Asyncio)), 0
     try:
         with _progress_bar(values, shown=progress) as advance:
             while waiting or not source.has_ended:
-                first = waiting[0] if waiting else None
+                first = waiting[0][1] if waiting else None
                 has_room = len(waiting) < in_flight and not source.has_ended
                 if has_room and not (first and first.done()):
                     if request := await source.next_before(first):
-                        waiting.append(runtime.start(functools.partial(_try, predict, request)))
+                        call = new_call()
+                        work = functools.partial(_try, predict, call, request)
+                        waiting.append((call, runtime.start(work)))
                     continue
-                result = await runtime.result_of(waiting.popleft())
+                result = await runtime.result_of(first)
+                waiting.popleft()  # only now, so that Ctrl-C cancels this call too
                 if isinstance(result, Error):
                     add_note(result, f"It is the error of item {index}.")
                     if not return_errors:
@@ -58,8 +63,11 @@ async def in_order(
         if source.fault:
             raise source.fault
     finally:
-        for future in [*waiting, *filter(None, [source.reading])]:
+        for call, future in waiting:
+            call.cancel()
             future.cancel()
+        if source.reading:
+            source.reading.cancel()
 
 
 class _Source:
@@ -108,9 +116,9 @@ def _snapshot(value: Any) -> Message | Error:
     return request
 
 
-async def _try(predict: Predict, request: Message | Error) -> Any:
+async def _try(predict: Predict, call: Call, request: Message | Error) -> Any:
     try:
-        return request if isinstance(request, Error) else await predict(request)
+        return request if isinstance(request, Error) else await predict(call, request)
     except Error as error:
         return error
 

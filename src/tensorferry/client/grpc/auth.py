@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import functools
 import inspect
 import ipaddress
@@ -31,6 +32,7 @@ class Auth:
         self._places: list[Path] = []
         self._path: Path | None = None
         self._problem: str | None = None
+        self.lacks_descriptors = False  # and so could not read the key file
         self._source = None
         self._metadata: Metadata = ()
         if callable(token):
@@ -61,11 +63,13 @@ class Auth:
             return
         readable = (place for place in self._places if os.access(place, os.R_OK))
         self._path = next(readable, self._places[-1])
+        self.lacks_descriptors = False
         try:
             self._metadata = _bearer(json.loads(self._path.read_bytes())["inference"]["key"])
             self._problem = None
         except OSError as error:
             self._problem = f"cannot be read ({error.strerror})"
+            self.lacks_descriptors = error.errno in (errno.EMFILE, errno.ENFILE)
         except (ValueError, LookupError, TypeError, Unauthorized):
             self._problem = 'is not the JSON that TorchServe writes, with an "inference" key'
 

@@ -1,22 +1,36 @@
-"""A client's gRPC channels, once blocking and once for asyncio."""
+"""A client's gRPC channels, once blocking and once for asyncio.
+
+A cancelled call's RPC is not reset while other calls share its connection. If the reset meets a
+reply that is half written, TorchServe's Netty fails and drops the connection with all its calls.
+A reset would not spare the server the work, either. Only a stream of values is always reset, as
+nothing else stops its worker.
+"""
 
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import functools
 import os
 import threading
-from collections.abc import AsyncGenerator, Awaitable, Callable
+import time
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, Optional, Union
 
 import grpc
 
+from tensorferry.client.call import Call
 from tensorferry.client.grpc import envelope, forks
 from tensorferry.client.runtimes import Asyncio, Blocking, Runtime
 from tensorferry.errors import Error, Unavailable
 
 Credentials = Union[grpc.ChannelCredentials, str, os.PathLike[str], bool, None]
 Patience = Callable[[], Optional[float]]
+
+_MAX_ABANDONED = 128  # more than TorchServe queues, so only a server that hangs gets this far
+_LEAVE_S = 1.0  # for threads to return from a closed channel
+_LEAVE_POLL_S = 0.001
 
 _inherited: list[object] = []  # closing or freeing these would disturb the parent's connections
 
@@ -48,33 +62,39 @@ class Channels:
         self._credentials = credentials
         self.is_secure = credentials is not None
         self._channels: dict[Target, _Channel] = {}
+        self._in_flight: dict[Call, Target] = {}
         self._generation = forks.generation
         self._lock = threading.Lock()
         self.closed = False
 
-    async def call(self, target: Target, request: bytes, **how: Any) -> bytes:
-        forks.inside_grpc.add(flight := object())
-        try:
-            response: bytes = self._channel(target).unary(request, **how)
+    async def call(self, target: Target, request: bytes, *, call: Call, **how: Any) -> bytes:
+        with self._using(target, call) as channel:
+            response: bytes = channel.unary(request, **how)
             return response
-        finally:
-            forks.inside_grpc.discard(flight)
 
     async def stream(
-        self, target: Target, request: bytes, patience: Patience, **how: Any
+        self,
+        target: Target,
+        request: bytes,
+        patience: Patience,
+        *,
+        call: Call,
+        is_endless: bool,
+        **how: Any,
     ) -> AsyncGenerator[bytes, None]:
-        """Raises TimeoutError if a response takes longer than `patience` says just then."""
-        forks.inside_grpc.add(flight := object())
-        responses = None
-        try:
-            responses = self._channel(target).streaming(request, **how)
-            while (response := _next_within(responses, patience())) is not None:
-                yield response
-                forks.check()
-        finally:
-            if responses is not None and self._generation == forks.generation:
-                responses.cancel()
-            forks.inside_grpc.discard(flight)
+        """Raises TimeoutError if a response takes longer than `patience` says just then.
+
+        `is_endless` says that the stream may go on until it is reset.
+        """
+        with self._using(target, call) as channel:
+            responses, generation = channel.streaming(request, **how), forks.generation
+            try:
+                while (response := _next_within(responses, patience())) is not None:
+                    yield response
+                    forks.check()
+            finally:
+                if generation == forks.generation:
+                    responses.cancel()
 
     async def disconnect(self, target: Target) -> None:
         self._leave_inherited()
@@ -90,6 +110,46 @@ class Channels:
 
     async def _close(self, channel: Any) -> None:
         channel.close()
+
+    @contextlib.contextmanager
+    def _using(self, target: Target, call: Call) -> Iterator[_Channel]:
+        self._leave_inherited()
+        forks.inside_grpc.add(flight := object())
+        try:
+            self._in_flight[call] = target
+            call.on_cancel = functools.partial(self._close_if_abandoned, target)
+            channel = self._channel(target)
+            call.raise_if_cancelled()
+            yield channel
+        finally:
+            call.on_cancel = None
+            forks.inside_grpc.discard(flight)
+            self._in_flight.pop(call, None)
+            if self._in_flight:  # it may have been the last wanted one
+                self._close_if_abandoned(target)
+
+    def _close_if_abandoned(self, target: Target) -> None:
+        """Closing the channel frees the threads of cancelled calls, once it has no others.
+
+        It takes no lock, as the garbage collector may end a `map` inside any code.
+        """
+        self._leave_inherited()
+        calls = self._calls_on(target)
+        if not calls or not all(call.is_cancelled for call in calls):
+            return
+        made = self._channels.pop(target, None)
+        if made is None:
+            return
+        if not all(call.is_cancelled for call in self._calls_on(target)):  # one has just begun
+            self._channels.setdefault(target, made)
+            return
+        made.channel.close()
+        deadline = time.monotonic() + _LEAVE_S  # a fork is safe only once they have left gRPC
+        while any(call in self._in_flight for call in calls) and time.monotonic() < deadline:
+            time.sleep(_LEAVE_POLL_S)
+
+    def _calls_on(self, target: Target) -> list[Call]:
+        return [call for call, used in self._in_flight.copy().items() if used == target]
 
     def _channel(self, target: Target) -> _Channel:
         self._leave_inherited()
@@ -115,6 +175,7 @@ class Channels:
     def _leave_inherited(self) -> None:
         if self._generation != forks.generation:
             _inherited.append(self._channels)
+            self._in_flight = {}
             self._channels, self._lock, self._generation = {}, threading.Lock(), forks.generation
 
 
@@ -123,23 +184,57 @@ class AsyncChannels(Channels):
     _grpc = grpc.aio
     _loop: asyncio.AbstractEventLoop | None = None
 
-    async def call(self, target: Target, request: bytes, **how: Any) -> bytes:
-        call = self._channel(target).unary(request, **how)
+    def __init__(self, credentials: Credentials) -> None:
+        super().__init__(credentials)
+        self._abandoned: dict[asyncio.Future[None], None] = {}  # oldest first
+
+    async def call(self, target: Target, request: bytes, *, call: Call, **how: Any) -> bytes:
+        call.raise_if_cancelled()
+        waiting = asyncio.ensure_future(self._channel(target).unary(request, **how))
         try:
-            response: bytes = await _within(call, None)
-        finally:
-            call.cancel()
+            response: bytes = await _within(waiting, None)
+        except asyncio.CancelledError:
+            self._abandon(_discard_response(waiting))
+            raise
         return response
 
     async def stream(
-        self, target: Target, request: bytes, patience: Patience, **how: Any
+        self,
+        target: Target,
+        request: bytes,
+        patience: Patience,
+        *,
+        call: Call,
+        is_endless: bool,
+        **how: Any,
     ) -> AsyncGenerator[bytes, None]:
-        call = self._channel(target).streaming(request, **how)
+        call.raise_if_cancelled()
+        rpc, is_abandoned = self._channel(target).streaming(request, **how), False
         try:
-            while (response := await _within(call.read(), patience())) is not grpc.aio.EOF:
+            while True:
+                reading = asyncio.ensure_future(rpc.read())
+                if (response := await _within(reading, patience())) is grpc.aio.EOF:
+                    return
                 yield response
+        except asyncio.CancelledError:
+            if not is_endless:
+                is_abandoned = True
+                self._abandon(_discard_responses(reading, rpc))
+            raise
         finally:
-            call.cancel()
+            if not is_abandoned:
+                rpc.cancel()
+                reading.cancel()
+
+    def _abandon(self, ending: Coroutine[Any, Any, None]) -> None:
+        """Let an RPC run to its end or its deadline. Cancelling it would also leak memory."""
+        task = asyncio.ensure_future(ending)
+        self._abandoned[task] = None
+        task.add_done_callback(lambda _: self._abandoned.pop(task, None))
+        if len(self._abandoned) > _MAX_ABANDONED:
+            oldest = next(iter(self._abandoned))
+            del self._abandoned[oldest]
+            oldest.cancel()
 
     async def _close(self, channel: Any) -> None:
         await channel.close()
@@ -151,7 +246,7 @@ class AsyncChannels(Channels):
             if self._loop and not self._loop.is_closed() and self._generation == forks.generation:
                 raise Error("an AsyncClient serves one event loop; make one for each")
             self._leave_inherited()
-            self._loop, self._channels = loop, {}
+            self._loop, self._channels, self._abandoned = loop, {}, {}
         return super()._channel(target)
 
 
@@ -177,17 +272,28 @@ def _next_within(responses: Any, seconds: float | None) -> bytes | None:
         alarm.cancel()
 
 
-async def _within(response: Awaitable[Any], seconds: float | None) -> Any:
+async def _within(task: asyncio.Future[Any], seconds: float | None) -> Any:
     """In a task of its own: gRPC reports a closed channel as a cancellation, which is not ours."""
-    task = asyncio.ensure_future(response)
+    if not (await asyncio.wait([task], timeout=seconds))[0]:
+        raise TimeoutError
+    if task.cancelled():
+        raise Unavailable("the client has been closed")
+    return task.result()
+
+
+async def _discard_response(waiting: asyncio.Future[Any]) -> None:
+    with contextlib.suppress(grpc.RpcError):
+        await waiting
+
+
+async def _discard_responses(reading: asyncio.Future[Any], rpc: Any) -> None:
     try:
-        if not (await asyncio.wait([task], timeout=seconds))[0]:
-            raise TimeoutError
-        if task.cancelled():
-            raise Unavailable("the client has been closed")
-        return task.result()
+        with contextlib.suppress(grpc.RpcError):
+            response = await reading
+            while response is not grpc.aio.EOF:
+                response = await rpc.read()
     finally:
-        task.cancel()
+        rpc.cancel()
 
 
 def _certificates_in(path: Path) -> bytes:

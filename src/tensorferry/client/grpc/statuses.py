@@ -16,7 +16,7 @@ from tensorferry.errors import quoted
 _FROM_WORKER = "\norg.pytorch.serve.http.InternalServerException"
 _WORKER_DIED = "Worker died."
 _DEADLINE_SLACK_S = 0.005
-_SURELY_SMALL_BYTES = 2**12
+_RESET_WITH_CANCEL = re.compile(r"RST_STREAM with error code 8\b")
 _NO_CONNECTION = re.compile("failed to connect|connections to all backends|resol(ution|ving)")
 _TLS_FAULT = re.compile(r"CERTIFICATE_VERIFY|WRONG_VERSION|[Hh]ostname [Vv]erification|Peer name")
 
@@ -25,6 +25,26 @@ def _came_from_handler(status: grpc.RpcError) -> bool:
     """True if a live handler raised, which only one that is not a TensorHandler does."""
     details = status.details() or ""
     return details.endswith(_FROM_WORKER) and not details.startswith(_WORKER_DIED)
+
+
+def may_be_too_large(status: grpc.RpcError) -> bool:
+    """TorchServe resets an oversized request in this way. So do proxies, for other reasons."""
+    is_cancelled = status.code() is grpc.StatusCode.CANCELLED
+    return is_cancelled and bool(_RESET_WITH_CANCEL.search(status.details() or ""))
+
+
+def too_large(address: str, request_size: int) -> errors.TooLarge:
+    return errors.TooLarge(
+        f"TorchServe at {address} cut off a request of {request_size:,} bytes, as it does with one "
+        "over max_request_size (6,553,500 by default); raise that in config.properties"
+    )
+
+
+def out_of_descriptors(address: str) -> errors.Unavailable:
+    return errors.Unavailable(
+        f"cannot call TorchServe at {address}, as this process has too many open files; "
+        "close files and clients that it no longer needs, or raise ulimit -n"
+    )
 
 
 def explain(
@@ -71,11 +91,6 @@ def explain(
     cancelled = code is grpc.StatusCode.CANCELLED
     if code is grpc.StatusCode.DEADLINE_EXCEEDED or (cancelled and call.left() < _DEADLINE_SLACK_S):
         return call.timed_out()
-    if cancelled and "RST_STREAM" in details and request_size > _SURELY_SMALL_BYTES:
-        return errors.TooLarge(
-            f"{server} cut off a request of {request_size:,} bytes, as it does with one "
-            "over max_request_size (6,553,500 by default); raise that in config.properties"
-        )
     if code is grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details:
         return errors.TooLarge(
             f"a message is over this client's max_reply_bytes or options: {details}"

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, NoReturn
 import grpc
 
 from tensorferry.client.call import Call
-from tensorferry.client.grpc import envelope, statuses
+from tensorferry.client.grpc import envelope, proxies, statuses
 from tensorferry.client.grpc.auth import Auth, Metadata
 from tensorferry.client.grpc.channels import Channels, Target
-from tensorferry.client.retries import RetryNow
-from tensorferry.errors import Timeout, TooLarge, Unavailable, quoted
+from tensorferry.client.retries import QueueFull, RetryNow, WorkerDied
+from tensorferry.errors import Error, Timeout, TooLarge, Unavailable, quoted
 from tensorferry.protocol import clocks, notices
 
 if TYPE_CHECKING:
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _MAX_REQUEST_BYTES = 2**31 - 2**16  # protobuf's own limit, less room for the envelope
 _KEY_WRITE_S = 0.05  # TorchServe ends the old key first, and then writes the new one
+_PROBE_S = 10.0
 _STAMP_PREFIX = envelope.field_prefix(clocks.STAMP_FIELD, clocks.STAMP.size)
 _LATE = notices.notice(notices.LATE)
 
@@ -59,6 +60,8 @@ class GrpcTransport:
             self.target,
             request,
             lambda: _seconds_left(call) if paced else None,
+            call=call,
+            is_endless=paced,
             timeout=None if paced else _seconds_left(call),
             metadata=metadata,
         )
@@ -82,7 +85,7 @@ class GrpcTransport:
         metadata = await self._auth.metadata()
         try:
             response = await self._channels.call(
-                self.target, request, timeout=_seconds_left(call), metadata=metadata
+                self.target, request, call=call, timeout=_seconds_left(call), metadata=metadata
             )
         except (grpc.RpcError, ValueError) as status:
             await self._explain(call, status, metadata, len(request))
@@ -91,13 +94,49 @@ class GrpcTransport:
     async def _explain(
         self, call: Call, status: grpc.RpcError | ValueError, sent: Metadata, request_size: int
     ) -> NoReturn:
+        call.raise_if_cancelled()
         if self._channels.closed:
             raise Unavailable("the client has been closed") from None
         if isinstance(status, ValueError):
             raise status
-        has_new_key = status.code() is grpc.StatusCode.PERMISSION_DENIED and await self._rekey(sent)
+        is_refused = status.code() is grpc.StatusCode.PERMISSION_DENIED
+        has_new_key = is_refused and await self._rekey(sent)
+        if is_refused and self._auth.lacks_descriptors:
+            raise statuses.out_of_descriptors(self.address) from None
+        if statuses.may_be_too_large(status) and await self._refuses_size(call, sent, request_size):
+            raise statuses.too_large(self.address, request_size) from None
         error = statuses.explain(status, call, self.address, request_size, self._auth.advice())
-        raise (RetryNow(error) if has_new_key else error) from None
+        raise (RetryNow(error) if has_new_key else self._naming_proxy(error)) from None
+
+    async def _refuses_size(self, call: Call, metadata: Metadata, size: int) -> bool:
+        """A reset gives no reason, so this tries the size alone, in requests that name no model."""
+
+        async def status_of(request: bytes) -> grpc.RpcError | None:
+            timeout = min(call.left(), _PROBE_S)
+            try:
+                await self._channels.call(
+                    self.target, request, call=call, timeout=timeout, metadata=metadata
+                )
+            except grpc.RpcError as status:
+                return status
+            except ValueError:  # the client has been closed
+                pass
+            return None
+
+        empty = await status_of(b"")
+        if empty is None or empty.code() is not grpc.StatusCode.INTERNAL:  # TorchServe's answer
+            return False
+        padding = max(size - len(envelope.field_prefix("data", size)), 0)
+        padded = await status_of(envelope.field_prefix("data", padding) + bytes(padding))
+        return padded is not None and statuses.may_be_too_large(padded)
+
+    def _naming_proxy(self, error: Error) -> Error:
+        if isinstance(error, (QueueFull, WorkerDied)) or not isinstance(
+            error, (Unavailable, Timeout)
+        ):
+            return error  # the server has answered
+        proxy = proxies.proxy_for(self.target.uri, dict(self.target.options))
+        return type(error)(f"{error}. {proxies.advice(proxy)}") if proxy else error
 
     async def _rekey(self, refused: Metadata) -> bool:
         self._auth.refresh()
