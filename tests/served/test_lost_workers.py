@@ -69,6 +69,7 @@ def fragile(tmp_path_factory):
         archive(store, "decoding", TEST_HANDLERS / "decoding.py"),
     ]
     with tensorferry.serve(*archives, settings={"max_response_size": 10**6}) as running:
+        running._watch.stop()  # so that a lost worker stays lost, as under `torchserve --start`
         yield running
 
 

@@ -20,6 +20,7 @@ from tensorferry.protocol import segments
 from tensorferry.server import host
 from tensorferry.server import settings as server_settings
 from tensorferry.server.failures import is_still_loading, load_failure
+from tensorferry.server.lost_workers import WorkerWatch
 from tensorferry.server.process import TorchServeProcess, new_folder
 
 PathLike = Union[str, os.PathLike[str]]
@@ -76,6 +77,7 @@ class Server:
 
         folder = new_folder(self._settings, [archive.path for archive in archives])
         self._process = TorchServeProcess(folder, environment, on_line)
+        self._watch = WorkerWatch(self._process, self._settings)
         bound, port = server_settings.endpoint(self._settings, server_settings.GRPC_PORT)
         reachable = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(bound, bound)
         self.address = f"[{reachable}]:{port}" if ":" in reachable else f"{reachable}:{port}"

@@ -46,7 +46,9 @@ class TorchServeProcess:
         self, folder: Path, environment: Mapping[str, str], on_line: Callable[[str], object] | None
     ) -> None:
         self.folder = folder
+        self.is_stopping = False
         self.lines: collections.deque[str] = collections.deque(maxlen=_KEPT_LINES)
+        self.listeners = [on_line] if on_line else []
         inherited = {key: value for key, value in os.environ.items() if key != "TS_CONFIG_FILE"}
         torchserve = [sys.executable, "-m", "ts.model_server", *_START, "--model-store", "store"]
         self._launcher = subprocess.Popen(
@@ -61,7 +63,7 @@ class TorchServeProcess:
             errors="replace",
             start_new_session=True,
         )
-        self._reader = threading.Thread(target=self._read, args=(on_line,), daemon=True)
+        self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
 
     @property
@@ -76,6 +78,7 @@ class TorchServeProcess:
         assert self._launcher.stdin
         if self._launcher.stdin.closed:
             return
+        self.is_stopping = True
         tree = []
         try:
             with contextlib.suppress(psutil.Error, subprocess.TimeoutExpired):
@@ -95,11 +98,14 @@ class TorchServeProcess:
             psutil.wait_procs(tree, timeout=0.5)
             shutil.rmtree(self.folder, ignore_errors=True)
 
-    def _read(self, on_line: Callable[[str], object] | None) -> None:
+    def log(self, line: str) -> None:
+        self.lines.append(line)
+        for listener in self.listeners:
+            with contextlib.suppress(OSError):  # a closed terminal must not stall the JVM
+                listener(line)
+
+    def _read(self) -> None:
         assert self._launcher.stdout
         with self._launcher.stdout as output:
             for line in output:
-                self.lines.append(line.rstrip("\n"))
-                if on_line:
-                    with contextlib.suppress(OSError):  # a closed terminal must not stall the JVM
-                        on_line(line.rstrip("\n"))
+                self.log(line.rstrip("\n"))

@@ -1,0 +1,157 @@
+"""Notices workers that TorchServe has lost, and replaces them.
+
+When the frontend's thread for a worker fails, it answers the open calls and then restarts the
+worker. If answering fails too, the thread ends there, and describe says READY for ever. The
+worker's process is then dead, or stuck until `responseTimeout`. In an ordinary restart describe
+stops saying READY at once, and after a scale-down it does not list the worker.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import http.client
+import json
+import re
+import ssl
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import psutil
+
+from tensorferry.server import settings as server_settings
+from tensorferry.server.process import TorchServeProcess
+
+_POLL_S = 1.0
+_GRACE_S = 3.0  # for the frontend to notice by itself
+_TIMEOUT_S = 10
+_STARTED = re.compile(r"\S+ \w+ +W-(\d+)-\S+-stdout - \[PID\](\d+)")
+_THREAD_FAILED = re.compile(
+    r"\S+ \w+ +W-(\d+)-\S+(?<!-stdout|-stderr) - "
+    r"(?:Backend worker (?:error|thread exception)|Out of memory error|IllegalStateException error)"
+)
+
+
+class WorkerWatch:
+    """Runs in a thread of its own, until `stop` or the server's end."""
+
+    def __init__(self, process: TorchServeProcess, settings: Mapping[str, str]) -> None:
+        self._process = process
+        self._settings = settings
+        self._stopped = threading.Event()
+        self._alive: dict[int, psutil.Process] = {}
+        self._pids: dict[str, int] = {}  # by worker id
+        self._suspects: dict[int, float] = {}  # since when each pid is dead, or without its thread
+        self._padding: dict[str, tuple[int, int]] = {}  # by model: entries listed, and those lost
+        self._scale_ups: dict[str, str] = {}  # by model: requests that have yet to succeed
+        process.listeners.append(self._read)
+        threading.Thread(target=self._run, name="tensorferry-watch", daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def _read(self, line: str) -> None:
+        if started := _STARTED.fullmatch(line):
+            self._pids[started[1]] = int(started[2])
+        elif (failed := _THREAD_FAILED.match(line)) and failed[1] in self._pids:
+            self._suspects.setdefault(self._pids[failed[1]], time.monotonic())
+
+    def _run(self) -> None:
+        while not self._stopped.wait(_POLL_S) and self._is_wanted():
+            # The frontend may be starting, stopping or short of memory. The next look tries again.
+            with contextlib.suppress(OSError, ValueError, http.client.HTTPException, psutil.Error):
+                self._look()
+
+    def _is_wanted(self) -> bool:
+        is_ending = self._stopped.is_set() or self._process.is_stopping
+        return not is_ending and self._process.is_running()
+
+    def _look(self) -> None:
+        now = time.monotonic()
+        alive = {p.pid: p for p in psutil.Process(self._process.pid).children(recursive=True)}
+        for pid in self._alive.keys() - alive.keys():
+            self._suspects.setdefault(pid, now)
+        for pid in alive.keys() - self._alive.keys():  # its number may have been used before
+            self._suspects.pop(pid, None)
+        self._alive = alive
+        self._scale_up()
+        # Describe runs nvidia-smi for each worker with a GPU, so it is called only with a reason.
+        overdue = {pid for pid, since in self._suspects.copy().items() if now - since > _GRACE_S}
+        if not overdue:
+            return
+        lost = set()
+        for model in self._models():
+            pids = {w["pid"] for w in model["workers"] if w["status"] == "READY"} & overdue
+            if pids and self._is_wanted():
+                self._replace(model, pids)
+            lost |= pids
+        for pid in overdue - lost:
+            del self._suspects[pid]
+
+    def _replace(self, model: dict[str, Any], lost: set[int]) -> None:
+        """Scaling down kills the last workers of the list, even in the middle of a call.
+
+        So a lost worker before a healthy one stays listed, and the list gets one entry longer.
+        """
+        name = f"{model['modelName']}/{model['modelVersion']}"
+        is_lost = [worker["pid"] in lost for worker in model["workers"]]
+        listed, padding = self._padding.get(name, (0, 0))
+        # Any other length than we left is someone's own choice of the number of workers.
+        wanted = len(is_lost) - (padding if listed == len(is_lost) else 0)
+        kept = max((index + 1 for index, gone in enumerate(is_lost) if not gone), default=0)
+        padding = sum(is_lost[:kept])
+        total = wanted + padding
+        if kept == len(is_lost) == total:
+            return
+        self._process.log(
+            f"tensorferry: TorchServe has lost a worker of {model['modelName']} "
+            f"{model['modelVersion']} and would not restart it, so it is being replaced"
+        )
+        for pid in lost & self._alive.keys():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                self._alive[pid].kill()
+        if kept < len(is_lost):
+            self._request("PUT", f"/models/{name}?min_worker={kept}&max_worker={kept}")
+        self._padding[name] = total, padding
+        self._scale_ups[name] = f"min_worker={total}&max_worker={max(total, model['maxWorkers'])}"
+        self._scale_up()
+
+    def _scale_up(self) -> None:
+        for name, query in list(self._scale_ups.items()):
+            self._request("PUT", f"/models/{name}?{query}")
+            del self._scale_ups[name]
+
+    def _models(self) -> Iterator[dict[str, Any]]:
+        """Every version of every model, as describe gives it."""
+        token = "0"
+        while token:
+            page = self._request("GET", f"/models?next_page_token={token}")
+            for model in page["models"]:
+                yield from self._request("GET", f"/models/{model['modelName']}/all")
+            token = page.get("nextPageToken")
+
+    def _request(self, method: str, path: str) -> Any:
+        """The management API's answer, which is empty for a model that has been removed."""
+        headers = {}
+        with contextlib.suppress(FileNotFoundError):  # keys are off
+            keys = json.loads((self._process.folder / "key_file.json").read_bytes())
+            headers["Authorization"] = f"Bearer {keys['management']['key']}"
+        with contextlib.closing(self._connect()) as connection:
+            connection.request(method, path, headers=headers)
+            reply = connection.getresponse()
+            if reply.status == http.client.NOT_FOUND:
+                return []
+            if reply.status >= http.client.BAD_REQUEST:
+                raise http.client.HTTPException(reply.reason)
+            return json.load(reply)
+
+    def _connect(self) -> http.client.HTTPConnection:
+        host, port = server_settings.endpoint(self._settings, "management_address")
+        host = "127.0.0.1" if host == "0.0.0.0" else host
+        if not self._settings["management_address"].startswith("https:"):
+            return http.client.HTTPConnection(host, port, timeout=_TIMEOUT_S)
+        # The listener is our own child, whose certificate may bear any name or be self-signed.
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        return http.client.HTTPSConnection(host, port, timeout=_TIMEOUT_S, context=context)
