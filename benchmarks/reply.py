@@ -57,7 +57,8 @@ def main(folder: Path) -> bool:
 
     ratio = {name: taken.median / times[OURS].median for name, taken in times.items()}
     print(
-        "| Reply as | Median ms | p99 ms | Bytes | Time against `Predictions` |\n|---|--:|--:|--:|--:|"
+        "| Reply as | Median ms | p99 ms | Bytes | Time against `Predictions` |")
+    print("|---|--:|--:|--:|--:|"
     )
     for name, (median, p99) in times.items():
         print(f"| {name} | {median:.2f} | {p99:.2f} | {sizes[name]:,} | {ratio[name]:.2f}x |")

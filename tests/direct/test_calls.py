@@ -169,7 +169,7 @@ def test_a_worker_in_a_stream_gets_no_direct_calls(client):
 def test_where_there_is_no_direct_path_a_client_falls_back_or_says_why(server, probe_archive):
     def assert_none(server, model, why, **options):
         with server.client(**options) as quiet, server.client(direct=True, **options) as loud:
-            assert [quiet.predict(model, ("echo", 1)) for _ in range(3)][-1] in (1, ("echo", 1))
+            assert [quiet.predict(model, ("echo", 1)) for _ in range(3)][-1] == 1
             with pytest.raises(tensorferry.Unavailable, match=f"direct=True, but {why}"):
                 loud.predict(model, ("echo", 1))
 

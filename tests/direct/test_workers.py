@@ -82,9 +82,9 @@ def test_a_call_that_cannot_have_started_needs_no_retry(client):
     assert eventually(lambda: not worker.is_running())
     try:
         assert worker.pid not in {route(client, "pair", timeout=20)["pid"] for _ in range(20)}
-        assert eventually(lambda: len({route(client, "pair")["pid"] for _ in range(4)}) == 2, 60)
     finally:
-        os.kill(orphan, signal.SIGKILL)
+        os.kill(orphan, signal.SIGKILL)  # until then, TorchServe does not see the worker's end
+    assert eventually(lambda: len({route(client, "pair")["pid"] for _ in range(4)}) == 2, 60)
 
 
 def test_calls_follow_added_and_removed_workers(server):

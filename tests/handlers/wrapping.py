@@ -5,7 +5,7 @@ import tensorferry
 
 class Wrapping(tensorferry.TensorHandler):
     def load(self, model_dir):
-        return lambda value: value
+        return lambda action, value: value
 
     def preprocess(self, data):
         return super().preprocess(data)

@@ -19,6 +19,7 @@ from typing import Any, Union
 
 from tensorferry.client.grpc.auth import Auth, Token, is_loopback, takes_address
 from tensorferry.client.grpc.channels import Channels, Target
+from tensorferry.client.grpc.proxies import proxy_for
 from tensorferry.client.grpc.transport import GrpcTransport
 from tensorferry.errors import quoted
 
@@ -173,12 +174,12 @@ class Replicas:
         target = Target(uri or address, tuple(options.items()))
         grpc = GrpcTransport(self._channels, address, target, Auth(address, self._token, key_file))
         is_one = not uri and (is_loopback(address) or _ip_version(address))
-        host = _host_of(address) if is_one and (name or self._is_unproxied(address)) else None
+        host = _host_of(address) if is_one and (name or is_loopback(address) or self._is_unproxied(address)) else None
         override = options.get("grpc.ssl_target_name_override")
         return Replica(grpc, host, override or _host_of(name or address))
 
     def _is_unproxied(self, address: str) -> bool:
-        return True
+        return proxy_for(address, self._options) is None
 
 
 def _host_of(address: str) -> str:

@@ -114,7 +114,7 @@ class Route:
         needs_memory = (self._shared_memory or trip.refusal) and not self._shares
         needs_lease = self._direct and not holder.is_confirmed and not trip.ticket
         if (needs_memory or needs_lease) and not trip.has_greeted:
-            return _greeting(may_share)._replace(asks_for_lease=self._direct is not False)
+            return _greeting(may_share)._replace(asks_for_lease=bool(needs_lease))
         if needs_lease:
             raise Unavailable(f"direct=True, but {holder.obstacle}")
         if trip.refusal and needs_memory:
