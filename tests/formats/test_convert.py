@@ -9,7 +9,8 @@ import torch
 
 import tensorferry
 from tensorferry import Error, encode
-from tensorferry.files.readers import bare, read_file
+from tensorferry.files.readers import read_file
+from tensorferry.wire.structure import unwrapped
 from tests.formats.samples import archive, good, read_value_file, sample
 from tests.values import ALL_DTYPES, assert_same, noise
 
@@ -20,7 +21,7 @@ SEVERAL = sample("warmup/several_records/tf_serving_warmup_requests")
 
 
 def result(name="out"):
-    return bare(read_value_file(Path(name)))
+    return unwrapped(read_value_file(Path(name)))
 
 
 @pytest.mark.parametrize("first", FORMATS)

@@ -169,3 +169,15 @@ def test_a_huge_file_is_not_read(tmp_path):
         file.truncate(2**31 + 1)
     with pytest.raises(TooLarge, match="at most 2,147,483,648 bytes, got 2,147,483,649"):
         read_file(tmp_path / "huge")
+
+
+def test_a_negative_offset_does_not_read_from_the_end_of_a_storage():
+    torch.save(torch.arange(8.0)[4:6], file := io.BytesIO(), _use_new_zipfile_serialization=False)
+    assert file.getvalue().count(b"QK\x04") == 1
+    with pytest.raises(tensorferry.DecodeError, match="layout is malformed"):
+        read_contents(file.getvalue().replace(b"QK\x04", b"QJ\xfa\xff\xff\xff"))
+
+
+def test_a_utf16_table_that_is_cut_short_is_not_read_as_a_code_page():
+    with pytest.raises(tensorferry.DecodeError, match="expected UTF-16 text"):
+        read_contents("1,2\n3,4\n".encode("utf-16")[:-1], Format.TABLE)

@@ -64,6 +64,7 @@ def test_an_archive_runs_where_tensorferry_is_not_installed(pack, net, tmp_path,
     extras = [tmp_path / "helpers", tmp_path / "note.txt"]
     archive = pack(net, examples=[X], handler=handler, extra_files=extras, batch_size=2)
 
+    monkeypatch.delenv("PYTHONPATH", raising=False)
     python = stock_server_python(tmp_path / "venv")
     for absent in ("tensorferry", "grpc", "click"):
         assert subprocess.run([python, "-c", f"import {absent}"], capture_output=True).returncode

@@ -48,9 +48,10 @@ def convert(
     kind = Format(to) if to else _format_named(target)
     import torch
 
-    from tensorferry.files.readers import Record, bare, read_file
+    from tensorferry.files.readers import Record, read_file
     from tensorferry.files.writers import cast_exactly, left_behind, write_checked
     from tensorferry.interop.leaves import picked
+    from tensorferry.wire.structure import unwrapped
 
     def chosen(value: Any) -> Any:
         if pick is not None:
@@ -58,9 +59,9 @@ def convert(
         if dtype is not None:
             value = cast_exactly(value, getattr(torch, dtype))
         if name is not None:
-            if isinstance(bare(value), dict):
+            if isinstance(unwrapped(value), dict):
                 raise Error("--name is for a value with no names; to rename a part, add --pick")
-            value = {name: bare(value)}
+            value = {name: unwrapped(value)}
         return value
 
     decimals = getattr(torch, dtype) if dtype and "float" in dtype else None

@@ -27,7 +27,7 @@ from tensorferry.interop.protobuf import ProtoFields
 from tensorferry.interop.tensorflow.tensor_proto import tensor_in
 from tensorferry.interop.triton import bodies as triton
 from tensorferry.wire.decoder import read_header, read_value
-from tensorferry.wire.header import BARE_NAME, METADATA, header_bytes
+from tensorferry.wire.header import METADATA, header_bytes
 
 
 class Record(NamedTuple):
@@ -84,11 +84,6 @@ def unpacked(data: bytes, kind: Format | None = None) -> tuple[Format, bytes]:
         if kind in (Format.GZIP, Format.ARCHIVE):
             raise DecodeError(f"expected tensors inside the gzip, got {kind}; run gunzip on it")
     return kind, data
-
-
-def bare(value: Any) -> Any:
-    """Formats that need a name give a lone tensor the name that a message gives it."""
-    return value[BARE_NAME] if isinstance(value, dict) and list(value) == [BARE_NAME] else value
 
 
 def _packed_examples(file: BinaryIO) -> list[Record]:

@@ -12,12 +12,13 @@ from tensorferry.errors import DecodeError, Error, InvalidInput, printable
 from tensorferry.files.detect import CONTROL_CHARACTER, Format, format_of, media_name, text_at_start
 from tensorferry.files.disk import opened, read_whole, unicode_text
 from tensorferry.files.mar import is_archive
-from tensorferry.files.readers import bare, read_contents, read_file, unpacked
+from tensorferry.files.readers import read_contents, read_file, unpacked
 from tensorferry.files.text.fitting import fit_lists, fit_table
 from tensorferry.files.text.list_text import parse_list_text
 from tensorferry.files.text.tables import parse_table
 from tensorferry.wire.header import BARE_NAME
 from tensorferry.wire.signature import Spec
+from tensorferry.wire.structure import unwrapped
 
 
 class FileValues(NamedTuple):
@@ -50,7 +51,7 @@ def _read(path: Path, spec: Spec, by_name: Spec | None) -> FileValues:
     if not is_archive(path):
         with opened(path) as file:
             return _parsed(read_whole(file), spec, by_name)
-    if examples := [bare(record.value) for record in read_file(path).records]:
+    if examples := [unwrapped(record.value) for record in read_file(path).records]:
         return FileValues(examples, [])
     raise Error(f"expected an example in {path}, got none")
 
@@ -68,13 +69,15 @@ def _parsed(data: bytes, spec: Spec, by_name: Spec | None) -> FileValues:
             spec = by_name
         elif isinstance(node, dict) and _is_tensor(spec):
             spec = Spec(dict, parts=dict.fromkeys(node, spec))
-        return FileValues([bare(fit_lists(node, spec, None))], [])
+        return FileValues([unwrapped(fit_lists(node, spec, None))], [])
     if kind is Format.MEDIA and _is_tensor(spec):
         raise InvalidInput(
             f"expected {spec}, got {media_name(inner)}; save its values as .npy, prepared as "
             "in training, or serve the model with a handler that takes bytes"
         )
-    return FileValues([bare(record.value) for record in read_contents(inner, kind).records], [])
+    return FileValues(
+        [unwrapped(record.value) for record in read_contents(inner, kind).records], []
+    )
 
 
 def _is_tensor(spec: Spec) -> bool:

@@ -10,7 +10,7 @@ from tensorferry.files.binary.numpy_files import write_npy, write_npz
 from tensorferry.files.binary.saved_tensors import write_saved
 from tensorferry.files.binary.warmup import DEFAULT_SIGNATURE, WarmupRequest, write_warmup
 from tensorferry.files.detect import Format
-from tensorferry.files.readers import Record, bare, read_contents
+from tensorferry.files.readers import Record, read_contents
 from tensorferry.files.text.list_text import write_list_text
 from tensorferry.interop.bounds import shown, within
 from tensorferry.interop.leaves import difference, named_leaves
@@ -19,6 +19,7 @@ from tensorferry.interop.triton import bodies as triton
 from tensorferry.wire.dtypes import dtype_name
 from tensorferry.wire.encoder import encode
 from tensorferry.wire.header import BARE_NAME
+from tensorferry.wire.structure import unwrapped
 from tensorferry.wire.tensors import map_tensors
 
 _OF_THE_LAYOUT = ("tensorferry_version", "json_size", "kind", "notes")
@@ -38,7 +39,7 @@ def write_checked(kind: Format, records: Sequence[Record]) -> tuple[bytes, list[
     with within("it could not be read back"):
         written = read_contents(data, kind).records
     for old, new in zip(records, written):
-        if change := difference(bare(old.value), bare(new.value)):
+        if change := difference(unwrapped(old.value), unwrapped(new.value)):
             advice = "use --dtype, or" if kind is Format.LIST_TEXT else "use"
             raise EncodeError(f"as {kind}, {change}; {advice} safetensors, which holds any value")
     return data, written
@@ -86,7 +87,7 @@ def _negative(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _unnamed(record: Record) -> Any:
-    value = bare(record.value)
+    value = unwrapped(record.value)
     if isinstance(value, dict):
         names = ", ".join(map(shown, list(value)[:20]))
         raise EncodeError(

@@ -12,13 +12,13 @@ from tensorferry.protocol import clocks, notices, segments
 from tensorferry.protocol.failures import write_failure
 from tensorferry.protocol.options import CallOptions
 from tensorferry.runner.core import Runner
-from tensorferry.runner.intake import unwrapped
 from tensorferry.runner.request import Limit, Request
 from tensorferry.wire.decoder import read_header, read_value
 from tensorferry.wire.encoder import Message
 from tensorferry.wire.header import Header
 from tensorferry.wire.memory import Octets
 from tensorferry.wire.signature import signature_to_plain
+from tensorferry.wire.structure import unwrapped
 
 USUAL_LIMIT_BYTES = 2**28  # for a request or a reply, unless a server is set to allow more
 

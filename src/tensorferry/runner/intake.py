@@ -9,7 +9,6 @@ import torch
 
 from tensorferry.runner.checks import check, dtype_hint
 from tensorferry.wire import trees
-from tensorferry.wire.header import BARE_NAME
 from tensorferry.wire.signature import Signature, as_arguments, bind
 
 _AS_TORCH_SAYS = {torch.float64: r"\b[Dd]ouble|float64", torch.uint8: r"\bByte|unsigned char|uint8"}
@@ -18,12 +17,6 @@ _AS_TORCH_SAYS = {torch.float64: r"\b[Dd]ouble|float64", torch.uint8: r"\bByte|u
 def packaging_of(value: Any) -> type:
     """Whether a request holds its inputs by name, by position, or is the only one."""
     return dict if isinstance(value, dict) else tuple if isinstance(value, tuple) else object
-
-
-def unwrapped(value: Any) -> Any:
-    """Other writers of safetensors have to name even a lone tensor."""
-    is_bare = isinstance(value, dict) and len(value) == 1 and BARE_NAME in value
-    return value[BARE_NAME] if is_bare else value
 
 
 class Intake(NamedTuple):

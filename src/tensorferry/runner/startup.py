@@ -30,6 +30,7 @@ from tensorferry.wire import trees
 from tensorferry.wire.decoder import decode
 from tensorferry.wire.encoder import encode
 from tensorferry.wire.signature import BATCH, Signature, Spec, as_arguments, signature_from_plain
+from tensorferry.wire.structure import unwrapped
 
 _WARMUP_RUNS = 3  # TorchScript profiles, then optimises, and only then is at speed
 _EVERY_BATCH_SIZE_UP_TO = 8

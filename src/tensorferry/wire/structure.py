@@ -22,6 +22,12 @@ _HEX_FLOAT = re.compile("[0-9a-fA-F]{16}")
 _KEY_TYPES = (str, int, float, type(None))
 
 
+def unwrapped(value: Any) -> Any:
+    """Formats that need a name give a lone tensor the name that a message gives it."""
+    is_bare = isinstance(value, dict) and len(value) == 1 and BARE_NAME in value
+    return value[BARE_NAME] if is_bare else value
+
+
 class Flattened:
     """A value taken apart: its `tree`, and the `arrays` that the tree names."""
 

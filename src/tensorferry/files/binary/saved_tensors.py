@@ -164,6 +164,8 @@ def _read_legacy(file: io.BytesIO) -> tuple[Any, dict[str, bytes]]:
 
 def _tensor(view: _View, storages: dict[str, bytes], budget: FileBudget) -> torch.Tensor:
     shape, width = checked_shape(view.shape), view.dtype.itemsize
+    if len(view.strides) != len(shape) or min([view.offset, *view.strides]) < 0:
+        raise DecodeError("it is damaged: a tensor's layout is malformed; save it again")
     count, flags = math.prod(shape), view.flags or {}
     span = 1 + sum((n - 1) * int(step) for n, step in zip(shape, view.strides)) if count else 0
     budget.take_bytes(max(count - span, 0) * width)  # a stride of 0 repeats elements

@@ -94,8 +94,11 @@ def _lines(data: bytes) -> list[str]:
     data = data.removeprefix(codecs.BOM_UTF8)  # in a code page it would make a number a header
     # Left to itself, it takes some short tables for UTF-16, or valid UTF-8 for a code page.
     # Any code page would do for the header, and numbers need only these two's spaces and quotes.
-    encodings = [json.detect_encoding(data).removesuffix("-sig"), "cp1252", "latin_1"]
+    unicode = json.detect_encoding(data).removesuffix("-sig")
+    encodings = [unicode, *(["cp1252", "latin_1"] if unicode == "utf-8" else [])]
     readings = charset_normalizer.from_bytes(data, cp_isolation=encodings, threshold=math.inf)
+    if not readings:
+        raise DecodeError(f"expected {unicode[:6].upper()} text, got other bytes; is it cut short?")
     text = with_plain_lines(str(max(readings, key=lambda r: r.encoding.startswith("utf"))))
     return ["" if _COMMENT.match(line) else line for line in text.split("\n")]
 
