@@ -5,13 +5,10 @@ from __future__ import annotations
 import math
 import secrets
 import time
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import Callable
 
-from tensorferry.errors import Timeout, quoted
+from tensorferry.errors import Timeout, Unavailable, quoted
 from tensorferry.protocol import clocks
-
-if TYPE_CHECKING:
-    from tensorferry.wire.encoder import Message
 
 TIMING_TAG = secrets.token_hex(8)
 
@@ -37,7 +34,20 @@ class Call:
         self.model, self.version = model, str(version or "")
         self.timeout = None if timeout is None or timeout > _FOR_EVER_S else timeout
         self.timing = timing
+        self.is_cancelled = False
+        # A transport sets this while it waits, and then checks for a cancel that came earlier.
+        self.on_cancel: Callable[[], object] | None = None
         self.restart_clock()
+
+    def cancel(self) -> None:
+        """Nobody wants the answer any more. Any thread may call this."""
+        self.is_cancelled = True
+        if on_cancel := self.on_cancel:
+            on_cancel()
+
+    def raise_if_cancelled(self) -> None:
+        if self.is_cancelled:
+            raise Unavailable("the call was cancelled") from None
 
     def restart_clock(self) -> None:
         self.started = time.monotonic()
@@ -63,8 +73,3 @@ class Call:
         for stage, spent in zip(clocks.STAGES, seconds):
             self.timing[stage] = self.timing.get(stage, 0.0) + spent
         return reply[: -clocks.TIMING.size]
-
-
-class Transport(Protocol):
-    async def send(self, call: Call, message: Message) -> memoryview:
-        """The reply's bytes. Raises only our own errors, and those in `retries`."""
