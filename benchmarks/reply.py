@@ -56,10 +56,8 @@ def main(folder: Path) -> bool:
                 sys.exit(f"{name} gave a wrong tensor")
 
     ratio = {name: taken.median / times[OURS].median for name, taken in times.items()}
-    print(
-        "| Reply as | Median ms | p99 ms | Bytes | Time against `Predictions` |")
-    print("|---|--:|--:|--:|--:|"
-    )
+    print("| Reply as | Median ms | p99 ms | Bytes | Time against `Predictions` |")
+    print("|---|--:|--:|--:|--:|")
     for name, (median, p99) in times.items():
         print(f"| {name} | {median:.2f} | {p99:.2f} | {sizes[name]:,} | {ratio[name]:.2f}x |")
     print()

@@ -174,7 +174,11 @@ class Replicas:
         target = Target(uri or address, tuple(options.items()))
         grpc = GrpcTransport(self._channels, address, target, Auth(address, self._token, key_file))
         is_one = not uri and (is_loopback(address) or _ip_version(address))
-        host = _host_of(address) if is_one and (name or is_loopback(address) or self._is_unproxied(address)) else None
+        host = (
+            _host_of(address)
+            if is_one and (name or is_loopback(address) or self._is_unproxied(address))
+            else None
+        )
         override = options.get("grpc.ssl_target_name_override")
         return Replica(grpc, host, override or _host_of(name or address))
 
