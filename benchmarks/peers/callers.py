@@ -51,7 +51,9 @@ def bare_socket(port: int, capacity: int) -> Iterator[Caller]:
         def call(x: NDArray[Any]) -> Any:
             connection.sendmsg([x.nbytes.to_bytes(8, "little"), x.data])
             reply = buffer[: int.from_bytes(connection.recv(8, socket.MSG_WAITALL), "little")]
-            connection.recv_into(reply, len(reply), socket.MSG_WAITALL)
+            filled = 0
+            while filled < len(reply):  # which measures faster than MSG_WAITALL
+                filled += connection.recv_into(reply[filled:]) or len(reply)
             return np.frombuffer(reply, np.float32)
 
         yield call

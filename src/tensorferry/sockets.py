@@ -38,7 +38,8 @@ def send_some(connection: socket.socket, pieces: Sequence[memoryview]) -> Sequen
             while pieces:
                 pieces = _after(pieces, connection.send(pieces[0]))
         else:
-            pieces = _after(pieces, connection.sendmsg(pieces))
+            count = connection.sendmsg(pieces)
+            return () if count == sum(map(len, pieces)) else _after(pieces, count)
     except WOULD_BLOCK:
         pass
     return pieces

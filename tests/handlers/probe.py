@@ -147,4 +147,4 @@ class Probe(tensorferry.TensorHandler):
         def wait():
             raise RuntimeError("CUDA error: device-side assert triggered")
 
-        runner_of(self).transfer.wait = wait
+        vars(runner_of(self).transfer).update(wait=wait, is_host=False)

@@ -21,7 +21,9 @@ class Bytes(socketserver.BaseRequestHandler):
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         while length := connection.recv(8, socket.MSG_WAITALL):
             body = buffer[: int.from_bytes(length, "little")]
-            connection.recv_into(body, len(body), socket.MSG_WAITALL)
+            filled = 0
+            while filled < len(body):
+                filled += connection.recv_into(body[filled:]) or len(body)
             reply = ramp(int.from_bytes(body, "little")) if len(body) == 4 else body
             connection.sendmsg([len(reply).to_bytes(8, "little"), reply])
 

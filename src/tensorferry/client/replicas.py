@@ -101,7 +101,7 @@ class Replicas:
         if not self._takes_turns:
             self._takes_turns = True
             self._names = [
-                a for a in self._addresses if _is_remote_name(a) and self._is_unproxied(a)
+                a for a in self._addresses if _is_remote_name(a) and not proxy_for(a, self._options)
             ]
             known = {replica.grpc.address: replica for replica in self._given}
             self._given = [
@@ -174,16 +174,9 @@ class Replicas:
         target = Target(uri or address, tuple(options.items()))
         grpc = GrpcTransport(self._channels, address, target, Auth(address, self._token, key_file))
         is_one = not uri and (is_loopback(address) or _ip_version(address))
-        host = (
-            _host_of(address)
-            if is_one and (name or is_loopback(address) or self._is_unproxied(address))
-            else None
-        )
+        host = _host_of(address) if is_one and not proxy_for(address, options) else None
         override = options.get("grpc.ssl_target_name_override")
         return Replica(grpc, host, override or _host_of(name or address))
-
-    def _is_unproxied(self, address: str) -> bool:
-        return proxy_for(address, self._options) is None
 
 
 def _host_of(address: str) -> str:

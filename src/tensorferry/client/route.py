@@ -44,7 +44,7 @@ _SHARE_FROM_BYTES = 2**16
 _LEAST_ROOM_BYTES = 2**12
 _TRUST_S = 5
 _SHARE_AGAIN_S = 60
-_SHARE_DIRECT_FROM_BYTES = 2**18  # below this, a socket is as fast
+_SHARE_DIRECT_FROM_BYTES = 2**19  # below this, a socket is as fast
 _MAX_STEPS = 64  # a fetch may reach another replica, or in a 0.1 archive, another worker
 _UNUSED = "the handler did not use the memory that it was offered"
 
@@ -141,6 +141,9 @@ class Route:
 
     def replied(self, trip: Trip, step: Step, reply: Reply, now: float) -> bool:
         """Returns whether the reply is the trip's answer."""
+        if step.lease and reply.kind is None and not step.room:  # the usual case, kept short
+            self._ours_at = now
+            return reply.size == self._reply_sizes.get(trip.likeness) or self._follow(trip, reply)
         if step.way is Way.SHARED_BOTH and reply.kind is None and step.lease is None:
             self.forget()  # another handler has taken over, and answered our reference
             return False

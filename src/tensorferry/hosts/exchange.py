@@ -15,7 +15,7 @@ from tensorferry.runner.core import Runner
 from tensorferry.runner.request import Limit, Request
 from tensorferry.wire.decoder import read_header, read_value
 from tensorferry.wire.encoder import Message
-from tensorferry.wire.header import Header
+from tensorferry.wire.header import MAX_CACHED_BYTES, Header
 from tensorferry.wire.memory import Octets
 from tensorferry.wire.signature import signature_to_plain
 from tensorferry.wire.structure import unwrapped
@@ -94,7 +94,7 @@ class Reader:
         elif options.request_in:
             self._read_shared(exchange, options.request_in, options.request_size)
         else:
-            request.value = _value(message, header)
+            _read_value(request, message, header)
 
     def check_size(self, size: int) -> None:
         if size > self._request_limit.size:
@@ -120,12 +120,13 @@ class Reader:
         exchange.request_memory = weakref.ref(memory)
         message = memory.data[: max(size, 0)]
         exchange.request_size = len(message)
-        exchange.request.value = _value(message, read_header(message))
+        _read_value(exchange.request, message, read_header(message))
 
 
 def unreadable(error: DecodeError) -> InvalidInput:
     return InvalidInput(f"cannot read the request: {error}")
 
 
-def _value(message: memoryview, header: Header) -> object:
-    return unwrapped(read_value(message, header, copy=message.readonly))
+def _read_value(request: Request, message: memoryview, header: Header) -> None:
+    request.value = unwrapped(read_value(message, header, copy=message.readonly))
+    request.form = header if header.data_start <= MAX_CACHED_BYTES else None

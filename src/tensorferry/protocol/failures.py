@@ -40,7 +40,7 @@ def write_failure(error: errors.Error, size_limit: int) -> bytes:
 
 def opens_as_json(body: bytes | bytearray | memoryview) -> bool:
     """A message's length field ends in zero bytes, which JSON never holds."""
-    return body[7:8] != b"\0" and bytes(body[:64]).lstrip().startswith(b"{")
+    return (len(body) < 8 or body[7] != 0) and bytes(body[:64]).lstrip().startswith(b"{")
 
 
 def read_failure(reply: memoryview) -> errors.Error | None:

@@ -15,6 +15,7 @@ QUEUE_FULL = 4  # the call did not start
 
 _MAGIC = b"TFd1"
 _HEAD = struct.Struct("<4sIQd32s8x")
+_HEAD_BYTES = _HEAD.size
 _FIRST_READ_BYTES = 2**14  # a small frame then takes one read
 
 
@@ -60,7 +61,7 @@ class FrameReader:
         """The frame, if it is now whole. Raises `DecodeError` for bytes that are no frame."""
         self._filled += count
         if self._head is None:
-            if self._filled < _HEAD.size:
+            if self._filled < _HEAD_BYTES:
                 self.space = self._scratch[self._filled :]
                 return None
             self._head = self._read_head()
@@ -75,13 +76,13 @@ class FrameReader:
         return None
 
     def _read_head(self) -> Head:
-        magic, *fields = _HEAD.unpack_from(self._scratch)
-        head, self._filled = Head(*fields), self._filled - _HEAD.size
-        if magic != _MAGIC or self._filled > head.size:
+        magic, kind, size, seconds, token = _HEAD.unpack_from(self._scratch)
+        end, self._filled = self._filled, self._filled - _HEAD_BYTES
+        if magic != _MAGIC or self._filled > size:
             raise DecodeError("expected one frame of the direct path, got other bytes")
-        self._message = self._place(head)
+        self._message = self._place(head := Head(kind, size, seconds, token))
         if self._message is not None:
-            self._message[: self._filled] = self._scratch[_HEAD.size : _HEAD.size + self._filled]
+            self._message[: self._filled] = self._scratch[_HEAD_BYTES:end]
         return head
 
     def _reset(self) -> None:

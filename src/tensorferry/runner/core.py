@@ -19,6 +19,7 @@ from tensorferry.runner.intake import Intake
 from tensorferry.runner.loading.adapt import ANYTHING
 from tensorferry.runner.request import Events, Request, Values
 from tensorferry.runner.settings import Settings
+from tensorferry.wire.header import remember
 from tensorferry.wire.signature import Signature, as_arguments
 from tensorferry.wire.tensors import map_tensors
 
@@ -40,6 +41,7 @@ class Runner:
         self.loaded: Any = None  # what the default `load` gave, which a handler may wrap
         self.notes: list[str] = []  # what the user should know of how the model is run
         self.intake = Intake(ANYTHING)
+        self._sound_forms: dict[object, None] = {}  # that need no second check
         self.batcher = Batcher()
         self.transfer = devices.transfer_for(handler.device)
 
@@ -58,14 +60,17 @@ class Runner:
 
     def run(self, requests: Sequence[Request]) -> None:
         """Give each admitted request its output or its error."""
-        streams = [request for request in requests if request.pending and request.wants_stream]
-        for request in streams:
-            request.settle(self._stream(request))
-        pending = [request for request in requests if request.pending]
+        streams, pending = [], []
+        for request in requests:
+            if request.pending and request.wants_stream:
+                request.settle(self._stream(request))
+                streams.append(request)
+            elif request.pending:
+                pending.append(request)
         groups = self.batcher.groups(pending)
         for group in groups:
             self._run_group(group, is_last=group is groups[-1] and not streams)
-        if pending or streams:  # an earlier stream may have ruined the device
+        if not self.transfer.is_host and (pending or streams):  # a stream may ruin the device too
             self._await_device(pending + streams)
 
     def prepared(self, value: Any) -> Any:
@@ -82,14 +87,21 @@ class Runner:
         return self.handler.forward(*args, **{**kwargs, **self.settings.kwargs})
 
     def _admit(self, request: Request, *, is_last: bool) -> None:
-        value, request.shape_warning = self.intake.admit(request.value)
-        request.value = value
+        value = request.value if request.form in self._sound_forms else self._checked(request)
         if "finish" in self.own_hooks:  # it gets the request as it came, whatever the model writes
             value = map_tensors(value, torch.clone)
         request.input = self.prepared(value)
         if "prepare" in self.own_hooks and not is_last:
             # The hook may write the next request over this one.
             request.input = copy.deepcopy(request.input)
+
+    def _checked(self, request: Request) -> Any:
+        value, request.shape_warning = self.intake.admit(request.value)
+        is_as_sent = value is request.value and request.shape_warning is None
+        if is_as_sent and request.form is not None and self.intake.checks_only_forms():
+            remember(self._sound_forms, request.form, None, 0)
+        request.value = value
+        return value
 
     def _run_group(self, group: Group, *, is_last: bool) -> None:
         started = time.perf_counter()

@@ -24,10 +24,10 @@ class Transfer:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._is_host = device.type == "cpu"
+        self.is_host = device.type == "cpu"
 
     def to_device(self, value: Any) -> Any:
-        return value if self._is_host else map_tensors(value, self._upload)
+        return value if self.is_host else map_tensors(value, self._upload)
 
     def to_host(self, reply: Message, *, snapshot: bool) -> None:
         """Bring the reply's tensors to the host; they are complete once `wait` returns.
@@ -40,7 +40,7 @@ class Transfer:
                 return self._download(array)
             return own_copy(array) if snapshot else array
 
-        if snapshot or not self._is_host:
+        if snapshot or not self.is_host:
             reply.move_arrays(move)
 
     def wait(self) -> None:

@@ -9,7 +9,7 @@ import torch
 
 from tensorferry.runner.checks import check, dtype_hint
 from tensorferry.wire import trees
-from tensorferry.wire.signature import Signature, as_arguments, bind
+from tensorferry.wire.signature import Signature, as_arguments, bind, flat_specs
 
 _AS_TORCH_SAYS = {torch.float64: r"\b[Dd]ouble|float64", torch.uint8: r"\bByte|unsigned char|uint8"}
 
@@ -32,6 +32,11 @@ class Intake(NamedTuple):
         warning = check(self.signature, inputs)
         as_sent = self.packaging in (None, packaging_of(value)) or len(args) > len(inputs)
         return (value if as_sent else self.value_of(inputs)), warning
+
+    def checks_only_forms(self) -> bool:
+        """A long text lies outside the header, so comparing one depends on more than its form."""
+        specs = (spec for _, spec in flat_specs(self.signature.inputs))
+        return not any(spec.frozen and isinstance(spec.frozen[0], str) for spec in specs)
 
     def inputs_of(self, value: Any) -> dict[str, Any]:
         return bind(self.signature, *as_arguments(value))

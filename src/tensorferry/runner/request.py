@@ -6,7 +6,7 @@ import math
 import sys
 import time
 from bdb import BdbQuit
-from collections.abc import Generator
+from collections.abc import Generator, Hashable
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -49,6 +49,7 @@ class Request:
 
         # The host sets these.
         self.value: Any = None
+        self.form: Hashable = None  # the same for values that differ only in their arrays' contents
         self.outputs: list[str] | None = None  # the parts that the caller wants
         self.wants_stream = False
         self.max_values: int | None = None  # to take from a generator, if not streamed

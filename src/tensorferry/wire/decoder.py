@@ -1,6 +1,5 @@
 """Message to value, with at most one copy."""
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -9,18 +8,17 @@ from tensorferry.errors import DecodeError, quoted
 from tensorferry.wire.dtypes import to_torch
 from tensorferry.wire.header import (
     MAX_CACHED_BYTES,
-    MAX_CACHED_HEADERS,
     Entry,
     Header,
     header_bytes,
     parse_header,
+    remember,
 )
 from tensorferry.wire.lookalikes import identify
 from tensorferry.wire.memory import Buffer, copy_bytes, tensor_bytes, writable_alias
 from tensorferry.wire.structure import rebuild
 
-# A service sees the same few headers again and again. Their parsed forms are never changed.
-_parse_cached = functools.lru_cache(maxsize=MAX_CACHED_HEADERS)(parse_header)
+_parsed: dict[bytes, Header] = {}  # by their bytes. They are never changed
 
 
 def decode(data: Buffer, *, copy: bool = True) -> Any:
@@ -35,8 +33,12 @@ def decode(data: Buffer, *, copy: bool = True) -> Any:
 
 
 def header_at_start(data: memoryview) -> Header:
-    text = header_bytes(data)
-    return _parse_cached(text) if len(text) <= MAX_CACHED_BYTES else parse_header(text)
+    size = 8 + int.from_bytes(data[:8], "little")
+    key = data[:size].tobytes() if size <= MAX_CACHED_BYTES else b""
+    if (header := _parsed.get(key)) is None:
+        header = parse_header(header_bytes(data))
+        remember(_parsed, key, header, size)
+    return header
 
 
 def read_header(message: memoryview) -> Header:
@@ -53,6 +55,8 @@ def read_header(message: memoryview) -> Header:
 def read_value(message: memoryview, header: Header, *, copy: bool, copy_below: int = 0) -> Any:
     """Without `copy`, tensors of `copy_below` bytes or more borrow the message's memory."""
     data = message[header.data_start :]
+    if header.lone:
+        return _tensor(data, header.lone, copy or len(data) < copy_below)
     # Each tensor is used exactly once: none is lost, and a small message cannot unfold hugely.
     unused = dict(header.entries)
 
@@ -82,7 +86,7 @@ def _tensor(octets: memoryview, entry: Entry, copy: bool) -> Any:
     dtype = to_torch(entry.dtype)
     if not octets:
         return torch.empty(entry.shape, dtype=dtype, device="cpu")
-    if dtype is torch.bool and np.asarray(octets).max() > 1:
+    if entry.dtype.name == "bool" and np.asarray(octets).max() > 1:
         # torch's kernels misbehave on any other byte, and Pillow's masks hold 255.
         octets, copy = np.minimum(octets, 1).data, False
     if not copy:

@@ -8,22 +8,27 @@ from __future__ import annotations
 
 import io
 import math
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from tensorferry.errors import EncodeError, quoted
 from tensorferry.wire.dtypes import BY_NAME, DType, dtype_name, from_torch
-from tensorferry.wire.header import MAX_RANK, Entry, has_strides, write_header
+from tensorferry.wire.header import BARE_NAME, MAX_RANK, Entry, has_strides, remember, write_header
 from tensorferry.wire.memory import (
     copy_bytes,
     prefer_huge_pages,
     tensor_bytes,
 )
 from tensorferry.wire.structure import Flattened
-from tensorferry.wire.tensors import Array, is_plain_tensor, is_tensor, own_copy
+from tensorferry.wire.tensors import Array, is_array, is_plain_tensor, is_tensor, own_copy
 
+_Form = tuple[str, DType, Sequence[int]]  # an array's name, dtype and shape
+
+_BARE_TREE = {"tensor": BARE_NAME}
+_MAX_HEADERS_FOR_A_LAYOUT = 64  # each shared segment makes another
 _MAX_PIECES = 16
 _HUGE_BYTES = 2**25  # from here, malloc always gives fresh pages
 _FROM_NUMPY = {np.dtype(code): BY_NAME[np.dtype(code).name] for code in "?bBhHiIlLqQefdF"}
@@ -47,41 +52,63 @@ def encode(value: object) -> bytes:
     return Message(value).to_bytes()
 
 
+class _Layout:
+    """Where a value's arrays go. A service sends values of the same form again and again."""
+
+    def __init__(self, tree: Any, forms: Sequence[_Form]) -> None:
+        self._tree = tree
+        self._headers: dict[str, bytes] = {}
+        self._entries: dict[str, Entry] = {}
+        self.data_size = 0
+        # Holes are not allowed, so only this order keeps every tensor aligned.
+        for name, dtype, shape in sorted(forms, key=lambda form: -form[1].width):
+            if not has_strides(shape, dtype) and 0 in shape:
+                raise EncodeError(f"{quoted(name)} is empty, but its other sizes are too large")
+            start = self.data_size
+            self.data_size += math.prod(shape) * dtype.width
+            self._entries[name] = Entry(dtype, tuple(shape), start, self.data_size)
+        self.filled = {name: e for name, e in self._entries.items() if e.stop > e.start}
+
+    def header(self, call: dict[str, Any] | None) -> bytes:
+        if (header := self._headers.get(key := repr(call))) is None:
+            fields = {"value": self._tree, "call": call} if call else {"value": self._tree}
+            header = write_header(self._entries, fields)
+            remember(self._headers, key, header, len(header), _MAX_HEADERS_FOR_A_LAYOUT)
+        return header
+
+
+_layouts: dict[object, _Layout] = {}
+
+
 class Message:
     """A value, laid out and ready to be written. `call` holds a request's options."""
 
     def __init__(self, value: object, call: dict[str, Any] | None = None) -> None:
-        flat = Flattened(value)
-        typed = [(name, array, _dtype_of(name, array)) for name, array in flat.arrays.items()]
-        # Holes are not allowed, so only this order keeps every tensor aligned.
-        typed.sort(key=lambda item: -item[2].width)
-
-        self._entries: dict[str, Entry] = {}
-        self._filled: list[tuple[Array, Entry]] = []
-        self.data_size = 0
-        for name, array, dtype in typed:
-            start, shape = self.data_size, tuple(array.shape)
-            self.data_size += math.prod(shape) * dtype.width
-            entry = self._entries[name] = Entry(dtype, shape, start, self.data_size)
-            if entry.stop > start:
-                self._filled.append((array, entry))
-            elif not has_strides(shape, dtype):
-                raise EncodeError(f"{quoted(name)} is empty, but its other sizes are too large")
-        self._tree = flat.tree
-        self.set_call(call)
+        if is_array(value):  # the usual case, which needs no walk
+            arrays, tree, text = {BARE_NAME: value}, _BARE_TREE, ""
+            forms = [(BARE_NAME, _dtype_of(BARE_NAME, value), value.shape)]
+        else:
+            flat = Flattened(value)
+            arrays, tree, text = flat.arrays, flat.tree, repr(flat.tree)
+            forms = [(name, _dtype_of(name, array), array.shape) for name, array in arrays.items()]
+        if (layout := _layouts.get(key := (text, *forms))) is None:
+            layout = _Layout(tree, forms)
+            remember(_layouts, key, layout, len(text))
+        self._layout, self.data_size = layout, layout.data_size
+        self._arrays: list[Array] = list(map(arrays.__getitem__, layout.filled))
+        self._call, self._header = call, b""
 
     def set_call(self, call: dict[str, Any] | None) -> None:
-        self._fields = {"value": self._tree, "call": call} if call else {"value": self._tree}
-        self._header = b""
+        self._call, self._header = call, b""
 
     @property
     def header(self) -> bytes:
-        self._header = self._header or write_header(self._entries, self._fields)
+        self._header = self._header or self._layout.header(self._call)
         return self._header
 
     @property
     def size(self) -> int:
-        return len(self.header) + self.data_size
+        return len(self._header or self.header) + self.data_size
 
     def detach(self) -> None:
         """Copy the arrays, so that the message outlasts changes to them."""
@@ -89,21 +116,21 @@ class Message:
 
     def pieces(self) -> list[memoryview]:
         """The message's bytes, valid while it lives: the arrays' own, if they are few and dense."""
-        dense = [_dense_bytes(array) for array, _ in self._filled[: _MAX_PIECES + 1]]
-        found = [piece for piece in dense if piece is not None]
-        if len(found) == len(self._filled) <= _MAX_PIECES:
-            return [memoryview(self.header), *found]
+        if len(self._arrays) <= _MAX_PIECES:
+            pieces: list[Any] = [memoryview(self.header), *map(_dense_bytes, self._arrays)]
+            if all(pieces):
+                return pieces
         return [memoryview(self.to_bytes())]
 
     def move_arrays(self, move: Callable[[Array], Array]) -> None:
         """Replace each array with an equal one that lives elsewhere."""
-        self._filled = [(move(array), entry) for array, entry in self._filled]
+        self._arrays = list(map(move, self._arrays))
 
     def to_bytes(self, prefix: bytes = b"") -> bytes:
         """The message, after a prefix whose length is a multiple of 8."""
-        pieces = [_dense_bytes(array) for array, _ in self._filled]
+        pieces = list(map(_dense_bytes, self._arrays))
         is_huge = self.data_size >= _HUGE_BYTES
-        if not is_huge and all(piece is not None for piece in pieces):
+        if not is_huge and all(pieces):
             return b"".join([prefix, self.header, *pieces])  # type: ignore[list-item]
         # BytesIO lends its memory to be filled, then hands it over as bytes without a copy.
         stream = io.BytesIO(bytes(len(prefix) + self.size))
@@ -118,7 +145,7 @@ class Message:
         """Write the message at the start of memory that is aligned to 8 bytes."""
         target[: len(self.header)] = self.header
         data = target[len(self.header) : self.size]
-        for array, entry in self._filled:
+        for array, entry in zip(self._arrays, self._layout.filled.values()):
             place, dense = data[entry.start : entry.stop], _dense_bytes(array)
             if dense is not None:
                 copy_bytes(place, dense)
@@ -148,12 +175,16 @@ def _dense_bytes(array: Array) -> memoryview | None:
 
 def _dtype_of(name: str, array: Array) -> DType:
     """The array's wire dtype. Refuses an array that cannot be sent."""
-    if problem := _obstacle(array):
-        raise EncodeError(f"{quoted(name)} {problem}")
     if is_tensor(array):
-        dtype = from_torch(array.dtype)
+        problem, dtype = _tensor_obstacle(array), from_torch(array.dtype)
     else:
+        is_masked = type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray)
+        problem = "is a masked array; send its .filled() and its .mask" if is_masked else None
         dtype = _FROM_NUMPY.get(array.dtype) or BY_NAME.get(array.dtype.name)
+    if problem is None and array.ndim > MAX_RANK:
+        problem = f"has rank {array.ndim}, over the limit of {MAX_RANK}; merge some axes"
+    if problem:
+        raise EncodeError(f"{quoted(name)} {problem}")
     if dtype is None:
         kind = dtype_name(array.dtype) if is_tensor(array) else array.dtype.name
         hints = (hint for start, hint in _DTYPE_HINTS.items() if kind.startswith(start))
@@ -162,35 +193,25 @@ def _dtype_of(name: str, array: Array) -> DType:
     return dtype
 
 
-def _obstacle(array: Array) -> str | None:
-    if is_tensor(array) and (problem := _tensor_obstacle(array)):
-        return problem
-    if isinstance(array, np.ma.MaskedArray):
-        return "is a masked array; send its .filled() and its .mask"
-    if array.ndim > MAX_RANK:
-        return f"has rank {array.ndim}, over the limit of {MAX_RANK}; merge some axes"
-    return None
-
-
 def _tensor_obstacle(tensor: Any) -> str | None:
-    import torch
-
-    if type(tensor) is not torch.Tensor and torch.nn.parameter.is_lazy(tensor):
-        return "is a lazy parameter that has no data yet"
+    torch = sys.modules["torch"]
+    if type(tensor) is not torch.Tensor:
+        if torch.nn.parameter.is_lazy(tensor):
+            return "is a lazy parameter that has no data yet"
+        if isinstance(tensor, torch.masked.MaskedTensor):
+            return "is a masked tensor; send its .get_data() and its .get_mask()"
     if tensor.is_nested:
         return "is a nested tensor; send the list that .unbind() gives"
     if tensor.layout is not torch.strided:
         return f"has layout {tensor.layout}; send its .to_dense(), or its indices and values"
     if tensor.is_quantized:
         return "is quantized; send its .dequantize(), or its .int_repr() and scale"
-    if tensor.is_meta:
-        return "is on the meta device, so it has no data"
-    if isinstance(tensor, torch.masked.MaskedTensor):
-        return "is a masked tensor; send its .get_data() and its .get_mask()"
+    if not (tensor.is_cpu or tensor.is_cuda):
+        return "is on the meta device, so it has no data" if tensor.is_meta else None
     try:
-        ordinary = tensor.is_cpu or tensor.is_cuda
-        if not ordinary or not tensor.numel() or tensor.untyped_storage().data_ptr():
+        if tensor.untyped_storage().data_ptr() or not tensor.numel():
             return None
     except (RuntimeError, NotImplementedError):
-        pass
+        if not tensor.numel():
+            return None
     return "has no memory of its own: it wraps other tensors, or was freed; send a plain tensor"

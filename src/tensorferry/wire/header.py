@@ -3,6 +3,8 @@
 Everything that a header claims is checked here, before any data is touched.
 """
 
+from __future__ import annotations
+
 import json
 import math
 from collections import Counter
@@ -28,8 +30,6 @@ _OUR_KEY = "tensorferry"
 _LENGTH_BYTES = 8
 _MAX_INT64 = 2**63 - 1
 
-_written: dict[object, bytes] = {}
-
 
 class Entry(NamedTuple):
     """Where one tensor lies, counted from the start of the data."""
@@ -46,22 +46,21 @@ class Header:
     fields: dict[str, Any]  # ours, from the metadata; empty in another writer's buffer
     data_start: int
     message_size: int
+    lone: Entry | None  # if the value is just one tensor
+
+
+def remember(
+    cache: dict[Any, Any], key: object, item: object, size: int, most: int = MAX_CACHED_HEADERS
+) -> None:
+    """A service meets the same few headers again and again. `size` is that of the key's header."""
+    if size <= MAX_CACHED_BYTES:
+        if len(cache) >= most:
+            cache.clear()
+        cache[key] = item
 
 
 def write_header(entries: dict[str, Entry], fields: dict[str, Any]) -> bytes:
     """All that comes before the data, padded so that the data starts aligned."""
-    # A service writes the same few headers again and again.
-    key = (repr(fields), *entries.items())
-    if (header := _written.get(key)) is None:
-        header = _compose_header(entries, fields)
-        if len(header) <= MAX_CACHED_BYTES:
-            if len(_written) >= MAX_CACHED_HEADERS:
-                _written.clear()
-            _written[key] = header
-    return header
-
-
-def _compose_header(entries: dict[str, Entry], fields: dict[str, Any]) -> bytes:
     document: dict[str, Any] = {METADATA: {_OUR_KEY: _to_json({"version": VERSION, **fields})}}
     for name, (dtype, shape, start, stop) in entries.items():
         document[name] = {"dtype": dtype.code, "shape": shape, "data_offsets": (start, stop)}
@@ -119,7 +118,9 @@ def parse_header(text: bytes) -> Header:
             )
         covered = entry.stop
     data_start = _LENGTH_BYTES + len(text)
-    return Header(entries, fields, data_start, data_start + covered)
+    is_lone = len(entries) == 1 and fields.get("value") == {"tensor": BARE_NAME}
+    lone = entries.get(BARE_NAME) if is_lone else None
+    return Header(entries, fields, data_start, data_start + covered, lone)
 
 
 def has_strides(shape: Iterable[int], dtype: DType) -> bool:

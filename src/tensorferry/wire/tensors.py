@@ -27,7 +27,7 @@ def is_plain_tensor(value: object) -> TypeGuard[torch.Tensor]:
 
 
 def is_array(value: object) -> TypeIs[Array]:
-    return is_tensor(value) or isinstance(value, np.ndarray)
+    return isinstance(value, np.ndarray) or is_tensor(value)
 
 
 def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:

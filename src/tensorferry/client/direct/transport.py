@@ -21,7 +21,7 @@ from tensorferry.wire.buffers import Buffers
 from tensorferry.wire.encoder import Message
 
 _MAX_IDLE_S = 30.0  # well within the worker's own limit
-_AVOID_S = 2.0  # by then, leases leave out a worker that is still busy
+_AVOID_S = 1.0  # from the start of a call; by then, leases leave out a worker that is still busy
 _MAX_SILENCES = 3
 _SLACK_BYTES = 2**16  # for an error or a notice, however small the limit
 _LATE = notices.notice(notices.LATE)
@@ -72,7 +72,7 @@ class DirectTransport:
             connection.deadline, connection.on_wait = call.deadline, on_wait
             reply = await self._exchange(call, message, lease, connection, peer)
         except socket.timeout:
-            peer.avoid_until = time.monotonic() + _AVOID_S
+            peer.avoid_until = now + _AVOID_S
             peer.idle.clear()  # the network may have dropped them all
             raise (call.timed_out() if call.left() <= 0 else Declined("no answer")) from None
         finally:

@@ -8,7 +8,6 @@ the listener then closes it.
 
 from __future__ import annotations
 
-import enum
 import socket
 import ssl
 import time
@@ -21,11 +20,13 @@ from tensorferry.wire.buffers import Buffers
 from tensorferry.wire.memory import copy_bytes
 
 
-class State(enum.Enum):
-    GREETING = enum.auto()  # in the TLS handshake, or yet to show a lease
-    IDLE = enum.auto()  # or part of the way through a call's frame
-    WAITING = enum.auto()  # for its turn with the model
-    SENDING = enum.auto()
+class State:
+    """Plain constants, as looking up an Enum's members would add much to a small call."""
+
+    GREETING = "greeting"  # in the TLS handshake, or yet to show a lease
+    IDLE = "idle"  # or part of the way through a call's frame
+    WAITING = "waiting"  # for its turn with the model
+    SENDING = "sending"
 
 
 class Connection:

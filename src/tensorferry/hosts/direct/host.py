@@ -66,7 +66,7 @@ class DirectHost:
         self._listener = Listener(settings, self._issuer, self._count_abandoned)
         self.worker = self._listener.worker
         self._membership = registry.join(self.worker)
-        self._numbers = itertools.count(1)
+        self._ids = map(f"direct-{self.worker.name[:8]}-{{}}".format, itertools.count(1))
         self._watched: socket.socket | None = None
         self._tick_at = 0.0
         self._is_draining = False
@@ -94,6 +94,7 @@ class DirectHost:
         self._listener.finish_replies()
         self._listener.decline_all()
 
+    @torch.inference_mode()
     def serve_until_readable(self, frontend: socket.socket) -> None:
         """The frontend and the direct callers take turns, so neither can starve the other."""
         listener = self._listener
@@ -141,16 +142,15 @@ class DirectHost:
         self._membership.set_busy_since(now)
         callers = self._last_callers = listener.waiting[:size]
         del listener.waiting[:size]
-        exchanges = [self._receive(caller) for caller in callers]
+        exchanges = list(map(self._receive, callers))
         requests = [exchange.request for exchange in exchanges]
         self._frontend.describe([request.id for request in requests])
-        with torch.inference_mode():
-            self._runner.admit(requests)
-            self._runner.run(requests)
-            self._last_ended = time.monotonic()
-            self._last_seconds = self._last_ended - now
-            for caller, exchange in zip(callers, exchanges):
-                self._reply(caller, exchange)
+        self._runner.admit(requests)
+        self._runner.run(requests)
+        self._last_ended = time.monotonic()
+        self._last_seconds = self._last_ended - now
+        for caller, exchange in zip(callers, exchanges):
+            self._reply(caller, exchange)
         self._frontend.count(exchanges)
         self._membership.set_busy_since(math.inf)
 
@@ -182,7 +182,7 @@ class DirectHost:
         self._listener.send(caller, frames.frame(frames.REPLY, pieces), reply)
 
     def _new_exchange(self) -> Exchange:
-        request_id = f"direct-{self.worker.name[:8]}-{next(self._numbers)}"
+        request_id = next(self._ids)
         return Exchange(Request(request_id, self._runner.events, self._frontend.reply_limit))
 
     def _count_abandoned(self) -> None:

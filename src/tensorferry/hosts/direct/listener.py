@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import secrets
-import selectors
+import select
 import socket
 import ssl
 import sys
@@ -45,42 +45,45 @@ class Listener:
         self, settings: Settings, issuer: leases.Issuer, on_left: Callable[[], None]
     ) -> None:
         self._settings, self._issuer, self._on_left = settings, issuer, on_left
-        self._selector = selectors.DefaultSelector()
+        self._poll = select.poll()
+        self._watched = -1
         self._buffers = Buffers()
-        self._connections: dict[Connection, None] = {}  # oldest first
+        self._connections: dict[int, Connection] = {}  # by descriptor, oldest first
         self._writing: set[Connection] = set()
         self.waiting: list[Connection] = []
         self.is_flowing = False  # the latest poll moved much of a frame, and there is more
 
         name, tcp = secrets.token_hex(16), _first_free(settings.address, settings.ports)
         self.worker = leases.Worker(name, tcp.getsockname()[1] if tcp else None)
-        self._sockets = [tcp] if tcp else []
+        self._sockets = {tcp.fileno(): tcp} if tcp else {}
         if sys.platform == "linux":
-            self._sockets.append(local := socket.socket(socket.AF_UNIX))
+            local = socket.socket(socket.AF_UNIX)
+            self._sockets[local.fileno()] = local
             local.bind(sockets.local_address(name))
-        for listening in self._sockets:
+        for listening in self._sockets.values():
             listening.listen(MAX_CONNECTIONS)
             listening.setblocking(False)
-            self._selector.register(listening, selectors.EVENT_READ, listening)
+            self._poll.register(listening, select.POLLIN)
 
     @property
     def is_sending(self) -> bool:
         return bool(self._writing)
 
     def watch(self, other: socket.socket) -> None:
-        self._selector.register(other, selectors.EVENT_READ)
+        self._watched = other.fileno()
+        self._poll.register(other, select.POLLIN)
 
     def poll(self, seconds: float) -> bool:
         """Wait, and do all the I/O that is ready. Returns whether the watched socket has input."""
-        ready, is_watched = self._selector.select(seconds), False
+        ready, is_watched = self._poll.poll(seconds * 1000), False
         now, self.is_flowing = time.monotonic(), False
-        for key, _ in ready:
-            if key.data is None:
-                is_watched = True
-            elif key.data in self._connections:
-                self._proceed(key.data, now)
-            elif key.data in self._sockets:
-                self._accept(key.data)
+        for fd, _ in ready:
+            if connection := self._connections.get(fd):
+                self._proceed(connection, now)
+            elif fd in self._sockets:
+                self._accept(self._sockets[fd])
+            else:
+                is_watched |= fd == self._watched
         return is_watched
 
     def send(self, connection: Connection, pieces: Sequence[memoryview], owner: object) -> None:
@@ -93,7 +96,7 @@ class Listener:
     def has_room(self, size: int) -> bool:
         if size <= _SMALL_BYTES and not self._writing:
             return True
-        held = sum(connection.held_bytes for connection in self._connections)
+        held = sum(connection.held_bytes for connection in self._connections.values())
         return not held or held + size <= MAX_HELD_BYTES
 
     def detach_replies(self) -> None:
@@ -111,18 +114,19 @@ class Listener:
     def decline_all(self, *, but_waiting: bool = False) -> None:
         """Send away every caller but those whose replies are on their way."""
         kept = (State.SENDING, State.WAITING) if but_waiting else (State.SENDING,)
-        for connection in list(self._connections):
+        for connection in list(self._connections.values()):
             if connection.state not in kept:
                 self._dismiss(connection)
 
     def stop_listening(self) -> None:
         while self._sockets:
-            self._selector.unregister(self._sockets[-1])
-            self._sockets.pop().close()
+            _, listening = self._sockets.popitem()
+            self._poll.unregister(listening)
+            listening.close()
 
     def tidy(self, now: float) -> None:
         """To be called just after `poll`, or our own delay would look like a caller's."""
-        for connection in list(self._connections):
+        for connection in list(self._connections.values()):
             is_idle = connection.state is State.IDLE and not connection.is_mid_frame
             is_overdue = now - connection.active_at > (IDLE_S if is_idle else STALL_S)
             if is_overdue and connection.state is not State.WAITING:
@@ -130,7 +134,10 @@ class Listener:
 
     def close_in_child(self) -> None:
         """A forked child's copies would keep the sockets open after the worker's death."""
-        for each in [*self._sockets, *(connection.socket for connection in self._connections)]:
+        for each in [
+            *self._sockets.values(),
+            *(connection.socket for connection in self._connections.values()),
+        ]:
             each.close()
 
     def _accept(self, listening: socket.socket) -> None:
@@ -151,12 +158,12 @@ class Listener:
                 continue
             about = self.worker.name, self._issuer, self._settings.max_request
             connection = Connection(accepted, *about, self._buffers, self.has_room)
-            self._connections[connection] = None
-            self._selector.register(accepted, selectors.EVENT_READ, connection)
+            self._connections[accepted.fileno()] = connection
+            self._poll.register(accepted, select.POLLIN)
             self._proceed(connection, time.monotonic())  # its greeting is usually there already
 
     def _make_room(self) -> bool:
-        strangers = [c for c in self._connections if c.state is State.GREETING]
+        strangers = [c for c in self._connections.values() if c.state is State.GREETING]
         if len(strangers) < MAX_STRANGERS and len(self._connections) < MAX_CONNECTIONS:
             return True
         if strangers:
@@ -183,8 +190,8 @@ class Listener:
             self._close(connection)
         elif connection.wants_to_write != (connection in self._writing):
             self._writing ^= {connection}
-            event = selectors.EVENT_WRITE if connection.wants_to_write else selectors.EVENT_READ
-            self._selector.modify(connection.socket, event, connection)
+            event = select.POLLOUT if connection.wants_to_write else select.POLLIN
+            self._poll.modify(connection.socket, event)
 
     def _dismiss(self, connection: Connection) -> None:
         if connection.state in (State.IDLE, State.WAITING):
@@ -193,9 +200,9 @@ class Listener:
         self._close(connection)
 
     def _close(self, connection: Connection) -> None:
-        self._selector.unregister(connection.socket)
+        self._poll.unregister(connection.socket)
+        del self._connections[connection.socket.fileno()]
         connection.close()
-        del self._connections[connection]
         self._writing.discard(connection)
         if connection in self.waiting:
             self.waiting.remove(connection)
