@@ -16,8 +16,8 @@ spec:
         prometheus.io/port: "8082"
     spec:
       automountServiceAccountToken: false
-      # The pause before stopping, then up to 30 s for direct calls, and as long for the others.
-      terminationGracePeriodSeconds: 90
+      # The pause before stopping, then up to 35 s for calls in flight.
+      terminationGracePeriodSeconds: 60
       securityContext:
         runAsNonRoot: true
         seccompProfile: {type: RuntimeDefault}

@@ -4,7 +4,7 @@ import pytest
 
 from tensorferry import DecodeError, InferenceError, TooLarge, Unavailable
 from tensorferry.client.direct.holder import LeaseHolder, Reach
-from tensorferry.client.retries import Declined, ReplyLost, Unreachable
+from tensorferry.client.retries import Declined, ReplyLost, Unreachable, refused
 from tensorferry.client.route import Route, Send, Trip, Way
 from tensorferry.protocol.leases import Lease, NoLease, Worker
 from tensorferry.protocol.notices import CHUNKS, HELD, NOT_HERE, SHARED, UNREAD
@@ -94,11 +94,16 @@ def test_required_memory_fails_with_the_workers_reason():
 
 
 def test_a_request_that_the_frontend_refuses_tries_shared_memory():
-    refusal = TooLarge("cut off")
+    refusal = refused(TooLarge("cut off"))
     outcomes = refusal, Reply(99, READY, SHARED), Reply(100, 1, SHARED)
     assert steps(route_for(None), 9 * MIB, *outcomes)[-1] == BY_REFERENCE
     with pytest.raises(TooLarge, match="cut off"):
         steps(route_for(None), 9 * MIB, refusal, Reply(99, READY), None)
+
+
+def test_a_reply_that_is_too_large_is_not_asked_for_again():
+    with pytest.raises(TooLarge, match="the reply"):
+        steps(route_for(None), 10, TooLarge("the reply"), None)
 
 
 def test_our_handlers_error_and_an_unknown_notice_end_the_call():
@@ -162,8 +167,8 @@ def test_an_unreachable_worker_is_remembered_and_a_new_one_is_tried():
     route.holder.answered(LEASE, 11, 11)
     assert (route.holder.live(11), route.holder.should_ask(12)) == (None, False)
     restarted = Worker("c" * 32, 7100)
-    route.holder.answered(LEASE._replace(workers=(SECOND, restarted)), 20, 20)
-    assert route.holder.live(20).workers == (restarted,)
+    route.holder.answered(LEASE._replace(workers=(SECOND, restarted)), 13, 13)
+    assert route.holder.live(13).workers == (restarted,)
     route.holder.answered(LEASE, 80, 80)
     assert route.holder.live(80) == LEASE
 

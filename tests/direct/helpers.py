@@ -79,10 +79,10 @@ class Raw:
         answer = self.read(16)
         return next((role for role in ("welcome", "expired") if answer == proof(role)), None)
 
-    def frame(self, value, size=None, call=None):
+    def frame(self, value, size=None, call=None, seconds=30):
         message = Message(value, call).to_bytes()
         size = len(message) if size is None else size
-        return struct.pack("<4sIQd32s8x", b"TFd1", CALL, size, 30, self.token) + message
+        return struct.pack("<4sIQd32s8x", b"TFd1", CALL, size, seconds, self.token) + message
 
     def call(self, value, **how):
         self.socket.sendall(self.frame(value, **how))

@@ -205,3 +205,46 @@ def test_a_large_reply_is_kept_however_long_its_fetch_queues(server, tmp_path):
     with server.client(retries=0, timeout=60) as client:
         assert [len(answer) for answer in client.map("probe", requests)] == [4 * MIB] * 7
     assert (tmp_path / "marks").read_text() == "x" * 7
+
+
+def test_streams_beside_direct_calls_spoil_none(server, client):
+    def stream(number):
+        return list(client.stream("probe", ("echo", number))) == [number]
+
+    with ThreadPoolExecutor(1) as pool:
+        streams, count = pool.submit(lambda: all(map(stream, range(300)))), 0
+        while not streams.done():
+            assert list(client.map("probe", [("echo", count)] * 8)) == [count] * 8
+            count += 1
+    assert streams.result()
+
+
+def test_a_reply_of_exactly_the_limit_leaves_room_for_a_lease(server, tmp_path):
+    limit = len(tensorferry.encode(torch.zeros(1000, dtype=torch.uint8)))
+    with server.client(retries=0, max_reply_bytes=limit) as client:
+        assert len(client.predict("probe", ("mark", (str(tmp_path / "marks"), 0, 1000)))) == 1000
+    assert (tmp_path / "marks").read_text() == "x"
+
+
+def test_an_async_request_is_sent_as_it_was_when_its_call_began(server):
+    async def main():
+        async with tensorferry.AsyncClient(server.address, shared_memory=False) as client:
+            while not (await route(client))["direct"]:
+                pass
+            x = torch.ones(24 * MIB, dtype=torch.uint8)
+            call = asyncio.create_task(client.predict("probe", ("echo", x)))
+            await asyncio.sleep(0)
+            x.fill_(2)
+            return await call
+
+    assert asyncio.run(main()).max() == 1
+
+
+def test_a_crowd_of_new_connections_does_not_cost_the_direct_path(server):
+    async def main():
+        options = {"direct": True, "shared_memory": False, "retries": 9}
+        async with tensorferry.AsyncClient(server.address, **options) as client:
+            await route(client)
+            return await asyncio.gather(*(client.predict("probe", ("echo", n)) for n in range(250)))
+
+    assert asyncio.run(main()) == list(range(250))

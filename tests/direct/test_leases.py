@@ -114,7 +114,7 @@ def test_stalled_connections_hold_up_no_other_and_are_dropped(server):
     with welcomed(server) as mid_frame, server.client(timeout=5) as client:
         mid_frame.socket.sendall(mid_frame.frame(("echo", bytes(2**20)))[:5000])
         with welcomed(server) as not_reading:
-            not_reading.socket.sendall(not_reading.frame(("zeros", 40 * 2**20)))
+            not_reading.socket.sendall(not_reading.frame(("zeros", 40 * 2**20), seconds=1))
             go_direct(client)
             assert strangers[0].read(1) == b""
             assert mid_frame.reply() == DECLINED

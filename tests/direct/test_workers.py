@@ -13,7 +13,7 @@ import pytest
 
 import tensorferry
 from benchmarks.timing import DIRECT_PORTS
-from tests.direct.helpers import go_direct, manage, route
+from tests.direct.helpers import Raw, go_direct, live_lease, manage, route
 from tests.served.helpers import eventually
 
 
@@ -150,3 +150,48 @@ def test_closing_ends_a_direct_call_in_flight(client):
     assert "closed" in str(call.exception())
     with pytest.raises(tensorferry.Unavailable, match="closed"):
         route(client)
+
+
+def test_a_caller_that_left_while_the_frontend_had_the_worker_is_skipped(server, client, tmp_path):
+    with server.client(direct=False) as other, ThreadPoolExecutor(1) as pool:
+        route(other), go_direct(client)
+        busy = pool.submit(other.predict, "probe", ("sleep", 0.45))
+        time.sleep(0.1)
+        with pytest.raises(tensorferry.Timeout):
+            client.predict("probe", ("mark", (str(tmp_path / "marks"), 0, 1)), timeout=0.1)
+        busy.result()
+    go_direct(client)
+    assert not (tmp_path / "marks").exists()
+
+
+def test_a_worker_that_is_out_of_descriptors_still_answers(server):
+    lease = live_lease(server)
+    with server.client(direct=False) as client:
+        worker = psutil.Process(route(client)["pid"])
+    limits = worker.rlimit(psutil.RLIMIT_NOFILE)
+    worker.rlimit(psutil.RLIMIT_NOFILE, (worker.num_fds() + 2, limits[1]))
+    crowd = [Raw(lease) for _ in range(40)]
+    try:
+        with server.client(retries=0) as client:
+            assert [client.predict("probe", ("echo", n)) for n in range(5)] == list(range(5))
+    finally:
+        worker.rlimit(psutil.RLIMIT_NOFILE, limits)
+        for raw in crowd:
+            raw.socket.close()
+    with server.client() as client:
+        go_direct(client)
+
+
+def test_a_renewal_that_waits_on_the_worker_does_not_spoil_a_fork(server):
+    script = """
+import contextlib, os, sys, tensorferry
+client = tensorferry.Client(sys.argv[1])
+while not client.predict("probe", ("route",))["direct"]: pass
+with contextlib.suppress(tensorferry.Timeout): client.predict("probe", ("sleep", 3), timeout=0.8)
+if not (child := os.fork()): os._exit(client.predict("probe", ("echo", 7)))
+print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+"""
+    assert (
+        subprocess.check_output([sys.executable, "-c", script, server.address], timeout=60)
+        == b"7\n"
+    )

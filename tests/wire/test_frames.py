@@ -31,10 +31,15 @@ def test_frames_come_whole_however_their_bytes_arrive(plans, steps):
         assert not reader.is_mid_frame
 
 
-@pytest.mark.parametrize("data", [bytes(64), b"".join(frames.frame(frames.CALL)) + b"x"])
-def test_other_bytes_are_refused_before_anything_is_allocated(data):
-    with pytest.raises(DecodeError, match="expected one frame"):
-        feed(frames.FrameReader(pytest.fail), data, [])
+def test_other_bytes_are_refused_before_anything_is_allocated():
+    with pytest.raises(DecodeError, match="expected a frame"):
+        feed(frames.FrameReader(pytest.fail), bytes(64), [])
+
+
+def test_a_reply_is_whole_though_a_farewell_follows_it():
+    reader = frames.FrameReader(lambda head: Buffers().take(head.size))
+    data = b"".join(frames.frame(frames.REPLY, [b"answer"]) + frames.frame(frames.DECLINED))
+    assert (feed(reader, data, [])[1], reader.has_surplus) == (b"answer", True)
 
 
 @pytest.mark.parametrize("worker", [("../../run/docker", None), ("a" * 32, 0), ("a" * 32, "80")])

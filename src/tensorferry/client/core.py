@@ -31,7 +31,7 @@ from tensorferry.wire.signature import Signature, signature_from_plain
 Errand = Callable[[Courier], Awaitable[Any]]  # one try of a call
 
 _READY_PAUSE_S = 0.05
-_ENVELOPE_BYTES = 64
+_ENVELOPE_BYTES = 2**16  # with room for a lease and the timing
 
 
 class Core:

@@ -160,9 +160,9 @@ class Courier:
 
     def _renew(self, like: Call) -> None:
         """Through TorchServe, so that it checks our key, and notices a worker that hangs."""
+        call = Call(like.model, like.version, renewals.TIMEOUT_S)
 
         async def renew() -> None:
-            call = Call(like.model, like.version, renewals.TIMEOUT_S)
             question = Message(None, {"ask": "ready", "accept": self._limit, "lease": _LEASE_TAG})
             try:
                 _, offer = leases.split_offer(await self._grpc.send(call, question), _LEASE_TAG)
@@ -170,7 +170,7 @@ class Courier:
                 return  # the lease runs out, and the next call meets the cause itself
             self.route.holder.answered(offer, call.started, time.monotonic())
 
-        self._renewals.start(renew)
+        self._renewals.start(call, renew)
 
     def _segments_for(self, step: Step, message: Message) -> tuple[Segment, Segment | None]:
         """One for the reply, and perhaps one that holds the request."""

@@ -6,7 +6,7 @@ import random
 from collections.abc import Sequence
 
 from tensorferry.client.call import Call
-from tensorferry.errors import Error, ModelNotFound, Unavailable, quoted
+from tensorferry.errors import Error, ModelNotFound, TooLarge, Unavailable, quoted
 from tensorferry.protocol.leases import Worker
 
 _FIRST_PAUSE_S = 0.2
@@ -65,6 +65,12 @@ class Unreachable(Declined):
     def __init__(self, workers: Sequence[Worker], why: str) -> None:
         super().__init__(why)
         self.workers = workers
+
+
+def refused(error: TooLarge) -> TooLarge:
+    """Marks one that is about the request and not the reply, so the model did not run."""
+    vars(error)["is_refusal"] = True
+    return error
 
 
 class RetryNow(Exception):

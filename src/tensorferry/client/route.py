@@ -113,7 +113,8 @@ class Route:
             return _greeting(may_share)
         needs_memory = (self._shared_memory or trip.refusal) and not self._shares
         needs_lease = self._direct and not holder.is_confirmed and not trip.ticket
-        if (needs_memory or needs_lease) and not trip.has_greeted:
+        is_unanswered = needs_lease and not holder.obstacle  # another call may have reset it
+        if is_unanswered or ((needs_memory or needs_lease) and not trip.has_greeted):
             return _greeting(may_share)._replace(asks_for_lease=bool(needs_lease))
         if needs_lease:
             raise Unavailable(f"direct=True, but {holder.obstacle}")
@@ -184,7 +185,7 @@ class Route:
             self.forget()
             return False
         could_share = self._may_share(now) and not self._shares and not trip.refusal
-        if isinstance(error, TooLarge) and step.send is Send.REQUEST and could_share:
+        if isinstance(error, TooLarge) and hasattr(error, "is_refusal") and could_share:
             trip.refusal, trip.has_greeted = error, False
             return False
         raise error

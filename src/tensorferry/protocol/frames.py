@@ -37,13 +37,14 @@ def frame(
 
 
 class FrameReader:
-    """Receive into `space`, and tell `advance` how much came. A peer sends one frame at a time.
+    """Receive into `space`, and tell `advance` how much came.
 
     Once a head has come, `place` gives the memory for its message, or None to skip the message. It
     raises if the head is not acceptable, so nothing is allocated on a head's word alone.
     """
 
     space: memoryview
+    has_surplus = False  # bytes came after a frame, and were dropped
     _head: Head | None
     _message: memoryview | None
     _filled: int  # bytes of the head, and then of the message
@@ -77,12 +78,14 @@ class FrameReader:
 
     def _read_head(self) -> Head:
         magic, kind, size, seconds, token = _HEAD.unpack_from(self._scratch)
-        end, self._filled = self._filled, self._filled - _HEAD_BYTES
-        if magic != _MAGIC or self._filled > size:
-            raise DecodeError("expected one frame of the direct path, got other bytes")
+        if magic != _MAGIC:
+            raise DecodeError("expected a frame of the direct path, got other bytes")
+        self._filled -= _HEAD_BYTES
+        if self._filled > size:
+            self._filled, self.has_surplus = size, True
         self._message = self._place(head := Head(kind, size, seconds, token))
         if self._message is not None:
-            self._message[: self._filled] = self._scratch[_HEAD_BYTES:end]
+            self._message[: self._filled] = self._scratch[_HEAD_BYTES : _HEAD_BYTES + self._filled]
         return head
 
     def _reset(self) -> None:

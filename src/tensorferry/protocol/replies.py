@@ -32,11 +32,10 @@ def read_reply(message: memoryview, limit: int, *, borrow: bool = False) -> Repl
         raise failure
     header = read_header(message)
     notice = header.fields.get("notice")
-    if notice is None:
-        return Reply(
-            len(message),
-            read_value(message, header, copy=not borrow, copy_below=_BORROW_FROM_BYTES),
-        )
+    if notice is None and len(message) <= limit:
+        value = read_value(message, header, copy=not borrow, copy_below=_BORROW_FROM_BYTES)
+        return Reply(len(message), value)
+    notice = {"size": len(message)} if notice is None else notice
     size = notice.get("size", 0) if isinstance(notice, dict) else None
     if type(size) is not int or size < 0:
         raise DecodeError(f"the server sent a malformed notice: {quoted(notice)}")

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from tensorferry.server import settings as server_settings
 
 _KEPT_LINES = 20_000
 _GRACE_S = 30  # a client's default timeout
+_LEAST_GRACE_S = 5
 _MAX_FOLDER_CHARS = 80  # worker sockets go in the folder, and their paths end at 104
 
 # Our end of stdin closes however this process dies, even by SIGKILL; the tree then ends itself.
@@ -88,9 +90,10 @@ class TorchServeProcess:
                 frontends = [p for p in tree if "org.pytorch.serve.ModelServer" in p.cmdline()]
                 if drain and frontends:
                     # The frontend knows nothing of direct calls, and would kill their workers.
+                    end = time.monotonic() + _GRACE_S
                     registry.drain(self.folder.glob(f"models/*/{registry.FOLDER_NAME}"), _GRACE_S)
                     frontends[0].terminate()
-                    self._launcher.wait(_GRACE_S)
+                    self._launcher.wait(max(end - time.monotonic(), _LEAST_GRACE_S))
         finally:
             # The watchdog keeps the group alive, so its id cannot have passed to anyone else.
             with contextlib.suppress(ProcessLookupError):

@@ -79,7 +79,8 @@ class Connection:
 
     def is_quiet(self) -> bool:
         """Between calls, anything from the worker means that it has closed the connection."""
-        return self._socket.fileno() >= 0 and not self._input.poll(0)
+        is_open = self._socket.fileno() >= 0 and not self._reader.has_surplus
+        return is_open and not self._input.poll(0)
 
     def interrupt(self) -> None:
         """Wakes whoever waits on it, in any thread."""
@@ -100,13 +101,15 @@ class Connection:
             await self._wait(to_write=to_write)
 
     async def _wait(self, *, to_write: bool) -> None:
-        while (left := self.deadline - time.monotonic()) > 0:
-            seconds = min(left, leases.SECONDS / 2)
+        while True:  # it looks once even if it is late, as the delay may have been ours
+            left = self.deadline - time.monotonic()
+            seconds = max(0, min(left, leases.SECONDS / 2))
             if await self._runtime.is_ready(self._socket, seconds, to_write=to_write):
                 return
+            if left <= 0:
+                raise socket.timeout
             if self.on_wait:
                 self.on_wait()
-        raise socket.timeout
 
     def __del__(self) -> None:
         with contextlib.suppress(AttributeError):  # a client need not be closed

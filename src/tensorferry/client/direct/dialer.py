@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import functools
 import os
 import socket
@@ -15,7 +16,7 @@ from tensorferry import sockets
 from tensorferry.client.direct.connection import Connection
 from tensorferry.client.direct.holder import Reach
 from tensorferry.client.retries import Declined, Unreachable
-from tensorferry.client.runtimes import Runtime
+from tensorferry.client.runtimes import Asyncio, Runtime
 from tensorferry.protocol import frames, leases
 
 _CONNECT_S = 0.3
@@ -27,13 +28,13 @@ class Dialer:
     """`credentials` are the client's, and `server_name` is what the certificate has to bear."""
 
     def __init__(self, runtime: Runtime, reach: Reach, credentials: Any, server_name: str) -> None:
-        self.reach = reach
+        self.reach, self.is_async = reach, isinstance(runtime, Asyncio)
         self._runtime, self._credentials, self._server_name = runtime, credentials, server_name
 
     async def dial(
         self, lease: leases.Lease, worker: leases.Worker, place: frames.Place, deadline: float
     ) -> Connection:
-        """Raises `Unreachable`, `Declined`, or socket.timeout if the worker is busy."""
+        """Raises `Unreachable`, `Declined`, socket.timeout if the worker is busy, or OSError."""
         connection = await self._connect(lease, worker, place, deadline)
         try:
             connection.deadline = min(deadline, time.monotonic() + _GREETING_S)
@@ -44,6 +45,8 @@ class Dialer:
             raise Declined("the lease has expired")
         except BaseException as error:
             connection.close()
+            if isinstance(error, (ConnectionError, ssl.SSLEOFError)):  # as a crowded worker does
+                raise socket.timeout from None
             if isinstance(error, OSError) and not isinstance(error, socket.timeout):
                 why = f"the greeting of a worker at {self.reach.host} failed: {error.strerror}"
                 raise Unreachable([worker], why) from None
@@ -53,18 +56,21 @@ class Dialer:
         self, lease: leases.Lease, worker: leases.Worker, place: frames.Place, deadline: float
     ) -> Connection:
         why, dead = "the server is on another host, and opens no direct ports", [worker]
-        until = time.monotonic() + _CONNECT_S
         async for family, address in self._addresses(worker):
-            connection = None
             try:
                 connection = Connection(family, self._runtime, place)
-                connection.deadline = min(deadline, until)
+            except OSError as error:
+                if error.errno == errno.EAFNOSUPPORT:
+                    continue
+                raise
+            try:
+                connection.deadline = min(deadline, time.monotonic() + _CONNECT_S)
                 await connection.connect(address)
                 return connection
             except BaseException as error:
-                if connection:
-                    connection.close()
-                if not isinstance(error, OSError) or time.monotonic() >= deadline:
+                connection.close()
+                says_nothing = isinstance(error, BlockingIOError) or not isinstance(error, OSError)
+                if says_nothing or time.monotonic() >= deadline:
                     raise
                 if worker.port:
                     cause = error.strerror or "there is no answer"

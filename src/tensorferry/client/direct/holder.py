@@ -14,7 +14,8 @@ from typing import NamedTuple
 from tensorferry.protocol.leases import SECONDS, Lease, NoLease, Offer, Worker
 
 _ASK_AGAIN_S = 5.0
-_UNREACHABLE_S = 60.0
+_FIRST_UNREACHABLE_S = 5.0
+_UNREACHABLE_S = 60.0  # once it has failed twice
 _NOT_OFFERED = NoLease("the model's handler is not a TensorHandler, or is from tensorferry 0.1")
 
 
@@ -62,8 +63,11 @@ class LeaseHolder:
 
     def cannot_reach(self, workers: Iterable[Worker], why: str, now: float) -> None:
         """A worker that restarts has a new name, so it is tried at once."""
-        known = {worker: note for worker, note in self._unreachable.items() if now < note[0]}
-        self._unreachable = known | dict.fromkeys(workers, (now + _UNREACHABLE_S, why))
+        known = {w: note for w, note in self._unreachable.items() if now < note[0] + _UNREACHABLE_S}
+        for worker in workers:
+            until, _ = known.get(worker, (math.inf, why))
+            known[worker] = now + (_UNREACHABLE_S if now >= until else _FIRST_UNREACHABLE_S), why
+        self._unreachable = known
         lease, asked_at = self._held
         if lease and isinstance(rest := self._usable(lease, now), Lease):
             self._held = rest, asked_at

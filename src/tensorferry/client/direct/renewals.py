@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import asyncio
+import atexit
 import contextlib
 import os
 import threading
-import time
 from typing import Any
 
+from tensorferry.client.call import Call
 from tensorferry.client.runtimes import Asyncio, Runtime, Work, run_now
 
 TIMEOUT_S = 10.0
+_LEAVE_S = 1.0
 
-_threads: set[threading.Thread] = set()
+_running: dict[threading.Thread, Call] = {}
 
 
 class Renewals:
@@ -22,37 +24,44 @@ class Renewals:
     def __init__(self, runtime: Runtime) -> None:
         self._is_async = isinstance(runtime, Asyncio)
         self._task: Any = None
-        self._started_at = 0.0
+        self._call: Call | None = None
 
-    def start(self, work: Work) -> None:
-        if time.monotonic() < self._started_at + TIMEOUT_S:
+    def start(self, call: Call, work: Work) -> None:
+        if (latest := self._call) and latest.left() > 0:
             return
-        self._started_at = time.monotonic()
+        self._call = call
         if self._is_async:
             self._task = asyncio.create_task(work())
             self._task.add_done_callback(self._finished)
             return
-        with contextlib.suppress(RuntimeError):  # no thread starts while Python shuts down
-            thread = threading.Thread(target=self._run, args=[work], name="tensorferry lease")
+        thread = threading.Thread(target=self._run, args=[work], daemon=True)
+        _running[thread] = call
+        try:
             thread.start()
-            _threads.add(thread)
-            _threads.difference_update([done for done in _threads.copy() if not done.is_alive()])
+        except RuntimeError:  # Python is shutting down, or has no more threads
+            del _running[thread]
 
     def _run(self, work: Work) -> None:
         try:
             run_now(work())
         finally:
             self._finished()
+            _running.pop(threading.current_thread(), None)
 
     def _finished(self, _: object = None) -> None:
-        self._started_at = -TIMEOUT_S
+        self._call = None
 
 
-def _before_fork() -> None:
-    """The program has no call in flight, so ours must not be why its child cannot use gRPC."""
-    for thread in _threads.copy() - {threading.current_thread()}:
-        thread.join(TIMEOUT_S)
+def _end_all() -> None:
+    """A thread that is inside gRPC spoils it for a forked child, and may crash an exit."""
+    running = _running.copy()
+    for call in running.values():
+        call.cancel()
+    for thread in running.keys() - {threading.current_thread()}:
+        with contextlib.suppress(RuntimeError):  # it has yet to start
+            thread.join(_LEAVE_S)
 
 
+atexit.register(_end_all)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork)
+    os.register_at_fork(before=_end_all, after_in_child=_running.clear)

@@ -63,6 +63,8 @@ class DirectTransport:
         forks.check()
         if message.size > lease.max_request:  # the frontend then says what the limit is
             raise Declined("the request is too large")
+        if self._dialer.is_async:  # other tasks may write to the arrays while we wait
+            message.detach()
         now = time.monotonic()
         worker, peer = self._choose(lease, now)
         peer.calls.add(call)
@@ -113,7 +115,7 @@ class DirectTransport:
                 raise Unreachable([worker], "a worker's socket never answers") from None
             raise
         except OSError as error:
-            raise Unreachable(lease.workers, f"cannot look the server up: {error}") from None
+            raise Declined(f"no connection could be made just now: {error}") from None
         peer.silences = 0
         return connection
 
@@ -143,7 +145,9 @@ class DirectTransport:
         finally:
             call.on_cancel = connection.on_wait = None
             self._busy.discard(connection)
-            if kind in (frames.REPLY, frames.QUEUE_FULL) and not self._is_closed:
+            # A cancel that is under way may yet interrupt it.
+            is_over = self._is_closed or call.is_cancelled
+            if kind in (frames.REPLY, frames.QUEUE_FULL) and not is_over:
                 connection.idle_since = time.monotonic()
                 peer.idle.append(connection)
             else:

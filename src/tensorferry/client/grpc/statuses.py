@@ -10,7 +10,7 @@ import grpc
 
 from tensorferry import errors
 from tensorferry.client.call import Call
-from tensorferry.client.retries import NotSent, QueueFull, Retryable, WorkerDied
+from tensorferry.client.retries import NotSent, QueueFull, Retryable, WorkerDied, refused
 from tensorferry.errors import quoted
 
 _FROM_WORKER = "\norg.pytorch.serve.http.InternalServerException"
@@ -34,10 +34,11 @@ def may_be_too_large(status: grpc.RpcError) -> bool:
 
 
 def too_large(address: str, request_size: int) -> errors.TooLarge:
-    return errors.TooLarge(
+    error = errors.TooLarge(
         f"TorchServe at {address} cut off a request of {request_size:,} bytes, as it does with one "
         "over max_request_size (6,553,500 by default); raise that in config.properties"
     )
+    return refused(error)
 
 
 def out_of_descriptors(address: str) -> errors.Unavailable:
@@ -85,9 +86,10 @@ def explain(
     if code is grpc.StatusCode.DEADLINE_EXCEEDED or (cancelled and call.left() < _DEADLINE_SLACK_S):
         return call.timed_out()
     if code is grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details:
-        return errors.TooLarge(
+        error = errors.TooLarge(
             f"a message is over this client's max_reply_bytes or options: {details}"
         )
+        return refused(error) if "Sent message" in details else error
     if code is grpc.StatusCode.UNIMPLEMENTED:
         return errors.Unavailable(
             f"{address} speaks gRPC but is not TorchServe's inference service; "

@@ -8,6 +8,7 @@ the listener then closes it.
 
 from __future__ import annotations
 
+import math
 import socket
 import ssl
 import time
@@ -18,6 +19,11 @@ from tensorferry.errors import DecodeError
 from tensorferry.protocol import frames, leases
 from tensorferry.wire.buffers import Buffers
 from tensorferry.wire.memory import copy_bytes
+
+STALL_S = 10.0
+_IDLE_S = 60.0
+_LONGEST_PAUSE_S = 600.0  # of a reader that has no deadline
+_LEAST_RATE = 2**18  # bytes a second; or a trickle could start a call long after its lease
 
 
 class State:
@@ -50,7 +56,7 @@ class Connection:
         self.moved_bytes = 0  # in its latest turn, if that has left a frame unfinished
         self.held_bytes = 0  # of its call, and then of the reply that it has yet to take
         self.message: memoryview | None = None
-        self.deadline = 0.0
+        self.deadline = math.inf  # for its frame to arrive, and then its caller's
 
         self._needs_tls = isinstance(accepted, ssl.SSLSocket)
         self._greeting = b""
@@ -60,9 +66,15 @@ class Connection:
         self._owner: object = None  # keeps the unsent memory alive, while that is the model's
         self._is_last = False
 
-    @property
-    def is_mid_frame(self) -> bool:
-        return self._reader is not None and self._reader.is_mid_frame
+    def is_overdue(self, now: float) -> bool:
+        quiet = now - self.active_at
+        if self.state is State.WAITING:
+            return False
+        if self.state is State.SENDING:  # the model has run, so wait as long as its caller does
+            return quiet > (STALL_S if now > self.deadline else _LONGEST_PAUSE_S)
+        if self._reader and not self._reader.is_mid_frame:
+            return quiet > _IDLE_S
+        return quiet > STALL_S or now > self.deadline
 
     def proceed(self, now: float) -> bool:
         """The socket is ready. Returns whether a call has now come whole."""
@@ -124,6 +136,8 @@ class Connection:
             self.moved_bytes += count
             whole = self._reader.advance(count)
         (head, self.message), self.moved_bytes = whole, 0
+        if self._reader.has_surplus:
+            raise DecodeError("a second call came before the first was answered")
         if self.message is None:
             self.decline_and_finish()
             return False
@@ -135,6 +149,7 @@ class Connection:
             self._token, self._expiry = head.token, self._issuer.expiry_of(head.token)
         if head.kind != frames.CALL or head.size > self._max_request:
             raise DecodeError("expected a call within the size limit")
+        self.deadline = self.active_at + STALL_S + head.size / _LEAST_RATE
         if self.active_at > self._expiry or not self._has_room(head.size):
             return None
         self.held_bytes = head.size
@@ -148,4 +163,4 @@ class Connection:
             self.moved_bytes, self.held_bytes = self.held_bytes - left, left
         else:
             self.state, self._owner, self.is_finished = State.IDLE, None, self._is_last
-            self.moved_bytes = self.held_bytes = 0
+            self.moved_bytes, self.held_bytes, self.deadline = 0, 0, math.inf

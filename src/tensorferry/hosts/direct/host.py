@@ -71,14 +71,19 @@ class DirectHost:
         self._tick_at = 0.0
         self._is_draining = False
         self._last_callers: Sequence[Connection] = ()
-        self._last_ended = self._last_seconds = 0.0
+        self._last_ended = self._last_direct_ended = self._last_seconds = 0.0
         os.register_at_fork(after_in_child=self._close_in_child)
 
     def offer(self) -> leases.Offer:
-        if self._registry.is_draining():
-            return leases.NoLease("the server is stopping", for_now=True)
         now = time.monotonic()
-        free = [worker for worker, since in self._registry.members() if now - since < SLOW_S]
+        try:
+            if self._registry.is_draining():
+                return leases.NoLease("the server is stopping", for_now=True)
+            free = [worker for worker, since in self._registry.members() if now - since < SLOW_S]
+        except OSError as error:
+            return leases.NoLease(
+                f"the worker cannot list the others: {error.strerror}", for_now=True
+            )
         if not free or max(self._last_seconds, self._batching.delay or 0) > SLOW_S:
             return leases.NoLease("the model is slow, so its calls gain nothing", for_now=True)
         has_tls, token = self._settings.tls is not None, self._issuer.new_token(now)
@@ -96,13 +101,13 @@ class DirectHost:
 
     @torch.inference_mode()
     def serve_until_readable(self, frontend: socket.socket) -> None:
-        """The frontend and the direct callers take turns, so neither can starve the other."""
+        """The frontend goes first, as its `responseTimeout` is already running."""
         listener = self._listener
         if self._watched is not frontend:
             listener.watch(frontend)
             self._watched = frontend
         self._membership.set_busy_since(math.inf)
-        is_our_turn, wait = True, 0.0
+        wait = 0.0
         while True:
             has_input = listener.poll(wait)
             now = time.monotonic()
@@ -110,16 +115,15 @@ class DirectHost:
                 self._tick(now)
             if listener.is_flowing and now < self._last_ended + self._last_seconds:
                 wait = _FLOW_WAIT_S  # or a large tensor would move only a little for each batch
-                continue
-            wait = self._seconds_until_due(now) if listener.waiting else _TICK_S
-            if not wait and (is_our_turn or not has_input):
-                self._run_batch(now)
-                wait = 0 if listener.waiting or has_input else _TICK_S
             elif has_input:
                 listener.detach_replies()
                 self._membership.set_busy_since(now)
                 return
-            is_our_turn = False
+            elif not listener.waiting:
+                wait = _TICK_S
+            elif not (wait := self._seconds_until_due(now)):
+                self._run_batch(now)
+                wait = 0 if listener.waiting else _TICK_S
 
     def _seconds_until_due(self, now: float) -> float:
         waiting, (size, delay) = self._listener.waiting, self._batching
@@ -136,7 +140,7 @@ class DirectHost:
     def _run_batch(self, now: float) -> None:
         listener, size = self._listener, self._batching.size
         if listener.is_sending and not listener.has_room(0):  # slow readers hold all that we allow
-            listener.decline_all()
+            listener.decline_waiting()
             return
         listener.detach_replies()
         self._membership.set_busy_since(now)
@@ -147,7 +151,7 @@ class DirectHost:
         self._frontend.describe([request.id for request in requests])
         self._runner.admit(requests)
         self._runner.run(requests)
-        self._last_ended = time.monotonic()
+        self._last_ended = self._last_direct_ended = time.monotonic()
         self._last_seconds = self._last_ended - now
         for caller, exchange in zip(callers, exchanges):
             self._reply(caller, exchange)
@@ -200,6 +204,11 @@ class DirectHost:
             listener.decline_all(but_waiting=True)
             if not listener.waiting and not listener.is_sending:
                 self._membership.leave()
+        elif listener.waiting:
+            # Behind a slow model or a busy frontend, they do better in the frontend's own queue.
+            passed_over = now - max(self._last_direct_ended, listener.waiting[0].active_at)
+            if max(self._last_seconds, passed_over - (self._batching.delay or 0)) > SLOW_S:
+                listener.decline_waiting()
 
     def _close_in_child(self) -> None:
         self._listener.close_in_child()

@@ -15,16 +15,16 @@ from typing import NamedTuple
 
 from tensorferry import sockets
 from tensorferry.errors import DecodeError
-from tensorferry.hosts.direct.connection import Connection, State
+from tensorferry.hosts.direct.connection import STALL_S, Connection, State
 from tensorferry.protocol import frames, leases
 from tensorferry.wire.buffers import Buffers
 
 MAX_CONNECTIONS = 512
 MAX_STRANGERS = 128  # connections that have yet to show a lease
 MAX_HELD_BYTES = 2**30  # in calls that wait, and in replies that their callers have yet to take
-STALL_S = 10.0
-IDLE_S = 60.0
 
+_HUNG_UP = select.POLLHUP | getattr(select, "POLLRDHUP", 0)
+_INPUT = select.POLLIN | _HUNG_UP
 _FLOWING_BYTES = 2**15
 _PAUSE_S = 0.25
 _SMALL_BYTES = 2**16  # the bound on connections is bound enough for these
@@ -77,9 +77,11 @@ class Listener:
         """Wait, and do all the I/O that is ready. Returns whether the watched socket has input."""
         ready, is_watched = self._poll.poll(seconds * 1000), False
         now, self.is_flowing = time.monotonic(), False
-        for fd, _ in ready:
+        for fd, events in ready:
             if connection := self._connections.get(fd):
                 self._proceed(connection, now)
+                if events & _HUNG_UP and connection in self.waiting:  # it left while we were busy
+                    self._proceed(connection, now)
             elif fd in self._sockets:
                 self._accept(self._sockets[fd])
             else:
@@ -100,8 +102,11 @@ class Listener:
         return not held or held + size <= MAX_HELD_BYTES
 
     def detach_replies(self) -> None:
-        for connection in self._writing:
-            connection.detach()
+        for connection in list(self._writing):
+            try:
+                connection.detach()
+            except MemoryError:
+                self._close(connection)
 
     def finish_replies(self) -> None:
         """Wait for those that are being read, but not for a reader that has paused."""
@@ -118,6 +123,10 @@ class Listener:
             if connection.state not in kept:
                 self._dismiss(connection)
 
+    def decline_waiting(self) -> None:
+        for connection in self.waiting[:]:
+            self._dismiss(connection)
+
     def stop_listening(self) -> None:
         while self._sockets:
             _, listening = self._sockets.popitem()
@@ -127,10 +136,10 @@ class Listener:
     def tidy(self, now: float) -> None:
         """To be called just after `poll`, or our own delay would look like a caller's."""
         for connection in list(self._connections.values()):
-            is_idle = connection.state is State.IDLE and not connection.is_mid_frame
-            is_overdue = now - connection.active_at > (IDLE_S if is_idle else STALL_S)
-            if is_overdue and connection.state is not State.WAITING:
+            if connection.is_overdue(now):
                 self._dismiss(connection)
+        for listening in self._sockets.values():
+            self._poll.register(listening, select.POLLIN)
 
     def close_in_child(self) -> None:
         """A forked child's copies would keep the sockets open after the worker's death."""
@@ -144,7 +153,12 @@ class Listener:
         for _ in range(MAX_STRANGERS // 2):
             try:
                 accepted, _ = listening.accept()
-            except OSError:  # there are no more, or no descriptors to spare
+            except BlockingIOError:
+                return
+            except (
+                OSError
+            ):  # out of descriptors, perhaps; it would stay ready, so rest until `tidy`
+                self._poll.modify(listening, 0)
                 return
             try:
                 sockets.tune(accepted)
@@ -159,7 +173,7 @@ class Listener:
             about = self.worker.name, self._issuer, self._settings.max_request
             connection = Connection(accepted, *about, self._buffers, self.has_room)
             self._connections[accepted.fileno()] = connection
-            self._poll.register(accepted, select.POLLIN)
+            self._poll.register(accepted, _INPUT)
             self._proceed(connection, time.monotonic())  # its greeting is usually there already
 
     def _make_room(self) -> bool:
@@ -190,7 +204,7 @@ class Listener:
             self._close(connection)
         elif connection.wants_to_write != (connection in self._writing):
             self._writing ^= {connection}
-            event = select.POLLOUT if connection.wants_to_write else select.POLLIN
+            event = select.POLLOUT if connection.wants_to_write else _INPUT
             self._poll.modify(connection.socket, event)
 
     def _dismiss(self, connection: Connection) -> None:

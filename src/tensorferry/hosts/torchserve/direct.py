@@ -12,7 +12,7 @@ from ts.protocol import otf_message_handler
 from tensorferry.hosts.attachments import is_switched_off
 from tensorferry.hosts.direct.host import Batching, DirectHost, Frontend
 from tensorferry.hosts.direct.listener import Settings
-from tensorferry.hosts.direct.registry import Registry
+from tensorferry.hosts.direct.registry import FOLDER_NAME, Registry
 from tensorferry.hosts.torchserve import log, worker
 from tensorferry.hosts.torchserve.limits import frontend_limit
 from tensorferry.hosts.torchserve.settings import FrontendSettings
@@ -32,6 +32,10 @@ def open_direct_path(
     config = context.model_yaml_config or {}
     if why := _obstacle(frontend.runner.own_hooks, config, settings):
         return leases.NoLease(why)
+    if folder.name != FOLDER_NAME:
+        return leases.NoLease(
+            "the workers cannot write to the model's folder, so they share no secret"
+        )
     delay = None if "maxBatchDelay" in config.get(DEFAULTED, ()) else config.get("maxBatchDelay")
     size = context.system_properties["batch_size"] or 1
     batching = Batching(size, delay / 1000 if size > 1 and type(delay) is int else None)
