@@ -69,9 +69,10 @@ class Dialer:
                 return connection
             except BaseException as error:
                 connection.close()
-                says_nothing = isinstance(error, BlockingIOError) or not isinstance(error, OSError)
-                if says_nothing or time.monotonic() >= deadline:
+                if not isinstance(error, OSError) or time.monotonic() >= deadline:
                     raise
+                if isinstance(error, BlockingIOError):  # the Unix socket's backlog is full
+                    raise socket.timeout from None
                 if worker.port:
                     cause = error.strerror or "there is no answer"
                     why = f"cannot connect to {self.reach.host} port {worker.port}: {cause}"

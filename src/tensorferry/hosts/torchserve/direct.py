@@ -14,8 +14,8 @@ from tensorferry.hosts.direct.host import Batching, DirectHost, Frontend
 from tensorferry.hosts.direct.listener import Settings
 from tensorferry.hosts.direct.registry import FOLDER_NAME, Registry
 from tensorferry.hosts.torchserve import log, worker
-from tensorferry.hosts.torchserve.limits import frontend_limit
-from tensorferry.hosts.torchserve.settings import FrontendSettings
+from tensorferry.hosts.torchserve.frontend.limits import frontend_limit
+from tensorferry.hosts.torchserve.frontend.settings import FrontendSettings
 from tensorferry.protocol import leases
 from tensorferry.runner.settings import DEFAULTED
 

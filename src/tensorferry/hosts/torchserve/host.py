@@ -16,10 +16,10 @@ from tensorferry.hosts.torchserve import foreign, log, streams, worker
 from tensorferry.hosts.torchserve.context import describe_batch
 from tensorferry.hosts.torchserve.direct import open_direct_path
 from tensorferry.hosts.torchserve.foreign import BINARY, FrontendExchange
+from tensorferry.hosts.torchserve.frontend.limits import server_limits
+from tensorferry.hosts.torchserve.frontend.settings import FrontendSettings
 from tensorferry.hosts.torchserve.held import HeldReplies
-from tensorferry.hosts.torchserve.limits import server_limits
 from tensorferry.hosts.torchserve.metrics import Metrics
-from tensorferry.hosts.torchserve.settings import FrontendSettings
 from tensorferry.protocol import leases, notices
 from tensorferry.protocol.clocks import STAMP_FIELD
 from tensorferry.protocol.deadlines import Deadlines

@@ -10,7 +10,8 @@ from ts.protocol.otf_message_handler import create_predict_response
 
 from tensorferry.errors import TooLarge
 from tensorferry.hosts.exchange import Exchange
-from tensorferry.hosts.torchserve import frontend, jvm
+from tensorferry.hosts.torchserve import frontend
+from tensorferry.hosts.torchserve.frontend import jvm
 from tensorferry.protocol import notices
 from tensorferry.runner.request import Limit
 from tensorferry.wire.encoder import Message

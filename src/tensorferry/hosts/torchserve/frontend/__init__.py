@@ -1,4 +1,4 @@
-"""The TorchServe frontend that this worker belongs to."""
+"""What a worker can find out about its frontend, which tells it almost nothing."""
 
 from __future__ import annotations
 
