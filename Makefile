@@ -57,7 +57,7 @@ build/pose.pt: demo/pose.py .venv/installed
 # Checks
 
 test: java lint
-	OMP_NUM_THREADS=1 pytest --numprocesses 2 --dist loadgroup
+	env -u PYTHONDONTWRITEBYTECODE OMP_NUM_THREADS=1 pytest --numprocesses 3 --dist loadgroup
 
 lint: .venv/installed-dev
 	ruff check

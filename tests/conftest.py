@@ -18,10 +18,11 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Two halves of about equal length. Only the second uses TorchServe's usual ports."""
+    """Three parts of about equal length. Only the last uses TorchServe's usual ports."""
+    parts = dict.fromkeys(["served", "client", "formats", "wire"], "first")
+    parts |= dict.fromkeys(["direct", "cpp", "handler"], "second")
     for item in items:
-        is_first = item.path.parent.name in ("served", "cpp", "client", "formats", "wire")
-        item.add_marker(pytest.mark.xdist_group("first" if is_first else "second"))
+        item.add_marker(pytest.mark.xdist_group(parts.get(item.path.parent.name, "third")))
 
 
 @pytest.fixture(scope="session")

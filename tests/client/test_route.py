@@ -4,7 +4,7 @@ import pytest
 
 from tensorferry import DecodeError, InferenceError, TooLarge, Unavailable
 from tensorferry.client.direct.holder import LeaseHolder, Reach
-from tensorferry.client.retries import Declined, ReplyLost, Unreachable, refused
+from tensorferry.client.retries import Declined, ReplyLost, Unreachable, WorkerDied, refused
 from tensorferry.client.route import Route, Send, Trip, Way
 from tensorferry.protocol.leases import Lease, NoLease, Worker
 from tensorferry.protocol.notices import CHUNKS, HELD, NOT_HERE, SHARED, UNREAD
@@ -157,6 +157,15 @@ def test_a_declined_call_takes_predictions_and_the_next_goes_direct():
     assert not route.failed(trip, route.next_step(trip, 10.3), Declined("?"), 10.3)
     assert route.next_step(trip, 10.3).lease is None
     assert route.next_step(Trip(10), 10.3).lease == LEASE
+
+
+def test_after_a_workers_death_a_greeting_goes_before_the_next_request():
+    route = leased(shared_memory=False)
+    with pytest.raises(WorkerDied):
+        steps(route, 10, WorkerDied(), now=10.3)
+    route.forget()
+    outcomes = WorkerDied(), Reply(99, READY), Reply(100, 1)
+    assert steps(route, 10, *outcomes, now=10.4) == [GREETING, GREETING, WHOLE]
 
 
 def test_an_unreachable_worker_is_remembered_and_a_new_one_is_tried():

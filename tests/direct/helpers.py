@@ -48,8 +48,8 @@ def lease_from(server, model="probe"):
 
 def live_lease(server, model="probe"):
     """A model whose last call was slow grants none until it has had a quick one."""
-    with server.client() as client:
-        go_direct(client, model)
+    with server.client(direct=False) as client:
+        route(client, model)
     return lease_from(server, model)
 
 

@@ -23,7 +23,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tensorferry.client.direct.holder import LeaseHolder
-from tensorferry.client.retries import Declined, ReplyLost, Unreachable
+from tensorferry.client.retries import Declined, ReplyLost, Unreachable, WorkerDied
 from tensorferry.errors import (
     DecodeError,
     Error,
@@ -91,6 +91,7 @@ class Route:
         self, shared_memory: bool | None, direct: bool | None, holder: LeaseHolder
     ) -> None:
         self._shared_memory, self._direct, self.holder = shared_memory, direct, holder
+        self._lost_a_worker = False  # which the frontend may not have noticed yet
         self.forget()
 
     def forget(self) -> None:
@@ -125,6 +126,8 @@ class Route:
         sent = trip.request_size if send is Send.REQUEST else 0
         expected = trip.reply_size or self._reply_sizes.get(trip.likeness, 0)
         lease = None if trip.was_declined or trip.ticket else holder.live(now)
+        if lease is None and self._lost_a_worker:  # let a greeting meet the dead worker instead
+            return _greeting(may_share)
         asks = lease is None and holder.should_ask(now)
         large = _SHARE_DIRECT_FROM_BYTES if lease else _SHARE_FROM_BYTES
         if may_share and self._shares and sent >= large:
@@ -157,6 +160,7 @@ class Route:
         elif step.room and reply.size <= step.room and reply.kind != notices.NOT_HERE:
             self.cannot_share(said.get("why") or said.get("no_shared_memory") or _UNUSED, now)
         if step.send is Send.GREETING:
+            self._lost_a_worker = False
             self._ours_at, trip.has_greeted = (now if "tensorferry" in said else None), True
             return trip.only_greets
         return self._follow(trip, reply)
@@ -165,6 +169,10 @@ class Route:
         """Returns whether the trip is over, or raises the error if it ends the call."""
         if error.request_id:  # our handler's own word
             raise error
+        if step.lease and isinstance(error, (WorkerDied, Unreachable)):
+            self._lost_a_worker = True
+        elif isinstance(error, WorkerDied) and step.send is Send.GREETING and self._lost_a_worker:
+            return False
         if isinstance(error, Unreachable):
             self.holder.cannot_reach(error.workers, str(error), now)
             trip.has_greeted = False
@@ -175,7 +183,7 @@ class Route:
         if step.lease:
             raise error
         if isinstance(error, FROM_OTHER_HANDLERS) and step.send is Send.GREETING:
-            self._ours_at, trip.has_greeted = None, True
+            self._ours_at, trip.has_greeted, self._lost_a_worker = None, True, False
             if step.asks_for_lease:
                 self.holder.answered(None, now, now)
             if not trip.only_greets:

@@ -68,7 +68,7 @@ class DirectTransport:
         now = time.monotonic()
         worker, peer = self._choose(lease, now)
         peer.calls.add(call)
-        forks.inside_grpc.add(call)  # it may renew its lease at any moment
+        forks.direct_calls.add(call)
         try:
             connection = peer.take_idle(now) or await self._dial(call, lease, worker, peer)
             connection.deadline, connection.on_wait = call.deadline, on_wait
@@ -79,7 +79,7 @@ class DirectTransport:
             raise (call.timed_out() if call.left() <= 0 else Declined("no answer")) from None
         finally:
             peer.calls.discard(call)
-            forks.inside_grpc.discard(call)
+            forks.direct_calls.discard(call)
         reply = call.without_timing(reply)
         if len(reply) == len(_LATE) and reply == _LATE:
             raise call.timed_out()

@@ -7,6 +7,7 @@ past any deadline, so it is refused instead.
 import os
 import warnings
 
+from tensorferry.client.call import Call
 from tensorferry.errors import Error
 
 generation = 0
@@ -14,6 +15,9 @@ generation = 0
 
 inside_grpc: set[object] = set()
 """Calls in flight. asyncio's poller thread, once started, is in here for good."""
+
+direct_calls: set[Call] = set()
+"""Calls in flight to a worker's socket. Each may enter gRPC at any moment, to renew its lease."""
 
 _has_connected = _spoiled = _may_abort = False
 
@@ -58,7 +62,8 @@ def _before_fork() -> None:
 def _in_child() -> None:
     global generation, _spoiled
     generation += 1
-    _spoiled = _spoiled or bool(inside_grpc) or (_has_connected and not _survives_forks())
+    is_busy = inside_grpc or any(not call.is_cancelled for call in direct_calls)
+    _spoiled = _spoiled or bool(is_busy) or (_has_connected and not _survives_forks())
 
 
 if hasattr(os, "register_at_fork"):
