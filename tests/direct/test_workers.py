@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+import torch
 
 import tensorferry
 from benchmarks.timing import DIRECT_PORTS
@@ -195,3 +196,41 @@ print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
         subprocess.check_output([sys.executable, "-c", script, server.address], timeout=60)
         == b"7\n"
     )
+
+
+def test_leaving_map_drops_its_waiting_calls_and_spares_the_rest(client, tmp_path):
+    marks = tmp_path / "marks"
+
+    def requests():
+        yield "echo", 0
+        yield from [("mark", (str(marks), 0.2, 1))] * 7
+
+    assert eventually(lambda: all(r["direct"] for r in client.map("probe", [("route",)] * 16)))
+    with ThreadPoolExecutor(1) as pool:
+        results = client.map("probe", requests())
+        assert next(results) == 0
+        other = pool.submit(client.predict, "probe", ("echo", 7))
+        results.close()
+        assert other.result() == 7
+    time.sleep(1.5)
+    assert not marks.exists() or len(marks.read_text()) < 7
+
+
+@pytest.mark.parametrize("shared_memory", [None, False])
+def test_cancelling_one_call_in_seven_fails_no_other(server, shared_memory):
+    async def keep_calling(client, first):
+        for number in range(first, first + 70):
+            x = torch.full((2**20,), number % 256, dtype=torch.uint8)
+            call = asyncio.create_task(client.predict("probe", ("echo", x)))
+            if number % 7:
+                assert torch.equal(await call, x)
+            else:
+                await asyncio.sleep(number % 5 / 1000)
+                call.cancel()
+
+    async def main():
+        options = {"direct": True, "retries": 0, "shared_memory": shared_memory}
+        async with tensorferry.AsyncClient(server.address, **options) as client:
+            await asyncio.gather(*(keep_calling(client, task * 100) for task in range(8)))
+
+    asyncio.run(main())

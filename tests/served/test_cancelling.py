@@ -84,8 +84,8 @@ print(echo())
     assert lines_of(server, code) == ["0", "True", "True"]
 
 
-def test_leaving_map_spares_another_threads_call(client):
-    with ThreadPoolExecutor(1) as pool:
+def test_leaving_map_spares_another_threads_call(server):
+    with spied(server.client(retries=0, direct=False)) as client, ThreadPoolExecutor(1) as pool:
         results = client.map("probe", [("sleep", 0.4)] * 3)
         next(results)
         other = pool.submit(client.predict, "probe", ("echo", 7))
