@@ -166,9 +166,11 @@ x, key = torch.rand(2**20), {{}}
 def test_the_server_can_turn_it_off(probe_archive):
     large = noise(torch.uint8, 2 * MIB)
     with tensorferry.serve(probe_archive, shared_memory=False) as server:
-        client = spied(server.client())
+        client, direct = spied(server.client(direct=False)), server.client(direct=True)
         for _ in range(3):
             assert_same(client.predict("probe", ("echo", large)), large)
+            assert_same(direct.predict("probe", ("echo", large)), large)
+        assert not route_of(direct, "probe")._shares
         assert client.rpcs[-1][0] == "StreamPredictions"
         with pytest.raises(tensorferry.Unavailable, match="the server has turned it off"):
             server.client(shared_memory=True).predict("probe", ("echo", 1))
