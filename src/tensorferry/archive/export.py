@@ -70,7 +70,7 @@ class _Exportable(torch.nn.Module):
         args = [inputs.pop(name) for name in self._positional]
         method = getattr(self.model, self._settings.method) if self._settings.method else self.model
         output = method(*args, **inputs, **self._settings.kwargs)
-        return trees.map_leaves(outputs.without_caches(output), lambda _, leaf: leaf, plain=True)
+        return outputs.plain(output)
 
 
 def export_module(

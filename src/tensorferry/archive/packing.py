@@ -21,7 +21,6 @@ from tensorferry.archive.progress import step
 from tensorferry.archive.sources import Model, PathLike, stage_model
 from tensorferry.archive.stage import Stage
 from tensorferry.errors import Error, add_note, printable, quoted
-from tensorferry.files.mar import SIGNATURE_FILE
 from tensorferry.wire.signature import Spec
 
 _SERVER_PACKAGES = ("torch", "ts", "numpy", "yaml", "psutil", "transformers", "onnxruntime")
@@ -48,6 +47,7 @@ def pack(
     batching: str | None = None,
     pad: Mapping[str, float] | None = None,
     init: Mapping[str, Any] | None = None,
+    gradients: bool | None = None,
 ) -> Path:
     """Make STORE/NAME.mar, once it has loaded and run its examples in a clean process.
 
@@ -63,6 +63,7 @@ def pack(
         raise Error(f'expected a version such as "1.0", got {quoted(version)}')
     settings: dict[str, Any] = {"inputs": inputs, "method": method, "kwargs": kwargs}
     settings |= {"dtype": dtype, "compile": compile, "batching": batching, "pad": pad, "init": init}
+    settings |= {"gradients": gradients}
     contents = model, weights, Path(handler) if handler else None, extra_files, examples
 
     try:
@@ -78,6 +79,8 @@ def pack(
                 report = _try_archive(archive, config["batchSize"], config["startupTimeout"])
             for note in report.get("notes", []) if progress else []:
                 print(printable(note), file=sys.stderr)
+            for warning in report.get("warnings", []):
+                print(printable(f"warning: {warning}"), file=sys.stderr)
             return archive.replace(Path(store, archive.name))
     except OSError as error:
         raise Error(f"cannot pack {name}: {error}") from error
@@ -100,7 +103,7 @@ def _run_archiver(stage: Stage, name: str, version: str) -> Path:
 def _try_archive(archive: Path, batch_size: int, timeout: float) -> dict[str, Any]:
     """Load it in a process that has the archive and the installed packages, and nothing else.
 
-    The signature that this finds goes into the archive, to be read without running any code.
+    What this finds goes into the archive: the signature, and the verdicts on batching.
     """
     unpacked, result = archive.with_name("unpacked"), archive.with_name("report.json")
     with zipfile.ZipFile(archive) as contents:
@@ -124,9 +127,9 @@ def _try_archive(archive: Path, batch_size: int, timeout: float) -> dict[str, An
         error = Error(f"the archive does not load: {report['error']}")
         add_note(error, run.stdout[-8000:])
         raise error
-    if "signature" in report:
-        with zipfile.ZipFile(archive, "a") as contents:
-            contents.writestr(SIGNATURE_FILE, json.dumps(report["signature"]))
+    with zipfile.ZipFile(archive, "a") as contents:
+        for name, found in report.get("files", {}).items():
+            contents.writestr(name, json.dumps(found))
     return report
 
 

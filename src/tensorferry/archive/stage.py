@@ -12,7 +12,7 @@ from typing import Any
 
 import tensorferry
 from tensorferry.errors import Error, quoted
-from tensorferry.files.mar import MANIFEST, SIGNATURE_FILE
+from tensorferry.files.mar import BATCHING_FILE, MANIFEST, SIGNATURE_FILE
 from tensorferry.files.models import ModelFormat, model_format, onnx_side_files
 from tensorferry.runner.loading import weights_alone
 
@@ -30,7 +30,7 @@ class Stage:
         self.files = work / "files"
         self.options: dict[str, Path] = {}
         self._named = work / "named"
-        self._taken = {"tensorferry", "MAR-INF", SIGNATURE_FILE}
+        self._taken = {"tensorferry", "MAR-INF", SIGNATURE_FILE, BATCHING_FILE}
         self.files.mkdir()
         self._named.mkdir()
 

@@ -15,7 +15,7 @@ import torch
 from ts.model_loader import TsModelLoader
 
 from tensorferry.errors import Error
-from tensorferry.files.mar import EXAMPLE_FILES, MANIFEST
+from tensorferry.files.mar import EXAMPLE_FILES, MANIFEST, SIGNATURE_FILE
 from tensorferry.hosts.torchserve.context import describe_batch, import_handler, new_metrics
 from tensorferry.hosts.torchserve.handler import TensorHandler, runner_of
 from tensorferry.runner import causes
@@ -41,7 +41,10 @@ def _report(folder: Path, batch_size: int) -> dict[str, Any]:
     handler = getattr(service._entry_point, "__self__", None)
     if isinstance(handler, TensorHandler):
         runner = runner_of(handler)
-        return {"signature": signature_to_plain(runner.signature), "notes": runner.notes}
+        return {
+            "files": {SIGNATURE_FILE: signature_to_plain(runner.signature)},
+            "notes": runner.notes,
+        }
     for path in sorted(folder.glob(EXAMPLE_FILES)):
         _try_on_other_handler(service, path)
     return {}

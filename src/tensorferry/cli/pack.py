@@ -40,6 +40,9 @@ from tensorferry.cli.options import FILE
 @click.option("--method", help="Call this in place of forward.")
 @click.option("--dtype", type=click.Choice(["float16", "bfloat16", "float32"]), help="Run in this.")
 @click.option("--compile", is_flag=True, default=None, help="Use torch.compile.")
+@click.option(
+    "--gradients", is_flag=True, default=None, help="Let the model use autograd as it answers."
+)
 @click.option("--config", type=FILE, help="The model's YAML, for every other setting.")
 @click.option("--version", default="1.0", show_default=True, help="The model's version.")
 @click.option("--store", default="model_store", show_default=True, help="Where the archive goes.")

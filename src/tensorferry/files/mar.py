@@ -17,6 +17,7 @@ from tensorferry.wire.lookalikes import FileKind
 
 MANIFEST = "MAR-INF/MANIFEST.json"
 SIGNATURE_FILE = "tensorferry-signature.json"
+BATCHING_FILE = "tensorferry-batching.json"
 EXAMPLE_FILES = "example-*.safetensors"
 
 

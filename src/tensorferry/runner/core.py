@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from tensorferry.runner import causes, devices, streaming
+from tensorferry.runner import autograd, causes, devices, streaming
 from tensorferry.runner.batching.batcher import Batcher, Group
 from tensorferry.runner.intake import Intake
 from tensorferry.runner.loading.adapt import ANYTHING
@@ -80,6 +80,13 @@ class Runner:
         return dict(prepared) if isinstance(prepared, Mapping) else prepared
 
     def forward(self, value: Any) -> Any:
+        if not self.settings.gradients:
+            return self._call_hook(value)
+        with autograd.allowed():
+            output = self._call_hook(map_tensors(value, torch.clone))  # no longer inference tensors
+        return autograd.finished(output)
+
+    def _call_hook(self, value: Any) -> Any:
         value = self.transfer.to_device(value)
         if dtype := self.settings.dtype:
             value = map_tensors(value, lambda t: t.to(dtype) if t.is_floating_point() else t)

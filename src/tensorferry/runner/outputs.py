@@ -1,21 +1,23 @@
-"""Which parts of a model's output go into the reply."""
+"""A model's output: its containers, and which parts of it go into the reply."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from tensorferry.errors import InvalidInput, quoted
 from tensorferry.wire.header import BARE_NAME
-from tensorferry.wire.trees import walk
+from tensorferry.wire.trees import CONTAINERS, children, walk
 
 
 def sendable(output: Any, wanted: list[str] | None) -> Any:
     """The whole output, or a dict of the parts that the caller named."""
     if not isinstance(output, torch.Tensor):
-        output = without_caches(output)
+        output = plain(output)
     if wanted is None:
         return output
     parts: dict[str, Any] = {}
@@ -32,13 +34,46 @@ def sendable(output: Any, wanted: list[str] | None) -> Any:
     return {name: parts[name] for name in wanted}
 
 
-def without_caches(output: Any) -> Any:
-    """Hugging Face models return their key-value cache, which is state rather than an answer."""
-    if isinstance(output, Mapping):
-        return {key: without_caches(item) for key, item in output.items() if not is_cache(item)}
-    if isinstance(output, tuple):
-        return tuple(None if is_cache(item) else without_caches(item) for item in output)
-    return output
+def plain(output: Any) -> Any:
+    """In dicts, lists and tuples alone, and without a Hugging Face model's key-value cache."""
+    parts = parts_of(output)
+    if parts is None:
+        return None if is_cache(output) else output
+    if isinstance(output, (list, tuple)):
+        return (list if isinstance(output, list) else tuple)(map(plain, output))
+    return {key: plain(part) for key, part in parts.items() if not is_cache(part)}
+
+
+def parts_of(output: Any) -> dict[Any, Any] | None:
+    """A container's items by key, index or field. None for anything else."""
+    if isinstance(output, CONTAINERS):
+        return dict(children(output))
+    if dataclasses.is_dataclass(type(output)):
+        return {field.name: getattr(output, field.name) for field in dataclasses.fields(output)}
+    return None
+
+
+def rebuilt(original: Any, parts: dict[Any, Any]) -> Any:
+    """A container of the same type, as `finish` may read it by attribute."""
+    if isinstance(original, Mapping):
+        kept = {key: part for key, part in parts.items() if not is_cache(original[key])}
+        return type(original)(**kept) if dataclasses.is_dataclass(original) else kept
+    if hasattr(original, "_make"):
+        return original._make(parts.values())
+    if isinstance(original, (list, tuple)):
+        return type(original)(list(parts.values()))
+    twin = copy.copy(original)  # its __post_init__ has run already
+    for name, part in parts.items():
+        object.__setattr__(twin, name, part)  # even if it is frozen
+    return twin
+
+
+def mapped(output: Any, change: Callable[[Any], Any]) -> Any:
+    """The same containers around changed leaves."""
+    parts = parts_of(output)
+    if parts is None:
+        return change(output)
+    return rebuilt(output, {key: mapped(part, change) for key, part in parts.items()})
 
 
 def is_cache(item: object) -> bool:

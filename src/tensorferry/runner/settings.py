@@ -24,7 +24,9 @@ _TYPES: dict[str, type | tuple[type, ...]] = {
     "pad": dict,
     "model_class": str,
     "init": dict,
+    "gradients": bool,
 }
+_EXPECTED: dict[object, str] = {str: "a name", bool: "true or false"}
 _CHOICES = {"dtype": ("float16", "bfloat16", "float32"), "batching": ("auto", "always", "never")}
 
 
@@ -39,6 +41,7 @@ class Settings:
     pad: Mapping[str, float] = field(default_factory=dict)
     model_class: str | None = None
     init: Mapping[str, Any] = field(default_factory=dict)
+    gradients: bool = False
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any] | None) -> Settings:
@@ -71,7 +74,7 @@ def _check(key: str, value: object) -> None:
     if key in _CHOICES and value not in _CHOICES[key]:
         expected = f"one of {', '.join(_CHOICES[key])}"
     elif not isinstance(value, _TYPES[key]):
-        expected = "a name" if _TYPES[key] is str else "a mapping"
+        expected = _EXPECTED.get(_TYPES[key], "a mapping")
     elif key == "pad" and not all(isinstance(n, (int, float)) for n in value.values()):  # type: ignore[attr-defined]
         expected = "a number to pad each input with"
     else:

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Union
 
 import torch
 
 from tensorferry.runner.axes import Axes, shaped_tensors
-from tensorferry.runner.outputs import is_cache
+from tensorferry.runner.outputs import is_cache, parts_of, rebuilt
 from tensorferry.wire.tensors import is_array
-from tensorferry.wire.trees import CONTAINERS, Path, child_path, children, replaced
+from tensorferry.wire.trees import Path, child_path, replaced
 
 
 class Unbatchable(Exception):
@@ -167,20 +166,11 @@ def _share(layout: Layout, output: Any, start: int, own: Extent, whole: Extent) 
     if layout is _ITEM_PER_ROW and isinstance(output, (list, tuple)) and len(output) == whole.rows:
         return output[start : start + own.rows]
     if isinstance(layout, dict) and _keys(output) == list(layout):
-        parts = {key: _share(part, output[key], start, own, whole) for key, part in layout.items()}
-        return _rebuilt(output, parts)
+        parts = zip(layout.items(), (parts_of(output) or {}).values())
+        return rebuilt(output, {k: _share(at, part, start, own, whole) for (k, at), part in parts})
     raise Unbatchable("the output is not laid out as it was when the model loaded")
 
 
 def _keys(container: Any) -> list[Any] | None:
-    return [key for key, _ in children(container)] if isinstance(container, CONTAINERS) else None
-
-
-def _rebuilt(original: Any, parts: dict[Any, Any]) -> Any:
-    """`finish` may read a ModelOutput or a named tuple by attribute."""
-    if isinstance(original, Mapping):
-        kept = {key: part for key, part in parts.items() if not is_cache(original[key])}
-        return type(original)(**kept) if dataclasses.is_dataclass(original) else kept
-    if hasattr(original, "_make"):
-        return original._make(parts.values())
-    return type(original)(list(parts.values()))
+    parts = parts_of(container)
+    return None if parts is None else list(parts)

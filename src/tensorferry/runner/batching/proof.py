@@ -14,7 +14,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from tensorferry.runner import causes
+from tensorferry.runner import causes, outputs
 from tensorferry.runner.axes import Axes, shaped_tensors, with_size
 from tensorferry.runner.batching import variants
 from tensorferry.runner.batching.agreement import agree
@@ -222,4 +222,4 @@ def _output(run: Run, value: Any) -> Any:
         raise _NoEvidence(f"the model refused a trial input ({causes.summary(error)})") from None
     if isinstance(output, Iterator):
         raise Unbatchable("forward is a generator")
-    return trees.map_leaves(output, lambda _, leaf: own_copy(leaf) if is_array(leaf) else leaf)
+    return outputs.mapped(outputs.plain(output), lambda x: own_copy(x) if is_array(x) else x)
