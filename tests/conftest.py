@@ -20,7 +20,7 @@ settings.load_profile("seeded")
 def pytest_collection_modifyitems(items):
     """Three parts of about equal length. Only the last uses TorchServe's usual ports."""
     parts = dict.fromkeys(["served", "client", "formats", "wire"], "first")
-    parts |= dict.fromkeys(["direct", "cpp", "handler"], "second")
+    parts |= dict.fromkeys(["direct", "cpp", "handler", "batching"], "second")
     for item in items:
         item.add_marker(pytest.mark.xdist_group(parts.get(item.path.parent.name, "third")))
 

@@ -36,6 +36,8 @@ def serving(subclass, tmp_path, monkeypatch):
 
     def load(model, *examples, body="", batch=8, **settings):
         monkeypatch.setattr(torch, "model_under_test", model, raising=False)
+        for stale in tmp_path.glob("example-*"):
+            stale.unlink()
         for number, example in enumerate(examples, 1):
             (tmp_path / f"example-{number}.safetensors").write_bytes(encode(example))
         body = "def load(self, model_dir): return torch.model_under_test\n" + textwrap.dedent(body)

@@ -19,11 +19,13 @@ from tensorferry.runner import axes, causes, outputs
 from tensorferry.runner.batching.agreement import agree
 from tensorferry.runner.batching.variants import Window, variant
 from tensorferry.runner.checks import check
-from tensorferry.runner.intake import with_dtype_hint
+from tensorferry.runner.intake import as_one_input, explained
 from tensorferry.runner.loading import adapt
 from tensorferry.runner.loading.exported import ExportedModel
 from tensorferry.runner.loading.graph import axis_name
+from tensorferry.runner.loading.records import Records
 from tensorferry.runner.settings import Settings
+from tensorferry.runner.state import State
 from tensorferry.wire import trees
 from tensorferry.wire.signature import (
     BATCH,
@@ -55,6 +57,7 @@ class _Exportable(torch.nn.Module):
         self.model = model
         self._settings = settings
         self._positional = names[:positional]
+        self._records = _records_of(model, settings)
 
         def forward(**inputs: Any) -> Any:
             return self._run(inputs)
@@ -69,7 +72,8 @@ class _Exportable(torch.nn.Module):
             inputs = map_tensors(inputs, lambda t: t.to(dtype) if t.is_floating_point() else t)
         args = [inputs.pop(name) for name in self._positional]
         method = getattr(self.model, self._settings.method) if self._settings.method else self.model
-        output = method(*args, **inputs, **self._settings.kwargs)
+        positional, keywords = self._records.rebuilt(args, inputs)
+        output = method(*positional, **keywords, **self._settings.kwargs)
         return outputs.plain(output)
 
 
@@ -95,15 +99,16 @@ def export_module(
         raise Error(f"an exported module's inputs need names that Python allows: {error}") from None
 
     with _evaluating(module), torch.no_grad():
+        fresh = State([module])
         try:
-            model(**copy.deepcopy(inputs))
+            _answer(model, inputs, fresh)
         except Exception as error:
-            cause = with_dtype_hint(causes.summary(error), inputs)
+            cause = explained(causes.summary(error), tuple(inputs.values()))
             raise Error(f"the module fails on the first example: {cause}") from error
         if settings.inputs:
             specs = {name: settings.inputs[name] for name in inputs}
         else:
-            specs = _with_free_axes(model, named)
+            specs = _with_free_axes(model, named, fresh)
         try:
             program = _export(model, inputs, specs)
             served = ExportedModel(program)
@@ -114,6 +119,8 @@ def export_module(
                 f"{', '.join(f'{name}: {spec}' for name, spec in specs.items())}. "
                 f"{_ADVICE}. {cause}"
             ) from error
+        finally:
+            fresh.restore()
         torch.export.save(program, path)  # with its example, or torch would check no guard
         _compare(model, served, named, specs)
     traced = served.signature.inputs
@@ -134,9 +141,11 @@ def _with_constants(spec: Spec, traced: Spec) -> Spec:
 
 def _named_inputs(module: torch.nn.Module, example: Any, settings: Settings) -> tuple[Inputs, int]:
     """The example by name, in the order of parameters, and how many to pass by position."""
-    args, kwargs = as_arguments(example)
-    callee = adapt.signature_of(module, settings.method)
-    found = adapt.with_numbered_inputs(adapt.without_inputs(callee, settings.kwargs), len(args))
+    callee = adapt.without_inputs(adapt.signature_of(module, settings.method), settings.kwargs)
+    known = Signature(settings.inputs) if settings.inputs else callee
+    records = _records_of(module, settings).kinds
+    args, kwargs = as_arguments(as_one_input(example, known, records, guess=True))
+    found = adapt.with_numbered_inputs(callee, len(args))
     signature = Signature(settings.inputs) if settings.inputs else found
     bound = bind(signature, args, kwargs)
     check(signature, bound)
@@ -147,14 +156,18 @@ def _named_inputs(module: torch.nn.Module, example: Any, settings: Settings) -> 
     return inputs, len(inputs) if renamed else len(args)
 
 
-def _with_free_axes(model: _Exportable, examples: list[Inputs]) -> dict[str, Spec]:
+def _records_of(module: torch.nn.Module, settings: Settings) -> Records:
+    return Records(getattr(module, settings.method or "forward"))
+
+
+def _with_free_axes(model: _Exportable, examples: list[Inputs], fresh: State) -> dict[str, Spec]:
     """The batch axis, and each in which the examples differ."""
     inputs = examples[0]
     free = _differing_axes(examples)
     for candidate in axes.batch_axis_candidates(inputs):
         places = list(candidate.items())
         with suppress(Exception):
-            model(**copy.deepcopy(axes.with_size(inputs, places, axes.size_at(inputs, places) + 1)))
+            _answer(model, axes.with_size(inputs, places, axes.size_at(inputs, places) + 1), fresh)
             free |= dict.fromkeys(places, BATCH)
             break
     return {name: axes.spec_with_free_axes(value, (name,), free) for name, value in inputs.items()}
@@ -209,14 +222,14 @@ def _compare(
     module: _Exportable, program: ExportedModel, examples: list[Inputs], specs: Mapping[str, Spec]
 ) -> None:
     """Raise unless the program takes each example, and answers as the module does."""
-    buffers = [*module.buffers(), *program.module.buffers()]
+    fresh = State([module, program.module])
     for number, example in enumerate(examples, 1):
         try:
-            expected = _answer(module, example, buffers)
+            expected = _answer(module, example, fresh)
         except Exception as error:
             raise Error(f"the module fails on example {number}: {causes.summary(error)}") from error
         try:
-            _check_agrees(expected, program, example, buffers)
+            _check_agrees(expected, program, example, fresh)
         except InvalidInput as error:
             raise Error(
                 f"example {number} does not fit the module's export, which follows the first "
@@ -226,11 +239,11 @@ def _compare(
 
     for inputs in _trial_inputs(examples[0], specs):
         try:
-            expected = _answer(module, inputs, buffers)
+            expected = _answer(module, inputs, fresh)
         except Exception:
             continue  # it has no answer to compare with
         with suppress(InvalidInput):  # a caller would be refused too, which is no wrong answer
-            _check_agrees(expected, program, inputs, buffers)
+            _check_agrees(expected, program, inputs, fresh)
 
 
 def _trial_inputs(example: Inputs, specs: Mapping[str, Spec]) -> Iterator[Inputs]:
@@ -246,11 +259,9 @@ def _trial_inputs(example: Inputs, specs: Mapping[str, Spec]) -> Iterator[Inputs
             yield variant(inputs, Window(0, 1), seed, all_integers=True)
 
 
-def _check_agrees(
-    expected: Any, program: ExportedModel, inputs: Inputs, buffers: list[torch.Tensor]
-) -> None:
+def _check_agrees(expected: Any, program: ExportedModel, inputs: Inputs, fresh: State) -> None:
     try:
-        if agree(_answer(program, inputs, buffers), expected):
+        if agree(_answer(program, inputs, fresh), expected):
             return
         finding = "answers differently"
     except InvalidInput:
@@ -265,15 +276,12 @@ def _check_agrees(
     )
 
 
-def _answer(model: Any, inputs: Inputs, buffers: list[torch.Tensor]) -> Any:
+def _answer(model: Any, inputs: Inputs, fresh: State) -> Any:
     """From the same random numbers and the same state each time."""
-    saved = [buffer.clone() for buffer in buffers]
     try:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             output = model(**copy.deepcopy(inputs))
         return map_tensors(output, torch.clone)
     finally:
-        for buffer, before in zip(buffers, saved):
-            if not torch.equal(buffer, before):
-                buffer.copy_(before)
+        fresh.restore()

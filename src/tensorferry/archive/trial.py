@@ -15,12 +15,11 @@ import torch
 from ts.model_loader import TsModelLoader
 
 from tensorferry.errors import Error
-from tensorferry.files.mar import EXAMPLE_FILES, MANIFEST, SIGNATURE_FILE
+from tensorferry.files.mar import EXAMPLE_FILES, MANIFEST
 from tensorferry.hosts.torchserve.context import describe_batch, import_handler, new_metrics
 from tensorferry.hosts.torchserve.handler import TensorHandler, runner_of
 from tensorferry.runner import causes
 from tensorferry.wire.decoder import decode
-from tensorferry.wire.signature import signature_to_plain
 
 
 def load_service(folder: Path, batch_size: int, gpu_id: int | None) -> Any:
@@ -41,10 +40,7 @@ def _report(folder: Path, batch_size: int) -> dict[str, Any]:
     handler = getattr(service._entry_point, "__self__", None)
     if isinstance(handler, TensorHandler):
         runner = runner_of(handler)
-        return {
-            "files": {SIGNATURE_FILE: signature_to_plain(runner.signature)},
-            "notes": runner.notes,
-        }
+        return {"files": runner.findings, "notes": runner.notes, "warnings": runner.warnings}
     for path in sorted(folder.glob(EXAMPLE_FILES)):
         _try_on_other_handler(service, path)
     return {}

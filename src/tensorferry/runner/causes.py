@@ -1,10 +1,73 @@
-"""An exception as the text that a caller gets."""
+"""An exception as the text that a caller gets, with advice where its cause is a common one."""
+
+from __future__ import annotations
+
+import re
+
+import torch
 
 from tensorferry.errors import Error
+
+_INCLUDE_OPERATOR = (
+    "The operator {} is not part of torch. Import the module that registers it, or call "
+    "torch.ops.load_library, at the top of a handler's file. Then pack with --handler, and with "
+    "--extra-file for that module or library"
+)
+_ADVICE = {
+    r"Unknown builtin op: (\w+::\w+)": _INCLUDE_OPERATOR,
+    r"failed to resolve torch\.ops\.(\w+)\.(\w+)": _INCLUDE_OPERATOR,
+    r"'_OpNamespace' '(\w+)' object has no attribute '(\w+)'": _INCLUDE_OPERATOR,
+    r"Could not find schema for (\w+::\w+)": _INCLUDE_OPERATOR,
+    r"(\S+)\(-?\d+\) is not a registered function/op": (
+        "The operator {} is not part of ONNX Runtime. Make the session in a handler's load, with "
+        "register_custom_ops_library, and pack that library with --extra-file"
+    ),
+    r"does not require grad|Inference tensors cannot be saved|requires_grad=True on inference": (
+        "Requests run without autograd. If the model needs a gradient, pack its class and weights "
+        "with the setting gradients: true"
+    ),
+    r"AttributeError: '(?:tuple|dict)' object has no attribute": (
+        "A named tuple or a dataclass arrives as a plain tuple or dict, unless the parameter is "
+        "annotated with its class"
+    ),
+}
+_OUT_OF_MEMORY = re.compile(r"can't allocate memory|out of memory|[Ff]ailed to allocate|bad_alloc")
+_ABOUT_SIZES = re.compile(r"size|shape|\bdim|\brank|\baxis|channel|\b\d-?D\b|length|unpack", re.I)
 
 
 def summary(cause: BaseException) -> str:
     """The cause in one piece of text, with no traceback."""
+    text = _text(cause)
+    if isinstance(cause, Error):
+        return text
+    if is_out_of_memory(cause):
+        return f"out of memory; send less in one request. {text}"
+    advice = advice_for(cause)
+    return f"{advice}. {text}" if advice else text
+
+
+def advice_for(cause: BaseException) -> str | None:
+    # A library may raise a vague error of its own from the one that tells.
+    told = "\n".join(map(_text, filter(None, [cause, cause.__cause__])))
+    for pattern, advice in _ADVICE.items():
+        if found := re.search(pattern, told):
+            return advice.format("::".join(found.groups()))
+    return None
+
+
+def is_out_of_memory(cause: BaseException) -> bool:
+    is_named = isinstance(cause, (torch.cuda.OutOfMemoryError, MemoryError))
+    return is_named or (isinstance(cause, RuntimeError) and bool(_OUT_OF_MEMORY.search(str(cause))))
+
+
+def is_about_sizes(cause: BaseException) -> bool:
+    """Whether this is how torch, or a model's own check, refuses a tensor's shape."""
+    kinds = (RuntimeError, ValueError, IndexError, AssertionError, torch.jit.Error)
+    is_refusal = isinstance(cause, kinds) and not is_out_of_memory(cause)
+    return is_refusal and bool(_ABOUT_SIZES.search(_text(cause)))
+
+
+def _text(cause: BaseException) -> str:
     try:
         text = str(cause).strip().encode(errors="backslashreplace").decode()
     except Exception:

@@ -13,10 +13,13 @@ from typing import Any
 
 import torch
 
+from tensorferry.errors import Error, quoted, suggestion
 from tensorferry.runner import autograd, causes, devices, streaming
 from tensorferry.runner.batching.batcher import Batcher, Group
 from tensorferry.runner.intake import Intake
-from tensorferry.runner.loading.adapt import ANYTHING
+from tensorferry.runner.loading import adapt
+from tensorferry.runner.loading.exported import ExportedModel
+from tensorferry.runner.loading.records import Records
 from tensorferry.runner.request import Events, Request, Values
 from tensorferry.runner.settings import Settings
 from tensorferry.wire.header import remember
@@ -40,14 +43,38 @@ class Runner:
         self.events = events
         self.loaded: Any = None  # what the default `load` gave, which a handler may wrap
         self.notes: list[str] = []  # what the user should know of how the model is run
-        self.intake = Intake(ANYTHING)
+        self.warnings: list[str] = []  # what may well be a mistake
+        self.findings: dict[str, Any] = {}  # files for `pack` to store, as plain data
+        self.examples: dict[str, bytes] = {}  # as messages, by name
+        self.first_outputs: Any = None  # the reply to the first example
+        self.records = Records()
+        self.graphs_before_loading = adapt.graphs_compiled()
+        self.intake = Intake(adapt.ANYTHING)
         self._sound_forms: dict[object, None] = {}  # that need no second check
-        self.batcher = Batcher()
+        self.batcher = Batcher(on_cpu=handler.device.type == "cpu")
         self.transfer = devices.transfer_for(handler.device)
 
     @property
     def signature(self) -> Signature:
         return self.intake.signature
+
+    def callee(self) -> Signature:
+        """What `forward` takes from a request."""
+        if "forward" in self.own_hooks:
+            signature = adapt.parameters_of(self.handler.forward)
+        else:
+            signature = adapt.signature_of(self.handler.model, self.settings.method)
+        for name in self.settings.kwargs:
+            if name not in signature.inputs and not signature.takes_other_inputs:
+                hint = suggestion(name, signature.inputs)
+                raise Error(f'setting "kwargs": the model takes no {quoted(name)}{hint}')
+        return adapt.without_inputs(signature, self.settings.kwargs)
+
+    def modules(self) -> list[torch.nn.Module]:
+        """The model's, and any others that the handler keeps."""
+        held = (self.handler.model, self.loaded, *vars(self.handler).values())
+        found = (item.module if isinstance(item, ExportedModel) else item for item in held)
+        return list(dict.fromkeys(item for item in found if isinstance(item, torch.nn.Module)))
 
     def admit(self, requests: Sequence[Request]) -> None:
         """Check and prepare each pending request."""
@@ -90,7 +117,7 @@ class Runner:
         value = self.transfer.to_device(value)
         if dtype := self.settings.dtype:
             value = map_tensors(value, lambda t: t.to(dtype) if t.is_floating_point() else t)
-        args, kwargs = as_arguments(value)
+        args, kwargs = self.records.rebuilt(*as_arguments(value))
         return self.handler.forward(*args, **{**kwargs, **self.settings.kwargs})
 
     def _admit(self, request: Request, *, is_last: bool) -> None:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import torch
 
+from tensorferry.errors import InvalidInput, quoted, suggestion
 from tensorferry.runner.checks import check, dtype_hint
 from tensorferry.wire import trees
-from tensorferry.wire.signature import Signature, as_arguments, bind, flat_specs
+from tensorferry.wire.signature import Signature, Spec, as_arguments, bind, flat_specs
+from tensorferry.wire.trees import CONTAINERS
 
 _AS_TORCH_SAYS = {torch.float64: r"\b[Dd]ouble|float64", torch.uint8: r"\bByte|unsigned char|uint8"}
 
@@ -27,9 +30,17 @@ class Intake(NamedTuple):
 
     def admit(self, value: Any) -> tuple[Any, str | None]:
         """The value for `prepare`, and any warning about its sizes."""
+        value = as_one_input(value, self.signature)
         args, kwargs = as_arguments(value)
-        inputs = bind(self.signature, args, kwargs)
-        warning = check(self.signature, inputs)
+        try:
+            inputs = bind(self.signature, args, kwargs)
+            warning = check(self.signature, inputs)
+        except InvalidInput as error:
+            if as_one_input(value, self.signature, guess=True) is value:
+                raise
+            name = quoted(next(iter(self.signature.inputs)))
+            advice = f"If all of this {type(value).__name__} is {name}, send {{{name}: value}}"
+            raise InvalidInput(f"{error}. {advice}") from None
         as_sent = self.packaging in (None, packaging_of(value)) or len(args) > len(inputs)
         return (value if as_sent else self.value_of(inputs)), warning
 
@@ -50,8 +61,36 @@ class Intake(NamedTuple):
         return args[0] if bare else args
 
 
-def with_dtype_hint(failure: str, example: Any) -> str:
-    """With a hint, if the model names a dtype that the example may have by mistake."""
+def as_one_input(
+    value: Any, signature: Signature, records: Container[str] = (), *, guess: bool = False
+) -> Any:
+    """`(value,)` for a dict or a tuple that is the model's one input, as in `forward(batch)`.
+
+    That input has to be known as a container, by its spec or as one of `records`. With `guess`,
+    it is enough that the value's items cannot be the model's inputs.
+    """
+    if not isinstance(value, (dict, tuple)) or not value or signature.takes_other_inputs:
+        return value
+    required = [name for name, spec in signature.inputs.items() if not spec.optional]
+    if len(required) != 1 or required[0] != next(iter(signature.inputs)):
+        return value
+    spec = signature.inputs[required[0]]
+    is_known = spec.dtype is packaging_of(value) or required[0] in records
+    if not is_known and not (guess and spec == Spec()):
+        return value
+    if isinstance(value, dict):
+        mistyped = not is_known and any(suggestion(key, required) for key in list(value)[:8])
+        is_whole = value.keys().isdisjoint(signature.inputs) and not mistyped
+    else:
+        is_bare = is_known and not isinstance(value[0], CONTAINERS)
+        is_whole = is_bare or len(value) > len(signature.inputs)
+    return (value,) if is_whole else value
+
+
+def explained(failure: str, example: Any) -> str:
+    """An example's failure, with a hint if the example may not be what the user meant."""
+    if isinstance(example, tuple) and len(example) == 1 and packaging_of(example[0]) is not object:
+        failure += f" (the model got the whole {type(example[0]).__name__} as its first input)"
     dtypes = {leaf.dtype for leaf in trees.leaves(example).values() if torch.is_tensor(leaf)}
     for dtype, pattern in _AS_TORCH_SAYS.items():
         if dtype in dtypes and re.search(pattern, failure) and ".to(torch." not in failure:

@@ -11,7 +11,7 @@ import torch
 
 from tensorferry.errors import InvalidInput, quoted
 from tensorferry.wire.header import BARE_NAME
-from tensorferry.wire.trees import CONTAINERS, children, walk
+from tensorferry.wire.trees import walk
 
 
 def sendable(output: Any, wanted: list[str] | None) -> Any:
@@ -41,13 +41,15 @@ def plain(output: Any) -> Any:
         return None if is_cache(output) else output
     if isinstance(output, (list, tuple)):
         return (list if isinstance(output, list) else tuple)(map(plain, output))
-    return {key: plain(part) for key, part in parts.items() if not is_cache(part)}
+    return {key: plain(part) for key, part in parts.items()}
 
 
 def parts_of(output: Any) -> dict[Any, Any] | None:
     """A container's items by key, index or field. None for anything else."""
-    if isinstance(output, CONTAINERS):
-        return dict(children(output))
+    if isinstance(output, (list, tuple)):
+        return dict(enumerate(output))
+    if isinstance(output, Mapping):
+        return {key: part for key, part in output.items() if not is_cache(part)}
     if dataclasses.is_dataclass(type(output)):
         return {field.name: getattr(output, field.name) for field in dataclasses.fields(output)}
     return None
@@ -56,8 +58,7 @@ def parts_of(output: Any) -> dict[Any, Any] | None:
 def rebuilt(original: Any, parts: dict[Any, Any]) -> Any:
     """A container of the same type, as `finish` may read it by attribute."""
     if isinstance(original, Mapping):
-        kept = {key: part for key, part in parts.items() if not is_cache(original[key])}
-        return type(original)(**kept) if dataclasses.is_dataclass(original) else kept
+        return type(original)(**parts) if dataclasses.is_dataclass(original) else parts
     if hasattr(original, "_make"):
         return original._make(parts.values())
     if isinstance(original, (list, tuple)):

@@ -9,8 +9,6 @@ from bdb import BdbQuit
 from collections.abc import Generator, Hashable
 from typing import Any, NamedTuple, Protocol
 
-import torch
-
 from tensorferry.errors import Error, InferenceError, InvalidInput, TooLarge
 from tensorferry.protocol.clocks import STAGES
 from tensorferry.protocol.failures import reported_kind
@@ -91,11 +89,11 @@ class Request:
     def fail(self, cause: BaseException) -> None:
         """Keep only the error's text: its traceback would hold on to the tensors."""
         text = causes.summary(cause)
-        if isinstance(cause, (torch.cuda.OutOfMemoryError, MemoryError)):
-            text = f"out of memory; send less in one request. {text}"
         kind = reported_kind(cause) if isinstance(cause, Error) else InferenceError
-        if self.shape_warning and kind is InferenceError:
+        if self.shape_warning and causes.is_about_sizes(cause):
             kind, text = InvalidInput, f"{self.shape_warning}. The model said: {text}"
+        elif self.shape_warning and kind is InferenceError:
+            text += f"\nThe request is unlike the examples, which may matter: {self.shape_warning}"
         self.error = kind(text)
         self.error.request_id = self.id
         self.pending, self.input, self.output = False, None, None

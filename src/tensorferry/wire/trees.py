@@ -37,18 +37,16 @@ def leaves(value: Any) -> dict[Path, Any]:
     return {path: part for path, part in walk(value) if not (isinstance(part, CONTAINERS) and part)}
 
 
-def map_leaves(
-    value: Any, change: Callable[[Path, Any], Any], path: Path = (), *, plain: bool = False
-) -> Any:
-    """The same structure in new containers. `plain` makes named tuples ordinary ones."""
+def map_leaves(value: Any, change: Callable[[Path, Any], Any], path: Path = ()) -> Any:
+    """The same structure in new containers."""
     if not isinstance(value, CONTAINERS):
         return change(path, value)
-    items = [map_leaves(item, change, (*path, key), plain=plain) for key, item in children(value)]
+    items = [map_leaves(item, change, (*path, key)) for key, item in children(value)]
     if isinstance(value, Mapping):
         return dict(zip(value, items))
     if isinstance(value, list):
         return items
-    return tuple(items) if plain else getattr(value, "_make", tuple)(items)
+    return getattr(value, "_make", tuple)(items)
 
 
 def replaced(value: Any, new: Mapping[Path, Any]) -> Any:

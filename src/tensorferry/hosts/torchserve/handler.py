@@ -8,15 +8,17 @@ from typing import Any
 
 import torch
 
+from tensorferry.errors import Error
 from tensorferry.hosts.base import Host
 from tensorferry.hosts.exchange import Exchange
 from tensorferry.hosts.torchserve.direct import ENTRY_POINTS
 from tensorferry.hosts.torchserve.host import TorchServeHost
 from tensorferry.hosts.torchserve.stock import BaseHandler, load_label_mapping
-from tensorferry.runner import devices, startup
+from tensorferry.runner import causes, devices, startup
 from tensorferry.runner.core import Runner
 from tensorferry.runner.loading import load_model
 from tensorferry.runner.settings import Settings
+from tensorferry.runner.startup.examples import example_files
 from tensorferry.wire.decoder import decode
 from tensorferry.wire.signature import Spec
 
@@ -38,7 +40,12 @@ class TensorHandler(BaseHandler):  # type: ignore[misc]
     def load(self, model_dir: str) -> Any:
         """Return the model, on `self.device`. The default detects the format."""
         runner, manifest = self.__host.runner, self.manifest["model"]
-        runner.loaded = load_model(Path(model_dir), manifest, runner.settings, self.device)
+        try:
+            runner.loaded = load_model(Path(model_dir), manifest, runner.settings, self.device)
+        except Exception as cause:
+            if causes.advice_for(cause):
+                raise Error(causes.summary(cause)) from cause
+            raise
         return runner.loaded
 
     def prepare(self, value: Any) -> Any:
@@ -59,7 +66,7 @@ class TensorHandler(BaseHandler):  # type: ignore[misc]
 
     def examples(self) -> Iterable[Any]:
         """Request values, for warmup and to study the model by. The default: the packed ones."""
-        return (decode(path.read_bytes()) for path in startup.example_files(self.__host.runner))
+        return (decode(path.read_bytes()) for path in example_files(self.__host.runner))
 
     def initialize(self, context: Any) -> None:
         folder = Path(context.system_properties["model_dir"])

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensorferry import __version__
-from tensorferry.errors import DecodeError, InferenceError, InvalidInput, Unavailable, quoted
+from tensorferry.errors import DecodeError, Error, InferenceError, InvalidInput, Unavailable, quoted
 from tensorferry.hosts.direct.host import DirectHost
 from tensorferry.hosts.exchange import Exchange, Reader, unreadable
 from tensorferry.hosts.torchserve import foreign, log, streams, worker
@@ -56,7 +56,8 @@ class TorchServeHost:
         self._deadlines = Deadlines()
         self._metrics = Metrics(self._context)
         self._direct = open_direct_path(self, self._context, self._settings, folder)
-        for note in [*self.runner.notes, "ready"]:
+        warnings = (f"warning: {warning}" for warning in self.runner.warnings)
+        for note in [*self.runner.notes, *warnings, "ready"]:
             log.note(note)
 
     def receive(self, data: Sequence[dict[str, Any]], context: Any) -> list[FrontendExchange]:
@@ -88,8 +89,9 @@ class TorchServeHost:
         self._metrics.count(exchanges)
 
     def failed(self, request: Request, cause: BaseException) -> None:
-        is_ours = isinstance(request.error, InferenceError)
-        log.write(f"request {request.id} failed: {request.error}", cause if is_ours else None)
+        # Even where the request is blamed, the model's own exception may show that to be wrong.
+        is_refusal = isinstance(cause, Error) and not isinstance(request.error, InferenceError)
+        log.write(f"request {request.id} failed: {request.error}", None if is_refusal else cause)
 
     def warn(self, text: str) -> None:
         log.write(text)

@@ -19,9 +19,7 @@ from tensorferry.interop.leaves import named_leaves
 from tensorferry.interop.triton import bodies as triton
 from tensorferry.interop.triton import signatures
 from tensorferry.runner.core import Runner
-from tensorferry.runner.request import Request
 from tensorferry.wire.decoder import decode
-from tensorferry.wire.encoder import Message, encode
 from tensorferry.wire.header import BARE_NAME
 from tensorferry.wire.signature import BATCH, Signature, Spec, flat_specs
 
@@ -134,25 +132,17 @@ class TritonRoutes:
         return name in self._example_inputs and self._example_inputs[name].dtype is str
 
     @functools.cached_property
-    def _examples(self) -> list[bytes]:
-        return [encode(example) for example in self._runner.handler.examples()]
-
-    @functools.cached_property
     def _example_inputs(self) -> dict[str, Spec]:
-        inputs = (self._runner.intake.inputs_of(decode(example)) for example in self._examples)
+        examples = map(decode, self._runner.examples.values())
+        inputs = map(self._runner.intake.inputs_of, examples)
         return {name: s for each in inputs for name, s in signatures.as_tensors(each).items()}
 
     @functools.cached_property
     def _described(self) -> Signature:
         """A signature does not say what its lists hold. The examples do."""
         signature, outputs = self._runner.signature, {}
-        if self._examples and any(s.dtype is list for s in signature.outputs.values()):
-            request = Request("example", self._runner.events)
-            request.value = decode(self._examples[0])
-            self._runner.admit([request])
-            self._runner.run([request])
-            if isinstance(reply := request.output, Message):
-                outputs = signatures.as_tensors(_by_name(decode(reply.to_bytes())))
+        if self._runner.examples and any(s.dtype is list for s in signature.outputs.values()):
+            outputs = signatures.as_tensors(_by_name(self._runner.first_outputs))
         return replace(
             signature,
             inputs=signatures.with_lists_known(signature.inputs, self._example_inputs),

@@ -1,16 +1,19 @@
-"""Decides at load time what may share a pass, and groups each batch accordingly."""
+"""Divides a batch of requests into the groups that share a pass."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
 
-from tensorferry.runner.axes import Axes, batch_axis_candidates, shaped_tensors
-from tensorferry.runner.batching import proof
-from tensorferry.runner.batching.plan import Plan, Unbatchable, form_of
+from tensorferry.runner.batching.plan import Extent, Plan, form_of
 from tensorferry.runner.request import Request
-from tensorferry.wire import trees
+
+# A request joins a longer one only if its padding costs less than the pass that it saves. That is
+# taken to be so up to this many positions, or up to this share of the length for long inputs.
+_SPARE_ON_CPU = 24
+_SPARE_ON_GPU = 512
+_SPARE_SHARE = 1 / 16
 
 
 class Group(NamedTuple):
@@ -19,72 +22,51 @@ class Group(NamedTuple):
 
 
 class Batcher:
-    def __init__(self) -> None:
-        self._plans: dict[Hashable, Plan] = {}
+    def __init__(self, *, on_cpu: bool) -> None:
+        self.plans: dict[Hashable, Plan] = {}  # by the form of the input
         self.keyword_order_matters = False  # it does to a model that takes **kwargs
-
-    def plan_for(self, value: Any) -> Plan | None:
-        return self._plans.get(form_of(value))
-
-    def study(
-        self,
-        examples: Sequence[Any],
-        run: proof.Run,
-        named_axes: Axes,
-        fills: Mapping[trees.Path, float],
-        rules: proof.Rules,
-    ) -> str:
-        """Try whether inputs of these examples' one form are safe. Returns the verdict."""
-        example = examples[0]
-        complete = named_axes and named_axes.keys() == shaped_tensors(example).keys()
-        candidates = [named_axes] if complete else batch_axis_candidates(example)
-        proven, reason = _first_proven([Plan(axes) for axes in candidates], examples, run, rules)
-        if proven is None:
-            return f"run alone: {reason or 'their tensors have no batch axis in common'}"
-
-        plan = proven.plan
-        verdict = "share a pass: " + (
-            f"joined and single runs agree (tried: {', '.join(proven.tried)})"
-            if rules.compare
-            else "the setting batching says so"
-        )
-        if fills:
-            padded = [Plan(plan.axes, p) for p in proof.paddings(example, plan.axes, fills)]
-            better, reason = _first_proven(padded, examples, run, rules)
-            plan = better.plan if better else plan
-            verdict += (
-                f", also when padded along axis {plan.padding.axis}"
-                if plan.padding
-                else f", but only at equal lengths. With padding, {reason or 'no axis fits'}"
-            )
-        self._plans[form_of(example)] = plan
-        return verdict
+        self._spare = _SPARE_ON_CPU if on_cpu else _SPARE_ON_GPU
 
     def groups(self, requests: Sequence[Request]) -> list[Group]:
-        if len(requests) < 2 or not self._plans:
+        if len(requests) < 2 or not self.plans:
             return [Group([request]) for request in requests]
-        groups: dict[Hashable, Group] = {}
+        alike: dict[Hashable, Group] = {}
         for request in requests:
             key: Hashable = request
             plan = None
             with contextlib.suppress(Exception):  # then it runs alone, and fails alone if it must
                 form = form_of(request.input)
-                plan = self._plans.get(form)
+                plan = self.plans.get(form)
                 if plan and (fit := plan.fit(request.input)) is not None:
                     ordered = self.keyword_order_matters and isinstance(request.input, dict)
                     key = form, fit, tuple(request.input) if ordered else None
-            groups.setdefault(key, Group([], plan)).requests.append(request)
-        return list(groups.values())
+            alike.setdefault(key, Group([], plan)).requests.append(request)
+        return [part for group in alike.values() for part in self._divided(group)]
 
+    def _divided(self, group: Group) -> Iterator[Group]:
+        """Into parts of similar length, and of no more rows than were examined."""
+        plan = group.plan
+        if plan is None or len(group.requests) == 1:
+            yield group
+            return
+        extents = {request: plan.extent(request.input) for request in group.requests}
+        parts: list[list[Request]] = []
+        for request in sorted(extents, key=lambda request: -(extents[request].length or 0)):
+            fitting = (
+                part
+                for part in reversed(parts)
+                if self._has_room([extents[member] for member in part], extents[request], plan)
+            )
+            if part := next(fitting, None):
+                part.append(request)
+            else:
+                parts.append([request])
+        yield from (Group(part, plan) for part in parts)
 
-def _first_proven(
-    plans: list[Plan], examples: Sequence[Any], run: proof.Run, rules: proof.Rules
-) -> tuple[proof.Proven | None, str | None]:
-    """The first plan that holds, or else why the likeliest one does not."""
-    reason = None
-    for plan in plans:
-        try:
-            return proof.prove(examples, plan, run, rules), None
-        except Unbatchable as error:
-            reason = reason or str(error)
-    return None, reason
+    def _has_room(self, members: list[Extent], new: Extent, plan: Plan) -> bool:
+        """The first member is the longest."""
+        if plan.max_rows and sum(member.rows for member in members) + new.rows > plan.max_rows:
+            return False
+        longest = members[0].length or 0
+        padding = new.rows * (longest - (new.length or 0))
+        return padding <= max(self._spare, longest * _SPARE_SHARE)

@@ -22,14 +22,14 @@ class Extent(NamedTuple):
     length: int | None = None  # along the padded axis
 
 
-class _TensorLayout(NamedTuple):
+class TensorLayout(NamedTuple):
     rank: int
     rows: int
     lengths: tuple[int, ...]
 
 
 _ITEM_PER_ROW = "a list with an item for each row"
-Layout = Union[_TensorLayout, str, dict[Any, "Layout"], None]
+Layout = Union[TensorLayout, str, dict[Any, "Layout"], None]
 
 
 class Padding(NamedTuple):
@@ -66,6 +66,7 @@ class Plan(NamedTuple):
     axes: Axes
     padding: Padding | None = None
     layout: Layout = None
+    max_rows: int | None = None  # the most that were examined in one pass
 
     def fit(self, value: Any) -> Hashable | None:
         """Equal for the inputs that can be joined. None for one that has to run alone."""
@@ -140,7 +141,7 @@ def find_layout(
         if len(row_axes) != 1:
             raise Unbatchable(f"{name} has {len(row_axes) or 'no'} axes that follow the rows")
         padded = tuple(axis for axis, sizes in enumerate(columns) if sizes == lengths)
-        return _TensorLayout(first.ndim, row_axes[0], padded)
+        return TensorLayout(first.ndim, row_axes[0], padded)
 
     keys = [_keys(output) for output in outputs]
     if isinstance(first, (list, tuple)) and keys == [list(range(e.rows)) for e in extents]:
@@ -157,13 +158,13 @@ def _share(layout: Layout, output: Any, start: int, own: Extent, whole: Extent) 
     """One request's part of the output, in containers of the same types."""
     if layout is None and (output is None or is_cache(output)):
         return None
-    if isinstance(layout, _TensorLayout) and is_array(output) and output.ndim == layout.rank:
+    if isinstance(layout, TensorLayout) and is_array(output) and output.ndim == layout.rank:
         sizes = {layout.rows: whole.rows} | dict.fromkeys(layout.lengths, whole.length)
         if all(output.shape[axis] == size for axis, size in sizes.items()):
             index = [slice(own.length if a in layout.lengths else None) for a in range(layout.rank)]
             index[layout.rows] = slice(start, start + own.rows)
             return output[tuple(index)]
-    if layout is _ITEM_PER_ROW and isinstance(output, (list, tuple)) and len(output) == whole.rows:
+    if layout == _ITEM_PER_ROW and isinstance(output, (list, tuple)) and len(output) == whole.rows:
         return output[start : start + own.rows]
     if isinstance(layout, dict) and _keys(output) == list(layout):
         parts = zip(layout.items(), (parts_of(output) or {}).values())

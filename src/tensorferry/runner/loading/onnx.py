@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.overrides import handle_torch_function, has_torch_function
 
 from tensorferry.errors import Error
 from tensorferry.runner.loading.graph import GraphModel, axis_name
@@ -23,30 +24,55 @@ class OnnxModel(GraphModel):
             import onnxruntime
         except ImportError:
             raise Error("an ONNX model needs ONNX Runtime: pip install onnxruntime") from None
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = torch.get_num_threads()
-        providers: list[Any] = ["CPUExecutionProvider"]
+        self.path = path
+        self._providers: list[Any] = ["CPUExecutionProvider"]
         gpu = "CUDAExecutionProvider"
         if device.type == "cuda" and gpu in onnxruntime.get_available_providers():
-            providers.insert(0, (gpu, {"device_id": device.index}))
-        self._session = onnxruntime.InferenceSession(path, options, providers)
+            self._providers.insert(0, (gpu, {"device_id": device.index}))
+        self._session = onnxruntime.InferenceSession(path, _options(), self._providers)
 
         names: dict[Any, str] = {}
         inputs = {node.name: _spec_of(node, names) for node in self._session.get_inputs()}
         outputs = {node.name: _spec_of(node, names) for node in self._session.get_outputs()}
+        self.output_names = list(outputs)
         if len(outputs) == 1:
             outputs = {BARE_NAME: next(iter(outputs.values()))}
         self.signature = Signature(inputs, outputs)
 
     def run(self, inputs: Mapping[str, Any]) -> Any:
-        feed = {
-            name: value.numpy(force=True) if torch.is_tensor(value) else value
-            for name, value in inputs.items()
+        results = run_graph(self, inputs)
+        return results[0] if len(results) == 1 else dict(zip(self.output_names, results))
+
+    def feed_of(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            name: x.numpy(force=True) if torch.is_tensor(x) else x for name, x in inputs.items()
         }
-        results = [_value_of(result) for result in self._session.run(None, feed)]
-        if len(results) == 1:
-            return results[0]
-        return dict(zip(self.signature.outputs, results))
+
+    def plain_session(self, graph: bytes) -> Any:
+        """For a changed copy of the graph, with every node left as it is."""
+        import onnxruntime
+
+        options = _options()
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        setting = "session.model_external_initializers_file_folder_path"
+        options.add_session_config_entry(setting, str(self.path.parent))
+        return onnxruntime.InferenceSession(graph, options, self._providers)
+
+
+def run_graph(model: OnnxModel, inputs: Mapping[str, Any]) -> list[Any]:
+    """To whatever watches torch's functions, this is one of them."""
+    tensors = [value for value in inputs.values() if torch.is_tensor(value)]
+    if has_torch_function(tensors):
+        return list(handle_torch_function(run_graph, tensors, model, inputs))
+    return [_value_of(result) for result in model._session.run(None, model.feed_of(inputs))]
+
+
+def _options() -> Any:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    return options
 
 
 def _value_of(result: Any) -> Any:

@@ -47,7 +47,7 @@ def test_named_and_unnamed_requests_share_a_pass(serving):
 
 
 def test_any_mix_of_shapes_is_grouped_and_never_padded(serving):
-    worker = serving(lambda x: x.cumsum(1), ZEROS)
+    worker = serving(lambda x: x.cumsum(1), torch.zeros(3, 4))
 
     @settings(max_examples=60, suppress_health_check=list(HealthCheck))
     @given(st.lists(st.tuples(st.integers(0, 3), st.integers(3, 5)), min_size=1, max_size=8))
@@ -62,12 +62,12 @@ def test_any_mix_of_shapes_is_grouped_and_never_padded(serving):
 
 
 UNSAFE = {
-    "mean": (lambda x: x - x.mean(), "differs from its answer alone"),
-    "maximum": (lambda x: x / (x.max() + 1), "differs from its answer alone"),
+    "mean": (lambda x: x - x.mean(), "aten.mean can combine"),
+    "maximum": (lambda x: x / (x.max() + 1), "aten.max can combine"),
     "row count": (lambda x: x / len(x), "differs from its answer alone"),
-    "position": (lambda x: x.cumsum(0), "differs from its answer alone"),
-    "tiny leak": (lambda x: x + 1e-5 * x.mean(), "depends on the others"),
-    "rare leak": (lambda x: x / 255 if x.max() > 100 else x, "depends on the others"),
+    "position": (lambda x: x.cumsum(0), "aten.cumsum can combine"),
+    "tiny leak": (lambda x: x + 1e-5 * x.mean(), "aten.mean can combine"),
+    "rare leak": (lambda x: x / 255 if x.max() > 100 else x, "aten.max combines"),
     "scalar": (lambda x: x.sum(), "no axes that follow the rows"),
     "loss": (lambda x: {"y": x, "loss": x.sum()}, '"loss" has no axes'),
     "python number": (lambda x: (x, x.sum().item()), "does not divide into rows"),
@@ -83,7 +83,8 @@ UNSAFE = {
 def test_a_model_that_is_not_shown_safe_runs_alone_and_the_log_says_why(serving, capsys, name):
     model, reason = UNSAFE[name]
     worker = serving(model, ZEROS)
-    assert reason in capsys.readouterr().out
+    assert reason in worker.notes
+    assert worker.notes in capsys.readouterr().out
     assert_as_alone(worker, model, rows(1, 1, 1, 1), passes=4)
 
 
@@ -168,6 +169,7 @@ def test_finish_gets_its_own_rows_in_the_models_own_types(serving):
         lambda x: (output(logits=x * 2), pair(x - 1, x.numpy() + 1), x.max(1)),
         ZEROS,
         body="def finish(self, o, value): return o[0].logits - value, o[1].high, o[2].indices",
+        batching="always",
     )
     requests = rows(1, 2)
     assert_same(ask(worker, *requests), [(x, x + 1, x.argmax(1)) for x in requests])
@@ -215,15 +217,54 @@ def test_padding_an_unknown_input_fails_the_load(serving, bert):
         serving(bert, tokens(1, 8), pad={"input_id": 0})
 
 
-def test_warmup_repeats_at_each_batch_size(serving):
-    seen = collections.Counter()
-
-    def model(x):
-        seen[len(x)] += bool((x == 7).all())
-        return x + 1
-
-    serving(model, ZEROS + 7, batch=20)
+def test_torchscript_is_warmed_up_at_each_batch_size(serving):
+    model = torch.jit.script(nn.ReLU())
+    body = """
+        seen = __import__("collections").Counter()
+        def forward(self, x):
+            self.seen[len(x)] += 1
+            return self.model(x)
+    """
+    seen = serving(model, ZEROS, batch=20, body=body, batching="always").handler.seen
     assert all(seen[size] >= 3 for size in (1, 2, 3, 4, 5, 6, 7, 8, 16, 20))
+
+
+def test_no_pass_has_more_rows_than_were_examined(serving):
+    def model(x):
+        return x * 2 if len(x) <= 16 else -x
+
+    worker = serving(model, torch.zeros(2, 4))
+    assert "up to 16 rows" in worker.notes
+    assert_as_alone(worker, model, rows(40, 1, 12, 3, 1), passes=3)
+    assert sorted(len(x) for [x] in worker.passes) == [1, 16, 40]
+    assert "differs from its answer alone" in serving(model, torch.zeros(3, 4)).notes
+
+
+def test_only_requests_of_similar_length_are_padded_together(serving, bert):
+    worker = serving(bert, tokens(1, 8), pad={"input_ids": 0, "attention_mask": 0})
+    requests = [tokens(1, length) for length in (5, 200, 12, 190, 80, 3)]
+    assert_as_alone(worker, bert, requests, passes=3)
+    assert sorted(ids.shape for ids, _ in worker.passes) == [(1, 80), (2, 200), (3, 12)]
+
+
+def test_padding_is_suggested_where_lengths_vary(serving, bert):
+    assert "pad={'input_ids': 0, 'attention_mask': 0}" in serving(bert, tokens(1, 8)).notes
+    assert "pad=" not in serving(nn.Conv2d(3, 2, 1), torch.rand(1, 3, 8, 8)).notes
+    assert "pad=" not in serving(torch.relu, ZEROS).notes
+    assert "pad={'x': 0}" in serving(lambda x: x + 1, ZEROS, torch.zeros(1, 9)).notes
+
+
+def test_a_layer_may_be_named_generate(serving):
+    class Decoder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.generate = nn.Linear(4, 2)
+
+        def forward(self, x):
+            return self.generate(x)
+
+    model = Decoder()
+    assert_as_alone(serving(model, ZEROS), model, rows(1, 2), passes=1)
 
 
 def test_a_compiled_model_compiles_nothing_after_warmup(serving):

@@ -7,8 +7,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from tensorferry.runner.batching.agreement import agree
-from tests.handler.asking import ask
-from tests.handler.test_batching import assert_as_alone
+from tests.handler.batching.test_batching import assert_as_alone
 
 
 def rescale(x):
@@ -65,8 +64,7 @@ def test_every_examples_size_is_tried(serving, others):
 
 
 @pytest.mark.parametrize("in_order", [False, True])
-@pytest.mark.parametrize("length", [10, 7, 1])
-def test_lengths_are_varied_widely(serving, length, in_order):
+def test_packed_sequences_run_alone_unless_overruled(serving, in_order):
     gru = nn.GRU(4, 3, batch_first=True)
 
     def run(x, lengths):
@@ -78,9 +76,10 @@ def test_lengths_are_varied_widely(serving, length, in_order):
     def last_state(x, lengths):
         return run(x, lengths)[1]
 
-    example, *requests = [(torch.rand(1, 10, 4), torch.tensor([n])) for n in (length, 10, 3)]
-    for model, passes in ((mean_over_the_longest, 2), (last_state, 1)):
-        assert_as_alone(serving(model, example), model, requests, passes)
+    example, *requests = [(torch.rand(1, 10, 4), torch.tensor([n])) for n in (7, 10, 3)]
+    for model in (mean_over_the_longest, last_state):  # packing cannot be followed
+        assert_as_alone(serving(model, example), model, requests, passes=2)
+    assert_as_alone(serving(last_state, example, batching="always"), last_state, requests, passes=1)
 
 
 @pytest.mark.parametrize(("banned", "penalty"), [(1, 1e9), (15, 1e9), (15, 1e4), (1, torch.inf)])
@@ -122,7 +121,9 @@ def test_generate_runs_alone_unless_overruled(serving, how):
     config = transformers.GPT2Config(bos_token_id=0, eos_token_id=0, pad_token_id=0, **sizes)
     model, ids = transformers.GPT2LMHeadModel(config).eval(), torch.tensor([[1, 2, 3]])
     model.generation_config.max_new_tokens = 2
-    assert "run alone: generate pads" in serving(model, ids, batch=2, **how).notes
+    notes = serving(model, ids, batch=2, **how).notes
+    assert "run alone" in notes
+    assert "generate" in notes
     assert "share a pass" in serving(model, ids, batch=2, batching="always", **how).notes
 
 
@@ -144,17 +145,13 @@ def test_the_order_of_keys_counts_where_the_model_can_read_it(serving):
     assert_as_alone(serving(named, ab), named, [ab, ba], passes=1)
 
 
-def test_the_log_says_what_was_tried(serving):
+def test_a_model_that_refuses_a_full_batch_joins_what_it_takes(serving):
     def model(x):
         assert len(x) <= 8
         return x * 2
 
-    worker = serving(model, RAMP, batch=8)
-    assert (
-        "(tried: 1 to 3 rows, loud values, faint values, zero values, 8 requests at once, "
-        "the examples)"
-    ) in worker.notes
-    assert len(ask(worker, RAMP, RAMP)) == 2
+    worker = serving(model, RAMP, batch=32)
+    assert_as_alone(worker, model, [RAMP] * 16, passes=2)
 
 
 @pytest.mark.hub

@@ -1,23 +1,25 @@
-"""Tries, at load time, whether a model answers the same in a batch as alone.
+"""Examines whether a model answers the same in a batch as alone.
 
-Two things must hold:
+First its operators are watched, which shows what they could do with any values. Trial values then
+look for what operators do not show, such as an answer that depends on the number of rows:
 
 - A request gets what it got alone, to within rounding: kernels differ with the batch's size.
 - When its batch mates change, not one bit of its answer does. That finds leaks of any size.
 
-Made-up requests of 1, 2 and 3 rows have to show both. Harder trials follow, and the model may
-refuse those: a pass that raises harms nobody, as its requests then run alone.
+Made-up requests of 1, 2 and 3 rows have to pass all of this. Harder trials follow, and the model
+may refuse those: a pass that raises harms nobody, as its requests then run alone.
 """
 
 import copy
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from tensorferry.runner import causes, outputs
 from tensorferry.runner.axes import Axes, shaped_tensors, with_size
 from tensorferry.runner.batching import variants
 from tensorferry.runner.batching.agreement import agree
+from tensorferry.runner.batching.flow.check import check_flow
 from tensorferry.runner.batching.plan import Padding, Plan, Unbatchable, find_layout
 from tensorferry.runner.batching.variants import Window, variant
 from tensorferry.wire import trees
@@ -25,48 +27,45 @@ from tensorferry.wire.tensors import is_array, own_copy
 
 Run = Callable[[Any], Any]
 
+_ROWS = (1, 2, 3)
 _BANDS = (Window(0.3, 0.6), Window(0.0, 0.5), Window(0.4, 1.0))  # each request draws from its own
 _ORDINARY, _LOUD = Window(0.0, 1.0), Window(-300.0, 1000.0)  # loud: far outside the example's range
 _FAINT = 1e-3  # the largest of the values that are close to zero
-_MAX_SHAPES = 3  # that get every trial; an example of a further shape is only joined
+_MAX_SHAPES = 3  # that get every trial; an example of a further shape is only watched and joined
 _MAX_RUN_ALONE = 8  # of a full batch
 
 
 class Rules(NamedTuple):
     batch_size: int
-    compare: bool  # or else only shapes are studied
+    compare: bool  # or else only the output's layout is found
     cautious: bool  # a bad index is fatal, so integers above the examples' are a last resort
-
-
-class Proven(NamedTuple):
-    plan: Plan  # with its layout
-    tried: list[str]
 
 
 class _NoEvidence(Unbatchable):
     """These made-up inputs show nothing, but others might."""
 
 
-def prove(examples: Sequence[Any], plan: Plan, run: Run, rules: Rules) -> Proven:
-    """Raises `Unbatchable` if any trial fails. The examples are all of one form."""
+def examine(examples: Sequence[Any], plan: Plan, run: Run, rules: Rules) -> Plan:
+    """The plan with its layout and its rows, or `Unbatchable`. The examples are all of one form."""
     if not rules.compare:
         sized = _sized_requests(examples[0], plan)
-        return Proven(_with_layout(plan, sized, [_output(run, r) for r in sized]), [])
+        return _with_layout(plan, sized, [_output(run, request) for request in sized])
 
     joinable: dict[Hashable, list[Any]] = {}
     for example in examples:
         if (fit := plan.fit(example)) is not None:
             joinable.setdefault(fit, []).append(example)
+    groups = list(joinable.values()) or [list(examples)]
     # With padding, the model needs its masks as they are, so those integers are varied last.
     trials = _Trials(plan, run, rules._replace(cautious=rules.cautious or bool(plan.padding)))
-    firsts = [group[0] for group in joinable.values()] or examples
-    trials.run_all(firsts[0])
-    for example in firsts[1:_MAX_SHAPES]:
-        with trials.optional("other sizes"):
-            trials.run_all(example)
-    for group in joinable.values():
+    rows = max(plan.extent(example).rows for group in groups for example in group)
+    examined = [trials.run_all(groups[0][0], rows)]
+    for group in groups[1:_MAX_SHAPES]:
+        with suppress(_NoEvidence):
+            examined.append(trials.run_all(group[0], rows))
+    for group in groups:
         trials.run_examples(group)
-    return Proven(trials.plan, list(trials.tried))
+    return trials.plan._replace(max_rows=min(examined))
 
 
 def paddings(example: Any, axes: Axes, fills: Mapping[trees.Path, float]) -> list[Padding]:
@@ -84,13 +83,12 @@ def paddings(example: Any, axes: Axes, fills: Mapping[trees.Path, float]) -> lis
 class _Trials:
     def __init__(self, plan: Plan, run: Run, rules: Rules) -> None:
         self.plan = plan
-        self.tried = {"1 to 3 rows": None}  # an ordered set
         self._run = run
         self._rules = rules
         self._all_integers = self._repeatable = False
 
-    def run_all(self, example: Any) -> None:
-        """Every trial on requests made up from this example."""
+    def run_all(self, example: Any, rows: int) -> int:
+        """Every trial on requests made up from this example. Returns the most rows in a pass."""
         sized = _sized_requests(example, self.plan)
         self._all_integers = not self._rules.cautious
         try:
@@ -99,12 +97,12 @@ class _Trials:
             self._all_integers = not self._all_integers
             requests = self._with_ordinary_values(sized)
 
-        for size, name in ((_FAINT, "faint"), (0, "zero")):
+        for size in (_FAINT, 0):
             faint = [
                 variants.faint(r, size, seed=i, all_integers=self._all_integers)
                 for i, r in enumerate(sized)
             ]
-            with self.optional(f"{name} values"):
+            with suppress(_NoEvidence):
                 before = self._together(faint)
                 try:
                     self._vary_batch_mates(faint, before, sized, _LOUD)
@@ -112,9 +110,9 @@ class _Trials:
                     self._vary_batch_mates(faint, before, sized, _ORDINARY)
         for upward in (False,) if self._rules.cautious else (False, True):
             if counted := variants.with_other_counts(requests, sized, upward=upward):
-                with self.optional("other integers"):
+                with suppress(_NoEvidence):
                     self._compare_with_alone(counted)
-        self._full_batch(example)
+        return max(sum(_ROWS), self._full_batch(example, rows))
 
     def run_examples(self, examples: list[Any]) -> None:
         """The examples themselves, batched with each other and with a made-up request."""
@@ -123,16 +121,9 @@ class _Trials:
             chosen = examples[start : start + step + 1]
             if len(chosen) <= step:
                 chosen.append(variant(chosen[0], _ORDINARY, seed=start, all_integers=False))
-            with self.optional("the examples"):
+            with suppress(_NoEvidence):
+                self._watch(chosen, examples[0])
                 self._compare_with_alone(chosen)
-
-    @contextmanager
-    def optional(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except _NoEvidence:
-            return
-        self.tried[name] = None
 
     def _with_ordinary_values(self, sized: list[Any]) -> list[Any]:
         requests = [
@@ -142,6 +133,7 @@ class _Trials:
         alone = [_output(self._run, request) for request in requests]
         if self.plan.layout is None:
             self.plan = _with_layout(self.plan, requests, alone)
+        self._watch(requests, sized[0])
 
         self._together(requests)  # TorchScript changes its kernels after the first run
         joined, again = self._together(requests), self._together(requests)
@@ -150,7 +142,7 @@ class _Trials:
         _expect_as_alone(joined, alone)
         self._repeatable = agree(joined, again, exact=True)
         any_changed = self._vary_batch_mates(requests, again, sized, _ORDINARY)
-        with self.optional("loud values"):
+        with suppress(_NoEvidence):
             self._vary_batch_mates(requests, again, sized, _LOUD)
         if not any_changed:
             raise _NoEvidence("different inputs gave the same answer, which shows nothing")
@@ -175,18 +167,30 @@ class _Trials:
                 any_changed |= not same
         return any_changed
 
-    def _full_batch(self, example: Any) -> None:
-        """A cap on the whole batch, such as its 100 best boxes, shows only when it is full."""
+    def _full_batch(self, example: Any, rows: int) -> int:
+        """The most rows that the model takes. Some models do something else with many."""
         count = self._rules.batch_size
+        example = with_size(example, list(self.plan.axes.items()), rows)
         requests = [
             variant(example, _BANDS[i % len(_BANDS)], seed=20 + i, all_integers=self._all_integers)
             for i in range(count)
         ]
         while count > 1:
-            with self.optional(f"{count} requests at once"):
+            with suppress(_NoEvidence):
+                self._watch(requests[:count], example)
                 self._compare_with_alone(requests[:count], every=-(-count // _MAX_RUN_ALONE))
-                count = 0
+                return count * rows
             count //= 2
+        return 0
+
+    def _watch(self, requests: list[Any], example: Any) -> None:
+        try:
+            check_flow(requests, example, self.plan, self._run)
+        except Unbatchable:
+            raise
+        except Exception as error:
+            self._together(requests)  # raises if the model itself refuses them
+            raise Unbatchable(f"the model cannot be watched ({causes.summary(error)})") from None
 
     def _compare_with_alone(self, requests: list[Any], every: int = 1) -> None:
         joined = self._together(requests)[::-every]  # the last is the likeliest to be cut off
@@ -202,7 +206,7 @@ def _expect_as_alone(joined: list[Any], alone: list[Any]) -> None:
 
 
 def _sized_requests(example: Any, plan: Plan) -> list[Any]:
-    requests = [with_size(example, list(plan.axes.items()), rows) for rows in (1, 2, 3)]
+    requests = [with_size(example, list(plan.axes.items()), rows) for rows in _ROWS]
     if plan.padding:
         length = plan.extent(example).length or 1
         places = [(path, plan.padding.axis) for path in plan.padding.fills]

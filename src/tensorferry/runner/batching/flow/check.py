@@ -1,0 +1,191 @@
+"""Decides from watched passes whether one request's values can reach another's answer.
+
+They can reach it in a tensor, which its owners show, or through Python, once the model's code has
+read a value. Python cannot be followed, so a read counts against the model, with three exceptions:
+
+- A yes or no about the batch, if the opposite answer raises or leads to the very same operators.
+- A yes or no that only asks whether a mask is full, if both paths give the same answers.
+- A loop that reads one row at a time, and never comes back to an earlier one.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+
+from tensorferry.runner import outputs
+from tensorferry.runner.axes import shaped_tensors
+from tensorferry.runner.batching.agreement import agree
+from tensorferry.runner.batching.flow import location
+from tensorferry.runner.batching.flow.owners import NOBODY, SEVERAL, overall, placed, uniform
+from tensorferry.runner.batching.flow.watcher import Read, Watcher
+from tensorferry.runner.batching.plan import Plan, Unbatchable
+from tensorferry.wire import trees
+from tensorferry.wire.tensors import is_array, is_tensor, own_copy
+
+_MAX_QUESTIONS = 32  # each costs a pass
+
+
+class _Pass(NamedTuple):
+    value: Any
+    overruled: frozenset[int]
+    watcher: Watcher
+    history: int  # of the whole output
+    answers: list[Any]
+
+    @property
+    def questions(self) -> dict[int, Read]:
+        return {read.history: read for read in self.watcher.reads if read.owner == SEVERAL}
+
+
+def check_flow(
+    requests: Sequence[Any], example: Any, plan: Plan, run: Callable[[Any], Any]
+) -> None:
+    """Raises `Unbatchable` with what it found, or whatever the model raises.
+
+    The requests are made up from `example`, which tells which inputs are masks.
+    """
+    masks = {path: t for path, t in shaped_tensors(example).items() if t.numel() and _is_mask(t)}
+    _Check(requests, plan, run).run({path: t.flatten()[0].item() for path, t in masks.items()})
+
+
+class _Check:
+    def __init__(self, requests: Sequence[Any], plan: Plan, run: Callable[[Any], Any]) -> None:
+        self._requests, self._plan, self._run = requests, plan, run
+        counts = torch.tensor([plan.extent(request).rows for request in requests], device="cpu")
+        numbers = torch.arange(1, len(requests) + 1, dtype=torch.int16, device="cpu")
+        self._owner_of_row = numbers.repeat_interleave(counts)
+        self._settled: set[int] = set()
+
+    def run(self, mask_values: dict[trees.Path, Any]) -> None:
+        # With full masks, as only then can a batch mate's mask send a request down another path.
+        joined = self._plan.join(self._requests)
+        tensors = shaped_tensors(joined)
+        full = {path: torch.full_like(tensors[path], value) for path, value in mask_values.items()}
+        self._settle(self._pass(trees.replaced(joined, full)), full)
+
+    def _settle(self, seen: _Pass, full_masks: dict[trees.Path, torch.Tensor]) -> None:
+        for history, read in seen.questions.items():
+            if history in self._settled:
+                continue
+            self._settled.add(history)
+            if len(self._settled) > _MAX_QUESTIONS:
+                self._blame_read(seen, read)
+            if read.sources <= full_masks.keys() and self._only_asks_if_full(seen, read):
+                continue
+            try:
+                other = self._pass(seen.value, seen.overruled | {history})
+            except Unbatchable:
+                self._blame_read(seen, read)
+            except Exception:
+                continue  # a pass that raises harms nobody, as its requests then run alone
+            if other.history != seen.history:
+                self._blame_read(seen, read)
+            self._settle(other, {})
+
+    def _only_asks_if_full(self, seen: _Pass, read: Read) -> bool:
+        """Whether one changed element turns the answer, and no other request's output with it."""
+        changed = {path: shaped_tensors(seen.value)[path].clone() for path in read.sources}
+        for mask in changed.values():
+            mask.view(-1)[-1] = not mask.view(-1)[-1]
+        try:
+            other = self._pass(trees.replaced(seen.value, changed))
+        except Unbatchable:
+            raise
+        except Exception:
+            return False
+        turned = other.questions.get(read.history, read).answer != read.answer
+        if not turned or not agree(other.answers[:-1], seen.answers[:-1]):
+            return False
+        self._settle(other, {})
+        return True
+
+    def _pass(self, value: Any, overruled: frozenset[int] = frozenset()) -> _Pass:
+        watcher = Watcher(overruled)
+        output = self._watched(value, watcher)
+        shares = [outputs.plain(share) for share in self._plan.divide(output, self._requests)]
+        copies = outputs.mapped(shares, lambda leaf: own_copy(leaf) if is_array(leaf) else leaf)
+        seen = _Pass(value, overruled, watcher, watcher.history(shares), copies)
+        for read in watcher.reads:
+            if read.owner == SEVERAL and read.answer is None:
+                self._blame_read(seen, read)
+        self._check_owners(seen, shares)
+        self._check_loop(seen, shares)
+        if watcher.has_missed_a_tensor():
+            raise Unbatchable("the model makes tensors in code that cannot be watched")
+        return seen
+
+    def _watched(self, value: Any, watcher: Watcher) -> Any:
+        value = copy.deepcopy(value)  # the model may write to it
+        for path, tensor in shaped_tensors(value).items():
+            watcher.label(
+                tensor, placed(self._owner_of_row, self._plan.axes[path], tensor.ndim), [path]
+            )
+        for path, leaf in trees.leaves(value).items():
+            if is_tensor(leaf) and not leaf.ndim:  # equal in every request of a batch
+                watcher.label(leaf, uniform(NOBODY), [path])
+        with watcher.watching():
+            return self._run(value)
+
+    def _check_owners(self, seen: _Pass, shares: list[Any]) -> None:
+        is_traced = False
+        for number, share in enumerate(shares, 1):
+            for tensor in filter(is_tensor, trees.leaves(share).values()):
+                owner = overall([seen.watcher.owners(tensor)])
+                is_traced |= owner != NOBODY
+                if owner in (NOBODY, number):
+                    continue
+                if step := seen.watcher.shadow(tensor).mixed_at:
+                    self._blame(seen, step, "can combine the rows of different requests")
+                raise Unbatchable("the model moves values from one request's rows to another's")
+        if not is_traced and seen.watcher.reads:
+            self._blame_read(seen, seen.watcher.reads[0])
+        if not is_traced:
+            raise Unbatchable("no output can be traced to the inputs, which shows nothing")
+
+    def _check_loop(self, seen: _Pass, shares: list[Any]) -> None:
+        watcher = seen.watcher
+        reads = [read for read in watcher.reads if read.owner != SEVERAL]
+        if not reads:
+            return
+        # Python may also use what it read to choose among tensors that it had made before.
+        is_chosen = any(
+            watcher.shadow(tensor).written_at < reads[0].step
+            and overall([watcher.owners(_whole_storage(tensor))]) == SEVERAL
+            for tensor in filter(is_tensor, trees.leaves(shares).values())
+        )
+        reads_all = len({read.owner for read in reads}) == len(shares)
+        if watcher.returns_to_earlier_rows or is_chosen or not reads_all:
+            self._blame(seen, reads[0].step, "lets one request's values steer the work on others")
+
+    def _blame_read(self, seen: _Pass, read: Read) -> NoReturn:
+        if read.mixed_at:
+            finding = "combines different requests' rows, and the model's code acts on the result"
+            self._blame(seen, read.mixed_at, finding)
+        self._blame(
+            seen, read.step, "shows the whole batch's values to code that cannot be watched"
+        )
+
+    def _blame(self, seen: _Pass, step: int, finding: str) -> NoReturn:
+        line = ""
+        try:
+            self._watched(seen.value, Watcher(seen.overruled, stop_at=step))
+        except Exception as stop:
+            line = location.line_of(stop)
+        raise Unbatchable(f"{seen.watcher.steps[step - 1]} {finding}{line and f' (at {line})'}")
+
+
+def _is_mask(tensor: torch.Tensor) -> bool:
+    """Integers that are all 0 are not one: a 1 in their place may be no valid index."""
+    if tensor.dtype is torch.bool or tensor.is_floating_point() or tensor.is_complex():
+        return tensor.dtype is torch.bool
+    values = tensor.long()
+    return bool(values.flatten()[0] == 1 and values.min() >= 0 and values.max() == 1)
+
+
+def _whole_storage(tensor: torch.Tensor) -> torch.Tensor:
+    count = tensor.untyped_storage().nbytes() // tensor.element_size()
+    return tensor.as_strided([count], [1], 0)

@@ -1,0 +1,123 @@
+"""Whether an ONNX graph keeps rows apart. ONNX Runtime is asked for the values inside the graph.
+
+A node combines rows if they lie on an axis of its input and on none of its output, or on two. A
+node that works along the rows, such as a cumulative sum, shows when one row's values are changed.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from tensorferry.runner.batching.flow import location
+from tensorferry.runner.batching.flow.owners import along, merged, placed
+from tensorferry.runner.batching.plan import Unbatchable
+from tensorferry.runner.loading.onnx import OnnxModel
+from tensorferry.runner.loading.onnx_graph import Node, nodes_of, with_outputs
+
+_FEW, _MORE = 3, 5  # rows
+_SHAPE_ONLY = ("Shape", "Size")
+_SIZED_BY_VALUES = ("NonZero", "Compress", "Unique", "NonMaxSuppression")
+# Their shapes tell all, so their values need not be kept, which saves most of the memory.
+_PLAIN = re.compile(
+    "Add|Sub|Mul|Div|Pow|Sqrt|Erf|Relu|Gelu|Sigmoid|Tanh|Clip|Cast|Where|Reshape|Transpose|Conv"
+)
+
+
+class _Rows(NamedTuple):
+    """Where the rows lie in a value."""
+
+    axis: int
+    size: int  # of the axis, for each row
+
+
+def owners_of_outputs(
+    model: OnnxModel, inputs: Mapping[str, Any], owners: Callable[[torch.Tensor], torch.Tensor]
+) -> list[Callable[[int], torch.Tensor] | None]:
+    """For each output that has rows, its owners at a given rank. Raises `Unbatchable`."""
+    owned = {name: owners(x) for name, x in inputs.items() if torch.is_tensor(x)}
+    axes = {
+        name: [a for a, n in enumerate(o.shape) if n > 1] for name, o in owned.items() if o.any()
+    }
+    if not axes or any(len(found) != 1 for found in axes.values()):
+        raise Unbatchable("the inputs of the ONNX graph do not each have one axis of rows")
+    vector = merged(along(owned[name], axis) for name, [axis] in axes.items())
+
+    def feed(*rows: int) -> dict[str, Any]:
+        chosen = torch.tensor(rows, device="cpu") % len(vector)
+        parts = {name: inputs[name].cpu().index_select(a, chosen) for name, [a] in axes.items()}
+        return model.feed_of({**inputs, **parts})
+
+    rows = _rows_in_graph(model, feed, set(axes))
+
+    def at_rank(found: _Rows) -> Callable[[int], torch.Tensor]:
+        return lambda rank: placed(vector.repeat_interleave(found.size), found.axis, rank)
+
+    return [at_rank(rows[name]) if name in rows else None for name in model.output_names]
+
+
+def _rows_in_graph(
+    model: OnnxModel, feed: Callable[..., Any], inputs: set[str]
+) -> dict[str, _Rows]:
+    """For each value that comes from the requests' values."""
+    graph = model.path.read_bytes()
+    nodes, owned = [], set(inputs)
+    for node in nodes_of(graph):
+        if node.has_subgraph:
+            raise _blame(node, "holds a graph of its own, which cannot be watched")
+        if node.kind not in _SHAPE_ONLY and owned.intersection(node.inputs):
+            if node.kind in _SIZED_BY_VALUES:
+                raise _blame(node, "gives a result whose size depends on the whole batch")
+            nodes.append(node)
+            owned.update(node.outputs)
+
+    shaped = sorted({name for node in nodes for name in (*node.inputs, *node.outputs)} | inputs)
+    kept = [name for node in nodes if not _PLAIN.fullmatch(node.kind) for name in node.outputs]
+    extended, shape_names = with_outputs(graph, kept, shapes_of=shaped)
+    session = model.plain_session(extended)
+    few, more = (session.run(shape_names, feed(*range(count))) for count in (_FEW, _MORE))
+    rows = _follow_shapes(nodes, owned, dict(zip(shaped, zip(few, more))))
+
+    def values(*chosen: int) -> dict[str, Any]:
+        return dict(zip(kept, session.run(kept, feed(*chosen)))) if kept else {}
+
+    before = values(0, 1, 2)
+    for row, after in ((0, values(3, 1, 2)), (2, values(0, 1, 3))):
+        for node in nodes:
+            if any(
+                not _only_in(row, before[n], after[n], rows[n]) for n in node.outputs if n in after
+            ):
+                raise _blame(node, "can combine the rows of different requests")
+    return rows
+
+
+def _follow_shapes(
+    nodes: list[Node], owned: set[str], shapes: Mapping[str, tuple[Any, Any]]
+) -> dict[str, _Rows]:
+    growing = {
+        name: [(axis, int(a), int(b)) for axis, (a, b) in enumerate(zip(*pair)) if a != b]
+        for name, pair in shapes.items()
+    }
+    for node in nodes:
+        for name in (*node.inputs, *node.outputs):
+            found = growing[name]
+            has_rows = len(found) == 1 and found[0][1] * _MORE == found[0][2] * _FEW
+            if len(found) > 1 or (name in owned and not has_rows):
+                raise _blame(node, "can combine the rows of different requests")
+    return {name: _Rows(axis, size // _FEW) for name in owned for axis, size, _ in growing[name]}
+
+
+def _only_in(row: int, before: Any, after: Any, rows: _Rows) -> bool:
+    """Rows that share an axis with something else may lie in blocks, or in turns."""
+    changed = (before != after) & ((before == before) | (after == after))  # NaN is no change
+    places = np.flatnonzero(np.moveaxis(changed, rows.axis, 0).reshape(rows.size * _FEW, -1).any(1))
+    return bool((places // rows.size == row).all() or (places % _FEW == row).all())
+
+
+def _blame(node: Node, finding: str) -> Unbatchable:
+    line = location.line_in(node.stack)
+    return Unbatchable(f"ONNX's {node.kind} {finding} (at {line or 'node ' + repr(node.name)})")

@@ -1,0 +1,271 @@
+"""Watches one pass of a model: labels what each operator makes, and notes what Python reads."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from tensorferry.runner.batching.flow import onnx, operators
+from tensorferry.runner.batching.flow.operators import Operation, owners_of_results
+from tensorferry.runner.batching.flow.owners import NOBODY, SEVERAL, Shadow, overall, uniform
+from tensorferry.runner.loading.onnx import OnnxModel, run_graph
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_CONSTANTS = ("lift_fresh", "lift_fresh_copy")  # how torch.tensor(...) hands over its result
+# These take a tensor's values with no operator.
+_READERS = {"tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "apply_", "map_"}
+_LIST_READERS = {"tensor", "as_tensor", "asarray", "new_tensor"}
+
+
+class Read(NamedTuple):
+    """Python has learnt something of the requests' values."""
+
+    step: int
+    owner: int
+    mixed_at: int | None
+    history: int
+    sources: frozenset[Any]
+    answer: bool | None  # if that was only a yes or a no
+
+
+class Stop(Exception):
+    """Ends a pass at a chosen step, so that its traceback shows the model's line."""
+
+
+class Watcher:
+    """A step is one operator as the model's code called it."""
+
+    def __init__(self, overruled: Iterable[int] = (), stop_at: int | None = None) -> None:
+        """Each yes or no with a history in `overruled` is turned into its opposite."""
+        self.steps: list[str] = []
+        self.reads: list[Read] = []
+        self.returns_to_earlier_rows = False  # after Python has read later ones
+        self._overruled, self._stop_at = set(overruled), stop_at
+        self._shadows: weakref.WeakKeyDictionary[Any, Shadow] = weakref.WeakKeyDictionary()
+        self._found: list[weakref.ref[Any]] = []  # the storages that no watched operator made
+        self._latest_read = NOBODY
+        self._depth = 0
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with _uncompiled(), _Functions(self), _Operators(self):
+            yield
+
+    def label(self, tensor: torch.Tensor, owners: torch.Tensor, sources: Iterable[Any]) -> None:
+        shadow = Shadow(hash((len(self.steps), *sources)), frozenset(sources))
+        self._shadows[tensor.untyped_storage()] = shadow
+        shadow.write(tensor, owners)
+
+    def shadow(self, tensor: torch.Tensor) -> Shadow:
+        if tensor.layout is not torch.strided or tensor.is_nested:
+            return Shadow(0)  # `_note_results` treats a request's data in these as read
+        storage = tensor.untyped_storage()
+        if storage not in self._shadows:
+            self._shadows[storage] = Shadow(id(storage))
+            self._found.append(weakref.ref(storage))
+        return self._shadows[storage]
+
+    def owners(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self.shadow(tensor).read(tensor)
+
+    def history(self, value: Any) -> int:
+        """Equal in two passes only if both computed the value in the same way."""
+        return hash(tuple(map(self._history, tree_leaves(value))))
+
+    def has_missed_a_tensor(self) -> bool:
+        """Weights outlive a pass. A tensor that came from nowhere and is gone was no weight."""
+        return any(storage() is None for storage in self._found)
+
+    def call_function(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if function is run_graph:
+            self._begin_step("the ONNX graph")
+            with _unwatched():
+                return self._follow_graph(*args)
+        name = getattr(function, "__name__", "")
+        taken = args[:1] if name in _READERS else args[1:2] if name == "tensor_split" else ()
+        if name in _LIST_READERS:
+            taken = [data for data in (*args, *kwargs.values()) if isinstance(data, (list, tuple))]
+        if tensors := _tensors_in(taken):
+            self._begin_step(f"{name}()")
+            with _unwatched():
+                self._note_read(tensors, 0, None)
+        return function(*args, **kwargs)
+
+    def call_operator(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not self._depth:
+            self._begin_step(str(operator.overloadpacket))
+        arguments = _by_name(operator, args, kwargs)
+        if _is_composite(operator) and not operators.is_followed_whole(operator, arguments):
+            self._depth += 1
+            try:
+                with _Operators(self):
+                    return operator._op_dk(_COMPOSITE, *args, **kwargs)
+            finally:
+                self._depth -= 1
+        result = operator(*args, **kwargs)
+        with _unwatched():
+            return self._follow(operator, arguments, result)
+
+    def _begin_step(self, name: str) -> None:
+        self.steps.append(name)
+        if len(self.steps) == self._stop_at:
+            raise Stop
+
+    def _follow(self, operator: Any, arguments: dict[str, Any], result: Any) -> Any:
+        name = operators.name_of(operator)
+        if name in _CONSTANTS:
+            history = hash((result.dtype, repr(result.tolist())))
+            self._shadows[result.untyped_storage()] = Shadow(history)
+            return result
+        written = _tensors_in([arguments[a.name] for a in _schema(operator) if _is_written(a)])
+        inputs = {a.name: arguments[a.name] for a in _schema(operator) if not a.is_out}
+        if torch.Tag.inplace_view in operator.tags or _is_view(result, inputs, written):
+            return result
+        made = _tensors_in(result)
+        made += [tensor for tensor in written if not any(tensor is other for other in made)]
+        known = {id(tensor): self.owners(tensor) for tensor in _tensors_in(inputs)}
+        call = Operation(operator, inputs, made, lambda tensor: known[id(tensor)])
+        history = hash((operator, self.history(inputs)))
+        owner = overall(known.values())
+        if owner != NOBODY and name not in ("cat", "stack"):
+            self.returns_to_earlier_rows |= self._latest_read != NOBODY and (
+                owner == SEVERAL or owner < self._latest_read
+            )
+        self._note_results(call, written, owner, history)
+        if result is None or _asks_only_of_the_shape(name):
+            return result
+        answer = result if isinstance(result, bool) else None
+        self._note_read(operators.read_by_python(call), history, answer)
+        return not result if history in self._overruled else result
+
+    def _follow_graph(self, model: OnnxModel, inputs: dict[str, Any]) -> list[Any]:
+        results = run_graph(model, inputs)
+        for result, owners in zip(results, onnx.owners_of_outputs(model, inputs, self.owners)):
+            if isinstance(result, torch.Tensor):
+                shadow = Shadow(self.history(inputs), frozenset([model]))
+                self._shadows[result.untyped_storage()] = shadow
+                shadow.write(result, owners(result.ndim) if owners else uniform(NOBODY))
+        return results
+
+    def _note_results(
+        self, call: Operation, written: list[torch.Tensor], owner: int, history: int
+    ) -> None:
+        before = [self.shadow(tensor) for tensor in call.tensors]
+        sources = frozenset().union(*(shadow.sources for shadow in before))
+        mixed_at = min((shadow.mixed_at for shadow in before if shadow.mixed_at), default=None)
+        is_plain = owner == NOBODY or not call.results
+        each = [uniform(NOBODY)] * len(call.results) if is_plain else owners_of_results(call)
+        for number, (tensor, owners) in enumerate(zip(call.results, each)):
+            if tensor.layout is not torch.strided or tensor.is_nested:
+                self._note_read(call.tensors, history, None)
+                continue
+            is_new = not any(tensor is other for other in written)
+            if is_new:
+                self._shadows[tensor.untyped_storage()] = Shadow(0)
+            shadow = self.shadow(tensor)
+            shadow.history = hash((shadow.history, history, number))
+            shadow.sources |= sources
+            shadow.written_at = len(self.steps)
+            if (owners == SEVERAL).any():
+                shadow.mixed_at = shadow.mixed_at or mixed_at or len(self.steps)
+            if owners.any() or not is_new:
+                shadow.write(tensor, owners)
+
+    def _note_read(self, tensors: list[torch.Tensor], history: int, answer: bool | None) -> None:
+        owner = overall(map(self.owners, tensors))
+        if owner == NOBODY:
+            return
+        shadows = [self.shadow(tensor) for tensor in tensors]
+        mixed_at = min((shadow.mixed_at for shadow in shadows if shadow.mixed_at), default=None)
+        sources = frozenset().union(*(shadow.sources for shadow in shadows))
+        self.reads.append(Read(len(self.steps), owner, mixed_at, history, sources, answer))
+        if owner != SEVERAL:
+            self.returns_to_earlier_rows |= owner < self._latest_read
+            self._latest_read = owner
+
+    def _history(self, leaf: Any) -> object:
+        if not isinstance(leaf, torch.Tensor):
+            return repr(leaf) if not isinstance(leaf, torch.ScriptObject) else hash(leaf)
+        if leaf.layout is not torch.strided or leaf.is_nested:
+            return id(leaf)
+        place = leaf.shape, leaf.stride(), leaf.storage_offset(), leaf.dtype
+        return self.shadow(leaf).history, place
+
+
+class _Functions(TorchFunctionMode):
+    def __init__(self, watcher: Watcher) -> None:
+        super().__init__()
+        self._watcher = watcher
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._watcher.call_function(func, args, kwargs or {})
+
+
+class _Operators(TorchDispatchMode):  # type: ignore[no-untyped-call]
+    def __init__(self, watcher: Watcher) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._watcher = watcher
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._watcher.call_operator(func, args, kwargs or {})
+
+
+@contextlib.contextmanager
+def _uncompiled() -> Iterator[None]:
+    """A fused kernel hides its operators, and torch.compile gives up for good on a watched call."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
+        if hasattr(torch.compiler, "set_stance"):
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        else:  # before torch 2.6
+            stack.callback(torch.compiler.reset)
+        yield
+
+
+@contextlib.contextmanager
+def _unwatched() -> Iterator[None]:
+    with torch._C.DisableTorchFunction(), torch.inference_mode(), torch._C._DisableTorchDispatch():
+        yield
+
+
+def _schema(operator: Any) -> list[Any]:
+    arguments: list[Any] = operator._schema.arguments
+    return arguments
+
+
+def _by_name(operator: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    defaults = {argument.name: argument.default_value for argument in _schema(operator)}
+    return defaults | dict(zip(defaults, args)) | kwargs
+
+
+def _is_composite(operator: Any) -> bool:
+    name = operator.name()
+    return bool(torch._C._dispatch_has_kernel(name)) and bool(
+        torch._C._dispatch_has_kernel_for_dispatch_key(name, _COMPOSITE)
+    )
+
+
+def _is_written(argument: Any) -> bool:
+    return argument.alias_info is not None and bool(argument.alias_info.is_write)
+
+
+def _is_view(result: Any, inputs: dict[str, Any], written: list[torch.Tensor]) -> bool:
+    made, given = _tensors_in(result), _tensors_in(inputs)
+    if written or not made or not given:
+        return False
+    return all(torch._C._is_alias_of(tensor, given[0]) for tensor in made)  # type: ignore[attr-defined]
+
+
+def _asks_only_of_the_shape(name: str) -> bool:
+    return name.startswith(("sym_", "is_same_size", "is_contiguous", "is_pinned"))
+
+
+def _tensors_in(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]

@@ -1,0 +1,68 @@
+"""Finds layers that were left in training mode. Once traced, `eval()` cannot change them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from tensorferry.runner.loading.exported import ExportedModel
+from tensorferry.runner.loading.onnx import OnnxModel
+from tensorferry.runner.loading.onnx_graph import nodes_of, true_flags
+
+_LAYERS = (torch.nn.modules.dropout._DropoutNd, torch.nn.modules.batchnorm._BatchNorm)
+
+
+def train_mode_warning(model: Any, method: str | None) -> str | None:
+    found = next(_in_training(model, method), None)
+    when = "in load" if _is_eager(model) else "before you trace or export it"
+    return found and (
+        f"the model's {found} is in training mode, so its answers are not those of the trained "
+        f"model, and equal requests may differ. Call eval() on the model {when}"
+    )
+
+
+def _is_eager(model: Any) -> bool:
+    return isinstance(model, torch.nn.Module) and not isinstance(model, torch.jit.ScriptModule)
+
+
+def _in_training(model: Any, method: str | None) -> Iterator[str]:
+    if isinstance(model, torch.jit.ScriptModule):
+        graph = getattr(getattr(model, method or "forward", None), "inlined_graph", None)
+        for node in graph.nodes() if graph else ():
+            if node.kind().startswith("aten::") and node.schema().startswith("aten::"):
+                names = (a.name for a in torch._C.parse_schema(node.schema()).arguments)
+                if _trains(dict(zip(names, map(_constant, node.inputs())))):
+                    yield node.kind().removeprefix("aten::")
+    elif isinstance(model, ExportedModel):
+        for node in model.module.graph.nodes:
+            if schema := getattr(node.target, "_schema", None):
+                names = (argument.name for argument in schema.arguments)
+                if _trains({**dict(zip(names, node.args)), **node.kwargs}):
+                    yield schema.name.removeprefix("aten::")
+    elif isinstance(model, OnnxModel):
+        saved = model.path.read_bytes()
+        flags = true_flags(saved)
+        for node in nodes_of(saved):
+            drops = node.kind == "Dropout" and node.inputs[-1] in flags
+            if drops or node.integers.get("training_mode"):
+                yield node.kind
+    elif _is_eager(model):
+        layers = (layer for layer in model.modules() if isinstance(layer, _LAYERS))
+        yield from (type(layer).__name__ for layer in layers if layer.training)
+
+
+def _constant(value: Any) -> Any:
+    """A TorchScript value if it is known before the model runs, or else that value's handle."""
+    return value.toIValue() if value.node().kind() == "prim::Constant" else value
+
+
+def _trains(arguments: Mapping[str, Any]) -> bool:
+    if isinstance(rate := arguments.get("dropout_p"), float):  # attention has no other switch
+        return rate > 0
+    is_on = any(arguments.get(name) is True for name in ("train", "training", "use_input_stats"))
+    # A layer with no dropout, or with no stored statistics, is the same in both modes.
+    has_rate = arguments.get("p", arguments.get("dropout")) != 0
+    has_statistics = "running_mean" in arguments and arguments["running_mean"] is not None
+    return is_on and (has_statistics if "eps" in arguments else has_rate)

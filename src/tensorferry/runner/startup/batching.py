@@ -1,0 +1,194 @@
+"""Settles which requests may share a pass, by the archive's verdicts or by trials."""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+import sys
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+
+from tensorferry import __version__
+from tensorferry.errors import Error, quoted, suggestion
+from tensorferry.files.mar import BATCHING_FILE
+from tensorferry.runner.axes import Axes, free_axes, shaped_tensors
+from tensorferry.runner.batching import trials, verdicts
+from tensorferry.runner.batching.decision import OVERRULE, decide
+from tensorferry.runner.batching.plan import Plan, form_of
+from tensorferry.runner.batching.verdicts import Verdict
+from tensorferry.runner.core import Runner
+from tensorferry.runner.intake import path_in
+from tensorferry.runner.loading import hugging_face
+from tensorferry.runner.loading.aot import AotModel
+from tensorferry.wire import trees
+from tensorferry.wire.decoder import decode
+from tensorferry.wire.signature import BATCH
+
+_LIBRARIES = ("torch", "transformers", "onnxruntime")  # another version may run other operators
+
+
+class _Example(NamedTuple):
+    name: str
+    value: Any
+    prepared: Any
+
+
+def settle_batching(runner: Runner, batch_size: int) -> set[str]:
+    """Returns the names of the examples that may share a pass."""
+    if obstacle := _obstacle(runner):
+        runner.notes.append(f"batching: requests run alone: {obstacle}")
+        return set()
+    by_form: dict[Hashable, list[_Example]] = {}
+    for name, message in runner.examples.items():
+        value, _ = runner.intake.admit(decode(message))
+        prepared = copy.deepcopy(runner.prepared(value))
+        by_form.setdefault(form_of(prepared), []).append(_Example(name, value, prepared))
+    _check_pad(runner, [alike[0] for alike in by_form.values()])
+
+    facts, path = _facts(runner, by_form), runner.folder / BATCHING_FILE
+    found = verdicts.stored(path, batch_size, facts)
+    if isinstance(found, str):
+        if path.exists():
+            runner.notes.append(f"batching: the model is examined again, as {found}")
+        found = [_examine(runner, alike, batch_size) for alike in by_form.values()]
+        runner.transfer.wait()
+    runner.findings[BATCHING_FILE] = verdicts.to_plain(found, batch_size, facts)
+
+    runner.batcher.keyword_order_matters = runner.callee().takes_other_inputs
+    batchable: set[str] = set()
+    for (form, alike), (text, plan) in zip(by_form.items(), found):
+        runner.notes.append(f"batching: requests like {alike[0].name} {text}")
+        if plan:
+            runner.batcher.plans[form] = plan
+            batchable.update(example.name for example in alike)
+            runner.notes += [] if runner.settings.pad else _padding_advice(runner, alike, plan)
+    return batchable
+
+
+def _obstacle(runner: Runner) -> str | None:
+    settings, modules = runner.settings, runner.modules()
+    if settings.batching == "never":
+        return "the setting batching says so"
+    if not runner.examples:
+        return "there is no example to show that batching is safe"
+    if settings.batching == "always":
+        return None
+    if settings.method == "generate" and hugging_face.is_pretrained(runner.handler.model):
+        return "generate pads each answer to the longest in its batch"
+    if isinstance(runner.loaded, AotModel):
+        return f"what compiled code does with the rows cannot be watched. {OVERRULE}"
+    scripted = (
+        m for root in modules for m in root.modules() if isinstance(m, torch.jit.ScriptModule)
+    )
+    if any("prim::tolist" in str(module._c.dump_to_str(True, False, False)) for module in scripted):
+        return f"what TorchScript does with the result of tolist() cannot be watched. {OVERRULE}"
+    return None
+
+
+def _examine(runner: Runner, alike: list[_Example], batch_size: int) -> Verdict:
+    settings, first = runner.settings, alike[0]
+    # Compiled kernels, like a GPU, may end the process on a bad index.
+    cautious = runner.handler.device.type == "cuda" or isinstance(runner.loaded, AotModel)
+    fills = {
+        p: fill for key, fill in settings.pad.items() for p in _paths_named(runner, first, key)
+    }
+    return decide(
+        [example.prepared for example in alike],
+        runner.forward,
+        _named_batch_axes(runner, first),
+        fills,
+        trials.Rules(batch_size, settings.batching == "auto", cautious),
+    )
+
+
+def _facts(runner: Runner, by_form: dict[Hashable, list[_Example]]) -> dict[str, Any]:
+    def digest(value: object) -> str:
+        return hashlib.sha256(repr(value).encode(errors="replace")).hexdigest()[:16]
+
+    def outline(example: _Example) -> Any:
+        return trees.map_leaves(
+            example.prepared,
+            lambda _, x: (x.dtype, x.shape) if torch.is_tensor(x) else type(x).__name__,
+        )
+
+    # What the model does not use may be imported in one process, and not in another.
+    used = {
+        type(m).__module__.partition(".")[0] for root in runner.modules() for m in root.modules()
+    }
+    used |= {"torch", "onnxruntime"}
+    return {
+        "version of tensorferry": __version__,
+        **{
+            f"version of {name}": str(sys.modules[name].__version__)
+            for name in _LIBRARIES
+            if name in used and name in sys.modules
+        },
+        "kind of device": runner.handler.device.type,
+        "set of settings": digest(runner.settings),
+        "set of examples": digest([list(map(outline, alike)) for alike in by_form.values()]),
+    }
+
+
+def _check_pad(runner: Runner, examples: list[_Example]) -> None:
+    for key in runner.settings.pad:
+        if not any(_paths_named(runner, example, key) for example in examples):
+            known = [
+                name for example in examples for name in _tensor_names(runner, example).values()
+            ]
+            hint = suggestion(key, known)
+            raise Error(f'setting "pad": the model gets no tensor named {quoted(key)}{hint}')
+
+
+def _padding_advice(runner: Runner, alike: list[_Example], plan: Plan) -> list[str]:
+    """If the examples differ along one axis, or one axis of integers, such as tokens, is free."""
+    each = [shaped_tensors(example.prepared) for example in alike]
+    varying = {
+        (path, axis)
+        for path, rows_axis in plan.axes.items()
+        for axis, sizes in enumerate(zip(*(tensors[path].shape for tensors in each)))
+        if axis != rows_axis and len(set(sizes)) > 1
+    }
+    if not varying and "prepare" not in runner.own_hooks:
+        intake, first = runner.intake, alike[0]
+        groups = free_axes(intake.signature.inputs, intake.inputs_of(first.value))
+        free = (place for label, places in groups.items() if label != BATCH for place in places)
+        names = list(intake.signature.inputs)
+        varying = {(path_in(first.prepared, names, path) or (), axis) for path, axis in free}
+        are_tokens = any(not each[0][p].is_floating_point() for p, _ in varying if p in each[0])
+        is_declared = not intake.signature.sizes_are_guessed
+        varying = varying if are_tokens or is_declared else set()
+    if len({axis for _, axis in varying}) != 1:
+        return []
+    paths = {path for path, _ in varying}
+    fills = {name: 0 for path, name in _tensor_names(runner, alike[0]).items() if path in paths}
+    return [
+        "batching: only requests of equal length share a pass. If lengths vary, give the value "
+        f"to pad each input with, as in pad={fills}"
+    ]
+
+
+def _named_batch_axes(runner: Runner, example: _Example) -> Axes:
+    intake = runner.intake
+    if "prepare" in runner.own_hooks or intake.signature.sizes_are_guessed:
+        return {}
+    named = free_axes(intake.signature.inputs, intake.inputs_of(example.value)).get(BATCH, [])
+    placed = {path_in(example.prepared, list(intake.signature.inputs), p): a for p, a in named}
+    return {path: placed[path] for path in shaped_tensors(example.prepared) if path in placed}
+
+
+def _paths_named(runner: Runner, example: _Example, name: str) -> list[trees.Path]:
+    return [path for path, found in _tensor_names(runner, example).items() if found == name]
+
+
+def _tensor_names(runner: Runner, example: _Example) -> dict[trees.Path, str]:
+    """What the user calls each tensor in the model's input, such as `mask` or `batch.ids`."""
+    prepares = "prepare" in runner.own_hooks
+    names = list((runner.callee() if prepares else runner.intake.signature).inputs)
+    prepared, found = example.prepared, {}
+    for path in shaped_tensors(prepared):
+        position, *rest = path if isinstance(prepared, (dict, tuple)) else (0, *path)
+        is_named = isinstance(prepared, dict) or position >= len(names)
+        found[path] = ".".join(map(str, [position if is_named else names[position], *rest]))
+    return found

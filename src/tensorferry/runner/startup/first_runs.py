@@ -1,0 +1,60 @@
+"""The examples' first runs, which also show whether a model is random or keeps state."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+from tensorferry.errors import Error, listed
+from tensorferry.runner.batching.agreement import agree
+from tensorferry.runner.batching.variants import Window, variant
+from tensorferry.runner.core import Runner
+from tensorferry.runner.startup.examples import run_example
+from tensorferry.runner.state import State
+from tensorferry.wire.decoder import decode
+from tensorferry.wire.encoder import encode
+
+_VARIES = (
+    "the model answers the same request differently each time. Unless it is meant to be random or "
+    "to keep state, call eval() on it before you trace or export it, and give dropout "
+    "training=self.training"
+)
+
+
+def run_first(runner: Runner, fresh: State) -> None:
+    """`fresh` is the model's state as it was loaded."""
+    (name, message), *others = runner.examples.items()
+    first = _reply(runner, name, message)
+    runner.first_outputs = first
+    is_changed = bool(fresh.changes())
+    if is_changed:
+        fresh.restore()
+    is_random = not agree(_reply(runner, name, message), first)
+    if is_random and not runner.warnings:
+        runner.warnings.append(_VARIES)
+    if is_changed:
+        _report_state(runner, fresh, None if is_random else first)
+    for name, message in others:
+        run_example(runner, name, message)
+
+
+def _report_state(runner: Runner, fresh: State, first: Any) -> None:
+    """State differs after other requests. A cache, such as a table of positions, does not."""
+    name, message = next(iter(runner.examples.items()))
+    after_one, matters = State(runner.modules()), False
+    with contextlib.suppress(Error):
+        matters = first is not None and not agree(_reply(runner, name, message), first)
+        fresh.restore()
+        other = encode(variant(decode(message), Window(0, 1), seed=0, all_integers=False))
+        for _ in range(2):
+            run_example(runner, name, other)
+    if kept := after_one.changes() or (fresh.changes() if matters else []):
+        (runner.warnings if matters else runner.notes).append(
+            f"the model keeps state between calls, in {listed(kept, 3)}. It is reset after warmup. "
+            "From then on each worker has its own, which all callers share"
+        )
+
+
+def _reply(runner: Runner, name: str, message: bytes) -> Any:
+    reply = run_example(runner, name, message)
+    return reply and decode(reply.to_bytes())

@@ -1,0 +1,91 @@
+"""Settles what a model takes and gives: from its declaration, its graph, or its examples."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from tensorferry.errors import Error
+from tensorferry.files.mar import SIGNATURE_FILE
+from tensorferry.runner import outputs
+from tensorferry.runner.core import Runner
+from tensorferry.runner.intake import Intake, packaging_of
+from tensorferry.runner.loading import adapt
+from tensorferry.runner.loading.graph import GraphModel
+from tensorferry.runner.startup import discovery
+from tensorferry.runner.state import State
+from tensorferry.wire.decoder import decode
+from tensorferry.wire.encoder import encode
+from tensorferry.wire.signature import (
+    Signature,
+    Spec,
+    as_arguments,
+    signature_from_plain,
+    signature_to_plain,
+)
+
+_NOTHING = object()
+
+
+def declared_inputs(runner: Runner) -> dict[str, Spec]:
+    declared = runner.settings.inputs or runner.handler.inputs or {}
+    if not isinstance(declared, dict) or not all(isinstance(s, Spec) for s in declared.values()):
+        raise Error("expected the handler's inputs to be a dict from names to tensorferry.Spec")
+    return declared
+
+
+def graph_knows_inputs(runner: Runner) -> bool:
+    hooks_change_inputs = {"prepare", "forward"} & runner.own_hooks
+    is_graph = isinstance(runner.handler.model, GraphModel)
+    return is_graph and not hooks_change_inputs and not declared_inputs(runner)
+
+
+def first_intake(runner: Runner) -> Intake:
+    """What is known before any trial."""
+    callee, declared = runner.callee(), declared_inputs(runner)
+    first = decode(next(iter(runner.examples.values()))) if runner.examples else None
+    packaging = packaging_of(first) if runner.examples else None
+    prepares = "prepare" in runner.own_hooks
+    if declared:
+        renames = not callee.takes_other_inputs and declared.keys() - callee.inputs.keys()
+        return Intake(Signature(declared), tuple if renames and not prepares else packaging)
+
+    signature = adapt.ANYTHING if prepares else callee
+    if runner.examples:
+        signature = adapt.with_numbered_inputs(signature, len(as_arguments(first)[0]))
+    return Intake(signature, packaging)
+
+
+def settle_signature(runner: Runner, fresh: State) -> None:
+    intake = runner.intake = first_intake(runner)
+    signature, stored = intake.signature, runner.folder / SIGNATURE_FILE
+    finishes = "finish" in runner.own_hooks
+    if stored.exists():
+        signature = signature_from_plain(json.loads(stored.read_bytes()))
+    elif runner.examples:
+        examples = [intake.inputs_of(decode(message)) for message in runner.examples.values()]
+        resize = runner.handler.device.type != "cuda"  # there, a bad index would end the process
+        trials = examples, functools.partial(_reply_to, runner, fresh), resize
+        if not declared_inputs(runner) and not graph_knows_inputs(runner):
+            signature = discovery.guess_inputs(signature, *trials)
+        if finishes or not signature.outputs:
+            signature = replace(signature, outputs=discovery.observe_outputs(signature, *trials))
+    elif finishes:
+        signature = replace(signature, outputs={})
+    runner.intake = intake._replace(signature=signature)
+    runner.findings[SIGNATURE_FILE] = signature_to_plain(signature)
+
+
+def _reply_to(runner: Runner, fresh: State, inputs: dict[str, Any]) -> Any:
+    fresh.restore()  # some models, such as Swin, adapt themselves for good to a size that they see
+    value = runner.intake.value_of(copy.deepcopy(inputs))
+    output = runner.forward(runner.prepared(value))
+    if isinstance(output, Iterator):  # a stream is described by its first value
+        output = next(output, _NOTHING)
+        if output is _NOTHING:
+            return {}
+    return decode(encode(outputs.sendable(runner.handler.finish(output, value), None)))

@@ -1,0 +1,341 @@
+"""Models that mix requests only on values that no trial draws, and safe ones that resemble them."""
+
+import concurrent.futures
+import io
+import math
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from tensorferry.runner.loading.exported import ExportedModel
+from tensorferry.runner.loading.onnx import OnnxModel
+from tests.handler.asking import ask
+from tests.handler.batching.test_batching import assert_as_alone
+
+X = torch.linspace(0.1, 0.9, 4)[None]
+RARE = 1e30
+
+
+def gated(mix):
+    """The mixed values are used only where a request holds a value that no trial has."""
+    return lambda x: torch.where(x > RARE, mix(x), x)
+
+
+def top_hundred(x):
+    floor = x.flatten().topk(min(100, x.numel())).values[-1]
+    return x * (x >= floor)
+
+
+def through_a_view(x):
+    y = x.clone()
+    y.view(-1)[1:] += (x.view(-1)[:-1] > RARE).float()
+    return y
+
+
+def chosen_before(x):
+    plain, capped = x * 1, x.clamp(max=1e20)
+    return capped if (x > RARE).any() else plain
+
+
+def in_a_thread(x):
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        is_rare = pool.submit(lambda: (x > RARE).any().float()).result()
+    return x + is_rare
+
+
+def two_questions(x):
+    large, small = (x > RARE).any(), (x < -RARE).any()
+    return -x if large and small else x * 1
+
+
+MIXERS = {
+    "sign of the sum": (lambda x: x * 2 if x.sum() > -RARE else -x, "aten.sum"),
+    "all finite": (lambda x: x * 2 if x.isfinite().all() else x.nan_to_num(), "aten.all"),
+    "identity matrix": (lambda x: torch.eye(len(x)) @ x, "aten.matmul"),
+    "top hundred": (top_hundred, "aten.topk"),
+    "empty columns": (lambda x: x[:, (x != RARE).any(0)], "aten.any"),
+    "tolist": (lambda x: -x if max(x.flatten().tolist()) > RARE else x, "tolist()"),
+    "numpy": (lambda x: -x if x.numpy().max() > RARE else x, "numpy()"),
+    "asarray": (lambda x: -x if np.asarray(x).max() > RARE else x, "__array__()"),
+    "item": (lambda x: -x if math.isnan(x.sum().item()) else x, "aten.sum"),
+    "contains": (lambda x: -x if RARE in x else x, "aten.any"),
+    "equal": (lambda x: x if torch.equal(x, x + 0) else -x, "aten.equal"),
+    "count": (lambda x: x + len(x[x > RARE]), "aten.index"),
+    "nonzero": (lambda x: x + len((x > RARE).nonzero()), "aten.nonzero"),
+    "first row": (lambda x: -x if x[0, 0] > RARE else x, "aten.is_nonzero"),
+    "any row": (lambda x: -x if any(row.max() > RARE for row in x) else x, "aten.is_nonzero"),
+    "rows, then rows": (
+        lambda x: [row * sign for sign in [1 - 2 * any([r.max() > RARE for r in x])] for row in x],  # noqa: C419
+        "aten.is_nonzero",
+    ),
+    "list of sums": (lambda x: x + (torch.tensor([r.sum() for r in x]) > RARE).any(), "tensor()"),
+    "a path that agrees": (lambda x: x.clamp(max=1e20) if (x > RARE).any() else x, "aten.any"),
+    "chosen before": (chosen_before, "aten.any"),
+    "two questions": (two_questions, "aten.any"),
+    "through a view": (through_a_view, "aten.add_"),
+    "in a thread": (in_a_thread, "cannot be watched"),
+    "flip": (gated(lambda x: x.flip(0)), "aten.flip"),
+    "roll": (gated(lambda x: x.roll(1)), "aten.roll"),
+    "softmax": (gated(lambda x: x.softmax(0)), "aten.softmax"),
+    "sort": (gated(lambda x: x.sort(0).values), "aten.sort"),
+    "first": (gated(lambda x: x[:1]), "aten.where"),
+    "shifted": (gated(lambda x: torch.cat([x[1:], x[:1]])), "aten.where"),
+    "scrambled": (gated(lambda x: x.T.reshape(x.shape)), "aten.where"),
+    "looked up": (gated(lambda x: x[(x[:, 0] > RARE).long()]), "aten.index"),
+    "attention": (gated(lambda x: F.scaled_dot_product_attention(*[x[None]] * 3)[0]), "attention"),
+    "as time": (gated(lambda x: nn.RNN(4, 4)(x[:, None])[0][:, 0]), "aten.rnn_tanh"),
+    "as width": (gated(lambda x: F.avg_pool1d(x.T[None], 3, 1, 1)[0].T), "aten.avg_pool1d"),
+    "statistics": (
+        gated(lambda x: F.batch_norm(x.repeat(2, 1), None, None, training=True)[: len(x)]),
+        "aten.batch_norm",
+    ),
+    "other dtype": (gated(lambda x: x.view(torch.uint8).flip(0).view(torch.float32)), "aten.flip"),
+}
+
+
+@pytest.mark.parametrize("name", MIXERS)
+def test_the_operator_that_mixes_is_named(serving, name):
+    model, operator = MIXERS[name]
+    notes = serving(model, X).notes
+    assert "run alone" in notes
+    assert operator in notes
+    assert "batching: always" in notes
+    assert "(at test_flow.py:" in notes or name == "in a thread"
+
+
+@pytest.mark.parametrize(
+    ("model", "example", "mate"),
+    [
+        (lambda x: x * 2 if x.sum() > 0 else -x, X, X * 0 - 5),
+        (MIXERS["all finite"][0], X, X * math.nan),
+        (MIXERS["identity matrix"][0], X, X * math.nan),
+        (top_hundred, X, torch.ones(40, 4)),
+        (lambda x: x[:, (x != 0).any(0)], torch.tensor([[5, 7, 9, 11]]), torch.ones(1, 4).long()),
+    ],
+)
+def test_a_batch_mate_changes_nothing(serving, model, example, mate):
+    request = example * torch.tensor([1, 1, 0, 0])
+    torch.testing.assert_close(ask(serving(model, example), request, mate)[0], model(request))
+
+
+def checked(x):
+    if not x.isfinite().all():
+        raise ValueError("not finite")
+    return x * 2
+
+
+def warned(x):
+    if x.max() > RARE:
+        warnings.warn("large", stacklevel=1)
+    return x * 2
+
+
+def filled_in(x):
+    out = x.new_zeros(len(x), 5)
+    out[:, 1:] = x
+    out[out < 0.2] = 0
+    for row in range(len(x)):
+        out[row, 0] = x[row].sum()
+    return out
+
+
+def unused_mean(x):
+    x.mean()
+    return x + 1
+
+
+def rotary(x):
+    turned = torch.view_as_complex(x.reshape(-1, 2, 2)) * torch.polar(torch.ones(2), X[0, :2])
+    return torch.view_as_real(turned).flatten(1)
+
+
+TABLE = torch.rand(7, 3)
+SAFE = {
+    "a check that raises": checked,
+    "a check that warns": warned,
+    "writes through views": filled_in,
+    "a mean that is not used": unused_mean,
+    "complex": rotary,
+    "rows merged with another axis": lambda x: x.reshape(-1, 2).softmax(1).reshape(x.shape),
+    "rows last": lambda x: (TABLE[:4].T @ x.T).T,
+    "own best": lambda x: x[torch.arange(len(x)), x.argmax(1)],
+    "gather": lambda x: x.gather(1, x.argsort(1)),
+    "scatter": lambda x: torch.zeros_like(x).scatter_(1, x.argmax(1, keepdim=True), x),
+    "table": lambda x: TABLE[(x * 6).long().clamp(0, 6)],
+    "one hot": lambda x: F.one_hot(x.argmax(1), 4) * x,
+    "row by row": lambda x: torch.stack([row / row.sum().item() for row in x + 1]),
+    "einsum": lambda x: torch.einsum("bi,bj->bij", x, x),
+    "distances": lambda x: torch.cdist(x, TABLE[:4].T),
+    "repeated": lambda x: x.repeat_interleave(2, 0).view(len(x), -1),
+    "spectrum": lambda x: torch.stft(
+        x.repeat(1, 8), 8, window=torch.ones(8), return_complex=True
+    ).abs(),
+}
+
+
+@pytest.mark.parametrize("name", SAFE)
+def test_a_safe_model_shares_a_pass(serving, name):
+    assert_as_alone(serving(SAFE[name], X), SAFE[name], [X, torch.rand(2, 4)], passes=1)
+
+
+def test_torchs_layers_share_a_pass(serving):
+    activations = [
+        getattr(nn, name)()
+        for name in nn.modules.activation.__all__
+        if name
+        not in ("Threshold", "MultiheadAttention", "Softmax", "Softmin", "LogSoftmax", "GLU")
+    ]
+    layers = [
+        *activations,
+        nn.Conv2d(4, 4, 3, padding=1, padding_mode="reflect"),
+        nn.ConvTranspose2d(4, 4, 2),
+        *(nn.BatchNorm2d(4), nn.InstanceNorm2d(4), nn.GroupNorm(2, 4), nn.LocalResponseNorm(2)),
+        *(nn.LayerNorm([6, 6]), nn.RMSNorm(6), nn.GLU(1), nn.Dropout2d(), nn.ZeroPad2d(1)),
+        *(nn.MaxPool2d(2), nn.AvgPool2d(2), nn.LPPool2d(2, 2), nn.AdaptiveMaxPool2d(4)),
+        *(nn.AdaptiveAvgPool2d(1), nn.AdaptiveAvgPool2d(4), nn.CircularPad2d(1)),
+        *(nn.Upsample(9, mode=mode) for mode in ("nearest", "bilinear", "bicubic")),
+        *(nn.PixelShuffle(2), nn.ChannelShuffle(2), nn.Sequential(nn.Unfold(2), nn.Fold(6, 2))),
+        *(nn.Sequential(nn.Flatten(2), kind(36, 3, batch_first=True)) for kind in (nn.GRU, nn.RNN)),
+        nn.Sequential(nn.Flatten(2), nn.TransformerEncoderLayer(36, 2, 8, batch_first=True)),
+    ]
+    layers = nn.ModuleList(layers).eval()
+
+    def model(x):
+        results = [layer(x) for layer in layers]
+        return tuple(y[0] if isinstance(y, tuple) else y for y in results)
+
+    assert "share a pass" in serving(model, torch.rand(1, 4, 6, 6)).notes
+
+
+@pytest.mark.parametrize("mask", [[1, 1, 1, 1], [1, 1, 1, 0]])
+def test_a_shortcut_for_a_full_mask_has_to_give_the_same_answers(serving, mask):
+    def harmless(x, mask):
+        return x.sum(1) if mask.all() else (x * mask).sum(1)
+
+    def harmful(x, mask):
+        return x.sum(1) if mask.all() else (x * mask).mean(1)
+
+    def hidden_behind_it(x, mask):
+        return x.sum(1) if mask.all() else (gated(lambda x: x.flip(0))(x) * mask).sum(1)
+
+    def another_question(x, mask):
+        return (x * mask).sum(1) if mask.any() else x.clamp(max=1e20).mul(mask).sum(1) + 0
+
+    example = X, torch.tensor([mask])
+    assert "share a pass" in serving(harmless, example).notes
+    for model in (harmful, hidden_behind_it, another_question):
+        assert "run alone" in serving(model, example).notes
+
+
+class Rare(nn.Module):
+    def forward(self, x):
+        y = x * 2
+        return torch.where(y.sum() > 1e30, -y, y)
+
+
+class Listed(nn.Module):
+    def forward(self, x):
+        values: list[float] = x.flatten().tolist()
+        return -x if max(values) > 1e30 else x
+
+
+class Apply(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def reloaded(scripted):
+    file = io.BytesIO()
+    torch.jit.save(scripted, file)
+    return torch.jit.load(io.BytesIO(file.getvalue()))
+
+
+def exported(module):
+    free = ({0: torch.export.Dim.DYNAMIC},)
+    file = io.BytesIO()
+    torch.export.save(torch.export.export(module, (torch.rand(2, 4),), dynamic_shapes=free), file)
+    return ExportedModel(torch.export.load(io.BytesIO(file.getvalue())))
+
+
+@pytest.fixture
+def as_onnx(tmp_path):
+    def convert(module):
+        path, free = tmp_path / "model.onnx", {"x": {0: "batch"}}
+        with warnings.catch_warnings(action="ignore"):
+            torch.onnx.export(
+                module.eval(),
+                (torch.rand(2, 4),),
+                path,
+                input_names=["x"],
+                dynamic_axes=free,
+                dynamo=False,
+            )
+        return OnnxModel(path, torch.device("cpu"))
+
+    return convert
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [lambda m: reloaded(torch.jit.script(m)), lambda m: reloaded(torch.jit.trace(m, X)), exported],
+    ids=["scripted", "traced", "exported"],
+)
+def test_a_saved_graph_is_blamed_on_the_line_that_made_it(serving, convert):
+    line = Rare.forward.__code__.co_firstlineno + 2
+    notes = serving(convert(Rare()), X).notes
+    assert "aten.sum can combine" in notes
+    assert f"(at test_flow.py:{line}" in notes
+    assert "share a pass" in serving(convert(nn.Sequential(nn.Linear(4, 2))), X).notes
+
+
+def test_torchscripts_tolist_is_found_in_its_graph(serving):
+    assert "tolist()" in serving(reloaded(torch.jit.script(Listed())), X).notes
+
+
+@pytest.mark.parametrize(
+    ("function", "operator"),
+    [
+        (Rare(), "ReduceSum"),
+        (lambda x: torch.eye(x.shape[0]) @ x, "MatMul"),
+        (MIXERS["flip"][0], "Slice"),
+        (gated(lambda x: x.cumsum(0)), "CumSum"),
+        (MIXERS["softmax"][0], "Softmax"),
+        (lambda x: x + (x > RARE).nonzero().shape[0], "NonZero"),
+    ],
+)
+def test_an_onnx_graph_that_mixes(serving, as_onnx, function, operator):
+    assert f"run alone: ONNX's {operator}" in serving(as_onnx(Apply(function)), X).notes
+
+
+def test_an_onnx_graph_is_followed_together_with_the_handlers_code(serving, as_onnx):
+    module = nn.Sequential(nn.Linear(4, 6), Apply(SAFE["rows merged with another axis"]))
+    assert_as_alone(serving(as_onnx(module), X), module, [X, torch.rand(2, 4)], passes=1)
+    body = "def forward(self, x): y = self.model(x); return torch.where(y > 1e30, y.flip(0), y)"
+    assert "aten.flip" in serving(as_onnx(module), X, body=body).notes
+
+
+def test_an_unknown_operator_counts_as_mixing(serving):
+    @torch.library.custom_op("tensorferry_test::double", mutates_args=())
+    def double(x: torch.Tensor) -> torch.Tensor:
+        return x * 2
+
+    assert "tensorferry_test.double can combine" in serving(lambda x: double(x), X).notes
+
+
+def test_a_model_that_its_handler_compiles_stays_compiled(serving):
+    graphs = []
+    linear = torch.compile(
+        nn.Linear(4, 2), backend=lambda graph, _: lambda *a: graphs.append(1) or graph(*a)
+    )
+    worker = serving(lambda x: linear(x), X)
+    graphs.clear()
+    assert_as_alone(worker, linear, [X, X], passes=1)
+    assert len(graphs) == 3

@@ -1,0 +1,192 @@
+"""Models that remember their calls, and models that were left in training mode."""
+
+import collections
+import io
+import warnings
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import tensorferry
+from tensorferry.hosts.torchserve.handler import runner_of
+from tests.values import assert_same
+
+SEVENS, ONES = torch.tensor([7.0, 7]), torch.ones(2)
+
+
+class Rolling(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("history", torch.zeros(6))
+
+    def forward(self, x):
+        self.history.copy_(torch.cat([self.history, x])[-6:])
+        return self.history.clone()
+
+
+class Reassigned(Rolling):
+    def forward(self, x):
+        self.history = torch.cat([self.history, x])[-6:]
+        return self.history
+
+
+class Attribute(Reassigned):
+    def __init__(self):
+        nn.Module.__init__(self)
+        self.history = torch.zeros(6)
+
+
+class Parameter(Rolling):
+    def __init__(self):
+        nn.Module.__init__(self)
+        self.history = nn.Parameter(torch.zeros(6), requires_grad=False)
+
+
+class Queue(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.history = collections.deque([torch.zeros(2)] * 3, maxlen=3)
+
+    def forward(self, x):
+        self.history.append(x.clone())
+        return torch.cat(list(self.history))
+
+
+class Lazy(nn.Module):
+    def forward(self, x):
+        self.history = torch.cat([getattr(self, "history", torch.zeros(6)), x])[-6:]
+        return self.history
+
+
+def holding(model, **options):
+    class Handler(tensorferry.TensorHandler):
+        def load(self, model_dir):
+            return model
+
+    return tensorferry.load(Handler, **options)
+
+
+def said(loaded):
+    runner = runner_of(loaded.handler)
+    return "\n".join(runner.warnings), "\n".join(runner.notes)
+
+
+def assert_starts_fresh(loaded):
+    assert loaded.predict(ONES).tolist() == [0, 0, 0, 0, 1, 1]
+    assert loaded.predict(ONES * 2).tolist() == [0, 0, 1, 1, 2, 2]
+    assert "keeps state between calls" in said(loaded)[0]
+    assert "history" in said(loaded)[0]
+
+
+@pytest.mark.parametrize("batch_size", [1, 4])
+@pytest.mark.parametrize("kind", [Rolling, Reassigned, Attribute, Parameter, Queue, Lazy])
+def test_warmup_leaves_no_trace(kind, batch_size):
+    assert_starts_fresh(holding(kind(), examples=[SEVENS], batch_size=batch_size))
+
+
+@pytest.mark.parametrize("kind", [Rolling, Reassigned, Attribute])
+def test_nor_in_torchscript(kind):
+    model = torch.jit.script(kind())
+    assert_starts_fresh(tensorferry.load(tensorferry.TensorHandler, model=model, examples=[SEVENS]))
+
+
+def test_nor_does_exporting():
+    model, fixed = Rolling(), {"x": tensorferry.Spec(torch.float32, (2,))}
+    loaded = tensorferry.load(
+        tensorferry.TensorHandler, model=model, examples=[SEVENS], inputs=fixed
+    )
+    assert_starts_fresh(loaded)
+    assert not model.history.any()
+
+
+def test_nor_does_compiling():
+    assert_starts_fresh(holding(Rolling(), examples=[SEVENS], compile={"backend": "eager"}))
+
+
+def test_a_cache_is_not_called_state_and_a_record_does_not_stop_batching():
+    class Cached(nn.Module):
+        table = None
+
+        def forward(self, x):
+            if self.table is None:
+                self.table = torch.arange(4.0)
+            return x + self.table
+
+    class Recorded(nn.Module):
+        def forward(self, x):
+            self.last = x * 2
+            return self.last
+
+    warned, noted = said(holding(Cached(), examples=[torch.rand(1, 4)], batch_size=2))
+    assert "share a pass" in noted
+    assert "state" not in warned + noted
+    warned, noted = said(holding(Recorded(), examples=[torch.rand(1, 4)], batch_size=2))
+    assert "share a pass" in noted
+    assert 'keeps state between calls, in "last"' in noted
+    assert not warned
+
+
+def test_trying_other_sizes_does_not_change_a_model_that_adapts_to_them():
+    config = transformers.SwinConfig(embed_dim=6, depths=[2], num_heads=[1], image_size=56)
+    model, image = transformers.SwinModel(config).eval(), torch.rand(1, 3, 56, 56)
+    with torch.no_grad():
+        expected = model(image).last_hidden_state
+    assert_same(holding(model, examples=[image]).predict(image)["last_hidden_state"], expected)
+
+
+def saved(form, module, folder):
+    rows, path = torch.rand(2, 3, 4), folder / "model.bin"
+    with warnings.catch_warnings(action="ignore"):
+        if form == "traced":
+            torch.jit.trace(module, rows, check_trace=False).save(path)
+        elif form == "scripted":
+            torch.jit.script(module).save(path)
+        elif form == "exported":
+            torch.export.save(torch.export.export(module, (rows,)), file := io.BytesIO())
+            path.write_bytes(file.getvalue())
+        else:
+            mode = torch.onnx.TrainingMode.PRESERVE
+            torch.onnx.export(module, (rows,), path, training=mode, dynamo=False)
+    return path
+
+
+LAYERS = {
+    "dropout": nn.Dropout,
+    "channel dropout": nn.Dropout1d,
+    "batch norm": lambda: nn.BatchNorm1d(3),
+    "transformer": lambda: nn.TransformerEncoderLayer(4, 1, 4),
+}
+
+
+@pytest.mark.parametrize("form", ["traced", "exported"])
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_graph_in_training_mode_is_reported(tmp_path, form, layer):
+    module = LAYERS[layer]()
+    loaded = tensorferry.load(tensorferry.TensorHandler, model=saved(form, module, tmp_path))
+    assert "in training mode" in said(loaded)[0]
+    assert "Call eval() on the model before you trace or export it" in said(loaded)[0]
+    loaded = tensorferry.load(tensorferry.TensorHandler, model=saved(form, module.eval(), tmp_path))
+    assert not said(loaded)[0]
+
+
+@pytest.mark.parametrize("layer", ["dropout", "batch norm"])
+def test_an_onnx_graph_in_training_mode_is_reported(tmp_path, layer):
+    path = saved("onnx", nn.Sequential(nn.Linear(4, 4), LAYERS[layer](), nn.Tanh()), tmp_path)
+    assert "eval()" in said(tensorferry.load(tensorferry.TensorHandler, model=path))[0]
+
+
+@pytest.mark.parametrize("form", ["traced", "scripted", "exported", "onnx"])
+def test_layers_that_are_the_same_in_both_modes_are_not(tmp_path, form):
+    module = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.0), nn.InstanceNorm1d(3))
+    if form == "scripted":  # it still has its switch
+        module.extend([nn.Dropout(), nn.BatchNorm1d(3)])
+    path, example = saved(form, module, tmp_path), torch.rand(2, 3, 4)
+    assert not said(tensorferry.load(tensorferry.TensorHandler, model=path, examples=[example]))[0]
+
+
+def test_a_handlers_own_model_in_training_mode_is_reported():
+    assert "eval() on the model in load" in said(holding(nn.Sequential(nn.BatchNorm1d(3))))[0]
+    model = holding(lambda x: nn.functional.dropout(x), examples=[torch.ones(64)])
+    assert "answers the same request differently" in said(model)[0]
