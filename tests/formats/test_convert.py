@@ -100,7 +100,10 @@ def test_the_formats_own_tools_read_what_we_write(run):
         (-torch.tensor([torch.nan]), "out.json", "other bits"),
         ({1: 2}, "out.json", 'the key 1 of the value would come back as "1"'),
         (b"\xff", "out.json", "cannot hold bytes"),
-        (X, "out.npy --dtype float16", "would change as float16"),
+        (torch.tensor([1e5]), "out.npy --dtype float16", "would change as float16"),
+        (torch.tensor([500.0]), "out.pt --dtype float8_e4m3fn", "would change"),
+        (torch.tensor([torch.inf]), "out.pt --dtype float8_e4m3fn", "would change"),
+        (torch.tensor([1.5]), "out.npy --dtype int32", "would change"),
         (torch.tensor([-1], dtype=torch.int8), "out.npy --dtype uint8", "would change"),
         (torch.tensor([2**53 + 1]), "out.npy --dtype float64", "would change"),
         (torch.tensor([1j]), "out.npy --dtype float32", "would change"),
@@ -153,6 +156,21 @@ def test_parts_names_and_exact_casts(run):
     ]
     run("convert", b"[1, 2]", "out.npy", "--dtype=float32")
     assert_same(result("out.npy"), torch.tensor([1.0, 2.0]))
+
+
+@pytest.mark.parametrize(
+    "dtype", [d for d in ALL_DTYPES if d.is_floating_point or d.is_complex], ids=str
+)
+def test_a_cast_rounds_floats(run, dtype):
+    doubles = torch.tensor([0.1, -1 / 3, 1.125, 200.7, 1e-60, 0], dtype=torch.float64)
+    run("convert", encode(doubles), "out.safetensors", "--dtype", str(dtype).removeprefix("torch."))
+    assert_same(result("out.safetensors"), doubles.to(dtype))
+
+
+def test_a_cast_keeps_what_is_not_finite(run):
+    doubles = torch.tensor([torch.nan, torch.inf, -torch.inf], dtype=torch.float64)
+    run("convert", encode(doubles), "out.npy", "--dtype=float32")
+    assert_same(result("out.npy"), doubles.float())
 
 
 def test_a_warmup_file_from_files_an_image_and_an_archive(run):

@@ -1,6 +1,8 @@
 """A file as a request, given what the model takes."""
 
+import json
 import math
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ from tensorferry import Error, InvalidInput, Spec, decode
 from tensorferry.archive.sources import _encoded_examples
 from tensorferry.files.requests import read_input, read_requests
 from tensorferry.files.text.fitting import cast_numbers
-from tests.formats.samples import archive, written_by
+from tests.formats.samples import archive, saved, written_by
 from tests.values import ALL_DTYPES, assert_same
 
 JPEG = b"\xff\xd8\xff\xe0\0\x10"
@@ -110,13 +112,71 @@ def test_a_binary_file_is_never_cast(read):
     assert_same(read(packed, x=spec), doubles)
 
 
+def test_arrays_saved_without_names_go_by_position(read):
+    a, b, inputs = torch.ones(2), torch.zeros(3), {"x": Spec(), "mask": Spec()}
+    for known in ({}, inputs):  # pack does not know the names yet
+        assert_same(read(written_by(np.savez, a), **known), a)
+        assert_same(read(written_by(np.savez, a, b), **known), (a, b))
+    assert_same(read(written_by(np.savez, a, mask=b), **inputs), {"x": a, "mask": b})
+    assert_same(read(written_by(np.savez, a, x=b), **inputs), {"x": b, "arr_0": a})
+    assert_same(read(written_by(np.savez, a), y=Spec(), arr_0=Spec()), {"arr_0": a})
+
+
+def test_an_npz_of_many_arrays(read):
+    arrays = {f"k{n}": np.array(n) for n in range(10_000)}
+    assert [x.item() for x in read(written_by(np.savez, **arrays)).values()] == [*range(10_000)]
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize("protocol", [1, 2, 3, 4, 5])
+def test_a_state_dict_in_any_pickle_protocol(read, protocol, zipped):
+    state = torch.nn.BatchNorm1d(2).state_dict()
+    assert_same(read(saved(state, zipped, pickle_protocol=protocol)), dict(state))
+
+
+@pytest.mark.parametrize(
+    ("start", "name"),
+    [
+        (b"\xff\xfb\x90\x64", "an MP3 sound"),
+        (b"\xff\xf3\x40\xc4", "an MP3 sound"),
+        (b"\xff\xe3\x18\xc4", "an MP3 sound"),
+        (b"ID3\x04", "an MP3 sound"),
+        (b"II*\0\x08", "a TIFF image"),
+        (b"BM\x3a", "a BMP image"),
+    ],
+)
+def test_media_are_known_by_their_start(read, start, name):
+    data = start + bytes(100)
+    assert read(data) == data
+    with pytest.raises(InvalidInput, match=f"got {name}"):
+        read(data, x=Spec(torch.float32))
+
+
+def test_a_captured_request_of_a_triton_sequence(run):
+    inputs = [{"name": "x", "shape": [2], "datatype": "INT64", "data": [1, 2]}]
+    body = json.dumps({"parameters": {"sequence_id": 7, "sequence_start": True}, "inputs": inputs})
+    assert "sequence id 7, sequence start true" in run("inspect", body.encode())
+    assert "Not carried over: sequence_id" in run("convert", body.encode(), "x.npz")
+    values, [note] = read_requests(Path("file0"), {})
+    assert_same(values, [{"x": torch.tensor([1, 2])}])
+    assert "part of a Triton sequence" in note
+
+
 def test_bytes_and_text_are_the_file_itself(read):
     for data in (JPEG, b"BM\0\1", b"1,2\r\n", b"[1]", b""):
         assert read(data, x=Spec(bytes)) == data
     assert read(tensorferry.encode(JPEG), x=Spec(bytes)) == JPEG
-    for text in ("Ça va?\nOui.", "42", "[INST] hi"):
+    for text in (
+        "Ça va?\nOui.",
+        "42",
+        "[INST] hi",
+        "{name} is {age}",
+        '{"a": 1} or {"a": 2}',
+        "ID3",
+    ):
         assert read(f"{text}\n".replace("\n", "\r\n").encode("utf-16"), x=Spec(str)) == text
     assert read('{"x": "hi"}', x=Spec(str)) == {"x": "hi"}
+    assert read("{'x': 'a } b'}", x=Spec(str)) == {"x": "a } b"}
     assert read('{"x": "hi"}', named=True, x=Spec(str)) == '{"x": "hi"}'
 
 
@@ -126,7 +186,11 @@ def test_bytes_and_text_are_the_file_itself(read):
         ("[[1, 2], [3]]", torch.int64, r"at \[1\]: expected a list of 2"),
         ("[1, null]", torch.int64, r"at \[1\]: expected a number, got null"),
         ('["1,5"]', torch.float32, 'expected a number, got "1,5"'),
-        (JPEG, torch.uint8, "got a JPEG image; .* a handler that takes bytes"),
+        (JPEG, torch.uint8, "got a JPEG image; images are not decoded; .*/jpeg_handler.py"),
+        (b"RIFF\0\0\0\0WEBP", torch.uint8, "images are not decoded"),
+        (b"RIFF\0\0\0\0WAVE", torch.float32, "sounds are not decoded; .*/speech_handler.py"),
+        ('{"x": "hi",}', str, "expected valid JSON"),
+        ('{"x": "hi', str, "expected valid JSON"),
         (JPEG, str, "expected text, got a JPEG image"),
         ("一二".encode("utf-16-le"), str, "save it as UTF-8"),
         ("Привет".encode("utf-16-le"), str, "save it as UTF-8"),

@@ -37,6 +37,21 @@ SAME = {
     "pandas": ",a,b,c\n0,1.5,-2,1234.25\n1,0.5,3,4\n",
     "pandas with no names": ",0,1,2\n0,1.5,-2,1234.25\n1,0.5,3,4\n",
     "R": '"","a","b","c"\n"1",1.5,-2,1234.25\n"2",0.5,3,4\n',
+    "R's named rows": '"","a","b","c"\n"Old car",1.5,-2,1234.25\n"Bus 7",0.5,3,4\n',
+    "write.table": '"a" "b" "c"\n"1" 1.5 -2 1234.25\n"2" 0.5 3 4\n',
+    "write.table, chosen rows": '"a","b","c"\n"9",1.5,-2,1234.25\n"4",0.5,3,4\n',
+    "write.table, named rows": '"a" "b" "c"\n"Old car" 1.5 -2 1234.25\n"Bus 7" 0.5 3 4\n',
+    "write.table, no quotes": "a b c\n1 1.5 -2 1234.25\n2 0.5 3 4\n",
+    "write.table, bare names": "a\tb\tc\nOld car\t1.5\t-2\t1234.25\nBus 7\t0.5\t3\t4\n",
+    "write.table, no header": '"1" 1.5 -2 1234.25\n"2" 0.5 3 4\n',
+    "units": "[mm],[kg],[s]\n" + CLEAN,
+    "units with no letters": "[%],[1/°],[0]\n" + CLEAN,
+    "a title in brackets": "[Data]\na,b,c\n" + CLEAN,
+    "years in a comment": "# 2019,2020,2021\n" + CLEAN,
+    **{
+        f"a column named {name}": f"{name},b,c\n{CLEAN}"
+        for name in ("{a}", "ID3", "RIFF", "GIF89a", "OggS", "fLaC", "BMI", "array(x)")
+    },
 }
 
 
@@ -55,7 +70,12 @@ def test_encodings(encoding):
 
 @pytest.mark.parametrize(
     ("header", "encoding"),
-    [("é\tà\tç", "cp1252"), ("\t".join(["Длина"] * 3), "cp1251"), ("Länge €\tb\tc", "utf-8")],
+    [
+        ("é\tà\tç", "cp1252"),
+        ("\t".join(["Длина"] * 3), "cp1251"),
+        ("Länge €\tb\tc", "utf-8"),
+        ("явка\tb\tc", "cp1251"),  # which starts as an MP3 frame does
+    ],
 )
 def test_a_short_table_keeps_its_numbers_under_any_header(header, encoding):
     text = f"{header}\n1\u00a0234,5\t2\t3\n"
@@ -73,6 +93,16 @@ def test_a_short_table_keeps_its_numbers_under_any_header(header, encoding):
         ("1.250,3", [[1.25, 3]]),
         ("a,b\n1,234", [[1, 234]]),
         ("255,255,255", [[255, 255, 255]]),
+        ('"a"\n"1"\t1.5\n"2"\t0.5', [[1.5], [0.5]]),
+        ("Results\n1\t1.5\n2\t0.5", [[1, 1.5], [2, 0.5]]),
+        ('"id","a"\n"1",1.5', [[1, 1.5]]),
+        ('Results\n"1,5",2', [[1.5, 2]]),
+        ("2019.0,2020\n1.5,2.5", [[2019, 2020], [1.5, 2.5]]),
+        ("from,to\n2019,2020\n1.5,2.5", [[2019, 2020], [1.5, 2.5]]),
+        ("2019,2020\n2020,2021", [[2019, 2020], [2020, 2021]]),
+        ("2019,7\n2020,1.5", [[2019, 7], [2020, 1.5]]),
+        ("0,0,0\n0.5,1.5,2.5", [[0, 0, 0], [0.5, 1.5, 2.5]]),
+        ("[1,\n2,\n3]", [1, 2, 3]),
     ],
 )
 def test_values(text, expected):
@@ -92,7 +122,15 @@ def test_values(text, expected):
         ("1,5;2.5", 'column 2: expected the decimal mark of "1,5"'),
         ("a,b\n1,5,2,5", "line 2: expected 2 numbers, .* got 4"),
         ("a,b,c\n1,2,\n3,4,", "line 2: expected 3 numbers"),
-        ("a b\n1 0.5 2\n2 0.5 3", "line 2: expected 2 numbers"),
+        ("a b\n7 0.5 2\n3 0.5 3", "line 2: expected 2 numbers"),
+        ("a,b\n1,5,2\n2,5,3", "line 2: expected 2 numbers"),
+        ("2019,2020,2021\n1.5,2.5,3.5", "line 1: .* or a header; .* write its 2019 as 2019.0"),
+        ("Sales\n2020;2010;2000\n3500,5;4100;3900", "line 2: .* can be data, or a header"),
+        ("2019,2020,2021\n5,7,9", "can be data, or a header"),
+        ("2019\n1.5\n2.5", "can be data, or a header"),
+        ("450,532,650\n0.5,0.25,0.75", "can be data, or a header"),
+        ("1,2\n" + "1.5,7.5\n" * 3, "can be data, or a header"),
+        ("[1, 2, 3]\n[4, 5, 6]", "expected valid JSON"),
         ("1,5 200,5", 'column 2: expected a number, got "5 200"'),
         ("1,2,3\n4,5", "line 2: expected 3 numbers"),
         ("1,2\n4,5,6", "line 2: expected 2 numbers"),
@@ -123,12 +161,20 @@ def test_what_is_unclear_is_refused(text, message):
         ("1\n\n2", "line 2 has no numbers and is left out"),
         ("1,5\n2,5", '"1,5" is taken as 2 numbers, not as one'),
         ("0,1,2\n3,4,5", 'line 1 is taken as data, not as a header: "0 | 1 | 2"'),
+        ("1,2,3\n4.5,5.5,6.5", 'line 1 is taken as data, not as a header: "1 | 2 | 3"'),
     ],
 )
 def test_a_choice_is_told(run, text, note):
     assert read_contents(text.encode()).records[0].facts == {"notes": [note]}
     assert f"note: {note}" in run("inspect", text.encode())
     assert f"note: {note}" in run("convert", text.encode(), "x.npy")
+
+
+@pytest.mark.parametrize("separator", [",", " "])
+def test_a_header_with_a_name_for_each_pixel(separator):
+    row = torch.arange(12_288)
+    lines = [f"pixel{n}" for n in row.tolist()], map(str, row.tolist())
+    assert_same(value_in("\n".join(map(separator.join, lines)).encode()), row[None])
 
 
 def test_a_byte_order_mark_before_a_code_page_costs_no_row():

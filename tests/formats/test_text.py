@@ -1,5 +1,6 @@
 """JSON, settings, labels and keys, however they were saved."""
 
+import datetime
 import json
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import torch
 from ts.utils import util
 
 from tensorferry import DecodeError, Error
-from tensorferry.archive.config import model_config
+from tensorferry.archive.config import model_config, write_config
 from tensorferry.client.grpc.auth import Auth
 from tensorferry.client.runtimes import run_now
 from tensorferry.files.mar import read_archive
@@ -67,6 +68,14 @@ def test_settings(saved_as, file, run):
 def test_unclear_settings_are_refused(file, text, message):
     with pytest.raises(Error, match=message):
         model_config(file(text), None, {})
+
+
+def test_dates_reach_the_handler(file, tmp_path):
+    text = "trained: 2024-05-01\nhandler: {runs: [2024-05-01 10:30:00], key: !!binary aGk=}"
+    write_config(model_config(file(text), None, {}), tmp_path / "packed.yaml")
+    config = util.get_yaml_config(tmp_path / "packed.yaml")
+    assert config["trained"] == datetime.date(2024, 5, 1)
+    assert config["handler"] == {"runs": [datetime.datetime(2024, 5, 1, 10, 30)], "key": b"hi"}
 
 
 def test_an_archives_config_is_read_as_torchserves_worker_reads_it(file):

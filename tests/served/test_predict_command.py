@@ -54,6 +54,16 @@ def test_saving_and_drawing_a_part(predict, client):
     assert Image.open("boxes.png").size == (7, 10)
 
 
+def test_numpys_default_dtype_and_name(predict, client):
+    image = np.random.default_rng(0).random((512, 768, 1))
+    np.savez("x.npz", image)
+    assert "give --dtype float32" in predict("vision", "x.npz", status=1).stderr
+    expected = client.predict("vision", image.astype(np.float32))
+    for word in ("x.npz", "image=x.npz"):
+        predict("vision", word, "--dtype", "float32", "--output", "out.safetensors")
+        assert_same(read_value_file(Path("out.safetensors")), expected)
+
+
 def test_named_inputs_make_one_request(predict):
     Image.new("RGB", (4, 4)).save("lr=0.1.jpg")
     for word in ("argument=lr=0.1.jpg", "lr=0.1.jpg"):

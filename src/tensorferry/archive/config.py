@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 import difflib
 import re
 from collections.abc import Mapping
@@ -50,6 +51,7 @@ _SWITCHES = (
 _OTHERS = ("batchSize", "deviceType", "deviceIds", "parallelType", "torchrun")
 _TOP_LEVEL = (*_NUMBERS, *_SWITCHES, *_OTHERS, SECTION)
 _KEYWORDS = ("dtype", "batching")  # settings whose values may be typed in any case
+_SCALARS = (str, int, float, bool, type(None), bytes, datetime.date, datetime.datetime)  # of YAML
 _NEAR = 0.85  # close enough for a slip of the hand, but not for a handler's own key
 
 
@@ -130,6 +132,6 @@ def _plain(value: Any) -> Any:
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
         return [_plain(item) for item in value]
-    if type(value) not in (str, int, float, bool, type(None)):
+    if type(value) not in _SCALARS:
         raise Error(f"settings hold text, numbers, lists and dicts, not a {type(value).__name__}")
     return value

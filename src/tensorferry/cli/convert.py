@@ -7,12 +7,11 @@ from typing import Any
 
 import click
 
-from tensorferry.cli.options import FILE
+from tensorferry.cli.options import FILE, dtype_option
 from tensorferry.cli.saving import BY_ENDING, replace_file
 from tensorferry.errors import Error, printable, quoted
 from tensorferry.files.detect import Format
 from tensorferry.interop.bounds import within
-from tensorferry.wire.dtypes import BY_NAME
 
 _TARGETS = [*dict.fromkeys(BY_ENDING.values()), Format.TRITON_REQUEST, Format.TRITON_RESPONSE]
 
@@ -25,7 +24,7 @@ _TARGETS = [*dict.fromkeys(BY_ENDING.values()), Format.TRITON_REQUEST, Format.TR
 )
 @click.option("--record", type=click.IntRange(1), help="Take only this request or example.")
 @click.option("--pick", metavar="PATH", help="Take only this part, such as logits or states.0.")
-@click.option("--dtype", type=click.Choice(list(BY_NAME)), metavar="DTYPE", help="Cast, if exact.")
+@dtype_option
 @click.option("--name", help="Name a value that has no name.")
 @click.option("--model", help="The model's name, in a warmup file or a Triton response.")
 @click.option("--signature", help="In a warmup file.  [default: serving_default]")
@@ -49,7 +48,8 @@ def convert(
     import torch
 
     from tensorferry.files.readers import Record, read_file
-    from tensorferry.files.writers import cast_exactly, left_behind, write_checked
+    from tensorferry.files.writers import left_behind, write_checked
+    from tensorferry.interop.casts import cast_tensors
     from tensorferry.interop.leaves import picked
     from tensorferry.wire.structure import unwrapped
 
@@ -57,7 +57,7 @@ def convert(
         if pick is not None:
             value = picked(value, pick)
         if dtype is not None:
-            value = cast_exactly(value, getattr(torch, dtype))
+            value = cast_tensors(value, getattr(torch, dtype))
         if name is not None:
             if isinstance(unwrapped(value), dict):
                 raise Error("--name is for a value with no names; to rename a part, add --pick")

@@ -8,6 +8,8 @@ from typing import Any
 
 import click
 
+from tensorferry.wire.dtypes import BY_NAME
+
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _CONNECTION = [
     click.option("--address", default="localhost:7070", show_default=True, help="The gRPC port."),
@@ -15,6 +17,12 @@ _CONNECTION = [
     click.option("--ca-file", type=FILE, help="Use TLS, and trust these PEM certificates."),
     click.option("--server-name", help="The name in the certificate, if it is not the address's."),
 ]
+dtype_option = click.option(
+    "--dtype",
+    type=click.Choice(list(BY_NAME)),
+    metavar="DTYPE",
+    help="Cast to this, such as float32. Only floats may be rounded.",
+)
 
 
 def connection_options(command: Callable[..., None]) -> Callable[..., None]:

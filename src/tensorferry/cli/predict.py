@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from tensorferry.cli.options import client_arguments, connection_options
+from tensorferry.cli.options import client_arguments, connection_options, dtype_option
 from tensorferry.cli.saving import ENDINGS, Destination
 from tensorferry.errors import printable
 
@@ -23,6 +23,7 @@ from tensorferry.errors import printable
     help="The format to save in, if no name tells.  [default: safetensors]",
 )
 @click.option("--pick", metavar="PATH", help="Take only this part, such as logits or states.0.")
+@dtype_option
 @click.option("--version", help="The model's version, if not the default one.")
 @click.option(
     "--timeout",
@@ -38,6 +39,7 @@ def predict(
     output: str | None,
     to: str | None,
     pick: str | None,
+    dtype: str | None,
     version: str | None,
     timeout: float,
     **connection: Any,
@@ -46,7 +48,8 @@ def predict(
 
     Each FILE is a request, in any format that inspect reads. INPUT=FILE gives one input by name;
     several of these make one request, or go with each FILE. Numbers in JSON and CSV take the
-    model's dtypes. A model that takes bytes or text gets the file itself.
+    model's dtypes, and other files keep theirs unless --dtype is given. A model that takes bytes
+    or text gets the file itself.
 
     The output's format comes from its name: .safetensors, .npy, .npz, .pt, .pb, .json, or .png
     to draw an image or heatmaps.
@@ -60,7 +63,7 @@ def predict(
     from tensorferry.client.blocking import Client
 
     with Client(**arguments, timeout=timeout) as client:
-        Predictor(client, name, version, pick, destination).send(files, named)
+        Predictor(client, name, version, pick, destination, dtype).send(files, named)
 
 
 def _sources(words: tuple[str, ...]) -> tuple[list[Path], dict[str, Path]]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import click
+import torch
 from rich import console, progress
 
 from tensorferry.cli.inspect import table
@@ -20,6 +21,7 @@ from tensorferry.errors import Error, InvalidInput, printable, quoted, suggestio
 from tensorferry.files.requests import read_input, read_requests
 from tensorferry.files.summary import MAX_CHARS, summarize_value
 from tensorferry.interop.bounds import within
+from tensorferry.interop.casts import cast_tensors
 from tensorferry.interop.leaves import picked
 from tensorferry.wire.signature import Signature, Spec, as_arguments, bind
 
@@ -42,9 +44,10 @@ class Predictor:
         version: str | None,
         pick: str | None,
         destination: Destination | None,
+        dtype: str | None,
     ) -> None:
         self._client, self._model, self._version = client, model, version
-        self._pick, self._destination = pick, destination
+        self._pick, self._destination, self._dtype = pick, destination, dtype
         self._signature = self._ask_signature()
         self._pending: collections.deque[_Pending] = collections.deque()
 
@@ -56,7 +59,7 @@ class Predictor:
         else:
             label = " ".join(f"{name}={path}" for name, path in named.items())
             self._pending.append(_Pending(0, label, [], self._target(0, None)))
-            requests = iter([shared])
+            requests = iter([self._cast(shared)])
         count = failures = 0
         with _progress_bar(len(files)) as show_progress:
             for entry, answer in self._answers(requests):
@@ -100,7 +103,7 @@ class Predictor:
                 values, notes = read_requests(path, others)
                 records = [None] if len(values) == 1 else list(range(1, len(values) + 1))
                 with within(printable(str(path))):
-                    values = [_joined(value, others, shared) for value in values]
+                    values = [self._cast(_joined(value, others, shared)) for value in values]
                     targets = [self._target(index, record) for record in records]
             except Error as error:
                 self._pending.append(_Pending(index, str(path), [], error=error))
@@ -109,6 +112,9 @@ class Predictor:
                 label = f"{path}, record {record}" if record else str(path)
                 self._pending.append(_Pending(index, label, notes, target))
             yield from values
+
+    def _cast(self, request: Any) -> Any:
+        return cast_tensors(request, getattr(torch, self._dtype)) if self._dtype else request
 
     def _target(self, file: int, record: int | None) -> Path | None:
         return self._destination.target(file, record) if self._destination else None

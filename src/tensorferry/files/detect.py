@@ -46,7 +46,9 @@ _BY_KIND = {
     **dict.fromkeys(MEDIA, Format.MEDIA),
 }
 CONTROL_CHARACTER = re.compile(r"[\0-\x08\x0e-\x1a\x1c-\x1f]")  # which no text has
-_PRINTED = ("tensor(", "array(")
+_PRINTED = re.compile(r"(tensor|array)\((?![^\W\d]\w*\))")  # and not a column such as array(x)
+_NAME_IN_BRACKETS = re.compile(r"""[\[{][^\n"'\[\]{}]*[\]}]""")
+_TABLE_SAMPLE_BYTES = 2**24  # a header can name every pixel of an image
 _TRITON = {
     Format.TRITON_REQUEST: re.compile(rb'"inputs"\s*:\s*\[\s*\{'),
     Format.TRITON_RESPONSE: re.compile(rb'"outputs"\s*:\s*\[\s*\{'),
@@ -63,23 +65,25 @@ def format_of(data: bytes) -> Format:
     if kind in _BY_KIND:
         return _BY_KIND[kind]
     text = text_at_start(data)
+    if _NAME_IN_BRACKETS.match(text) and _is_table(data, below_brackets=True):
+        return Format.TABLE
     # Only the start has to be text, as bytes may follow the JSON of a Triton body.
     if text.startswith(("{", "[")) and not CONTROL_CHARACTER.search(text[:8]):
         return _object_format(with_utf8_json(data)) if text[0] == "{" else Format.LIST_TEXT
-    if text.startswith(_PRINTED):
+    if _PRINTED.match(text):
         raise _unknown(
             "a printed tensor, whose values are rounded; save the tensor, or its tolist()"
         )
-    if not CONTROL_CHARACTER.search(text) and looks_like_table(text):
+    if _is_table(data):
         return Format.TABLE
     if data[5:8] == bytes(3) and data[12:13] in (b"\x12", b"\x1a", b"\x22", b"\x32"):
         return Format.WARMUP  # whose first length is damaged, as its reader will say
     raise _unknown(_guess(data))
 
 
-def text_at_start(data: bytes) -> str:
+def text_at_start(data: bytes, size: int = 2**16) -> str:
     """Enough of the text to tell its format by."""
-    return with_plain_lines(data[: 2**16].decode(json.detect_encoding(data), "replace")).lstrip()
+    return with_plain_lines(data[:size].decode(json.detect_encoding(data), "replace")).lstrip()
 
 
 def with_utf8_json(body: bytes) -> bytes:
@@ -91,6 +95,14 @@ def media_name(data: bytes) -> str | None:
     """Such as "a JPEG image", if the bytes are an image or a sound."""
     kind = kind_by_magic(data)
     return kind.noun if kind in MEDIA else None
+
+
+def _is_table(data: bytes, *, below_brackets: bool = False) -> bool:
+    """List text ends where its first bracket closes, so rows below [mm],[kg] are a table's."""
+    if CONTROL_CHARACTER.search(text_at_start(data)):
+        return False
+    text = text_at_start(data, _TABLE_SAMPLE_BYTES)
+    return looks_like_table(re.sub(r"(?m)^.*[\]}].*", "", text) if below_brackets else text)
 
 
 def _zip_format(names: list[str]) -> Format:

@@ -114,9 +114,11 @@ def _warmup(data: bytes) -> list[Record]:
 
 def _triton_request(data: bytes) -> list[Record]:
     size = object_end(data := with_utf8_json(data))
-    request = triton.read_request(memoryview(data), size)
+    request, sequence = triton.read_saved_request(memoryview(data), size)
     outputs = [output._asdict() for output in request.outputs]
-    return [Record(request.inputs, _given(json_size=size, id=request.id, outputs=outputs))]
+    notes = ["the request is part of a Triton sequence, and is taken alone"] if sequence else []
+    facts = _given(json_size=size, id=request.id, **sequence, outputs=outputs, notes=notes)
+    return [Record(request.inputs, facts)]
 
 
 def _triton_response(data: bytes) -> list[Record]:

@@ -14,9 +14,10 @@ from tensorferry.files.disk import opened, read_whole, unicode_text
 from tensorferry.files.mar import is_archive
 from tensorferry.files.readers import read_contents, read_file, unpacked
 from tensorferry.files.text.fitting import fit_lists, fit_table
-from tensorferry.files.text.list_text import parse_list_text
+from tensorferry.files.text.list_text import is_one_object, parse_list_text
 from tensorferry.files.text.tables import parse_table
 from tensorferry.wire.header import BARE_NAME
+from tensorferry.wire.lookalikes import media_hint
 from tensorferry.wire.signature import Spec
 from tensorferry.wire.structure import unwrapped
 
@@ -29,7 +30,8 @@ class FileValues(NamedTuple):
 def read_requests(path: Path, inputs: Mapping[str, Spec]) -> FileValues:
     """Each value is a dict of inputs, a tuple of them, or the first one."""
     first = next(iter(inputs.values()), Spec())
-    return _read(path, first, Spec(dict, parts={BARE_NAME: first, **inputs}))
+    values, notes = _read(path, first, Spec(dict, parts={BARE_NAME: first, **inputs}))
+    return FileValues([_by_position(value, list(inputs)) for value in values], notes)
 
 
 def read_input(path: Path, name: str, spec: Spec) -> FileValues:
@@ -44,6 +46,20 @@ def read_input(path: Path, name: str, spec: Spec) -> FileValues:
     if isinstance(value, dict) and len(value) == 1 and _is_tensor(spec):
         [value] = value.values()
     return FileValues([value], notes)
+
+
+def _by_position(value: Any, names: list[str]) -> Any:
+    """np.savez calls the arrays that it gets without names arr_0, arr_1 and so on."""
+    if not isinstance(value, dict) or "arr_0" not in value or "arr_0" in names:
+        return value
+    named = dict(value)
+    arrays: list[Any] = []
+    while f"arr_{len(arrays)}" in value:
+        arrays.append(named.pop(f"arr_{len(arrays)}"))
+    if not named:
+        return tuple(arrays) if len(arrays) > 1 else arrays[0]
+    placed = dict(zip(names, arrays)) | named
+    return placed if len(placed) == len(value) else value
 
 
 def _read(path: Path, spec: Spec, by_name: Spec | None) -> FileValues:
@@ -71,13 +87,10 @@ def _parsed(data: bytes, spec: Spec, by_name: Spec | None) -> FileValues:
             spec = Spec(dict, parts=dict.fromkeys(node, spec))
         return FileValues([unwrapped(fit_lists(node, spec, None))], [])
     if kind is Format.MEDIA and _is_tensor(spec):
-        raise InvalidInput(
-            f"expected {spec}, got {media_name(inner)}; save its values as .npy, prepared as "
-            "in training, or serve the model with a handler that takes bytes"
-        )
-    return FileValues(
-        [unwrapped(record.value) for record in read_contents(inner, kind).records], []
-    )
+        raise InvalidInput(f"expected {spec}, got {media_name(inner)}; {media_hint(inner)}")
+    records = read_contents(inner, kind).records
+    notes = [note for record in records for note in record.facts.get("notes", [])]
+    return FileValues([unwrapped(record.value) for record in records], notes)
 
 
 def _is_tensor(spec: Spec) -> bool:
@@ -89,7 +102,7 @@ def _holds_values(data: bytes) -> bool:
     with contextlib.suppress(DecodeError):
         kind = format_of(data)
         if kind is Format.LIST_TEXT:
-            return text_at_start(data).startswith("{")
+            return is_one_object(text_at_start(data, len(data)))
         return kind not in (Format.TABLE, Format.MEDIA, Format.GZIP)
     return False
 

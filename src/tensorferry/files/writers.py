@@ -3,8 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-
 from tensorferry.errors import EncodeError
 from tensorferry.files.binary.numpy_files import write_npy, write_npz
 from tensorferry.files.binary.saved_tensors import write_saved
@@ -13,14 +11,12 @@ from tensorferry.files.detect import Format
 from tensorferry.files.readers import Record, read_contents
 from tensorferry.files.text.list_text import write_list_text
 from tensorferry.interop.bounds import shown, within
-from tensorferry.interop.leaves import difference, named_leaves
+from tensorferry.interop.leaves import difference
 from tensorferry.interop.tensorflow.tensor_proto import write_tensor_proto
 from tensorferry.interop.triton import bodies as triton
-from tensorferry.wire.dtypes import dtype_name
 from tensorferry.wire.encoder import encode
 from tensorferry.wire.header import BARE_NAME
 from tensorferry.wire.structure import unwrapped
-from tensorferry.wire.tensors import map_tensors
 
 _OF_THE_LAYOUT = ("tensorferry_version", "json_size", "kind", "notes")
 
@@ -54,36 +50,6 @@ def left_behind(records: Sequence[Record], written: Sequence[Record]) -> list[st
         if name not in _OF_THE_LAYOUT and str(new.facts.get(name)) != str(fact)
     )
     return list(dict.fromkeys(lost))
-
-
-def cast_exactly(value: Any, dtype: torch.dtype) -> Any:
-    """Floats are cast to a float dtype and integers to an integer one; a lone tensor to any."""
-    is_lone = sum(isinstance(leaf, torch.Tensor) for _, leaf in named_leaves(value)) == 1
-
-    def cast(tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.dtype is dtype or not (is_lone or _family(tensor.dtype) == _family(dtype)):
-            return tensor
-        # An integer that wraps around survives the way back, but its sign has changed.
-        if not tensor.is_complex() or dtype.is_complex:
-            result = tensor.to(dtype)
-            back = result.real if dtype.is_complex and not tensor.is_complex() else result
-            is_same = not difference(tensor, back.to(tensor.dtype))
-            if is_same and torch.equal(_negative(tensor), _negative(result)):
-                return result
-        raise EncodeError(
-            f"some values of {dtype_name(tensor.dtype)} {list(tensor.shape)} would change as "
-            f"{dtype_name(dtype)}; choose a wider dtype"
-        )
-
-    return map_tensors(value, cast)
-
-
-def _family(dtype: torch.dtype) -> tuple[bool, bool, bool]:
-    return dtype.is_floating_point, dtype.is_complex, dtype is torch.bool
-
-
-def _negative(tensor: torch.Tensor) -> torch.Tensor:
-    return (tensor.real if tensor.is_complex() else tensor).double() < 0
 
 
 def _unnamed(record: Record) -> Any:

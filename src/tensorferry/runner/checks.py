@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from tensorferry.errors import InvalidInput, listed, quoted, suggestion
+from tensorferry.wire.dtypes import dtype_name
+from tensorferry.wire.lookalikes import media_hint
 from tensorferry.wire.signature import BATCH, Signature, Size, Spec, items_of, spec_of
-from tensorferry.wire.trees import child_path
+from tensorferry.wire.trees import child_path, leaves
 
 _INTERCHANGEABLE = ({bool, int, float}, {list, tuple})  # to most Python code
 
@@ -69,8 +72,9 @@ class _Findings:
         elif isinstance(value, torch.Tensor):
             self._compare_tensor(spec, value, path)
         elif spec.dtype is not None or spec.shape is not None:
-            hints = ["make it a tensor"] if isinstance(value, (list, int, float)) else []
-            self.faults.append(_mismatch(spec, value, path, hints))
+            is_numbers = isinstance(value, (list, int, float))
+            hint = "make it a tensor" if is_numbers else media_hint(value)
+            self.faults.append(_mismatch(spec, value, path, [hint]))
 
     def _compare_tensor(self, spec: Spec, tensor: torch.Tensor, path: str) -> None:
         wrong_dtype = spec.dtype is not None and tensor.dtype != spec.dtype
@@ -157,12 +161,24 @@ def dtype_hint(expected: object, got: torch.dtype) -> str:
     convert = f".to({expected})"
     if isinstance(expected, torch.dtype) and expected.is_floating_point:
         if got is torch.float64:
-            return f"NumPy makes float64 by default; convert it with {convert}"
+            return (
+                f"NumPy makes float64 by default; convert it with {convert}, or for a file, give "
+                f"--dtype {dtype_name(expected)} to tensorferry predict or convert"
+            )
         if got is torch.uint8:
             return f"these look like raw pixels; convert with {convert}, and scale as in training"
     if expected is torch.uint8 and got.is_floating_point:
         return "the model takes raw pixels from 0 to 255, not scaled ones"
     return f"convert it with {convert}"
+
+
+def with_media_hint(failure: str, example: Any) -> str:
+    """With a hint, if the model failed on the bytes of an image or sound file in the example."""
+    hint = next(filter(None, map(media_hint, leaves(example).values())), "")
+    # Python's errors name the type. A handler that decodes the file fails in other words.
+    if hint and hint[1:] not in failure and re.search(r"\b(bytes?|sequence)\b", failure):
+        return f"{failure.rstrip('. ')}. {hint[0].upper()}{hint[1:]}"
+    return failure
 
 
 def _mismatch(spec: Spec, value: Any, path: str, hints: list[str]) -> str:

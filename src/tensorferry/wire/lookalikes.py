@@ -13,6 +13,10 @@ _TENSOR_PROTO = (
     rb"(?!.{3}\0{5})\x08[\x01-\x28](?:\x12(?:[\x02-\x7f]|[\x80-\xff][\x01-\x7f])[\x12\x18]"
     rb"|\x12\x00(?:[\x18\x20-\x92]|\Z)|[\x22\x2a\x32\x3a\x42\x4a\x52\x5a\x62\x6a\x82\x8a])"
 )
+_NOT_TEXT = rb"(?=.{0,500}[\0-\x08])"  # as a table's header or a prompt can start with ID3 or RIFF
+# The number that torch's legacy format starts with. Pickle protocols 0 and 1 spell it in digits.
+_LEGACY_TORCH = rb"\x80[\x02-\x05](?:\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46|L119547037146038801333356L"
+_MP3_FRAME = rb"\xff[\xe2\xe3\xf2\xf3\xfa\xfb][\x10-\xeb]"  # sync bits, layer III, a bit rate
 
 
 class FileKind(enum.Enum):
@@ -20,18 +24,20 @@ class FileKind(enum.Enum):
 
     SAFETENSORS = "safetensors", rb".{4}\0{4} {0,63}\{"  # a length, which can spell any other start
     ZIP = "a zip file", rb"PK\x03\x04|PK\x05\x06"
-    TORCH_SAVE = "torch.save output", rb"\x80[\x02-\x05](?:\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46"
+    TORCH_SAVE = "torch.save output", _LEGACY_TORCH
     PICKLE = "a pickle", rb"\x80(?:[\x04\x05]\x95|[\x02\x03][]}(c][^\x00])"
     NPY = "a NumPy .npy file", rb"\x93NUMPY"
     GZIP = "gzip data", rb"\x1f\x8b\x08"
     LFS_POINTER = "a Git LFS pointer", rb"version https://git-lfs"
     JPEG = "a JPEG image", rb"\xff\xd8\xff"
     PNG = "a PNG image", rb"\x89PNG"
-    GIF = "a GIF image", rb"GIF8"
-    RIFF = "a WAV or WebP file", rb"RIFF"
-    FLAC = "a FLAC sound", rb"fLaC"
-    OGG = "an Ogg sound", rb"OggS"
-    MP3 = "an MP3 sound", rb"ID3"
+    GIF = "a GIF image", rb"GIF8" + _NOT_TEXT
+    TIFF = "a TIFF image", rb"II\*\0|MM\0\*"
+    BMP = "a BMP image", rb"BM.{4}\0{4}"
+    RIFF = "a WAV or WebP file", rb"RIFF" + _NOT_TEXT
+    FLAC = "a FLAC sound", rb"fLaC" + _NOT_TEXT
+    OGG = "an Ogg sound", rb"OggS" + _NOT_TEXT
+    MP3 = "an MP3 sound", rb"(?:ID3|" + _MP3_FRAME + rb")" + _NOT_TEXT
     TENSOR_PROTO = "a TensorFlow TensorProto", _TENSOR_PROTO
     ONNX = "an ONNX model", rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]"  # a version, a field
     # These are zip files, which only their members tell apart.
@@ -47,7 +53,8 @@ class FileKind(enum.Enum):
         self.magic = re.compile(magic, re.DOTALL)
 
 
-MEDIA = {FileKind[name] for name in ("JPEG", "PNG", "GIF", "RIFF", "FLAC", "OGG", "MP3")}
+_IMAGES = {FileKind.JPEG, FileKind.PNG, FileKind.GIF, FileKind.TIFF, FileKind.BMP}
+MEDIA = {*_IMAGES, FileKind.RIFF, FileKind.FLAC, FileKind.OGG, FileKind.MP3}
 
 _ZIP_MEMBERS = {  # the first match wins: an AOTInductor package can hold an exported program too
     FileKind.ARCHIVE: r"^MAR-INF/MANIFEST\.json$",
@@ -82,6 +89,18 @@ def kind_by_members(names: Collection[str]) -> FileKind:
         if any(re.search(pattern, name) for name in names):
             return kind
     return FileKind.ZIP
+
+
+def media_hint(value: object) -> str:
+    """What to do if the value is an image or sound file and a tensor is needed. Else empty."""
+    if not isinstance(value, bytes) or (kind := kind_by_magic(value)) not in MEDIA:
+        return ""
+    is_image = kind in _IMAGES or value[8:12] == b"WEBP"
+    things, handler = ("images", "jpeg") if is_image else ("sounds", "speech")
+    return (
+        f"{things} are not decoded; save its values as .npy, prepared as in training, or use a "
+        f"handler that takes bytes, such as tensorferry's handlers/{handler}_handler.py"
+    )
 
 
 def looks_like_tensor_proto(data: memoryview) -> bool:

@@ -12,10 +12,11 @@ import torch
 
 from tensorferry.errors import EncodeError
 from tensorferry.files.disk import FileBudget, unicode_text
-from tensorferry.interop.json_text import load_json
+from tensorferry.interop.json_text import load_json, object_end
 from tensorferry.wire.tensors import map_tensors
 
 _STRING = re.compile(rb"""("[^"]*"|'[^'"\\]*')""")
+_OBJECT_START = re.compile(rb'\{\s*(\}|"[^"]*"\s*:)')
 _WORDS = {
     b"True": b"true",
     b"False": b"false",
@@ -28,6 +29,15 @@ _WORDS = {
 def parse_list_text(data: bytes) -> Any:
     """The lists and dicts, with their numbers as they were written."""
     return load_json(_as_json(unicode_text(data).encode()))
+
+
+def is_one_object(text: str) -> bool:
+    """Not so of a prompt that starts with {name}, or with some JSON that it goes on to ask about.
+
+    An object that never closes counts, so that its reader can name the mistake.
+    """
+    spelled = _as_json(text.strip().encode())
+    return bool(_OBJECT_START.match(spelled)) and object_end(spelled) in (None, len(spelled))
 
 
 def write_list_text(value: Any) -> bytes:

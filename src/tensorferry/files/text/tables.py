@@ -15,6 +15,13 @@ from typing import NamedTuple
 from tensorferry.errors import DecodeError, quoted
 from tensorferry.files.disk import with_plain_lines
 from tensorferry.files.text.cells import Number, is_number, numbers_of
+from tensorferry.files.text.headers import (
+    Row,
+    aligned_header,
+    counts,
+    first_row_notes,
+    has_row_labels,
+)
 
 _COMMENT = re.compile(r"\s*#(?:\s|$)")  # and not a spreadsheet's #N/A
 _DECLARATION = re.compile(r'"?sep=([,;|\t ])"?[,;\s]*', re.IGNORECASE)
@@ -24,15 +31,6 @@ _NO_VALUE = re.compile(r"n/?a|<na>|null|none|nil|missing|#n/a|#[\w/]+[!?]", re.I
 _EMPTY_CELL = '""'  # how pandas writes NaN in a lone column
 _SAMPLE_LINES = 200
 _UNLESS_DATA = 'if the line is not data, delete it or start it with "# "'
-
-
-class _Row(NamedTuple):
-    line: int
-    cells: list[str]
-
-    @property
-    def filled(self) -> list[str]:
-        return [cell for cell in self.cells if cell]
 
 
 class Table(NamedTuple):
@@ -53,7 +51,7 @@ class Table(NamedTuple):
 def looks_like_table(text: str) -> bool:
     """Whether some line has a number between its separators, or holds nothing but numbers."""
     for line in text.split("\n", _SAMPLE_LINES)[:_SAMPLE_LINES]:
-        cells = (cell.strip().strip('"') for cell in re.split(r"[,;|\t]", line))
+        cells = (cell.strip() for cell in re.split(r'[,;|\t"]', line))
         if any(cell and all(map(is_number, cell.split() or [""])) for cell in cells):
             return True
     return False
@@ -64,8 +62,8 @@ def parse_table(data: bytes) -> Table:
     separator = _separator(lines)
     rows = _rows(lines, separator)
     above, rows = _split_at_numbers(rows, separator)
-    header = above[-1] if above else None
-    notes = [f"line {row.line:,} is taken as a title or header: {_shown(row)}" for row in above[:5]]
+    header = aligned_header(above[-1], rows, separator) if above else None
+    notes = [f"line {row.line:,} is taken as a title or header: {row.shown}" for row in above[:5]]
     if len(above) > 5:
         notes.append(f"so are the lines up to {above[-1].line:,}")
 
@@ -75,16 +73,20 @@ def parse_table(data: bytes) -> Table:
     if gaps := [a.line + 1 for a, b in zip(rows, rows[1:]) if b.line > a.line + 1]:
         more = f", with {len(gaps) - 1:,} more gaps" if gaps[1:] else ""
         notes.append(f"line {gaps[0]:,} has no numbers and is left out{more}")
-    if header and _numbers_its_rows(header, rows, columns):
-        notes.append(f"column {columns[0] + 1} has no name and numbers the rows, so it is left out")
+    if is_labelled := has_row_labels(header, rows, columns):
+        notes.append(f"column {columns[0] + 1} has no name and labels the rows, so it is left out")
         columns = columns[1:]
     table = Table([], [row.line for row in rows], columns, notes)
     cells = [cell for row in rows for cell in _cells(row, columns, separator)]
-    if not header or len(header.filled) != len(columns):
+    is_unnamed = not is_labelled and (not header or len(header.filled) != len(columns))
+    if is_unnamed:
         notes += _ambiguity_notes(header, rows, separator)
     # Semicolons come from the places where 1.234 is a thousand and more.
     usual_mark = None if separator == ";" else "."
-    return table._replace(numbers=numbers_of(cells, table.place, usual_mark=usual_mark))
+    numbers = numbers_of(cells, table.place, usual_mark=usual_mark)
+    if is_unnamed:
+        notes += first_row_notes(rows[0], numbers, len(columns))
+    return table._replace(numbers=numbers)
 
 
 def _lines(data: bytes) -> list[str]:
@@ -115,14 +117,14 @@ def _separator(lines: list[str]) -> str:
     return next((mark for mark in ";|\t, " if mark in text), ",")
 
 
-def _rows(lines: list[str], separator: str) -> list[_Row]:
+def _rows(lines: list[str], separator: str) -> list[Row]:
     source = (f"{line.strip() if separator == ' ' else line.rstrip(' ')}\n" for line in lines)
     reader = csv.reader(source, delimiter=separator, skipinitialspace=True, strict=True)
     rows, line = [], 1
     try:
         for cells in reader:
             if any(stripped := [cell.strip() for cell in cells]):
-                rows.append(_Row(line, stripped))
+                rows.append(Row(line, stripped, lines[line - 1].strip()))
             line = reader.line_num + 1
     except csv.Error as error:
         raise DecodeError(
@@ -132,7 +134,7 @@ def _rows(lines: list[str], separator: str) -> list[_Row]:
     return rows
 
 
-def _split_at_numbers(rows: list[_Row], separator: str) -> tuple[list[_Row], list[_Row]]:
+def _split_at_numbers(rows: list[Row], separator: str) -> tuple[list[Row], list[Row]]:
     """A first row with a slip in it must not pass for a header."""
     whole = next((row for row in rows if all(map(is_number, row.filled))), None)
     for index, row in enumerate(rows):
@@ -149,21 +151,19 @@ def _split_at_numbers(rows: list[_Row], separator: str) -> tuple[list[_Row], lis
 
 
 def _is_word(cell: str) -> bool:
+    if cell.startswith("[") and cell.endswith("]"):  # a unit, such as [%] or [1/s]
+        return True
     if re.match(r"\W*\d", cell):  # 5kg and 1O are values gone wrong, and "2024 results" is not
         return bool(re.search(r"[^\W\d_]{4}", cell))
     return bool(_LETTER.search(cell)) and not _NO_VALUE.fullmatch(cell)
 
 
-def _is_pandas_header(row: _Row, below: list[_Row]) -> bool:
+def _is_pandas_header(row: Row, below: list[Row]) -> bool:
     """What it writes over an index and columns that have no names: ,0,1,2"""
-    return not row.cells[0] and _counts(row.cells[1:], 0) and any(r.cells[0] for r in below)
+    return not row.cells[0] and counts(row.cells[1:], 0) and any(r.cells[0] for r in below)
 
 
-def _counts(cells: list[str], start: int) -> bool:
-    return all(cell == str(number) for number, cell in enumerate(cells, start))
-
-
-def _columns(header: _Row | None, rows: list[_Row], separator: str) -> range:
+def _columns(header: Row | None, rows: list[Row], separator: str) -> range:
     """As far as the first row reaches, without the empty ones that a sheet has at its sides."""
     used = {column for row in rows for column, cell in enumerate(row.cells) if cell}
     columns = range(min(used), max(column for column in used if column < len(rows[0].cells)) + 1)
@@ -171,23 +171,23 @@ def _columns(header: _Row | None, rows: list[_Row], separator: str) -> range:
         return columns
     has_index = names == len(columns) - 1
     is_title = separator == " " and (not has_index or any(map(is_number, header.filled)))
-    if is_title or (has_index and not _name(header, columns[0])):
+    if is_title or (has_index and not header.cell(columns[0])):
         return columns
     raise DecodeError(
-        f"line {rows[0].line:,}: expected {names:,} numbers, as {_shown(header)} on line "
-        f"{header.line:,} has names, got {len(columns):,}: {_shown(rows[0])}; fill each column, "
+        f"line {rows[0].line:,}: expected {names:,} numbers, as {header.shown} on line "
+        f"{header.line:,} has names, got {len(columns):,}: {rows[0].shown}; fill each column, "
         'write decimals with a point, or if that is a title, start it with "# "'
     )
 
 
-def _check_lone_column(above: list[_Row], lines: list[str]) -> None:
+def _check_lone_column(above: list[Row], lines: list[str]) -> None:
     """With no neighbours, a bad value can look like a header, and a missing one like a gap."""
     for row in above[-1:]:
         numbers = [word for word in row.filled[0].split() if is_number(word)]
         is_under_header = len(above) > 1 and above[-2].line == row.line - 1
         if any(is_under_header or not number.isdigit() for number in numbers):
             raise DecodeError(
-                f"line {row.line:,}: {_shown(row)} can be a header or a value; leave only the "
+                f"line {row.line:,}: {row.shown} can be a header or a value; leave only the "
                 f"number, or {_UNLESS_DATA}"
             )
     if _EMPTY_CELL in lines:
@@ -197,31 +197,13 @@ def _check_lone_column(above: list[_Row], lines: list[str]) -> None:
         )
 
 
-def _name(header: _Row, column: int) -> str:
-    return "".join(header.cells[column : column + 1])
-
-
-def _numbers_its_rows(header: _Row, rows: list[_Row], columns: range) -> bool:
-    """Whether the first column is the index that pandas and R write."""
-    first, *others = (_name(header, column) for column in columns)
-    if first not in ("", "Unnamed: 0") or not others or not all(others):
-        return False
-    labels = [_name(row, columns[0]) for row in rows]
-    if _counts(labels, 0) or _counts(labels, 1):
-        return True
-    raise DecodeError(
-        f"line {header.line:,}: column {columns[0] + 1} has no name, so {quoted(labels[0])} below "
-        "can be data or a row's label; name the column, or delete it (index=False in pandas)"
-    )
-
-
-def _cells(row: _Row, columns: range, separator: str) -> list[str]:
+def _cells(row: Row, columns: range, separator: str) -> list[str]:
     cells = row.cells[columns.start : columns.stop]
     has_more = any(row.cells[columns.stop :])
     if has_more or len(cells) < len(columns):
         raise DecodeError(
             f"line {row.line:,}: expected {len(columns):,} numbers, as in the first row, got "
-            f"{_shown(row)}; fill each column, and write decimals with a point"
+            f"{row.shown}; fill each column, and write decimals with a point"
         )
     for column, cell in zip(columns, cells):
         # Between commas, "5 200" may be the middle of "1,5 200,5".
@@ -234,17 +216,10 @@ def _cells(row: _Row, columns: range, separator: str) -> list[str]:
     return cells
 
 
-def _ambiguity_notes(title: _Row | None, rows: list[_Row], separator: str) -> list[str]:
+def _ambiguity_notes(title: Row | None, rows: list[Row], separator: str) -> list[str]:
     """What a header would have settled. Raises if the other reading is as likely as the usual."""
     first, notes = rows[0], []
     width = len(first.filled)
-    if len(rows) > 1 and not title and _counts(first.filled, 0):
-        if width > 1 and all("." in cell for cell in rows[1].filled):
-            raise DecodeError(
-                f"line {first.line:,}: {_shown(first)} can be data, or the header that pandas "
-                "writes; delete the line, or if it is data, write its 0 as 0.0"
-            )
-        notes.append(f"line {first.line:,} is taken as data, not as a header: {_shown(first)}")
     texts = [separator.join(row.filled) for row in rows]
     if width > 1 and separator in ", " and all(map(is_number, texts)):
         is_padded = any(re.match(r"0\d", cell) for row in rows for cell in row.filled[1:])
@@ -257,7 +232,3 @@ def _ambiguity_notes(title: _Row | None, rows: list[_Row], separator: str) -> li
             )
         notes.append(f"{quoted(texts[0])} is taken as {width} numbers, not as one")
     return notes
-
-
-def _shown(row: _Row) -> str:
-    return quoted(" | ".join(row.filled[:40]))

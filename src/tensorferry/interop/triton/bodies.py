@@ -22,6 +22,7 @@ SIZE_HEADER = "Inference-Header-Content-Length"
 
 _NO_BYTES = memoryview(b"")
 _MAX_LISTED = 20
+_SEQUENCE = ("sequence_id", "sequence_start", "sequence_end")
 
 
 class RequestedOutput(NamedTuple):
@@ -52,11 +53,19 @@ def read_request(body: memoryview, json_size: int | None) -> Request:
     return request_from_json(*_split(body, json_size))
 
 
+def read_saved_request(body: memoryview, json_size: int | None) -> tuple[Request, dict[str, Any]]:
+    """Also its place in a sequence. A server has to refuse that, but a file's tensors are whole."""
+    document, binary = _split(body, json_size)
+    parameters = parameters_of(_fields(document, "inputs"))
+    sequence = {name: parameters.pop(name) for name in _SEQUENCE if parameters.get(name)}
+    return request_from_json(document, binary), sequence
+
+
 def request_from_json(document: object, binary: memoryview = _NO_BYTES) -> Request:
     """The request in JSON that is already parsed, with any bytes that followed it."""
     fields = _fields(document, "inputs")
     parameters = parameters_of(fields)
-    for name in ("sequence_id", "sequence_start", "sequence_end"):
+    for name in _SEQUENCE:
         if parameters.get(name):  # 0, "" and false all mean that there is no sequence
             raise InvalidInput(
                 f"Triton's sequences ({quoted(name)}) are not supported; "
