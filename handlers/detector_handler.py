@@ -1,6 +1,8 @@
 """A Hugging Face object detector: a dict for each image, with as many boxes as it has objects.
 
 tensorferry pack FOLDER_OR_NAME --name detector --handler handlers/detector_handler.py
+
+facebook/detr-resnet-50 also needs timm, and the torchvision that was built for your torch.
 """
 
 from typing import Any

@@ -1,4 +1,4 @@
-"""A Hugging Face image classifier that takes a JPEG's bytes and gives its five best labels.
+"""A Hugging Face image classifier: the bytes of a JPEG or PNG in, and its five best labels out.
 
 tensorferry pack microsoft/resnet-50 --name resnet --handler handlers/jpeg_handler.py
 """
@@ -6,11 +6,23 @@ tensorferry pack microsoft/resnet-50 --name resnet --handler handlers/jpeg_handl
 import io
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image, ImageOps, UnidentifiedImageError
 from transformers import AutoImageProcessor
 
 import tensorferry
+
+
+def as_seen(image: Image.Image) -> Image.Image:
+    """8-bit RGB, upright and on white. convert("RGB") alone would show what is transparent."""
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I"):  # 16-bit grey, which convert would clip at 255 and not scale
+        levels = np.asarray(image)
+        opaque = levels != image.info.get("transparency", -1)
+        image = Image.fromarray(np.where(opaque, levels >> 8, 255).astype(np.uint8))
+    white = Image.new("RGBA", image.size, "white")
+    return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
 
 
 class Classifier(tensorferry.TensorHandler):
@@ -23,12 +35,12 @@ class Classifier(tensorferry.TensorHandler):
 
     def prepare(self, value: bytes) -> Any:
         try:
-            image = ImageOps.exif_transpose(Image.open(io.BytesIO(value), formats=["JPEG", "PNG"]))
-            return self.processor(image.convert("RGB"), return_tensors="pt")
+            image = as_seen(Image.open(io.BytesIO(value), formats=["JPEG", "PNG"]))
         except UnidentifiedImageError:
-            raise tensorferry.InvalidInput("expected a JPEG or a PNG, got other bytes") from None
-        except (OSError, Image.DecompressionBombError) as error:
+            raise tensorferry.InvalidInput("expected a JPEG or a PNG, got another format") from None
+        except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
             raise tensorferry.InvalidInput(f"expected a whole JPEG or PNG: {error}") from None
+        return self.processor(image, return_tensors="pt")
 
     def finish(self, output: Any, value: bytes) -> dict[str, list[str] | torch.Tensor]:
         scores, classes = output.logits[0].softmax(-1).topk(5)
