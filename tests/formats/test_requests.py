@@ -14,6 +14,7 @@ from tensorferry.archive.sources import _encoded_examples
 from tensorferry.files.requests import read_input, read_requests
 from tensorferry.files.text.fitting import cast_numbers
 from tests.formats.samples import archive, saved, written_by
+from tests.paths import ROOT
 from tests.values import ALL_DTYPES, assert_same
 
 JPEG = b"\xff\xd8\xff\xe0\0\x10"
@@ -150,6 +151,12 @@ def test_media_are_known_by_their_start(read, start, name):
     assert read(data) == data
     with pytest.raises(InvalidInput, match=f"got {name}"):
         read(data, x=Spec(torch.float32))
+
+
+def test_a_checkpoint_from_python_2(read):
+    data = (ROOT / "tests" / "data" / "python-2-checkpoint.pt").read_bytes()  # by torch 1.0.1
+    state = {"weight": torch.tensor([[1.5, -2]]), "bias": torch.tensor([0.25])}
+    assert_same(read(data), {"epoch": 3, "state": state})
 
 
 def test_a_captured_request_of_a_triton_sequence(run):

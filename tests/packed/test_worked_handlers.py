@@ -75,7 +75,7 @@ def test_a_picture_as_a_tensor_models_example(tmp_path):
     example = {"x": photo.read_bytes()}
     with pytest.raises(TypeError) as failure:
         torch.relu(example["x"])
-    assert "bytes. Images are not decoded" in with_media_hint(str(failure.value), example)
+    assert with_media_hint(str(failure.value), example).startswith("images are not decoded")
     for other in (str(refusal.value), "expected a whole JPEG or PNG"):
         assert with_media_hint(other, example) == other
 

@@ -177,7 +177,7 @@ def with_media_hint(failure: str, example: Any) -> str:
     hint = next(filter(None, map(media_hint, leaves(example).values())), "")
     # Python's errors name the type. A handler that decodes the file fails in other words.
     if hint and hint[1:] not in failure and re.search(r"\b(bytes?|sequence)\b", failure):
-        return f"{failure.rstrip('. ')}. {hint[0].upper()}{hint[1:]}"
+        return f"{hint}. The model said: {failure}"
     return failure
 
 

@@ -98,7 +98,7 @@ def media_hint(value: object) -> str:
     is_image = kind in _IMAGES or value[8:12] == b"WEBP"
     things, handler = ("images", "jpeg") if is_image else ("sounds", "speech")
     return (
-        f"{things} are not decoded; save its values as .npy, prepared as in training, or use a "
+        f"{things} are not decoded; save the values as .npy, prepared as in training, or use a "
         f"handler that takes bytes, such as tensorferry's handlers/{handler}_handler.py"
     )
 
