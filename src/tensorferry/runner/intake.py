@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tensorferry.errors import InvalidInput, quoted, suggestion
-from tensorferry.runner.checks import check, dtype_hint
+from tensorferry.runner.checks import check, dtype_hint, with_media_hint
 from tensorferry.wire import trees
 from tensorferry.wire.signature import Signature, Spec, as_arguments, bind, flat_specs
 from tensorferry.wire.trees import CONTAINERS
@@ -96,7 +96,7 @@ def explained(failure: str, example: Any) -> str:
         if dtype in dtypes and re.search(pattern, failure) and ".to(torch." not in failure:
             hint = dtype_hint(torch.float32, dtype)
             return f"{failure}. {hint[0].upper()}{hint[1:]}"
-    return failure
+    return with_media_hint(failure, example)
 
 
 def path_in(value: Any, names: list[str], path: trees.Path) -> trees.Path | None:

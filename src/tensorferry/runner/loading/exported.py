@@ -1,10 +1,11 @@
 """A `torch.export` program."""
 
 import ast
+import logging.handlers
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch.export.graph_signature import InputKind
@@ -21,7 +22,20 @@ def load_exported(path: Path, device: torch.device) -> "ExportedModel":
     from torch.export.passes import move_to_device_pass  # which torch 2.4 lacks
 
     with path.open("rb") as file:  # a path would have to end in .pt2
-        return ExportedModel(move_to_device_pass(torch.export.load(file), device))
+        return ExportedModel(move_to_device_pass(_read(file), device))
+
+
+def _read(file: BinaryIO) -> Any:
+    """torch logs why it cannot read a program, and then raises an error that does not say."""
+    log, held = logging.getLogger("torch.export"), logging.handlers.BufferingHandler(100)
+    log.addHandler(held)
+    try:
+        return torch.export.load(file)
+    except RuntimeError as vague:
+        logged = (record.exc_info[1] for record in held.buffer if record.exc_info)
+        raise next(filter(None, logged), vague) from None
+    finally:
+        log.removeHandler(held)
 
 
 class ExportedModel(GraphModel):

@@ -10,13 +10,13 @@ from tensorferry.interop.protobuf import Piece, ProtoFields, field_spans, sized_
 
 _GRAPH = 7
 _NODE, _INITIALIZER, _OUTPUT = 1, 5, 12
-_BOOL = 9
+_FLOAT, _BOOL = 1, 9
 
 
 class Node(NamedTuple):
     kind: str
     name: str
-    inputs: list[str]
+    inputs: list[str]  # without those that are left out
     outputs: list[str]
     integers: dict[str, int]  # its attributes
     has_subgraph: bool
@@ -28,14 +28,17 @@ def nodes_of(model: bytes) -> list[Node]:
     return [_node(fields) for fields in _in_graph(model, _NODE)]
 
 
-def true_flags(model: bytes) -> set[str]:
-    """The names of the constants that are a boolean true."""
+def switches(model: bytes) -> dict[str, bool]:
+    """For each constant that is one boolean or float, whether it is other than zero."""
     tensors = {tensor.text(8): tensor for tensor in _in_graph(model, _INITIALIZER)}
     for node in _in_graph(model, _NODE):
         if node.text(4) == "Constant":
             tensors[node.text(2)] = node.message(5).message(5)
-    flags = {name: tensor for name, tensor in tensors.items() if tensor.integer(2) == _BOOL}
-    return {name for name, flag in flags.items() if any(flag.blob(9)) or flag.varints(5).any()}
+    return {
+        name: any(tensor.blob(9)) or any(tensor.blob(4)) or bool(tensor.varints(5).any())
+        for name, tensor in tensors.items()
+        if tensor.integer(2) in (_FLOAT, _BOOL) and 1 not in tensor
+    }
 
 
 def with_outputs(

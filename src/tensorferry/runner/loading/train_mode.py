@@ -9,7 +9,7 @@ import torch
 
 from tensorferry.runner.loading.exported import ExportedModel
 from tensorferry.runner.loading.onnx import OnnxModel
-from tensorferry.runner.loading.onnx_graph import nodes_of, true_flags
+from tensorferry.runner.loading.onnx_graph import nodes_of, switches
 
 _LAYERS = (torch.nn.modules.dropout._DropoutNd, torch.nn.modules.batchnorm._BatchNorm)
 
@@ -43,9 +43,10 @@ def _in_training(model: Any, method: str | None) -> Iterator[str]:
                     yield schema.name.removeprefix("aten::")
     elif isinstance(model, OnnxModel):
         saved = model.path.read_bytes()
-        flags = true_flags(saved)
+        is_on = switches(saved)
         for node in nodes_of(saved):
-            drops = node.kind == "Dropout" and node.inputs[-1] in flags
+            # Its inputs are the data, the rate and the mode.
+            drops = node.kind == "Dropout" and [*map(is_on.get, node.inputs[1:])] == [True, True]
             if drops or node.integers.get("training_mode"):
                 yield node.kind
     elif _is_eager(model):
