@@ -2,12 +2,15 @@
 
 import contextlib
 import functools
+import random
 import statistics
 import sys
 import tempfile
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import torch
 import transformers
 
@@ -18,6 +21,7 @@ from tensorferry.hosts.torchserve.worker import keep_freed_memory
 
 IMAGE = torch.rand(1, 3, 224, 224)
 RESNET = "microsoft/resnet-50"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 STARTS = 5  # a first request happens once for each start
 
 
@@ -98,6 +102,37 @@ def batching(store: Path) -> list[bool]:
     return verdicts
 
 
+def padding(store: Path) -> list[bool]:
+    """192 texts of 3 to 200 words, most of them short, from 16 callers."""
+    tokenizer, draw = transformers.AutoTokenizer.from_pretrained(MINILM), random.Random(0)
+    words = "the ferry crosses a wide river every morning and it rains on deck".split()
+    lengths = [round(3 * (200 / 3) ** draw.random()) for _ in range(192)]
+    texts = [" ".join(draw.choices(words, k=length)) for length in lengths]
+    requests = [dict(tokenizer(text, return_tensors="pt")) for text in texts]
+    pack = functools.partial(
+        tensorferry.pack, MINILM, name="minilm", examples=requests[:1], progress=False
+    )
+    of1 = pack(store=store / "of1")
+    of16 = pack(store=store / "of16", batch_size=16, pad=dict.fromkeys(requests[0], 0))
+    model = transformers.AutoModel.from_pretrained(MINILM)
+    expected = [dict(model(**request)) for request in requests]
+
+    def cpu_seconds(server: tensorferry.Server) -> float:
+        processes = psutil.Process(server._process.pid).children(recursive=True)
+        with server.client() as client, ThreadPoolExecutor(16) as pool:
+            before = sum(sum(process.cpu_times()[:2]) for process in processes)
+            replies = list(pool.map(functools.partial(client.predict, "minilm"), requests))
+            after = sum(sum(process.cpu_times()[:2]) for process in processes)
+        torch.testing.assert_close(replies, expected, rtol=0, atol=1e-4)
+        return after - before
+
+    with tensorferry.serve(of1) as single, tensorferry.serve(of16) as batched:
+        rounds = [(cpu_seconds(single), cpu_seconds(batched)) for _ in range(6)][1:]
+    alone, shared = map(statistics.median, zip(*rounds, strict=True))
+    figure = f"{shared:.2f} against {alone:.2f} CPU seconds, {shared / alone:.2f}x"
+    return [verdict("padded batches cost at most 0.9 of none", figure, shared <= 0.9 * alone)]
+
+
 def resnet(store: Path) -> list[bool]:
     keep_freed_memory()  # as the worker does
     model = transformers.AutoModelForImageClassification.from_pretrained(RESNET)
@@ -133,7 +168,7 @@ def resnet(store: Path) -> list[bool]:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (first_request, batching, resnet)}
+    parts = {part.__name__: part for part in (first_request, batching, padding, resnet)}
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
         results = [met for name in sys.argv[1:] or parts for met in parts[name](Path(scratch))]
     sys.exit(not all(results))

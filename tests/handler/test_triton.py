@@ -79,3 +79,16 @@ def test_lists_are_described_and_can_be_asked_for(serving):
     assert described["inputs"] == [{"name": "words", "datatype": "BYTES", "shape": [-1]}]
     assert described["outputs"][0] == {"name": "lengths", "datatype": "INT64", "shape": [-1]}
     assert list(infer(worker, RequestedOutput("found"), words=[b"x"])) == ["found.0.box"]
+
+
+def test_metadata_runs_neither_the_examples_hook_nor_the_model(serving):
+    body = """
+        asked = 0
+        def examples(self):
+            self.asked += 1
+            yield torch.ones(1, 2)
+    """
+    worker = serving(torch.relu, body=body)
+    [reply] = worker.batch(b"", headers={"url_path": "v2/models/model"})
+    assert json.loads(reply)["outputs"][0]["datatype"] == "FP32"
+    assert (worker.handler.asked, worker.passes) == (1, [])

@@ -83,6 +83,15 @@ def test_a_missing_import_is_the_error_even_if_the_packer_has_it(pack, tmp_path,
         pack(None, handler=handler_file(tmp_path, "pass", "import left_out"))
 
 
+def test_pack_warns_of_training_mode_and_stores_its_verdict(pack, capsys):
+    traced = torch.jit.trace(torch.nn.Dropout().train(), X, check_trace=False)
+    with zipfile.ZipFile(pack(traced, examples=[torch.ones(1, 64)], batch_size=4)) as archive:
+        stored = json.loads(archive.read("tensorferry-batching.json"))
+    assert "warning: the model's dropout is in training mode" in capsys.readouterr().err
+    assert (stored["version of torch"], stored["kind of device"]) == (torch.__version__, "cpu")
+    assert stored["verdicts"][0]["text"].startswith("run alone")
+
+
 def test_a_failing_example_is_named_and_the_old_archive_stays(pack, net, tmp_path):
     (tmp_path / "store").mkdir()
     (tmp_path / "store" / "m.mar").write_bytes(b"the old one")

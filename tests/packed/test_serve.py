@@ -54,6 +54,7 @@ def test_threads_are_shared_out_among_workers(net_archive, monkeypatch, workers,
         found = [p for p in tree if "model_service_worker" in " ".join(p.cmdline())]
         assert [p.environ()["OMP_NUM_THREADS"] for p in found] == [threads] * workers
         assert eventually(lambda: server.log().count("share a pass") == workers)
+        assert "examined again" not in server.log()  # the verdict that pack stored covers them
 
 
 @pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])

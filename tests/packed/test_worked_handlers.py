@@ -13,7 +13,6 @@ from PIL import Image
 import tensorferry
 from tensorferry import Error, InvalidInput, Spec
 from tensorferry.hosts.torchserve.handler import runner_of
-from tensorferry.runner.checks import with_media_hint
 from tests.paths import ROOT
 
 HANDLERS = ROOT / "handlers"
@@ -70,14 +69,11 @@ def test_a_picture_as_a_tensor_models_example(tmp_path):
         def load(self, model_dir):
             return torch.nn.ReLU()
 
-    with pytest.raises(Error, match=hint) as refusal:
+    with pytest.raises(Error, match=hint):
         tensorferry.load(Declared, examples=[photo])
-    example = {"x": photo.read_bytes()}
-    with pytest.raises(TypeError) as failure:
-        torch.relu(example["x"])
-    assert with_media_hint(str(failure.value), example).startswith("images are not decoded")
-    for other in (str(refusal.value), "expected a whole JPEG or PNG"):
-        assert with_media_hint(other, example) == other
+    for model in (torch.nn.Conv2d(3, 1, 1), torch.jit.script(torch.nn.ReLU())):
+        with pytest.raises(Error, match=f"(?i){hint}"):
+            tensorferry.load(tensorferry.TensorHandler, model=model, examples=[photo])
 
 
 def loaded(job, model, **options):

@@ -11,7 +11,7 @@ from tensorferry.runner.request import Request
 
 # A request joins a longer one only if its padding costs less than the pass that it saves. That is
 # taken to be so up to this many positions, or up to this share of the length for long inputs.
-_SPARE_ON_CPU = 24
+_SPARE_ON_CPU = 16
 _SPARE_ON_GPU = 512
 _SPARE_SHARE = 1 / 16
 
