@@ -1,5 +1,7 @@
 """A batch through the handler on a GPU: pinned, non-blocking copies against plain ones."""
 
+from __future__ import annotations
+
 import functools
 import os
 import tempfile

@@ -1,5 +1,7 @@
 """A handler driven through TorchServe's own Python loader and service, with no Java."""
 
+from __future__ import annotations
+
 import importlib
 import json
 import shutil

@@ -1,5 +1,7 @@
 """Warmup, batching, and what serving adds to a real model. Exits 1 if a target is missed."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import random
@@ -105,7 +107,21 @@ def batching(store: Path) -> list[bool]:
 def padding(store: Path) -> list[bool]:
     """192 texts of 3 to 200 words, most of them short, from 16 callers."""
     tokenizer, draw = transformers.AutoTokenizer.from_pretrained(MINILM), random.Random(0)
-    words = "the ferry crosses a wide river every morning and it rains on deck".split()
+    words = [
+        "the",
+        "ferry",
+        "crosses",
+        "a",
+        "wide",
+        "river",
+        "every",
+        "morning",
+        "and",
+        "it",
+        "rains",
+        "on",
+        "deck",
+    ]
     lengths = [round(3 * (200 / 3) ** draw.random()) for _ in range(192)]
     texts = [" ".join(draw.choices(words, k=length)) for length in lengths]
     requests = [dict(tokenizer(text, return_tensors="pt")) for text in texts]

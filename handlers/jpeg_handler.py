@@ -3,6 +3,8 @@
 tensorferry pack microsoft/resnet-50 --name resnet --handler handlers/jpeg_handler.py
 """
 
+from __future__ import annotations
+
 import io
 from typing import Any
 

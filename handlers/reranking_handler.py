@@ -7,6 +7,8 @@ answer = client.predict("rerank", {"query": "When does it leave?", "passages": p
 best = passages[answer["order"][0]]
 """
 
+from __future__ import annotations
+
 from typing import Any
 
 import torch

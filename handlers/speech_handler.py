@@ -9,6 +9,8 @@ Whisper itself takes 30 s of mono floats at 16 kHz, and gives wrong words for an
 an error. So all audio is converted to that, or refused.
 """
 
+from __future__ import annotations
+
 import io
 import wave
 from collections.abc import Iterator

@@ -6,6 +6,8 @@ for token in client.stream("gpt", {"prompt": "Once upon a time"}):
     print(token["text"], end="", flush=True)
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from typing import Any
 

@@ -1,5 +1,7 @@
 """TorchServe's floor: bare bytes, no checks. Four ask for that many floats; others are echoed."""
 
+from __future__ import annotations
+
 import functools
 from typing import Any
 

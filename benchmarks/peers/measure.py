@@ -1,5 +1,7 @@
 """The measurements, each with the contenders taking turns."""
 
+from __future__ import annotations
+
 import asyncio
 import contextlib
 import functools

@@ -1,5 +1,7 @@
 """The soak's two replicas, and what is done to them."""
 
+from __future__ import annotations
+
 import contextlib
 import json
 import time

@@ -1,5 +1,7 @@
 """The soak's calls. Each is made from its number, and checked against that."""
 
+from __future__ import annotations
+
 import random
 from typing import Any, NamedTuple
 
@@ -26,7 +28,7 @@ class Request(NamedTuple):
     value: dict[str, Any]
 
     @classmethod
-    def numbered(cls, number: int) -> "Request":
+    def numbered(cls, number: int) -> Request:
         dice = random.Random(number)
         [kind] = dice.choices(["plain", "stream", "raise", "mistyped"], [92, 3, 2.5, 2.5])
         [(length, times, _)] = dice.choices(_SIZES, [share for *_, share in _SIZES])

@@ -15,6 +15,7 @@ from tensorferry.files.mar import read_archive
 from tensorferry.files.readers import read_contents
 from tensorferry.files.requests import read_requests
 from tensorferry.interop.protobuf import integer_field
+from tests.compat import zip_equal
 from tests.formats.samples import (
     EXPECTED,
     FOLDER,
@@ -36,7 +37,7 @@ SEVERAL = "warmup/several_records/tf_serving_warmup_requests"
 def test_tensorflows_files(name, change):
     expected = EXPECTED[name]["records"] * EXPECTED[name].get("records_repeated", 1)
     records = read_contents(change(sample(name))).records
-    for (value, facts), wanted in zip(records, expected, strict=True):
+    for (value, facts), wanted in zip_equal(records, expected):
         spec = wanted["model_spec"]
         assert (facts["kind"], facts["model"]) == (wanted["kind"], spec["name"])
         assert (facts["signature"], facts.get("version")) == (
@@ -46,8 +47,8 @@ def test_tensorflows_files(name, change):
         assert facts.get("output_filter", []) == wanted.get("output_filter", [])
         rows = [value]
         if "examples" in wanted:
-            rows = [dict(zip(value, row, strict=True)) for row in zip(*value.values(), strict=True)]
-        for row, tensors in zip(rows, wanted.get("examples") or [wanted["inputs"]], strict=True):
+            rows = [dict(zip_equal(value, row)) for row in zip_equal(*value.values())]
+        for row, tensors in zip_equal(rows, wanted.get("examples") or [wanted["inputs"]]):
             assert row.keys() == tensors.keys()
             for key, tensor in tensors.items():
                 assert_holds(row[key], tensor)

@@ -320,7 +320,7 @@ def test_a_hook_works_on_its_own_copy_of_a_file(tmp_path):
 
 
 def test_streams_do_not_share_what_forward_leaves_on_the_handler(probe):
-    pairs = zip(probe.stream(("prefill", 0)), probe.stream(("prefill", 100)), strict=True)
+    pairs = zip(probe.stream(("prefill", 0)), probe.stream(("prefill", 100)))
     assert list(pairs) == [(0, 100), (1, 101), (2, 102)]
 
 

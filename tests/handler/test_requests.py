@@ -10,6 +10,7 @@ from benchmarks.loader import Worker
 from tensorferry import Error, InferenceError, InvalidInput, TooLarge, encode
 from tensorferry.protocol import deadlines
 from tensorferry.protocol.clocks import STAMP
+from tests.compat import zip_equal
 from tests.handler.asking import ask, outcome
 from tests.paths import PROBE
 from tests.values import assert_same
@@ -69,7 +70,7 @@ def test_each_request_in_a_batch_gets_its_own_answer_or_error(probe):
         (InferenceError, '"odd" is a set'),
         (InferenceError, "do_x"),
     ]
-    for number, (error, (kind, cause)) in enumerate(zip(errors, expected, strict=True), 1):
+    for number, (error, (kind, cause)) in enumerate(zip_equal(errors, expected), 1):
         assert type(error) is kind
         assert cause in str(error)
         assert error.request_id == f"request-{number}"

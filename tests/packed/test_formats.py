@@ -12,6 +12,7 @@ from torch.export import Dim
 import tensorferry
 from benchmarks.archiver import archive
 from tensorferry import Spec
+from tests.compat import zip_equal
 from tests.handlers.net import Net
 from tests.paths import ROOT, TENSOR_HANDLER, TEST_HANDLERS
 
@@ -139,7 +140,7 @@ def test_the_worked_detector_gives_ragged_outputs(client, detector):
     requests = [torch.randint(256, (n, 3, 60, 80), generator=generator).byte() for n in (1, 3, 2)]
     with ThreadPoolExecutor(3) as pool:
         replies = list(pool.map(lambda x: client.predict("detector", x), requests))
-    for images, reply in zip(requests, replies, strict=True):
+    for images, reply in zip_equal(requests, replies):
         output = model(**processor(list(images.numpy()), return_tensors="pt"))
         local = processor.post_process_object_detection(output, 0.8, [(60, 80)] * len(images))
         torch.testing.assert_close(reply, local, rtol=1e-3, atol=1e-3)

@@ -106,7 +106,7 @@ def test_map_gives_a_result_while_its_source_waits_for_it(server):
             while (number := await inbox.get()) < 5:
                 yield "echo", number
 
-        async with AsyncClient(server.address) as client, asyncio.timeout(20):
+        async with AsyncClient(server.address) as client:
             return [inbox.put_nowait(n + 1) or n async for n in client.map("probe", requests())]
 
-    assert asyncio.run(main()) == [0, 1, 2, 3, 4]
+    assert asyncio.run(asyncio.wait_for(main(), 20)) == [0, 1, 2, 3, 4]

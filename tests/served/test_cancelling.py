@@ -11,6 +11,7 @@ from tensorferry import AsyncClient, Unavailable
 from tensorferry.client.call import Call
 from tensorferry.client.grpc import channels
 from tensorferry.client.runtimes import run_now
+from tests.compat import aclosing
 from tests.served.helpers import eventually, spied
 from tests.served.test_forks import lines_of
 
@@ -63,7 +64,7 @@ def test_abandoned_rpcs_are_few_and_end_with_the_client(server, monkeypatch):
     async def main():
         async with AsyncClient(server.address, timeout=None) as client:
             for request in [("sleep", 2), *[("echo", 1)] * 5]:
-                with contextlib.suppress(TimeoutError):
+                with contextlib.suppress(asyncio.TimeoutError):
                     await asyncio.wait_for(client.predict("probe", request), 0.05)
             assert len(client._channels._abandoned) <= 2
         others = asyncio.all_tasks() - {asyncio.current_task()}
@@ -98,8 +99,8 @@ def test_leaving_an_async_map_sends_nothing_more(server):
     async def main():
         async with spied(AsyncClient(server.address, shared_memory=False)) as client:
             requests = [("sleep", 0.2), *[("fill", (0.2, 1, 3 * MIB))] * 3]
-            async with contextlib.aclosing(client.map("probe", requests)) as results:
-                await anext(results)
+            async with aclosing(client.map("probe", requests)) as results:
+                await results.__anext__()
             client.rpcs.clear()
             await client.predict("probe", ("sleep", 0.2))
             return [name for name, *_ in client.rpcs]

@@ -11,6 +11,7 @@ import torch
 
 import tensorferry
 from tensorferry.client import pool
+from tests.compat import zip_equal
 from tests.served.helpers import eventually, holdings, route_of, spied, worker_pid
 from tests.values import assert_same, noise
 
@@ -109,7 +110,7 @@ def test_descriptors_and_mappings_stay_flat_over_10_000_calls(server, shared):
         return [number for p in processes for number in (p.num_fds(), *holdings(p.pid))]
 
     early, late = after(300), after(10_000)
-    assert all(0 < second <= first for first, second in zip(early, late, strict=True))
+    assert all(0 < second <= first for first, second in zip_equal(early, late))
 
 
 def caller_process(server, code):

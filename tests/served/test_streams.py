@@ -1,5 +1,4 @@
 import asyncio
-import contextlib
 import itertools
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +7,7 @@ import pytest
 import torch
 
 import tensorferry
+from tests.compat import aclosing
 from tests.served.helpers import http
 from tests.values import assert_same, noise
 
@@ -75,8 +75,8 @@ def test_a_caller_that_leaves_frees_the_worker(client):
 def test_an_async_caller_that_leaves_frees_the_worker(server):
     async def main():
         async with tensorferry.AsyncClient(server.address) as client:
-            async with contextlib.aclosing(client.stream("probe", ("endless", 0.02))) as values:
-                assert (await anext(values))[0] == 0
+            async with aclosing(client.stream("probe", ("endless", 0.02))) as values:
+                assert (await values.__anext__())[0] == 0
             return await client.predict("probe", ("kept",), timeout=20)
 
     assert asyncio.run(main())[0] == "closed"
@@ -100,7 +100,7 @@ def test_a_streams_timeout_is_the_wait_for_each_value(server, client):
         async with tensorferry.AsyncClient(server.address) as twin:
             await twin.wait_ready("probe")
             with pytest.raises(TimeoutError, match="no first value"):
-                await anext(twin.stream("probe", ("sleep", 0.5), timeout=0.1))
+                await twin.stream("probe", ("sleep", 0.5), timeout=0.1).__anext__()
 
     asyncio.run(main())
 

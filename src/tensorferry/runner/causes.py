@@ -18,7 +18,7 @@ _ADVICE = {
     r"failed to resolve torch\.ops\.(\w+)\.(\w+)": _INCLUDE_OPERATOR,
     r"'_OpNamespace' '(\w+)' object has no attribute '(\w+)'": _INCLUDE_OPERATOR,
     r"Could not find schema for (\w+::\w+)": _INCLUDE_OPERATOR,
-    r"(\S+)\(-?\d+\) is not a registered function/op": (
+    r"(\S{1,100})\(-?\d+\) is not a registered function/op": (
         "The operator {} is not part of ONNX Runtime. Make the session in a handler's load, with "
         "register_custom_ops_library, and pack that library with --extra-file"
     ),
@@ -31,6 +31,7 @@ _ADVICE = {
         "annotated with its class"
     ),
 }
+_SEARCHED_CHARS = 20_000  # an error may quote all of a request
 _OUT_OF_MEMORY = re.compile(r"can't allocate memory|out of memory|[Ff]ailed to allocate|bad_alloc")
 _ABOUT_SIZES = re.compile(r"size|shape|\bdim|\brank|\baxis|channel|\b\d-?D\b|length|unpack", re.I)
 
@@ -48,7 +49,7 @@ def summary(cause: BaseException) -> str:
 
 def advice_for(cause: BaseException) -> str | None:
     # A library may raise a vague error of its own from the one that tells.
-    told = "\n".join(map(_text, filter(None, [cause, cause.__cause__])))
+    told = "\n".join(_text(part)[:_SEARCHED_CHARS] for part in (cause, cause.__cause__) if part)
     for pattern, advice in _ADVICE.items():
         if found := re.search(pattern, told):
             return advice.format("::".join(found.groups()))

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from tensorferry import Error, InferenceError
+from tests.compat import zip_equal
 from tests.handler.asking import ask
 from tests.values import assert_same
 
@@ -22,7 +23,7 @@ def rows(*counts, width=4):
 def assert_as_alone(worker, model, requests, passes):
     replies = ask(worker, *requests)
     assert len(worker.passes) == passes, worker.notes
-    for request, reply in zip(requests, replies, strict=True):
+    for request, reply in zip_equal(requests, replies):
         with torch.no_grad():
             if isinstance(request, dict):
                 alone = model(**request)

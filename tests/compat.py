@@ -1,0 +1,17 @@
+"""What the tests would take from Python 3.10, as they run on 3.9 too."""
+
+import contextlib
+
+
+def zip_equal(*iterables):
+    lists = list(map(list, iterables))
+    assert len(set(map(len, lists))) == 1, f"unequal lengths: {list(map(len, lists))}"
+    return zip(*lists)
+
+
+@contextlib.asynccontextmanager
+async def aclosing(generator):
+    try:
+        yield generator
+    finally:
+        await generator.aclose()
