@@ -25,6 +25,7 @@ _TYPES: dict[str, type | tuple[type, ...]] = {
     "model_class": str,
     "init": dict,
     "gradients": bool,
+    "weights_key": str,
 }
 _EXPECTED: dict[object, str] = {str: "a name", bool: "true or false"}
 _CHOICES = {"dtype": ("float16", "bfloat16", "float32"), "batching": ("auto", "always", "never")}
@@ -42,6 +43,7 @@ class Settings:
     model_class: str | None = None
     init: Mapping[str, Any] = field(default_factory=dict)
     gradients: bool = False
+    weights_key: str | None = None  # where in a checkpoint the weights are
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any] | None) -> Settings:

@@ -51,6 +51,6 @@ def weights_alone(path: Path) -> Error:
     if model_format(path) is ModelFormat.CHECKPOINT:
         read_checkpoint(path)  # a pickled module has its own explanation
     return Error(
-        f"{path.name} holds weights but no model; give the .py file with its class as well "
-        f"(tensorferry pack model.py --weights {path.name}, or the archiver's --model-file)"
+        f"{path} holds weights but no model; give the .py file with its class as well "
+        f"(tensorferry pack model.py --weights {path}, or the archiver's --model-file)"
     )

@@ -1,0 +1,100 @@
+"""The places in a checkpoint where a class's weights may be: under any keys, behind any prefix."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, deque
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from tensorferry.files.binary.state_dicts import VERSIONS
+from tensorferry.files.binary.unpickler import Foreign
+from tensorferry.wire.trees import children
+
+_TOP = "."  # the name of the reading that is the whole file
+_USUAL_KEYS = ("state_dict", "model_state_dict", "model")  # as training loops save them
+_USUAL_PREFIXES = ("module.", "_orig_mod.")  # from DataParallel and torch.compile
+_SEPARATOR = re.compile(r"[._/:]")
+
+
+class Reading(NamedTuple):
+    place: tuple[Any, ...]  # the keys that lead to a dict
+    prefix: str
+    entries: dict[str, Any]  # by their names without the prefix
+    versions: dict[str, Any]  # a state dict's `_metadata`, likewise
+    left_out: list[str]  # the dict's keys that lack the prefix
+
+    @property
+    def name(self) -> str:
+        return ".".join([*map(str, self.place), self.prefix]).rstrip(".") or _TOP
+
+
+def usual_reading(tree: Any, names: Collection[str]) -> Reading | None:
+    """The one that training loops most often mean. `names` are the keys of the class's state."""
+    if not isinstance(tree, Mapping):
+        return None
+    place = next(((key,) for key in _USUAL_KEYS if isinstance(tree.get(key), Mapping)), ())
+    reading = _reading(place, tree[place[0]] if place else tree, "")
+    for prefix in _USUAL_PREFIXES:
+        entries = reading.entries
+        if entries.keys().isdisjoint(names) and any(key.startswith(prefix) for key in entries):
+            reading = reading._replace(
+                prefix=reading.prefix + prefix,
+                entries={key.removeprefix(prefix): item for key, item in entries.items()},
+                versions=_versions_under(prefix, reading.versions),
+            )
+    return reading
+
+
+def likely_readings(tree: Any, names: Collection[str]) -> list[Reading]:
+    """Those that have at least half as many of the names as the best, which comes first.
+
+    Only loading one shows whether it fits, as a module may rename the keys of its older versions.
+    """
+    found = []
+    for place, part in parts_of(tree):
+        keys = [key for key in part if isinstance(key, str)] if isinstance(part, Mapping) else []
+        prefixes = Counter(
+            key[:end]
+            for key in keys
+            for end in (0, *(match.end() for match in _SEPARATOR.finditer(key)))
+            if key[end:] in names
+        )
+        found += [(count, place, part, prefix) for prefix, count in prefixes.items()]
+    found.sort(key=lambda item: -item[0])
+    return [_reading(*where) for count, *where in found if 2 * count >= found[0][0]]
+
+
+def parts_of(tree: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """Its containers and objects, outer ones first. None is entered twice: one may hold itself."""
+    waiting: deque[tuple[tuple[Any, ...], Any]] = deque([((), tree)])
+    seen = set()
+    while waiting:
+        place, part = waiting.popleft()
+        if type(part) is Foreign and part.entries:  # a subclass of dict
+            part = part.entries
+        yield place, part
+        if id(part) not in seen:
+            seen.add(id(part))
+            waiting += [
+                ((*place, key), item)
+                for key, item in children(part)
+                if isinstance(item, (Mapping, list, tuple, Foreign))
+            ]
+
+
+def _reading(place: tuple[Any, ...], state: Mapping[Any, Any], prefix: str) -> Reading:
+    keys = [key for key in state if isinstance(key, str) and key != VERSIONS]
+    entries = {key.removeprefix(prefix): state[key] for key in keys if key.startswith(prefix)}
+    versions = getattr(state, "_metadata", None) or state.get(VERSIONS) or {}
+    left_out = [key for key in keys if not key.startswith(prefix)]
+    return Reading(place, prefix, entries, _versions_under(prefix, versions), left_out)
+
+
+def _versions_under(prefix: str, versions: Mapping[str, Any]) -> dict[str, Any]:
+    """They are listed by each module's path, which has no dot at its end."""
+    return {
+        path[len(prefix) :]: version
+        for path, version in versions.items()
+        if f"{path}.".startswith(prefix)
+    }

@@ -1,0 +1,68 @@
+"""Whether a class that comes with no weights needs some."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from tensorferry.wire.trees import child_path, children, leaves
+
+# Quantized layers pack their weights away, and these others keep statistics.
+_STATEFUL = ("torch.ao.", "torch.nn.modules.batchnorm", "torch.nn.modules.instancenorm")
+
+
+def untrained_part(model: torch.nn.Module, build: Callable[[], torch.nn.Module]) -> str | None:
+    """The name of some state that only training gives a meaning. Constant buffers need none."""
+    for name, _ in model.named_parameters():
+        return name
+    modules = dict(model.named_modules())
+    for name in model.state_dict():
+        owner = modules.get(name.rpartition(".")[0])
+        if any(kind.__module__.startswith(_STATEFUL) for kind in type(owner).__mro__):
+            return name
+    if not (arrays := dict(_arrays(model, None, set()))):
+        return None
+    again = dict(_arrays(build(), None, set()))
+    return next((name for name in arrays if not same_values(arrays[name], again.get(name))), None)
+
+
+def same_values(one: Any, other: Any) -> bool:
+    """Bit for bit, so that NaN equals itself."""
+    ones, others = leaves(one), leaves(other)
+    return ones.keys() == others.keys() and all(_same(ones[key], others[key]) for key in ones)
+
+
+def _same(one: Any, other: Any) -> bool:
+    if type(one) is not type(other):
+        return False
+    if isinstance(one, np.ndarray):
+        return one.dtype.hasobject or one.tobytes() == other.tobytes()
+    if not torch.is_tensor(one):
+        return repr(one) == repr(other)
+    alike = (one.dtype, one.shape) == (other.dtype, other.shape)
+    return alike and torch.equal(_octets(one), _octets(other))
+
+
+def _octets(tensor: torch.Tensor) -> torch.Tensor:
+    dense = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
+    flat = dense.resolve_conj().flatten()
+    # A lone element counts as contiguous with any stride, which a view as bytes does not accept.
+    return (flat.contiguous() if len(flat) > 1 else flat.repeat(2)).view(torch.uint8)
+
+
+def _arrays(value: Any, path: str | None, seen: set[int]) -> Iterator[tuple[str, Any]]:
+    """All that a module holds, registered or not."""
+    if isinstance(value, (torch.Tensor, np.ndarray)):
+        yield str(path), value
+    elif id(value) not in seen:
+        seen.add(id(value))
+        parts = children(value)
+        if isinstance(value, torch.nn.Module):
+            registered = value._parameters, value._buffers, value._modules
+            parts = [item for group in (*registered, vars(value)) for item in group.items()]
+            seen.update(map(id, registered))
+        for key, item in parts:
+            yield from _arrays(item, child_path(path, key), seen)
