@@ -50,7 +50,11 @@ def load(
             stage_model(stage, *contents, batch_size, config, settings, progress=False)
         originals = stage.make_unpacked(name, str(version))
         kind = handler if isinstance(handler, type) else None
-        return LocalModel(stage.files, kind, originals, remove)
+        try:
+            return LocalModel(stage.files, kind, originals, remove)
+        except Error as error:
+            error.args = (stage.with_given_paths(str(error), stage.files),)
+            raise
     given = [model, weights, batch_size, config, *examples, *extra_files, *settings.values()]
     if any(item is not None for item in given) or (name, version) != ("model", "1.0"):
         raise Error("an archive holds its own model and settings, so load takes no others with it")
@@ -63,8 +67,9 @@ def _handler_named(source: object) -> Path | type[Any] | None:
     if isinstance(source, type) and hasattr(source, "handle"):
         return source
     path = Path(source) if isinstance(source, (str, os.PathLike)) else None
-    if path and path.suffix.lower() in (".py", ".mar"):
-        return path if path.suffix == ".py" else None
+    suffix = path.suffix.partition(":")[0] if path else ""
+    if suffix.lower() in (".py", ".mar"):
+        return path if suffix == ".py" else None
     got = quoted(str(path), 200) if path else getattr(source, "__name__", type(source).__name__)
     raise Error(
         f"expected a .mar archive, a handler's .py file or its class, got {got}; {_NOT_THE_MODEL}"

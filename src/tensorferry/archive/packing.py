@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import json
 import os
@@ -17,10 +18,14 @@ from typing import Any
 
 import torch
 
+from tensorferry.archive.config import write_config
+from tensorferry.archive.handler_classes import add_handler_class
 from tensorferry.archive.progress import step
 from tensorferry.archive.sources import Model, PathLike, stage_model
 from tensorferry.archive.stage import Stage
 from tensorferry.errors import Error, add_note, printable, quoted
+from tensorferry.files.models import ModelFormat, model_format
+from tensorferry.runner.settings import SECTION
 from tensorferry.wire.signature import Spec
 
 _SERVER_PACKAGES = ("torch", "ts", "numpy", "yaml", "psutil", "transformers", "onnxruntime")
@@ -34,7 +39,7 @@ def pack(
     store: PathLike = "model_store",
     version: str = "1.0",
     weights: PathLike | None = None,
-    handler: PathLike | None = None,
+    handler: PathLike | type[Any] | None = None,
     extra_files: Iterable[PathLike] = (),
     batch_size: int | None = None,
     config: Mapping[str, Any] | PathLike | None = None,
@@ -48,14 +53,15 @@ def pack(
     pad: Mapping[str, float] | None = None,
     init: Mapping[str, Any] | None = None,
     gradients: bool | None = None,
+    weights_key: str | None = None,
 ) -> Path:
     """Make STORE/NAME.mar, once it has loaded and run its examples in a clean process.
 
     `model` is a module; a class or its .py file, with `weights`; a TorchScript, .pt2 or ONNX
-    file; a Hugging Face folder or name; or None, if `handler` loads its own. An example is a
-    request's value, or the `Path` of a file that holds one, or several as a TF Serving warmup file
-    does. `config` is TorchServe's model YAML, and the arguments from `inputs` on are the settings
-    in its `tensorferry:` section.
+    file; a Hugging Face folder or name; or None, if `handler` loads its own. `handler` is a class
+    or its .py file. An example is a request's value, or the `Path` of a file that holds one, or
+    several as a TF Serving warmup file does. `config` is TorchServe's model YAML, and the arguments
+    from `inputs` on are the settings in its `tensorferry:` section.
     """
     if not re.fullmatch(r"[A-Za-z0-9][\w.-]*", name, re.ASCII):
         raise Error(f"expected a name of letters, digits, _, - and ., got {quoted(name)}")
@@ -63,20 +69,28 @@ def pack(
         raise Error(f'expected a version such as "1.0", got {quoted(version)}')
     settings: dict[str, Any] = {"inputs": inputs, "method": method, "kwargs": kwargs}
     settings |= {"dtype": dtype, "compile": compile, "batching": batching, "pad": pad, "init": init}
-    settings |= {"gradients": gradients}
-    contents = model, weights, Path(handler) if handler else None, extra_files, examples
+    settings |= {"gradients": gradients, "weights_key": weights_key}
+    given = handler if isinstance(handler, type) else Path(handler) if handler else None
+    contents = model, weights, given, extra_files, examples
 
     try:
         Path(store).mkdir(parents=True, exist_ok=True)
         # Inside the store, so that the last step is a rename, and hidden, so no server loads it.
         with tempfile.TemporaryDirectory(prefix=".pack-", dir=Path(store).absolute()) as work:
-            stage = Stage(Path(work))
+            stage = Stage(Path(work).resolve())
             config = stage_model(stage, *contents, batch_size, config, settings, progress=progress)
+            if isinstance(handler, type):
+                add_handler_class(stage, handler)
             stage.add_tensorferry()
+            if weights and _is_pickled(Path(weights)):
+                with step("Reading the weights", shown=progress):
+                    note = _convert_weights(stage, config)
+                if note:
+                    print(printable(f"note: {os.fspath(weights)}: {note}"), file=sys.stderr)
             with step("Writing the archive", shown=progress):
                 archive = _run_archiver(stage, name, str(version))
             with step("Loading it and running its examples in a clean process", shown=progress):
-                report = _try_archive(archive, config["batchSize"], config["startupTimeout"])
+                report = _try_archive(stage, archive, config)
             for note in report.get("notes", []) if progress else []:
                 print(printable(note), file=sys.stderr)
             for warning in report.get("warnings", []):
@@ -84,6 +98,25 @@ def pack(
             return archive.replace(Path(store, archive.name))
     except OSError as error:
         raise Error(f"cannot pack {name}: {error}") from error
+
+
+def _is_pickled(weights: Path) -> bool:
+    with contextlib.suppress(Error):  # a handler may read a format of its own
+        return model_format(weights) is ModelFormat.CHECKPOINT
+    return False
+
+
+def _convert_weights(stage: Stage, config: dict[str, Any]) -> str | None:
+    """Only the class can tell which of a checkpoint's tensors are its own. Returns a note."""
+    folder, target = stage.work / "unpacked", stage.work / "weights.safetensors"
+    stage.linked_copy(folder)
+    names = {option: path.name for option, path in stage.options.items()}
+    report = _in_clean_process(stage, folder, config, "convert", names, str(target))
+    if target.exists():
+        stage.replace_weights(target)
+        config[SECTION].pop("weights_key", None)
+        write_config(config, stage.options["config-file"])
+    return report.get("note")
 
 
 def _run_archiver(stage: Stage, name: str, version: str) -> Path:
@@ -100,15 +133,25 @@ def _run_archiver(stage: Stage, name: str, version: str) -> Path:
     return stage.work / f"{name}.mar"
 
 
-def _try_archive(archive: Path, batch_size: int, timeout: float) -> dict[str, Any]:
-    """Load it in a process that has the archive and the installed packages, and nothing else.
-
-    What this finds goes into the archive: the signature, and the verdicts on batching.
-    """
-    unpacked, result = archive.with_name("unpacked"), archive.with_name("report.json")
+def _try_archive(stage: Stage, archive: Path, config: dict[str, Any]) -> dict[str, Any]:
+    """What this finds goes into the archive: the signature, and the verdicts on batching."""
+    unpacked = stage.work / "unpacked"
     with zipfile.ZipFile(archive) as contents:
         contents.extractall(unpacked)
-    command = [sys.executable, "-m", "tensorferry.archive.trial", str(result), str(batch_size)]
+    report = _in_clean_process(stage, unpacked, config, "load", config["batchSize"])
+    with zipfile.ZipFile(archive, "a") as contents:
+        for name, found in report.get("files", {}).items():
+            contents.writestr(name, json.dumps(found))
+    return report
+
+
+def _in_clean_process(
+    stage: Stage, unpacked: Path, config: dict[str, Any], *task: object
+) -> dict[str, Any]:
+    """The process has the folder, which it uses up, and the installed packages, but no more."""
+    result, timeout = stage.work / "report.json", config["startupTimeout"]
+    result.unlink(missing_ok=True)
+    command = [sys.executable, "-m", "tensorferry.archive.trial", str(result), json.dumps(task)]
     try:
         run = _run(command, unpacked, timeout, PYTHONPATH=_path_to_server_packages())
     except subprocess.TimeoutExpired:
@@ -124,12 +167,10 @@ def _try_archive(archive: Path, batch_size: int, timeout: float) -> dict[str, An
         )
     report: dict[str, Any] = json.loads(result.read_bytes())
     if "error" in report:
-        error = Error(f"the archive does not load: {report['error']}")
+        cause = stage.with_given_paths(report["error"], unpacked)
+        error = Error(f"the archive does not load: {cause}")
         add_note(error, run.stdout[-8000:])
         raise error
-    with zipfile.ZipFile(archive, "a") as contents:
-        for name, found in report.get("files", {}).items():
-            contents.writestr(name, json.dumps(found))
     return report
 
 

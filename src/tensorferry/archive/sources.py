@@ -94,7 +94,8 @@ def _add_export(
     settings = Settings.from_config(config)
     examples, specs = [decode(message) for message in messages], settings.inputs
     if handler is not None:
-        examples, specs = hooks.through_handler(handler, stage.files, examples, specs)
+        source = handler if isinstance(handler, type) else stage.options["handler"]
+        examples, specs = hooks.through_handler(source, stage.files, examples, specs)
     if not examples:
         raise Error("a module is exported by running it, so it needs examples=[...]")
     path = stage.place("model.pt2", "serialized-file")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import json
+import os
 import re
 import shutil
 from collections.abc import Iterable, Mapping
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import tensorferry
+from tensorferry.archive import entry
 from tensorferry.errors import Error, quoted
 from tensorferry.files.mar import BATCHING_FILE, MANIFEST, SIGNATURE_FILE
 from tensorferry.files.models import ModelFormat, model_format, onnx_side_files
@@ -30,6 +32,7 @@ class Stage:
         self.files = work / "files"
         self.options: dict[str, Path] = {}
         self._named = work / "named"
+        self._given: dict[str, Path] = {}  # a model's files by name, as the user spelled them
         self._taken = {"tensorferry", "MAR-INF", SIGNATURE_FILE, BATCHING_FILE}
         self.files.mkdir()
         self._named.mkdir()
@@ -53,12 +56,38 @@ class Stage:
         if handler is None:
             self.place("tensor_handler.py", "handler").write_text(_DEFAULT_HANDLER)
         else:
-            self._add_source(handler, "handler")
+            file, _, name = handler.name.partition(":")
+            self.add_source(handler.with_name(file))
+            self.add_entry(Path(file).stem, name)
+
+    def add_entry(self, module: str, name: str) -> None:
+        """The file that TorchServe imports, which leads it to the handler in `module`."""
+        text = Path(entry.__file__).read_text()
+        text += f"\n\nglobals().update(entry_point({module!r}, {name!r}))\n"
+        path = self.place(f"{module.rpartition('.')[2]}_entry.py", "handler")
+        path.write_text(text, encoding="utf-8")
+
+    def add_source(self, path: Path) -> Path:
+        """One file may hold both the handler and the model."""
+        if path.suffix != ".py" or not re.fullmatch(r"[\w-]+", path.stem):
+            raise Error(f"expected a .py file with a plain name, got {path}")
+        if (self.files / path.name).resolve() != path.resolve():
+            _link(path, self.place(path.name))
+        return self.files / path.name
 
     def add_class(self, source: Path, weights: Path | None) -> None:
-        self._add_source(source, "model-file")
+        self.options["model-file"] = self.add_source(source)
         if weights is not None:
-            _link(weights, self.place(weights.name, "serialized-file"))
+            self._add_serialized(weights, weights.name)
+
+    def replace_weights(self, path: Path) -> None:
+        old = self.options["serialized-file"]
+        old.unlink()
+        self._taken.remove(old.name)
+        name = path.name
+        while name in self._taken:
+            name = f"_{name}"
+        path.rename(self.place(name, "serialized-file"))
 
     def add_model(self, path: Path, *, has_own_loader: bool) -> None:
         kind = model_format(path)
@@ -70,9 +99,9 @@ class Stage:
         elif kind in (ModelFormat.CHECKPOINT, ModelFormat.SAFETENSORS):
             if not has_own_loader:
                 raise weights_alone(path)
-            _link(path, self.place(path.name, "serialized-file"))
+            self._add_serialized(path, path.name)
         else:
-            _link(path, self.place(f"model{_SUFFIXES.get(kind, '.pt')}", "serialized-file"))
+            self._add_serialized(path, f"model{_SUFFIXES.get(kind, '.pt')}")
         for name in onnx_side_files(path) if kind is ModelFormat.ONNX else ():
             if Path(name).is_absolute() or ".." in Path(name).parts:
                 raise Error(f"{path} keeps weights outside its folder, in {quoted(name)}")
@@ -113,10 +142,20 @@ class Stage:
             shutil.copy(original, path)
         return originals
 
-    def _add_source(self, path: Path, option: str) -> None:
-        if path.suffix != ".py" or not re.fullmatch(r"[\w-]+", path.stem):
-            raise Error(f"expected a .py file with a plain name, got {path}")
-        _link(path, self.place(path.name, option))
+    def linked_copy(self, folder: Path) -> None:
+        """Lay out in `folder` all that is staged so far."""
+        for part in (self.files, self._named):
+            shutil.copytree(part, folder, symlinks=True, dirs_exist_ok=True)
+
+    def with_given_paths(self, text: str, folder: Path) -> str:
+        """A message about an unpacked `folder`, with the user's own paths, which outlast it."""
+        for name, given in self._given.items():
+            text = text.replace(str(folder / name), str(given))
+        return text.replace(f"{folder}{os.sep}", "")
+
+    def _add_serialized(self, path: Path, name: str) -> None:
+        _link(path, self.place(name, "serialized-file"))
+        self._given[name] = path
 
 
 def pretrained_files(names: Iterable[str]) -> list[str]:

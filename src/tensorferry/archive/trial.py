@@ -1,4 +1,4 @@
-"""Loads an unpacked archive as a worker would, and reports on it. Runs in a process of its own."""
+"""What `pack` does with the user's code in a clean process, inside an unpacked archive."""
 
 from __future__ import annotations
 
@@ -6,19 +6,27 @@ import json
 import os
 import sys
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
 import psutil
 import torch
+import yaml
 from ts.model_loader import TsModelLoader
+from ts.utils.util import list_classes_from_module
 
 from tensorferry.errors import Error
+from tensorferry.files.binary.state_dicts import write_state
+from tensorferry.files.checkpoints import read_checkpoint
 from tensorferry.files.mar import EXAMPLE_FILES, MANIFEST
 from tensorferry.hosts.torchserve.context import describe_batch, import_handler, new_metrics
 from tensorferry.hosts.torchserve.handler import TensorHandler, runner_of
 from tensorferry.runner import causes
+from tensorferry.runner.loading.eager import builder
+from tensorferry.runner.loading.weights import fill
+from tensorferry.runner.settings import Settings
 from tensorferry.wire.decoder import decode
 
 
@@ -35,7 +43,21 @@ def load_service(folder: Path, batch_size: int, gpu_id: int | None) -> Any:
     return service
 
 
-def _report(folder: Path, batch_size: int) -> dict[str, Any]:
+def _convert(folder: Path, names: dict[str, str], target: str) -> dict[str, Any]:
+    """Write the class's weights as safetensors, unless the handler may read the file itself."""
+    kinds = list_classes_from_module(import_handler(folder, names["handler"]))
+    hooks = [getattr(kind, hook, None) for kind in kinds for hook in ("initialize", "load")]
+    if hooks != [TensorHandler.initialize, TensorHandler.load]:
+        return {}
+    settings = Settings.from_config(yaml.safe_load((folder / names["config-file"]).read_bytes()))
+    build = builder(folder / names["model-file"], settings)
+    filled = fill(build, read_checkpoint(folder / names["serialized-file"]), settings.weights_key)
+    write_state(filled.state, Path(target))
+    return {"note": filled.note}
+
+
+def _load(folder: Path, batch_size: int) -> dict[str, Any]:
+    """Load it as a worker would."""
     service = load_service(folder, batch_size, 0 if torch.cuda.is_available() else None)
     handler = getattr(service._entry_point, "__self__", None)
     if isinstance(handler, TensorHandler):
@@ -70,9 +92,12 @@ def _exit() -> NoReturn:
     os._exit(0)
 
 
+_TASKS: dict[str, Callable[..., dict[str, Any]]] = {"convert": _convert, "load": _load}
+
 if __name__ == "__main__":
     try:
-        report = _report(Path.cwd(), int(sys.argv[2]))
+        task, *arguments = json.loads(sys.argv[2])
+        report = _TASKS[task](Path.cwd(), *arguments)
     except (Exception, SystemExit) as error:
         traceback.print_exc()
         frames = traceback.extract_tb(error.__traceback__)

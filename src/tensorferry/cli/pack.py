@@ -25,7 +25,8 @@ from tensorferry.cli.options import FILE
 @click.option(
     "--weights", type=FILE, help="A state dict or safetensors, for a MODEL in a .py file."
 )
-@click.option("--handler", type=FILE, help="A handler of your own.")
+@click.option("--weights-key", help="Where in a checkpoint the weights are, if several would fit.")
+@click.option("--handler", metavar="FILE", help="A handler of your own: my.py or my.py:Class.")
 @click.option(
     "--extra-file",
     "extra_files",

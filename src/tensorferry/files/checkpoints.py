@@ -35,8 +35,8 @@ def read_checkpoint(path: Path) -> Checkpoint:
         data = memoryview(mapped)
         if kind is ModelFormat.SAFETENSORS:
             return Checkpoint(path, with_tied_weights(decode(data, copy=False)), True)
-        saved = _unpickle_zip(file, data) if data[:2] == b"PK" else unpickle_legacy(mapped, data)
-    if type(saved.tree) is Foreign and not saved.tree.entries:
+        saved = _unpickle_zip(file, data) if mapped[:2] == b"PK" else unpickle_legacy(mapped, data)
+    if type(saved.tree) is Foreign and not saved.tree.contents:
         raise pickled_objects(path, saved.tree.path)
     is_plain = all(name.startswith(_PLAIN) for name in saved.named - _PLAIN_TOO)
     return Checkpoint(path, saved.tree, is_plain and saved.protocol in (2, 3))

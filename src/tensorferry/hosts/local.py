@@ -6,6 +6,7 @@ import collections
 import contextlib
 import itertools
 import json
+import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from tensorferry.errors import (
     InvalidInput,
     TooLarge,
     Unavailable,
+    printable,
 )
 from tensorferry.files.mar import MANIFEST
 from tensorferry.hosts.exchange import USUAL_LIMIT_BYTES, Exchange, Reader, unreadable
@@ -192,6 +194,8 @@ class _LocalHost:
 
     def start(self) -> None:
         self._reader = Reader(self.runner, _LIMIT, _LIMIT)
+        for warning in self.runner.warnings:
+            print(printable(f"warning: {warning}"), file=sys.stderr)
 
     def receive(self, data: Sequence[dict[str, Any]], context: Any) -> list[Exchange]:
         [fields] = data

@@ -32,6 +32,7 @@ _PACKED_WEIGHTS = ("__torch__.torch.classes.quantized.", "__torch__.torch.classe
 def storable(part: Any) -> Any:
     """A part of an unpickled file as a value that can be encoded. Its tensors are not copied."""
     if type(part) is View:
+        _align(part.storage, part.dtype)
         tensor = part.laid_over(_elements(part.octets(), part.dtype))
         if from_torch(part.dtype):
             return tensor
@@ -115,15 +116,20 @@ def _unknown(name: str) -> DecodeError:
 def _elements(octets: memoryview, dtype: torch.dtype) -> torch.Tensor:
     if not octets:
         return torch.empty(0, dtype=dtype, device="cpu")
-    flat = torch.frombuffer(octets, dtype=torch.uint8)
-    # The legacy format does not align its storages.
-    return (flat.clone() if flat.data_ptr() % dtype.itemsize else flat).view(dtype)
+    return torch.frombuffer(octets, dtype=torch.uint8).view(dtype)
+
+
+def _align(storage: Storage, dtype: torch.dtype) -> None:
+    """The legacy format does not. The whole storage moves, so that tied weights stay tied."""
+    if _elements(memoryview(storage.data), torch.uint8).data_ptr() % dtype.itemsize:
+        storage.data = memoryview(bytearray(storage.data))
 
 
 def _quantized(octets: torch.Tensor, dtype: torch.dtype, *layout: Any) -> Any:
     stored = octets.clone().untyped_storage()
     storage = torch.storage.TypedStorage(wrap_storage=stored, dtype=dtype, _internal=True)  # type: ignore[no-untyped-call]
-    return torch._utils._rebuild_qtensor(storage, *layout, False, OrderedDict())  # type: ignore[no-untyped-call]
+    rebuild: Any = torch._utils._rebuild_qtensor
+    return rebuild(storage, *layout, False, OrderedDict())
 
 
 def _packed_weights(state: tuple[Any, str]) -> Any:
@@ -144,7 +150,7 @@ def _sparse(layout: torch.layout, parts: tuple[Any, ...]) -> torch.Tensor:
 
 def _array(data: Any, dtype: Any, shape: Any = (), order: Any = "C") -> Any:
     """NumPy refuses to make Python objects from a buffer."""
-    octets = data.encode("latin-1") if isinstance(data, str) else data  # from Python 2
+    octets = data.encode() if isinstance(data, str) else data  # from Python 2
     return np.frombuffer(octets, dtype).reshape(shape, order=order).copy()
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import io
 import pickle
+import re
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -20,6 +21,9 @@ from tensorferry.interop.bounds import checked_shape
 from tensorferry.wire.dtypes import dtype_name
 
 QUANTIZED = "torch._utils._rebuild_qtensor"
+
+# Protocol 0 holds a storage's id as the text of a tuple, which torch.load cannot read back.
+_TEXT_ID = re.compile(r"\('(storage|module)', <class '([^']+)\.(\w+)'>, (?:'(\w+)')?")
 
 
 @dataclass(eq=False)
@@ -68,6 +72,16 @@ class Foreign:
     state: Any = None
     entries: dict[Any, Any] = field(default_factory=dict)  # if it is a kind of dict
 
+    @property
+    def is_module(self) -> bool:
+        return isinstance(self.state, dict) and "_parameters" in self.state
+
+    @property
+    def contents(self) -> dict[Any, Any]:
+        """Its entries or attributes. A whole module has none, as its class is part of the model."""
+        has_attributes = isinstance(self.state, dict) and not self.is_module
+        return self.entries or (self.state if has_attributes else {})
+
     def __call__(self, *args: Any) -> Foreign:
         return Foreign(self.path, args)
 
@@ -104,7 +118,9 @@ _STORAGES = {
 }
 
 
-def _view(stored: Any, offset: Any, shape: Any, strides: Any, dtype: Any, flags: Any) -> View:
+def _view(
+    stored: Any, offset: Any, shape: Any, strides: Any, dtype: Any = None, flags: Any = None
+) -> View:
     storage, start = stored
     return View(storage, dtype or storage.dtype, start + offset, tuple(shape), strides, flags)
 
@@ -115,12 +131,17 @@ def _quantized(stored: Any, offset: Any, shape: Any, strides: Any, scheme: Any, 
     return Foreign(QUANTIZED, (storage, storage.dtype, offset, shape, strides, scheme))
 
 
+def _reconstructed(kind: Any, _base: Any, entries: Any) -> Foreign:
+    """How protocols 0 and 1 make an object."""
+    return Foreign(kind.path, (), entries=entries if isinstance(entries, dict) else {})
+
+
 _STAND_INS: dict[str, Any] = {
     **{f"torch.{dtype_name(d)}": d for d in vars(torch).values() if type(d) is torch.dtype},
     **{f"torch.{name}Storage": dtype for name, dtype in _STORAGES.items()},
     **{f"torch.cuda.{name}Storage": dtype for name, dtype in _STORAGES.items()},
     "torch.storage.UntypedStorage": torch.uint8,
-    "torch._utils._rebuild_tensor": lambda *place: _view(*place[:4], None, None),
+    "torch._utils._rebuild_tensor": _view,
     "torch._utils._rebuild_tensor_v2": lambda stored, offset, shape, strides, _, __, flags=None: (
         _view(stored, offset, shape, strides, None, flags)
     ),
@@ -138,6 +159,8 @@ _STAND_INS: dict[str, Any] = {
     "torch.Size": torch.Size,
     "collections.OrderedDict": OrderedDict,
     "builtins.dict": dict,
+    "copyreg._reconstructor": _reconstructed,
+    "copy_reg._reconstructor": _reconstructed,
     "_codecs.encode": lambda text, _: text.encode("latin-1"),  # how protocol 2 spells bytes
     "builtins.bytes": lambda: b"",
 }
@@ -162,8 +185,18 @@ class _Unpickler(pickle._Unpickler):
         size = int.from_bytes(self.read(8), "little")  # pickle would allocate all that this claims
         self.append(Foreign("builtins.bytearray", (self.read(size),)))
 
-    def _refuse_text_id(self) -> None:
-        raise DecodeError("it has pickle protocol 0, which torch.load cannot read either")
+    def _read_text_id(self: Any) -> None:
+        if not (found := _TEXT_ID.match(self.readline().decode())):
+            raise DecodeError("it is damaged: a storage's id is malformed; save it again")
+        kind, module, name, key = found.groups()
+        self.append(self.persistent_load((kind, self.find_class(module, name), key, None, None)))
+
+    def _decode_string(self, data: bytes) -> str | bytes:
+        """Python 2 had one type for text and bytes."""
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return data
 
     dispatch: ClassVar[Any] = {
         **pickle._Unpickler.dispatch,
@@ -171,11 +204,11 @@ class _Unpickler(pickle._Unpickler):
         pickle.NEWOBJ[0]: pickle._Unpickler.dispatch[pickle.REDUCE[0]],
         pickle.NEWOBJ_EX[0]: _call_without_keywords,
         pickle.BYTEARRAY8[0]: _read_bytearray,
-        pickle.PERSID[0]: _refuse_text_id,
+        pickle.PERSID[0]: _read_text_id,
     }
 
     def __init__(self, file: Any) -> None:
-        super().__init__(file, encoding="latin-1")
+        super().__init__(file)
         self.storages: dict[str, Storage] = {}
         self._named: set[str] = set()
 

@@ -7,8 +7,10 @@ from collections import Counter, deque
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import torch
+
 from tensorferry.files.binary.state_dicts import VERSIONS
-from tensorferry.files.binary.unpickler import Foreign
+from tensorferry.files.binary.unpickler import Foreign, View
 from tensorferry.wire.trees import children
 
 _TOP = "."  # the name of the reading that is the whole file
@@ -22,7 +24,7 @@ class Reading(NamedTuple):
     prefix: str
     entries: dict[str, Any]  # by their names without the prefix
     versions: dict[str, Any]  # a state dict's `_metadata`, likewise
-    left_out: list[str]  # the dict's keys that lack the prefix
+    left_out: list[str]  # the dict's other weights, which lack the prefix
 
     @property
     def name(self) -> str:
@@ -62,7 +64,7 @@ def likely_readings(tree: Any, names: Collection[str]) -> list[Reading]:
         )
         found += [(count, place, part, prefix) for prefix, count in prefixes.items()]
     found.sort(key=lambda item: -item[0])
-    return [_reading(*where) for count, *where in found if 2 * count >= found[0][0]]
+    return [_reading(*item[1:]) for item in found if 2 * item[0] >= found[0][0]]
 
 
 def parts_of(tree: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:
@@ -71,8 +73,8 @@ def parts_of(tree: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:
     seen = set()
     while waiting:
         place, part = waiting.popleft()
-        if type(part) is Foreign and part.entries:  # a subclass of dict
-            part = part.entries
+        if type(part) is Foreign and part.contents:
+            part = part.contents
         yield place, part
         if id(part) not in seen:
             seen.add(id(part))
@@ -83,11 +85,18 @@ def parts_of(tree: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:
             ]
 
 
+def is_bystander(key: str, item: Any) -> bool:
+    """Such as a score or an optimizer's state, saved in one dict with the weights."""
+    is_torchs_own = "._" in f".{key}"  # as _extra_state and _packed_params are
+    return not (is_torchs_own or isinstance(item, (View, torch.Tensor)))
+
+
 def _reading(place: tuple[Any, ...], state: Mapping[Any, Any], prefix: str) -> Reading:
     keys = [key for key in state if isinstance(key, str) and key != VERSIONS]
-    entries = {key.removeprefix(prefix): state[key] for key in keys if key.startswith(prefix)}
+    taken = {key: state[key] for key in keys if key.startswith(prefix)}
+    entries = {key.removeprefix(prefix): item for key, item in taken.items()}
     versions = getattr(state, "_metadata", None) or state.get(VERSIONS) or {}
-    left_out = [key for key in keys if not key.startswith(prefix)]
+    left_out = [key for key in keys if key not in taken and not is_bystander(key, state[key])]
     return Reading(place, prefix, entries, _versions_under(prefix, versions), left_out)
 
 

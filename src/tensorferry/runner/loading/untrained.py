@@ -39,7 +39,7 @@ def _same(one: Any, other: Any) -> bool:
     if type(one) is not type(other):
         return False
     if isinstance(one, np.ndarray):
-        return one.dtype.hasobject or one.tobytes() == other.tobytes()
+        return bool(one.dtype.hasobject or one.tobytes() == other.tobytes())
     if not torch.is_tensor(one):
         return repr(one) == repr(other)
     alike = (one.dtype, one.shape) == (other.dtype, other.shape)

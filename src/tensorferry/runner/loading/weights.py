@@ -13,10 +13,16 @@ from tensorferry.files.binary.state_dicts import VERSIONS, restored, storable
 from tensorferry.files.binary.unpickler import QUANTIZED, Foreign
 from tensorferry.files.checkpoints import Checkpoint, pickled_objects
 from tensorferry.runner import causes
-from tensorferry.runner.loading.readings import Reading, likely_readings, parts_of, usual_reading
+from tensorferry.runner.loading.readings import (
+    Reading,
+    is_bystander,
+    likely_readings,
+    parts_of,
+    usual_reading,
+)
 from tensorferry.runner.loading.untrained import same_values
 
-_CHOOSE = "with --weights-key, or the setting weights_key"
+_CHOOSE = "with --weights-key or weights_key="
 
 
 class Filled(NamedTuple):
@@ -86,7 +92,9 @@ def fill(build: Callable[[], torch.nn.Module], checkpoint: Checkpoint, key: str 
             f"{checkpoint.path} holds several sets of weights that fit {trials.class_name}: "
             f"{listed(fit.reading.name for fit in trials.fits)}. Choose one {_CHOOSE}"
         )
-    if key is None and reading.left_out and any(r.place == reading.place for r, _ in trials.misfits):
+    # Layers beside it with the same names in other sizes: the fit may be by chance.
+    siblings = (other for other, _ in trials.misfits if other.place == reading.place)
+    if key is None and reading.left_out and any(trials.names & r.entries.keys() for r in siblings):
         raise Error(
             f"{checkpoint.path} seems to hold a larger model than {trials.class_name}, which fits "
             f"only its part {quoted(reading.name)}. To serve that part, name it {_CHOOSE}"
@@ -112,7 +120,7 @@ def _chosen(readings: list[Reading], key: str, checkpoint: Checkpoint) -> list[R
 
 
 def _fill(model: torch.nn.Module, reading: Reading) -> dict[str, Any]:
-    """Returns the entries that the model took. Raises `Error` with the reason if they do not fit."""
+    """Returns the entries that the model took. Raises `Error` if they do not fit."""
     own = model.state_dict(keep_vars=True)
     stored: dict[str, Any] = {}
     state: OrderedDict[str, Any] = OrderedDict()
@@ -121,7 +129,7 @@ def _fill(model: torch.nn.Module, reading: Reading) -> dict[str, Any]:
             state[key] = restored(plain := storable(item))
             stored[key] = plain
         except Exception as error:
-            if key in own or not _is_bystander(key, item):
+            if key in own or not is_bystander(key, item):
                 raise Error(f"cannot read {quoted(key)}: {causes.summary(error)}") from None
     # A state dict loses its versions when it is copied, and torch's quantized layers would then
     # expect the keys of their first version.
@@ -141,17 +149,12 @@ def _fill(model: torch.nn.Module, reading: Reading) -> dict[str, Any]:
     # safetensors keeps one name for tied weights.
     filled = {id(own[key]) for key in state if torch.is_tensor(own.get(key))}
     missing = [key for key in missing if id(own.get(key)) not in filled]
-    surplus = [key for key in unused if not _is_bystander(key, state.get(key))]
+    surplus = [key for key in unused if not is_bystander(key, state.get(key))]
     if missing or surplus:
         raise Error(
             f"missing {quoted(', '.join(missing), 300)}, surplus {quoted(', '.join(surplus), 300)}"
         )
     return {key: item for key, item in stored.items() if key not in unused}
-
-
-def _is_bystander(key: str, item: Any) -> bool:
-    """Such as an epoch's number or an optimizer's state, saved in one dict with the weights."""
-    return not (torch.is_tensor(item) or hasattr(item, "strides") or "." in key or key[:1] == "_")
 
 
 def _skipped(fit: _Fit) -> Collection[str]:
@@ -166,7 +169,7 @@ def _agree(one: _Fit, other: _Fit) -> bool:
 def _nothing_fits(checkpoint: Checkpoint, trials: _Trials) -> Error:
     objects = [part for _, part in parts_of(checkpoint.tree) if type(part) is Foreign]
     for part in objects:
-        if isinstance(part.state, dict) and "_parameters" in part.state:
+        if part.is_module:
             return pickled_objects(checkpoint.path, part.path)
     if not trials.misfits:
         return Error(f"{checkpoint.path} holds no state dict with the keys of {trials.class_name}")

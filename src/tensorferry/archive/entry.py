@@ -1,0 +1,38 @@
+"""Leads TorchServe to a handler. It would refuse the handler's own file if that had two classes.
+
+`pack` puts a copy of this file in the archive, where it can rely only on public names.
+"""
+
+import importlib
+import types
+from typing import Any
+
+import tensorferry
+
+
+def entry_point(module_name: str, name: str) -> dict[str, Any]:
+    """What TorchServe looks for in a module: a `handle` function, or one class of its own."""
+    module = importlib.import_module(module_name)
+    if name and not hasattr(module, name):
+        raise tensorferry.Error(f"{module_name}.py has no handler {name}")
+    found = getattr(module, name or "handle", None) or _handler_in(module)
+    if not isinstance(found, type):
+        return {"handle": found}
+    kind = types.new_class(found.__name__, (found,))
+    kind.__module__ = __name__
+    return {"Handler": kind}
+
+
+def _handler_in(module: types.ModuleType) -> type:
+    classes = [kind for kind in vars(module).values() if isinstance(kind, type)]
+    own = list(dict.fromkeys(kind for kind in classes if kind.__module__ == module.__name__))
+    able = [kind for kind in own if hasattr(kind, "handle") and hasattr(kind, "initialize")]
+    handlers = [kind for kind in able if not any(kind in other.__mro__[1:] for other in able)]
+    if len(handlers) == 1:
+        return handlers[0]
+    file = f"{module.__name__}.py"
+    names = ", ".join(kind.__name__ for kind in handlers or own) or "none"
+    advice = f"name one as {file}:CLASS" if handlers else "subclass tensorferry.TensorHandler"
+    raise tensorferry.Error(
+        f"expected the handler to be exactly one class in {file}, got {names}; {advice}"
+    )

@@ -1,0 +1,101 @@
+"""A value as Python source that makes it again, for the few kinds of value that allow it."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import itertools
+import logging
+import re
+import sys
+from collections.abc import Callable
+from pathlib import PurePath
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+from tensorferry.wire.encoder import encode
+
+
+class Inexpressible(Exception):
+    """Its argument is the value, or the part of it, that has no source."""
+
+
+def import_path(value: Any) -> tuple[str, str] | None:
+    """The module and name to import it by. The outermost package is the likeliest to be public."""
+    home = getattr(value, "__module__", None)
+    name = getattr(value, "__name__", None) or getattr(value, "_name", None)  # typing's, on 3.9
+    if not isinstance(home, str) or not isinstance(name, str) or home == "__main__":
+        return None
+    for path in itertools.accumulate(home.split("."), "{}.{}".format):
+        module = sys.modules.get(path)
+        if getattr(module, "__spec__", None) and getattr(module, name, None) is value:
+            return path, name
+    return None
+
+
+def expression(value: Any, define: Callable[[Any], str]) -> str:
+    """`define` gives the name of a class or function that cannot be imported.
+
+    The source expects `_import` to be `importlib.import_module`.
+    """
+
+    def spell(part: Any) -> str:
+        return expression(part, define)
+
+    kind = type(value)
+    if kind in (type(None), bool, int, str, bytes, range):
+        return repr(value)
+    if kind in (float, complex):
+        return (
+            repr(value) if kind is float and np.isfinite(value) else f"{kind.__name__}('{value}')"
+        )
+    if kind is dict:
+        return "{" + ", ".join(f"{spell(k)}: {spell(item)}" for k, item in value.items()) + "}"
+    if kind in (list, tuple):
+        items = "".join(f"{spell(item)}, " for item in value)
+        return f"[{items}]" if kind is list else f"({items})"
+    if kind in (set, frozenset):
+        return f"{kind.__name__}([{', '.join(sorted(map(spell, value)))}])"
+    if isinstance(value, ModuleType):
+        return f"_import({value.__name__!r})"
+    if kind is torch.dtype:
+        return f"_import('torch').{str(value).removeprefix('torch.')}"
+    if kind is torch.device or isinstance(value, PurePath):
+        return f"{spell(kind)}({str(value)!r})"
+    if kind is torch.Size:
+        return f"{spell(kind)}({list(value)})"
+    if kind is re.Pattern:
+        return f"_import('re').compile({value.pattern!r}, {value.flags})"
+    if isinstance(value, logging.Logger):
+        return f"_import('logging').getLogger({value.name!r})"
+    if kind is torch.Tensor and value.is_cpu:
+        return f"_import('tensorferry').decode({encode(value)!r})"
+    if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufcSU":
+        flat = f"_import('numpy').frombuffer({value.tobytes()!r}, {value.dtype.str!r})"
+        return f"{flat}.reshape({value.shape}).copy(){'' if kind is np.ndarray else '[()]'}"
+    if isinstance(value, enum.Enum):
+        return f"{spell(kind)}({spell(value.value)})"
+    if isinstance(value, tuple) and hasattr(kind, "_make"):
+        return f"{spell(kind)}._make({spell(list(value))})"
+    if dataclasses.is_dataclass(kind):
+        # Not through its constructor, which may change what it is given.
+        state = {field.name: getattr(value, field.name) for field in dataclasses.fields(kind)}
+        return f"_instance({spell(kind)}, {spell(getattr(value, '__dict__', state))})"
+    if path := import_path(value):
+        return "_import({!r}).{}".format(*path)
+    return define(value)
+
+
+PRELUDE = """\
+from importlib import import_module as _import
+
+
+def _instance(kind, state):
+    made = object.__new__(kind)
+    for name, value in state.items():
+        object.__setattr__(made, name, value)
+    return made
+"""
