@@ -122,6 +122,7 @@ def test_the_user_chooses_among_several(net):
 @pytest.mark.parametrize("key", ["state_dict", "model_state_dict", "model"])
 def test_what_release_01_took_is_still_taken(net, key, capsys):
     saved = {"ema": Net().state_dict(), key: prefixed("module._orig_mod.", net.state_dict())}
+    saved["schedule"] = collections.Counter([30]), torch.device("cpu"), {1}
     assert torch.equal(answer(saved), net(X))
     assert '"ema" would fit too' in capsys.readouterr().err
     with pytest.raises(Error, match="several sets"):  # which release 0.1 refused

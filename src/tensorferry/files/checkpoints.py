@@ -13,10 +13,6 @@ from tensorferry.files.disk import open_zip, opened, parsing
 from tensorferry.files.models import ModelFormat, model_format
 from tensorferry.wire.decoder import decode
 
-# What `torch.load(weights_only=True)` allows beside tensors, dicts and lists.
-_PLAIN = ("torch._utils.", "torch.per_", "torch.serialization.", "torch.device", "torch.Tensor")
-_PLAIN_TOO = {"builtins.set", "builtins.complex", "builtins.bytearray", "collections.Counter"}
-
 
 class Checkpoint(NamedTuple):
     path: Path
@@ -26,6 +22,8 @@ class Checkpoint(NamedTuple):
 
 def read_checkpoint(path: Path) -> Checkpoint:
     # Here, as only a worker for a class needs them.
+    from torch._weights_only_unpickler import _get_allowed_globals
+
     from tensorferry.files.binary.state_dicts import with_tied_weights
     from tensorferry.files.binary.unpickler import Foreign, unpickle_legacy
 
@@ -38,7 +36,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
         saved = _unpickle_zip(file, data) if mapped[:2] == b"PK" else unpickle_legacy(mapped, data)
     if type(saved.tree) is Foreign and not saved.tree.contents:
         raise pickled_objects(path, saved.tree.path)
-    is_plain = all(name.startswith(_PLAIN) for name in saved.named - _PLAIN_TOO)
+    is_plain = saved.named <= _get_allowed_globals().keys()
     return Checkpoint(path, saved.tree, is_plain and saved.protocol in (2, 3))
 
 
