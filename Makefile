@@ -1,5 +1,6 @@
 # make demo          everything, from a fresh clone; its steps are: make archive start predict stop
 # make test          lint and tests; make test-gpu for those that need CUDA
+# make test-runtime  the demo and the core tests on Python 3.9 and torch 2.4; needs micromamba
 # make dinov2        a pretrained model on a photograph
 # make bench         against the old ways; make bench-peers against Triton and mosec
 # make soak          a long run with faults; like make fuzz and make check-tensorflow, not in CI
@@ -8,13 +9,16 @@ SHELL := bash
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
-.PHONY: demo archive start predict stop dinov2 test lint test-gpu bench bench-peers soak fuzz check-tensorflow java free-ports
+.PHONY: demo archive start predict stop dinov2 test lint test-runtime test-gpu bench bench-peers soak fuzz check-tensorflow java free-ports
 
 PYTHON ?= python3
+# The versions in constraints.txt need Python 3.11. An older one gets the newest that it can run.
+PINS = $(shell $(PYTHON) -c 'import sys; sys.version_info >= (3, 11) and print("--constraint constraints.txt")')
+VENV = .venv
 MODELS ?= pose.mar
 ADDRESS = localhost:$(shell sed -n 's/^grpc_inference_port=//p' config.properties)
 
-export PATH := $(CURDIR)/.java/bin:$(CURDIR)/.venv/bin:$(if $(JAVA_HOME),$(JAVA_HOME)/bin:)$(PATH)
+export PATH := $(CURDIR)/.java/bin:$(CURDIR)/$(VENV)/bin:$(if $(JAVA_HOME),$(JAVA_HOME)/bin:)$(PATH)
 unexport JAVA_HOME
 
 # The archiver deletes $TMPDIR/NAME without asking, so it gets a temp folder of its own.
@@ -65,6 +69,11 @@ lint: .venv/installed-dev
 	mypy
 	lint-imports --no-cache
 
+RUNTIME ?= python3.9-torch2.4.1
+test-runtime: java .venv/installed-dev build/$(RUNTIME)/installed
+	$(MAKE) demo VENV=build/$(RUNTIME) --assume-new=demo/pose.py
+	env -u PYTHONDONTWRITEBYTECODE OMP_NUM_THREADS=1 build/$(RUNTIME)/bin/python -m pytest --numprocesses 2 --dist loadgroup @tests/runtimes/core.txt
+
 test-gpu: .venv/installed-dev
 	pytest -m gpu
 	python -m benchmarks.gpu
@@ -100,13 +109,17 @@ free-ports: .venv/installed
 	@python scripts/check_ports.py
 
 .venv/installed: pyproject.toml constraints.txt
-	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11 ...")'
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 9) or sys.exit("Python 3.9 or later is needed: make PYTHON=python3.11 ...")'
 	[ -x .venv/bin/pip ] || $(PYTHON) -m venv .venv
-	.venv/bin/pip install --quiet --constraint constraints.txt --editable .
+	.venv/bin/pip install --quiet $(PINS) --editable .
 	@touch $@
 
 .venv/installed-dev: .venv/installed
 	.venv/bin/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	@touch $@
+
+build/python%/installed: pyproject.toml scripts/make-runtime.sh
+	scripts/make-runtime.sh $(@D) $(subst -torch, ,$*)
 	@touch $@
 
 # The real Triton is in the pytriton wheel, and gives empty outputs under NumPy 2.

@@ -22,5 +22,5 @@ def network() -> nn.Module:
 
 
 if __name__ == "__main__":
-    with warnings.catch_warnings(action="ignore"):  # deprecated, but what stock TorchServe loads
-        torch.jit.save(torch.jit.script(network()), sys.argv[1])
+    warnings.simplefilter("ignore")  # deprecated, but what stock TorchServe loads
+    torch.jit.save(torch.jit.script(network()), sys.argv[1])

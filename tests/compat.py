@@ -1,6 +1,13 @@
-"""What the tests would take from Python 3.10, as they run on 3.9 too."""
+"""What the tests would take from Python 3.10, as they run on 3.9 and torch 2.4 too."""
 
 import contextlib
+
+import pytest
+import torch
+
+
+def needs_torch(version, feature):
+    return pytest.mark.skipif(torch.__version__ < version, reason=f"{feature}: torch {version}")
 
 
 def zip_equal(*iterables):

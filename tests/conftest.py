@@ -5,6 +5,8 @@ from hypothesis import HealthCheck, settings
 from benchmarks import stubs
 from demo.pose import network
 
+collect_ignore = ["runtimes"]  # `make test-runtime` runs these, on an older torch
+
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -11,8 +11,10 @@ from torch.export import Dim
 from benchmarks.loader import Worker
 from tensorferry import Error, InvalidInput, Spec, encode
 from tensorferry.archive.export import export_module
+from tensorferry.runner.loading.versions import KEEPS_GUARDS
 from tensorferry.runner.settings import Settings
 from tensorferry.wire.signature import signature_from_plain, spec_of, specs_to_plain
+from tests.compat import needs_torch
 from tests.handler.asking import ask
 from tests.paths import TENSOR_HANDLER
 
@@ -63,6 +65,7 @@ def test_a_size_off_the_traced_path_is_refused(exported, compiling):
     assert_guarded(exported(module_of(framed), torch.ones(1, 16), inputs=TIMED, compile=compiling))
 
 
+@needs_torch("2.9", "guards in a program")
 @pytest.mark.parametrize("keeps_example", [True, False])
 def test_a_users_own_program_is_guarded(tmp_path, keeps_example):
     free = [{0: Dim.DYNAMIC, 1: Dim.DYNAMIC}]
@@ -71,6 +74,28 @@ def test_a_users_own_program_is_guarded(tmp_path, keeps_example):
         program.example_inputs = None
     torch.export.save(program, tmp_path / "m.pt2")
     assert_guarded(Worker(tmp_path, TENSOR_HANDLER, serializedFile="m.pt2"))
+
+
+def test_a_users_own_program_with_named_dimensions_is_guarded(tmp_path):
+    free = [{0: Dim("batch"), 1: 4 * Dim("frames", max=100)}]
+    program = torch.export.export(
+        module_of(framed), (torch.ones(2, 16),), dynamic_shapes=free, strict=False
+    )
+    torch.export.save(program, tmp_path / "m.pt2")
+    answer, error = ask(
+        Worker(tmp_path, TENSOR_HANDLER, serializedFile="m.pt2"), {"x": TEN[:, :8]}, TEN
+    )
+    torch.testing.assert_close(answer, framed(TEN[:, :8]))
+    assert isinstance(error, Error)
+
+
+def test_a_guard_that_is_no_range_or_multiple_is_kept_or_the_export_refused(exported):
+    module, x = module_of(lambda x: x if x.shape[1] % 7 else -x), torch.ones(1, 16)
+    if KEEPS_GUARDS:
+        assert isinstance(ask(exported(module, x, inputs=TIMED), x[:, :14])[0], InvalidInput)
+    else:
+        with pytest.raises(Error, match=r"class and weights.*cannot keep.*torch 2\.9"):
+            exported(module, x, inputs=TIMED)
 
 
 def squeezing(x):
@@ -105,7 +130,7 @@ def test_a_module_may_be_random_or_keep_state(exported):
     class Noisy(nn.Module):
         def __init__(self):
             super().__init__()
-            self.calls = nn.Buffer(torch.zeros(()))
+            self.register_buffer("calls", torch.zeros(()))
 
         def forward(self, x):
             return x + torch.randn_like(x) + self.calls.add_(1)

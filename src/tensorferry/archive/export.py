@@ -13,7 +13,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.export.dynamic_shapes import ShapesCollection
 
+from tensorferry.archive.named_dims import export_with_named_dims
 from tensorferry.errors import Error, InvalidInput
 from tensorferry.runner import axes, causes, outputs
 from tensorferry.runner.batching.agreement import agree
@@ -24,6 +26,7 @@ from tensorferry.runner.loading import adapt
 from tensorferry.runner.loading.exported import ExportedModel
 from tensorferry.runner.loading.graph import axis_name
 from tensorferry.runner.loading.records import Records
+from tensorferry.runner.loading.versions import KEEPS_GUARDS
 from tensorferry.runner.settings import Settings
 from tensorferry.runner.state import State
 from tensorferry.wire import trees
@@ -198,13 +201,22 @@ def _export(model: _Exportable, inputs: Inputs, specs: Mapping[str, Spec]) -> An
     inputs = map_tensors(inputs, torch.clone)  # shapes are noted by each tensor's identity
 
     tensors = axes.shaped_tensors(inputs)
-    free: dict[trees.Path, dict[int, Any]] = {}
-    for path, axis in (place for places in groups for place in places):
-        free.setdefault(path, {})[axis] = torch.export.Dim.DYNAMIC
-    shapes = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
-    for path, dims in free.items():
-        shapes[tensors[path]] = dims
-    return torch.export.export(model, (), inputs, dynamic_shapes=shapes)  # type: ignore[arg-type]
+
+    def shapes_for(dims: Sequence[Any]) -> Any:
+        free: dict[trees.Path, dict[int, Any]] = {}
+        for places, dim in zip(groups, dims):
+            for path, axis in places:
+                free.setdefault(path, {})[axis] = dim
+        shapes = ShapesCollection()  # type: ignore[no-untyped-call]
+        for path, by_axis in free.items():
+            shapes[tensors[path]] = by_axis
+        return shapes.dynamic_shapes(model, (), inputs) if free else None  # type: ignore[no-untyped-call]
+
+    if not KEEPS_GUARDS:
+        sizes = [axes.size_at(inputs, places) for places in groups]
+        return export_with_named_dims(model, inputs, sizes, shapes_for)
+    shapes = shapes_for([torch.export.Dim.DYNAMIC] * len(groups))
+    return torch.export.export(model, (), inputs, dynamic_shapes=shapes)
 
 
 @contextmanager

@@ -13,12 +13,14 @@ import sys
 import tempfile
 import zipfile
 from collections.abc import Iterable, Mapping
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from tensorferry.archive.config import write_config
+from tensorferry.archive.dependencies import add_needs, add_requirements
 from tensorferry.archive.handler_classes import add_handler_class
 from tensorferry.archive.progress import step
 from tensorferry.archive.sources import Model, PathLike, stage_model
@@ -54,6 +56,7 @@ def pack(
     init: Mapping[str, Any] | None = None,
     gradients: bool | None = None,
     weights_key: str | None = None,
+    requirements: PathLike | None = None,
 ) -> Path:
     """Make STORE/NAME.mar, once it has loaded and run its examples in a clean process.
 
@@ -61,7 +64,8 @@ def pack(
     file; a Hugging Face folder or name; or None, if `handler` loads its own. `handler` is a class
     or its .py file. An example is a request's value, or the `Path` of a file that holds one, or
     several as a TF Serving warmup file does. `config` is TorchServe's model YAML, and the arguments
-    from `inputs` on are the settings in its `tensorferry:` section.
+    from `inputs` to `weights_key` are the settings in its `tensorferry:` section. `requirements`
+    is a pip requirements file, which `serve` checks.
     """
     if not re.fullmatch(r"[A-Za-z0-9][\w.-]*", name, re.ASCII):
         raise Error(f"expected a name of letters, digits, _, - and ., got {quoted(name)}")
@@ -78,10 +82,14 @@ def pack(
         # Inside the store, so that the last step is a rename, and hidden, so no server loads it.
         with tempfile.TemporaryDirectory(prefix=".pack-", dir=Path(store).absolute()) as work:
             stage = Stage(Path(work).resolve())
+            if lacking := requirements and add_requirements(stage, Path(requirements)):
+                warning = f"the archive is tried without its requirements: {'; '.join(lacking)}"
+                print(printable(f"warning: {warning}"), file=sys.stderr)
             config = stage_model(stage, *contents, batch_size, config, settings, progress=progress)
             if isinstance(handler, type):
                 add_handler_class(stage, handler)
             stage.add_tensorferry()
+            add_needs(stage)
             if weights and _is_pickled(Path(weights)):
                 with step("Reading the weights", shown=progress):
                     note = _convert_weights(stage, config)
@@ -168,7 +176,7 @@ def _in_clean_process(
     report: dict[str, Any] = json.loads(result.read_bytes())
     if "error" in report:
         cause = stage.with_given_paths(report["error"], unpacked)
-        error = Error(f"the archive does not load: {cause}")
+        error = Error(f"the archive does not load: {cause}{_path_hint(report.get('missing'))}")
         add_note(error, run.stdout[-8000:])
         raise error
     return report
@@ -196,10 +204,26 @@ def _path_to_server_packages() -> str:
     """PYTHONPATH without the caller's own code, which would hide a file left out of the archive."""
     specs = filter(None, map(importlib.util.find_spec, _SERVER_PACKAGES))
     homes = {Path(spec.origin).parents[1].resolve() for spec in specs if spec.origin}
-    entries = (
-        Path(entry).resolve() for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    return os.pathsep.join([".", *(str(entry) for entry in _python_path() if entry in homes)])
+
+
+def _python_path() -> list[Path]:
+    given = os.environ.get("PYTHONPATH")
+    return [Path(entry).resolve() for entry in given.split(os.pathsep)] if given else []
+
+
+def _path_hint(module: str | None) -> str:
+    """For a module that the clean process lacked, and that PYTHONPATH would have given it."""
+    if module is None or "." in module:  # the package itself was found
+        return ""
+    spec = PathFinder.find_spec(module, list(map(str, _python_path())))
+    if spec is None:
+        return ""
+    place = next(iter(spec.submodule_search_locations or ()), spec.origin)
+    return (
+        f". Here it is found through PYTHONPATH, which the clean process drops, as a server will "
+        f"not have it. Add {place} with --extra-file or extra_files=, or install it as a package"
     )
-    return os.pathsep.join([".", *(str(entry) for entry in entries if entry in homes)])
 
 
 def _last_line(output: str) -> str:

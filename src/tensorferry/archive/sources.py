@@ -19,7 +19,10 @@ from tensorferry.archive.export import export_module
 from tensorferry.archive.progress import step
 from tensorferry.archive.stage import Stage, pretrained_files, source_of
 from tensorferry.errors import EncodeError, Error, printable
+from tensorferry.files.models import ModelFormat, model_format
+from tensorferry.files.needs import GUARDS_SINCE, release
 from tensorferry.files.requests import read_requests
+from tensorferry.runner.loading.versions import saved_with
 from tensorferry.runner.settings import SECTION, Settings
 from tensorferry.wire.decoder import decode
 from tensorferry.wire.encoder import encode
@@ -30,6 +33,7 @@ Model = Union[torch.nn.Module, type[torch.nn.Module], PathLike, None]
 Handler = Union[Path, type[Any], None]
 
 _BAKED_IN_BY_EXPORT = ("method", "kwargs", "dtype")
+_AUTOMATIC_DIMS_SINCE = (2, 5)
 _MODEL_SUFFIXES = (".pt", ".pt2", ".pth", ".bin", ".ckpt", ".onnx", ".safetensors", ".py", ".mar")
 
 
@@ -68,10 +72,13 @@ def stage_model(
     elif text:
         path = Path(text) if Path(text).exists() else _download(text, progress)
         stage.add_model(path, has_own_loader=handler is not None)
+        if model_format(path) is ModelFormat.EXPORT:
+            _warn_of_lost_guards(saved_with(path))
     elif isinstance(model, torch.jit.ScriptModule):
         model.save(stage.place("model.pt", "serialized-file"))
     elif isinstance(model, torch.export.ExportedProgram):
         torch.export.save(model, stage.place("model.pt2", "serialized-file"))
+        _warn_of_lost_guards(torch.__version__)
     elif isinstance(model, torch.nn.Module):
         _add_export(stage, model, handler, messages.values(), yaml_config, progress)
     elif model is not None:
@@ -80,6 +87,17 @@ def stage_model(
         raise Error("there is nothing to pack; give a model, or a handler that loads one")
     write_config(yaml_config, stage.place("model-config.yaml", "config-file"))
     return yaml_config
+
+
+def _warn_of_lost_guards(version: str | None) -> None:
+    """For a user's own program, which does not tell how its free axes were declared."""
+    if version and _AUTOMATIC_DIMS_SINCE <= release(version) < release(GUARDS_SINCE):
+        print(
+            f"warning: torch {version} drops the conditions on an axis exported as Dim.AUTO or "
+            "Dim.DYNAMIC, so other sizes may get wrong answers. If you used those, export with "
+            'named dimensions such as Dim("batch"), or pack the module itself',
+            file=sys.stderr,
+        )
 
 
 def _add_export(

@@ -82,6 +82,12 @@ def _try_on_other_handler(service: Any, example: Path) -> None:
         raise Error(f"{example.stem} failed: {causes.summary(error)}") from error
 
 
+def _missing_module(error: BaseException | None) -> str | None:
+    while error and not isinstance(error, ModuleNotFoundError):
+        error = error.__cause__ or error.__context__
+    return error.name if error else None
+
+
 def _exit() -> NoReturn:
     """Python would wait for a handler's threads, and leave its processes running."""
     sys.stdout.flush()
@@ -104,5 +110,6 @@ if __name__ == "__main__":
         theirs = [f for f in frames if Path(f.filename).parent == Path.cwd()]
         where = f" (at {Path(theirs[-1].filename).name}:{theirs[-1].lineno})" if theirs else ""
         report = {"error": causes.summary(error) + ("" if isinstance(error, Error) else where)}
+        report["missing"] = _missing_module(error)
     Path(sys.argv[1]).write_text(json.dumps(report))
     _exit()

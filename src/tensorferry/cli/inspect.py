@@ -46,6 +46,12 @@ def describe_archive(archive: ArchiveFacts) -> str:
         f"handler {archive.handler}, batch size {_to_json(facts['batch_size'])}",
         f"packed examples: {', '.join(facts['examples']) or 'none'}",
     ]
+    if archive.needs:
+        lines.append(f"needs {archive.needs}")
+        if problem := archive.needs.python_problem():
+            lines.append(f"it cannot be served here: {problem}")
+    if facts["requirements"]:
+        lines.append(f"requirements: {', '.join(facts['requirements'])}")
     if archive.signature is None:
         lines.append("no signature is recorded; once it is served, ask with client.signature")
     else:
@@ -69,7 +75,19 @@ def _facts(archive: ArchiveFacts) -> dict[str, Any]:
         "examples": [name.removesuffix(".safetensors") for name in archive.examples],
         "signature": archive.signature,
         "config": archive.config,
+        "needs": archive.needs and archive.needs._asdict(),
+        "requirements": _requirements(archive),
     }
+
+
+def _requirements(archive: ArchiveFacts) -> list[str]:
+    from tensorferry.files.requirements import requirements_in
+
+    try:
+        packages, unread = requirements_in(archive.requirements)
+    except DecodeError as error:
+        return [f"(unreadable: {error})"]
+    return [*map(str, packages), *unread]
 
 
 def _describe(file: Path, summary: dict[str, Any]) -> str:

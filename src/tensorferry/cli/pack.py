@@ -34,6 +34,7 @@ from tensorferry.cli.options import FILE
     type=click.Path(exists=True, path_type=Path),
     help="A file or folder that the handler or the model needs. Repeatable.",
 )
+@click.option("--requirements", type=FILE, help="A pip requirements file, which serve checks.")
 @click.option("--batch-size", type=click.IntRange(1), help="Requests in a batch.  [default: 1]")
 @click.option(
     "--batching", type=click.Choice(["auto", "always", "never"]), help="Overrule the test."

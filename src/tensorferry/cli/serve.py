@@ -30,6 +30,9 @@ from tensorferry.errors import Error
     metavar="FIRST-LAST",
     help="Let other hosts call workers directly, on these ports: one for each worker.",
 )
+@click.option(
+    "--install-requirements", is_flag=True, help="Let pip install what the archives require."
+)
 def serve(
     archives: tuple[Path, ...],
     workers: int | None,
@@ -38,15 +41,18 @@ def serve(
     no_shared_memory: bool,
     no_direct: bool,
     direct_ports: str | None,
+    install_requirements: bool,
 ) -> None:
     """Run TorchServe in the foreground, on .mar files or folders of them."""
     if malformed := [setting for setting in settings if "=" not in setting]:
         raise click.BadParameter(f"expected KEY=VALUE, got {malformed[0]}", param_hint="--set")
     from tensorferry.client.grpc.auth import published_key_file
     from tensorferry.server import launch
+    from tensorferry.server.environment import prepare_environment
 
     found = launch.find_archives(archives)
     chosen = launch.overrides(workers, port, dict(s.split("=", 1) for s in settings))
+    prepare_environment(found, chosen, install=install_requirements)
     ready = threading.Event()
 
     def show(line: str) -> None:

@@ -11,6 +11,7 @@ import yaml
 
 from tensorferry.errors import DecodeError
 from tensorferry.files import disk
+from tensorferry.files.needs import RUNTIME_FILE, Needs, needs_of_archive
 from tensorferry.interop.bounds import within
 from tensorferry.interop.json_text import load_json
 from tensorferry.wire.lookalikes import FileKind
@@ -29,6 +30,8 @@ class ArchiveFacts(NamedTuple):
     config: dict[str, Any]
     signature: dict[str, Any] | None
     files: dict[str, int]  # and their sizes
+    needs: Needs | None = None  # known only if `pack` made it
+    requirements: bytes = b""  # the content of its requirements file
 
     @property
     def examples(self) -> list[str]:
@@ -70,4 +73,9 @@ def archive_facts(archive: zipfile.ZipFile, path: Path) -> ArchiveFacts:
     disk.check_expanded_size(config)
     disk.check_expanded_size(signature)
     version, handler = str(model.get("modelVersion", "1.0")), str(model.get("handler", ""))
-    return ArchiveFacts(path, name, version, handler, config or {}, signature, files)
+    with disk.parsing(f"its {RUNTIME_FILE} is damaged"):
+        record = load_json(read(RUNTIME_FILE)) if RUNTIME_FILE in files else None
+        needs = needs_of_archive(record, files)
+    listed = str(model.get("requirementsFile"))
+    wanted = read(listed) if listed in files else b""
+    return ArchiveFacts(path, name, version, handler, config or {}, signature, files, needs, wanted)

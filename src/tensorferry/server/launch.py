@@ -19,6 +19,7 @@ from tensorferry.files.mar import ArchiveFacts, read_archive
 from tensorferry.protocol import leases, segments
 from tensorferry.server import host
 from tensorferry.server import settings as server_settings
+from tensorferry.server.environment import prepare_environment
 from tensorferry.server.failures import is_still_loading, load_failure
 from tensorferry.server.lost_workers import WorkerWatch
 from tensorferry.server.process import TorchServeProcess, new_folder
@@ -40,6 +41,7 @@ def serve(
     timeout: float | None = None,
     direct: bool = True,
     direct_ports: str | None = None,
+    install_requirements: bool = False,
 ) -> Server:
     """Start TorchServe on free loopback ports, and return once every model has answered.
 
@@ -49,10 +51,15 @@ def serve(
 
     With `direct`, callers on this host go straight to the workers. For callers on other hosts to
     do so, give `direct_ports`, such as "7100-7115": each worker listens on one.
+
+    The archives' requirements are checked first. With `install_requirements`, pip installs those
+    that are unmet, in this environment.
     """
+    found, chosen = find_archives(archives), overrides(workers, port, settings)
+    prepare_environment(found, chosen, install=install_requirements)
     server = Server(
-        find_archives(archives),
-        overrides(workers, port, settings),
+        found,
+        chosen,
         shared_memory=shared_memory,
         direct=direct,
         direct_ports=direct_ports,

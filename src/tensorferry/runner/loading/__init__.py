@@ -14,12 +14,18 @@ from tensorferry.runner.loading.eager import load_class
 from tensorferry.runner.loading.exported import load_exported
 from tensorferry.runner.loading.hugging_face import load_pretrained
 from tensorferry.runner.loading.onnx import OnnxModel
+from tensorferry.runner.loading.versions import blaming_versions
 from tensorferry.runner.settings import Settings
 
-_GRAPHS: dict[ModelFormat, Callable[[Path, torch.device], Any]] = {
+
+def _load_script(path: Path, device: torch.device) -> Any:
+    return torch.jit.load(path, map_location=device).eval()  # type: ignore[no-untyped-call]
+
+
+_TORCH_FORMATS: dict[ModelFormat, Callable[[Path, torch.device], Any]] = {
+    ModelFormat.TORCHSCRIPT: _load_script,
     ModelFormat.EXPORT: load_exported,
     ModelFormat.AOT: AotModel,
-    ModelFormat.ONNX: OnnxModel,
 }
 
 
@@ -34,10 +40,11 @@ def load_model(
 
     if path is not None:
         kind = model_format(path)
-        if kind is ModelFormat.TORCHSCRIPT:
-            return torch.jit.load(path, map_location=device).eval()  # type: ignore[no-untyped-call]
-        if kind in _GRAPHS:
-            return _GRAPHS[kind](path, device)
+        if kind is ModelFormat.ONNX:
+            return OnnxModel(path, device)
+        if kind in _TORCH_FORMATS:
+            with blaming_versions(path, kind):
+                return _TORCH_FORMATS[kind](path, device)
 
     for config in [folder / "config.json", *sorted(folder.glob("*/config.json"))]:
         if config.is_file():

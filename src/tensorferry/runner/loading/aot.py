@@ -18,6 +18,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from tensorferry.errors import Error, InvalidInput
+from tensorferry.runner.loading import versions
 from tensorferry.runner.loading.graph import FrozenCall, GraphModel, axis_name
 from tensorferry.wire.signature import BATCH, Signature, Size, Spec, constant_spec
 
@@ -37,6 +38,7 @@ class _CompiledInput(NamedTuple):
 
 class AotModel(GraphModel):
     def __init__(self, path: Path, device: torch.device) -> None:
+        versions.require("2.9", "an AOTInductor package", "pack the model in another format")
         self._tensors = _read_inputs(path)
         index = -1 if device.index is None else device.index
         with path.open("rb") as file:

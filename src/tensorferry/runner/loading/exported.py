@@ -11,18 +11,29 @@ import torch
 from torch.export.graph_signature import InputKind
 
 from tensorferry.errors import InvalidInput
+from tensorferry.runner.loading import versions
 from tensorferry.runner.loading.graph import FrozenCall, GraphModel, axis_name
 from tensorferry.wire.signature import Signature, Size, Spec, constant_spec, spec_of
 
+_UNBOUNDED = 2**62  # torch 2.4 writes no limit as about 2**63
 _FAILED_GUARD = "Guard failed: "
 _TRACING_ARTEFACT = re.compile(r"(!= 1|>= [12])$")  # that a size along the way is not 0 or 1
 
 
 def load_exported(path: Path, device: torch.device) -> "ExportedModel":
-    from torch.export.passes import move_to_device_pass  # which torch 2.4 lacks
-
     with path.open("rb") as file:  # a path would have to end in .pt2
-        return ExportedModel(move_to_device_pass(_read(file), device))
+        return ExportedModel(_moved(_read(file), device))
+
+
+def _moved(program: Any, device: torch.device) -> Any:
+    values = (node.meta.get("val") for node in program.graph.nodes)
+    if all(value.device == device for value in values if isinstance(value, torch.Tensor)):
+        return program
+    way_out = "pack the model's class and weights, or TorchScript"
+    versions.require("2.5", f"moving a torch.export program to {device}", way_out)
+    from torch.export.passes import move_to_device_pass
+
+    return move_to_device_pass(program, device)
 
 
 def _read(file: BinaryIO) -> Any:
@@ -43,29 +54,34 @@ class ExportedModel(GraphModel):
 
     def __init__(self, program: Any) -> None:
         example = program.example_inputs
-        if not example:  # torch checks no guard without one, though it reads only its structure
+        if versions.KEEPS_GUARDS and not example:
+            # torch checks no guard without one, though it reads only its structure.
             structure = program.call_spec.in_spec
             program.example_inputs = structure.unflatten([0] * structure.num_leaves)
         self.module: Any = program.module()
-        self._check_guards = getattr(self.module, "_guards_fn", None)
-        guards = dict.fromkeys(map(_readable, program._guards_code))
-        self.guards = sorted((g for g in guards if not _TRACING_ARTEFACT.search(g)), key=len)
-        entry = program.module_call_graph[0].signature
-        positional_names = entry.forward_arg_names if entry else None
-        self._call = FrozenCall(program.call_spec.in_spec, positional_names or ())
 
         names: dict[Any, str] = {}
         placeholders = program.graph.find_nodes(op="placeholder")
-        leaves = [
-            _spec_of(node.meta.get("val"), names)
+        nodes = [
+            node
             for node, role in zip(placeholders, program.graph_signature.input_specs)
             if role.kind is InputKind.USER_INPUT
         ]
+        self._call = FrozenCall(program.call_spec.in_spec, _parameter_names(program, nodes))
+        leaves = [_spec_of(node.meta.get("val"), names) for node in nodes]
+        if versions.KEEPS_GUARDS:
+            self._check_guards = getattr(self.module, "_guards_fn", None)
+            written = program._guards_code
+        else:
+            self._check_guards = multiples = _Multiples(nodes)
+            written = multiples.guards
+        guards = dict.fromkeys(map(_readable, written))
+        self.guards = sorted((g for g in guards if not _TRACING_ARTEFACT.search(g)), key=len)
         ranges = {}
         for symbol, bounds in program.range_constraints.items():
             # Export records a minimum of 2 for sizes that work from 0 or 1.
             low = int(bounds.lower) if bounds.lower > 2 else 0
-            high = int(bounds.upper) if bounds.upper.is_Integer else None
+            high = int(bounds.upper) if bounds.upper < _UNBOUNDED else None
             if str(symbol) in names and (low or high):
                 ranges[names[str(symbol)]] = low, high
         self.signature = Signature(self._call.specs(leaves), ranges=ranges)
@@ -92,6 +108,35 @@ class ExportedModel(GraphModel):
                 f"the exported model takes only sizes for which {guard}, got {got}. Pad or "
                 "resize the input, or pack the model's class and weights, which needs no tracing"
             ) from None
+
+
+def _parameter_names(program: Any, inputs: list[Any]) -> list[str]:
+    entry = program.module_call_graph[0].signature
+    if names := getattr(entry, "forward_arg_names", None):
+        return list(names)
+    # Torch 2.4 saves none, but names a node after its parameter unless that is a container.
+    args, _ = program.call_spec.in_spec.unflatten(inputs)
+    return [arg.name for arg in args if isinstance(arg, torch.fx.Node)]
+
+
+class _Multiples:
+    """The guards of an older torch's program: sizes such as 4 * n, which its module checks."""
+
+    def __init__(self, inputs: list[Any]) -> None:
+        self.guards: dict[str, tuple[int, int, int, int]] = {}
+        for leaf, node in enumerate(inputs):
+            for axis, size in enumerate(getattr(node.meta.get("val"), "shape", ())):
+                if isinstance(size, torch.SymInt):
+                    offset, term = size.node.expr.as_coeff_Add()
+                    if (step := int(term.as_coeff_Mul()[0])) > 1:
+                        rest = int(offset) % step
+                        guard = f"{node.name}.shape[{axis}] % {step} == {rest}"
+                        self.guards[guard] = leaf, axis, step, rest
+
+    def __call__(self, *leaves: Any) -> None:
+        for guard, (leaf, axis, step, rest) in self.guards.items():
+            if leaves[leaf].shape[axis] % step != rest:
+                raise AssertionError(guard)
 
 
 def _readable(guard: str) -> str:

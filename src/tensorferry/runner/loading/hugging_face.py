@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorferry.errors import Error, quoted
+from tensorferry.files.needs import release
 from tensorferry.runner.settings import Settings
 
 # Taken through **kwargs, which would swallow a mistyped name too, and so is not offered.
@@ -27,7 +28,8 @@ def load_pretrained(folder: Path, settings: Settings) -> Any:
             f"transformers {transformers.__version__} has no class {quoted(name)}; upgrade it, "
             "or load the model in a handler of your own"
         )
-    options = {"dtype": settings.dtype} if settings.dtype else {}
+    keyword = "dtype" if release(transformers.__version__) >= (5,) else "torch_dtype"
+    options = {keyword: settings.dtype} if settings.dtype else {}
     model, report = getattr(transformers, name).from_pretrained(
         folder, output_loading_info=True, **options, **settings.init
     )

@@ -1,0 +1,19 @@
+# Serves the archives in model_store/ on TorchServe's own image, with its Python 3.9 and torch 2.4.
+# From the repository's root:
+#     docker build --file deploy/torchserve.Dockerfile --tag pose:1.0 .
+ARG BASE=pytorch/torchserve:0.12.0-cpu
+FROM ${BASE}
+
+# "[transformers]" or "[onnx]" if a model needs it.
+ARG EXTRAS=""
+# The image runs as model-server, who owns its environment. pip keeps the torch that is there.
+COPY --chown=model-server pyproject.toml README.md LICENSE config.properties log4j2.xml /source/
+COPY --chown=model-server src /source/src
+RUN pip install --no-cache-dir "/source${EXTRAS}"
+
+COPY --chown=model-server model_store/*.mar /home/model-server/model-store/
+
+EXPOSE 7070 7100-7115
+# The image's own entrypoint turns keys off, and opens the management ports to the network.
+ENTRYPOINT ["tensorferry"]
+CMD ["serve", "/home/model-server/model-store", "--port=7070", "--set=grpc_inference_address=0.0.0.0", "--direct-ports=7100-7115"]

@@ -1,0 +1,65 @@
+"""The Python and the torch that an archive needs on its server."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Container, Mapping
+from typing import Any, NamedTuple
+
+from tensorferry.files.models import ModelFormat
+
+RUNTIME_FILE = "tensorferry-runtime.json"
+OLDEST_PYTHON, OLDEST_TORCH = "3.9", "2.4"
+GUARDS_SINCE = "2.9"  # the first torch whose exported programs keep their guards
+
+_PACKAGES = {ModelFormat.ONNX: "onnxruntime", ModelFormat.HUGGING_FACE: "transformers"}
+
+
+class Needs(NamedTuple):
+    """An archive keeps this in RUNTIME_FILE. The versions are the oldest that will do."""
+
+    python: str
+    torch: str
+    packages: list[str]
+    format: str | None = None
+    packed_with_torch: str | None = None  # release 0.1 did not record it
+
+    def __str__(self) -> str:
+        torch = f"torch {self.torch} or later"
+        if self.format in (ModelFormat.EXPORT, ModelFormat.AOT):
+            torch = f"torch {self.torch}, as a .pt2 is tied to its version"
+        elif self.format == ModelFormat.TORCHSCRIPT:
+            torch += " that has the model's operators"
+        return "; ".join([f"Python {self.python} or later", torch, *self.packages])
+
+    def python_problem(self) -> str | None:
+        """Why a server in this environment could not run the archive, if so."""
+        if release(self.python) <= sys.version_info[:2]:
+            return None
+        packer = "the tensorferry that packed it" if self.packed_with_torch else "tensorferry 0.1"
+        return (
+            f"it carries the code of {packer}, which needs Python {self.python} or later, and this "
+            f"is Python {sys.version_info[0]}.{sys.version_info[1]}. Pack the model again with "
+            "this tensorferry, or serve it on a newer Python"
+        )
+
+
+def release(version: str) -> tuple[int, ...]:
+    """2.4.1+cpu gives (2, 4)."""
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
+def needs_of_model(kind: ModelFormat | None, made_with: str, packed_with: str) -> Needs:
+    is_tied = kind in (ModelFormat.EXPORT, ModelFormat.AOT)
+    torch = ".".join(map(str, release(made_with))) if is_tied else OLDEST_TORCH
+    packages = [_PACKAGES[kind]] if kind in _PACKAGES else []
+    return Needs(OLDEST_PYTHON, torch, packages, kind and kind.value, packed_with)
+
+
+def needs_of_archive(record: Mapping[str, Any] | None, files: Container[str]) -> Needs | None:
+    """None for an archive that `pack` did not make."""
+    if record is None:
+        return Needs("3.11", "2.13", []) if "tensorferry/handler/__init__.py" in files else None
+    python, torch, packed = (str(record[key]) for key in ("python", "torch", "packed_with_torch"))
+    return Needs(python, torch, list(map(str, record["packages"])), record["format"], packed)

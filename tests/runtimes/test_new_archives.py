@@ -1,0 +1,107 @@
+"""Archives packed in .venv, with the newest torch, on a server with this older one."""
+
+import json
+import subprocess
+import sys
+import zipfile
+
+import pytest
+import torch
+from click.testing import CliRunner
+
+import tensorferry
+from tensorferry.cli import main
+from tensorferry.files.needs import release
+from tensorferry.runner.loading.versions import KEEPS_GUARDS
+from tensorferry.server import host, settings
+from tensorferry.server.process import TorchServeProcess, new_folder
+from tests.paths import ROOT
+from tests.served.helpers import eventually, http
+
+RELEASED = ROOT / "tests" / "data" / "release-0.1" / "net.mar"
+before_guards = pytest.mark.skipif(KEEPS_GUARDS, reason="this torch has the feature")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("new")
+    command = [ROOT / ".venv" / "bin" / "python", "-m", "tests.runtimes.pack_new", folder]
+    subprocess.run(command, cwd=ROOT, check=True)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def facts(folder):
+    facts = tensorferry.decode((folder / "facts").read_bytes())
+    assert release(facts["torch"]) > release(torch.__version__)
+    return facts
+
+
+def test_portable_formats_answer_as_they_did_where_they_were_packed(folder, facts):
+    with tensorferry.serve(folder / "portable") as server, server.client() as client:
+        for name in ("script", "class", "onnx", "bert"):
+            request, expected = facts["calls"][name]
+            torch.testing.assert_close(client.predict(name, request), expected)
+
+
+@before_guards
+@pytest.mark.parametrize("name", ["export", "operator"])
+def test_the_workers_error_names_both_versions_and_the_way_out(folder, facts, name):
+    with pytest.raises(tensorferry.Error) as failure:
+        tensorferry.serve(folder / "tied" / f"{name}.mar")
+    text = str(failure.value)
+    assert f"from torch {facts['torch']}, and cannot load in torch {torch.__version__}" in text
+    assert "class and weights" in text
+    assert "load_library" not in text
+    assert ("aten::hash_tensor" in text) is (name == "operator")
+
+
+def test_a_newer_program_never_loads_without_its_guards(folder):
+    with pytest.raises(tensorferry.Error, match=r"cannot load in torch|only sizes for which"):
+        tensorferry.load(folder / "tied" / "export.mar").predict(torch.ones(1, 5))
+
+
+def test_inspect_says_what_each_needs(folder, facts):
+    def needs(path):
+        return json.loads(CliRunner().invoke(main, ["inspect", str(path), "--json"]).output)[
+            "needs"
+        ]
+
+    assert release(needs(folder / "tied" / "export.mar")["torch"]) == release(facts["torch"])
+    assert needs(folder / "portable" / "bert.mar") == {
+        "python": "3.9",
+        "torch": "2.4",
+        "packages": ["transformers"],
+        "format": "Hugging Face",
+        "packed_with_torch": facts["torch"],
+    }
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 11), reason="release 0.1 runs on this Python")
+def test_an_archive_of_release_0_1_needs_a_newer_python():
+    said = "tensorferry 0.1, which needs Python 3.11 or later, and this is Python 3."
+    assert said in CliRunner().invoke(main, ["inspect", str(RELEASED)]).output
+    with pytest.raises(tensorferry.Error, match=said):
+        tensorferry.serve(RELEASED)
+
+
+def test_an_unzipped_archive_answers_when_torchserve_is_set_up_as_sagemaker_does(folder, facts):
+    with zipfile.ZipFile(folder / "portable" / "script.mar") as archive:
+        archive.extractall(folder / "model")
+    theirs = {
+        "load_models": f"model={folder / 'model'}",
+        "default_service_handler": "sagemaker_pytorch_serving_container.handler_service:handle",
+        "decode_input_request": False,
+        "disable_token_authorization": True,
+    }
+    chosen = settings.resolve(theirs, usual_ports=False)
+    process = TorchServeProcess(new_folder(chosen, []), {"JAVA_HOME": str(host.java_home())}, None)
+    try:
+        assert eventually(lambda: "tensorferry: ready" in "".join(process.lines.copy()), 60)
+        request, expected = facts["calls"]["script"]
+        url = f"{chosen['inference_address']}/invocations"
+        status, _, body = http(url, "", tensorferry.encode(request))
+    finally:
+        process.stop()
+    assert status == 200
+    torch.testing.assert_close(tensorferry.decode(body), expected)
