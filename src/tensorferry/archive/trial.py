@@ -85,7 +85,7 @@ def _try_on_other_handler(service: Any, example: Path) -> None:
 def _missing_module(error: BaseException | None) -> str | None:
     while error and not isinstance(error, ModuleNotFoundError):
         error = error.__cause__ or error.__context__
-    return error.name if error else None
+    return error.name if isinstance(error, ModuleNotFoundError) else None
 
 
 def _exit() -> NoReturn:

@@ -18,8 +18,16 @@ _OPTION = re.compile(r"(--[\w-]+|-\w)[\s=]*(.*)")
 _REMOTE = re.compile(r"(?!(\w+\+)?file:)[\w+]+://|\$\{\w+\}")  # pip expands ${VARIABLES}
 _PATH = re.compile(r"[.~/\\]|[A-Za-z]:[\\/]|file:|[^\s;@]*([/\\]|\.(whl|zip|tar\.gz)(\[|\s|;|$))")
 _PLACES = ("-i", "--index-url", "--extra-index-url", "-f", "--find-links")
-_OTHER_OPTIONS = ("--no-index", "--pre", "--prefer-binary", "--require-hashes", "--no-binary")
-_OTHER_OPTIONS += ("--only-binary", "--trusted-host", "--use-feature")
+_OTHER_OPTIONS = (
+    "--no-index",
+    "--pre",
+    "--prefer-binary",
+    "--require-hashes",
+    "--no-binary",
+    "--only-binary",
+    "--trusted-host",
+    "--use-feature",
+)
 _NOT_ON_THE_SERVER = (
     "which a server will not have. Name a package on an index, or give your own code as an "
     "extra file (--extra-file)"
