@@ -1,6 +1,10 @@
-"""What the tests would take from Python 3.10, as they run on 3.9 too."""
+"""What lets the tests run on Python 3.9 and torch 2.4 too."""
 
 import contextlib
+
+import torch
+
+TRACING_ONNX_EXPORTER = {"dynamo": False} if torch.__version__ >= "2.5" else {}
 
 
 def zip_equal(*iterables):

@@ -127,6 +127,7 @@ def test_values(text, expected):
         ("2019,2020,2021\n1.5,2.5,3.5", "line 1: .* or a header; .* write its 2019 as 2019.0"),
         ("Sales\n2020;2010;2000\n3500,5;4100;3900", "line 2: .* can be data, or a header"),
         ("2019,2020,2021\n5,7,9", "can be data, or a header"),
+        ("2010,2015,2020\n5,7,9", "can be data, or a header"),
         ("2019\n1.5\n2.5", "can be data, or a header"),
         ("450,532,650\n0.5,0.25,0.75", "can be data, or a header"),
         ("1,2\n" + "1.5,7.5\n" * 3, "can be data, or a header"),

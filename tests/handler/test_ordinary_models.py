@@ -93,6 +93,19 @@ def test_a_model_that_takes_one_container(load, kind, value, name):
             assert_same(loaded.predict(request), A - B)
 
 
+def test_a_dict_that_may_not_be_the_one_input():
+    tokens = {"input_ids": A, "mask": B}
+    loaded = holding(lambda inputs: inputs["mask"], examples=[tokens])
+    assert_same(loaded.predict(tokens), B)
+    for model, example in [
+        (lambda batch, **options: batch["mask"], tokens),
+        (lambda batch: batch["image"], {"image": A}),
+        (lambda batch: batch["batch"], {"batch": A, "mask": B}),
+    ]:
+        with pytest.raises(tensorferry.Error, match=r'send {"batch": value}'):
+            holding(model, examples=[example])
+
+
 def test_torchscript_takes_one_too():
     assert_same(
         scripting(TakesDict(), examples=[{"a": A, "b": A}]).predict({"a": A, "b": B}), A - B

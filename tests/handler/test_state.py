@@ -2,6 +2,7 @@
 
 import collections
 import io
+import types
 import warnings
 
 import pytest
@@ -11,6 +12,7 @@ from torch import nn
 
 import tensorferry
 from tensorferry.hosts.torchserve.handler import runner_of
+from tests.compat import TRACING_ONNX_EXPORTER
 from tests.values import assert_same
 
 SEVENS, ONES = torch.tensor([7.0, 7]), torch.ones(2)
@@ -60,6 +62,32 @@ class Lazy(nn.Module):
         return self.history
 
 
+class InARecord(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.kept = types.SimpleNamespace(history=torch.zeros(6))
+
+    def forward(self, x):
+        self.kept.history = torch.cat([self.kept.history, x])[-6:]
+        return self.kept.history
+
+
+def on_the_class():
+    class OnTheClass(nn.Module):
+        history = [torch.zeros(6)]
+
+        def forward(self, x):
+            self.history.append(x.clone())
+            return torch.cat(self.history)[-6:]
+
+    return OnTheClass()
+
+
+def in_a_closure():
+    models = {"rolling": Rolling()}
+    return lambda x: models["rolling"](x)
+
+
 def holding(model, **options):
     class Handler(tensorferry.TensorHandler):
         def load(self, model_dir):
@@ -81,7 +109,10 @@ def assert_starts_fresh(loaded):
 
 
 @pytest.mark.parametrize("batch_size", [1, 4])
-@pytest.mark.parametrize("kind", [Rolling, Reassigned, Attribute, Parameter, Queue, Lazy])
+@pytest.mark.parametrize(
+    "kind",
+    [Rolling, Reassigned, Attribute, Parameter, Queue, Lazy, InARecord, on_the_class, in_a_closure],
+)
 def test_warmup_leaves_no_trace(kind, batch_size):
     assert_starts_fresh(holding(kind(), examples=[SEVENS], batch_size=batch_size))
 
@@ -103,6 +134,52 @@ def test_nor_does_exporting():
 
 def test_nor_does_compiling():
     assert_starts_fresh(holding(Rolling(), examples=[SEVENS], compile={"backend": "eager"}))
+
+
+class MergesOnce(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.merged = nn.Parameter(torch.zeros(600, 512)), False
+
+    def forward(self, x):
+        if not self.merged:
+            self.weight.data += 1
+            self.merged = True
+        return x * self.weight[5, 7]
+
+
+class RebuildsOnce(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.ready = nn.Identity(), False
+
+    def forward(self, x):
+        if not self.ready:
+            self.second, self.ready = self.first, True
+            del self.first
+        return self.second(x)
+
+
+@pytest.mark.parametrize("kind", [MergesOnce, RebuildsOnce])
+def test_what_a_model_sets_up_on_its_first_call_stays(kind):
+    loaded = holding(kind(), examples=[SEVENS[None]], batch_size=2)
+    assert loaded.predict(ONES[None]).tolist() == [[1, 1]]
+    warned, noted = said(loaded)
+    assert not warned
+    assert "share a pass" in noted
+
+
+def test_a_lazy_layer_keeps_its_weights():
+    loaded = holding(layer := nn.LazyLinear(2), examples=[SEVENS[None]])
+    assert_same(loaded.predict(ONES[None]), layer(ONES[None]).detach())
+
+
+def test_state_that_is_too_large_to_put_back_is_reported():
+    class Sums(MergesOnce):
+        def forward(self, x):
+            return self.weight.data.add_(x.sum())[0, 0]
+
+    assert 'in "weight". Warmup may stay in it' in "".join(said(holding(Sums(), examples=[ONES])))
 
 
 def test_a_cache_is_not_called_state_and_a_record_does_not_stop_batching():
@@ -138,7 +215,8 @@ def test_trying_other_sizes_does_not_change_a_model_that_adapts_to_them():
 
 def saved(form, module, folder):
     rows, path = torch.rand(2, 3, 4), folder / "model.bin"
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         if form == "traced":
             torch.jit.trace(module, rows, check_trace=False).save(path)
         elif form == "scripted":
@@ -148,7 +226,7 @@ def saved(form, module, folder):
             path.write_bytes(file.getvalue())
         else:
             mode = torch.onnx.TrainingMode.PRESERVE
-            torch.onnx.export(module, (rows,), path, training=mode, dynamo=False)
+            torch.onnx.export(module, (rows,), path, training=mode, **TRACING_ONNX_EXPORTER)
     return path
 
 
@@ -188,5 +266,6 @@ def test_layers_that_are_the_same_in_both_modes_are_not(tmp_path, form):
 
 def test_a_handlers_own_model_in_training_mode_is_reported():
     assert "eval() on the model in load" in said(holding(nn.Sequential(nn.BatchNorm1d(3))))[0]
+    assert "eval() on the model in load" in said(holding(torch.jit.script(nn.BatchNorm1d(3))))[0]
     model = holding(lambda x: nn.functional.dropout(x), examples=[torch.ones(64)])
     assert "answers the same request differently" in said(model)[0]

@@ -33,7 +33,9 @@ _ADVICE = {
 }
 _SEARCHED_CHARS = 20_000  # an error may quote all of a request
 _OUT_OF_MEMORY = re.compile(r"can't allocate memory|out of memory|[Ff]ailed to allocate|bad_alloc")
-_ABOUT_SIZES = re.compile(r"size|shape|\bdim|\brank|\baxis|channel|\b\d-?D\b|length|unpack", re.I)
+_ABOUT_SIZES = re.compile(
+    r"(\b|_)(size|dim|rank|axis)|shape|channel|\b\d-?D\b|length|unpack", re.IGNORECASE
+)
 
 
 def summary(cause: BaseException) -> str:

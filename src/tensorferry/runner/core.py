@@ -22,6 +22,7 @@ from tensorferry.runner.loading.exported import ExportedModel
 from tensorferry.runner.loading.records import Records
 from tensorferry.runner.request import Events, Request, Values
 from tensorferry.runner.settings import Settings
+from tensorferry.runner.state import modules_in
 from tensorferry.wire.header import remember
 from tensorferry.wire.signature import Signature, as_arguments
 from tensorferry.wire.tensors import map_tensors
@@ -74,7 +75,7 @@ class Runner:
         """The model's, and any others that the handler keeps."""
         held = (self.handler.model, self.loaded, *vars(self.handler).values())
         found = (item.module if isinstance(item, ExportedModel) else item for item in held)
-        return list(dict.fromkeys(item for item in found if isinstance(item, torch.nn.Module)))
+        return list(dict.fromkeys(modules_in(list(found), depth=4)))
 
     def admit(self, requests: Sequence[Request]) -> None:
         """Check and prepare each pending request."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tensorferry.errors import InvalidInput, quoted, suggestion
+from tensorferry.errors import InvalidInput, quoted
 from tensorferry.runner.checks import check, dtype_hint, with_media_hint
 from tensorferry.wire import trees
 from tensorferry.wire.signature import Signature, Spec, as_arguments, bind, flat_specs
@@ -36,9 +36,11 @@ class Intake(NamedTuple):
             inputs = bind(self.signature, args, kwargs)
             warning = check(self.signature, inputs)
         except InvalidInput as error:
-            if as_one_input(value, self.signature, guess=True) is value:
+            name = _only_required(self.signature)
+            is_whole = isinstance(value, dict) or len(args) > len(self.signature.inputs)
+            if name is None or self.signature.inputs[name] != Spec() or not is_whole:
                 raise
-            name = quoted(next(iter(self.signature.inputs)))
+            name = quoted(name)
             advice = f"If all of this {type(value).__name__} is {name}, send {{{name}: value}}"
             raise InvalidInput(f"{error}. {advice}") from None
         as_sent = self.packaging in (None, packaging_of(value)) or len(args) > len(inputs)
@@ -71,26 +73,32 @@ def as_one_input(
     """
     if not isinstance(value, (dict, tuple)) or not value or signature.takes_other_inputs:
         return value
-    required = [name for name, spec in signature.inputs.items() if not spec.optional]
-    if len(required) != 1 or required[0] != next(iter(signature.inputs)):
+    if (name := _only_required(signature)) is None:
         return value
-    spec = signature.inputs[required[0]]
-    is_known = spec.dtype is packaging_of(value) or required[0] in records
+    spec = signature.inputs[name]
+    is_known = spec.dtype is packaging_of(value) or name in records
     if not is_known and not (guess and spec == Spec()):
         return value
     if isinstance(value, dict):
-        mistyped = not is_known and any(suggestion(key, required) for key in list(value)[:8])
-        is_whole = value.keys().isdisjoint(signature.inputs) and not mistyped
+        # A single key is likelier to be a mistyped name.
+        is_whole = value.keys().isdisjoint(signature.inputs) and (is_known or len(value) > 1)
     else:
         is_bare = is_known and not isinstance(value[0], CONTAINERS)
         is_whole = is_bare or len(value) > len(signature.inputs)
     return (value,) if is_whole else value
 
 
+def _only_required(signature: Signature) -> str | None:
+    required = [name for name, spec in signature.inputs.items() if not spec.optional]
+    return required[0] if required and required == list(signature.inputs)[:1] else None
+
+
 def explained(failure: str, example: Any) -> str:
     """An example's failure, with a hint if the example may not be what the user meant."""
     if isinstance(example, tuple) and len(example) == 1 and packaging_of(example[0]) is not object:
         failure += f" (the model got the whole {type(example[0]).__name__} as its first input)"
+    elif isinstance(example, tuple) and "positional argument" in failure:
+        failure += ". If the whole tuple is one input, send (value,)"
     dtypes = {leaf.dtype for leaf in trees.leaves(example).values() if torch.is_tensor(leaf)}
     for dtype, pattern in _AS_TORCH_SAYS.items():
         if dtype in dtypes and re.search(pattern, failure) and ".to(torch." not in failure:

@@ -3,136 +3,267 @@
 from __future__ import annotations
 
 import collections
+import contextlib
+import dataclasses
 import functools
-from collections.abc import Callable, Iterable
-from typing import Any
+import itertools
+import operator
+import sys
+import sysconfig
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 
-_MAX_PARAMETER_BYTES = 2**20  # larger ones are taken for weights, which are not worth a copy
+# Larger tensors are taken for weights, which are not worth a copy. Only a sample of each is kept.
+_MAX_PARAMETER_BYTES, _MAX_BUFFER_BYTES = 2**20, 2**26
+_SAMPLE = 1024
 _MACHINERY = frozenset(vars(torch.nn.Module()))
 _LIBRARIES = ("torch", "transformers")  # their flags and lists go with hooks, which stay
-_PLAIN = (type(None), int, float, str, bytes)
+_PLAIN = (type(None), int, float, str, bytes, np.generic)
+_CONTAINERS = (dict, list, set, tuple, collections.deque)
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _ABSENT = object()
 
 
 class State:
-    """A copy of some modules' buffers, small parameters and attributes."""
+    """A copy of some modules' buffers, small parameters and attributes.
+
+    A model may also set itself up on its first call: build or fuse layers, or merge weights. To
+    undo only a part of that would break it, so `restore` then keeps the model as it now is.
+    """
 
     def __init__(self, modules: Iterable[torch.nn.Module]) -> None:
         self._roots = list(modules)
-        self._saved: dict[str, _Saved] = {}
-        for number, root in enumerate(self._roots):
-            for path, module in root.named_modules(prefix=f"module{number}" if number else ""):
-                for name, value in _attributes(module).items():
-                    self._saved[f"{path}.{name}".lstrip(".")] = _Saved(module, name, value)
+        self.is_as_loaded = True
+        self._save()
 
     def changes(self) -> list[str]:
         """The names of what is different now."""
-        return list(self._differences(State(self._roots)))
+        return list(dict.fromkeys(name for part in self._parts for name in part.changes()))
 
     @torch.inference_mode()
     def restore(self) -> None:
-        now = State(self._roots)
-        for path in self._differences(now):
-            if path in self._saved:
-                self._saved[path].restore()
-            else:
-                delattr(now._saved[path].module, now._saved[path].name)
+        changed = [part for part in self._parts if part.changes()]
+        if self._layers() != self._saved_layers or not all(p.can_restore() for p in changed):
+            self.is_as_loaded = False
+            self._save()
+            return
+        for part in changed:
+            part.restore()
 
-    def _differences(self, other: State) -> Iterable[str]:
-        for path in {**self._saved, **other._saved}:
-            ours, theirs = (getattr(s._saved.get(path), "contents", _ABSENT) for s in (self, other))
-            if not _equal(ours, theirs):
-                yield path
+    def _layers(self) -> list[object]:
+        return [
+            (path, module, type(module), [*dict(module.named_parameters(recurse=False))])
+            for root in self._roots
+            for path, module in root.named_modules(remove_duplicate=False)
+        ]
+
+    def _save(self) -> None:
+        self._saved_layers = self._layers()
+        self._parts: list[_Part] = []
+        self._seen: dict[int, Any] = {}  # with each value, so that its id is not used again
+        for number, root in enumerate(self._roots):
+            for path, module in root.named_modules(prefix=f"module{number}" if number else ""):
+                for name, parameter in module.named_parameters(path, recurse=False):
+                    self._add(name, parameter, _MAX_PARAMETER_BYTES)
+                self._add_attributes(path, module)
+
+    def _add_attributes(self, path: str, owner: Any) -> None:
+        attributes = _Attributes(path, owner)
+        self._parts.append(attributes)
+        shared = (vars(kind) for kind in type(owner).__mro__ if _is_users(kind))
+        for name, value in collections.ChainMap(attributes.saved, *map(dict, shared)).items():
+            if not name.startswith("__"):
+                self._add(f"{path}.{name}".lstrip("."), value)
+
+    def _add(self, name: str, value: Any, most_bytes: int = _MAX_BUFFER_BYTES) -> None:
+        if isinstance(value, _PLAIN) or id(value) in self._seen:
+            return
+        self._seen[id(value)] = value
+        if isinstance(value, np.ndarray) and value.flags.writeable and value.dtype.kind in "biuf":
+            with contextlib.suppress(ValueError, TypeError):  # of a layout that torch lacks
+                self._parts.append(_Tensor(name, torch.from_numpy(value), most_bytes))
+        elif _is_dense(value):
+            self._parts.append(_Tensor(name, value, most_bytes))
+        elif isinstance(value, _CONTAINERS):
+            self._parts.append(_Container(name, value))
+            for item in value.values() if isinstance(value, dict) else value:
+                self._add(name, item)
+        elif _is_record(value):
+            self._add_attributes(name, value)
 
 
-class _Saved:
-    """One attribute. It is restored in place, as compiled code may hold on to its tensors."""
+class _Part(Protocol):
+    """Each is restored in place, as compiled code may hold on to it."""
 
-    def __init__(self, module: torch.nn.Module, name: str, value: Any) -> None:
-        self.module, self.name = module, name
-        self._steps: list[Callable[[], object]] = []
-        self.contents = self._copy(value, frozenset())
-        self._steps.append(functools.partial(setattr, module, name, value))
+    def changes(self) -> list[str]: ...
+    def can_restore(self) -> bool: ...
+    def restore(self) -> None: ...
+
+
+class _Attributes:
+    def __init__(self, path: str, owner: Any) -> None:
+        self._path, self._owner = path, owner
+        self.saved = _attributes(owner)
+
+    def changes(self) -> list[str]:
+        return [f"{self._path}.{name}".lstrip(".") for name in self._changed()]
+
+    def can_restore(self) -> bool:
+        return True
 
     def restore(self) -> None:
-        for step in self._steps:
-            step()
+        for name in self._changed():
+            if name in self.saved:
+                setattr(self._owner, name, self.saved[name])
+            else:
+                delattr(self._owner, name)
 
-    def _copy(self, value: Any, outer: frozenset[int]) -> Any:
-        if isinstance(value, torch.Tensor) and _is_dense(value):
-            tensor = value.detach().to("cpu", copy=True)
-            self._steps.append(lambda: _refill_tensor(value, tensor))
+    def _changed(self) -> list[str]:
+        saved, now = self.saved, _attributes(self._owner)
+        return [n for n in saved | now if not _alike(saved.get(n, _ABSENT), now.get(n, _ABSENT))]
+
+
+class _Container:
+    def __init__(self, name: str, value: Any) -> None:
+        self._name, self._value, self._items = name, value, _items(value)
+
+    def changes(self) -> list[str]:
+        return [] if _all_alike(self._items, _items(self._value)) else [self._name]
+
+    def can_restore(self) -> bool:
+        return True
+
+    def restore(self) -> None:
+        value, items = self._value, self._items
+        value.clear()
+        if isinstance(value, dict):
+            value.update(dict(zip(items[::2], items[1::2])))
+        else:
+            (value.update if isinstance(value, set) else value.extend)(items)
+
+
+class _Tensor:
+    def __init__(self, name: str, tensor: torch.Tensor, most_bytes: int) -> None:
+        self._name, self._tensor = name, tensor
+        self._is_whole, self._device = tensor.nbytes <= most_bytes, tensor.device
+        self._saved = self._part().to("cpu", copy=True)
+
+    def changes(self) -> list[str]:
+        return [] if _same_bits(self._part().cpu(), self._saved) else [self._name]
+
+    def can_restore(self) -> bool:
+        is_converted = (self._tensor.dtype, self._tensor.device) != (
+            self._saved.dtype,
+            self._device,
+        )
+        return self._is_whole and not is_converted
+
+    def restore(self) -> None:
+        if self._tensor.shape != self._saved.shape:
+            self._tensor.resize_(self._saved.shape)
+        self._tensor.copy_(self._saved)
+
+    def _part(self) -> torch.Tensor:
+        tensor = self._tensor.detach()
+        if self._is_whole or not tensor.numel():
             return tensor
-        if isinstance(value, np.ndarray) and value.flags.writeable:
-            array = value.copy()
-            self._steps.append(lambda: np.copyto(value, array))
-            return array.tobytes()
-        if id(value) in outer or not isinstance(value, (dict, list, set, tuple, collections.deque)):
-            return value if isinstance(value, (*_PLAIN, np.generic)) else None
-        items = list(value.items() if isinstance(value, dict) else value)
-        if not isinstance(value, tuple):
-            add = getattr(value, "update" if isinstance(value, (dict, set)) else "extend")
-            self._steps += [
-                value.clear,
-                lambda: add(dict(items) if isinstance(value, dict) else items),
-            ]
-        return [self._copy(item, outer | {id(value)}) for item in items]
+        step = tensor.numel() // _SAMPLE | 1  # odd, so that it does not keep to one column
+        return tensor.take(torch.arange(0, tensor.numel(), step, device=tensor.device))
 
 
-def _attributes(module: torch.nn.Module) -> dict[str, Any]:
-    if isinstance(module, torch.jit.ScriptModule):
-        found = dict(torch._C._jit_debug_module_iterators(module._c)["named_attributes"])  # type: ignore[attr-defined]
+def modules_in(value: Any, depth: int) -> Iterator[torch.nn.Module]:
+    """Also those that a container, a closure or an object of the user's holds."""
+    if isinstance(value, torch.nn.Module):
+        yield value
+    elif depth and not isinstance(value, _PLAIN):
+        for item in _held_by(value):
+            yield from modules_in(item, depth - 1)
+
+
+def _held_by(value: Any) -> Iterable[Any]:
+    if isinstance(value, _CONTAINERS):
+        return itertools.islice(value.values() if isinstance(value, dict) else value, _SAMPLE)
+    if isinstance(value, types.MethodType):
+        return [value.__self__]
+    if isinstance(value, types.FunctionType):
+        with contextlib.suppress(ValueError):  # a variable that is not yet set
+            return [cell.cell_contents for cell in value.__closure__ or ()]
+    return vars(value).values() if _is_record(value) else ()
+
+
+def _attributes(owner: Any) -> dict[str, Any]:
+    if isinstance(owner, torch.jit.ScriptModule):
+        found = dict(torch._C._jit_debug_module_iterators(owner._c)["named_attributes"])  # type: ignore[attr-defined]
+    elif isinstance(owner, torch.nn.Module):
+        in_library = type(owner).__module__.partition(".")[0] in _LIBRARIES
+        found = {n: v for n, v in vars(owner).items() if not in_library or _is_numeric(v)}
+        found |= {**owner._parameters, **owner._buffers}
     else:
-        in_library = type(module).__module__.partition(".")[0] in _LIBRARIES
-        found = {n: v for n, v in vars(module).items() if not in_library or _is_numeric(v)}
-        small = {n: p for n, p in module._parameters.items() if p is not None and _is_small(p)}
-        found |= {**small, **module._buffers}
+        found = vars(owner)
     return {
         name: value
         for name, value in found.items()
-        if name not in _MACHINERY and not callable(value) and not _is_script_weight(module, value)
+        if name not in _MACHINERY and not (callable(value) or isinstance(value, torch.ScriptObject))
     }
 
 
-def _is_script_weight(module: torch.nn.Module, value: Any) -> bool:
-    is_weight = torch.is_tensor(value) and value.requires_grad and not _is_small(value)
-    return isinstance(module, torch.jit.ScriptModule) and (
-        is_weight or isinstance(value, torch.ScriptObject)
-    )
+def _is_record(value: Any) -> bool:
+    """A library's object may hold a connection or a thread, which must not be put back."""
+    is_data = dataclasses.is_dataclass(value) or isinstance(value, types.SimpleNamespace)
+    is_plain = hasattr(value, "__dict__") and not isinstance(value, (type, torch.nn.Module))
+    return is_plain and (is_data or _is_users(type(value)))
+
+
+@functools.lru_cache(maxsize=256)
+def _is_users(kind: type) -> bool:
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    if file is None or kind.__module__.startswith("tensorferry"):
+        return kind.__module__ == "__main__"
+    return "-packages" not in file and not file.startswith(_STANDARD_LIBRARY)
 
 
 def _is_numeric(value: Any) -> bool:
     return torch.is_tensor(value) or type(value) in (int, float)
 
 
-def _is_small(tensor: torch.Tensor) -> bool:
-    return _is_dense(tensor) and tensor.nbytes <= _MAX_PARAMETER_BYTES
+def _is_dense(value: Any) -> bool:
+    is_plain = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided
+    return is_plain and not (value.is_meta or value.is_quantized or value.is_nested)
 
 
-def _is_dense(tensor: torch.Tensor) -> bool:
-    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
-    return is_plain and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested)
+def _items(container: Any) -> list[Any]:
+    is_dict = isinstance(container, dict)
+    return list(itertools.chain.from_iterable(container.items()) if is_dict else container)
 
 
-def _refill_tensor(tensor: torch.Tensor, saved: torch.Tensor) -> None:
-    if tensor.shape != saved.shape:
-        tensor.resize_(saved.shape)
-    if not _equal(tensor.cpu(), saved):
-        tensor.copy_(saved)
+def _alike(first: Any, second: Any) -> bool:
+    """A value that was computed again, with the same result, is no change."""
+    if first is second:
+        return True
+    if _is_dense(first) and _is_dense(second):
+        return first.device == second.device and _same_bits(first, second)
+    if type(first) is not type(second):
+        return False
+    if isinstance(first, _CONTAINERS):
+        return _all_alike(_items(first), _items(second))
+    if isinstance(first, np.ndarray):
+        return np.array_equal(first, second)
+    return isinstance(first, (*_PLAIN, torch.device)) and bool(first == second)
 
 
-def _equal(first: Any, second: Any) -> bool:
-    if isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor):
-        alike = (first.shape, first.dtype) == (second.shape, second.dtype)
-        return alike and torch.equal(_bits(first), _bits(second))
-    if isinstance(first, list) and isinstance(second, list):
-        return len(first) == len(second) and all(map(_equal, first, second))
-    return first is second or (type(first) is type(second) and bool(first == second))
+def _all_alike(first: list[Any], second: list[Any]) -> bool:
+    if len(first) != len(second):
+        return False
+    return all(map(operator.is_, first, second)) or all(map(_alike, first, second))
 
 
-def _bits(tensor: torch.Tensor) -> torch.Tensor:
+def _same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
     """So that NaN equals itself."""
-    return tensor.detach().flatten().contiguous().view(torch.uint8)
+    if (first.shape, first.dtype) != (second.shape, second.dtype):
+        return False
+    ours, theirs = (t.detach().resolve_conj().flatten().contiguous() for t in (first, second))
+    return torch.equal(ours.view(torch.uint8), theirs.view(torch.uint8))

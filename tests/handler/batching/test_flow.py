@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from tensorferry.runner.loading.exported import ExportedModel
 from tensorferry.runner.loading.onnx import OnnxModel
+from tests.compat import TRACING_ONNX_EXPORTER
 from tests.handler.asking import ask
 from tests.handler.batching.test_batching import assert_as_alone
 
@@ -52,7 +53,42 @@ def two_questions(x):
     return -x if large and small else x * 1
 
 
+def rescaled_by_the_worst(x):
+    bad = x > RARE
+    return x / x[bad].max() if bad.any() else x * 1
+
+
+def asserted_inside(x):
+    if (x > RARE).any():
+        assert x.max() > RARE
+        return x * 0
+    return x * 1
+
+
+def left_early(x):
+    rows = []
+    for row in x:
+        if row.isnan().any():
+            return torch.zeros_like(x)
+        rows.append(row * 2)
+    return torch.stack(rows)
+
+
+def written_to_one_row(x):
+    out = x.clone()
+    out[torch.zeros(len(x)).long(), (x[:, 0] > RARE).long()] = x[:, 0]
+    return torch.where(x > RARE, out, x)
+
+
 MIXERS = {
+    "a branch that needs its condition": (rescaled_by_the_worst, "aten.any"),
+    "asserted inside": (asserted_inside, "aten.any"),
+    "left early": (left_early, "aten.is_nonzero"),
+    "one row takes the mean": (
+        lambda x: torch.stack([r * 2 if r.max() < RARE else x.mean(0) for r in x]),
+        "aten.is_nonzero",
+    ),
+    "written to one row": (written_to_one_row, "aten.index_put"),
     "sign of the sum": (lambda x: x * 2 if x.sum() > -RARE else -x, "aten.sum"),
     "all finite": (lambda x: x * 2 if x.isfinite().all() else x.nan_to_num(), "aten.all"),
     "identity matrix": (lambda x: torch.eye(len(x)) @ x, "aten.matmul"),
@@ -124,7 +160,7 @@ def test_a_batch_mate_changes_nothing(serving, model, example, mate):
 
 def checked(x):
     if not x.isfinite().all():
-        raise ValueError("not finite")
+        raise ValueError(f"not finite: {x.max()}")
     return x * 2
 
 
@@ -153,12 +189,28 @@ def rotary(x):
     return torch.view_as_real(turned).flatten(1)
 
 
+def marked(x):
+    out = torch.zeros_like(x)
+    out[torch.arange(len(x)), x.argmax(1)] = 1
+    return out
+
+
+BILINEAR = nn.Bilinear(4, 4, 2)
 TABLE = torch.rand(7, 3)
 SAFE = {
     "a check that raises": checked,
     "a check that warns": warned,
     "writes through views": filled_in,
     "a mean that is not used": unused_mean,
+    "marked": marked,
+    "a question for each row": lambda x: torch.stack([r if r.max() > 0.5 else -r for r in x]),
+    "bilinear": lambda x: BILINEAR(x, x),
+    "matrices": lambda x: torch.linalg.inv(x.view(-1, 2, 2).tanh() + 3 * torch.eye(2)).det(),
+    "searched": lambda x: torch.searchsorted(X[0], x),
+    "losses": lambda x: (
+        F.mse_loss(x, x * 2, reduction="none").sum(1)
+        + F.cross_entropy(x, x.argmax(1), reduction="none")
+    ),
     "complex": rotary,
     "rows merged with another axis": lambda x: x.reshape(-1, 2).softmax(1).reshape(x.shape),
     "rows last": lambda x: (TABLE[:4].T @ x.T).T,
@@ -259,7 +311,7 @@ def reloaded(scripted):
 
 
 def exported(module):
-    free = ({0: torch.export.Dim.DYNAMIC},)
+    free = ({0: torch.export.Dim("rows")},)
     file = io.BytesIO()
     torch.export.save(torch.export.export(module, (torch.rand(2, 4),), dynamic_shapes=free), file)
     return ExportedModel(torch.export.load(io.BytesIO(file.getvalue())))
@@ -269,14 +321,15 @@ def exported(module):
 def as_onnx(tmp_path):
     def convert(module):
         path, free = tmp_path / "model.onnx", {"x": {0: "batch"}}
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             torch.onnx.export(
                 module.eval(),
                 (torch.rand(2, 4),),
                 path,
                 input_names=["x"],
                 dynamic_axes=free,
-                dynamo=False,
+                **TRACING_ONNX_EXPORTER,
             )
         return OnnxModel(path, torch.device("cpu"))
 
@@ -296,6 +349,24 @@ def test_a_saved_graph_is_blamed_on_the_line_that_made_it(serving, convert):
     assert "share a pass" in serving(convert(nn.Sequential(nn.Linear(4, 2))), X).notes
 
 
+def test_traced_arithmetic_on_sizes_shares_a_pass(serving):
+    layer, example = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).eval(), X.repeat(1, 3, 1)
+    traced = reloaded(torch.jit.trace(layer, example, check_trace=False))
+    assert_as_alone(serving(traced, example), layer, list(torch.rand(2, 1, 3, 4)), passes=1)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x: x.amax(1),
+        lambda x: x.argmax(1),
+        lambda x: F.avg_pool1d(x[:, None], 2).sum((1, 2)),
+    ],
+)
+def test_padding_that_shows_only_on_some_values_or_lengths_is_not_used(serving, model):
+    assert "only at equal lengths" in serving(model, torch.rand(1, 8), pad={"x": 0}).notes
+
+
 def test_torchscripts_tolist_is_found_in_its_graph(serving):
     assert "tolist()" in serving(reloaded(torch.jit.script(Listed())), X).notes
 
@@ -307,6 +378,10 @@ def test_torchscripts_tolist_is_found_in_its_graph(serving):
         (lambda x: torch.eye(x.shape[0]) @ x, "MatMul"),
         (MIXERS["flip"][0], "Slice"),
         (gated(lambda x: x.cumsum(0)), "CumSum"),
+        (lambda x: x + x.isnan().float().cumsum(0), "CumSum"),
+        (lambda x: x + (x - RARE).relu().softmax(0) * 0, "Softmax"),
+        (MIXERS["scrambled"][0], "Reshape"),
+        (lambda x: x[torch.arange(x.shape[0]) * (x[:, 0] < RARE)], "Gather"),
         (MIXERS["softmax"][0], "Softmax"),
         (lambda x: x + (x > RARE).nonzero().shape[0], "NonZero"),
     ],

@@ -41,7 +41,7 @@ def test_a_worker_uses_the_stored_verdict(restart, settings):
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"changed": {"version of torch": "2.4.1"}}, "another version of torch"),
+        ({"changed": {"version of torch": "2.3.1"}}, "another version of torch"),
         ({"changed": {"kind of device": "cuda"}}, "another kind of device"),
         ({"batch": 16}, "a smaller batch size"),
         ({"first": {"batching": "always"}}, "another set of settings"),

@@ -77,7 +77,7 @@ def first_row_notes(row: Row, numbers: list[Number], width: int) -> list[str]:
             f"line {row.line:,}: {row.shown} can be data, or {header}; delete the line or start "
             f'it with "# ", or if it is data, write its {first[0]} as {first[0]}.0'
         )
-    if is_count or (width > 1 and is_over_decimals):
+    if is_count or (width > 1 and (is_over_decimals or _stands_out(first, below))):
         return [f"line {row.line:,} is taken as data, not as a header: {row.shown}"]
     return []
 
@@ -100,8 +100,9 @@ def _are_years(first: list[Number], below: list[Number]) -> bool:
     is_year = [type(n) is int and n in _YEARS for n in first + below[: len(first)]]
     if not all(is_year[: len(first)]) or all(is_year) or not _is_in_order(first):
         return False
-    is_consecutive = len(first) > 1 and abs(first[-1] - first[0]) == len(first) - 1
-    return is_consecutive or float in map(type, below)
+    steps = {abs(later - earlier) for earlier, later in zip(first, first[1:])}
+    is_regular = steps == {1} or (len(first) > 2 and len(steps) == 1)
+    return is_regular or float in map(type, below)
 
 
 def _stands_out(first: list[Number], below: list[Number]) -> bool:

@@ -112,6 +112,8 @@ class _Trials:
             if counted := variants.with_other_counts(requests, sized, upward=upward):
                 with suppress(_NoEvidence):
                     self._compare_with_alone(counted)
+        if self.plan.padding:
+            self._other_lengths(sized[0], self.plan.padding)
         return max(sum(_ROWS), self._full_batch(example, rows))
 
     def run_examples(self, examples: list[Any]) -> None:
@@ -166,6 +168,23 @@ class _Trials:
                     raise Unbatchable("a request's answer depends on the others in its batch")
                 any_changed |= not same
         return any_changed
+
+    def _other_lengths(self, example: Any, padding: Padding) -> None:
+        """Padding is no other request's data, so only values show it. A maximum over the length
+        sees a fill of 0 only beside negative values, and pooling only at an odd length."""
+        longest = max(self.plan.extent(example).length or 1, 4)
+        places = [(path, padding.axis) for path in padding.fills]
+        has_floats = any(t.is_floating_point() for t in shaped_tensors(example).values())
+        for sign in (1, -1) if has_floats else (1,):
+            requests, alone = [], []
+            for length in dict.fromkeys([longest, longest - 1, 3, 2, 1]):
+                sized = with_size(example, places, length)
+                request = variants.faint(sized, sign, length, all_integers=self._all_integers)
+                with suppress(_NoEvidence):
+                    alone.append(_output(self._run, request))
+                    requests.append(request)
+            with suppress(_NoEvidence):
+                _expect_as_alone(self._together(requests) if requests else [], alone)
 
     def _full_batch(self, example: Any, rows: int) -> int:
         """The most rows that the model takes. Some models do something else with many."""

@@ -16,15 +16,20 @@ _LAYERS = (torch.nn.modules.dropout._DropoutNd, torch.nn.modules.batchnorm._Batc
 
 def train_mode_warning(model: Any, method: str | None) -> str | None:
     found = next(_in_training(model, method), None)
-    when = "in load" if _is_eager(model) else "before you trace or export it"
+    has_switch = isinstance(model, torch.nn.Module) and any(_layers_in_training(model))
+    when = "in load" if has_switch else "before you trace or export it"
     return found and (
         f"the model's {found} is in training mode, so its answers are not those of the trained "
         f"model, and equal requests may differ. Call eval() on the model {when}"
     )
 
 
-def _is_eager(model: Any) -> bool:
-    return isinstance(model, torch.nn.Module) and not isinstance(model, torch.jit.ScriptModule)
+def _layers_in_training(model: torch.nn.Module) -> Iterator[str]:
+    for layer in model.modules():
+        name = getattr(layer, "original_name", type(layer).__name__)  # if it is scripted
+        is_kind = isinstance(layer, _LAYERS) or name.startswith(("Dropout", "BatchNorm"))
+        if is_kind and getattr(layer, "training", False) and getattr(layer, "p", None) != 0:
+            yield name
 
 
 def _in_training(model: Any, method: str | None) -> Iterator[str]:
@@ -49,9 +54,8 @@ def _in_training(model: Any, method: str | None) -> Iterator[str]:
             drops = node.kind == "Dropout" and [*map(is_on.get, node.inputs[1:])] == [True, True]
             if drops or node.integers.get("training_mode"):
                 yield node.kind
-    elif _is_eager(model):
-        layers = (layer for layer in model.modules() if isinstance(layer, _LAYERS))
-        yield from (type(layer).__name__ for layer in layers if layer.training)
+    if isinstance(model, torch.nn.Module):
+        yield from _layers_in_training(model)
 
 
 def _constant(value: Any) -> Any:

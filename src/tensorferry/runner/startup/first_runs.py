@@ -27,8 +27,7 @@ def run_first(runner: Runner, fresh: State) -> None:
     first = _reply(runner, name, message)
     runner.first_outputs = first
     is_changed = bool(fresh.changes())
-    if is_changed:
-        fresh.restore()
+    fresh.restore()
     is_random = not agree(_reply(runner, name, message), first)
     if is_random and not runner.warnings:
         runner.warnings.append(_VARIES)
@@ -49,8 +48,10 @@ def _report_state(runner: Runner, fresh: State, first: Any) -> None:
         for _ in range(2):
             run_example(runner, name, other)
     if kept := after_one.changes() or (fresh.changes() if matters else []):
+        fresh.restore()
+        reset = "It is reset after warmup" if fresh.is_as_loaded else "Warmup may stay in it"
         (runner.warnings if matters else runner.notes).append(
-            f"the model keeps state between calls, in {listed(kept, 3)}. It is reset after warmup. "
+            f"the model keeps state between calls, in {listed(kept, 3)}. {reset}. "
             "From then on each worker has its own, which all callers share"
         )
 

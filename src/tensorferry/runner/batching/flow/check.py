@@ -5,12 +5,14 @@ read a value. Python cannot be followed, so a read counts against the model, wit
 
 - A yes or no about the batch, if the opposite answer raises or leads to the very same operators.
 - A yes or no that only asks whether a mask is full, if both paths give the same answers.
-- A loop that reads one row at a time, and never comes back to an earlier one.
+- A loop that reads one row at a time, and never comes back to an earlier one, if the opposite of
+  a yes or no about one row leaves the other requests' answers as they were.
 """
 
 from __future__ import annotations
 
 import copy
+import dis
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -26,12 +28,13 @@ from tensorferry.runner.batching.plan import Plan, Unbatchable
 from tensorferry.wire import trees
 from tensorferry.wire.tensors import is_array, is_tensor, own_copy
 
-_MAX_QUESTIONS = 32  # each costs a pass
+_MAX_QUESTIONS, _MAX_QUESTIONS_OF_A_REQUEST = 32, 8  # each costs a pass
+_NUMBER_READS = ("aten.item", "aten._local_scalar_dense")
+_STEERS = "lets one request's values steer the work on others"
 
 
 class _Pass(NamedTuple):
     value: Any
-    overruled: frozenset[int]
     watcher: Watcher
     history: int  # of the whole output
     answers: list[Any]
@@ -65,7 +68,22 @@ class _Check:
         joined = self._plan.join(self._requests)
         tensors = shaped_tensors(joined)
         full = {path: torch.full_like(tensors[path], value) for path, value in mask_values.items()}
-        self._settle(self._pass(trees.replaced(joined, full)), full)
+        seen = self._pass(trees.replaced(joined, full), Watcher())
+        self._settle(seen, full)
+        self._overrule_one_request(seen, min(2, len(self._requests)))
+
+    def _overrule_one_request(self, seen: _Pass, number: int) -> None:
+        reads = (r for r in seen.watcher.reads if r.owner == number and r.answer is not None)
+        for read in list(reads)[:_MAX_QUESTIONS_OF_A_REQUEST]:
+            try:
+                answers = self._pass(seen.value, Watcher({read.history})).answers
+            except Unbatchable:
+                self._blame(seen, read.step, _STEERS)
+            except Exception:
+                continue
+            answers[number - 1] = seen.answers[number - 1]
+            if not agree(answers, seen.answers):
+                self._blame(seen, read.step, _STEERS)
 
     def _settle(self, seen: _Pass, full_masks: dict[trees.Path, torch.Tensor]) -> None:
         for history, read in seen.questions.items():
@@ -76,11 +94,12 @@ class _Check:
                 self._blame_read(seen, read)
             if read.sources <= full_masks.keys() and self._only_asks_if_full(seen, read):
                 continue
+            watcher = Watcher(seen.watcher.overruled | {history})
             try:
-                other = self._pass(seen.value, seen.overruled | {history})
-            except Unbatchable:
-                self._blame_read(seen, read)
-            except Exception:
+                other = self._pass(seen.value, watcher)
+            except Exception as error:
+                if isinstance(error, Unbatchable) or not _always_raises(error, watcher, history):
+                    self._blame_read(seen, read)
                 continue  # a pass that raises harms nobody, as its requests then run alone
             if other.history != seen.history:
                 self._blame_read(seen, read)
@@ -92,7 +111,7 @@ class _Check:
         for mask in changed.values():
             mask.view(-1)[-1] = not mask.view(-1)[-1]
         try:
-            other = self._pass(trees.replaced(seen.value, changed))
+            other = self._pass(trees.replaced(seen.value, changed), Watcher())
         except Unbatchable:
             raise
         except Exception:
@@ -103,19 +122,20 @@ class _Check:
         self._settle(other, {})
         return True
 
-    def _pass(self, value: Any, overruled: frozenset[int] = frozenset()) -> _Pass:
-        watcher = Watcher(overruled)
+    def _pass(self, value: Any, watcher: Watcher) -> _Pass:
         output = self._watched(value, watcher)
         shares = [outputs.plain(share) for share in self._plan.divide(output, self._requests)]
         copies = outputs.mapped(shares, lambda leaf: own_copy(leaf) if is_array(leaf) else leaf)
-        seen = _Pass(value, overruled, watcher, watcher.history(shares), copies)
+        seen = _Pass(value, watcher, watcher.history(shares), copies)
         for read in watcher.reads:
             if read.owner == SEVERAL and read.answer is None:
                 self._blame_read(seen, read)
         self._check_owners(seen, shares)
         self._check_loop(seen, shares)
         if watcher.has_missed_a_tensor():
-            raise Unbatchable("the model makes tensors in code that cannot be watched")
+            raise Unbatchable(
+                "the model replaces its own tensors, or makes some in code that cannot be watched"
+            )
         return seen
 
     def _watched(self, value: Any, watcher: Watcher) -> Any:
@@ -159,23 +179,39 @@ class _Check:
         )
         reads_all = len({read.owner for read in reads}) == len(shares)
         if watcher.returns_to_earlier_rows or is_chosen or not reads_all:
-            self._blame(seen, reads[0].step, "lets one request's values steer the work on others")
+            self._blame(seen, reads[0].step, _STEERS)
 
     def _blame_read(self, seen: _Pass, read: Read) -> NoReturn:
         if read.mixed_at:
             finding = "combines different requests' rows, and the model's code acts on the result"
             self._blame(seen, read.mixed_at, finding)
-        self._blame(
-            seen, read.step, "shows the whole batch's values to code that cannot be watched"
-        )
+        self._blame(seen, read.step, "hands the requests' values to code that cannot be watched")
 
     def _blame(self, seen: _Pass, step: int, finding: str) -> NoReturn:
         line = ""
         try:
-            self._watched(seen.value, Watcher(seen.overruled, stop_at=step))
+            self._watched(seen.value, Watcher(seen.watcher.overruled, stop_at=step))
         except Exception as stop:
             line = location.line_of(stop)
         raise Unbatchable(f"{seen.watcher.steps[step - 1]} {finding}{line and f' (at {line})'}")
+
+
+def _always_raises(error: Exception, watcher: Watcher, overruled: int) -> bool:
+    """Whether a branch that was forced would also raise on values that really lead into it.
+
+    It may have failed only because its condition is false, as `x[bad].max()` does. That takes a
+    further look at the values. One that only fills in the message of a `raise` does not count.
+    """
+    histories = [read.history for read in watcher.reads]
+    if overruled not in histories:
+        return False
+    later = [r for r in watcher.reads[histories.index(overruled) :] if r.history != overruled]
+    trace: Any = error.__traceback__
+    while trace.tb_next:
+        trace = trace.tb_next
+    is_raise = dis.opname[trace.tb_frame.f_code.co_code[trace.tb_lasti]] == "RAISE_VARARGS"
+    numbers = all(r.answer is None and watcher.steps[r.step - 1] in _NUMBER_READS for r in later)
+    return not later or (numbers and is_raise and not isinstance(error, AssertionError))
 
 
 def _is_mask(tensor: torch.Tensor) -> bool:

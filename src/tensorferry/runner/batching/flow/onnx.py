@@ -1,12 +1,15 @@
 """Whether an ONNX graph keeps rows apart. ONNX Runtime is asked for the values inside the graph.
 
 A node combines rows if they lie on an axis of its input and on none of its output, or on two. A
-node that works along the rows, such as a cumulative sum, shows when one row's values are changed.
+node that works along the rows, such as a cumulative sum, shows by its axis. For the kinds whose
+axis is not known here, one row's values are changed, and no other row's may change with them.
 """
 
 from __future__ import annotations
 
+import math
 import re
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -26,6 +29,13 @@ _SIZED_BY_VALUES = ("NonZero", "Compress", "Unique", "NonMaxSuppression")
 _PLAIN = re.compile(
     "Add|Sub|Mul|Div|Pow|Sqrt|Erf|Relu|Gelu|Sigmoid|Tanh|Clip|Cast|Where|Reshape|Transpose|Conv"
 )
+_DEFAULT_AXES = {
+    **dict.fromkeys(["Softmax", "LogSoftmax", "Hardmax", "TopK", "LpNormalization"], -1),
+    **dict.fromkeys(["LayerNormalization", "RMSNormalization"], -1),
+    **dict.fromkeys(["Gather", "GatherElements", "ScatterElements"], 0),
+}
+# By the shapes of one row. Each costs a session of its own, with a copy of the weights.
+_examined: weakref.WeakKeyDictionary[OnnxModel, dict[str, Any]] = weakref.WeakKeyDictionary()
 
 
 class _Rows(NamedTuple):
@@ -52,7 +62,9 @@ def owners_of_outputs(
         parts = {name: inputs[name].cpu().index_select(a, chosen) for name, [a] in axes.items()}
         return model.feed_of({**inputs, **parts})
 
-    rows = _rows_in_graph(model, feed, set(axes))
+    known = _examined.setdefault(model, {})
+    key = repr([axes, *(x.shape if np.ndim(x) else x for x in feed(0).values())])
+    rows = known[key] = known.get(key) or _rows_in_graph(model, feed, set(axes))
 
     def at_rank(found: _Rows) -> Callable[[int], torch.Tensor]:
         return lambda rank: placed(vector.repeat_interleave(found.size), found.axis, rank)
@@ -77,10 +89,18 @@ def _rows_in_graph(
 
     shaped = sorted({name for node in nodes for name in (*node.inputs, *node.outputs)} | inputs)
     kept = [name for node in nodes if not _PLAIN.fullmatch(node.kind) for name in node.outputs]
-    extended, shape_names = with_outputs(graph, kept, shapes_of=shaped)
+    summed = [node.inputs[1] for node in nodes if node.kind == "CumSum"]  # their axes
+    extended, shape_names = with_outputs(graph, [*kept, *dict.fromkeys(summed)], shapes_of=shaped)
+    del graph
     session = model.plain_session(extended)
     few, more = (session.run(shape_names, feed(*range(count))) for count in (_FEW, _MORE))
     rows = _follow_shapes(nodes, owned, dict(zip(shaped, zip(few, more))))
+
+    constants = dict(zip(summed, session.run(summed, feed(0, 1, 2)))) if summed else {}
+    shapes = dict(zip(shaped, few))
+    for node in nodes:
+        if _crosses_rows(node, rows, shapes, constants):
+            raise _blame(node, "can combine the rows of different requests")
 
     def values(*chosen: int) -> dict[str, Any]:
         return dict(zip(kept, session.run(kept, feed(*chosen)))) if kept else {}
@@ -109,6 +129,28 @@ def _follow_shapes(
             if len(found) > 1 or (name in owned and not has_rows):
                 raise _blame(node, "can combine the rows of different requests")
     return {name: _Rows(axis, size // _FEW) for name in owned for axis, size, _ in growing[name]}
+
+
+def _crosses_rows(
+    node: Node, rows: Mapping[str, _Rows], shapes: Mapping[str, Any], constants: Mapping[str, Any]
+) -> bool:
+    data, result = node.inputs[0], node.outputs[0]
+    if data not in rows:
+        return False
+    if node.kind == "Reshape":
+        # The order of the elements stays, so as many must come before the rows as did before.
+        outer = {name: math.prod(shapes[name][: rows[name].axis]) for name in (data, result)}
+        return bool(max(outer.values()) > min(n * rows[name].size for name, n in outer.items()))
+    if node.kind == "CumSum":
+        axis = int(constants[node.inputs[1]].item())
+    elif node.kind in _DEFAULT_AXES:
+        axis = node.integers.get("axis", _DEFAULT_AXES[node.kind])
+    else:
+        return False
+    axis %= len(shapes[data])
+    if node.kind.startswith("Gather"):  # pooling takes each row's token from a flattened batch
+        return rows[data] == (axis, 1) and node.inputs[1] in rows
+    return axis <= rows[data].axis if "Normalization" in node.kind else axis == rows[data].axis
 
 
 def _only_in(row: int, before: Any, after: Any, rows: _Rows) -> bool:

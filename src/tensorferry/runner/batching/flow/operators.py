@@ -67,7 +67,7 @@ def is_followed_whole(operator: Any, arguments: dict[str, Any]) -> bool:
     name = name_of(operator)
     if name == "one_hot":
         return bool(arguments["num_classes"] >= 0)
-    return bool(re.fullmatch(f"linear|item|is_nonzero|{_ATTENTION}|{_RECURRENT}", name))
+    return bool(re.fullmatch(f"(bi)?linear|item|is_nonzero|{_ATTENTION}|{_RECURRENT}", name))
 
 
 def read_by_python(call: Operation) -> list[torch.Tensor]:
@@ -77,6 +77,8 @@ def read_by_python(call: Operation) -> list[torch.Tensor]:
         indices = call.arguments["indices"]
         return [index for index in indices if index is not None and index.dtype in _MASKS]
     tells = torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags
+    if name == "linalg_check_errors":  # it only raises
+        return []
     return call.tensors if (tells and name != "one_hot") or not call.results else []
 
 
@@ -221,6 +223,10 @@ def _assigned(call: Operation) -> torch.Tensor | None:
         on_host = [index if index is None else index.cpu() for index in indices]
         torch.ops.aten.index_put_(whole, on_host, call.owners(values))
         return whole
+    if len(indices) == target.ndim and all(
+        i is not None and i.dtype not in _MASKS for i in indices
+    ):
+        return _assigned_by_position(call, target, indices, values)
     *skipped, mask = indices
     if any(index is not None for index in skipped) or mask.dtype not in _MASKS:
         return None
@@ -230,6 +236,44 @@ def _assigned(call: Operation) -> torch.Tensor | None:
         return None  # which value goes where depends on the whole mask
     written = uniform(overall([call.owners(values)]))
     return merged([call.owners(target), owners.reshape(shape), written])
+
+
+def _assigned_by_position(
+    call: Operation, target: torch.Tensor, indices: list[torch.Tensor], values: torch.Tensor
+) -> torch.Tensor | None:
+    """As in `mask[arange(rows), lengths] = 1`, where a request's index could point anywhere."""
+    owned = list(map(call.is_owned, indices))
+    places = tuple(index.cpu() * (not is_owned) for index, is_owned in zip(indices, owned))
+    sizes = [1 if is_owned else size for size, is_owned in zip(target.shape, owned)]
+    marks = uniform(NOBODY, target.ndim).repeat(sizes)
+    marks[places] = written = merged(map(call.owners, [*indices, values]))
+    # Where two requests write to one place, only the last has left its mark.
+    return merged([call.owners(target), marks]) if (marks[places] == written).all() else None
+
+
+def _matrices(call: Operation) -> torch.Tensor | list[torch.Tensor] | None:
+    """Linear algebra on a stack of matrices."""
+    rank = call.tensors[0].ndim
+    is_stack = rank > 2 and all(tensor.ndim == rank for tensor in call.tensors)
+    return _first_axis(call) if is_stack else None
+
+
+def _searched(call: Operation) -> torch.Tensor:
+    sequence, *others = map(call.owners, call.tensors)
+    return merged([reduced(sequence, [-1]), *others[:1], uniform(overall(others[1:]))])
+
+
+def _bilinear(call: Operation) -> torch.Tensor:
+    left, right, *weights = map(call.owners, call.tensors)
+    return merged([reduced(left, [-1]), reduced(right, [-1]), uniform(overall(weights))])
+
+
+def _loss(call: Operation) -> torch.Tensor | list[torch.Tensor] | None:
+    if call.arguments["reduction"]:
+        return None
+    if name_of(call.operator).startswith("nll"):
+        return _first_axis(call) if call.tensors[0].ndim > 1 else None
+    return _elementwise(call)
 
 
 _ATTENTION = r"scaled_dot_product_(\w+_)?attention(_for_cpu)?"
@@ -251,6 +295,10 @@ _RULES: dict[str, Rule] = {
     r"|multi_head_attention": _first_axis,
     r"batch_norm(_legit(_no_training)?|_no_update)?": _batch_norm,
     "(add)?m[mv]|bmm|baddbmm": _product,
+    "bilinear": _bilinear,
+    "searchsorted": _searched,
+    "linalg_(inv_ex|det|slogdet|svd|eigh|cholesky_ex|solve_ex|qr)": _matrices,
+    "(mse|huber|smooth_l1)_loss|nll_loss(2d)?_forward": _loss,
     "cdist_forward|euclidean_dist": _distances,
     _ATTENTION: _attention,
     _RECURRENT: _recurrent,

@@ -47,7 +47,7 @@ class Watcher:
         self.steps: list[str] = []
         self.reads: list[Read] = []
         self.returns_to_earlier_rows = False  # after Python has read later ones
-        self._overruled, self._stop_at = set(overruled), stop_at
+        self.overruled, self._stop_at = set(overruled), stop_at
         self._shadows: weakref.WeakKeyDictionary[Any, Shadow] = weakref.WeakKeyDictionary()
         self._found: list[weakref.ref[Any]] = []  # the storages that no watched operator made
         self._latest_read = NOBODY
@@ -67,7 +67,9 @@ class Watcher:
         if tensor.layout is not torch.strided or tensor.is_nested:
             return Shadow(0)  # `_note_results` treats a request's data in these as read
         storage = tensor.untyped_storage()
-        if storage not in self._shadows:
+        if storage not in self._shadows and _is_number(tensor):
+            self._shadows[storage] = Shadow(hash(repr(tensor.item())))
+        elif storage not in self._shadows:
             self._shadows[storage] = Shadow(id(storage))
             self._found.append(weakref.ref(storage))
         return self._shadows[storage]
@@ -143,7 +145,7 @@ class Watcher:
             return result
         answer = result if isinstance(result, bool) else None
         self._note_read(operators.read_by_python(call), history, answer)
-        return not result if history in self._overruled else result
+        return not result if history in self.overruled else result
 
     def _follow_graph(self, model: OnnxModel, inputs: dict[str, Any]) -> list[Any]:
         results = run_graph(model, inputs)
@@ -233,6 +235,11 @@ def _uncompiled() -> Iterator[None]:
 def _unwatched() -> Iterator[None]:
     with torch._C.DisableTorchFunction(), torch.inference_mode(), torch._C._DisableTorchDispatch():
         yield
+
+
+def _is_number(tensor: torch.Tensor) -> bool:
+    """TorchScript turns a size into such a tensor with no operator."""
+    return not tensor.ndim and tensor.is_cpu and tensor.dtype in (torch.int64, torch.float64)
 
 
 def _schema(operator: Any) -> list[Any]:
