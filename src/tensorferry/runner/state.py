@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
-import functools
 import itertools
 import operator
 import sys
@@ -218,7 +217,6 @@ def _is_record(value: Any) -> bool:
     return is_plain and (is_data or _is_users(type(value)))
 
 
-@functools.lru_cache(maxsize=256)
 def _is_users(kind: type) -> bool:
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
     if file is None or kind.__module__.startswith("tensorferry"):

@@ -80,7 +80,24 @@ def written_to_one_row(x):
     return torch.where(x > RARE, out, x)
 
 
+def with_a_fallback(x):
+    try:
+        return TABLE[(x * 0).long()] * x[..., None]
+    except IndexError:
+        return torch.zeros(len(x), 4, 3)
+
+
+def with_jitter(x):
+    try:
+        return torch.linalg.cholesky(torch.diag_embed(x.abs() + 1))
+    except torch.linalg.LinAlgError:
+        return torch.linalg.cholesky(torch.diag_embed(x.nan_to_num().abs() + 2))
+
+
 MIXERS = {
+    "a fallback": (with_a_fallback, "aten.index can fail"),
+    "jitter": (with_jitter, "aten.linalg_cholesky can fail"),
+    "text": (lambda x: -x if "nan" in str(x) else x, "__repr__()"),
     "a branch that needs its condition": (rescaled_by_the_worst, "aten.any"),
     "asserted inside": (asserted_inside, "aten.any"),
     "left early": (left_early, "aten.is_nonzero"),

@@ -29,6 +29,7 @@ from tensorferry.wire import trees
 from tensorferry.wire.tensors import is_array, is_tensor, own_copy
 
 _MAX_QUESTIONS, _MAX_QUESTIONS_OF_A_REQUEST = 32, 8  # each costs a pass
+_MAX_FAILURES = 8
 _NUMBER_READS = ("aten.item", "aten._local_scalar_dense")
 _STEERS = "lets one request's values steer the work on others"
 
@@ -71,6 +72,12 @@ class _Check:
         seen = self._pass(trees.replaced(joined, full), Watcher())
         self._settle(seen, full)
         self._overrule_one_request(seen, min(2, len(self._requests)))
+        for step in list(dict.fromkeys(seen.watcher.fallible))[:_MAX_FAILURES]:
+            try:
+                self._watched(seen.value, Watcher(stop_at=step))
+            except Exception:
+                continue
+            self._blame(seen, step, "can fail on one request, and the model catches that for all")
 
     def _overrule_one_request(self, seen: _Pass, number: int) -> None:
         reads = (r for r in seen.watcher.reads if r.owner == number and r.answer is not None)
@@ -188,11 +195,13 @@ class _Check:
         self._blame(seen, read.step, "hands the requests' values to code that cannot be watched")
 
     def _blame(self, seen: _Pass, step: int, finding: str) -> NoReturn:
-        line = ""
+        watcher = Watcher(seen.watcher.overruled, stop_at=step)
         try:
-            self._watched(seen.value, Watcher(seen.watcher.overruled, stop_at=step))
-        except Exception as stop:
-            line = location.line_of(stop)
+            self._watched(seen.value, watcher)
+            stop: Exception | None = watcher.stop  # the model has caught it
+        except Exception as error:
+            stop = error
+        line = location.line_of(stop) if stop else ""
         raise Unbatchable(f"{seen.watcher.steps[step - 1]} {finding}{line and f' (at {line})'}")
 
 

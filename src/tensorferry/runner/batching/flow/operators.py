@@ -82,6 +82,14 @@ def read_by_python(call: Operation) -> list[torch.Tensor]:
     return call.tensors if (tells and name != "one_hot") or not call.results else []
 
 
+def can_fail_on_values(call: Operation) -> bool:
+    """On an index out of range, or on a singular matrix."""
+    name = name_of(call.operator)
+    indices = (t for t in call.tensors if t.dtype in (torch.int32, torch.int64))
+    looks_up = re.fullmatch(r"embedding|index\w*|gather|scatter\w*|one_hot", name)
+    return name.startswith("linalg_") or bool(looks_up and any(map(call.is_owned, indices)))
+
+
 def name_of(operator: Any) -> str:
     """The same for an operator's in-place form, and for each backend's."""
     name: str = operator.overloadpacket.__name__.strip("_")

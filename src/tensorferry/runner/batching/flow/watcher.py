@@ -20,7 +20,7 @@ from tensorferry.runner.loading.onnx import OnnxModel, run_graph
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _CONSTANTS = ("lift_fresh", "lift_fresh_copy")  # how torch.tensor(...) hands over its result
 # These take a tensor's values with no operator.
-_READERS = {"tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "apply_", "map_"}
+_READERS = {"tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "apply_", "map_", "__repr__"}
 _LIST_READERS = {"tensor", "as_tensor", "asarray", "new_tensor"}
 
 
@@ -35,8 +35,8 @@ class Read(NamedTuple):
     answer: bool | None  # if that was only a yes or a no
 
 
-class Stop(Exception):
-    """Ends a pass at a chosen step, so that its traceback shows the model's line."""
+class Stop(IndexError, torch._C._LinAlgError):  # type: ignore[name-defined,misc]
+    """Ends a pass at a chosen step, as a bad value would. Its traceback shows the model's line."""
 
 
 class Watcher:
@@ -46,12 +46,14 @@ class Watcher:
         """Each yes or no with a history in `overruled` is turned into its opposite."""
         self.steps: list[str] = []
         self.reads: list[Read] = []
+        self.fallible: list[int] = []  # the steps that one request's values can make raise
         self.returns_to_earlier_rows = False  # after Python has read later ones
         self.overruled, self._stop_at = set(overruled), stop_at
         self._shadows: weakref.WeakKeyDictionary[Any, Shadow] = weakref.WeakKeyDictionary()
         self._found: list[weakref.ref[Any]] = []  # the storages that no watched operator made
         self._latest_read = NOBODY
         self._depth = 0
+        self.stop: Stop | None = None
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -118,7 +120,8 @@ class Watcher:
     def _begin_step(self, name: str) -> None:
         self.steps.append(name)
         if len(self.steps) == self._stop_at:
-            raise Stop
+            self.stop = Stop()
+            raise self.stop
 
     def _follow(self, operator: Any, arguments: dict[str, Any], result: Any) -> Any:
         name = operators.name_of(operator)
@@ -140,6 +143,8 @@ class Watcher:
             self.returns_to_earlier_rows |= self._latest_read != NOBODY and (
                 owner == SEVERAL or owner < self._latest_read
             )
+        if owner == SEVERAL and operators.can_fail_on_values(call):
+            self.fallible.append(len(self.steps))
         self._note_results(call, written, owner, history)
         if result is None or _asks_only_of_the_shape(name):
             return result
