@@ -1,8 +1,10 @@
 """Tensors through TorchServe as raw bytes."""
 
+from contextlib import nullcontext
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from tensorferry import packages
 from tensorferry.errors import (
     DecodeError,
     EncodeError,
@@ -56,6 +58,7 @@ _HOMES = {
     "pack": "archive.packing",
     "serve": "server.launch",
 }
+_MODEL_SIDE = {name for name, home in _HOMES.items() if not home.startswith(("client.", "wire."))}
 
 if TYPE_CHECKING:
     from tensorferry.archive.loading import load
@@ -68,11 +71,15 @@ if TYPE_CHECKING:
     from tensorferry.wire.encoder import encode
     from tensorferry.wire.signature import Signature, Spec
 else:
+    if not packages.has_model_side():  # so that help() and `import *` work with the client alone
+        __all__ = [name for name in __all__ if name not in _MODEL_SIDE]
 
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        explained = packages.importing_model_side if name in _MODEL_SIDE else nullcontext
+        with explained(f"{__name__}.{name}"):
+            globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
         return globals()[name]
 
     def __dir__() -> list[str]:

@@ -1,3 +1,18 @@
-from tensorferry.cli import main
+"""The `tensorferry` command, where it may lack what it needs."""
 
-main(prog_name="tensorferry")
+import sys
+
+from tensorferry.packages import importing_model_side
+
+
+def main() -> None:
+    try:
+        with importing_model_side("the tensorferry command"):
+            from tensorferry import cli
+    except ModuleNotFoundError as error:
+        sys.exit(f"Error: {error}")
+    cli.main(prog_name="tensorferry")
+
+
+if __name__ == "__main__":
+    main()

@@ -30,6 +30,7 @@ def server(store, probe_archive, pose_file):
         archive(store, "vision", TEST_HANDLERS / "vision.py"),
         archive(store, "pose", TENSOR_HANDLER, serialized_file=pose_file),
         archive(store, "existing", TEST_HANDLERS / "existing.py", serialized_file=pose_file),
+        archive(store, "classifier", TEST_HANDLERS / "classifier.py"),
         archive(store, "decoding", TEST_HANDLERS / "decoding.py"),
         archive(store, "twice", PROBE, "1.0"),
         archive(store, "twice", PROBE, "2.0"),

@@ -16,6 +16,7 @@ from tensorferry.cli.serve import serve
 
 _FLAGS = {
     "raise timeout=": "raise --timeout",
+    "pass raw=True": "give --raw",
     "pass key_file=": "pass --key-file",
     ", or token=": "",
     "pass token= the inference key from": "pass --key-file",

@@ -33,6 +33,9 @@ from tensorferry.errors import printable
     help="In seconds, for each request.",
 )
 @connection_options
+@click.option(
+    "--raw", is_flag=True, help="Send files as they are, to a handler with formats of its own."
+)
 def predict(
     name: str,
     words: tuple[str, ...],
@@ -42,6 +45,7 @@ def predict(
     dtype: str | None,
     version: str | None,
     timeout: float,
+    raw: bool,
     **connection: Any,
 ) -> None:
     """Send files to the model NAME, and show or save its answers.
@@ -53,17 +57,32 @@ def predict(
 
     The output's format comes from its name: .safetensors, .npy, .npz, .pt, .pb, .json, or .png
     to draw an image or heatmaps.
+
+    With --raw, for a handler that is no TensorHandler, each FILE goes unread as the field "data"
+    and INPUT=FILE as the field INPUT. The reply is printed or saved as it came.
     """
     files, named = _sources(words)
     arguments = client_arguments(**connection)
     if to and output is None:
         raise click.UsageError("--to is the format for --output; give that too")
-    destination = None if output is None else Destination(output, to, files, list(named.values()))
-    from tensorferry.cli.predicting import Predictor
+    if raw and dtype:
+        raise click.UsageError("--raw sends files as they are, so it takes no --dtype")
+    if raw and files and "data" in named:
+        raise click.UsageError("--raw sends each FILE as the field data, so leave out data=")
+    destination = None
+    if output is not None:
+        destination = Destination(output, to, files, list(named.values()), raw=raw)
     from tensorferry.client.blocking import Client
 
     with Client(**arguments, timeout=timeout) as client:
-        Predictor(client, name, version, pick, destination, dtype).send(files, named)
+        if raw:
+            from tensorferry.cli.raw import RawPredictor
+
+            RawPredictor(client, name, version, pick, destination).send(files, named)
+        else:
+            from tensorferry.cli.predicting import Predictor
+
+            Predictor(client, name, version, pick, destination, dtype).send(files, named)
 
 
 def _sources(words: tuple[str, ...]) -> tuple[list[Path], dict[str, Path]]:

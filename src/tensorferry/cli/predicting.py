@@ -5,24 +5,21 @@ from __future__ import annotations
 import collections
 import contextlib
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import click
 import torch
-from rich import console, progress
 
-from tensorferry.cli.inspect import table
 from tensorferry.cli.saving import Destination
+from tensorferry.cli.showing import note, progress_bar, say, show_value
 from tensorferry.client.blocking import Client
 from tensorferry.client.route import FROM_OTHER_HANDLERS
 from tensorferry.errors import Error, InvalidInput, printable, quoted, suggestion
 from tensorferry.files.requests import read_input, read_requests
-from tensorferry.files.summary import MAX_CHARS, summarize_value
 from tensorferry.interop.bounds import within
 from tensorferry.interop.casts import cast_tensors
-from tensorferry.interop.leaves import picked
 from tensorferry.wire.signature import Signature, Spec, as_arguments, bind
 
 
@@ -61,7 +58,7 @@ class Predictor:
             self._pending.append(_Pending(0, label, [], self._target(0, None)))
             requests = iter([self._cast(shared)])
         count = failures = 0
-        with _progress_bar(len(files)) as show_progress:
+        with progress_bar(len(files)) as show_progress:
             for entry, answer in self._answers(requests):
                 count += 1
                 counter = f"[{entry.file + 1}/{len(files)}] " if len(files) > 1 else ""
@@ -80,7 +77,10 @@ class Predictor:
         try:
             return self._client.signature(self._model, version=self._version)
         except FROM_OTHER_HANDLERS:
-            _note(f"{quoted(self._model)} tells no signature, so text is float32, int64 or bool")
+            note(
+                f"{quoted(self._model)} tells no signature, so text is float32, int64 or bool; "
+                "if its handler takes files as they are, give --raw"
+            )
             return Signature(takes_other_inputs=True)
 
     def _read_input(self, name: str, path: Path) -> Any:
@@ -91,8 +91,8 @@ class Predictor:
                 f"{quoted(name)}{suggestion(name, inputs)}"
             )
         [value], notes = read_input(path, name, inputs.get(name, Spec()))
-        for note in notes:
-            _note(f"{path}: {note}")
+        for text in notes:
+            note(f"{path}: {text}")
         return value
 
     def _requests(self, files: list[Path], shared: dict[str, Any]) -> Iterator[Any]:
@@ -132,18 +132,14 @@ class Predictor:
     def _show(self, entry: _Pending, answer: Any, counter: str) -> None:
         if entry.error:
             raise entry.error
-        for note in entry.notes:
-            _note(f"{entry.label}: {note}")
+        for text in entry.notes:
+            note(f"{entry.label}: {text}")
         with within(printable(entry.label)):
             if isinstance(answer, Error):
                 raise answer
-            value = answer if self._pick is None else picked(answer, self._pick)
-            shown = value if self._pick is None else {self._pick: value}
-            _say(f"{counter}{entry.label}", *table(summarize_value(shown)))
-            if isinstance(value, str) and len(value) > MAX_CHARS:  # which the table cuts
-                _say(*(f"    {line}" for line in value.splitlines()))
+            value = show_value(f"{counter}{entry.label}", answer, self._pick)
             if self._destination and entry.target:
-                _say(f"  {self._destination.save(value, entry.target, self._model)}")
+                say(f"  {self._destination.save(value, entry.target, self._model)}")
 
 
 def _joined(value: Any, others: Mapping[str, Spec], shared: dict[str, Any]) -> Any:
@@ -157,29 +153,3 @@ def _joined(value: Any, others: Mapping[str, Spec], shared: dict[str, Any]) -> A
     if twice := [name for name in inputs if name in shared]:
         raise InvalidInput(f"expected each input once, got {quoted(twice[0])} here and by name")
     return inputs | shared
-
-
-def _say(*lines: str) -> None:
-    """Through `sys.stdout` itself, which the bar replaces, and in letters that it has."""
-    encoding = sys.stdout.encoding or "utf-8"
-    text = "\n".join(map(printable, lines)).encode(encoding, "backslashreplace").decode(encoding)
-    click.echo(text, file=sys.stdout)
-
-
-def _note(text: str) -> None:
-    click.echo(f"note: {printable(text)}", file=sys.stderr)
-
-
-@contextlib.contextmanager
-def _progress_bar(total: int) -> Iterator[Callable[[int], None]]:
-    """`map`'s own bar cannot count files that are not read yet, or let lines pass above it."""
-    screen = console.Console(stderr=True, soft_wrap=True)
-    if total < 2 or not screen.is_terminal:
-        yield lambda _: None
-        return
-    columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()
-    with progress.Progress(
-        *columns, console=screen, transient=True, redirect_stdout=sys.stdout.isatty()
-    ) as bar:
-        task = bar.add_task("", total=total)
-        yield lambda done: bar.update(task, completed=done)

@@ -30,6 +30,7 @@ _KINDS = {end: kind.value for end, kind in BY_ENDING.items() if kind is not Form
 _KINDS[".png"] = _PNG
 ENDINGS = {kind: next(end for end in _KINDS if _KINDS[end] == kind) for kind in _KINDS.values()}
 ENDINGS[Format.TRITON_RESPONSE.value] = ".bin"
+_RAW_ENDING = ".reply"
 
 
 def replace_file(target: Path, data: bytes) -> None:
@@ -56,10 +57,19 @@ def replace_file(target: Path, data: bytes) -> None:
 class Destination:
     """Where predict's answers go: one file, or a folder in which each has a name of its own.
 
-    It is checked before anything is sent, so that a mistake here costs no work.
+    It is checked before anything is sent, so that a mistake here costs no work. With
+    `raw`, it takes any name, as a reply may be in any format.
     """
 
-    def __init__(self, output: str, to: str | None, files: list[Path], named: list[Path]) -> None:
+    def __init__(
+        self,
+        output: str,
+        to: str | None,
+        files: list[Path],
+        named: list[Path],
+        *,
+        raw: bool = False,
+    ) -> None:
         self._path, self._shown = Path(output), printable(output)
         self._inputs = set(map(_identity, files + named))
         self._taken: set[str] = set()
@@ -68,8 +78,10 @@ class Destination:
         is_folder = output.endswith(os.sep) or os.path.isdir(output)  # noqa: PTH112
         self._is_folder = is_folder or len(files) > 1
         self._kind = to or (None if self._is_folder else by_name) or Format.SAFETENSORS.value
+        self.is_format_given = to is not None
+        self._ending = _RAW_ENDING if raw and not to else ENDINGS[self._kind]
         if not is_folder:
-            self._check_name(to, by_name, len(files))
+            self._check_name(to, by_name, len(files), raw)
         # Given out in advance, so that no name depends on which files fail.
         self._targets = [self._claim(_stem(path)) for path in files or named[:1]]
 
@@ -85,6 +97,10 @@ class Destination:
         """Returns a line that says what was saved."""
         with within(f"cannot write {printable(str(target))}"):
             data, what = self._written(value, model)
+        return self.save_bytes(data, target, what)
+
+    def save_bytes(self, data: bytes, target: Path, what: str) -> str:
+        with within(f"cannot write {printable(str(target))}"):
             try:
                 target.parent.mkdir(parents=True, exist_ok=True)
             except OSError as error:
@@ -104,13 +120,13 @@ class Destination:
             return write_list_text(value), self._kind
         return write_checked(Format(self._kind), [Record(value, {"model": model})])[0], self._kind
 
-    def _check_name(self, to: str | None, by_name: str | None, count: int) -> None:
+    def _check_name(self, to: str | None, by_name: str | None, count: int, raw: bool) -> None:
         if self._is_folder:
             if by_name or os.path.lexists(self._path):
                 raise self._not_a_folder(f"{count:,} files")
         elif _identity(self._path) in self._inputs:
             raise Error(f"expected a new file for --output, got the input {self._shown}")
-        elif not (to or by_name):
+        elif not (to or by_name or raw):
             raise Error(
                 f"expected an --output that ends in {', '.join(_KINDS)}, got "
                 f"{quoted(self._path.name)}; name the format with --to, or end a folder in /"
@@ -130,7 +146,7 @@ class Destination:
         while True:
             self._tries[stem] += 1
             number = f"-{self._tries[stem]}" if self._tries[stem] > 1 else ""
-            path = self._path / f"{stem}{number}{ENDINGS[self._kind]}"
+            path = self._path / f"{stem}{number}{self._ending}"
             if _folded(path) not in self._taken and _identity(path) not in self._inputs:
                 self._taken.add(_folded(path))
                 return path

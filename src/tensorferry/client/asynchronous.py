@@ -32,10 +32,11 @@ class AsyncClient(Core):
         timeout: float | None = UNSET,
         timing: dict[str, float] | None = None,
         fields: Fields | None = None,
+        raw: bool = False,
     ) -> Any:
         """As `Client.predict`."""
         call = self._call(model, version, timeout, timing)
-        return await self._predict(call, value, outputs, device, fields)
+        return await self._predict(call, value, outputs, device, fields, raw)
 
     def stream(
         self,

@@ -27,15 +27,17 @@ class Client(Core):
         timeout: float | None = UNSET,
         timing: dict[str, float] | None = None,
         fields: Fields | None = None,
+        raw: bool = False,
     ) -> Any:
         """The model's answer to `value`.
 
         `outputs` names the parts to send back, as a dict, and `device` is where their tensors
         go. A dict given as `timing` is filled with where the call's seconds went. For a handler
-        with an input format of its own, give `fields` in place of `value`.
+        with an input format of its own, give `fields` in place of `value`. For one with a reply
+        format of its own, `raw=True` gives the reply's bytes as they came.
         """
         call = self._call(model, version, timeout, timing)
-        return run_now(self._predict(call, value, outputs, device, fields))
+        return run_now(self._predict(call, value, outputs, device, fields, raw))
 
     def stream(
         self,

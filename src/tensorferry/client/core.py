@@ -27,6 +27,7 @@ from tensorferry.protocol import arguments
 from tensorferry.protocol.arguments import UNSET, Device, Fields
 from tensorferry.wire.encoder import Message
 from tensorferry.wire.signature import Signature, signature_from_plain
+from tensorferry.wire.tensors import Arrays, chosen_arrays, is_tensor
 
 Errand = Callable[[Courier], Awaitable[Any]]  # one try of a call
 
@@ -50,6 +51,7 @@ class Core:
         max_reply_bytes: int = 2**30,
         options: Mapping[str, Any] | Iterable[tuple[str, Any]] = (),
         direct: bool | None = None,
+        arrays: Arrays | None = None,
     ) -> None:
         """`address` is TorchServe's gRPC port, or several; calls are spread over all of a name's.
 
@@ -66,12 +68,14 @@ class Core:
 
         Calls go `direct` to a worker, around TorchServe's frontend, when they can (None), never
         (False), or else fail if the server offers no such path (True).
+
+        Results hold `arrays` of "torch" or "numpy". The default is torch if that is installed.
         """
         if type(retries) is not int or retries < 0:
             raise ValueError(f"expected 0 or more retries, got {quoted(retries)}")
         address, options = address if isinstance(address, str) else list(address), dict(options)
         self._arguments = {k: v for k, v in locals().items() if k not in ("self", "__class__")}
-        self._timeout, self._retries = timeout, retries
+        self._timeout, self._retries, self._arrays = timeout, retries, chosen_arrays(arrays)
         self._channels = self._channels_kind(credentials)
         self._runtime = self._channels.runtime
         largest = min(max_reply_bytes + _ENVELOPE_BYTES, 2**31 - 1)
@@ -80,7 +84,7 @@ class Core:
         if direct:
             self._replicas.take_turns()
         self._couriers = Couriers(
-            self._runtime, credentials, shared_memory, direct, max_reply_bytes
+            self._runtime, credentials, shared_memory, direct, max_reply_bytes, self._arrays
         )
 
     def __repr__(self) -> str:
@@ -102,15 +106,22 @@ class Core:
         outputs: Iterable[str] | None,
         device: Device,
         fields: Fields | None = None,
+        raw: bool = False,
     ) -> Any:
         arguments.check_one_of(value, outputs, fields)
-        target, options = arguments.usable_device(device), arguments.output_options(outputs)
+        options = arguments.output_options(outputs)
+        if raw is not False:
+            arguments.check_raw(raw, device)
+            if fields is None:  # with no option that would invite chunks or shared memory
+                fields = {"data": Message(value, options).to_bytes()}
+        target = arguments.usable_device(device, self._arrays)
         if call.timing is not None:
             call.timing.clear()
             options["timing"] = TIMING_TAG
         if fields is not None:
-            raw = arguments.raw_fields(fields)
-            result = await self._tried(call, lambda courier: courier.send_fields(call, raw))
+            inputs = arguments.raw_fields(fields)
+            send = Courier.send_raw if raw else Courier.send_fields
+            result = await self._tried(call, lambda courier: send(courier, call, inputs))
         else:
             request = value if isinstance(value, Message) else Message(value)
             check_request_size(request.data_size)
@@ -124,7 +135,8 @@ class Core:
         self, call: Call, value: Any, outputs: Iterable[str] | None, device: Device
     ) -> AsyncGenerator[Any, None]:
         call.restart_clock()  # its time runs from the first read
-        target, options = arguments.usable_device(device), arguments.output_options(outputs)
+        target = arguments.usable_device(device, self._arrays)
+        options = arguments.output_options(outputs)
         request = Message(value)
         check_request_size(request.data_size)
 
@@ -161,9 +173,10 @@ class Core:
         if isinstance(values, (Mapping, str, bytes)):
             raise TypeError("map takes an iterable of requests; for one request, use predict")
         if hasattr(values, "shape"):
-            raise TypeError("map takes an iterable of requests; for a tensor's rows, use .split(1)")
+            rows = ".split(1)" if is_tensor(values) else "list(array[:, None])"
+            raise TypeError(f"map takes an iterable of requests; for a tensor's rows, use {rows}")
         names = arguments.output_options(outputs).get("outputs")
-        target = arguments.usable_device(device)
+        target = arguments.usable_device(device, self._arrays)
 
         def predict(call: Call, request: Message) -> Awaitable[Any]:
             return self._predict(call, request, names, target)
@@ -175,7 +188,7 @@ class Core:
         question = Message(None), {"ask": "signature"}
         answer = await self._tried(call, lambda courier: courier.call(call, *question))
         try:
-            return signature_from_plain(answer)
+            return signature_from_plain(answer, self._arrays)
         except (TypeError, LookupError, AttributeError):
             raise InvalidInput(
                 f"the handler of {quoted(call.model)} tells no signature, as it is no TensorHandler"

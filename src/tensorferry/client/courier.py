@@ -19,9 +19,11 @@ from tensorferry.errors import DecodeError, Error, InvalidInput, quoted
 from tensorferry.interop.replies import read_any_reply
 from tensorferry.protocol import leases, notices
 from tensorferry.protocol.failures import opens_as_json
-from tensorferry.protocol.replies import Assembler, Reply, read_reply, value_in
+from tensorferry.protocol.replies import Assembler, Reply, check_reply_size, read_reply, value_in
 from tensorferry.protocol.segments import Segment, data_of
 from tensorferry.wire.encoder import Message
+from tensorferry.wire.lookalikes import identify, looks_like_message, looks_like_tensor_proto
+from tensorferry.wire.tensors import Arrays
 
 _LEASE_TAG = secrets.token_hex(8)
 
@@ -35,10 +37,12 @@ class Courier:
         pool: Pool,
         renewals: Renewals,
         limit: int,
+        arrays: Arrays = "torch",
     ) -> None:
         self.route = route
         self._grpc, self.direct = grpc, direct
         self._pool, self._renewals, self._limit = pool, renewals, limit
+        self._arrays = arrays
 
     async def call(self, call: Call, request: Message, options: dict[str, Any]) -> Any:
         trip = Trip(request.data_size, options.get("outputs", ()))
@@ -49,7 +53,13 @@ class Courier:
         await self._travel(call, Trip(), Message(None), {})
 
     async def send_fields(self, call: Call, fields: Mapping[str, bytes]) -> Any:
-        return read_any_reply(await self._grpc.send_fields(call, fields), self._limit).value
+        return self._read_any(call, await self._grpc.send_fields(call, fields)).value
+
+    async def send_raw(self, call: Call, fields: Mapping[str, bytes]) -> bytes:
+        """The reply as it came."""
+        reply = await self._grpc.send_fields(call, fields)
+        check_reply_size(len(reply), self._limit)
+        return reply.tobytes()
 
     async def values(
         self, call: Call, request: Message, options: dict[str, Any]
@@ -64,7 +74,7 @@ class Courier:
                 "is not one; use predict"
             )
         request.set_call({**options, "accept": self._limit, "stream": True, "values": True})
-        assembler, has_ended = Assembler(self._limit), False
+        assembler, has_ended = Assembler(self._limit, self._arrays), False
         chunks = self._grpc.stream(call, request, paced=True)
         try:
             async for chunk in chunks:
@@ -124,19 +134,33 @@ class Courier:
             if self.route.holder.needs_renewal(asked_at):
                 self._renew(call)
             reply = await self.direct.send(call, message, step.lease, lambda: self._renew(call))
-            return read_reply(reply, self._limit, borrow=True)
+            return read_reply(reply, self._limit, self._arrays, borrow=True)
         reply = await self._grpc.send(call, message)
         if step.asks_for_lease:
             reply, offer = leases.split_offer(reply, _LEASE_TAG)
             if offer or not opens_as_json(reply):  # an error says nothing of leases
                 self._take(call, offer, asked_at)
-        return read_any_reply(reply, self._limit)
+        return self._read_any(call, reply)
+
+    def _read_any(self, call: Call, reply: memoryview) -> Reply:
+        """For a reply that any kind of handler may have sent."""
+        try:
+            return read_any_reply(reply, self._limit, self._arrays)
+        except DecodeError as error:
+            if looks_like_message(reply):
+                raise
+            cause = str(error) if looks_like_tensor_proto(reply) else _described(reply)
+            raise DecodeError(
+                f"the reply of model {quoted(call.model)} is not a tensorferry message: {cause}. "
+                "To get its bytes as they came, pass raw=True"
+            ) from None
 
     async def _in_chunks(
         self, call: Call, step: Step, message: Message, options: dict[str, Any]
     ) -> Reply:
         message.set_call({**options, "stream": True})
-        assembler, reply, offer, asked_at = Assembler(self._limit), None, None, time.monotonic()
+        assembler = Assembler(self._limit, self._arrays)
+        reply, offer, asked_at = None, None, time.monotonic()
         chunks = self._grpc.stream(call, message)
         try:
             async for response in chunks:
@@ -212,4 +236,13 @@ class Courier:
             return reply
         borrow = self._pool.may_lend() and reply.size >= 0.8 * inbox.capacity
         memory = self._pool.lend(inbox).data
-        return reply._replace(value=value_in(memory[: reply.size], borrow=borrow))
+        return reply._replace(value=value_in(memory[: reply.size], self._arrays, borrow=borrow))
+
+
+def _described(reply: memoryview) -> str:
+    if not reply:
+        return "it is empty"
+    if seems := identify(reply):
+        return f"it seems to be {seems}"
+    start = reply[:16].tobytes()
+    return f"it is {start!r}" if reply == start else f"its {len(reply):,} bytes start {start!r}"

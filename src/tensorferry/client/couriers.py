@@ -16,6 +16,7 @@ from tensorferry.client.replicas import Replica
 from tensorferry.client.route import Route
 from tensorferry.client.runtimes import Runtime
 from tensorferry.wire.buffers import Buffers
+from tensorferry.wire.tensors import Arrays
 
 _MAX_COURIERS = 1024
 
@@ -30,9 +31,10 @@ class Couriers:
         shared_memory: bool | None,
         direct: bool | None,
         max_reply_bytes: int,
+        arrays: Arrays,
     ) -> None:
         self._runtime, self._credentials, self._limit = runtime, credentials, max_reply_bytes
-        self._shared_memory, self._direct = shared_memory, direct
+        self._shared_memory, self._direct, self._arrays = shared_memory, direct, arrays
         self._pool, self._buffers = Pool(), Buffers()
         self._known: dict[tuple[Replica, str, str], Courier] = {}
 
@@ -58,7 +60,7 @@ class Couriers:
         dialer = Dialer(self._runtime, reach, self._credentials, replica.server_name)
         direct = DirectTransport(dialer, self._buffers, self._limit)
         renewals = Renewals(self._runtime)
-        return Courier(route, replica.grpc, direct, self._pool, renewals, self._limit)
+        return Courier(route, replica.grpc, direct, self._pool, renewals, self._limit, self._arrays)
 
     def _obstacle(self) -> str | None:
         if self._direct is False:

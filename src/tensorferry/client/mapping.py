@@ -22,6 +22,7 @@ from tensorferry.client.call import Call
 from tensorferry.client.grpc.transport import check_request_size
 from tensorferry.client.runtimes import Asyncio, Runtime
 from tensorferry.errors import Error, add_note
+from tensorferry.packages import is_installed, missing
 from tensorferry.wire.encoder import Message
 
 Values = Union[Iterable[Any], AsyncIterable[Any]]
@@ -128,6 +129,8 @@ def _progress_bar(values: Values, *, shown: bool) -> Iterator[Callable[[], None]
     if not shown:
         yield lambda: None
         return
+    if not is_installed("rich"):
+        raise missing("rich", "progress=True", "pip install rich")
     from rich import console, progress
 
     total = None

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Union
 
 from tensorferry.errors import EncodeError, InvalidInput, quoted
-from tensorferry.wire.tensors import map_tensors
+from tensorferry.wire.tensors import Arrays, map_tensors
 
 if TYPE_CHECKING:
     import torch
@@ -28,6 +28,13 @@ def check_one_of(value: Any, outputs: object, fields: Fields | None) -> None:
         raise TypeError("predict takes either a value (and outputs=), or fields=")
 
 
+def check_raw(raw: object, device: Device) -> None:
+    if not isinstance(raw, bool):
+        raise TypeError(f"expected raw to be True or False, got {quoted(raw)}")
+    if device is not None:
+        raise TypeError("raw=True gives bytes, so it takes no device=")
+
+
 def raw_fields(fields: Fields) -> dict[str, bytes]:
     for name, data in fields.items():
         if not isinstance(name, str) or not isinstance(data, (bytes, bytearray, str)):
@@ -47,10 +54,17 @@ def output_options(outputs: Iterable[str] | None) -> dict[str, Any]:
     return {"outputs": names}
 
 
-def usable_device(device: Device) -> torch.device | None:
+def usable_device(device: Device, arrays: Arrays = "torch") -> torch.device | None:
     """Checked before the call, so that no answer is computed only to be lost."""
     if device is None:
         return None
+    if arrays == "numpy":
+        if str(device) == "cpu":
+            return None
+        raise InvalidInput(
+            f"device {quoted(str(device))} cannot be used here, as this client gives NumPy "
+            'arrays; it needs torch and arrays="torch"'
+        )
     import torch
 
     try:

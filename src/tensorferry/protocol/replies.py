@@ -10,6 +10,7 @@ from tensorferry.protocol import notices
 from tensorferry.protocol.failures import read_failure
 from tensorferry.wire.decoder import header_at_start, read_header, read_value
 from tensorferry.wire.memory import Octets, aligned_empty, copy_bytes
+from tensorferry.wire.tensors import Arrays
 
 # Smaller tensors get memory of their own, so that keeping one does not keep a whole large reply.
 _BORROW_FROM_BYTES = 2**20
@@ -26,35 +27,46 @@ class Reply(NamedTuple):
         return self.kind in (None, notices.SHARED, notices.CHUNKS)
 
 
-def read_reply(message: memoryview, limit: int, *, borrow: bool = False) -> Reply:
+def read_reply(
+    message: memoryview, limit: int, arrays: Arrays = "torch", *, borrow: bool = False
+) -> Reply:
     """Raises the error, if it is one. The value of a notice that announces one is still to come."""
     if failure := read_failure(message):
         raise failure
     header = read_header(message)
     notice = header.fields.get("notice")
     if notice is None and len(message) <= limit:
-        value = read_value(message, header, copy=not borrow, copy_below=_BORROW_FROM_BYTES)
+        value = read_value(
+            message, header, copy=not borrow, copy_below=_BORROW_FROM_BYTES, arrays=arrays
+        )
         return Reply(len(message), value)
     notice = {"size": len(message)} if notice is None else notice
     size = notice.get("size", 0) if isinstance(notice, dict) else None
     if type(size) is not int or size < 0:
         raise DecodeError(f"the server sent a malformed notice: {quoted(notice)}")
+    check_reply_size(size, limit)
+    return Reply(size, None, str(notice.get("kind")), notice)
+
+
+def check_reply_size(size: int, limit: int) -> None:
     if size > limit:
         raise TooLarge(
             f"the reply takes {size:,} bytes, over this client's max_reply_bytes of {limit:,}"
         )
-    return Reply(size, None, str(notice.get("kind")), notice)
 
 
-def value_in(message: memoryview, *, borrow: bool) -> Any:
-    return read_value(message, read_header(message), copy=not borrow, copy_below=_BORROW_FROM_BYTES)
+def value_in(message: memoryview, arrays: Arrays, *, borrow: bool) -> Any:
+    header = read_header(message)
+    return read_value(
+        message, header, copy=not borrow, copy_below=_BORROW_FROM_BYTES, arrays=arrays
+    )
 
 
 class Assembler:
     """Takes the responses of one stream, and gives each reply only when all of it has come."""
 
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
+    def __init__(self, limit: int, arrays: Arrays) -> None:
+        self._limit, self._arrays = limit, arrays
         self._memory: Octets | None = None
         self._filled = 0
 
@@ -65,7 +77,7 @@ class Assembler:
         if self._memory is None:
             header = header_at_start(chunk)
             end = header.message_size if "notice" in header.fields else len(chunk)
-            first, chunk = read_reply(chunk[:end], self._limit), chunk[end:]
+            first, chunk = read_reply(chunk[:end], self._limit, self._arrays), chunk[end:]
             if first.kind != notices.CHUNKS:
                 return first
             self._memory, self._filled = aligned_empty(first.size), 0
@@ -77,7 +89,7 @@ class Assembler:
         if stop < memory.size:
             return None
         self._memory = None
-        return Reply(stop, value_in(memory.data, borrow=True), notices.CHUNKS)
+        return Reply(stop, value_in(memory.data, self._arrays, borrow=True), notices.CHUNKS)
 
     def broken_off(self) -> str:
         """What to say of a stream that ended too soon."""

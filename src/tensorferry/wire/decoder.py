@@ -1,11 +1,13 @@
 """Message to value, with at most one copy."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np
 
 from tensorferry.errors import DecodeError, quoted
-from tensorferry.wire.dtypes import to_torch
+from tensorferry.wire.dtypes import to_numpy, to_torch
 from tensorferry.wire.header import (
     MAX_CACHED_BYTES,
     Entry,
@@ -17,19 +19,21 @@ from tensorferry.wire.header import (
 from tensorferry.wire.lookalikes import identify
 from tensorferry.wire.memory import Buffer, copy_bytes, tensor_bytes, writable_alias
 from tensorferry.wire.structure import rebuild
+from tensorferry.wire.tensors import Arrays, chosen_arrays
 
 _parsed: dict[bytes, Header] = {}  # by their bytes. They are never changed
 
 
-def decode(data: Buffer, *, copy: bool = True) -> Any:
+def decode(data: Buffer, *, copy: bool = True, arrays: Arrays | None = None) -> Any:
     """The value in a message, or the flat dict in any other safetensors buffer.
 
     Each tensor gets memory of its own. With `copy=False` the tensors share the memory of `data`
     and keep it alive; do not write to them if `data` is read-only, as `bytes` is.
+    `arrays` is "torch" or "numpy"; the default is torch if that is installed.
     Raises `DecodeError` on anything but a whole, valid message.
     """
     view = _byte_view(data)
-    return read_value(view, read_header(view), copy=copy)
+    return read_value(view, read_header(view), copy=copy, arrays=chosen_arrays(arrays))
 
 
 def header_at_start(data: memoryview) -> Header:
@@ -52,11 +56,19 @@ def read_header(message: memoryview) -> Header:
     return header
 
 
-def read_value(message: memoryview, header: Header, *, copy: bool, copy_below: int = 0) -> Any:
+def read_value(
+    message: memoryview,
+    header: Header,
+    *,
+    copy: bool,
+    copy_below: int = 0,
+    arrays: Arrays = "torch",
+) -> Any:
     """Without `copy`, tensors of `copy_below` bytes or more borrow the message's memory."""
     data = message[header.data_start :]
+    make = _tensor if arrays == "torch" else _ndarray
     if header.lone:
-        return _tensor(data, header.lone, copy or len(data) < copy_below)
+        return make(data, header.lone, copy or len(data) < copy_below)
     # Each tensor is used exactly once: none is lost, and a small message cannot unfold hugely.
     unused = dict(header.entries)
 
@@ -67,7 +79,7 @@ def read_value(message: memoryview, header: Header, *, copy: bool, copy_below: i
             raise DecodeError(f"the value's structure names tensor {quoted(name)} {fault}")
         octets = data[entry.start : entry.stop]
         if kind == "tensor":
-            return _tensor(octets, entry, copy or len(octets) < copy_below)
+            return make(octets, entry, copy or len(octets) < copy_below)
         if entry.dtype.name != "uint8" or len(entry.shape) != 1:
             raise DecodeError(f"{quoted(name)} holds {kind}, so it has to be U8 with one axis")
         return octets.tobytes() if kind == "bytes" else _text(name, octets)
@@ -98,6 +110,17 @@ def _tensor(octets: memoryview, entry: Entry, copy: bool) -> Any:
     tensor = torch.empty(entry.shape, dtype=dtype, device="cpu")
     copy_bytes(tensor_bytes(tensor), octets)
     return tensor
+
+
+def _ndarray(octets: memoryview, entry: Entry, copy: bool) -> Any:
+    dtype = to_numpy(entry.dtype.name)
+    if not octets:
+        return np.empty(entry.shape, dtype)
+    if entry.dtype.name == "bool" and np.asarray(octets).max() > 1:
+        octets, copy = np.minimum(octets, 1).data, False
+    # Unlike np.ndarray(buffer=), this holds on to the view itself, so lent memory stays lent.
+    borrowed = np.frombuffer(octets, dtype).reshape(entry.shape)
+    return borrowed.copy() if copy or not borrowed.flags.aligned else borrowed
 
 
 def _text(name: str, octets: memoryview) -> str:

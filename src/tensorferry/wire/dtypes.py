@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tensorferry.packages import missing
 
 if TYPE_CHECKING:
+    import numpy as np
     import torch
 
 
@@ -44,6 +47,21 @@ def to_torch(dtype: DType) -> torch.dtype:
     import torch
 
     found: torch.dtype = getattr(torch, dtype.name)
+    return found
+
+
+@functools.cache
+def to_numpy(name: str) -> np.dtype[Any]:
+    import numpy as np  # late, as `tensorferry health` has to start fast
+
+    if not name.startswith(("bfloat", "float8")):
+        return np.dtype(name)
+    try:
+        import ml_dtypes
+    except ModuleNotFoundError:
+        advice = "pip install ml_dtypes, or have the model use float32 instead"
+        raise missing("ml_dtypes", f"a NumPy array of {name}", advice) from None
+    found: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
     return found
 
 

@@ -168,8 +168,11 @@ def _dense_bytes(array: Array) -> memoryview | None:
     if is_plain_tensor(array):
         if array.is_cpu and array.is_contiguous() and not (array.is_conj() or array.is_neg()):
             return tensor_bytes(array)
-    elif type(array) is np.ndarray and array.dtype in _FROM_NUMPY and array.flags.c_contiguous:
-        return array.data.cast("B")
+    elif type(array) is np.ndarray and array.flags.c_contiguous:
+        if array.dtype in _FROM_NUMPY:
+            return array.data.cast("B")
+        if array.dtype.isnative:  # one of ml_dtypes, which a memoryview has no format for
+            return array.reshape(-1).view(np.uint8).data
     return None
 
 

@@ -103,6 +103,11 @@ def media_hint(value: object) -> str:
     )
 
 
+def looks_like_message(data: bytes | memoryview) -> bool:
+    """Whether the bytes start as a message does, whole or not."""
+    return FileKind.SAFETENSORS.magic.match(data) is not None
+
+
 def looks_like_tensor_proto(data: memoryview) -> bool:
     """Whether the bytes start as a TensorProto does. Never true of a message or of JSON."""
     return FileKind.TENSOR_PROTO.magic.match(data) is not None

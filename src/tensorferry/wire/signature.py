@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Union
 
+import numpy as np
+
 from tensorferry.errors import InvalidInput, listed, quoted, suggestion
-from tensorferry.wire.dtypes import BY_NAME, dtype_name, to_torch
-from tensorferry.wire.tensors import is_tensor
+from tensorferry.wire.dtypes import BY_NAME, dtype_name, from_torch, to_numpy, to_torch
+from tensorferry.wire.tensors import Arrays, is_tensor
 from tensorferry.wire.trees import child_path, children
 
 if TYPE_CHECKING:
@@ -31,6 +34,8 @@ class Spec:
     is any size. `dtype` can also be a plain type such as `bytes`; for a dict, list or tuple,
     `parts` describes the items by key or index. What is left out is not checked. `frozen` holds
     the only value that a traced model takes in place of a number, a text or None.
+
+    In a signature from a client of NumPy arrays, a tensor's `dtype` is NumPy's, as `np.uint8`.
     """
 
     dtype: torch.dtype | type | None
@@ -57,7 +62,7 @@ class Spec:
         vars(self).update(dtype=dtype, shape=shape, optional=optional, parts=parts, frozen=frozen)
 
     def __str__(self) -> str:
-        kind = "any" if self.dtype is None else _name_of(self.dtype).removeprefix("python.")
+        kind = "any" if self.dtype is None else _shown_name(self.dtype)
         if self.frozen:
             return f"always {self.frozen[0]!r}"
         if self.shape is None:
@@ -158,9 +163,11 @@ def specs_to_plain(specs: Mapping[str, Spec]) -> dict[str, Any]:
     return {name: spec_to_plain(spec) for name, spec in specs.items()}
 
 
-def specs_from_plain(plain: Mapping[str, Any], *, strict: bool = True) -> dict[str, Spec]:
+def specs_from_plain(
+    plain: Mapping[str, Any], *, strict: bool = True, arrays: Arrays = "torch"
+) -> dict[str, Spec]:
     """`strict` refuses unknown fields: a typo in settings, though a newer handler may send some."""
-    return {name: _spec_from_plain(spec, strict) for name, spec in plain.items()}
+    return {name: _spec_from_plain(spec, strict, arrays) for name, spec in plain.items()}
 
 
 def signature_to_plain(signature: Signature) -> dict[str, Any]:
@@ -173,42 +180,48 @@ def signature_to_plain(signature: Signature) -> dict[str, Any]:
     }
 
 
-def signature_from_plain(plain: Mapping[str, Any]) -> Signature:
+def signature_from_plain(plain: Mapping[str, Any], arrays: Arrays = "torch") -> Signature:
     return Signature(
-        specs_from_plain(plain["inputs"], strict=False),
-        specs_from_plain(plain["outputs"], strict=False),
+        specs_from_plain(plain["inputs"], strict=False, arrays=arrays),
+        specs_from_plain(plain["outputs"], strict=False, arrays=arrays),
         {axis: (low, high) for axis, (low, high) in plain["ranges"].items()},
         plain["takes_other_inputs"],
         plain["sizes_are_guessed"],
     )
 
 
-def _spec_from_plain(plain: Mapping[str, Any], strict: bool) -> Spec:
+def _spec_from_plain(plain: Mapping[str, Any], strict: bool, arrays: Arrays) -> Spec:
     known = ("dtype", "shape", "optional", "parts", "frozen")
     for key in plain if strict else ():
         if key not in known:
             raise ValueError(f"a spec has no field {quoted(key)}{suggestion(key, known)}")
     name, parts = plain.get("dtype"), plain.get("parts")
-    return Spec(
-        None if name is None else _dtype_named(name),
-        plain.get("shape"),
+    spec = Spec(
+        shape=plain.get("shape"),
         optional=bool(plain.get("optional")),
-        parts=None if parts is None else specs_from_plain(parts, strict=strict),
+        parts=None if parts is None else specs_from_plain(parts, strict=strict, arrays=arrays),
         frozen=tuple(plain.get("frozen", ())),
     )
+    if name is not None:  # set here, as Spec refuses NumPy's dtypes, which no handler can declare
+        vars(spec)["dtype"] = _dtype_named(name, arrays)
+    return spec
 
 
 def _name_of(dtype: Any) -> str:
     """Empty for what is neither a plain type nor a torch dtype that can be sent."""
     if isinstance(dtype, type):
         return _PLAIN_NAMES.get(dtype, "")
-    name = dtype_name(dtype)
-    return name if name in BY_NAME and to_torch(BY_NAME[name]) is dtype else ""
+    is_torchs = isinstance(dtype, getattr(sys.modules.get("torch"), "dtype", ()))
+    return dtype_name(dtype) if is_torchs and from_torch(dtype) else ""
 
 
-def _dtype_named(name: str) -> torch.dtype | type:
+def _shown_name(dtype: Any) -> str:
+    return _name_of(dtype).removeprefix("python.") or np.dtype(dtype).name
+
+
+def _dtype_named(name: str, arrays: Arrays) -> torch.dtype | type:
     if name in BY_NAME:
-        return to_torch(BY_NAME[name])
+        return to_torch(BY_NAME[name]) if arrays == "torch" else to_numpy(name).type
     if name in _PLAIN_BY_NAME:
         return _PLAIN_BY_NAME[name]
     hint = suggestion(name, [*BY_NAME, *_PLAIN_BY_NAME])

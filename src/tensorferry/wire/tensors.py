@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Union
+from typing import TYPE_CHECKING, Any, Literal, Union
 
 import numpy as np
 
+from tensorferry.errors import quoted
+from tensorferry.packages import is_installed, missing
 from tensorferry.wire.trees import map_leaves
 
 if TYPE_CHECKING:
@@ -15,6 +18,23 @@ if TYPE_CHECKING:
     from typing_extensions import TypeGuard, TypeIs
 
 Array = Union["torch.Tensor", "np.ndarray[Any, Any]"]
+Arrays = Literal["torch", "numpy"]  # what a message's tensors are rebuilt as
+
+
+def chosen_arrays(wanted: Arrays | None) -> Arrays:
+    """A caller's `arrays=`, checked. The default is torch wherever that is installed."""
+    if wanted is None:
+        return _default_arrays()
+    if wanted not in ("torch", "numpy"):
+        raise ValueError(f'expected arrays to be "torch", "numpy" or None, got {quoted(wanted)}')
+    if wanted == "torch" and not is_installed("torch"):
+        raise missing("torch", 'arrays="torch"', 'install it, or pass arrays="numpy"')
+    return wanted
+
+
+@functools.cache
+def _default_arrays() -> Arrays:
+    return "torch" if is_installed("torch") else "numpy"
 
 
 def is_tensor(value: object) -> TypeIs[torch.Tensor]:

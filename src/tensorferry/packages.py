@@ -1,0 +1,46 @@
+"""Packages that may be absent: the distribution tensorferry-client brings only NumPy and gRPC."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from importlib.util import find_spec
+
+_MODEL_SIDE = ("torch", "ts")
+_GET_EVERYTHING = (
+    "install the complete tensorferry, with `pip install .` at the top of its repository. "
+    "If you have tensorferry-client, which can only call models, uninstall that first"
+)
+
+
+def is_installed(module: str) -> bool:
+    """Without importing it. A bare folder of that name, as pip can leave behind, is not it."""
+    if module in sys.modules:
+        return sys.modules[module] is not None
+    spec = find_spec(module)
+    return spec is not None and spec.origin is not None
+
+
+def has_model_side() -> bool:
+    return all(map(is_installed, _MODEL_SIDE))
+
+
+def missing(module: str | None, needed_by: str, advice: str) -> ModuleNotFoundError:
+    return ModuleNotFoundError(
+        f"{needed_by} needs {'TorchServe' if module == 'ts' else module}, which is not installed; "
+        f"{advice}",
+        name=module,
+    )
+
+
+@contextlib.contextmanager
+def importing_model_side(needed_by: str) -> Iterator[None]:
+    """Around the import of anything but the client, to say what to install if it cannot work."""
+    for module in _MODEL_SIDE:  # checked now, as some parts would import these only much later
+        if not is_installed(module):
+            raise missing(module, needed_by, _GET_EVERYTHING)
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise missing(error.name, needed_by, _GET_EVERYTHING) from error
