@@ -1,3 +1,4 @@
+import fcntl
 import os
 import select
 
@@ -11,6 +12,16 @@ def test_both_sides_see_the_same_memory():
     segment = Segment(100)
     data_of(attach(segment.reference).mapping)[:] = 7
     assert data_of(segment.mapping).tolist() == [7] * 100
+
+
+def test_it_works_in_a_python_built_as_condas_is(monkeypatch):
+    for module in (os, fcntl):
+        for name in dir(module):
+            if name.startswith(("memfd", "MFD_")) or "SEAL" in name:
+                monkeypatch.delattr(module, name)
+    segment = Segment(100)
+    assert not os.get_inheritable(segment.reference.fd)
+    assert len(data_of(attach(segment.reference).mapping)) == 100
 
 
 def test_a_segment_cannot_be_shrunk_and_has_its_pages_already():

@@ -31,6 +31,10 @@ _SECRET_BYTES = 16
 _DATA_START = 64
 _MAP_FIXED = 0x10
 _MAP_POPULATE = getattr(mmap, "MAP_POPULATE", 0x8000)  # named from Python 3.10
+# Linux's own numbers. conda builds Python against an old C library, and so without their names.
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS, _F_GET_SEALS = 1033, 1034
+_F_SEAL_SHRINK, _F_SEAL_GROW = 2, 4
 
 
 class Reference(NamedTuple):
@@ -47,14 +51,14 @@ class Segment:
     """The caller's side. Raises OSError if the system has no such thing, or no room for it."""
 
     def __init__(self, capacity: int) -> None:
-        if sys.platform != "linux" or not hasattr(os, "memfd_create"):
+        if sys.platform != "linux":
             raise OSError(errno.ENOSYS, "it needs Linux")
-        fd = os.memfd_create(_NAME, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        fd = _new_memfd()
         self._close_fd = weakref.finalize(self, os.close, fd)
         os.fchmod(fd, 0o600)
         # Pages are taken now: a lack of them later would be a bus error.
         os.posix_fallocate(fd, 0, _DATA_START + capacity)
-        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        fcntl.fcntl(fd, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW)
         # mmap.mmap(fd) would keep a second descriptor open for as long as any result lives.
         self.mapping = mmap.mmap(-1, _DATA_START + capacity, mmap.MAP_PRIVATE)
         _map_over(self.mapping, fd, mmap.MAP_SHARED | _MAP_POPULATE)
@@ -101,7 +105,7 @@ def attach(reference: Reference) -> Attachment:
         os.close(pinned)
     try:
         status = os.fstat(fd)
-        sealed = fcntl.fcntl(fd, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
+        sealed = fcntl.fcntl(fd, _F_GET_SEALS) & _F_SEAL_SHRINK
         secret = os.pread(fd, _SECRET_BYTES, 0).hex()
         quoted = reference.secret.encode(errors="replace")
         if not (
@@ -116,6 +120,17 @@ def attach(reference: Reference) -> Attachment:
 def data_of(mapping: mmap.mmap) -> Octets:
     """A new array over a segment's data. It lives exactly as long as anything made from it."""
     return np.frombuffer(mapping, np.uint8, offset=_DATA_START)
+
+
+def _new_memfd() -> int:
+    """Through the C library, as conda's Python has no `os.memfd_create`."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    if not hasattr(libc, "memfd_create"):
+        raise OSError(errno.ENOSYS, "it needs glibc 2.27 or later")
+    fd: int = libc.memfd_create(_NAME.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+    if fd == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
 
 
 def _map_over(mapping: mmap.mmap, fd: int, flags: int) -> None:
