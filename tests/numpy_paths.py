@@ -4,6 +4,7 @@ It runs where only the client is installed, so it imports neither pytest nor the
 """
 
 import asyncio
+import contextlib
 import gc
 import sys
 from importlib.util import find_spec
@@ -42,6 +43,15 @@ def same(results, expected):
         assert got.flags.aligned
 
 
+@contextlib.contextmanager
+def raises(kind):
+    try:
+        yield
+    except kind:
+        return
+    raise AssertionError(f"expected {kind.__name__}")
+
+
 def call_blocking(client):
     client.wait_ready("probe")
     image = client.signature("vision").inputs["image"]
@@ -63,6 +73,11 @@ def call_blocking(client):
     reply = client.predict("probe", fields=fields, raw=True)
     same(tensorferry.decode(reply, arrays="numpy"), SMALL)
 
+    with raises(tensorferry.InvalidInput):
+        client.predict("probe", ("refuse", "no luck"))
+    with raises(tensorferry.Timeout):  # Python 3.9 has three kinds of timeout underneath
+        client.predict("probe", ("sleep", 0.1), timeout=0.03)
+
 
 async def call_async(client):
     async with client:
@@ -71,6 +86,8 @@ async def call_async(client):
         same([x async for x in client.map("probe", requests)], SIZES)
         same([x async for x in client.stream("probe", ("yield", SIZES))], SIZES)
         assert (await client.signature("vision")).inputs["image"].dtype is np.float32
+        with raises(tensorferry.Timeout):
+            await client.predict("probe", ("sleep", 0.1), timeout=0.03)
 
 
 def call_on_every_path(address, arrays=None):
