@@ -232,12 +232,13 @@ def test_torchscript_is_warmed_up_at_each_batch_size(serving):
 
 def test_no_pass_has_more_rows_than_were_examined(serving):
     def model(x):
-        return x * 2 if len(x) <= 16 else -x
+        return x * 2 if len(x) <= 64 else -x
 
     worker = serving(model, torch.zeros(2, 4))
-    assert "up to 16 rows" in worker.notes
-    assert_as_alone(worker, model, rows(40, 1, 12, 3, 1), passes=3)
-    assert sorted(len(x) for [x] in worker.passes) == [1, 16, 40]
+    assert "up to 64 rows" in worker.notes
+    assert_as_alone(worker, model, rows(70, 1, 60, 3, 1), passes=3)
+    assert sorted(len(x) for [x] in worker.passes) == [1, 64, 70]
+    assert "up to 16 rows" in serving(model, torch.zeros(2, 5000)).notes
     assert "differs from its answer alone" in serving(model, torch.zeros(3, 4)).notes
 
 

@@ -32,6 +32,8 @@ _BANDS = (Window(0.3, 0.6), Window(0.0, 0.5), Window(0.4, 1.0))  # each request 
 _ORDINARY, _LOUD = Window(0.0, 1.0), Window(-300.0, 1000.0)  # loud: far outside the example's range
 _FAINT = 1e-3  # the largest of the values that are close to zero
 _MAX_SHAPES = 3  # that get every trial; an example of a further shape is only watched and joined
+# Callers often send a few rows where the example has one. That is examined too, if it is cheap.
+_MORE_ROWS, _SMALL = 4, 2**16
 _MAX_RUN_ALONE = 8  # of a full batch
 
 
@@ -86,6 +88,7 @@ class _Trials:
         self._run = run
         self._rules = rules
         self._all_integers = self._repeatable = False
+        self._largest = 0  # tensor in the last watched pass
 
     def run_all(self, example: Any, rows: int) -> int:
         """Every trial on requests made up from this example. Returns the most rows in a pass."""
@@ -114,7 +117,10 @@ class _Trials:
                     self._compare_with_alone(counted)
         if self.plan.padding:
             self._other_lengths(sized[0], self.plan.padding)
-        return max(sum(_ROWS), self._full_batch(example, rows))
+        most = self._full_batch(example, rows)
+        if most == rows * self._rules.batch_size and self._largest <= _SMALL:
+            most = max(most, self._full_batch(example, rows * _MORE_ROWS, may_shrink=False))
+        return max(sum(_ROWS), most)
 
     def run_examples(self, examples: list[Any]) -> None:
         """The examples themselves, batched with each other and with a made-up request."""
@@ -186,7 +192,7 @@ class _Trials:
             with suppress(_NoEvidence):
                 _expect_as_alone(self._together(requests) if requests else [], alone)
 
-    def _full_batch(self, example: Any, rows: int) -> int:
+    def _full_batch(self, example: Any, rows: int, *, may_shrink: bool = True) -> int:
         """The most rows that the model takes. Some models do something else with many."""
         count = self._rules.batch_size
         example = with_size(example, list(self.plan.axes.items()), rows)
@@ -199,12 +205,12 @@ class _Trials:
                 self._watch(requests[:count], example)
                 self._compare_with_alone(requests[:count], every=-(-count // _MAX_RUN_ALONE))
                 return count * rows
-            count //= 2
+            count = count // 2 if may_shrink else 0
         return 0
 
     def _watch(self, requests: list[Any], example: Any) -> None:
         try:
-            check_flow(requests, example, self.plan, self._run)
+            self._largest = check_flow(requests, example, self.plan, self._run)
         except Unbatchable:
             raise
         except Exception as error:

@@ -45,15 +45,15 @@ class _Pass(NamedTuple):
         return {read.history: read for read in self.watcher.reads if read.owner == SEVERAL}
 
 
-def check_flow(
-    requests: Sequence[Any], example: Any, plan: Plan, run: Callable[[Any], Any]
-) -> None:
+def check_flow(requests: Sequence[Any], example: Any, plan: Plan, run: Callable[[Any], Any]) -> int:
     """Raises `Unbatchable` with what it found, or whatever the model raises.
 
-    The requests are made up from `example`, which tells which inputs are masks.
+    The requests are made up from `example`, which tells which inputs are masks. Returns the
+    number of elements in the largest tensor of the pass.
     """
     masks = {path: t for path, t in shaped_tensors(example).items() if t.numel() and _is_mask(t)}
-    _Check(requests, plan, run).run({path: t.flatten()[0].item() for path, t in masks.items()})
+    values = {path: mask.flatten()[0].item() for path, mask in masks.items()}
+    return _Check(requests, plan, run).run(values)
 
 
 class _Check:
@@ -64,7 +64,7 @@ class _Check:
         self._owner_of_row = numbers.repeat_interleave(counts)
         self._settled: set[int] = set()
 
-    def run(self, mask_values: dict[trees.Path, Any]) -> None:
+    def run(self, mask_values: dict[trees.Path, Any]) -> int:
         # With full masks, as only then can a batch mate's mask send a request down another path.
         joined = self._plan.join(self._requests)
         tensors = shaped_tensors(joined)
@@ -78,6 +78,7 @@ class _Check:
             except Exception:
                 continue
             self._blame(seen, step, "can fail on one request, and the model catches that for all")
+        return seen.watcher.largest
 
     def _overrule_one_request(self, seen: _Pass, number: int) -> None:
         reads = (r for r in seen.watcher.reads if r.owner == number and r.answer is not None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -53,6 +54,7 @@ class Watcher:
         self._found: list[weakref.ref[Any]] = []  # the storages that no watched operator made
         self._latest_read = NOBODY
         self._depth = 0
+        self.largest = 0  # the elements in the largest tensor that was made from the requests
         self.stop: Stop | None = None
 
     @contextlib.contextmanager
@@ -154,6 +156,7 @@ class Watcher:
 
     def _follow_graph(self, model: OnnxModel, inputs: dict[str, Any]) -> list[Any]:
         results = run_graph(model, inputs)
+        self.largest = sys.maxsize  # what lies inside is not known
         for result, owners in zip(results, onnx.owners_of_outputs(model, inputs, self.owners)):
             if isinstance(result, torch.Tensor):
                 shadow = Shadow(self.history(inputs), frozenset([model]))
@@ -180,6 +183,7 @@ class Watcher:
             shadow.history = hash((shadow.history, history, number))
             shadow.sources |= sources
             shadow.written_at = len(self.steps)
+            self.largest = max(self.largest, 0 if is_plain else tensor.numel())
             if (owners == SEVERAL).any():
                 shadow.mixed_at = shadow.mixed_at or mixed_at or len(self.steps)
             if owners.any() or not is_new:
