@@ -36,7 +36,7 @@ SIZES.append(noise(DTYPES[-1], 2**19))
 
 def same(results, expected):
     assert len(results) == len(expected)
-    for got, sent in zip(results, expected):  # noqa: B905
+    for got, sent in zip(results, expected):
         assert type(got) is np.ndarray
         assert (got.dtype, got.shape, got.tobytes()) == (sent.dtype, sent.shape, sent.tobytes())
         assert got.flags.writeable

@@ -4,11 +4,11 @@ import os
 import shutil
 import subprocess
 import sys
-import tomllib
 import zipfile
 
 import numpy as np
 import pytest
+import tomllib
 import torch
 
 import tensorferry
