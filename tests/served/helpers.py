@@ -22,6 +22,17 @@ def http(url, token, body=None, content_type="application/octet-stream", method=
         return reply.status, reply.headers, reply.read()
 
 
+def curl(server, model, *arguments):
+    """(status, content type, body), from the real curl."""
+    command = ["curl", "--disable", "--silent", "--noproxy", "*", "--max-time", "30", *arguments]
+    command += ["-H", f"Authorization: Bearer {key_of(server)}"]
+    command += ["--write-out", "%{stderr}%{http_code} %{content_type}"]
+    url = f"{server.http_address}/predictions/{model}"
+    run = subprocess.run([*command, url], capture_output=True, check=True)
+    status, _, content_type = run.stderr.decode().partition(" ")
+    return int(status), content_type, run.stdout
+
+
 def eventually(condition, seconds=30):
     deadline = time.monotonic() + seconds
     while not condition() and time.monotonic() < deadline:

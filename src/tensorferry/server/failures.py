@@ -1,4 +1,4 @@
-"""Finds, in TorchServe's log, how loading goes. Nothing else tells."""
+"""Finds, in TorchServe's log, why a model did not load. Nothing else tells."""
 
 from __future__ import annotations
 
@@ -32,14 +32,6 @@ def load_failure(log: Sequence[str]) -> str | None:
                 )
             return " ".join([f"a model failed to load: {failed[1]}", *detail])
     return None
-
-
-def is_still_loading(log: Sequence[str]) -> bool:
-    """Whether, of a TensorHandler's workers, only some are ready."""
-    lines = [match.groups() for match in map(_WORKER_LINE.fullmatch, log) if match]
-    ready = {worker for worker, text in lines if text == "tensorferry: ready"}
-    models = {worker.partition("-")[2] for worker in ready}
-    return any(w not in ready and w.partition("-")[2] in models for w, _ in lines)
 
 
 def _worker_error(log: Sequence[str], worker: str) -> str:

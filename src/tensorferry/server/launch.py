@@ -5,27 +5,30 @@ from __future__ import annotations
 import contextlib
 import os
 import time
+import urllib.parse
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any, Union
 
 from tensorferry.client.blocking import Client
 from tensorferry.client.grpc.auth import published_key_file
 from tensorferry.client.health import Prober
-from tensorferry.errors import Error, Timeout, TooLarge, add_note
+from tensorferry.errors import Error, ModelNotFound, Timeout, TooLarge, add_note
 from tensorferry.files.mar import ArchiveFacts, read_archive
 from tensorferry.protocol import leases, segments
 from tensorferry.server import host
 from tensorferry.server import settings as server_settings
-from tensorferry.server.failures import is_still_loading, load_failure
+from tensorferry.server.failures import load_failure
 from tensorferry.server.lost_workers import WorkerWatch
+from tensorferry.server.management import FAILURES, Management
 from tensorferry.server.process import TorchServeProcess, new_folder
 
 PathLike = Union[str, os.PathLike[str]]
 
 _POLL_S = 0.1
+_GRPC_WAIT_S = 2
+_PROBE_S = 30
 _FRONTEND_WARMUP_CALLS = 300
 _FRONTEND_WARMUP_S = 2
 _LOG_SETTLE_S = 0.5  # a traceback arrives line by line
@@ -41,7 +44,7 @@ def serve(
     direct: bool = True,
     direct_ports: str | None = None,
 ) -> Server:
-    """Start TorchServe on free loopback ports, and return once every model has answered.
+    """Start TorchServe on free loopback ports, and return once every worker has loaded.
 
     Each of `archives` is a .mar or a folder of them. `workers` is the number for each model,
     `port` the gRPC port, and `settings` override config.properties. If a model cannot load,
@@ -89,12 +92,13 @@ class Server:
 
         folder = new_folder(self._settings, [archive.path for archive in archives])
         self._process = TorchServeProcess(folder, environment, on_line)
-        self._watch = WorkerWatch(self._process, self._settings)
         bound, port = server_settings.endpoint(self._settings, server_settings.GRPC_PORT)
         reachable = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(bound, bound)
         self.address = f"[{reachable}]:{port}" if ":" in reachable else f"{reachable}:{port}"
         self.http_address = self._settings[server_settings.HTTP_ADDRESS]
         self.key_file = folder / "key_file.json"
+        self._management = Management(self._settings, self.key_file)
+        self._watch = WorkerWatch(self._process, self._management)
         link = _publish(self.key_file, port)
         self._finalizer = weakref.finalize(self, _stop, self._process, link, os.getpid())
 
@@ -124,42 +128,56 @@ class Server:
         self.stop()
 
     def _await_models(self, timeout: float | None) -> None:
+        """Asks the frontend, as no request suits every handler, and some never answer a stray."""
         deadline = time.monotonic() + (timeout or float("inf"))
         try:
-            with ThreadPoolExecutor(1) as pool, self.client() as client:
-                asking = pool.submit(self._ask_every_model, client)
-                while not wait([asking], _POLL_S).done or self._lacks_workers(asking):
-                    self._raise_if_failed()
-                    if time.monotonic() > deadline:
-                        raise Timeout(f"the models were not ready within {timeout:g} s")
-                if asking.exception():
-                    self._raise_if_failed()
-                asking.result()
+            loading = list(self._archives)
+            while loading or not self._answers_grpc():
+                if loading and self._has_loaded(loading[-1]):
+                    loading.pop()
+                    continue
+                self._raise_if_failed()
+                if time.monotonic() > deadline:
+                    raise Timeout(f"the models were not ready within {timeout:g} s")
+                time.sleep(_POLL_S)
+            self._raise_if_failed()
+            if ours := next(filter(_answers_probes, self._archives), None):
+                self._warm_frontend(ours)
         except BaseException:
             self._process.stop(drain=False)
             self.stop()
             raise
 
-    def _ask_every_model(self, client: Client) -> None:
-        for archive in self._archives:
-            client.wait_ready(archive.name, None, version=archive.version)
-        if ours := next((archive for archive in self._archives if archive.signature), None):
-            self._warm_frontend(ours)
+    def _has_loaded(self, archive: ArchiveFacts) -> bool:
+        path = "/".join(urllib.parse.quote(part, "") for part in (archive.name, archive.version))
+        try:
+            found = self._management.request("GET", f"/models/{path}")
+        except FAILURES:
+            return False
+        if not found:  # the frontend reads the whole store before it listens
+            time.sleep(_LOG_SETTLE_S)
+            self._raise_if_failed()
+            raise ModelNotFound(f"TorchServe did not take {archive.path} as {archive.name}")
+        statuses = [worker["status"] for worker in found[0]["workers"]]
+        return statuses.count("READY") >= max(len(statuses), found[0]["minWorkers"])
+
+    def _answers_grpc(self) -> bool:
+        """That port opens last. A call that names no model reaches no handler."""
+        with self.client() as client, contextlib.suppress(Timeout):
+            with contextlib.suppress(ModelNotFound):
+                client.wait_ready("", _GRPC_WAIT_S)
+            return True
+        return False
 
     def _warm_frontend(self, archive: ArchiveFacts) -> None:
         """Cold, the JVM takes several times as long over a call, above all a large one."""
         prober = Prober(self.address, key_file=self.key_file, **self._tls)
         end = time.monotonic() + _FRONTEND_WARMUP_S  # each call waits out maxBatchDelay
-        with contextlib.closing(prober), contextlib.suppress(TooLarge):
+        with contextlib.closing(prober), contextlib.suppress(TooLarge, Timeout):
             for count in range(_FRONTEND_WARMUP_CALLS):
                 if time.monotonic() < end:
-                    prober.ask(archive.name, archive.version, None, 2**19 * (count % 10 == 9))
-
-    def _lacks_workers(self, asking: Future[None]) -> bool:
-        if asking.exception() or not is_still_loading(list(self._process.lines.copy())):
-            return False
-        time.sleep(_POLL_S)
-        return True
+                    padding = 2**19 * (count % 10 == 9)
+                    prober.ask(archive.name, archive.version, _PROBE_S, padding)
 
     def _raise_if_failed(self) -> None:
         exited = not self._process.is_running()
@@ -202,6 +220,11 @@ def find_archives(places: Iterable[PathLike]) -> list[ArchiveFacts]:
     if not found:
         raise Error("there is nothing to serve; name a .mar file, or a folder of them")
     return list(found.values())
+
+
+def _answers_probes(archive: ArchiveFacts) -> bool:
+    """Only a TensorHandler has a signature. With sequences, a call outside one gets no reply."""
+    return bool(archive.signature) and not archive.config.get("sequenceBatching")
 
 
 def _direct_variables(direct: bool, ports: str | None) -> dict[str, str]:

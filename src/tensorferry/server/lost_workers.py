@@ -9,23 +9,18 @@ stops saying READY at once, and after a scale-down it does not list the worker.
 from __future__ import annotations
 
 import contextlib
-import http.client
-import json
 import re
-import ssl
 import threading
 import time
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 import psutil
 
-from tensorferry.server import settings as server_settings
+from tensorferry.server.management import FAILURES, Management
 from tensorferry.server.process import TorchServeProcess
 
 _POLL_S = 1.0
 _GRACE_S = 3.0  # for the frontend to notice by itself
-_TIMEOUT_S = 10
 _STARTED = re.compile(r"\S+ \w+ +W-(\d+)-\S+-stdout - \[PID\](\d+)")
 _THREAD_FAILED = re.compile(
     r"\S+ \w+ +W-(\d+)-\S+(?<!-stdout|-stderr) - "
@@ -36,9 +31,9 @@ _THREAD_FAILED = re.compile(
 class WorkerWatch:
     """Runs in a thread of its own, until `stop` or the server's end."""
 
-    def __init__(self, process: TorchServeProcess, settings: Mapping[str, str]) -> None:
+    def __init__(self, process: TorchServeProcess, management: Management) -> None:
         self._process = process
-        self._settings = settings
+        self._management = management
         self._stopped = threading.Event()
         self._alive: dict[int, psutil.Process] = {}
         self._pids: dict[str, int] = {}  # by worker id
@@ -59,8 +54,7 @@ class WorkerWatch:
 
     def _run(self) -> None:
         while not self._stopped.wait(_POLL_S) and self._is_wanted():
-            # The frontend may be starting, stopping or short of memory. The next look tries again.
-            with contextlib.suppress(OSError, ValueError, http.client.HTTPException, psutil.Error):
+            with contextlib.suppress(*FAILURES, psutil.Error):  # the next look tries again
                 self._look()
 
     def _is_wanted(self) -> bool:
@@ -81,7 +75,7 @@ class WorkerWatch:
         if not overdue:
             return
         lost = set()
-        for model in self._models():
+        for model in self._management.models():
             pids = {w["pid"] for w in model["workers"] if w["status"] == "READY"} & overdue
             if pids and self._is_wanted():
                 self._replace(model, pids)
@@ -112,46 +106,12 @@ class WorkerWatch:
             with contextlib.suppress(psutil.NoSuchProcess):
                 self._alive[pid].kill()
         if kept < len(is_lost):
-            self._request("PUT", f"/models/{name}?min_worker={kept}&max_worker={kept}")
+            self._management.request("PUT", f"/models/{name}?min_worker={kept}&max_worker={kept}")
         self._padding[name] = total, padding
         self._scale_ups[name] = f"min_worker={total}&max_worker={max(total, model['maxWorkers'])}"
         self._scale_up()
 
     def _scale_up(self) -> None:
         for name, query in list(self._scale_ups.items()):
-            self._request("PUT", f"/models/{name}?{query}")
+            self._management.request("PUT", f"/models/{name}?{query}")
             del self._scale_ups[name]
-
-    def _models(self) -> Iterator[dict[str, Any]]:
-        """Every version of every model, as describe gives it."""
-        token = "0"
-        while token:
-            page = self._request("GET", f"/models?next_page_token={token}")
-            for model in page["models"]:
-                yield from self._request("GET", f"/models/{model['modelName']}/all")
-            token = page.get("nextPageToken")
-
-    def _request(self, method: str, path: str) -> Any:
-        """The management API's answer, which is empty for a model that has been removed."""
-        headers = {}
-        with contextlib.suppress(FileNotFoundError):  # keys are off
-            keys = json.loads((self._process.folder / "key_file.json").read_bytes())
-            headers["Authorization"] = f"Bearer {keys['management']['key']}"
-        with contextlib.closing(self._connect()) as connection:
-            connection.request(method, path, headers=headers)
-            reply = connection.getresponse()
-            if reply.status == http.client.NOT_FOUND:
-                return []
-            if reply.status >= http.client.BAD_REQUEST:
-                raise http.client.HTTPException(reply.reason)
-            return json.load(reply)
-
-    def _connect(self) -> http.client.HTTPConnection:
-        host, port = server_settings.endpoint(self._settings, "management_address")
-        host = "127.0.0.1" if host == "0.0.0.0" else host
-        if not self._settings["management_address"].startswith("https:"):
-            return http.client.HTTPConnection(host, port, timeout=_TIMEOUT_S)
-        # The listener is our own child, whose certificate may bear any name or be self-signed.
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-        return http.client.HTTPSConnection(host, port, timeout=_TIMEOUT_S, context=context)
