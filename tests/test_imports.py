@@ -34,7 +34,7 @@ def test_a_worker_loads_no_reader_of_other_files():
     assert {name for name in ours if name.startswith("files.")} == {
         f"files.{name}" for name in ("checkpoints", "disk", "labels", "mar", "models", "properties")
     }
-    assert not {"interop.triton", "interop.tensorflow"} & ours
+    assert not {"interop.triton", "interop.tensorflow", "interop.plain"} & ours
     assert "charset_normalizer" not in loaded
 
 

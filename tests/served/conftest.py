@@ -31,6 +31,7 @@ def server(store, probe_archive, pose_file):
         archive(store, "pose", TENSOR_HANDLER, serialized_file=pose_file),
         archive(store, "existing", TEST_HANDLERS / "existing.py", serialized_file=pose_file),
         archive(store, "decoding", TEST_HANDLERS / "decoding.py"),
+        archive(store, "photo", TEST_HANDLERS / "photo.py"),
         archive(store, "twice", PROBE, "1.0"),
         archive(store, "twice", PROBE, "2.0"),
     ]

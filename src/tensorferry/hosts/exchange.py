@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from tensorferry import __version__
 from tensorferry.errors import DecodeError, InvalidInput, TooLarge, quoted
@@ -31,6 +31,7 @@ class Exchange:
     request_memory: Callable[[], object] | None = None  # a weak reference, if it is shared
     reply_memory: Octets | None = None
     request_size = reply_size = 0
+    instances: Sequence[Request] = ()  # that run in the request's place, if it holds several
 
     def __init__(self, request: Request) -> None:
         self.request = request

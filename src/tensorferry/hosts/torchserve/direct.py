@@ -30,7 +30,7 @@ def open_direct_path(
     frontend: Frontend, context: Any, settings: FrontendSettings, folder: Path
 ) -> DirectHost | leases.NoLease:
     config = context.model_yaml_config or {}
-    if why := _obstacle(frontend.runner.own_hooks, config, settings):
+    if why := _obstacle(frontend.runner.own_hooks, config):
         return leases.NoLease(why)
     if folder.name != FOLDER_NAME:
         return leases.NoLease(
@@ -57,7 +57,7 @@ def open_direct_path(
     return host
 
 
-def _obstacle(own_hooks: Any, config: dict[str, Any], settings: FrontendSettings) -> str | None:
+def _obstacle(own_hooks: Any, config: dict[str, Any]) -> str | None:
     if is_switched_off(leases.SWITCH):
         return f"the server has turned it off with {leases.SWITCH}"
     for name in ENTRY_POINTS:
@@ -65,8 +65,6 @@ def _obstacle(own_hooks: Any, config: dict[str, Any], settings: FrontendSettings
             return f"the handler overrides {name}, which a direct call would go around"
     if mode := next((name for name in _OTHER_MODES if config.get(name)), None):
         return f"the model's config sets {mode}"
-    if settings.get("service_envelope"):
-        return "the server sets service_envelope"
     return None if worker.script() else "the handler is not in a TorchServe worker"
 
 

@@ -1,4 +1,4 @@
-"""Callers other than our client: HTTP, Triton's bodies, and TensorFlow's TensorProto.
+"""Callers other than our client: HTTP, envelopes, Triton's bodies, and TensorFlow's TensorProto.
 
 The readers of those formats are imported on first use, as most workers never meet them.
 """
@@ -6,23 +6,29 @@ The readers of those formats are imported on first use, as most workers never me
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+import json
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from tensorferry.errors import EncodeError, InvalidInput, quoted
+from tensorferry.errors import EncodeError, InvalidInput, TooLarge, quoted
 from tensorferry.hosts.exchange import Exchange
+from tensorferry.hosts.torchserve.arrival import Repeated
 from tensorferry.interop.compression import inflate
 from tensorferry.protocol.failures import HTTP_STATUS, opens_as_json, reported_kind
 from tensorferry.runner.core import Runner
-from tensorferry.runner.request import Request
+from tensorferry.runner.request import Limit, Request
 from tensorferry.wire.decoder import decode
 from tensorferry.wire.encoder import Message, encode
-from tensorferry.wire.lookalikes import looks_like_tensor_proto
+from tensorferry.wire.lookalikes import FileKind, looks_like_tensor_proto
 
 if TYPE_CHECKING:
+    from tensorferry.hosts.torchserve.plain import PlainRoutes
     from tensorferry.hosts.torchserve.triton import TritonRoutes
 
 BINARY = "application/octet-stream"
+JSON = "application/json"
+URL_ENCODED = "application/x-www-form-urlencoded"
+_FORMS = (URL_ENCODED, "multipart/form-data")
 
 Translation = tuple[bytes, dict[str, str]]  # a body in the caller's format, and its HTTP headers
 
@@ -31,6 +37,7 @@ class FrontendExchange(Exchange):
     """A call that came through the frontend, so perhaps over HTTP or in another format."""
 
     translate: Callable[[Any], Translation] | None = None
+    size_advice = ""  # for a reply that is too large only once it is translated
     reply_headers: Mapping[str, str] = {}
 
     def __init__(self, request: Request, headers: Mapping[str, Any]) -> None:
@@ -42,10 +49,38 @@ class FrontendExchange(Exchange):
             for name, text in headers.items()
         )
 
-    def translated(self, reply: Message) -> bytes:
+    def divide(self, values: Sequence[Any], runner: Runner) -> None:
+        """Run each instance as a request. `translate` then gets the list of their outputs."""
+        limit, count = self.request.limit, len(values)
+        if count > 1:  # or the outputs could take that many times the memory
+            limit = Limit(limit.size // count, f"so {count:,} of them would be {limit.advice}")
+        self.instances = [Request(self.request.id, runner.events, limit) for _ in values]
+        for instance, value in zip(self.instances, values):
+            instance.value = value
+        self.request.settle(None)
+
+    def reply(self, limit: int) -> Message | bytes:
+        request, outputs = self.request, []
+        for index, instance in enumerate(self.instances):
+            request.batch_size = max(request.batch_size, instance.batch_size)
+            for stage, seconds in instance.seconds.items():
+                request.seconds[stage] += seconds
+            if isinstance(instance.output, Message):
+                outputs.append(instance.output)
+            elif request.error is None and instance.error is not None:
+                request.error = type(instance.error)(f"instance {index}: {instance.error}")
+                request.error.request_id = request.id
+        if outputs and request.error is None:
+            return self.translated([value_in(output) for output in outputs])
+        return super().reply(limit)
+
+    def translated(self, output: Any) -> bytes:
         assert self.translate
-        body, self.reply_headers = self.translate(decode(reply.to_bytes(), copy=False))
-        self.request.check_size(len(body))
+        body, self.reply_headers = self.translate(output)
+        try:
+            self.request.check_size(len(body))
+        except TooLarge as error:
+            raise TooLarge(f"{error}{self.size_advice}") from None
         self.reply_size = len(body)
         return body
 
@@ -54,41 +89,53 @@ class FrontendExchange(Exchange):
             for name, text in {"content-type": BINARY, **self.reply_headers}.items():
                 context.set_response_header(index, name, text)
         else:
-            context.set_response_content_type(index, "application/json")
+            context.set_response_content_type(index, JSON)
             # The phrase stays ASCII and ours: anything else hangs or restarts the worker.
             kind = reported_kind(self.request.error)
             context.set_response_status(HTTP_STATUS[kind], kind.__name__, index)
 
 
 class Reader:
-    def __init__(self, runner: Runner, max_bytes: int) -> None:
+    """Its methods give the body if that is a message or a TensorProto, and otherwise read it."""
+
+    def __init__(self, runner: Runner, max_bytes: int, envelope: str | None) -> None:
         self._runner = runner
         self._max_bytes = max_bytes
+        self._envelope = envelope
 
-    def read_http(self, exchange: FrontendExchange, body: Any, headers: Mapping[str, Any]) -> Any:
-        """Read the request if it is Triton's, and give None. Otherwise give its body, inflated."""
-        headers = {name.lower(): text for name, text in headers.items() if isinstance(text, str)}
+    def read_grpc(self, exchange: FrontendExchange, fields: Mapping[str, Any]) -> Any:
+        body = fields.get("body", fields.get("data"))
+        if body is None:
+            came = f"the fields {quoted(', '.join(fields))}" if fields else "nothing"
+            raise InvalidInput(f'expected a message under the gRPC input key "data", got {came}')
+        if self._envelope and opens_as_json(body):  # KServe's wrapper can call by gRPC
+            return self._plain.read(exchange, body, JSON, {})
+        return body
+
+    def read_http(
+        self, exchange: FrontendExchange, fields: Mapping[str, Any], given: Mapping[str, Any]
+    ) -> Any:
+        headers = {name.lower(): text for name, text in given.items() if isinstance(text, str)}
         path = headers.get("url_path", "")
         is_tritons = path.partition("/")[0] == "v2"
         if is_tritons and not self._triton.is_inference(exchange, path):
             return None
-        encoding = headers.get("content-encoding", "identity").strip().lower()
-        if encoding not in ("identity", "gzip", "deflate"):
-            raise InvalidInput(f"expected Content-Encoding gzip or deflate, got {quoted(encoding)}")
-        if isinstance(body, (bytes, bytearray)) and encoding != "identity":
-            body = inflate(memoryview(body), self._max_bytes)
-        if isinstance(body, str) and body.lstrip().startswith("{"):
-            body = body.encode()
+        media_type = headers.get("content-type", "").partition(";")[0].strip().lower()
+        parts = {name: _as_sent(value, given.get(name)) for name, value in fields.items()}
+        body = parts.get("body", parts.get("data", [b""]))[-1]
+        if media_type in _FORMS and not _is_binary(body) and not (is_tritons and body):
+            return self._plain.read_form(exchange, parts, media_type, headers)
 
-        if isinstance(body, dict):
-            self._triton.read(exchange, body, headers)
-        elif isinstance(body, (bytes, bytearray)) and (is_tritons or opens_as_json(body)):
+        body = self._inflated(body, headers.get("content-encoding", "identity"))
+        if is_tritons or "inference-header-content-length" in headers:
             exchange.request_size = len(body)
             writable = bytearray(body) if type(body) is bytes else body
-            self._triton.read(exchange, memoryview(writable), headers)
-        else:
-            return body
-        return None
+            return self._triton.read(exchange, memoryview(writable), headers)
+        if not _is_binary(body):
+            return self._plain.read(exchange, body, media_type, headers)
+        if "json" in headers.get("accept", "").lower():
+            self._plain.choose_reply(exchange, headers, json_by_default=False)
+        return body
 
     def read_tensor_proto(self, exchange: FrontendExchange, payload: memoryview) -> bool:
         if not looks_like_tensor_proto(payload):
@@ -102,11 +149,41 @@ class Reader:
                 return encode(output), {}
 
         exchange.request.value = tensor_proto.read_tensor_proto(payload, self._max_bytes)
-        exchange.translate = in_kind
+        exchange.translate = exchange.translate or in_kind
         return True
+
+    def _inflated(self, body: bytes, encoding: str) -> bytes:
+        encoding = encoding.strip().lower()
+        if encoding not in ("identity", "gzip", "deflate"):
+            raise InvalidInput(f"expected Content-Encoding gzip or deflate, got {quoted(encoding)}")
+        return body if encoding == "identity" else inflate(memoryview(body), self._max_bytes)
 
     @functools.cached_property
     def _triton(self) -> TritonRoutes:
         from tensorferry.hosts.torchserve.triton import TritonRoutes
 
         return TritonRoutes(self._runner)
+
+    @functools.cached_property
+    def _plain(self) -> PlainRoutes:
+        from tensorferry.hosts.torchserve.plain import PlainRoutes
+
+        return PlainRoutes(self._runner, self._envelope, lambda: self._triton)
+
+
+def value_in(reply: Message) -> Any:
+    return decode(reply.to_bytes(), copy=False)
+
+
+def _is_binary(body: bytes) -> bool:
+    return bool(FileKind.SAFETENSORS.magic.match(body) or FileKind.TENSOR_PROTO.magic.match(body))
+
+
+def _as_sent(value: Any, about: object) -> list[Any]:
+    """A field's values as bytes. TorchServe decodes them for a handler with its own preprocess."""
+    if isinstance(value, Repeated):
+        return value
+    if isinstance(value, (bytes, bytearray)):
+        return [value]
+    is_text = isinstance(value, str) and about != {"content-type": JSON}
+    return [(value if is_text else json.dumps(value)).encode()]

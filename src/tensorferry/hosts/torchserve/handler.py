@@ -17,6 +17,7 @@ from tensorferry.hosts.torchserve.stock import BaseHandler, load_label_mapping
 from tensorferry.runner import causes, devices, startup
 from tensorferry.runner.core import Runner
 from tensorferry.runner.loading import load_model
+from tensorferry.runner.request import Request
 from tensorferry.runner.settings import Settings
 from tensorferry.runner.startup.examples import example_files
 from tensorferry.wire.decoder import decode
@@ -92,17 +93,21 @@ class TensorHandler(BaseHandler):  # type: ignore[misc]
     def preprocess(self, data: list[dict[str, Any]]) -> Sequence[Exchange]:
         """Decode, check and prepare each request."""
         exchanges = self.__host.receive(data, self.context)
-        self.__host.runner.admit([exchange.request for exchange in exchanges])
+        self.__host.runner.admit(_requests(exchanges))
         return exchanges
 
     def inference(self, data: Sequence[Exchange]) -> Sequence[Exchange]:
         """Run the model for the requests that have not failed."""
-        self.__host.runner.run([exchange.request for exchange in data])
+        self.__host.runner.run(_requests(data))
         return data
 
     def postprocess(self, data: Sequence[Exchange]) -> list[bytes]:
         """Encode each request's output or error."""
         return self.__host.reply(data, self.context)
+
+
+def _requests(exchanges: Sequence[Exchange]) -> list[Request]:
+    return [request for each in exchanges for request in each.instances or (each.request,)]
 
 
 def runner_of(handler: TensorHandler) -> Runner:

@@ -9,13 +9,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensorferry import __version__
-from tensorferry.errors import DecodeError, Error, InferenceError, InvalidInput, Unavailable, quoted
+from tensorferry.errors import DecodeError, Error, InferenceError, InvalidInput, Unavailable
 from tensorferry.hosts.direct.host import DirectHost
 from tensorferry.hosts.exchange import Exchange, Reader, unreadable
-from tensorferry.hosts.torchserve import foreign, log, streams, worker
+from tensorferry.hosts.torchserve import arrival, foreign, log, streams, worker
 from tensorferry.hosts.torchserve.context import describe_batch
 from tensorferry.hosts.torchserve.direct import open_direct_path
-from tensorferry.hosts.torchserve.foreign import BINARY, FrontendExchange
+from tensorferry.hosts.torchserve.foreign import FrontendExchange
 from tensorferry.hosts.torchserve.frontend.limits import server_limits
 from tensorferry.hosts.torchserve.frontend.settings import FrontendSettings
 from tensorferry.hosts.torchserve.held import HeldReplies
@@ -30,7 +30,6 @@ from tensorferry.runner.request import Limit, Request
 from tensorferry.wire.decoder import read_header
 from tensorferry.wire.encoder import Message
 
-_NOTHING = object()
 _HELD_REPLIES = 4  # of the largest size
 
 
@@ -43,6 +42,7 @@ class TorchServeHost:
         self._context = context
         self._settings = FrontendSettings()  # before loading, while their file is as it was
         self._limits = server_limits(self._settings)
+        self._envelope = arrival.bypass_envelope(context)
         worker.tune(context)
 
     def start(self) -> None:
@@ -50,7 +50,10 @@ class TorchServeHost:
         folder = worker.shared_folder(self.runner.folder)
         self.reply_limit = large_reply
         self.reader = Reader(self.runner, large_request, large_reply)
-        self._foreign = foreign.Reader(self.runner, large_request.size)
+        self._foreign = foreign.Reader(self.runner, large_request.size, self._envelope)
+        # A handler that reads the fields itself expects them as TorchServe gives them.
+        if worker.script() and not self.runner.own_hooks & {"handle", "preprocess"}:
+            arrival.keep_fields_as_sent()
         self._streams = streams.Sender(whole.size, large_reply)
         self._held = HeldReplies(folder, _HELD_REPLIES * large_reply.size)
         self._deadlines = Deadlines()
@@ -113,11 +116,12 @@ class TorchServeHost:
             if headers.get("explain") == "True":
                 raise InvalidInput("this handler gives predictions, not explanations")
             try:
-                body = fields.get("body", fields.get("data", _NOTHING))
                 if exchange.over_http:
-                    body = self._foreign.read_http(exchange, body, headers)
-                if request.pending and exchange.translate is None:
-                    self._read(exchange, _message_in(body, fields))
+                    message = self._foreign.read_http(exchange, fields, headers)
+                else:
+                    message = self._foreign.read_grpc(exchange, fields)
+                if message is not None:
+                    self._read(exchange, memoryview(message))
             except DecodeError as error:
                 raise unreadable(error) from None
             if exchange.options.accept is not None:
@@ -162,7 +166,7 @@ class TorchServeHost:
         """A reply goes whole, in chunks, or is kept until its caller comes back with a stream."""
         options = exchange.options
         if exchange.translate:
-            return exchange.translated(reply)
+            return exchange.translated(foreign.value_in(reply))
         largest = min(self._limits.whole_reply.size, notices.LARGE_REPLY_BYTES)
         if options.accept is None or reply.size <= largest:
             return reply.to_bytes()
@@ -177,20 +181,3 @@ class TorchServeHost:
                 "fetched; try again, or free some space in the server's temporary folder"
             )
         return reply.to_bytes()
-
-
-def _message_in(body: object, fields: dict[str, Any]) -> memoryview:
-    if body is _NOTHING:
-        came = f"the fields {quoted(', '.join(fields))}" if fields else "nothing"
-        raise InvalidInput(
-            f'expected a message under the gRPC input key "data" or as the HTTP body, got {came}; '
-            f"over HTTP, set Content-Type: {BINARY} or application/json, "
-            "as a form type loses the body"
-        )
-    if not isinstance(body, (bytes, bytearray)):
-        raise InvalidInput(
-            "expected a tensorferry message, got JSON or text; "
-            f"send tensorferry.encode(value) with Content-Type: {BINARY}, or JSON such as "
-            '{"inputs": [{"name": "x", "shape": [2], "datatype": "FP32", "data": [0, 1]}]}'
-        )
-    return memoryview(body)

@@ -14,7 +14,8 @@ from typing import Any
 
 from tensorferry import __version__
 from tensorferry.errors import InvalidInput, ModelNotFound, quoted
-from tensorferry.hosts.torchserve.foreign import FrontendExchange, Translation
+from tensorferry.hosts.torchserve.foreign import JSON, FrontendExchange, Translation
+from tensorferry.interop.arrays import flatten
 from tensorferry.interop.leaves import named_leaves
 from tensorferry.interop.triton import bodies as triton
 from tensorferry.interop.triton import signatures
@@ -24,7 +25,6 @@ from tensorferry.wire.header import BARE_NAME
 from tensorferry.wire.signature import BATCH, Signature, Spec, flat_specs
 
 _SCALARS = (bytes, str, int, float)  # which Triton has as tensors of shape [1]
-_JSON = "application/json"
 _MODEL_PATH = re.compile(r"v2/models/([^/]+)(?:/versions/([^/]+))?(?:/(.*))?")
 _EXTENSIONS = ["binary_tensor_data", "classification", "model_configuration"]
 _ABOUT_THE_SERVER: dict[str, dict[str, Any]] = {
@@ -64,7 +64,7 @@ class TritonRoutes:
             raise InvalidInput(
                 f"Triton's {feature} is not supported; health, metadata, config and infer are"
             )
-        exchange.reply_headers = {"content-type": _JSON}
+        exchange.reply_headers = {"content-type": JSON}
         exchange.answer_with(json.dumps(answer).encode())
         return False
 
@@ -84,6 +84,35 @@ class TritonRoutes:
                     f"expected {triton.SIZE_HEADER} to be a size, got {quoted(size)}"
                 )
             request = triton.read_request(body, int(size))
+        self._take(exchange, request, headers)
+
+    def read_kserve(
+        self,
+        exchange: FrontendExchange,
+        document: dict[str, Any],
+        headers: Mapping[str, str],
+        divide: Callable[[FrontendExchange, list[Any]], Callable[[Any], list[Any]]],
+    ) -> None:
+        """TorchServe's `kservev2` envelope always answers with an id, and ignores inputs' names.
+
+        So where those are not the model's, each input is an instance, and names its own output.
+        """
+        request = triton.request_from_json(document)
+        request = request._replace(id=request.id or exchange.request.id)
+        names, signature = list(request.inputs), self._runner.signature
+        are_named = not dict(flat_specs(signature.inputs)).keys().isdisjoint(names)
+        if are_named or request.outputs or (len(names) > 1 and signature.takes_other_inputs):
+            self._take(exchange, request, headers)
+            return
+        predictions_of = divide(exchange, list(map(_as_instance, request.inputs.values())))
+        asked, encodings = request._replace(inputs={}), headers.get("accept-encoding", "")
+        exchange.translate = lambda outputs: self._write(
+            asked, encodings, dict(zip(names, predictions_of(outputs)))
+        )
+
+    def _take(
+        self, exchange: FrontendExchange, request: triton.Request, headers: Mapping[str, str]
+    ) -> None:
         exchange.request.value = signatures.value_of(
             request.inputs, self._runner.signature, self._is_text
         )
@@ -111,7 +140,7 @@ class TritonRoutes:
             self._runner.handler.mapping,
             batched=all(_has_rows(specs.get(name), output[name]) for name in ranked),
         )
-        headers = {triton.SIZE_HEADER: str(json_size)} if json_size else {"content-type": _JSON}
+        headers = {triton.SIZE_HEADER: str(json_size)} if json_size else {"content-type": JSON}
         for encoding in encodings.lower().replace(" ", "").split(","):
             if encoding in _COMPRESSORS:
                 return _COMPRESSORS[encoding](body), headers | {"content-encoding": encoding}
@@ -148,6 +177,14 @@ class TritonRoutes:
             inputs=signatures.with_lists_known(signature.inputs, self._example_inputs),
             outputs=signatures.with_lists_known(signature.outputs, outputs),
         )
+
+
+def _as_instance(tensor: Any) -> Any:
+    """As plain JSON. BYTES that came in JSON are text, and one alone is no list."""
+    if not isinstance(tensor, (list, bytes)):
+        return tensor.tolist()
+    texts = [item.decode() for item in flatten(tensor)[1]]
+    return texts[0] if len(texts) == 1 else texts
 
 
 def _by_name(output: Any) -> dict[str, Any]:

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 
 from tensorferry.errors import DecodeError, EncodeError, InvalidInput, quoted, suggestion
 from tensorferry.interop import arrays
 from tensorferry.interop.arrays import Shape, Strings
 from tensorferry.interop.bounds import TENSOR_ITEMS, Budget, checked_shape, shown
+from tensorferry.interop.json_numbers import flat_tensor, misfit
 from tensorferry.wire.dtypes import dtype_name
 
 BYTES = "BYTES"
@@ -146,48 +145,13 @@ def _from_json(data: object, datatype: str, shape: Shape, budget: Budget) -> Any
     if datatype == BYTES:
         budget.take_items(len(items))
         if not kinds <= {str}:
-            raise _misfit(items, "strings for BYTES", lambda item: type(item) is str)
+            raise misfit(items, "strings for BYTES", lambda item: type(item) is str)
         try:
             return arrays.nest([item.encode() for item in items], shape, budget)
         except UnicodeEncodeError:
             raise DecodeError("expected Unicode text, got a lone surrogate; use binary") from None
     budget.take_items(4 * TENSOR_ITEMS)  # for the checks below
-    if datatype == "BOOL":
-        if not kinds <= {bool}:
-            raise _misfit(items, "true or false for BOOL", lambda item: type(item) is bool)
-        return torch.from_numpy(np.array(items, np.bool_)).view(shape)
-    if not kinds <= {int, float}:
-        raise _misfit(items, f"numbers for {datatype}", lambda item: type(item) in (int, float))
-    convert = _floats if DATATYPES[datatype].is_floating_point else _integers
-    return convert(items, datatype).view(shape)
-
-
-def _floats(items: list[Any], datatype: str) -> torch.Tensor:
-    """Each is rounded to the nearest, as any decimal has to be, but never to infinity."""
-    dtype = DATATYPES[datatype]
-    wanted = f"numbers within ±{torch.finfo(dtype).max:g} for {datatype}"
-    try:
-        exact = torch.from_numpy(np.array(items, np.float64))
-    except OverflowError:
-        raise _misfit(items, wanted, lambda n: type(n) is float or abs(n) < 2**1023) from None
-    tensor = exact.to(dtype)
-    overflowed = (tensor.isinf() & exact.isfinite()).numpy()
-    if overflowed.any():
-        raise _misfit_at(items, wanted, int(overflowed.argmax()))
-    return tensor
-
-
-def _integers(items: list[Any], datatype: str) -> torch.Tensor:
-    limits = torch.iinfo(DATATYPES[datatype])
-    low, high = limits.min, limits.max
-    wanted = f"whole numbers from {low} to {high} for {datatype}"
-    if float in set(map(type, items)):  # 2.0 is whole, but past 2**53 it may have been rounded
-        for index, n in enumerate(items):
-            if type(n) is float and not (n.is_integer() and abs(n) < 2**53):
-                raise _misfit_at(items, wanted, index)
-    if items and not low <= min(items) <= max(items) <= high:
-        raise _misfit(items, wanted, lambda n: low <= n <= high)
-    return torch.from_numpy(np.array(items, datatype.lower()))
+    return flat_tensor(items, DATATYPES[datatype], datatype).view(shape)
 
 
 def _to_json(array: torch.Tensor | Strings) -> list[Any]:
@@ -203,11 +167,3 @@ def _to_json(array: torch.Tensor | Strings) -> list[Any]:
 
 def _squeezed(shape: Shape) -> list[int]:
     return [size for size in shape if size != 1]
-
-
-def _misfit(items: list[Any], wanted: str, fits: Callable[[Any], bool]) -> DecodeError:
-    return _misfit_at(items, wanted, next(i for i, item in enumerate(items) if not fits(item)))
-
-
-def _misfit_at(items: list[Any], wanted: str, index: int) -> DecodeError:
-    return DecodeError(f"expected {wanted}, got {shown(items[index])} at index {index:,}")

@@ -1,0 +1,101 @@
+"""Bodies that are no message: JSON in its several forms, files, texts and forms."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from tensorferry.hosts.torchserve.foreign import JSON, URL_ENCODED, FrontendExchange, Translation
+from tensorferry.interop.plain import bodies, replies
+from tensorferry.interop.plain.instances import read_instances
+from tensorferry.interop.plain.values import Caster, Inputs
+from tensorferry.runner.core import Runner
+from tensorferry.wire.decoder import decode
+
+if TYPE_CHECKING:
+    from tensorferry.hosts.torchserve.triton import TritonRoutes
+
+_AS_JSON = {"content-type": JSON}
+_BODY_FIELDS = ("data", "body")  # what TorchServe's own handlers read, as in -F data=@file
+
+
+class PlainRoutes:
+    """`headers` have lower-case names."""
+
+    def __init__(
+        self, runner: Runner, envelope: str | None, triton: Callable[[], TritonRoutes]
+    ) -> None:
+        self._runner = runner
+        self._envelope = envelope
+        self._triton = triton
+
+    def read(
+        self, exchange: FrontendExchange, body: bytes, media_type: str, headers: Mapping[str, str]
+    ) -> None:
+        exchange.request_size, body, inputs = len(body), bytes(body), self._inputs
+        document = bodies.document_in(body, media_type, inputs)
+        has_instances = isinstance(document, dict) and "instances" in document
+        if has_instances and self._envelope in ("json", "kserve"):
+            outputs_of = self._divide(exchange, document["instances"])
+            exchange.translate = lambda outputs: _write_predictions(outputs_of(outputs))
+        elif not bodies.is_tritons(document, inputs):
+            if document is bodies.NOT_JSON:
+                exchange.request.value = bodies.read_file(body, media_type, inputs)
+            else:
+                exchange.request.value = Caster(inputs).request(document)
+            self.choose_reply(exchange, headers)
+        elif self._envelope == "kservev2":
+            self._triton().read_kserve(exchange, document, headers, self._divide)
+        else:
+            self._triton().read(exchange, document, headers)
+
+    def read_form(
+        self,
+        exchange: FrontendExchange,
+        fields: Mapping[str, Sequence[bytes]],
+        media_type: str,
+        headers: Mapping[str, str],
+    ) -> None:
+        inputs = self._inputs
+        form = {
+            name: list(map(bytes, parts))
+            for name, parts in fields.items()
+            if name != "model_name" or name in inputs  # which /invocations takes from its URL
+        }
+        if len(form) == 1:
+            [(name, parts)] = form.items()
+            if name in _BODY_FIELDS and name not in inputs and len(parts) == 1:
+                self.read(exchange, parts[0], "text/plain", headers)
+                return
+        # The frontend has cut such a body at each & and =, and it cannot be put together again.
+        if not form or (media_type == URL_ENCODED and not all(name in inputs for name in form)):
+            raise bodies.lost_body(list(form))
+        exchange.request_size = sum(len(part) for parts in form.values() for part in parts)
+        exchange.request.value = bodies.read_form(form, inputs)
+        self.choose_reply(exchange, headers)
+
+    def choose_reply(
+        self, exchange: FrontendExchange, headers: Mapping[str, str], json_by_default: bool = True
+    ) -> None:
+        if replies.prefers_json(headers.get("accept", ""), default=json_by_default):
+            exchange.translate = lambda output: (replies.write_json(output), _AS_JSON)
+            exchange.size_advice = f", or {replies.ASK_FOR_BINARY}"
+
+    def _divide(self, exchange: FrontendExchange, documents: Any) -> Callable[[Any], list[Any]]:
+        """Gives the function that makes the instances' outputs into their predictions."""
+        instances, specs = read_instances(documents, self._inputs), self._runner.signature.outputs
+        exchange.divide([instance.value for instance in instances], self._runner)
+        return lambda outputs: [i.prediction(out, specs) for i, out in zip(instances, outputs)]
+
+    @functools.cached_property
+    def _inputs(self) -> Inputs:
+        example: dict[str, Any] = {}
+        for message in self._runner.examples.values():
+            example = self._runner.intake.inputs_of(decode(message, copy=False)) | example
+        return Inputs(self._runner.signature, example)
+
+
+def _write_predictions(predictions: list[Any]) -> Translation:
+    advice = "send fewer instances, or a tensorferry message"
+    return replies.write_json({"predictions": predictions}, advice), _AS_JSON

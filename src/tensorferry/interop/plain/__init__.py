@@ -1,0 +1,1 @@
+"""What curl and a browser send and read: JSON without types, files and forms."""

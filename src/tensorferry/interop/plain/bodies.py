@@ -1,0 +1,119 @@
+"""What an HTTP body or a form stands for. Callers seldom label it well, so the model helps."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tensorferry.errors import DecodeError, InvalidInput, TooLarge, listed, quoted
+from tensorferry.interop.bounds import within
+from tensorferry.interop.json_text import parse_json
+from tensorferry.interop.plain.replies import JSON
+from tensorferry.interop.plain.values import Caster, Inputs, Slot
+from tensorferry.wire.lookalikes import MEDIA, identify, kind_by_magic
+
+NOT_JSON: Any = object()
+
+_OBJECT = re.compile(rb'(?:\xef\xbb\xbf)?\s*\{\s*["}]')
+_OBJECT_OR_LIST = re.compile(rb"(?:\xef\xbb\xbf)?\s*[{\[]")
+_ENVELOPE_KEYS = ("inputs", "instances")
+
+
+def document_in(body: bytes, media_type: str, inputs: Inputs) -> Any:
+    """The body's JSON, or NOT_JSON if it is a file or a text. fetch() labels JSON as text."""
+    first = inputs.first()
+    if media_type == JSON:
+        return parse_json(body)
+    if _takes(first, bytes):  # a file may itself be JSON
+        with contextlib.suppress(DecodeError, TooLarge):
+            document = parse_json(body) if _OBJECT.match(body) else {}
+            if any(key in inputs or key in _ENVELOPE_KEYS for key in document):
+                return document
+        return NOT_JSON
+    opening = _OBJECT if first.spec.dtype is str else _OBJECT_OR_LIST
+    return parse_json(body) if opening.match(body) else NOT_JSON
+
+
+def is_tritons(document: Any, inputs: Inputs) -> bool:
+    """Whether "inputs" is Triton's list of tensors, and not a model's input of that name."""
+    entries = document.get("inputs") if isinstance(document, dict) else None
+    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+        return False
+    are_whole = entries and all(entry.keys() >= {"name", "shape", "datatype"} for entry in entries)
+    return bool(are_whole) or "inputs" not in inputs
+
+
+def read_file(body: bytes, media_type: str, inputs: Inputs) -> Any:
+    """A body that is neither JSON nor a message, as the model's first input."""
+    first = inputs.first()
+    if body and (_takes(first, bytes) or _takes(first, str)):
+        return _field([body], first, Caster(inputs))
+    if kind_by_magic(body) in MEDIA:  # if a tensor is needed, the signature's check says so
+        return body
+    if body and media_type.startswith("text/") and first.spec.dtype is None:
+        return _text(body, first)
+    got = identify(memoryview(body)) or f"{len(body):,} bytes"
+    raise InvalidInput(
+        f"expected a tensorferry message, or JSON such as {{{quoted(first.path)}: ...}} "
+        f"with -H 'Content-Type: {JSON}', got {got}"
+    )
+
+
+def read_form(fields: Mapping[str, Sequence[bytes]], inputs: Inputs) -> Any:
+    """Each field is the input of its name. One that is given several times is a list."""
+    caster, first = Caster(inputs), inputs.first()
+    if len(fields) == 1 and _takes(first, bytes) and not any(name in inputs for name in fields):
+        [files] = fields.values()  # upload widgets choose their own name
+        return _field(files, first, caster)
+    return {name: _field(parts, inputs.slot(name), caster) for name, parts in fields.items()}
+
+
+def lost_body(names: Sequence[str]) -> InvalidInput:
+    """For a body that was labelled as a form, as curl does by default, and is none."""
+    got = f"the fields {listed(names, 3)}" if names else "no fields"
+    return InvalidInput(
+        f"the body is labelled as a form, which is curl's default, and as one it has {got}; "
+        f"for JSON, add -H 'Content-Type: {JSON}', and for a file, "
+        "-H 'Content-Type: application/octet-stream'"
+    )
+
+
+def _takes(slot: Slot, kind: type) -> bool:
+    """That type, or a list of it."""
+    return (slot.item() if slot.spec.dtype is list else slot).spec.dtype is kind
+
+
+def _field(parts: Sequence[bytes], slot: Slot, caster: Caster) -> Any:
+    if slot.spec.dtype is list:
+        if len(parts) == 1 and not _takes(slot, bytes) and parts[0].lstrip().startswith(b"["):
+            return _part(parts[0], slot, caster)
+        return [_part(part, slot.item(), caster) for part in parts]
+    values = [_part(part, slot, caster) for part in parts]
+    return values if len(values) > 1 else values[0]
+
+
+def _part(data: bytes, slot: Slot, caster: Caster) -> Any:
+    kind = slot.spec.dtype
+    if kind is str:
+        return _text(data, slot)
+    if kind is bytes or kind_by_magic(data) in MEDIA:
+        return data
+    try:
+        with within(f"input {quoted(slot.path)}"):
+            document = parse_json(data)
+    except DecodeError:
+        if kind is not None:
+            raise
+        with contextlib.suppress(UnicodeDecodeError):
+            return data.decode()
+        return data
+    return caster.input(document, slot)
+
+
+def _text(data: bytes, slot: Slot) -> str:
+    try:
+        return data.decode()
+    except UnicodeDecodeError as error:
+        raise InvalidInput(f"input {quoted(slot.path)}: expected UTF-8 text: {error}") from None

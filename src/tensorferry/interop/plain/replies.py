@@ -1,0 +1,92 @@
+"""A reply as JSON that any parser reads, and that JavaScript reads without loss."""
+
+from __future__ import annotations
+
+import base64
+import itertools
+import json
+import math
+import operator
+import re
+from typing import Any
+
+import numpy as np
+import torch
+
+from tensorferry.errors import InvalidInput, TooLarge
+from tensorferry.interop.json_numbers import EXACT_BELOW
+from tensorferry.interop.json_text import MAX_JSON_VALUES
+from tensorferry.interop.plain.values import BASE64
+
+JSON = "application/json"
+BINARY = "application/octet-stream"
+ASK_FOR_BINARY = f"ask for the binary reply, with -H 'Accept: {BINARY}'"
+
+_QUALITY = re.compile(r";q=([01]?\.[0-9]+|[01])")
+
+
+def prefers_json(accept: str, *, default: bool) -> bool:
+    """By an Accept header. One that likes both or neither, as most do, leaves the default."""
+    qualities = {}
+    for entry in accept.lower().replace(" ", "").split(","):
+        quality = _QUALITY.search(entry)
+        qualities[entry.partition(";")[0]] = float(quality[1]) if quality else 1.0
+    others = qualities.get("application/*", qualities.get("*/*", 0.0))
+    as_json, as_binary = qualities.get(JSON, others), qualities.get(BINARY, others)
+    return default if as_json == as_binary else as_json > as_binary
+
+
+def write_json(value: Any, advice: str = ASK_FOR_BINARY) -> bytes:
+    """Raises `TooLarge`, or `InvalidInput` for what JSON cannot hold. Both end in `advice`."""
+    document = _Writer(advice).plain(value)
+    text = json.dumps(document, separators=(",", ":"), ensure_ascii=False, allow_nan=False)
+    return text.encode(errors="backslashreplace")  # which spells a lone surrogate as JSON does
+
+
+class _Writer:
+    def __init__(self, advice: str) -> None:
+        self._advice = advice
+        self._values = 0
+
+    def plain(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return self._lists(value)
+        if isinstance(value, dict):
+            items = {_key(key): self.plain(item) for key, item in value.items()}
+            if len(items) < len(value):
+                raise InvalidInput(f"two of the reply's keys are the same in JSON; {self._advice}")
+            return items
+        if isinstance(value, (list, tuple)):
+            return [self.plain(item) for item in value]
+        if isinstance(value, bytes):
+            return {BASE64: base64.b64encode(value).decode()}
+        return _scalar(value)
+
+    def _lists(self, tensor: torch.Tensor) -> Any:
+        # Even with no elements, a shape such as [2**40, 0] makes many lists.
+        self._values += max(itertools.accumulate(tensor.shape, operator.mul), default=1)
+        if self._values > MAX_JSON_VALUES:
+            raise TooLarge(
+                f"expected at most {MAX_JSON_VALUES:,} values in a JSON reply, got "
+                f"{self._values:,} or more; {self._advice}"
+            )
+        if tensor.is_complex():
+            raise InvalidInput(f"JSON has no complex numbers; {self._advice}")
+        is_float = tensor.is_floating_point()
+        array = (tensor.double() if is_float else tensor).numpy().reshape(-1)
+        fits = np.isfinite(array) if is_float else np.abs(array.astype(np.float64)) < EXACT_BELOW
+        if not fits.all():
+            array = array.astype(object)
+            array[~fits] = [_scalar(number) for number in array[~fits]]
+        return array.reshape(tensor.shape).tolist()
+
+
+def _scalar(value: Any) -> Any:
+    """A number that JSON or JavaScript cannot hold becomes a string."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return json.dumps(value)
+    return str(value) if isinstance(value, int) and abs(value) >= EXACT_BELOW else value
+
+
+def _key(key: object) -> str:
+    return key if isinstance(key, str) else json.dumps(key)
