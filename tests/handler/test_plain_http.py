@@ -7,6 +7,7 @@ import torch
 
 from tensorferry import decode, encode
 from tensorferry.hosts.torchserve import arrival
+from tensorferry.hosts.torchserve.context import describe_batch
 from tensorferry.interop.plain.replies import prefers_json
 from tests.values import assert_same
 
@@ -147,6 +148,7 @@ def test_a_model_of_tensors_says_what_it_takes(taking):
     [
         ("torch.zeros(2**21 + 1, dtype=torch.uint8)", "TooLarge"),
         ("torch.zeros(2**40, 0)", "TooLarge"),
+        ("torch.zeros(2**17, *[1] * 17, dtype=torch.uint8)", "TooLarge"),
         ("torch.full((500_000,), 0.1)", "TooLarge"),  # 2 MB, and 10 MB as JSON
         ("torch.zeros(1, dtype=torch.complex64)", "InvalidInput"),
         ("{1: 0, '1': 0}", "InvalidInput"),
@@ -201,6 +203,8 @@ def test_instances_of_texts_and_of_files(serving, enveloped):
     image = {"name": "a1", "datatype": "BYTES", "shape": [1], "data": ["AAAA"]}
     [output] = post(serving(lambda image: len(image), b"a"), {"inputs": [image]})["outputs"]
     assert (output["name"], output["data"]) == ("a1", [3])
+    hollow = {"name": "a1", "datatype": "FP32", "shape": [2**20, 0], "data": []}
+    assert post(serving(lambda x: 1), {"inputs": [hollow]})["code"] == "TooLarge"
 
 
 @pytest.mark.parametrize(
@@ -218,3 +222,16 @@ def test_bad_instances(subclass, enveloped, instances, cause):
     enveloped("json")
     worker = subclass("inputs = {'x': Spec(int)}\ndef forward(self, x): return bytes(x)")
     assert cause in post(worker, {"instances": instances})["error"]
+
+
+@pytest.mark.parametrize(
+    ("content_type", "decoded", "answer"),
+    [(JSON, {"x": "a"}, "a"), (JSON, '{"x": "a"}', '{"x": "a"}'), ("text/plain", "é", "é")],
+)
+def test_bodies_that_torchserve_has_decoded(taking, content_type, decoded, answer):
+    """As it does for a handler with its own preprocess."""
+    handler = taking("Spec(str)").handler
+    describe_batch(handler.context, ["1"])
+    headers = {"body": {"content-type": content_type}, "Content-Type": content_type}
+    handler.context.get_all_request_header(0).update(headers)
+    assert json.loads(*handler.handle([{"body": decoded}], handler.context)) == answer

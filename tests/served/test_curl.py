@@ -102,8 +102,8 @@ def test_bad_json_fails_alone_and_the_rest_share_a_pass(server, client):
     with ThreadPoolExecutor(3) as pool:
         calls = [pool.submit(curl, server, "joined", *AS_JSON, "-d", body) for body in bodies]
         expected = client.predict("joined", fields={"data": encode(x)})
-    statuses, _, replies = zip(*(call.result() for call in calls), strict=True)
-    assert statuses == (200, 400, 400)
+    assert [call.result()[0] for call in calls] == [200, 400, 400]
+    replies = [call.result()[2] for call in calls]
     torch.testing.assert_close(torch.tensor(json.loads(replies[0])), expected)
     assert b"valid JSON" in replies[1]
     assert b"got null at index 1" in replies[2]

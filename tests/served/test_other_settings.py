@@ -44,6 +44,13 @@ def test_whole_replies_around_the_default_limit(stock_call, same_worker):
         assert "max_response_size of 6,553,500" in str(error)
 
 
+def test_a_reply_that_passes_the_limit_only_as_json(server, token, same_worker):
+    url, request = f"{server.http_address}/predictions/probe", ("fill", (0, 255, 2_000_000))
+    assert http(url, token, tensorferry.encode(request))[0] == 200
+    status, _, reply = http(url, token, tensorferry.encode(request), Accept="application/json")
+    assert (status, b"takes 8,000,001 bytes" in reply) == (413, True)
+
+
 def test_our_client_gets_replies_past_the_default_limit(wire, client, same_worker):
     for size in (6_800_000, 5_800_000, 100 * 2**20):
         for caller in (wire, client):

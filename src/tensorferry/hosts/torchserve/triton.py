@@ -15,7 +15,8 @@ from typing import Any
 from tensorferry import __version__
 from tensorferry.errors import InvalidInput, ModelNotFound, quoted
 from tensorferry.hosts.torchserve.foreign import JSON, FrontendExchange, Translation
-from tensorferry.interop.arrays import flatten
+from tensorferry.interop.arrays import flatten, nest
+from tensorferry.interop.bounds import Budget
 from tensorferry.interop.leaves import named_leaves
 from tensorferry.interop.triton import bodies as triton
 from tensorferry.interop.triton import signatures
@@ -104,7 +105,9 @@ class TritonRoutes:
         if are_named or request.outputs or (len(names) > 1 and signature.takes_other_inputs):
             self._take(exchange, request, headers)
             return
-        predictions_of = divide(exchange, list(map(_as_instance, request.inputs.values())))
+        budget = Budget()
+        instances = [_as_instance(tensor, budget) for tensor in request.inputs.values()]
+        predictions_of = divide(exchange, instances)
         asked, encodings = request._replace(inputs={}), headers.get("accept-encoding", "")
         exchange.translate = lambda outputs: self._write(
             asked, encodings, dict(zip(names, predictions_of(outputs)))
@@ -179,10 +182,10 @@ class TritonRoutes:
         )
 
 
-def _as_instance(tensor: Any) -> Any:
+def _as_instance(tensor: Any, budget: Budget) -> Any:
     """As plain JSON. BYTES that came in JSON are text, and one alone is no list."""
     if not isinstance(tensor, (list, bytes)):
-        return tensor.tolist()
+        return nest(tensor.reshape(-1).tolist(), tensor.shape, budget)
     texts = [item.decode() for item in flatten(tensor)[1]]
     return texts[0] if len(texts) == 1 else texts
 

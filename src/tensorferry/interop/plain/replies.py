@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import base64
-import itertools
 import json
 import math
-import operator
 import re
 from typing import Any
 
@@ -63,8 +61,9 @@ class _Writer:
         return _scalar(value)
 
     def _lists(self, tensor: torch.Tensor) -> Any:
-        # Even with no elements, a shape such as [2**40, 0] makes many lists.
-        self._values += max(itertools.accumulate(tensor.shape, operator.mul), default=1)
+        # Even with few elements, a shape such as [2**40, 0] or [2**20, 1, 1, 1] makes many lists.
+        lists = sum(math.prod(tensor.shape[:axis]) for axis in range(tensor.ndim))
+        self._values += max(tensor.numel(), lists)
         if self._values > MAX_JSON_VALUES:
             raise TooLarge(
                 f"expected at most {MAX_JSON_VALUES:,} values in a JSON reply, got "

@@ -26,6 +26,7 @@ from tensorferry.wire.trees import child_path
 BASE64 = "b64"  # TensorFlow Serving's name for it, which TorchServe's envelope also uses
 
 _NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+_SHOWN_CHARS = 100
 _INTEGER = re.compile(r"-?[0-9]{1,300}")
 
 
@@ -41,7 +42,8 @@ class Slot(NamedTuple):
         return cls(path, Spec(spec_of(example).dtype), example)
 
     def part(self, key: str) -> Slot:
-        path, example = child_path(self.path, key), items_of(self.example).get(key)
+        path = child_path(self.path[:_SHOWN_CHARS], key)  # or a huge key is copied for each item
+        example = items_of(self.example).get(key)
         spec = (self.spec.parts or {}).get(key)
         return Slot.like(path, example) if spec is None else Slot(path, spec, example)
 
