@@ -72,7 +72,7 @@ lint: .venv/installed-dev
 RUNTIME ?= python3.9-torch2.4.1
 test-runtime: java .venv/installed-dev build/$(RUNTIME)/installed
 	$(MAKE) demo VENV=build/$(RUNTIME) --assume-new=demo/pose.py
-	env -u PYTHONDONTWRITEBYTECODE OMP_NUM_THREADS=1 build/$(RUNTIME)/bin/python -m pytest --numprocesses 2 --dist loadgroup @tests/runtimes/core.txt
+	env -u PYTHONDONTWRITEBYTECODE OMP_NUM_THREADS=1 build/$(RUNTIME)/bin/python -m pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder @tests/runtimes/core.txt
 
 test-gpu: .venv/installed-dev
 	pytest -m gpu

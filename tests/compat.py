@@ -1,9 +1,11 @@
-"""What the tests would take from Python 3.10, as they run on 3.9 and torch 2.4 too."""
+"""What lets the tests run on Python 3.9 and torch 2.4 too."""
 
 import contextlib
 
 import pytest
 import torch
+
+TRACING_ONNX_EXPORTER = {"dynamo": False} if torch.__version__ >= "2.5" else {}
 
 
 def needs_torch(version, feature):

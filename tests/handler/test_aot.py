@@ -9,8 +9,11 @@ from torch.export import Dim
 
 from benchmarks.loader import Worker
 from tensorferry import Error, InvalidInput, encode
+from tests.compat import needs_torch
 from tests.handler.asking import ask
 from tests.paths import TENSOR_HANDLER
+
+pytestmark = needs_torch("2.9", "AOTInductor packages")
 
 
 class Scaled(torch.nn.Module):

@@ -86,7 +86,7 @@ def test_a_users_own_program_with_named_dimensions_is_guarded(tmp_path):
         Worker(tmp_path, TENSOR_HANDLER, serializedFile="m.pt2"), {"x": TEN[:, :8]}, TEN
     )
     torch.testing.assert_close(answer, framed(TEN[:, :8]))
-    assert isinstance(error, Error)
+    assert isinstance(error, InvalidInput)
 
 
 def test_a_guard_that_is_no_range_or_multiple_is_kept_or_the_export_refused(exported):

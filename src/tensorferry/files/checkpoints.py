@@ -13,6 +13,9 @@ from tensorferry.files.disk import open_zip, opened, parsing
 from tensorferry.files.models import ModelFormat, model_format
 from tensorferry.wire.decoder import decode
 
+# So that a checkpoint gives the same weights on every torch.
+_ALLOWED_AFTER_2_4 = {"_codecs.encode", "builtins.bytearray", "builtins.complex", "builtins.set"}
+
 
 class Checkpoint(NamedTuple):
     path: Path
@@ -36,7 +39,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
         saved = _unpickle_zip(file, data) if mapped[:2] == b"PK" else unpickle_legacy(mapped, data)
     if type(saved.tree) is Foreign and not saved.tree.contents:
         raise pickled_objects(path, saved.tree.path)
-    is_plain = saved.named <= _get_allowed_globals().keys()
+    is_plain = saved.named <= _get_allowed_globals().keys() | _ALLOWED_AFTER_2_4
     return Checkpoint(path, saved.tree, is_plain and saved.protocol in (2, 3))
 
 

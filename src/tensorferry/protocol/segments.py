@@ -31,10 +31,10 @@ _SECRET_BYTES = 16
 _DATA_START = 64
 _MAP_FIXED = 0x10
 _MAP_POPULATE = getattr(mmap, "MAP_POPULATE", 0x8000)  # named from Python 3.10
-# Linux's own numbers, as conda's builds of Python have neither these nor os.memfd_create.
+# Linux's own numbers. conda builds Python against an old C library, and so without their names.
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _F_ADD_SEALS, _F_GET_SEALS = 1033, 1034
-_SEAL_SHRINK, _SEAL_GROW = 2, 4
+_F_SEAL_SHRINK, _F_SEAL_GROW = 2, 4
 
 
 class Reference(NamedTuple):
@@ -58,7 +58,7 @@ class Segment:
         os.fchmod(fd, 0o600)
         # Pages are taken now: a lack of them later would be a bus error.
         os.posix_fallocate(fd, 0, _DATA_START + capacity)
-        fcntl.fcntl(fd, _F_ADD_SEALS, _SEAL_SHRINK | _SEAL_GROW)
+        fcntl.fcntl(fd, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW)
         # mmap.mmap(fd) would keep a second descriptor open for as long as any result lives.
         self.mapping = mmap.mmap(-1, _DATA_START + capacity, mmap.MAP_PRIVATE)
         _map_over(self.mapping, fd, mmap.MAP_SHARED | _MAP_POPULATE)
@@ -105,7 +105,7 @@ def attach(reference: Reference) -> Attachment:
         os.close(pinned)
     try:
         status = os.fstat(fd)
-        sealed = fcntl.fcntl(fd, _F_GET_SEALS) & _SEAL_SHRINK
+        sealed = fcntl.fcntl(fd, _F_GET_SEALS) & _F_SEAL_SHRINK
         secret = os.pread(fd, _SECRET_BYTES, 0).hex()
         quoted = reference.secret.encode(errors="replace")
         if not (
@@ -123,10 +123,12 @@ def data_of(mapping: mmap.mmap) -> Octets:
 
 
 def _new_memfd() -> int:
-    create = getattr(ctypes.CDLL(None, use_errno=True), "memfd_create", None)
-    if create is None:
+    """Through the C library, as conda's Python has no `os.memfd_create`."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    if not hasattr(libc, "memfd_create"):
         raise OSError(errno.ENOSYS, "it needs glibc 2.27 or later")
-    if (fd := int(create(_NAME.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING))) == -1:
+    fd: int = libc.memfd_create(_NAME.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+    if fd == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return fd
 

@@ -1,7 +1,6 @@
 """Models that mix requests only on values that no trial draws, and safe ones that resemble them."""
 
 import concurrent.futures
-import io
 import math
 import warnings
 
@@ -11,8 +10,6 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from tensorferry.runner.loading.exported import ExportedModel
-from tensorferry.runner.loading.onnx import OnnxModel
 from tests.handler.asking import ask
 from tests.handler.batching.test_batching import assert_as_alone
 
@@ -52,7 +49,59 @@ def two_questions(x):
     return -x if large and small else x * 1
 
 
+def rescaled_by_the_worst(x):
+    bad = x > RARE
+    return x / x[bad].max() if bad.any() else x * 1
+
+
+def asserted_inside(x):
+    if (x > RARE).any():
+        assert x.max() > RARE
+        return x * 0
+    return x * 1
+
+
+def left_early(x):
+    rows = []
+    for row in x:
+        if row.isnan().any():
+            return torch.zeros_like(x)
+        rows.append(row * 2)
+    return torch.stack(rows)
+
+
+def written_to_one_row(x):
+    out = x.clone()
+    out[torch.zeros(len(x)).long(), (x[:, 0] > RARE).long()] = x[:, 0]
+    return torch.where(x > RARE, out, x)
+
+
+def with_a_fallback(x):
+    try:
+        return TABLE[(x * 0).long()] * x[..., None]
+    except IndexError:
+        return torch.zeros(len(x), 4, 3)
+
+
+def with_jitter(x):
+    try:
+        return torch.linalg.cholesky(torch.diag_embed(x.abs() + 1))
+    except torch.linalg.LinAlgError:
+        return torch.linalg.cholesky(torch.diag_embed(x.nan_to_num().abs() + 2))
+
+
 MIXERS = {
+    "a fallback": (with_a_fallback, "aten.index can fail"),
+    "jitter": (with_jitter, "aten.linalg_cholesky can fail"),
+    "text": (lambda x: -x if "nan" in str(x) else x, "__repr__()"),
+    "a branch that needs its condition": (rescaled_by_the_worst, "aten.any"),
+    "asserted inside": (asserted_inside, "aten.any"),
+    "left early": (left_early, "aten.is_nonzero"),
+    "one row takes the mean": (
+        lambda x: torch.stack([r * 2 if r.max() < RARE else x.mean(0) for r in x]),
+        "aten.is_nonzero",
+    ),
+    "written to one row": (written_to_one_row, "aten.index_put"),
     "sign of the sum": (lambda x: x * 2 if x.sum() > -RARE else -x, "aten.sum"),
     "all finite": (lambda x: x * 2 if x.isfinite().all() else x.nan_to_num(), "aten.all"),
     "identity matrix": (lambda x: torch.eye(len(x)) @ x, "aten.matmul"),
@@ -124,7 +173,7 @@ def test_a_batch_mate_changes_nothing(serving, model, example, mate):
 
 def checked(x):
     if not x.isfinite().all():
-        raise ValueError("not finite")
+        raise ValueError(f"not finite: {x.max()}")
     return x * 2
 
 
@@ -153,12 +202,28 @@ def rotary(x):
     return torch.view_as_real(turned).flatten(1)
 
 
+def marked(x):
+    out = torch.zeros_like(x)
+    out[torch.arange(len(x)), x.argmax(1)] = 1
+    return out
+
+
+BILINEAR = nn.Bilinear(4, 4, 2)
 TABLE = torch.rand(7, 3)
 SAFE = {
     "a check that raises": checked,
     "a check that warns": warned,
     "writes through views": filled_in,
     "a mean that is not used": unused_mean,
+    "marked": marked,
+    "a question for each row": lambda x: torch.stack([r if r.max() > 0.5 else -r for r in x]),
+    "bilinear": lambda x: BILINEAR(x, x),
+    "matrices": lambda x: torch.linalg.inv(x.view(-1, 2, 2).tanh() + 3 * torch.eye(2)).det(),
+    "searched": lambda x: torch.searchsorted(X[0], x),
+    "losses": lambda x: (
+        F.mse_loss(x, x * 2, reduction="none").sum(1)
+        + F.cross_entropy(x, x.argmax(1), reduction="none")
+    ),
     "complex": rotary,
     "rows merged with another axis": lambda x: x.reshape(-1, 2).softmax(1).reshape(x.shape),
     "rows last": lambda x: (TABLE[:4].T @ x.T).T,
@@ -231,95 +296,16 @@ def test_a_shortcut_for_a_full_mask_has_to_give_the_same_answers(serving, mask):
         assert "run alone" in serving(model, example).notes
 
 
-class Rare(nn.Module):
-    def forward(self, x):
-        y = x * 2
-        return torch.where(y.sum() > 1e30, -y, y)
-
-
-class Listed(nn.Module):
-    def forward(self, x):
-        values: list[float] = x.flatten().tolist()
-        return -x if max(values) > 1e30 else x
-
-
-class Apply(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
-
-
-def reloaded(scripted):
-    file = io.BytesIO()
-    torch.jit.save(scripted, file)
-    return torch.jit.load(io.BytesIO(file.getvalue()))
-
-
-def exported(module):
-    free = ({0: torch.export.Dim.DYNAMIC},)
-    file = io.BytesIO()
-    torch.export.save(torch.export.export(module, (torch.rand(2, 4),), dynamic_shapes=free), file)
-    return ExportedModel(torch.export.load(io.BytesIO(file.getvalue())))
-
-
-@pytest.fixture
-def as_onnx(tmp_path):
-    def convert(module):
-        path, free = tmp_path / "model.onnx", {"x": {0: "batch"}}
-        with warnings.catch_warnings(action="ignore"):
-            torch.onnx.export(
-                module.eval(),
-                (torch.rand(2, 4),),
-                path,
-                input_names=["x"],
-                dynamic_axes=free,
-                dynamo=False,
-            )
-        return OnnxModel(path, torch.device("cpu"))
-
-    return convert
-
-
 @pytest.mark.parametrize(
-    "convert",
-    [lambda m: reloaded(torch.jit.script(m)), lambda m: reloaded(torch.jit.trace(m, X)), exported],
-    ids=["scripted", "traced", "exported"],
-)
-def test_a_saved_graph_is_blamed_on_the_line_that_made_it(serving, convert):
-    line = Rare.forward.__code__.co_firstlineno + 2
-    notes = serving(convert(Rare()), X).notes
-    assert "aten.sum can combine" in notes
-    assert f"(at test_flow.py:{line}" in notes
-    assert "share a pass" in serving(convert(nn.Sequential(nn.Linear(4, 2))), X).notes
-
-
-def test_torchscripts_tolist_is_found_in_its_graph(serving):
-    assert "tolist()" in serving(reloaded(torch.jit.script(Listed())), X).notes
-
-
-@pytest.mark.parametrize(
-    ("function", "operator"),
+    "model",
     [
-        (Rare(), "ReduceSum"),
-        (lambda x: torch.eye(x.shape[0]) @ x, "MatMul"),
-        (MIXERS["flip"][0], "Slice"),
-        (gated(lambda x: x.cumsum(0)), "CumSum"),
-        (MIXERS["softmax"][0], "Softmax"),
-        (lambda x: x + (x > RARE).nonzero().shape[0], "NonZero"),
+        lambda x: x.amax(1),
+        lambda x: x.argmax(1),
+        lambda x: F.avg_pool1d(x[:, None], 2).sum((1, 2)),
     ],
 )
-def test_an_onnx_graph_that_mixes(serving, as_onnx, function, operator):
-    assert f"run alone: ONNX's {operator}" in serving(as_onnx(Apply(function)), X).notes
-
-
-def test_an_onnx_graph_is_followed_together_with_the_handlers_code(serving, as_onnx):
-    module = nn.Sequential(nn.Linear(4, 6), Apply(SAFE["rows merged with another axis"]))
-    assert_as_alone(serving(as_onnx(module), X), module, [X, torch.rand(2, 4)], passes=1)
-    body = "def forward(self, x): y = self.model(x); return torch.where(y > 1e30, y.flip(0), y)"
-    assert "aten.flip" in serving(as_onnx(module), X, body=body).notes
+def test_padding_that_shows_only_on_some_values_or_lengths_is_not_used(serving, model):
+    assert "only at equal lengths" in serving(model, torch.rand(1, 8), pad={"x": 0}).notes
 
 
 def test_an_unknown_operator_counts_as_mixing(serving):

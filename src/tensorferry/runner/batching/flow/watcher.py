@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -20,7 +21,7 @@ from tensorferry.runner.loading.onnx import OnnxModel, run_graph
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _CONSTANTS = ("lift_fresh", "lift_fresh_copy")  # how torch.tensor(...) hands over its result
 # These take a tensor's values with no operator.
-_READERS = {"tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "apply_", "map_"}
+_READERS = {"tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "apply_", "map_", "__repr__"}
 _LIST_READERS = {"tensor", "as_tensor", "asarray", "new_tensor"}
 
 
@@ -35,8 +36,8 @@ class Read(NamedTuple):
     answer: bool | None  # if that was only a yes or a no
 
 
-class Stop(Exception):
-    """Ends a pass at a chosen step, so that its traceback shows the model's line."""
+class Stop(IndexError, torch._C._LinAlgError):  # type: ignore[name-defined,misc]
+    """Ends a pass at a chosen step, as a bad value would. Its traceback shows the model's line."""
 
 
 class Watcher:
@@ -46,12 +47,15 @@ class Watcher:
         """Each yes or no with a history in `overruled` is turned into its opposite."""
         self.steps: list[str] = []
         self.reads: list[Read] = []
+        self.fallible: list[int] = []  # the steps that one request's values can make raise
         self.returns_to_earlier_rows = False  # after Python has read later ones
-        self._overruled, self._stop_at = set(overruled), stop_at
+        self.overruled, self._stop_at = set(overruled), stop_at
         self._shadows: weakref.WeakKeyDictionary[Any, Shadow] = weakref.WeakKeyDictionary()
         self._found: list[weakref.ref[Any]] = []  # the storages that no watched operator made
         self._latest_read = NOBODY
         self._depth = 0
+        self.largest = 0  # the elements in the largest tensor that was made from the requests
+        self.stop: Stop | None = None
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -67,7 +71,9 @@ class Watcher:
         if tensor.layout is not torch.strided or tensor.is_nested:
             return Shadow(0)  # `_note_results` treats a request's data in these as read
         storage = tensor.untyped_storage()
-        if storage not in self._shadows:
+        if storage not in self._shadows and _is_number(tensor):
+            self._shadows[storage] = Shadow(hash(repr(tensor.item())))
+        elif storage not in self._shadows:
             self._shadows[storage] = Shadow(id(storage))
             self._found.append(weakref.ref(storage))
         return self._shadows[storage]
@@ -116,7 +122,8 @@ class Watcher:
     def _begin_step(self, name: str) -> None:
         self.steps.append(name)
         if len(self.steps) == self._stop_at:
-            raise Stop
+            self.stop = Stop()
+            raise self.stop
 
     def _follow(self, operator: Any, arguments: dict[str, Any], result: Any) -> Any:
         name = operators.name_of(operator)
@@ -138,15 +145,18 @@ class Watcher:
             self.returns_to_earlier_rows |= self._latest_read != NOBODY and (
                 owner == SEVERAL or owner < self._latest_read
             )
+        if owner == SEVERAL and operators.can_fail_on_values(call):
+            self.fallible.append(len(self.steps))
         self._note_results(call, written, owner, history)
         if result is None or _asks_only_of_the_shape(name):
             return result
         answer = result if isinstance(result, bool) else None
         self._note_read(operators.read_by_python(call), history, answer)
-        return not result if history in self._overruled else result
+        return not result if history in self.overruled else result
 
     def _follow_graph(self, model: OnnxModel, inputs: dict[str, Any]) -> list[Any]:
         results = run_graph(model, inputs)
+        self.largest = sys.maxsize  # what lies inside is not known
         for result, owners in zip(results, onnx.owners_of_outputs(model, inputs, self.owners)):
             if isinstance(result, torch.Tensor):
                 shadow = Shadow(self.history(inputs), frozenset([model]))
@@ -173,6 +183,7 @@ class Watcher:
             shadow.history = hash((shadow.history, history, number))
             shadow.sources |= sources
             shadow.written_at = len(self.steps)
+            self.largest = max(self.largest, 0 if is_plain else tensor.numel())
             if (owners == SEVERAL).any():
                 shadow.mixed_at = shadow.mixed_at or mixed_at or len(self.steps)
             if owners.any() or not is_new:
@@ -233,6 +244,11 @@ def _uncompiled() -> Iterator[None]:
 def _unwatched() -> Iterator[None]:
     with torch._C.DisableTorchFunction(), torch.inference_mode(), torch._C._DisableTorchDispatch():
         yield
+
+
+def _is_number(tensor: torch.Tensor) -> bool:
+    """TorchScript turns a size into such a tensor with no operator."""
+    return not tensor.ndim and tensor.is_cpu and tensor.dtype in (torch.int64, torch.float64)
 
 
 def _schema(operator: Any) -> list[Any]:
