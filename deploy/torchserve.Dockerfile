@@ -6,10 +6,11 @@ FROM ${BASE}
 
 # "[transformers]" or "[onnx]" if a model needs it.
 ARG EXTRAS=""
-# The image runs as model-server, who owns its environment. pip keeps the torch that is there.
+# The image runs as model-server, who owns its environment. pip keeps the torch that is there,
+# and the image's other packages were installed beside NumPy 1.
 COPY --chown=model-server pyproject.toml README.md LICENSE config.properties log4j2.xml /source/
 COPY --chown=model-server src /source/src
-RUN pip install --no-cache-dir "/source${EXTRAS}"
+RUN pip install --no-cache-dir "/source${EXTRAS}" "numpy<2"
 
 COPY --chown=model-server model_store/*.mar /home/model-server/model-store/
 

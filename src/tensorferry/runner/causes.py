@@ -16,6 +16,7 @@ _INCLUDE_OPERATOR = (
 _ADVICE = {
     r"Unknown builtin op: (\w+::\w+)": _INCLUDE_OPERATOR,
     r"failed to resolve torch\.ops\.(\w+)\.(\w+)": _INCLUDE_OPERATOR,
+    r"deserializing node Node\(target='torch\.ops\.(?!aten\.)(\w+)\.(\w+)": _INCLUDE_OPERATOR,
     r"'_OpNamespace' '(\w+)' object has no attribute '(\w+)'": _INCLUDE_OPERATOR,
     r"Could not find schema for (\w+::\w+)": _INCLUDE_OPERATOR,
     r"(\S{1,100})\(-?\d+\) is not a registered function/op": (
