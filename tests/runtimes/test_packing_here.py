@@ -17,11 +17,12 @@ def exported(module, *examples):
     return tensorferry.load(tensorferry.TensorHandler, model=module, examples=examples)
 
 
-def test_the_readmes_first_example(tmp_path, monkeypatch):
+def test_the_readmes_first_example(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     names = {}
     exec(re.search(r"(?s)```python\n(.*?)```", (ROOT / "README.md").read_text())[1], names)
     torch.testing.assert_close(names["heatmaps"], names["model"](names["image"]))
+    assert "needs Python 3.9 or later; torch {}.{}, as".format(*RUNNING) in capsys.readouterr().err
 
 
 def test_a_transformer_layer_exports_with_a_free_length():

@@ -9,7 +9,7 @@ import torch
 
 from tensorferry.archive.stage import Stage
 from tensorferry.files.models import ModelFormat, model_format
-from tensorferry.files.needs import RUNTIME_FILE, needs_of_model
+from tensorferry.files.needs import RUNTIME_FILE, Needs, needs_of_model
 from tensorferry.files.requirements import read_requirements, requirements_in, unmet
 from tensorferry.runner.loading.versions import saved_with
 
@@ -21,7 +21,7 @@ def add_requirements(stage: Stage, path: Path) -> list[str]:
     return unmet(requirements_in(data)[0])
 
 
-def add_needs(stage: Stage) -> None:
+def add_needs(stage: Stage) -> Needs:
     kind, version = None, str(torch.__version__)
     file = stage.options.get("serialized-file")
     if "model-file" in stage.options:
@@ -33,3 +33,4 @@ def add_needs(stage: Stage) -> None:
     saved = saved_with(file) if file and kind is ModelFormat.EXPORT else None
     needs = needs_of_model(kind, saved or version, version)
     stage.place(RUNTIME_FILE).write_text(json.dumps(needs._asdict()))
+    return needs

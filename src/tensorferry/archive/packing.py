@@ -89,7 +89,7 @@ def pack(
             if isinstance(handler, type):
                 add_handler_class(stage, handler)
             stage.add_tensorferry()
-            add_needs(stage)
+            needs = add_needs(stage)
             if weights and _is_pickled(Path(weights)):
                 with step("Reading the weights", shown=progress):
                     note = _convert_weights(stage, config)
@@ -99,6 +99,8 @@ def pack(
                 archive = _run_archiver(stage, name, str(version))
             with step("Loading it and running its examples in a clean process", shown=progress):
                 report = _try_archive(stage, archive, config)
+            if progress and needs.is_tied:
+                print(f"note: its server needs {needs}", file=sys.stderr)
             for note in report.get("notes", []) if progress else []:
                 print(printable(note), file=sys.stderr)
             for warning in report.get("warnings", []):

@@ -13,6 +13,7 @@ RUNTIME_FILE = "tensorferry-runtime.json"
 OLDEST_PYTHON, OLDEST_TORCH = "3.9", "2.4"
 GUARDS_SINCE = "2.9"  # the first torch whose exported programs keep their guards
 
+_TIED = (ModelFormat.EXPORT, ModelFormat.AOT)  # to the version of torch that saved them
 _PACKAGES = {ModelFormat.ONNX: "onnxruntime", ModelFormat.HUGGING_FACE: "transformers"}
 
 
@@ -25,9 +26,13 @@ class Needs(NamedTuple):
     format: str | None = None
     packed_with_torch: str | None = None  # release 0.1 did not record it
 
+    @property
+    def is_tied(self) -> bool:
+        return self.format in _TIED
+
     def __str__(self) -> str:
         torch = f"torch {self.torch} or later"
-        if self.format in (ModelFormat.EXPORT, ModelFormat.AOT):
+        if self.is_tied:
             torch = f"torch {self.torch}, as a .pt2 is tied to its version"
         elif self.format == ModelFormat.TORCHSCRIPT:
             torch += " that has the model's operators"
@@ -51,8 +56,7 @@ def release(version: str) -> tuple[int, ...]:
 
 
 def needs_of_model(kind: ModelFormat | None, made_with: str, packed_with: str) -> Needs:
-    is_tied = kind in (ModelFormat.EXPORT, ModelFormat.AOT)
-    torch = ".".join(map(str, release(made_with))) if is_tied else OLDEST_TORCH
+    torch = ".".join(map(str, release(made_with))) if kind in _TIED else OLDEST_TORCH
     packages = [_PACKAGES[kind]] if kind in _PACKAGES else []
     return Needs(OLDEST_PYTHON, torch, packages, kind and kind.value, packed_with)
 
