@@ -57,7 +57,9 @@ def assert_guarded(worker):
     torch.testing.assert_close(answer, framed(TEN[:, :8]))
     assert isinstance(error, InvalidInput)
     assert "x.shape[1] % 4 == 0, got float32 [1, 10]. Pad or resize" in str(error)
-    assert "the export takes only sizes for which x.shape[1] % 4 == 0" in worker.runner.notes
+    repeat = " and (-4 + x.shape[1]) % 4 == 0"  # torch 2.9 states the guard twice
+    notes = [note.removesuffix(repeat) for note in worker.runner.notes]
+    assert "the export takes only sizes for which x.shape[1] % 4 == 0" in notes
 
 
 @pytest.mark.parametrize("compiling", [False, {"backend": "eager"}])
