@@ -8,6 +8,8 @@ import torch
 from tensorferry import decode, encode
 from tensorferry.hosts.torchserve import arrival
 from tensorferry.hosts.torchserve.context import describe_batch
+from tensorferry.hosts.torchserve.plain import PlainRoutes
+from tensorferry.interop.plain.bodies import read_form
 from tensorferry.interop.plain.replies import prefers_json
 from tests.values import assert_same
 
@@ -235,3 +237,40 @@ def test_bodies_that_torchserve_has_decoded(taking, content_type, decoded, answe
     headers = {"body": {"content-type": content_type}, "Content-Type": content_type}
     handler.context.get_all_request_header(0).update(headers)
     assert json.loads(*handler.handle([{"body": decoded}], handler.context)) == answer
+
+
+def test_a_predictions_type_does_not_depend_on_its_length(serving, enveloped):
+    enveloped("json")
+    rows, names = torch.eye(2), ["cat", "dog"]
+    instances = {"instances": [[1, 0], [1, 1], [0, 0]]}
+    tags = serving(lambda x: [n for n, on in zip(names, x[0]) if on], rows[:1], batch=1)
+    assert post(tags, instances) == {"predictions": [["cat"], ["cat", "dog"], []]}
+    best = serving(lambda x: {"label": [names[i] for i in x.argmax(1)]}, rows, batch=1)
+    assert post(best, instances) == {"predictions": [{"label": "cat"}] * 3}
+
+
+def test_no_instance_runs_once_one_is_refused(serving, enveloped):
+    enveloped("json")
+    worker = serving(torch.relu, torch.ones(1, 2), body="def prepare(self, x): return x.view(1, 2)")
+    assert "instance 1" in post(worker, {"instances": [[1, 2], [1, 2, 3], [1, 2]]})["error"]
+    assert worker.passes == []
+
+
+def test_annotations_and_defaults_tell_texts_and_lists(subclass):
+    worker = subclass("""
+        def forward(self, x, caption="", note: "str" = None, ids: list[int] = None):
+            return repr((caption, note, ids))
+        def examples(self):
+            yield {"x": 1}
+    """)
+    form = {"x": [b"1"], "caption": [b"1.10"], "note": [b"null"], "ids": [b"[1, 2]"]}
+    inputs = PlainRoutes(worker.runner, None, None)._inputs
+    assert read_form(form, inputs) == {"x": 1, "caption": "1.10", "note": "null", "ids": [1, 2]}
+    assert post(worker, {"x": 1, "ids": [1, 2]}) == "('', None, [1, 2])"
+
+
+def test_a_text_for_a_list_of_texts_may_start_with_a_bracket(serving):
+    worker = serving(lambda texts: texts, ["a"], batch=1)
+    for text in ("[CLS] hello", "{name} hello"):
+        assert post(worker, text.encode(), "text/plain") == [text]
+    assert post(worker, b'["a", "b"]', "text/plain") == ["a", "b"]

@@ -14,6 +14,7 @@ from tensorferry.errors import EncodeError, InvalidInput, TooLarge, quoted
 from tensorferry.hosts.exchange import Exchange
 from tensorferry.hosts.torchserve.arrival import Repeated
 from tensorferry.interop.compression import inflate
+from tensorferry.interop.media_types import BINARY, JSON
 from tensorferry.protocol.failures import HTTP_STATUS, opens_as_json, reported_kind
 from tensorferry.runner.core import Runner
 from tensorferry.runner.request import Limit, Request
@@ -25,8 +26,6 @@ if TYPE_CHECKING:
     from tensorferry.hosts.torchserve.plain import PlainRoutes
     from tensorferry.hosts.torchserve.triton import TritonRoutes
 
-BINARY = "application/octet-stream"
-JSON = "application/json"
 URL_ENCODED = "application/x-www-form-urlencoded"
 _FORMS = (URL_ENCODED, "multipart/form-data")
 

@@ -98,7 +98,7 @@ class TensorHandler(BaseHandler):  # type: ignore[misc]
 
     def inference(self, data: Sequence[Exchange]) -> Sequence[Exchange]:
         """Run the model for the requests that have not failed."""
-        self.__host.runner.run(_requests(data))
+        self.__host.runner.run(_requests([each for each in data if not _has_failed(each)]))
         return data
 
     def postprocess(self, data: Sequence[Exchange]) -> list[bytes]:
@@ -108,6 +108,11 @@ class TensorHandler(BaseHandler):  # type: ignore[misc]
 
 def _requests(exchanges: Sequence[Exchange]) -> list[Request]:
     return [request for each in exchanges for request in each.instances or (each.request,)]
+
+
+def _has_failed(exchange: Exchange) -> bool:
+    """One instance's error is the answer for all, so the others need not run."""
+    return any(instance.error for instance in exchange.instances)
 
 
 def runner_of(handler: TensorHandler) -> Runner:

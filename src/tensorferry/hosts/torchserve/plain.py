@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from tensorferry.hosts.torchserve.foreign import JSON, URL_ENCODED, FrontendExchange, Translation
+from tensorferry.hosts.torchserve.foreign import URL_ENCODED, FrontendExchange, Translation
+from tensorferry.interop.media_types import JSON
 from tensorferry.interop.plain import bodies, replies
-from tensorferry.interop.plain.instances import read_instances
+from tensorferry.interop.plain.instances import read_instances, row_lists_in
 from tensorferry.interop.plain.values import Caster, Inputs
 from tensorferry.runner.core import Runner
 from tensorferry.wire.decoder import decode
+from tensorferry.wire.trees import Path
 
 if TYPE_CHECKING:
     from tensorferry.hosts.torchserve.triton import TritonRoutes
@@ -86,14 +89,28 @@ class PlainRoutes:
         """Gives the function that makes the instances' outputs into their predictions."""
         instances, specs = read_instances(documents, self._inputs), self._runner.signature.outputs
         exchange.divide([instance.value for instance in instances], self._runner)
-        return lambda outputs: [i.prediction(out, specs) for i, out in zip(instances, outputs)]
+        lists = self._row_lists
+        return lambda outputs: [i.prediction(o, specs, lists) for i, o in zip(instances, outputs)]
+
+    @functools.cached_property
+    def _row_lists(self) -> set[Path]:
+        first = self._inputs.first().example
+        has_rows = isinstance(first, list) or getattr(first, "ndim", 0) > 0
+        return row_lists_in(self._runner.first_outputs, len(first) if has_rows else 0)
 
     @functools.cached_property
     def _inputs(self) -> Inputs:
         example: dict[str, Any] = {}
         for message in self._runner.examples.values():
             example = self._runner.intake.inputs_of(decode(message, copy=False)) | example
-        return Inputs(self._runner.signature, example)
+        signature = self._runner.signature
+        # Of an input that no example has, only the model's code tells that 1.10 is a text.
+        kinds = {} if "prepare" in self._runner.own_hooks else self._runner.records.plain_kinds
+        specs = {
+            name: replace(spec, dtype=spec.dtype or kinds.get(name))
+            for name, spec in signature.inputs.items()
+        }
+        return Inputs(replace(signature, inputs=specs), example)
 
 
 def _write_predictions(predictions: list[Any]) -> Translation:

@@ -14,10 +14,11 @@ from typing import Any
 
 from tensorferry import __version__
 from tensorferry.errors import InvalidInput, ModelNotFound, quoted
-from tensorferry.hosts.torchserve.foreign import JSON, FrontendExchange, Translation
+from tensorferry.hosts.torchserve.foreign import FrontendExchange, Translation
 from tensorferry.interop.arrays import flatten, nest
 from tensorferry.interop.bounds import Budget
 from tensorferry.interop.leaves import named_leaves
+from tensorferry.interop.media_types import JSON
 from tensorferry.interop.triton import bodies as triton
 from tensorferry.interop.triton import signatures
 from tensorferry.runner.core import Runner

@@ -10,7 +10,7 @@ from typing import Any
 from tensorferry.errors import DecodeError, InvalidInput, TooLarge, listed, quoted
 from tensorferry.interop.bounds import within
 from tensorferry.interop.json_text import parse_json
-from tensorferry.interop.plain.replies import JSON
+from tensorferry.interop.media_types import JSON
 from tensorferry.interop.plain.values import Caster, Inputs, Slot
 from tensorferry.wire.lookalikes import MEDIA, identify, kind_by_magic
 
@@ -18,6 +18,8 @@ NOT_JSON: Any = object()
 
 _OBJECT = re.compile(rb'(?:\xef\xbb\xbf)?\s*\{\s*["}]')
 _OBJECT_OR_LIST = re.compile(rb"(?:\xef\xbb\xbf)?\s*[{\[]")
+_LIST = re.compile(rb"\s*\[")
+_LIST_OF_TEXTS = re.compile(rb'(?:\xef\xbb\xbf)?\s*\[\s*["\]]')  # and not "[CLS] a text"
 _ENVELOPE_KEYS = ("inputs", "instances")
 
 
@@ -32,7 +34,9 @@ def document_in(body: bytes, media_type: str, inputs: Inputs) -> Any:
             if any(key in inputs or key in _ENVELOPE_KEYS for key in document):
                 return document
         return NOT_JSON
-    opening = _OBJECT if first.spec.dtype is str else _OBJECT_OR_LIST
+    opening = _OBJECT if _takes(first, str) else _OBJECT_OR_LIST
+    if first.spec.dtype is list and _LIST_OF_TEXTS.match(body):
+        return parse_json(body)
     return parse_json(body) if opening.match(body) else NOT_JSON
 
 
@@ -87,7 +91,8 @@ def _takes(slot: Slot, kind: type) -> bool:
 
 def _field(parts: Sequence[bytes], slot: Slot, caster: Caster) -> Any:
     if slot.spec.dtype is list:
-        if len(parts) == 1 and not _takes(slot, bytes) and parts[0].lstrip().startswith(b"["):
+        opening = _LIST_OF_TEXTS if _takes(slot, str) else _LIST
+        if len(parts) == 1 and not _takes(slot, bytes) and opening.match(parts[0]):
             return _part(parts[0], slot, caster)
         return [_part(part, slot.item(), caster) for part in parts]
     values = [_part(part, slot, caster) for part in parts]

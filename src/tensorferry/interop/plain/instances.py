@@ -6,7 +6,7 @@ share a pass only where any other requests would.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +17,7 @@ from tensorferry.interop.bounds import shown, within
 from tensorferry.interop.plain.values import Caster, Inputs, Slot, from_base64
 from tensorferry.wire.header import BARE_NAME
 from tensorferry.wire.signature import BATCH, Size, Spec
+from tensorferry.wire.trees import Path
 
 MAX_INSTANCES = 1000
 
@@ -27,27 +28,43 @@ class Instance(NamedTuple):
     value: Any
     added_axes: frozenset[Size]  # as the signature names them. A list's is None
 
-    def prediction(self, output: Any, specs: Mapping[str, Spec]) -> Any:
+    def prediction(self, output: Any, specs: Mapping[str, Spec], row_lists: Set[Path]) -> Any:
         """The output, without the axis that was added to the input."""
         if not self.added_axes:
             return output
-        if isinstance(output, list) and len(output) == 1:
-            return output[0]
         is_named = isinstance(output, (dict, tuple))
-        return self._row(output, Spec(parts=specs) if is_named else specs.get(BARE_NAME, Spec()))
+        spec = Spec(parts=specs) if is_named else specs.get(BARE_NAME, Spec())
+        return self._row(output, (), spec, row_lists)
 
-    def _row(self, output: Any, spec: Spec) -> Any:
+    def _row(self, output: Any, path: Path, spec: Spec, row_lists: Set[Path]) -> Any:
         parts = spec.parts or {}
         if isinstance(output, dict):
-            return {k: self._row(item, parts.get(str(k), Spec())) for k, item in output.items()}
+            return {
+                key: self._row(item, (*path, key), parts.get(str(key), Spec()), row_lists)
+                for key, item in output.items()
+            }
         if isinstance(output, tuple):
-            return tuple(self._row(dict(enumerate(output)), spec).values())
+            return tuple(self._row(dict(enumerate(output)), path, spec, row_lists).values())
         if isinstance(output, torch.Tensor) and output.shape[:1] == (1,):
             # An axis that only happens to be 1, as for a detector's boxes, has to stay.
             is_batch = not spec.shape or spec.shape[0] in {BATCH, 1, *self.added_axes}
             return output[0] if is_batch else output
-        is_batch = isinstance(output, list) and len(output) == 1 and None in self.added_axes
+        is_batch = path in row_lists and isinstance(output, list) and len(output) == 1
         return output[0] if is_batch else output
+
+
+def row_lists_in(output: Any, rows: int, path: Path = ()) -> set[Path]:
+    """Where an example's output has a list with an item for each of its rows.
+
+    A reply's own length does not tell: a list of tags may happen to hold one. Nor does an example
+    of one row, unless the item is itself a collection, as a detector's is.
+    """
+    if isinstance(output, (dict, tuple)):
+        items = output.items() if isinstance(output, dict) else enumerate(output)
+        return {found for key, item in items for found in row_lists_in(item, rows, (*path, key))}
+    if not isinstance(output, list) or not 0 < rows == len(output):
+        return set()
+    return {path} if rows > 1 or isinstance(output[0], (dict, list, torch.Tensor)) else set()
 
 
 def read_instances(documents: Any, inputs: Inputs) -> list[Instance]:

@@ -14,10 +14,9 @@ import torch
 from tensorferry.errors import InvalidInput, TooLarge
 from tensorferry.interop.json_numbers import EXACT_BELOW
 from tensorferry.interop.json_text import MAX_JSON_VALUES
+from tensorferry.interop.media_types import BINARY, JSON
 from tensorferry.interop.plain.values import BASE64
 
-JSON = "application/json"
-BINARY = "application/octet-stream"
 ASK_FOR_BINARY = f"ask for the binary reply, with -H 'Accept: {BINARY}'"
 
 _QUALITY = re.compile(r";q=([01]?\.[0-9]+|[01])")

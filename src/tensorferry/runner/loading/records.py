@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import inspect
 import typing
@@ -18,6 +19,7 @@ class Records:
         hints = _hints(function)
         self.kinds = {name: kind for name, hint in hints.items() if (kind := _record_in(hint))}
         self.kinds.pop("return", None)
+        self.plain_kinds = _plain_kinds(function, hints)  # which JSON and forms leave open
         self._names = list(inspect.signature(function).parameters) if self.kinds else []
 
     def rebuilt(
@@ -28,6 +30,19 @@ class Records:
         named = [_rebuilt(self.kinds.get(name), arg, name) for name, arg in zip(self._names, args)]
         others = {name: _rebuilt(self.kinds.get(name), arg, name) for name, arg in kwargs.items()}
         return [*named, *args[len(named) :]], others
+
+
+def _plain_kinds(function: Any, hints: Mapping[str, Any]) -> dict[str, type]:
+    """The parameters that take a text or a list, by their annotations or else their defaults."""
+    kinds: dict[str, Any] = {}
+    with contextlib.suppress(TypeError, ValueError):
+        kinds = {n: type(p.default) for n, p in inspect.signature(function).parameters.items()}
+    for name, hint in hints.items():
+        choices = typing.get_args(hint)
+        if len(choices) == 2 and choices[1] is type(None):
+            hint = choices[0]
+        kinds[name] = typing.get_origin(hint) or hint
+    return {name: kind for name, kind in kinds.items() if kind in (str, list)}
 
 
 def _hints(annotated: Any) -> dict[str, Any]:
