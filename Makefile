@@ -22,6 +22,9 @@ ARCHIVER = TMPDIR=build torch-model-archiver --export-path model_store --force -
 # So does the server, for its pid file and sockets: `make stop` then stops no other TorchServe.
 TORCHSERVE = TMPDIR="$$(readlink .run)" TEMP="$$(readlink .run)" torchserve
 
+# The tests start hundreds of short processes. Keep their bytecode, and spare the JVM its slow optimiser.
+BRIEF_PROCESSES = env -u PYTHONDONTWRITEBYTECODE OMP_NUM_THREADS=1 JAVA_TOOL_OPTIONS=-XX:TieredStopAtLevel=1
+
 # The four steps
 
 archive: build/pose.pt
@@ -57,7 +60,7 @@ build/pose.pt: demo/pose.py .venv/installed
 # Checks
 
 test: java lint
-	env -u PYTHONDONTWRITEBYTECODE OMP_NUM_THREADS=1 pytest --numprocesses 3 --dist loadgroup
+	$(BRIEF_PROCESSES) pytest --numprocesses 4 --dist loadgroup
 
 lint: .venv/installed-dev
 	ruff check

@@ -16,13 +16,21 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+# Folders and files in four parts of about equal length. The rest, which includes all that uses
+# TorchServe's usual ports, is the fourth.
+PARTS = {
+    "first": ["served", "client"],
+    "second": ["direct", "cpp", "wire", "formats", "test_release", "test_release_code"],
+    "third": ["handler", "batching", "test_formats", "test_pretrained", "test_worked_handlers"],
+}
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Three parts of about equal length. Only the last uses TorchServe's usual ports."""
-    parts = dict.fromkeys(["served", "client", "formats", "wire"], "first")
-    parts |= dict.fromkeys(["direct", "cpp", "handler", "batching"], "second")
+    part_of = {name: part for part, names in PARTS.items() for name in names}
     for item in items:
-        item.add_marker(pytest.mark.xdist_group(parts.get(item.path.parent.name, "third")))
+        part = part_of.get(item.path.parent.name) or part_of.get(item.path.stem, "fourth")
+        item.add_marker(pytest.mark.xdist_group(part))
 
 
 @pytest.fixture(scope="session")

@@ -89,12 +89,13 @@ def framed_packages(tmp_path_factory):
 
 @pytest.fixture
 def framed(framed_packages, tmp_path):
-    def load(name, *widths, declared=False):
+    def load(name, *widths, declared=False, batching="auto"):
         shutil.copy(framed_packages / f"{name}.pt2", tmp_path / "m.pt2")
         for width in widths:
             (tmp_path / f"example-{width}.safetensors").write_bytes(encode(torch.ones(2, width)))
         inputs = {"x": {"dtype": "float32", "shape": ["batch", "time"]}} if declared else None
-        (tmp_path / "c.yaml").write_text(yaml.safe_dump({"tensorferry": {"inputs": inputs}}))
+        settings = {"inputs": inputs, "batching": batching}
+        (tmp_path / "c.yaml").write_text(yaml.safe_dump({"tensorferry": settings}))
         return Worker(tmp_path, TENSOR_HANDLER, serializedFile="m.pt2", configFile="c.yaml")
 
     return load
@@ -110,12 +111,16 @@ def framed(framed_packages, tmp_path):
     ],
 )
 def test_the_batch_is_free_and_other_axes_take_the_examples_sizes(framed, name, widths, declared):
-    worker = framed(name, *widths, declared=declared)
+    worker = framed(name, *widths, declared=declared, batching="always")
     requests = [torch.rand(rows, width) for rows in (1, 5) for width in widths]
     *replies, error = ask(worker, *requests, torch.rand(2, 10))
     torch.testing.assert_close(replies, [Framed()(x) for x in requests])
     assert isinstance(error, InvalidInput)
     assert "share a pass" in worker.runner.notes[0]
+
+
+def test_compiled_code_cannot_be_watched_so_it_runs_alone_by_default(framed):
+    assert "run alone: what compiled code does" in framed("guarded", 16).runner.notes[0]
 
 
 def test_other_sizes_have_to_be_declared(framed):

@@ -14,6 +14,7 @@ import tensorferry
 from benchmarks.archiver import archive
 from tensorferry import Error
 from tensorferry.server import host
+from tensorferry.server.settings import reserve_port
 from tests.served.helpers import eventually
 
 X = torch.ones(1, 4)
@@ -31,8 +32,13 @@ def all_gone(processes):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+    with reserve_port("127.0.0.1") as listener:
         return listener.getsockname()[1]
+
+
+def test_a_chosen_port_is_not_handed_out_again_while_the_jvm_starts():
+    ports = [free_port() for _ in range(600)]
+    assert len(set(ports)) == len(ports)
 
 
 def test_two_run_side_by_side_and_clients_find_their_keys(net, net_archive):

@@ -14,6 +14,7 @@ from cryptography.hazmat.primitives import serialization
 
 import tensorferry
 from tensorferry import Client
+from tensorferry.server.settings import reserve_port
 from tests.served.helpers import eventually, health, http, key_of, worker_pid
 
 HOSTS = ["127.0.0.1", "127.0.0.2"]
@@ -21,7 +22,7 @@ HOSTS = ["127.0.0.1", "127.0.0.2"]
 
 @contextlib.contextmanager
 def two_servers(archive, **settings):
-    with socket.create_server((HOSTS[0], 0)) as probe:
+    with reserve_port(HOSTS[0]) as probe:
         port = probe.getsockname()[1]
 
     def start(host):

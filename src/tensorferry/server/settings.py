@@ -56,16 +56,27 @@ def resolve(overrides: Mapping[str, object], *, usual_ports: bool) -> dict[str, 
             host, port = endpoint(settings, key)
             asked = key in overrides
             try:
-                listener = _listen(host, port if asked or usual_ports else 0)
+                listener = _listen(host, port) if asked or usual_ports else reserve_port(host)
             except (OSError, OverflowError) as error:
                 if asked:
                     raise Unavailable(
                         f"cannot listen on {host} port {port} ({key}): {_reason(error)}"
                     ) from None
-                listener = _listen(host, 0)
+                listener = reserve_port(host)
             chosen = held.enter_context(listener).getsockname()[1]
             settings[key] = re.sub(r"\d+$", str(chosen), settings[key])
     return settings
+
+
+def reserve_port(host: str) -> socket.socket:
+    """A listener on a free port, which the kernel hands to nobody else for a minute.
+
+    The JVM takes seconds to bind it. A closed connection keeps the port in TIME_WAIT until then.
+    """
+    listener = _listen(host, 0)
+    with contextlib.suppress(OSError), socket.create_connection(listener.getsockname()[:2], 1):
+        listener.accept()[0].close()
+    return listener
 
 
 def endpoint(settings: Mapping[str, str], key: str) -> tuple[str, int]:
