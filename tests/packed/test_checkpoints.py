@@ -4,6 +4,7 @@ import argparse
 import collections
 import io
 import re
+import sys
 import zipfile
 from pathlib import Path
 
@@ -14,6 +15,8 @@ import torch
 from click.testing import CliRunner
 
 from tensorferry import Error, TensorHandler, load
+from tensorferry.archive import trial
+from tensorferry.archive.stage import Stage
 from tensorferry.cli import main
 from tensorferry.files.binary.saved_tensors import read_saved
 from tensorferry.files.binary.state_dicts import write_state
@@ -55,6 +58,13 @@ class AttributeDict(dict):
     pass
 
 
+Snapshot = collections.namedtuple("Snapshot", "weights epoch")
+
+
+def averaged(net):
+    return torch.optim.swa_utils.AveragedModel(net).state_dict()
+
+
 LAYOUTS = {
     "score": lambda s: {"state_dict": s, "best": np.float64(0.9), "curve": np.ones(3)},
     "arguments": lambda s: {"network": s, "args": argparse.Namespace(out=Path("x"), kind=Net)},
@@ -65,6 +75,10 @@ LAYOUTS = {
     "lightning": lambda s: {"state_dict": {**prefixed("net.", s), "loss.pos_weight": X}},
     "in an object": lambda s: argparse.Namespace(net=s),
     "in a subclass": lambda s: AttributeDict(net=collections.defaultdict(list, s)),
+    "in a namedtuple": lambda s: Snapshot(s, 3),
+    "tensor scores": lambda s: {**s, "loss": torch.tensor(0.1), "val_acc": torch.ones(1)},
+    "compiled parts": lambda s: {"._orig_mod.".join(k.rsplit(".", 1)): v for k, v in s.items()},
+    "underscore": lambda s: prefixed("net_", s),
     "twice": lambda s: {"last": s, "best": {key: item.clone() for key, item in s.items()}},
     "beside a misfit": lambda s: {"teacher": Net(3).state_dict(), "student": s},
 }
@@ -136,13 +150,45 @@ def test_a_layer_that_fits_by_chance_is_not_served_unasked(net):
     assert torch.equal(answer(saved, weights_key="b"), net(X))
 
 
+def test_a_part_of_a_layers_name_is_no_prefix_unasked(net):
+    saved = {"conv.weight": X, **prefixed("aux_", net.state_dict())}
+    with pytest.raises(Error, match=r'only its part "aux_".*--weights-key'):
+        answer(saved)
+    assert torch.equal(answer(saved, weights_key="aux_"), net(X))
+
+
+def test_averaged_weights(net, capsys):
+    assert torch.equal(answer(averaged(net)), net(X))
+    assert 'left out "n_averaged"' in capsys.readouterr().err
+    both = {"state_dict": averaged(net), "raw": Net().state_dict()}
+    with pytest.raises(Error, match=r'several sets.*"state_dict.module", "raw"'):
+        answer(both)
+    assert torch.equal(answer(both, weights_key="state_dict"), net(X))
+
+
+def test_a_set_that_was_passed_over_is_named(net, capsys):
+    saved = {"state_dict": {**Net().state_dict(), "gain": X}, "raw": net.state_dict()}
+    assert torch.equal(answer(saved), net(X))
+    assert 'under "state_dict" do not fit: surplus "gain"' in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("key", "shape"), [("temperature", ()), ("loss", (2,)), ("head.step", ()), ("val_bias", (1,))]
+)
+def test_a_surplus_tensor_that_may_be_a_weight_is_refused(net, key, shape):
+    with pytest.raises(Error, match=f'does not fit Net: surplus "{key}"$'):
+        answer({**net.state_dict(), key: torch.ones(shape)})
+
+
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
         (lambda: {"net": Net(3).state_dict()}, 'under "net" does not fit Net: .*size mismatch'),
         (lambda: {**Net().state_dict(), "gain": X}, 'does not fit Net: .*surplus "gain"'),
         (lambda: {"model": Net()}, r"is a pickle of Python objects \(.*Net\)"),
+        (lambda: Snapshot(Net(), 3), r"is a pickle of Python objects \(.*Net\)"),
         (lambda: [X], "holds no state dict"),
+        (lambda: Snapshot(None, 3), "holds no state dict .* but a pickled .*Snapshot"),
         (
             lambda: torch.ao.quantization.quantize_dynamic(
                 torch.nn.Sequential(torch.nn.Linear(4, 8))
@@ -199,3 +245,41 @@ def test_a_handler_with_its_own_load_keeps_its_checkpoint(pack):
     body = "def load(self, _): return lambda x: x + torch.load('best.ckpt')['offset']"
     handler = handler_file(Path(), body, "import torch")
     assert load(pack(Net, weights=FILE, handler=handler)).predict(1) == 8
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "is_kept"),
+    [
+        ("reader.py", "KEY = 'serializedFile'", True),
+        ("reader_net.py", "PATH = 'best.ckpt'", True),
+        ("helper.py", "PATTERN = '*.ckpt'", True),
+        ("config.yaml", "handler: {classes: best.ckpt}", True),
+        ("reader.py", "PATH = 'labels.txt'", False),
+    ],
+)
+def test_a_checkpoint_that_the_users_code_mentions_is_kept(net, monkeypatch, file, text, is_kept):
+    torch.save({"net": net.state_dict(), "classes": ["a", "b"]}, FILE)
+    texts = {
+        "reader.py": "import tensorferry\nclass H(tensorferry.TensorHandler): pass\n",
+        "reader_net.py": (ROOT / "tests/handlers/net.py").read_text(),
+        "config.yaml": "tensorferry: {model_class: Net}\n",
+        "helper.py": "",
+    }
+    texts[file] += text
+    for name, content in texts.items():
+        Path(name).write_text(content)
+    stage = Stage(Path.cwd())
+    stage.add_handler(Path("reader.py"))
+    stage.add_class(Path("reader_net.py"), FILE)
+    stage.add_extra(Path("helper.py"))
+    Path("config.yaml").rename(stage.place("config.yaml", "config-file"))
+    (stage.files / "tensorferry").mkdir()
+    (stage.files / "tensorferry/ours.py").write_text("KEY = 'serializedFile'")
+    stage.linked_copy(folder := Path("unpacked").absolute())
+    monkeypatch.syspath_prepend(folder)
+    names = {option: path.name for option, path in stage.options.items()}
+    try:
+        assert '"net"' in trial._convert(folder, names, "converted")["note"]
+    finally:
+        del sys.modules["reader"], sys.modules["reader_entry"], sys.modules["reader_net"]
+    assert Path("converted").exists() != is_kept

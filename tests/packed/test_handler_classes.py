@@ -62,6 +62,12 @@ def test_a_handle_function_is_still_the_handler():
     assert load("old.py").predict(X) == "old"
 
 
+def test_the_handler_is_of_the_users_own_class():
+    own = "    def __init__(self): super(self.__class__, self).__init__()\n"
+    Path("all.py").write_text(CROWDED + own)
+    assert load("all.py", model="all.py").predict(X) == 6
+
+
 def staged(kind, *extra_files):
     """What `pack` would serve, without its processes."""
     Path("work").mkdir()

@@ -18,9 +18,9 @@ def entry_point(module_name: str, name: str) -> dict[str, Any]:
     found = getattr(module, name or "handle", None) or _handler_in(module)
     if not isinstance(found, type):
         return {"handle": found}
-    kind = types.new_class(found.__name__, (found,))
-    kind.__module__ = __name__
-    return {"Handler": kind}
+    # Not a subclass, which would change what type(self) means to the handler.
+    members = {"__module__": __name__, "__new__": lambda _: found(), "stands_for": found}
+    return {"Handler": type(found.__name__, (), members)}
 
 
 def _handler_in(module: types.ModuleType) -> type:

@@ -46,14 +46,25 @@ def load_service(folder: Path, batch_size: int, gpu_id: int | None) -> Any:
 def _convert(folder: Path, names: dict[str, str], target: str) -> dict[str, Any]:
     """Write the class's weights as safetensors, unless the handler may read the file itself."""
     kinds = list_classes_from_module(import_handler(folder, names["handler"]))
+    kinds = [getattr(kind, "stands_for", kind) for kind in kinds]
     hooks = [getattr(kind, hook, None) for kind in kinds for hook in ("initialize", "load")]
     if hooks != [TensorHandler.initialize, TensorHandler.load]:
         return {}
     settings = Settings.from_config(yaml.safe_load((folder / names["config-file"]).read_bytes()))
     build = builder(folder / names["model-file"], settings)
     filled = fill(build, read_checkpoint(folder / names["serialized-file"]), settings.weights_key)
-    write_state(filled.state, Path(target))
+    if not _is_mentioned(folder, names):
+        write_state(filled.state, Path(target))
     return {"note": filled.note}
+
+
+def _is_mentioned(folder: Path, names: dict[str, str]) -> bool:
+    """Whether the user's code or settings refer to the checkpoint, and so may read all of it."""
+    checkpoint = Path(names["serialized-file"])
+    signs = ["serializedFile", checkpoint.name, f"*{checkpoint.suffix or '.pt'}"]
+    sources = set(folder.rglob("*.py")) - set(folder.glob("tensorferry/**/*.py"))
+    texts = (path.read_bytes() for path in [*sources, folder / names["config-file"]])
+    return any(os.fsencode(sign) in text for text in texts for sign in signs)
 
 
 def _load(folder: Path, batch_size: int) -> dict[str, Any]:

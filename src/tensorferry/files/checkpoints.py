@@ -34,7 +34,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
         if kind is ModelFormat.SAFETENSORS:
             return Checkpoint(path, with_tied_weights(decode(data, copy=False)), True)
         saved = _unpickle_zip(file, data) if mapped[:2] == b"PK" else unpickle_legacy(mapped, data)
-    if type(saved.tree) is Foreign and not saved.tree.contents:
+    if type(saved.tree) is Foreign and saved.tree.is_module and not saved.tree.contents:
         raise pickled_objects(path, saved.tree.path)
     is_plain = saved.named <= _get_allowed_globals().keys()
     return Checkpoint(path, saved.tree, is_plain and saved.protocol in (2, 3))

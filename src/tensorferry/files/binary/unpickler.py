@@ -74,13 +74,25 @@ class Foreign:
 
     @property
     def is_module(self) -> bool:
-        return isinstance(self.state, dict) and "_parameters" in self.state
+        parts = [self.state, *(self.args or ())]  # an fx graph has its attributes as an argument
+        return any(isinstance(part, dict) and "_parameters" in part for part in parts)
 
     @property
     def contents(self) -> dict[Any, Any]:
-        """Its entries or attributes. A whole module has none, as its class is part of the model."""
-        has_attributes = isinstance(self.state, dict) and not self.is_module
-        return self.entries or (self.state if has_attributes else {})
+        """Its entries, its attributes, or a namedtuple's items if they may hold weights.
+
+        A whole module has none, as its class is part of the model.
+        """
+        if self.entries or self.is_module:
+            return self.entries
+        if isinstance(self.state, dict):
+            return self.state
+        items = dict(enumerate(self.args or ()))
+        is_holder = (
+            isinstance(item, dict) or (type(item) is Foreign and item.is_module)
+            for item in items.values()
+        )
+        return items if any(is_holder) else {}
 
     def __call__(self, *args: Any) -> Foreign:
         return Foreign(self.path, args)
@@ -133,7 +145,8 @@ def _quantized(stored: Any, offset: Any, shape: Any, strides: Any, scheme: Any, 
 
 def _reconstructed(kind: Any, _base: Any, entries: Any) -> Foreign:
     """How protocols 0 and 1 make an object."""
-    return Foreign(kind.path, (), entries=entries if isinstance(entries, dict) else {})
+    items = entries if isinstance(entries, tuple) else ()
+    return Foreign(kind.path, items, entries=entries if isinstance(entries, dict) else {})
 
 
 _STAND_INS: dict[str, Any] = {

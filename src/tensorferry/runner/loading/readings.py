@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import Counter, deque
 from collections.abc import Collection, Iterator, Mapping
@@ -17,6 +18,13 @@ _TOP = "."  # the name of the reading that is the whole file
 _USUAL_KEYS = ("state_dict", "model_state_dict", "model")  # as training loops save them
 _USUAL_PREFIXES = ("module.", "_orig_mod.")  # from DataParallel and torch.compile
 _SEPARATOR = re.compile(r"[._/:]")
+_COMPILED = re.compile(r"\._orig_mod\b")  # follows the name of a submodule that was compiled
+# By name, as a lone number may be a weight too, such as a temperature.
+_RECORD_WORDS = re.compile(
+    r"(?i)(?<![a-z])(loss|acc|accuracy|score|metric|error|f1|auc|m?ap|m?iou|dice|psnr|bleu|wer|ppl"
+    r"|top\d|best|val|epoch|step|iter|iteration|lr|seed|n_averaged)s?(?![a-z])"
+)
+_WEIGHT_WORDS = re.compile(r"(?i)weight|bias|scale|size|\.[a-z_]")
 
 
 class Reading(NamedTuple):
@@ -45,7 +53,7 @@ def usual_reading(tree: Any, names: Collection[str]) -> Reading | None:
                 entries={key.removeprefix(prefix): item for key, item in entries.items()},
                 versions=_versions_under(prefix, reading.versions),
             )
-    return reading
+    return _uncompiled(reading, names)
 
 
 def likely_readings(tree: Any, names: Collection[str]) -> list[Reading]:
@@ -60,11 +68,12 @@ def likely_readings(tree: Any, names: Collection[str]) -> list[Reading]:
             key[:end]
             for key in keys
             for end in (0, *(match.end() for match in _SEPARATOR.finditer(key)))
-            if key[end:] in names
+            if key[end:] in names or _COMPILED.sub("", key[end:]) in names
         )
         found += [(count, place, part, prefix) for prefix, count in prefixes.items()]
     found.sort(key=lambda item: -item[0])
-    return [_reading(*item[1:]) for item in found if 2 * item[0] >= found[0][0]]
+    likely = (_reading(*item[1:]) for item in found if 2 * item[0] >= found[0][0])
+    return [_uncompiled(reading, names) for reading in likely]
 
 
 def parts_of(tree: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:
@@ -88,7 +97,23 @@ def parts_of(tree: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:
 def is_bystander(key: str, item: Any) -> bool:
     """Such as a score or an optimizer's state, saved in one dict with the weights."""
     is_torchs_own = "._" in f".{key}"  # as _extra_state and _packed_params are
-    return not (is_torchs_own or isinstance(item, (View, torch.Tensor)))
+    return is_record(key, item) or not (is_torchs_own or isinstance(item, (View, torch.Tensor)))
+
+
+def is_record(key: str, item: Any) -> bool:
+    """A score or a count that training kept as a tensor."""
+    if not isinstance(item, (View, torch.Tensor)) or math.prod(item.shape) != 1:
+        return False
+    return bool(_RECORD_WORDS.search(key)) and not _WEIGHT_WORDS.search(key)
+
+
+def _uncompiled(reading: Reading, names: Collection[str]) -> Reading:
+    """With the names that its submodules had before torch.compile, unless the class compiles."""
+    entries = {_COMPILED.sub("", key): item for key, item in reading.entries.items()}
+    if len(entries) < len(reading.entries) or any(map(_COMPILED.search, names)):
+        return reading
+    versions = {_COMPILED.sub("", path): version for path, version in reading.versions.items()}
+    return reading._replace(entries=entries, versions=versions)
 
 
 def _reading(place: tuple[Any, ...], state: Mapping[Any, Any], prefix: str) -> Reading:

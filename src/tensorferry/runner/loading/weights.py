@@ -16,6 +16,7 @@ from tensorferry.runner import causes
 from tensorferry.runner.loading.readings import (
     Reading,
     is_bystander,
+    is_record,
     likely_readings,
     parts_of,
     usual_reading,
@@ -92,19 +93,32 @@ def fill(build: Callable[[], torch.nn.Module], checkpoint: Checkpoint, key: str 
             f"{checkpoint.path} holds several sets of weights that fit {trials.class_name}: "
             f"{listed(fit.reading.name for fit in trials.fits)}. Choose one {_CHOOSE}"
         )
-    # Layers beside it with the same names in other sizes: the fit may be by chance.
+    # The fit may be by chance: layers beside it have the same names in other sizes, or the prefix
+    # is only a part of a layer's name, as in aux_fc.
     siblings = (other for other, _ in trials.misfits if other.place == reading.place)
-    if key is None and reading.left_out and any(trials.names & r.entries.keys() for r in siblings):
+    has_namesakes = any(trials.names & other.entries.keys() for other in siblings)
+    if key is None and reading.left_out and (has_namesakes or reading.prefix.endswith("_")):
         raise Error(
             f"{checkpoint.path} seems to hold a larger model than {trials.class_name}, which fits "
             f"only its part {quoted(reading.name)}. To serve that part, name it {_CHOOSE}"
         )
-    note = ""
-    if rivals or (key is None and reading is not usual):
-        note = f"took the weights under {quoted(reading.name)}"
-        note += f", and left out {listed(reading.left_out, 3)}" if reading.left_out else ""
-        note += f". {listed(rivals)} would fit too; choose {_CHOOSE}" if rivals else ""
+    note = _note(best, rivals, trials, is_expected=key is not None or reading is usual)
     return Filled(trials.model_with(reading), best.state, note)
+
+
+def _note(best: _Fit, rivals: list[str], trials: _Trials, *, is_expected: bool) -> str:
+    reading = best.reading
+    records = sorted(key for key in _skipped(best) if is_record(key, reading.entries[key]))
+    if is_expected and not rivals and not records:
+        return ""
+    left_out = [*reading.left_out, *records]
+    note = f"took the weights under {quoted(reading.name)}"
+    note += f", and left out {listed(left_out, 3)}" if left_out else ""
+    note += f". {listed(rivals)} would fit too; choose {_CHOOSE}" if rivals else ""
+    for other, reason in trials.misfits:
+        if trials.names & other.entries.keys():  # the user may have meant this one
+            return f"{note}. Those under {quoted(other.name)} do not fit: {reason}"
+    return note
 
 
 def _chosen(readings: list[Reading], key: str, checkpoint: Checkpoint) -> list[Reading]:
@@ -151,9 +165,8 @@ def _fill(model: torch.nn.Module, reading: Reading) -> dict[str, Any]:
     missing = [key for key in missing if id(own.get(key)) not in filled]
     surplus = [key for key in unused if not is_bystander(key, state.get(key))]
     if missing or surplus:
-        raise Error(
-            f"missing {quoted(', '.join(missing), 300)}, surplus {quoted(', '.join(surplus), 300)}"
-        )
+        faults = {"missing": ", ".join(missing), "surplus": ", ".join(surplus)}
+        raise Error(", ".join(f"{how} {quoted(keys, 300)}" for how, keys in faults.items() if keys))
     return {key: item for key, item in stored.items() if key not in unused}
 
 
@@ -172,7 +185,11 @@ def _nothing_fits(checkpoint: Checkpoint, trials: _Trials) -> Error:
         if part.is_module:
             return pickled_objects(checkpoint.path, part.path)
     if not trials.misfits:
-        return Error(f"{checkpoint.path} holds no state dict with the keys of {trials.class_name}")
+        top = checkpoint.tree
+        what = f", but a pickled {quoted(top.path)}" if type(top) is Foreign else ""
+        return Error(
+            f"{checkpoint.path} holds no state dict with the keys of {trials.class_name}{what}"
+        )
     reading, reason = trials.misfits[0]
     where = f" under {quoted(reading.name)}" if reading.name != "." else ""
     if inner := [key for key, item in reading.entries.items() if isinstance(item, dict)]:
