@@ -13,8 +13,8 @@ import pytest
 import torch
 
 from tensorferry import Error, TensorHandler, load
-from tensorferry.archive.excerpt import excerpt
-from tensorferry.archive.handler_classes import add_handler_class
+from tensorferry.archive.classes import add_handler_class
+from tensorferry.archive.classes.excerpt import excerpt
 from tensorferry.archive.stage import Stage
 from tensorferry.hosts.local import LocalModel
 

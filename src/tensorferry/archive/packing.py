@@ -18,8 +18,8 @@ from typing import Any
 
 import torch
 
+from tensorferry.archive.classes import add_handler_class
 from tensorferry.archive.config import write_config
-from tensorferry.archive.handler_classes import add_handler_class
 from tensorferry.archive.progress import step
 from tensorferry.archive.sources import Model, PathLike, stage_model
 from tensorferry.archive.stage import Stage

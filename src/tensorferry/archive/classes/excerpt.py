@@ -14,8 +14,8 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from tensorferry.archive.definitions import Definition, definition_of
-from tensorferry.archive.expressions import PRELUDE, Inexpressible, expression, import_path
+from tensorferry.archive.classes.definitions import Definition, definition_of
+from tensorferry.archive.classes.expressions import PRELUDE, Inexpressible, expression, import_path
 from tensorferry.errors import EncodeError, Error, quoted
 from tensorferry.runner import causes
 

@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from tensorferry.archive.excerpt import excerpt
-from tensorferry.archive.expressions import import_path
+from tensorferry.archive.classes.excerpt import excerpt
+from tensorferry.archive.classes.expressions import import_path
 from tensorferry.archive.stage import Stage
 from tensorferry.errors import Error
 
