@@ -93,6 +93,52 @@ def test_a_class_from_a_module(monkeypatch, tmp_path, extra_files):
         del sys.modules["shop"], sys.modules["shop.serving"]
 
 
+SCALING = """
+import tensorferry, tuning
+from tuning import TABLE
+SHIFT = 0
+class Base(tensorferry.TensorHandler):
+    k = 1
+class Scale(Base):
+    def finish(self, output, value): return output * self.k * tuning.GAIN + SHIFT + TABLE[0]
+"""
+
+
+@pytest.fixture
+def scaling(monkeypatch, tmp_path):
+    Path("all.py").write_text(CROWDED)
+    Path("tuning.py").write_text("GAIN, TABLE = 1, [0]")
+    Path("scaling.py").write_text(SCALING)
+    monkeypatch.syspath_prepend(tmp_path)
+    yield importlib.import_module("scaling")
+    del sys.modules["scaling"], sys.modules["tuning"]
+
+
+@pytest.mark.parametrize("path", ["Scale.k", "Base.k", "SHIFT", "tuning.GAIN", "TABLE[0]"])
+def test_a_module_that_was_changed_since_its_import_is_refused(scaling, path):
+    exec(f"{path} = 5", vars(scaling))
+    part = path.removesuffix("[0]").rpartition(".")[2]
+    with pytest.raises(Error, match=rf"{part} is not what its file gives.*scaling.py:Scale"):
+        staged(scaling.Scale, "tuning.py")
+
+
+def test_a_module_that_is_as_on_disk_is_packed(scaling, capsys):
+    assert torch.equal(staged(scaling.Scale, "tuning.py").predict(X), X * 2)
+    assert "as it is on disk" not in capsys.readouterr().err
+
+
+def test_a_changed_base_class_from_a_module_is_refused(scaling, notebook):
+    with pytest.raises(Error, match=r"Scale\.k is not what"):
+        notebook("from scaling import Scale\nScale.k = 5", "class H(Scale): pass")
+
+
+def test_a_module_that_cannot_run_twice_gets_a_warning(scaling, capsys):
+    Path("scaling.py").write_text(SCALING + "open('once', 'x').close()")
+    importlib.reload(scaling)
+    add_handler_class(Stage(Path.cwd()), scaling.Scale)
+    assert "a worker gets scaling.py as it is on disk" in capsys.readouterr().err
+
+
 def test_the_plain_handler_as_a_class():
     Path("all.py").write_text(CROWDED)
     assert torch.equal(staged(TensorHandler).predict(X), X * 2)
@@ -186,12 +232,67 @@ def test_a_class_from_a_function(notebook):
     assert notebook(f"def make(n):\n{inner}    return H", "H = make(5)").predict(1) == 6
 
 
+IMPORTS = "import argparse, collections, functools, typing\nfrom torch import nn"
+TWICE = "def twice(f):\n    def both(x): return f(x) * 2\n    return both\n"
+WRAPS = TWICE.replace("    def both", "    @functools.wraps(f)\n    def both")
+DISPATCH = "@functools.singledispatch\ndef f(x): return x\n"
+CALLS_F = handler("def forward(self, x): return f(x)")
+
+
+@pytest.mark.parametrize(
+    ("cell", "expected"),
+    [
+        ("from torch.nn.functional import gelu as f", torch.nn.functional.gelu(X)),
+        ("from torch.nn.functional import logsigmoid as f", torch.nn.functional.logsigmoid(X)),
+        ("n = 3\nf = lambda x: x * n", X * 3),
+        ("g, f = lambda x: x - 1, lambda x: 1 - g(x)", 2 - X),
+        ("d = collections.OrderedDict(a=1, b=2)\ndef f(x): return x + d.popitem(False)[1]", X + 1),
+        ("d = collections.defaultdict(lambda: 4)\ndef f(x): return x + d['a']", X + 4),
+        (
+            "P = collections.namedtuple('Q', 'b', defaults=[2])\ndef f(x): return x + P().b",
+            X + 2,
+        ),
+        ("Box = typing.Optional[typing.List[float]]\ndef f(x: Box): return x", X),
+        ("args = argparse.Namespace(n=3)\ndef f(x): return x + args.n", X + 3),
+        ("f = functools.partial(torch.clamp, max=1)", X.clamp(max=1)),
+        (f"{TWICE}@twice\n@twice\ndef f(x): return x + 1", (X + 1) * 4),
+        (f"{WRAPS}@twice\n@torch.no_grad()\ndef f(x): return x + 1", (X + 1) * 2),
+        (f"{DISPATCH}f(1)", X),
+        ("class K: act = nn.LeakyReLU(0.5)\ndef f(x): return K.act(-x)", X * -0.5),
+    ],
+)
+def test_a_scripts_ordinary_variables(notebook, cell, expected):
+    assert torch.equal(notebook(IMPORTS, cell, CALLS_F).predict(X), expected)
+
+
+@pytest.mark.parametrize(
+    ("cells", "path"),
+    [
+        (["n = 0.1", handler("act = nn.LeakyReLU(n)"), "n = 0.9"], "H.act"),
+        ([handler("act = nn.LeakyReLU(0.1)"), "H.act = nn.LeakyReLU(0.5)"], "H.act"),
+        ([handler("head = nn.Linear(2, 2)")], "H.head"),
+        ([handler("class Config: top = 1"), "H.Config.top = 9"], "H.Config.top"),
+        ([handler("g = lambda _, x: x + 1"), "H.g = lambda _, x: x - 1"], "H.g"),
+        ([WRAPS, "def f(x): return x", "f = twice(f)", CALLS_F], "f"),
+        ([TWICE, "@twice\ndef f(x): return x", "f = twice(f)", CALLS_F], "f"),
+        ([DISPATCH, "@f.register(int)\ndef _(x): return 0", CALLS_F], "f"),
+        (["def f(x): return x * f.k", "f.k = 3", CALLS_F], "f"),
+    ],
+)
+def test_what_differs_from_its_source_is_refused(notebook, cells, path):
+    with pytest.raises(Error, match=f"^{path} is not what its source gives"):
+        notebook(IMPORTS, *cells)
+
+
 @pytest.mark.parametrize(
     ("cells", "cause"),
     [
         ([handler("top = 1"), "H.top = 2"], r"H\.top is not what its source gives"),
         (["n = 1", handler("def forward(self, x, k=n): ..."), "n = 2"], r"H\.forward is not what"),
         (["net = torch.nn.ReLU()", handler("def forward(self, x): net(x)")], '"net", whose ReLU'),
+        (["f = eval('lambda x: x')", CALLS_F], '"f", whose <lambda> .* with a def'),
+        ([IMPORTS, WRAPS, "f = twice(nn.functional.relu)", CALLS_F], "whose relu .* with a def"),
+        (["f = [iter([])]", CALLS_F], "whose list_iterator .* load hook. Or"),
         (["H = type('H', (tensorferry.TensorHandler,), {})"], "cannot find the source of H"),
     ],
 )

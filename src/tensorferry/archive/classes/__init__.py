@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import inspect
-import sys
 from pathlib import Path
 from typing import Any
 
+from tensorferry.archive.classes.changes import first_change
 from tensorferry.archive.classes.excerpt import excerpt
-from tensorferry.archive.classes.expressions import import_path
+from tensorferry.archive.classes.places import import_path, is_installed
 from tensorferry.archive.stage import Stage
 from tensorferry.errors import Error
 
@@ -20,6 +20,13 @@ def add_handler_class(stage: Stage, kind: type[Any]) -> None:
         raise Error(f"expected a handler, such as a TensorHandler subclass, got {kind.__name__}")
     if path := import_path(kind):
         module, name = path
+        if changed := first_change(kind, kind, name):
+            raise Error(
+                f"{changed} is not what its file gives, and a worker would get the file: it is "
+                "random, or was changed since the import. Write the value in the file or in a "
+                "subclass. To pack the file as it is, give "
+                f'handler="{inspect.getfile(kind)}:{name}"'
+            )
         if not _is_at_hand(stage, module):
             module = stage.add_source(Path(inspect.getfile(kind))).stem
     else:
@@ -31,8 +38,4 @@ def add_handler_class(stage: Stage, kind: type[Any]) -> None:
 
 def _is_at_hand(stage: Stage, module: str) -> bool:
     """Whether a worker can import it already: it is installed, or its package is an extra file."""
-    package = module.partition(".")[0]
-    if package == "tensorferry" or (stage.files / package).is_dir():
-        return True
-    file = Path(inspect.getfile(sys.modules[module]))
-    return not {"site-packages", "dist-packages"}.isdisjoint(file.parts)
+    return is_installed(module) or (stage.files / module.partition(".")[0]).is_dir()

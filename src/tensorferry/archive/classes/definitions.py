@@ -3,20 +3,57 @@
 from __future__ import annotations
 
 import ast
-import contextlib
 import inspect
 import linecache
 import sys
 from collections.abc import Iterable, Iterator
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple, Union
+
+from tensorferry.archive.classes.bytecode import closure, steps
 
 _Statement = Union[ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef]
 
 
 class Definition(NamedTuple):
-    statement: _Statement
+    statement: ast.stmt
     scope: dict[str, Any]  # what its free names mean now
+
+
+def undecorated(thing: Any) -> Any:
+    """The function inside, if `thing` stands under that function's name. Otherwise `thing`.
+
+    A decorator without functools.wraps leaves no other trace of what it was given.
+    """
+    waiting, seen = [thing], {id(thing)}
+    for outer in waiting:
+        if isinstance(outer, FunctionType) and outer.__globals__.get(outer.__name__) is thing:
+            return outer
+        held = [*getattr(outer, "__dict__", {}).values(), *closure(outer).values()]
+        for inner in [] if isinstance(outer, type) else held:
+            if callable(inner) and id(inner) not in seen:
+                seen.add(id(inner))
+                waiting.append(inner)
+    return thing
+
+
+def lambda_definition(function: FunctionType, name: str) -> Definition | None:
+    """A statement that gives it this name."""
+    code = function.__code__
+    text = "".join(linecache.getlines(code.co_filename, function.__globals__))
+    lambdas = (node for node in _nodes(text) if isinstance(node, ast.Lambda))
+    sources = {ast.unparse(node) for node in lambdas if node.lineno == code.co_firstlineno}
+    if len(sources) > 1:
+        sources = {source for source in sources if _lambda_steps(source) == list(steps(code))}
+    if len(sources) != 1:
+        return None
+    statement = ast.parse(f"{name} = {sources.pop()}").body[0]
+    return Definition(statement, {**function.__globals__, **closure(function)})
+
+
+def _lambda_steps(source: str) -> list[str]:
+    constants = compile(source, "", "eval", dont_inherit=True).co_consts
+    return list(steps([code for code in constants if isinstance(code, CodeType)][-1]))
 
 
 def definition_of(thing: Any, user_scope: dict[str, Any]) -> Definition | None:
@@ -57,9 +94,7 @@ def _enclosed(thing: Any, functions: Iterable[FunctionType]) -> dict[str, Any]:
     bases = getattr(thing, "__bases__", ())
     found = {b.__name__: b for b in bases if is_local or b.__module__ == thing.__module__}
     for function in functions:
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-            with contextlib.suppress(ValueError):  # it has no value yet
-                found[name] = cell.cell_contents
+        found |= closure(function)
     return found
 
 
@@ -71,11 +106,14 @@ def _texts(scope: dict[str, Any]) -> Iterator[str]:
     yield from ("".join(linecache.getlines(name)) for name in reversed(cells))
 
 
-def _named(name: str, text: str) -> list[_Statement]:
+def _nodes(text: str) -> Iterable[ast.AST]:
     try:
-        nodes = ast.walk(ast.parse(text))
+        return ast.walk(ast.parse(text))
     except SyntaxError:
         return []
+
+
+def _named(name: str, text: str) -> list[_Statement]:
     kinds = (ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
-    found = [node for node in nodes if isinstance(node, kinds) and node.name == name]
+    found = [node for node in _nodes(text) if isinstance(node, kinds) and node.name == name]
     return sorted(found, key=lambda node: node.lineno)

@@ -7,15 +7,24 @@ from __future__ import annotations
 import __future__
 
 import ast
-import contextlib
 import dis
+import inspect
 import sys
 from collections.abc import Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from tensorferry.archive.classes.definitions import Definition, definition_of
-from tensorferry.archive.classes.expressions import PRELUDE, Inexpressible, expression, import_path
+import torch
+
+from tensorferry.archive.classes.changes import first_change
+from tensorferry.archive.classes.definitions import (
+    Definition,
+    definition_of,
+    lambda_definition,
+    undecorated,
+)
+from tensorferry.archive.classes.expressions import PRELUDE, Inexpressible, expression
+from tensorferry.archive.classes.places import import_path
 from tensorferry.errors import EncodeError, Error, quoted
 from tensorferry.runner import causes
 
@@ -34,7 +43,7 @@ def excerpt(kind: type[Any]) -> str:
     while writer.later:
         writer.bind(*writer.later.pop())
     text = "\n\n".join([writer.future + PRELUDE, *writer.statements]) + "\n"
-    _check(text, writer.defined)
+    _check(text, kind)
     return text
 
 
@@ -47,17 +56,34 @@ class _Writer:
         self._bound: dict[str, Any] = {}
 
     def define(self, thing: Any, scope: dict[str, Any]) -> str:
-        name = getattr(thing, "__name__", None)
-        if not isinstance(name, str) or not callable(thing):
-            raise Inexpressible(thing)
-        if self.defined.get(name) is thing:
-            return name
-        if not (definition := definition_of(thing, scope)):
+        for name, known in self.defined.items():
+            if known is thing:
+                return name
+        bare: Any = undecorated(thing) if callable(thing) else None
+        name = getattr(bare, "__name__", "")
+        if isinstance(bare, FunctionType) and name == "<lambda>":
+            name = f"_lambda_{len(self.defined)}"
+            definition = lambda_definition(bare, name)
+        elif not name or not isinstance(name, str) or import_path(inspect.unwrap(bare)):
+            raise Inexpressible(thing)  # an object, or a wrapper around an imported function
+        else:
+            definition = self._call_that_made(thing, scope) or definition_of(bare, scope)
+        if not definition:
             raise Inexpressible(thing)
         self._claim(name, thing)
         self.defined[name] = thing
         self._write(definition)
         return name
+
+    def _call_that_made(self, kind: Any, scope: dict[str, Any]) -> Definition | None:
+        """For a class from collections.namedtuple, which has no statement of its own."""
+        is_namedtuple = isinstance(kind, type) and "_fields" in vars(kind)
+        if not is_namedtuple or vars(kind).get("__annotations__"):
+            return None
+        defaults = expression([*kind._field_defaults.values()], lambda it: self.define(it, scope))
+        arguments = f"{kind.__name__!r}, {kind._fields}, rename=True, defaults={defaults} or None"
+        source = f"{kind.__name__} = _import('collections').namedtuple({arguments})"
+        return Definition(ast.parse(source).body[0], {})
 
     def bind(self, name: str, scope: dict[str, Any]) -> None:
         value = scope[name]
@@ -65,12 +91,10 @@ class _Writer:
             return
         try:
             source = expression(value, lambda thing: self.define(thing, scope))
-        except (Inexpressible, EncodeError, RecursionError):
-            raise Error(
-                f"the handler uses the variable {quoted(name)}, whose {type(value).__name__} "
-                "cannot be written as source. Make it in the handler's load hook, or give a model "
-                f"to pack and use self.model. Or: {_ADVICE.lower()}"
-            ) from None
+        except Inexpressible as error:
+            raise _cannot_write(name, error.args[0]) from None
+        except (EncodeError, RecursionError):
+            raise _cannot_write(name, value) from None
         self._claim(name, value)
         if source != name:
             self.statements.append(f"{name} = {source}")
@@ -98,6 +122,18 @@ class _Writer:
         self.statements.append(source)
 
 
+def _cannot_write(name: str, part: Any) -> Error:
+    what, advice = type(part).__name__, "Make it in the handler's load hook"
+    if isinstance(part, (type, FunctionType)):
+        what, advice = part.__name__, "Define it with a def or class statement of its own"
+    elif isinstance(part, torch.nn.Module):
+        advice += ", or give it to pack as the model and use self.model"
+    return Error(
+        f"the handler uses the variable {quoted(name)}, whose {what} cannot be written as source. "
+        f"{advice}. Or: {_ADVICE.lower()}"
+    )
+
+
 def _free_names(code: CodeType) -> Iterator[tuple[str, bool]]:
     """Each with whether the statement itself reads it, rather than a function that it defines."""
     own = {"__annotations__"}
@@ -123,8 +159,7 @@ def _submodules(statement: ast.AST, scope: dict[str, Any]) -> list[str]:
     return sorted(found & sys.modules.keys())
 
 
-def _check(text: str, originals: dict[str, Any]) -> None:
-    """Source does not show what was changed after it ran, so the copies are compared."""
+def _check(text: str, kind: type[Any]) -> None:
     module = sys.modules[f"{__name__}_{id(text)}"] = ModuleType(f"{__name__}_{id(text)}")
     try:
         exec(compile(text, "<handler>", "exec", dont_inherit=True), vars(module))
@@ -133,32 +168,9 @@ def _check(text: str, originals: dict[str, Any]) -> None:
         raise Error(f"the handler's source does not run alone: {cause}. {_ADVICE}") from error
     finally:
         del sys.modules[module.__name__]  # where dataclasses look for it
-    for name, original in originals.items():
-        ours, theirs = _traits(vars(module)[name], name), _traits(original, name)
-        for path in sorted(path for path in {*ours, *theirs} if ours.get(path) != theirs.get(path)):
-            raise Error(
-                f"{path} is not what its source gives now: it, or a variable that it was made "
-                "from, has changed since. Write the value in the definition, and run that again"
-            )
-
-
-def _traits(thing: Any, path: str) -> dict[str, str]:
-    """A class's attributes and a function's defaults, as far as they can be compared."""
-    if isinstance(thing, type):
-        own = ((name, member) for name, member in vars(thing).items() if not _is_pythons(name))
-        return {f"{path}.{name}": _spelled(member) for name, member in own}
-    return {path: _spelled(thing)}
-
-
-def _is_pythons(name: str) -> bool:
-    """Such as __module__, or an enum's _member_map_."""
-    return name.startswith("_") and name.endswith("_") and name != "__init__"
-
-
-def _spelled(value: Any) -> str:
-    value = getattr(value, "__func__", value)
-    if isinstance(value, FunctionType):
-        return f"{value.__name__}{_spelled([value.__defaults__, value.__kwdefaults__])}"
-    with contextlib.suppress(EncodeError, RecursionError):
-        return expression(value, lambda thing: getattr(thing, "__name__", type(thing).__name__))
-    return type(value).__name__
+    if path := first_change(kind, vars(module)[kind.__name__], kind.__name__):
+        raise Error(
+            f"{path} is not what its source gives now: it is random, or it or a variable that it "
+            "was made from was changed, wrapped or added to since. Write all of it in the "
+            f"definition, or make it in the handler's load hook. Or: {_ADVICE.lower()}"
+        )

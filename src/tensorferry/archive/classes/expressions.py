@@ -2,38 +2,38 @@
 
 from __future__ import annotations
 
+import argparse
 import dataclasses
 import enum
-import itertools
+import functools
 import logging
 import re
-import sys
+import typing
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from pathlib import PurePath
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 
+from tensorferry.archive.classes.places import import_path
 from tensorferry.wire.encoder import encode
+
+# What each of these is made from.
+_ARGUMENTS: dict[type, Callable[[Any], list[Any]]] = {
+    OrderedDict: lambda value: [dict(value)],
+    Counter: lambda value: [dict(value)],
+    defaultdict: lambda value: [value.default_factory, dict(value)],
+    deque: lambda value: [list(value), value.maxlen],
+    slice: lambda value: [value.start, value.stop, value.step],
+    typing.ForwardRef: lambda value: [value.__forward_arg__],
+}
 
 
 class Inexpressible(Exception):
     """Its argument is the value, or the part of it, that has no source."""
-
-
-def import_path(value: Any) -> tuple[str, str] | None:
-    """The module and name to import it by. The outermost package is the likeliest to be public."""
-    home = getattr(value, "__module__", None)
-    name = getattr(value, "__name__", None) or getattr(value, "_name", None)  # typing's, on 3.9
-    if not isinstance(home, str) or not isinstance(name, str) or home == "__main__":
-        return None
-    for path in itertools.accumulate(home.split("."), "{}.{}".format):
-        module = sys.modules.get(path)
-        if getattr(module, "__spec__", None) and getattr(module, name, None) is value:
-            return path, name
-    return None
 
 
 def expression(value: Any, define: Callable[[Any], str]) -> str:
@@ -59,6 +59,14 @@ def expression(value: Any, define: Callable[[Any], str]) -> str:
         return f"[{items}]" if kind is list else f"({items})"
     if kind in (set, frozenset):
         return f"{kind.__name__}([{', '.join(sorted(map(spell, value)))}])"
+    if value is ... or value is type(None):
+        return "..." if value is ... else "type(None)"
+    if kind in _ARGUMENTS:
+        return f"{spell(kind)}(*{spell(_ARGUMENTS[kind](value))})"
+    if kind in (SimpleNamespace, argparse.Namespace):
+        return f"{spell(kind)}(**{spell(vars(value))})"
+    if kind is functools.partial:
+        return f"{spell(kind)}(*{spell([value.func, *value.args])}, **{spell(value.keywords)})"
     if isinstance(value, ModuleType):
         return f"_import({value.__name__!r})"
     if kind is torch.dtype:
@@ -86,6 +94,11 @@ def expression(value: Any, define: Callable[[Any], str]) -> str:
         return f"_instance({spell(kind)}, {spell(getattr(value, '__dict__', state))})"
     if path := import_path(value):
         return "_import({!r}).{}".format(*path)
+    if kind.__name__ == "UnionType":
+        return f"({' | '.join(map(spell, value.__args__))})"
+    if typing.get_origin(value) is not None:  # such as List[float]
+        make, arguments = value.__reduce__()
+        return f"{spell(make)}(*{spell(arguments)})"
     return define(value)
 
 
