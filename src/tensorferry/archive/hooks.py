@@ -48,7 +48,8 @@ def through_handler(
 
 def _classes_in(source: Path) -> list[type[Any]]:
     found = runpy.run_path(str(source), run_name=source.stem).values()
-    return [kind for kind in found if isinstance(kind, type) and kind.__module__ == source.stem]
+    own = [kind for kind in found if isinstance(kind, type) and kind.__module__ == source.stem]
+    return [getattr(kind, "stands_for", kind) for kind in own]  # as entry.py leaves it
 
 
 def _prepared(handler: Any, example: Any) -> Any:
