@@ -42,7 +42,7 @@ def export_with_named_dims(
         except UserError as error:
             if error.error_type is not UserErrorType.CONSTRAINT_VIOLATION:
                 raise
-            violation = str(error)
+            violation = str(error).partition("\n\nThe error above")[0]  # which torch 2.8 trips on
         narrower = _suggested(dims, violation) or _narrowed(dims, sizes, violation)
         if narrower is None:
             break
