@@ -57,7 +57,10 @@ class Fleet:
     def _start(self, port: int | None) -> tensorferry.Server:
         settings = {"vmargs": f"{tuned()['vmargs']} {_HEAP}"}
         server = Server(
-            find_archives([self._archive]), overrides(2, port, settings), direct_ports=DIRECT_PORTS
+            find_archives([self._archive]),
+            overrides(port, settings),
+            sizes={"workers": 2},
+            direct_ports=DIRECT_PORTS,
         )
         # Callers reach it as soon as it listens, so they need its key before it is ready.
         for _ in range(3000):

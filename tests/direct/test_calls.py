@@ -49,7 +49,8 @@ def test_errors_options_and_the_context(client):
     timing = {}
     request = ("echo", {"a": 1, "b": 2})
     assert client.predict("probe", request, outputs=["b"], timing=timing) == {"b": 2}
-    assert set(timing) == {"decode", "forward", "encode", "transit", "total"}
+    assert set(timing) > {"decode", "forward", "encode", "transit", "total", "queue"}
+    assert (timing["direct"], timing["shared_memory"], timing["retries"]) == (True, False, 0)
     assert client.predict("probe", ("yield", [1, 2])) == [1, 2]
     assert list(client.signature("probe").inputs) == ["action", "argument"]
     assert route(client).items() >= {"batch": 1, "inference_mode": True}.items()

@@ -177,11 +177,11 @@ def test_a_generator_never_shares_a_pass(serving, batching):
 def test_deadlines_need_no_agreement_between_clocks(monkeypatch):
     def arriving(at, sent, timeout):
         monkeypatch.setattr(deadlines.time, "monotonic", lambda: at)
-        return known.of(STAMP.pack(b"clock", sent, sent + timeout)) - at
+        return known.of(STAMP.pack(b"clock", sent, sent + timeout))[1] - at
 
     known = deadlines.Deadlines()
     assert arriving(at=50, sent=9000, timeout=3) == 3
     assert arriving(at=60, sent=9005, timeout=3) == pytest.approx(-2, abs=0.02)  # queued for 5 s
     # A day later, the caller's clock has lost a minute.
     assert arriving(at=86_460, sent=95_350, timeout=3) == 3
-    assert known.of(b"not a stamp") == known.of(STAMP.pack(b"x", math.nan, 1)) == math.inf
+    assert known.of(b"not a stamp") == known.of(STAMP.pack(b"x", math.nan, 1)) == (None, math.inf)

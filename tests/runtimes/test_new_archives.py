@@ -95,7 +95,7 @@ def test_an_unzipped_archive_answers_when_torchserve_is_set_up_as_sagemaker_does
         "disable_token_authorization": True,
     }
     chosen = settings.resolve(theirs, usual_ports=False)
-    process = TorchServeProcess(new_folder(chosen, []), {"JAVA_HOME": str(host.java_home())}, None)
+    process = TorchServeProcess(new_folder(), chosen, {"JAVA_HOME": str(host.java_home())})
     try:
         assert eventually(lambda: "tensorferry: ready" in "".join(process.lines.copy()), 60)
         request, expected = facts["calls"]["script"]

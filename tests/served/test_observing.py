@@ -45,15 +45,16 @@ def test_one_calls_timing_on_every_path(request, caller):
     for size in (10, 3_000_000, 3_000_000):
         result = client.predict("probe", ("fill", (0.05, 7, size)), timing=timing)
         assert torch.equal(result, torch.full((size,), 7, dtype=torch.uint8))
-        assert list(timing) == ["decode", "forward", "encode", "transit", "total"]
-        assert min(timing.values()) > 0
+        assert list(timing)[:5] == ["decode", "forward", "encode", "transit", "total"]
+        assert min(list(timing.values())[:5]) > 0
+        assert timing["batch_size"] == 1
         assert 0.05 <= timing["forward"] < timing["total"]
 
 
 def test_another_handlers_timing_has_no_stages(client):
     timing = {"forward": 9.0}
     assert client.predict("decoding", 1, timing=timing)[0] == 1
-    assert list(timing) == ["transit", "total"]
+    assert list(timing) == ["transit", "total", "retries", "direct", "shared_memory"]
 
 
 def test_health(server):

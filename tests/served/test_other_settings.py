@@ -8,7 +8,7 @@ import torch
 
 import tensorferry
 from benchmarks.archiver import archive
-from tensorferry.server.launch import Server, find_archives, overrides
+from tensorferry.server.launch import Server, find_archives
 from tensorferry.server.settings import tuned
 from tests.handler.asking import outcome
 from tests.served.helpers import eventually, health, http
@@ -125,7 +125,9 @@ def test_settings_edited_under_a_running_server_are_not_trusted(server, client, 
 def test_a_model_that_cannot_load_is_never_ready_and_the_log_says_why(tmp_path):
     (tmp_path / "broken.py").write_text("raise OSError('the weights are on fire')")
     with Server(
-        find_archives([archive(tmp_path, "broken", tmp_path / "broken.py")]), overrides(1, None, {})
+        find_archives([archive(tmp_path, "broken", tmp_path / "broken.py")]),
+        {},
+        sizes={"workers": 1},
     ) as server:
         assert eventually(lambda: "OSError: the weights are on fire" in server.log())
         with pytest.raises(tensorferry.Timeout, match="not ready within 2 s"):

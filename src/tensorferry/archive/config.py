@@ -15,14 +15,12 @@ import yaml
 
 from tensorferry.errors import Error, quoted
 from tensorferry.files.disk import opened
+from tensorferry.files.mar import DEFAULT_DELAY
 from tensorferry.files.yaml_text import parse_yaml
-from tensorferry.runner.settings import DEFAULTED, SECTION, Settings
+from tensorferry.runner.settings import SECTION, Settings
 from tensorferry.wire.dtypes import dtype_name
 from tensorferry.wire.signature import Spec, spec_to_plain
 
-# In TorchServe's frontend, a lone request waits it out.
-# With less, one batch's callers are too late for the next.
-_BATCH_DELAY_MS = 5
 _STARTUP_TIMEOUT_S = 1800  # it covers compiling and warmup; a crash is reported at once anyway
 
 # TorchServe's own keys. It ignores a value of another type, as it does a key that it does not know.
@@ -71,8 +69,8 @@ def model_config(
     size = config["batchSize"] = config.get("batchSize", 1) if batch_size is None else batch_size
     if type(size) is not int or size < 1:
         raise Error(f"expected a batch size of 1 or more, got {quoted(size)}")
-    if "maxBatchDelay" not in config:  # the direct path then chooses its own moment
-        config |= {"maxBatchDelay": _BATCH_DELAY_MS, DEFAULTED: ["maxBatchDelay"]}
+    if "maxBatchDelay" not in config:
+        config |= DEFAULT_DELAY
     config.setdefault("startupTimeout", _STARTUP_TIMEOUT_S)
     plain: dict[str, Any] = _plain(config)
     return plain

@@ -25,6 +25,7 @@ from tensorferry.archive.dependencies import add_needs, add_requirements
 from tensorferry.archive.progress import step
 from tensorferry.archive.sources import Model, PathLike, stage_model
 from tensorferry.archive.stage import Stage
+from tensorferry.archive.versions import put_in_store
 from tensorferry.errors import Error, add_note, printable, quoted
 from tensorferry.files.models import ModelFormat, model_format
 from tensorferry.runner.settings import SECTION
@@ -59,6 +60,8 @@ def pack(
     requirements: PathLike | None = None,
 ) -> Path:
     """Make STORE/NAME.mar, once it has loaded and run its examples in a clean process.
+
+    If that file holds another version, it is kept as STORE/NAME@VERSION.mar.
 
     `model` is a module; a class or its .py file, with `weights`; a TorchScript, .pt2 or ONNX
     file; a Hugging Face folder or name; or None, if `handler` loads its own. `handler` is a class
@@ -105,7 +108,7 @@ def pack(
                 print(printable(note), file=sys.stderr)
             for warning in report.get("warnings", []):
                 print(printable(f"warning: {warning}"), file=sys.stderr)
-            return archive.replace(Path(store, archive.name))
+            return put_in_store(archive, Path(store), progress=progress)
     except OSError as error:
         raise Error(f"cannot pack {name}: {error}") from error
 

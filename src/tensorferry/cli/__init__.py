@@ -10,6 +10,7 @@ from tensorferry import Error, __version__
 from tensorferry.cli.convert import convert
 from tensorferry.cli.health import health
 from tensorferry.cli.inspect import inspect
+from tensorferry.cli.manage import deploy, remove, rollback, scale, status
 from tensorferry.cli.pack import pack
 from tensorferry.cli.predict import predict
 from tensorferry.cli.serve import serve
@@ -44,7 +45,12 @@ class _Commands(click.Group):
             raise click.ClickException(_with_flags(str(error))) from None
 
 
-@click.group(cls=_Commands, commands=[pack, serve, predict, inspect, convert, health])
+_FOR_FILES = [pack, inspect, convert]
+_FOR_SERVERS = [serve, deploy, rollback, scale, remove, status]
+_FOR_CALLERS = [predict, health]
+
+
+@click.group(cls=_Commands, commands=[*_FOR_FILES, *_FOR_SERVERS, *_FOR_CALLERS])
 @click.version_option(__version__)
 @click.option("--verbose", "-v", is_flag=True, help="With an error, show the worker's traceback.")
 def main(verbose: bool) -> None:

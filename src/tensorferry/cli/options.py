@@ -23,6 +23,12 @@ dtype_option = click.option(
     metavar="DTYPE",
     help="Cast to this, such as float32. Only floats may be rounded.",
 )
+batch_size_option = click.option(
+    "--batch-size", type=click.IntRange(1), help="In place of the one that was packed."
+)
+install_option = click.option(
+    "--install-requirements", is_flag=True, help="Let pip install what the archives require."
+)
 
 
 def connection_options(command: Callable[..., None]) -> Callable[..., None]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import secrets
+import struct
 import time
 from collections.abc import Callable
 
@@ -17,6 +18,8 @@ _FOR_EVER_S = 10**8  # gRPC overflows on longer ones, and times out at once
 
 class Call:
     """What all tries of one call have in common."""
+
+    tried_at: float | None = None  # when its latest try began, if that is not the first
 
     def __init__(
         self,
@@ -65,11 +68,36 @@ class Call:
 
     def without_timing(self, reply: memoryview) -> memoryview:
         """If the worker has put its timing after the reply, move that into `timing`."""
-        if self.timing is None or len(reply) < clocks.TIMING.size:
+        if self.timing is None:
             return reply
-        tag, *seconds = clocks.TIMING.unpack(reply[-clocks.TIMING.size :])
-        if tag != TIMING_TAG.encode():
-            return reply
-        for stage, spent in zip(clocks.STAGES, seconds):
-            self.timing[stage] = self.timing.get(stage, 0.0) + spent
-        return reply[: -clocks.TIMING.size]
+        reply, seconds = _split_trailer(reply, clocks.TIMING)
+        reply, queue = _split_trailer(reply, clocks.QUEUE)
+        for key, spent in [*zip(clocks.STAGES, seconds), *zip(["queue"], queue)]:
+            self.timing[key] = self.timing.get(key, 0.0) + spent
+        if queue and queue[1]:
+            self.timing["batch_size"] = queue[1]
+        return reply
+
+    def finish_timing(self) -> None:
+        """Every value stays a number, as programs loop over them."""
+        assert self.timing is not None
+        told, total = dict(self.timing), time.monotonic() - self.started
+        self.timing.clear()
+        self.timing.update({stage: told[stage] for stage in clocks.STAGES if stage in told})
+        transit = total - sum(self.timing.values())
+        self.timing.update(transit=transit, total=total)
+        retries = self.tried_at - self.started if self.tried_at else 0.0
+        if "queue" in told:
+            self.timing["queue"] = max(0.0, min(told["queue"], transit - retries))
+        self.timing["retries"] = retries
+        if "batch_size" in told:
+            self.timing["batch_size"] = told["batch_size"]
+        self.timing.update({way: told.get(way, False) for way in ("direct", "shared_memory")})
+
+
+def _split_trailer(reply: memoryview, layout: struct.Struct) -> tuple[memoryview, list[float]]:
+    if len(reply) >= layout.size:
+        tag, *values = layout.unpack(reply[-layout.size :])
+        if tag == TIMING_TAG.encode():
+            return reply[: -layout.size], values
+    return reply, []

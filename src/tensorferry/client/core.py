@@ -117,7 +117,7 @@ class Core:
         target = arguments.usable_device(device, self._arrays)
         if call.timing is not None:
             call.timing.clear()
-            options["timing"] = TIMING_TAG
+            options |= {"timing": TIMING_TAG, "queue": True}
         if fields is not None:
             inputs = arguments.raw_fields(fields)
             send = Courier.send_raw if raw else Courier.send_fields
@@ -127,8 +127,7 @@ class Core:
             check_request_size(request.data_size)
             result = await self._tried(call, lambda courier: courier.call(call, request, options))
         if call.timing is not None:
-            total = time.monotonic() - call.started
-            call.timing.update(transit=total - sum(call.timing.values()), total=total)
+            call.finish_timing()
         return arguments.moved(result, target)
 
     async def _stream(
@@ -242,6 +241,9 @@ class Core:
                 has_others = self._replicas.has_other_than(retries.passed_over)
                 pause = retries.pause_after(failure, has_others=has_others)
             await self._runtime.sleep(pause)
+            call.tried_at = time.monotonic()
+            if call.timing:
+                call.timing.clear()
 
     async def _try(self, call: Call, replica: Replica, errand: Errand) -> Any:
         courier = self._couriers.get(replica, call.model, call.version)

@@ -123,6 +123,9 @@ class Courier:
                     return None
             else:
                 if self.route.replied(trip, step, reply, time.monotonic()):
+                    if call.timing is not None:
+                        is_shared = reply.kind == notices.SHARED or step.way is Way.SHARED_BOTH
+                        call.timing.update(direct=bool(step.lease), shared_memory=is_shared)
                     return reply.value
 
     async def _whole(

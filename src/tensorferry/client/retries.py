@@ -45,9 +45,10 @@ class WorkerDied(Retryable):
     @classmethod
     def during(cls, call: Call) -> WorkerDied:
         return cls(
-            f"the worker for model {quoted(call.model)} died during the call, and TorchServe will "
-            "restart it. It was killed (for lack of memory, say), ran past responseTimeout, or its "
-            "handler sent a reply over max_response_size; the server's log tells which"
+            f"the worker for model {quoted(call.model)} died during the call. The model was "
+            "scaled down or removed, or else the worker crashed, was killed, ran past "
+            "responseTimeout or sent a reply over max_response_size, and TorchServe will restart "
+            "it. The server's log tells which"
         )
 
 

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import fnmatch
+import hashlib
+import re
 import zipfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
+from packaging.version import InvalidVersion, Version
 
 from tensorferry.errors import DecodeError
 from tensorferry.files import disk
@@ -21,6 +24,11 @@ SIGNATURE_FILE = "tensorferry-signature.json"
 BATCHING_FILE = "tensorferry-batching.json"
 EXAMPLE_FILES = "example-*.safetensors"
 
+DEFAULTED = "defaultedByPack"  # the config's keys that the user did not choose
+# In TorchServe's frontend, a lone request waits out this many milliseconds. With less, one batch's
+# callers are too late for the next. The direct path chooses its own moment, unless the user has.
+DEFAULT_DELAY = {"maxBatchDelay": 5, DEFAULTED: ["maxBatchDelay"]}
+
 
 class ArchiveFacts(NamedTuple):
     path: Path
@@ -32,6 +40,7 @@ class ArchiveFacts(NamedTuple):
     files: dict[str, int]  # and their sizes
     needs: Needs | None = None  # known only if `pack` made it
     requirements: bytes = b""  # the content of its requirements file
+    checksum: str = ""  # of its files
 
     @property
     def examples(self) -> list[str]:
@@ -78,4 +87,15 @@ def archive_facts(archive: zipfile.ZipFile, path: Path) -> ArchiveFacts:
         needs = needs_of_archive(record, files)
     listed = str(model.get("requirementsFile"))
     wanted = read(listed) if listed in files else b""
-    return ArchiveFacts(path, name, version, handler, config or {}, signature, files, needs, wanted)
+    listing = [(member.filename, member.file_size, member.CRC) for member in archive.infolist()]
+    checksum = hashlib.sha256(ascii(listing).encode()).hexdigest()
+    facts = config or {}, signature, files, needs, wanted, checksum
+    return ArchiveFacts(path, name, version, handler, *facts)
+
+
+def version_order(version: str) -> tuple[Any, ...]:
+    """A key to sort by: 2.0 < 10.0rc1 < 10.0. Other text comes first, with its numbers in order."""
+    try:
+        return True, Version(version), version
+    except InvalidVersion:
+        return False, re.sub(r"[0-9]+", lambda digits: digits[0].zfill(32), version), version

@@ -31,6 +31,9 @@ class Exchange:
     request_memory: Callable[[], object] | None = None  # a weak reference, if it is shared
     reply_memory: Octets | None = None
     request_size = reply_size = 0
+    path = "direct"  # how it came, for the metrics
+    taken_at = 0.0  # when the worker turned to it, by time.monotonic
+    queue_seconds: float | None = None  # unknown if its caller did not say when it was sent
     instances: Sequence[Request] = ()  # that run in the request's place, if it holds several
 
     def __init__(self, request: Request) -> None:
@@ -64,7 +67,10 @@ class Exchange:
         if not self.options.timing or self.request.error is not None:
             return b""
         tag = self.options.timing.encode(errors="replace")
-        return clocks.TIMING.pack(tag, *self.request.seconds.values())
+        timing = clocks.TIMING.pack(tag, *self.request.seconds.values())
+        if not self.options.queue:
+            return timing
+        return clocks.QUEUE.pack(tag, self.queue_seconds or 0, self.request.batch_size) + timing
 
 
 class Reader:

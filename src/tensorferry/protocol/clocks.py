@@ -3,11 +3,20 @@
 Both change with every call, so they travel beside the message, whose header then stays cacheable.
 """
 
+import os
+import platform
 import struct
+import zlib
 
 STAMP_FIELD = "deadline"
 CLOCK_ID_BYTES = 10  # which makes the framed field a multiple of 8 bytes long
 STAMP = struct.Struct(f"<{CLOCK_ID_BYTES}sdd")  # a clock's id; by that clock, now and the deadline
+THIS_HOST = struct.pack("<I", zlib.crc32(os.fsencode(platform.node())))  # starts a clock's id
 
 STAGES = ("decode", "forward", "encode")
 TIMING = struct.Struct(f"<16s{len(STAGES)}d")  # the request's `timing` tag; each stage's seconds
+QUEUE = struct.Struct("<16sdQ")  # before TIMING: the tag, the seconds queued, and the batch's size
+
+
+def new_clock_id() -> bytes:
+    return THIS_HOST + os.urandom(CLOCK_ID_BYTES - len(THIS_HOST))

@@ -14,7 +14,7 @@ DECLINED = 3  # the call did not start; it belongs on Predictions
 QUEUE_FULL = 4  # the call did not start
 
 _MAGIC = b"TFd1"
-_HEAD = struct.Struct("<4sIQd32s8x")
+_HEAD = struct.Struct("<4sIQd32sd")
 _HEAD_BYTES = _HEAD.size
 _FIRST_READ_BYTES = 2**14  # a small frame then takes one read
 
@@ -24,15 +24,20 @@ class Head(NamedTuple):
     size: int  # of the message
     seconds: float  # how long a call's caller will wait
     token: bytes  # a call's lease
+    pause: float  # between the last frame that its caller read and this call; no clocks need agree
 
 
 Place = Callable[[Head], Optional[memoryview]]
 
 
 def frame(
-    kind: int, pieces: Sequence[memoryview] = (), seconds: float = 0, token: bytes = b""
+    kind: int,
+    pieces: Sequence[memoryview] = (),
+    seconds: float = 0,
+    token: bytes = b"",
+    pause: float = 0,
 ) -> list[memoryview]:
-    head = _HEAD.pack(_MAGIC, kind, sum(map(len, pieces)), seconds, token)
+    head = _HEAD.pack(_MAGIC, kind, sum(map(len, pieces)), seconds, token, pause)
     return [memoryview(head), *pieces]
 
 
@@ -77,13 +82,13 @@ class FrameReader:
         return None
 
     def _read_head(self) -> Head:
-        magic, kind, size, seconds, token = _HEAD.unpack_from(self._scratch)
+        magic, kind, size, seconds, token, pause = _HEAD.unpack_from(self._scratch)
         if magic != _MAGIC:
             raise DecodeError("expected a frame of the direct path, got other bytes")
         self._filled -= _HEAD_BYTES
         if self._filled > size:
             self._filled, self.has_surplus = size, True
-        self._message = self._place(head := Head(kind, size, seconds, token))
+        self._message = self._place(head := Head(kind, size, seconds, token, pause))
         if self._message is not None:
             self._message[: self._filled] = self._scratch[_HEAD_BYTES : _HEAD_BYTES + self._filled]
         return head

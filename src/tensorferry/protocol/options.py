@@ -22,6 +22,7 @@ class CallOptions(NamedTuple):
     values: bool = False  # on a stream: send each value that `forward` yields
     timing: str | None = None  # the tag to put before the timing, at the reply's end
     lease: str | None = None  # the caller wants one, with this tag after it
+    queue: bool = False  # with `timing`: tell the wait and the batch's size too
 
 
 def options_in(header: Header, over_http: bool = False) -> CallOptions:
@@ -51,6 +52,7 @@ def _parse(header: Header, over_http: bool) -> CallOptions:
         stream and bool(_typed(call, "values", bool)) and not call.keys() & {"ask", "ticket"},
         _typed(call, "timing", str),
         _typed(call, "lease", str),
+        bool(_typed(call, "queue", bool)),
     )
 
 

@@ -12,7 +12,6 @@ from tensorferry.errors import Error, quoted, suggestion
 from tensorferry.wire.signature import Spec, specs_from_plain
 
 SECTION = "tensorferry"
-DEFAULTED = "defaultedByPack"  # lists TorchServe's keys whose values the user did not choose
 
 _TYPES: dict[str, type | tuple[type, ...]] = {
     "inputs": dict,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import os
 import subprocess
 import sys
 import tempfile
@@ -14,6 +13,7 @@ from tensorferry.errors import DecodeError, Error, add_note, printable
 from tensorferry.files import disk
 from tensorferry.files.mar import ArchiveFacts
 from tensorferry.files.requirements import requirements_in, unmet
+from tensorferry.server.settings import in_force
 
 _HOW = "--install-requirements, or install_requirements=True"
 
@@ -25,7 +25,7 @@ def prepare_environment(
     for archive in archives:
         if problem := archive.needs and archive.needs.python_problem():
             raise Error(f"cannot serve {archive.path}: {problem}")
-    if not install and _torchserve_installs(settings):
+    if not install and in_force(settings, "install_py_dep_per_model").lower() == "true":
         return
     for archive in archives if install else ():
         if any(_problems(archive)):
@@ -38,24 +38,13 @@ def prepare_environment(
         advice = (
             "Archives that need different versions need separate environments"
             if install
-            else f"Install them, or let serve do so in this environment with {_HOW}"
+            else f"Install them, or have that done in this environment with {_HOW}"
         )
         text = printable(f"{archive.path} has unmet requirements: {'; '.join(problems)}. {advice}")
         # TorchServe ignores a plain archive's requirements, so its model may well run without them.
         if archive.needs and archive.needs.packed_with_torch:
             raise Error(text)
         print(f"warning: {text}", file=sys.stderr)
-
-
-def _torchserve_installs(settings: Mapping[str, object]) -> bool:
-    value = settings.get("install_py_dep_per_model")
-    if _is_true(settings.get("enable_envvars_config")):
-        value = os.environ.get("TS_INSTALL_PY_DEP_PER_MODEL", value)
-    return _is_true(value)
-
-
-def _is_true(value: object) -> bool:
-    return str(value).lower() == "true"
 
 
 def _problems(archive: ArchiveFacts) -> tuple[list[str], list[str]]:

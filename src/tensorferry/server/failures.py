@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
+LOG_SETTLE_S = 0.5  # a traceback arrives line by line
+
 _FAILED = re.compile(
     r"\S+ \w+ +\S+(?<!-stdout|-stderr) - (?:Load model failed|Failed to load model): (.*)"
 )
@@ -32,6 +34,13 @@ def load_failure(log: Sequence[str]) -> str | None:
                 )
             return " ".join([f"a model failed to load: {failed[1]}", *detail])
     return None
+
+
+def note_in(line: str) -> str | None:
+    """What a TensorHandler has to say of its model, if the line is that."""
+    worker = _WORKER_LINE.fullmatch(line)
+    is_note = worker and worker[2].startswith("tensorferry: ") and worker[2] != "tensorferry: ready"
+    return worker[2].removeprefix("tensorferry: ") if worker and is_note else None
 
 
 def _worker_error(log: Sequence[str], worker: str) -> str:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shutil
+import sys
 import time
-import urllib.parse
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -15,15 +16,19 @@ from tensorferry.client.blocking import Client
 from tensorferry.client.grpc.auth import published_key_file
 from tensorferry.client.health import Prober
 from tensorferry.errors import Error, ModelNotFound, Timeout, TooLarge, add_note
-from tensorferry.files.mar import ArchiveFacts, read_archive
+from tensorferry.files.mar import ArchiveFacts, read_archive, version_order
+from tensorferry.hosts.torchserve.reports import THREADS_VARIABLE
 from tensorferry.protocol import leases, segments
-from tensorferry.server import host
+from tensorferry.server import host, store
 from tensorferry.server import settings as server_settings
+from tensorferry.server.control import DRAIN_S, changing
 from tensorferry.server.environment import prepare_environment
-from tensorferry.server.failures import load_failure
+from tensorferry.server.failures import LOG_SETTLE_S, load_failure
 from tensorferry.server.lost_workers import WorkerWatch
 from tensorferry.server.management import FAILURES, Management
 from tensorferry.server.process import TorchServeProcess, new_folder
+from tensorferry.server.state import EVERY_MODEL, THREADS_FILE, State
+from tensorferry.server.status import status
 
 PathLike = Union[str, os.PathLike[str]]
 
@@ -32,7 +37,6 @@ _GRPC_WAIT_S = 2
 _PROBE_S = 30
 _FRONTEND_WARMUP_CALLS = 300
 _FRONTEND_WARMUP_S = 2
-_LOG_SETTLE_S = 0.5  # a traceback arrives line by line
 
 
 def serve(
@@ -45,12 +49,16 @@ def serve(
     direct: bool = True,
     direct_ports: str | None = None,
     install_requirements: bool = False,
+    batch_size: int | None = None,
+    default_versions: Mapping[str, str] | None = None,
 ) -> Server:
     """Start TorchServe on free loopback ports, and return once every worker has loaded.
 
-    Each of `archives` is a .mar or a folder of them. `workers` is the number for each model,
-    `port` the gRPC port, and `settings` override config.properties. If a model cannot load,
-    this raises with the worker's own error.
+    Each of `archives` is a .mar or a folder of them. `workers` and `batch_size` override
+    every archive's own. `port` is the gRPC port, and `settings` override config.properties. If a
+    model cannot load, this raises with the worker's own error.
+
+    A call that names no version gets a model's highest, or the one in `default_versions`.
 
     With `direct`, callers on this host go straight to the workers. For callers on other hosts to
     do so, give `direct_ports`, such as "7100-7115": each worker listens on one.
@@ -58,11 +66,14 @@ def serve(
     The archives' requirements are checked first. With `install_requirements`, pip installs those
     that are unmet, in this environment.
     """
-    found, chosen = find_archives(archives), overrides(workers, port, settings)
+    sizes = store.choices(workers, batch_size)
+    found, chosen = find_archives(archives), overrides(port, settings)
     prepare_environment(found, chosen, install=install_requirements)
     server = Server(
         found,
         chosen,
+        sizes=sizes,
+        default_versions=default_versions,
         shared_memory=shared_memory,
         direct=direct,
         direct_ports=direct_ports,
@@ -79,6 +90,8 @@ class Server:
         archives: Sequence[ArchiveFacts],
         settings: Mapping[str, object],
         *,
+        sizes: Mapping[str, int] | None = None,
+        default_versions: Mapping[str, str] | None = None,
         shared_memory: bool = True,
         direct: bool = True,
         direct_ports: str | None = None,
@@ -92,16 +105,20 @@ class Server:
         if not shared_memory:
             environment[segments.SWITCH] = "off"
         environment |= _direct_variables(direct, direct_ports)
-        if "OMP_NUM_THREADS" not in os.environ:
-            # Each worker would otherwise start a thread for every core.
-            threads = max(1, host.usable_cores() // self._count_workers())
-            environment["OMP_NUM_THREADS"] = str(threads)
+        asked = {name: str(version) for name, version in (default_versions or {}).items()}
+        defaults = store.default_versions(archives, asked, self._settings)
 
-        folder = new_folder(self._settings, [archive.path for archive in archives])
-        self._process = TorchServeProcess(folder, environment, on_line)
-        bound, port = server_settings.endpoint(self._settings, server_settings.GRPC_PORT)
-        reachable = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(bound, bound)
-        self.address = f"[{reachable}]:{port}" if ":" in reachable else f"{reachable}:{port}"
+        folder = self._folder = new_folder()
+        try:
+            environment |= self._fill(folder, defaults, sizes or {})
+            self._process = TorchServeProcess(folder, self._settings, environment, on_line)
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+        _, port = server_settings.endpoint(self._settings, server_settings.GRPC_PORT)
+        self.address = server_settings.grpc_address(self._settings)
+        self.management_address = self._settings["management_address"]
+        self.metrics_address = self._settings["metrics_address"]
         self.http_address = self._settings[server_settings.HTTP_ADDRESS]
         self.key_file = folder / "key_file.json"
         self._management = Management(self._settings, self.key_file)
@@ -120,6 +137,46 @@ class Server:
         vars(client)["_server"] = self  # serve(...).client() must not lose its server
         return client
 
+    def deploy(
+        self,
+        archive: PathLike,
+        *,
+        workers: int | None = None,
+        batch_size: int | None = None,
+        timeout: float | None = None,
+        install_requirements: bool = False,
+    ) -> None:
+        """Add a model or a version, and return once every new call gets it.
+
+        It becomes the default only after all of its workers have loaded and warmed up. If one
+        fails, or `timeout` seconds pass, this raises and the old version goes on serving. Either
+        way, the old version stays loaded until `remove`.
+        """
+        facts, sizes = read_archive(Path(archive)), store.choices(workers, batch_size)
+        with changing(self._folder) as control:
+            control.deploy(facts, sizes, timeout, install=install_requirements)
+
+    def rollback(self, name: str, version: str | None = None) -> str:
+        """Make the previous default version the default again, or else `version`. Returns it."""
+        with changing(self._folder) as control:
+            return control.rollback(name, _text(version))
+
+    def scale(
+        self, name: str, workers: int, version: str | None = None, *, timeout: float = DRAIN_S
+    ) -> None:
+        """Return once the model has that many workers. Their calls get `timeout` seconds to end."""
+        with changing(self._folder) as control:
+            control.scale(name, workers, _text(version), timeout)
+
+    def remove(self, name: str, version: str | None = None, *, timeout: float = DRAIN_S) -> None:
+        """Unload one version, or all of them. Their calls get `timeout` seconds to end."""
+        with changing(self._folder) as control:
+            control.remove(name, _text(version), timeout)
+
+    def status(self) -> dict[str, Any]:
+        """By model: its `default` version, and for each of its `versions`, the workers and load."""
+        return status(self._folder)
+
     def log(self) -> str:
         """The most recent part of the server's log."""
         return "\n".join(self._process.lines.copy())
@@ -133,6 +190,31 @@ class Server:
 
     def __exit__(self, *exception: object) -> None:
         self.stop()
+
+    def _fill(
+        self, folder: Path, defaults: Mapping[str, str], sizes: Mapping[str, int]
+    ) -> dict[str, str]:
+        """Write the store and the state. Returns the variables that share out the threads."""
+        log = folder / os.environ.get("LOG_LOCATION", "logs") / "ts_log.log"
+        cores = None if "OMP_NUM_THREADS" in os.environ else host.usable_cores()
+        state = State(self._settings, os.getpid(), sys.prefix, str(log), cores)
+        state.choices[EVERY_MODEL] = dict(sizes)
+        entries: list[str] = []
+        workers = 0
+        for archive in sorted(self._archives, key=lambda archive: version_order(archive.version)):
+            entry, default = store.add(folder, state, archive, sizes), defaults[archive.name]
+            if archive.version == default:
+                entries.insert(0, entry)  # a model's first version is its default from the start
+                workers += store.workers_for(archive, sizes, state) or os.cpu_count() or 1
+            else:
+                entries.append(entry)
+                if version_order(archive.version) < version_order(default):
+                    state.history.setdefault(archive.name, []).append(archive.version)
+        self._settings["load_models"] = ",".join(entries)
+        state.write(folder)
+        if threads := state.share_threads(folder, workers):
+            return {"OMP_NUM_THREADS": str(threads), THREADS_VARIABLE: str(folder / THREADS_FILE)}
+        return {}
 
     def _await_models(self, timeout: float | None) -> None:
         """Asks the frontend, as no request suits every handler, and some never answer a stray."""
@@ -156,17 +238,16 @@ class Server:
             raise
 
     def _has_loaded(self, archive: ArchiveFacts) -> bool:
-        path = "/".join(urllib.parse.quote(part, "") for part in (archive.name, archive.version))
         try:
-            found = self._management.request("GET", f"/models/{path}")
+            found = self._management.find(archive.name, archive.version)
         except FAILURES:
             return False
         if not found:  # the frontend reads the whole store before it listens
-            time.sleep(_LOG_SETTLE_S)
+            time.sleep(LOG_SETTLE_S)
             self._raise_if_failed()
             raise ModelNotFound(f"TorchServe did not take {archive.path} as {archive.name}")
-        statuses = [worker["status"] for worker in found[0]["workers"]]
-        return statuses.count("READY") >= max(len(statuses), found[0]["minWorkers"])
+        statuses = [worker["status"] for worker in found["workers"]]
+        return statuses.count("READY") >= max(len(statuses), found["minWorkers"])
 
     def _answers_grpc(self) -> bool:
         """That port opens last. A call that names no model reaches no handler."""
@@ -189,26 +270,15 @@ class Server:
     def _raise_if_failed(self) -> None:
         exited = not self._process.is_running()
         if exited or load_failure(list(self._process.lines.copy())):
-            time.sleep(_LOG_SETTLE_S)
+            time.sleep(LOG_SETTLE_S)
             lines = list(self._process.lines.copy())
             error = Error(load_failure(lines) or "\n".join(["TorchServe exited:", *lines[-15:]]))
             add_note(error, "\n".join(["The end of the server's log:", *lines[-80:]]))
             raise error
 
-    def _count_workers(self) -> int:
-        default = int(self._settings.get("default_workers_per_model", 0)) or os.cpu_count() or 1
-        configs = (archive.config for archive in self._archives)
-        return sum(config.get("minWorkers") or default for config in configs)
 
-
-def overrides(
-    workers: int | None, port: int | None, settings: Mapping[str, object] | None
-) -> dict[str, object]:
-    if workers is not None and workers < 1:
-        raise Error(f"expected 1 or more workers, got {workers}")
-    chosen = {"default_workers_per_model": workers, server_settings.GRPC_PORT: port}
-    given = {key: value for key, value in chosen.items() if value is not None}
-    return {**(settings or {}), **given, "load_models": "all"}
+def overrides(port: int | None, settings: Mapping[str, object] | None) -> dict[str, object]:
+    return {**(settings or {}), **({} if port is None else {server_settings.GRPC_PORT: port})}
 
 
 def find_archives(places: Iterable[PathLike]) -> list[ArchiveFacts]:
@@ -227,6 +297,10 @@ def find_archives(places: Iterable[PathLike]) -> list[ArchiveFacts]:
     if not found:
         raise Error("there is nothing to serve; name a .mar file, or a folder of them")
     return list(found.values())
+
+
+def _text(version: object) -> str | None:
+    return None if version is None else str(version)
 
 
 def _answers_probes(archive: ArchiveFacts) -> bool:

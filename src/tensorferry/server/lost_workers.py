@@ -12,11 +12,10 @@ import contextlib
 import re
 import threading
 import time
-from typing import Any
 
 import psutil
 
-from tensorferry.server.management import FAILURES, Management
+from tensorferry.server.management import FAILURES, Management, Model, Refused, path_of
 from tensorferry.server.process import TorchServeProcess
 
 _POLL_S = 1.0
@@ -83,12 +82,12 @@ class WorkerWatch:
         for pid in overdue - lost:
             del self._suspects[pid]
 
-    def _replace(self, model: dict[str, Any], lost: set[int]) -> None:
+    def _replace(self, model: Model, lost: set[int]) -> None:
         """Scaling down kills the last workers of the list, even in the middle of a call.
 
         So a lost worker before a healthy one stays listed, and the list gets one entry longer.
         """
-        name = f"{model['modelName']}/{model['modelVersion']}"
+        name = path_of(model)
         is_lost = [worker["pid"] in lost for worker in model["workers"]]
         listed, padding = self._padding.get(name, (0, 0))
         # Any other length than we left is someone's own choice of the number of workers.
@@ -106,12 +105,13 @@ class WorkerWatch:
             with contextlib.suppress(psutil.NoSuchProcess):
                 self._alive[pid].kill()
         if kept < len(is_lost):
-            self._management.request("PUT", f"/models/{name}?min_worker={kept}&max_worker={kept}")
+            self._management.set_workers(model, kept)
         self._padding[name] = total, padding
         self._scale_ups[name] = f"min_worker={total}&max_worker={max(total, model['maxWorkers'])}"
         self._scale_up()
 
     def _scale_up(self) -> None:
         for name, query in list(self._scale_ups.items()):
-            self._management.request("PUT", f"/models/{name}?{query}")
+            with contextlib.suppress(Refused):  # it has been removed
+                self._management.request("PUT", f"{name}?{query}")
             del self._scale_ups[name]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import locale
 import os
 import shutil
 import signal
@@ -12,7 +13,8 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import psutil
@@ -29,30 +31,34 @@ _MAX_FOLDER_CHARS = 80  # worker sockets go in the folder, and their paths end a
 _WITH_WATCHDOG = 'exec 3<&0; (read -r _ <&3; rm -rf -- "$TEMP"; kill -s KILL 0) & exec "$@"'
 _START = ["--start", "--foreground", "--ncs", "--ts-config", "config.properties"]
 
+_running: weakref.WeakSet[TorchServeProcess] = weakref.WeakSet()
 
-def new_folder(settings: Mapping[str, str], archives: Sequence[Path]) -> Path:
+
+def new_folder() -> Path:
     roomy = len(os.fsencode(tempfile.gettempdir())) + 24 < _MAX_FOLDER_CHARS
     folder = Path(tempfile.mkdtemp(prefix="tensorferry-", dir=None if roomy else "/tmp"))
-    server_settings.write(settings, folder)
     (folder / "store").mkdir()
-    for number, archive in enumerate(archives):
-        (folder / "store" / f"{number}-{archive.stem.replace('.', '_')}.mar").symlink_to(
-            archive.resolve()
-        )
     return folder
 
 
 class TorchServeProcess:
-    """Runs in `folder`, which holds its settings and `store/`, and which `stop` deletes."""
+    """Runs in `folder`, which holds `store/`, and which `stop` deletes."""
 
     def __init__(
-        self, folder: Path, environment: Mapping[str, str], on_line: Callable[[str], object] | None
+        self,
+        folder: Path,
+        settings: Mapping[str, str],
+        environment: Mapping[str, str],
+        on_line: Callable[[str], object] | None = None,
     ) -> None:
+        server_settings.write(settings, folder)
         self.folder = folder
         self.is_stopping = False
         self.lines: collections.deque[str] = collections.deque(maxlen=_KEPT_LINES)
         self.listeners = [on_line] if on_line else []
         inherited = {key: value for key, value in os.environ.items() if key != "TS_CONFIG_FILE"}
+        if locale.nl_langinfo(locale.CODESET) == "ANSI_X3.4-1968":
+            inherited["LC_ALL"] = "C.UTF-8"  # in the C locale, Java cannot name a non-ASCII path
         torchserve = [sys.executable, "-m", "ts.model_server", *_START, "--model-store", "store"]
         self._launcher = subprocess.Popen(
             ["/bin/sh", "-c", _WITH_WATCHDOG, "sh", *torchserve],
@@ -66,6 +72,7 @@ class TorchServeProcess:
             errors="replace",
             start_new_session=True,
         )
+        _running.add(self)
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
 
@@ -115,3 +122,13 @@ class TorchServeProcess:
         with self._launcher.stdout as output:
             for line in output:
                 self.log(line.rstrip("\n"))
+
+
+def _let_go_in_child() -> None:
+    """A forked child's copy of the pipe would hide its parent's end from the watchdog."""
+    for process in _running:
+        assert process._launcher.stdin
+        process._launcher.stdin.close()
+
+
+os.register_at_fork(after_in_child=_let_go_in_child)

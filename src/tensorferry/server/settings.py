@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import json
+import os
 import re
 import socket
 import ssl
@@ -11,12 +13,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from tensorferry.client.grpc.auth import is_loopback
 from tensorferry.errors import Error, Unavailable, quoted, suggestion
 from tensorferry.files.properties import read_properties
 from tensorferry.server import known
 
 GRPC_PORT = "grpc_inference_port"
 HTTP_ADDRESS = "inference_address"
+_MODEL_API = "enable_model_api"
 _HERE = Path(__file__).parent
 _PATHS = ("certificate_file", "private_key_file", "keystore", "metrics_config")
 _LISTENERS = {  # each setting with a port, and the one that holds its host if that is apart
@@ -48,6 +52,8 @@ def resolve(overrides: Mapping[str, object], *, usual_ports: bool) -> dict[str, 
             settings.pop(key, None)
         elif key in _PATHS:  # the server runs in a folder of its own
             settings[key] = ",".join(str(Path(p).absolute()) for p in str(value).split(","))
+        elif isinstance(value, Mapping):
+            settings[key] = json.dumps(value)
         else:
             settings[key] = str(value).lower() if isinstance(value, bool) else str(value)
 
@@ -65,7 +71,47 @@ def resolve(overrides: Mapping[str, object], *, usual_ports: bool) -> dict[str, 
                 listener = reserve_port(host)
             chosen = held.enter_context(listener).getsockname()[1]
             settings[key] = re.sub(r"\d+$", str(chosen), settings[key])
+    _per_model(settings)  # TorchServe would stop on a mistake in it, with a stack trace
+    if _MODEL_API not in overrides:
+        settings[_MODEL_API] = str(_model_api_danger(settings) is None).lower()
     return settings
+
+
+def in_force(settings: Mapping[str, object], key: str) -> str:
+    """With `enable_envvars_config`, TorchServe's variables win."""
+    value = str(settings.get(key, ""))
+    if str(settings.get("enable_envvars_config")).lower() == "true":
+        return os.environ.get(f"TS_{key.upper()}", value)
+    return value
+
+
+def check_model_api(settings: Mapping[str, str]) -> None:
+    if settings.get(_MODEL_API, "").lower() != "true":
+        why = _model_api_danger(settings) or f"{_MODEL_API} is false"
+        raise Error(
+            f"models cannot be added to or removed from this server, as {why}. An archive is code, "
+            "so serve allows that only with keys on and both management ports on loopback"
+        )
+
+
+def of_version(settings: Mapping[str, str], name: str, version: str) -> dict[str, Any]:
+    """What TorchServe's setting `models` says of it."""
+    return _per_model(settings).get(name, {}).get(version, {})
+
+
+def marks_default(settings: Mapping[str, str], name: str, version: str) -> bool:
+    return str(of_version(settings, name, version).get("defaultVersion")).lower() == "true"
+
+
+def grpc_address(settings: Mapping[str, str], key: str = GRPC_PORT) -> str:
+    """As a client on this host reaches it."""
+    bound, port = endpoint(settings, key)
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(bound, bound)
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def ports(settings: Mapping[str, str]) -> list[int]:
+    return [endpoint(settings, key)[1] for key in _LISTENERS]
 
 
 def reserve_port(host: str) -> socket.socket:
@@ -117,6 +163,24 @@ def write(settings: Mapping[str, str], folder: Path) -> None:
         lines.append(f"{key}={escaped}\n")
     (folder / "config.properties").write_text("".join(lines))
     (folder / "log4j2.xml").write_bytes((_HERE / "log4j2.xml").read_bytes())
+
+
+def _model_api_danger(settings: Mapping[str, str]) -> str | None:
+    if in_force(settings, "disable_token_authorization").lower() == "true":
+        return "its keys are off"
+    for key in ("management_address", "grpc_management_address"):
+        if not is_loopback(in_force(settings, key).rpartition("//")[2] or "127.0.0.1"):
+            return f"its {key} is not on loopback"
+    return None
+
+
+def _per_model(settings: Mapping[str, str]) -> dict[str, dict[str, dict[str, Any]]]:
+    try:
+        models = json.loads(settings.get("models", "{}"))
+        return {name: {v: {**each[v]} for v in each} for name, each in models.items()}
+    except (ValueError, TypeError, AttributeError):
+        example = '{"pose": {"1.0": {"defaultVersion": true}}}'
+        raise Error(f"expected the setting models to be JSON such as {example}") from None
 
 
 def _java_escape(match: re.Match[str]) -> str:

@@ -116,7 +116,7 @@ class DirectTransport:
             raise
         except OSError as error:
             raise Declined(f"no connection could be made just now: {error}") from None
-        peer.silences = 0
+        peer.silences, connection.idle_since = 0, time.monotonic()
         return connection
 
     async def _exchange(
@@ -130,7 +130,9 @@ class DirectTransport:
             seconds = math.inf if call.timeout is None else call.left()
             if seconds <= 0:
                 raise socket.timeout
-            await connection.send(frames.frame(frames.CALL, message.pieces(), seconds, lease.token))
+            pause = time.monotonic() - connection.idle_since
+            pieces = frames.frame(frames.CALL, message.pieces(), seconds, lease.token, pause)
+            await connection.send(pieces)
             is_sent = True
             head, reply = await connection.receive()
             kind = head.kind

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import AsyncGenerator, Mapping
 from typing import TYPE_CHECKING, NoReturn
@@ -26,7 +25,7 @@ _PROBE_S = 10.0
 _STAMP_PREFIX = envelope.field_prefix(clocks.STAMP_FIELD, clocks.STAMP.size)
 _LATE = notices.notice(notices.LATE)
 
-_clock_id = os.urandom(clocks.CLOCK_ID_BYTES)
+_clock_id = clocks.new_clock_id()
 
 
 def check_request_size(size: int) -> None:
@@ -149,10 +148,9 @@ class GrpcTransport:
 def _request(call: Call, message: Message) -> bytes:
     check_request_size(message.size)
     prefix = envelope.request_prefix(call.model, call.version, message.size)
-    if call.timeout is not None:  # lets a worker skip this request once we have given up on it
-        now = time.monotonic()
-        prefix = _STAMP_PREFIX + clocks.STAMP.pack(_clock_id, now, now + call.left()) + prefix
-    return message.to_bytes(prefix)
+    # With the stamp, a worker can tell how long this request waited, and skip it once it is late.
+    stamp = clocks.STAMP.pack(_clock_id, time.monotonic(), call.deadline)
+    return message.to_bytes(_STAMP_PREFIX + stamp + prefix)
 
 
 def _seconds_left(call: Call) -> float | None:
@@ -164,6 +162,6 @@ def _prediction_in(call: Call, response: bytes) -> memoryview:
     if len(prediction) == len(_LATE) and prediction == _LATE:
         # We are still here, so our clock has jumped, as it does when a machine is suspended.
         global _clock_id
-        _clock_id = os.urandom(clocks.CLOCK_ID_BYTES)
+        _clock_id = clocks.new_clock_id()
         raise RetryNow(Timeout("the worker dropped the call, as its deadline had passed"))
     return prediction

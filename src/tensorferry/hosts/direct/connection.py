@@ -57,6 +57,7 @@ class Connection:
         self.held_bytes = 0  # of its call, and then of the reply that it has yet to take
         self.message: memoryview | None = None
         self.deadline = math.inf  # for its frame to arrive, and then its caller's
+        self.sent_at = self._flushed_at = self.active_at  # its call, and our last frame
 
         self._needs_tls = isinstance(accepted, ssl.SSLSocket)
         self._greeting = b""
@@ -142,6 +143,7 @@ class Connection:
             self.decline_and_finish()
             return False
         self.state, self.deadline = State.WAITING, time.monotonic() + head.seconds
+        self.sent_at = self._flushed_at + head.pause if head.pause > 0 else now
         return True
 
     def _place(self, head: frames.Head) -> memoryview | None:
@@ -164,3 +166,4 @@ class Connection:
         else:
             self.state, self._owner, self.is_finished = State.IDLE, None, self._is_last
             self.moved_bytes, self.held_bytes, self.deadline = 0, 0, math.inf
+            self._flushed_at = self.active_at

@@ -49,6 +49,7 @@ class Frontend(Protocol):
     runner: Runner
     reader: Reader
     reply_limit: Limit
+    last_ended: float  # when the worker finished its latest batch, from any path
 
     def describe(self, ids: Sequence[str]) -> None:
         """Hooks are about to run for these requests."""
@@ -78,7 +79,7 @@ class DirectHost:
         now = time.monotonic()
         try:
             if self._registry.is_draining():
-                return leases.NoLease("the server is stopping", for_now=True)
+                return leases.NoLease("the model is being stopped", for_now=True)
             free = [worker for worker, since in self._registry.members() if now - since < SLOW_S]
         except OSError as error:
             return leases.NoLease(
@@ -146,7 +147,7 @@ class DirectHost:
         self._membership.set_busy_since(now)
         callers = self._last_callers = listener.waiting[:size]
         del listener.waiting[:size]
-        exchanges = list(map(self._receive, callers))
+        exchanges = [self._receive(caller, now) for caller in callers]
         requests = [exchange.request for exchange in exchanges]
         self._frontend.describe([request.id for request in requests])
         self._runner.admit(requests)
@@ -158,8 +159,8 @@ class DirectHost:
         self._frontend.count(exchanges)
         self._membership.set_busy_since(math.inf)
 
-    def _receive(self, caller: Connection) -> Exchange:
-        exchange, message = self._new_exchange(), caller.message
+    def _receive(self, caller: Connection, now: float) -> Exchange:
+        exchange, message = self._new_exchange(caller, now), caller.message
         assert message is not None
         exchange.request.deadline = caller.deadline
         with exchange.request.during("decode"):
@@ -185,12 +186,16 @@ class DirectHost:
             pieces.append(memoryview(timing))
         self._listener.send(caller, frames.frame(frames.REPLY, pieces), reply)
 
-    def _new_exchange(self) -> Exchange:
+    def _new_exchange(self, caller: Connection, now: float) -> Exchange:
         request_id = next(self._ids)
-        return Exchange(Request(request_id, self._runner.events, self._frontend.reply_limit))
+        exchange = Exchange(Request(request_id, self._runner.events, self._frontend.reply_limit))
+        # A call that was sent during a batch has waited in its socket, before we read it.
+        since = caller.sent_at if caller.sent_at < self._frontend.last_ended else caller.active_at
+        exchange.taken_at, exchange.queue_seconds = now, max(now - since, 0)
+        return exchange
 
-    def _count_abandoned(self) -> None:
-        exchange = self._new_exchange()
+    def _count_abandoned(self, caller: Connection) -> None:
+        exchange = self._new_exchange(caller, time.monotonic())
         exchange.request.abandon()
         self._frontend.count([exchange])
 
@@ -198,7 +203,7 @@ class DirectHost:
         self._tick_at = now + _TICK_S
         listener = self._listener
         listener.tidy(now)
-        self._is_draining = self._is_draining or self._registry.is_draining()
+        self._is_draining = self._is_draining or self._registry.is_draining(os.getpid())
         if self._is_draining:
             listener.stop_listening()
             listener.decline_all(but_waiting=True)

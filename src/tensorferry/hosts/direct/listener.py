@@ -42,7 +42,7 @@ class Listener:
     """`on_left` hears of each call whose caller went away before its turn."""
 
     def __init__(
-        self, settings: Settings, issuer: leases.Issuer, on_left: Callable[[], None]
+        self, settings: Settings, issuer: leases.Issuer, on_left: Callable[[Connection], None]
     ) -> None:
         self._settings, self._issuer, self._on_left = settings, issuer, on_left
         self._poll = select.poll()
@@ -194,7 +194,7 @@ class Listener:
         except (OSError, DecodeError, MemoryError):
             connection.is_finished = True
             if connection.state is State.WAITING:
-                self._on_left()
+                self._on_left(connection)
         self.is_flowing |= connection.moved_bytes >= _FLOWING_BYTES
         self._follow(connection)
 

@@ -41,26 +41,34 @@ class Registry:
     def join(self, worker: Worker) -> Membership:
         draft = self._folder / f"draft-{os.getpid()}"
         membership = Membership(draft)
-        draft.rename(self._folder / f"worker-{worker.name}-{worker.port or 0}")
+        draft.rename(self._folder / f"worker-{os.getpid()}-{worker.name}-{worker.port or 0}")
         return membership
 
-    def members(self) -> Iterator[tuple[Worker, float]]:
-        """Each live worker, and since when it has been busy."""
-        for path in self._folder.glob("worker-*"):
+    def members(self, pid: int | None = None) -> Iterator[tuple[Worker, float]]:
+        """Each live worker, or only that process, and since when it has been busy."""
+        for path in self._folder.glob(f"worker-{pid or '*'}-*"):
             with contextlib.suppress(FileNotFoundError), path.open("rb", buffering=0) as file:
                 try:
                     fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
                 except BlockingIOError:
-                    _, name, port = path.name.split("-")
+                    _, _, name, port = path.name.split("-")
                     yield Worker(name, int(port) or None), _BUSY_SINCE.unpack(file.read())[0]
                 else:
                     path.unlink()
 
-    def is_draining(self) -> bool:
-        return (self._folder / _DRAINING).exists()
+    def is_draining(self, pid: int | None = None) -> bool:
+        """Whether all workers are, or with a `pid`, at least that one."""
+        return self._flag(None).exists() or (pid is not None and self._flag(pid).exists())
 
-    def start_draining(self) -> None:
-        (self._folder / _DRAINING).touch()
+    def start_draining(self, pid: int | None = None) -> None:
+        self._flag(pid).touch()
+
+    def forget_draining(self, pid: int) -> None:
+        """Another worker may get that pid."""
+        self._flag(pid).unlink(missing_ok=True)
+
+    def _flag(self, pid: int | None) -> Path:
+        return self._folder / (f"{_DRAINING}-{pid}" if pid else _DRAINING)
 
 
 class Membership:

@@ -7,8 +7,7 @@ import ssl
 from pathlib import Path
 from typing import Any
 
-from ts.protocol import otf_message_handler
-
+from tensorferry.files.mar import DEFAULTED
 from tensorferry.hosts.attachments import is_switched_off
 from tensorferry.hosts.direct.host import Batching, DirectHost, Frontend
 from tensorferry.hosts.direct.listener import Settings
@@ -17,7 +16,6 @@ from tensorferry.hosts.torchserve import log, worker
 from tensorferry.hosts.torchserve.frontend.limits import frontend_limit
 from tensorferry.hosts.torchserve.frontend.settings import FrontendSettings
 from tensorferry.protocol import leases
-from tensorferry.runner.settings import DEFAULTED
 
 ENTRY_POINTS = ("handle", "preprocess", "inference", "postprocess")
 
@@ -47,13 +45,6 @@ def open_direct_path(
         return leases.NoLease("the worker could not open its socket; the server's log says why")
     if terms.ports and host.worker.port is None:
         log.write("every direct port is taken, so other hosts cannot call this worker directly")
-
-    def serve_then_retrieve(connection: Any) -> Any:
-        context.cl_socket = connection  # which TorchServe sets only with its first request
-        host.serve_until_readable(connection)
-        return otf_message_handler.retrieve_msg(connection)
-
-    worker.script().retrieve_msg = serve_then_retrieve
     return host
 
 

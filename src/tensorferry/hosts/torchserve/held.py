@@ -51,11 +51,14 @@ class HeldReplies:
         if not re.fullmatch("[0-9a-f]{32}", ticket):
             return None
         path = self._folder / f"held-{ticket}"
+        if not path.exists():  # another version may have been the default when it was held
+            models = self._folder.parent.parent
+            path = next(models.glob(f"*/{self._folder.name}/{path.name}"), path)
         try:
             with path.open("rb") as file:
                 contents = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
             path.unlink()
-        except FileNotFoundError:
+        except OSError:
             return None
         return Message(decode(memoryview(contents), copy=False))
 

@@ -8,8 +8,17 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from ts.protocol import otf_message_handler
+
 from tensorferry import __version__
-from tensorferry.errors import DecodeError, Error, InferenceError, InvalidInput, Unavailable
+from tensorferry.errors import (
+    DecodeError,
+    Error,
+    InferenceError,
+    InvalidInput,
+    ModelNotFound,
+    Unavailable,
+)
 from tensorferry.hosts.direct.host import DirectHost
 from tensorferry.hosts.exchange import Exchange, Reader, unreadable
 from tensorferry.hosts.torchserve import arrival, foreign, log, streams, worker
@@ -18,8 +27,11 @@ from tensorferry.hosts.torchserve.direct import open_direct_path
 from tensorferry.hosts.torchserve.foreign import FrontendExchange
 from tensorferry.hosts.torchserve.frontend.limits import server_limits
 from tensorferry.hosts.torchserve.frontend.settings import FrontendSettings
+from tensorferry.hosts.torchserve.gate import Gate
 from tensorferry.hosts.torchserve.held import HeldReplies
 from tensorferry.hosts.torchserve.metrics import Metrics
+from tensorferry.hosts.torchserve.reports import Reporter
+from tensorferry.hosts.torchserve.threads import ThreadShare
 from tensorferry.protocol import leases, notices
 from tensorferry.protocol.clocks import STAMP_FIELD
 from tensorferry.protocol.deadlines import Deadlines
@@ -31,18 +43,21 @@ from tensorferry.wire.decoder import read_header
 from tensorferry.wire.encoder import Message
 
 _HELD_REPLIES = 4  # of the largest size
+_USUAL_BATCH_DELAY_MS = 100
 
 
 class TorchServeHost:
     runner: Runner
     reader: Reader
     reply_limit: Limit
+    last_ended = 0.0
 
     def __init__(self, context: Any) -> None:
         self._context = context
         self._settings = FrontendSettings()  # before loading, while their file is as it was
         self._limits = server_limits(self._settings)
         self._envelope = arrival.bypass_envelope(context)
+        self._threads = ThreadShare()
         worker.tune(context)
 
     def start(self) -> None:
@@ -57,15 +72,24 @@ class TorchServeHost:
         self._streams = streams.Sender(whole.size, large_reply)
         self._held = HeldReplies(folder, _HELD_REPLIES * large_reply.size)
         self._deadlines = Deadlines()
-        self._metrics = Metrics(self._context)
+        self._batch_delay = _batch_delay(self._context)
         self._direct = open_direct_path(self, self._context, self._settings, folder)
+        self._metrics = Metrics(self._context, Reporter(folder, self._facts()))
+        self._gate = Gate(folder)
+        if worker.script():
+            worker.script().retrieve_msg = self._next_batch
         warnings = (f"warning: {warning}" for warning in self.runner.warnings)
         for note in [*self.runner.notes, *warnings, "ready"]:
             log.note(note)
 
     def receive(self, data: Sequence[dict[str, Any]], context: Any) -> list[FrontendExchange]:
         self._batch_started = time.monotonic()
-        return [self._receive(fields, context, index) for index, fields in enumerate(data)]
+        exchanges = [self._receive(fields, context, index) for index, fields in enumerate(data)]
+        if self._gate.is_closed():
+            for exchange in exchanges:
+                if exchange.answer is None and exchange.request.error is None:
+                    exchange.request.fail(ModelNotFound("this version is being removed"))
+        return exchanges
 
     def reply(self, exchanges: Sequence[FrontendExchange], context: Any) -> list[bytes]:
         if isinstance(self._direct, DirectHost):
@@ -89,7 +113,9 @@ class TorchServeHost:
         describe_batch(self._context, ids)
 
     def count(self, exchanges: Sequence[Exchange]) -> None:
-        self._metrics.count(exchanges)
+        now = self.last_ended = time.monotonic()
+        self._metrics.count(exchanges, now)
+        self._threads.follow(now)
 
     def failed(self, request: Request, cause: BaseException) -> None:
         # Even where the request is blamed, the model's own exception may show that to be wrong.
@@ -105,10 +131,29 @@ class TorchServeHost:
         if connection := getattr(self._context, "cl_socket", None):
             connection.shutdown(socket.SHUT_RD)
 
+    def _facts(self) -> dict[str, Any]:
+        return {
+            "device": str(self.runner.handler.device),
+            "shares_passes": bool(self.runner.batcher.plans),
+            "direct": isinstance(self._direct, DirectHost),
+        }
+
+    def _next_batch(self, connection: socket.socket) -> Any:
+        """In place of the worker's wait for its frontend."""
+        self._gate.end_batch()
+        if isinstance(self._direct, DirectHost):
+            self._context.cl_socket = connection  # TorchServe sets it only with its first request
+            self._direct.serve_until_readable(connection)
+        batch = otf_message_handler.retrieve_msg(connection)
+        self._gate.begin_batch()
+        return batch
+
     def _receive(self, fields: dict[str, Any], context: Any, index: int) -> FrontendExchange:
         request = Request(context.get_request_id(index), self, self._limits.whole_reply)
         headers = context.get_all_request_header(index)
         exchange = FrontendExchange(request, headers)
+        exchange.path = "http" if exchange.over_http else "grpc"
+        exchange.taken_at = self._batch_started
         with request.during("decode"):
             if headers.get("describe") == "True":
                 exchange.answer_with(json.dumps({"tensorferry": __version__}).encode())
@@ -125,8 +170,17 @@ class TorchServeHost:
             except DecodeError as error:
                 raise unreadable(error) from None
             if exchange.options.accept is not None:
-                request.deadline = self._deadlines.of(fields.get(STAMP_FIELD))
+                self._read_stamp(exchange, fields.get(STAMP_FIELD))
         return exchange
+
+    def _read_stamp(self, exchange: FrontendExchange, stamp: object) -> None:
+        sent_at, exchange.request.deadline = self._deadlines.of(stamp)
+        if exchange.options.values:
+            exchange.path = "stream"
+        if sent_at is not None:
+            # It waited while this worker was busy, and then while the frontend filled the batch.
+            longest = max(self.last_ended - sent_at, 0) + self._batch_delay
+            exchange.queue_seconds = max(min(exchange.taken_at - sent_at, longest), 0)
 
     def _read(self, exchange: FrontendExchange, message: memoryview) -> None:
         exchange.request_size = len(message)
@@ -181,3 +235,11 @@ class TorchServeHost:
                 "fetched; try again, or free some space in the server's temporary folder"
             )
         return reply.to_bytes()
+
+
+def _batch_delay(context: Any) -> float:
+    """The longest that the frontend keeps a request, in seconds, to wait for its batch mates."""
+    if (context.system_properties["batch_size"] or 1) == 1:
+        return 0
+    delay = (context.model_yaml_config or {}).get("maxBatchDelay")
+    return (delay if type(delay) is int and delay > 0 else _USUAL_BATCH_DELAY_MS) / 1000

@@ -1,9 +1,14 @@
-"""Counters for TorchServe's Prometheus endpoint.
+"""Counters and histograms for TorchServe's Prometheus endpoint.
 
 A worker reports by printing, and a line for each figure of each call would cost more than the
-call. So they are added up here, and printed once a second.
+call. So they are added up here, and printed once a second. TorchServe's own histograms take a line
+for each value, so ours are counters with a histogram's names and labels.
 """
 
+from __future__ import annotations
+
+import bisect
+import itertools
 import threading
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,6 +17,7 @@ from typing import Any
 from ts.metrics.metric_type_enum import MetricTypes
 
 from tensorferry.hosts.exchange import Exchange
+from tensorferry.hosts.torchserve.reports import BUCKETS, Reporter
 from tensorferry.protocol.clocks import STAGES
 from tensorferry.protocol.failures import HTTP_STATUS, reported_kind
 
@@ -25,33 +31,55 @@ _COUNTERS = {
     "bytes": ("Direction", ["in", "out"]),
     "batched_requests": ("BatchSize", ["1"]),
 }
+_HISTOGRAMS = ("request_seconds", "queue_seconds")
+_HISTOGRAM_LABELS = ["ModelName", "ModelVersion", "Path"]
+_BOUNDS = [*(f"{bound:g}" for bound in BUCKETS), "+Inf"]
+
+
+class _Histogram:
+    def __init__(self) -> None:
+        self.counts, self.sum = [0] * len(_BOUNDS), 0.0
+
+    def add(self, seconds: float) -> None:
+        self.counts[bisect.bisect_left(BUCKETS, seconds)] += 1
+        self.sum += seconds
 
 
 class Metrics:
-    def __init__(self, context: Any) -> None:
-        self._model = context.model_name
+    def __init__(self, context: Any, reporter: Reporter) -> None:
+        self._model, self._reporter = context.model_name, reporter
+        self._version = str(context.manifest["model"].get("modelVersion", "1.0"))
+
+        def counter(name: str, labels: list[str]) -> Any:
+            add = context.metrics.add_metric_to_cache
+            return add(f"tensorferry_{name}", "Count", labels, MetricTypes.COUNTER)
+
         self._counters = {
-            name: context.metrics.add_metric_to_cache(
-                f"tensorferry_{name}_total", "Count", ["ModelName", label], MetricTypes.COUNTER
-            )
+            name: counter(f"{name}_total", ["ModelName", label])
             for name, (label, _) in _COUNTERS.items()
         }
+        for name in _HISTOGRAMS:
+            self._counters[f"{name}_bucket"] = counter(f"{name}_bucket", [*_HISTOGRAM_LABELS, "le"])
+            for part in (f"{name}_sum", f"{name}_count"):
+                self._counters[part] = counter(part, _HISTOGRAM_LABELS)
         self._lock = threading.Lock()
         self._sums: dict[tuple[str, str], float] = defaultdict(float)
+        self._histograms: dict[tuple[str, str], _Histogram] = defaultdict(_Histogram)
+        self._printed: set[tuple[str, str]] = set()  # the histograms that have all their buckets
         self._sums.update({(name, v): 0 for name, (_, values) in _COUNTERS.items() for v in values})
         self._report()
 
-    def count(self, exchanges: Sequence[Exchange]) -> None:
+    def count(self, exchanges: Sequence[Exchange], now: float) -> None:
         with self._lock:
             was_idle = not self._sums
             for exchange in exchanges:
-                self._count(exchange)
+                self._count(exchange, now)
             if was_idle and self._sums:
                 timer = threading.Timer(_REPORT_EVERY_S, self._report)
                 timer.daemon = True
                 timer.start()
 
-    def _count(self, exchange: Exchange) -> None:
+    def _count(self, exchange: Exchange, now: float) -> None:
         sums, request = self._sums, exchange.request
         if exchange.answer is not None and request.error is None:
             return
@@ -67,9 +95,34 @@ class Metrics:
         if request.batch_size:
             sums["seconds", "forward"] += request.seconds["forward"] / request.batch_size
             sums["batched_requests", str(request.batch_size)] += 1
+        queued = exchange.queue_seconds
+        self._histograms["request_seconds", exchange.path].add(
+            now - exchange.taken_at + (queued or 0)
+        )
+        if queued is not None:
+            self._histograms["queue_seconds", exchange.path].add(queued)
 
     def _report(self) -> None:
         with self._lock:
             sums, self._sums = self._sums, defaultdict(float)
+            histograms, self._histograms = self._histograms, defaultdict(_Histogram)
         for (name, label), amount in sums.items():
             self._counters[name].add_or_update(amount, [self._model, label])
+        for key, histogram in histograms.items():
+            self._print(*key, histogram)
+        if histograms:
+            batched = sum(int(n) * c for (name, n), c in sums.items() if name == "batched_requests")
+            totals = (
+                [sum(each) for each in zip(*(h.counts for k, h in histograms.items() if k[0] == n))]
+                for n in _HISTOGRAMS
+            )
+            self._reporter.add(int(sums["requests", "failed"]), int(batched), *totals)
+
+    def _print(self, name: str, path: str, histogram: _Histogram) -> None:
+        labels, is_new = [self._model, self._version, path], (name, path) not in self._printed
+        self._printed.add((name, path))
+        for bound, count in zip(_BOUNDS, itertools.accumulate(histogram.counts)):
+            if count or is_new:
+                self._counters[f"{name}_bucket"].add_or_update(count, [*labels, bound])
+        self._counters[f"{name}_sum"].add_or_update(histogram.sum, labels)
+        self._counters[f"{name}_count"].add_or_update(sum(histogram.counts), labels)

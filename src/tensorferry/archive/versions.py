@@ -1,0 +1,40 @@
+"""Several versions in one store: NAME.mar is the latest pack, and NAME@VERSION.mar the others."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import urllib.parse
+from pathlib import Path
+
+from tensorferry.errors import Error, printable
+from tensorferry.files.mar import ArchiveFacts, read_archive, version_order
+
+
+def put_in_store(archive: Path, store: Path, *, progress: bool) -> Path:
+    """Only an archive of the same name and version is replaced."""
+    new, target = read_archive(archive), store / archive.name
+    old = _read(target)
+    if old and old.name == new.name and old.version != new.version:
+        kept = target.replace(_path_of(old, store))
+        if progress:
+            print(printable(f"note: version {old.version} is kept as {kept}"), file=sys.stderr)
+    archive.replace(target)
+    _path_of(new, store).unlink(missing_ok=True)
+    others = filter(None, map(_read, store.glob(f"{new.name}@*.mar")))
+    highest = max([new.version, *(other.version for other in others)], key=version_order)
+    if highest != new.version:
+        text = f"{store} also holds version {highest}, which serve on that folder makes the default"
+        print(printable(f"warning: {text}, as it is higher"), file=sys.stderr)
+    return target
+
+
+def _path_of(archive: ArchiveFacts, store: Path) -> Path:
+    """No model's name has an @."""
+    return store / f"{archive.name}@{urllib.parse.quote(archive.version, '+')}.mar"
+
+
+def _read(path: Path) -> ArchiveFacts | None:
+    with contextlib.suppress(Error):
+        return read_archive(path)
+    return None

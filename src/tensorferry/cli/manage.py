@@ -1,0 +1,150 @@
+"""tensorferry deploy, rollback, scale, remove and status"""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from tensorferry.cli.options import FILE, batch_size_option, install_option
+from tensorferry.errors import printable
+
+if TYPE_CHECKING:
+    from contextlib import AbstractContextManager
+
+    from tensorferry.server.control import Control
+
+_address = click.option(
+    "--address", default="localhost:7070", show_default=True, help="Of a serve on this host."
+)
+_drain = click.option(
+    "--timeout",
+    type=click.FloatRange(0),
+    default=60,
+    show_default=True,
+    help="Seconds for calls in progress to finish.",
+)
+
+
+@click.command()
+@click.argument("archive", type=FILE)
+@click.option("--workers", type=click.IntRange(1), help="In place of the archive's number.")
+@batch_size_option
+@click.option("--timeout", type=click.FloatRange(0, min_open=True), help="Seconds for it to load.")
+@install_option
+@_address
+def deploy(
+    archive: Path,
+    workers: int | None,
+    batch_size: int | None,
+    timeout: float | None,
+    install_requirements: bool,
+    address: str,
+) -> None:
+    """Add a model or a version to a running server, and switch to it once it is warm."""
+    from tensorferry.files.mar import read_archive
+    from tensorferry.server.store import choices
+
+    facts = read_archive(archive)
+    with _changing(address) as control:
+        control.deploy(facts, choices(workers, batch_size), timeout, install=install_requirements)
+        others = [version for version in control.versions(facts.name) if version != facts.version]
+    _say(f"{facts.name} {facts.version} now gets every new call.")
+    if others:
+        _say(f"Still loaded, until you remove them: {', '.join(others)}")
+
+
+@click.command()
+@click.argument("name")
+@click.option("--version", help="Switch to this loaded version instead.")
+@_address
+def rollback(name: str, version: str | None, address: str) -> None:
+    """Return the model NAME to the version that was its default before."""
+    with _changing(address) as control:
+        _say(f"{name} {control.rollback(name, version)} now gets every new call.")
+
+
+@click.command()
+@click.argument("name")
+@click.argument("workers", type=click.IntRange(1))
+@click.option("--version", help="The model's version, if not the default one.")
+@_drain
+@_address
+def scale(name: str, workers: int, version: str | None, timeout: float, address: str) -> None:
+    """Give the model NAME this number of WORKERS."""
+    with _changing(address) as control:
+        version = control.scale(name, workers, version, timeout)
+    _say(f"{name} {version} has {workers} worker{'s' * (workers > 1)}.")
+
+
+@click.command()
+@click.argument("name")
+@click.option("--version", help="Remove only this version.")
+@_drain
+@_address
+def remove(name: str, version: str | None, timeout: float, address: str) -> None:
+    """Unload the model NAME, once its calls have finished. Its archive stays."""
+    with _changing(address) as control:
+        control.remove(name, version, timeout)
+    _say(f"Removed {name}{f' {version}' if version else ''}.")
+
+
+@click.command()
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, with more detail.")
+@_address
+def status(as_json: bool, address: str) -> None:
+    """Show each model's versions, workers and load over the last minute."""
+    from tensorferry.server.finding import find_server
+    from tensorferry.server.status import status as read_status
+
+    models = read_status(find_server(address))
+    if as_json:
+        click.echo(json.dumps(models, indent=2))
+        return
+    rows = [
+        _row(name, version + " (default)" * (version == model["default"]), facts)
+        for name, model in models.items()
+        for version, facts in model["versions"].items()
+    ]
+    if not rows:
+        _say("The server has no models; tensorferry deploy adds one.")
+        return
+    widths = {title: max(len(title), *(len(row[title]) for row in rows)) for title in rows[0]}
+    for row in [{title: title for title in widths}, *rows]:
+        _say("  ".join(row[title].ljust(width) for title, width in widths.items()).rstrip())
+
+
+def _row(name: str, version: str, facts: dict[str, Any]) -> dict[str, str]:
+    def figure(key: str) -> str:
+        value = (facts["recent"] or {}).get(key)
+        return "-" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+    runs_alone = facts["batch_size"] > 1 and facts["shares_passes"] is False
+    return {
+        "MODEL": name,
+        "VERSION": version,
+        "WORKERS": f"{facts['workers']}/{facts['workers_wanted']}",
+        "DEVICE": ",".join(facts["devices"]) or "-",
+        "BATCH SIZE": f"{facts['batch_size']}{' (runs alone)' * runs_alone}",
+        "MEAN BATCH": figure("mean_batch_size"),
+        "CALLS/S": figure("calls_per_second"),
+        "ERRORS": figure("errors"),
+        "P50 MS": figure("p50_ms"),
+        "P99 MS": figure("p99_ms"),
+        "QUEUED": str(facts["queued"]),
+        "CPU": f"{facts['cpu_percent']}%",
+        "MEMORY": f"{facts['memory_bytes'] / 2**20:,.0f} MiB",
+    }
+
+
+def _changing(address: str) -> AbstractContextManager[Control]:
+    from tensorferry.server.control import changing
+    from tensorferry.server.finding import find_server
+
+    return changing(find_server(address), lambda text: click.echo(text, err=True))
+
+
+def _say(text: str) -> None:
+    click.echo(printable(text))

@@ -1,0 +1,68 @@
+"""How another process stops a worker's calls from the frontend, without cutting one.
+
+TorchServe ends a worker with `kill -9`, and does not tell whether it is in a call. So each worker
+has a file with two locks. It holds the second during a batch, and needs the first to begin one.
+The system drops a lock however its owner ends, so a command that is killed leaves no worker paused.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+from pathlib import Path
+from typing import BinaryIO
+
+_CLOSED = "closed"
+_ENTRY, _BATCH = 0, 1  # the locked bytes
+
+
+class Gate:
+    """The worker's side. `folder` is shared by the workers of one version."""
+
+    def __init__(self, folder: Path) -> None:
+        self._file = _path(folder, os.getpid()).open("wb")
+        self._closed = str(folder / _CLOSED)
+
+    def begin_batch(self) -> None:
+        fcntl.lockf(self._file, fcntl.LOCK_EX, 2, _ENTRY)
+        fcntl.lockf(self._file, fcntl.LOCK_UN, 1, _ENTRY)
+
+    def end_batch(self) -> None:
+        fcntl.lockf(self._file, fcntl.LOCK_UN, 1, _BATCH)
+
+    def is_closed(self) -> bool:
+        """The version is being removed, so new requests are refused."""
+        return os.access(self._closed, os.F_OK)
+
+
+class Pause:
+    """The other side. From the first `has_begun` until `close`, the worker starts no batch."""
+
+    def __init__(self, folder: Path, pid: int) -> None:
+        self._file: BinaryIO = _path(folder, pid).open("r+b")
+
+    def has_begun(self) -> bool:
+        try:
+            for byte in (_ENTRY, _BATCH):
+                fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
+        except (BlockingIOError, PermissionError):
+            return False
+        return True
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def has_gate(folder: Path, pid: int) -> bool:
+    return _path(folder, pid).exists()
+
+
+def set_closed(folder: Path, is_closed: bool) -> None:
+    if is_closed:
+        (folder / _CLOSED).touch()
+    else:
+        (folder / _CLOSED).unlink(missing_ok=True)
+
+
+def _path(folder: Path, pid: int) -> Path:
+    return folder / f"gate-{pid}"

@@ -1,0 +1,46 @@
+"""What a worker tells `status`, in a file of its version's folder, so that no question queues."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import json
+import os
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+THREADS_VARIABLE = "TENSORFERRY_THREADS_FILE"  # the other way: `serve` writes, and workers read
+RECENT_S = 60
+
+# The histograms' upper bounds, in seconds. One more bucket has no bound.
+BUCKETS = tuple(float(f"{digit}e{power}") for power in range(-4, 2) for digit in (1, 2, 5))[2:]
+
+
+class Reporter:
+    def __init__(self, folder: Path, facts: Mapping[str, Any]) -> None:
+        self._path, self._facts = folder / f"report-{os.getpid()}.json", facts
+        self._recent: collections.deque[dict[str, Any]] = collections.deque(maxlen=RECENT_S)
+        self._write()
+
+    def add(self, errors: int, batched: int, seconds: Sequence[int], queue: Sequence[int]) -> None:
+        """The last second's load. `batched` sums the calls' batch sizes; the rest are buckets."""
+        load = {"errors": errors, "batched": batched, "seconds": seconds, "queue": queue}
+        self._recent.append({"at": time.time(), **load})
+        self._write()
+
+    def _write(self) -> None:
+        draft = self._path.with_suffix(".draft")
+        with contextlib.suppress(OSError):  # a full disk must not stop the counters
+            draft.write_text(json.dumps({**self._facts, "recent": list(self._recent)}))
+            draft.replace(self._path)
+
+
+def read_reports(folder: Path) -> dict[int, dict[str, Any]]:
+    """By each worker's pid, with those that have ended."""
+    reports = {}
+    for path in folder.glob("report-*.json"):
+        with contextlib.suppress(FileNotFoundError):
+            reports[int(path.stem.partition("-")[2])] = json.loads(path.read_bytes())
+    return reports

@@ -1,0 +1,101 @@
+"""Waits for the calls of workers that TorchServe is about to end, as it would not wait itself.
+
+A TensorHandler tells when it is between calls. Any other handler is watched from outside, which
+only Linux allows; elsewhere it gets all of the time that is allowed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from tensorferry.errors import Error
+from tensorferry.hosts.direct import registry
+from tensorferry.hosts.torchserve import gate
+
+_POLL_S = 0.01
+_SETTLE_S = 0.25  # for what is on its way between the frontend and a worker
+_FETCH_S = 5.0
+_READING_A_UNIX_SOCKET = ("unix_stream_data_wait", "unix_stream_read_generic")
+
+
+@contextlib.contextmanager
+def worker_paused(folder: Path | None, pid: int, deadline: float) -> Iterator[bool]:
+    """Gives whether the worker finished its calls in time. A TensorHandler starts no others."""
+    if folder is None or not gate.has_gate(folder, pid):
+        yield _until(lambda: _waits_for_frontend(pid), deadline)
+        return
+    members = registry.Registry(folder)
+    members.start_draining(pid)
+    try:
+        has_left = _until(lambda: not any(members.members(pid)), deadline)
+        with contextlib.closing(gate.Pause(folder, pid)) as pause:
+            yield _until(pause.has_begun, deadline) and has_left
+    finally:
+        members.forget_draining(pid)
+
+
+def drain_version(
+    folder: Path | None,
+    describe: Callable[[], dict[str, Any]],
+    ask: Callable[[float], None],
+    deadline: float,
+) -> bool:
+    """Returns whether its calls finished in time. `ask` sends a question through its queue."""
+    model = describe()
+    pids = [worker["pid"] for worker in model["workers"] if worker["status"] == "READY"]
+    if not pids:
+        return True
+
+    def is_queue_empty() -> bool:
+        return not describe()["jobQueueStatus"]["pendingRequests"]
+
+    if folder is None or model["stateful"]:  # with sequences, a lone question gets no answer
+        # A request that waits for batch mates is neither in the queue nor with a worker.
+        quiet = _SETTLE_S + (model["maxBatchDelay"] / 1000 if model["batchSize"] > 1 else 0)
+        return _until(
+            lambda: all(_is_idle(folder, pid) for pid in pids) and is_queue_empty(), deadline, quiet
+        )
+    with contextlib.suppress(Error):  # once it is answered, every earlier call has started
+        ask(max(deadline - time.monotonic(), _POLL_S))
+    time.sleep(_SETTLE_S)
+    gate.set_closed(folder, True)
+    registry.drain([folder], deadline - time.monotonic())
+    for pid in pids:
+        with worker_paused(folder, pid, deadline):
+            pass
+    _until(lambda: not any(folder.glob("held-*")), min(deadline, time.monotonic() + _FETCH_S))
+    time.sleep(_SETTLE_S)
+    return _until(is_queue_empty, deadline) and time.monotonic() < deadline
+
+
+def _is_idle(folder: Path | None, pid: int) -> bool:
+    if folder is None or not gate.has_gate(folder, pid):
+        return _waits_for_frontend(pid)
+    with contextlib.closing(gate.Pause(folder, pid)) as pause:
+        return pause.has_begun()
+
+
+def _waits_for_frontend(pid: int) -> bool:
+    try:
+        return Path(f"/proc/{pid}/wchan").read_text() in _READING_A_UNIX_SOCKET
+    except OSError:
+        return pid <= 0 or not psutil.pid_exists(pid)
+
+
+def _until(condition: Callable[[], bool], deadline: float, lasting: float = 0) -> bool:
+    """Returns whether it came to hold, for `lasting` seconds on end, before the deadline."""
+    since = None
+    while True:
+        now = time.monotonic()
+        since = (since or now) if condition() else None
+        if since is not None and now - since >= lasting:
+            return True
+        if now > deadline and since is None:
+            return False
+        time.sleep(_POLL_S)

@@ -1,0 +1,67 @@
+"""Finds the folder of the `serve` that listens on an address of this host."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import socket
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from tensorferry.client.grpc.auth import published_key_file
+from tensorferry.errors import Error, Unavailable, quoted
+from tensorferry.server import settings as server_settings
+from tensorferry.server.state import State
+
+
+def find_server(address: str) -> Path:
+    """Any of the server's addresses will do."""
+    match = re.fullmatch(r"(?:https?://)?\[?([^/\s]+?)\]?:([0-9]{1,5})/?", address.strip())
+    if match is None:
+        raise Error(f"expected an address such as localhost:7070, got {quoted(address)}")
+    if not _is_this_host(match[1]):
+        raise Error(
+            f"{quoted(match[1])} is not this host. A server is managed from its own host, as its "
+            "management port is on loopback: run the command there, with ssh or kubectl exec"
+        )
+    running = dict(_running())
+    for folder, state in running.items():
+        if int(match[2]) in server_settings.ports(state.settings):
+            return folder
+    others = [server_settings.grpc_address(state.settings) for state in running.values()]
+    raise Unavailable(
+        f"no `tensorferry serve` of yours is on port {match[2]}. "
+        + (
+            f"Give --address, one of {', '.join(others)}"
+            if others
+            else "Start one; a plain `torchserve --start` is managed with its own REST API"
+        )
+    )
+
+
+def _is_this_host(host: str) -> bool:
+    try:
+        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+            probe.bind((host, 0))
+    except (OSError, TypeError):
+        return False
+    return True
+
+
+def _running() -> Iterator[tuple[Path, State]]:
+    """The newest first. A server may have another TMPDIR than ours, or no home for its link."""
+    linked = (link.resolve().parent for link in published_key_file(0).parent.glob("*.json"))
+    nearby = (f for top in (tempfile.gettempdir(), "/tmp") for f in Path(top).glob("tensorferry-*"))
+    found = []
+    for folder in {*linked, *(folder.resolve() for folder in nearby)}:
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            if folder.stat().st_uid == os.geteuid():
+                started = (folder / "config.properties").stat().st_mtime
+                found.append((started, folder, State.read(folder)))
+    for _, folder, state in sorted(found, key=lambda each: -each[0]):
+        if psutil.pid_exists(state.owner):
+            yield folder, state

@@ -1,0 +1,86 @@
+"""`serve --reload`: brings a running server in line with its archives, as they change."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from tensorferry.errors import Error, printable
+from tensorferry.files.mar import ArchiveFacts, read_archive
+from tensorferry.server import store
+from tensorferry.server.control import DRAIN_S, Control, changing
+from tensorferry.server.state import State
+
+Stamps = dict[Path, tuple[int, int, int]]
+
+
+class Reloader:
+    """Make it before the archives are first read, so that it misses no change."""
+
+    def __init__(
+        self,
+        places: Sequence[Path],
+        defaults: Mapping[str, str],
+        tell: Callable[[str], object],
+        *,
+        install: bool,
+    ) -> None:
+        self._places, self._defaults, self._install = places, defaults, install
+        self._tell = tell
+        self._handled = self._last_seen = self._stamps()
+        self._served: set[tuple[str, str]] = set()  # the versions that came from these places
+
+    def start(self, archives: Sequence[ArchiveFacts]) -> None:
+        self._served = {(archive.name, archive.version) for archive in archives}
+
+    def look(self, folder: Path) -> None:
+        """A file counts once it has stayed the same between two looks."""
+        before, self._last_seen = self._last_seen, self._stamps()
+        if self._last_seen != before or before == self._handled:
+            return
+        changed = {path for path, stamp in before.items() if self._handled.get(path) != stamp}
+        self._handled, found = before, {}
+        for path in sorted(before, key=before.__getitem__):  # the newest of a version wins
+            try:
+                archive = read_archive(path)
+                found[archive.name, archive.version] = archive
+            except Error as error:
+                if path in changed:
+                    self._tell(f"Not reloaded: {error}")
+        for name in sorted({a.name for a in found.values() if a.path in changed}):
+            try:
+                with changing(folder, self._tell) as control:
+                    archives = [archive for archive in found.values() if archive.name == name]
+                    self._follow(control, archives, changed, State.read(folder))
+            except Error as error:
+                self._tell(f"Not reloaded, so {printable(name)} is served as before: {error}")
+
+    def _follow(
+        self, control: Control, archives: list[ArchiveFacts], changed: set[Path], state: State
+    ) -> None:
+        name, versions = archives[0].name, {archive.version for archive in archives}
+        new = [a for a in archives if a.path in changed and not control.holds(a)]
+        if not new:
+            return
+        for archive in new:
+            control.load(archive, {}, install=self._install)
+            self._served.add((name, archive.version))
+        loaded = control.versions(name)
+        asked = {name: self._defaults[name]} if self._defaults.get(name) in versions else {}
+        usable = [archive for archive in archives if archive.version in loaded]
+        default = store.default_versions(usable, asked, state.settings)[name]
+        control.make_default(name, default)
+        for version in loaded:
+            if (name, version) in self._served and version not in versions:
+                control.remove(name, version, DRAIN_S)
+        self._tell(f"Reloaded {printable(name)}; its default version is {printable(default)}")
+
+    def _stamps(self) -> Stamps:
+        stamps = {}
+        for place in self._places:
+            for path in place.glob("*.mar") if place.is_dir() else [place]:
+                with contextlib.suppress(OSError):
+                    status = path.stat()
+                    stamps[path] = status.st_mtime_ns, status.st_size, status.st_ino
+        return stamps

@@ -1,0 +1,66 @@
+"""What a server's owner and the commands that change it have to share: a file in its folder."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import fcntl
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+FILE = "state.json"
+THREADS_FILE = "threads"
+EVERY_MODEL = ""
+
+
+@dataclasses.dataclass
+class State:
+    settings: dict[str, str]
+    owner: int  # its pid
+    python: str  # the environment that the workers run in
+    log: str
+    cores: int | None  # to share out among the workers, unless the user has set their threads
+    # By model name, or EVERY_MODEL: the workers and the batch size that the user has chosen.
+    choices: dict[str, dict[str, int]] = dataclasses.field(default_factory=dict)
+    # By model name: the versions that `rollback` returns to, the nearest last.
+    history: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    # By the name of a folder in the store: the archive that it came from.
+    sources: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def read(cls, folder: Path) -> State:
+        return cls(**json.loads((folder / FILE).read_bytes()))
+
+    def write(self, folder: Path) -> None:
+        _replace(folder / FILE, json.dumps(dataclasses.asdict(self)))
+
+    def chosen_for(self, name: str) -> dict[str, int]:
+        return self.choices.get(EVERY_MODEL, {}) | self.choices.get(name, {})
+
+    def share_threads(self, folder: Path, workers: int) -> int | None:
+        """Each worker would otherwise start a thread for every core."""
+        if self.cores is None:
+            return None
+        threads = max(1, self.cores // max(workers, 1))
+        _replace(folder / THREADS_FILE, str(threads))
+        return threads
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """One change at a time, among threads and processes."""
+    with (folder / "lock").open("wb") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:  # a child that was forked meanwhile would keep it
+            fcntl.flock(file, fcntl.LOCK_UN)
+
+
+def _replace(path: Path, text: str) -> None:
+    draft = path.with_name(f"{path.name}.{os.getpid()}")
+    draft.write_text(text)
+    draft.replace(path)

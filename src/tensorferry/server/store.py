@@ -1,0 +1,137 @@
+"""A server's own model store, which holds each archive unpacked.
+
+TorchServe would unpack an archive anyway, and takes a folder as well. With a folder, the workers
+and the batch size can be overridden, and the user may replace or delete the archive at any time.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+import shutil
+import tempfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tensorferry.errors import Error, listed, printable, quoted
+from tensorferry.files import disk
+from tensorferry.files.mar import (
+    DEFAULT_DELAY,
+    MANIFEST,
+    ArchiveFacts,
+    archive_facts,
+    version_order,
+)
+from tensorferry.hosts.direct.registry import FOLDER_NAME
+from tensorferry.server import settings as server_settings
+from tensorferry.server.state import State
+
+_CONFIG_FILE = "tensorferry-served.yaml"
+_TIMEOUTS = {
+    "responseTimeout": "default_response_timeout",
+    "startupTimeout": "default_startup_timeout",
+}
+
+
+def choices(workers: int | None, batch_size: int | None) -> dict[str, int]:
+    given = {"workers": workers, "batch_size": batch_size}
+    for name, count in given.items():
+        if count is not None and (type(count) is not int or count < 1):
+            raise Error(f"expected {name} to be 1 or more, got {quoted(count)}")
+    return {name: count for name, count in given.items() if count is not None}
+
+
+def workers_for(archive: ArchiveFacts, chosen: Mapping[str, int], state: State) -> int | None:
+    """None leaves it to TorchServe, which starts one for each GPU or core."""
+    counts = [
+        chosen.get("workers"),
+        archive.config.get("minWorkers"),
+        server_settings.of_version(state.settings, archive.name, archive.version).get("minWorkers"),
+        state.settings.get("default_workers_per_model"),
+    ]
+    return next((int(str(n)) for n in counts if re.fullmatch("[1-9][0-9]*", str(n))), None)
+
+
+def default_versions(
+    archives: Iterable[ArchiveFacts], asked: Mapping[str, str], settings: Mapping[str, str]
+) -> dict[str, str]:
+    """For each model: the one asked for, the one marked in the settings, or the highest."""
+    versions: dict[str, list[str]] = {}
+    for archive in sorted(archives, key=lambda archive: version_order(archive.version)):
+        versions.setdefault(archive.name, []).append(archive.version)
+    for name, version in asked.items():
+        if name not in versions:
+            raise Error(f"there is no model {quoted(name)} to serve, only {listed(versions)}")
+        if version not in versions[name]:
+            raise Error(f"{name} has no version {quoted(version)}, only {listed(versions[name])}")
+    defaults = {}
+    for name, each in versions.items():
+        marked = [v for v in each if server_settings.marks_default(settings, name, v)]
+        defaults[name] = asked.get(name) or (marked or each)[-1]
+    return defaults
+
+
+def add(
+    folder: Path,
+    state: State,
+    archive: ArchiveFacts,
+    chosen: Mapping[str, int],
+    version: str | None = None,
+) -> str:
+    """Returns its name in the store. With `version`, it is served as that one."""
+    stem = re.sub(r"[^A-Za-z0-9_-]", "_", archive.name)[:40]
+    target = Path(tempfile.mkdtemp(prefix=f"{stem}-", dir=folder / "store"))
+    try:
+        _unpack(archive, target)
+        manifest = json.loads((target / MANIFEST).read_bytes())
+        manifest["model"]["modelVersion"] = version or archive.version
+        if archive.config or chosen:
+            config = _config(archive, chosen, state)
+            (target / _CONFIG_FILE).write_text(yaml.safe_dump(config, sort_keys=False))
+            manifest["model"]["configFile"] = _CONFIG_FILE
+        (target / MANIFEST).write_text(json.dumps(manifest))
+    except BaseException:
+        shutil.rmtree(target, ignore_errors=True)
+        raise
+    source = {"path": str(archive.path.absolute()), "checksum": archive.checksum}
+    state.sources[target.name] = source
+    return target.name
+
+
+def delete(folder: Path, state: State, entry: str) -> None:
+    if state.sources.pop(entry, None):  # and not a folder that someone registered by hand
+        shutil.rmtree(folder / "store" / entry, ignore_errors=True)
+
+
+def workers_folder(folder: Path, entry: str) -> Path | None:
+    """Where that version's workers keep their files, if its handler is a TensorHandler."""
+    homes = (link.parent for link in folder.glob("models/*/*") if link.name == entry)
+    return next((home / FOLDER_NAME for home in homes if (home / FOLDER_NAME).is_dir()), None)
+
+
+def _unpack(archive: ArchiveFacts, target: Path) -> None:
+    with disk.opened(archive.path) as file:
+        contents = disk.open_zip(file)
+        if archive_facts(contents, archive.path).checksum != archive.checksum:
+            raise Error(f"{printable(str(archive.path))} changed while it was read; try again")
+        with disk.parsing("it cannot be unpacked"):
+            contents.extractall(target)
+
+
+def _config(archive: ArchiveFacts, chosen: Mapping[str, int], state: State) -> dict[str, Any]:
+    own = server_settings.of_version(state.settings, archive.name, archive.version)
+    config = dict(archive.config)
+    if not config:  # TorchServe ignores the server's timeouts for an archive that has a config
+        for key, setting in _TIMEOUTS.items():
+            if re.fullmatch("[0-9]+", seconds := str(own.get(key, state.settings.get(setting)))):
+                config[key] = int(seconds)
+    if workers := workers_for(archive, chosen, state):
+        config |= {"minWorkers": workers, "maxWorkers": workers}  # it ignores one without the other
+    if "batch_size" in chosen:
+        config["batchSize"] = chosen["batch_size"]
+        if "maxBatchDelay" not in {**own, **config}:
+            config |= DEFAULT_DELAY
+    return config
