@@ -126,6 +126,13 @@ class Probe(tensorferry.TensorHandler):
     def do_sleep(self, seconds):
         time.sleep(seconds)
 
+    def do_await_file(self, path):
+        while not os.access(path, os.F_OK):
+            time.sleep(0.01)
+
+    def do_threads(self, _):
+        return torch.get_num_threads()
+
     def do_raise(self, text):
         raise ValueError(text)
 

@@ -1,0 +1,180 @@
+"""deploy, rollback and remove, while callers that never retry keep calling."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from benchmarks.archiver import archive
+from tensorferry import Error, ModelNotFound, Timeout
+from tests.direct.helpers import go_direct, route
+from tests.managed.helpers import (
+    await_each,
+    failures,
+    over_http,
+    steady_load,
+    versions,
+    worker_pids,
+)
+from tests.paths import PROBE
+from tests.served.helpers import eventually
+
+LARGE = 5_000_000
+FAILING = "import os, time, tensorferry\nclass H(tensorferry.TensorHandler):\n  def load(self, _): "
+STOCK = """
+import pathlib, time
+def handle(data, context):
+    if data:
+        pathlib.Path(data[0]["path"].decode()).touch()
+        time.sleep(1.5)
+        return ["done"]
+"""
+
+
+def test_deploy_and_rollback_drop_no_call_and_switch_every_path(server, archives, client):
+    def large():
+        assert torch.equal(wire.predict("probe", ("fill", (0, 7, LARGE))), sevens)
+
+    sevens = torch.full((LARGE,), 7, dtype=torch.uint8)
+    wire = server.client(retries=0, direct=False, shared_memory=False)
+    callers = {
+        "direct": lambda: route(client),
+        "also direct": lambda: route(client),
+        "grpc": lambda: route(wire),
+        "stream": lambda: next(iter(list(wire.stream("probe", ("yield", [("route",)]))))),
+        "http": lambda: over_http(server, "probe", {"action": "route"}),
+        "large": large,
+    }
+    with wire, steady_load(callers) as calls:
+        spans = [("1.0", *await_each(callers, calls))]
+        server.deploy(archives["2.0"])
+        spans.append(("2.0", *await_each(callers, calls)))
+        assert route(wire, version="1.0")["version"] == "1.0"
+        assert server.rollback("probe") == "1.0"
+        spans.append(("1.0", *await_each(callers, calls)))
+        server.deploy(archives["2.0"])  # it is loaded already
+        spans.append(("2.0", *await_each(callers, calls)))
+        assert server.rollback("probe") == "1.0"
+        server.remove("probe", "2.0")
+        spans.append(("1.0", *await_each(callers, calls)))
+
+    assert failures(calls) == []
+    for version, start, end in spans:
+        answers = [c.result for c in calls if start < c.started < end - 0.1 and c.result]
+        assert {answer["version"] for answer in answers} <= {version}
+    direct = {c.result["version"] for c in calls if c.result and c.result["direct"]}
+    assert direct == {"1.0", "2.0"}
+    assert versions(server) == ["1.0"]
+
+
+def test_a_stream_in_progress_finishes_on_its_own_version(server, archives, client, tmp_path):
+    values = [("route",), ("await_file", str(tmp_path / "go")), ("route",)]
+    stream = client.stream("probe", ("yield", values), timeout=120)
+    assert next(stream)["version"] == "1.0"
+    server.deploy(archives["10.0"])
+    assert route(client)["version"] == "10.0"
+    (tmp_path / "go").touch()
+    assert list(stream)[-1]["version"] == "1.0"
+
+    with pytest.raises(Error, match=r"10\.0 is the default version; roll back"):
+        server.remove("probe", "10.0")
+    assert server.rollback("probe") == "1.0"
+    with pytest.raises(Error, match=r"no version that came before 1\.0; choose one of.*10\.0"):
+        server.rollback("probe")
+    assert server.rollback("probe", "10.0") == "10.0"
+    assert server.rollback("probe") == "1.0"
+    server.remove("probe", "10.0")
+
+
+@pytest.mark.parametrize(
+    ("load", "timeout", "kind", "cause"),
+    [
+        ("raise OSError('the weights are on fire')", None, Error, "OSError: the weights are on"),
+        ("os.abort()", None, Error, "Worker died"),
+        ("time.sleep(600)", 1, Timeout, "was not ready within 1 s"),
+    ],
+    ids=["error", "crash", "hang"],
+)
+def test_a_broken_archive_gives_its_error_and_changes_nothing(
+    server, client, tmp_path, load, timeout, kind, cause
+):
+    (tmp_path / "broken.py").write_text(FAILING + load)
+    broken, before = archive(tmp_path, "probe", tmp_path / "broken.py", "3.0"), worker_pids(server)
+    with steady_load({"direct": lambda: route(client)}) as calls, pytest.raises(kind, match=cause):
+        server.deploy(broken, timeout=timeout)
+    assert failures(calls) == []
+    assert {call.result["version"] for call in calls} == {"1.0"}
+    assert versions(server) == ["1.0"]
+    time.sleep(1.5)  # TorchServe starts a failed worker again after a second
+    assert eventually(lambda: worker_pids(server) == before)
+
+
+def test_mistakes_name_their_cause(server, archives, tmp_path):
+    (tmp_path / "other.py").write_text(FAILING + "pass")
+    with pytest.raises(Error, match=r"1\.0 is being served already.*new --version"):
+        server.deploy(archive(tmp_path, "probe", tmp_path / "other.py"))
+    with pytest.raises(Error, match="not a whole model archive"):
+        server.deploy(tmp_path / "other.py")
+    with pytest.raises(Error, match=r"missing\.mar"):
+        server.deploy(tmp_path / "missing.mar")
+    with pytest.raises(Error, match="expected workers to be 1 or more, got 0"):
+        server.deploy(archives["2.0"], workers=0)
+    for change in (server.rollback, server.remove, lambda name: server.scale(name, 2)):
+        with pytest.raises(ModelNotFound, match=r'no model "prob".*did you mean "probe"'):
+            change("prob")
+        for name in ("", "probe/1.0", "../models", "probe?x=1", "probe\n"):
+            with pytest.raises(ModelNotFound):
+                change(name)
+    for version in ("9", "all"):
+        with pytest.raises(ModelNotFound, match=rf'no version "{version}", only.*1\.0'):
+            server.remove("probe", version)
+    assert versions(server) == ["1.0"]
+
+
+def test_remove_lets_running_and_queued_calls_finish(server, client, tmp_path):
+    def slow(caller):
+        return len(caller.predict("other", ("mark", (str(marks), 0.5, LARGE))))
+
+    marks, before = tmp_path / "marks", worker_pids(server)
+    path = archive(tmp_path, "other", PROBE)
+    server.deploy(path)
+    path.unlink()  # the server has its own copy
+    wire = server.client(retries=0, direct=False, shared_memory=False)
+    with wire, ThreadPoolExecutor(5) as pool:
+        route(wire, "other")
+        go_direct(client, "other")
+        calls = [pool.submit(slow, caller) for caller in (client, client, wire, wire, wire)]
+        assert eventually(lambda: marks.exists() and len(marks.read_text()) > 1)
+        server.remove("other")
+        assert [call.result() for call in calls] == [LARGE] * 5
+    with pytest.raises(ModelNotFound):
+        route(client, "other")
+    assert eventually(lambda: worker_pids(server) == before)
+    assert list(server.status()) == ["probe"]
+
+
+def test_remove_waits_for_a_stock_handler_too(server, client, tmp_path):
+    def call(name):
+        return client.predict("stock", fields={"path": str(tmp_path / name)}, raw=True)
+
+    (tmp_path / "stock.py").write_text(STOCK)
+    server.deploy(archive(tmp_path, "stock", tmp_path / "stock.py"))
+    facts = server.status()["stock"]["versions"]["1.0"]
+    assert (facts["workers"], facts["direct"], facts["recent"]) == (1, False, None)
+    with ThreadPoolExecutor(2) as pool:
+        calls = [pool.submit(call, name) for name in "ab"]
+        assert eventually(lambda: any(tmp_path.glob("[ab]")))
+        server.remove("stock")
+        assert [call.result() for call in calls] == [b"done"] * 2
+
+
+def test_remove_cuts_a_call_that_outlasts_its_timeout_and_says_so(server, client, tmp_path, capsys):
+    server.deploy(archive(tmp_path, "other", PROBE))
+    with ThreadPoolExecutor(1) as pool:
+        call = pool.submit(client.predict, "other", ("mark", (str(tmp_path / "mark"), 600, 0)))
+        assert eventually((tmp_path / "mark").exists)
+        server.remove("other", timeout=0.5)
+        with pytest.raises(Error, match="scaled down or removed"):
+            call.result()
+    assert "other 1.0 was still busy after 0.5 s" in capsys.readouterr().err
