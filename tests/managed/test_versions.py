@@ -1,5 +1,7 @@
 """Which version is the default, several in one store, and when the model API is on."""
 
+import socket
+
 import pytest
 import torch
 
@@ -61,7 +63,8 @@ def test_a_server_without_keys_takes_no_new_model(archives):
     ],
 )
 def test_the_model_api_is_on_only_with_management_on_loopback(settings, is_on, monkeypatch):
-    monkeypatch.setattr(server_settings, "_listen", lambda *_: server_settings.reserve_port("127.0.0.1"))
+    on_loopback = ("127.0.0.1", 0)  # the settings are only read here, so expose no port
+    monkeypatch.setattr(server_settings, "_listen", lambda *_: socket.create_server(on_loopback))
     assert resolved(settings)["enable_model_api"] == is_on
 
 
