@@ -25,9 +25,12 @@ from tests.served.helpers import eventually
 def serving(folder, *words, **environment):
     """Gives its address, and a function for what it has printed."""
     port, output = free_port(), folder / "output"
+    words += ("--port", str(port), "--set", f"grpc_management_port={free_port()}")
+    for listener in ("inference", "management", "metrics"):  # other tests use the usual ports
+        words += ("--set", f"{listener}_address=http://127.0.0.1:{free_port()}")
     with output.open("wb") as file:
         command = subprocess.Popen(
-            [*CLI, "serve", *words, "--port", str(port)],
+            [*CLI, "serve", *words],
             stdout=file,
             stderr=file,
             env=os.environ | environment,

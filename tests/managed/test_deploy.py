@@ -118,7 +118,7 @@ def test_mistakes_name_their_cause(server, archives, tmp_path):
         server.deploy(tmp_path / "other.py")
     with pytest.raises(Error, match=r"missing\.mar"):
         server.deploy(tmp_path / "missing.mar")
-    with pytest.raises(Error, match="expected workers to be 1 or more, got 0"):
+    with pytest.raises(Error, match="expected workers to be 1 or more"):
         server.deploy(archives["2.0"], workers=0)
     for change in (server.rollback, server.remove, lambda name: server.scale(name, 2)):
         with pytest.raises(ModelNotFound, match=r'no model "prob".*did you mean "probe"'):

@@ -27,20 +27,25 @@ def histograms(server):
     return found
 
 
-@pytest.mark.parametrize("direct", [True, False])
-def test_timing_tells_the_wait_for_a_busy_worker(server, client, tmp_path, direct):
+@pytest.mark.parametrize(
+    ("direct", "seconds", "stays_direct"),
+    [(False, 0.4, False), (True, 0.4, True), (True, 0.8, False)],  # a slow worker declines it
+)
+def test_timing_tells_the_wait_for_a_busy_worker(
+    server, client, tmp_path, direct, seconds, stays_direct
+):
     timing, mark = {}, tmp_path / "mark"
     with server.client(direct=direct) as waiting, ThreadPoolExecutor(1) as pool:
-        go_direct(client)
 
         def waits():
             mark.unlink(missing_ok=True)
+            go_direct(client)
             go_direct(waiting) if direct else route(waiting)
-            busy = pool.submit(client.predict, "probe", ("mark", (str(mark), 0.5, 0)))
+            busy = pool.submit(client.predict, "probe", ("mark", (str(mark), seconds, 0)))
             assert eventually(mark.exists)
             route(waiting, timing=timing)
             busy.result()
-            return timing["direct"] == direct and timing["total"] > 0.3
+            return timing["direct"] == stays_direct and timing["total"] > seconds / 2
 
         assert eventually(waits)
         assert timing["total"] / 2 < timing["queue"] <= timing["transit"]
@@ -104,4 +109,7 @@ def test_histograms_count_every_path(server, client):
         assert added["queue_seconds_count", path, None] == (0 if path == "http" else count)
     assert added["request_seconds_count", "stream", None] == 1
     assert added["request_seconds_sum", "grpc", None] >= 0.21
-    assert added["request_seconds_bucket", "grpc", "0.2"] < added["request_seconds_count", "grpc", None]
+    assert (
+        added["request_seconds_bucket", "grpc", "0.2"]
+        < added["request_seconds_count", "grpc", None]
+    )

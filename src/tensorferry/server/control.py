@@ -244,6 +244,8 @@ class Control:
             if folder:
                 gate.set_closed(folder, False)
             raise
+        if not has_finished:
+            draining.cut_calls(lambda: self._api.describe(name, version))
         self._api.request("DELETE", path_of(model), timeout=None)
         store.delete(self._folder, self._state, model["modelUrl"])
         if not has_finished:

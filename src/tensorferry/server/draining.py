@@ -21,6 +21,7 @@ from tensorferry.hosts.torchserve import gate
 _POLL_S = 0.01
 _SETTLE_S = 0.25  # for what is on its way between the frontend and a worker
 _FETCH_S = 5.0
+_NOTICE_S = 3.0
 _READING_A_UNIX_SOCKET = ("unix_stream_data_wait", "unix_stream_read_generic")
 
 
@@ -48,7 +49,7 @@ def drain_version(
 ) -> bool:
     """Returns whether its calls finished in time. `ask` sends a question through its queue."""
     model = describe()
-    pids = [worker["pid"] for worker in model["workers"] if worker["status"] == "READY"]
+    pids = _ready_pids(model)
     if not pids:
         return True
 
@@ -72,6 +73,19 @@ def drain_version(
     _until(lambda: not any(folder.glob("held-*")), min(deadline, time.monotonic() + _FETCH_S))
     time.sleep(_SETTLE_S)
     return _until(is_queue_empty, deadline) and time.monotonic() < deadline
+
+
+def cut_calls(describe: Callable[[], dict[str, Any]]) -> None:
+    """The frontend tells callers of a worker that dies, but not of one that it removes itself."""
+    pids = _ready_pids(describe())
+    for pid in pids:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            psutil.Process(pid).kill()
+    _until(lambda: not {*pids} & {*_ready_pids(describe())}, time.monotonic() + _NOTICE_S)
+
+
+def _ready_pids(model: dict[str, Any]) -> list[int]:
+    return [worker["pid"] for worker in model["workers"] if worker["status"] == "READY"]
 
 
 def _is_idle(folder: Path | None, pid: int) -> bool:
