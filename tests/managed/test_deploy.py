@@ -116,6 +116,9 @@ def test_mistakes_name_their_cause(server, archives, tmp_path):
         server.deploy(archive(tmp_path, "probe", tmp_path / "other.py"))
     with pytest.raises(Error, match="not a whole model archive"):
         server.deploy(tmp_path / "other.py")
+    torch.save({}, tmp_path / "model.pt")
+    with pytest.raises(Error, match="If it is a model, pack it first"):
+        server.deploy(tmp_path / "model.pt")
     with pytest.raises(Error, match=r"missing\.mar"):
         server.deploy(tmp_path / "missing.mar")
     with pytest.raises(Error, match="expected workers to be 1 or more"):

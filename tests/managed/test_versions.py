@@ -24,7 +24,7 @@ def resolved(settings):
 
 def test_versions_are_ordered_by_their_numbers():
     ordered = ["blue-9", "blue-10", "1", "1.2", "1.10", "v2", "10.0rc1", "10.0", "2026.01.05"]
-    assert sorted(ordered[::-1], key=version_order) == ordered
+    assert all(version_order(a) < version_order(b) for a, b in zip(ordered, ordered[1:]))
 
 
 def test_the_users_choice_wins_then_torchserves_setting_then_the_highest(archives):

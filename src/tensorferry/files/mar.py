@@ -67,6 +67,8 @@ def archive_facts(archive: zipfile.ZipFile, path: Path) -> ArchiveFacts:
         return disk.read_members(archive, [name])[name]
 
     files = {member.filename: member.file_size for member in archive.infolist()}
+    if MANIFEST not in files:
+        raise DecodeError(f"it has no {MANIFEST}. If it is a model, pack it first")
     manifest = load_json(read(MANIFEST))
     model = manifest.get("model") if isinstance(manifest, dict) else None
     if not isinstance(model, dict) or not isinstance(name := model.get("modelName"), str):
