@@ -12,6 +12,7 @@ from tests.served.helpers import eventually, http, key_of
 class Call(NamedTuple):
     caller: str
     started: float
+    ended: float
     result: Any  # or the exception
 
 
@@ -27,7 +28,7 @@ def steady_load(callers):
                 result = call()
             except Exception as error:
                 result = error
-            calls.append(Call(name, started, result))
+            calls.append(Call(name, started, time.monotonic(), result))
 
     threads = [threading.Thread(target=repeat, args=each) for each in callers.items()]
     for thread in threads:

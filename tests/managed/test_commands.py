@@ -4,8 +4,11 @@ import contextlib
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -14,8 +17,8 @@ from click.testing import CliRunner
 import tensorferry
 from benchmarks.archiver import archive
 from tensorferry.cli import main
-from tests.direct.helpers import route
-from tests.managed.helpers import failures, steady_load
+from tests.direct.helpers import go_direct, route
+from tests.managed.helpers import failures, steady_load, versions
 from tests.packed.test_serve import CLI, all_gone, free_port
 from tests.paths import PROBE
 from tests.served.helpers import eventually
@@ -88,6 +91,63 @@ def test_only_a_server_on_this_host_is_managed(address, cause):
     assert cause in run(address, "status", status=1)
 
 
+@contextlib.contextmanager
+def interrupted(server, words, at, signal_number):
+    """The block runs once the command has printed `at`, and the signal follows it."""
+    command = [*CLI, *words, "--address", server.address]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            assert any(at in line for line in process.stderr)
+            yield
+        finally:
+            process.send_signal(signal_number)
+            process.communicate()
+
+
+def test_a_model_outlives_an_interrupted_remove(server, archives, client, tmp_path):
+    server.scale("probe", 2)  # one is kept busy, and the other drains
+    for signal_number in (signal.SIGHUP, signal.SIGKILL):
+        interrupt_remove(server, archives, client, tmp_path / signal_number.name, signal_number)
+    server.scale("probe", 1)
+
+
+def interrupt_remove(server, archives, client, go, signal_number):
+    def is_draining():
+        return any(server._folder.glob("models/*/.tensorferry-workers/drain-removing"))
+
+    for flag in server._folder.glob("models/*/.tensorferry-workers/drain-removing"):
+        flag.unlink()
+    with ThreadPoolExecutor(1) as pool, server.client(direct=False, timeout=120) as wire:
+        call = pool.submit(wire.predict, "probe", ("await_file", str(go)))
+        with interrupted(server, ["remove", "probe"], "Waiting for the calls", signal_number):
+            assert eventually(is_draining)
+            time.sleep(0.5)
+        go.touch()
+        call.result()
+    if signal_number == signal.SIGKILL:  # it could not put the default back
+        server.deploy(archives["1.0"])
+    assert versions(server) == ["1.0"]
+    with steady_load({n: lambda: route(client) for n in range(3)}) as calls:
+        assert eventually(lambda: len({c.result["pid"] for c in calls if c.result["direct"]}) == 2)
+
+
+def test_an_interrupted_deploy_leaves_one_version_or_the_other(server, archives, client):
+    words = ["deploy", archives["2.0"]]
+    with interrupted(server, words, "Loading probe 2.0", signal.SIGHUP):
+        assert eventually(lambda: "2.0" in versions(server))
+    assert versions(server) == ["1.0"]
+
+    with interrupted(server, words, "Switched probe to 2.0", signal.SIGKILL):
+        pass
+    assert server.status()["probe"]["default"] == "2.0"
+    with interrupted(server, [*words, "--batch-size", "2"], "Loading probe 2.0 ", signal.SIGTERM):
+        pass
+    assert route(client)["version"] == "2.0+next"
+    assert server.rollback("probe") == "1.0"
+    assert versions(server) == ["1.0"]
+    go_direct(client)
+
+
 def test_reload_follows_good_archives_and_outlives_bad_ones(archives, tmp_path):
     def save(text):
         handler.write_text(f"{PROBE.read_text()}\n    def do_which(self, _): return {text}\n")
@@ -110,9 +170,12 @@ def test_reload_follows_good_archives_and_outlives_bad_ones(archives, tmp_path):
         path.write_bytes(b"half an archive")
         assert eventually(lambda: "not a whole model archive" in said())
         save("(")
-        assert eventually(lambda: "probe is served as before" in said(), 90)
-        assert "SyntaxError" in said().partition("served as before")[2]
+        assert eventually(lambda: "probe goes on serving" in said(), 90)
+        assert "SyntaxError" in said().partition("goes on serving")[2]
         assert which() == "first"
+        loads = said().count("Loading probe")
+        save("0\n    time.sleep(600)")
+        assert eventually(lambda: said().count("Loading probe") > loads)
         save("'second'")
         assert eventually(lambda: "Reloaded probe" in said(), 90)
         assert which() == "second"

@@ -1,13 +1,14 @@
 """deploy, rollback and remove, while callers that never retry keep calling."""
 
 import time
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 from benchmarks.archiver import archive
-from tensorferry import Error, ModelNotFound, Timeout
+from tensorferry import Error, ModelNotFound, Timeout, Unavailable
 from tests.direct.helpers import go_direct, route
 from tests.managed.helpers import (
     await_each,
@@ -17,10 +18,11 @@ from tests.managed.helpers import (
     versions,
     worker_pids,
 )
-from tests.paths import PROBE
+from tests.paths import PROBE, ROOT
 from tests.served.helpers import eventually
 
 LARGE = 5_000_000
+RELEASE = ROOT / "tests" / "data" / "release-0.1"
 FAILING = "import os, time, tensorferry\nclass H(tensorferry.TensorHandler):\n  def load(self, _): "
 STOCK = """
 import pathlib, time
@@ -61,8 +63,8 @@ def test_deploy_and_rollback_drop_no_call_and_switch_every_path(server, archives
 
     assert failures(calls) == []
     for version, start, end in spans:
-        answers = [c.result for c in calls if start < c.started < end - 0.1 and c.result]
-        assert {answer["version"] for answer in answers} <= {version}
+        answers = [c.result for c in calls if start < c.started < c.ended < end and c.result]
+        assert {answer["version"] for answer in answers} == {version}
     direct = {c.result["version"] for c in calls if c.result and c.result["direct"]}
     assert direct == {"1.0", "2.0"}
     assert versions(server) == ["1.0"]
@@ -110,6 +112,13 @@ def test_a_broken_archive_gives_its_error_and_changes_nothing(
     assert eventually(lambda: worker_pids(server) == before)
 
 
+def with_version(source, version, target):
+    with zipfile.ZipFile(source) as old, zipfile.ZipFile(target, "w") as new:
+        for name in old.namelist():
+            new.writestr(name, old.read(name).replace(b'"1.0"', f'"{version}"'.encode()))
+    return target
+
+
 def test_mistakes_name_their_cause(server, archives, tmp_path):
     (tmp_path / "other.py").write_text(FAILING + "pass")
     with pytest.raises(Error, match=r"1\.0 is being served already.*new --version"):
@@ -119,6 +128,8 @@ def test_mistakes_name_their_cause(server, archives, tmp_path):
     torch.save({}, tmp_path / "model.pt")
     with pytest.raises(Error, match="If it is a model, pack it first"):
         server.deploy(tmp_path / "model.pt")
+    with pytest.raises(Error, match="a version without a slash"):
+        server.deploy(with_version(archives["1.0"], "feat/x", tmp_path / "slash.mar"))
     with pytest.raises(Error, match=r"missing\.mar"):
         server.deploy(tmp_path / "missing.mar")
     with pytest.raises(Error, match="expected workers to be 1 or more"):
@@ -157,6 +168,39 @@ def test_remove_lets_running_and_queued_calls_finish(server, client, tmp_path):
     assert list(server.status()) == ["probe"]
 
 
+def test_remove_leaves_no_caller_waiting_who_keeps_calling(server, tmp_path):
+    server.deploy(RELEASE / "net.mar", batch_size=2)  # its handler is release 0.1's
+    server.deploy(archive(tmp_path, "other", PROBE))
+    with (
+        server.client(retries=0, timeout=20) as direct,
+        server.client(retries=0, direct=False, timeout=20) as wire,
+    ):
+        callers = {
+            "direct": lambda: route(direct, "other"),
+            **{f"grpc {n}": lambda: route(wire, "other") for n in range(3)},
+            **{f"old {n}": lambda: wire.signature("net") for n in range(3)},
+        }
+        with steady_load(callers) as calls:
+            assert failures(calls) == []
+            server.remove("other")
+            server.remove("net")
+            await_each(callers, calls)
+    assert {type(call.result) for call in failures(calls)} <= {ModelNotFound, Unavailable}
+    assert not any("died" in str(call.result) for call in failures(calls))
+    assert list(server.status()) == ["probe"]
+
+
+def test_rollback_switches_even_if_no_more_workers_can_load(server, client, tmp_path, capsys):
+    once = f"\n    def load(self, _): os.mkdir({str(tmp_path / 'loaded')!r})\n"
+    (tmp_path / "once.py").write_text(PROBE.read_text() + once)
+    server.deploy(archive(tmp_path, "other", tmp_path / "once.py", "1"))
+    server.deploy(archive(tmp_path, "other", PROBE, "2"), workers=2)
+    assert server.rollback("other") == "1"
+    assert route(client, "other")["version"] == "1"
+    assert "other 1 could not be given 2 workers" in capsys.readouterr().err
+    server.remove("other")
+
+
 def test_remove_waits_for_a_stock_handler_too(server, client, tmp_path):
     def call(name):
         return client.predict("stock", fields={"path": str(tmp_path / name)}, raw=True)
@@ -178,6 +222,7 @@ def test_remove_cuts_a_call_that_outlasts_its_timeout_and_says_so(server, client
         call = pool.submit(client.predict, "other", ("mark", (str(tmp_path / "mark"), 600, 0)))
         assert eventually((tmp_path / "mark").exists)
         server.remove("other", timeout=0.5)
-        with pytest.raises(Error, match="scaled down or removed"):
+        with pytest.raises(Error, match="scaled down or removed") as caught:
             call.result()
+    assert "memory" not in str(caught.value)
     assert "other 1.0 was still busy after 0.5 s" in capsys.readouterr().err

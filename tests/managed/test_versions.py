@@ -6,11 +6,14 @@ import pytest
 import torch
 
 import tensorferry
+from benchmarks.archiver import archive
 from tensorferry import Error
+from tensorferry.archive.versions import put_in_store
 from tensorferry.files.mar import read_archive, version_order
 from tensorferry.server import settings as server_settings
 from tensorferry.server.store import default_versions
 from tests.direct.helpers import route
+from tests.paths import PROBE
 from tests.served.helpers import http, key_of
 
 
@@ -89,3 +92,11 @@ def test_pack_keeps_the_other_versions_in_its_store(tmp_path, capsys):
     assert "also holds" not in capsys.readouterr().err
     assert pack("1.0") == {"net.mar": "1.0", "net@2.0.mar": "2.0"}
     assert "also holds version 2.0" in capsys.readouterr().err
+
+
+def test_pack_replaces_a_version_that_is_no_number(tmp_path):
+    (store := tmp_path / "store").mkdir()
+    for version in ("f3a9c01", "07be2d4"):
+        new = archive(tmp_path, "probe", PROBE, version).rename(tmp_path / "probe.mar")
+        put_in_store(new, store, progress=False)
+    assert [read_archive(path).version for path in store.iterdir()] == ["07be2d4"]

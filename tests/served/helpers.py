@@ -35,9 +35,9 @@ def curl(server, model, *arguments):
 
 def eventually(condition, seconds=30):
     deadline = time.monotonic() + seconds
-    while not condition() and time.monotonic() < deadline:
+    while not (result := condition()) and time.monotonic() < deadline:
         time.sleep(0.05)
-    return condition()
+    return result
 
 
 def spied(client):

@@ -22,10 +22,10 @@ def test_frames_come_whole_however_their_bytes_arrive(plans, steps):
     reader = frames.FrameReader(lambda head: Buffers().take(head.size) if head.seconds else None)
     for size, is_kept in plans:
         message = bytes(range(256)) * (size // 256) + bytes(size % 256)
-        data = b"".join(frames.frame(frames.CALL, [memoryview(message)], is_kept, b"t" * 32))
+        data = b"".join(frames.frame(frames.CALL, [memoryview(message)], is_kept, b"t" * 32, 0.5))
         head, got = feed(reader, data, steps)
         assert (head, got) == (
-            (frames.CALL, size, is_kept, b"t" * 32),
+            (frames.CALL, size, is_kept, b"t" * 32, 0.5),
             message if is_kept else None,
         )
         assert not reader.is_mid_frame

@@ -12,10 +12,11 @@ from tensorferry.files.mar import ArchiveFacts, read_archive, version_order
 
 
 def put_in_store(archive: Path, store: Path, *, progress: bool) -> Path:
-    """Only an archive of the same name and version is replaced."""
+    """The old archive is kept if both have version numbers. Of two hashes, neither is higher."""
     new, target = read_archive(archive), store / archive.name
     old = _read(target)
-    if old and old.name == new.name and old.version != new.version:
+    is_other_version = old and old.name == new.name and old.version != new.version
+    if old and is_other_version and _is_numbered(old) and _is_numbered(new):
         kept = target.replace(_path_of(old, store))
         if progress:
             print(printable(f"note: version {old.version} is kept as {kept}"), file=sys.stderr)
@@ -27,6 +28,10 @@ def put_in_store(archive: Path, store: Path, *, progress: bool) -> Path:
         text = f"{store} also holds version {highest}, which serve on that folder makes the default"
         print(printable(f"warning: {text}, as it is higher"), file=sys.stderr)
     return target
+
+
+def _is_numbered(archive: ArchiveFacts) -> bool:
+    return bool(version_order(archive.version)[0])
 
 
 def _path_of(archive: ArchiveFacts, store: Path) -> Path:

@@ -35,8 +35,10 @@ def _with_flags(text: str) -> str:
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
-        # As an exception, SIGTERM cleans up just as Ctrl-C does.
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+        # As exceptions, these clean up just as Ctrl-C does. Under nohup, SIGHUP stays ignored.
+        for number in filter(None, (signal.SIGTERM, getattr(signal, "SIGHUP", None))):
+            if signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, lambda number, _: sys.exit(128 + number))
         try:
             return super().invoke(ctx)
         except Error as error:

@@ -45,11 +45,13 @@ def deploy(
 ) -> None:
     """Add a model or a version to a running server, and switch to it once it is warm."""
     from tensorferry.files.mar import read_archive
+    from tensorferry.server.steps import Load
     from tensorferry.server.store import choices
 
     facts = read_archive(archive)
+    load = Load(facts, choices(workers, batch_size), timeout)
     with _changing(address) as control:
-        control.deploy(facts, choices(workers, batch_size), timeout, install=install_requirements)
+        control.deploy(load, install=install_requirements)
         others = [version for version in control.versions(facts.name) if version != facts.version]
     _say(f"{facts.name} {facts.version} now gets every new call.")
     if others:

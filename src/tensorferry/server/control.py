@@ -1,53 +1,43 @@
-"""Changes a running server through TorchServe's management API, from any process on its host."""
+"""deploy, rollback, scale and remove, from any process on the server's host.
+
+TorchServe holds a version only once, and always has a default. Where that is in the way, another
+version stands in for a while. The next change of the model clears away any that is left over.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import sys
-import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from tensorferry.client.health import Prober
 from tensorferry.errors import Error, Unavailable, listed, printable
 from tensorferry.files.mar import ArchiveFacts
-from tensorferry.hosts.torchserve import gate
-from tensorferry.protocol import leases
-from tensorferry.server import draining, store
 from tensorferry.server import settings as server_settings
+from tensorferry.server import store
 from tensorferry.server.environment import prepare_environment
-from tensorferry.server.management import FAILURES, Management, Model, path_of
-from tensorferry.server.new_workers import NewWorkers
+from tensorferry.server.management import FAILURES, Management, Model
 from tensorferry.server.state import State, locked
-
-DRAIN_S = 60.0
-
-_STAND_IN = "+next"
+from tensorferry.server.steps import DRAIN_S, Load, Steps, warn
 
 
 class Control:
     """Use it inside `changing`. `tell` hears of each step that takes time."""
 
     def __init__(self, folder: Path, state: State, tell: Callable[[str], object]) -> None:
-        self._folder, self._state, self._tell = folder, state, tell
-        self._key_file = folder / "key_file.json"
-        self._api = Management(state.settings, self._key_file)
+        self._folder, self._state = folder, state
+        self._api = Management(state.settings, folder / "key_file.json")
+        self._steps = Steps(folder, state, self._api, tell)
 
-    def deploy(
-        self,
-        archive: ArchiveFacts,
-        chosen: Mapping[str, int],
-        timeout: float | None = None,
-        *,
-        install: bool = False,
-    ) -> None:
+    def deploy(self, load: Load, *, install: bool = False) -> None:
+        archive = load.archive
         if not self.holds(archive) and self._api.find(archive.name, archive.version):
             raise Error(
                 f"{archive.name} {archive.version} is being served already, and "
-                f"{printable(str(archive.path))} differs from it. Pack it with a new --version, so "
-                "that you can roll back; or while you develop, use serve --reload"
+                f"{printable(str(archive.path))} differs from it. Pack it with a new --version, or "
+                "remove that version first; or while you develop, use serve --reload"
             )
-        self.load(archive, chosen, timeout, install=install)
+        self.load(load, install=install)
         self.make_default(archive.name, archive.version)
 
     def holds(self, archive: ArchiveFacts) -> bool:
@@ -56,40 +46,38 @@ class Control:
         source = self._state.sources.get(model["modelUrl"], {}) if model else {}
         return source.get("checksum") == archive.checksum
 
-    def load(
-        self,
-        archive: ArchiveFacts,
-        chosen: Mapping[str, int],
-        timeout: float | None = None,
-        *,
-        install: bool = False,
-    ) -> None:
+    def load(self, load: Load, *, install: bool = False) -> None:
         """Have that version served from this archive, in place of any other."""
+        archive, chosen = load.archive, load.sizes
         server_settings.check_model_api(self._state.settings)
         if self._state.python == sys.prefix:  # or else the workers' own error will tell
             prepare_environment([archive], self._state.settings, install=install)
         elif install:
             raise Error(f"the server runs in {self._state.python}; install the requirements there")
-        name, sizes = archive.name, self._state.chosen_for(archive.name) | dict(chosen)
-        model = self._api.find(name, archive.version)
+        sizes = self._state.chosen_for(archive.name) | dict(chosen)
+        load, model = load._replace(sizes=sizes), self._api.find(archive.name, archive.version)
         if model is None:
-            self._add(archive, sizes, timeout)
+            entry = store.add(self._folder, self._state, archive, sizes)
+            self._steps.load(load, entry, archive.version)
         elif self.holds(archive) and sizes.get("batch_size") in (None, model["batchSize"]):
-            self._resize(model, sizes.get("workers") or model["minWorkers"], timeout, DRAIN_S)
+            workers = sizes.get("workers") or model["minWorkers"] or 1
+            self._steps.resize(model, workers, load.timeout, DRAIN_S)
         else:
-            self._replace(archive, sizes, timeout)
-        self._state.choices.setdefault(name, {}).update(chosen)
+            self._replace(load)
+        self._state.choices.setdefault(archive.name, {}).update(chosen)
 
     def make_default(self, name: str, version: str) -> None:
-        if (before := self._api.describe(name)["modelVersion"]) != version:
-            self._switch(name, version)
-            earlier = [each for each in self._state.history.get(name, []) if each != version]
-            self._state.history[name] = [*earlier, before]
+        before = self._api.describe(name)
+        if before["modelVersion"] != version:
+            history = [each for each in self._state.history.get(name, []) if each != version]
+            history += [] if self._state.stands_in(before) else [before["modelVersion"]]
+            self._state.history[name] = history
+            self._steps.switch(name, version)
+        self._clear_stand_ins(name)
 
     def rollback(self, name: str, version: str | None = None) -> str:
-        current = self._api.describe(name)["modelVersion"]
-        loaded, history = self._api.versions(name), self._state.history.get(name, [])
-        history = [each for each in history if each in loaded and each != current]
+        current, loaded = self._api.describe(name)["modelVersion"], self.versions(name)
+        history = [v for v in self._state.history.get(name, []) if v in loaded and v != current]
         if version is None and not history:
             others = [each for each in loaded if each != current]
             raise Error(
@@ -97,175 +85,116 @@ class Control:
                 + (f"; choose one of {listed(others)} by its version" if others else "")
             )
         model = self._api.describe(name, history[-1] if version is None else version)
-        wanted = self._state.chosen_for(name).get("workers", 1)
-        self._resize(model, max(wanted, model["minWorkers"]), None, DRAIN_S)
+        target: str = model["modelVersion"]
+        if not any(worker["status"] == "READY" for worker in model["workers"]):
+            self._steps.resize(model, max(len(model["workers"]), 1), None, DRAIN_S)
         if version is None:
-            self._switch(name, history[-1])
+            self._steps.switch(name, target)
             self._state.history[name] = history[:-1]
-        else:
-            self.make_default(name, version)
-        return str(model["modelVersion"])
+        self.make_default(name, target)
+        # Only now, as the bad version may hold the memory that more workers would need.
+        model, wanted = self._api.describe(name), self._state.chosen_for(name).get("workers", 1)
+        if wanted > len(model["workers"]):
+            try:
+                self._steps.resize(model, wanted, None, DRAIN_S)
+            except Error as error:
+                warn(f"{name} {target} could not be given {wanted} workers: {error}")
+        return target
 
     def scale(self, name: str, workers: int, version: str | None, timeout: float) -> str:
         chosen = store.choices(workers, None)
         model = self._api.describe(name, version)
-        self._resize(model, chosen["workers"], None, timeout)
+        self._steps.resize(model, chosen["workers"], None, timeout)
         if model["modelVersion"] == self._api.describe(name)["modelVersion"]:
             self._state.choices.setdefault(name, {}).update(chosen)
         return str(model["modelVersion"])
 
     def remove(self, name: str, version: str | None, timeout: float) -> None:
         server_settings.check_model_api(self._state.settings)
-        default = self._api.describe(name)["modelVersion"]
-        others = [each for each in self._api.versions(name) if each != default]
-        if version == default and others:
+        default = self._api.describe(name)
+        if version not in (None, default["modelVersion"]):
+            self._steps.unload(self._api.describe(name, version), timeout)
+            return
+        others = [m for m in self._api.all_of(name) if m["modelUrl"] != default["modelUrl"]]
+        if version is not None and others:
             raise Error(
                 f"{name} {version} is the default version; roll back or deploy another first, "
                 "or give no version to remove them all"
             )
-        for each in [*others, default] if version is None else [version]:
-            self._unload(self._api.describe(name, each), timeout)
-        if version in (None, default):
-            self._state.history.pop(name, None)
-            self._state.choices.pop(name, None)
+        for model in others:
+            self._steps.unload(model, timeout)
+        self._remove_last(default, timeout)
+        self._state.history.pop(name, None)
+        self._state.choices.pop(name, None)
 
     def versions(self, name: str) -> list[str]:
-        return self._api.versions(name)
+        return [m["modelVersion"] for m in self._api.all_of(name) if not self._state.stands_in(m)]
 
-    def share_threads(self, name: str | None = None, workers: int = 0) -> None:
-        """Among the default versions, as the others are mostly idle. `name` gets `workers`."""
-        others = (self._api.describe(each) for each in self._api.names() if each != name)
-        self._state.share_threads(self._folder, workers + sum(m["minWorkers"] for m in others))
+    def finish(self) -> None:
+        self._state.write(self._folder)
+        self._steps.share_threads()
 
-    def _add(
-        self,
-        archive: ArchiveFacts,
-        sizes: Mapping[str, int],
-        timeout: float | None,
-        version: str | None = None,
-    ) -> None:
-        entry = store.add(self._folder, self._state, archive, sizes, version)
-        self._register(archive, sizes, entry, version or archive.version, timeout)
-
-    def _register(
-        self,
-        archive: ArchiveFacts,
-        sizes: Mapping[str, int],
-        entry: str,
-        version: str,
-        timeout: float | None,
-    ) -> None:
-        workers = store.workers_for(archive, sizes, self._state) or 1
-        new = NewWorkers(self._api, Path(self._state.log), archive.name, version)
-        self._tell(f"Loading {archive.name} {archive.version} ...")
-        try:
-            self._state.write(self._folder)
-            self.share_threads(archive.name, workers)
-            query = f"url={entry}&initial_workers={workers}&synchronous=false"
-            self._api.request("POST", f"/models?{query}", timeout=None)  # it may run pip
-            new.wait(timeout, self._tell, shown_as=archive.version)
-        except BaseException:
-            with contextlib.suppress(*FAILURES):
-                if (model := self._api.find(archive.name, version)) and model["modelUrl"] == entry:
-                    self._api.request("DELETE", path_of(model))
-            store.delete(self._folder, self._state, entry)
-            raise
-
-    def _replace(
-        self, archive: ArchiveFacts, sizes: Mapping[str, int], timeout: float | None
-    ) -> None:
-        """TorchServe holds a version only once, so a copy under another stands in meanwhile."""
-        name, version = archive.name, archive.version
+    def _replace(self, load: Load) -> None:
+        """A copy of the new archive takes the calls while the old version makes way."""
+        name, version = load.archive.name, load.archive.version
         is_default = self._api.describe(name)["modelVersion"] == version
-        stand_in = version + _STAND_IN
-        while self._api.find(name, stand_in):  # from a command that was killed
-            stand_in += _STAND_IN
-        entry = store.add(self._folder, self._state, archive, sizes)
+        stand_in = self._unused(name, version, "+next")
+        entry = store.add(self._folder, self._state, load.archive, load.sizes)
         try:
-            self._add(archive, sizes, timeout, stand_in)
+            copy = store.add(self._folder, self._state, load.archive, load.sizes, stand_in)
+            self._steps.load(load, copy, stand_in)
             if is_default:
-                self._switch(name, stand_in)
-            self._unload(self._api.describe(name, version), DRAIN_S)
+                self._steps.switch(name, stand_in)
+            self._steps.unload(self._api.describe(name, version), DRAIN_S)
+            self._steps.load(load._replace(is_outdated=bool), entry, version)
         except BaseException:
             store.delete(self._folder, self._state, entry)
+            with contextlib.suppress(*FAILURES):
+                if self._api.find(name, stand_in):
+                    warn(f"{name} {version} is left as version {stand_in}; deploy it again")
             raise
-        self._register(archive, sizes, entry, version, timeout)
         if is_default:
-            self._switch(name, version)
-        self._unload(self._api.describe(name, stand_in), DRAIN_S)
+            self._steps.switch(name, version)
+        self._clear_stand_ins(name)
 
-    def _switch(self, name: str, version: str) -> None:
-        model = self._api.describe(name, version)
-        if folder := self._workers_folder(model):  # a `remove` may have been killed half way
-            gate.set_closed(folder, False)
-        self._api.request("PUT", f"{path_of(model)}/set-default")
-        time.sleep(leases.SECONDS)  # until no lease for the old version is live
+    def _remove_last(self, model: Model, timeout: float) -> None:
+        """New calls go to a version without workers meanwhile, where the frontend refuses them.
 
-    def _resize(self, model: Model, workers: int, timeout: float | None, drain: float) -> None:
+        Otherwise it would accept them to the last moment, and never answer those.
+        """
         name, version = model["modelName"], model["modelVersion"]
-        before = len(model["workers"])
-        if workers >= before:
-            new = NewWorkers(self._api, Path(self._state.log), name, version)
-            try:
-                if workers > before:
-                    self._tell(f"Starting {workers - before} more for {name} {version} ...")
-                    self.share_threads(name, workers)
-                    self._api.set_workers(model, workers)
-                new.wait(timeout, lambda _: None)
-            except BaseException:
-                with contextlib.suppress(*FAILURES):
-                    self._api.set_workers(model, before)
-                raise
-        deadline, folder = time.monotonic() + drain, self._workers_folder(model)
-        for count in reversed(range(workers, before)):  # TorchServe ends the last of its list
-            pid = self._api.describe(name, version)["workers"][count]["pid"]
-            with draining.worker_paused(folder, pid, deadline) as has_finished:
-                self._api.set_workers(model, count)
-            if not has_finished:
-                _warn_of_cut_calls(model, drain)
-
-    def _unload(self, model: Model, timeout: float) -> None:
-        name, version, settings = model["modelName"], model["modelVersion"], self._state.settings
-        self._tell(f"Waiting for the calls of {name} {version} ...")
-        address, tls = (
-            server_settings.grpc_address(settings),
-            server_settings.tls_arguments(settings),
-        )
-        folder = self._workers_folder(model)
+        empty = self._unused(name, version, "+removing")
         try:
-            with contextlib.closing(Prober(address, key_file=self._key_file, **tls)) as prober:
-                has_finished = draining.drain_version(
-                    folder,
-                    lambda: self._api.describe(name, version),
-                    lambda seconds: prober.ask(name, version, seconds),
-                    time.monotonic() + timeout,
-                )
-        except BaseException:
-            if folder:
-                gate.set_closed(folder, False)
-            raise
-        if not has_finished:
-            draining.cut_calls(lambda: self._api.describe(name, version))
-        self._api.request("DELETE", path_of(model), timeout=None)
-        store.delete(self._folder, self._state, model["modelUrl"])
-        if not has_finished:
-            _warn_of_cut_calls(model, timeout)
+            self._steps.register(store.add_empty(self._folder, self._state, name, empty), 0)
+            self._steps.switch(name, empty)
+            self._steps.unload(model, timeout)
+        finally:
+            if self._api.find(name, version):
+                self._api.make_default(model)
+            if left := self._api.find(name, empty):
+                self._steps.unload(left, 0)
 
-    def _workers_folder(self, model: Model) -> Path | None:
-        return store.workers_folder(self._folder, model["modelUrl"])
+    def _clear_stand_ins(self, name: str) -> None:
+        default = self._api.describe(name)["modelUrl"]
+        for model in self._api.all_of(name):
+            if self._state.stands_in(model) and model["modelUrl"] != default:
+                self._steps.unload(model, DRAIN_S)
+
+    def _unused(self, name: str, version: str, suffix: str) -> str:
+        while self._api.find(name, version := version + suffix):
+            pass
+        return version
 
 
 @contextlib.contextmanager
 def changing(folder: Path, tell: Callable[[str], object] = lambda _: None) -> Iterator[Control]:
-    with reaching(folder), locked(folder):
-        state = State.read(folder)
-        control = Control(folder, state, lambda text: tell(printable(text)))
+    with reaching(folder), locked(folder, lambda: tell("Waiting for another change to end ...")):
+        control = Control(folder, State.read(folder), lambda text: tell(printable(text)))
         try:
             yield control
         finally:
             with contextlib.suppress(*FAILURES, Error):
-                state.write(folder)
-                control.share_threads()
+                control.finish()
 
 
 @contextlib.contextmanager
@@ -278,8 +207,3 @@ def reaching(folder: Path) -> Iterator[None]:
         if not folder.exists():
             raise Unavailable("the server has stopped") from None
         raise Unavailable(f"the server could not be managed: {printable(str(error))}") from error
-
-
-def _warn_of_cut_calls(model: Model, seconds: float) -> None:
-    which = printable(f"{model['modelName']} {model['modelVersion']}")
-    print(f"warning: {which} was still busy after {seconds:g} s; calls were cut", file=sys.stderr)

@@ -15,7 +15,7 @@ from typing import Any
 import psutil
 
 from tensorferry.errors import Error
-from tensorferry.hosts.direct import registry
+from tensorferry.hosts.direct.registry import FOLDER_NAME, REMOVING, STOPPING, Registry
 from tensorferry.hosts.torchserve import gate
 
 _POLL_S = 0.01
@@ -26,53 +26,65 @@ _READING_A_UNIX_SOCKET = ("unix_stream_data_wait", "unix_stream_read_generic")
 
 
 @contextlib.contextmanager
+def direct_calls_finished(server_folder: Path, deadline: float) -> Iterator[None]:
+    """Those of every model. No others start meanwhile."""
+    registries = list(map(Registry, server_folder.glob(f"models/*/{FOLDER_NAME}")))
+    with contextlib.ExitStack() as held:
+        for registry in registries:
+            with contextlib.suppress(OSError):  # its model has just gone
+                held.enter_context(registry.draining(STOPPING))
+        _until(lambda: not any(any(registry.members()) for registry in registries), deadline)
+        yield
+
+
+@contextlib.contextmanager
 def worker_paused(folder: Path | None, pid: int, deadline: float) -> Iterator[bool]:
     """Gives whether the worker finished its calls in time. A TensorHandler starts no others."""
     if folder is None or not gate.has_gate(folder, pid):
         yield _until(lambda: _waits_for_frontend(pid), deadline)
         return
-    members = registry.Registry(folder)
-    members.start_draining(pid)
-    try:
-        has_left = _until(lambda: not any(members.members(pid)), deadline)
+    registry = Registry(folder)
+    with registry.draining(pid):
+        has_left = _until(lambda: not any(registry.members(pid)), deadline)
         with contextlib.closing(gate.Pause(folder, pid)) as pause:
             yield _until(pause.has_begun, deadline) and has_left
-    finally:
-        members.forget_draining(pid)
 
 
-def drain_version(
+@contextlib.contextmanager
+def version_drained(
     folder: Path | None,
     describe: Callable[[], dict[str, Any]],
     ask: Callable[[float], None],
     deadline: float,
-) -> bool:
-    """Returns whether its calls finished in time. `ask` sends a question through its queue."""
-    model = describe()
-    pids = _ready_pids(model)
-    if not pids:
-        return True
+) -> Iterator[bool]:
+    """Gives whether its calls finished in time. `ask` sends a question through its queue."""
 
     def is_queue_empty() -> bool:
         return not describe()["jobQueueStatus"]["pendingRequests"]
 
-    if folder is None or model["stateful"]:  # with sequences, a lone question gets no answer
+    # Calls may be waiting for a worker that is being restarted.
+    has_finished = _until(lambda: is_queue_empty() or bool(_ready_pids(describe())), deadline)
+    model = describe()
+    if not (pids := _ready_pids(model)):
+        yield has_finished
+    elif folder is None or model["stateful"]:  # with sequences, a lone question gets no answer
         # A request that waits for batch mates is neither in the queue nor with a worker.
         quiet = _SETTLE_S + (model["maxBatchDelay"] / 1000 if model["batchSize"] > 1 else 0)
-        return _until(
+        yield _until(
             lambda: all(_is_idle(folder, pid) for pid in pids) and is_queue_empty(), deadline, quiet
         )
-    with contextlib.suppress(Error):  # once it is answered, every earlier call has started
-        ask(max(deadline - time.monotonic(), _POLL_S))
-    time.sleep(_SETTLE_S)
-    gate.set_closed(folder, True)
-    registry.drain([folder], deadline - time.monotonic())
-    for pid in pids:
-        with worker_paused(folder, pid, deadline):
-            pass
-    _until(lambda: not any(folder.glob("held-*")), min(deadline, time.monotonic() + _FETCH_S))
-    time.sleep(_SETTLE_S)
-    return _until(is_queue_empty, deadline) and time.monotonic() < deadline
+    else:
+        with contextlib.suppress(Error):  # once it is answered, every earlier call has started
+            ask(max(deadline - time.monotonic(), _POLL_S))
+        time.sleep(_SETTLE_S)
+        with Registry(folder).draining(REMOVING):
+            for pid in pids:
+                with worker_paused(folder, pid, deadline):
+                    pass
+            fetched_by = min(deadline, time.monotonic() + _FETCH_S)
+            _until(lambda: not any(folder.glob("held-*")), fetched_by)
+            time.sleep(_SETTLE_S)
+            yield _until(is_queue_empty, deadline) and time.monotonic() < deadline
 
 
 def cut_calls(describe: Callable[[], dict[str, Any]]) -> None:

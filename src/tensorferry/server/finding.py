@@ -29,9 +29,11 @@ def find_server(address: str) -> Path:
             "management port is on loopback: run the command there, with ssh or kubectl exec"
         )
     running = dict(_running())
-    for folder, state in running.items():
-        if int(match[2]) in server_settings.ports(state.settings):
-            return folder
+    listeners = {f: server_settings.endpoints(state.settings) for f, state in running.items()}
+    found = [f for f, each in listeners.items() if int(match[2]) in (port for _, port in each)]
+    if found:  # two can share a port, on different addresses
+        wanted = match[1].replace("localhost", "127.0.0.1"), int(match[2])
+        return next((folder for folder in found if wanted in listeners[folder]), found[0])
     others = [server_settings.grpc_address(state.settings) for state in running.values()]
     raise Unavailable(
         f"no `tensorferry serve` of yours is on port {match[2]}. "

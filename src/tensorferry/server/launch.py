@@ -21,7 +21,7 @@ from tensorferry.hosts.torchserve.reports import THREADS_VARIABLE
 from tensorferry.protocol import leases, segments
 from tensorferry.server import host, store
 from tensorferry.server import settings as server_settings
-from tensorferry.server.control import DRAIN_S, changing
+from tensorferry.server.control import changing
 from tensorferry.server.environment import prepare_environment
 from tensorferry.server.failures import LOG_SETTLE_S, load_failure
 from tensorferry.server.lost_workers import WorkerWatch
@@ -29,6 +29,7 @@ from tensorferry.server.management import FAILURES, Management
 from tensorferry.server.process import TorchServeProcess, new_folder
 from tensorferry.server.state import EVERY_MODEL, THREADS_FILE, State
 from tensorferry.server.status import status
+from tensorferry.server.steps import DRAIN_S, Load
 
 PathLike = Union[str, os.PathLike[str]]
 
@@ -154,7 +155,7 @@ class Server:
         """
         facts, sizes = read_archive(Path(archive)), store.choices(workers, batch_size)
         with changing(self._folder) as control:
-            control.deploy(facts, sizes, timeout, install=install_requirements)
+            control.deploy(Load(facts, sizes, timeout), install=install_requirements)
 
     def rollback(self, name: str, version: str | None = None) -> str:
         """Make the previous default version the default again, or else `version`. Returns it."""

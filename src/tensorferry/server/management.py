@@ -42,15 +42,19 @@ class Management:
     def models(self) -> Iterator[Model]:
         """Every version of every model."""
         for name in self.names():
-            yield from self._all_of(name)
+            yield from self.all_of(name)
+
+    def all_of(self, name: str) -> list[Model]:
+        found = self.request("GET", _path(name, "all")) if _is_name(name) else []
+        return sorted(found, key=lambda model: version_order(model["modelVersion"]))
 
     def versions(self, name: str) -> list[str]:
-        return [model["modelVersion"] for model in self._all_of(name)]
+        return [model["modelVersion"] for model in self.all_of(name)]
 
     def find(self, name: str, version: str | None = None) -> Model | None:
         """That version, or the default one."""
         if version is not None:  # TorchServe would take "all" for a request of its own
-            return next((m for m in self._all_of(name) if m["modelVersion"] == version), None)
+            return next((m for m in self.all_of(name) if m["modelVersion"] == version), None)
         found = self.request("GET", _path(name)) if _is_name(name) else []
         return found[0] if found else None
 
@@ -62,6 +66,9 @@ class Management:
         raise ModelNotFound(
             f"the server has no model {quoted(name)}{suggestion(name, self.names())}"
         )
+
+    def make_default(self, model: Model) -> None:
+        self.request("PUT", f"{path_of(model)}/set-default")
 
     def set_workers(self, model: Model, count: int) -> None:
         self.request("PUT", f"{path_of(model)}?min_worker={count}&max_worker={count}", timeout=None)
@@ -81,10 +88,6 @@ class Management:
         if reply.status >= http.client.BAD_REQUEST:
             raise Refused(printable(f"TorchServe refused: {answer.get('message', reply.reason)}"))
         return answer
-
-    def _all_of(self, name: str) -> list[Model]:
-        found = self.request("GET", _path(name, "all")) if _is_name(name) else []
-        return sorted(found, key=lambda model: version_order(model["modelVersion"]))
 
     def _connect(self, timeout: float | None) -> http.client.HTTPConnection:
         host, port = server_settings.endpoint(self._settings, "management_address")

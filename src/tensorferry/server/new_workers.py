@@ -27,7 +27,11 @@ class NewWorkers:
         self._old = {worker["id"] for worker in model["workers"]} if model else set()
 
     def wait(
-        self, timeout: float | None, tell: Callable[[str], object], shown_as: str | None = None
+        self,
+        timeout: float | None,
+        tell: Callable[[str], object],
+        shown_as: str | None = None,
+        is_outdated: Callable[[], bool] = bool,
     ) -> None:
         """Until every worker of the version is ready. `tell` gets the first one's notes."""
         deadline, pids = time.monotonic() + (timeout or math.inf), dict[str, int]()
@@ -52,6 +56,8 @@ class NewWorkers:
                 raise error
             if time.monotonic() > deadline:
                 raise Timeout(f"{which} was not ready within {timeout:g} s")
+            if is_outdated():
+                raise Error(f"the archive of {which} changed again while it was loading")
             time.sleep(_POLL_S)
 
     def _lines_of(self, ids: list[str]) -> list[str]:

@@ -19,8 +19,8 @@ from pathlib import Path
 
 import psutil
 
-from tensorferry.hosts.direct import registry
 from tensorferry.server import settings as server_settings
+from tensorferry.server.draining import direct_calls_finished
 
 _KEPT_LINES = 20_000
 _GRACE_S = 30  # a client's default timeout
@@ -98,9 +98,9 @@ class TorchServeProcess:
                 if drain and frontends:
                     # The frontend knows nothing of direct calls, and would kill their workers.
                     end = time.monotonic() + _GRACE_S
-                    registry.drain(self.folder.glob(f"models/*/{registry.FOLDER_NAME}"), _GRACE_S)
-                    frontends[0].terminate()
-                    self._launcher.wait(max(end - time.monotonic(), _LEAST_GRACE_S))
+                    with direct_calls_finished(self.folder, end):
+                        frontends[0].terminate()
+                        self._launcher.wait(max(end - time.monotonic(), _LEAST_GRACE_S))
         finally:
             # The watchdog keeps the group alive, so its id cannot have passed to anyone else.
             with contextlib.suppress(ProcessLookupError):

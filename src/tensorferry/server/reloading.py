@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from tensorferry.errors import Error, printable
 from tensorferry.files.mar import ArchiveFacts, read_archive
 from tensorferry.server import store
-from tensorferry.server.control import DRAIN_S, Control, changing
+from tensorferry.server.control import Control, changing
 from tensorferry.server.state import State
+from tensorferry.server.steps import DRAIN_S, Load
 
 Stamps = dict[Path, tuple[int, int, int]]
 
@@ -54,7 +56,7 @@ class Reloader:
                     archives = [archive for archive in found.values() if archive.name == name]
                     self._follow(control, archives, changed, State.read(folder))
             except Error as error:
-                self._tell(f"Not reloaded, so {printable(name)} is served as before: {error}")
+                self._tell(f"Not reloaded, but {printable(name)} goes on serving: {error}")
 
     def _follow(
         self, control: Control, archives: list[ArchiveFacts], changed: set[Path], state: State
@@ -64,7 +66,8 @@ class Reloader:
         if not new:
             return
         for archive in new:
-            control.load(archive, {}, install=self._install)
+            is_outdated = functools.partial(self._has_changed, archive.path)
+            control.load(Load(archive, {}, None, is_outdated), install=self._install)
             self._served.add((name, archive.version))
         loaded = control.versions(name)
         asked = {name: self._defaults[name]} if self._defaults.get(name) in versions else {}
@@ -75,6 +78,9 @@ class Reloader:
             if (name, version) in self._served and version not in versions:
                 control.remove(name, version, DRAIN_S)
         self._tell(f"Reloaded {printable(name)}; its default version is {printable(default)}")
+
+    def _has_changed(self, path: Path) -> bool:
+        return self._stamps().get(path) != self._handled[path]
 
     def _stamps(self) -> Stamps:
         stamps = {}

@@ -110,8 +110,8 @@ def grpc_address(settings: Mapping[str, str], key: str = GRPC_PORT) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def ports(settings: Mapping[str, str]) -> list[int]:
-    return [endpoint(settings, key)[1] for key in _LISTENERS]
+def endpoints(settings: Mapping[str, str]) -> list[tuple[str, int]]:
+    return [endpoint(settings, key) for key in _LISTENERS]
 
 
 def reserve_port(host: str) -> socket.socket:

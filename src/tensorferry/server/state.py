@@ -7,7 +7,7 @@ import dataclasses
 import fcntl
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,7 @@ class State:
     choices: dict[str, dict[str, int]] = dataclasses.field(default_factory=dict)
     # By model name: the versions that `rollback` returns to, the nearest last.
     history: dict[str, list[str]] = dataclasses.field(default_factory=dict)
-    # By the name of a folder in the store: the archive that it came from.
+    # By the name of a folder in the store: the archive that it came from, and whether it stands in.
     sources: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
 
     @classmethod
@@ -40,6 +40,9 @@ class State:
     def chosen_for(self, name: str) -> dict[str, int]:
         return self.choices.get(EVERY_MODEL, {}) | self.choices.get(name, {})
 
+    def stands_in(self, model: Mapping[str, Any]) -> bool:
+        return bool(self.sources.get(model["modelUrl"], {}).get("stands_in"))
+
     def share_threads(self, folder: Path, workers: int) -> int | None:
         """Each worker would otherwise start a thread for every core."""
         if self.cores is None:
@@ -50,10 +53,14 @@ class State:
 
 
 @contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path, on_wait: Callable[[], object]) -> Iterator[None]:
     """One change at a time, among threads and processes."""
     with (folder / "lock").open("wb") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            on_wait()
+            fcntl.flock(file, fcntl.LOCK_EX)
         try:
             yield
         finally:  # a child that was forked meanwhile would keep it

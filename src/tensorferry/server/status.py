@@ -81,6 +81,7 @@ def _recent(reports: Sequence[dict[str, Any]]) -> dict[str, Any]:
         for key in ("seconds", "queue")
     )
     calls = sum(seconds)
+    ran, batched = (sum(load[key] for load in loads) for key in ("ran", "batched"))
     # A report comes a second after its first call.
     span = max(now - min((load["at"] for load in loads), default=now), 0) + 1
     return {
@@ -88,9 +89,7 @@ def _recent(reports: Sequence[dict[str, Any]]) -> dict[str, Any]:
         "calls": calls,
         "calls_per_second": round(calls / span, 2),
         "errors": sum(load["errors"] for load in loads),
-        "mean_batch_size": round(sum(load["batched"] for load in loads) / calls, 2)
-        if calls
-        else None,
+        "mean_batch_size": round(batched / ran, 2) if ran else None,
         "p50_ms": _percentile_ms(seconds, 0.5),
         "p99_ms": _percentile_ms(seconds, 0.99),
         "queue_p99_ms": _percentile_ms(queue, 0.99),

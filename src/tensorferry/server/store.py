@@ -81,9 +81,10 @@ def add(
     chosen: Mapping[str, int],
     version: str | None = None,
 ) -> str:
-    """Returns its name in the store. With `version`, it is served as that one."""
-    stem = re.sub(r"[^A-Za-z0-9_-]", "_", archive.name)[:40]
-    target = Path(tempfile.mkdtemp(prefix=f"{stem}-", dir=folder / "store"))
+    """Returns its name in the store. With `version`, it is a stand-in, served as that one."""
+    if "/" in archive.version:  # TorchServe would load it, but its API could not name it
+        raise Error(f"expected a version without a slash, got {quoted(archive.version)}")
+    target = _new_entry(folder, archive.name)
     try:
         _unpack(archive, target)
         manifest = json.loads((target / MANIFEST).read_bytes())
@@ -97,8 +98,18 @@ def add(
         shutil.rmtree(target, ignore_errors=True)
         raise
     source = {"path": str(archive.path.absolute()), "checksum": archive.checksum}
-    state.sources[target.name] = source
+    state.sources[target.name] = {**source, "stands_in": version is not None}
     return target.name
+
+
+def add_empty(folder: Path, state: State, name: str, version: str) -> str:
+    """A stand-in that is to get no workers, so that the frontend refuses its calls."""
+    manifest = _new_entry(folder, name) / MANIFEST
+    manifest.parent.mkdir()
+    model = {"modelName": name, "modelVersion": version, "handler": "none"}
+    manifest.write_text(json.dumps({"runtime": "python", "model": model}))
+    state.sources[entry := manifest.parents[1].name] = {"stands_in": True}
+    return entry
 
 
 def delete(folder: Path, state: State, entry: str) -> None:
@@ -110,6 +121,11 @@ def workers_folder(folder: Path, entry: str) -> Path | None:
     """Where that version's workers keep their files, if its handler is a TensorHandler."""
     homes = (link.parent for link in folder.glob("models/*/*") if link.name == entry)
     return next((home / FOLDER_NAME for home in homes if (home / FOLDER_NAME).is_dir()), None)
+
+
+def _new_entry(folder: Path, name: str) -> Path:
+    stem = re.sub(r"[^A-Za-z0-9_-]", "_", name)[:40]
+    return Path(tempfile.mkdtemp(prefix=f"{stem}-", dir=folder / "store"))
 
 
 def _unpack(archive: ArchiveFacts, target: Path) -> None:

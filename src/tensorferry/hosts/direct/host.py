@@ -203,12 +203,16 @@ class DirectHost:
         self._tick_at = now + _TICK_S
         listener = self._listener
         listener.tidy(now)
-        self._is_draining = self._is_draining or self._registry.is_draining(os.getpid())
+        was_draining, self._is_draining = self._is_draining, self._registry.is_draining(os.getpid())
         if self._is_draining:
             listener.stop_listening()
             listener.decline_all(but_waiting=True)
             if not listener.waiting and not listener.is_sending:
                 self._membership.leave()
+        elif was_draining:  # the command was interrupted
+            listener.listen()
+            self._membership.leave()
+            self.worker, self._membership = listener.worker, self._registry.join(listener.worker)
         elif listener.waiting:
             # Behind a slow model or a busy frontend, they do better in the frontend's own queue.
             passed_over = now - max(self._last_direct_ended, listener.waiting[0].active_at)

@@ -52,8 +52,10 @@ class Listener:
         self._writing: set[Connection] = set()
         self.waiting: list[Connection] = []
         self.is_flowing = False  # the latest poll moved much of a frame, and there is more
+        self.listen()
 
-        name, tcp = secrets.token_hex(16), _first_free(settings.address, settings.ports)
+    def listen(self) -> None:
+        name, tcp = secrets.token_hex(16), _first_free(self._settings.address, self._settings.ports)
         self.worker = leases.Worker(name, tcp.getsockname()[1] if tcp else None)
         self._sockets = {tcp.fileno(): tcp} if tcp else {}
         if sys.platform == "linux":

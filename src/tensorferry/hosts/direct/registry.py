@@ -1,7 +1,8 @@
 """How a version's workers know of each other: a private folder, with a secret and a file for each.
 
 A worker holds a lock on its file, which the system drops however the worker ends. The file says
-since when the worker has been busy.
+since when the worker has been busy. Another process tells the workers to drain in the same way, by
+holding a lock, so they go back to work if that process is killed.
 """
 
 from __future__ import annotations
@@ -13,17 +14,17 @@ import mmap
 import os
 import secrets
 import struct
-import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from tensorferry.protocol.leases import Worker
 
 FOLDER_NAME = ".tensorferry-workers"
 
-_DRAINING = "draining"
+STOPPING, REMOVING = "stopping", "removing"  # why all of the workers drain
+
 _BUSY_SINCE = struct.Struct("d")  # by time.monotonic; infinite while the worker is idle
-_POLL_S = 0.02
 
 
 class Registry:
@@ -48,9 +49,7 @@ class Registry:
         """Each live worker, or only that process, and since when it has been busy."""
         for path in self._folder.glob(f"worker-{pid or '*'}-*"):
             with contextlib.suppress(FileNotFoundError), path.open("rb", buffering=0) as file:
-                try:
-                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                except BlockingIOError:
+                if _is_locked(file):
                     _, _, name, port = path.name.split("-")
                     yield Worker(name, int(port) or None), _BUSY_SINCE.unpack(file.read())[0]
                 else:
@@ -58,17 +57,24 @@ class Registry:
 
     def is_draining(self, pid: int | None = None) -> bool:
         """Whether all workers are, or with a `pid`, at least that one."""
-        return self._flag(None).exists() or (pid is not None and self._flag(pid).exists())
+        return any(map(self.is_told, [STOPPING, REMOVING, *([pid] if pid else [])]))
 
-    def start_draining(self, pid: int | None = None) -> None:
-        self._flag(pid).touch()
+    def is_told(self, what: str | int) -> bool:
+        if not os.access(path := f"{self._folder}/drain-{what}", os.F_OK):
+            return False
+        with contextlib.suppress(FileNotFoundError), Path(path).open("rb", buffering=0) as file:
+            return _is_locked(file)
+        return False
 
-    def forget_draining(self, pid: int) -> None:
-        """Another worker may get that pid."""
-        self._flag(pid).unlink(missing_ok=True)
-
-    def _flag(self, pid: int | None) -> Path:
-        return self._folder / (f"{_DRAINING}-{pid}" if pid else _DRAINING)
+    @contextlib.contextmanager
+    def draining(self, what: str | int) -> Iterator[None]:
+        """Meanwhile the workers, or the one with that pid, answer their direct calls and leave."""
+        with (self._folder / f"drain-{what}").open("wb") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            try:
+                yield
+            finally:  # a child that was forked meanwhile would keep it
+                fcntl.flock(file, fcntl.LOCK_UN)
 
 
 class Membership:
@@ -87,11 +93,9 @@ class Membership:
         self._file.close()
 
 
-def drain(folders: Iterable[Path], seconds: float) -> None:
-    """Stop the grants, and wait until every worker has answered its direct calls."""
-    registries, deadline = list(map(Registry, folders)), time.monotonic() + seconds
-    for registry in registries:
-        with contextlib.suppress(OSError):  # its model has just gone
-            registry.start_draining()
-    while time.monotonic() < deadline and any(any(r.members()) for r in registries):
-        time.sleep(_POLL_S)
+def _is_locked(file: BinaryIO) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    return False

@@ -12,7 +12,6 @@ import os
 from pathlib import Path
 from typing import BinaryIO
 
-_CLOSED = "closed"
 _ENTRY, _BATCH = 0, 1  # the locked bytes
 
 
@@ -21,7 +20,6 @@ class Gate:
 
     def __init__(self, folder: Path) -> None:
         self._file = _path(folder, os.getpid()).open("wb")
-        self._closed = str(folder / _CLOSED)
 
     def begin_batch(self) -> None:
         fcntl.lockf(self._file, fcntl.LOCK_EX, 2, _ENTRY)
@@ -29,10 +27,6 @@ class Gate:
 
     def end_batch(self) -> None:
         fcntl.lockf(self._file, fcntl.LOCK_UN, 1, _BATCH)
-
-    def is_closed(self) -> bool:
-        """The version is being removed, so new requests are refused."""
-        return os.access(self._closed, os.F_OK)
 
 
 class Pause:
@@ -55,13 +49,6 @@ class Pause:
 
 def has_gate(folder: Path, pid: int) -> bool:
     return _path(folder, pid).exists()
-
-
-def set_closed(folder: Path, is_closed: bool) -> None:
-    if is_closed:
-        (folder / _CLOSED).touch()
-    else:
-        (folder / _CLOSED).unlink(missing_ok=True)
 
 
 def _path(folder: Path, pid: int) -> Path:

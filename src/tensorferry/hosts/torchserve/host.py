@@ -20,6 +20,7 @@ from tensorferry.errors import (
     Unavailable,
 )
 from tensorferry.hosts.direct.host import DirectHost
+from tensorferry.hosts.direct.registry import REMOVING, Registry
 from tensorferry.hosts.exchange import Exchange, Reader, unreadable
 from tensorferry.hosts.torchserve import arrival, foreign, log, streams, worker
 from tensorferry.hosts.torchserve.context import describe_batch
@@ -75,7 +76,7 @@ class TorchServeHost:
         self._batch_delay = _batch_delay(self._context)
         self._direct = open_direct_path(self, self._context, self._settings, folder)
         self._metrics = Metrics(self._context, Reporter(folder, self._facts()))
-        self._gate = Gate(folder)
+        self._gate, self._registry = Gate(folder), Registry(folder)
         if worker.script():
             worker.script().retrieve_msg = self._next_batch
         warnings = (f"warning: {warning}" for warning in self.runner.warnings)
@@ -85,7 +86,7 @@ class TorchServeHost:
     def receive(self, data: Sequence[dict[str, Any]], context: Any) -> list[FrontendExchange]:
         self._batch_started = time.monotonic()
         exchanges = [self._receive(fields, context, index) for index, fields in enumerate(data)]
-        if self._gate.is_closed():
+        if self._registry.is_told(REMOVING):
             for exchange in exchanges:
                 if exchange.answer is None and exchange.request.error is None:
                     exchange.request.fail(ModelNotFound("this version is being removed"))

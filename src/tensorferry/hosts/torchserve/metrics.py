@@ -111,12 +111,12 @@ class Metrics:
         for key, histogram in histograms.items():
             self._print(*key, histogram)
         if histograms:
-            batched = sum(int(n) * c for (name, n), c in sums.items() if name == "batched_requests")
+            sizes = {int(n): int(c) for (name, n), c in sums.items() if name == "batched_requests"}
             totals = (
                 [sum(each) for each in zip(*(h.counts for k, h in histograms.items() if k[0] == n))]
                 for n in _HISTOGRAMS
             )
-            self._reporter.add(int(sums["requests", "failed"]), int(batched), *totals)
+            self._reporter.add(int(sums["requests", "failed"]), sizes, *totals)
 
     def _print(self, name: str, path: str, histogram: _Histogram) -> None:
         labels, is_new = [self._model, self._version, path], (name, path) not in self._printed

@@ -24,10 +24,13 @@ class Reporter:
         self._recent: collections.deque[dict[str, Any]] = collections.deque(maxlen=RECENT_S)
         self._write()
 
-    def add(self, errors: int, batched: int, seconds: Sequence[int], queue: Sequence[int]) -> None:
-        """The last second's load. `batched` sums the calls' batch sizes; the rest are buckets."""
-        load = {"errors": errors, "batched": batched, "seconds": seconds, "queue": queue}
-        self._recent.append({"at": time.time(), **load})
+    def add(
+        self, errors: int, sizes: Mapping[int, int], seconds: Sequence[int], queue: Sequence[int]
+    ) -> None:
+        """The last second's calls: those that failed, those of each batch size, and by bucket."""
+        ran, batched = sum(sizes.values()), sum(size * calls for size, calls in sizes.items())
+        counts = {"errors": errors, "ran": ran, "batched": batched}
+        self._recent.append({"at": time.time(), **counts, "seconds": seconds, "queue": queue})
         self._write()
 
     def _write(self) -> None:

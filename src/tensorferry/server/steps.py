@@ -1,0 +1,133 @@
+"""The steps that every change of a server is made of: load, switch, resize and unload."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from tensorferry.client.health import Prober
+from tensorferry.errors import printable
+from tensorferry.files.mar import ArchiveFacts
+from tensorferry.protocol import leases
+from tensorferry.server import draining, store
+from tensorferry.server import settings as server_settings
+from tensorferry.server.management import FAILURES, Management, Model, path_of
+from tensorferry.server.new_workers import NewWorkers
+from tensorferry.server.state import State
+
+DRAIN_S = 60.0
+
+
+class Load(NamedTuple):
+    archive: ArchiveFacts
+    sizes: Mapping[str, int]  # the workers and the batch size, where the user has chosen them
+    timeout: float | None = None
+    is_outdated: Callable[[], bool] = bool
+
+
+class Steps:
+    def __init__(
+        self, folder: Path, state: State, api: Management, tell: Callable[[str], object]
+    ) -> None:
+        self._folder, self._state, self._api, self._tell = folder, state, api, tell
+
+    def load(self, load: Load, entry: str, version: str) -> None:
+        """Serve that entry of the store. If a worker fails, neither is left behind."""
+        archive = load.archive
+        workers = store.workers_for(archive, load.sizes, self._state) or 1
+        new = NewWorkers(self._api, Path(self._state.log), archive.name, version)
+        try:
+            chosen = ", ".join(f"--{key.replace('_', '-')} {n}" for key, n in load.sizes.items())
+            self._tell(f"Loading {archive.name} {version}{f' with {chosen}' if chosen else ''} ...")
+            self.share_threads(archive.name, workers)
+            self.register(entry, workers)
+            new.wait(load.timeout, self._tell, archive.version, load.is_outdated)
+        except BaseException:
+            with contextlib.suppress(*FAILURES):
+                if (model := self._api.find(archive.name, version)) and model["modelUrl"] == entry:
+                    self._api.request("DELETE", path_of(model))
+            store.delete(self._folder, self._state, entry)
+            raise
+
+    def register(self, entry: str, workers: int) -> None:
+        self._state.write(self._folder)
+        query = f"url={entry}&initial_workers={workers}&synchronous=false"
+        self._api.request("POST", f"/models?{query}", timeout=None)  # it may run pip
+
+    def switch(self, name: str, version: str) -> None:
+        """Returns once no lease for the old default is live."""
+        old, new = self._api.describe(name), self._api.describe(name, version)
+        self._state.write(self._folder)
+        self._api.make_default(new)
+        if not self._state.stands_in(new):
+            self._tell(f"Switched {name} to {version}; direct callers follow within a second ...")
+        if self._workers_folder(old) and new["workers"] and not self._workers_folder(new):
+            warn(f"{name} {version} has another kind of handler; some calls may need a retry")
+        time.sleep(leases.SECONDS)
+
+    def resize(self, model: Model, workers: int, timeout: float | None, drain: float) -> None:
+        name, version = model["modelName"], model["modelVersion"]
+        before = len(model["workers"])
+        if workers >= before:
+            new = NewWorkers(self._api, Path(self._state.log), name, version)
+            try:
+                if workers > before:
+                    self._tell(f"Starting {workers - before} more for {name} {version} ...")
+                    self.share_threads(name, workers)
+                    self._api.set_workers(model, workers)
+                new.wait(timeout, lambda _: None)
+            except BaseException:
+                with contextlib.suppress(*FAILURES):
+                    self._api.set_workers(model, before)
+                raise
+        deadline, folder = time.monotonic() + drain, self._workers_folder(model)
+        for count in reversed(range(workers, before)):  # TorchServe ends the last of its list
+            pid = self._api.describe(name, version)["workers"][count]["pid"]
+            with draining.worker_paused(folder, pid, deadline) as has_finished:
+                self._api.set_workers(model, count)
+            if not has_finished:
+                _warn_of_cut_calls(model, drain)
+
+    def unload(self, model: Model, timeout: float) -> None:
+        def describe() -> Model:
+            return self._api.describe(name, version)
+
+        def ask(seconds: float) -> None:
+            settings, key_file = self._state.settings, self._folder / "key_file.json"
+            tls = server_settings.tls_arguments(settings)
+            prober = Prober(server_settings.grpc_address(settings), key_file=key_file, **tls)
+            with contextlib.closing(prober):
+                prober.ask(name, version, seconds)
+
+        name, version = model["modelName"], model["modelVersion"]
+        if model["workers"]:
+            self._tell(f"Waiting for the calls of {name} {version} ...")
+        folder, deadline = self._workers_folder(model), time.monotonic() + timeout
+        with draining.version_drained(folder, describe, ask, deadline) as has_finished:
+            if not has_finished:
+                draining.cut_calls(describe)
+            self._api.request("DELETE", path_of(model), timeout=None)
+        store.delete(self._folder, self._state, model["modelUrl"])
+        if not has_finished:
+            _warn_of_cut_calls(model, timeout)
+
+    def share_threads(self, name: str | None = None, workers: int = 0) -> None:
+        """Among the default versions, as the others are mostly idle. `name` gets `workers`."""
+        others = (self._api.describe(each) for each in self._api.names() if each != name)
+        self._state.share_threads(self._folder, workers + sum(m["minWorkers"] for m in others))
+
+    def _workers_folder(self, model: Model) -> Path | None:
+        return store.workers_folder(self._folder, model["modelUrl"])
+
+
+def warn(text: str) -> None:
+    print(f"warning: {printable(text)}", file=sys.stderr)
+
+
+def _warn_of_cut_calls(model: Model, seconds: float) -> None:
+    which = f"{model['modelName']} {model['modelVersion']}"
+    warn(f"{which} was still busy after {seconds:g} s; calls were cut")
