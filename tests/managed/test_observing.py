@@ -28,11 +28,16 @@ def histograms(server):
 
 
 @pytest.mark.parametrize(
-    ("direct", "seconds", "stays_direct"),
-    [(False, 0.4, False), (True, 0.4, True), (True, 0.8, False)],  # a slow worker declines it
+    ("direct", "seconds", "stays_direct", "is_connected"),
+    [
+        (False, 0.4, False, False),
+        (True, 0.4, True, True),
+        (True, 0.4, True, False),
+        (True, 0.8, False, True),  # a slow worker declines it
+    ],
 )
 def test_timing_tells_the_wait_for_a_busy_worker(
-    server, client, tmp_path, direct, seconds, stays_direct
+    server, client, tmp_path, direct, seconds, stays_direct, is_connected
 ):
     timing, mark = {}, tmp_path / "mark"
     with server.client(direct=direct) as waiting, ThreadPoolExecutor(1) as pool:
@@ -41,6 +46,8 @@ def test_timing_tells_the_wait_for_a_busy_worker(
             mark.unlink(missing_ok=True)
             go_direct(client)
             go_direct(waiting) if direct else route(waiting)
+            if direct and not is_connected:
+                waiting._couriers.get(waiting._replicas._all[0], "probe", "").direct._peers.clear()
             busy = pool.submit(client.predict, "probe", ("mark", (str(mark), seconds, 0)))
             assert eventually(mark.exists)
             route(waiting, timing=timing)
@@ -81,8 +88,9 @@ def test_status_answers_while_the_only_worker_is_busy(server, client, tmp_path):
     with server.client(direct=False) as wire, ThreadPoolExecutor(3) as pool:
         request = "await_file", str(tmp_path / "go")
         calls = [pool.submit(wire.predict, "probe", request) for _ in range(3)]
-        assert eventually(lambda: server.status()["probe"]["versions"]["1.0"]["queued"] == 2)
+        seen = eventually(lambda: server.status()["probe"]["versions"]["1.0"]["queued"] == 2)
         (tmp_path / "go").touch()
+        assert seen
         assert [call.result() for call in calls] == [None] * 3
 
 

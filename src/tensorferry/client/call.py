@@ -20,7 +20,7 @@ class Call:
     """What all tries of one call have in common."""
 
     tried_at: float | None = None  # when its latest try began, if that is not the first
-    waiting_since: float | None = None  # if a worker has kept it waiting, and then declined it
+    waiting_since: float | None = None  # when this try first turned to a worker, which may decline
 
     def __init__(
         self,

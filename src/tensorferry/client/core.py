@@ -241,7 +241,7 @@ class Core:
                 has_others = self._replicas.has_other_than(retries.passed_over)
                 pause = retries.pause_after(failure, has_others=has_others)
             await self._runtime.sleep(pause)
-            call.tried_at = time.monotonic()
+            call.tried_at, call.waiting_since = time.monotonic(), None
             if call.timing:
                 call.timing.clear()
 

@@ -13,7 +13,7 @@ from tensorferry.client.direct.renewals import Renewals
 from tensorferry.client.direct.transport import DirectTransport
 from tensorferry.client.grpc.transport import GrpcTransport
 from tensorferry.client.pool import Pool
-from tensorferry.client.retries import Declined, Retryable, RetryNow
+from tensorferry.client.retries import Retryable, RetryNow
 from tensorferry.client.route import Route, Send, Step, Trip, Way
 from tensorferry.errors import DecodeError, Error, InvalidInput, quoted
 from tensorferry.interop.replies import read_any_reply
@@ -136,11 +136,7 @@ class Courier:
         if step.lease:
             if self.route.holder.needs_renewal(asked_at):
                 self._renew(call)
-            try:
-                reply = await self.direct.send(call, message, step.lease, lambda: self._renew(call))
-            except Declined:
-                call.waiting_since = call.waiting_since or asked_at
-                raise
+            reply = await self.direct.send(call, message, step.lease, lambda: self._renew(call))
             return read_reply(reply, self._limit, self._arrays, borrow=True)
         reply = await self._grpc.send(call, message)
         if step.asks_for_lease:

@@ -24,7 +24,7 @@ class Head(NamedTuple):
     size: int  # of the message
     seconds: float  # how long a call's caller will wait
     token: bytes  # a call's lease
-    pause: float  # between the last frame that its caller read and this call; no clocks need agree
+    pause: float  # from the last frame that its caller read to the call's start; no clocks agree
 
 
 Place = Callable[[Head], Optional[memoryview]]

@@ -67,6 +67,7 @@ class DirectTransport:
             message.detach()
         now = time.monotonic()
         worker, peer = self._choose(lease, now)
+        call.waiting_since = call.waiting_since or now
         peer.calls.add(call)
         forks.direct_calls.add(call)
         try:
@@ -80,7 +81,7 @@ class DirectTransport:
         finally:
             peer.calls.discard(call)
             forks.direct_calls.discard(call)
-        reply = call.without_timing(reply)
+        reply, call.waiting_since = call.without_timing(reply), None
         if len(reply) == len(_LATE) and reply == _LATE:
             raise call.timed_out()
         return reply
@@ -130,7 +131,7 @@ class DirectTransport:
             seconds = math.inf if call.timeout is None else call.left()
             if seconds <= 0:
                 raise socket.timeout
-            pause = time.monotonic() - connection.idle_since
+            pause = (call.waiting_since or connection.idle_since) - connection.idle_since
             pieces = frames.frame(frames.CALL, message.pieces(), seconds, lease.token, pause)
             await connection.send(pieces)
             is_sent = True

@@ -23,6 +23,7 @@ from tensorferry.wire.memory import copy_bytes
 STALL_S = 10.0
 _IDLE_S = 60.0
 _LONGEST_PAUSE_S = 600.0  # of a reader that has no deadline
+_LONGEST_WAIT_S = 600  # that a caller may claim, as it goes into the metrics
 _LEAST_RATE = 2**18  # bytes a second; or a trickle could start a call long after its lease
 
 
@@ -143,7 +144,8 @@ class Connection:
             self.decline_and_finish()
             return False
         self.state, self.deadline = State.WAITING, time.monotonic() + head.seconds
-        self.sent_at = self._flushed_at + head.pause if head.pause > 0 else now
+        is_told = head.pause and head.pause > -_LONGEST_WAIT_S
+        self.sent_at = self._flushed_at + head.pause if is_told else now
         return True
 
     def _place(self, head: frames.Head) -> memoryview | None:

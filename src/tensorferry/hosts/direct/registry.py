@@ -57,7 +57,7 @@ class Registry:
 
     def is_draining(self, pid: int | None = None) -> bool:
         """Whether all workers are, or with a `pid`, at least that one."""
-        return any(map(self.is_told, [STOPPING, REMOVING, *([pid] if pid else [])]))
+        return self.is_told(STOPPING) or self.is_told(REMOVING) or bool(pid and self.is_told(pid))
 
     def is_told(self, what: str | int) -> bool:
         if not os.access(path := f"{self._folder}/drain-{what}", os.F_OK):
