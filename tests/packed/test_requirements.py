@@ -53,6 +53,28 @@ def test_a_file_as_people_save_it(tmp_path, encoding):
 
 
 @pytest.mark.parametrize(
+    ("line", "kept"),
+    [
+        ("git+https://x.org/a.git#egg=tool", "tool @ git+https://x.org/a.git"),
+        ("-e git+https://x.org/a.git@9f#egg=tool[all]", "tool[all] @ git+https://x.org/a.git@9f"),
+        (
+            "git+ssh://git@x.org/a#egg=tool&subdirectory=b",
+            "tool @ git+ssh://git@x.org/a#subdirectory=b",
+        ),
+        (
+            "https://x.org/tool-1%2Bcpu-py3-none-any.whl; os_name != ''",
+            "tool @ https://x.org/tool-1%2Bcpu-py3-none-any.whl ; os_name != ''",
+        ),
+        ("tool @ https://x.org/a.zip; os_name != ''", "tool @ https://x.org/a.zip ; os_name != ''"),
+    ],
+)
+def test_a_url_that_tells_its_packages_name(tmp_path, line, kept):
+    (tmp_path / "r.txt").write_text(line)
+    assert read_requirements(tmp_path / "r.txt") == [kept]
+    assert [package.name for package in requirements_in(kept.encode())[0]] == ["tool"]
+
+
+@pytest.mark.parametrize(
     ("line", "cause"),
     [
         ("-e .", "editable checkout"),
@@ -60,6 +82,9 @@ def test_a_file_as_people_save_it(tmp_path, encoding):
         ("mine-1.0-py3-none-any.whl", "local path"),
         ("C:\\libs\\mine", "local path"),
         ("mine @ file:///libs/mine", "local path"),
+        ("six @ file:///home/conda/feedstock_root/six_17/work", "pip list --format=freeze"),
+        ('six; python_version ~= "3"', "expected a requirement"),
+        ("-e git+https://example.com/tool.git", "NAME @ URL"),
         ("--find-links wheels", "local path"),
         ("git+https://example.com/tool.git", "NAME @ URL"),
         ("numpy=1.26", "expected a requirement"),
@@ -88,6 +113,17 @@ def test_versions_markers_and_extras_are_checked(tmp_path, monkeypatch):
         "absent-part is not installed, for has-extra[all]",
         "absent>=2 is not installed",
     ]
+
+
+def test_extras_that_include_each_other_are_followed(tmp_path, monkeypatch):
+    parts = ['nest[io]; extra == "all"', 'nest[all]; extra == "io"', 'absent; extra == "io"']
+    parts += ['old>=1.9.*; extra == "other"', "not-an-extra"]
+    (tmp_path / "nest-1.dist-info").mkdir()
+    (tmp_path / "nest-1.dist-info" / "METADATA").write_text(
+        "\nRequires-Dist: ".join(["Name: nest\nVersion: 1", *parts])
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    assert unmet(requirements_in(b"nest[all]")[0]) == ["absent is not installed, for nest[all]"]
 
 
 @pytest.fixture(scope="module")

@@ -5,9 +5,10 @@ from __future__ import annotations
 import importlib.metadata
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
-from packaging.requirements import InvalidRequirement, Requirement
+from packaging.requirements import Requirement
 
 from tensorferry.errors import DecodeError, printable, quoted
 from tensorferry.files import disk
@@ -17,7 +18,11 @@ _COMMENT = re.compile(r"(^|\s)#.*")
 _OPTION = re.compile(r"(--[\w-]+|-\w)[\s=]*(.*)")
 _REMOTE = re.compile(r"(?!(\w+\+)?file:)[\w+]+://|\$\{\w+\}")  # pip expands ${VARIABLES}
 _PATH = re.compile(r"[.~/\\]|[A-Za-z]:[\\/]|file:|[^\s;@]*([/\\]|\.(whl|zip|tar\.gz)(\[|\s|;|$))")
+_EGG = re.compile(r"(?<=[#&])egg=([\w.-]+(?:\[[\w,.-]*\])?)[^&\s;]*&?")
+_WHEEL = re.compile(r"/([\w.]+)-[^/#?]+\.whl(?:[#?]|$)")
+_CONDA_BUILD = re.compile(r"file:.*/work([/#]|$)")
 _PLACES = ("-i", "--index-url", "--extra-index-url", "-f", "--find-links")
+_EDITABLE = ("-e", "--editable")
 _OTHER_OPTIONS = (
     "--no-index",
     "--pre",
@@ -48,9 +53,15 @@ def read_requirements(path: Path, parents: tuple[Path, ...] = ()) -> list[str]:
                         raise DecodeError(f"download {quoted(name, 200)}, and include that file")
                     included = path.parent / name.replace("\\", "/")
                     kept += read_requirements(included, (*parents, path.resolve()))
-                else:
-                    _check_option(*option.groups()) if option else _parse(line)
+                elif option and option[1] not in _EDITABLE:
+                    _check_option(*option.groups())
                     kept.append(line)
+                elif option and not _REMOTE.match(option[2]):
+                    place = quoted(option[2], 200)
+                    raise DecodeError(f"{place} is an editable checkout, {_NOT_ON_THE_SERVER}")
+                else:  # without -e, or pip would install from a clone in a temporary folder
+                    kept.append(_with_name(option[2] if option else line))
+                    _parse(kept[-1])
     return kept
 
 
@@ -62,29 +73,42 @@ def requirements_in(data: bytes) -> tuple[list[Requirement], list[str]]:
         if option and option[1] in (*_PLACES, *_OTHER_OPTIONS):
             continue
         try:
-            packages.append(_parse(line))
+            packages.append(_parse(_with_name(line)))
         except DecodeError:
             unread.append(line)
     return packages, unread
 
 
-def unmet(requirements: Iterable[Requirement], extra: str = "") -> list[str]:
+def unmet(requirements: Iterable[Requirement]) -> list[str]:
     """What is missing here, or of another version. One from a URL only has to be installed."""
-    problems = []
-    for wanted in requirements:
-        if wanted.marker and not wanted.marker.evaluate({"extra": extra}):
-            continue
+    problems, seen = [], set()
+    pending = [(wanted, "") for wanted in requirements if _applies(wanted, "")][::-1]
+    while pending:
+        wanted, why = pending.pop()
         try:
             found = importlib.metadata.distribution(wanted.name)
         except importlib.metadata.PackageNotFoundError:
-            problems.append(f"{wanted.name}{wanted.specifier} is not installed")
+            problems.append(f"{wanted.name}{wanted.specifier} is not installed{why}")
             continue
         if wanted.specifier and not wanted.specifier.contains(found.version, prereleases=True):
-            problems.append(f"{wanted.name}{wanted.specifier} is installed as {found.version}")
-        for name in sorted(wanted.extras) if not extra else ():
-            optional = [Requirement(text) for text in found.requires or () if "extra" in text]
-            problems += [f"{text}, for {wanted.name}[{name}]" for text in unmet(optional, name)]
+            problems.append(f"{wanted.name}{wanted.specifier} is installed as {found.version}{why}")
+        for extra in sorted(wanted.extras, reverse=True):
+            if (label := f"{wanted.name}[{extra}]") not in seen:  # extras may include each other
+                seen.add(label)
+                parts = [*_parts_of(found, extra)][::-1]
+                pending += [(part, why or f", for {label}") for part in parts]
     return list(dict.fromkeys(problems))
+
+
+def _applies(wanted: Requirement, extra: str) -> bool:
+    return not wanted.marker or wanted.marker.evaluate({"extra": extra})
+
+
+def _parts_of(package: importlib.metadata.Distribution, extra: str) -> Iterator[Requirement]:
+    for text in package.requires or ():
+        with suppress(ValueError, LookupError):  # older packages have lines such as torch>=1.9.*
+            if _applies(part := Requirement(text), extra) and not _applies(part, ""):
+                yield part
 
 
 def _lines(data: bytes) -> Iterator[tuple[int, str]]:
@@ -100,8 +124,6 @@ def _lines(data: bytes) -> Iterator[tuple[int, str]]:
 
 
 def _check_option(name: str, value: str) -> None:
-    if name in ("-e", "--editable"):
-        raise DecodeError(f"{quoted(value, 200)} is an editable checkout, {_NOT_ON_THE_SERVER}")
     if name in ("-c", "--constraint"):
         raise DecodeError("an archive holds no constraints; put the versions in the requirements")
     if name not in (*_PLACES, *_OTHER_OPTIONS):
@@ -110,16 +132,31 @@ def _check_option(name: str, value: str) -> None:
         raise DecodeError(f"{quoted(value, 200)} is a local path, {_NOT_ON_THE_SERVER}")
 
 
+def _with_name(line: str) -> str:
+    """A bare URL as NAME @ URL, if it tells the name, as `#egg=` and a wheel's file name do."""
+    url, rest = re.findall(r"([^\s;]*)(.*)", line)[0]
+    found = _REMOTE.match(url) and (_EGG.search(url) or _WHEEL.search(url))
+    named = f"{found[1]} @ {_EGG.sub('', url).rstrip('#&')}{rest}" if found else line
+    return re.sub(r"(@ ?\S+); ", r"\1 ; ", named)  # pip does without the space before a marker
+
+
 def _parse(line: str) -> Requirement:
     text = line.partition(" --")[0]  # such as --hash, which is pip's to check
     if _REMOTE.match(text):
         raise DecodeError("a URL needs its package's name; write it as NAME @ URL")
     try:
         requirement = None if _PATH.match(text) else Requirement(text)
-    except InvalidRequirement:
+        if requirement:
+            _applies(requirement, "")  # some markers parse, but cannot be evaluated
+    except (ValueError, LookupError):
         raise DecodeError(
             f"expected a requirement such as numpy>=1.26, got {quoted(text, 200)}"
         ) from None
+    if requirement and _CONDA_BUILD.match(requirement.url or ""):
+        raise DecodeError(
+            f"{quoted(text, 200)} is a local path. pip freeze writes these for conda's packages; "
+            "use pip list --format=freeze"
+        )
     if requirement is None or (requirement.url and not _REMOTE.match(requirement.url)):
         raise DecodeError(f"{quoted(text, 200)} is a local path, {_NOT_ON_THE_SERVER}")
     return requirement
