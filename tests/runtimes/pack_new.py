@@ -28,6 +28,14 @@ def main(folder):
     config = transformers.BertConfig(num_hidden_layers=1, num_attention_heads=1, **sizes)
     bert = transformers.BertForSequenceClassification(config).eval()
     bert.save_pretrained(folder / "bert")
+    bert.config.save_pretrained(folder / "pickled")
+    torch.save(bert.state_dict(), folder / "pickled" / "pytorch_model.bin")
+    transformers.BertModel(config).to(torch.bfloat16).save_pretrained(folder / "half")
+    rope = {"rope_type": "default", "rope_theta": 5e5}
+    llama = transformers.LlamaConfig(
+        num_hidden_layers=1, num_attention_heads=1, rope_parameters=rope, **sizes
+    )
+    transformers.LlamaModel(llama).save_pretrained(folder / "llama")
     torch.save(net.state_dict(), folder / "net.pth")
     free = ({0: torch.export.Dim("batch")},)
     torch.onnx.export(net, (x,), folder / "net.onnx", dynamic_shapes=free)

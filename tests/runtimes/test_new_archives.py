@@ -61,6 +61,26 @@ def test_a_newer_program_never_loads_without_its_guards(folder):
         tensorferry.load(folder / "tied" / "export.mar").predict(torch.ones(1, 5))
 
 
+def pretrained(folder):
+    return tensorferry.load(tensorferry.TensorHandler, model=folder).handler.model
+
+
+def test_a_hugging_face_model_keeps_its_dtype_and_gets_a_warning(folder, capsys):
+    assert pretrained(folder / "half").dtype is torch.bfloat16
+    assert "warning: this model was saved by transformers 5" in capsys.readouterr().err
+
+
+def test_a_config_that_transformers_4_misreads_is_refused(folder):
+    with pytest.raises(tensorferry.Error, match=r"transformers 5.* transformers 4.*rope_param"):
+        pretrained(folder / "llama")
+
+
+@pytest.mark.skipif(torch.__version__ >= "2.6", reason="this torch has the feature")
+def test_pickled_hugging_face_weights_are_refused_by_name(folder):
+    with pytest.raises(tensorferry.Error, match=r"pytorch_model\.bin needs torch 2\.6 or later"):
+        pretrained(folder / "pickled")
+
+
 def test_inspect_says_what_each_needs(folder, facts):
     def needs(path):
         return json.loads(CliRunner().invoke(main, ["inspect", str(path), "--json"]).output)[

@@ -9,7 +9,7 @@ import torch
 
 from tensorferry.archive.stage import Stage
 from tensorferry.files.models import ModelFormat, model_format
-from tensorferry.files.needs import RUNTIME_FILE, Needs, needs_of_model
+from tensorferry.files.needs import RUNTIME_FILE, Needs, needs_of_model, needs_of_pretrained
 from tensorferry.files.requirements import read_requirements, requirements_in, unmet
 from tensorferry.runner.loading.versions import saved_with
 
@@ -22,15 +22,18 @@ def add_requirements(stage: Stage, path: Path) -> list[str]:
 
 
 def add_needs(stage: Stage) -> Needs:
-    kind, version = None, str(torch.__version__)
-    file = stage.options.get("serialized-file")
-    if "model-file" in stage.options:
-        kind = ModelFormat.SOURCE
-    elif file:
-        kind = model_format(file)
-    elif (stage.files / "pretrained" / "config.json").is_file():
-        kind = ModelFormat.HUGGING_FACE
-    saved = saved_with(file) if file and kind is ModelFormat.EXPORT else None
-    needs = needs_of_model(kind, saved or version, version)
+    needs = _needs(stage, str(torch.__version__))
     stage.place(RUNTIME_FILE).write_text(json.dumps(needs._asdict()))
     return needs
+
+
+def _needs(stage: Stage, version: str) -> Needs:
+    if "model-file" in stage.options:
+        return needs_of_model(ModelFormat.SOURCE, version, version)
+    if file := stage.options.get("serialized-file"):
+        kind = model_format(file)
+        saved = saved_with(file) if kind is ModelFormat.EXPORT else None
+        return needs_of_model(kind, saved or version, version)
+    if (stage.files / "pretrained" / "config.json").is_file():
+        return needs_of_pretrained(stage.files / "pretrained", version)
+    return needs_of_model(None, version, version)

@@ -99,7 +99,7 @@ def pack(
                 archive = _run_archiver(stage, name, str(version))
             with step("Loading it and running its examples in a clean process", shown=progress):
                 report = _try_archive(stage, archive, config)
-            if progress and needs.is_tied:
+            if progress and needs.is_demanding:
                 print(f"note: its server needs {needs}", file=sys.stderr)
             for note in report.get("notes", []) if progress else []:
                 print(printable(note), file=sys.stderr)

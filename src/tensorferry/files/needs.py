@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import re
 import sys
 from collections.abc import Container, Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from tensorferry.files.models import ModelFormat
@@ -12,9 +15,13 @@ from tensorferry.files.models import ModelFormat
 RUNTIME_FILE = "tensorferry-runtime.json"
 OLDEST_PYTHON, OLDEST_TORCH = "3.9", "2.4"
 GUARDS_SINCE = "2.9"  # the first torch whose exported programs keep their guards
+PICKLED_PRETRAINED_SINCE = "2.6"  # transformers reads a pytorch_model.bin with no older torch
 
 _TIED = (ModelFormat.EXPORT, ModelFormat.AOT)  # to the version of torch that saved them
-_PACKAGES = {ModelFormat.ONNX: "onnxruntime", ModelFormat.HUGGING_FACE: "transformers"}
+# What transformers 5 saves and 4 ignores or takes otherwise, so that the answers are wrong.
+_MISREAD_BY_4 = re.compile(
+    r'"rope_parameters"(?=: {)|"scale_decoder_outputs": false|"model_type": "mt5"'
+)
 
 
 class Needs(NamedTuple):
@@ -29,6 +36,12 @@ class Needs(NamedTuple):
     @property
     def is_tied(self) -> bool:
         return self.format in _TIED
+
+    @property
+    def is_demanding(self) -> bool:
+        """Whether the oldest supported server, with the format's usual package, will not do."""
+        has_bound = any(">" in package for package in self.packages)
+        return self.is_tied or self.torch != OLDEST_TORCH or has_bound
 
     def __str__(self) -> str:
         torch = f"torch {self.torch} or later"
@@ -57,8 +70,27 @@ def release(version: str) -> tuple[int, ...]:
 
 def needs_of_model(kind: ModelFormat | None, made_with: str, packed_with: str) -> Needs:
     torch = ".".join(map(str, release(made_with))) if kind in _TIED else OLDEST_TORCH
-    packages = [_PACKAGES[kind]] if kind in _PACKAGES else []
+    packages = ["onnxruntime"] if kind is ModelFormat.ONNX else []
     return Needs(OLDEST_PYTHON, torch, packages, kind and kind.value, packed_with)
+
+
+def needs_of_pretrained(folder: Path, packed_with: str) -> Needs:
+    torch = PICKLED_PRETRAINED_SINCE if has_pickled_weights(folder) else OLDEST_TORCH
+    package = "transformers"
+    with suppress(ValueError, AttributeError):  # loading it will say what is wrong
+        if misread_by_transformers_4(json.loads((folder / "config.json").read_bytes())):
+            package += ">=5"
+    return Needs(OLDEST_PYTHON, torch, [package], ModelFormat.HUGGING_FACE.value, packed_with)
+
+
+def has_pickled_weights(folder: Path) -> bool:
+    return any(folder.glob("pytorch_model*.bin")) and not any(folder.glob("*.safetensors"))
+
+
+def misread_by_transformers_4(config: Mapping[str, Any]) -> str | None:
+    """The setting at fault, at any depth of a Hugging Face config."""
+    is_new = release(str(config.get("transformers_version"))) >= (5,)
+    return found[0] if is_new and (found := _MISREAD_BY_4.search(json.dumps(config))) else None
 
 
 def needs_of_archive(record: Mapping[str, Any] | None, files: Container[str]) -> Needs | None:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
-from tensorferry.errors import Error, quoted
-from tensorferry.files.needs import release
+from tensorferry.errors import Error, printable, quoted
+from tensorferry.files import needs
+from tensorferry.runner.loading import versions
 from tensorferry.runner.settings import Settings
 
 # Taken through **kwargs, which would swallow a mistyped name too, and so is not offered.
@@ -20,16 +22,23 @@ def load_pretrained(folder: Path, settings: Settings) -> Any:
     except ImportError:
         raise Error("a Hugging Face model needs transformers: pip install transformers") from None
 
+    config = json.loads((folder / "config.json").read_bytes())
+    _check_version(config, transformers.__version__)
     # AutoModel would drop the head that the weights were trained with.
-    architectures = json.loads((folder / "config.json").read_bytes()).get("architectures")
-    name = settings.model_class or (architectures or ["AutoModel"])[0]
+    name = settings.model_class or (config.get("architectures") or ["AutoModel"])[0]
     if not hasattr(transformers, name):
         raise Error(
             f"transformers {transformers.__version__} has no class {quoted(name)}; upgrade it, "
             "or load the model in a handler of your own"
         )
-    keyword = "dtype" if release(transformers.__version__) >= (5,) else "torch_dtype"
-    options = {keyword: settings.dtype} if settings.dtype else {}
+    running = needs.release(transformers.__version__)
+    if running >= (4, 52) and needs.has_pickled_weights(folder):
+        way_out = "save the model again with save_pretrained, which writes safetensors"
+        versions.require(needs.PICKLED_PRETRAINED_SINCE, "reading pytorch_model.bin", way_out)
+    options = {}
+    if settings.dtype or not {"dtype", "torch_dtype"} & settings.init.keys():
+        # The saved dtype is the default of transformers 5, while 4 would cast to float32.
+        options["dtype" if running >= (4, 56) else "torch_dtype"] = settings.dtype or "auto"
     model, report = getattr(transformers, name).from_pretrained(
         folder, output_loading_info=True, **options, **settings.init
     )
@@ -39,6 +48,25 @@ def load_pretrained(folder: Path, settings: Settings) -> Any:
             "would serve random ones; name the right class in the setting model_class"
         )
     return model
+
+
+def _check_version(config: dict[str, Any], running: str) -> None:
+    """An older transformers takes its default for any setting that has been renamed since."""
+    saved = printable(str(config.get("transformers_version")))
+    if needs.release(saved)[:1] <= needs.release(running)[:1]:
+        return
+    origin = f"this model was saved by transformers {saved}"
+    if needs.release(running) < (5,) and (setting := needs.misread_by_transformers_4(config)):
+        raise Error(
+            f"{origin}, and transformers {running} would answer wrongly, as it misreads a config "
+            f"with {setting}. Serve it with transformers 5, which needs Python 3.10 or later, or "
+            "pack a folder that transformers 4 saved"
+        )
+    print(
+        f"warning: {origin}, and transformers {running} ignores any setting that it does not "
+        "know. Compare its answers with those of the version that saved it",
+        file=sys.stderr,
+    )
 
 
 def is_pretrained(model: object) -> bool:
