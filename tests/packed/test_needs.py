@@ -1,12 +1,24 @@
 """What an archive needs on its server. tests/runtimes/ tries archives on a real older one."""
 
 import json
+import sys
+import zipfile
 
 import pytest
 
+import tensorferry
 from tensorferry.files.needs import needs_of_pretrained
 
 USUAL = "torch 2.4 or later; transformers"
+HANDLER = """
+import os, tensorferry
+def step(name):
+    if os.environ.get("FAILING_STEP") == name: raise TypeError("too old")
+step("import")
+class Handler(tensorferry.TensorHandler):
+    def load(self, model_dir): step("load")
+    def forward(self, x): return step("forward") or x
+"""
 ROPE = {"rope_parameters": {"rope_theta": 5e5}}
 
 
@@ -29,3 +41,21 @@ def test_a_hugging_face_folder(tmp_path, version, config, weights, needed):
     needs = needs_of_pretrained(tmp_path, "2.13.0")
     assert str(needs) == f"Python 3.9 or later; {needed}"
     assert needs.is_demanding is (needed != USUAL)
+
+
+def test_a_failure_names_both_versions_if_they_differ(pack, tmp_path, monkeypatch):
+    (tmp_path / "handler.py").write_text(HANDLER)
+    same = pack(None, handler=tmp_path / "handler.py", examples=[1])
+    other, python = tmp_path / "other.mar", "{}.{}".format(*sys.version_info)
+    with zipfile.ZipFile(same) as source, zipfile.ZipFile(other, "w") as target:
+        for name in source.namelist():
+            records = name in ("handler_entry.py", "tensorferry-runtime.json")
+            data = source.read(name)
+            target.writestr(name, data.replace(python.encode(), b"3.99") if records else data)
+    for step in ("import", "load", "forward"):
+        monkeypatch.setenv("FAILING_STEP", step)
+        said = rf"packed with Python 3\.99.*, and this is Python {python}.*TypeError: too old"
+        with pytest.raises(tensorferry.Error, match=said):
+            tensorferry.load(other)
+        with pytest.raises((TypeError, tensorferry.Error), match=r"^(?!.*packed with).*too old"):
+            tensorferry.load(same)

@@ -11,7 +11,7 @@ from tensorferry.archive.stage import Stage
 from tensorferry.files.models import ModelFormat, model_format
 from tensorferry.files.needs import RUNTIME_FILE, Needs, needs_of_model, needs_of_pretrained
 from tensorferry.files.requirements import read_requirements, requirements_in, unmet
-from tensorferry.runner.loading.versions import saved_with
+from tensorferry.runner.loading.versions import environment, saved_with
 
 
 def add_requirements(stage: Stage, path: Path) -> list[str]:
@@ -23,7 +23,8 @@ def add_requirements(stage: Stage, path: Path) -> list[str]:
 
 def add_needs(stage: Stage) -> Needs:
     needs = _needs(stage, str(torch.__version__))
-    stage.place(RUNTIME_FILE).write_text(json.dumps(needs._asdict()))
+    record = {**needs._asdict(), "environment": environment()}
+    stage.place(RUNTIME_FILE).write_text(json.dumps(record))
     return needs
 
 

@@ -4,15 +4,32 @@
 """
 
 import importlib
+import sys
 import types
 from typing import Any
+
+import torch
 
 import tensorferry
 
 
-def entry_point(module_name: str, name: str) -> dict[str, Any]:
+def runtime() -> str:
+    python, (major, minor, *_) = sys.version_info, torch.__version__.split(".")
+    return f"Python {python.major}.{python.minor} and torch {major}.{minor}"
+
+
+def entry_point(module_name: str, name: str, packed_with: str) -> dict[str, Any]:
     """What TorchServe looks for in a module: a `handle` function, or one class of its own."""
-    module = importlib.import_module(module_name)
+    try:
+        module = importlib.import_module(module_name)
+    except Exception as cause:
+        if packed_with == runtime():
+            raise
+        raise tensorferry.Error(
+            f"the archive was packed with {packed_with}, and this is {runtime()}. If that is the "
+            "cause, serve it with those versions, or make the handler run on these. "
+            f"{type(cause).__name__}: {cause}"
+        ) from cause
     if name and not hasattr(module, name):
         raise tensorferry.Error(f"{module_name}.py has no handler {name}")
     found = getattr(module, name or "handle", None) or _handler_in(module)

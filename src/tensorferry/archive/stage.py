@@ -63,7 +63,7 @@ class Stage:
     def add_entry(self, module: str, name: str) -> None:
         """The file that TorchServe imports, which leads it to the handler in `module`."""
         text = Path(entry.__file__).read_text()
-        text += f"\n\nglobals().update(entry_point({module!r}, {name!r}))\n"
+        text += f"\n\nglobals().update(entry_point({module!r}, {name!r}, {entry.runtime()!r}))\n"
         path = self.place(f"{module.rpartition('.')[2]}_entry.py", "handler")
         path.write_text(text, encoding="utf-8")
 

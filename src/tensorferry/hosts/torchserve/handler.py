@@ -17,6 +17,7 @@ from tensorferry.hosts.torchserve.stock import BaseHandler, load_label_mapping
 from tensorferry.runner import causes, devices, startup
 from tensorferry.runner.core import Runner
 from tensorferry.runner.loading import load_model
+from tensorferry.runner.loading.versions import naming_versions
 from tensorferry.runner.request import Request
 from tensorferry.runner.settings import Settings
 from tensorferry.runner.startup.examples import example_files
@@ -80,8 +81,9 @@ class TensorHandler(BaseHandler):  # type: ignore[misc]
         own = {h for h in _HOOKS if getattr(type(self), h) is not getattr(TensorHandler, h)}
         host = self.__host = getattr(context, "tensorferry_host", None) or TorchServeHost(context)
         host.runner = Runner(self, own, folder, settings, host)
-        self.model = self.load(str(folder))
-        startup.start(host.runner, context.system_properties["batch_size"] or 1)
+        with naming_versions(folder):
+            self.model = self.load(str(folder))
+            startup.start(host.runner, context.system_properties["batch_size"] or 1)
         host.start()
         self.initialized = True
 

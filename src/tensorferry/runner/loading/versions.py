@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import importlib.metadata
 import json
 import re
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -43,15 +46,46 @@ def saved_with(program: Path) -> str | None:
     return found[1].decode() if found else None
 
 
-def _packed_with(folder: Path) -> str | None:
+def _record(folder: Path) -> dict[str, Any]:
+    """Empty for an archive that `pack` did not make."""
     record = folder / RUNTIME_FILE
-    return str(json.loads(record.read_bytes())["packed_with_torch"]) if record.is_file() else None
+    return dict(json.loads(record.read_bytes())) if record.is_file() else {}
+
+
+def environment() -> dict[str, str]:
+    """The releases of Python, and of each installed package that runs models."""
+    found = {"Python": sys.version, "torch": torch.__version__}
+    for name in ("transformers", "onnxruntime"):
+        with suppress(importlib.metadata.PackageNotFoundError):
+            found[name] = importlib.metadata.version(name)
+    return {name: ".".join(map(str, release(version))) for name, version in found.items()}
+
+
+@contextmanager
+def naming_versions(folder: Path) -> Iterator[None]:
+    """Around starting a model, which did start where it was packed."""
+    try:
+        yield
+    except Exception as cause:
+        record, here, text = _record(folder), environment(), causes.summary(cause)
+        packed = record.get("environment", {})
+        used = ["Python", "torch", *(name.partition(">")[0] for name in record.get("packages", ()))]
+        changed = [n for n in used if n in packed and n in here and packed[n] != here[n]]
+        is_named = any(f"{name} {here[name]}" in text for name in changed)
+        if not changed or is_named or causes.is_out_of_memory(cause):
+            raise
+        then, now = (" and ".join(f"{n} {side[n]}" for n in changed) for side in (packed, here))
+        raise Error(
+            f"the archive was packed with {then}, and this is {now}. If that is the cause, serve "
+            f"it with those versions, or make the model run on these. {text}"
+        ) from cause
 
 
 @contextmanager
 def blaming_versions(path: Path, kind: ModelFormat) -> Iterator[None]:
     """Around loading a file in one of torch's own formats."""
-    made = (saved_with(path) if kind is ModelFormat.EXPORT else None) or _packed_with(path.parent)
+    saved = saved_with(path) if kind is ModelFormat.EXPORT else None
+    made = saved or _record(path.parent).get("packed_with_torch")
     is_newer = made is not None and release(made) > RUNNING
     if is_newer and kind is not ModelFormat.TORCHSCRIPT and not KEEPS_GUARDS:
         raise _mismatch(kind, made, "")  # even if it loaded, its guards would be ignored
