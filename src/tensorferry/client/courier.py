@@ -95,6 +95,7 @@ class Courier:
     ) -> Any:
         while True:
             step = self.route.next_step(trip, time.monotonic())
+            call.held_by = trip.held_by
             message, sent = request, {**options, "accept": self._limit}
             if step.send is Send.GREETING:
                 message, sent = Message(None), {"ask": "ready", "accept": self._limit}

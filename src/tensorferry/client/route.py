@@ -74,6 +74,7 @@ class Trip:
     """Without a `request_size`, the trip is only a greeting."""
 
     ticket: str | None = None
+    held_by = ""  # the version that has the ticket's reply; the default may since have changed
     refusal: TooLarge | None = None  # the frontend's, which shared memory may get around
     has_greeted = was_declined = False
     steps = reply_size = 0
@@ -128,7 +129,7 @@ class Route:
         lease = None if trip.was_declined or trip.ticket else holder.live(now)
         if lease is None and self._lost_a_worker:  # let a greeting meet the dead worker instead
             return _greeting(may_share)
-        asks = lease is None and holder.should_ask(now)
+        asks = lease is None and not trip.ticket and holder.should_ask(now)
         large = _SHARE_DIRECT_FROM_BYTES if lease else _SHARE_FROM_BYTES
         if may_share and self._shares and sent >= large:
             # With room for any reply that could come whole, one that does is another handler's.
@@ -215,6 +216,7 @@ class Route:
             self._reply_sizes[trip.likeness] = trip.reply_size
         if reply.kind == notices.HELD:
             trip.ticket = str(reply.notice.get("ticket"))
+            trip.held_by = str(reply.notice.get("version", ""))
         elif not reply.has_value and reply.kind not in (notices.NOT_HERE, notices.UNREAD):
             raise DecodeError(f"the server sent an unknown notice: {quoted(reply.notice)}")
         return reply.has_value

@@ -8,31 +8,31 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from tensorferry.errors import Error
-from tensorferry.hosts.direct.registry import FOLDER_NAME, REMOVING, STOPPING, Registry
+from tensorferry.hosts.direct.registry import REMOVING, Registry
 from tensorferry.hosts.torchserve import gate
 
 _POLL_S = 0.01
-_SETTLE_S = 0.25  # for what is on its way between the frontend and a worker
+SETTLE_S = 0.25  # for what is on its way between the frontend and a worker
 _FETCH_S = 5.0
 _NOTICE_S = 3.0
 _READING_A_UNIX_SOCKET = ("unix_stream_data_wait", "unix_stream_read_generic")
 
 
 @contextlib.contextmanager
-def direct_calls_finished(server_folder: Path, deadline: float) -> Iterator[None]:
-    """Those of every model. No others start meanwhile."""
-    registries = list(map(Registry, server_folder.glob(f"models/*/{FOLDER_NAME}")))
+def direct_calls_finished(folders: Iterable[Path], why: str, deadline: float) -> Iterator[None]:
+    """No others start meanwhile. Each folder is that of a version's workers."""
+    registries = list(map(Registry, folders))
     with contextlib.ExitStack() as held:
         for registry in registries:
             with contextlib.suppress(OSError):  # its model has just gone
-                held.enter_context(registry.draining(STOPPING))
+                held.enter_context(registry.draining(why))
         _until(lambda: not any(any(registry.members()) for registry in registries), deadline)
         yield
 
@@ -69,21 +69,21 @@ def version_drained(
         yield has_finished
     elif folder is None or model["stateful"]:  # with sequences, a lone question gets no answer
         # A request that waits for batch mates is neither in the queue nor with a worker.
-        quiet = _SETTLE_S + (model["maxBatchDelay"] / 1000 if model["batchSize"] > 1 else 0)
+        quiet = SETTLE_S + (model["maxBatchDelay"] / 1000 if model["batchSize"] > 1 else 0)
         yield _until(
             lambda: all(_is_idle(folder, pid) for pid in pids) and is_queue_empty(), deadline, quiet
         )
     else:
         with contextlib.suppress(Error):  # once it is answered, every earlier call has started
             ask(max(deadline - time.monotonic(), _POLL_S))
-        time.sleep(_SETTLE_S)
+        time.sleep(SETTLE_S)
         with Registry(folder).draining(REMOVING):
             for pid in pids:
                 with worker_paused(folder, pid, deadline):
                     pass
             fetched_by = min(deadline, time.monotonic() + _FETCH_S)
             _until(lambda: not any(folder.glob("held-*")), fetched_by)
-            time.sleep(_SETTLE_S)
+            time.sleep(SETTLE_S)
             yield _until(is_queue_empty, deadline) and time.monotonic() < deadline
 
 

@@ -19,6 +19,7 @@ from pathlib import Path
 
 import psutil
 
+from tensorferry.hosts.direct.registry import FOLDER_NAME, STOPPING
 from tensorferry.server import settings as server_settings
 from tensorferry.server.draining import direct_calls_finished
 
@@ -98,7 +99,8 @@ class TorchServeProcess:
                 if drain and frontends:
                     # The frontend knows nothing of direct calls, and would kill their workers.
                     end = time.monotonic() + _GRACE_S
-                    with direct_calls_finished(self.folder, end):
+                    folders = self.folder.glob(f"models/*/{FOLDER_NAME}")
+                    with direct_calls_finished(folders, STOPPING, end):
                         frontends[0].terminate()
                         self._launcher.wait(max(end - time.monotonic(), _LEAST_GRACE_S))
         finally:

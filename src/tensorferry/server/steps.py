@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from tensorferry.client.health import Prober
 from tensorferry.errors import printable
 from tensorferry.files.mar import ArchiveFacts
+from tensorferry.hosts.direct.registry import LEAVING
 from tensorferry.protocol import leases
 from tensorferry.server import draining, store
 from tensorferry.server import settings as server_settings
@@ -114,6 +115,13 @@ class Steps:
         store.delete(self._folder, self._state, model["modelUrl"])
         if not has_finished:
             _warn_of_cut_calls(model, timeout)
+
+    @contextlib.contextmanager
+    def without_direct_calls(self, model: Model, timeout: float) -> Iterator[None]:
+        folders = filter(None, [self._workers_folder(model)])
+        with draining.direct_calls_finished(folders, LEAVING, time.monotonic() + timeout):
+            time.sleep(draining.SETTLE_S)  # for those that were declined to reach the frontend
+            yield
 
     def share_threads(self, name: str | None = None, workers: int = 0) -> None:
         """Among the default versions, as the others are mostly idle. `name` gets `workers`."""

@@ -147,7 +147,7 @@ class GrpcTransport:
 
 def _request(call: Call, message: Message) -> bytes:
     check_request_size(message.size)
-    prefix = envelope.request_prefix(call.model, call.version, message.size)
+    prefix = envelope.request_prefix(call.model, call.held_by or call.version, message.size)
     # With the stamp, a worker can tell how long this request waited, and skip it once it is late.
     sent_at, call.waiting_since = call.waiting_since or time.monotonic(), None
     stamp = clocks.STAMP.pack(_clock_id, sent_at, call.deadline)

@@ -22,7 +22,8 @@ from tensorferry.protocol.leases import Worker
 
 FOLDER_NAME = ".tensorferry-workers"
 
-STOPPING, REMOVING = "stopping", "removing"  # why all of the workers drain
+# Why all of the workers drain. While they are leaving, the frontend's calls are still answered.
+STOPPING, LEAVING, REMOVING = _REASONS = "stopping", "leaving", "removing"
 
 _BUSY_SINCE = struct.Struct("d")  # by time.monotonic; infinite while the worker is idle
 
@@ -57,7 +58,7 @@ class Registry:
 
     def is_draining(self, pid: int | None = None) -> bool:
         """Whether all workers are, or with a `pid`, at least that one."""
-        return self.is_told(STOPPING) or self.is_told(REMOVING) or bool(pid and self.is_told(pid))
+        return any(map(self.is_told, _REASONS)) or bool(pid and self.is_told(pid))
 
     def is_told(self, what: str | int) -> bool:
         if not os.access(path := f"{self._folder}/drain-{what}", os.F_OK):

@@ -51,7 +51,7 @@ class HeldReplies:
         if not re.fullmatch("[0-9a-f]{32}", ticket):
             return None
         path = self._folder / f"held-{ticket}"
-        if not path.exists():  # another version may have been the default when it was held
+        if not path.exists():  # release 0.1's client asks whichever version is now the default
             models = self._folder.parent.parent
             path = next(models.glob(f"*/{self._folder.name}/{path.name}"), path)
         try:

@@ -55,6 +55,7 @@ class TorchServeHost:
 
     def __init__(self, context: Any) -> None:
         self._context = context
+        self._version = str(context.manifest["model"].get("modelVersion", "1.0"))
         self._settings = FrontendSettings()  # before loading, while their file is as it was
         self._limits = server_limits(self._settings)
         self._envelope = arrival.bypass_envelope(context)
@@ -75,7 +76,7 @@ class TorchServeHost:
         self._deadlines = Deadlines()
         self._batch_delay = _batch_delay(self._context)
         self._direct = open_direct_path(self, self._context, self._settings, folder)
-        self._metrics = Metrics(self._context, Reporter(folder, self._facts()))
+        self._metrics = Metrics(self._context, self._version, Reporter(folder, self._facts()))
         self._gate, self._registry = Gate(folder), Registry(folder)
         if worker.script():
             worker.script().retrieve_msg = self._next_batch
@@ -228,7 +229,9 @@ class TorchServeHost:
         if options.stream:
             return self._streams.send_chunks(reply, context, index)
         if ticket := self._held.hold(reply, exchange.request.deadline - time.monotonic()):
-            return notices.notice(notices.HELD, size=reply.size, ticket=ticket)
+            return notices.notice(
+                notices.HELD, size=reply.size, ticket=ticket, version=self._version
+            )
         # A caller that sent a reference would take a whole reply for another handler's.
         if reply.size > self._limits.whole_reply.size or options.request_in:
             raise Unavailable(

@@ -46,9 +46,8 @@ class _Histogram:
 
 
 class Metrics:
-    def __init__(self, context: Any, reporter: Reporter) -> None:
-        self._model, self._reporter = context.model_name, reporter
-        self._version = str(context.manifest["model"].get("modelVersion", "1.0"))
+    def __init__(self, context: Any, version: str, reporter: Reporter) -> None:
+        self._model, self._version, self._reporter = context.model_name, version, reporter
 
         def counter(name: str, labels: list[str]) -> Any:
             add = context.metrics.add_metric_to_cache
