@@ -113,9 +113,9 @@ def test_a_model_outlives_an_interrupted_remove(server, archives, client, tmp_pa
 
 def interrupt_remove(server, archives, client, go, signal_number):
     def is_draining():
-        return any(server._folder.glob("models/*/.tensorferry-workers/drain-removing"))
+        return any(server._folder.glob("models/*/.tensorferry-workers/drain-leaving"))
 
-    for flag in server._folder.glob("models/*/.tensorferry-workers/drain-removing"):
+    for flag in server._folder.glob("models/*/.tensorferry-workers/drain-leaving"):
         flag.unlink()
     with ThreadPoolExecutor(1) as pool, server.client(direct=False, timeout=120) as wire:
         call = pool.submit(wire.predict, "probe", ("await_file", str(go)))

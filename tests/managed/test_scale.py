@@ -31,7 +31,7 @@ def test_scaling_under_load_loses_no_call(server):
         assert eventually(lambda: threads() == 2)
 
     assert failures(calls) == []
-    assert eventually(lambda: worker_pids(server) == before)
+    assert eventually(lambda: worker_pids(server) == before), server.log()[-5000:]
     facts = server.status()["probe"]["versions"]["1.0"]
     assert (facts["workers"], facts["workers_wanted"]) == (1, 1)
 

@@ -166,9 +166,7 @@ class Control:
         empty = self._unused(name, version, "+removing")
         try:
             self._steps.register(store.add_empty(self._folder, self._state, name, empty), 0)
-            with self._steps.without_direct_calls(model, timeout):
-                self._api.make_default(self._api.describe(name, empty))
-                self._steps.unload(model, timeout)
+            self._steps.unload(model, timeout, successor=self._api.describe(name, empty))
         finally:
             if self._api.find(name, version):
                 self._api.make_default(model)

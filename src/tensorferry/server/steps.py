@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -66,7 +66,7 @@ class Steps:
         self._api.make_default(new)
         if not self._state.stands_in(new):
             self._tell(f"Switched {name} to {version}; direct callers follow within a second ...")
-        if self._workers_folder(old) and new["workers"] and not self._workers_folder(new):
+        if self._workers_folder(old) and not self._workers_folder(new):
             warn(f"{name} {version} has another kind of handler; some calls may need a retry")
         time.sleep(leases.SECONDS)
 
@@ -93,7 +93,9 @@ class Steps:
             if not has_finished:
                 _warn_of_cut_calls(model, drain)
 
-    def unload(self, model: Model, timeout: float) -> None:
+    def unload(self, model: Model, timeout: float, successor: Model | None = None) -> None:
+        """With a `successor`, that version first becomes the default in its place."""
+
         def describe() -> Model:
             return self._api.describe(name, version)
 
@@ -108,20 +110,19 @@ class Steps:
         if model["workers"]:
             self._tell(f"Waiting for the calls of {name} {version} ...")
         folder, deadline = self._workers_folder(model), time.monotonic() + timeout
-        with draining.version_drained(folder, describe, ask, deadline) as has_finished:
-            if not has_finished:
+        with contextlib.ExitStack() as held:
+            if successor:
+                if folder:  # a direct call that is declined comes again, and must still find it
+                    held.enter_context(draining.direct_calls_finished([folder], LEAVING, deadline))
+                    time.sleep(draining.SETTLE_S)
+                self._api.make_default(successor)
+            drained = draining.version_drained(folder, describe, ask, deadline)
+            if not (has_finished := held.enter_context(drained)):
                 draining.cut_calls(describe)
             self._api.request("DELETE", path_of(model), timeout=None)
         store.delete(self._folder, self._state, model["modelUrl"])
         if not has_finished:
             _warn_of_cut_calls(model, timeout)
-
-    @contextlib.contextmanager
-    def without_direct_calls(self, model: Model, timeout: float) -> Iterator[None]:
-        folders = filter(None, [self._workers_folder(model)])
-        with draining.direct_calls_finished(folders, LEAVING, time.monotonic() + timeout):
-            time.sleep(draining.SETTLE_S)  # for those that were declined to reach the frontend
-            yield
 
     def share_threads(self, name: str | None = None, workers: int = 0) -> None:
         """Among the default versions, as the others are mostly idle. `name` gets `workers`."""
