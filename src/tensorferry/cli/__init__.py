@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from tensorferry import Error, __version__
+from tensorferry.advice import with_flags
 from tensorferry.cli.convert import convert
 from tensorferry.cli.health import health
 from tensorferry.cli.inspect import inspect
@@ -14,23 +15,6 @@ from tensorferry.cli.manage import deploy, remove, rollback, scale, status
 from tensorferry.cli.pack import pack
 from tensorferry.cli.predict import predict
 from tensorferry.cli.serve import serve
-
-_FLAGS = {
-    "raise timeout=": "raise --timeout",
-    "pass raw=True": "give --raw",
-    "pass key_file=": "pass --key-file",
-    ", or token=": "",
-    "pass token= the inference key from": "pass --key-file",
-    ", or key_file=": "",
-    " credentials=": " --ca-file",
-}
-
-
-def _with_flags(text: str) -> str:
-    """The client's advice names Python's arguments."""
-    for argument, flag in _FLAGS.items():
-        text = text.replace(argument, flag)
-    return text
 
 
 class _Commands(click.Group):
@@ -42,7 +26,7 @@ class _Commands(click.Group):
         except Error as error:
             if ctx.params["verbose"]:
                 click.echo("\n".join(getattr(error, "__notes__", [])), err=True)
-            raise click.ClickException(_with_flags(str(error))) from None
+            raise click.ClickException(with_flags(str(error))) from None
 
 
 _FOR_FILES = [pack, inspect, convert]

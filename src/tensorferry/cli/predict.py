@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ import click
 
 from tensorferry.cli.options import client_arguments, connection_options, dtype_option
 from tensorferry.cli.saving import ENDINGS, Destination
-from tensorferry.errors import printable
+from tensorferry.errors import InvalidInput
 
 
 @click.command()
@@ -61,7 +60,12 @@ def predict(
     With --raw, for a handler that is no TensorHandler, each FILE goes unread as the field "data"
     and INPUT=FILE as the field INPUT. The reply is printed or saved as it came.
     """
-    files, named = _sources(words)
+    from tensorferry.files.arguments import split_words
+
+    try:
+        files, named = split_words(words)
+    except InvalidInput as error:
+        raise click.UsageError(str(error)) from None
     arguments = client_arguments(**connection)
     if to and output is None:
         raise click.UsageError("--to is the format for --output; give that too")
@@ -83,20 +87,3 @@ def predict(
             from tensorferry.cli.predicting import Predictor
 
             Predictor(client, name, version, pick, destination, dtype).send(files, named)
-
-
-def _sources(words: tuple[str, ...]) -> tuple[list[Path], dict[str, Path]]:
-    files, named = [], {}
-    for word in words:
-        name, _, path = word.partition("=")
-        # A file may be called lr=0.1.npy. Path.exists would raise on a name that is too long.
-        if not name or not path or "/" in name or os.path.exists(word):  # noqa: PTH110
-            files.append(Path(word))
-        elif name in named:
-            raise click.UsageError(
-                f"expected each input once, got {printable(name)}= twice; for several requests, "
-                "give their files with no name"
-            )
-        else:
-            named[name] = Path(path).expanduser() if path.startswith("~/") else Path(path)
-    return files, named

@@ -16,11 +16,12 @@ from tensorferry.cli.saving import Destination
 from tensorferry.cli.showing import note, progress_bar, say, show_value
 from tensorferry.client.blocking import Client
 from tensorferry.client.route import FROM_OTHER_HANDLERS
-from tensorferry.errors import Error, InvalidInput, printable, quoted, suggestion
+from tensorferry.errors import Error, printable, quoted
+from tensorferry.files.arguments import joined, named_spec
 from tensorferry.files.requests import read_input, read_requests
 from tensorferry.interop.bounds import within
 from tensorferry.interop.casts import cast_tensors
-from tensorferry.wire.signature import Signature, Spec, as_arguments, bind
+from tensorferry.wire.signature import Signature
 
 
 class _Pending(NamedTuple):
@@ -84,13 +85,7 @@ class Predictor:
             return Signature(takes_other_inputs=True)
 
     def _read_input(self, name: str, path: Path) -> Any:
-        inputs = self._signature.inputs
-        if name not in inputs and not self._signature.takes_other_inputs:
-            raise InvalidInput(
-                f"expected one of the inputs {', '.join(map(quoted, inputs))} before =, got "
-                f"{quoted(name)}{suggestion(name, inputs)}"
-            )
-        [value], notes = read_input(path, name, inputs.get(name, Spec()))
+        [value], notes = read_input(path, name, named_spec(self._signature, name))
         for text in notes:
             note(f"{path}: {text}")
         return value
@@ -103,7 +98,7 @@ class Predictor:
                 values, notes = read_requests(path, others)
                 records = [None] if len(values) == 1 else list(range(1, len(values) + 1))
                 with within(printable(str(path))):
-                    values = [self._cast(_joined(value, others, shared)) for value in values]
+                    values = [self._cast(joined(value, others, shared)) for value in values]
                     targets = [self._target(index, record) for record in records]
             except Error as error:
                 self._pending.append(_Pending(index, str(path), [], error=error))
@@ -140,16 +135,3 @@ class Predictor:
             value = show_value(f"{counter}{entry.label}", answer, self._pick)
             if self._destination and entry.target:
                 say(f"  {self._destination.save(value, entry.target, self._model)}")
-
-
-def _joined(value: Any, others: Mapping[str, Spec], shared: dict[str, Any]) -> Any:
-    """A file's request, with the inputs that were given by name."""
-    if not shared:
-        return value
-    args, kwargs = as_arguments(value)
-    if len(args) > len(others):
-        raise InvalidInput("the model names no input that is left for it; write INPUT=FILE")
-    inputs = bind(Signature(others), args, kwargs)
-    if twice := [name for name in inputs if name in shared]:
-        raise InvalidInput(f"expected each input once, got {quoted(twice[0])} here and by name")
-    return inputs | shared

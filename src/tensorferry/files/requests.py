@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tensorferry.errors import DecodeError, Error, InvalidInput, printable
+from tensorferry.files.arguments import by_position
 from tensorferry.files.detect import CONTROL_CHARACTER, Format, format_of, media_name, text_at_start
 from tensorferry.files.disk import opened, read_whole, unicode_text
 from tensorferry.files.mar import is_archive
@@ -31,7 +32,7 @@ def read_requests(path: Path, inputs: Mapping[str, Spec]) -> FileValues:
     """Each value is a dict of inputs, a tuple of them, or the first one."""
     first = next(iter(inputs.values()), Spec())
     values, notes = _read(path, first, Spec(dict, parts={BARE_NAME: first, **inputs}))
-    return FileValues([_by_position(value, list(inputs)) for value in values], notes)
+    return FileValues([by_position(value, list(inputs)) for value in values], notes)
 
 
 def read_input(path: Path, name: str, spec: Spec) -> FileValues:
@@ -46,20 +47,6 @@ def read_input(path: Path, name: str, spec: Spec) -> FileValues:
     if isinstance(value, dict) and len(value) == 1 and _is_tensor(spec):
         [value] = value.values()
     return FileValues([value], notes)
-
-
-def _by_position(value: Any, names: list[str]) -> Any:
-    """np.savez calls the arrays that it gets without names arr_0, arr_1 and so on."""
-    if not isinstance(value, dict) or "arr_0" not in value or "arr_0" in names:
-        return value
-    named = dict(value)
-    arrays: list[Any] = []
-    while f"arr_{len(arrays)}" in value:
-        arrays.append(named.pop(f"arr_{len(arrays)}"))
-    if not named:
-        return tuple(arrays) if len(arrays) > 1 else arrays[0]
-    placed = dict(zip(names, arrays)) | named
-    return placed if len(placed) == len(value) else value
 
 
 def _read(path: Path, spec: Spec, by_name: Spec | None) -> FileValues:

@@ -1,0 +1,66 @@
+"""How the FILE and INPUT=FILE words of a command make requests. It needs no torch."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from tensorferry.errors import InvalidInput, printable, quoted, suggestion
+from tensorferry.wire.signature import Signature, Spec, as_arguments, bind
+
+
+def split_words(words: Iterable[str]) -> tuple[list[Path], dict[str, Path]]:
+    """The files that are each a request, and those that are given for an input by name."""
+    files, named = [], {}
+    for word in words:
+        name, _, path = word.partition("=")
+        # A file may be called lr=0.1.npy. Path.exists would raise on a name that is too long.
+        if not name or not path or "/" in name or os.path.exists(word):  # noqa: PTH110
+            files.append(Path(word))
+        elif name in named:
+            raise InvalidInput(
+                f"expected each input once, got {printable(name)}= twice; for several requests, "
+                "give their files with no name"
+            )
+        else:
+            named[name] = Path(path).expanduser() if path.startswith("~/") else Path(path)
+    return files, named
+
+
+def named_spec(signature: Signature, name: str) -> Spec:
+    inputs = signature.inputs
+    if name not in inputs and not signature.takes_other_inputs:
+        raise InvalidInput(
+            f"expected one of the inputs {', '.join(map(quoted, inputs))} before =, got "
+            f"{quoted(name)}{suggestion(name, inputs)}"
+        )
+    return inputs.get(name, Spec())
+
+
+def joined(value: Any, others: Mapping[str, Spec], shared: dict[str, Any]) -> Any:
+    """A file's request, with the inputs that were given by name."""
+    if not shared:
+        return value
+    args, kwargs = as_arguments(value)
+    if len(args) > len(others):
+        raise InvalidInput("the model names no input that is left for it; write INPUT=FILE")
+    inputs = bind(Signature(others), args, kwargs)
+    if twice := [name for name in inputs if name in shared]:
+        raise InvalidInput(f"expected each input once, got {quoted(twice[0])} here and by name")
+    return inputs | shared
+
+
+def by_position(value: Any, names: list[str]) -> Any:
+    """np.savez calls the arrays that it gets without names arr_0, arr_1 and so on."""
+    if not isinstance(value, dict) or "arr_0" not in value or "arr_0" in names:
+        return value
+    named = dict(value)
+    arrays: list[Any] = []
+    while f"arr_{len(arrays)}" in value:
+        arrays.append(named.pop(f"arr_{len(arrays)}"))
+    if not named:
+        return tuple(arrays) if len(arrays) > 1 else arrays[0]
+    placed = dict(zip(names, arrays)) | named
+    return placed if len(placed) == len(value) else value
