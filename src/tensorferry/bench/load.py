@@ -1,0 +1,176 @@
+"""Makes the calls of one load, from a thread for each caller.
+
+At a fixed rate, call number n is due at n / rate, and its latency counts from then. Counting from
+when it was sent would hide the very delays that a slow server causes.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import threading
+import time
+from collections.abc import Callable
+
+from tensorferry.bench.progress import Progress
+from tensorferry.bench.results import Load, Result, Settings, counted
+from tensorferry.bench.tally import Tally
+from tensorferry.errors import Error
+
+Send = Callable[[int, dict[str, float]], object]  # takes a call's number, and fills in its timing
+
+_LOOK_EVERY_S = 0.2
+_PAUSE_AFTER_ERROR_S = 0.01  # or a server that is down would be called in a tight loop
+_GRACE_S = 1.0  # after its timeout, a call that still has not ended is left behind
+
+
+class Meter:
+    """Measures one load after another. `results` also gets one that Ctrl-C has cut short."""
+
+    def __init__(
+        self, seconds: float, warmup: float, progress: Progress, results: list[Result]
+    ) -> None:
+        self.seconds, self.warmup = seconds, warmup
+        self._progress, self._results = progress, results
+
+    def measure(
+        self, send: Send, load: Load, timeout: float, settings: Settings | None = None
+    ) -> Result:
+        """Takes the warmup and the run, and at most `timeout` after each for their last calls."""
+        label = f"{settings}, {load}" if settings else str(load)
+        self._progress.step(f"Measuring {label} ...")
+        if self.warmup:
+            warmup = _Run(send, load, self.warmup)
+            warmup.run(timeout, lambda text: self._progress.show(f"{label}, warming up: {text}"))
+            if not (result := warmup.result(settings)).calls:  # more would fail in the same way
+                self._results.append(result)
+                return result
+        run = _Run(send, load, self.seconds)
+        try:
+            run.run(timeout, lambda text: self._progress.show(f"{label}: {text}"))
+        finally:
+            result = run.result(settings)
+            if result.is_whole or result.calls or result.errors:
+                self._results.append(result)
+        return result
+
+
+class _Run:
+    def __init__(self, send: Send, load: Load, seconds: float) -> None:
+        self._send, self._load, self._seconds = send, load, seconds
+        self._numbers = itertools.count()
+        self._go, self._over = threading.Event(), threading.Event()
+        self._lock, self._tally = threading.Lock(), Tally()
+        self._in_flight = self._held_back = 0
+        self._start = self._stop = self._first_answer = self._last_answer = time.perf_counter()
+        self._cpu_seconds = 0.0
+        self._is_whole = False
+
+    def run(self, timeout: float, show: Callable[[str], object]) -> None:
+        callers = [
+            threading.Thread(target=self._call, daemon=True) for _ in range(self._load.callers)
+        ]
+        cpu = time.process_time()
+        try:
+            for caller in callers:
+                try:
+                    caller.start()
+                except RuntimeError:
+                    raise Error(f"cannot start {len(callers):,} threads; lower --callers") from None
+            cpu, self._start = time.process_time(), time.perf_counter()
+            self._go.set()
+            limit = self._start + self._seconds + timeout + _GRACE_S
+            while callers and time.perf_counter() < limit:
+                callers[-1].join(_LOOK_EVERY_S)
+                if callers[-1].is_alive():
+                    show(self._state())
+                else:
+                    callers.pop()
+            self._is_whole = True
+        finally:
+            with self._lock:
+                self._over.set()
+            self._go.set()
+            self._stop, self._cpu_seconds = time.perf_counter(), time.process_time() - cpu
+
+    def result(self, settings: Settings | None) -> Result:
+        tally, rate = self._tally, self._load.rate
+        calls, elapsed = len(tally.latencies), max(self._stop - self._start, 1e-9)
+        seconds, unsent = (self._seconds if self._is_whole else min(self._seconds, elapsed)), 0
+        if rate is None:
+            seconds = max(seconds, self._last_answer - self._start)
+        else:
+            due = _due_within(seconds, rate)
+            unsent = max(0, due - calls - tally.errors - self._in_flight)
+            # From the first answer, as a server that keeps up is still one latency behind.
+            seconds = max(due / rate, self._last_answer - self._first_answer + 1 / rate)
+        return Result(
+            load=self._load,
+            settings=settings,
+            seconds=seconds,
+            calls=calls,
+            calls_per_second=calls / seconds,
+            latency_ms=tally.latency_ms(),
+            parts_ms=tally.parts_ms(),
+            batch_sizes=dict(sorted(tally.batch_sizes.items())),
+            paths=dict(tally.paths.most_common()),
+            causes=tally.causes(),
+            unsent=unsent,
+            held_back=self._held_back,
+            unfinished=self._in_flight,
+            own_cores=self._cpu_seconds / max(elapsed, min(seconds, self._seconds)),
+            is_whole=self._is_whole,
+        )
+
+    def _call(self) -> None:
+        self._go.wait()
+        rate, end = self._load.rate, self._start + self._seconds
+        count = math.inf if rate is None else _due_within(self._seconds, rate)
+        while (number := next(self._numbers)) < count:
+            now = time.perf_counter()
+            if now >= end and number > 0:
+                return
+            due = now if rate is None else self._start + number / rate
+            if due > now:
+                self._over.wait(due - now)
+            with self._lock:
+                if self._over.is_set():
+                    return
+                self._in_flight += 1
+                self._held_back += due < now and number >= self._load.callers
+            if not self._call_once(number, None if rate is None else due) and rate is None:
+                self._over.wait(_PAUSE_AFTER_ERROR_S)
+
+    def _call_once(self, number: int, due: float | None) -> bool:
+        timing: dict[str, float] = {}
+        failure, sent = None, time.perf_counter()
+        try:
+            self._send(number, timing)
+        except Exception as error:  # of any kind, as a caller that died would lighten the load
+            failure = error
+        ended, due = time.perf_counter(), sent if due is None else min(due, sent)
+        with self._lock:
+            if self._over.is_set():
+                return False
+            self._in_flight -= 1
+            if failure is not None:
+                self._tally.add_error(failure)
+                return False
+            if not self._tally.latencies:
+                self._first_answer = ended
+            self._last_answer = max(self._last_answer, ended)
+            self._tally.add(ended - due, sent - due, timing)
+        return True
+
+    def _state(self) -> str:
+        elapsed = time.perf_counter() - self._start
+        if elapsed > self._seconds:
+            return f"waiting for {counted(self._in_flight, 'call')}"
+        errors = f", {counted(self._tally.errors, 'error')}" if self._tally.errors else ""
+        calls = counted(len(self._tally.latencies), "call")
+        return f"{elapsed:.0f} of {self._seconds:g} s, {calls}{errors}"
+
+
+def _due_within(seconds: float, rate: float) -> int:
+    """The first is due at once."""
+    return max(1, math.ceil(round(seconds * rate, 6)))
