@@ -2,10 +2,14 @@
 
 import sys
 
-from tensorferry.packages import importing_model_side
+from tensorferry.packages import has_model_side, importing_model_side
 
 
 def main() -> None:
+    if sys.argv[1:2] == ["bench"] and not has_model_side():
+        from tensorferry.bench import standalone
+
+        standalone.main(sys.argv[2:])
     try:
         with importing_model_side("the tensorferry command"):
             from tensorferry import cli

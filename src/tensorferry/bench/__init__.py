@@ -1,1 +1,1 @@
-"""`tensorferry bench`. To load a running server it needs only NumPy and gRPC, as the client does."""
+"""`tensorferry bench`. To load a running server, it needs only NumPy and gRPC."""

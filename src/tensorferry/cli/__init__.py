@@ -8,6 +8,7 @@ import click
 
 from tensorferry import Error, __version__
 from tensorferry.advice import with_flags
+from tensorferry.cli.bench import bench
 from tensorferry.cli.convert import convert
 from tensorferry.cli.health import health
 from tensorferry.cli.inspect import inspect
@@ -31,7 +32,7 @@ class _Commands(click.Group):
 
 _FOR_FILES = [pack, inspect, convert]
 _FOR_SERVERS = [serve, deploy, rollback, scale, remove, status]
-_FOR_CALLERS = [predict, health]
+_FOR_CALLERS = [predict, bench, health]
 
 
 @click.group(cls=_Commands, commands=[*_FOR_FILES, *_FOR_SERVERS, *_FOR_CALLERS])

@@ -1,0 +1,32 @@
+"""Which of the results to recommend."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Sequence
+
+from tensorferry.bench.results import Result
+
+_NOISE = 0.05  # a smaller gain is not worth a worker's memory, or a larger batch's wait
+
+
+def best(results: Sequence[Result], budget_ms: float) -> Result | None:
+    """The most throughput within the budget, or else nearly as much from cheaper settings.
+
+    What was measured more than once has to have met the budget each time.
+    """
+    speeds = {}
+    for index, result in enumerate(results):
+        runs = runs_like(result, results)
+        if runs and result is runs[-1] and all(run.meets(budget_ms) for run in runs):
+            speeds[index] = statistics.mean(run.calls_per_second for run in runs)
+    enough = (1 - _NOISE) * max(speeds.values(), default=0)
+    close = [index for index, speed in speeds.items() if speed >= enough]
+    if not close:
+        return None
+    return results[min(close, key=lambda index: (results[index].settings or (), -speeds[index]))]
+
+
+def runs_like(result: Result, results: Sequence[Result]) -> list[Result]:
+    same = result.settings, result.load
+    return [other for other in results if (other.settings, other.load) == same and other.is_whole]

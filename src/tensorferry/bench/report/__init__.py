@@ -1,0 +1,1 @@
+"""What bench found, as text, JSON and a picture."""

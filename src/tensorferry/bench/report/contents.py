@@ -1,0 +1,33 @@
+"""Everything that a report says. It is filled in step by step, so Ctrl-C loses nothing."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from tensorferry.bench import choice
+from tensorferry.bench.options import Options
+from tensorferry.bench.requests.workload import Workload
+from tensorferry.bench.results import Result
+
+
+@dataclass
+class Report:
+    options: Options
+    model: str
+    version: str | None
+    address: str | None = None  # None for a server of our own
+    is_local: bool = False
+    workload: Workload | None = None
+    results: list[Result] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    was_interrupted: bool = False
+
+    @property
+    def best(self) -> Result | None:
+        return None if self.options.p99 is None else choice.best(self.results, self.options.p99)
+
+    @property
+    def has_failed(self) -> bool:
+        if self.options.p99 is not None:
+            return self.best is None
+        return not all(result.calls for result in self.results)

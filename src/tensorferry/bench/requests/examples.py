@@ -1,0 +1,37 @@
+"""The examples that a model was packed with. They are real requests, so they beat any guess."""
+
+from __future__ import annotations
+
+import contextlib
+import fnmatch
+from typing import Any, BinaryIO
+
+from tensorferry.errors import Error
+from tensorferry.files import disk
+from tensorferry.packages import has_model_side
+from tensorferry.wire.decoder import decode
+from tensorferry.wire.structure import unwrapped
+
+_FILES = "example-*.safetensors"  # as in files/mar.py, which needs more than NumPy
+
+
+def of_archive(file: BinaryIO) -> list[Any]:
+    archive = disk.open_zip(file)
+    names = sorted(fnmatch.filter(archive.namelist(), _FILES))
+    return [unwrapped(decode(data)) for data in disk.read_members(archive, names).values()]
+
+
+def of_running_model(address: str, name: str, version: str | None) -> list[Any]:
+    """A worker does not hand them out, so they are found only for a `serve` on this host."""
+    if not has_model_side():
+        return []
+    from tensorferry.server.finding import find_server
+    from tensorferry.server.management import FAILURES, Management
+    from tensorferry.server.state import State
+
+    with contextlib.suppress(Error, *FAILURES):
+        folder = find_server(address)
+        api = Management(State.read(folder).settings, folder / "key_file.json")
+        unpacked = folder / "store" / api.describe(name, version)["modelUrl"]
+        return [unwrapped(decode(path.read_bytes())) for path in sorted(unpacked.glob(_FILES))]
+    return []

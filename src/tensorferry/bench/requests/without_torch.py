@@ -1,0 +1,79 @@
+"""`files/requests.py` for tensorferry-client: the formats that NumPy alone can read."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tensorferry.bench.requests.examples import of_archive
+from tensorferry.errors import Error, InvalidInput, printable
+from tensorferry.files import disk
+from tensorferry.files.arguments import by_position
+from tensorferry.wire.decoder import decode
+from tensorferry.wire.lookalikes import FileKind, kind_by_magic, kind_by_members
+from tensorferry.wire.signature import Spec
+from tensorferry.wire.structure import unwrapped
+
+_JSON_TYPES = (str, bool, int, float, list, dict)
+
+
+def read_requests(path: Path, inputs: Mapping[str, Spec]) -> tuple[list[Any], list[str]]:
+    values = _read(path, next(iter(inputs.values()), Spec()), inputs)
+    return [by_position(value, list(inputs)) for value in values], []
+
+
+def read_input(path: Path, name: str, spec: Spec) -> tuple[list[Any], list[str]]:
+    values = _read(path, spec, None)
+    if len(values) != 1:
+        raise InvalidInput(printable(f"{path}: expected one value for {name}, got {len(values):,}"))
+    [value] = values
+    if isinstance(value, dict) and len(value) == 1 and spec.dtype is not dict:
+        [value] = value.values()
+    return [value], []
+
+
+def _read(path: Path, spec: Spec, inputs: Mapping[str, Spec] | None) -> list[Any]:
+    """`inputs` are those that the file may name, if it is a whole request."""
+    with disk.opened(path) as file:
+        is_zip = file.seekable() and FileKind.ZIP.magic.match(file.read(4))
+        if is_zip and kind_by_members(disk.open_zip(file).namelist()) is FileKind.ARCHIVE:
+            return of_archive(file)
+        if file.seekable():
+            file.seek(0)
+        return [_parsed(disk.read_whole(file), spec, inputs)]
+
+
+def _parsed(data: bytes, spec: Spec, inputs: Mapping[str, Spec] | None) -> Any:
+    kind = kind_by_magic(data)
+    if kind is FileKind.ZIP:
+        kind = kind_by_members(disk.open_zip(io.BytesIO(data)).namelist())
+    if inputs is not None or spec.dtype not in (bytes, str):
+        if kind is FileKind.SAFETENSORS:
+            return unwrapped(decode(data))
+        if kind in (FileKind.NPY, FileKind.NPZ):
+            with disk.parsing("expected arrays of numbers, and NumPy says"):
+                arrays = np.load(io.BytesIO(data), allow_pickle=False)
+                return arrays if kind is FileKind.NPY else unwrapped(dict(arrays))
+        with contextlib.suppress(ValueError, RecursionError):
+            if _needs_no_tensor(value := json.loads(data), spec, inputs or {}):
+                return value
+    if spec.dtype is bytes:
+        return data
+    if spec.dtype is str:
+        return disk.unicode_text(data).rstrip("\n")
+    raise Error(
+        "tensorferry-client reads tensors only from .npy, .npz, .safetensors and .mar files; "
+        "tensorferry convert, in the complete tensorferry, makes one"
+    )
+
+
+def _needs_no_tensor(value: Any, first: Spec, inputs: Mapping[str, Spec]) -> bool:
+    if isinstance(value, dict) and inputs:
+        return all(inputs[name].dtype in _JSON_TYPES for name in value if name in inputs)
+    return first.dtype in _JSON_TYPES and first.dtype is not str

@@ -1,0 +1,222 @@
+"""Tries an archive's batch sizes and numbers of workers, on a server of our own."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from tensorferry.bench import choice
+from tensorferry.bench.load import Meter
+from tensorferry.bench.options import Options
+from tensorferry.bench.progress import Progress
+from tensorferry.bench.report.contents import Report
+from tensorferry.bench.requests import examples, workload
+from tensorferry.bench.results import Load, Result, Settings, counted, figure
+from tensorferry.bench.running import asked_loads
+from tensorferry.errors import Error, ModelNotFound
+from tensorferry.files import disk
+from tensorferry.files.mar import ArchiveFacts, read_archive
+from tensorferry.server.host import usable_cores
+from tensorferry.server.launch import Server, serve
+
+_WORKERS = 1, 2, 4
+_BATCH_SIZES = 1, 4, 16
+_MAX_CALLERS = 256
+_SEARCH_SHARE = 0.85  # of the time. The rest is for measuring the winner again
+_MAX_REPEATS = 3
+_DRAIN_S = 2
+_MEMORY_MARGIN = 1.25
+
+
+class _OutOfTime(Exception):
+    pass
+
+
+def tune(path: Path, options: Options, report: Report, progress: Progress) -> None:
+    started, archive = time.monotonic(), read_archive(path)
+    report.model, report.version, report.is_local = archive.name, archive.version, True
+    plan = _plan(archive, options)
+    progress.say(
+        f"Trying {counted(len(plan), 'setting')} of {archive.name}, for at most "
+        f"{options.time_limit:g} s. Ctrl-C ends it with the results so far."
+    )
+    progress.step("Starting TorchServe ...")
+    server = serve(
+        path,
+        workers=plan[0].workers,
+        batch_size=plan[0].batch_size,
+        timeout=options.time_limit,
+        install_requirements=options.install_requirements,
+    )
+    try:
+        with server.client(**options.way()) as client:
+            find = functools.partial(_examples, path)
+            report.workload = workload.choose(client, archive.name, options, find)
+        _Search(server, archive, plan, options, report, progress).run(started)
+    finally:
+        progress.step("Stopping TorchServe ...")
+        server._process.stop(drain=False)  # nobody waits for its calls, and one may be hung
+        server.stop()
+
+
+def _plan(archive: ArchiveFacts, options: Options) -> list[Settings]:
+    """By batch size first, since a change of that loads every worker again."""
+    own = archive.config.get("batchSize")
+    sizes = options.batch_sizes or {*_BATCH_SIZES, own if type(own) is int and own > 0 else 1}
+    workers = options.workers or [count for count in _WORKERS if count <= usable_cores()]
+    return [Settings(count, size) for size in sorted(sizes) for count in sorted(workers)]
+
+
+def _examples(path: Path) -> list[Any]:
+    with disk.opened(path) as file:
+        return examples.of_archive(file)
+
+
+class _Search:
+    def __init__(
+        self,
+        server: Server,
+        archive: ArchiveFacts,
+        plan: list[Settings],
+        options: Options,
+        report: Report,
+        progress: Progress,
+    ) -> None:
+        assert options.p99 is not None
+        self._server, self._archive, self._plan = server, archive, plan
+        self._options, self._report, self._progress = options, report, progress
+        self._budget_ms = options.p99
+        self._meter = Meter(options.seconds, options.warmup, progress, report.results)
+        self._served: Settings | None = plan[0]
+        self._deadline = 0.0
+
+    def run(self, started: float) -> None:
+        self._deadline = started + self._options.time_limit * _SEARCH_SHARE
+        self._explore()
+        self._deadline = started + self._options.time_limit
+        with contextlib.suppress(_OutOfTime):
+            self._confirm()
+
+    def _explore(self) -> None:
+        left, note = list(self._plan), self._report.notes.append
+        while left:
+            settings = left.pop(0)
+            try:
+                results = list(self._sweep(settings)) if self._serve(settings) else []
+            except _OutOfTime:
+                note(
+                    f"the time ran out with {counted(len(left) + 1, 'setting')} to go, from "
+                    f"{settings}; raise --time-limit"
+                )
+                return
+            if left and (why := self._why_hopeless(settings, results)):
+                note(f"{why}, so no other settings were tried")
+                return
+            larger = [other for other in left if other.batch_size > settings.batch_size]
+            if larger and self._runs_alone(settings):
+                note("this model's requests do not share a pass, so no larger batch was tried")
+                left = [other for other in left if other not in larger]
+
+    def _sweep(self, settings: Settings) -> Iterator[Result]:
+        """From enough callers to keep a batch waiting for each worker, down to the budget."""
+        if loads := asked_loads(self._options):
+            for load in loads:
+                yield (result := self._measure(settings, load))
+                if not result.calls:
+                    return
+            return
+        callers, met = min(2 * settings.workers * settings.batch_size, _MAX_CALLERS), 0
+        while callers and met < 2:  # one more, as fewer callers are sometimes faster
+            yield (result := self._measure(settings, Load(callers)))
+            if not result.calls:
+                return
+            met += result.meets(self._budget_ms)
+            # By Little's law, more callers than this cannot have even their mean within budget.
+            most = int(result.calls_per_second * self._budget_ms / 1000)
+            callers = min(callers // 2, max(most, 1))
+
+    def _confirm(self) -> None:
+        """The best of many noisy figures is partly luck, so it has to hold a second time."""
+        results = self._report.results
+        for _ in range(_MAX_REPEATS):
+            best = choice.best(results, self._budget_ms)
+            if best is None or len(choice.runs_like(best, results)) > 1:
+                return
+            assert best.settings
+            if not self._serve(best.settings):
+                return
+            self._measure(best.settings, best.load)
+
+    def _why_hopeless(self, settings: Settings, results: list[Result]) -> str | None:
+        if results and not any(result.calls for result in self._report.results):
+            return "no call succeeded"
+        lone = next((r for r in results if r.load == Load(1) and r.calls), None)
+        # Batches and further workers shorten the queue, and a lone caller meets none.
+        if lone and settings == self._plan[0] and lone.latency_ms["p50"] > 2 * self._budget_ms:
+            return f"a call takes {figure(lone.latency_ms['p50'])} ms with no other in its way"
+        return None
+
+    def _runs_alone(self, settings: Settings) -> bool:
+        if settings.batch_size == 1 or self._served != settings:
+            return False
+        return self._status().get("shares_passes") is False
+
+    def _serve(self, settings: Settings) -> bool:
+        """Returns whether it could. If not, the report says why."""
+        served, left = self._served, self._time_left()
+        if settings == served:
+            return True
+        if served and not self._has_memory(served, settings):
+            self._report.notes.append(f"{settings} was not tried, for lack of free memory")
+            return False
+        self._progress.step(f"Loading {settings} ...")
+        self._served = None
+        try:
+            if served is None or served.batch_size != settings.batch_size:
+                # `deploy` alone would load it twice, so as to drop no call.
+                with contextlib.suppress(ModelNotFound):
+                    self._server.remove(self._archive.name, timeout=_DRAIN_S)
+            self._server.deploy(self._archive.path, **settings._asdict(), timeout=left)
+        except Error as error:
+            self._time_left()
+            self._report.notes.append(f"{settings} could not be served: {error}")
+            return False
+        self._served = settings
+        return True
+
+    def _has_memory(self, served: Settings, wanted: Settings) -> bool:
+        if wanted.workers <= served.workers:
+            return True
+        each = self._status().get("memory_bytes", 0) / served.workers
+        needed = each * (wanted.workers - served.workers) * _MEMORY_MARGIN
+        return bool(needed < psutil.virtual_memory().available)
+
+    def _status(self) -> dict[str, Any]:
+        with contextlib.suppress(Error, KeyError):
+            return dict(
+                self._server.status()[self._archive.name]["versions"][self._archive.version]
+            )
+        return {}
+
+    def _measure(self, settings: Settings, load: Load) -> Result:
+        assert self._report.workload
+        self._time_left()
+        with self._server.client(**self._options.way()) as client:
+            send = functools.partial(self._report.workload.send, client)
+            result = self._meter.measure(send, load, self._options.timeout, settings)
+        if result.unfinished or any(cause.error == "Timeout" for cause in result.causes):
+            self._served = None  # a worker may be hung, and would spoil the next figures
+        return result
+
+    def _time_left(self) -> float:
+        """Raises if another measurement would not fit."""
+        left = self._deadline - time.monotonic() - self._meter.warmup - self._meter.seconds
+        if left <= 0:
+            raise _OutOfTime
+        return left
