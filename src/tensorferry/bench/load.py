@@ -31,6 +31,7 @@ class Meter:
         self, seconds: float, warmup: float, progress: Progress, results: list[Result]
     ) -> None:
         self.seconds, self.warmup = seconds, warmup
+        self.deadline = math.inf  # by time.monotonic. Calls that outlast it are left behind
         self._progress, self._results = progress, results
 
     def measure(
@@ -41,23 +42,28 @@ class Meter:
         self._progress.step(f"Measuring {label} ...")
         if self.warmup:
             warmup = _Run(send, load, self.warmup)
-            warmup.run(timeout, lambda text: self._progress.show(f"{label}, warming up: {text}"))
-            if not (result := warmup.result(settings)).calls:  # more would fail in the same way
+            self._run(warmup, timeout, f"{label}, warming up")
+            result = warmup.result(settings)
+            if not result.calls or result.unfinished:  # more would fail in the same way
                 self._results.append(result)
                 return result
         run = _Run(send, load, self.seconds)
         try:
-            run.run(timeout, lambda text: self._progress.show(f"{label}: {text}"))
+            self._run(run, timeout, label)
         finally:
             result = run.result(settings)
             if result.is_whole or result.calls or result.errors:
                 self._results.append(result)
         return result
 
+    def _run(self, run: _Run, timeout: float, label: str) -> None:
+        patience = min(timeout, max(self.deadline - time.monotonic() - run.seconds, 0))
+        run.run(patience + _GRACE_S, lambda text: self._progress.show(f"{label}: {text}"))
+
 
 class _Run:
     def __init__(self, send: Send, load: Load, seconds: float) -> None:
-        self._send, self._load, self._seconds = send, load, seconds
+        self._send, self._load, self.seconds = send, load, seconds
         self._numbers = itertools.count()
         self._go, self._over = threading.Event(), threading.Event()
         self._lock, self._tally = threading.Lock(), Tally()
@@ -66,7 +72,7 @@ class _Run:
         self._cpu_seconds = 0.0
         self._is_whole = False
 
-    def run(self, timeout: float, show: Callable[[str], object]) -> None:
+    def run(self, patience: float, show: Callable[[str], object]) -> None:
         callers = [
             threading.Thread(target=self._call, daemon=True) for _ in range(self._load.callers)
         ]
@@ -79,7 +85,7 @@ class _Run:
                     raise Error(f"cannot start {len(callers):,} threads; lower --callers") from None
             cpu, self._start = time.process_time(), time.perf_counter()
             self._go.set()
-            limit = self._start + self._seconds + timeout + _GRACE_S
+            limit = self._start + self.seconds + patience
             while callers and time.perf_counter() < limit:
                 callers[-1].join(_LOOK_EVERY_S)
                 if callers[-1].is_alive():
@@ -96,7 +102,7 @@ class _Run:
     def result(self, settings: Settings | None) -> Result:
         tally, rate = self._tally, self._load.rate
         calls, elapsed = len(tally.latencies), max(self._stop - self._start, 1e-9)
-        seconds, unsent = (self._seconds if self._is_whole else min(self._seconds, elapsed)), 0
+        seconds, unsent = (self.seconds if self._is_whole else min(self.seconds, elapsed)), 0
         if rate is None:
             seconds = max(seconds, self._last_answer - self._start)
         else:
@@ -118,14 +124,14 @@ class _Run:
             unsent=unsent,
             held_back=self._held_back,
             unfinished=self._in_flight,
-            own_cores=self._cpu_seconds / max(elapsed, min(seconds, self._seconds)),
+            own_cores=self._cpu_seconds / max(elapsed, min(seconds, self.seconds)),
             is_whole=self._is_whole,
         )
 
     def _call(self) -> None:
         self._go.wait()
-        rate, end = self._load.rate, self._start + self._seconds
-        count = math.inf if rate is None else _due_within(self._seconds, rate)
+        rate, end = self._load.rate, self._start + self.seconds
+        count = math.inf if rate is None else _due_within(self.seconds, rate)
         while (number := next(self._numbers)) < count:
             now = time.perf_counter()
             if now >= end and number > 0:
@@ -164,11 +170,11 @@ class _Run:
 
     def _state(self) -> str:
         elapsed = time.perf_counter() - self._start
-        if elapsed > self._seconds:
+        if elapsed > self.seconds:
             return f"waiting for {counted(self._in_flight, 'call')}"
         errors = f", {counted(self._tally.errors, 'error')}" if self._tally.errors else ""
         calls = counted(len(self._tally.latencies), "call")
-        return f"{elapsed:.0f} of {self._seconds:g} s, {calls}{errors}"
+        return f"{elapsed:.0f} of {self.seconds:g} s, {calls}{errors}"
 
 
 def _due_within(seconds: float, rate: float) -> int:

@@ -55,7 +55,8 @@ def tune(path: Path, options: Options, report: Report, progress: Progress) -> No
         install_requirements=options.install_requirements,
     )
     try:
-        with server.client(**options.way()) as client:
+        left = max(started + options.time_limit - time.monotonic(), 1)
+        with server.client(**options.way() | {"timeout": min(options.timeout, left)}) as client:
             find = functools.partial(_examples, path)
             report.workload = workload.choose(client, archive.name, options, find)
         _Search(server, archive, plan, options, report, progress).run(started)
@@ -97,9 +98,10 @@ class _Search:
         self._deadline = 0.0
 
     def run(self, started: float) -> None:
+        self._meter.deadline = started + self._options.time_limit
         self._deadline = started + self._options.time_limit * _SEARCH_SHARE
         self._explore()
-        self._deadline = started + self._options.time_limit
+        self._deadline = self._meter.deadline
         with contextlib.suppress(_OutOfTime):
             self._confirm()
 

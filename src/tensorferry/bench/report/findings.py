@@ -122,4 +122,4 @@ def _warnings(report: Report) -> Iterator[str]:
     if at := where(lambda result: 0 < result.calls < _CALLS_FOR_P99):
         yield f"p99 is just the slowest call {at}, with under 100 calls; raise --seconds"
     if at := where(lambda result: result.unfinished and result.is_whole):
-        yield f"some calls outlasted their timeout {at}, and are in none of the figures"
+        yield f"some calls had not ended in time {at}, and are in none of the figures"
