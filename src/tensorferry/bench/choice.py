@@ -20,11 +20,22 @@ def best(results: Sequence[Result], budget_ms: float) -> Result | None:
         runs = runs_like(result, results)
         if runs and result is runs[-1] and all(run.meets(budget_ms) for run in runs):
             speeds[index] = statistics.mean(run.calls_per_second for run in runs)
+    sound = [results[index] for index in speeds]
+    speeds = {i: speed for i, speed in speeds.items() if not _is_oversized(results[i], sound)}
     enough = (1 - _NOISE) * max(speeds.values(), default=0)
     close = [index for index, speed in speeds.items() if speed >= enough]
     if not close:
         return None
     return results[min(close, key=lambda index: (results[index].settings or (), -speeds[index]))]
+
+
+def _is_oversized(result: Result, others: Sequence[Result]) -> bool:
+    """Whether a smaller batch size holds all of its batches, so that any gain is noise."""
+    if result.settings is None or not result.batch_sizes:
+        return False
+    workers, size = result.settings
+    tried = (other.settings for other in others if other.settings)
+    return any(count == workers and max(result.batch_sizes) <= n < size for count, n in tried)
 
 
 def runs_like(result: Result, results: Sequence[Result]) -> list[Result]:

@@ -95,7 +95,7 @@ class _Search:
         self._budget_ms = options.p99
         self._meter = Meter(options.seconds, options.warmup, progress, report.results)
         self._served: Settings | None = plan[0]
-        self._deadline = 0.0
+        self._deadline = self._load_seconds = 0.0
 
     def run(self, started: float) -> None:
         self._meter.deadline = started + self._options.time_limit
@@ -134,14 +134,16 @@ class _Search:
                     return
             return
         callers, met = min(2 * settings.workers * settings.batch_size, _MAX_CALLERS), 0
-        while callers and met < 2:  # one more, as fewer callers are sometimes faster
+        # With a worker for each caller no batch forms, as with the smallest batch size.
+        fewest = 1 if settings.batch_size == self._plan[0].batch_size else 2 * settings.workers
+        while met < 2:  # one more, as fewer callers are sometimes faster
             yield (result := self._measure(settings, Load(callers)))
-            if not result.calls:
+            if not result.calls or callers <= fewest:
                 return
             met += result.meets(self._budget_ms)
             # By Little's law, more callers than this cannot have even their mean within budget.
             most = int(result.calls_per_second * self._budget_ms / 1000)
-            callers = min(callers // 2, max(most, 1))
+            callers = max(min(callers // 2, most), fewest)
 
     def _confirm(self) -> None:
         """The best of many noisy figures is partly luck, so it has to hold a second time."""
@@ -177,8 +179,11 @@ class _Search:
         if served and not self._has_memory(served, settings):
             self._report.notes.append(f"{settings} was not tried, for lack of free memory")
             return False
-        self._progress.step(f"Loading {settings} ...")
-        self._served = None
+        if left < self._load_seconds:
+            raise _OutOfTime
+        place = f"{self._plan.index(settings) + 1} of {len(self._plan)}"
+        self._progress.step(f"Loading {settings} (setting {place}) ...")
+        self._served, began = None, time.monotonic()
         try:
             if served is None or served.batch_size != settings.batch_size:
                 # `deploy` alone would load it twice, so as to drop no call.
@@ -189,7 +194,7 @@ class _Search:
             self._time_left()
             self._report.notes.append(f"{settings} could not be served: {error}")
             return False
-        self._served = settings
+        self._served, self._load_seconds = settings, time.monotonic() - began
         return True
 
     def _has_memory(self, served: Settings, wanted: Settings) -> bool:

@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, field
 
 from tensorferry.bench import choice
 from tensorferry.bench.options import Options
 from tensorferry.bench.requests.workload import Workload
 from tensorferry.bench.results import Result
+
+
+def _load_average() -> float:
+    try:
+        return os.getloadavg()[0]
+    except (AttributeError, OSError):  # as on Windows
+        return 0.0
 
 
 @dataclass
@@ -21,6 +29,7 @@ class Report:
     results: list[Result] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     was_interrupted: bool = False
+    load_average: float = field(default_factory=_load_average)  # before our own load
 
     @property
     def best(self) -> Result | None:

@@ -13,6 +13,7 @@ from tensorferry.bench.results import Result, counted, figure
 _FULL_CORE = 0.8  # Python's threads share one core, and do not get quite all of it
 _LARGE_SHARE = 0.2
 _LATE_SHARE = 0.25
+_BUSY_LOAD = 2  # for each core. A run of bench just before leaves less than this
 _CALLS_FOR_P99 = 100
 _MAX_LABELS = 4
 
@@ -118,6 +119,11 @@ def _warnings(report: Report) -> Iterator[str]:
         yield (
             f"bench used up to {used:.1f} of this machine's {counted(cores, 'core')}, which the "
             "server shares; with its callers elsewhere, the server may do more"
+        )
+    if report.results and report.load_average > _BUSY_LOAD * (os.cpu_count() or 1):
+        yield (
+            f"this machine was busy already, with a load average of {report.load_average:.0f}, so "
+            "the figures are likely to be worse than the model can do, and to vary"
         )
     if at := where(lambda result: 0 < result.calls < _CALLS_FOR_P99):
         yield f"p99 is just the slowest call {at}, with under 100 calls; raise --seconds"

@@ -6,9 +6,10 @@ import shutil
 import textwrap
 from collections.abc import Mapping, Sequence
 
+from tensorferry.bench import choice
 from tensorferry.bench.report import findings
 from tensorferry.bench.report.contents import Report
-from tensorferry.bench.results import PARTS, Result, counted, figure
+from tensorferry.bench.results import PARTS, Result, Settings, counted, figure
 from tensorferry.errors import printable
 
 _SOURCES = {
@@ -25,6 +26,9 @@ def page(report: Report, encoding: str) -> str:
     width = min(max(shutil.get_terminal_size((_MAX_WIDTH, 0)).columns, 50), _MAX_WIDTH)
     block = "█" if "█".encode(encoding, "ignore") else "#"
     answered = [result for result in report.results if result.calls]
+    shown, which = answered, ""
+    if report.options.archive:  # every row, three times over, would bury the verdict
+        shown, which = _one_for_each_setting(answered, report), ", at each setting's best load"
     errors = [
         f"error: {counted(cause.calls, 'call')} at {result.label}: {cause.error}: {cause.message}"
         for result in report.results
@@ -34,8 +38,8 @@ def page(report: Report, encoding: str) -> str:
     sections = [
         _heading(report),
         _table([_row(result, report) for result in report.results]),
-        _time_table(answered),
-        _bars(answered, width, block),
+        _time_table(shown, which),
+        _bars(shown, width, block),
         [line for remark in remarks for line in _wrapped(remark, width)],
         findings.verdict(report),
     ]
@@ -45,6 +49,15 @@ def page(report: Report, encoding: str) -> str:
 def title(report: Report) -> str:
     where = report.address and f"at {report.address}"
     return " ".join(filter(None, [report.model, report.version, where]))
+
+
+def _one_for_each_setting(results: Sequence[Result], report: Report) -> list[Result]:
+    def one(settings: Settings | None) -> Result:
+        own = [result for result in results if result.settings == settings]
+        nearest = min(own, key=lambda result: result.latency_ms["p99"])
+        return choice.best(own, report.options.p99 or 0) or nearest
+
+    return list(map(one, dict.fromkeys(result.settings for result in results)))
 
 
 def _heading(report: Report) -> list[str]:
@@ -95,7 +108,7 @@ def _paths(result: Result) -> str:
     return ", ".join(f"{path} {share:.0%}" for path, share in usual.items())
 
 
-def _time_table(results: Sequence[Result]) -> list[str]:
+def _time_table(results: Sequence[Result], which: str) -> list[str]:
     parts = [part for part in PARTS if any(part in result.parts_ms for result in results)]
     rows = [
         _keys(result)
@@ -103,7 +116,7 @@ def _time_table(results: Sequence[Result]) -> list[str]:
         | {"TOTAL": figure(result.latency_ms["mean"])}
         for result in results
     ]
-    return ["Where the time went, in ms for the mean call:", *_table(rows)] if rows else []
+    return [f"Where the time went, in ms for the mean call{which}:", *_table(rows)] if rows else []
 
 
 def _bars(results: Sequence[Result], width: int, block: str) -> list[str]:
