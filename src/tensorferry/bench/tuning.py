@@ -19,7 +19,7 @@ from tensorferry.bench.report.contents import Report
 from tensorferry.bench.requests import examples, workload
 from tensorferry.bench.results import Load, Result, Settings, counted, figure
 from tensorferry.bench.running import asked_loads
-from tensorferry.errors import Error, ModelNotFound
+from tensorferry.errors import Error, ModelNotFound, Timeout
 from tensorferry.files import disk
 from tensorferry.files.mar import ArchiveFacts, read_archive
 from tensorferry.server.host import usable_cores
@@ -47,13 +47,16 @@ def tune(path: Path, options: Options, report: Report, progress: Progress) -> No
         f"{options.time_limit:g} s. Ctrl-C ends it with the results so far."
     )
     progress.step("Starting TorchServe ...")
-    server = serve(
-        path,
-        workers=plan[0].workers,
-        batch_size=plan[0].batch_size,
-        timeout=options.time_limit,
-        install_requirements=options.install_requirements,
-    )
+    try:
+        server = serve(
+            path,
+            workers=plan[0].workers,
+            batch_size=plan[0].batch_size,
+            timeout=options.time_limit,
+            install_requirements=options.install_requirements,
+        )
+    except Timeout as error:
+        raise Timeout(f"{error}; raise --time-limit") from None
     try:
         left = max(started + options.time_limit - time.monotonic(), 1)
         with server.client(**options.way() | {"timeout": min(options.timeout, left)}) as client:

@@ -1,0 +1,45 @@
+"""bench on an archive, which it serves itself."""
+
+import json
+
+import psutil
+import pytest
+
+
+@pytest.fixture
+def leaves_no_process():
+    before = set(psutil.Process().children(recursive=True))
+    yield
+    assert set(psutil.Process().children(recursive=True)) <= before
+
+
+def test_it_finds_the_batch_size_that_pays(command, tokens_archive, tmp_path, leaves_no_process):
+    flags = "--workers", 1, "--batch-sizes", "1,8", "--seconds", 0.5, "--p99", 60_000
+    result = command(tokens_archive, *flags, "--json", "--chart", tmp_path / "chart.svg")
+    assert result.exit_code == 0, result.output
+    found = json.loads(result.stdout)
+    assert found["requests"]["source"] == "examples"
+    rows = [(row["batch_size"], row["callers"]) for row in found["results"]]
+    assert rows[:4] == [(1, 2), (1, 1), (8, 16), (8, 8)]
+    largest = [max(map(int, row["batch_sizes"])) for row in found["results"]]
+    assert largest[:2] == [1, 1]
+    assert largest[2] > 4  # which is the archive's own
+    best = found["best"]
+    assert rows.count((best["batch_size"], best["callers"])) == 2
+    assert found["flags"] == f"--workers 1 --batch-size {best['batch_size']}"
+    assert "1 worker, batch size 8" in (tmp_path / "chart.svg").read_text()
+
+
+def test_it_gives_up_on_a_budget_that_one_call_exceeds(command, tokens_archive, leaves_no_process):
+    result = command(tokens_archive, "--p99", 1, "--seconds", 0.2)
+    assert result.exit_code == 1
+    assert "Nothing that was tried meets a p99 of 1 ms" in result.stdout
+    assert "so no other settings were tried" in " ".join(result.stdout.split())
+    assert "tensorferry serve" not in result.stdout
+    assert "Loading" not in result.stderr
+
+
+def test_the_time_limit_covers_the_start(command, tokens_archive, leaves_no_process):
+    result = command(tokens_archive, "--p99", 50, "--seconds", 0.01, "--time-limit", 0.1)
+    assert result.exit_code == 1
+    assert "raise --time-limit" in result.stderr
