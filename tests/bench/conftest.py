@@ -19,18 +19,18 @@ def store(tmp_path_factory):
 
 
 @pytest.fixture(scope="package")
-def tokens_archive(store):
+def embed_archive(store):
     example = {"ids": torch.tensor([[3, 1, 4, 1, 5]]), "mask": torch.ones(1, 5, dtype=torch.int64)}
     handler = TEST_HANDLERS / "tokens.py"
     return tensorferry.pack(
-        None, name="tokens", handler=handler, examples=[example], batch_size=4, store=store
+        None, name="embed", handler=handler, examples=[example], batch_size=4, store=store
     )
 
 
 @pytest.fixture(scope="package")
-def server(store, tokens_archive):
+def server(store, embed_archive):
     others = archive(store, "probe", PROBE), archive(store, "plain", TEST_HANDLERS / "lengths.py")
-    with tensorferry.serve(tokens_archive, *others) as running:
+    with tensorferry.serve(embed_archive, *others, timeout=300) as running:
         yield running
 
 

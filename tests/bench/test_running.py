@@ -16,7 +16,7 @@ SVG = "{http://www.w3.org/2000/svg}"
 
 
 def test_it_measures_each_number_of_callers_with_the_examples(report):
-    found = report("tokens", "--callers", "1,12")
+    found = report("embed", "--callers", "1,12")
     first = "ids int64 [1, 5], mask int64 [1, 5]"
     assert found["requests"] == {"source": "examples", "count": 1, "first": first}
     alone, many = found["results"]
@@ -43,7 +43,7 @@ def test_it_counts_the_calls_that_the_model_got(report, asking, tmp_path):
 
 
 def test_the_text_has_tables_and_a_chart_and_progress_stays_out_of_it(bench, tmp_path):
-    result = bench("tokens", "--callers", "1,2", "--chart", tmp_path / "chart.svg")
+    result = bench("embed", "--callers", "1,2", "--chart", tmp_path / "chart.svg")
     assert result.exit_code == 0
     for expected in ("the model's examples", "P99 MS", "FORWARD", "█"):
         assert expected in result.stdout
@@ -100,7 +100,7 @@ def test_errors_are_counted_by_cause_and_miss_any_budget(report, asking):
 
 
 def test_a_budget_decides_the_exit_status(bench):
-    met, missed = (bench("tokens", "--callers", 1, "--p99", ms) for ms in (1e5, 5))
+    met, missed = (bench("embed", "--callers", 1, "--p99", ms) for ms in (1e5, 5))
     assert (met.exit_code, missed.exit_code) == (0, 1)
     assert "Best within a p99 of 100000 ms: 1 caller" in met.stdout
     assert "Nothing that was tried meets a p99 of 5 ms. The nearest is" in missed.stdout
@@ -111,14 +111,14 @@ def test_files_are_read_as_predict_reads_them(report, tmp_path):
     np.save(tmp_path / "b.npy", np.ones((1, 3), np.int32))
     (tmp_path / "mask.csv").write_text("1,1,0\n")
     words = tmp_path / "a.json", tmp_path / "b.npy", f"mask={tmp_path / 'mask.csv'}"
-    found = report("tokens", *words, "--dtype", "int64", "--callers", 2)
+    found = report("embed", *words, "--dtype", "int64", "--callers", 2)
     first = "ids int64 [1, 3], mask int64 [1, 3]"
     assert found["requests"] == {"source": "files", "count": 2, "first": first}
     assert found["results"][0]["errors"] == 0
 
 
 def test_a_shape_makes_up_valid_token_ids(report):
-    found = report("tokens", "--shape", "ids=2,300", "--callers", 1)
+    found = report("embed", "--shape", "ids=2,300", "--callers", 1)
     assert found["requests"]["first"] == "ids int64 [2, 300], mask int64 [2, 300]"
     assert found["results"][0]["errors"] == 0
 
@@ -138,10 +138,10 @@ def test_raw_files_go_to_a_handler_of_another_kind(report, tmp_path):
         (["plain"], "tensorferry bench plain FILE --raw"),
         (["probe", __file__, "--raw"], "cannot read the request"),
         (["absent"], 'has no model "absent"'),
-        (["tokens", "--version", "7"], 'not in version "7"'),
-        (["tokens", "absent.npy"], "cannot read absent.npy"),
-        (["tokens", "--key-file", __file__], "pass --key-file"),
-        (["tokens", "--direct", "--no-shared-memory"], "--direct was given, but the server opens"),
+        (["embed", "--version", "7"], 'not in version "7"'),
+        (["embed", "absent.npy"], "cannot read absent.npy"),
+        (["embed", "--key-file", __file__], "pass --key-file"),
+        (["embed", "--direct", "--no-shared-memory"], "--direct was given, but the server opens"),
     ],
 )
 def test_what_cannot_be_measured_is_one_clear_error(bench, words, said):
@@ -153,7 +153,7 @@ def test_what_cannot_be_measured_is_one_clear_error(bench, words, said):
 def test_no_server_is_a_clear_error(command):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
-        result = command("tokens", "--address", f"127.0.0.1:{unused.getsockname()[1]}")
+        result = command("embed", "--address", f"127.0.0.1:{unused.getsockname()[1]}")
     assert result.exit_code == 1
     assert "cannot reach TorchServe" in result.stderr
 
@@ -197,7 +197,7 @@ def client_command(*words):
     return [sys.executable, "-c", AS_CLIENT, "bench", *map(str, words)]
 
 
-def test_it_works_with_only_numpy_and_grpc(server, tokens_archive, tmp_path):
+def test_it_works_with_only_numpy_and_grpc(server, embed_archive, tmp_path):
     def run(*words):
         flags = "--address", server.address, "--seconds", 0.2, "--callers", 2, "--json"
         done = subprocess.run(client_command(*flags, *words), capture_output=True, text=True)
@@ -207,8 +207,8 @@ def test_it_works_with_only_numpy_and_grpc(server, tokens_archive, tmp_path):
         return found["requests"]["first"]
 
     np.savez(tmp_path / "in.npz", np.ones((1, 3), np.int64), np.ones((1, 3), np.int64))
-    assert run("tokens", "--chart", tmp_path / "a.svg") == "ids int64 [1, 32], mask int64 [1, 32]"
-    assert run("tokens", tokens_archive, tmp_path / "in.npz").startswith("ids int64 [1, 5]")
+    assert run("embed", "--chart", tmp_path / "a.svg") == "ids int64 [1, 32], mask int64 [1, 32]"
+    assert run("embed", embed_archive, tmp_path / "in.npz").startswith("ids int64 [1, 5]")
 
 
 @pytest.mark.parametrize(
@@ -218,8 +218,8 @@ def test_it_works_with_only_numpy_and_grpc(server, tokens_archive, tmp_path):
         (["--p99", "soon"], 2, "--p99: expected a number"),
     ],
 )
-def test_its_errors_with_only_numpy_and_grpc(tokens_archive, words, status, said):
-    done = subprocess.run(client_command(tokens_archive, *words), capture_output=True, text=True)
+def test_its_errors_with_only_numpy_and_grpc(embed_archive, words, status, said):
+    done = subprocess.run(client_command(embed_archive, *words), capture_output=True, text=True)
     assert done.returncode == status
     assert said in done.stderr
     assert "Traceback" not in done.stderr

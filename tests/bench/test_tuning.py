@@ -13,9 +13,9 @@ def leaves_no_process():
     assert set(psutil.Process().children(recursive=True)) <= before
 
 
-def test_it_finds_the_batch_size_that_pays(command, tokens_archive, tmp_path, leaves_no_process):
+def test_it_finds_the_batch_size_that_pays(command, embed_archive, tmp_path, leaves_no_process):
     flags = "--workers", 1, "--batch-sizes", "1,8", "--seconds", 0.5, "--p99", 60_000
-    result = command(tokens_archive, *flags, "--json", "--chart", tmp_path / "chart.svg")
+    result = command(embed_archive, *flags, "--json", "--chart", tmp_path / "chart.svg")
     assert result.exit_code == 0, result.output
     found = json.loads(result.stdout)
     assert found["requests"]["source"] == "examples"
@@ -30,8 +30,8 @@ def test_it_finds_the_batch_size_that_pays(command, tokens_archive, tmp_path, le
     assert "1 worker, batch size 8" in (tmp_path / "chart.svg").read_text()
 
 
-def test_it_gives_up_on_a_budget_that_one_call_exceeds(command, tokens_archive, leaves_no_process):
-    result = command(tokens_archive, "--p99", 1, "--seconds", 0.2)
+def test_it_gives_up_on_a_budget_that_one_call_exceeds(command, embed_archive, leaves_no_process):
+    result = command(embed_archive, "--p99", 1, "--seconds", 0.2)
     assert result.exit_code == 1
     assert "Nothing that was tried meets a p99 of 1 ms" in result.stdout
     assert "so no other settings were tried" in " ".join(result.stdout.split())
@@ -39,7 +39,7 @@ def test_it_gives_up_on_a_budget_that_one_call_exceeds(command, tokens_archive, 
     assert "Loading" not in result.stderr
 
 
-def test_the_time_limit_covers_the_start(command, tokens_archive, leaves_no_process):
-    result = command(tokens_archive, "--p99", 50, "--seconds", 0.01, "--time-limit", 0.1)
+def test_the_time_limit_covers_the_start(command, embed_archive, leaves_no_process):
+    result = command(embed_archive, "--p99", 50, "--seconds", 0.01, "--time-limit", 0.1)
     assert result.exit_code == 1
     assert "raise --time-limit" in result.stderr
