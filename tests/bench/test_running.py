@@ -10,6 +10,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
+from benchmarks.certificates import tls_settings
 from tests.served.helpers import eventually
 
 SVG = "{http://www.w3.org/2000/svg}"
@@ -150,6 +151,13 @@ def test_what_cannot_be_measured_is_one_clear_error(bench, words, said):
     assert said in result.stderr
 
 
+def test_a_ca_file_turns_tls_on(bench, tmp_path):
+    tls_settings(tmp_path, "localhost")
+    result = bench("embed", "--ca-file", tmp_path / "ca.pem")  # which this server does not speak
+    assert result.exit_code == 1
+    assert "TLS" in result.stderr
+
+
 def test_no_server_is_a_clear_error(command):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
@@ -160,8 +168,8 @@ def test_no_server_is_a_clear_error(command):
 
 def test_a_model_that_stops_answering_ends_the_run(report, asking, server):
     """The first call gets past the check, and the second holds the worker from then on."""
-    files = asking("echo"), *[asking("sleep", 3)] * 3
-    flags = "--timeout", 0.5, "--callers", "1,2,3", "--seconds", 0.2, "--warmup", 0
+    files = asking("echo"), *[asking("sleep", 7)] * 3
+    flags = "--timeout", 2, "--callers", "1,2,3", "--seconds", 1, "--warmup", 0
     found = report("probe", *files, *flags, status=1)
     assert [result["calls"] for result in found["results"]] == [1, 0]
     assert [cause["error"] for cause in found["results"][1]["causes"]] == ["Timeout"]

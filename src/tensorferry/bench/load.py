@@ -134,7 +134,7 @@ class _Run:
         count = math.inf if rate is None else _due_within(self.seconds, rate)
         while (number := next(self._numbers)) < count:
             now = time.perf_counter()
-            if now >= end and number > 0:
+            if now >= end and number >= self._load.callers:  # each calls once, however late
                 return
             due = now if rate is None else self._start + number / rate
             if due > now:
