@@ -28,9 +28,14 @@ def embed_archive(store):
 
 
 @pytest.fixture(scope="package")
-def server(store, embed_archive):
-    others = archive(store, "probe", PROBE), archive(store, "plain", TEST_HANDLERS / "lengths.py")
-    with tensorferry.serve(embed_archive, *others, timeout=300) as running:
+def probe_archive(store):
+    return archive(store, "probe", PROBE)
+
+
+@pytest.fixture(scope="package")
+def server(store, embed_archive, probe_archive):
+    plain = archive(store, "plain", TEST_HANDLERS / "lengths.py")
+    with tensorferry.serve(embed_archive, probe_archive, plain, timeout=300) as running:
         yield running
 
 

@@ -13,7 +13,9 @@ def leaves_no_process():
     assert set(psutil.Process().children(recursive=True)) <= before
 
 
-def test_it_finds_the_batch_size_that_pays(command, embed_archive, tmp_path, leaves_no_process):
+def test_it_tries_each_setting_and_confirms_the_best(
+    command, embed_archive, tmp_path, leaves_no_process
+):
     flags = "--workers", 1, "--batch-sizes", "1,8", "--seconds", 0.5, "--p99", 60_000
     result = command(embed_archive, *flags, "--json", "--chart", tmp_path / "chart.svg")
     assert result.exit_code == 0, result.output
@@ -37,6 +39,15 @@ def test_it_gives_up_on_a_budget_that_one_call_exceeds(command, embed_archive, l
     assert "so no other settings were tried" in " ".join(result.stdout.split())
     assert "tensorferry serve" not in result.stdout
     assert "Loading" not in result.stderr
+
+
+def test_it_skips_batch_sizes_for_a_model_that_runs_alone(command, probe_archive, asking):
+    flags = "--workers", 1, "--batch-sizes", "2,4", "--callers", 3, "--seconds", 0.2
+    found = json.loads(
+        command(probe_archive, asking("echo"), *flags, "--p99", 6e4, "--json").stdout
+    )
+    assert [(row["batch_size"], row["callers"]) for row in found["results"]] == [(2, 3)] * 2
+    assert any("do not share a pass" in note for note in found["notes"])
 
 
 def test_the_time_limit_covers_the_start(command, embed_archive, leaves_no_process):

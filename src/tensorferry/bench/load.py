@@ -174,7 +174,7 @@ class _Run:
             return f"waiting for {counted(self._in_flight, 'call')}"
         errors = f", {counted(self._tally.errors, 'error')}" if self._tally.errors else ""
         calls = counted(len(self._tally.latencies), "call")
-        return f"{elapsed:.0f} of {self.seconds:g} s, {calls}{errors}"
+        return f"{elapsed:.1f} of {self.seconds:g} s, {calls}{errors}"
 
 
 def _due_within(seconds: float, rate: float) -> int:

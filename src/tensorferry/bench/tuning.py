@@ -123,9 +123,9 @@ class _Search:
             if left and (why := self._why_hopeless(settings, results)):
                 note(f"{why}, so no other settings were tried")
                 return
-            larger = [other for other in left if other.batch_size > settings.batch_size]
+            larger = [other for other in left if other.batch_size > self._plan[0].batch_size]
             if larger and self._runs_alone(settings):
-                note("this model's requests do not share a pass, so no larger batch was tried")
+                note("this model's requests do not share a pass, so batching was tried no further")
                 left = [other for other in left if other not in larger]
 
     def _sweep(self, settings: Settings) -> Iterator[Result]:

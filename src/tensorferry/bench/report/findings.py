@@ -68,7 +68,7 @@ def _nearest(report: Report) -> str:
         return "No measurement ended with answers."
     sound = [r for r in answered if all(run.meets(float("inf")) for run in _runs(r, report))]
     if not sound:
-        return "Each had errors, or fell behind its rate."
+        return "Each had errors or calls with no answer, or fell behind its rate."
     worst_runs = (max(_runs(result, report), key=_p99) for result in sound)
     nearest = min(worst_runs, key=_p99)
     return f"The nearest is {figure(_p99(nearest))} ms, at {nearest.label}."

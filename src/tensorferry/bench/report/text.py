@@ -96,6 +96,8 @@ def _standing(result: Result, budget_ms: float) -> str:
         return "met"
     if not result.is_whole:
         return "cut short"
+    if result.unfinished:
+        return "no answer"
     return "errors" if result.errors else "missed" if result.kept_up else "fell behind"
 
 
