@@ -203,16 +203,17 @@ def test_rollback_switches_even_if_no_more_workers_can_load(server, client, tmp_
 
 def test_remove_waits_for_a_stock_handler_too(server, client, tmp_path):
     def call(name):
-        return client.predict("stock", fields={"path": str(tmp_path / name)}, raw=True)
+        return client.predict("tokenizer", fields={"path": str(tmp_path / name)}, raw=True)
 
     (tmp_path / "stock.py").write_text(STOCK)
-    server.deploy(archive(tmp_path, "stock", tmp_path / "stock.py"))
-    facts = server.status()["stock"]["versions"]["1.0"]
+    # The name matters too: TorchServe treats a path with "/token" in it specially.
+    server.deploy(archive(tmp_path, "tokenizer", tmp_path / "stock.py"))
+    facts = server.status()["tokenizer"]["versions"]["1.0"]
     assert (facts["workers"], facts["direct"], facts["recent"]) == (1, False, None)
     with ThreadPoolExecutor(2) as pool:
         calls = [pool.submit(call, name) for name in "ab"]
         assert eventually(lambda: any(tmp_path.glob("[ab]")))
-        server.remove("stock")
+        server.remove("tokenizer")
         assert [call.result() for call in calls] == [b"done"] * 2
 
 

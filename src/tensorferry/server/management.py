@@ -105,9 +105,9 @@ def path_of(model: Model) -> str:
 
 
 def _path(*parts: str) -> str:
-    return "/".join(
-        ["/models", *(urllib.parse.quote(part, "", errors="replace") for part in parts)]
-    )
+    escaped = (urllib.parse.quote(part, "", errors="replace") for part in parts)
+    # TorchServe takes any request with "/token" in it, as for a model "tokenizer", for a new key.
+    return "/".join(["/models", *escaped]).replace("/token", "/%74oken")
 
 
 def _is_name(name: str) -> bool:

@@ -67,6 +67,9 @@ class Metrics:
         self._printed: set[tuple[str, str]] = set()  # the histograms that have all their buckets
         self._sums.update({(name, v): 0 for name, (_, values) in _COUNTERS.items() for v in values})
         self._report()
+        # When two workers print a new metric at once, the frontend drops a line. Let that be a 0.
+        for name in _HISTOGRAMS:
+            self._print(name, "grpc", _Histogram())
 
     def count(self, exchanges: Sequence[Exchange], now: float) -> None:
         with self._lock:
