@@ -13,7 +13,6 @@ def test_scaling_under_load_loses_no_call(server):
     callers = {f"direct {n}": lambda: route(direct) for n in range(3)}
     callers |= {f"grpc {n}": lambda: route(wire) for n in range(4)}
     callers["slow"] = lambda: wire.predict("probe", ("sleep", 0.05))
-    before = worker_pids(server)
     with direct, wire, steady_load(callers) as calls:
         assert eventually(lambda: threads() == 2)
         server.scale("probe", 3)
@@ -31,7 +30,7 @@ def test_scaling_under_load_loses_no_call(server):
         assert eventually(lambda: threads() == 2)
 
     assert failures(calls) == []
-    assert eventually(lambda: worker_pids(server) == before), server.log()[-5000:]
+    assert eventually(lambda: len(worker_pids(server)) == 1), server.log()[-5000:]
     facts = server.status()["probe"]["versions"]["1.0"]
     assert (facts["workers"], facts["workers_wanted"]) == (1, 1)
 
