@@ -35,6 +35,7 @@ def result(workers=1, size=1, speed=100, p99=10, **others):
         causes=[],
         unsent=0,
         held_back=0,
+        has_growing_backlog=False,
         unfinished=0,
         own_cores=0.1,
         is_whole=True,
@@ -56,6 +57,24 @@ def test_percentiles_are_latencies_of_real_calls():
     assert tally.parts_ms() == pytest.approx({"forward": 1, "transfer": 99.5})
 
 
+@pytest.mark.parametrize(
+    ("ms", "grows"),
+    [
+        ([21 + call for call in range(150)], True),  # 50 a second, for a model that takes 21 ms
+        ([21] * 150, False),
+        ([21] * 149 + [500], False),
+        ([21] * 70 + list(range(500, 21, -10)) + [21] * 32, False),  # one stall
+        ([min(21 + 3 * call, 150) for call in range(150)], False),  # batches grow, and settle
+        ([21, 80, 150, 300], False),
+    ],
+)
+def test_a_backlog_that_keeps_growing_is_told_from_a_slow_call(ms, grows):
+    tally = Tally()
+    for latency in ms:
+        tally.add(latency / 1000, 0, TIMING)
+    assert tally.has_growing_backlog(3) == grows
+
+
 def test_ever_new_errors_take_bounded_room():
     tally = Tally()
     for count in range(100):
@@ -74,6 +93,7 @@ def test_ever_new_errors_take_bounded_room():
         (result(2, 1, 150, causes=[Cause("Timeout", "", 1)]), False),
         (result(2, 1, 150, is_whole=False), False),
         (result(2, 1, 150, load=Load(64, 1000), unsent=850), False),
+        (result(2, 1, 150, load=Load(64, 160), has_growing_backlog=True), False),
         (result(1, 8, 150, batch_sizes={1: 150}), False),
     ],
 )

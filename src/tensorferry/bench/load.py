@@ -123,6 +123,7 @@ class _Run:
             causes=tally.causes(),
             unsent=unsent,
             held_back=self._held_back,
+            has_growing_backlog=tally.has_growing_backlog(seconds),
             unfinished=self._in_flight,
             own_cores=self._cpu_seconds / max(elapsed, min(seconds, self.seconds)),
             is_whole=self._is_whole,

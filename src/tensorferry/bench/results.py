@@ -56,6 +56,7 @@ class Result:
     causes: list[Cause]
     unsent: int  # calls that were due, but had not had their turn by the end
     held_back: int  # calls that were sent late because every caller was busy
+    has_growing_backlog: bool
     unfinished: int
     own_cores: float  # the CPU that this process used meanwhile
     is_whole: bool
@@ -78,6 +79,8 @@ class Result:
         """Whether calls were made, and ended, as fast as they came due."""
         if self.load.rate is None:
             return True
+        if self.has_growing_backlog:
+            return False
         ended = self.calls + self.errors
         is_fast = ended >= _KEPT_UP_SHARE * self.load.rate * self.seconds
         return self.unsent <= _UNSENT_SHARE * ended and (is_fast or not self.is_whole)

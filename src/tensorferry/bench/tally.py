@@ -17,6 +17,8 @@ from tensorferry.protocol.clocks import STAGES
 _MAX_CAUSES = 20
 _MAX_MESSAGE_CHARS = 600
 _OTHERS = "other", "errors of yet other kinds"
+_CALLS_FOR_TREND = 20
+_GROWTH_SHARE = 0.02  # of the time that passes
 
 
 class Tally:
@@ -70,6 +72,17 @@ class Tally:
             "mean": float(ms.mean()),
             "max": float(ms.max()),
         }
+
+    def has_growing_backlog(self, seconds: float) -> bool:
+        """Whether the latency rose steadily over a run of this length.
+
+        Each quarter's fastest call shows its backlog, and no single slow call moves that. The
+        first quarter is left out, as the queue starts empty even where it then settles.
+        """
+        if len(self.latencies) < _CALLS_FOR_TREND:
+            return False
+        fastest = [quarter.min() for quarter in np.array_split(np.array(self.latencies), 4)]
+        return bool(np.diff(fastest[1:]).min() > _GROWTH_SHARE * seconds / 4)
 
     def parts_ms(self) -> dict[str, float]:
         calls = len(self.latencies)
