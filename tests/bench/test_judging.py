@@ -152,3 +152,15 @@ def test_a_call_that_ignores_its_timeout_is_left_behind():
     [measured] = results
     assert (measured.calls, measured.meets(1e9)) == (0, False)
     assert measured.unfinished > 0
+
+
+def test_one_error_in_the_warmup_does_not_end_the_run():
+    outcomes = [ValueError("by chance")]
+
+    def send(_, timing):
+        if outcomes:
+            raise outcomes.pop()
+        timing.update(TIMING)
+
+    measured = Meter(0.01, 0.01, Progress(), []).measure(send, Load(1, rate=1), timeout=60)
+    assert (measured.calls, measured.errors) == (1, 0)

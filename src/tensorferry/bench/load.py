@@ -44,7 +44,8 @@ class Meter:
             warmup = _Run(send, load, self.warmup)
             self._run(warmup, timeout, f"{label}, warming up")
             result = warmup.result(settings)
-            if not result.calls or result.unfinished:  # more would fail in the same way
+            # More would fail in the same way. One error alone may be chance.
+            if result.unfinished or (not result.calls and result.errors > 1):
                 self._results.append(result)
                 return result
         run = _Run(send, load, self.seconds)

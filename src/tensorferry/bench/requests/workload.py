@@ -1,4 +1,4 @@
-"""Chooses the requests, and makes sure with one call that the model takes them."""
+"""Chooses the requests, and makes sure that the model takes them."""
 
 from __future__ import annotations
 
@@ -42,6 +42,13 @@ class Workload:
         if failure and failure.request_id:  # a TensorHandler's, which is no answer
             raise failure
 
+    def check(self, client: Client) -> None:
+        """A model that fails now and then is worth measuring, so it gets a second chance."""
+        try:
+            self.send(client, 0)
+        except InferenceError:
+            self.send(client, 0)
+
     def first(self) -> str:
         """Such as `ids int64 [1, 16], mask bool [1, 16]`."""
         parts = [
@@ -69,7 +76,7 @@ def choose(
         workload = new("examples", examples)
     else:
         return _first_accepted(client, new, signature_told, options)
-    workload.send(client, 0)
+    workload.check(client)
     return workload
 
 
@@ -93,7 +100,7 @@ def _first_accepted(
         for value, notes in made_up.guesses(signature, options.shape):
             workload = new("signature", [value], notes)
             try:
-                workload.send(client, 0)
+                workload.check(client)
                 return workload
             except (InvalidInput, InferenceError) as error:
                 refusals.append(f"({workload.first()}): {str(error).rstrip('.')}")
