@@ -137,6 +137,7 @@ def test_raw_files_go_to_a_handler_of_another_kind(report, tmp_path):
         (["probe"], "the model refused a made-up request"),
         (["probe"], "Give a request as a file: tensorferry bench probe FILE"),
         (["plain"], "tensorferry bench plain FILE --raw"),
+        (["plain", __file__], "to send it a file as it is, add --raw"),
         (["probe", __file__, "--raw"], "cannot read the request"),
         (["absent"], 'has no model "absent"'),
         (["embed", "--version", "7"], 'not in version "7"'),

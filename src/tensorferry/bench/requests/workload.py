@@ -65,9 +65,10 @@ def choose(
     if options.raw:  # such a handler would raise on a question about its signature
         workload = new("files", reading.raw_fields(options), is_raw=True)
     elif options.files or options.named:
-        signature = _signature(client, model, options) or Signature(takes_other_inputs=True)
+        if (signature := _signature(client, model, options)) is None:
+            return _for_other_handler(client, new, options)
         workload = new("files", *reading.requests(options, signature))
-    elif (signature_told := _signature(client, model, options)) is None:
+    elif (signature := _signature(client, model, options)) is None:
         raise Error(
             f"{quoted(model)} tells no signature, as its handler is no TensorHandler. Give a file "
             f"to send: tensorferry bench {printable(options.name)} FILE --raw"
@@ -75,7 +76,7 @@ def choose(
     elif not options.shape and (examples := find_examples()):
         workload = new("examples", examples)
     else:
-        return _first_accepted(client, new, signature_told, options)
+        return _first_accepted(client, new, signature, options)
     workload.check(client)
     return workload
 
@@ -85,6 +86,19 @@ def _signature(client: Client, model: str, options: Options) -> Signature | None
         return client.signature(model, version=options.version)
     except FROM_OTHER_HANDLERS:
         return None
+
+
+def _for_other_handler(client: Client, new: Callable[..., Workload], options: Options) -> Workload:
+    """It may read our format, but more often it has one of its own."""
+    try:
+        workload = new("files", *reading.requests(options, Signature(takes_other_inputs=True)))
+        workload.check(client)
+    except FROM_OTHER_HANDLERS as error:
+        raise Error(
+            f"{str(error).rstrip('.')}. The handler of {quoted(options.name)} is no "
+            "TensorHandler; to send it a file as it is, add --raw"
+        ) from None
+    return workload
 
 
 def _first_accepted(
