@@ -105,15 +105,19 @@ def test_a_winner_that_misses_the_second_time_is_dropped():
     assert choice.best([result(), result(2, 1, 150), result(2, 1, 150, p99=30)], 20) == result()
 
 
-def test_the_commands_that_it_prints_are_real(tmp_path, monkeypatch):
+@pytest.mark.parametrize("install", [False, True])
+def test_the_commands_that_it_prints_are_real(tmp_path, monkeypatch, install):
     monkeypatch.chdir(tmp_path)
     Path("my pose.mar").touch()
-    lines = text.page(report_of(result(), result(2, 8, 300)), "ascii").splitlines()
+    report = report_of(result(), result(2, 8, 300))
+    report.options = dataclasses.replace(report.options, install_requirements=install)
+    lines = text.page(report, "ascii").splitlines()
     assert all(map(str.isascii, lines))
     for line, expected in zip(lines[-2:], ["serve", "deploy"]):
         _, name, *words = shlex.split(line)
         given = main.commands[name].make_context(name, words).params
         assert (name, given["workers"], given["batch_size"]) == (expected, 2, 8)
+        assert given["install_requirements"] == install
 
 
 @pytest.mark.parametrize("p99", [0.001, 20, 1e7])

@@ -56,9 +56,10 @@ def verdict(report: Report) -> list[str]:
         if len(choice.runs_like(best, report.results)) == 1:
             lines[0] += " It was measured only once."
         path = shlex.quote(str(archive))
-        lines += [
-            f"  tensorferry {how} {path} {best.settings.flags}" for how in ("serve", "deploy")
-        ]
+        flags = (
+            best.settings.flags + " --install-requirements" * report.options.install_requirements
+        )
+        lines += [f"  tensorferry {how} {path} {flags}" for how in ("serve", "deploy")]
     return lines
 
 
