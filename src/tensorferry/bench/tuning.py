@@ -29,7 +29,6 @@ _WORKERS = 1, 2, 4
 _BATCH_SIZES = 1, 4, 16
 _MAX_CALLERS = 256
 _SEARCH_SHARE = 0.85  # of the time. The rest is for measuring the winner again
-_MAX_REPEATS = 3
 _DRAIN_S = 2
 _MEMORY_MARGIN = 1.25
 
@@ -151,9 +150,8 @@ class _Search:
     def _confirm(self) -> None:
         """The best of many noisy figures is partly luck, so it has to hold a second time."""
         results = self._report.results
-        for _ in range(_MAX_REPEATS):
-            best = choice.best(results, self._budget_ms)
-            if best is None or len(choice.runs_like(best, results)) > 1:
+        while best := choice.best(results, self._budget_ms):
+            if len(choice.runs_like(best, results)) > 1:
                 return
             assert best.settings
             if not self._serve(best.settings):
