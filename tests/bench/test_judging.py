@@ -105,6 +105,15 @@ def test_a_winner_that_misses_the_second_time_is_dropped():
     assert choice.best([result(), result(2, 1, 150), result(2, 1, 150, p99=30)], 20) == result()
 
 
+def test_a_smaller_batch_size_stands_in_only_at_a_load_that_it_held():
+    light = result(2, 8, 316, load=Load(8), batch_sizes={4: 316})
+    heavy = result(2, 8, 500, p99=30, load=Load(16))
+    larger = result(2, 16, 556, load=Load(16), batch_sizes={8: 556})
+    assert choice.best([light, heavy, larger], 20) == larger
+    held = result(2, 8, 500, load=Load(16))
+    assert choice.best([light, held, larger], 20) == held
+
+
 @pytest.mark.parametrize("install", [False, True])
 def test_the_commands_that_it_prints_are_real(tmp_path, monkeypatch, install):
     monkeypatch.chdir(tmp_path)

@@ -30,12 +30,16 @@ def best(results: Sequence[Result], budget_ms: float) -> Result | None:
 
 
 def _is_oversized(result: Result, others: Sequence[Result]) -> bool:
-    """Whether a smaller batch size holds all of its batches, so that any gain is noise."""
+    """Whether a smaller batch size holds all of its batches, so that any gain is noise.
+
+    That size has to have met the budget under the same load, unless no batch formed at all.
+    """
     if result.settings is None or not result.batch_sizes:
         return False
     workers, size = result.settings
-    tried = (other.settings for other in others if other.settings)
-    return any(count == workers and max(result.batch_sizes) <= n < size for count, n in tried)
+    largest = max(result.batch_sizes)
+    tried = (o.settings for o in others if o.settings and (o.load == result.load or largest == 1))
+    return any(count == workers and largest <= n < size for count, n in tried)
 
 
 def runs_like(result: Result, results: Sequence[Result]) -> list[Result]:
