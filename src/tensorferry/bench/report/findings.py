@@ -88,7 +88,7 @@ def _warnings(report: Report) -> Iterator[str]:
         labels = list(dict.fromkeys(result.label for result in report.results if applies(result)))
         if len(labels) > _MAX_LABELS:
             return f"in {len(labels)} of the measurements"
-        return f"at {'; '.join(labels)}" if labels else ""
+        return f"at {' and at '.join(labels)}" if labels else ""
 
     if at := where(lambda result: bottleneck(result) == "cpu"):
         yield (
@@ -127,6 +127,6 @@ def _warnings(report: Report) -> Iterator[str]:
             "the figures are likely to be worse than the model can do, and to vary"
         )
     if at := where(lambda result: 0 < result.calls < _CALLS_FOR_P99):
-        yield f"p99 is just the slowest call {at}, with under 100 calls; raise --seconds"
+        yield f"under 100 calls succeeded {at}, so p99 is just the slowest call; raise --seconds"
     if at := where(lambda result: result.unfinished and result.is_whole):
         yield f"some calls had not ended in time {at}, and are in none of the figures"
