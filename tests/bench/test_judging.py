@@ -35,6 +35,7 @@ def result(workers=1, size=1, speed=100, p99=10, **others):
         causes=[],
         unsent=0,
         held_back=0,
+        has_growing_backlog=False,
         unfinished=0,
         own_cores=0.1,
         is_whole=True,
@@ -56,6 +57,24 @@ def test_percentiles_are_latencies_of_real_calls():
     assert tally.parts_ms() == pytest.approx({"forward": 1, "transfer": 99.5})
 
 
+@pytest.mark.parametrize(
+    ("ms", "grows"),
+    [
+        ([21 + call for call in range(150)], True),  # 50 a second, for a model that takes 21 ms
+        ([21] * 150, False),
+        ([21] * 149 + [500], False),
+        ([21] * 70 + list(range(500, 21, -10)) + [21] * 32, False),  # one stall
+        ([min(21 + 3 * call, 150) for call in range(150)], False),  # batches grow, and settle
+        ([21, 80, 150, 300], False),
+    ],
+)
+def test_a_backlog_that_keeps_growing_is_told_from_a_slow_call(ms, grows):
+    tally = Tally()
+    for latency in ms:
+        tally.add(latency / 1000, 0, TIMING)
+    assert tally.has_growing_backlog(3) == grows
+
+
 def test_ever_new_errors_take_bounded_room():
     tally = Tally()
     for count in range(100):
@@ -74,6 +93,7 @@ def test_ever_new_errors_take_bounded_room():
         (result(2, 1, 150, causes=[Cause("Timeout", "", 1)]), False),
         (result(2, 1, 150, is_whole=False), False),
         (result(2, 1, 150, load=Load(64, 1000), unsent=850), False),
+        (result(2, 1, 150, load=Load(64, 160), has_growing_backlog=True), False),
         (result(1, 8, 150, batch_sizes={1: 150}), False),
     ],
 )
@@ -85,15 +105,28 @@ def test_a_winner_that_misses_the_second_time_is_dropped():
     assert choice.best([result(), result(2, 1, 150), result(2, 1, 150, p99=30)], 20) == result()
 
 
-def test_the_commands_that_it_prints_are_real(tmp_path, monkeypatch):
+def test_a_smaller_batch_size_stands_in_only_at_a_load_that_it_held():
+    light = result(2, 8, 316, load=Load(8), batch_sizes={4: 316})
+    heavy = result(2, 8, 500, p99=30, load=Load(16))
+    larger = result(2, 16, 556, load=Load(16), batch_sizes={8: 556})
+    assert choice.best([light, heavy, larger], 20) == larger
+    held = result(2, 8, 500, load=Load(16))
+    assert choice.best([light, held, larger], 20) == held
+
+
+@pytest.mark.parametrize("install", [False, True])
+def test_the_commands_that_it_prints_are_real(tmp_path, monkeypatch, install):
     monkeypatch.chdir(tmp_path)
     Path("my pose.mar").touch()
-    lines = text.page(report_of(result(), result(2, 8, 300)), "ascii").splitlines()
+    report = report_of(result(), result(2, 8, 300))
+    report.options = dataclasses.replace(report.options, install_requirements=install)
+    lines = text.page(report, "ascii").splitlines()
     assert all(map(str.isascii, lines))
     for line, expected in zip(lines[-2:], ["serve", "deploy"]):
         _, name, *words = shlex.split(line)
         given = main.commands[name].make_context(name, words).params
         assert (name, given["workers"], given["batch_size"]) == (expected, 2, 8)
+        assert given["install_requirements"] == install
 
 
 @pytest.mark.parametrize("p99", [0.001, 20, 1e7])
@@ -132,3 +165,15 @@ def test_a_call_that_ignores_its_timeout_is_left_behind():
     [measured] = results
     assert (measured.calls, measured.meets(1e9)) == (0, False)
     assert measured.unfinished > 0
+
+
+def test_one_error_in_the_warmup_does_not_end_the_run():
+    outcomes = [ValueError("by chance")]
+
+    def send(_, timing):
+        if outcomes:
+            raise outcomes.pop()
+        timing.update(TIMING)
+
+    measured = Meter(0.01, 0.01, Progress(), []).measure(send, Load(1, rate=1), timeout=60)
+    assert (measured.calls, measured.errors) == (1, 0)
