@@ -18,12 +18,13 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-# Folders and files in four parts of about equal length. The rest, which includes all that uses
-# TorchServe's usual ports, is the fourth.
+# Folders and files in five parts that run side by side. The rest, which includes all that uses
+# TorchServe's usual ports, is the fifth.
 PARTS = {
     "first": ["served", "client"],
     "second": ["direct", "cpp", "wire", "formats", "test_release", "test_release_code"],
     "third": ["handler", "batching", "test_formats", "test_pretrained", "test_worked_handlers"],
+    "fourth": ["managed", "bench"],
 }
 
 
@@ -31,7 +32,7 @@ PARTS = {
 def pytest_collection_modifyitems(items):
     part_of = {name: part for part, names in PARTS.items() for name in names}
     for item in items:
-        part = part_of.get(item.path.parent.name) or part_of.get(item.path.stem, "fourth")
+        part = part_of.get(item.path.parent.name) or part_of.get(item.path.stem, "fifth")
         item.add_marker(pytest.mark.xdist_group(part))
 
 
