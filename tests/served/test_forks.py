@@ -62,19 +62,20 @@ def test_without_grpcs_fork_support_a_child_is_told_why(server, monkeypatch):
     assert "GRPC_ENABLE_FORK_SUPPORT is off" in lines_of(server, "echo(), in_child()")[0]
 
 
-def test_children_forked_during_async_calls_live(server, monkeypatch):
-    monkeypatch.delenv("GRPC_POLL_STRATEGY", raising=False)
+def test_children_forked_during_async_calls_live(server, capfd):
     code = """
 async def main():
     twin = tensorferry.AsyncClient(sys.argv[1])
     async def keep_calling():
         while True: await twin.predict("probe", ("echo", 1))
     tasks = [asyncio.create_task(keep_calling()) for _ in range(4)]
-    for _ in range(40):
-        await asyncio.sleep(0.02)
+    for pause in [0.001] * 10 + [0.02] * 30:  # the first ones while it connects
+        await asyncio.sleep(pause)
         if not (child := os.fork()):
             time.sleep(0.02), os._exit(0)
         print(os.waitpid(child, 0)[1], flush=True)
 asyncio.run(main())
+print(os.environ.get("GRPC_ENABLE_FORK_SUPPORT"))
 """
-    assert lines_of(server, code) == ["0"] * 40
+    assert lines_of(server, code) == ["0"] * 40 + ["None"]
+    assert "fork" not in capfd.readouterr().err  # gRPC's handlers log whenever they run here
