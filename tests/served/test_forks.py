@@ -62,20 +62,50 @@ def test_without_grpcs_fork_support_a_child_is_told_why(server, monkeypatch):
     assert "GRPC_ENABLE_FORK_SUPPORT is off" in lines_of(server, "echo(), in_child()")[0]
 
 
-def test_children_forked_during_async_calls_live(server, capfd):
+def test_children_forked_during_async_calls_live(server, monkeypatch):
+    monkeypatch.delenv("GRPC_POLL_STRATEGY", raising=False)
     code = """
 async def main():
     twin = tensorferry.AsyncClient(sys.argv[1])
+    await twin.predict("probe", ("echo", 1))  # a fork while gRPC connects is a documented limit
     async def keep_calling():
         while True: await twin.predict("probe", ("echo", 1))
     tasks = [asyncio.create_task(keep_calling()) for _ in range(4)]
-    for pause in [0.001] * 10 + [0.02] * 30:  # the first ones while it connects
-        await asyncio.sleep(pause)
+    for _ in range(40):
+        await asyncio.sleep(0.02)
         if not (child := os.fork()):
             time.sleep(0.02), os._exit(0)
         print(os.waitpid(child, 0)[1], flush=True)
 asyncio.run(main())
-print(os.environ.get("GRPC_ENABLE_FORK_SUPPORT"))
 """
-    assert lines_of(server, code) == ["0"] * 40 + ["None"]
-    assert "fork" not in capfd.readouterr().err  # gRPC's handlers log whenever they run here
+    assert lines_of(server, code) == ["0"] * 40
+
+
+def test_other_libraries_can_use_grpc_in_the_child_of_an_async_caller(server):
+    code = """
+import grpc
+asyncio.run(tensorferry.AsyncClient(sys.argv[1]).wait_ready("probe"))
+if not (child := os.fork()):
+    signal.alarm(20)
+    ping = "/org.pytorch.serve.grpc.inference.InferenceAPIsService/Ping"
+    try: grpc.insecure_channel(sys.argv[1]).unary_unary(ping)(b"", timeout=15)
+    except grpc.RpcError as error: print(error.code().name, flush=True)
+    os._exit(0)
+print(os.waitpid(child, 0)[1])
+"""
+    assert lines_of(server, code) == ["PERMISSION_DENIED", "0"]  # the server's own answer
+
+
+def test_a_fork_warns_if_grpc_began_with_its_default_poller(server, monkeypatch):
+    monkeypatch.delenv("GRPC_POLL_STRATEGY", raising=False)
+    code = """
+import warnings
+echo()
+asyncio.run(tensorferry.AsyncClient(sys.argv[1]).wait_ready("probe"))
+with warnings.catch_warnings(record=True) as caught:
+    if not (child := os.fork()):
+        os._exit(0)
+os.waitpid(child, 0)
+print(*(warning.message for warning in caught))
+"""
+    assert "set GRPC_POLL_STRATEGY=poll" in lines_of(server, code)[0]

@@ -182,7 +182,7 @@ def test_the_server_can_turn_it_off(probe_archive):
         assert_same(client.predict("probe", ("echo", large)), large)
 
 
-@pytest.mark.filterwarnings("ignore:.*multi-threaded", "ignore:gRPC may crash")
+@pytest.mark.filterwarnings("ignore:.*multi-threaded", "ignore:gRPC may abort")
 def test_a_forked_childs_result_is_neither_written_nor_reused_under_it(shared):
     result = filled(shared, 1)
     readable, writable = os.pipe()
@@ -199,7 +199,7 @@ def test_a_forked_childs_result_is_neither_written_nor_reused_under_it(shared):
     assert os.waitpid(child, 0)[1] == 0
 
 
-@pytest.mark.filterwarnings("ignore:.*multi-threaded", "ignore:gRPC may crash")
+@pytest.mark.filterwarnings("ignore:.*multi-threaded", "ignore:gRPC may abort")
 def test_a_forked_childs_write_stays_in_the_child(shared):
     result = [filled(shared, 1) for _ in range(2)][-1]
     if not (child := os.fork()):

@@ -156,7 +156,8 @@ class Channels:
         return self._channels.get(target) or self._connect(target)
 
     def _connect(self, target: Target) -> _Channel:
-        with forks.connecting(with_asyncio=self._grpc is grpc.aio), self._lock:
+        forks.before_connecting(with_asyncio=self._grpc is grpc.aio)
+        with self._lock:
             if self.closed:
                 raise Unavailable("the client has been closed")
             if target not in self._channels:

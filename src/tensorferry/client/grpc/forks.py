@@ -4,10 +4,8 @@ gRPC survives a fork only if no thread was inside it at that moment. Otherwise t
 past any deadline, so it is refused instead.
 """
 
-import contextlib
 import os
 import warnings
-from collections.abc import Iterator
 
 from tensorferry.client.call import Call
 from tensorferry.errors import Error
@@ -21,27 +19,19 @@ inside_grpc: set[object] = set()
 direct_calls: set[Call] = set()
 """Calls in flight to a worker's socket. Each may enter gRPC at any moment, to renew its lease."""
 
-_FORK_SUPPORT = "GRPC_ENABLE_FORK_SUPPORT"
-_has_connected = _spoiled = _has_no_fork_handlers = False
+_has_connected = _spoiled = _may_abort = False
 
 
-@contextlib.contextmanager
-def connecting(*, with_asyncio: bool) -> Iterator[None]:
-    """Wraps the making of a channel. gRPC reads its settings when it makes its first."""
-    global _has_connected, _has_no_fork_handlers
+def before_connecting(*, with_asyncio: bool) -> None:
+    global _has_connected, _may_abort
     check()
-    is_first, _has_connected = not _has_connected, True
     if with_asyncio:
+        # With its default poller, gRPC aborts some children that are forked during asyncio calls.
+        if not _has_connected:
+            os.environ.setdefault("GRPC_POLL_STRATEGY", "poll")
+        _may_abort = os.environ.get("GRPC_POLL_STRATEGY") != "poll"
         inside_grpc.add("asyncio")
-    if not (with_asyncio and is_first and _FORK_SUPPORT not in os.environ):
-        yield
-        return
-    # gRPC's fork handlers crash some children of an asyncio caller, and none can call anyway.
-    os.environ[_FORK_SUPPORT], _has_no_fork_handlers = "0", True
-    try:
-        yield
-    finally:
-        os.environ.pop(_FORK_SUPPORT, None)  # programs that we start must not inherit it
+    _has_connected = True
 
 
 def check() -> None:
@@ -55,15 +45,15 @@ def check() -> None:
 
 
 def _survives_forks() -> bool:
-    setting = os.environ.get(_FORK_SUPPORT, "1").lower()
-    return not _has_no_fork_handlers and setting not in ("0", "false", "f", "no", "n")
+    setting = os.environ.get("GRPC_ENABLE_FORK_SUPPORT", "1").lower()
+    return setting not in ("0", "false", "f", "no", "n")
 
 
 def _before_fork() -> None:
-    if "asyncio" in inside_grpc and _survives_forks():
+    if _may_abort and _survives_forks():
         warnings.warn(
-            "gRPC may crash a process that is forked during an AsyncClient's calls; set "
-            'GRPC_ENABLE_FORK_SUPPORT=0, or use multiprocessing_context="spawn"',
+            "gRPC may abort a process that is forked during an AsyncClient's calls; set "
+            'GRPC_POLL_STRATEGY=poll, or use multiprocessing_context="spawn"',
             RuntimeWarning,
             stacklevel=1,
         )
