@@ -52,10 +52,12 @@ def test_cancelling_spoils_no_other_call(server, same_worker, shared_memory):
     async def main():
         async with AsyncClient(server.address, shared_memory=shared_memory) as client:
             kept = []
-            for number in range(30):
+            while (number := len(kept)) < 30:
                 doomed = asyncio.create_task(client.predict("probe", ("fill", (0.03, 99, 2 * MIB))))
                 await asyncio.sleep(number / 2000)
-                doomed.cancel()
+                if not doomed.cancel():  # on a busy machine, the reply can come first
+                    doomed.result()
+                    continue
                 kept.append(await client.predict("probe", ("fill", (0, number, 2 * MIB))))
                 assert doomed.cancelled()
             return kept

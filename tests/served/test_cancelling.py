@@ -75,6 +75,7 @@ def test_abandoned_rpcs_are_few_and_end_with_the_client(server, monkeypatch):
 
 def test_leaving_map_frees_its_threads_and_a_fork_is_safe_at_once(server):
     code = """
+client = tensorferry.Client(sys.argv[1], direct=False)
 echo()
 for _ in client.map("probe", [("sleep", 0.5)] * 6):
     break
@@ -83,6 +84,17 @@ in_child()
 print(echo())
 """
     assert lines_of(server, code) == ["0", "True", "True"]
+
+
+def test_a_fork_is_safe_after_leaving_a_map_whose_lease_is_being_renewed(server):
+    code = """
+echo()
+for _ in client.map("probe", [("sleep", 0.6)] * 6):  # a wait of half a second starts a renewal
+    break
+in_child()
+print(echo())
+"""
+    assert lines_of(server, code) == ["True", "True"]
 
 
 def test_leaving_map_spares_another_threads_call(server):
