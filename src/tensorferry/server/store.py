@@ -104,13 +104,14 @@ def add(
 
 def add_empty(folder: Path, state: State, name: str, version: str) -> str:
     """A stand-in that is to get no workers, so that the frontend refuses its calls."""
-    manifest = _new_entry(folder, name) / MANIFEST
+    entry = _new_entry(folder, name)
+    manifest = entry / MANIFEST
     manifest.parent.mkdir()
-    (manifest.parents[1] / "empty").touch()  # or TorchServe takes the lone folder for the model
+    (entry / "empty").touch()  # or TorchServe takes the lone folder for the model
     model = {"modelName": name, "modelVersion": version, "handler": "none"}
     manifest.write_text(json.dumps({"runtime": "python", "model": model}))
-    state.sources[entry := manifest.parents[1].name] = {"stands_in": True}
-    return entry
+    state.sources[entry.name] = {"stands_in": True}
+    return entry.name
 
 
 def delete(folder: Path, state: State, entry: str) -> None:
