@@ -1,4 +1,4 @@
-"""ruff and mypy pass some code that an old Python refuses, so let that Python read it all."""
+"""Imports every module, because ruff and mypy accept some code that Python 3.9 refuses."""
 
 import importlib
 import pkgutil
@@ -10,5 +10,4 @@ def test_every_module_imports():
     names = [module.name for module in pkgutil.walk_packages(tensorferry.__path__, "tensorferry.")]
     assert "tensorferry.server.store" in names
     for name in names:
-        if not name.endswith(".__main__"):
-            importlib.import_module(name)
+        importlib.import_module(name)
