@@ -2,6 +2,8 @@
 
 import asyncio
 import itertools
+import os
+import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -249,3 +251,24 @@ def test_a_crowd_of_new_connections_does_not_cost_the_direct_path(server):
             return await asyncio.gather(*(client.predict("probe", ("echo", n)) for n in range(250)))
 
     assert asyncio.run(main()) == list(range(250))
+
+
+def test_greetings_that_time_out_together_do_not_cost_the_direct_path(server):
+    """The worker is stopped while a crowd connects, and the event loop wakes over a second late."""
+
+    async def main():
+        options = {"direct": True, "shared_memory": False, "retries": 0}
+        async with tensorferry.AsyncClient(server.address, **options) as client:
+            while not (worker := await route(client))["direct"]:
+                pass
+            os.kill(worker["pid"], signal.SIGSTOP)
+            try:
+                calls = asyncio.gather(*(client.predict("probe", ("echo", n)) for n in range(8)))
+                await asyncio.sleep(0.1)
+                time.sleep(1.2)
+                await asyncio.sleep(0.1)
+            finally:
+                os.kill(worker["pid"], signal.SIGCONT)
+            return await calls
+
+    assert asyncio.run(main()) == list(range(8))

@@ -35,6 +35,11 @@ class _Peer:
         self.calls: set[Call] = set()
         self.avoid_until = 0.0
         self.silences = 0  # greetings in a row that got no answer
+        self.judged_at = 0.0  # when it last answered, or a silence was counted
+
+    def answered(self, connection: Connection) -> None:
+        self.silences = 0
+        self.judged_at = connection.idle_since = time.monotonic()
 
     def take_idle(self, now: float) -> Connection | None:
         while True:
@@ -106,18 +111,20 @@ class DirectTransport:
         return worker, peers[worker]
 
     async def _dial(self, call: Call, lease: Lease, worker: Worker, peer: _Peer) -> Connection:
+        began = time.monotonic()
         try:
             connection = await self._dialer.dial(lease, worker, self._place, call.deadline)
         except socket.timeout:
-            if call.left() > 0 and time.monotonic() >= peer.avoid_until:
-                peer.silences += 1
+            # Greetings that waited side by side tell of one busy moment, so they count as one.
+            if call.left() > 0 and began >= peer.judged_at:
+                peer.silences, peer.judged_at = peer.silences + 1, time.monotonic()
             if peer.silences >= _MAX_SILENCES:
                 peer.silences = 0
                 raise Unreachable([worker], "a worker's socket never answers") from None
             raise
         except OSError as error:
             raise Declined(f"no connection could be made just now: {error}") from None
-        peer.silences, connection.idle_since = 0, time.monotonic()
+        peer.answered(connection)
         return connection
 
     async def _exchange(
@@ -151,7 +158,7 @@ class DirectTransport:
             # A cancel that is under way may yet interrupt it.
             is_over = self._is_closed or call.is_cancelled
             if kind in (frames.REPLY, frames.QUEUE_FULL) and not is_over:
-                connection.idle_since = time.monotonic()
+                peer.answered(connection)
                 peer.idle.append(connection)
             else:
                 connection.close()
