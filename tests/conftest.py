@@ -1,3 +1,6 @@
+import os
+from pathlib import Path
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -24,8 +27,15 @@ PARTS = {
     "first": ["served", "client"],
     "second": ["direct", "cpp", "wire", "formats", "test_release", "test_release_code"],
     "third": ["handler", "batching", "test_formats", "test_pretrained", "test_worked_handlers"],
-    "fourth": ["managed", "bench"],
+    "fourth": ["managed", "bench", "hosts", "ray"],
 }
+
+
+def pytest_addoption(parser):
+    help_text = "The engine of the servers that the callers' tests share."
+    parser.addoption(
+        "--engine", choices=["torchserve", "ray"], default="torchserve", help=help_text
+    )
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -34,6 +44,24 @@ def pytest_collection_modifyitems(items):
     for item in items:
         part = part_of.get(item.path.parent.name) or part_of.get(item.path.stem, "fifth")
         item.add_marker(pytest.mark.xdist_group(part))
+
+
+def pytest_runtest_setup(item):
+    on_ray = item.config.getoption("engine") == "ray"
+    if (on_ray or item.get_closest_marker("ray")) and not has_no_way_out():
+        pytest.skip("Ray starts only in a network namespace with no way out; run make test-ray")
+    if on_ray and item.get_closest_marker("torchserve"):
+        pytest.skip("it needs what does not carry over to Ray")
+
+
+def has_no_way_out():
+    is_ours = "TENSORFERRY_OFFLINE" in os.environ  # from scripts/offline.sh
+    return is_ours and len(Path("/proc/net/route").read_text().splitlines()) <= 1
+
+
+@pytest.fixture(scope="session")
+def engine(request):
+    return request.config.getoption("engine")
 
 
 @pytest.fixture(scope="session")

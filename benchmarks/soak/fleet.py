@@ -12,8 +12,10 @@ import psutil
 import tensorferry
 from benchmarks.archiver import archive
 from benchmarks.timing import DIRECT_PORTS
-from tensorferry.server.launch import Server, find_archives, overrides
+from tensorferry.server.archives import find_archives
+from tensorferry.server.launch import overrides
 from tensorferry.server.settings import tuned
+from tensorferry.server.torchserve import TorchServeServer
 
 _HANDLER = Path(__file__).parents[1] / "handlers" / "soak.py"
 # Left alone, the JVM grows its heap at will up to a quarter of the machine, which hides a leak.
@@ -56,7 +58,7 @@ class Fleet:
 
     def _start(self, port: int | None) -> tensorferry.Server:
         settings = {"vmargs": f"{tuned()['vmargs']} {_HEAP}"}
-        server = Server(
+        server = TorchServeServer(
             find_archives([self._archive]),
             overrides(port, settings),
             sizes={"workers": 2},

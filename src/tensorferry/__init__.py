@@ -41,6 +41,8 @@ __all__ = [
     "encode",
     "load",
     "pack",
+    "ray_application",
+    "ray_servicer",
     "serve",
 ]
 
@@ -48,7 +50,7 @@ __all__ = [
 _HOMES = {
     "AsyncClient": "client.asynchronous",
     "Client": "client.blocking",
-    "Server": "server.launch",
+    "Server": "server.base",
     "Signature": "wire.signature",
     "Spec": "wire.signature",
     "TensorHandler": "hosts.torchserve.handler",
@@ -56,6 +58,8 @@ _HOMES = {
     "encode": "wire.encoder",
     "load": "archive.loading",
     "pack": "archive.packing",
+    "ray_application": "server.ray.application",
+    "ray_servicer": "hosts.ray.rpc",
     "serve": "server.launch",
 }
 _MODEL_SIDE = {name for name, home in _HOMES.items() if not home.startswith(("client.", "wire."))}
@@ -65,8 +69,11 @@ if TYPE_CHECKING:
     from tensorferry.archive.packing import pack
     from tensorferry.client.asynchronous import AsyncClient
     from tensorferry.client.blocking import Client
+    from tensorferry.hosts.ray.rpc import ray_servicer
     from tensorferry.hosts.torchserve.handler import TensorHandler
-    from tensorferry.server.launch import Server, serve
+    from tensorferry.server.base import Server
+    from tensorferry.server.launch import serve
+    from tensorferry.server.ray.application import ray_application
     from tensorferry.wire.decoder import decode
     from tensorferry.wire.encoder import encode
     from tensorferry.wire.signature import Signature, Spec

@@ -8,6 +8,7 @@ _FLAGS = {
     "pass token= the inference key from": "pass --key-file",
     ", or key_file=": "",
     " credentials=": " --ca-file",
+    'engine="ray"': "--engine ray",
     "direct=True, but": "--direct was given, but",
 }
 

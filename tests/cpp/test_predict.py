@@ -1,4 +1,4 @@
-"""The predict program against real TorchServe."""
+"""The predict program against a real server."""
 
 import json
 import shutil
@@ -19,12 +19,12 @@ MAX_REQUEST_BYTES = 2**24
 
 
 @pytest.fixture(scope="module")
-def server(programs, tmp_path_factory, pose_file):
+def server(programs, tmp_path_factory, pose_file, engine):
     """Asks for `programs` so that no server starts where they cannot be built."""
     store = tmp_path_factory.mktemp("store")
     archive(store, "probe", PROBE)
     archive(store, "pose", TENSOR_HANDLER, serialized_file=pose_file)
-    with serve(store, settings={"max_request_size": MAX_REQUEST_BYTES}) as running:
+    with serve(store, settings={"max_request_size": MAX_REQUEST_BYTES}, engine=engine) as running:
         yield running
 
 

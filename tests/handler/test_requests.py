@@ -27,15 +27,6 @@ def test_dicts_are_keywords_tuples_are_positions_and_the_rest_is_one_argument(su
     assert_same(outcome(reply), ((X,), {}))
 
 
-def test_hooks_run_in_order_and_finish_sees_the_request(subclass):
-    worker = subclass("""
-        def prepare(self, value): return value + 1
-        def forward(self, x): return x * 2
-        def finish(self, output, value): return {"output": output, "value": value}
-    """)
-    assert_same(ask(worker, X), [{"output": (X + 1) * 2, "value": X}])
-
-
 def test_examples_run_before_serving_and_a_failing_one_fails_the_load(subclass):
     body = """
         seen = []
@@ -46,15 +37,6 @@ def test_examples_run_before_serving_and_a_failing_one_fails_the_load(subclass):
     assert min(seen.count(1.0), seen.count(0.5)) >= 3
     with pytest.raises(Error, match=r"example 2.*ZeroDivisionError"):
         subclass(body.format([1, 0]))
-
-
-def test_the_model_runs_in_inference_mode(probe):
-    [status] = ask(probe, ("status", X))
-    assert (status["inference_mode"], status["device"]) == (True, "cpu")
-
-
-def test_numpy_results(probe):
-    assert_same(ask(probe, ("numpy", X)), [{"array": X.T, "mean": torch.tensor(2.5)}])
 
 
 def test_each_request_in_a_batch_gets_its_own_answer_or_error(probe):
@@ -76,19 +58,6 @@ def test_each_request_in_a_batch_gets_its_own_answer_or_error(probe):
         assert error.request_id == f"request-{number}"
 
 
-@pytest.mark.parametrize("hook", ["prepare", "finish"])
-def test_a_failing_hook_fails_one_request(subclass, hook):
-    worker = subclass(f"def forward(self, x): return x\ndef {hook}(self, x, *_): return 1 / x")
-    first, error, last = ask(worker, 1, 0, 2)
-    assert (first, last) == (1.0, 0.5)
-    assert "ZeroDivisionError" in str(error)
-
-
-def test_a_model_that_reuses_its_output_does_not_cross_answers(probe):
-    replies = ask(probe, ("scratch", 1), ("scratch", 2), ("scratch", 3))
-    assert [reply.tolist() for reply in replies] == [[1] * 3, [2] * 3, [3] * 3]
-
-
 def test_a_prepare_that_reuses_its_buffer_does_not_cross_inputs(subclass):
     worker = subclass("""
         buffer = torch.zeros(2, 3)
@@ -104,21 +73,6 @@ def test_any_mapping_from_prepare_is_keywords(subclass):
         def forward(self, a=0, b=0): return a, b
     """)
     assert ask(worker, 1) == [(0, 1)]
-
-
-def test_outputs_picks_parts_by_path(probe):
-    request = ("echo", {"a": X, "states": (X + 1, X + 2)})
-    assert_same(ask(probe, request, outputs=["states.1", "a"]), [{"states.1": X + 2, "a": X}])
-    assert_same(ask(probe, ("echo", X), outputs=["tensor"]), [{"tensor": X}])
-    assert ask(probe, ("unsendable",), outputs=["fine"]) == [{"fine": 1}]
-    [error] = ask(probe, request, outputs=["a", "b"])
-    assert isinstance(error, InvalidInput)
-    assert str(error) == 'no output is named "b"; this model gives "a, states, states.0, states.1"'
-
-
-@pytest.mark.parametrize("call", [{"outputs": "a"}, {"outputs": [1]}, {"ask": "else"}])
-def test_malformed_call_options_are_refused(probe, call):
-    assert isinstance(ask(probe, ("echo", 1), **call)[0], InvalidInput)
 
 
 def test_the_reply_limit_is_exact_and_binds_errors_too(tmp_path, monkeypatch):

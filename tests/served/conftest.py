@@ -1,4 +1,4 @@
-"""Real TorchServe, with the project's own config.properties."""
+"""Real TorchServe, with the project's own config.properties, or with `--engine ray`, real Ray."""
 
 import grpc
 import pytest
@@ -21,7 +21,7 @@ def probe_archive(store):
 
 
 @pytest.fixture(scope="package")
-def server(store, probe_archive, pose_file):
+def server(store, probe_archive, pose_file, engine):
     (store / "batched.yaml").write_text("batchSize: 4\nmaxBatchDelay: 2000\n")
     archives = [
         probe_archive,
@@ -39,7 +39,7 @@ def server(store, probe_archive, pose_file):
     with pytest.MonkeyPatch.context() as patch:
         # Kernels, and so the last bits of a result, differ with the number of threads.
         patch.setenv("OMP_NUM_THREADS", str(torch.get_num_threads()))
-        running = serve(*archives)
+        running = serve(*archives, engine=engine)
     with running:
         yield running
 

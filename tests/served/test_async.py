@@ -27,7 +27,10 @@ def test_the_twins_take_the_same_arguments():
 
 @pytest.mark.parametrize(
     ("shared_memory", "rpc", "most_sent"),
-    [(True, "Predictions", 1000), (False, "StreamPredictions", 4 * MIB)],
+    [
+        pytest.param(True, "Predictions", 1000, marks=pytest.mark.torchserve),
+        (False, "StreamPredictions", 4 * MIB),
+    ],
 )
 def test_the_same_fast_paths(server, shared_memory, rpc, most_sent):
     tensors = [noise(torch.uint8, 3 * MIB, seed=seed) for seed in range(12)]
@@ -47,7 +50,7 @@ def test_the_same_fast_paths(server, shared_memory, rpc, most_sent):
     asyncio.run(main())
 
 
-@pytest.mark.parametrize("shared_memory", [True, False])
+@pytest.mark.parametrize("shared_memory", [pytest.param(True, marks=pytest.mark.torchserve), False])
 def test_cancelling_spoils_no_other_call(server, same_worker, shared_memory):
     async def main():
         async with AsyncClient(server.address, shared_memory=shared_memory) as client:

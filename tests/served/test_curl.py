@@ -70,6 +70,7 @@ def test_curls_default_type_is_answered_with_the_flag_that_works(server, argumen
     assert answer(server, "probe", *body, "-H", flag) == argument
 
 
+@pytest.mark.torchserve
 def test_the_frontend_refuses_a_photo_with_curls_default_type_as_the_docs_say(server):
     with open("photo.jpg", "r+b") as photo:  # noqa: PTH123
         photo.write(b"\xff\xd8a=\r\x00")  # as nearly every photo has somewhere
@@ -77,6 +78,7 @@ def test_the_frontend_refuses_a_photo_with_curls_default_type_as_the_docs_say(se
     assert error["type"] in (ROOT / "docs" / "http.md").read_text()
 
 
+@pytest.mark.torchserve
 def test_forms_that_worked_in_release_0_1_still_do(server, token, tmp_path):
     (tmp_path / "message").write_bytes(encode(("echo", 7)))
     assert decode(curl(server, "probe", "-F", "data=@message", "-F", "other=1")[2]) == 7
@@ -96,6 +98,7 @@ def test_accept_chooses_the_reply(server, tmp_path):
     assert curl(server, "probe", "-T", "message", "-H", f"Accept: {JSON}, */*")[1] == BINARY
 
 
+@pytest.mark.torchserve
 def test_bad_json_fails_alone_and_the_rest_share_a_pass(server, client):
     x, before = torch.rand(1, 3), counters(server, "joined")["batched_requests", "2"]
     bodies = [json.dumps(x.tolist()), "[[1, 2", "[[1, null, 3]]"]

@@ -50,6 +50,7 @@ def test_the_key_file_in_the_working_folder_is_found(server, monkeypatch):
         assert client.predict("probe", ("echo", 1)) == 1
 
 
+@pytest.mark.torchserve
 def test_keys_last_for_years_and_listeners_are_on_loopback(server):
     expiry = json.loads(server.key_file.read_text())["inference"]["expiration time"]
     assert int(expiry[:4]) >= datetime.date.today().year + 9

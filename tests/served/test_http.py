@@ -11,7 +11,12 @@ pytestmark = pytest.mark.usefixtures("same_worker")
 
 
 @pytest.mark.parametrize(
-    "path", ["predictions/probe", "invocations?model_name=probe", "models/probe/invoke"]
+    "path",
+    [
+        "predictions/probe",
+        pytest.param("invocations?model_name=probe", marks=pytest.mark.torchserve),
+        pytest.param("models/probe/invoke", marks=pytest.mark.torchserve),
+    ],
 )
 def test_every_route_answers(server, token, path):
     x = torch.rand(3, 4)
@@ -48,6 +53,7 @@ def test_explanations_are_refused(server, token):
     assert b"not explanations" in reply
 
 
+@pytest.mark.torchserve
 def test_describing_the_model_is_harmless(server):
     key = json.loads(server.key_file.read_text())["management"]["key"]
     url = f"{server._settings['management_address']}/models/probe?customized=true"

@@ -8,8 +8,9 @@ import torch
 
 import tensorferry
 from benchmarks.archiver import archive
-from tensorferry.server.launch import Server, find_archives
+from tensorferry.server.archives import find_archives
 from tensorferry.server.settings import tuned
+from tensorferry.server.torchserve import TorchServeServer
 from tests.handler.asking import outcome
 from tests.served.helpers import eventually, health, http
 
@@ -124,7 +125,7 @@ def test_settings_edited_under_a_running_server_are_not_trusted(server, client, 
 
 def test_a_model_that_cannot_load_is_never_ready_and_the_log_says_why(tmp_path):
     (tmp_path / "broken.py").write_text("raise OSError('the weights are on fire')")
-    with Server(
+    with TorchServeServer(
         find_archives([archive(tmp_path, "broken", tmp_path / "broken.py")]),
         {},
         sizes={"workers": 1},

@@ -113,6 +113,7 @@ def test_versions(connect):
         connect("twice").infer("twice", request, model_version="2")
 
 
+@pytest.mark.torchserve
 def test_it_batches_with_other_callers(server, connect, client):
     rows = np.random.default_rng(0).random((4, 2, 3), np.float32)
 

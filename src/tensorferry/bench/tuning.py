@@ -22,8 +22,9 @@ from tensorferry.bench.running import asked_loads
 from tensorferry.errors import Error, ModelNotFound, Timeout
 from tensorferry.files import disk
 from tensorferry.files.mar import ArchiveFacts, read_archive
+from tensorferry.server.base import Server
 from tensorferry.server.host import usable_cores
-from tensorferry.server.launch import Server, serve
+from tensorferry.server.launch import serve
 
 _WORKERS = 1, 2, 4
 _BATCH_SIZES = 1, 4, 16

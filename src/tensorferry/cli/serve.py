@@ -14,9 +14,13 @@ from tensorferry.cli.options import batch_size_option, install_option
 from tensorferry.errors import Error, printable
 
 if TYPE_CHECKING:
-    from tensorferry.server.launch import Server
+    from tensorferry.server.base import Server
 
 _LOOK_EVERY_S = 0.25
+_NOTES = {  # each engine's log lines that are worth showing while it starts: who says what
+    "torchserve": r" W-\d+-(\S+)_\S+-stdout - tensorferry: (.*)",
+    "ray": r"ServeReplica:tensorferry:(\S+) pid=.*? tensorferry: (.*)",
+}
 
 
 @click.command()
@@ -49,6 +53,8 @@ _LOOK_EVERY_S = 0.25
     help="Let other hosts call workers directly, on these ports: one for each worker.",
 )
 @install_option
+@click.option("--engine", type=click.Choice(list(_NOTES)), default="torchserve", show_default=True)
+@click.option("--ray-address", metavar="HOST:PORT", help="Join this Ray cluster, or give auto.")
 def serve(
     archives: tuple[Path, ...],
     workers: int | None,
@@ -61,34 +67,38 @@ def serve(
     no_direct: bool,
     direct_ports: str | None,
     install_requirements: bool,
+    engine: str,
+    ray_address: str | None,
 ) -> None:
-    """Run TorchServe in the foreground, on .mar files or folders of them."""
+    """Run TorchServe or Ray Serve in the foreground, on .mar files or folders of them."""
     given = _pairs(settings, "KEY=VALUE", "--set")
     default_versions = _pairs(defaults, "NAME=VERSION", "--default-version")
+    if reload and engine == "ray":
+        raise Error("--reload does not carry over to Ray; develop with TorchServe, or with load")
     from tensorferry.server import launch, store
     from tensorferry.server import settings as server_settings
-    from tensorferry.server.environment import prepare_environment
+    from tensorferry.server.archives import find_archives
     from tensorferry.server.reloading import Reloader
 
     reloader = Reloader(archives, default_versions, _tell, install=install_requirements)
-    found, chosen = launch.find_archives(archives), launch.overrides(port, given)
+    found, chosen = find_archives(archives), launch.overrides(port, given)
     reloader.start(found)
     if reload:
         server_settings.check_model_api(server_settings.resolve(chosen, usual_ports=False))
-    prepare_environment(found, chosen, install=install_requirements)
     ready = threading.Event()
 
     def show(line: str) -> None:
         if ready.is_set():
             click.echo(line, err=True)
-        elif decision := re.search(r" W-\d+-(\S+)_\S+-stdout - tensorferry: (.*)", line):
-            click.echo(f"{decision[1]}: {decision[2]}", err=True)
+        elif note := re.search(_NOTES[engine], line):
+            click.echo(f"{note[1]}: {note[2]}", err=True)
 
-    names = list(dict.fromkeys(archive.name for archive in found))
-    click.echo(f"Starting TorchServe with {', '.join(names)} ...", err=True)
-    with launch.Server(
+    with launch.start(
         found,
         chosen,
+        engine=engine,
+        ray_address=ray_address,
+        install=install_requirements,
         sizes=store.choices(workers, batch_size),
         default_versions=default_versions,
         shared_memory=not no_shared_memory,
@@ -97,8 +107,9 @@ def serve(
         usual_ports=True,
         on_line=show,
     ) as server:
+        click.echo(f"Starting {server._engine} with {', '.join(server._defaults)} ...", err=True)
         server._await_models(None)
-        _introduce(server, names, direct_ports)
+        _introduce(server)
         ready.set()
         try:
             while server._process.is_running():
@@ -109,29 +120,26 @@ def serve(
             ready.clear()
             click.echo("Stopping ...", err=True)
         else:
-            raise Error("TorchServe exited by itself")
+            raise Error(f"{server._engine} exited by itself")
 
 
-def _introduce(server: Server, names: list[str], direct_ports: str | None) -> None:
-    from tensorferry.client.grpc.auth import published_key_file
-    from tensorferry.server.settings import grpc_address
+def _introduce(server: Server) -> None:
+    from tensorferry.client.grpc.auth import is_loopback, published_key_file
+    from tensorferry.files.mar import version_order
 
-    finds_key = published_key_file(int(server.address.rpartition(":")[2])).exists()
-    key = "" if finds_key else f', key_file="{server.key_file}"'
+    is_published = published_key_file(int(server.address.rpartition(":")[2])).exists()
+    key = "" if is_published and is_loopback(server.address) else f', key_file="{server.key_file}"'
     key += ", credentials=..." if server._tls else ""
-    grpc_management = grpc_address(server._settings, "grpc_management_port")
     lines = [
         f"Ready: gRPC on {server.address}, HTTP on {server.http_address}",
         f"Keys: {server.key_file}",
-        f'    tensorferry.Client("{server.address}"{key}).predict("{names[0]}", x)',
-        f"Management: HTTP on {server.management_address}, gRPC on {grpc_management}",
-        f"Metrics: {server.metrics_address}/metrics",
-        *([f"Direct calls from other hosts: ports {direct_ports}"] if direct_ports else []),
+        f'    tensorferry.Client("{server.address}"{key}).predict("{server._archives[0].name}", x)',
+        *server._introduction(),
     ]
-    for name in names:
-        default = server._management.describe(name)["modelVersion"]
-        others = [version for version in server._management.versions(name) if version != default]
-        rest = f"; also loaded: {', '.join(others)}" if others else ""
+    for name, default in server._defaults.items():
+        others = {archive.version for archive in server._archives if archive.name == name}
+        listed = ", ".join(sorted(others - {default}, key=version_order))
+        rest = f"; also loaded: {listed}" if listed else ""
         lines.append(f"{name}: version {default} is the default{rest}")
     click.echo("\n".join(map(printable, lines)))
 

@@ -6,6 +6,7 @@ import fnmatch
 import hashlib
 import re
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,6 +29,7 @@ DEFAULTED = "defaultedByPack"  # the config's keys that the user did not choose
 # In TorchServe's frontend, a lone request waits out this many milliseconds. With less, one batch's
 # callers are too late for the next. The direct path chooses its own moment, unless the user has.
 DEFAULT_DELAY = {"maxBatchDelay": 5, DEFAULTED: ["maxBatchDelay"]}
+_USUAL_BATCH_DELAY_MS = 100
 
 
 class ArchiveFacts(NamedTuple):
@@ -93,6 +95,14 @@ def archive_facts(archive: zipfile.ZipFile, path: Path) -> ArchiveFacts:
     checksum = hashlib.sha256(ascii(listing).encode()).hexdigest()
     facts = config or {}, signature, files, needs, wanted, checksum
     return ArchiveFacts(path, name, version, handler, *facts)
+
+
+def batch_delay(config: Mapping[str, Any], batch_size: int) -> float:
+    """The longest that a request waits for its batch mates, in seconds, as TorchServe reads it."""
+    if batch_size == 1:
+        return 0
+    delay = config.get("maxBatchDelay")
+    return (delay if type(delay) is int and delay > 0 else _USUAL_BATCH_DELAY_MS) / 1000
 
 
 def version_order(version: str) -> tuple[Any, ...]:

@@ -18,17 +18,19 @@ def is_switched_off(variable: str) -> bool:
 
 
 class Attachments:
-    def __init__(self) -> None:
-        self._enabled = not is_switched_off(SWITCH)
+    """With an `obstacle`, it maps nothing, and callers are told that reason."""
+
+    def __init__(self, obstacle: str | None = None) -> None:
+        if is_switched_off(SWITCH):
+            obstacle = f"the server has turned it off with {SWITCH}"
+        self._enabled = obstacle is None
         self._mapped: dict[Reference, Attachment] = {}  # least recently used first
         self._lock = threading.Lock()
         self._sweeping = False
         # One text for every failure, so that a stranger learns nothing of this host's processes.
-        self.obstacle = (
+        self.obstacle = obstacle or (
             "the worker cannot reach the caller's memory: it is on another host, in another "
             "container, or runs as another user"
-            if self._enabled
-            else f"the server has turned it off with {SWITCH}"
         )
 
     def get(self, reference: Reference) -> mmap.mmap | None:

@@ -76,11 +76,17 @@ class Exchange:
 class Reader:
     """Reads messages for one runner. The limits bind callers that know the protocol."""
 
-    def __init__(self, runner: Runner, request_limit: Limit, reply_limit: Limit) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        request_limit: Limit,
+        reply_limit: Limit,
+        attachments: Attachments | None = None,
+    ) -> None:
         self._runner = runner
         self._request_limit = request_limit
         self._reply_limit = reply_limit
-        self._attachments = Attachments()
+        self._attachments = attachments or Attachments()
 
     def read(
         self, exchange: Exchange, message: memoryview, header: Header, options: CallOptions

@@ -1,1 +1,1 @@
-"""Starts and stops stock TorchServe. The settings files here are links to the project root's."""
+"""Starts, changes and stops a server. The settings files here are links to the project root's."""

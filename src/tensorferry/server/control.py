@@ -20,6 +20,12 @@ from tensorferry.server.management import FAILURES, Management, Model
 from tensorferry.server.state import State, locked
 from tensorferry.server.steps import DRAIN_S, Load, Steps, warn
 
+RAY_MANAGES = (
+    "this server runs on Ray, which has its own commands for that: `serve deploy CONFIG` ships a "
+    "version, rolls back and scales, and `serve status` shows the replicas. They need a cluster "
+    "from `ray start --head` or KubeRay, and a config such as deploy/ray.yaml; see docs/ray.md"
+)
+
 
 class Control:
     """Use it inside `changing`. `tell` hears of each step that takes time."""
@@ -198,7 +204,10 @@ def changing(folder: Path, tell: Callable[[str], object] = lambda _: None) -> It
 
 @contextlib.contextmanager
 def reaching(folder: Path) -> Iterator[None]:
+    """Around whatever manages the server in that folder."""
     try:
+        if State.read(folder).on_ray:
+            raise Error(RAY_MANAGES)
         yield
     except Error:
         raise

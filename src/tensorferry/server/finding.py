@@ -40,7 +40,8 @@ def find_server(address: str) -> Path:
         + (
             f"Give --address, one of {', '.join(others)}"
             if others
-            else "Start one; a plain `torchserve --start` is managed with its own REST API"
+            else "Start one; a plain `torchserve --start` is managed with its own REST API, and a "
+            "Ray cluster with `serve deploy`"
         )
     )
 
@@ -62,8 +63,7 @@ def _running() -> Iterator[tuple[Path, State]]:
     for folder in {*linked, *(folder.resolve() for folder in nearby)}:
         with contextlib.suppress(OSError, ValueError, TypeError):
             if folder.stat().st_uid == os.geteuid():
-                started = (folder / "config.properties").stat().st_mtime
-                found.append((started, folder, State.read(folder)))
-    for _, folder, state in sorted(found, key=lambda each: -each[0]):
+                found.append((folder, State.read(folder)))
+    for folder, state in sorted(found, key=lambda each: -each[1].started):
         if psutil.pid_exists(state.owner):
             yield folder, state

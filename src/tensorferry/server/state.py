@@ -7,6 +7,7 @@ import dataclasses
 import fcntl
 import json
 import os
+import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,8 @@ class State:
     history: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     # By the name of a folder in the store: the archive that it came from, and whether it stands in.
     sources: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    on_ray: bool = False
+    started: float = dataclasses.field(default_factory=time.time)
 
     @classmethod
     def read(cls, folder: Path) -> State:

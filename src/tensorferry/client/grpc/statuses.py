@@ -18,6 +18,7 @@ _WORKER_DIED = "Worker died."
 _DEADLINE_SLACK_S = 0.005
 _RESET_WITH_CANCEL = re.compile(r"RST_STREAM with error code 8\b")
 _NO_CONNECTION = re.compile("failed to connect|connections to all backends|resol(ution|ving)")
+_OVER_RAYS_LIMIT = re.compile("larger than max_re|SERVER: Received message larger")
 _TLS_FAULT = re.compile(r"CERTIFICATE_VERIFY|WRONG_VERSION|[Hh]ostname [Vv]erification|Peer name")
 
 
@@ -85,6 +86,9 @@ def explain(
     cancelled = code is grpc.StatusCode.CANCELLED
     if code is grpc.StatusCode.DEADLINE_EXCEEDED or (cancelled and call.left() < _DEADLINE_SLACK_S):
         return call.timed_out()
+    if code is grpc.StatusCode.RESOURCE_EXHAUSTED and _OVER_RAYS_LIMIT.search(details):
+        limit = "max_response_size" if "max_response_size" in details else "max_request_size"
+        return errors.TooLarge(f"the call is over the server's {limit}: {quoted(details, 200)}")
     if code is grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details:
         error = errors.TooLarge(
             f"a message is over this client's max_reply_bytes or options: {details}"

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any
 
 from ts.protocol.otf_message_handler import create_predict_response
 
 from tensorferry.errors import TooLarge
 from tensorferry.hosts.exchange import Exchange
-from tensorferry.hosts.torchserve import frontend
 from tensorferry.hosts.torchserve.frontend import jvm
 from tensorferry.protocol import notices
 from tensorferry.runner.request import Limit
@@ -41,14 +40,20 @@ class Sender:
             outlet.send(chunk)
         return b"".join(last)
 
-    def send_values(self, exchange: Exchange, context: Any, index: int) -> None:
+    def send_values(
+        self,
+        exchange: Exchange,
+        context: Any,
+        index: int,
+        watch_caller: Callable[[str], Callable[[], bool]],
+    ) -> None:
         """If the output is a stream, run it, and send each value as it comes."""
         request, values = exchange.request, exchange.request.output
         if not isinstance(values, Generator):
             return
         outlet, buffered = _Outlet(context, index), 0
         limit = _within_memory(self._stream_limit, _STREAM_SHARE)
-        has_left = frontend.watch_caller(request.id)
+        has_left = watch_caller(request.id)
         while request.error is None and not request.abandoned:
             value = None
             with request.during("forward"):

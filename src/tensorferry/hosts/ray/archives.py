@@ -1,0 +1,123 @@
+"""How an archive reaches the nodes that run it, with no shared disk.
+
+The head node keeps a copy, as it lasts as long as the cluster. Each other node fetches it in parts,
+through Ray's tasks, and unpacks it once. All copies lie in Ray's folder for the cluster.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import itertools
+import secrets
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import ray
+
+from tensorferry.errors import Error, printable
+from tensorferry.files import disk
+from tensorferry.files.mar import ArchiveFacts, read_archive
+
+_T = TypeVar("_T")
+_HEAD = "node:__internal_head__"  # the resource that Ray gives only its head node
+_PART_BYTES = 2**25
+
+
+def head_node() -> dict[str, Any]:
+    return dict(next(node for node in ray.nodes() if node["Alive"] and _HEAD in node["Resources"]))
+
+
+def is_head() -> bool:
+    return bool(head_node()["NodeID"] == ray.get_runtime_context().get_node_id())
+
+
+def on_head(function: Callable[..., _T], *arguments: Any) -> _T:
+    if is_head():
+        return function(*arguments)
+    task: Any = ray.remote(function).options(num_cpus=0, resources={_HEAD: 0.001}, max_retries=0)
+    try:
+        result: _T = ray.get(task.remote(*arguments))
+    except Error as error:
+        raise getattr(error, "cause", error) from None  # without Ray's traceback in its text
+    return result
+
+
+def send(archive: ArchiveFacts) -> None:
+    """From this node's disk to the head's."""
+    if on_head(_is_kept, archive.checksum):
+        return
+    draft = f"draft-{secrets.token_hex(8)}"
+    with disk.opened(archive.path) as file:
+        while part := file.read(_PART_BYTES):
+            on_head(_append, draft, part)
+    if not on_head(_keep, draft, archive.checksum):
+        raise Error(f"{printable(str(archive.path))} changed while it was read; try again")
+
+
+def unpacked(checksum: str) -> Path:
+    """This node's copy. It lacks the tensorferry that the archive carries, as we have our own."""
+    target = _folder() / checksum
+    with target.with_suffix(".lock").open("wb") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # replicas start side by side
+        if not target.exists():
+            draft = target.with_suffix(".draft")
+            shutil.rmtree(draft, ignore_errors=True)
+            with _fetched(checksum) as file, zipfile.ZipFile(file) as contents:
+                names = [n for n in contents.namelist() if not n.startswith("tensorferry/")]
+                with disk.parsing("the archive cannot be unpacked"):
+                    contents.extractall(draft, names)
+            draft.rename(target)
+    return target
+
+
+def _fetched(checksum: str) -> Any:
+    if is_head():
+        return _kept(checksum).open("rb")
+    file = tempfile.TemporaryFile(dir=_folder())  # noqa: SIM115
+    for start in itertools.count(0, _PART_BYTES):
+        if file.write(on_head(_read, checksum, start)) < _PART_BYTES:
+            break
+    return file
+
+
+def _folder() -> Path:
+    context = ray.get_runtime_context()
+    folder = Path(context.get_temp_dir(), context.get_session_name(), "tensorferry")
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return folder
+
+
+# These run on the head node.
+
+
+def _kept(checksum: str) -> Path:
+    return _folder() / f"{checksum}.mar"
+
+
+def _is_kept(checksum: str) -> bool:
+    return _kept(checksum).exists()
+
+
+def _append(draft: str, part: bytes) -> None:
+    with (_folder() / draft).open("ab") as file:
+        file.write(part)
+
+
+def _keep(draft: str, checksum: str) -> bool:
+    path = _folder() / draft
+    try:
+        if read_archive(path).checksum == checksum:
+            path.rename(_kept(checksum))
+    finally:
+        path.unlink(missing_ok=True)
+    return _is_kept(checksum)
+
+
+def _read(checksum: str, start: int) -> bytes:
+    with _kept(checksum).open("rb") as file:
+        file.seek(start)
+        return file.read(_PART_BYTES)

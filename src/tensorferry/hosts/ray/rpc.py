@@ -1,0 +1,56 @@
+"""TorchServe's gRPC service, for Ray's proxy. Its messages pass through Ray as raw bytes."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import grpc
+
+from tensorferry.errors import Error
+from tensorferry.hosts.ray.calls import Call, Failure, Field, bad_request
+from tensorferry.interop.bounds import Budget
+from tensorferry.interop.protobuf import ProtoFields, sized_prefix
+
+_SERVICE = "org.pytorch.serve.grpc.inference.InferenceAPIsService"
+_MODEL_NAME, _MODEL_VERSION, _INPUT = 1, 2, 3  # of PredictionsRequest
+_KEY, _VALUE = 1, 2  # of a map's entry
+
+
+def ray_servicer(servicer: Any, server: Any) -> None:
+    """For Ray Serve's `grpc_servicer_functions`: makes its proxy take TorchServe's RPCs."""
+    methods: dict[str, Any] = {
+        "Ping": grpc.unary_unary_rpc_method_handler(servicer.Ping),
+        "Predictions": grpc.unary_unary_rpc_method_handler(servicer.Predictions),
+        "StreamPredictions": grpc.unary_stream_rpc_method_handler(servicer.StreamPredictions),
+    }
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_SERVICE, methods)])
+
+
+class Answer(NamedTuple):
+    """Stands for a PredictionResponse or a TorchServeHealthResponse: both have the field 1."""
+
+    body: bytes = b""
+
+    def SerializeToString(self) -> bytes:
+        return sized_prefix(1, len(self.body)) + self.body
+
+
+def read_call(request: bytes) -> Call:
+    try:
+        message = ProtoFields(memoryview(request), Budget())
+        inputs = {entry.text(_KEY): entry.blob(_VALUE) for entry in message.messages(_INPUT)}
+        name, version = message.text(_MODEL_NAME), message.text(_MODEL_VERSION)
+    except Error as error:
+        raise bad_request(f"the request is not a PredictionsRequest: {error}") from None
+    if not name:
+        raise bad_request("Parameter model_name is required.")
+    return Call(name, version, [Field(key, "", value.tobytes()) for key, value in inputs.items()])
+
+
+def authorization_of(context: Any) -> str:
+    return str(dict(context.invocation_metadata()).get("authorization", ""))
+
+
+def set_failure(context: Any, failure: Failure) -> None:
+    context.set_code(grpc.StatusCode[failure.code])
+    context.set_details(failure.text + failure.suffix)

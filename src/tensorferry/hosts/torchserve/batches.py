@@ -1,0 +1,170 @@
+"""From a batch as TorchServe's `Service` hands it over, to requests, and back to its replies.
+
+That class runs the handler on both engines, so TorchServe's host and Ray's are built on this one.
+"""
+
+from __future__ import annotations
+
+import abc
+import json
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tensorferry import __version__
+from tensorferry.errors import DecodeError, Error, InferenceError, InvalidInput
+from tensorferry.hosts.attachments import Attachments
+from tensorferry.hosts.exchange import Reader, unreadable
+from tensorferry.hosts.torchserve import arrival, foreign, log, streams
+from tensorferry.hosts.torchserve.foreign import FrontendExchange
+from tensorferry.hosts.torchserve.frontend.limits import ServerLimits
+from tensorferry.protocol import leases, notices
+from tensorferry.protocol.clocks import STAMP_FIELD
+from tensorferry.protocol.deadlines import Deadlines
+from tensorferry.protocol.failures import write_failure
+from tensorferry.protocol.options import options_in
+from tensorferry.runner.core import Runner
+from tensorferry.runner.request import Request
+from tensorferry.wire.decoder import read_header
+from tensorferry.wire.encoder import Message
+
+
+class BatchHost(abc.ABC):
+    """`batch_delay` is the longest that a request waits for its batch mates, in seconds."""
+
+    runner: Runner
+    reader: Reader
+    last_ended = 0.0
+
+    def __init__(self, context: Any, limits: ServerLimits, batch_delay: float) -> None:
+        self._context, self._limits, self._batch_delay = context, limits, batch_delay
+        self._envelope = arrival.bypass_envelope(context)
+        self._streams = streams.Sender(limits.whole_reply.size, limits.large_reply)
+        self._deadlines = Deadlines()
+        self.reply_limit = limits.large_reply
+
+    def receive(self, data: Sequence[dict[str, Any]], context: Any) -> list[FrontendExchange]:
+        self._batch_started = time.monotonic()
+        return [self._receive(fields, context, index) for index, fields in enumerate(data)]
+
+    def reply(self, exchanges: Sequence[FrontendExchange], context: Any) -> list[bytes]:
+        bodies = []
+        for index, exchange in enumerate(exchanges):
+            bodies.append(self._reply(exchange, context, index))
+            if exchange.options.values and any(e.options.values for e in exchanges[index + 1 :]):
+                streams.end_early(exchange, bodies[-1], context, index)
+            if exchange.over_http:
+                exchange.set_http_headers(context, index)
+            else:  # without it, a StreamPredictions call takes the worker down. HTTP hangs on it
+                context.set_response_header(index, "ts_stream_next", "false")
+        self.last_ended = time.monotonic()
+        return bodies
+
+    def failed(self, request: Request, cause: BaseException) -> None:
+        # Even where the request is blamed, the model's own exception may show that to be wrong.
+        is_refusal = isinstance(cause, Error) and not isinstance(request.error, InferenceError)
+        log.write(f"request {request.id} failed: {request.error}", None if is_refusal else cause)
+
+    def warn(self, text: str) -> None:
+        log.write(text)
+
+    @abc.abstractmethod
+    def device_failed(self) -> None:
+        """End the process after this batch's replies."""
+
+    @abc.abstractmethod
+    def _lease(self) -> leases.Offer:
+        """For a caller that asks for the direct path."""
+
+    @abc.abstractmethod
+    def _watch_caller(self, request_id: str) -> Callable[[], bool]:
+        """Gives a function that says whether a stream's caller has left."""
+
+    def _body(self, exchange: FrontendExchange, reply: Message, context: Any, index: int) -> bytes:
+        return reply.to_bytes()
+
+    def _held_reply(self, ticket: str) -> Message | None:
+        return None
+
+    def _open_readers(self, attachments: Attachments, *, owns_process: bool) -> None:
+        _, large_reply, large_request = self._limits
+        self.reader = Reader(self.runner, large_request, large_reply, attachments)
+        self._foreign = foreign.Reader(self.runner, large_request.size, self._envelope)
+        # A handler that reads the fields itself expects them as TorchServe gives them.
+        if owns_process and not self.runner.own_hooks & {"handle", "preprocess"}:
+            arrival.keep_fields_as_sent()
+
+    def _say_ready(self) -> None:
+        warnings = (f"warning: {warning}" for warning in self.runner.warnings)
+        for note in [*self.runner.notes, *warnings, "ready"]:
+            log.note(note)
+
+    def _receive(self, fields: dict[str, Any], context: Any, index: int) -> FrontendExchange:
+        request = Request(context.get_request_id(index), self, self._limits.whole_reply)
+        headers = context.get_all_request_header(index)
+        exchange = FrontendExchange(request, headers)
+        exchange.path = "http" if exchange.over_http else "grpc"
+        exchange.taken_at = self._batch_started
+        with request.during("decode"):
+            if headers.get("describe") == "True":
+                exchange.answer_with(json.dumps({"tensorferry": __version__}).encode())
+                return exchange
+            if headers.get("explain") == "True":
+                raise InvalidInput("this handler gives predictions, not explanations")
+            try:
+                if exchange.over_http:
+                    message = self._foreign.read_http(exchange, fields, headers)
+                else:
+                    message = self._foreign.read_grpc(exchange, fields)
+                if message is not None:
+                    self._read(exchange, memoryview(message))
+            except DecodeError as error:
+                raise unreadable(error) from None
+            if exchange.options.accept is not None:
+                self._read_stamp(exchange, fields.get(STAMP_FIELD))
+        return exchange
+
+    def _read_stamp(self, exchange: FrontendExchange, stamp: object) -> None:
+        sent_at, exchange.request.deadline = self._deadlines.of(stamp)
+        if exchange.options.values:
+            exchange.path = "stream"
+        if sent_at is not None:
+            # It waited while this worker was busy, and then while the frontend filled the batch.
+            longest = max(self.last_ended - sent_at, 0) + self._batch_delay
+            exchange.queue_seconds = max(min(exchange.taken_at - sent_at, longest), 0)
+
+    def _read(self, exchange: FrontendExchange, message: memoryview) -> None:
+        exchange.request_size = len(message)
+        try:
+            header = read_header(message)
+        except DecodeError:
+            if self._foreign.read_tensor_proto(exchange, message):
+                return
+            raise
+        options = options_in(header, exchange.over_http)
+        self.reader.read(exchange, message, header, options)
+        if options.ticket is not None:
+            held = self._held_reply(options.ticket)
+            exchange.answer_with(held or notices.notice(notices.NOT_HERE))
+
+    def _reply(self, exchange: FrontendExchange, context: Any, index: int) -> bytes:
+        limit = self._limits.whole_reply.size
+        self._streams.send_values(exchange, context, index, self._watch_caller)
+        with exchange.request.during("encode"):
+            reply = exchange.reply(limit)
+            if isinstance(reply, bytes):
+                body = reply
+            elif exchange.translate:
+                body = exchange.translated(foreign.value_in(reply))
+            else:
+                body = self._body(exchange, reply, context, index)
+        if exchange.request.error is not None:  # perhaps only just now
+            return write_failure(exchange.request.error, limit)
+        for trailer in (self._offer(exchange), exchange.timing()):
+            body += trailer if len(body) + len(trailer) <= limit else b""
+        return body
+
+    def _offer(self, exchange: FrontendExchange) -> bytes:
+        if exchange.options.lease is None or exchange.request.abandoned:
+            return b""
+        return leases.write_offer(self._lease(), exchange.options.lease)

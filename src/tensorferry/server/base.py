@@ -1,0 +1,173 @@
+"""What `serve` returns, whichever engine runs it."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import os
+import time
+import weakref
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Union
+
+from tensorferry.client.blocking import Client
+from tensorferry.client.grpc.auth import published_key_file
+from tensorferry.errors import ModelNotFound, Timeout
+from tensorferry.files.mar import ArchiveFacts, read_archive
+from tensorferry.server import settings as server_settings
+from tensorferry.server import store
+from tensorferry.server.control import changing
+from tensorferry.server.status import status
+from tensorferry.server.steps import DRAIN_S, Load
+from tensorferry.server.tree import ProcessTree
+
+PathLike = Union[str, os.PathLike[str]]
+
+_POLL_S = 0.1
+_GRPC_WAIT_S = 2
+
+
+class Server(abc.ABC):
+    """A running server. It ends with `stop`, the `with` block, or this process."""
+
+    management_address: str
+    metrics_address: str
+    _engine: str  # its name, for messages
+    _tls: Mapping[str, Any] = {}  # what lets a client trust it
+
+    def __init__(
+        self,
+        archives: Sequence[ArchiveFacts],
+        defaults: Mapping[str, str],
+        settings: Mapping[str, str],
+        process: ProcessTree,
+    ) -> None:
+        self._archives, self._defaults = archives, defaults  # as they were at the start
+        self._settings, self._process, self._folder = settings, process, process.folder
+        self.address = server_settings.grpc_address(settings)
+        self.http_address = settings[server_settings.HTTP_ADDRESS]
+        self.key_file = self._folder / "key_file.json"
+        _, port = server_settings.endpoint(settings, server_settings.GRPC_PORT)
+        link = _publish(self.key_file, port)
+        self._finalizer = weakref.finalize(self, _stop, process, link, os.getpid())
+
+    def client(self, **options: Any) -> Client:
+        """A `Client` for this server, with its key."""
+        if "token" not in options:
+            options.setdefault("key_file", self.key_file)
+        if self._tls and "credentials" not in options:
+            channel = self._tls["options"] | dict(options.get("options", ()))
+            options |= {**self._tls, "options": channel}
+        client = Client(self.address, **options)
+        vars(client)["_server"] = self  # serve(...).client() must not lose its server
+        return client
+
+    def deploy(
+        self,
+        archive: PathLike,
+        *,
+        workers: int | None = None,
+        batch_size: int | None = None,
+        timeout: float | None = None,
+        install_requirements: bool = False,
+    ) -> None:
+        """Add a model or a version, and return once every new call gets it.
+
+        It becomes the default only after all of its workers have loaded and warmed up. If one
+        fails, or `timeout` seconds pass, this raises and the old version goes on serving. Either
+        way, the old version stays loaded until `remove`.
+        """
+        facts, sizes = read_archive(Path(archive)), store.choices(workers, batch_size)
+        with changing(self._folder) as control:
+            control.deploy(Load(facts, sizes, timeout), install=install_requirements)
+
+    def rollback(self, name: str, version: str | None = None) -> str:
+        """Make the previous default version the default again, or else `version`. Returns it."""
+        with changing(self._folder) as control:
+            return control.rollback(name, _text(version))
+
+    def scale(
+        self, name: str, workers: int, version: str | None = None, *, timeout: float = DRAIN_S
+    ) -> None:
+        """Return once the model has that many workers. Their calls get `timeout` seconds to end."""
+        with changing(self._folder) as control:
+            control.scale(name, workers, _text(version), timeout)
+
+    def remove(self, name: str, version: str | None = None, *, timeout: float = DRAIN_S) -> None:
+        """Unload one version, or all of them. Their calls get `timeout` seconds to end."""
+        with changing(self._folder) as control:
+            control.remove(name, _text(version), timeout)
+
+    def status(self) -> dict[str, Any]:
+        """By model: its `default` version, and for each of its `versions`, the workers and load."""
+        return status(self._folder)
+
+    def log(self) -> str:
+        """The most recent part of the server's log."""
+        return "\n".join(self._process.lines.copy())
+
+    def stop(self) -> None:
+        """Let calls in flight finish, for some seconds, and end every process."""
+        self._finalizer()
+
+    def __enter__(self) -> Server:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+    @abc.abstractmethod
+    def _has_loaded(self) -> bool:
+        """Whether every worker has. Raises if one has failed to."""
+
+    @abc.abstractmethod
+    def _warm_up(self) -> None:
+        """Spare the first caller what the engine does only once."""
+
+    @abc.abstractmethod
+    def _introduction(self) -> list[str]:
+        """Lines for the terminal, on its other addresses."""
+
+    def _await_models(self, timeout: float | None) -> None:
+        deadline = time.monotonic() + (timeout or float("inf"))
+        try:
+            while not (self._has_loaded() and self._answers_grpc()):
+                if time.monotonic() > deadline:
+                    raise Timeout(f"the models were not ready within {timeout:g} s")
+                time.sleep(_POLL_S)
+            self._warm_up()
+        except BaseException:
+            self._process.stop(drain=False)
+            self.stop()
+            raise
+
+    def _answers_grpc(self) -> bool:
+        """That port opens last. A call that names no model reaches no handler."""
+        with self.client() as client, contextlib.suppress(Timeout):
+            with contextlib.suppress(ModelNotFound):
+                client.wait_ready("", _GRPC_WAIT_S)
+            return True
+        return False
+
+
+def _text(version: object) -> str | None:
+    return None if version is None else str(version)
+
+
+def _publish(key_file: Path, port: int) -> Path | None:
+    """Link the key where this user's clients look for it, so that they need no key_file=."""
+    with contextlib.suppress(OSError):
+        link = published_key_file(port)
+        link.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        link.unlink(missing_ok=True)
+        link.symlink_to(key_file)
+        return link
+    return None
+
+
+def _stop(process: ProcessTree, link: Path | None, owner: int) -> None:
+    if os.getpid() == owner:  # a forked child inherits finalizers
+        if link:
+            link.unlink(missing_ok=True)
+        process.stop()

@@ -1,0 +1,125 @@
+"""The process that starts or joins Ray for `serve`, so that the user's own process does neither.
+
+It runs in the server's folder. It reads its `Order` there, and writes a file when it is ready or
+has failed. On SIGTERM it takes the application down again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import pickle
+import re
+import signal
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tensorferry.errors import Error, listed, quoted
+from tensorferry.server.ray.application import bind
+from tensorferry.server.ray.settings import Deployment
+
+ORDER_FILE, OUTCOME_FILE = "order.pickle", "outcome.json"
+
+_APPLICATION = "tensorferry"
+_LOAD_FAILURE = re.compile(r'^tensorferry\.errors\.Error: (model ".*)', re.MULTILINE | re.DOTALL)
+
+
+class Order(NamedTuple):
+    deployments: list[Deployment]
+    key: str | None
+    cluster: str | None  # its address, unless a local one is to start
+    grpc_port: int
+    http: tuple[str, int]
+    metrics_port: int
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, _leave)
+    order = pickle.loads(Path(ORDER_FILE).read_bytes())  # our owner's, in a private folder
+    try:
+        with _serving(order) as host:
+            _report(host=host)
+            while True:
+                signal.pause()
+    except Exception as error:
+        _report(error=str(error))
+        raise
+
+
+@contextlib.contextmanager
+def _serving(order: Order) -> Iterator[str | None]:
+    """Gives the host to call, if that is not this one."""
+    import ray
+    from ray import serve
+
+    from tensorferry.hosts.ray import archives
+    from tensorferry.hosts.ray.frontend import digest_of
+
+    _connect(order)
+    signal.signal(signal.SIGTERM, _leave)  # Ray has put in its own
+    if others := serve.status().applications:
+        raise Error(
+            f"the cluster already serves {listed(others)}. TorchServe's callers name no "
+            "application, so Ray can route them only where there is a single one"
+        )
+    try:
+        for deployment in order.deployments:
+            archives.send(deployment.archive)
+        serve.start(
+            proxy_location="EveryNode",
+            http_options={"host": order.http[0], "port": order.http[1]},
+            grpc_options={
+                "port": order.grpc_port,
+                "grpc_servicer_functions": ["tensorferry.ray_servicer"],
+            },
+            logging_config={"enable_access_log": False},
+        )
+        key_digest = digest_of(order.key) if order.key else None
+        _run(bind(order.deployments, key_digest, is_local=not order.cluster))
+        yield None if archives.is_head() else archives.head_node()["NodeManagerAddress"]
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        serve.delete(_APPLICATION)  # which lets its calls finish
+        if order.cluster and not serve.status().applications:
+            serve.shutdown()
+        ray.shutdown()
+
+
+def _connect(order: Order) -> None:
+    import ray
+
+    if order.cluster is None:
+        local: dict[str, Any] = {"_temp_dir": str(Path.cwd()), "include_dashboard": False}
+        ray.init("local", _metrics_export_port=order.metrics_port, **local)
+        return
+    try:
+        ray.init(order.cluster)
+    except Exception as error:
+        raise Error(f"cannot join Ray at {quoted(order.cluster)}: {error}") from error
+
+
+def _run(application: Any) -> None:
+    from ray import serve
+
+    try:
+        serve.run(application, name=_APPLICATION)
+    except RuntimeError as error:  # which names the deployment, and not the cause
+        statuses = serve.status().applications[_APPLICATION].deployments.values()
+        message = next((s.message for s in statuses if s.status == "DEPLOY_FAILED"), str(error))
+        own = _LOAD_FAILURE.search(message)
+        raise Error((own[1] if own else message).strip()) from error
+
+
+def _report(**outcome: str | None) -> None:
+    Path("draft").write_text(json.dumps(outcome))
+    Path("draft").replace(OUTCOME_FILE)
+
+
+def _leave(*_: object) -> None:
+    sys.exit(0)
+
+
+if __name__ == "__main__":
+    main()

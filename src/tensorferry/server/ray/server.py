@@ -1,0 +1,194 @@
+"""A `Server` on Ray Serve."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import pickle
+import secrets
+import shutil
+import sys
+from collections.abc import Callable, Mapping, Sequence
+
+import psutil
+
+from tensorferry.client.health import Prober
+from tensorferry.errors import Error, Timeout, add_note, quoted
+from tensorferry.files.mar import ArchiveFacts
+from tensorferry.server import host
+from tensorferry.server import settings as server_settings
+from tensorferry.server.base import Server
+from tensorferry.server.control import RAY_MANAGES
+from tensorferry.server.environment import prepare_environment
+from tensorferry.server.ray import driver
+from tensorferry.server.ray.application import require_ray
+from tensorferry.server.ray.settings import KEYS_OFF, LISTENERS, Settings, plan
+from tensorferry.server.state import State
+from tensorferry.server.tree import GRACE_S, ProcessTree, new_folder
+
+_MAX_FOLDER_CHARS = 40  # Ray puts its sockets two folders down
+_EVERY_INTERFACE = ("0.0.0.0", "::")
+_ENVELOPE_BYTES = 2**16
+_PROBE_S = 30
+_DRIVER_GRACE_S = GRACE_S + 15  # Ray itself takes some seconds to end
+
+
+class RayServer(Server):
+    """`cluster` is the address of one to join. Ray has no direct path and no shared memory."""
+
+    _engine = "Ray Serve"
+
+    def __init__(
+        self,
+        archives: Sequence[ArchiveFacts],
+        settings: Mapping[str, object],
+        *,
+        cluster: str | None,
+        install: bool,
+        sizes: Mapping[str, int],
+        default_versions: Mapping[str, str] | None,
+        shared_memory: bool,
+        direct: bool,
+        direct_ports: str | None,
+        usual_ports: bool = False,
+        on_line: Callable[[str], object] | None = None,
+    ) -> None:
+        own = Settings.of({key: value for key, value in settings.items() if key not in LISTENERS})
+        _check(settings, own, cluster, install, direct_ports)
+        archives = [archive._replace(path=archive.path.absolute()) for archive in archives]
+        deployments = plan(archives, own, sizes, default_versions or {})
+        require_ray()
+        prepare_environment(archives, {}, install=install)
+        listeners = {key: value for key, value in settings.items() if key in LISTENERS}
+        listeners["grpc_inference_address"] = "0.0.0.0"  # so that its port is free there too
+        chosen = server_settings.resolve(listeners, usual_ports=usual_ports)
+        order = driver.Order(
+            deployments,
+            secrets.token_urlsafe(24) if own.has_keys else None,
+            cluster,
+            server_settings.endpoint(chosen, server_settings.GRPC_PORT)[1],
+            server_settings.endpoint(chosen, server_settings.HTTP_ADDRESS),
+            server_settings.endpoint(chosen, "metrics_address")[1],
+        )
+        workers = sum(deployment.max_replicas for deployment in deployments)
+        environment = _environment(own, workers) if cluster is None else dict(os.environ)
+
+        folder = new_folder(_MAX_FOLDER_CHARS)
+        try:
+            State(chosen, os.getpid(), sys.prefix, "", None, on_ray=True).write(folder)
+            (folder / driver.ORDER_FILE).write_bytes(pickle.dumps(order))
+            if order.key:
+                (folder / "key_file.json").write_text(json.dumps({"inference": {"key": order.key}}))
+            command = [sys.executable, "-u", "-m", driver.__name__]
+            process = _Driver(command, folder, environment | _QUIET, on_line)
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+        process.is_local = self._is_local = cluster is None
+        defaults = {d.model.name: d.model.version for d in deployments if d.is_default}
+        super().__init__(archives, defaults, chosen, process)
+
+    @property
+    def management_address(self) -> str:  # type: ignore[override]
+        raise Error(RAY_MANAGES)
+
+    @property
+    def metrics_address(self) -> str:  # type: ignore[override]
+        if not self._is_local:
+            raise Error("each node of a Ray cluster has its own metrics, at --metrics-export-port")
+        return self._settings["metrics_address"]
+
+    def _has_loaded(self) -> bool:
+        is_running, path = self._process.is_running(), self._folder / driver.OUTCOME_FILE
+        if is_running and not path.exists():
+            return False
+        lines = list(self._process.lines.copy())
+        outcome = json.loads(path.read_bytes()) if path.exists() else {}
+        if "error" in outcome or not is_running:
+            error = Error(outcome.get("error") or "\n".join(["Ray exited:", *lines[-15:]]))
+            add_note(error, "\n".join(["The end of the server's log:", *lines[-80:]]))
+            raise error
+        if head := outcome["host"]:  # the one node that is sure to have a proxy
+            head = f"[{head}]" if ":" in head else head
+            self.address = f"{head}:{self.address.rpartition(':')[2]}"
+            self.http_address = self.http_address.replace("//0.0.0.0:", f"//{head}:")
+        return True
+
+    def _warm_up(self) -> None:
+        """A frontend learns of a model's replicas with its first call to it."""
+        prober = Prober(self.address, key_file=self.key_file)
+        with contextlib.closing(prober), contextlib.suppress(Timeout):
+            for archive in filter(lambda archive: archive.signature, self._archives):
+                prober.ask(archive.name, archive.version, _PROBE_S)
+
+    def _introduction(self) -> list[str]:
+        metrics = [f"Metrics: {self.metrics_address}/metrics"] if self._is_local else []
+        return ["Ray's gRPC port listens on every interface, and has no TLS.", *metrics]
+
+
+class _Driver(ProcessTree):
+    # An application on a cluster would stay up if its driver were just killed.
+    _on_orphaned = (
+        "exec 2>/dev/null; kill $$; n=0; "  # nobody reads its output any more
+        f"while [ $((n += 1)) -le {_DRIVER_GRACE_S} ] && kill -0 $$; do sleep 1; done"
+    )
+    is_local = True
+
+    def _wind_down(self, tree: Sequence[psutil.Process], *, drain: bool) -> None:
+        if drain or not self.is_local:
+            self._launcher.terminate()
+            self._launcher.wait(_DRIVER_GRACE_S)
+
+
+_QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_COLOR_PREFIX": "0", "RAY_DEDUP_LOGS": "0"}
+
+
+def _environment(settings: Settings, workers: int) -> dict[str, str]:
+    """For a local Ray. Any of its ports would run a stranger's code, were it not for the token."""
+    return {
+        "OMP_NUM_THREADS": str(max(1, host.usable_cores() // workers)),
+        **os.environ,
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        # Despite its name: stay on loopback, and look for no route to a public address.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        # The proxy reads a whole request before we see its key.
+        "RAY_SERVE_GRPC_MAX_MESSAGE_SIZE": str(
+            min(max(settings.limits) + _ENVELOPE_BYTES, 2**31 - 1)
+        ),
+    }
+
+
+def _check(
+    settings: Mapping[str, object],
+    own: Settings,
+    cluster: str | None,
+    install: bool,
+    direct_ports: str | None,
+) -> None:
+    if direct_ports is not None:
+        raise Error("direct ports do not carry over to Ray, which has no direct path")
+    if (bound := settings.get("grpc_inference_address")) not in (None, *_EVERY_INTERFACE):
+        raise Error(
+            f"grpc_inference_address cannot be {quoted(bound)} on Ray, whose gRPC port listens on "
+            "every interface; restrict it with a firewall"
+        )
+    if str(settings.get(server_settings.HTTP_ADDRESS)).startswith("https:"):
+        raise Error(
+            "an inference_address with TLS does not carry over to Ray; put a proxy before it"
+        )
+    if cluster is None and not own.has_keys:
+        raise Error(
+            f"{KEYS_OFF} does not carry over to a local Ray, whose gRPC port listens on every "
+            "interface: anyone on the network could call the models"
+        )
+    if cluster is not None and (cluster in ("", "local") or "://" in cluster):
+        raise Error(
+            f"expected the HOST:PORT of a Ray head or auto, got {quoted(cluster)}. Run this on a "
+            "node of the cluster; from elsewhere, use `serve deploy`"
+        )
+    if cluster is not None and install:
+        raise Error(
+            "requirements cannot be installed on a cluster from here; add them to its image"
+        )

@@ -1,0 +1,122 @@
+"""A server's processes, which never outlive their owner, with their folder and their output."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import psutil
+
+GRACE_S = 30  # for calls in flight; it is a client's default timeout
+
+_KEPT_LINES = 20_000
+
+# Our end of stdin closes however this process dies, even by SIGKILL; the tree then ends itself.
+_WITH_WATCHDOG = 'exec 3<&0; (read -r _ <&3; {}; rm -rf -- "$TEMP"; kill -s KILL 0) & exec "$@"'
+
+_running: weakref.WeakSet[ProcessTree] = weakref.WeakSet()
+
+
+def new_folder(max_chars: int) -> Path:
+    """Sockets go in it, and their paths end at 104 characters."""
+    roomy = len(os.fsencode(tempfile.gettempdir())) + 24 < max_chars
+    return Path(tempfile.mkdtemp(prefix="tensorferry-", dir=None if roomy else "/tmp"))
+
+
+class ProcessTree:
+    """Runs `command` in `folder`, which `stop` deletes."""
+
+    _on_orphaned = ":"  # shell code to run first, if the owner has died
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        folder: Path,
+        environment: Mapping[str, str],
+        on_line: Callable[[str], object] | None = None,
+    ) -> None:
+        self.folder = folder
+        self.is_stopping = False
+        self.lines: collections.deque[str] = collections.deque(maxlen=_KEPT_LINES)
+        self.listeners = [on_line] if on_line else []
+        self._launcher = subprocess.Popen(
+            ["/bin/sh", "-c", _WITH_WATCHDOG.format(self._on_orphaned), "sh", *command],
+            cwd=folder,
+            # Pid files and sockets live in the temp folder, so each server needs its own.
+            env={**environment, "TMPDIR": str(folder), "TEMP": str(folder)},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            start_new_session=True,
+        )
+        _running.add(self)
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+
+    @property
+    def pid(self) -> int:
+        return self._launcher.pid
+
+    def is_running(self) -> bool:
+        return self._launcher.poll() is None
+
+    def stop(self, *, drain: bool = True) -> None:
+        """With `drain`, calls in flight get some seconds to finish."""
+        assert self._launcher.stdin
+        if self._launcher.stdin.closed:
+            return
+        self.is_stopping = True
+        tree = []
+        try:
+            with contextlib.suppress(psutil.Error, subprocess.TimeoutExpired):
+                if self.is_running():
+                    tree = psutil.Process(self.pid).children(recursive=True)
+                    self._wind_down(tree, drain=drain)
+        finally:
+            # The watchdog keeps the group alive, so its id cannot have passed to anyone else.
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.pid, signal.SIGKILL)
+            for process in tree:  # Ray gives each of its workers a group of its own
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+            self._launcher.stdin.close()
+            self._launcher.wait()
+            self._reader.join(GRACE_S)
+            psutil.wait_procs(tree, timeout=0.5)
+            shutil.rmtree(self.folder, ignore_errors=True)
+
+    def log(self, line: str) -> None:
+        self.lines.append(line)
+        for listener in self.listeners:
+            with contextlib.suppress(OSError):  # a closed terminal must not stall the server
+                listener(line)
+
+    def _wind_down(self, tree: Sequence[psutil.Process], *, drain: bool) -> None:
+        """Whatever is left after this is killed."""
+
+    def _read(self) -> None:
+        assert self._launcher.stdout
+        with self._launcher.stdout as output:
+            for line in output:
+                self.log(line.rstrip("\n"))
+
+
+def _let_go_in_child() -> None:
+    """A forked child's copy of the pipe would hide its parent's end from the watchdog."""
+    for process in _running:
+        assert process._launcher.stdin
+        process._launcher.stdin.close()
+
+
+os.register_at_fork(after_in_child=_let_go_in_child)

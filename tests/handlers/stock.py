@@ -1,0 +1,62 @@
+"""Knows nothing of tensorferry. It uses what TorchServe offers a handler, as its request says."""
+
+import sys
+from pathlib import Path
+
+import torch
+from ts.handler_utils.utils import send_intermediate_predict_response
+from ts.torch_handler.base_handler import BaseHandler
+from ts.utils.util import PredictionException
+
+
+class Stock(BaseHandler):
+    def handle(self, data, context):
+        self.context = context
+        [fields] = data
+        action = context.get_request_header(0, "X-Action") or fields.pop("action").decode()
+        return [getattr(self, f"do_{action}")(fields)]
+
+    def do_model(self, fields):
+        x = torch.frombuffer(fields["data"], dtype=torch.float32).view(1, 3, 32, 32)
+        return self.inference(x).tolist()
+
+    def do_fields(self, fields):
+        types = self.context.get_all_request_header(0)
+        return {name: [repr(value), types[name]] for name, value in sorted(fields.items())}
+
+    def do_context(self, _):
+        context = self.context
+        return {
+            "headers": [context.get_request_header(0, name) for name in ("url_path", "explain")],
+            "model": [context.model_name, context.manifest["model"]["modelVersion"]],
+            "properties": [context.system_properties[key] for key in ("batch_size", "gpu_id")],
+            "is_in_its_folder": Path("MAR-INF").is_dir(),
+        }
+
+    def do_tensor(self, _):
+        return torch.arange(3)
+
+    def do_teapot(self, _):
+        self.context.set_response_status(418, "Teapot", 0)
+        self.context.set_response_content_type(0, "text/x-tea")
+        self.context.set_response_header(0, "X-Leaf", "green")
+        return "short and stout"
+
+    def do_stream(self, _):
+        for word in ("one ", "two "):
+            send_intermediate_predict_response(
+                [word], self.context.request_ids, "", 200, self.context
+            )
+        return "three"
+
+    def do_refuse(self, fields):
+        raise PredictionException("not today", int(fields["code"]))
+
+    def do_raise(self, _):
+        raise ValueError("a secret")
+
+    def do_unsendable(self, _):
+        return {1}
+
+    def do_exit(self, _):
+        sys.exit(1)

@@ -1,0 +1,71 @@
+"""The same archives in this process, on real TorchServe and on real Ray."""
+
+import contextlib
+import functools
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import tensorferry
+from benchmarks.archiver import archive
+from tests.paths import PROBE, TEST_HANDLERS
+
+BATCH = 4
+
+
+@pytest.fixture(scope="package")
+def linear():
+    torch.manual_seed(0)
+    return torch.nn.Linear(3, 2).requires_grad_(False)
+
+
+@pytest.fixture(scope="package")
+def archives(tmp_path_factory, linear):
+    store = tmp_path_factory.mktemp("store")
+    (config := store / "batched.yaml").write_text(f"batchSize: {BATCH}\nmaxBatchDelay: 50\n")
+    packing = {"examples": [torch.ones(2, 3)], "config": config, "store": store}
+    return {
+        "probe": archive(store, "probe", PROBE, config_file=config),
+        "steps": archive(store, "steps", TEST_HANDLERS / "steps.py", config_file=config),
+        "linear": tensorferry.pack(torch.jit.script(linear), name="linear", **packing),
+    }
+
+
+@pytest.fixture(
+    scope="package", params=["load", "torchserve", pytest.param("ray", marks=pytest.mark.ray)]
+)
+def models(request, archives):
+    """By name, each with `predict`, `stream`, `signature` and `together`."""
+    with contextlib.ExitStack() as stack:
+        if request.param == "load":
+            found = {name: stack.enter_context(tensorferry.load(p)) for name, p in archives.items()}
+            spread = map  # a local call has no batch mates
+        else:
+            server = stack.enter_context(
+                tensorferry.serve(*archives.values(), engine=request.param)
+            )
+            client = stack.enter_context(server.client(retries=0))
+            found = {name: served(client, name) for name in archives}
+            spread = stack.enter_context(ThreadPoolExecutor(BATCH)).map
+        for model in found.values():
+            model.together = functools.partial(together, spread, model)
+        yield SimpleNamespace(**found, has_batches=spread is not map)
+
+
+def served(client, name):
+    methods = "predict", "stream", "signature"
+    return SimpleNamespace(**{m: functools.partial(getattr(client, m), name) for m in methods})
+
+
+def together(spread, model, *values):
+    """Each request's value or error, from calls that are made at once."""
+
+    def outcome(value):
+        try:
+            return model.predict(value)
+        except tensorferry.Error as error:
+            return error
+
+    return list(spread(outcome, values))

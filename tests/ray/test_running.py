@@ -1,0 +1,181 @@
+"""A local Ray: its limits, its faults, its ports and its end."""
+
+import ipaddress
+import json
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import grpc
+import psutil
+import pytest
+import torch
+
+import tensorferry
+from benchmarks.archiver import archive
+from tensorferry.client.grpc import envelope
+from tests.ray.conftest import SETTINGS
+from tests.served.helpers import curl, eventually, health, http, key_of, worker_pid
+
+pytestmark = pytest.mark.ray
+
+
+@pytest.fixture
+def client(ray):
+    with ray.client(retries=0, timeout=120) as connected:
+        yield connected
+
+
+def command(*arguments):
+    line = [sys.executable, "-m", "tensorferry", *arguments]
+    return subprocess.run(line, capture_output=True, text=True)
+
+
+def test_health_and_bench(ray):
+    assert health("net", "--address", ray.address) == (0, "net is healthy\n")
+    assert health("absent", "--address", ray.address)[0] == 1
+    run = command("bench", "net", "--address", ray.address, "--callers", "2", "--seconds", "0.5")
+    assert run.returncode == 0, run.stderr
+    assert "forward" in run.stdout
+
+
+def test_managing_points_to_rays_commands(ray, probe_archive):
+    for change in (
+        lambda: ray.deploy(probe_archive),
+        lambda: ray.rollback("stock"),
+        lambda: ray.scale("probe", 2),
+        lambda: ray.remove("probe"),
+        ray.status,
+        lambda: ray.management_address,
+    ):
+        with pytest.raises(tensorferry.Error, match=r"runs on Ray.*`serve deploy CONFIG`"):
+            change()
+    run = command("scale", "probe", "2", "--address", ray.address)
+    assert (run.returncode, "`serve deploy CONFIG`" in run.stderr) == (1, True)
+
+
+def test_rays_metrics(ray, client):
+    client.predict("probe", ("echo", 1))
+    assert eventually(
+        lambda: b'deployment="probe"' in http(f"{ray.metrics_address}/metrics", "")[2]
+    )
+
+
+@pytest.mark.parametrize("option", ["direct", "shared_memory"])
+def test_a_client_that_insists_on_a_faster_way_is_told_why_not(ray, option):
+    with pytest.raises(tensorferry.Unavailable, match=f"{option}=True, but .* runs on Ray"):
+        ray.client(**{option: True}).predict("probe", ("echo", 1))
+
+
+def test_size_limits(ray, client, tmp_path):
+    worker, limit = worker_pid(client), SETTINGS["max_request_size"]
+    for size in (limit, 4 * limit):  # Ray's proxy refuses the second itself
+        with pytest.raises(tensorferry.TooLarge, match="max_request_size"):
+            client.predict("probe", ("echo", torch.zeros(size, dtype=torch.uint8)))
+    with pytest.raises(tensorferry.TooLarge, match="max_response_size of 8,388,608"):
+        client.predict("probe", ("zeros", 2**23))
+    (tmp_path / "large").write_bytes(bytes(limit + 1))
+    for how in ([], ["-H", "Transfer-Encoding: chunked"]):
+        assert curl(ray, "probe", "-T", tmp_path / "large", *how)[0] == 413
+    assert worker_pid(client) == worker
+
+
+def test_what_is_no_request_is_refused_by_name(ray):
+    with grpc.insecure_channel(ray.address) as channel:
+        predictions = channel.unary_unary(f"{envelope.SERVICE}/Predictions")
+        with pytest.raises(grpc.RpcError, match="not a PredictionsRequest"):
+            predictions(b"\x0a\x7f", metadata=[("authorization", f"Bearer {key_of(ray)}")])
+    status, _, body = curl(ray, "probe", "-H", "Content-Type: multipart/form-data", "-d", "x")
+    assert (status, b"not the form" in body) == (400, True)
+    status, _, body = curl(ray, "../invocations")
+    assert (status, b"use /predictions/NAME" in body) == (404, True)
+
+
+def test_a_full_queue_turns_calls_away(client, tmp_path):
+    def call(_):
+        try:
+            return client.predict("probe", ("await_file", str(tmp_path / "go")))
+        except tensorferry.Unavailable as error:
+            (tmp_path / "go").touch()
+            return str(error)
+
+    with ThreadPoolExecutor(8) as pool:
+        outcomes = list(pool.map(call, range(8)))
+    assert outcomes.count(None) >= 2
+    assert any("its queue is full" in outcome for outcome in filter(None, outcomes))
+
+
+@pytest.mark.parametrize(
+    ("request_value", "cause"),
+    [(("die",), "died during the call"), (("sleep", 600), "died"), (("lose_device",), "assert")],
+    ids=["killed", "past responseTimeout", "a failed device"],
+)
+def test_ray_replaces_a_replica(ray, client, request_value, cause):
+    worker = worker_pid(client)
+    with pytest.raises(tensorferry.Error, match=cause):
+        client.predict("probe", request_value)
+    with ray.client(timeout=120, retries=9) as patient:
+        assert worker_pid(patient) != worker
+
+
+def test_a_stream_may_outlast_the_response_timeout(client):
+    assert list(client.stream("probe", ("yield", [("sleep", 2)] * 3))) == [None] * 3
+
+
+def test_every_port_that_other_hosts_can_reach_wants_a_key(ray):
+    """Besides our gRPC port, each replica has one for calls from other replicas."""
+    tree = psutil.Process(ray._process.pid).children(recursive=True)
+    listeners = [c.laddr for p in tree for c in p.net_connections() if c.status == "LISTEN"]
+    hosts = {port: ipaddress.ip_address(ip.removeprefix("::ffff:")) for ip, port in listeners}
+    exposed = {port for port, host in hosts.items() if not host.is_loopback}
+    exposed.remove(int(ray.address.rpartition(":")[2]))
+    assert exposed
+    for port in exposed:
+        with grpc.insecure_channel(f"127.0.0.1:{port}") as channel:
+            handle_request = channel.unary_unary("/ray.serve.ASGIService/HandleRequest")
+            with pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):
+                handle_request(b"", timeout=30)
+
+
+def test_it_reports_no_usage_and_logs_no_key(ray):
+    logs = {path: path.read_text() for path in ray._folder.glob("session_latest/logs/**/*.log")}
+    assert any("Usage reporting is disabled" in text for text in logs.values())
+    assert not any(key_of(ray) in text for text in [*logs.values(), ray.log()])
+
+
+def test_a_broken_archive_gives_its_own_error_and_leaves_nothing(tmp_path):
+    (tmp_path / "bad.py").write_text("def handle(data, context):\n    raise KeyError('capacity')")
+    before = set(psutil.pids())
+    with pytest.raises(tensorferry.Error) as error:
+        tensorferry.serve(archive(tmp_path, "bad", tmp_path / "bad.py"), engine="ray", timeout=180)
+    assert str(error.value) == "model \"bad\" (version 1.0) failed to load: KeyError: 'capacity'"
+    assert eventually(lambda: not in_this_network(set(psutil.pids()) - before))
+
+
+def test_the_command_serves_and_even_sigkill_leaves_nothing(probe_archive):
+    before = set(psutil.pids())
+    line = [sys.executable, "-m", "tensorferry", "serve", probe_archive, "--engine", "ray"]
+    with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as run:
+        try:
+            said = [run.stdout.readline() for _ in range(5)]
+            assert "probe: ready\n" in said
+            assert said[3].startswith("Ready: gRPC on 127.0.0.1:7070")
+            key_file = Path(said[4].removeprefix("Keys: ").strip())
+            assert json.loads(key_file.read_text())["inference"]["key"]
+            assert tensorferry.Client("localhost:7070").predict("probe", ("echo", 1)) == 1
+        finally:
+            run.send_signal(signal.SIGKILL)
+    assert eventually(lambda: not in_this_network(set(psutil.pids()) - before), 90)
+    assert not key_file.parent.exists()
+
+
+def in_this_network(pids):
+    ours, found = Path("/proc/self/ns/net").readlink(), []
+    for pid in pids:
+        try:
+            found += [pid] * (Path(f"/proc/{pid}/ns/net").readlink() == ours)
+        except OSError:
+            continue
+    return found
