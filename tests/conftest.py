@@ -1,3 +1,4 @@
+import functools
 import os
 from pathlib import Path
 
@@ -54,6 +55,7 @@ def pytest_runtest_setup(item):
         pytest.skip("it needs what does not carry over to Ray")
 
 
+@functools.cache  # the cluster's tests add a route to a namespace of their own
 def has_no_way_out():
     is_ours = "TENSORFERRY_OFFLINE" in os.environ  # from scripts/offline.sh
     return is_ours and len(Path("/proc/net/route").read_text().splitlines()) <= 1

@@ -2,7 +2,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.peers import lineup, measure, report, targets
+from benchmarks.peers import lineup, measure, on_ray, report, targets
 from benchmarks.peers.lineup import ASYNC, FLOOR, ONE_HOST, SHARED, SOCKET, TCP, TEXT, WIRE
 from benchmarks.peers.measure import LOADS, SIZES, WORKS
 
@@ -20,11 +20,13 @@ LARGE_MIB = [24, 60, 120, 240]
 
 
 def main(folder: Path) -> bool:
+    ray_times, ray_rates = on_ray.figures(folder)
     with lineup.running(folder) as (contenders, as_text, server):
         times = {
             work: measure.latency(
                 contenders, work, {TEXT: as_text} if work == ("reply", "348 KB") else {}
             )
+            | ray_times.get(work, {})
             for work in WORKS
         }
         tables = [report.latency_table(times, kind) for kind in ("reply", "echo")]
@@ -35,10 +37,11 @@ def main(folder: Path) -> bool:
         rates = {
             (size, callers): measure.rates(threaded, SIZES[size], callers)
             | {n: measure.async_rate(server, o, SIZES[size], callers) for n, o in ASYNC.items()}
+            | ray_rates.get((size, callers), {})
             for size, callers in LOADS
         }
         header = ["Replies a second", *(f"{size}, {callers}" for size, callers in LOADS)]
-        names = [name for name in contenders if name != SOCKET]
+        names = [name for name in (*contenders, lineup.RAY) if name in rates[LOADS[0]]]
         cells = ([name, *(f"{rate[name]:,.0f}" for rate in rates.values())] for name in names)
         report.write_section("throughput", report.table(header, cells))
 

@@ -24,6 +24,7 @@ ASYNC_ONE_HOST, ASYNC_TCP = "AsyncClient, one host", "AsyncClient, TCP"
 SHARED, WIRE = "Predictions, shared memory", "Predictions, wire"
 FLOOR, SOCKET = "TorchServe, bare bytes", "A bare socket"
 TRITON_SHARED, TRITON_GRPC, TRITON_HTTP = "Triton, shared memory", "Triton, gRPC", "Triton, HTTP"
+RAY = "tensorferry on Ray Serve"
 MOSEC, TEXT = "mosec", "tolist + literal_eval"
 
 WIRE_PEERS = (TRITON_GRPC, TRITON_HTTP, MOSEC)

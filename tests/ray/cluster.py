@@ -38,7 +38,8 @@ def two_nodes(folder):
             run(*there, "ip", "address", "add", f"{address}/24", "dev", link)
             for name in (link, "lo"):
                 run(*there, "ip", "link", "set", name, "up")
-        start = ["ray", "start", "--block", "--disable-usage-stats", "--num-cpus=2"]
+        run("ip", "address", "replace", HEAD, "dev", "lo")  # the link ends with the second node
+        start = ["ray", "start", "--block", "--disable-usage-stats", "--num-cpus=6"]
         start += [f"--object-store-memory={2**28}", f"--temp-dir={folder}/ray"]
         head = subprocess.Popen([*start, "--head", f"--node-ip-address={HEAD}"])
         stack.callback(end, head)

@@ -58,7 +58,7 @@ def deploy(folder, *versions, **args):
     archives = [str(folder / f"probe-{version}.mar") for version in versions]
     app["args"] |= {"archives": archives, "key_file": str(folder / "keys.json"), **args}
     [model] = app["deployments"]
-    model |= {"name": "probe", "ray_actor_options": {"num_cpus": 0.5}}
+    model["name"] = "probe"
     quick = {"upscale_delay_s": 1, "look_back_period_s": 3, "metrics_interval_s": 1}
     model["autoscaling_config"] |= {"max_replicas": 3, **quick}
     (folder / "config.yaml").write_text(yaml.safe_dump(config))
@@ -134,6 +134,17 @@ def test_load_adds_a_replica():
         assert eventually(lambda: len(answers) == 3, LONG_S)
 
 
+def test_killing_a_node_under_load_loses_no_call(other_node):
+    assert OTHER in replicas("probe").values()
+    assert OTHER in replicas("_frontend").values()
+    with load(8, retries=6) as answers:
+        assert eventually(lambda: {pid for _, pid in list(answers)} >= replicas("probe").keys())
+        other_node.kill()  # the first process of its namespace, so every one ends with it
+        before = answers.total()
+        assert eventually(lambda: list(replicas("probe").values()) == [HEAD] * 3, LONG_S)
+        assert eventually(lambda: answers.total() > before + 100, LONG_S)
+
+
 def test_a_rolling_update_loses_no_call(folder):
     old = replicas("probe").keys()
     with load(2, retries=0) as answers:
@@ -144,14 +155,3 @@ def test_a_rolling_update_loses_no_call(folder):
     with connect() as client:
         for asked, expected in [(None, "2.0"), ("1.0", "1.0"), ("2.0", "2.0")]:
             assert client.predict("probe", ("status",), version=asked)["version"] == expected
-
-
-def test_killing_a_node_under_load_loses_no_call(other_node):
-    assert OTHER in replicas("probe").values()
-    assert OTHER in replicas("_frontend").values()
-    with load(8, retries=6) as answers:
-        assert eventually(lambda: {pid for _, pid in list(answers)} >= replicas("probe").keys())
-        other_node.kill()  # the first process of its namespace, so every one ends with it
-        before = answers.total()
-        assert eventually(lambda: list(replicas("probe").values()) == [HEAD] * 3, LONG_S)
-        assert eventually(lambda: answers.total() > before + 100, LONG_S)

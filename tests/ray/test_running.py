@@ -17,7 +17,7 @@ import tensorferry
 from benchmarks.archiver import archive
 from tensorferry.client.grpc import envelope
 from tests.ray.conftest import SETTINGS
-from tests.served.helpers import curl, eventually, health, http, key_of, worker_pid
+from tests.served.helpers import curl, eventually, health, key_of, worker_pid
 
 pytestmark = pytest.mark.ray
 
@@ -38,7 +38,8 @@ def test_health_and_bench(ray):
     assert health("absent", "--address", ray.address)[0] == 1
     run = command("bench", "net", "--address", ray.address, "--callers", "2", "--seconds", "0.5")
     assert run.returncode == 0, run.stderr
-    assert "forward" in run.stdout
+    assert "FORWARD" in run.stdout
+    assert "example" in run.stdout
 
 
 def test_managing_points_to_rays_commands(ray, probe_archive):
@@ -54,13 +55,6 @@ def test_managing_points_to_rays_commands(ray, probe_archive):
             change()
     run = command("scale", "probe", "2", "--address", ray.address)
     assert (run.returncode, "`serve deploy CONFIG`" in run.stderr) == (1, True)
-
-
-def test_rays_metrics(ray, client):
-    client.predict("probe", ("echo", 1))
-    assert eventually(
-        lambda: b'deployment="probe"' in http(f"{ray.metrics_address}/metrics", "")[2]
-    )
 
 
 @pytest.mark.parametrize("option", ["direct", "shared_memory"])
@@ -118,6 +112,17 @@ def test_ray_replaces_a_replica(ray, client, request_value, cause):
         client.predict("probe", request_value)
     with ray.client(timeout=120, retries=9) as patient:
         assert worker_pid(patient) != worker
+
+
+def test_a_call_whose_frontend_dies_is_retried(ray, tmp_path):
+    tree = psutil.Process(ray._process.pid).children(recursive=True)
+    [frontend] = [p for p in tree if "tensorferry:_frontend" in "".join(p.cmdline()[:1])]
+    with ray.client(timeout=120, retries=9) as client, ThreadPoolExecutor() as pool:
+        call = pool.submit(client.predict, "probe", ("mark", (str(tmp_path / "marks"), 1, 3)))
+        assert eventually((tmp_path / "marks").exists)
+        frontend.kill()
+        assert call.result().shape == (3,)
+    assert (tmp_path / "marks").read_text() == "xx"
 
 
 def test_a_stream_may_outlast_the_response_timeout(client):

@@ -30,7 +30,8 @@ class State:
     history: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     # By the name of a folder in the store: the archive that it came from, and whether it stands in.
     sources: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
-    on_ray: bool = False
+    # Only for a server on Ray: the archives' paths by name and version, where "" is the default.
+    on_ray: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)
     started: float = dataclasses.field(default_factory=time.time)
 
     @classmethod

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fnmatch
+from pathlib import Path
 from typing import Any, BinaryIO
 
 from tensorferry.errors import Error
@@ -31,7 +32,12 @@ def of_running_model(address: str, name: str, version: str | None) -> list[Any]:
 
     with contextlib.suppress(Error, *FAILURES):
         folder = find_server(address)
-        api = Management(State.read(folder).settings, folder / "key_file.json")
+        state = State.read(folder)
+        if state.on_ray:
+            path = state.on_ray.get(name, {}).get(version or "", "")
+            with disk.opened(Path(path)) as file:
+                return of_archive(file)
+        api = Management(state.settings, folder / "key_file.json")
         unpacked = folder / "store" / api.describe(name, version)["modelUrl"]
         return [unwrapped(decode(path.read_bytes())) for path in sorted(unpacked.glob(_FILES))]
     return []

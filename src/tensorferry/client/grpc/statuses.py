@@ -19,6 +19,7 @@ _DEADLINE_SLACK_S = 0.005
 _RESET_WITH_CANCEL = re.compile(r"RST_STREAM with error code 8\b")
 _NO_CONNECTION = re.compile("failed to connect|connections to all backends|resol(ution|ving)")
 _OVER_RAYS_LIMIT = re.compile("larger than max_re|SERVER: Received message larger")
+_RAY_LOST_IT = re.compile(r"The actor (died|experienced|\w+ is unavailable)|Failed to retrieve obj")
 _TLS_FAULT = re.compile(r"CERTIFICATE_VERIFY|WRONG_VERSION|[Hh]ostname [Vv]erification|Peer name")
 
 
@@ -64,6 +65,8 @@ def explain(
         )
     if details.startswith(_WORKER_DIED):
         return WorkerDied.during(call)
+    if _RAY_LOST_IT.match(details):
+        return Retryable(f"Ray at {address} lost the process that held the call, or its node")
     if code is grpc.StatusCode.PERMISSION_DENIED:
         return errors.Unauthorized(f"{server} refused the call: {auth_advice}")
     if details.startswith("Model not found"):

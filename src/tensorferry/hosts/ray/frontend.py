@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import hashlib
 import hmac
 import json
@@ -113,9 +114,9 @@ class Frontend:
         except (RayActorError, ObjectLostError):
             if not has_ended:
                 raise calls.worker_died() from None
-        finally:
-            if not has_ended:  # or an endless stream would keep its replica
-                stream.cancel()
+        except (Failure, GeneratorExit, asyncio.CancelledError):
+            stream.cancel()  # or an endless stream would keep its replica
+            raise
 
 
 async def _only(first: Response, rest: AsyncIterator[Response]) -> bytes:

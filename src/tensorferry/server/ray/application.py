@@ -70,8 +70,7 @@ def bind(deployments: Sequence[Deployment], key_digest: bytes | None, *, is_loca
     for each in deployments:
         options = options_for(each, deployments, cluster) | quiet
         replicas: Any = serve.deployment(Replica, **options)
-        versions = [each.model.version, *([""] if each.is_default else [])]
-        bound = dict.fromkeys(versions, replicas.bind(each.model))
+        bound = dict.fromkeys(each.versions, replicas.bind(each.model))
         models.setdefault(each.model.name, {}).update(bound)
     options = {
         "name": FRONTEND,

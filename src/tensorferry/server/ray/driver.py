@@ -32,7 +32,6 @@ class Order(NamedTuple):
     cluster: str | None  # its address, unless a local one is to start
     grpc_port: int
     http: tuple[str, int]
-    metrics_port: int
 
 
 def main() -> None:
@@ -91,8 +90,7 @@ def _connect(order: Order) -> None:
     import ray
 
     if order.cluster is None:
-        local: dict[str, Any] = {"_temp_dir": str(Path.cwd()), "include_dashboard": False}
-        ray.init("local", _metrics_export_port=order.metrics_port, **local)
+        ray.init("local", include_dashboard=False, _temp_dir=str(Path.cwd()))
         return
     try:
         ray.init(order.cluster)

@@ -69,14 +69,18 @@ class RayServer(Server):
             cluster,
             server_settings.endpoint(chosen, server_settings.GRPC_PORT)[1],
             server_settings.endpoint(chosen, server_settings.HTTP_ADDRESS),
-            server_settings.endpoint(chosen, "metrics_address")[1],
         )
         workers = sum(deployment.max_replicas for deployment in deployments)
         environment = _environment(own, workers) if cluster is None else dict(os.environ)
+        paths: dict[str, dict[str, str]] = {}
+        for each in deployments:
+            paths.setdefault(each.model.name, {}).update(
+                dict.fromkeys(each.versions, str(each.archive.path))
+            )
 
         folder = new_folder(_MAX_FOLDER_CHARS)
         try:
-            State(chosen, os.getpid(), sys.prefix, "", None, on_ray=True).write(folder)
+            State(chosen, os.getpid(), sys.prefix, "", None, on_ray=paths).write(folder)
             (folder / driver.ORDER_FILE).write_bytes(pickle.dumps(order))
             if order.key:
                 (folder / "key_file.json").write_text(json.dumps({"inference": {"key": order.key}}))
@@ -85,7 +89,7 @@ class RayServer(Server):
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise
-        process.is_local = self._is_local = cluster is None
+        process.is_local = cluster is None
         defaults = {d.model.name: d.model.version for d in deployments if d.is_default}
         super().__init__(archives, defaults, chosen, process)
 
@@ -95,9 +99,7 @@ class RayServer(Server):
 
     @property
     def metrics_address(self) -> str:  # type: ignore[override]
-        if not self._is_local:
-            raise Error("each node of a Ray cluster has its own metrics, at --metrics-export-port")
-        return self._settings["metrics_address"]
+        raise Error("each node of a Ray cluster serves its own metrics; see --metrics-export-port")
 
     def _has_loaded(self) -> bool:
         is_running, path = self._process.is_running(), self._folder / driver.OUTCOME_FILE
@@ -123,8 +125,7 @@ class RayServer(Server):
                 prober.ask(archive.name, archive.version, _PROBE_S)
 
     def _introduction(self) -> list[str]:
-        metrics = [f"Metrics: {self.metrics_address}/metrics"] if self._is_local else []
-        return ["Ray's gRPC port listens on every interface, and has no TLS.", *metrics]
+        return ["Ray's gRPC port listens on every interface, and has no TLS."]
 
 
 class _Driver(ProcessTree):

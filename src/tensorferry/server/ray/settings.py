@@ -77,6 +77,11 @@ class Deployment(NamedTuple):
     queue_size: int
 
     @property
+    def versions(self) -> list[str]:
+        """What its calls may name. An empty text is no version."""
+        return [self.model.version, *([""] if self.is_default else [])]
+
+    @property
     def name(self) -> str:
         """The default version has the bare name, so that Ray rolls from one to the next."""
         version = re.sub(r"[^\w.+-]", lambda char: f"%{ord(char[0]):02x}", self.model.version)
