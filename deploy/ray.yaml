@@ -23,10 +23,11 @@ applications:
       archives:
         - /models/pose-1.0.mar
       key_file: /keys/key_file.json
-    # Optional. Each model is a deployment, and any of Ray's options overrides the archive's.
-    deployments:
-      - name: pose
-        num_replicas: auto
-        autoscaling_config:
-          min_replicas: 2
-          max_replicas: 8
+    # Each model is a deployment. To override what its archive says of the replicas:
+    # deployments:
+    #   - name: pose
+    #     num_replicas: auto
+    #     autoscaling_config:
+    #       min_replicas: 2
+    #       max_replicas: 8
+    #       target_ongoing_requests: 2  # for each replica; give twice the batch size

@@ -1,6 +1,9 @@
 """Knows nothing of tensorferry. It uses what TorchServe offers a handler, as its request says."""
 
+import asyncio
+import logging
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -10,6 +13,11 @@ from ts.utils.util import PredictionException
 
 
 class Stock(BaseHandler):
+    def initialize(self, context):
+        super().initialize(context)
+        self.loop = asyncio.get_event_loop()
+        logging.info("the stock handler has loaded")
+
     def handle(self, data, context):
         self.context = context
         [fields] = data
@@ -40,6 +48,7 @@ class Stock(BaseHandler):
         self.context.set_response_status(418, "Teapot", 0)
         self.context.set_response_content_type(0, "text/x-tea")
         self.context.set_response_header(0, "X-Leaf", "green")
+        self.context.set_response_header(0, "X-Name", "茶")
         return "short and stout"
 
     def do_stream(self, _):
@@ -50,7 +59,7 @@ class Stock(BaseHandler):
         return "three"
 
     def do_refuse(self, fields):
-        raise PredictionException("not today", int(fields["code"]))
+        raise PredictionException("not\ttoday", int(fields["code"]))
 
     def do_raise(self, _):
         raise ValueError("a secret")
@@ -58,5 +67,7 @@ class Stock(BaseHandler):
     def do_unsendable(self, _):
         return {1}
 
-    def do_exit(self, _):
+    def do_exit(self, fields):
+        Path(fields["mark"].decode()).touch()
+        time.sleep(1)
         sys.exit(1)

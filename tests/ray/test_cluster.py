@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import json
 import os
+import re
 import secrets
 import subprocess
 import sys
@@ -53,7 +54,8 @@ def other_node(folder):
 
 
 def deploy(folder, *versions, **args):
-    config = yaml.safe_load((ROOT / "deploy" / "ray.yaml").read_text())
+    text = (ROOT / "deploy" / "ray.yaml").read_text()
+    config = yaml.safe_load(re.sub(r"# (deployments:|  )", r"\1", text))  # with its example
     [app] = config["applications"]
     archives = [str(folder / f"probe-{version}.mar") for version in versions]
     app["args"] |= {"archives": archives, "key_file": str(folder / "keys.json"), **args}
@@ -124,7 +126,7 @@ def test_replicas_land_on_both_nodes_without_a_shared_disk(folder, other_node):
 
 
 def test_serve_does_not_replace_a_clusters_application(folder):
-    with pytest.raises(tensorferry.Error, match='already serves "tensorferry"'):
+    with pytest.raises(tensorferry.Error, match=r'already runs .* "tensorferry"'):
         tensorferry.serve(folder / "probe-2.0.mar", engine="ray", ray_address=cluster.ADDRESS)
     assert application()["status"] == "RUNNING"
 

@@ -68,8 +68,9 @@ def test_size_limits(ray, client, tmp_path):
     for size in (limit, 4 * limit):  # Ray's proxy refuses the second itself
         with pytest.raises(tensorferry.TooLarge, match="max_request_size"):
             client.predict("probe", ("echo", torch.zeros(size, dtype=torch.uint8)))
-    with pytest.raises(tensorferry.TooLarge, match="max_response_size of 8,388,608"):
-        client.predict("probe", ("zeros", 2**23))
+    assert len(client.predict("probe", ("zeros", 2**23))) == 2**23  # as in chunks on TorchServe
+    with pytest.raises(tensorferry.TooLarge, match="limit of 8,388,608; raise max_response_size"):
+        client.predict("probe", fields={"data": tensorferry.encode(("zeros", 2**23))})
     (tmp_path / "large").write_bytes(bytes(limit + 1))
     for how in ([], ["-H", "Transfer-Encoding: chunked"]):
         assert curl(ray, "probe", "-T", tmp_path / "large", *how)[0] == 413

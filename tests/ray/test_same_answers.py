@@ -2,6 +2,7 @@
 
 import io
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
@@ -9,7 +10,7 @@ import torch
 
 import tensorferry
 from tests.paths import ROOT
-from tests.served.helpers import curl, http, key_of
+from tests.served.helpers import curl, eventually, http, key_of
 
 pytestmark = pytest.mark.ray
 
@@ -24,7 +25,7 @@ def rpc(server, generated, method, model="stock", version="", key=None, **fields
     with grpc.insecure_channel(server.address) as channel:
         call = getattr(services.InferenceAPIsServiceStub(channel), method)
         try:
-            replies = call(request, metadata=metadata, timeout=60)
+            replies = call(request, metadata=metadata, timeout=120)
             return [r.prediction for r in ([replies] if method == "Predictions" else replies)]
         except grpc.RpcError as error:
             return error.code().name, error.details().partition("\n")[0]
@@ -103,6 +104,7 @@ def test_grpc_statuses(torchserve, ray, generated, method, call, code):
         ("stock", "fields", ["-T", __file__], 200),
         ("stock", "fields", ["-d", "a=1+2&b=%C3%A9&c="], 200),
         ("stock", "fields", ["-F", "a=é", "-F", f"b=@{__file__};type=text/plain"], 200),
+        ("stock", "context", ["-H", "explain: True", "-H", "X-Action: context"], 200),
         ("stock?query=1", "fields", [], 200),
         ("stock/1.0/more/of/it", "context", [], 200),
         ("stock/", "context", [], 200),
@@ -163,7 +165,15 @@ def test_a_stream_to_a_unary_call_is_refused_rather_than_cut(ray, generated):
     assert status == ("INVALID_ARGUMENT", "this handler streams its reply; call StreamPredictions")
 
 
-def test_a_handler_that_exits_costs_its_replica_and_no_more(ray, generated):
-    assert rpc(ray, generated, "Predictions", action=b"exit") == ("INTERNAL", "Worker died.")
-    with ray.client(timeout=120) as client:
-        assert client.predict("stock", fields={"action": "teapot"}, raw=True) == b"short and stout"
+def test_a_handler_that_exits_fails_its_own_call_and_not_the_next(ray, generated, tmp_path):
+    with ThreadPoolExecutor() as pool:
+        mark = tmp_path / "started"
+        fatal = pool.submit(rpc, ray, generated, "Predictions", action=b"exit", mark=bytes(mark))
+        assert eventually(mark.exists)
+        assert rpc(ray, generated, "Predictions", action=b"teapot") == [b"short and stout"]
+    assert fatal.result() == ("INTERNAL", "Worker died.")
+
+
+def test_a_handlers_log_lines_are_kept_and_its_calls_add_none(ray):
+    assert eventually(lambda: "the stock handler has loaded" in ray.log())
+    assert "[METRICS]" not in ray.log()

@@ -78,11 +78,14 @@ def test_the_frontend_refuses_a_photo_with_curls_default_type_as_the_docs_say(se
     assert error["type"] in (ROOT / "docs" / "http.md").read_text()
 
 
-@pytest.mark.torchserve
-def test_forms_that_worked_in_release_0_1_still_do(server, token, tmp_path):
+def test_forms_that_worked_in_release_0_1_still_do(server, tmp_path):
     (tmp_path / "message").write_bytes(encode(("echo", 7)))
     assert decode(curl(server, "probe", "-F", "data=@message", "-F", "other=1")[2]) == 7
     assert answer(server, "probe", "-d", "action=echo", "-d", "argument=[1,2]") == [1, 2]
+
+
+@pytest.mark.torchserve
+def test_the_models_name_in_the_url_is_no_field_of_a_form(server, token):
     url = f"{server.http_address}/invocations?model_name=probe"
     form = "application/x-www-form-urlencoded"
     assert http(url, token, b"action=echo&argument=hi", form)[2] == b'"hi"'
@@ -98,9 +101,9 @@ def test_accept_chooses_the_reply(server, tmp_path):
     assert curl(server, "probe", "-T", "message", "-H", f"Accept: {JSON}, */*")[1] == BINARY
 
 
-@pytest.mark.torchserve
-def test_bad_json_fails_alone_and_the_rest_share_a_pass(server, client):
-    x, before = torch.rand(1, 3), counters(server, "joined")["batched_requests", "2"]
+def test_bad_json_fails_alone_and_the_rest_share_a_pass(server, client, engine):
+    x, has_counters = torch.rand(1, 3), engine == "torchserve"
+    before = has_counters and counters(server, "joined")["batched_requests", "2"]
     bodies = [json.dumps(x.tolist()), "[[1, 2", "[[1, null, 3]]"]
     with ThreadPoolExecutor(3) as pool:
         calls = [pool.submit(curl, server, "joined", *AS_JSON, "-d", body) for body in bodies]
@@ -110,7 +113,8 @@ def test_bad_json_fails_alone_and_the_rest_share_a_pass(server, client):
     torch.testing.assert_close(torch.tensor(json.loads(replies[0])), expected)
     assert b"valid JSON" in replies[1]
     assert b"got null at index 1" in replies[2]
-    assert eventually(lambda: counters(server, "joined")["batched_requests", "2"] == before + 2)
+    if has_counters:
+        assert eventually(lambda: counters(server, "joined")["batched_requests", "2"] == before + 2)
 
 
 @pytest.mark.parametrize(

@@ -113,8 +113,7 @@ def test_versions(connect):
         connect("twice").infer("twice", request, model_version="2")
 
 
-@pytest.mark.torchserve
-def test_it_batches_with_other_callers(server, connect, client):
+def test_it_batches_with_other_callers(server, connect, client, engine):
     rows = np.random.default_rng(0).random((4, 2, 3), np.float32)
 
     def through_triton(x, class_count):
@@ -125,14 +124,16 @@ def test_it_batches_with_other_callers(server, connect, client):
             .as_numpy("tensor")
         )
 
-    before = counted(server)
+    has_counters = engine == "torchserve"
+    before = has_counters and counted(server)
     with ThreadPoolExecutor(4) as pool:
         theirs = [pool.submit(through_triton, rows[n], n) for n in (0, 1)]
         ours = list(pool.map(client.predict, ["joined"] * 2, rows[:2]))
     np.testing.assert_allclose(theirs[0].result(), ours[0], atol=1e-6)
     best = [int(text.split(b":")[1]) for [text] in theirs[1].result()]
     assert best == ours[1].argmax(1).tolist()
-    assert eventually(lambda: counted(server) == before + 4)
+    if has_counters:
+        assert eventually(lambda: counted(server) == before + 4)
 
 
 def counted(server):

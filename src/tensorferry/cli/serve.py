@@ -19,7 +19,10 @@ if TYPE_CHECKING:
 _LOOK_EVERY_S = 0.25
 _NOTES = {  # each engine's log lines that are worth showing while it starts: who says what
     "torchserve": r" W-\d+-(\S+)_\S+-stdout - tensorferry: (.*)",
-    "ray": r"ServeReplica:tensorferry:(\S+) pid=.*? tensorferry: (.*)",
+    "ray": (
+        r"(?:ServeReplica:tensorferry:| -- Deployment ')([^\s']+)"
+        r"(?: pid=.*? tensorferry: |' in application 'tensorferry' )(.*)"
+    ),
 }
 
 

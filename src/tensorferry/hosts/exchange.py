@@ -20,8 +20,6 @@ from tensorferry.wire.memory import Octets
 from tensorferry.wire.signature import signature_to_plain
 from tensorferry.wire.structure import unwrapped
 
-USUAL_LIMIT_BYTES = 2**28  # for a request or a reply, unless a server is set to allow more
-
 
 class Exchange:
     """One call: the runner's request, and what the runner need not know of how it travels."""

@@ -25,12 +25,13 @@ from tensorferry.errors import (
     printable,
 )
 from tensorferry.files.mar import MANIFEST
-from tensorferry.hosts.exchange import USUAL_LIMIT_BYTES, Exchange, Reader, unreadable
+from tensorferry.hosts.exchange import Exchange, Reader, unreadable
 from tensorferry.hosts.isolation import Isolation
 from tensorferry.hosts.torchserve.context import describe_batch, import_handler, new_metrics
 from tensorferry.interop.replies import read_any_reply
 from tensorferry.protocol import arguments
 from tensorferry.protocol.arguments import UNSET, Device, Fields
+from tensorferry.protocol.notices import USUAL_LIMIT_BYTES
 from tensorferry.protocol.options import options_in
 from tensorferry.runner import causes
 from tensorferry.runner.core import Runner

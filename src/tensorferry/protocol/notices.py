@@ -8,6 +8,7 @@ import functools
 from tensorferry.wire.header import write_header
 
 LARGE_REPLY_BYTES = 2**20 + 2**12  # past this, a reply does not travel whole
+USUAL_LIMIT_BYTES = 2**28  # for a request or a reply, unless a server is set to allow more
 
 SHARED = "shared"  # the reply is in the caller's segment
 CHUNKS = "chunks"  # the reply follows at once, and goes on in the rest of this stream

@@ -5,9 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from tensorferry.errors import printable
-
-_MAX_TEXT_CHARS = 1000  # gRPC drops a call whose status is too long
 _INTERNAL = "InternalServerException"
 
 # How TorchServe turns the status of a handler's error into gRPC's.
@@ -52,6 +49,7 @@ class Limits(NamedTuple):
 
     request: int
     response: int
+    large_response: int  # for our own client, and for a whole stream
 
 
 class Model(NamedTuple):
@@ -75,7 +73,7 @@ class Failure(Exception):
 
     def __init__(self, text: str, status: int, kind: str, code: str, suffix: str = "") -> None:
         super().__init__(text, status, kind, code, suffix)
-        self.text = printable(text[:_MAX_TEXT_CHARS])
+        self.text = text.encode(errors="replace").decode()
         self.status, self.kind, self.code, self.suffix = status, kind, code, suffix
 
 

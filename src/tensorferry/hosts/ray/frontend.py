@@ -9,11 +9,12 @@ import json
 from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
-from ray.exceptions import ObjectLostError, RayActorError
+from ray.exceptions import ObjectLostError, OutOfMemoryError, RayActorError
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from starlette import responses
 from starlette.requests import Request
 
+from tensorferry.errors import Error
 from tensorferry.hosts.ray import calls, http, rpc
 from tensorferry.hosts.ray.calls import Call, Failure, Limits, Response
 
@@ -65,7 +66,8 @@ class Frontend:
                 yield rpc.Answer(response.body)
         except Failure as failure:
             rpc.set_failure(grpc_context, failure)
-            raise  # a stream's status reaches Ray's proxy only with a message or an exception
+            # Only an exception takes a stream's status to Ray's proxy. Ray logs its text.
+            raise Error(f"a stream ended with {failure.code}") from None
 
     async def __call__(self, request: Request) -> responses.Response:
         try:
@@ -76,9 +78,10 @@ class Frontend:
             first = await stream.__anext__()
         except Failure as failure:
             return http.write_failure(failure)
+        headers = http.sendable(first.headers)
         if first.is_final:
-            return responses.Response(await _only(first, stream), first.status, first.headers)
-        return responses.StreamingResponse(_bodies(first, stream), first.status, first.headers)
+            return responses.Response(await _only(first, stream), first.status, headers)
+        return responses.StreamingResponse(_bodies(first, stream), first.status, headers)
 
     def _check_key(self, authorization: str) -> None:
         scheme, _, key = authorization.partition(" ")
@@ -103,15 +106,15 @@ class Frontend:
             async for response in stream:
                 if isinstance(response, Failure):
                     raise response
-                if len(response.body) > self._limits.response:
-                    raise calls.too_large("response", self._limits.response)
+                if len(response.body) > self._limits.large_response:
+                    raise calls.too_large("response", self._limits.large_response)
                 has_ended = response.is_final
                 yield response
         except BackPressureError:
             raise calls.no_worker(call, "its queue is full") from None
         except DeploymentUnavailableError:
             raise calls.no_worker(call, "it failed to load") from None
-        except (RayActorError, ObjectLostError):
+        except (RayActorError, ObjectLostError, OutOfMemoryError):
             if not has_ended:
                 raise calls.worker_died() from None
         except (Failure, GeneratorExit, asyncio.CancelledError):

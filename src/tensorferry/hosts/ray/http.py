@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import re
 import urllib.parse
+from collections.abc import Mapping
 from typing import Any
 
 import python_multipart
@@ -14,6 +15,7 @@ from starlette.responses import JSONResponse
 
 from tensorferry.errors import quoted
 from tensorferry.hosts.ray.calls import Call, Failure, Field, bad_request, too_large
+from tensorferry.interop.media_types import BINARY
 
 _MAX_FIELDS = 10_000
 _ROUTES = [
@@ -27,14 +29,22 @@ _ROUTES = [
 async def read_call(request: Request, limit: int) -> Call:
     path = request.scope["path"].rstrip("/")
     match = next(filter(None, (route.fullmatch(path) for route in _ROUTES)), None)
-    if match is None:
-        text = f"on Ray, {quoted(path)} is not served; use /predictions/NAME"
+    if match is None or request.method == "OPTIONS":
+        text = f"on Ray, {request.method} {quoted(path)} is not served; use /predictions/NAME"
         raise Failure(text, 404, "ResourceNotFoundException", "NOT_FOUND")
     route = match.groupdict("")
     explain = str(route.get("verb") == "explanations")
-    headers = {**request.headers, "url_path": route.get("rest", ""), "explain": explain}
+    headers = dict(request.headers.items())  # of two with one name, the last
+    headers |= {"url_path": route.get("rest", ""), "explain": explain}
     fields = _fields_in(await _body_of(request, limit), headers.get("content-type", ""))
     return Call(route["name"], route.get("version", ""), fields, headers)
+
+
+def sendable(headers: Mapping[str, str]) -> dict[str, str]:
+    """HTTP's headers are Latin-1, and a handler's may be any text."""
+    return {
+        name: text.encode("latin-1", "replace").decode("latin-1") for name, text in headers.items()
+    }
 
 
 def write_failure(failure: Failure) -> JSONResponse:
@@ -86,7 +96,7 @@ def _parts_in(body: bytes, content_type: str) -> list[Field]:
 
     def on_file(part: Any) -> None:
         part.file_object.seek(0)
-        media_type = (part.content_type or "").partition(";")[0].strip()
+        media_type = (part.content_type or BINARY).partition(";")[0].strip()
         add(part.field_name, media_type, part.file_object.read())
 
     headers = {"Content-Type": content_type.encode("latin-1")}

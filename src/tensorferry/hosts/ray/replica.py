@@ -43,7 +43,7 @@ class Job:
 
 class Replica:
     async def __init__(self, model: Model) -> None:  # type: ignore[misc]
-        self._model, self._thread = model, ThreadPoolExecutor(1)
+        self._model, self._thread = model, ThreadPoolExecutor(1, initializer=_give_event_loop)
         self._run_batch.set_max_batch_size(model.batch_size)
         self._run_batch.set_batch_wait_timeout_s(model.batch_delay)
         try:
@@ -103,6 +103,11 @@ class Replica:
         if self._worker.has_lost_device:
             time.sleep(_LAST_REPLIES_S)
             _end("the device has failed")
+
+
+def _give_event_loop() -> None:
+    """A handler may ask for its thread's, as the main thread of a TorchServe worker has one."""
+    asyncio.set_event_loop(asyncio.new_event_loop())
 
 
 def _end(why: str, cause: BaseException | None = None) -> NoReturn:

@@ -14,6 +14,7 @@ from tensorferry.interop.protobuf import ProtoFields, sized_prefix
 _SERVICE = "org.pytorch.serve.grpc.inference.InferenceAPIsService"
 _MODEL_NAME, _MODEL_VERSION, _INPUT = 1, 2, 3  # of PredictionsRequest
 _KEY, _VALUE = 1, 2  # of a map's entry
+_MAX_TEXT_BYTES = 2000  # gRPC drops a status of over 8 KiB, and escaping can triple it
 
 
 def ray_servicer(servicer: Any, server: Any) -> None:
@@ -53,4 +54,5 @@ def authorization_of(context: Any) -> str:
 
 def set_failure(context: Any, failure: Failure) -> None:
     context.set_code(grpc.StatusCode[failure.code])
-    context.set_details(failure.text + failure.suffix)
+    text = failure.text.encode()[:_MAX_TEXT_BYTES].decode(errors="ignore")
+    context.set_details(text + failure.suffix)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import json
+import logging
 import os
 import struct
 import sys
@@ -43,6 +44,8 @@ class Worker:
         os.chdir(folder)
         sys.path.insert(0, str(folder))
         keep_freed_memory()
+        logging.basicConfig(stream=sys.stdout, format="%(message)s", level=logging.INFO)
+        logging.getLogger("ts.metrics").setLevel(logging.WARNING)  # it logs them for a frontend
         handler = json.loads((folder / MANIFEST).read_bytes())["model"]["handler"]
         self._service = _Loader(lambda context: _RayHost(context, model, self)).load(
             model.name,
@@ -104,11 +107,11 @@ class _RayHost(BatchHost):
     """For a TensorHandler. Other handlers take no notice of it."""
 
     def __init__(self, context: Any, model: Model, worker: Worker) -> None:
-        request, reply = (
-            Limit(size, f"over the server's max_{name}_size of {size:,}; raise that setting")
-            for name, size in model.limits._asdict().items()
+        request, whole, large = (
+            Limit(size, f"over the server's limit of {size:,}; raise max_{name}_size")
+            for name, size in zip(("request", "response", "response"), model.limits)
         )
-        super().__init__(context, ServerLimits(reply, reply, request), model.batch_delay)
+        super().__init__(context, ServerLimits(whole, large, request), model.batch_delay)
         self._worker = worker
 
     def start(self) -> None:

@@ -58,11 +58,13 @@ def _serving(order: Order) -> Iterator[str | None]:
 
     _connect(order)
     signal.signal(signal.SIGTERM, _leave)  # Ray has put in its own
-    if others := serve.status().applications:
+    if (running := serve.status()).proxies or running.applications:
         raise Error(
-            f"the cluster already serves {listed(others)}. TorchServe's callers name no "
-            "application, so Ray can route them only where there is a single one"
+            f"Ray Serve already runs on the cluster, with the applications {listed(running.applications)}. "
+            "It would keep its own ports, and can route TorchServe's callers only to a lone "
+            "application. Stop it with Ray's `serve shutdown`, or use `serve deploy`"
         )
+    deployed_at = None
     try:
         for deployment in order.deployments:
             archives.send(deployment.archive)
@@ -77,12 +79,14 @@ def _serving(order: Order) -> Iterator[str | None]:
         )
         key_digest = digest_of(order.key) if order.key else None
         _run(bind(order.deployments, key_digest, is_local=not order.cluster))
+        deployed_at = _last_deployed()
         yield None if archives.is_head() else archives.head_node()["NodeManagerAddress"]
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        serve.delete(_APPLICATION)  # which lets its calls finish
-        if order.cluster and not serve.status().applications:
-            serve.shutdown()
+        if deployed_at in (None, _last_deployed()):  # or someone has put theirs in its place
+            serve.delete(_APPLICATION)  # which lets its calls finish
+            if order.cluster and not serve.status().applications:
+                serve.shutdown()
         ray.shutdown()
 
 
@@ -108,6 +112,13 @@ def _run(application: Any) -> None:
         message = next((s.message for s in statuses if s.status == "DEPLOY_FAILED"), str(error))
         own = _LOAD_FAILURE.search(message)
         raise Error((own[1] if own else message).strip()) from error
+
+
+def _last_deployed() -> float | None:
+    from ray import serve
+
+    application = serve.status().applications.get(_APPLICATION)
+    return application.last_deployed_time_s if application else None
 
 
 def _report(**outcome: str | None) -> None:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from tensorferry.errors import Error, quoted, suggestion
 from tensorferry.files.mar import DEFAULT_DELAY, ArchiveFacts, batch_delay
 from tensorferry.hosts.ray.calls import Limits, Model
+from tensorferry.protocol.notices import USUAL_LIMIT_BYTES
 from tensorferry.server import settings as server_settings
 from tensorferry.server import store
 
@@ -36,6 +37,8 @@ _NOT_IN_AN_ARCHIVE = (
     "useVenv",
 )
 _SEE = "docs/ray.md lists what does"
+# Ray looks for a free replica at growing intervals, by default of up to half a second.
+_LOOK_OFTEN = {"initial_backoff_s": 0.002, "max_backoff_s": 0.01}
 _HEALTH_CHECK_S = 2  # Ray replaces a replica only once a check has failed
 
 
@@ -63,7 +66,8 @@ class Settings(NamedTuple):
 
     @property
     def limits(self) -> Limits:
-        return Limits(self.numbers["max_request_size"], self.numbers["max_response_size"])
+        request, response = (self.numbers[f"max_{name}_size"] for name in ("request", "response"))
+        return Limits(request, response, max(response, USUAL_LIMIT_BYTES))
 
 
 class Deployment(NamedTuple):
@@ -105,7 +109,7 @@ def plan(
 
 
 def options_for(each: Deployment, together: Sequence[Deployment], where: Cluster) -> dict[str, Any]:
-    """The arguments of `serve.deployment`. A Serve config can override any of them."""
+    """The arguments of `serve.deployment`. A Serve config can override them."""
     gpus = 0.0
     if _needs_gpu(each, where):
         users = [other for other in together if _needs_gpu(other, where)]
@@ -116,7 +120,10 @@ def options_for(each: Deployment, together: Sequence[Deployment], where: Cluster
     options: dict[str, Any] = {
         "name": each.name,
         "ray_actor_options": {"num_cpus": 0 if where.is_local else 1, "num_gpus": gpus},
-        "max_ongoing_requests": 2 * batch_size,  # the next batch fills while one runs
+        # Calls wait outside the replicas, where they neither die with one nor queue behind its slow
+        # call. But a batch has to fill while the last one runs.
+        "max_ongoing_requests": 2 * batch_size if batch_size > 1 else 1,
+        "request_router_config": _LOOK_OFTEN,
         "max_queued_requests": each.queue_size,
         "health_check_period_s": _HEALTH_CHECK_S,
         "graceful_shutdown_timeout_s": each.model.response_timeout,

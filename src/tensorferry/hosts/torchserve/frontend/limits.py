@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from tensorferry.hosts.exchange import USUAL_LIMIT_BYTES
 from tensorferry.hosts.torchserve.frontend.settings import FrontendSettings
+from tensorferry.protocol.notices import USUAL_LIMIT_BYTES
 from tensorferry.runner.request import Limit
 
 _DEFAULT = 6_553_500
