@@ -104,9 +104,8 @@ def test_a_worker_that_loses_its_device_is_replaced(client):
 
 def test_a_worker_that_only_streams_is_replaced_too(client):
     [before] = client.stream("probe", ("status",))
-    for request in [("lose_device",), ("status",)]:
-        with pytest.raises((tensorferry.InferenceError, tensorferry.Unavailable)):
-            list(client.stream("probe", request))
+    with pytest.raises((tensorferry.InferenceError, tensorferry.Unavailable)):
+        list(client.stream("probe", ("lose_device",)))
     client.wait_ready("probe")
     assert next(client.stream("probe", ("status",)))["pid"] != before["pid"]
 

@@ -151,7 +151,7 @@ def _try_archive(stage: Stage, archive: Path, config: dict[str, Any]) -> dict[st
     unpacked = stage.work / "unpacked"
     with zipfile.ZipFile(archive) as contents:
         contents.extractall(unpacked)
-    report = _in_clean_process(stage, unpacked, config, "load", config["batchSize"])
+    report = _in_clean_process(stage, unpacked, config, "load", stage.options["config-file"].name)
     with zipfile.ZipFile(archive, "a") as contents:
         for name, found in report.get("files", {}).items():
             contents.writestr(name, json.dumps(found))

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import psutil
-import torch
 import yaml
 from ts.model_loader import TsModelLoader
 from ts.utils.util import list_classes_from_module
@@ -23,6 +22,7 @@ from tensorferry.files.checkpoints import read_checkpoint
 from tensorferry.files.mar import EXAMPLE_FILES, MANIFEST
 from tensorferry.hosts.torchserve.context import describe_batch, import_handler, new_metrics
 from tensorferry.hosts.torchserve.handler import TensorHandler, runner_of
+from tensorferry.hosts.torchserve.stock import first_gpu
 from tensorferry.runner import causes
 from tensorferry.runner.loading.eager import builder
 from tensorferry.runner.loading.weights import fill
@@ -67,9 +67,10 @@ def _is_mentioned(folder: Path, names: dict[str, str]) -> bool:
     return any(os.fsencode(sign) in text for text in texts for sign in signs)
 
 
-def _load(folder: Path, batch_size: int) -> dict[str, Any]:
+def _load(folder: Path, config_file: str) -> dict[str, Any]:
     """Load it as a worker would."""
-    service = load_service(folder, batch_size, 0 if torch.cuda.is_available() else None)
+    config = yaml.safe_load((folder / config_file).read_bytes())
+    service = load_service(folder, config["batchSize"], first_gpu(config))
     handler = getattr(service._entry_point, "__self__", None)
     if isinstance(handler, TensorHandler):
         runner = runner_of(handler)

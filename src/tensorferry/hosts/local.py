@@ -28,6 +28,7 @@ from tensorferry.files.mar import MANIFEST
 from tensorferry.hosts.exchange import USUAL_LIMIT_BYTES, Exchange, Reader, unreadable
 from tensorferry.hosts.isolation import Isolation
 from tensorferry.hosts.torchserve.context import describe_batch, import_handler, new_metrics
+from tensorferry.hosts.torchserve.stock import configured_gpu
 from tensorferry.interop.replies import read_any_reply
 from tensorferry.protocol import arguments
 from tensorferry.protocol.arguments import UNSET, Device, Fields
@@ -66,7 +67,8 @@ class LocalModel:
             context.tensorferry_host = self._host
             self.handler = kind() if kind else _handler_in(folder, context.manifest["model"])
             try:
-                self.handler.initialize(context)
+                with self._on_its_gpu():
+                    self.handler.initialize(context)
             except Error as error:
                 raise self._host.with_cause(error)  # noqa: B904
         self._host.cause = None
@@ -149,9 +151,14 @@ class LocalModel:
     @contextlib.contextmanager
     def _running(self, request_id: str, fields: Iterable[str]) -> Iterator[None]:
         self._check_open()
-        with self._isolation.running():
+        with self._isolation.running(), self._on_its_gpu():
             describe_batch(self._context, [request_id], fields)
             yield
+
+    def _on_its_gpu(self) -> contextlib.AbstractContextManager[object]:
+        """As in a worker, bare "cuda" means the model's GPU. The program's own choice returns."""
+        gpu_id = self._context.system_properties["gpu_id"]
+        return contextlib.nullcontext() if gpu_id is None else torch.cuda.device(gpu_id)
 
     def _require_ours(self, complaint: str) -> None:
         self._check_open()
@@ -260,8 +267,8 @@ def _new_context(folder: Path) -> Any:
     context = Service(name, str(folder), manifest, None, None, 1, True, new_metrics(name)).context
     config = context.model_yaml_config or {}
     context.system_properties["batch_size"] = config.get("batchSize", 1)
-    if torch.cuda.is_available() and config.get("deviceType") != "cpu":
-        context.system_properties["gpu_id"] = torch.cuda.current_device()
+    current = torch.cuda.current_device() if torch.cuda.is_available() else 0
+    context.system_properties["gpu_id"] = configured_gpu(config, default=current)
     return context
 
 

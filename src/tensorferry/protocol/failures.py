@@ -22,6 +22,10 @@ HTTP_STATUS: dict[type[errors.Error], int] = {
 _BY_CODE = {kind.__name__: kind for kind in HTTP_STATUS}
 
 
+class DeviceFailed(errors.Unavailable):
+    """The request may not be the cause. It can be sent again, with the call option `alone`."""
+
+
 def reported_kind(error: errors.Error) -> type[errors.Error]:
     return next((kind for kind in HTTP_STATUS if isinstance(error, kind)), errors.InferenceError)
 
@@ -32,6 +36,8 @@ def write_failure(error: errors.Error, size_limit: int) -> bytes:
     while True:
         text = message if len(message) <= keep else message[:keep] + "..."
         fields = {"error": text, "code": reported_kind(error).__name__}
+        if isinstance(error, DeviceFailed):
+            fields["retry"] = "alone"
         reply = json.dumps({**fields, "request_id": error.request_id}).encode()
         if len(reply) <= size_limit or not keep:
             return reply[:size_limit]
@@ -53,7 +59,8 @@ def read_failure(reply: memoryview) -> errors.Error | None:
         return None
     if not isinstance(fields.get("error"), str):
         return None
-    error = _BY_CODE.get(str(fields.get("code")), errors.InferenceError)(fields["error"])
+    kind = _BY_CODE.get(str(fields.get("code")), errors.InferenceError)
+    error = (DeviceFailed if fields.get("retry") == "alone" else kind)(fields["error"])
     if isinstance(fields.get("request_id"), str):
         error.request_id = fields["request_id"]
         errors.add_note(error, f"Search the server's log for request {quoted(error.request_id)}.")

@@ -23,6 +23,7 @@ class CallOptions(NamedTuple):
     timing: str | None = None  # the tag to put before the timing, at the reply's end
     lease: str | None = None  # the caller wants one, with this tag after it
     queue: bool = False  # with `timing`: tell the wait and the batch's size too
+    alone: bool = False  # a device failed on an earlier try, so keep it apart from its batch mates
 
 
 def options_in(header: Header, over_http: bool = False) -> CallOptions:
@@ -53,6 +54,7 @@ def _parse(header: Header, over_http: bool) -> CallOptions:
         _typed(call, "timing", str),
         _typed(call, "lease", str),
         bool(_typed(call, "queue", bool)),
+        bool(_typed(call, "alone", bool)),
     )
 
 

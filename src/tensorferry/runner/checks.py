@@ -12,7 +12,16 @@ import torch
 from tensorferry.errors import InvalidInput, listed, quoted, suggestion
 from tensorferry.wire.dtypes import dtype_name
 from tensorferry.wire.lookalikes import media_hint
-from tensorferry.wire.signature import BATCH, Signature, Size, Spec, items_of, spec_of
+from tensorferry.wire.signature import (
+    BATCH,
+    Bounds,
+    Signature,
+    Size,
+    Spec,
+    items_of,
+    range_of,
+    spec_of,
+)
 from tensorferry.wire.trees import child_path, leaves
 
 _INTERCHANGEABLE = ({bool, int, float}, {list, tuple})  # to most Python code
@@ -75,6 +84,8 @@ class _Findings:
             is_numbers = isinstance(value, (list, int, float))
             hint = "make it a tensor" if is_numbers else media_hint(value)
             self.faults.append(_mismatch(spec, value, path, [hint]))
+        if spec.values and not self.faults and (stray := _outside(spec.values, value)):
+            self.faults.append(f"input {quoted(path)}: expected {range_of(spec)}, got {stray}")
 
     def _compare_tensor(self, spec: Spec, tensor: torch.Tensor, path: str) -> None:
         wrong_dtype = spec.dtype is not None and tensor.dtype != spec.dtype
@@ -115,6 +126,28 @@ def _fits(expected: Sequence[Size], got: Sequence[int]) -> bool:
     return len(expected) == len(got) and all(
         size == wanted or type(wanted) is not int for wanted, size in zip(expected, got)
     )
+
+
+def _outside(bounds: Bounds, value: Any) -> str | None:
+    """What the value holds that is not within the bounds."""
+    low, high = bounds
+    if low is None and high is None:
+        return None
+    if isinstance(value, (int, float)):
+        extremes = [value]
+    elif not isinstance(value, torch.Tensor) or value.is_complex():
+        return "None" if value is None else str(spec_of(value))
+    elif value.numel():
+        # NumPy has no bfloat16 or float8, and torch no minimum of most unsigned integers.
+        is_narrow = value.is_floating_point() and value.itemsize < 4
+        array = (value.float() if is_narrow else value).numpy(force=True)
+        extremes = [array.min().item(), array.max().item()]
+    else:
+        return None
+    for number in extremes:  # NaN fails either comparison
+        if not ((low is None or number >= low) and (high is None or number <= high)):
+            return quoted(number).strip('"')
+    return None
 
 
 def _common_mistakes(expected: Sequence[Size], got: tuple[int, ...]) -> list[str]:

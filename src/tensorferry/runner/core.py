@@ -16,8 +16,10 @@ import torch
 from tensorferry.errors import Error, quoted, suggestion
 from tensorferry.runner import autograd, causes, devices, streaming
 from tensorferry.runner.batching.batcher import Batcher, Group
+from tensorferry.runner.faults import Faults
 from tensorferry.runner.intake import Intake
 from tensorferry.runner.loading import adapt
+from tensorferry.runner.loading.aot import AotModel
 from tensorferry.runner.loading.exported import ExportedModel
 from tensorferry.runner.loading.records import Records
 from tensorferry.runner.request import Events, Request, Values
@@ -54,10 +56,16 @@ class Runner:
         self._sound_forms: dict[object, None] = {}  # that need no second check
         self.batcher = Batcher(on_cpu=handler.device.type == "cpu")
         self.transfer = devices.transfer_for(handler.device)
+        self._faults = Faults(self.transfer, events)
 
     @property
     def signature(self) -> Signature:
         return self.intake.signature
+
+    @property
+    def bad_index_is_fatal(self) -> bool:
+        """On a device, and in compiled kernels, it may end the process and not only the call."""
+        return self.handler.device.type != "cpu" or isinstance(self.loaded, AotModel)
 
     def callee(self) -> Signature:
         """What `forward` takes from a request."""
@@ -79,12 +87,14 @@ class Runner:
 
     def admit(self, requests: Sequence[Request]) -> None:
         """Check and prepare each pending request."""
+        prepares = "prepare" in self.own_hooks
         for request in requests:
             if request.pending and request.is_late():
                 request.abandon()
-            elif request.pending:
+            elif request.pending and (not prepares or self._faults.before(request)):
                 with request.during("decode"):
                     self._admit(request, is_last=request is requests[-1])
+                self._faults.after(request)
 
     def run(self, requests: Sequence[Request]) -> None:
         """Give each admitted request its output or its error."""
@@ -98,8 +108,7 @@ class Runner:
         groups = self.batcher.groups(pending)
         for group in groups:
             self._run_group(group, is_last=group is groups[-1] and not streams)
-        if not self.transfer.is_host and (pending or streams):  # a stream may ruin the device too
-            self._await_device(pending + streams)
+        self._faults.check()
 
     def prepared(self, value: Any) -> Any:
         if "prepare" not in self.own_hooks:
@@ -144,8 +153,10 @@ class Runner:
         joined_seconds = time.perf_counter() - started
         more_hook_calls = shares is None or "finish" in self.own_hooks
         for index, request in enumerate(group.requests):
-            if shares is None and request.is_late():  # its batch mates took that long
+            if shares is None and request.pending and request.is_late():  # after its batch mates
                 request.abandon()
+                continue
+            if not self._faults.before(request):
                 continue
             request.batch_size = 1 if shares is None else len(shares)
             request.seconds["forward"] += joined_seconds
@@ -153,22 +164,28 @@ class Runner:
                 output = self.forward(request.input) if shares is None else shares[index]
                 if isinstance(output, Iterator):
                     streaming.settle_as_list(request, self._replies_from(request, output))
-                    continue
-                reply = request.message_for(self.handler.finish(output, request.value))
-                request.settle(reply)
-                # Whatever runs next may write its output over this one.
-                at_risk = not is_last or (more_hook_calls and request is not group.requests[-1])
-                self.transfer.to_host(reply, snapshot=at_risk)
+                else:
+                    reply = request.message_for(self.handler.finish(output, request.value))
+                    request.settle(reply)
+                    # Whatever runs next may write its output over this one.
+                    at_risk = not is_last or (more_hook_calls and request is not group.requests[-1])
+                    self.transfer.to_host(reply, snapshot=at_risk)
+            self._faults.after(request)
 
     def _stream(self, request: Request) -> Values:
         """Starts only in its turn to be sent, as `forward` may leave state for its iterator."""
         if request.is_late():
             request.abandon()
             return
+        if not self._faults.before(request):
+            return
         request.batch_size = 1
-        output = self.forward(request.input)
-        values = output if isinstance(output, Iterator) else iter([output])
-        yield from self._replies_from(request, values)
+        try:
+            output = self.forward(request.input)
+            values = output if isinstance(output, Iterator) else iter([output])
+            yield from self._replies_from(request, values)
+        finally:
+            self._faults.check(request)
 
     def _replies_from(self, request: Request, values: Iterator[Any]) -> Values:
         return streaming.replies(request, values, self.handler.finish, self.transfer)
@@ -176,23 +193,13 @@ class Runner:
     def _run_joined(self, group: Group) -> list[Any] | None:
         """Each request's output from one pass. None if that fails, whoever is at fault."""
         assert group.plan
+        if not all(map(self._faults.before, group.requests)):
+            return None
         inputs = [request.input for request in group.requests]
         try:
             return group.plan.divide(self.forward(group.plan.join(inputs)), inputs)
         except (Exception, SystemExit) as error:
             cause = causes.summary(error)
             self.events.warn(f"a pass for {len(inputs)} failed, so each runs alone: {cause}")
+            self._faults.check()
             return None
-
-    def _await_device(self, requests: list[Request]) -> None:
-        started = time.perf_counter()
-        try:
-            self.transfer.wait()
-        except RuntimeError as fault:  # no output can be trusted
-            for request in requests:
-                if request.error is None:
-                    request.fail(fault)
-            self.events.device_failed()
-        waited = time.perf_counter() - started
-        for request in requests:
-            request.seconds["forward"] += waited

@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
+import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from tensorferry.errors import Error
 from tensorferry.wire.encoder import Message
 from tensorferry.wire.tensors import Array, map_tensors, own_copy
 
 
 def assigned(gpu_id: int | None) -> torch.device:
     if gpu_id is not None and torch.cuda.is_available():
+        if gpu_id >= (count := torch.cuda.device_count()):
+            raise Error(
+                f"the worker was given GPU {gpu_id}, but torch finds only {count}; "
+                "check CUDA_VISIBLE_DEVICES, which the server counts its GPUs by"
+            )
         torch.cuda.set_device(gpu_id)  # or bare "cuda" in a model would mean another worker's GPU
         return torch.device("cuda", gpu_id)
     if gpu_id is not None and torch.backends.mps.is_available():
@@ -25,6 +34,16 @@ class Transfer:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self.is_host = device.type == "cpu"
+        self._pins_inputs = True
+
+    @contextlib.contextmanager
+    def unpinned(self) -> Iterator[None]:
+        """For trials: torch keeps pinned memory for good, and no request needs their sizes."""
+        self._pins_inputs = False
+        try:
+            yield
+        finally:
+            self._pins_inputs = True
 
     def to_device(self, value: Any) -> Any:
         return value if self.is_host else map_tensors(value, self._upload)
@@ -62,17 +81,20 @@ class CudaTransfer(Transfer):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self._in_flight: list[torch.Tensor] = []
+        self._held: list[torch.Tensor] = []
 
     def wait(self) -> None:
         torch.cuda.synchronize(self._device)
-        # Only now: freeing a pinned buffer after a device fault aborts the process.
-        self._in_flight.clear()
+        # Freeing a pinned buffer after a device fault aborts the process, with replies unsent.
+        # So they are freed only here, and one that a reply still uses is held until a later wait.
+        buffers = list(map(weakref.ref, self._held))
+        self._held.clear()
+        self._held += (held for buffer in buffers if (held := buffer()) is not None)
 
     def _upload(self, tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.is_cpu and tensor.layout is torch.strided:
-            tensor = self._pinned_like(tensor).copy_(tensor)
-        return tensor.to(self._device, non_blocking=True)
+        if self._pins_inputs and tensor.is_cpu and tensor.layout is torch.strided:
+            return self._pinned_like(tensor).copy_(tensor).to(self._device, non_blocking=True)
+        return tensor.to(self._device)
 
     def _download(self, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.device != self._device:
@@ -83,7 +105,7 @@ class CudaTransfer(Transfer):
 
     def _pinned_like(self, tensor: torch.Tensor) -> torch.Tensor:
         pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
-        self._in_flight.append(pinned)
+        self._held.append(pinned)
         return pinned
 
 

@@ -47,9 +47,9 @@ class Intake(NamedTuple):
         return (value if as_sent else self.value_of(inputs)), warning
 
     def checks_only_forms(self) -> bool:
-        """A long text lies outside the header, so comparing one depends on more than its form."""
+        """Tensors' contents and long texts lie outside the header, so are no part of a form."""
         specs = (spec for _, spec in flat_specs(self.signature.inputs))
-        return not any(spec.frozen and isinstance(spec.frozen[0], str) for spec in specs)
+        return not any(s.values or (s.frozen and isinstance(s.frozen[0], str)) for s in specs)
 
     def inputs_of(self, value: Any) -> dict[str, Any]:
         return bind(self.signature, *as_arguments(value))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 
 from tensorferry.errors import Error, InferenceError, InvalidInput, TooLarge
 from tensorferry.protocol.clocks import STAGES
-from tensorferry.protocol.failures import reported_kind
+from tensorferry.protocol.failures import DeviceFailed, reported_kind
 from tensorferry.runner import causes, outputs
 from tensorferry.wire.encoder import Message
 
@@ -50,6 +50,7 @@ class Request:
         self.form: Hashable = None  # the same for values that differ only in their arrays' contents
         self.outputs: list[str] | None = None  # the parts that the caller wants
         self.wants_stream = False
+        self.alone = False  # it may be what made a device fail
         self.max_values: int | None = None  # to take from a generator, if not streamed
         self.limit = limit
         self.deadline = math.inf  # by time.monotonic
@@ -90,7 +91,9 @@ class Request:
         """Keep only the error's text: its traceback would hold on to the tensors."""
         text = causes.summary(cause)
         kind = reported_kind(cause) if isinstance(cause, Error) else InferenceError
-        if self.shape_warning and causes.is_about_sizes(cause):
+        if isinstance(cause, DeviceFailed):
+            kind = DeviceFailed
+        elif self.shape_warning and causes.is_about_sizes(cause):
             kind, text = InvalidInput, f"{self.shape_warning}. The model said: {text}"
         elif self.shape_warning and kind is InferenceError:
             text += f"\nThe request is unlike the examples, which may matter: {self.shape_warning}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import locale
 import os
 import shutil
@@ -20,8 +21,10 @@ from pathlib import Path
 import psutil
 
 from tensorferry.hosts.direct.registry import FOLDER_NAME, STOPPING
+from tensorferry.server import gpus
 from tensorferry.server import settings as server_settings
 from tensorferry.server.draining import direct_calls_finished
+from tensorferry.server.failures import warning_in
 
 _KEPT_LINES = 20_000
 _GRACE_S = 30  # a client's default timeout
@@ -52,12 +55,14 @@ class TorchServeProcess:
         environment: Mapping[str, str],
         on_line: Callable[[str], object] | None = None,
     ) -> None:
-        server_settings.write(settings, folder)
+        inherited = {key: value for key, value in os.environ.items() if key != "TS_CONFIG_FILE"}
+        no_gpus = {"number_of_gpu": "0"} if gpus.are_hidden(inherited) else {}
+        server_settings.write({**settings, **no_gpus}, folder)
+        inherited |= gpus.variables(inherited, folder)
         self.folder = folder
         self.is_stopping = False
         self.lines: collections.deque[str] = collections.deque(maxlen=_KEPT_LINES)
-        self.listeners = [on_line] if on_line else []
-        inherited = {key: value for key, value in os.environ.items() if key != "TS_CONFIG_FILE"}
+        self.listeners = [on_line or functools.partial(_show_warning, set())]
         if locale.nl_langinfo(locale.CODESET) == "ANSI_X3.4-1968":
             inherited["LC_ALL"] = "C.UTF-8"  # in the C locale, Java cannot name a non-ASCII path
         torchserve = [sys.executable, "-m", "ts.model_server", *_START, "--model-store", "store"]
@@ -116,7 +121,9 @@ class TorchServeProcess:
     def log(self, line: str) -> None:
         self.lines.append(line)
         for listener in self.listeners:
-            with contextlib.suppress(OSError):  # a closed terminal must not stall the JVM
+            with contextlib.suppress(
+                OSError, ValueError
+            ):  # a closed terminal must not stall the JVM
                 listener(line)
 
     def _read(self) -> None:
@@ -124,6 +131,13 @@ class TorchServeProcess:
         with self._launcher.stdout as output:
             for line in output:
                 self.log(line.rstrip("\n"))
+
+
+def _show_warning(shown: set[str], line: str) -> None:
+    """For a program that does not read the log. Each of a model's workers says the same."""
+    if (warning := warning_in(line)) and warning not in shown:
+        shown.add(warning)
+        print(warning, file=sys.stderr)
 
 
 def _let_go_in_child() -> None:

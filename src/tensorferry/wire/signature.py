@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
+import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Union
+from typing import TYPE_CHECKING, Any, Optional, Union
 
 import numpy as np
 
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
     import torch
 
 Size = Union[int, str, None]
+Bounds = tuple[Optional[float], Optional[float]]
 BATCH = "batch"
 
 _PLAIN_TYPES = (bytes, str, bool, int, float, dict, list, tuple)
@@ -33,7 +36,8 @@ class Spec:
     In `shape`, a name is a free axis whose size is the same wherever that name stands, and None
     is any size. `dtype` can also be a plain type such as `bytes`; for a dict, list or tuple,
     `parts` describes the items by key or index. What is left out is not checked. `frozen` holds
-    the only value that a traced model takes in place of a number, a text or None.
+    the only value that a traced model takes in place of a number, a text or None. `values` holds
+    the lowest and the highest value allowed, such as `(0, 30521)` for token ids; None is no limit.
 
     In a signature from a client of NumPy arrays, a tensor's `dtype` is NumPy's, as `np.uint8`.
     """
@@ -43,6 +47,7 @@ class Spec:
     optional: bool
     parts: Mapping[str, Spec] | None
     frozen: tuple[Any, ...]
+    values: Bounds | None
 
     def __init__(
         self,
@@ -52,6 +57,7 @@ class Spec:
         optional: bool = False,
         parts: Mapping[str, Spec] | None = None,
         frozen: tuple[Any, ...] = (),
+        values: Sequence[float | None] | None = None,
     ) -> None:
         if dtype is not None and not _name_of(dtype):
             raise ValueError(f"expected a torch dtype that can be sent, or bytes, got {dtype}")
@@ -60,6 +66,7 @@ class Spec:
                 raise ValueError(f"expected a shape of sizes, names and None, got {shape!r}")
             shape = tuple(None if size == -1 else size for size in shape)
         vars(self).update(dtype=dtype, shape=shape, optional=optional, parts=parts, frozen=frozen)
+        vars(self)["values"] = None if values is None else _bounds(values, dtype)
 
     def __str__(self) -> str:
         kind = "any" if self.dtype is None else _shown_name(self.dtype)
@@ -84,7 +91,7 @@ class Signature:
         untyped = [name for name, spec in self.inputs.items() if spec == Spec(optional=True)]
         typed = {name: spec for name, spec in self.inputs.items() if name not in untyped}
         rows = [
-            (role, path, f"{spec}, optional" if spec.optional else str(spec))
+            (role, path, _described(spec))
             for role, specs in (("input", typed), ("output", self.outputs))
             for path, spec in flat_specs(specs)
         ]
@@ -99,6 +106,14 @@ class Signature:
         if self.takes_other_inputs:
             lines.append("other inputs are passed on unchecked")
         return "\n".join(lines)
+
+
+def range_of(spec: Spec) -> str:
+    """Its `values` in words. Empty if they have no limit."""
+    low, high = spec.values or (None, None)
+    if low is None:
+        return "" if high is None else f"values up to {high}"
+    return f"values from {low} " + ("up" if high is None else f"to {high}")
 
 
 def as_arguments(value: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -155,6 +170,7 @@ def spec_to_plain(spec: Spec) -> dict[str, Any]:
         "optional": spec.optional or None,
         "parts": None if spec.parts is None else specs_to_plain(spec.parts),
         "frozen": list(spec.frozen) or None,
+        "values": spec.values and list(spec.values),
     }
     return {key: item for key, item in plain.items() if item is not None}
 
@@ -191,7 +207,7 @@ def signature_from_plain(plain: Mapping[str, Any], arrays: Arrays = "torch") -> 
 
 
 def _spec_from_plain(plain: Mapping[str, Any], strict: bool, arrays: Arrays) -> Spec:
-    known = ("dtype", "shape", "optional", "parts", "frozen")
+    known = ("dtype", "shape", "optional", "parts", "frozen", "values")
     for key in plain if strict else ():
         if key not in known:
             raise ValueError(f"a spec has no field {quoted(key)}{suggestion(key, known)}")
@@ -204,7 +220,26 @@ def _spec_from_plain(plain: Mapping[str, Any], strict: bool, arrays: Arrays) -> 
     )
     if name is not None:  # set here, as Spec refuses NumPy's dtypes, which no handler can declare
         vars(spec)["dtype"] = _dtype_named(name, arrays)
+    if plain.get("values") is not None:
+        vars(spec)["values"] = _bounds(plain["values"], spec.dtype)
     return spec
+
+
+def _bounds(values: Any, dtype: Any) -> Bounds:
+    is_pair = isinstance(values, (list, tuple)) and len(values) == 2
+    given = [bound for bound in values if bound is not None] if is_pair else []
+    are_numbers = all(type(n) is int or (type(n) is float and math.isfinite(n)) for n in given)
+    if not is_pair or not are_numbers or given != sorted(given):
+        raise ValueError(
+            f"expected values to be (lowest, highest), each a number or None, got {values!r}"
+        )
+    if dtype is not None and not re.match("u?int|b?float|bool", name := _shown_name(dtype)):
+        raise ValueError(f"expected real numbers for a range of values, got {name}")
+    return values[0], values[1]
+
+
+def _described(spec: Spec) -> str:
+    return ", ".join(filter(None, [str(spec), range_of(spec), "optional" * spec.optional]))
 
 
 def _name_of(dtype: Any) -> str:

@@ -2,6 +2,7 @@
 
 Floats are random, from 0 to 1. Integers are not, as they are often token ids or other indices, and
 on a GPU one that is out of range ends the worker. Zero is the only index that every table has.
+Either kind is then moved into its input's range of values, if that is known.
 """
 
 from __future__ import annotations
@@ -109,7 +110,7 @@ class _Maker:
             parts = {key: self.value(child_path(path, key), s) for key, s in spec.parts.items()}
             return parts if spec.dtype not in (list, tuple) else spec.dtype(parts.values())
         if not _is_plain(spec):
-            return self._tensor(path, spec)
+            return _within(spec, self._tensor(path, spec))
         if spec.dtype is list and _TEXTS.search(path):
             self._has_text = True
             return [_SENTENCE]
@@ -117,7 +118,7 @@ class _Maker:
             what = "bytes, in a format" if spec.dtype is bytes else f"a {spec}, with items"
             raise TooVague(f"the input {quoted(path)} takes {what} that only its handler knows")
         self._has_text |= spec.dtype is str
-        return _PLAIN[spec.dtype]
+        return _within(spec, _PLAIN[spec.dtype])
 
     def _tensor(self, path: str, spec: Spec) -> Any:
         shape = self._given.get(path)
@@ -162,6 +163,20 @@ class _Maker:
             low, high = self._ranges.get(axis, (0, None))
             size = self._sizes[axis] = max(low, size if high is None else min(size, high))
         return size
+
+
+def _within(spec: Spec, value: Any) -> Any:
+    """Moved into the spec's range of values."""
+    low, high = spec.values or (None, None)
+    if low is None and high is None:
+        return value
+    if "int" in str(spec).partition(" ")[0]:
+        low, high = low and math.ceil(low), high and math.floor(high)
+    if isinstance(value, np.ndarray):
+        return np.asarray(np.clip(value, low, high), value.dtype)
+    if isinstance(value, (int, float)):
+        return type(value)(np.clip(value, low, high))
+    return value.clip(low, high)
 
 
 def _is_plain(spec: Spec) -> bool:

@@ -3,26 +3,39 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import torch
 
 from tensorferry.files.labels import read_labels
 
-# On Ampere and later the import turns on TF32 matmuls for the whole process, and a served model
-# would stop agreeing with itself in process. A handler's `load` can turn them on again.
-_precision = torch.get_float32_matmul_precision()
-# It also warns of each accelerator library that is not installed.
+# The import warns of each accelerator library that is not installed. On Ampere and later, it
+# also turns on TF32 matmuls for the whole process, so that a served model would stop agreeing with
+# itself in process. That is prevented and not undone, as torch may refuse to tell the old setting.
 _log = logging.getLogger("ts.torch_handler.base_handler")
 _log.disabled = True
-
-from ts.torch_handler.base_handler import BaseHandler  # noqa: E402
-
+with mock.patch.object(torch, "set_float32_matmul_precision"):
+    from ts.torch_handler.base_handler import BaseHandler
 _log.disabled = False
-if torch.get_float32_matmul_precision() != _precision:
-    torch.set_float32_matmul_precision(_precision)
 
-__all__ = ["BaseHandler", "load_label_mapping"]
+__all__ = ["BaseHandler", "configured_gpu", "first_gpu", "load_label_mapping"]
+
+
+def configured_gpu(config: Mapping[str, Any], default: int) -> int | None:
+    """The first of a model's `deviceIds`, which TorchServe ignores unless all of them exist."""
+    if not torch.cuda.is_available() or str(config.get("deviceType")).lower() == "cpu":
+        return None
+    ids, existing = config.get("deviceIds"), range(torch.cuda.device_count())
+    are_valid = isinstance(ids, list) and all(type(n) is int and n in existing for n in ids)
+    return int(ids[0]) if ids and are_valid else default
+
+
+def first_gpu(config: Mapping[str, Any]) -> int | None:
+    """The one that TorchServe gives a model's first worker. Its turns start at 1, not at 0."""
+    return configured_gpu(config, default=int(torch.cuda.device_count() > 1))
 
 
 def load_label_mapping(path: Path) -> dict[str, str] | None:

@@ -8,6 +8,9 @@ look for what operators do not show, such as an answer that depends on the numbe
 
 Made-up requests of 1, 2 and 3 rows have to pass all of this. Harder trials follow, and the model
 may refuse those: a pass that raises harms nobody, as its requests then run alone.
+
+Where a bad index is fatal, any made-up value could be one. There the requests are dealt from the
+examples' own rows, and the trials that need other values are left out.
 """
 
 import copy
@@ -21,6 +24,7 @@ from tensorferry.runner.batching import variants
 from tensorferry.runner.batching.agreement import agree
 from tensorferry.runner.batching.flow.check import check_flow
 from tensorferry.runner.batching.plan import Padding, Plan, Unbatchable, find_layout
+from tensorferry.runner.batching.rows import Rows
 from tensorferry.runner.batching.variants import Window, variant
 from tensorferry.wire import trees
 from tensorferry.wire.tensors import is_array, own_copy
@@ -36,11 +40,14 @@ _MAX_SHAPES = 3  # that get every trial; an example of a further shape is only w
 _MORE_ROWS, _SMALL = 4, 2**16
 _MAX_RUN_ALONE = 8  # of a full batch
 
+ON_CPU = "Pack the model on the CPU, as with CUDA_VISIBLE_DEVICES set to nothing"
+
 
 class Rules(NamedTuple):
     batch_size: int
     compare: bool  # or else only the output's layout is found
-    cautious: bool  # a bad index is fatal, so integers above the examples' are a last resort
+    only_rows: bool = False  # of the examples, with no made-up values
+    needs_different_rows: bool = False  # with `only_rows`: watching alone shows too little
 
 
 class _NoEvidence(Unbatchable):
@@ -58,13 +65,12 @@ def examine(examples: Sequence[Any], plan: Plan, run: Run, rules: Rules) -> Plan
         if (fit := plan.fit(example)) is not None:
             joinable.setdefault(fit, []).append(example)
     groups = list(joinable.values()) or [list(examples)]
-    # With padding, the model needs its masks as they are, so those integers are varied last.
-    trials = _Trials(plan, run, rules._replace(cautious=rules.cautious or bool(plan.padding)))
+    trials = (_RowTrials if rules.only_rows else _Trials)(plan, run, rules)
     rows = max(plan.extent(example).rows for group in groups for example in group)
-    examined = [trials.run_all(groups[0][0], rows)]
+    examined = [trials.run_all(groups[0], rows)]
     for group in groups[1:_MAX_SHAPES]:
         with suppress(_NoEvidence):
-            examined.append(trials.run_all(group[0], rows))
+            examined.append(trials.run_all(group, rows))
     for group in groups:
         trials.run_examples(group)
     return trials.plan._replace(max_rows=min(examined))
@@ -90,10 +96,18 @@ class _Trials:
         self._all_integers = self._repeatable = False
         self._largest = 0  # tensor in the last watched pass
 
-    def run_all(self, example: Any, rows: int) -> int:
-        """Every trial on requests made up from this example. Returns the most rows in a pass."""
-        sized = _sized_requests(example, self.plan)
-        self._all_integers = not self._rules.cautious
+    def run_all(self, examples: list[Any], rows: int) -> int:
+        """Every trial, for examples of one shape. Returns the most rows in a pass."""
+        self._small_batches(examples)
+        most = self._full_batch(examples[0], rows)
+        if most == rows * self._rules.batch_size and self._largest <= _SMALL:
+            most = max(most, self._full_batch(examples[0], rows * _MORE_ROWS, may_shrink=False))
+        return max(sum(_ROWS), most)
+
+    def _small_batches(self, examples: list[Any]) -> None:
+        sized = _sized_requests(examples[0], self.plan)
+        # With padding, the model needs its masks as they are, so those integers are varied last.
+        self._all_integers = not self.plan.padding
         try:
             requests = self._with_ordinary_values(sized)
         except _NoEvidence:
@@ -111,16 +125,12 @@ class _Trials:
                     self._vary_batch_mates(faint, before, sized, _LOUD)
                 except _NoEvidence:
                     self._vary_batch_mates(faint, before, sized, _ORDINARY)
-        for upward in (False,) if self._rules.cautious else (False, True):
+        for upward in (False,) if self.plan.padding else (False, True):
             if counted := variants.with_other_counts(requests, sized, upward=upward):
                 with suppress(_NoEvidence):
                     self._compare_with_alone(counted)
         if self.plan.padding:
             self._other_lengths(sized[0], self.plan.padding)
-        most = self._full_batch(example, rows)
-        if most == rows * self._rules.batch_size and self._largest <= _SMALL:
-            most = max(most, self._full_batch(example, rows * _MORE_ROWS, may_shrink=False))
-        return max(sum(_ROWS), most)
 
     def run_examples(self, examples: list[Any]) -> None:
         """The examples themselves, batched with each other and with a made-up request."""
@@ -128,14 +138,17 @@ class _Trials:
         for start in range(0, len(examples), step):
             chosen = examples[start : start + step + 1]
             if len(chosen) <= step:
-                chosen.append(variant(chosen[0], _ORDINARY, seed=start, all_integers=False))
+                chosen.append(self._like(chosen[0], _ORDINARY, start, all_integers=False))
             with suppress(_NoEvidence):
                 self._watch(chosen, examples[0])
                 self._compare_with_alone(chosen)
 
+    def _like(self, request: Any, window: Window, seed: int, *, all_integers: bool) -> Any:
+        return variant(request, window, seed, all_integers=all_integers)
+
     def _with_ordinary_values(self, sized: list[Any]) -> list[Any]:
         requests = [
-            variant(r, _BANDS[i], seed=i, all_integers=self._all_integers)
+            self._like(r, _BANDS[i], i, all_integers=self._all_integers)
             for i, r in enumerate(sized)
         ]
         alone = [_output(self._run, request) for request in requests]
@@ -149,12 +162,15 @@ class _Trials:
             raise Unbatchable("the model answers the same input differently each time")
         _expect_as_alone(joined, alone)
         self._repeatable = agree(joined, again, exact=True)
-        any_changed = self._vary_batch_mates(requests, again, sized, _ORDINARY)
+        self._other_batch_mates(requests, again, sized)
+        return requests
+
+    def _other_batch_mates(self, requests: list[Any], before: list[Any], sized: list[Any]) -> None:
+        any_changed = self._vary_batch_mates(requests, before, sized, _ORDINARY)
         with suppress(_NoEvidence):
-            self._vary_batch_mates(requests, again, sized, _LOUD)
+            self._vary_batch_mates(requests, before, sized, _LOUD)
         if not any_changed:
             raise _NoEvidence("different inputs gave the same answer, which shows nothing")
-        return requests
 
     def _vary_batch_mates(
         self, requests: list[Any], before: list[Any], sized: list[Any], window: Window
@@ -163,7 +179,7 @@ class _Trials:
         any_changed = False
         for changed in ({1}, {0, 2}):
             batch = [
-                variant(sized[i], window, seed=10 + i, all_integers=self._all_integers)
+                self._like(sized[i], window, 10 + i, all_integers=self._all_integers)
                 if i in changed
                 else request
                 for i, request in enumerate(requests)
@@ -185,19 +201,22 @@ class _Trials:
             requests, alone = [], []
             for length in dict.fromkeys([longest, longest - 1, 3, 2, 1]):
                 sized = with_size(example, places, length)
-                request = variants.faint(sized, sign, length, all_integers=self._all_integers)
+                request = self._with_sign(sized, sign, length)
                 with suppress(_NoEvidence):
                     alone.append(_output(self._run, request))
                     requests.append(request)
             with suppress(_NoEvidence):
                 _expect_as_alone(self._together(requests) if requests else [], alone)
 
+    def _with_sign(self, request: Any, sign: int, seed: int) -> Any:
+        return variants.faint(request, sign, seed, all_integers=self._all_integers)
+
     def _full_batch(self, example: Any, rows: int, *, may_shrink: bool = True) -> int:
         """The most rows that the model takes. Some models do something else with many."""
         count = self._rules.batch_size
         example = with_size(example, list(self.plan.axes.items()), rows)
         requests = [
-            variant(example, _BANDS[i % len(_BANDS)], seed=20 + i, all_integers=self._all_integers)
+            self._like(example, _BANDS[i % len(_BANDS)], 20 + i, all_integers=self._all_integers)
             for i in range(count)
         ]
         while count > 1:
@@ -223,6 +242,47 @@ class _Trials:
 
     def _together(self, requests: Sequence[Any]) -> list[Any]:
         return self.plan.divide(_output(self._run, self.plan.join(requests)), requests)
+
+
+class _RowTrials(_Trials):
+    """Those of the trials that the examples' own rows allow."""
+
+    def run_examples(self, examples: list[Any]) -> None:
+        self._rows = Rows(examples, self.plan)
+        super().run_examples(examples)
+
+    def _small_batches(self, examples: list[Any]) -> None:
+        self._rows = Rows(examples, self.plan)
+        with suppress(_NoEvidence):
+            self._watch_uncut(examples[0])
+        sized = _sized_requests(examples[0], self.plan)
+        self._with_ordinary_values(sized)
+        if self.plan.padding:
+            self._other_lengths(sized[0], self.plan.padding)
+
+    def _watch_uncut(self, example: Any) -> None:
+        """Rows may point at each other, as a graph's do. That has to show before any is cut."""
+        if (rows := self.plan.extent(example).rows) > 1:
+            plan, pair = (
+                self.plan,
+                [example, with_size(example, [*self.plan.axes.items()], 2 * rows)],
+            )
+            self.plan = _with_layout(plan, pair, [_output(self._run, each) for each in pair])
+            try:
+                self._watch([example, example], example)
+            finally:
+                self.plan = plan
+
+    def _other_batch_mates(self, requests: list[Any], before: list[Any], sized: list[Any]) -> None:
+        any_changed = self._vary_batch_mates(requests, before, sized, _ORDINARY)
+        if self._rules.needs_different_rows and not any_changed:
+            raise _NoEvidence(f"no two rows of the examples give different answers. {ON_CPU}")
+
+    def _like(self, request: Any, window: Window, seed: int, *, all_integers: bool) -> Any:
+        return self._rows.like(request)
+
+    def _with_sign(self, request: Any, sign: int, seed: int) -> Any:
+        return self._rows.like(request)
 
 
 def _expect_as_alone(joined: list[Any], alone: list[Any]) -> None:

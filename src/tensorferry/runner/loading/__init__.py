@@ -14,16 +14,12 @@ from tensorferry.runner.loading.eager import load_class
 from tensorferry.runner.loading.exported import load_exported
 from tensorferry.runner.loading.hugging_face import load_pretrained
 from tensorferry.runner.loading.onnx import OnnxModel
+from tensorferry.runner.loading.scripted import load_script
 from tensorferry.runner.loading.versions import blaming_versions
 from tensorferry.runner.settings import Settings
 
-
-def _load_script(path: Path, device: torch.device) -> Any:
-    return torch.jit.load(path, map_location=device).eval()  # type: ignore[no-untyped-call]
-
-
 _TORCH_FORMATS: dict[ModelFormat, Callable[[Path, torch.device], Any]] = {
-    ModelFormat.TORCHSCRIPT: _load_script,
+    ModelFormat.TORCHSCRIPT: load_script,
     ModelFormat.EXPORT: load_exported,
     ModelFormat.AOT: AotModel,
 }

@@ -7,6 +7,7 @@ tensors, nor guards on its free sizes such as `n % 4 == 0`. There, only the exam
 
 from __future__ import annotations
 
+import json
 import math
 import re
 import zipfile
@@ -40,11 +41,10 @@ class AotModel(GraphModel):
     def __init__(self, path: Path, device: torch.device) -> None:
         versions.require("2.9", "an AOTInductor package", "pack the model in another format")
         self._tensors = _read_inputs(path)
-        index = -1 if device.index is None else device.index
+        self.device = _device_for(path, device)
+        index = -1 if self.device.index is None else self.device.index
         with path.open("rb") as file:
             self._compiled: Any = torch._inductor.aoti_load_package(file, device_index=index)
-        built_on = self._compiled.get_metadata().get("AOTI_DEVICE_KEY", device.type)
-        self._device = device if built_on == device.type else torch.device(built_on)
         structure = pytree.treespec_loads(self._compiled.loader.get_call_spec()[0])
         self._call = FrozenCall(structure, ())
         self._constants: dict[int, Any] = {}
@@ -100,7 +100,7 @@ class AotModel(GraphModel):
         for index, leaf in enumerate(leaves):
             if index not in self._constants:
                 order = next(tensors).order
-                dense = leaf.to(self._device).permute(order).contiguous()
+                dense = leaf.to(self.device).permute(order).contiguous()
                 leaves[index] = dense.permute([order.index(axis) for axis in range(len(order))])
         return self._call.invoke(self._compiled, leaves)
 
@@ -172,6 +172,20 @@ class AotModel(GraphModel):
 
 def _shapes_of(leaves: list[Any]) -> Shapes:
     return tuple(tuple(leaf.shape) for leaf in leaves if torch.is_tensor(leaf))
+
+
+def _device_for(path: Path, given: torch.device) -> torch.device:
+    """Compiled code runs only on the kind of device that it was built for."""
+    with zipfile.ZipFile(path) as package:
+        names = (name for name in package.namelist() if name.endswith("wrapper_metadata.json"))
+        metadata: dict[str, str] = next((json.loads(package.read(name)) for name in names), {})
+    built_for = metadata.get("AOTI_DEVICE_KEY", given.type)
+    if built_for not in (given.type, "cpu"):
+        raise Error(
+            f"this AOTInductor package was compiled for {built_for}, and the worker's device is "
+            f"{given}; serve it on such a device, or compile it again for {given.type}"
+        )
+    return given if built_for == given.type else torch.device("cpu")
 
 
 def _read_inputs(path: Path) -> list[_CompiledInput]:

@@ -11,7 +11,7 @@ import torch
 from torch.export.graph_signature import InputKind
 
 from tensorferry.errors import InvalidInput
-from tensorferry.runner.loading import versions
+from tensorferry.runner.loading import relocating, versions
 from tensorferry.runner.loading.graph import FrozenCall, GraphModel, axis_name
 from tensorferry.wire.signature import Signature, Size, Spec, constant_spec, spec_of
 
@@ -21,19 +21,11 @@ _TRACING_ARTEFACT = re.compile(r"(!= 1|>= [12])$")  # that a size along the way 
 
 
 def load_exported(path: Path, device: torch.device) -> "ExportedModel":
-    with path.open("rb") as file:  # a path would have to end in .pt2
-        return ExportedModel(_moved(_read(file), device))
-
-
-def _moved(program: Any, device: torch.device) -> Any:
-    values = (node.meta.get("val") for node in program.graph.nodes)
-    if all(value.device == device for value in values if isinstance(value, torch.Tensor)):
-        return program
-    way_out = "pack the model's class and weights, or TorchScript"
-    versions.require("2.5", f"moving a torch.export program to {device}", way_out)
-    from torch.export.passes import move_to_device_pass
-
-    return move_to_device_pass(program, device)
+    # A path would have to end in .pt2.
+    with path.open("rb") as file, relocating.loading_onto(device):
+        program = _read(file)
+    relocating.settle_on(program, device)
+    return ExportedModel(program)
 
 
 def _read(file: BinaryIO) -> Any:

@@ -30,6 +30,7 @@ class OnnxModel(GraphModel):
         if device.type == "cuda" and gpu in onnxruntime.get_available_providers():
             self._providers.insert(0, (gpu, {"device_id": device.index}))
         self._session = onnxruntime.InferenceSession(path, _options(), self._providers)
+        self.uses_gpu = gpu in self._session.get_providers()  # it falls back if CUDA does not load
 
         names: dict[Any, str] = {}
         inputs = {node.name: _spec_of(node, names) for node in self._session.get_inputs()}

@@ -19,6 +19,7 @@ from tensorferry.runner.startup import signature
 from tensorferry.runner.startup.batching import settle_batching
 from tensorferry.runner.startup.examples import gather_examples, run_example
 from tensorferry.runner.startup.first_runs import run_first
+from tensorferry.runner.startup.placement import report_device
 from tensorferry.runner.state import State
 from tensorferry.wire.encoder import encode
 from tensorferry.wire.signature import Signature
@@ -39,7 +40,7 @@ def start(runner: Runner, batch_size: int) -> None:
         run_first(runner, fresh)
     if isinstance(runner.loaded, AotModel):
         runner.loaded.stop_learning(sizes_are_declared=bool(signature.declared_inputs(runner)))
-    with torch.inference_mode():
+    with torch.inference_mode(), runner.transfer.unpinned():
         signature.settle_signature(runner, fresh)
         fresh.restore()
         batchable = settle_batching(runner, batch_size) if batch_size > 1 else set()
@@ -48,6 +49,8 @@ def start(runner: Runner, batch_size: int) -> None:
         handler.model = adapt.compiled(handler.model, settings.method, settings.compile)
     _warm_up(runner, batch_size, batchable)
     fresh.restore()
+    runner.transfer.wait()  # a worker whose device has failed must not become ready
+    report_device(runner)
 
 
 def _take_examples(runner: Runner) -> None:

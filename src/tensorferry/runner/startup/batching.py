@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import hashlib
+import itertools
 import sys
 from collections.abc import Hashable
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ import torch
 from tensorferry import __version__
 from tensorferry.errors import Error, quoted, suggestion
 from tensorferry.files.mar import BATCHING_FILE
+from tensorferry.runner import indices
 from tensorferry.runner.axes import Axes, free_axes, shaped_tensors
 from tensorferry.runner.batching import trials, verdicts
 from tensorferry.runner.batching.decision import OVERRULE, decide
@@ -22,11 +24,14 @@ from tensorferry.runner.core import Runner
 from tensorferry.runner.intake import path_in
 from tensorferry.runner.loading import hugging_face
 from tensorferry.runner.loading.aot import AotModel
+from tensorferry.runner.loading.onnx import OnnxModel
+from tensorferry.runner.precision import without_tf32
 from tensorferry.wire import trees
 from tensorferry.wire.decoder import decode
 from tensorferry.wire.signature import BATCH
 
 _LIBRARIES = ("torch", "transformers", "onnxruntime")  # another version may run other operators
+_DEVICE, _SETTINGS, _EXAMPLES = "kind of device", "set of settings", "set of examples"
 
 
 class _Example(NamedTuple):
@@ -52,8 +57,7 @@ def settle_batching(runner: Runner, batch_size: int) -> set[str]:
     if isinstance(found, str):
         if path.exists():
             runner.notes.append(f"batching: the model is examined again, as {found}")
-        found = [_examine(runner, alike, batch_size) for alike in by_form.values()]
-        runner.transfer.wait()
+        found = _examine_all(runner, list(by_form.values()), batch_size, facts)
     runner.findings[BATCHING_FILE] = verdicts.to_plain(found, batch_size, facts)
 
     runner.batcher.keyword_order_matters = runner.callee().takes_other_inputs
@@ -87,20 +91,51 @@ def _obstacle(runner: Runner) -> str | None:
     return None
 
 
-def _examine(runner: Runner, alike: list[_Example], batch_size: int) -> Verdict:
-    settings, first = runner.settings, alike[0]
-    # Compiled kernels, like a GPU, may end the process on a bad index.
-    cautious = runner.handler.device.type == "cuda" or isinstance(runner.loaded, AotModel)
-    fills = {
-        p: fill for key, fill in settings.pad.items() for p in _paths_named(runner, first, key)
-    }
-    return decide(
-        [example.prepared for example in alike],
-        runner.forward,
-        _named_batch_axes(runner, first),
-        fills,
-        trials.Rules(batch_size, settings.batching == "auto", cautious),
-    )
+def _examine_all(
+    runner: Runner, forms: list[list[_Example]], batch_size: int, facts: dict[str, Any]
+) -> list[Verdict]:
+    rules = trials.Rules(batch_size, compare=runner.settings.batching == "auto")
+    if not runner.bad_index_is_fatal:
+        return [_examine(runner, alike, rules, _fills(runner, alike[0])) for alike in forms]
+    # What other values showed on the CPU holds for the model, whatever the versions.
+    same = {name: facts[name] for name in (_SETTINGS, _EXAMPLES)} | {_DEVICE: "cpu"}
+    on_cpu = verdicts.stored(runner.folder / BATCHING_FILE, 0, same)
+    earlier = itertools.repeat(None) if isinstance(on_cpu, str) else on_cpu
+    with indices.checked(), without_tf32():
+        found = [_examine_rows(runner, alike, rules, cpu) for alike, cpu in zip(forms, earlier)]
+    runner.transfer.wait()
+    return found
+
+
+def _examine_rows(
+    runner: Runner, alike: list[_Example], rules: trials.Rules, on_cpu: Verdict | None
+) -> Verdict:
+    """With the examples' own rows. They show less than made-up values, so never overrule those."""
+    if on_cpu and not on_cpu.plan:
+        return on_cpu
+    fills, tensors, why = _fills(runner, alike[0]), shaped_tensors(alike[0].prepared), ""
+    if on_cpu and on_cpu.plan and not on_cpu.plan.padding:
+        why = "padding did not hold on the CPU"
+    elif not on_cpu and rules.compare and any(tensors[path].is_floating_point() for path in fills):
+        why = f"padded floats have to be tried with other values. {trials.ON_CPU}"
+    # An ONNX graph's nodes are told apart by their values.
+    needs_two = not on_cpu and isinstance(runner.loaded, OnnxModel)
+    rules = rules._replace(only_rows=True, needs_different_rows=needs_two)
+    text, plan = _examine(runner, alike, rules, {} if why else fills)
+    is_unpadded = plan and fills and why
+    return Verdict(f"{text}, but only at equal lengths: {why}" if is_unpadded else text, plan)
+
+
+def _examine(
+    runner: Runner, alike: list[_Example], rules: trials.Rules, fills: dict[trees.Path, float]
+) -> Verdict:
+    prepared = [example.prepared for example in alike]
+    return decide(prepared, runner.forward, _named_batch_axes(runner, alike[0]), fills, rules)
+
+
+def _fills(runner: Runner, example: _Example) -> dict[trees.Path, float]:
+    pad = runner.settings.pad
+    return {path: pad[key] for key in pad for path in _paths_named(runner, example, key)}
 
 
 def _facts(runner: Runner, by_form: dict[Hashable, list[_Example]]) -> dict[str, Any]:
@@ -125,9 +160,9 @@ def _facts(runner: Runner, by_form: dict[Hashable, list[_Example]]) -> dict[str,
             for name in _LIBRARIES
             if name in used and name in sys.modules
         },
-        "kind of device": runner.handler.device.type,
-        "set of settings": digest(runner.settings),
-        "set of examples": digest([list(map(outline, alike)) for alike in by_form.values()]),
+        _DEVICE: runner.handler.device.type,
+        _SETTINGS: digest(runner.settings),
+        _EXAMPLES: digest([list(map(outline, alike)) for alike in by_form.values()]),
     }
 
 

@@ -22,7 +22,11 @@ Run = Callable[[Inputs], Any]  # gives the reply as a caller would get it
 
 
 def guess_inputs(known: Signature, examples: Sequence[Inputs], run: Run, resize: bool) -> Signature:
-    """Fill in the specs that `known` leaves blank. Without `resize`, only rows are varied."""
+    """Fill in the specs that `known` leaves blank.
+
+    Without `resize`, the example is only repeated along its rows. Even to take some rows away
+    could leave an index that points at one.
+    """
     first = examples[0]
     free = _find_free_axes(first, run, resize)
     inputs = dict(known.inputs)
@@ -39,15 +43,14 @@ def guess_inputs(known: Signature, examples: Sequence[Inputs], run: Run, resize:
 
 
 def observe_outputs(
-    signature: Signature, examples: Sequence[Inputs], run: Run, resize: bool
+    signature: Signature, answered: Sequence[tuple[Inputs, Any]], run: Run, resize: bool
 ) -> dict[str, Spec]:
-    """The outputs' specs, from the examples and from the first one with each free axis changed."""
-    first = examples[0]
-    trials = [(example, run(example)) for example in examples]
+    """From the examples with their replies, and from the first with each free axis changed."""
+    first, trials = answered[0][0], list(answered)
     # Sizes may also follow from what is in a JPEG or a text, which no trial varies.
     all_varied = not any(isinstance(leaf, (bytes, str)) for leaf in trees.leaves(first).values())
     for label, places in axes.free_axes(signature.inputs, first).items():
-        trial = _other_size(first, places, run) if resize or label == BATCH else None
+        trial = _other_size(first, places, run, resize) if resize or label == BATCH else None
         trials += [trial] if trial else []
         all_varied &= trial is not None
 
@@ -62,7 +65,7 @@ def observe_outputs(
 def _find_free_axes(example: Inputs, run: Run, resize: bool) -> dict[TensorAxis, Size]:
     free: dict[TensorAxis, Size] = {}
     for candidate in axes.batch_axis_candidates(example):
-        if _other_size(example, list(candidate.items()), run):
+        if _other_size(example, list(candidate.items()), run, resize):
             free = dict.fromkeys(candidate.items(), BATCH)
             break
     sizes = {
@@ -84,11 +87,13 @@ def _find_free_axes(example: Inputs, run: Run, resize: bool) -> dict[TensorAxis,
     return free
 
 
-def _other_size(example: Inputs, places: list[TensorAxis], run: Run) -> tuple[Inputs, Any] | None:
+def _other_size(
+    example: Inputs, places: list[TensorAxis], run: Run, resize: bool = True
+) -> tuple[Inputs, Any] | None:
     """The example with another size at those places, and its reply, if the model takes any."""
     size = axes.size_at(example, places)
     # A size of 1 would pass by broadcasting, which shows nothing.
-    for other in dict.fromkeys([size // 2, size * 2, size - 1, size + 1]):
+    for other in dict.fromkeys([size // 2, size * 2, size - 1, size + 1] if resize else [size * 2]):
         if other > 1 and other != size:
             with contextlib.suppress(Exception):
                 changed = axes.with_size(example, places, other)

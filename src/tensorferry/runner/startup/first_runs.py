@@ -44,7 +44,10 @@ def _report_state(runner: Runner, fresh: State, first: Any) -> None:
     with contextlib.suppress(Error):
         matters = first is not None and not agree(_reply(runner, name, message), first)
         fresh.restore()
-        other = encode(variant(decode(message), Window(0, 1), seed=0, all_integers=False))
+        if runner.bad_index_is_fatal:
+            *_, other = runner.examples.values()
+        else:
+            other = encode(variant(decode(message), Window(0, 1), seed=0, all_integers=False))
         for _ in range(2):
             run_example(runner, name, other)
     if kept := after_one.changes() or (fresh.changes() if matters else []):

@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import json
+import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from tensorferry.errors import Error
 from tensorferry.files.mar import SIGNATURE_FILE
-from tensorferry.runner import outputs
+from tensorferry.runner import indices, outputs
 from tensorferry.runner.core import Runner
 from tensorferry.runner.intake import Intake, packaging_of
-from tensorferry.runner.loading import adapt
+from tensorferry.runner.loading import adapt, hugging_face
+from tensorferry.runner.loading.aot import AotModel
 from tensorferry.runner.loading.graph import GraphModel
+from tensorferry.runner.loading.onnx import OnnxModel
 from tensorferry.runner.startup import discovery
+from tensorferry.runner.startup.embeddings import with_ranges
 from tensorferry.runner.state import State
 from tensorferry.wire.decoder import decode
 from tensorferry.wire.encoder import encode
@@ -68,16 +75,40 @@ def settle_signature(runner: Runner, fresh: State) -> None:
         signature = signature_from_plain(json.loads(stored.read_bytes()))
     elif runner.examples:
         examples = [intake.inputs_of(decode(message)) for message in runner.examples.values()]
-        resize = runner.handler.device.type != "cuda"  # there, a bad index would end the process
-        trials = examples, functools.partial(_reply_to, runner, fresh), resize
+        trials = functools.partial(_trial, runner, fresh), not runner.bad_index_is_fatal
         if not declared_inputs(runner) and not graph_knows_inputs(runner):
-            signature = discovery.guess_inputs(signature, *trials)
+            signature = discovery.guess_inputs(signature, examples, *trials)
         if finishes or not signature.outputs:
-            signature = replace(signature, outputs=discovery.observe_outputs(signature, *trials))
+            answered = [(example, _reply_to(runner, fresh, example)) for example in examples]
+            observed = discovery.observe_outputs(signature, answered, *trials)
+            signature = replace(signature, outputs=observed)
+        if not isinstance(runner.loaded, (AotModel, OnnxModel)):  # their operators are hidden
+            first_output = functools.partial(_first_output, runner)
+            signature = with_ranges(signature, examples, first_output, _largest_table(runner))
     elif finishes:
         signature = replace(signature, outputs={})
     runner.intake = intake._replace(signature=signature)
     runner.findings[SIGNATURE_FILE] = signature_to_plain(signature)
+
+
+def _largest_table(runner: Runner) -> int:
+    """It is 0 for a Hugging Face model, none of whose options chooses between tables."""
+    if hugging_face.is_pretrained(runner.handler.model):
+        return 0
+    layers = (layer for root in runner.modules() for layer in root.modules())
+    tables = (m for m in layers if "Embedding" in getattr(m, "original_name", type(m).__name__))
+    weights = (getattr(table, "weight", None) for table in tables)
+    return max((len(w) for w in weights if isinstance(w, torch.Tensor)), default=sys.maxsize)
+
+
+def _first_output(runner: Runner, inputs: dict[str, Any]) -> Any:
+    output = runner.forward(runner.prepared(runner.intake.value_of(inputs)))
+    return next(output, None) if isinstance(output, Iterator) else output
+
+
+def _trial(runner: Runner, fresh: State, inputs: dict[str, Any]) -> Any:
+    with indices.checked() if runner.bad_index_is_fatal else contextlib.nullcontext():
+        return _reply_to(runner, fresh, inputs)
 
 
 def _reply_to(runner: Runner, fresh: State, inputs: dict[str, Any]) -> Any:

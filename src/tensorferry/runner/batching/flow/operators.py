@@ -22,6 +22,7 @@ from tensorferry.runner.batching.flow.owners import (
     reduced,
     uniform,
 )
+from tensorferry.runner.dispatch import name_of
 
 _MASKS = (torch.bool, torch.uint8)  # as an index
 
@@ -88,12 +89,6 @@ def can_fail_on_values(call: Operation) -> bool:
     indices = (t for t in call.tensors if t.dtype in (torch.int32, torch.int64))
     looks_up = re.fullmatch(r"embedding|index\w*|gather|scatter\w*|one_hot", name)
     return name.startswith("linalg_") or bool(looks_up and any(map(call.is_owned, indices)))
-
-
-def name_of(operator: Any) -> str:
-    """The same for an operator's in-place form, and for each backend's."""
-    name: str = operator.overloadpacket.__name__.strip("_")
-    return re.sub(r"^(native|cudnn|miopen|mkldnn|fused|unsafe)_", "", name)
 
 
 def _describes(owners: torch.Tensor, result: torch.Tensor) -> bool:

@@ -13,12 +13,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from tensorferry.runner import dispatch
 from tensorferry.runner.batching.flow import onnx, operators
 from tensorferry.runner.batching.flow.operators import Operation, owners_of_results
 from tensorferry.runner.batching.flow.owners import NOBODY, SEVERAL, Shadow, overall, uniform
 from tensorferry.runner.loading.onnx import OnnxModel, run_graph
 
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _CONSTANTS = ("lift_fresh", "lift_fresh_copy")  # how torch.tensor(...) hands over its result
 # These take a tensor's values with no operator.
 _READERS = {"tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "apply_", "map_", "__repr__"}
@@ -59,7 +59,7 @@ class Watcher:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        with _uncompiled(), _Functions(self), _Operators(self):
+        with dispatch.uncompiled(), _Functions(self), _Operators(self):
             yield
 
     def label(self, tensor: torch.Tensor, owners: torch.Tensor, sources: Iterable[Any]) -> None:
@@ -92,7 +92,7 @@ class Watcher:
     def call_function(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if function is run_graph:
             self._begin_step("the ONNX graph")
-            with _unwatched():
+            with dispatch.unwatched():
                 return self._follow_graph(*args)
         name = getattr(function, "__name__", "")
         taken = args[:1] if name in _READERS else args[1:2] if name == "tensor_split" else ()
@@ -100,23 +100,23 @@ class Watcher:
             taken = [data for data in (*args, *kwargs.values()) if isinstance(data, (list, tuple))]
         if tensors := _tensors_in(taken):
             self._begin_step(f"{name}()")
-            with _unwatched():
+            with dispatch.unwatched():
                 self._note_read(tensors, 0, None)
         return function(*args, **kwargs)
 
     def call_operator(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if not self._depth:
             self._begin_step(str(operator.overloadpacket))
-        arguments = _by_name(operator, args, kwargs)
-        if _is_composite(operator) and not operators.is_followed_whole(operator, arguments):
+        arguments = dispatch.by_name(operator, args, kwargs)
+        if dispatch.is_composite(operator) and not operators.is_followed_whole(operator, arguments):
             self._depth += 1
             try:
                 with _Operators(self):
-                    return operator._op_dk(_COMPOSITE, *args, **kwargs)
+                    return dispatch.in_parts(operator, args, kwargs)
             finally:
                 self._depth -= 1
         result = operator(*args, **kwargs)
-        with _unwatched():
+        with dispatch.unwatched():
             return self._follow(operator, arguments, result)
 
     def _begin_step(self, name: str) -> None:
@@ -126,13 +126,15 @@ class Watcher:
             raise self.stop
 
     def _follow(self, operator: Any, arguments: dict[str, Any], result: Any) -> Any:
-        name = operators.name_of(operator)
+        name = dispatch.name_of(operator)
         if name in _CONSTANTS:
             history = hash((result.dtype, repr(result.tolist())))
             self._shadows[result.untyped_storage()] = Shadow(history)
             return result
-        written = _tensors_in([arguments[a.name] for a in _schema(operator) if _is_written(a)])
-        inputs = {a.name: arguments[a.name] for a in _schema(operator) if not a.is_out}
+        written = _tensors_in(
+            [arguments[a.name] for a in dispatch.schema(operator) if _is_written(a)]
+        )
+        inputs = {a.name: arguments[a.name] for a in dispatch.schema(operator) if not a.is_out}
         if torch.Tag.inplace_view in operator.tags or _is_view(result, inputs, written):
             return result
         made = _tensors_in(result)
@@ -228,44 +230,9 @@ class _Operators(TorchDispatchMode):  # type: ignore[no-untyped-call]
         return self._watcher.call_operator(func, args, kwargs or {})
 
 
-@contextlib.contextmanager
-def _uncompiled() -> Iterator[None]:
-    """A fused kernel hides its operators, and torch.compile gives up for good on a watched call."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
-        if hasattr(torch.compiler, "set_stance"):
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        else:  # before torch 2.6
-            stack.callback(torch.compiler.reset)
-        yield
-
-
-@contextlib.contextmanager
-def _unwatched() -> Iterator[None]:
-    with torch._C.DisableTorchFunction(), torch.inference_mode(), torch._C._DisableTorchDispatch():
-        yield
-
-
 def _is_number(tensor: torch.Tensor) -> bool:
     """TorchScript turns a size into such a tensor with no operator."""
     return not tensor.ndim and tensor.is_cpu and tensor.dtype in (torch.int64, torch.float64)
-
-
-def _schema(operator: Any) -> list[Any]:
-    arguments: list[Any] = operator._schema.arguments
-    return arguments
-
-
-def _by_name(operator: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    defaults = {argument.name: argument.default_value for argument in _schema(operator)}
-    return defaults | dict(zip(defaults, args)) | kwargs
-
-
-def _is_composite(operator: Any) -> bool:
-    name = operator.name()
-    return bool(torch._C._dispatch_has_kernel(name)) and bool(
-        torch._C._dispatch_has_kernel_for_dispatch_key(name, _COMPOSITE)
-    )
 
 
 def _is_written(argument: Any) -> bool:

@@ -1,0 +1,43 @@
+"""Requests for trials that hold nothing but the examples' own rows."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from tensorferry.runner.axes import shaped_tensors, with_size
+from tensorferry.runner.batching.agreement import agree
+from tensorferry.runner.batching.plan import Plan
+from tensorferry.wire import trees
+
+_MAX_ROWS_READ, _MAX_ROWS = 256, 16
+
+
+class Rows:
+    """Deals the different rows in turn, so that neighbours in a batch differ if they can."""
+
+    def __init__(self, examples: Sequence[Any], plan: Plan) -> None:
+        self._plan = plan
+        different: list[Any] = []
+        for row in itertools.islice(_rows_of(examples, plan), _MAX_ROWS_READ):
+            if len(different) < _MAX_ROWS and not any(agree(row, r, exact=True) for r in different):
+                different.append(row)
+        self._turns = itertools.cycle(different)
+
+    def like(self, request: Any) -> Any:
+        """A request of the same sizes."""
+        count, length = self._plan.extent(request)
+        rows = list(itertools.islice(self._turns, count))
+        if (padding := self._plan.padding) and length:
+            places = [(path, padding.axis) for path in padding.fills]
+            rows = [with_size(row, places, length) for row in rows]
+        return self._plan.join(rows)
+
+
+def _rows_of(examples: Sequence[Any], plan: Plan) -> Iterator[Any]:
+    for example in examples:
+        tensors = shaped_tensors(example)
+        for index in range(plan.extent(example).rows):
+            row = {path: tensors[path].narrow(axis, index, 1) for path, axis in plan.axes.items()}
+            yield trees.replaced(example, row)

@@ -1,0 +1,131 @@
+"""Finds the inputs that plainly feed an embedding, whose table then gives their range of values.
+
+A range that is too narrow would refuse good requests. So the whole input has to reach the table
+unchanged, before the model's code has read any value that could have sent it elsewhere.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from tensorferry.runner import dispatch
+from tensorferry.runner.batching.flow.owners import uniform
+from tensorferry.runner.batching.flow.watcher import Stop, Watcher
+from tensorferry.runner.indices import INDEX_DTYPES
+from tensorferry.wire import trees
+from tensorferry.wire.signature import Signature, Spec, flat_specs
+
+Inputs = dict[str, Any]
+Run = Callable[[Inputs], Any]
+
+_MAX_EXAMPLES = 8
+_KEEPS_VALUES = re.compile(
+    "view|reshape|(un)?flatten|(un)?squeeze|t|transpose|permute|expand"
+    "|contiguous|clone|detach|alias|to|to_copy"
+)
+
+
+class _Lookup(NamedTuple):
+    size: int  # of the table
+    step: int
+
+
+def with_ranges(
+    signature: Signature, examples: Sequence[Inputs], run: Run, largest_table: int
+) -> Signature:
+    """Fill in `values` where it is left out. `run` must not copy its inputs.
+
+    An input that is no tensor may choose between tables. With one of those, only a table of
+    `largest_table` rows or more counts, as no choice could then allow more.
+    """
+    specs = [spec for _, spec in flat_specs(signature.inputs)]
+    if not any(spec.dtype in INDEX_DTYPES and spec.values is None for spec in specs):
+        return signature
+    has_options = signature.takes_other_inputs or not all(
+        spec.frozen or isinstance(spec.dtype, torch.dtype) for spec in specs
+    )
+    each: dict[str, list[int]] = {}
+    for example in examples[:_MAX_EXAMPLES]:
+        for path, size in _table_sizes(example, run).items():
+            is_plain = size >= largest_table or not has_options
+            each.setdefault(".".join(map(str, path)), []).append(size if is_plain else 0)
+    sizes = {path: max(found) for path, found in each.items() if all(found)}
+    return replace(signature, inputs=_filled(signature.inputs, sizes))
+
+
+def _filled(
+    specs: Mapping[str, Spec], sizes: Mapping[str, int], outer: str | None = None
+) -> dict[str, Spec]:
+    filled = dict(specs)
+    for name, spec in specs.items():
+        path = trees.child_path(outer, name)
+        if spec.parts:
+            filled[name] = replace(spec, parts=_filled(spec.parts, sizes, path))
+        elif path in sizes and spec.dtype in INDEX_DTYPES and spec.values is None:
+            filled[name] = replace(spec, values=(0, sizes[path] - 1))
+    return filled
+
+
+def _table_sizes(example: Inputs, run: Run) -> dict[trees.Path, int]:
+    """For each tensor of indices. It is 0 for one that plainly feeds no table."""
+    follower = _Follower()
+    with contextlib.suppress(Exception):
+        follower.follow(example, run)
+    sizes = dict.fromkeys(follower.paths, 0)
+    for path, lookup in follower.lookups.items():
+        try:
+            _Follower(stop_at=lookup.step).follow(example, run)
+        except Exception:  # the model does not catch a bad index, to answer in another way
+            sizes[path] = lookup.size
+    return sizes
+
+
+class _Follower(Watcher):
+    def __init__(self, stop_at: int | None = None) -> None:
+        super().__init__(stop_at=stop_at)
+        self.paths: list[trees.Path] = []
+        self.lookups: dict[trees.Path, _Lookup] = {}  # the smallest table for each
+        # The tensors that hold just an input's values, and the step that last wrote to each.
+        self._same: dict[int, tuple[torch.Tensor, trees.Path, int]] = {}
+
+    def follow(self, example: Inputs, run: Run) -> None:
+        inputs = copy.deepcopy(example)
+        for path, leaf in trees.leaves(inputs).items():
+            if isinstance(leaf, torch.Tensor):
+                self.label(leaf, uniform(1, leaf.ndim), [path])
+                if leaf.dtype in INDEX_DTYPES:
+                    self.paths.append(path)
+                    self._same[id(leaf)] = leaf, path, 0
+        with self.watching():
+            run(inputs)
+
+    def call_operator(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self.reads and self.stop is None:  # nothing that follows counts
+            raise Stop
+        name = dispatch.name_of(operator)
+        looks_up = name in ("embedding", "embedding_bag")  # these take the table first
+        source = self._path_of(args[1 if looks_up else 0]) if args else None
+        result = super().call_operator(operator, args, kwargs)
+        if source is None:
+            return result
+        if looks_up:
+            lookup = _Lookup(args[0].shape[0], len(self.steps))
+            self.lookups[source] = min(lookup, self.lookups.get(source, lookup))
+        elif _KEEPS_VALUES.fullmatch(name) and result.dtype in INDEX_DTYPES:
+            is_reinterpreted = name == "view" and result.dtype != args[0].dtype
+            if not is_reinterpreted:
+                self._same[id(result)] = result, source, self.shadow(result).written_at
+        return result
+
+    def _path_of(self, tensor: Any) -> trees.Path | None:
+        if id(tensor) not in self._same:
+            return None
+        _, path, written_at = self._same[id(tensor)]
+        return path if self.shadow(tensor).written_at == written_at else None

@@ -1,0 +1,48 @@
+"""Lets TorchServe start with any CUDA_VISIBLE_DEVICES that CUDA itself takes.
+
+The frontend only counts that list, but stops at an entry that is no number, such as the UUIDs that
+schedulers set. So it gets as many numbers, and each worker gets the names back as it starts.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from tensorferry.server import gpu_names
+from tensorferry.server.gpu_names import NAMES, VISIBLE
+
+_DEVICE = re.compile(r"[0-9]+|(GPU|MIG)-.+")
+
+
+def are_hidden(environment: Mapping[str, str]) -> bool:
+    """The frontend would take -1 for a GPU, and an empty list for all of them."""
+    return _visible(environment) == []
+
+
+def variables(environment: Mapping[str, str], folder: Path) -> dict[str, str]:
+    """What the frontend gets in place of the environment's own. It may put files in its folder."""
+    names = _visible(environment)
+    if names is None:
+        return {}
+    if all(map(str.isdecimal, names)):
+        return {VISIBLE: ",".join(names)}
+    (site := folder / "site").mkdir()
+    shutil.copy(gpu_names.__file__, site / "sitecustomize.py")
+    return {
+        VISIBLE: ",".join(map(str, range(len(names)))),
+        NAMES: ",".join(names),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(site), environment.get("PYTHONPATH")])),
+    }
+
+
+def _visible(environment: Mapping[str, str]) -> list[str] | None:
+    """CUDA reads the list up to the first entry that names no device."""
+    if VISIBLE not in environment:
+        return None
+    entries = map(str.strip, environment[VISIBLE].split(","))
+    return list(itertools.takewhile(_DEVICE.fullmatch, entries))
