@@ -1,5 +1,5 @@
 # make demo          everything, from a fresh clone; its steps are: make archive start predict stop
-# make test          lint and tests; make test-gpu for those that need CUDA
+# make test          lint and tests; make test-gpu for a GPU's tests and benchmark
 # make test-runtime  the demo and the core tests on Python 3.9 and torch 2.4; needs micromamba
 # make dinov2        a pretrained model on a photograph
 # make bench         against the old ways; make bench-peers against Triton and mosec
@@ -48,6 +48,9 @@ stop:
 
 # Demonstrations
 
+# They compare the server's answer with the CPU's, and a GPU's TF32 keeps only three digits.
+demo dinov2: export NVIDIA_TF32_OVERRIDE = 0
+
 demo: java archive free-ports
 	@$(ARCHIVER) --model-name old_ways --serialized-file build/pose.pt --handler benchmarks/handlers/old_ways.py
 	@scripts/with-server.sh "pose.mar old_ways.mar" "$(MAKE) predict && python -m demo.compare $(ADDRESS)"
@@ -77,9 +80,9 @@ test-runtime: java .venv/installed-dev build/$(RUNTIME)/installed
 	$(MAKE) demo VENV=build/$(RUNTIME) --assume-new=demo/pose.py
 	env -u PYTHONDONTWRITEBYTECODE OMP_NUM_THREADS=1 build/$(RUNTIME)/bin/python -m pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder @tests/runtimes/core.txt
 
-test-gpu: .venv/installed-dev
-	pytest -m gpu
-	python -m benchmarks.gpu
+# With the Python at hand, as a GPU machine may have its own torch and no network.
+test-gpu:
+	$(PYTHON) scripts/check_gpu.py $(if $(WHEELS),--wheels "$(WHEELS)") $(if $(REPORT),--report "$(REPORT)")
 
 bench: java .venv/installed-dev
 	python -m benchmarks.reply

@@ -1,44 +1,187 @@
-"""A batch through the handler on a GPU: pinned, non-blocking copies against plain ones."""
+"""What it costs to serve from a GPU. It needs no Java. Exits 1 if a target is missed.
+
+With `--rehearse`, the same code runs briefly on the CPU, where its figures mean nothing.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
+import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
 
 import torch
 
+import tensorferry
 from benchmarks.loader import Worker
-from benchmarks.timing import race
+from benchmarks.networks import resnet50
+from benchmarks.relay import relayed
+from benchmarks.timing import race, verdict
 from tensorferry import decode, encode
-from tensorferry.runner.devices import Transfer
+from tensorferry.runner import devices
+from tensorferry.runner.request import Request
+from tensorferry.wire.encoder import Message
+from tensorferry.wire.memory import aligned_empty
 
-HANDLER = Path(__file__).parent / "handlers" / "double.py"
-SHAPES = {"348 KB": (1, 17, 80, 64), "4 MiB": (1, 2**20), "64 MiB": (1, 2**24)}
+HANDLERS = Path(__file__).parent / "handlers"
+MIB = 2**20
+TARGET_SHARE, TARGET_FROM = 0.9, 4 * MIB
 
 
-def main(folder: Path, gpu_id: int | None, rounds: int = 10) -> None:
-    os.environ["TS_MAX_RESPONSE_SIZE"] = str(2**28)
-    workers = {name: Worker(folder, HANDLER, gpu_id) for name in ("pinned", "plain")}
-    workers["plain"].runner.transfer = Transfer(workers["plain"].handler.device)
-    print("| Tensor | Requests | Pinned ms | Plain ms | Ratio |\n|---|--:|--:|--:|--:|")
-    for size, shape in SHAPES.items():
-        tensor = torch.rand(shape)
+class Scale(NamedTuple):
+    gpu_id: int | None
+    sizes: tuple[int, ...]  # of a tensor, in bytes
+    rounds: int
+    calls: int  # in each round
+    image_side: int
+
+
+FULL = Scale(0, (348_160, 4 * MIB, 16 * MIB, 64 * MIB), rounds=10, calls=10, image_side=224)
+REHEARSAL = Scale(None, (2**10, 4 * MIB), rounds=1, calls=1, image_side=32)
+
+
+def device_to_reply(folder: Path, scale: Scale) -> list[bool]:
+    """From a model's output on the device to a reply, against torch's fastest copy."""
+    runner = _doubling(folder, scale).runner
+    device = runner.handler.device
+
+    def reply_of(output: torch.Tensor) -> Message:
+        """The steps of `Runner.run` that follow `finish`."""
+        reply = Request("timed", runner.events).message_for(output)
+        runner.transfer.to_host(reply, snapshot=False)
+        runner.transfer.wait()
+        return reply
+
+    def ways_for(output: torch.Tensor) -> dict[str, Callable[[], object]]:
+        pinned = torch.empty(output.shape, pin_memory=output.is_cuda)
+        segment = aligned_empty(reply_of(output).size).data
+        reply_of(output).write_into(segment)
+        torch.testing.assert_close(decode(segment), output.cpu(), rtol=0, atol=0)
+        return {
+            "Bare pinned copy": lambda: pinned.copy_(output),  # which waits for it
+            "Reply, ready for a socket": lambda: reply_of(output).pieces(),
+            "Reply, in the caller's memory": lambda: reply_of(output).write_into(segment),
+            "`.cpu()`": output.cpu,
+        }
+
+    shares: dict[int, float] = {}
+    for size in scale.sizes:
+        ways = ways_for(torch.rand(size // 4, device=device))
+        if not shares:
+            _heading("Device to reply, in ms", "Tensor", *ways, "Share of the bare copy's speed")
+        race(ways, dict.fromkeys(ways, 3), rounds=1)
+        times = [
+            t.median for t in race(ways, dict.fromkeys(ways, scale.calls), scale.rounds).values()
+        ]
+        shares[size] = times[0] / times[1]
+        _row(_named(size), *(f"{ms:.3f}" for ms in times), f"{shares[size]:.0%}")
+    print()
+    claim = f"device to reply has {TARGET_SHARE:.0%} of a bare pinned copy's speed"
+    return [
+        verdict(f"{claim}, {_named(size)}", f"{share:.0%}", share >= TARGET_SHARE)
+        for size, share in shares.items()
+        if size >= TARGET_FROM
+    ]
+
+
+def whole_batches(folder: Path, scale: Scale) -> list[bool]:
+    """Through the handler, there and back: pinned, non-blocking copies against plain ones."""
+    with mock.patch.dict(os.environ, TS_MAX_RESPONSE_SIZE=str(2**28)):
+        workers = {"pinned": _doubling(folder, scale)}
+        with mock.patch.object(devices, "transfer_for", devices.Transfer):
+            workers["plain"] = _doubling(folder, scale)
+    _heading("A batch through the handler, in ms", "Tensor", "Requests", "Pinned", "Plain", "Ratio")
+    for size in scale.sizes:
+        tensor = torch.rand(1, size // 4)
         for count in (1, 4):
             payloads = [encode(tensor)] * count
             runs = {name: functools.partial(w.batch, *payloads) for name, w in workers.items()}
             for run in runs.values():
                 torch.testing.assert_close(decode(run()[-1]), tensor * 2, rtol=0, atol=0)
-            times = race(runs, dict.fromkeys(runs, 2), rounds)
-            pinned, plain = times["pinned"].median, times["plain"].median
-            print(f"| {size} | {count} | {pinned:.2f} | {plain:.2f} | {pinned / plain:.2f} |")
+            pinned, plain = (
+                t.median for t in race(runs, dict.fromkeys(runs, 2), scale.rounds).values()
+            )
+            _row(_named(size), count, f"{pinned:.2f}", f"{plain:.2f}", f"{pinned / plain:.2f}")
+    return []
+
+
+@torch.inference_mode()
+def resnet(folder: Path, scale: Scale) -> list[bool]:
+    """A lone caller's images, from the CPU and back: over the direct path, and in process."""
+    device = devices.assigned(scale.gpu_id)
+    with (
+        relayed(folder, HANDLERS / "resnet.py", scale.gpu_id) as address,
+        tensorferry.Client(address, direct=True) as client,
+    ):
+        model = resnet50().to(device)
+
+        def in_process(images: torch.Tensor) -> object:
+            return model(images.to(device)).cpu()
+
+        columns = "Images", "In process", "Direct path", "Added", "Ratio", "Direct calls"
+        _heading("ResNet-50, in ms", *columns)
+        for rows in (1, 8):
+            images = torch.rand(rows, 3, scale.image_side, scale.image_side)
+            went_direct: list[float] = []
+
+            def served(images: torch.Tensor = images, log: list[float] = went_direct) -> object:
+                timing: dict[str, float] = {}
+                answer = client.predict("resnet", images, timing=timing)
+                log.append(timing["direct"])
+                return answer
+
+            ways: dict[str, Callable[[], object]] = {
+                "local": functools.partial(in_process, images),
+                "served": served,
+            }
+            race(ways, dict.fromkeys(ways, scale.calls), rounds=1)
+            torch.testing.assert_close(served(), in_process(images), rtol=1e-3, atol=1e-5)
+            went_direct.clear()
+            times = race(ways, dict.fromkeys(ways, scale.calls), 3 * scale.rounds)
+            local, direct = times["local"].median, times["served"].median
+            figures = f"{local:.2f}", f"{direct:.2f}", f"{direct - local:+.2f}"
+            share = sum(went_direct) / len(went_direct)
+            _row(rows, *figures, f"{direct / local:.2f}", f"{share:.0%}")
+    return []
+
+
+def _doubling(folder: Path, scale: Scale) -> Worker:
+    with contextlib.redirect_stdout(None):  # its log would land among the tables
+        return Worker(folder, HANDLERS / "double.py", scale.gpu_id)
+
+
+def _heading(title: str, *columns: str) -> None:
+    print(f"\n### {title}\n")
+    _row(*columns)
+    _row("---", *["--:"] * (len(columns) - 1))
+
+
+def _row(*cells: object) -> None:
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+def _named(size: int) -> str:
+    return f"{size / 1000:.0f} KB" if size % MIB else f"{size // MIB} MiB"
+
+
+def main(scale: Scale) -> bool:
+    """Whether every target is met."""
+    verdicts = []
+    for part in (device_to_reply, resnet, whole_batches):
+        with tempfile.TemporaryDirectory() as folder:
+            verdicts += part(Path(folder), scale)
+    return all(verdicts)
 
 
 if __name__ == "__main__":
-    if torch.cuda.is_available():
-        print(torch.cuda.get_device_name(0))
-        with tempfile.TemporaryDirectory() as scratch:
-            main(Path(scratch), gpu_id=0)
+    if sys.argv[1:] == ["--rehearse"]:
+        main(REHEARSAL)
+    elif torch.cuda.is_available():
+        sys.exit(not main(FULL))
     else:
-        print("The GPU benchmark is skipped: torch finds no CUDA device.")
+        sys.exit("torch finds no CUDA device. To try the benchmark's code, give --rehearse.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import io
 import json
 import shutil
 import socket
@@ -11,7 +12,7 @@ import sys
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from tensorferry.archive.trial import load_service
 from tensorferry.hosts.torchserve.handler import runner_of
@@ -23,11 +24,7 @@ class Worker:
     def __init__(
         self, folder: Path, handler: Path, gpu_id: int | None = None, batch: int = 8, **files: str
     ) -> None:
-        module = f"handler_{uuid.uuid4().hex}"  # imports are cached by name
-        shutil.copy(handler, folder / f"{module}.py")
-        (folder / "MAR-INF").mkdir(exist_ok=True)
-        manifest = {"model": {"modelName": "model", "handler": f"{module}.py", **files}}
-        (folder / "MAR-INF" / "MANIFEST.json").write_text(json.dumps(manifest))
+        write_manifest(folder, handler, **files)
         sys.path.insert(0, str(folder))
         importlib.invalidate_caches()
         try:
@@ -51,30 +48,36 @@ class Worker:
             }
             for number, payload in enumerate(payloads)
         ]
-        return _bodies(memoryview(self._service.predict(requests)), len(payloads))
+        return bodies(io.BytesIO(self._service.predict(requests)), len(payloads))
 
 
-def _bodies(frame: memoryview, count: int) -> list[bytes]:
+def write_manifest(folder: Path, handler: Path, **files: str) -> str:
+    """Make the folder an unpacked archive. Returns the name of the handler's copy in it."""
+    name = f"handler_{uuid.uuid4().hex}.py"  # imports are cached by name
+    shutil.copy(handler, folder / name)
+    (folder / "MAR-INF").mkdir(exist_ok=True)
+    manifest = {"model": {"modelName": "model", "handler": name, **files}}
+    (folder / "MAR-INF" / "MANIFEST.json").write_text(json.dumps(manifest))
+    return name
+
+
+def bodies(frame: BinaryIO, count: int) -> list[bytes]:
     """Reads the frame that a worker sends to the frontend."""
 
     def number() -> int:
-        nonlocal frame
-        value, frame = struct.unpack("!i", frame[:4])[0], frame[4:]
-        return int(value)
+        return int(struct.unpack("!i", frame.read(4))[0])
 
     def blob() -> bytes:
-        nonlocal frame
-        size = number()
-        value, frame = frame[:size], frame[size:]
-        return bytes(value)
+        return frame.read(number())
 
     code, phrase = number(), blob()
     if code != 200:
         raise RuntimeError(f"the whole batch failed: {code} {phrase.decode()}")
-    bodies = []
+    found = []
     for _ in range(count):
         _id, _content_type, _status, _phrase = blob(), blob(), number(), blob()
         for _ in range(2 * number()):
             blob()
-        bodies.append(blob())
-    return bodies
+        found.append(blob())
+    number()  # marks the end
+    return found

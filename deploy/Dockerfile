@@ -9,6 +9,7 @@ RUN apt-get update \
 # PyPI's torch includes CUDA. For a small image, set this to PyTorch's index of CPU builds.
 ARG PIP_EXTRA_INDEX_URL
 # "[transformers]" or "[onnx]" if a model needs it. torch.compile also needs g++, above.
+# "[onnx]" runs on the CPU only; see docs/gpu.md.
 ARG EXTRAS=""
 COPY pyproject.toml constraints.txt README.md LICENSE config.properties log4j2.xml /source/
 COPY src /source/src
@@ -17,6 +18,9 @@ RUN pip install --no-cache-dir --constraint /source/constraints.txt "/source${EX
 COPY --chmod=644 model_store/*.mar /models/
 RUN chmod 755 /models && useradd --uid 10001 --home-dir /tmp tensorferry
 USER 10001
+
+# GKE mounts nvidia-smi and the driver here. Without them, the models would run on the CPU.
+ENV PATH="${PATH}:/usr/local/nvidia/bin" LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 
 EXPOSE 7070 7100-7115
 ENTRYPOINT ["tensorferry"]

@@ -1,6 +1,7 @@
 """Release 0.1, from git history: its client with our archive, and its archive with our client."""
 
 import io
+import json
 import os
 import subprocess
 import sys
@@ -10,6 +11,8 @@ import zipfile
 import pytest
 
 import tensorferry
+from tensorferry.protocol.failures import DeviceFailed, write_failure
+from tensorferry.wire.signature import signature_to_plain
 from tests.paths import PROBE, ROOT
 
 COMMIT = "16a622f"
@@ -58,6 +61,19 @@ def test_its_client_calls_a_new_archive(release, server):
 
 def test_the_new_client_calls_its_archive(server):
     assert python(ROOT / "src", EVERY_PATH, server.address, "old").startswith(str(ROOT))
+
+
+def test_it_reads_a_range_of_values_and_a_failed_device(release):
+    signature = tensorferry.Signature({"ids": tensorferry.Spec(int, values=(0, 9))})
+    code = """
+import json, sys
+from tensorferry.wire.failures import read_failure
+from tensorferry.wire.signature import signature_from_plain
+print(*signature_from_plain(json.loads(sys.argv[1])).inputs)
+print(repr(read_failure(memoryview(sys.argv[2].encode()))))
+"""
+    sent = json.dumps(signature_to_plain(signature)), write_failure(DeviceFailed("again"), 999)
+    assert python(release, "-c", code, *sent).split() == ["ids", "Unavailable('again')"]
 
 
 def test_load_runs_its_archive(store):

@@ -30,6 +30,9 @@ def test_the_workers_check_accepts_every_guess(arrays):
         "ranged": Spec(torch.float32, ("batch", "short", "long")),
         "nested": Spec(dict, parts={"pair": Spec(tuple, parts={"0": Spec(int), "1": Spec(str)})}),
         "texts": Spec(list),
+        "ids": Spec(torch.int64, ("batch",), values=(2.5, 9)),
+        "level": Spec(torch.bfloat16, ("batch",), values=(None, -1)),
+        "steps": Spec(int, values=(4, None)),
         "mode": Spec(str, frozen=("fast",)),
     }
     signature = Signature(inputs, ranges={"batch": (2, 8), "short": (1, 5), "long": (100, None)})

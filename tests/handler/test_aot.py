@@ -1,6 +1,7 @@
 """AOTInductor checks nothing, so the handler has to."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,8 +10,10 @@ from torch.export import Dim
 
 from benchmarks.loader import Worker
 from tensorferry import Error, InvalidInput, encode
+from tensorferry.runner.loading.aot import AotModel
 from tests.compat import needs_torch
 from tests.handler.asking import ask
+from tests.handler.gpu.test_loading import edited
 from tests.paths import TENSOR_HANDLER
 
 pytestmark = needs_torch("2.9", "AOTInductor packages")
@@ -70,6 +73,21 @@ def test_it_never_sees_another_input(worker, value, cause):
 def test_a_constant_that_no_example_shows_fails_the_load(package, tmp_path):
     shutil.copy(package, tmp_path)
     with pytest.raises(Error, match="add an example"):
+        Worker(tmp_path, TENSOR_HANDLER, serializedFile="scaled.pt2")
+
+
+def test_a_package_for_the_cpu_runs_there_beside_a_gpu(package):
+    value = request(2)
+    model = AotModel(Path(package), torch.device("cuda", 1))
+    torch.testing.assert_close(model(**value), Scaled()(**value))
+
+
+def test_a_package_for_a_gpu_is_refused_on_the_cpu(package, tmp_path):
+    def for_cuda(name, data):
+        return data.replace(b'"cpu"', b'"cuda"') if name.endswith("metadata.json") else data
+
+    edited(shutil.copy(package, tmp_path), for_cuda)
+    with pytest.raises(Error, match="compiled for cuda, and the worker's device is cpu"):
         Worker(tmp_path, TENSOR_HANDLER, serializedFile="scaled.pt2")
 
 

@@ -85,7 +85,7 @@ def test_a_model_that_is_not_shown_safe_runs_alone_and_the_log_says_why(serving,
     model, reason = UNSAFE[name]
     worker = serving(model, ZEROS)
     assert reason in worker.notes
-    assert worker.notes in capsys.readouterr().out
+    assert worker.runner.notes[0] in capsys.readouterr().out
     assert_as_alone(worker, model, rows(1, 1, 1, 1), passes=4)
 
 

@@ -177,9 +177,9 @@ def _shapes_of(leaves: list[Any]) -> Shapes:
 def _device_for(path: Path, given: torch.device) -> torch.device:
     """Compiled code runs only on the kind of device that it was built for."""
     with zipfile.ZipFile(path) as package:
-        names = (name for name in package.namelist() if name.endswith("wrapper_metadata.json"))
-        metadata: dict[str, str] = next((json.loads(package.read(name)) for name in names), {})
-    built_for = metadata.get("AOTI_DEVICE_KEY", given.type)
+        names = (name for name in package.namelist() if name.endswith("metadata.json"))
+        kinds = (json.loads(package.read(name)).get("AOTI_DEVICE_KEY") for name in names)
+        built_for = next(filter(None, kinds), given.type)
     if built_for not in (given.type, "cpu"):
         raise Error(
             f"this AOTInductor package was compiled for {built_for}, and the worker's device is "

@@ -87,6 +87,14 @@ def _table_sizes(example: Inputs, run: Run) -> dict[trees.Path, int]:
     return sizes
 
 
+def _takes_all(subscript: Any) -> bool:
+    parts = subscript if isinstance(subscript, tuple) else (subscript,)
+    return all(
+        part is None or part is ... or (isinstance(part, slice) and part.stop is None)
+        for part in parts
+    )
+
+
 class _Follower(Watcher):
     def __init__(self, stop_at: int | None = None) -> None:
         super().__init__(stop_at=stop_at)
@@ -105,6 +113,12 @@ class _Follower(Watcher):
                     self._same[id(leaf)] = leaf, path, 0
         with self.watching():
             run(inputs)
+
+    def call_function(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = super().call_function(function, args, kwargs)
+        if getattr(function, "__name__", "") == "__getitem__" and not _takes_all(args[1]):
+            self._same.pop(id(result), None)  # x[:, :512] runs no slice on a short example
+        return result
 
     def call_operator(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if self.reads and self.stop is None:  # nothing that follows counts

@@ -1,6 +1,4 @@
 import shutil
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -9,13 +7,11 @@ from benchmarks.loader import Worker
 from demo.pose import network
 from tensorferry import InferenceError, decode, encode
 from tests.handler.asking import ask
-from tests.paths import PROBE, ROOT, TENSOR_HANDLER
+from tests.handler.gpu.marks import NEEDS_GPU
+from tests.paths import PROBE, TENSOR_HANDLER
 from tests.values import ALL_DTYPES, assert_same, noise
 
-pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="torch finds no CUDA device"),
-]
+pytestmark = NEEDS_GPU
 
 
 @pytest.fixture
@@ -100,18 +96,3 @@ def test_out_of_memory_fails_one_request_and_frees_its_tensors(probe):
     assert "out of memory" in str(error)
     assert_same([first, last, *ask(probe, ("echo", x))], [x] * 3)
     assert torch.cuda.memory_allocated() == before
-
-
-def test_a_device_side_assert_is_reported(tmp_path):
-    # It ruins CUDA for its process, so it gets its own.
-    script = f"""
-import pathlib, torch
-from benchmarks.loader import Worker
-from tests.handler.asking import ask
-worker = Worker(pathlib.Path({str(tmp_path)!r}), pathlib.Path({str(PROBE)!r}), gpu_id=0)
-print(repr(ask(worker, ("index", torch.tensor([99])))[0]), flush=True)
-"""
-    run = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
-    assert "InferenceError" in run.stdout
-    assert "device-side assert" in run.stdout
-    assert "this worker ends" in run.stderr

@@ -1,0 +1,146 @@
+"""Runs the GPU tests and the GPU benchmark within eight minutes, and writes a report.
+
+It uses the Python that runs it, with that Python's torch, and needs neither Java nor a network.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import datetime
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+TOTAL_S, BENCHMARK_S = 470, 150
+
+# By the name to import.
+PACKAGES = {
+    "torch": "torch",
+    "numpy": "numpy",
+    "grpc": "grpcio",
+    "packaging": "packaging",
+    "PIL": "pillow",
+    "psutil": "psutil",
+    "yaml": "pyyaml",
+    "pytest": "pytest",
+    "hypothesis": "hypothesis",
+    "xdist": "pytest-xdist",
+    "ts": "torchserve",
+    "model_archiver": "torch-model-archiver",
+}
+FIND_MISSING = """
+import importlib.util, sys
+print(*(name for name in sys.argv[1:] if not importlib.util.find_spec(name)))
+"""
+DESCRIBE = """
+import os, platform, sys, torch
+print(f"Python {platform.python_version()}, torch {torch.__version__}, {os.cpu_count()} cores")
+for number in range(torch.cuda.device_count()):
+    gpu = torch.cuda.get_device_properties(number)
+    print(f"GPU {number}: {gpu.name}, {gpu.total_memory >> 20} MiB, CUDA {torch.version.cuda}")
+sys.exit(None if torch.cuda.is_available() else "torch finds no CUDA device")
+"""
+
+
+class Report:
+    """Written after each step, so that a run that is cut short leaves what it had."""
+
+    def __init__(self, path: Path, title: str) -> None:
+        self.path, self.failed = path, list[str]()
+        self._text = f"# {title}, {datetime.datetime.now(datetime.UTC):%Y-%m-%d %H:%M} UTC\n"
+        path.parent.mkdir(parents=True, exist_ok=True)
+
+    def step(
+        self, title: str, arguments: list[str], seconds: float, *, fenced: bool = True
+    ) -> bool:
+        print(f"{title} ...", flush=True)
+        started = time.monotonic()
+        status, output = python(arguments, seconds)
+        outcome = {0: "passed", None: "ran out of time"}.get(status, "failed")
+        self.failed += [title] if status != 0 else []
+        body = f"```text\n{output}\n```" if fenced else output
+        self.add(f"## {title}: {outcome}, {time.monotonic() - started:.0f} s\n\n{body}")
+        return status == 0
+
+    def add(self, text: str) -> None:
+        print(text, end="\n\n", flush=True)
+        self._text += f"\n{text}\n"
+        self.path.write_text(self._text)
+
+
+def python(arguments: list[str], seconds: float) -> tuple[int | None, str]:
+    """Its exit status, which is None if it ran out of time, and its output."""
+    with tempfile.TemporaryFile("w+", errors="replace") as output:
+        process = subprocess.Popen(
+            [sys.executable, "-u", *arguments],
+            cwd=ROOT,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+        try:
+            status = process.wait(max(seconds, 0))
+        except subprocess.TimeoutExpired:
+            status = None
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)  # with its workers and compilers
+            process.wait()
+        output.seek(0)
+        return status, output.read().strip()
+
+
+def prepare(wheels: Path | None, site: Path) -> None:
+    """The wheels go into a folder of their own, so the machine's Python stays as it is."""
+    if wheels:
+        files = sorted(map(str, wheels.resolve().glob("*.whl")))
+        install = ["-m", "pip", "install", "--no-index", "--no-deps", f"--target={site}", *files]
+        status, output = python(install, 60) if files else (1, f"{wheels} holds no .whl file")
+        if status != 0:
+            sys.exit(output)
+    path = [str(ROOT / "src"), str(site), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, path))
+    _, output = python(["-c", FIND_MISSING, *PACKAGES], 30)
+    if missing := [package for name, package in PACKAGES.items() if name in output.split()]:
+        sys.exit(
+            f"{sys.executable} lacks {', '.join(missing)}. Install that, or give a folder of "
+            "wheels with --wheels or WHEELS=; see docs/gpu.md"
+        )
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--wheels", type=Path, help="a folder of wheels that this Python lacks")
+    parser.add_argument("--report", type=Path, default=ROOT / "build" / "gpu-report.md")
+    parser.add_argument("--rehearse", action="store_true", help="run what the CPU can, as a trial")
+    options = parser.parse_args()
+    end = time.monotonic() + TOTAL_S
+
+    with tempfile.TemporaryDirectory() as site:
+        prepare(options.wheels, Path(site))
+        report = Report(
+            options.report, "Rehearsal on the CPU" if options.rehearse else "GPU report"
+        )
+        if not report.step("The machine", ["-c", DESCRIBE], 60) and not options.rehearse:
+            return 1
+        report.failed.clear()
+        benchmark = ["-m", "benchmarks.gpu", *["--rehearse"] * options.rehearse]
+        report.step("Benchmark", benchmark, min(BENCHMARK_S, end - time.monotonic()), fenced=False)
+        # A process for each file, as a test that fails may take the device with it.
+        for file in sorted(ROOT.glob("tests/handler/gpu/test_*.py")):
+            marks = [] if options.rehearse else ["-m", "gpu"]
+            tests = ["-m", "pytest", "-q", "--tb=short", *marks, str(file)]
+            report.step(file.name, tests, end - time.monotonic())
+    report.add(f"Did not pass: {', '.join(report.failed)}." if report.failed else "All passed.")
+    print(f"The report is in {report.path}")
+    return bool(report.failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
