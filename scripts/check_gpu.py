@@ -27,6 +27,7 @@ PACKAGES = {
     "packaging": "packaging",
     "PIL": "pillow",
     "psutil": "psutil",
+    "rich": "rich",
     "yaml": "pyyaml",
     "pytest": "pytest",
     "hypothesis": "hypothesis",

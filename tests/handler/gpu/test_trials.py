@@ -118,11 +118,12 @@ def test_rows_that_point_at_rows_are_never_cut(on_device):
         (lambda x: x - x.mean(0), "run alone: aten.mean"),
         (lambda x: x.flip(0), "run alone"),
         (lambda x: x * 2 if x.sum() > 0 else x, "run alone: aten.sum"),
-        (lambda x: (x + 1) * len(x), "differs from its answer alone"),
+        (lambda x: x * len(x), "differs from its answer alone"),
+        (functional.dropout, "differently each time"),
     ],
 )
-def test_one_row_of_zeros_is_enough_to_decide(on_device, model, verdict):
-    assert verdict in on_device(model, torch.zeros(1, 3)).notes
+def test_one_real_row_is_enough_to_decide(on_device, model, verdict):
+    assert verdict in on_device(model, torch.rand(1, 30)).notes
 
 
 def test_tokens_are_padded(on_device):
@@ -165,16 +166,18 @@ def test_floats_are_padded_only_if_that_held_on_the_cpu(on_device, packed_on_cpu
     assert "also when padded" in on_device(lambda x: x.sum(1), example, pad=pad).notes
 
 
-def test_a_refusal_on_the_cpu_stands(on_device, packed_on_cpu):
-    def model(x):
-        return x * len(x)  # which zeros do not show
-
-    packed_on_cpu(model, torch.zeros(1, 3))
-    assert "run alone: a request's answer in a batch" in on_device(model, torch.zeros(1, 3)).notes
+@pytest.mark.parametrize(
+    ("model", "verdict"),
+    [(lambda x: x * len(x), "differs from its answer alone"), (torch.relu, "share a pass")],
+)
+def test_zeros_show_nothing_so_the_cpus_verdict_decides(on_device, packed_on_cpu, model, verdict):
+    assert "show too little" in on_device(model, torch.zeros(2, 3)).notes
+    packed_on_cpu(model, torch.zeros(2, 3))
+    assert verdict in on_device(model, torch.zeros(2, 3)).notes
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize(("rows", "verdict"), [(1, "run alone: no two rows"), (2, "share a pass")])
+@pytest.mark.parametrize(("rows", "verdict"), [(1, "show too little"), (2, "share a pass")])
 def test_an_onnx_graph_needs_two_different_rows(on_device, gpu_id, tmp_path, rows, verdict):
     pytest.importorskip("onnx")
     pytest.importorskip("onnxruntime")

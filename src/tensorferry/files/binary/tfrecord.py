@@ -3,8 +3,6 @@
 import struct
 from collections.abc import Iterable, Iterator
 
-import google_crc32c
-
 from tensorferry.errors import DecodeError
 
 _HEAD = struct.Struct("<QI")
@@ -56,5 +54,7 @@ def _cut_short(place: str, expected: int, got: int) -> DecodeError:
 
 
 def _checksum(data: bytes) -> int:
+    import google_crc32c  # here, so that packing other files does not need it
+
     crc: int = google_crc32c.value(data)
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32

@@ -24,6 +24,11 @@ class Rows:
             if len(different) < _MAX_ROWS and not any(agree(row, r, exact=True) for r in different):
                 different.append(row)
         self._turns = itertools.cycle(different)
+        # Such as one row of zeros, which hides dropout and any factor that depends on the batch.
+        self.are_blank = len(different) == 1 and all(
+            (tensor == tensor.flatten()[:1]).all()
+            for tensor in shaped_tensors(different[0]).values()
+        )
 
     def like(self, request: Any) -> Any:
         """A request of the same sizes."""

@@ -40,14 +40,15 @@ _MAX_SHAPES = 3  # that get every trial; an example of a further shape is only w
 _MORE_ROWS, _SMALL = 4, 2**16
 _MAX_RUN_ALONE = 8  # of a full batch
 
-ON_CPU = "Pack the model on the CPU, as with CUDA_VISIBLE_DEVICES set to nothing"
+ON_CPU = "pack the model on the CPU, as with CUDA_VISIBLE_DEVICES set to nothing"
 
 
 class Rules(NamedTuple):
     batch_size: int
     compare: bool  # or else only the output's layout is found
     only_rows: bool = False  # of the examples, with no made-up values
-    needs_different_rows: bool = False  # with `only_rows`: watching alone shows too little
+    held_on_cpu: bool = False  # with made-up values, so the rows need not show much
+    is_onnx: bool = False  # whose nodes can be told apart only by rows that differ
 
 
 class _NoEvidence(Unbatchable):
@@ -275,8 +276,12 @@ class _RowTrials(_Trials):
 
     def _other_batch_mates(self, requests: list[Any], before: list[Any], sized: list[Any]) -> None:
         any_changed = self._vary_batch_mates(requests, before, sized, _ORDINARY)
-        if self._rules.needs_different_rows and not any_changed:
-            raise _NoEvidence(f"no two rows of the examples give different answers. {ON_CPU}")
+        shows_little = self._rows.are_blank or (self._rules.is_onnx and not any_changed)
+        if shows_little and not self._rules.held_on_cpu:
+            raise _NoEvidence(
+                "on a GPU only the examples' rows are tried, and these show too little. Give two "
+                f"real rows that differ, or {ON_CPU}"
+            )
 
     def _like(self, request: Any, window: Window, seed: int, *, all_integers: bool) -> Any:
         return self._rows.like(request)

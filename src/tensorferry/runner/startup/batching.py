@@ -117,10 +117,9 @@ def _examine_rows(
     if on_cpu and on_cpu.plan and not on_cpu.plan.padding:
         why = "padding did not hold on the CPU"
     elif not on_cpu and rules.compare and any(tensors[path].is_floating_point() for path in fills):
-        why = f"padded floats have to be tried with other values. {trials.ON_CPU}"
-    # An ONNX graph's nodes are told apart by their values.
-    needs_two = not on_cpu and isinstance(runner.loaded, OnnxModel)
-    rules = rules._replace(only_rows=True, needs_different_rows=needs_two)
+        why = f"padded floats have to be tried with other values, so {trials.ON_CPU}"
+    is_onnx = any(isinstance(model, OnnxModel) for model in (runner.loaded, runner.handler.model))
+    rules = rules._replace(only_rows=True, held_on_cpu=on_cpu is not None, is_onnx=is_onnx)
     text, plan = _examine(runner, alike, rules, {} if why else fills)
     is_unpadded = plan and fills and why
     return Verdict(f"{text}, but only at equal lengths: {why}" if is_unpadded else text, plan)
