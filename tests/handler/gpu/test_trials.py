@@ -19,19 +19,22 @@ from tests.handler.asking import ask
 from tests.handler.gpu.marks import on_gpu
 from tests.paths import TENSOR_HANDLER
 
+BAD_INDICES = []
+
+
+@pytest.fixture(autouse=True)
+def none_so_far():
+    BAD_INDICES.clear()
+
 
 class Kernels(TorchDispatchMode):
     """Notes the errors for a bad index that reach the CPU's kernels. On a GPU, they are fatal."""
-
-    def __init__(self):
-        super().__init__()
-        self.errors = []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         try:
             return func(*args, **kwargs or {})
         except (IndexError, RuntimeError) as error:
-            self.errors += [str(error)] if "out of" in str(error) else []
+            BAD_INDICES.extend([str(error)] if "out of" in str(error) else [])
             raise
 
 
@@ -42,7 +45,8 @@ class Tables(nn.Module):
         self.tables = nn.ModuleList(nn.Embedding(size, 3) for size in sizes)
 
     def forward(self, x, idx=None):
-        return self.function(self.tables, x, idx)
+        with Kernels():
+            return self.function(self.tables, x, idx)
 
 
 def fields(tables, x, _):
@@ -72,9 +76,8 @@ def test_no_trial_indexes_out_of_range(on_device, name, batch):
     function, sizes, example = MODELS[name]
     model = Tables(function, *sizes)
     expected = (model(**example) if example is GRAPH else model(example)).detach()
-    with Kernels() as kernels:
-        worker = on_device(model, example, batch=batch)
-    assert kernels.errors == []
+    worker = on_device(model, example, batch=batch)
+    assert BAD_INDICES == []
     torch.testing.assert_close(ask(worker, example, example), [expected] * 2)
     assert ("share a pass" in worker.notes) == (batch > 1 and function in (fields, floats))
 
@@ -82,9 +85,8 @@ def test_no_trial_indexes_out_of_range(on_device, name, batch):
 @pytest.mark.parametrize("name", MODELS)
 def test_the_cpus_own_trials_do_on_those_models(serving, name):
     function, sizes, example = MODELS[name]
-    with Kernels() as kernels:
-        serving(Tables(function, *sizes), example, batch=4)
-    assert kernels.errors
+    serving(Tables(function, *sizes), example, batch=4)
+    assert BAD_INDICES
 
 
 def test_the_model_sees_only_the_examples_rows(on_device):

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -27,7 +28,7 @@ Run = Callable[[Inputs], Any]
 
 _MAX_EXAMPLES = 8
 _KEEPS_VALUES = re.compile(
-    "view|reshape|(un)?flatten|(un)?squeeze|t|transpose|permute|expand"
+    "reshape|(un)?flatten|(un)?squeeze|t|transpose|permute|expand"
     "|contiguous|clone|detach|alias|to|to_copy"
 )
 
@@ -87,6 +88,14 @@ def _table_sizes(example: Inputs, run: Run) -> dict[trees.Path, int]:
     return sizes
 
 
+def _keeps_values(name: str, args: Any, result: Any) -> bool:
+    if name == "slice":
+        return tuple(args[2:]) in ((), (0, sys.maxsize))
+    if name == "view":  # which can also read the bytes as another dtype
+        return bool(result.dtype == args[0].dtype)
+    return bool(_KEEPS_VALUES.fullmatch(name)) and result.dtype in INDEX_DTYPES
+
+
 def _takes_all(subscript: Any) -> bool:
     parts = subscript if isinstance(subscript, tuple) else (subscript,)
     return all(
@@ -132,10 +141,8 @@ class _Follower(Watcher):
         if looks_up:
             lookup = _Lookup(args[0].shape[0], len(self.steps))
             self.lookups[source] = min(lookup, self.lookups.get(source, lookup))
-        elif _KEEPS_VALUES.fullmatch(name) and result.dtype in INDEX_DTYPES:
-            is_reinterpreted = name == "view" and result.dtype != args[0].dtype
-            if not is_reinterpreted:
-                self._same[id(result)] = result, source, self.shadow(result).written_at
+        elif _keeps_values(name, args, result):
+            self._same[id(result)] = result, source, self.shadow(result).written_at
         return result
 
     def _path_of(self, tensor: Any) -> trees.Path | None:

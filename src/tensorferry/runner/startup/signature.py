@@ -79,7 +79,7 @@ def settle_signature(runner: Runner, fresh: State) -> None:
         if not declared_inputs(runner) and not graph_knows_inputs(runner):
             signature = discovery.guess_inputs(signature, examples, *trials)
         if finishes or not signature.outputs:
-            answered = [(example, _reply_to(runner, fresh, example)) for example in examples]
+            answered = [(each, _trial(runner, fresh, each, made_up=False)) for each in examples]
             observed = discovery.observe_outputs(signature, answered, *trials)
             signature = replace(signature, outputs=observed)
         if not isinstance(runner.loaded, (AotModel, OnnxModel)):  # their operators are hidden
@@ -106,13 +106,13 @@ def _first_output(runner: Runner, inputs: dict[str, Any]) -> Any:
     return next(output, None) if isinstance(output, Iterator) else output
 
 
-def _trial(runner: Runner, fresh: State, inputs: dict[str, Any]) -> Any:
-    with indices.checked() if runner.bad_index_is_fatal else contextlib.nullcontext():
-        return _reply_to(runner, fresh, inputs)
-
-
-def _reply_to(runner: Runner, fresh: State, inputs: dict[str, Any]) -> Any:
+def _trial(runner: Runner, fresh: State, inputs: dict[str, Any], *, made_up: bool = True) -> Any:
     fresh.restore()  # some models, such as Swin, adapt themselves for good to a size that they see
+    with indices.checked() if made_up and runner.bad_index_is_fatal else contextlib.nullcontext():
+        return _reply_to(runner, inputs)
+
+
+def _reply_to(runner: Runner, inputs: dict[str, Any]) -> Any:
     value = runner.intake.value_of(copy.deepcopy(inputs))
     output = runner.forward(runner.prepared(value))
     if isinstance(output, Iterator):  # a stream is described by its first value
