@@ -122,7 +122,7 @@ def test_a_hugging_face_model_keeps_its_head(client, bert, name):
 
 def test_named_axes_reach_the_caller(client):
     assert str(client.signature("bert_module")).splitlines() == [
-        "input   input_ids  int64 [batch, tokens]",
+        "input   input_ids  int64 [batch, tokens], values from 0 to 49",
         "output  logits     float32 [batch, 2]",
     ]
 

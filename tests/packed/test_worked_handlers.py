@@ -81,7 +81,7 @@ def loaded(job, model, **options):
 
 
 def assert_pads(model):
-    [note] = runner_of(model.handler).notes
+    note, _device = runner_of(model.handler).notes
     assert "share a pass" in note
     assert "padded" in note
 
