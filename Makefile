@@ -1,5 +1,6 @@
 # make demo          everything, from a fresh clone; its steps are: make archive start predict stop
 # make test          lint and tests; make test-gpu for a GPU's tests and benchmark
+# make test-ray      the tests on a real Ray; make test-cluster for the slow ones, which CI leaves out
 # make test-runtime  the demo and the core tests on Python 3.9 and torch 2.4; needs micromamba
 # make dinov2        a pretrained model on a photograph
 # make bench         against the old ways; make bench-peers against Triton and mosec
@@ -9,7 +10,7 @@ SHELL := bash
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
-.PHONY: demo archive start predict stop dinov2 test lint test-runtime test-gpu bench bench-peers soak fuzz check-tensorflow java free-ports
+.PHONY: demo archive start predict stop dinov2 test lint test-ray test-cluster test-runtime test-gpu bench bench-peers soak fuzz check-tensorflow java free-ports
 
 PYTHON ?= python3
 # The versions in constraints.txt need Python 3.11. An older one gets the newest that it can run.
@@ -74,6 +75,21 @@ lint: .venv/installed-dev
 	ruff format --check
 	mypy
 	lint-imports --no-cache
+
+# Ray starts only where it has no way out, so the model is fetched beforehand.
+OFFLINE_PYTEST = scripts/offline.sh $(BRIEF_PROCESSES) pytest
+
+test-ray: java .venv/installed-dev build/embed.mar
+	$(OFFLINE_PYTEST) -m ray --ignore tests/ray/test_cluster.py tests/hosts tests/ray
+
+test-cluster: .venv/installed-dev
+	$(OFFLINE_PYTEST) tests/ray/test_cluster.py
+	$(OFFLINE_PYTEST) --engine ray @tests/ray/callers.txt
+
+build/embed.mar: handlers/embedding_handler.py handlers/embedding.yaml .venv/installed-dev
+	rm -f $@
+	tensorferry pack sentence-transformers/all-MiniLM-L6-v2 --name embed --store build --batch-size 2 \
+		--handler handlers/embedding_handler.py --config handlers/embedding.yaml
 
 RUNTIME ?= python3.9-torch2.4.1
 test-runtime: java .venv/installed-dev build/$(RUNTIME)/installed

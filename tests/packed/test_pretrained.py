@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import huggingface_hub
 import matplotlib.cbook
 import pytest
 import torch
@@ -10,6 +11,7 @@ import transformers
 from PIL import Image
 
 import tensorferry
+from tensorferry.archive import sources
 from tests.paths import ROOT
 
 pytestmark = pytest.mark.hub
@@ -61,3 +63,12 @@ def test_resnet_on_a_photograph(server):
     torch.testing.assert_close(
         best["scores"], logits[0].softmax(0).topk(5).values, rtol=0, atol=1e-4
     )
+
+
+def test_offline_an_earlier_download_will_do(monkeypatch):
+    """It holds only the files that a model needs, so the hub's library calls it incomplete."""
+    folder = sources._download(MINILM, progress=False)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(huggingface_hub.errors.OfflineModeIsEnabled):
+        huggingface_hub.list_repo_files(MINILM)
+    assert sources._download(MINILM, progress=False) == folder

@@ -126,7 +126,7 @@ def test_replicas_land_on_both_nodes_without_a_shared_disk(folder, other_node):
 
 
 def test_serve_does_not_replace_a_clusters_application(folder):
-    with pytest.raises(tensorferry.Error, match=r'already runs .* "tensorferry"'):
+    with pytest.raises(tensorferry.Error, match=r'already runs .*"tensorferry"'):
         tensorferry.serve(folder / "probe-2.0.mar", engine="ray", ray_address=cluster.ADDRESS)
     assert application()["status"] == "RUNNING"
 

@@ -111,6 +111,17 @@ def test_a_worker_that_only_streams_is_replaced_too(client):
     assert next(client.stream("probe", ("status",)))["pid"] != before["pid"]
 
 
+@pytest.mark.torchserve
+def test_the_batch_mates_of_a_request_that_ruins_the_device_get_their_answers(server):
+    requests = [("echo", 1), ("lose_device",), ("echo", 2), ("echo", 3)]
+    loads = server.log().count("tensorferry: ready")
+    with server.client(timeout=120) as client, ThreadPoolExecutor(4) as pool:
+        calls = [pool.submit(client.predict, "batched", request) for request in requests]
+        assert type(calls.pop(1).exception()) is tensorferry.InferenceError
+        assert [call.result() for call in calls] == [1, 2, 3]
+    assert eventually(lambda: server.log().count("tensorferry: ready") == loads + 2)
+
+
 def test_closing_ends_a_call_in_flight(server):
     with ThreadPoolExecutor(1) as pool:
         with server.client() as client:

@@ -168,7 +168,8 @@ def _download(name: str, progress: bool) -> Path:
             return Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted))
         except Exception as error:
             with contextlib.suppress(Exception):  # offline, an earlier download will do
-                return Path(huggingface_hub.snapshot_download(name, local_files_only=True))
+                config = huggingface_hub.hf_hub_download(name, "config.json", local_files_only=True)
+                return Path(config).parent
             reason = str(error).strip().partition("\n")[0]
             raise Error(
                 f"{name} is no file or folder here, and Hugging Face did not give it: {reason}"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import threading
 import time
 from pathlib import Path
@@ -17,13 +16,6 @@ if TYPE_CHECKING:
     from tensorferry.server.base import Server
 
 _LOOK_EVERY_S = 0.25
-_NOTES = {  # each engine's log lines that are worth showing while it starts: who says what
-    "torchserve": r" W-\d+-(\S+)_\S+-stdout - tensorferry: (.*)",
-    "ray": (
-        r"(?:ServeReplica:tensorferry:| -- Deployment ')([^\s']+)"
-        r"(?: pid=.*? tensorferry: |' in application 'tensorferry' )(.*)"
-    ),
-}
 
 
 @click.command()
@@ -56,7 +48,9 @@ _NOTES = {  # each engine's log lines that are worth showing while it starts: wh
     help="Let other hosts call workers directly, on these ports: one for each worker.",
 )
 @install_option
-@click.option("--engine", type=click.Choice(list(_NOTES)), default="torchserve", show_default=True)
+@click.option(
+    "--engine", type=click.Choice(["torchserve", "ray"]), default="torchserve", show_default=True
+)
 @click.option("--ray-address", metavar="HOST:PORT", help="Join this Ray cluster, or give auto.")
 def serve(
     archives: tuple[Path, ...],
@@ -81,6 +75,7 @@ def serve(
     from tensorferry.server import launch, store
     from tensorferry.server import settings as server_settings
     from tensorferry.server.archives import find_archives
+    from tensorferry.server.notes import note_in
     from tensorferry.server.reloading import Reloader
 
     reloader = Reloader(archives, default_versions, _tell, install=install_requirements)
@@ -93,8 +88,8 @@ def serve(
     def show(line: str) -> None:
         if ready.is_set():
             click.echo(line, err=True)
-        elif note := re.search(_NOTES[engine], line):
-            click.echo(f"{note[1]}: {note[2]}", err=True)
+        elif note := note_in(line):
+            click.echo(f"{note.model}: {note.text}", err=True)
 
     with launch.start(
         found,

@@ -20,6 +20,7 @@ class Call:
     """What all tries of one call have in common."""
 
     tried_at: float | None = None  # when its latest try began, if that is not the first
+    alone = False  # a device failed on an earlier try, so later ones ask to run apart
     held_by = ""  # the version to ask in place of `version`, while its reply is fetched
     waiting_since: float | None = None  # when this try first turned to a worker, which may decline
 

@@ -13,12 +13,12 @@ from tensorferry.client.direct.renewals import Renewals
 from tensorferry.client.direct.transport import DirectTransport
 from tensorferry.client.grpc.transport import GrpcTransport
 from tensorferry.client.pool import Pool
-from tensorferry.client.retries import Retryable, RetryNow
+from tensorferry.client.retries import LostDevice, Retryable, RetryNow
 from tensorferry.client.route import Route, Send, Step, Trip, Way
 from tensorferry.errors import DecodeError, Error, InvalidInput, quoted
 from tensorferry.interop.replies import read_any_reply
 from tensorferry.protocol import leases, notices
-from tensorferry.protocol.failures import opens_as_json
+from tensorferry.protocol.failures import DeviceFailed, opens_as_json
 from tensorferry.protocol.replies import Assembler, Reply, check_reply_size, read_reply, value_in
 from tensorferry.protocol.segments import Segment, data_of
 from tensorferry.wire.encoder import Message
@@ -46,7 +46,10 @@ class Courier:
 
     async def call(self, call: Call, request: Message, options: dict[str, Any]) -> Any:
         trip = Trip(request.data_size, options.get("outputs", ()))
-        return await self._travel(call, trip, request, options)
+        try:
+            return await self._travel(call, trip, request, _with_alone(call, options))
+        except DeviceFailed as failure:
+            raise _retried_alone(call, failure) from None
 
     async def greet(self, call: Call) -> None:
         """Wait until the handler answers, and learn what it can do."""
@@ -73,6 +76,7 @@ class Courier:
                 f"only a TensorHandler can stream, and the handler of {quoted(call.model)} "
                 "is not one; use predict"
             )
+        options = _with_alone(call, options)
         request.set_call({**options, "accept": self._limit, "stream": True, "values": True})
         assembler, has_ended = Assembler(self._limit, self._arrays), False
         chunks = self._grpc.stream(call, request, paced=True)
@@ -85,6 +89,8 @@ class Courier:
                     has_ended = True
                     if reply.notice.get("early"):  # the RPC ends only with its batch
                         break
+        except DeviceFailed as failure:
+            raise _retried_alone(call, failure) from None
         finally:
             await chunks.aclose()
         if not has_ended:
@@ -250,3 +256,12 @@ def _described(reply: memoryview) -> str:
         return f"it seems to be {seems}"
     start = reply[:16].tobytes()
     return f"it is {start!r}" if reply == start else f"its {len(reply):,} bytes start {start!r}"
+
+
+def _with_alone(call: Call, options: dict[str, Any]) -> dict[str, Any]:
+    return {**options, "alone": True} if call.alone else options
+
+
+def _retried_alone(call: Call, failure: DeviceFailed) -> LostDevice:
+    call.alone = True
+    return LostDevice(str(failure))

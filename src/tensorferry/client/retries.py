@@ -18,6 +18,7 @@ class Retryable(Unavailable):
     """Another try may succeed. Callers get it as a plain `Unavailable`."""
 
     cost = 1  # in retries
+    least_pause = 0.0  # in seconds
 
 
 class NotSent(Retryable):
@@ -50,6 +51,14 @@ class WorkerDied(Retryable):
             "responseTimeout or sent a reply over max_response_size, and TorchServe will restart "
             "it. The server's log tells which"
         )
+
+
+class LostDevice(Retryable):
+    """The worker's device failed. The next try runs alone, so only its cause can fail for good."""
+
+    cost = 0
+    # Until the worker has ended. TorchServe drops a batch that is filling as its worker exits.
+    least_pause = 2.0
 
 
 class ReplyLost(Retryable):
@@ -86,7 +95,7 @@ class Retries:
 
     def __init__(self, call: Call, retries: int) -> None:
         self._call = call
-        self._left = retries
+        self._retries = self._left = retries
         self._pauses = self._retries_now = 0
         self.passed_over: set[object] = set()  # replicas, since the last pause
 
@@ -100,15 +109,19 @@ class Retries:
                 return 0
         elif isinstance(failure, (NotSent, ModelNotFound)) and has_others:
             return 0
-        elif isinstance(failure, Retryable) and self._left > 0:
+        elif isinstance(failure, Retryable) and self._may_retry(failure):
             longest = min(_FIRST_PAUSE_S * 2 ** min(self._pauses, 16), _LONGEST_PAUSE_S)
-            pause = random.uniform(longest / 2, longest)
+            pause = failure.least_pause + random.uniform(longest / 2, longest)
             if pause < self._call.left():
                 self._left -= failure.cost
                 self._pauses += 1
                 self.passed_over.clear()
                 return pause
         raise final(failure, self._pauses + 1) from None
+
+    def _may_retry(self, failure: Retryable) -> bool:
+        """A try that reached the worker while it was ending may have used up the retries."""
+        return (self._retries if isinstance(failure, LostDevice) else self._left) > 0
 
 
 def final(failure: Retryable | RetryNow | ModelNotFound, tries: int = 1) -> Error:

@@ -92,6 +92,7 @@ class Reader:
         """Raises if the request is at fault. Its tensors live in `message`, if that is writable."""
         request, exchange.options, exchange.request_size = exchange.request, options, len(message)
         request.outputs, request.wants_stream = options.outputs, options.values
+        request.alone = options.alone
         if options.accept is not None:
             request.limit = self._reply_limit
             if options.accept < request.limit.size:

@@ -11,7 +11,6 @@ _FAILED = re.compile(
     r"\S+ \w+ +\S+(?<!-stdout|-stderr) - (?:Load model failed|Failed to load model): (.*)"
 )
 _WORKER_LINE = re.compile(r"\S+ \w+ +W-(\d+-\S+)-stdout - (.*)")
-_WARNING = "tensorferry: warning: "
 _WORKER_DIED = "Backend worker process died."
 # What TorchServe raises on top of the real cause.
 _NOISE = re.compile(
@@ -35,22 +34,6 @@ def load_failure(log: Sequence[str]) -> str | None:
                 )
             return " ".join([f"a model failed to load: {failed[1]}", *detail])
     return None
-
-
-def note_in(line: str) -> str | None:
-    """What a TensorHandler has to say of its model, if the line is that."""
-    worker = _WORKER_LINE.fullmatch(line)
-    is_note = worker and worker[2].startswith("tensorferry: ") and worker[2] != "tensorferry: ready"
-    return worker[2].removeprefix("tensorferry: ") if worker and is_note else None
-
-
-def warning_in(line: str) -> str | None:
-    """A note that is a warning, with its model's name."""
-    worker = _WORKER_LINE.fullmatch(line)
-    if not worker or not worker[2].startswith(_WARNING):
-        return None
-    name = worker[1].partition("-")[2].rpartition("_")[0]
-    return f"warning: {name}: {worker[2].removeprefix(_WARNING)}"
 
 
 def _worker_error(log: Sequence[str], worker: str) -> str:

@@ -9,8 +9,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tensorferry.errors import Error, Timeout, add_note
-from tensorferry.server.failures import LOG_SETTLE_S, load_failure, note_in
+from tensorferry.server.failures import LOG_SETTLE_S, load_failure
 from tensorferry.server.management import Management
+from tensorferry.server.notes import note_in
 
 _POLL_S = 0.1
 _WORKER_ID = re.compile(r"\S+ \w+ +W-(\d+)-")
@@ -41,7 +42,8 @@ class NewWorkers:
             new = [worker["id"] for worker in workers if worker["id"] not in self._old]
             if all(worker["status"] == "READY" for worker in workers):
                 for note in filter(None, map(note_in, self._lines_of(new[:1]))):
-                    tell(f"{self._name}: {note}")
+                    if note.text != "ready":
+                        tell(f"{self._name}: {note.text}")
                 return
             loading = [w for w in workers if w["status"] != "READY" and w["pid"] > 0]
             has_restarted = any(pids.setdefault(w["id"], w["pid"]) != w["pid"] for w in loading)

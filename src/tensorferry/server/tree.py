@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import os
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 import threading
 import weakref
@@ -15,6 +17,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import psutil
+
+from tensorferry.server.notes import warning_in
 
 GRACE_S = 30  # for calls in flight; it is a client's default timeout
 
@@ -47,7 +51,7 @@ class ProcessTree:
         self.folder = folder
         self.is_stopping = False
         self.lines: collections.deque[str] = collections.deque(maxlen=_KEPT_LINES)
-        self.listeners = [on_line] if on_line else []
+        self.listeners = [on_line or functools.partial(_show_warning, set())]
         self._launcher = subprocess.Popen(
             ["/bin/sh", "-c", _WITH_WATCHDOG.format(self._on_orphaned), "sh", *command],
             cwd=folder,
@@ -99,7 +103,8 @@ class ProcessTree:
     def log(self, line: str) -> None:
         self.lines.append(line)
         for listener in self.listeners:
-            with contextlib.suppress(OSError):  # a closed terminal must not stall the server
+            # A closed terminal must not stall the server.
+            with contextlib.suppress(OSError, ValueError):
                 listener(line)
 
     def _wind_down(self, tree: Sequence[psutil.Process], *, drain: bool) -> None:
@@ -110,6 +115,13 @@ class ProcessTree:
         with self._launcher.stdout as output:
             for line in output:
                 self.log(line.rstrip("\n"))
+
+
+def _show_warning(shown: set[str], line: str) -> None:
+    """For a program that does not read the log. Each of a model's workers says the same."""
+    if (warning := warning_in(line)) and warning not in shown:
+        shown.add(warning)
+        print(warning, file=sys.stderr)
 
 
 def _let_go_in_child() -> None:

@@ -60,9 +60,9 @@ def _serving(order: Order) -> Iterator[str | None]:
     signal.signal(signal.SIGTERM, _leave)  # Ray has put in its own
     if (running := serve.status()).proxies or running.applications:
         raise Error(
-            f"Ray Serve already runs on the cluster, with the applications {listed(running.applications)}. "
-            "It would keep its own ports, and can route TorchServe's callers only to a lone "
-            "application. Stop it with Ray's `serve shutdown`, or use `serve deploy`"
+            "Ray Serve already runs on the cluster, and would keep its own ports and applications "
+            f"({listed(running.applications)}). Stop it with Ray's `serve shutdown`, or deploy "
+            "with its `serve deploy`"
         )
     deployed_at = None
     try:
