@@ -108,6 +108,18 @@ with tensorferry.serve(sys.argv[1], engine="ray", ray_address="{cluster.ADDRESS}
     assert not application()
 
 
+def test_a_killed_serve_takes_its_application_down(folder):
+    command = [sys.executable, "-m", "tensorferry", "serve", folder / "probe-1.0.mar"]
+    command += ["--engine", "ray", "--ray-address", cluster.ADDRESS]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as serving:
+        try:
+            assert serving.stdout.readline().startswith(b"Ready")
+            assert application()["status"] == "RUNNING"
+        finally:
+            serving.kill()
+    assert eventually(lambda: not cluster.dashboard("api/serve/applications/")["proxies"], LONG_S)
+
+
 def test_a_mistake_in_the_config_shows_in_rays_status(folder):
     deploy(folder, "1.0", key_file=str(folder / "absent.json"))
     assert eventually(lambda: application().get("status") == "DEPLOY_FAILED", LONG_S)

@@ -1,6 +1,7 @@
 """A local Ray: its limits, its faults, its ports and its end."""
 
 import ipaddress
+import itertools
 import json
 import signal
 import subprocess
@@ -69,7 +70,7 @@ def test_size_limits(ray, client, tmp_path):
         with pytest.raises(tensorferry.TooLarge, match="max_request_size"):
             client.predict("probe", ("echo", torch.zeros(size, dtype=torch.uint8)))
     assert len(client.predict("probe", ("zeros", 2**23))) == 2**23  # as in chunks on TorchServe
-    with pytest.raises(tensorferry.TooLarge, match="limit of 8,388,608; raise max_response_size"):
+    with pytest.raises(tensorferry.TooLarge, match="max_response_size of 8,388,608"):
         client.predict("probe", fields={"data": tensorferry.encode(("zeros", 2**23))})
     (tmp_path / "large").write_bytes(bytes(limit + 1))
     for how in ([], ["-H", "Transfer-Encoding: chunked"]):
@@ -165,10 +166,10 @@ def test_the_command_serves_and_even_sigkill_leaves_nothing(probe_archive):
     line = [sys.executable, "-m", "tensorferry", "serve", probe_archive, "--engine", "ray"]
     with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as run:
         try:
-            said = [run.stdout.readline() for _ in range(5)]
-            assert "probe: ready\n" in said
-            assert said[3].startswith("Ready: gRPC on 127.0.0.1:7070")
-            key_file = Path(said[4].removeprefix("Keys: ").strip())
+            said = list(itertools.takewhile(lambda line: "Client(" not in line, run.stdout))
+            assert "probe: device: cpu\n" in said
+            assert said[-2].startswith("Ready: gRPC on 127.0.0.1:7070")
+            key_file = Path(said[-1].removeprefix("Keys: ").strip())
             assert json.loads(key_file.read_text())["inference"]["key"]
             assert tensorferry.Client("localhost:7070").predict("probe", ("echo", 1)) == 1
         finally:

@@ -108,7 +108,7 @@ class _RayHost(BatchHost):
 
     def __init__(self, context: Any, model: Model, worker: Worker) -> None:
         request, whole, large = (
-            Limit(size, f"over the server's limit of {size:,}; raise max_{name}_size")
+            Limit(size, f"over the server's max_{name}_size of {size:,}; raise that setting")
             for name, size in zip(("request", "response", "response"), model.limits)
         )
         super().__init__(context, ServerLimits(whole, large, request), model.batch_delay)
