@@ -64,10 +64,10 @@ def _serving(order: Order) -> Iterator[str | None]:
             f"({listed(running.applications)}). Stop it with Ray's `serve shutdown`, or deploy "
             "with its `serve deploy`"
         )
+    for deployment in order.deployments:
+        archives.send(deployment.archive)
     deployed_at = None
     try:
-        for deployment in order.deployments:
-            archives.send(deployment.archive)
         serve.start(
             proxy_location="EveryNode",
             http_options={"host": order.http[0], "port": order.http[1]},
