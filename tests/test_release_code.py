@@ -64,7 +64,8 @@ def test_the_new_client_calls_its_archive(server):
 
 
 def test_it_reads_a_range_of_values_and_a_failed_device(release):
-    signature = tensorferry.Signature({"ids": tensorferry.Spec(int, values=(0, 9))})
+    ids = tensorferry.Spec(int, values=(0, 9), values_are_guessed=True)
+    signature = tensorferry.Signature({"ids": ids})
     code = """
 import json, sys
 from tensorferry.wire.failures import read_failure

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -27,16 +27,22 @@ from tensorferry.wire.trees import child_path, leaves
 _INTERCHANGEABLE = ({bool, int, float}, {list, tuple})  # to most Python code
 
 
-def check(signature: Signature, inputs: Mapping[str, Any]) -> str | None:
-    """Raise `InvalidInput` with every fault at once.
+class Doubts(NamedTuple):
+    """How a request differs from what was only guessed: the likely cause, should the model fail."""
 
-    Returns a warning if sizes differ from guessed ones: the likely cause, should the model fail.
-    """
+    sizes: str
+    values: str
+
+
+def check(signature: Signature, inputs: Mapping[str, Any]) -> Doubts | None:
+    """Raise `InvalidInput` with every fault at once."""
     findings = _Findings(signature)
     findings.compare_items(signature.inputs, inputs, None)
     if findings.faults:
         raise InvalidInput("\n".join(findings.faults + findings.warnings))
-    return "\n".join(findings.warnings) or None
+    if findings.warnings or findings.strays:
+        return Doubts("\n".join(findings.warnings), "\n".join(findings.strays))
+    return None
 
 
 class _Findings:
@@ -45,6 +51,7 @@ class _Findings:
         self._axes: dict[str, tuple[int, str]] = {}  # each name's size, and the input that set it
         self.faults: list[str] = []
         self.warnings: list[str] = []
+        self.strays: list[str] = []  # values outside a guessed range
 
     def compare_items(
         self, specs: Mapping[str, Spec], items: Mapping[str, Any], path: str | None
@@ -85,7 +92,8 @@ class _Findings:
             hint = "make it a tensor" if is_numbers else media_hint(value)
             self.faults.append(_mismatch(spec, value, path, [hint]))
         if spec.values and not self.faults and (stray := _outside(spec.values, value)):
-            self.faults.append(f"input {quoted(path)}: expected {range_of(spec)}, got {stray}")
+            found = self.strays if spec.values_are_guessed else self.faults
+            found.append(f"input {quoted(path)}: expected {range_of(spec)}, got {stray}")
 
     def _compare_tensor(self, spec: Spec, tensor: torch.Tensor, path: str) -> None:
         wrong_dtype = spec.dtype is not None and tensor.dtype != spec.dtype

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from tensorferry.errors import Error, quoted, suggestion
+from tensorferry.errors import Error, InvalidInput, quoted, suggestion
 from tensorferry.runner import autograd, causes, devices, streaming
 from tensorferry.runner.batching.batcher import Batcher, Group
 from tensorferry.runner.faults import Faults
@@ -28,6 +28,12 @@ from tensorferry.runner.state import modules_in
 from tensorferry.wire.header import remember
 from tensorferry.wire.signature import Signature, as_arguments
 from tensorferry.wire.tensors import map_tensors
+
+_GUESSED_RANGE = (
+    "That range is guessed from the embedding that the examples feed, as a bad index would ruin "
+    "the device. If the model takes other values, declare the input with values=(None, None), "
+    "and pack it again"
+)
 
 
 class Runner:
@@ -140,8 +146,12 @@ class Runner:
             request.input = copy.deepcopy(request.input)
 
     def _checked(self, request: Request) -> Any:
-        value, request.shape_warning = self.intake.admit(request.value)
-        is_as_sent = value is request.value and request.shape_warning is None
+        value, doubts = self.intake.admit(request.value)
+        if doubts:
+            if doubts.values and self.bad_index_is_fatal:
+                raise InvalidInput(f"{doubts.values}. {_GUESSED_RANGE}")
+            request.shape_warning, request.range_warning = doubts
+        is_as_sent = value is request.value and doubts is None
         if is_as_sent and request.form is not None and self.intake.checks_only_forms():
             remember(self._sound_forms, request.form, None, 0)
         request.value = value

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 
 from tensorferry.errors import InvalidInput, quoted
-from tensorferry.runner.checks import check, dtype_hint, with_media_hint
+from tensorferry.runner.checks import Doubts, check, dtype_hint, with_media_hint
 from tensorferry.wire import trees
-from tensorferry.wire.signature import Signature, Spec, as_arguments, bind, flat_specs
+from tensorferry.wire.signature import Signature, Spec, as_arguments, bind, flat_specs, range_of
 from tensorferry.wire.trees import CONTAINERS
 
 _AS_TORCH_SAYS = {torch.float64: r"\b[Dd]ouble|float64", torch.uint8: r"\bByte|unsigned char|uint8"}
@@ -28,13 +28,13 @@ class Intake(NamedTuple):
     signature: Signature
     packaging: type | None = None
 
-    def admit(self, value: Any) -> tuple[Any, str | None]:
-        """The value for `prepare`, and any warning about its sizes."""
+    def admit(self, value: Any) -> tuple[Any, Doubts | None]:
+        """The value for `prepare`, and any doubts about it."""
         value = as_one_input(value, self.signature)
         args, kwargs = as_arguments(value)
         try:
             inputs = bind(self.signature, args, kwargs)
-            warning = check(self.signature, inputs)
+            doubts = check(self.signature, inputs)
         except InvalidInput as error:
             name = _only_required(self.signature)
             is_whole = isinstance(value, dict) or len(args) > len(self.signature.inputs)
@@ -44,12 +44,12 @@ class Intake(NamedTuple):
             advice = f"If all of this {type(value).__name__} is {name}, send {{{name}: value}}"
             raise InvalidInput(f"{error}. {advice}") from None
         as_sent = self.packaging in (None, packaging_of(value)) or len(args) > len(inputs)
-        return (value if as_sent else self.value_of(inputs)), warning
+        return (value if as_sent else self.value_of(inputs)), doubts
 
     def checks_only_forms(self) -> bool:
         """Tensors' contents and long texts lie outside the header, so are no part of a form."""
         specs = (spec for _, spec in flat_specs(self.signature.inputs))
-        return not any(s.values or (s.frozen and isinstance(s.frozen[0], str)) for s in specs)
+        return not any(range_of(s) or (s.frozen and isinstance(s.frozen[0], str)) for s in specs)
 
     def inputs_of(self, value: Any) -> dict[str, Any]:
         return bind(self.signature, *as_arguments(value))

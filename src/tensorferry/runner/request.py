@@ -57,6 +57,7 @@ class Request:
 
         self.pending = True  # the model has yet to see it
         self.shape_warning: str | None = None  # the likely cause, should the model fail
+        self.range_warning: str | None = None  # likewise, for values outside a guessed range
         self.input: Any = None  # as the model takes it
         self.batch_size = 0
         self.seconds = dict.fromkeys(STAGES, 0.0)
@@ -93,6 +94,11 @@ class Request:
         kind = reported_kind(cause) if isinstance(cause, Error) else InferenceError
         if isinstance(cause, DeviceFailed):
             kind = DeviceFailed
+        elif self.range_warning and not (
+            isinstance(cause, Error) or causes.is_out_of_memory(cause)
+        ):
+            warnings = "\n".join(filter(None, [self.shape_warning, self.range_warning]))
+            kind, text = InvalidInput, f"{warnings}. The model said: {text}"
         elif self.shape_warning and causes.is_about_sizes(cause):
             kind, text = InvalidInput, f"{self.shape_warning}. The model said: {text}"
         elif self.shape_warning and kind is InferenceError:

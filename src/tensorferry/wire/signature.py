@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -38,6 +39,7 @@ class Spec:
     `parts` describes the items by key or index. What is left out is not checked. `frozen` holds
     the only value that a traced model takes in place of a number, a text or None. `values` holds
     the lowest and the highest value allowed, such as `(0, 30521)` for token ids; None is no limit.
+    With `values_are_guessed`, other values reach the model wherever a bad index only raises.
 
     In a signature from a client of NumPy arrays, a tensor's `dtype` is NumPy's, as `np.uint8`.
     """
@@ -48,6 +50,7 @@ class Spec:
     parts: Mapping[str, Spec] | None
     frozen: tuple[Any, ...]
     values: Bounds | None
+    values_are_guessed: bool
 
     def __init__(
         self,
@@ -58,6 +61,7 @@ class Spec:
         parts: Mapping[str, Spec] | None = None,
         frozen: tuple[Any, ...] = (),
         values: Sequence[float | None] | None = None,
+        values_are_guessed: bool = False,
     ) -> None:
         if dtype is not None and not _name_of(dtype):
             raise ValueError(f"expected a torch dtype that can be sent, or bytes, got {dtype}")
@@ -67,6 +71,7 @@ class Spec:
             shape = tuple(None if size == -1 else size for size in shape)
         vars(self).update(dtype=dtype, shape=shape, optional=optional, parts=parts, frozen=frozen)
         vars(self)["values"] = None if values is None else _bounds(values, dtype)
+        vars(self)["values_are_guessed"] = values_are_guessed
 
     def __str__(self) -> str:
         kind = "any" if self.dtype is None else _shown_name(self.dtype)
@@ -171,6 +176,7 @@ def spec_to_plain(spec: Spec) -> dict[str, Any]:
         "parts": None if spec.parts is None else specs_to_plain(spec.parts),
         "frozen": list(spec.frozen) or None,
         "values": spec.values and list(spec.values),
+        "values_are_guessed": spec.values_are_guessed or None,
     }
     return {key: item for key, item in plain.items() if item is not None}
 
@@ -207,7 +213,7 @@ def signature_from_plain(plain: Mapping[str, Any], arrays: Arrays = "torch") -> 
 
 
 def _spec_from_plain(plain: Mapping[str, Any], strict: bool, arrays: Arrays) -> Spec:
-    known = ("dtype", "shape", "optional", "parts", "frozen", "values")
+    known = ("dtype", "shape", "optional", "parts", "frozen", "values", "values_are_guessed")
     for key in plain if strict else ():
         if key not in known:
             raise ValueError(f"a spec has no field {quoted(key)}{suggestion(key, known)}")
@@ -217,6 +223,7 @@ def _spec_from_plain(plain: Mapping[str, Any], strict: bool, arrays: Arrays) -> 
         optional=bool(plain.get("optional")),
         parts=None if parts is None else specs_from_plain(parts, strict=strict, arrays=arrays),
         frozen=tuple(plain.get("frozen", ())),
+        values_are_guessed=bool(plain.get("values_are_guessed")),
     )
     if name is not None:  # set here, as Spec refuses NumPy's dtypes, which no handler can declare
         vars(spec)["dtype"] = _dtype_named(name, arrays)
@@ -227,7 +234,8 @@ def _spec_from_plain(plain: Mapping[str, Any], strict: bool, arrays: Arrays) -> 
 
 def _bounds(values: Any, dtype: Any) -> Bounds:
     is_pair = isinstance(values, (list, tuple)) and len(values) == 2
-    given = [bound for bound in values if bound is not None] if is_pair else []
+    low, high = map(_bound, values, (-math.inf, math.inf)) if is_pair else (None, None)
+    given = [bound for bound in (low, high) if bound is not None]
     are_numbers = all(type(n) is int or (type(n) is float and math.isfinite(n)) for n in given)
     if not is_pair or not are_numbers or given != sorted(given):
         raise ValueError(
@@ -235,7 +243,16 @@ def _bounds(values: Any, dtype: Any) -> Bounds:
         )
     if dtype is not None and not re.match("u?int|b?float|bool", name := _shown_name(dtype)):
         raise ValueError(f"expected real numbers for a range of values, got {name}")
-    return values[0], values[1]
+    return low, high
+
+
+def _bound(given: Any, no_limit: float) -> Any:
+    """A number of any type as Python's own, which JSON can hold."""
+    if isinstance(given, bool) or not isinstance(given, numbers.Real):
+        return given
+    if isinstance(given, numbers.Integral):
+        return int(given)
+    return None if float(given) == no_limit else float(given)
 
 
 def _described(spec: Spec) -> str:

@@ -37,7 +37,8 @@ class Batcher:
             with contextlib.suppress(Exception):  # then it runs alone, and fails alone if it must
                 form = form_of(request.input)
                 plan = self.plans.get(form)
-                if plan and not request.alone and (fit := plan.fit(request.input)) is not None:
+                may_fail = request.alone or request.range_warning  # and its pass with it
+                if plan and not may_fail and (fit := plan.fit(request.input)) is not None:
                     ordered = self.keyword_order_matters and isinstance(request.input, dict)
                     key = form, fit, tuple(request.input) if ordered else None
             alike.setdefault(key, Group([], plan)).requests.append(request)

@@ -1,7 +1,8 @@
 """Finds the inputs that plainly feed an embedding, whose table then gives their range of values.
 
-A range that is too narrow would refuse good requests. So the whole input has to reach the table
-unchanged, before the model's code has read any value that could have sent it elsewhere.
+Such a range is a guess, as another request may take another branch. On a GPU, one that is too
+narrow refuses good requests. So the whole input has to reach the table unchanged in every example,
+before the model's code has read any value that could have sent it elsewhere.
 """
 
 from __future__ import annotations
@@ -21,12 +22,11 @@ from tensorferry.runner.batching.flow.owners import uniform
 from tensorferry.runner.batching.flow.watcher import Stop, Watcher
 from tensorferry.runner.indices import INDEX_DTYPES
 from tensorferry.wire import trees
-from tensorferry.wire.signature import Signature, Spec, flat_specs
+from tensorferry.wire.signature import Signature, Spec, flat_specs, items_of
 
 Inputs = dict[str, Any]
 Run = Callable[[Inputs], Any]
 
-_MAX_EXAMPLES = 8
 _KEEPS_VALUES = re.compile(
     "reshape|(un)?flatten|(un)?squeeze|t|transpose|permute|expand"
     "|contiguous|clone|detach|alias|to|to_copy"
@@ -53,12 +53,41 @@ def with_ranges(
         spec.frozen or isinstance(spec.dtype, torch.dtype) for spec in specs
     )
     each: dict[str, list[int]] = {}
-    for example in examples[:_MAX_EXAMPLES]:
+    for example in examples:
         for path, size in _table_sizes(example, run).items():
             is_plain = size >= largest_table or not has_options
             each.setdefault(".".join(map(str, path)), []).append(size if is_plain else 0)
     sizes = {path: max(found) for path, found in each.items() if all(found)}
     return replace(signature, inputs=_filled(signature.inputs, sizes))
+
+
+def without_doubtful_ranges(signature: Signature, examples: Sequence[Inputs]) -> Signature:
+    """An input that no example gives, such as a mask, may well make other values valid."""
+    if signature.takes_other_inputs or not _are_given(signature.inputs, examples):
+        return replace(signature, inputs=_without_guesses(signature.inputs))
+    return signature
+
+
+def _are_given(specs: Mapping[str, Spec], examples: Sequence[Inputs]) -> bool:
+    for name, spec in specs.items():
+        given = [example[name] for example in examples if example.get(name) is not None]
+        if not given and not spec.frozen:
+            return False
+        if spec.parts and not _are_given(spec.parts, list(map(items_of, given))):
+            return False
+    return True
+
+
+def _without_guesses(specs: Mapping[str, Spec]) -> dict[str, Spec]:
+    return {
+        name: replace(
+            spec,
+            parts=spec.parts and _without_guesses(spec.parts),
+            values=None if spec.values_are_guessed else spec.values,
+            values_are_guessed=False,
+        )
+        for name, spec in specs.items()
+    }
 
 
 def _filled(
@@ -70,7 +99,7 @@ def _filled(
         if spec.parts:
             filled[name] = replace(spec, parts=_filled(spec.parts, sizes, path))
         elif path in sizes and spec.dtype in INDEX_DTYPES and spec.values is None:
-            filled[name] = replace(spec, values=(0, sizes[path] - 1))
+            filled[name] = replace(spec, values=(0, sizes[path] - 1), values_are_guessed=True)
     return filled
 
 

@@ -23,7 +23,7 @@ from tensorferry.runner.loading.aot import AotModel
 from tensorferry.runner.loading.graph import GraphModel
 from tensorferry.runner.loading.onnx import OnnxModel
 from tensorferry.runner.startup import discovery
-from tensorferry.runner.startup.embeddings import with_ranges
+from tensorferry.runner.startup.embeddings import with_ranges, without_doubtful_ranges
 from tensorferry.runner.state import State
 from tensorferry.wire.decoder import decode
 from tensorferry.wire.encoder import encode
@@ -74,7 +74,7 @@ def settle_signature(runner: Runner, fresh: State) -> None:
     if stored.exists():
         signature = signature_from_plain(json.loads(stored.read_bytes()))
     elif runner.examples:
-        examples = [intake.inputs_of(decode(message)) for message in runner.examples.values()]
+        examples = _examples(runner)
         trials = functools.partial(_trial, runner, fresh), not runner.bad_index_is_fatal
         if not declared_inputs(runner) and not graph_knows_inputs(runner):
             signature = discovery.guess_inputs(signature, examples, *trials)
@@ -87,8 +87,14 @@ def settle_signature(runner: Runner, fresh: State) -> None:
             signature = with_ranges(signature, examples, first_output, _largest_table(runner))
     elif finishes:
         signature = replace(signature, outputs={})
+    runner.findings[SIGNATURE_FILE] = signature_to_plain(signature)  # for workers on any device
+    if runner.bad_index_is_fatal and not hugging_face.is_pretrained(runner.handler.model):
+        signature = without_doubtful_ranges(signature, _examples(runner))
     runner.intake = intake._replace(signature=signature)
-    runner.findings[SIGNATURE_FILE] = signature_to_plain(signature)
+
+
+def _examples(runner: Runner) -> list[dict[str, Any]]:
+    return [runner.intake.inputs_of(decode(message)) for message in runner.examples.values()]
 
 
 def _largest_table(runner: Runner) -> int:
