@@ -28,7 +28,8 @@ class OnnxModel(GraphModel):
         self._providers: list[Any] = ["CPUExecutionProvider"]
         gpu = "CUDAExecutionProvider"
         if device.type == "cuda" and gpu in onnxruntime.get_available_providers():
-            self._providers.insert(0, (gpu, {"device_id": device.index}))
+            # TF32 is its default, and cannot be turned off just while answers are compared.
+            self._providers.insert(0, (gpu, {"device_id": device.index, "use_tf32": 0}))
         self._session = onnxruntime.InferenceSession(path, _options(), self._providers)
         self.uses_gpu = gpu in self._session.get_providers()  # it falls back if CUDA does not load
 

@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import importlib
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
 import torch
 
-_aten = torch.ops.aten
-_COPYING_IF_NEEDED = {
-    _aten.view.default: _aten.reshape.default,
-    _aten._unsafe_view.default: _aten.reshape.default,
-    _aten.view_as.default: _aten.reshape_as.default,
-}
+from tensorferry.runner.loading.views import loosen_views
+
 _READERS = ("torch._export.serde.serialize", "torch.export.pt2_archive._package")
+_PATCHING = threading.RLock()  # or two threads could undo their patches in the wrong order
 
 
 @contextlib.contextmanager
@@ -32,16 +29,31 @@ def loading_onto(device: torch.device) -> Iterator[None]:
         with contextlib.suppress(ImportError):  # older versions have only the first
             readers.append(importlib.import_module(name))
 
-    def read_device(saved: object) -> torch.device:
+    def read_device(original: object, saved: object) -> torch.device:
         return device
 
-    with contextlib.ExitStack() as patches:
+    with _PATCHING, contextlib.ExitStack() as patches:
         for reader in readers:
             if hasattr(reader, "deserialize_device"):
-                patches.enter_context(mock.patch.object(reader, "deserialize_device", read_device))
-        to_cpu = functools.partial(torch.load, map_location="cpu")
-        patches.enter_context(mock.patch.object(torch, "load", to_cpu))
+                patches.enter_context(_in_this_thread(reader, "deserialize_device", read_device))
+        patches.enter_context(_in_this_thread(torch, "load", _load_to_cpu))
         yield
+
+
+def _load_to_cpu(load: Any, f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+    return load(f, map_location or "cpu", *args, **kwargs)
+
+
+def _in_this_thread(owner: object, name: str, wrapper: Callable[..., Any]) -> Any:
+    """A patch that other threads do not notice. `wrapper` gets the original function first."""
+    original, thread = getattr(owner, name), threading.get_ident()
+
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() == thread:
+            return wrapper(original, *args, **kwargs)
+        return original(*args, **kwargs)
+
+    return mock.patch.object(owner, name, patched)
 
 
 def settle_on(program: Any, device: torch.device) -> None:
@@ -54,10 +66,4 @@ def settle_on(program: Any, device: torch.device) -> None:
                 tensors[name] = (
                     torch.nn.Parameter(moved, tensor.requires_grad) if is_parameter else moved
                 )
-    # Tracing drops a contiguous() that did nothing. Another device's kernels, such as attention's,
-    # lay their results out in another order, and a view of those fails.
-    for module in program.graph_module.modules():
-        if isinstance(module, torch.fx.GraphModule):
-            for node in module.graph.nodes:
-                node.target = _COPYING_IF_NEEDED.get(node.target, node.target)
-            module.recompile()
+    loosen_views(program.graph_module)

@@ -2,25 +2,45 @@
 
 from __future__ import annotations
 
+import re
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
+_PICKLED_GPU = re.compile(rb"X.\0\0\0cuda:\d", re.DOTALL)  # where a tensor was when it was saved
+
 
 def load_script(path: Path, device: torch.device) -> Any:
     model = torch.jit.load(path, map_location=device).eval()  # type: ignore[no-untyped-call]
-    for module in model.modules():
-        for name in module._c._method_names():
-            _move_traced(module._c._get_method(name).graph, device)
+    graphs = [
+        m._c._get_method(name).graph for m in model.modules() for name in m._c._method_names()
+    ]
+    named = {constant.toIValue().type for graph in graphs for constant in _devices(graph)}
+    # In a trace that was made on a GPU, the CPU is named only on purpose.
+    is_from_gpu = "cpu" in named and ("cuda" in named or _has_gpu_weights(path))
+    kept = {device, torch.device("cpu")} if is_from_gpu else {device}
+    for graph in graphs:
+        _move_traced(graph, device, kept)
     return model
 
 
-def _move_traced(graph: Any, device: torch.device) -> None:
-    """Tracing writes `x.device` as a constant, which `map_location` leaves as it was."""
+def _devices(graph: Any) -> list[Any]:
     constants = (node.output() for node in graph.findAllNodes("prim::Constant"))
-    stale = [c for c in constants if c.type().kind() == "DeviceObjType" and c.toIValue() != device]
+    return [constant for constant in constants if constant.type().kind() == "DeviceObjType"]
+
+
+def _has_gpu_weights(path: Path) -> bool:
+    with zipfile.ZipFile(path) as saved:
+        pickles = (n for n in saved.namelist() if n.endswith(("/data.pkl", "/constants.pkl")))
+        return any(_PICKLED_GPU.search(saved.read(name)) for name in pickles)
+
+
+def _move_traced(graph: Any, device: torch.device, kept: set[torch.device]) -> None:
+    """Tracing writes `x.device` as a constant, which `map_location` leaves as it was."""
+    stale = [constant for constant in _devices(graph) if constant.toIValue() not in kept]
     uses = [use for constant in stale for use in constant.uses() if _is_traced(use.user)]
     on_host = {node for value in _host_values(graph) for node in _placing(value)} if uses else ()
     for use in uses:
@@ -35,7 +55,10 @@ def _is_traced(node: Any) -> bool:
 
 
 def _host_values(graph: Any) -> Iterator[Any]:
-    """A packed sequence's lengths have to be on the CPU, and so has whatever reorders them."""
+    """What has to be on the CPU: where to split, a packed sequence's lengths, and their order."""
+    for node in graph.findAllNodes("aten::tensor_split"):
+        if node.inputsAt(1).type().kind() == "TensorType":
+            yield node.inputsAt(1)
     for node in graph.findAllNodes("aten::_pack_padded_sequence"):
         yield node.inputsAt(1)
     for node in graph.findAllNodes("aten::_pad_packed_sequence"):
