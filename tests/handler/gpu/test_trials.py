@@ -156,7 +156,7 @@ def packed_on_cpu(subclass, tmp_path, monkeypatch):
 
 
 def test_floats_are_padded_only_if_that_held_on_the_cpu(on_device, packed_on_cpu):
-    example, pad = torch.rand(1, 6), {"x": 0}
+    example, pad = torch.rand(2, 6), {"x": 0}
     notes = on_device(lambda x: x.amax(1), example, pad=pad).notes
     assert "only at equal lengths: padded floats have to be tried" in notes
 
@@ -176,6 +176,57 @@ def test_zeros_show_nothing_so_the_cpus_verdict_decides(on_device, packed_on_cpu
     assert "show too little" in on_device(model, torch.zeros(2, 3)).notes
     packed_on_cpu(model, torch.zeros(2, 3))
     assert verdict in on_device(model, torch.zeros(2, 3)).notes
+
+
+HIDING = {
+    "zeros": lambda x: (x - 2).relu() * len(x),
+    "a constant": lambda x: (x * len(x)).clamp(min=99),
+    "NaN": lambda x: (x - 2).sqrt() * len(x),
+    "nothing": lambda x: (x * 2, x[:, 3:] * len(x)),
+    "one output of two": lambda x: (x * 2, (x - 2).relu() * len(x)),
+    "a text": lambda x: (x * 2, ["full" if len(x) > 99 else "fine"] * len(x)),
+}
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+@pytest.mark.parametrize("name", HIDING)
+def test_answers_that_do_not_vary_are_no_evidence(on_device, name, rows):
+    worker = on_device(HIDING[name], torch.rand(rows, 3))
+    assert "run alone" in worker.notes
+    assert "show too little" in worker.notes
+    if name == "zeros":
+        answers = ask(worker, *[torch.full((1, 3), 3.0)] * 2)
+        assert [answer.tolist() for answer in answers] == [[[1, 1, 1]]] * 2
+
+
+def test_answers_need_not_vary_after_the_cpus_trials(on_device, packed_on_cpu):
+    example = torch.tensor([[0.0, 1.0, 9.0]])
+    assert "show too little" in on_device(lambda x: x.sum(1), example).notes
+    packed_on_cpu(lambda x: x.sum(1), example)
+    assert "share a pass" in on_device(lambda x: x.sum(1), example).notes
+
+
+def test_a_gpu_joins_no_more_rows_than_held_on_the_cpu(on_device, packed_on_cpu, tmp_path):
+    example = torch.rand(1, 3)
+    assert "up to 64 rows" in on_device(torch.neg, example, batch=16).notes
+    packed_on_cpu(torch.neg, example)
+    [verdict] = json.loads((tmp_path / BATCHING_FILE).read_text())["verdicts"]
+    assert verdict["rows"] < 64
+    assert f"up to {verdict['rows']} rows" in on_device(torch.neg, example, batch=16).notes
+
+
+def test_a_gpu_joins_along_the_axes_that_held_on_the_cpu(on_device, packed_on_cpu):
+    def model(x, y):  # 0 and 1 do not show that y's first axis is not for the batch
+        return x * 2, y + y * (1 - y) * len(y)
+
+    def axes():
+        [plan] = on_device(model, example).runner.batcher.plans.values()
+        return list(plan.axes.values())
+
+    example = torch.rand(2, 2), torch.eye(2)
+    assert axes() == [0, 0]
+    packed_on_cpu(model, example)
+    assert axes() == [0, 1]
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

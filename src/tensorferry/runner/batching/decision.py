@@ -26,6 +26,9 @@ def decide(
     candidates = [named_axes] if complete else list(batch_axis_candidates(example))
     paddings = ((axes, trials.paddings(example, axes, fills)) for axes in candidates if fills)
     padded = [Plan(axes, padding) for axes, found in paddings for padding in found]
+    if held := rules.held_on_cpu:  # its trials may have ruled out the other ways
+        candidates = [held.axes]
+        padded = [Plan(held.axes, held.padding)] if held.padding else []
 
     # A model that is safe with padding is safe without, so that need not be tried as well.
     plan, without_padding = _first_safe(padded, examples, run, rules)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from tensorferry.runner.axes import shaped_tensors, with_size
 from tensorferry.runner.batching.agreement import agree
 from tensorferry.runner.batching.plan import Plan
 from tensorferry.wire import trees
+from tensorferry.wire.tensors import is_array
 
 _MAX_ROWS_READ, _MAX_ROWS = 256, 16
 
@@ -24,10 +25,10 @@ class Rows:
             if len(different) < _MAX_ROWS and not any(agree(row, r, exact=True) for r in different):
                 different.append(row)
         self._turns = itertools.cycle(different)
+        self.count = len(different)
         # Such as one row of zeros, which hides dropout and any factor that depends on the batch.
         self.are_blank = len(different) == 1 and all(
-            (tensor == tensor.flatten()[:1]).all()
-            for tensor in shaped_tensors(different[0]).values()
+            map(_is_flat, shaped_tensors(different[0]).values())
         )
 
     def like(self, request: Any) -> Any:
@@ -38,6 +39,28 @@ class Rows:
             places = [(path, padding.axis) for path in padding.fills]
             rows = [with_size(row, places, length) for row in rows]
         return self._plan.join(rows)
+
+
+def show_something(answers: Iterable[Any]) -> bool:
+    """Whether each output varies: among the rows' answers, or within the only one.
+
+    One that does not, such as a ReLU's zeros, may hide a factor that depends on the batch.
+    """
+    first, *others = map(trees.leaves, answers)
+    given = {path: leaf for path, leaf in first.items() if leaf is not None}
+    if not others:
+        return bool(given) and not any(map(_is_flat, given.values()))
+    return bool(given) and not any(
+        all(agree(leaf, other.get(path)) for other in others) for path, leaf in given.items()
+    )
+
+
+def _is_flat(leaf: Any) -> bool:
+    """Whether it holds no two different values."""
+    if not is_array(leaf):
+        return True
+    values = leaf.reshape(-1)
+    return agree(values[1:], values[:-1], exact=True)
 
 
 def _rows_of(examples: Sequence[Any], plan: Plan) -> Iterator[Any]:

@@ -13,6 +13,8 @@ Where a bad index is fatal, any made-up value could be one. There the requests a
 examples' own rows, and the trials that need other values are left out.
 """
 
+from __future__ import annotations
+
 import copy
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -24,7 +26,7 @@ from tensorferry.runner.batching import variants
 from tensorferry.runner.batching.agreement import agree
 from tensorferry.runner.batching.flow.check import check_flow
 from tensorferry.runner.batching.plan import Padding, Plan, Unbatchable, find_layout
-from tensorferry.runner.batching.rows import Rows
+from tensorferry.runner.batching.rows import Rows, show_something
 from tensorferry.runner.batching.variants import Window, variant
 from tensorferry.wire import trees
 from tensorferry.wire.tensors import is_array, own_copy
@@ -47,7 +49,7 @@ class Rules(NamedTuple):
     batch_size: int
     compare: bool  # or else only the output's layout is found
     only_rows: bool = False  # of the examples, with no made-up values
-    held_on_cpu: bool = False  # with made-up values, so the rows need not show much
+    held_on_cpu: Plan | None = None  # with made-up values, so the rows need not show much
     is_onnx: bool = False  # whose nodes can be told apart only by rows that differ
 
 
@@ -74,6 +76,8 @@ def examine(examples: Sequence[Any], plan: Plan, run: Run, rules: Rules) -> Plan
             examined.append(trials.run_all(group, rows))
     for group in groups:
         trials.run_examples(group)
+    if rules.held_on_cpu and rules.held_on_cpu.max_rows:
+        examined.append(rules.held_on_cpu.max_rows)
     return trials.plan._replace(max_rows=min(examined))
 
 
@@ -276,11 +280,14 @@ class _RowTrials(_Trials):
 
     def _other_batch_mates(self, requests: list[Any], before: list[Any], sized: list[Any]) -> None:
         any_changed = self._vary_batch_mates(requests, before, sized, _ORDINARY)
-        shows_little = self._rows.are_blank or (self._rules.is_onnx and not any_changed)
-        if shows_little and not self._rules.held_on_cpu:
+        if self._rules.held_on_cpu:
+            return
+        must_change = self._rows.count > 1 or self._rules.is_onnx
+        answers = (_output(self._run, self._rows.like(sized[0])) for _ in range(self._rows.count))
+        if self._rows.are_blank or (must_change and not any_changed) or not show_something(answers):
             raise _NoEvidence(
                 "on a GPU only the examples' rows are tried, and these show too little. Give two "
-                f"real rows that differ, or {ON_CPU}"
+                f"real rows whose answers differ, or {ON_CPU}"
             )
 
     def _like(self, request: Any, window: Window, seed: int, *, all_integers: bool) -> Any:

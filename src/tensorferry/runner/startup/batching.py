@@ -111,15 +111,16 @@ def _examine_rows(
     runner: Runner, alike: list[_Example], rules: trials.Rules, on_cpu: Verdict | None
 ) -> Verdict:
     """With the examples' own rows. They show less than made-up values, so never overrule those."""
-    if on_cpu and not on_cpu.plan:
+    held = on_cpu.plan if on_cpu else None
+    if on_cpu and not held:
         return on_cpu
     fills, tensors, why = _fills(runner, alike[0]), shaped_tensors(alike[0].prepared), ""
-    if on_cpu and on_cpu.plan and not on_cpu.plan.padding:
+    if held and not held.padding:
         why = "padding did not hold on the CPU"
     elif not on_cpu and rules.compare and any(tensors[path].is_floating_point() for path in fills):
         why = f"padded floats have to be tried with other values, so {trials.ON_CPU}"
     is_onnx = any(isinstance(model, OnnxModel) for model in (runner.loaded, runner.handler.model))
-    rules = rules._replace(only_rows=True, held_on_cpu=on_cpu is not None, is_onnx=is_onnx)
+    rules = rules._replace(only_rows=True, held_on_cpu=held, is_onnx=is_onnx)
     text, plan = _examine(runner, alike, rules, {} if why else fills)
     is_unpadded = plan and fills and why
     return Verdict(f"{text}, but only at equal lengths: {why}" if is_unpadded else text, plan)
