@@ -12,6 +12,7 @@ from tensorferry.protocol.leases import Worker
 _FIRST_PAUSE_S = 0.2
 _LONGEST_PAUSE_S = 2.0
 _MAX_RETRIES_NOW = 3
+_MAX_LOST_DEVICES = 3  # each is a reload, and a broken GPU would fail for ever
 
 
 class Retryable(Unavailable):
@@ -96,7 +97,7 @@ class Retries:
     def __init__(self, call: Call, retries: int) -> None:
         self._call = call
         self._retries = self._left = retries
-        self._pauses = self._retries_now = 0
+        self._pauses = self._retries_now = self._lost_devices = 0
         self.passed_over: set[object] = set()  # replicas, since the last pause
 
     def pause_after(
@@ -114,6 +115,7 @@ class Retries:
             pause = failure.least_pause + random.uniform(longest / 2, longest)
             if pause < self._call.left():
                 self._left -= failure.cost
+                self._lost_devices += isinstance(failure, LostDevice)
                 self._pauses += 1
                 self.passed_over.clear()
                 return pause
@@ -121,7 +123,9 @@ class Retries:
 
     def _may_retry(self, failure: Retryable) -> bool:
         """A try that reached the worker while it was ending may have used up the retries."""
-        return (self._retries if isinstance(failure, LostDevice) else self._left) > 0
+        if isinstance(failure, LostDevice):
+            return self._retries > 0 and self._lost_devices < _MAX_LOST_DEVICES
+        return self._left > 0
 
 
 def final(failure: Retryable | RetryNow | ModelNotFound, tries: int = 1) -> Error:
