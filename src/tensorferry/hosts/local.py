@@ -268,8 +268,8 @@ def _new_context(folder: Path) -> Any:
     context = Service(name, str(folder), manifest, None, None, 1, True, new_metrics(name)).context
     config = context.model_yaml_config or {}
     context.system_properties["batch_size"] = config.get("batchSize", 1)
-    current = torch.cuda.current_device() if torch.cuda.is_available() else 0
-    context.system_properties["gpu_id"] = configured_gpu(config, default=current)
+    # Asking for the current GPU starts CUDA, which a model on the CPU must not do.
+    context.system_properties["gpu_id"] = configured_gpu(config, default=torch.cuda.current_device)
     return context
 
 

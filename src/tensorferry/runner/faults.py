@@ -61,6 +61,7 @@ class Faults:
         request.fail(
             DeviceFailed(
                 "the device has failed, perhaps on another request, and only a new process can "
-                f"use it; try again. {self._fault}"
+                "use it. A server starts one by itself; with tensorferry.load, restart your "
+                f"program. {self._fault}"
             )
         )

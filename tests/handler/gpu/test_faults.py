@@ -5,11 +5,14 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
-from tensorferry import Unavailable
+import tensorferry
+from tensorferry import InferenceError, Unavailable
 from tensorferry.protocol.failures import DeviceFailed, read_failure, write_failure
+from tensorferry.runner import devices
 from tests.handler.gpu import faulty
-from tests.paths import ROOT
+from tests.paths import ROOT, TEST_HANDLERS
 
 BAD, BLAMED, RETRY = 99, "InferenceError", "Unavailable, retry alone"
 
@@ -47,6 +50,18 @@ def test_requests_that_run_apart_show_the_cause(batches, hook, alone):
 
 def test_an_ordinary_error_costs_no_worker(batches):
     assert batches("prepare", [1, -1, 2]) == [[[1, BLAMED, 2]], False]
+
+
+def test_under_load_the_advice_is_to_restart(tmp_path, monkeypatch):
+    monkeypatch.setattr(devices, "transfer_for", faulty.LateFaults)
+    (hook := tmp_path / "hook.txt").write_text("forward")
+    options = {"extra_files": [hook], "config": {"deviceType": "cpu"}}
+    with tensorferry.load(TEST_HANDLERS / "lookup.py", **options) as model:
+        with pytest.raises(InferenceError, match="device-side assert"):
+            model.predict(torch.tensor([BAD]))
+        with pytest.raises(Unavailable, match="restart your program") as later:
+            model.predict(torch.tensor([1]))
+    assert "try again" not in str(later.value)
 
 
 def test_the_advice_to_retry_travels_beside_a_code_that_every_client_knows():

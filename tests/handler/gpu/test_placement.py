@@ -104,6 +104,13 @@ def test_pack_tries_the_gpu_that_torchserve_would_give(
     assert loading.value.code == [chosen]
 
 
+def test_load_on_the_cpu_does_not_start_cuda(gpus, monkeypatch):
+    gpus(1)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: pytest.fail("CUDA was started"))
+    with tensorferry.load(PROBE, config={"deviceType": "cpu"}) as model:
+        assert model.predict(("status", torch.ones(1)))["device"] == "cpu"
+
+
 @on_gpu
 def test_load_follows_the_config_and_leaves_the_programs_gpu():
     last = torch.cuda.device_count() - 1

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -24,18 +24,18 @@ _log.disabled = False
 __all__ = ["BaseHandler", "configured_gpu", "first_gpu", "load_label_mapping"]
 
 
-def configured_gpu(config: Mapping[str, Any], default: int) -> int | None:
+def configured_gpu(config: Mapping[str, Any], default: Callable[[], int]) -> int | None:
     """The first of a model's `deviceIds`, which TorchServe ignores unless all of them exist."""
     if not torch.cuda.is_available() or str(config.get("deviceType")).lower() == "cpu":
         return None
     ids, existing = config.get("deviceIds"), range(torch.cuda.device_count())
     are_valid = isinstance(ids, list) and all(type(n) is int and n in existing for n in ids)
-    return int(ids[0]) if ids and are_valid else default
+    return int(ids[0]) if ids and are_valid else default()
 
 
 def first_gpu(config: Mapping[str, Any]) -> int | None:
     """The one that TorchServe gives a model's first worker. Its turns start at 1, not at 0."""
-    return configured_gpu(config, default=int(torch.cuda.device_count() > 1))
+    return configured_gpu(config, default=lambda: int(torch.cuda.device_count() > 1))
 
 
 def load_label_mapping(path: Path) -> dict[str, str] | None:
