@@ -1,6 +1,7 @@
-"""What it costs to serve from a GPU. It needs no Java. Exits 1 if a target is missed.
+"""What it costs to serve from a GPU. It needs no Java. Exits 3 if a target is missed.
 
-With `--rehearse`, the same code runs briefly on the CPU, where its figures mean nothing.
+With `--rehearse`, the same code runs briefly on the CPU, where its figures mean nothing and
+are not judged.
 """
 
 from __future__ import annotations
@@ -31,6 +32,7 @@ from tensorferry.wire.memory import aligned_empty
 HANDLERS = Path(__file__).parent / "handlers"
 MIB = 2**20
 TARGET_SHARE, TARGET_FROM = 0.9, 4 * MIB
+MISSED_TARGET = 3  # as an exit status; a crash gives 1
 
 
 class Scale(NamedTuple):
@@ -49,10 +51,11 @@ def device_to_reply(folder: Path, scale: Scale) -> list[bool]:
     """From a model's output on the device to a reply, against torch's fastest copy."""
     runner = _doubling(folder, scale).runner
     device = runner.handler.device
+    request = Request("timed", runner.events)  # which is made as it arrives, before the model runs
 
     def reply_of(output: torch.Tensor) -> Message:
         """The steps of `Runner.run` that follow `finish`."""
-        reply = Request("timed", runner.events).message_for(output)
+        reply = request.message_for(output)
         runner.transfer.to_host(reply, snapshot=False)
         runner.transfer.wait()
         return reply
@@ -73,17 +76,23 @@ def device_to_reply(folder: Path, scale: Scale) -> list[bool]:
     for size in scale.sizes:
         ways = ways_for(torch.rand(size // 4, device=device))
         if not shares:
-            _heading("Device to reply, in ms", "Tensor", *ways, "Share of the bare copy's speed")
+            against = "Added to the bare copy, in µs", "Share of its speed"
+            _heading("Device to reply, in ms", "Tensor", *ways, *against)
         race(ways, dict.fromkeys(ways, 3), rounds=1)
         times = [
             t.median for t in race(ways, dict.fromkeys(ways, scale.calls), scale.rounds).values()
         ]
         shares[size] = times[0] / times[1]
-        _row(_named(size), *(f"{ms:.3f}" for ms in times), f"{shares[size]:.0%}")
+        added = f"{(times[1] - times[0]) * 1000:+.1f}"
+        _row(_named(size), *(f"{ms:.3f}" for ms in times), added, f"{shares[size]:.0%}")
+    return [] if scale.gpu_id is None else judged(shares)
+
+
+def judged(shares: dict[int, float]) -> list[bool]:
     print()
     claim = f"device to reply has {TARGET_SHARE:.0%} of a bare pinned copy's speed"
     return [
-        verdict(f"{claim}, {_named(size)}", f"{share:.0%}", share >= TARGET_SHARE)
+        verdict(f"{claim}, {_named(size)}", f"{share:.1%}", share >= TARGET_SHARE)
         for size, share in shares.items()
         if size >= TARGET_FROM
     ]
@@ -182,6 +191,6 @@ if __name__ == "__main__":
     if sys.argv[1:] == ["--rehearse"]:
         main(REHEARSAL)
     elif torch.cuda.is_available():
-        sys.exit(not main(FULL))
+        sys.exit(0 if main(FULL) else MISSED_TARGET)
     else:
         sys.exit("torch finds no CUDA device. To try the benchmark's code, give --rehearse.")

@@ -18,6 +18,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 TOTAL_S, BENCHMARK_S = 470, 150
+MISSED_TARGET = 3  # the benchmark's exit status; a crash gives 1
 
 # By the name to import.
 PACKAGES = {
@@ -45,29 +46,49 @@ print(f"Python {platform.python_version()}, torch {torch.__version__}, {os.cpu_c
 for number in range(torch.cuda.device_count()):
     gpu = torch.cuda.get_device_properties(number)
     print(f"GPU {number}: {gpu.name}, {gpu.total_memory >> 20} MiB, CUDA {torch.version.cuda}")
-sys.exit(None if torch.cuda.is_available() else "torch finds no CUDA device")
+if not torch.cuda.is_available():
+    print("torch finds no CUDA device")
+    sys.exit("--rehearse" not in sys.argv)
 """
 
 
 class Report:
     """Written after each step, so that a run that is cut short leaves what it had."""
 
-    def __init__(self, path: Path, title: str) -> None:
-        self.path, self.failed = path, list[str]()
-        self._text = f"# {title}, {datetime.datetime.now(datetime.UTC):%Y-%m-%d %H:%M} UTC\n"
+    def __init__(self, path: Path, *, is_rehearsal: bool = False) -> None:
+        self.path, self.failed, self.missed = path, list[str](), list[str]()
+        self._is_rehearsal = is_rehearsal
+        title = "Rehearsal on the CPU" if is_rehearsal else "GPU report"
+        now = datetime.datetime.now(datetime.timezone.utc)
+        self._text = f"# {title}, {now:%Y-%m-%d %H:%M} UTC\n"
         path.parent.mkdir(parents=True, exist_ok=True)
 
     def step(
-        self, title: str, arguments: list[str], seconds: float, *, fenced: bool = True
+        self, title: str, arguments: list[str], seconds: float, *, is_benchmark: bool = False
     ) -> bool:
         print(f"{title} ...", flush=True)
         started = time.monotonic()
         status, output = python(arguments, seconds)
-        outcome = {0: "passed", None: "ran out of time"}.get(status, "failed")
-        self.failed += [title] if status != 0 else []
-        body = f"```text\n{output}\n```" if fenced else output
+        if status == 0:
+            outcome = "ran" if self._is_rehearsal else "passed"
+        elif status == MISSED_TARGET and is_benchmark:
+            outcome = "missed a target"
+            self.missed.append(title)
+        else:
+            outcome = "ran out of time" if status is None else "failed"
+            self.failed.append(title)
+        body = output if is_benchmark else f"```text\n{output}\n```"
         self.add(f"## {title}: {outcome}, {time.monotonic() - started:.0f} s\n\n{body}")
         return status == 0
+
+    def conclude(self) -> None:
+        lists = {"Failed": self.failed, "Missed a target": self.missed}
+        lines = [f"{what}: {', '.join(titles)}." for what, titles in lists.items() if titles]
+        if self._is_rehearsal:
+            lines.append("This was a rehearsal, which says nothing about a GPU.")
+        elif not self.failed:
+            lines.append("Every test passed." if self.missed else "All passed.")
+        self.add(" ".join(lines))
 
     def add(self, text: str) -> None:
         print(text, end="\n\n", flush=True)
@@ -125,22 +146,20 @@ def main() -> int:
 
     with tempfile.TemporaryDirectory() as site:
         prepare(options.wheels, Path(site))
-        report = Report(
-            options.report, "Rehearsal on the CPU" if options.rehearse else "GPU report"
-        )
-        if not report.step("The machine", ["-c", DESCRIBE], 60) and not options.rehearse:
+        report = Report(options.report, is_rehearsal=options.rehearse)
+        flags = ["--rehearse"] if options.rehearse else []
+        if not report.step("The machine", ["-c", DESCRIBE, *flags], 60):
             return 1
-        report.failed.clear()
-        benchmark = ["-m", "benchmarks.gpu", *["--rehearse"] * options.rehearse]
-        report.step("Benchmark", benchmark, min(BENCHMARK_S, end - time.monotonic()), fenced=False)
+        seconds = min(BENCHMARK_S, end - time.monotonic())
+        report.step("Benchmark", ["-m", "benchmarks.gpu", *flags], seconds, is_benchmark=True)
         # A process for each file, as a test that fails may take the device with it.
         for file in sorted(ROOT.glob("tests/handler/gpu/test_*.py")):
             marks = [] if options.rehearse else ["-m", "gpu"]
             tests = ["-m", "pytest", "-q", "--tb=short", *marks, str(file)]
             report.step(file.name, tests, end - time.monotonic())
-    report.add(f"Did not pass: {', '.join(report.failed)}." if report.failed else "All passed.")
+    report.conclude()
     print(f"The report is in {report.path}")
-    return bool(report.failed)
+    return bool(report.failed or report.missed)
 
 
 if __name__ == "__main__":

@@ -69,10 +69,22 @@ def test_the_demo_runs_without_tf32():
 def test_the_benchmarks_code_runs(capsys):
     gpu.main(gpu.REHEARSAL)
     shown = capsys.readouterr().out
-    assert re.search(r"(met|MISSED) +device to reply has 90% of a bare pinned copy.*4 MiB", shown)
+    assert not re.search(r"(?m)^(met|MISSED) ", shown)
+    [row] = re.findall(
+        r"(?m)^\| 4 MiB \| (\S+) \| (\S+) \| \S+ \| \S+ \| ([+-]\S+) \| \d+% \|$", shown
+    )
+    bare, reply, added = map(float, row)
+    assert added == pytest.approx((reply - bare) * 1000, abs=1.1)  # as printed, they are rounded
     assert len(re.findall(r"(?m)^\| [18] \|( [+-]?[\d.]+ \|){4} [1-9]\d*% \|$", shown)) == 2
     with torch.device("meta"):
         assert sum(weight.numel() for weight in networks.resnet50().parameters()) == 25_557_032
+
+
+def test_the_target_is_nine_tenths_from_4_mib_up(capsys):
+    assert gpu.judged({gpu.MIB: 0.1, 4 * gpu.MIB: 0.899, 16 * gpu.MIB: 0.9}) == [False, True]
+    claim = "device to reply has 90% of a bare pinned copy's speed"
+    shown = capsys.readouterr().out
+    assert shown == f"\nMISSED  {claim}, 4 MiB: 89.9%\nmet     {claim}, 16 MiB: 90.0%\n"
 
 
 def test_make_test_gpu_builds_no_environment():
@@ -90,10 +102,39 @@ def test_a_missing_package_is_named_and_the_docs_list_them_all(tmp_path, monkeyp
 
 
 def test_the_report_keeps_each_steps_outcome(tmp_path):
-    report = check_gpu.Report(tmp_path / "report.md", "Title")
+    report = check_gpu.Report(tmp_path / "report.md")
     report.step("Good", ["-c", "print('figures')"], 60)
     report.step("Bad", ["-c", "raise SystemExit('why')"], 60)
     report.step("Endless", ["-c", "import signal; signal.pause()"], 0)
     assert report.failed == ["Bad", "Endless"]
     outcomes = "Good: passed.*figures.*Bad: failed.*why.*Endless: ran out of time"
     assert re.search(outcomes, report.path.read_text(), re.DOTALL)
+
+
+def test_the_report_tells_a_missed_target_from_a_failure(tmp_path):
+    report = check_gpu.Report(tmp_path / "report.md")
+    missing = ["-c", f"raise SystemExit({gpu.MISSED_TARGET})"]
+    report.step("Slow", missing, 60, is_benchmark=True)
+    report.conclude()
+    assert "## Slow: missed a target" in report.path.read_text()
+    assert report.path.read_text().endswith("\nMissed a target: Slow. Every test passed.\n")
+    report.step("Broken", ["-c", "1 / 0"], 60, is_benchmark=True)
+    report.step("Test", missing, 60)
+    report.conclude()
+    assert report.path.read_text().endswith("\nFailed: Broken, Test. Missed a target: Slow.\n")
+
+
+def test_a_rehearsal_gives_no_verdict(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    report = check_gpu.Report(tmp_path / "report.md", is_rehearsal=True)
+    assert report.step("The machine", ["-c", check_gpu.DESCRIBE, "--rehearse"], 60)
+    report.conclude()
+    text = report.path.read_text()
+    assert re.search("The machine: ran,.*no CUDA device.*says nothing about a GPU", text, re.DOTALL)
+    assert not re.search("(?i)passed|failed", text)
+
+
+def test_the_report_needs_nothing_that_python_3_9_lacks(tmp_path, monkeypatch):
+    monkeypatch.delattr("datetime.UTC", raising=False)
+    (report := check_gpu.Report(tmp_path / "report.md")).conclude()
+    assert re.fullmatch(r"# GPU report, [\d :-]{16} UTC\n\nAll passed\.\n", report.path.read_text())

@@ -84,7 +84,7 @@ class CudaTransfer(Transfer):
         self._held: list[torch.Tensor] = []
 
     def wait(self) -> None:
-        torch.cuda.synchronize(self._device)
+        torch.cuda.synchronize(self._device.index)  # torch is slower to read a device than a number
         # Freeing a pinned buffer after a device fault aborts the process, with replies unsent.
         # So they are freed only here, and one that a reply still uses is held until a later wait.
         buffers = list(map(weakref.ref, self._held))
@@ -99,9 +99,10 @@ class CudaTransfer(Transfer):
     def _download(self, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.device != self._device:
             return tensor.cpu()
-        # Resolved on the device: copy_ would do it on the host, before the data has come.
-        resolved = tensor.resolve_conj().resolve_neg()
-        return self._pinned_like(tensor).copy_(resolved, non_blocking=True)
+        if tensor.is_conj() or tensor.is_neg():
+            # Resolved on the device: copy_ would do it on the host, before the data has come.
+            tensor = tensor.resolve_conj().resolve_neg()
+        return self._pinned_like(tensor).copy_(tensor, non_blocking=True)
 
     def _pinned_like(self, tensor: torch.Tensor) -> torch.Tensor:
         pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
