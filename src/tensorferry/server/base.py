@@ -13,7 +13,7 @@ from typing import Any, Union
 
 from tensorferry.client.blocking import Client
 from tensorferry.client.grpc.auth import published_key_file
-from tensorferry.errors import ModelNotFound, Timeout
+from tensorferry.errors import Error, ModelNotFound, Timeout, add_note
 from tensorferry.files.mar import ArchiveFacts, read_archive
 from tensorferry.server import settings as server_settings
 from tensorferry.server import store
@@ -23,6 +23,8 @@ from tensorferry.server.steps import DRAIN_S, Load
 from tensorferry.server.tree import ProcessTree
 
 PathLike = Union[str, os.PathLike[str]]
+
+PROBE_S = 30  # for each call that warms a server up
 
 _POLL_S = 0.1
 _GRPC_WAIT_S = 2
@@ -128,6 +130,13 @@ class Server(abc.ABC):
     @abc.abstractmethod
     def _introduction(self) -> list[str]:
         """Lines for the terminal, on its other addresses."""
+
+    def _start_failure(self, cause: str | None) -> Error:
+        """With no `cause`, the server has exited, and only its log can say why."""
+        lines = list(self._process.lines.copy())
+        error = Error(cause or "\n".join([f"{self._engine} exited:", *lines[-15:]]))
+        add_note(error, "\n".join(["The end of the server's log:", *lines[-80:]]))
+        return error
 
     def _await_models(self, timeout: float | None) -> None:
         deadline = time.monotonic() + (timeout or float("inf"))

@@ -29,7 +29,7 @@ def new_folder() -> Path:
 
 
 class TorchServeProcess(ProcessTree):
-    """`folder` holds `store/`."""
+    """`folder` is from `new_folder`, with the models in its `store/`."""
 
     def __init__(
         self,

@@ -56,9 +56,10 @@ def workers_for(archive: ArchiveFacts, chosen: Mapping[str, int], state: State) 
 
 
 def default_versions(
-    archives: Iterable[ArchiveFacts], asked: Mapping[str, str], settings: Mapping[str, str]
+    archives: Iterable[ArchiveFacts], given: Mapping[str, object], settings: Mapping[str, str]
 ) -> dict[str, str]:
     """For each model: the one asked for, the one marked in the settings, or the highest."""
+    asked = {name: str(version) for name, version in given.items()}  # 2.0 may come as a number
     versions: dict[str, list[str]] = {}
     for archive in sorted(archives, key=lambda archive: version_order(archive.version)):
         versions.setdefault(archive.name, []).append(archive.version)

@@ -11,20 +11,19 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from tensorferry.client.health import Prober
-from tensorferry.errors import Error, ModelNotFound, Timeout, TooLarge, add_note
+from tensorferry.errors import Error, ModelNotFound, Timeout, TooLarge
 from tensorferry.files.mar import ArchiveFacts, version_order
 from tensorferry.hosts.torchserve.reports import THREADS_VARIABLE
 from tensorferry.protocol import leases, segments
 from tensorferry.server import host, store
 from tensorferry.server import settings as server_settings
-from tensorferry.server.base import Server
+from tensorferry.server.base import PROBE_S, Server
 from tensorferry.server.failures import LOG_SETTLE_S, load_failure
 from tensorferry.server.lost_workers import WorkerWatch
 from tensorferry.server.management import FAILURES, Management
 from tensorferry.server.process import TorchServeProcess, new_folder
 from tensorferry.server.state import EVERY_MODEL, THREADS_FILE, State
 
-_PROBE_S = 30
 _FRONTEND_WARMUP_CALLS = 300
 _FRONTEND_WARMUP_S = 2
 
@@ -52,8 +51,7 @@ class TorchServeServer(Server):
             environment[segments.SWITCH] = "off"
         environment |= _direct_variables(direct, direct_ports)
         self._direct_ports = environment.get(leases.PORTS)
-        asked = {name: str(version) for name, version in (default_versions or {}).items()}
-        defaults = store.default_versions(archives, asked, chosen)
+        defaults = store.default_versions(archives, default_versions or {}, chosen)
 
         folder = new_folder()
         try:
@@ -87,7 +85,7 @@ class TorchServeServer(Server):
             for count in range(_FRONTEND_WARMUP_CALLS):
                 if time.monotonic() < end:
                     padding = 2**19 * (count % 10 == 9)
-                    prober.ask(archive.name, archive.version, _PROBE_S, padding)
+                    prober.ask(archive.name, archive.version, PROBE_S, padding)
 
     def _introduction(self) -> list[str]:
         grpc_management = server_settings.grpc_address(self._settings, "grpc_management_port")
@@ -115,10 +113,7 @@ class TorchServeServer(Server):
         exited = not self._process.is_running()
         if exited or load_failure(list(self._process.lines.copy())):
             time.sleep(LOG_SETTLE_S)
-            lines = list(self._process.lines.copy())
-            error = Error(load_failure(lines) or "\n".join(["TorchServe exited:", *lines[-15:]]))
-            add_note(error, "\n".join(["The end of the server's log:", *lines[-80:]]))
-            raise error
+            raise self._start_failure(load_failure(list(self._process.lines.copy())))
 
 
 def _fill(

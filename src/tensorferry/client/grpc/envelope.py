@@ -9,13 +9,12 @@ from collections.abc import Mapping
 
 from tensorferry.errors import DecodeError
 from tensorferry.interop.protobuf import SIZED, field_spans, read_varint, sized_prefix
+from tensorferry.protocol import service
 
-SERVICE = "/org.pytorch.serve.grpc.inference.InferenceAPIsService"
+SERVICE = f"/{service.NAME}"
 
-_MODEL_NAME, _MODEL_VERSION, _INPUT, _UNKNOWN = 1, 2, 3, 15  # of PredictionsRequest
-_KEY, _VALUE = 1, 2  # of a map's entry
-_PREDICTION = 1  # of PredictionResponse
-_PREDICTION_TAG = bytes([_PREDICTION << 3 | SIZED])
+_UNKNOWN = 15  # a field that PredictionsRequest does not have
+_PREDICTION_TAG = bytes([service.PREDICTION << 3 | SIZED])
 
 
 @functools.lru_cache(maxsize=256)
@@ -47,7 +46,7 @@ def prediction_in(response: bytes) -> memoryview:
             if start + size == len(view):
                 return view[start:]
         for number, kind, start, end in field_spans(view):
-            if number == _PREDICTION and kind == SIZED:
+            if number == service.PREDICTION and kind == SIZED:
                 prediction = view[start:end]
     except DecodeError:
         raise DecodeError("the server's answer is not a TorchServe PredictionResponse") from None
@@ -55,12 +54,14 @@ def prediction_in(response: bytes) -> memoryview:
 
 
 def _address(model: str, version: str) -> bytes:
-    return _field(_MODEL_NAME, model.encode()) + _field(_MODEL_VERSION, version.encode())
+    return _field(service.MODEL_NAME, model.encode()) + _field(
+        service.MODEL_VERSION, version.encode()
+    )
 
 
 def _input_prefix(name: str, size: int) -> bytes:
-    entry = _field(_KEY, name.encode()) + sized_prefix(_VALUE, size)
-    return sized_prefix(_INPUT, len(entry) + size) + entry
+    entry = _field(service.KEY, name.encode()) + sized_prefix(service.VALUE, size)
+    return sized_prefix(service.INPUT, len(entry) + size) + entry
 
 
 def _field(number: int, data: bytes) -> bytes:

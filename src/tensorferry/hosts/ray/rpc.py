@@ -10,10 +10,8 @@ from tensorferry.errors import Error
 from tensorferry.hosts.ray.calls import Call, Failure, Field, bad_request
 from tensorferry.interop.bounds import Budget
 from tensorferry.interop.protobuf import ProtoFields, sized_prefix
+from tensorferry.protocol import service
 
-_SERVICE = "org.pytorch.serve.grpc.inference.InferenceAPIsService"
-_MODEL_NAME, _MODEL_VERSION, _INPUT = 1, 2, 3  # of PredictionsRequest
-_KEY, _VALUE = 1, 2  # of a map's entry
 _MAX_TEXT_BYTES = 2000  # gRPC drops a status of over 8 KiB, and escaping can triple it
 
 
@@ -24,23 +22,26 @@ def ray_servicer(servicer: Any, server: Any) -> None:
         "Predictions": grpc.unary_unary_rpc_method_handler(servicer.Predictions),
         "StreamPredictions": grpc.unary_stream_rpc_method_handler(servicer.StreamPredictions),
     }
-    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_SERVICE, methods)])
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service.NAME, methods)])
 
 
 class Answer(NamedTuple):
-    """Stands for a PredictionResponse or a TorchServeHealthResponse: both have the field 1."""
+    """A PredictionResponse. Ping's response is laid out in the same way, so it serves for both."""
 
     body: bytes = b""
 
     def SerializeToString(self) -> bytes:
-        return sized_prefix(1, len(self.body)) + self.body
+        return sized_prefix(service.PREDICTION, len(self.body)) + self.body
 
 
 def read_call(request: bytes) -> Call:
     try:
         message = ProtoFields(memoryview(request), Budget())
-        inputs = {entry.text(_KEY): entry.blob(_VALUE) for entry in message.messages(_INPUT)}
-        name, version = message.text(_MODEL_NAME), message.text(_MODEL_VERSION)
+        inputs = {
+            entry.text(service.KEY): entry.blob(service.VALUE)
+            for entry in message.messages(service.INPUT)
+        }
+        name, version = message.text(service.MODEL_NAME), message.text(service.MODEL_VERSION)
     except Error as error:
         raise bad_request(f"the request is not a PredictionsRequest: {error}") from None
     if not name:

@@ -19,6 +19,7 @@ from tensorferry.server.ray.settings import (
     Cluster,
     Deployment,
     Settings,
+    by_name_and_version,
     options_for,
     plan,
 )
@@ -57,7 +58,7 @@ def ray_application(args: Mapping[str, Any]) -> Any:
 
 
 def bind(deployments: Sequence[Deployment], key_digest: bytes | None, *, is_local: bool) -> Any:
-    """The archives have been sent."""
+    """The application, for archives that the head node already has."""
     import ray
     from ray import serve
 
@@ -66,12 +67,12 @@ def bind(deployments: Sequence[Deployment], key_digest: bytes | None, *, is_loca
 
     cluster = Cluster(int(ray.cluster_resources().get("GPU", 0)), is_local)
     quiet = {"logging_config": {"enable_access_log": False}}
-    models: dict[str, dict[str, Any]] = {}
-    for each in deployments:
+
+    def replicas_of(each: Deployment) -> Any:
         options = options_for(each, deployments, cluster) | quiet
-        replicas: Any = serve.deployment(Replica, **options)
-        bound = dict.fromkeys(each.versions, replicas.bind(each.model))
-        models.setdefault(each.model.name, {}).update(bound)
+        return serve.deployment(Replica, **options).bind(each.model)
+
+    models = by_name_and_version(deployments, replicas_of)
     options = {
         "name": FRONTEND,
         "num_replicas": 1 if is_local else 2,

@@ -14,24 +14,25 @@ from collections.abc import Callable, Mapping, Sequence
 import psutil
 
 from tensorferry.client.health import Prober
-from tensorferry.errors import Error, Timeout, add_note, quoted
+from tensorferry.errors import Error, Timeout, quoted
 from tensorferry.files.mar import ArchiveFacts
 from tensorferry.server import host
 from tensorferry.server import settings as server_settings
-from tensorferry.server.base import Server
+from tensorferry.server.base import PROBE_S, Server
 from tensorferry.server.control import RAY_MANAGES
 from tensorferry.server.environment import prepare_environment
 from tensorferry.server.ray import driver
 from tensorferry.server.ray.application import require_ray
-from tensorferry.server.ray.settings import KEYS_OFF, LISTENERS, Settings, plan
+from tensorferry.server.ray.settings import KEYS_OFF, LISTENERS, Settings, by_name_and_version, plan
 from tensorferry.server.state import State
 from tensorferry.server.tree import GRACE_S, ProcessTree, new_folder
 
 _MAX_FOLDER_CHARS = 40  # Ray puts its sockets two folders down
 _EVERY_INTERFACE = ("0.0.0.0", "::")
 _ENVELOPE_BYTES = 2**16
-_PROBE_S = 30
 _DRIVER_GRACE_S = GRACE_S + 15  # Ray itself takes some seconds to end
+# No usage reports, and log lines as they were written, so that notes.py can read them.
+_QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_COLOR_PREFIX": "0", "RAY_DEDUP_LOGS": "0"}
 
 
 class RayServer(Server):
@@ -72,11 +73,7 @@ class RayServer(Server):
         )
         workers = sum(deployment.max_replicas for deployment in deployments)
         environment = _environment(own, workers) if cluster is None else dict(os.environ)
-        paths: dict[str, dict[str, str]] = {}
-        for each in deployments:
-            paths.setdefault(each.model.name, {}).update(
-                dict.fromkeys(each.versions, str(each.archive.path))
-            )
+        paths = by_name_and_version(deployments, lambda each: str(each.archive.path))
 
         folder = new_folder(_MAX_FOLDER_CHARS)
         try:
@@ -105,12 +102,9 @@ class RayServer(Server):
         is_running, path = self._process.is_running(), self._folder / driver.OUTCOME_FILE
         if is_running and not path.exists():
             return False
-        lines = list(self._process.lines.copy())
         outcome = json.loads(path.read_bytes()) if path.exists() else {}
         if "error" in outcome or not is_running:
-            error = Error(outcome.get("error") or "\n".join(["Ray exited:", *lines[-15:]]))
-            add_note(error, "\n".join(["The end of the server's log:", *lines[-80:]]))
-            raise error
+            raise self._start_failure(outcome.get("error"))
         if head := outcome["host"]:  # the one node that is sure to have a proxy
             head = f"[{head}]" if ":" in head else head
             self.address = f"{head}:{self.address.rpartition(':')[2]}"
@@ -122,7 +116,7 @@ class RayServer(Server):
         prober = Prober(self.address, key_file=self.key_file)
         with contextlib.closing(prober), contextlib.suppress(Timeout):
             for archive in filter(lambda archive: archive.signature, self._archives):
-                prober.ask(archive.name, archive.version, _PROBE_S)
+                prober.ask(archive.name, archive.version, PROBE_S)
 
     def _introduction(self) -> list[str]:
         return ["Ray's gRPC port listens on every interface, and has no TLS."]
@@ -140,9 +134,6 @@ class _Driver(ProcessTree):
         if drain or not self.is_local:
             self._launcher.terminate()
             self._launcher.wait(_DRIVER_GRACE_S)
-
-
-_QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_COLOR_PREFIX": "0", "RAY_DEDUP_LOGS": "0"}
 
 
 def _environment(settings: Settings, workers: int) -> dict[str, str]:

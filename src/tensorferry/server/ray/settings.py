@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from tensorferry.errors import Error, quoted, suggestion
 from tensorferry.files.mar import DEFAULT_DELAY, ArchiveFacts, batch_delay
@@ -17,6 +17,7 @@ from tensorferry.server import store
 KEYS_OFF = "disable_token_authorization"
 LISTENERS = (server_settings.GRPC_PORT, "grpc_inference_address", server_settings.HTTP_ADDRESS)
 
+_T = TypeVar("_T")
 _NUMBERS = {  # with TorchServe's defaults, for those that config.properties leaves out
     "max_request_size": None,
     "max_response_size": None,
@@ -81,11 +82,6 @@ class Deployment(NamedTuple):
     queue_size: int
 
     @property
-    def versions(self) -> list[str]:
-        """What its calls may name. An empty text is no version."""
-        return [self.model.version, *([""] if self.is_default else [])]
-
-    @property
     def name(self) -> str:
         """The default version has the bare name, so that Ray rolls from one to the next."""
         version = re.sub(r"[^\w.+-]", lambda char: f"%{ord(char[0]):02x}", self.model.version)
@@ -103,9 +99,19 @@ def plan(
     sizes: Mapping[str, int],
     default_versions: Mapping[str, object],
 ) -> list[Deployment]:
-    asked = {name: str(version) for name, version in default_versions.items()}
-    defaults = store.default_versions(archives, asked, {})
+    defaults = store.default_versions(archives, default_versions, {})
     return [_deployment(a, settings, sizes, defaults[a.name] == a.version) for a in archives]
+
+
+def by_name_and_version(
+    deployments: Sequence[Deployment], value_of: Callable[[Deployment], _T]
+) -> dict[str, dict[str, _T]]:
+    """A model's default version is there twice: also as "", for calls that name no version."""
+    table: dict[str, dict[str, _T]] = {}
+    for each in deployments:
+        versions = [each.model.version, *([""] if each.is_default else [])]
+        table.setdefault(each.model.name, {}).update(dict.fromkeys(versions, value_of(each)))
+    return table
 
 
 def options_for(each: Deployment, together: Sequence[Deployment], where: Cluster) -> dict[str, Any]:
