@@ -132,7 +132,7 @@ def prepare(wheels: Path | None, site: Path) -> None:
     if missing := [package for name, package in PACKAGES.items() if name in output.split()]:
         sys.exit(
             f"{sys.executable} lacks {', '.join(missing)}. Install that, or give a folder of "
-            "wheels with --wheels or WHEELS=; see docs/gpu.md"
+            "wheels with --wheels or WHEELS=; see docs/development.md"
         )
 
 

@@ -93,7 +93,7 @@ def test_make_test_gpu_builds_no_environment():
 
 
 def test_a_missing_package_is_named_and_the_docs_list_them_all(tmp_path, monkeypatch):
-    page = (ROOT / "docs" / "gpu.md").read_text()
+    page = (ROOT / "docs" / "development.md").read_text()
     assert [name for name in check_gpu.PACKAGES.values() if f"`{name}`" not in page] == []
     monkeypatch.setenv("PYTHONPATH", "")
     monkeypatch.setitem(check_gpu.PACKAGES, "absent_module", "absent-package")
