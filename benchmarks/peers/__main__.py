@@ -3,8 +3,9 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.peers import lineup, measure, on_ray, report, targets
-from benchmarks.peers.lineup import ASYNC, FLOOR, ONE_HOST, SHARED, SOCKET, TCP, TEXT, WIRE
+from benchmarks.peers.lineup import ASYNC, FLOOR, ONE_HOST, SHARED, SOCKET, TCP, WIRE
 from benchmarks.peers.measure import LOADS, SIZES, WORKS
+from benchmarks.timing import verdict
 
 PROFILED = [
     (ONE_HOST, ("reply", "1 KB")),
@@ -17,20 +18,21 @@ PROFILED = [
     (SHARED, ("echo", "4 MiB")),
 ]
 LARGE_MIB = [24, 60, 120, 240]
+HEATMAP = ("reply", "348 KB")
 
 
 def main(folder: Path) -> bool:
     ray_times, ray_rates = on_ray.figures(folder)
-    with lineup.running(folder) as (contenders, as_text, server):
+    with lineup.running(folder) as (contenders, old_ways, old_sizes, server):
         times = {
-            work: measure.latency(
-                contenders, work, {TEXT: as_text} if work == ("reply", "348 KB") else {}
-            )
+            work: measure.latency(contenders, work, old_ways if work == HEATMAP else {})
             | ray_times.get(work, {})
             for work in WORKS
         }
         tables = [report.latency_table(times, kind) for kind in ("reply", "echo")]
         report.write_section("latency", "\n\n".join(tables))
+        report.write_section("ratios", report.ratio_table(times))
+        report.write_section("old ways", report.old_ways_table(times[HEATMAP], old_sizes))
         report.write_chart(times)
 
         threaded = {n: connect for n, connect in contenders.items() if n not in (*ASYNC, SOCKET)}
@@ -45,11 +47,6 @@ def main(folder: Path) -> bool:
         cells = ([name, *(f"{rate[name]:,.0f}" for rate in rates.values())] for name in names)
         report.write_section("throughput", report.table(header, cells))
 
-        rows = [*targets.of_latency(times), *targets.of_throughput(rates)]
-        cells = ([*row, "met" if met else "**missed**"] for *row, met in rows)
-        header = ["Ours", "Against", "Target", "Measured", ""]
-        report.write_section("targets", report.table(header, cells))
-
         header = ["ms of CPU for a call", "Caller", "Frontend (JVM)", "Worker"]
         cells = (
             [f"{name}, {work[1]} {work[0]}"]
@@ -63,7 +60,12 @@ def main(folder: Path) -> bool:
         header = ["ms for each MiB", *(f"{size} MiB" for size in LARGE_MIB)]
         cells = ([name, *map(report.figure, figures)] for name, figures in costs.items())
         report.write_section("scaling", report.table(header, cells))
-    return all(row[-1] for row in rows)
+    rows = [*targets.of_latency(times), *targets.of_throughput(rates)]
+    verdicts = [
+        verdict(f"{ours}, against {peer}, {bound}", figure, met)
+        for ours, peer, bound, figure, met in rows
+    ]
+    return all(verdicts)
 
 
 with tempfile.TemporaryDirectory() as scratch:

@@ -1,13 +1,11 @@
 """All the servers, running and warm."""
 
-import ast
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 import tritonclient.grpc
 import tritonclient.http
 
@@ -15,13 +13,14 @@ import tensorferry
 from benchmarks import stubs
 from benchmarks.archiver import archive
 from benchmarks.certificates import tls_settings
+from benchmarks.old_readers import BARE, READERS
 from benchmarks.peers import callers, processes
 from benchmarks.peers.measure import Connect, request
 from benchmarks.timing import DIRECT_PORTS, WARMUP_CALLS
 
 ONE_HOST, TCP, TLS = "tensorferry, one host", "tensorferry, TCP", "tensorferry, TCP with TLS"
-ASYNC_ONE_HOST, ASYNC_TCP = "AsyncClient, one host", "AsyncClient, TCP"
-SHARED, WIRE = "Predictions, shared memory", "Predictions, wire"
+ASYNC_ONE_HOST, ASYNC_TCP = "tensorferry, async, one host", "tensorferry, async, TCP"
+SHARED, WIRE = "tensorferry, Predictions and shared memory", "tensorferry, Predictions"
 FLOOR, SOCKET = "TorchServe, bare bytes", "A bare socket"
 TRITON_SHARED, TRITON_GRPC, TRITON_HTTP = "Triton, shared memory", "Triton, gRPC", "Triton, HTTP"
 RAY = "tensorferry on Ray Serve"
@@ -36,7 +35,8 @@ HANDLERS = Path(__file__).parents[1] / "handlers"
 
 class Lineup(NamedTuple):
     contenders: dict[str, Connect]
-    as_text: Callable[[], object]
+    old_ways: dict[str, Callable[[], object]]  # each fetches and reads the 348 KB reply
+    old_sizes: dict[str, int]
     server: tensorferry.Server
 
 
@@ -76,6 +76,14 @@ def running(folder: Path) -> Iterator[Lineup]:
                     call(request("echo", 2**22 if count % 100 == 0 else 1024))
 
         with stubs.stock_stub(server, generated) as fetch:
-            text = functools.partial(fetch, "old_ways", {"format": b"list"})
-            as_text = lambda: torch.tensor(ast.literal_eval(text().decode()))  # noqa: E731
-            yield Lineup(contenders, as_text, server)
+
+            def old_reply(name: str) -> bytes:
+                return fetch("old_ways", {"format": READERS[name][0]})
+
+            def old_way(name: str) -> object:
+                return READERS[name][1](old_reply(name))
+
+            names = [name for name in READERS if name != BARE]
+            old_ways: dict[str, Callable[[], object]]
+            old_ways = {name: functools.partial(old_way, name) for name in names}
+            yield Lineup(contenders, old_ways, {n: len(old_reply(n)) for n in names}, server)

@@ -47,7 +47,7 @@ def latency(
     others: Mapping[str, Callable[[], object]] | None = None,
     rounds: int = 10,
 ) -> dict[str, Times]:
-    """`others` join the race with one call a round."""
+    """`others` join the race. Those that parse text are slow, and make one call a round."""
     kind, size = work[0], SIZES[work[1]]
     x = request(kind, size)
     with contextlib.ExitStack() as stack:
@@ -58,8 +58,9 @@ def latency(
         for name, call in calls.items():
             for _ in range(3):
                 check(name, call(), size)
-        counts = dict.fromkeys(calls, _CALLS_IN_A_TURN[work[1]]) | dict.fromkeys(others or {}, 1)
-        times = race(calls | dict(others or {}), counts, rounds)
+        racing = calls | dict(others or {})
+        counts = {name: 1 if "tolist" in name else _CALLS_IN_A_TURN[work[1]] for name in racing}
+        times = race(racing, counts, rounds)
         for name, call in calls.items():
             check(name, call(), size)
     return times

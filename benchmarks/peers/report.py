@@ -47,6 +47,37 @@ def latency_table(times: Mapping[Work, Mapping[str, Times]], kind: str) -> str:
     return table([kind.capitalize(), *SIZES], rows)
 
 
+def old_ways_table(times: Mapping[str, Times], sizes: Mapping[str, int]) -> str:
+    def row(name: str) -> list[str]:
+        median = times[name].median
+        ratios = (median / times[ours].median for ours in (lineup.WIRE, lineup.ONE_HOST))
+        shown = (f"{ratio:,.{1 if ratio < 10 else 0}f}x" for ratio in ratios)
+        return [name, f"{sizes[name]:,}", figure(median), *shown]
+
+    header = ["Reply as", "Bytes", "Median ms", "Against `Predictions`", "Against one host"]
+    return table(header, map(row, sizes))
+
+
+def ratio_table(times: Mapping[Work, Mapping[str, Times]]) -> str:
+    """Our median over that of the fastest peer that could serve the same caller."""
+
+    def cell(ours: str, peers: Sequence[str], work: Work) -> str:
+        ratio = times[work][ours].median / min(times[work][peer].median for peer in peers)
+        return f"**{ratio:.2f}**" if ratio > 1 else f"{ratio:.2f}"
+
+    rivals = {
+        lineup.ONE_HOST: lineup.PEERS,
+        lineup.TCP: lineup.WIRE_PEERS,
+        lineup.WIRE: lineup.WIRE_PEERS,
+    }
+    rows = (
+        [f"{ours}: {kind}", *(cell(ours, peers, (kind, size)) for size in SIZES)]
+        for ours, peers in rivals.items()
+        for kind in ("reply", "echo")
+    )
+    return table(["Time against the fastest peer", *SIZES], rows)
+
+
 def write_section(name: str, text: str) -> None:
     """Replace what stands between <!-- name --> and <!-- /name -->."""
     page = DOCS / "performance.md"
