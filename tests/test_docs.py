@@ -20,6 +20,9 @@ from tests.served.helpers import key_of
 GPT = "distilbert/distilgpt2"
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 
+# These two make their own models: see test_installed.py and test_tutorial.py.
+LOOKUP_PAGES = [page for page in PAGES if page.name not in ("README.md", "tutorial.md")]
+
 
 def blocks(page, *languages):
     return re.findall(rf"(?ms)^```(?:{'|'.join(languages)})\n(.*?)^```", page.read_text())
@@ -48,7 +51,9 @@ def server(store):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", [p for p in LOOKUP_PAGES if blocks(p, "python")], ids=lambda p: p.name
+)
 def test_a_pages_python_runs(page, server, store, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "model_store").mkdir()

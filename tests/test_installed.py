@@ -1,4 +1,4 @@
-"""The README's commands, from a wheel and from a git URL."""
+"""The README's handler, commands and client, from a wheel and from a git URL."""
 
 import os
 import re
@@ -13,7 +13,13 @@ import torch
 
 from demo.pose import network
 from tests.paths import ROOT
-from tests.test_docs import commands
+from tests.test_docs import blocks, commands
+
+SAVE = """
+import numpy
+numpy.save("image.npy", image)
+numpy.save("scores.npy", answer["scores"])
+"""
 
 
 def installed(folder, source):
@@ -52,10 +58,9 @@ def test_the_readmes_commands_work_installed_outside_the_checkout(source, pose_f
 
     work.mkdir()
     shutil.copy(pose_file, work / "model.pt")
-    np.save(
-        work / "image.npy", image := np.random.default_rng(0).random((1, 3, 320, 256), np.float32)
-    )
-    pack, serve, predict = commands(ROOT / "README.md")
+    handler, caller = blocks(ROOT / "README.md", "python")
+    (work / "pose_handler.py").write_text(handler)
+    pack, serve = commands(ROOT / "README.md")
     here = {
         "cwd": work,
         "text": True,
@@ -67,8 +72,12 @@ def test_the_readmes_commands_work_installed_outside_the_checkout(source, pose_f
     with subprocess.Popen([command, *serve], stdout=subprocess.PIPE, **here) as server:
         try:
             address = re.search(r"gRPC on (\S+),", server.stdout.readline())[1]
-            subprocess.run([command, *predict, "--address", address], check=True, **here)
+            caller = caller.replace("localhost:7070", address) + SAVE
+            subprocess.run([command.with_name("python"), "-c", caller], check=True, **here)
+            predict = "predict pose image.npy --pick heatmaps --output heatmaps.npy --address"
+            subprocess.run([command, *predict.split(), address], check=True, **here)
         finally:
             server.terminate()
-    expected = network()(torch.from_numpy(image)).detach()
+    expected = network()(torch.from_numpy(np.load(work / "image.npy"))).detach()
     np.testing.assert_allclose(np.load(work / "heatmaps.npy"), expected, atol=1e-5)
+    np.testing.assert_allclose(np.load(work / "scores.npy"), expected.amax(dim=(2, 3)), atol=1e-5)

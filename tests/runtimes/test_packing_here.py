@@ -1,6 +1,5 @@
 """`pack` with an older torch."""
 
-import re
 import zipfile
 
 import pytest
@@ -10,18 +9,17 @@ from torch import nn
 
 import tensorferry
 from tensorferry.runner.loading.versions import KEEPS_GUARDS, RUNNING
-from tests.paths import ROOT
 
 
 def exported(module, *examples):
     return tensorferry.load(tensorferry.TensorHandler, model=module, examples=examples)
 
 
-def test_the_readmes_first_example(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    names = {}
-    exec(re.search(r"(?s)```python\n(.*?)```", (ROOT / "README.md").read_text())[1], names)
-    torch.testing.assert_close(names["heatmaps"], names["model"](names["image"]))
+def test_a_live_module_is_packed_and_served(tmp_path, capsys):
+    model, image = nn.Conv2d(3, 17, 4, stride=4), torch.rand(1, 3, 320, 256)
+    archive = tensorferry.pack(model, name="heat", examples=[image], store=tmp_path)
+    with tensorferry.serve(archive) as server:
+        torch.testing.assert_close(server.client().predict("heat", image), model(image))
     assert "needs Python 3.9 or later; torch {}.{}, as".format(*RUNNING) in capsys.readouterr().err
 
 
