@@ -2,6 +2,8 @@
 
 import json
 import socket
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -78,3 +80,18 @@ def test_a_key_file_that_was_not_named_is_only_for_loopback(tmp_path, monkeypatc
     assert run_now(Auth(address, None, "key_file.json").metadata()) == (
         ("authorization", "Bearer k"),
     )
+
+
+def test_grpc_does_not_shut_down_with_its_last_channel(nobody):
+    """It would do so in the background, and a child forked meanwhile hangs in its first call."""
+    script = """
+import contextlib, psutil, sys, time, tensorferry
+client, process = tensorferry.Client(sys.argv[1], retries=0, arrays="numpy"), psutil.Process()
+before = process.num_threads()
+with client, contextlib.suppress(tensorferry.Unavailable):
+    client.predict("m", 1)
+time.sleep(1.5)
+print(process.num_threads() > before)
+"""
+    command = [sys.executable, "-c", script, nobody._arguments["address"]]
+    assert subprocess.check_output(command, timeout=60) == b"True\n"

@@ -7,6 +7,8 @@ past any deadline, so it is refused instead.
 import os
 import warnings
 
+import grpc
+
 from tensorferry.client.call import Call
 from tensorferry.errors import Error
 
@@ -20,6 +22,7 @@ direct_calls: set[Call] = set()
 """Calls in flight to a worker's socket. Each may enter gRPC at any moment, to renew its lease."""
 
 _has_connected = _spoiled = _may_abort = False
+_idle_channels: dict[int, grpc.Channel] = {}  # by generation
 
 
 def before_connecting(*, with_asyncio: bool) -> None:
@@ -31,6 +34,10 @@ def before_connecting(*, with_asyncio: bool) -> None:
             os.environ.setdefault("GRPC_POLL_STRATEGY", "poll")
         _may_abort = os.environ.get("GRPC_POLL_STRATEGY") != "poll"
         inside_grpc.add("asyncio")
+    elif generation not in _idle_channels and _survives_forks():
+        # When its last channel closes, gRPC shuts down in the background, and a child that is
+        # forked meanwhile hangs. This channel prevents the shutdown. It never connects.
+        _idle_channels[generation] = grpc.insecure_channel("localhost:0")
     _has_connected = True
 
 
