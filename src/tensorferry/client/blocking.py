@@ -14,7 +14,7 @@ Self = TypeVar("Self", bound="Client")
 
 
 class Client(Core):
-    """Calls models on TorchServe over gRPC. One client can serve many threads."""
+    """Calls models on TorchServe or Ray Serve over gRPC. Many threads can share one client."""
 
     def predict(
         self,
@@ -89,11 +89,11 @@ class Client(Core):
         version: str | None = None,
         fields: Fields | None = None,
     ) -> None:
-        """Block until the model's handler itself answers; TorchServe's Ping does not wait for it.
+        """Block until the model's handler answers. The server's Ping can succeed before that.
 
-        Waits for a server that is starting, but not for a model or a key that it lacks. A handler
-        that is no TensorHandler raises on our question, and so fails its whole batch: give it
-        `fields` that it accepts.
+        Waits for a server that is starting, but raises at once for an unknown model or a bad key.
+        A handler that is not a TensorHandler raises on the test request, which fails its whole
+        batch, so pass `fields` that such a handler accepts.
         """
         run_now(self._wait_ready(self._call(model, version, timeout), fields))
 

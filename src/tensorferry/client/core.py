@@ -53,7 +53,9 @@ class Core:
         direct: bool | None = None,
         arrays: Arrays | None = None,
     ) -> None:
-        """`address` is TorchServe's gRPC port, or several; calls are spread over all of a name's.
+        """`address` is the server's gRPC host and port, or a list of them.
+
+        Calls are spread over the list, and over all IP addresses that a host name resolves to.
 
         `timeout` is in seconds for each call, with its `retries`; None waits for ever.
 

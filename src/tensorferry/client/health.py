@@ -46,8 +46,8 @@ class Prober:
             except Timeout:
                 break
         raise Timeout(
-            f"no worker of {quoted(model)} answered within {timeout or 0:g} s: it is loading, "
-            "busy, or dead, whatever TorchServe's Ping says"
+            f"no worker of {quoted(model)} answered within {timeout or 0:g} s: the workers are "
+            "loading, busy or dead, even if the server's Ping reports Healthy"
         )
 
     def close(self) -> None:

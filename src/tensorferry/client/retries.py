@@ -49,8 +49,8 @@ class WorkerDied(Retryable):
         return cls(
             f"the worker for model {quoted(call.model)} died during the call. The model was "
             "scaled down or removed, or else the worker crashed, was killed, ran past "
-            "responseTimeout or sent a reply over max_response_size, and TorchServe will restart "
-            "it. The server's log tells which"
+            "responseTimeout or sent a reply over max_response_size, and the server will restart "
+            "it. The server's log says which"
         )
 
 

@@ -22,7 +22,7 @@ _DEFAULT_KEY_FILE = "key_file.json"
 
 
 class Auth:
-    """For one address: a token, a function that gives one, or the key in TorchServe's key file."""
+    """For one address: a token, a function that gives one, or the key in the server's key file."""
 
     def __init__(
         self, address: str, token: Token | None, key_file: str | os.PathLike[str] | None
@@ -74,7 +74,7 @@ class Auth:
             self._problem = 'is not the JSON that TorchServe writes, with an "inference" key'
 
     def advice(self) -> str:
-        where = "the key_file.json in the folder where TorchServe was started"
+        where = "the key_file.json in the folder where the server was started"
         if self._problem:
             return f"{self._path} {self._problem}; pass key_file= {where}, or token="
         if self._path:

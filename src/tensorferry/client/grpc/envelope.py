@@ -49,7 +49,7 @@ def prediction_in(response: bytes) -> memoryview:
             if number == service.PREDICTION and kind == SIZED:
                 prediction = view[start:end]
     except DecodeError:
-        raise DecodeError("the server's answer is not a TorchServe PredictionResponse") from None
+        raise DecodeError("the server's answer is not a valid PredictionResponse") from None
     return prediction
 
 

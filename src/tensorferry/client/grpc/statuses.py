@@ -1,7 +1,7 @@
-"""What TorchServe's gRPC statuses really mean.
+"""Turns the gRPC statuses of TorchServe and Ray Serve into errors that say what to do.
 
-Most are INTERNAL, a handler's exception looks like a dead server, and a request that is too
-large looks like a cancelled one. So the text and the circumstances decide, not the code alone.
+The status code is not enough, so the text is read too. In TorchServe most codes are INTERNAL, a
+handler's exception looks like a dead server, and an oversized request looks like a cancelled one.
 """
 
 import re
@@ -45,7 +45,7 @@ def too_large(address: str, request_size: int) -> errors.TooLarge:
 
 def out_of_descriptors(address: str) -> errors.Unavailable:
     return errors.Unavailable(
-        f"cannot call TorchServe at {address}, as this process has too many open files; "
+        f"cannot call the server at {address}, as this process has too many open files; "
         "close files and clients that it no longer needs, or raise ulimit -n"
     )
 
@@ -54,7 +54,7 @@ def explain(
     status: grpc.RpcError, call: Call, address: str, request_size: int, auth_advice: str
 ) -> errors.Error:
     code, details = status.code(), status.details() or ""
-    model, server = f"model {quoted(call.model)}", f"TorchServe at {address}"
+    model, server = f"model {quoted(call.model)}", f"the server at {address}"
 
     if _came_from_handler(status):
         said = quoted(details.removesuffix(_FROM_WORKER), 1000)
@@ -99,13 +99,13 @@ def explain(
         return refused(error) if "Sent message" in details else error
     if code is grpc.StatusCode.UNIMPLEMENTED:
         return errors.Unavailable(
-            f"{address} speaks gRPC but is not TorchServe's inference service; "
-            "use its grpc_inference_port (7070 by default)"
+            f"{address} speaks gRPC but has no inference service for this client; "
+            "use the server's grpc_inference_port (7070 by default)"
         )
     said = quoted(details, 300)
     if code is grpc.StatusCode.UNKNOWN and not details:
         return errors.Unavailable(
-            f"{server} failed on a request of {request_size:,} bytes, as it does when its "
+            f"{server} failed on a request of {request_size:,} bytes, as TorchServe does when its "
             "JVM is out of memory; see its log, and send less or raise -Xmx in vmargs"
         )
     if code is not grpc.StatusCode.UNAVAILABLE:
@@ -113,12 +113,14 @@ def explain(
         return kind(f"{server} ended the call with {code.name}: {said}")
     if _TLS_FAULT.search(details):
         return errors.Unavailable(
-            f"TLS with {server} failed; check that it has enable_grpc_ssl=true, that credentials= "
-            f"trusts its certificate, and that this names the host. gRPC says {said}"
+            f"TLS with {server} failed; check that it uses TLS (enable_grpc_ssl=true in "
+            "TorchServe), that credentials= trusts its certificate, and that the certificate "
+            f"names this host. gRPC says {said}"
         )
     if _NO_CONNECTION.search(details):
         return NotSent(
-            f"cannot reach {server}; check that it runs, that this is its grpc_inference_port "
-            f"(7070 by default), and whether it needs credentials= for TLS. gRPC says {said}"
+            f"cannot reach TorchServe or Ray Serve at {address}; check that the server is running, "
+            "that this is its grpc_inference_port (7070 by default), and whether it needs "
+            f"credentials= for TLS. gRPC says {said}"
         )
     return Retryable(f"the connection to {server} was lost during the call: {said}")
