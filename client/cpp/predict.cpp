@@ -12,11 +12,11 @@
 namespace inference = org::pytorch::serve::grpc::inference;
 
 constexpr char kUsage[] = R"(usage: predict MODEL [OPTION VALUE]...
-  --address HOST:PORT  TorchServe's grpc_inference_port (localhost:7070)
-  --version VERSION    of the model (its default)
+  --address HOST:PORT  the server's grpc_inference_port (localhost:7070)
+  --version VERSION    the model's version (its default version)
   --input FILE         a message or any safetensors file (a random image, [1, 3, 320, 256])
   --output FILE        where to save the reply
-  --key-file FILE      TorchServe's key file (./key_file.json, for a server on this host)
+  --key-file FILE      the server's key file (./key_file.json, for a server on this host)
   --token KEY          the inference key itself
   --timeout SECONDS    (30))";
 constexpr int kMaxMessageBytes = 257 << 20;  // config.properties' 256 MiB, and the envelope
@@ -37,12 +37,12 @@ std::string advice(const grpc::Status& status) {
       return "the key is missing, wrong or expired; give the server's own with --key-file";
     case grpc::DEADLINE_EXCEEDED:
       return "no answer in time; raise --timeout, or see if the model fails to load";
-    case grpc::CANCELLED:  // TorchServe reports both this way
+    case grpc::CANCELLED:  // TorchServe uses this code for both causes
       return "the request is over max_request_size, or --timeout has passed";
     case grpc::UNAVAILABLE:
       return "nothing answers at this address, or a handler that is no TensorHandler raised";
     case grpc::UNIMPLEMENTED:
-      return "this is not TorchServe's grpc_inference_port";
+      return "this is not the server's grpc_inference_port";
     default:
       return "the call failed";
   }
@@ -92,7 +92,7 @@ void write_file(const std::string& path, const std::string& data) {
 
 std::string find_token(const Options& options) {
   std::string token = options.token, path = options.key_file;
-  // A key that happens to lie here is for a server on this host, and goes to no other.
+  // A key file found by default belongs to a local server, so never send it elsewhere.
   if (path.empty() && options.is_local() && std::ifstream("key_file.json")) path = "key_file.json";
   if (token.empty() && !path.empty()) {
     try {

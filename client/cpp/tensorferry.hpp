@@ -44,7 +44,7 @@ struct DecodeError : Error {
 struct ServerError : Error {
   using Error::Error;
   std::string code;        // "InvalidInput", "TooLarge", "InferenceError", ...
-  std::string request_id;  // finds the error in the server's log
+  std::string request_id;  // search the server's log for this id
 };
 
 class Value;
@@ -144,7 +144,7 @@ inline constexpr std::pair<std::string_view, at::ScalarType> kDtypes[] = {
 
 // Text and numbers
 
-// Never in the program's locale, which could put separators in a header's numbers.
+// Joins the parts in the C locale, as the program's could put separators in a header's numbers.
 template <class... Parts>
 std::string cat(const Parts&... parts) {
   std::ostringstream text;
@@ -202,7 +202,7 @@ bool parse_whole(std::string_view digits, Number& number, int base) {
   return error == std::errc() && end == digits.data() + digits.size();
 }
 
-// An int64_t if it fits, or a BigInt in its one spelling. None if the text is not hexadecimal.
+// An int64_t if it fits, or else a BigInt in canonical form. None if the text is not hexadecimal.
 inline Value int_from_hex(std::string_view text) {
   const std::string sign = text.starts_with('-') ? "-" : "";
   if (text.starts_with('-') || text.starts_with('+')) text.remove_prefix(1);
@@ -235,7 +235,7 @@ inline Value int_from_decimal(std::string_view text) {
   return int_from_hex(digits);
 }
 
-// JSON. It is read here because a header needs what libraries tend to drop: the order of keys,
+// JSON. This parser exists because a header needs what libraries tend to drop: the order of keys,
 // duplicates, ints of any size, lone surrogates and a limit on depth.
 
 class JsonReader {
@@ -401,8 +401,8 @@ inline int64_t byte_count(at::IntArrayRef shape, at::ScalarType dtype) {
   return std::ranges::count(shape, 0) ? 0 : bytes;
 }
 
-// The keys of one dict, compared as Python does: 1, 1.0 and true are one key, and no NaN is
-// another.
+// The keys of one dict, compared as Python does: 1, 1.0 and true are one key, and every NaN is
+// a different key.
 class Keys {
  public:
   // What is wrong with this key, if anything.
@@ -669,7 +669,7 @@ class Reader {
   }
 
   Value leaf(std::string_view kind, const std::string& name) {
-    // Each tensor is used exactly once: none is lost, and a small message cannot unfold hugely.
+    // Each tensor must be used exactly once, or a small message could decode to a huge value.
     const auto taken = unused_.extract(name);
     if (!taken) {
       const bool known = std::ranges::count(tensors, name, &NamedTensors::value_type::first);
@@ -827,7 +827,7 @@ class Writer {
   }
 
   std::string message(const std::string& fields) {
-    // Holes are not allowed, so only this order keeps every tensor aligned.
+    // The format allows no padding, so the widest dtypes go first to keep every tensor aligned.
     std::multimap<size_t, Entry*, std::greater<>> widest_first;
     for (Entry& entry : entries_) widest_first.emplace(entry.tensor.element_size(), &entry);
     std::string header = cat("{\"", kMetadata, "\":", tagged("tensorferry", json_string(fields)));

@@ -1,4 +1,4 @@
-"""The `tensorferry` command, where it may lack what it needs."""
+"""Starts the `tensorferry` command, or says what to install if only the client is installed."""
 
 import sys
 

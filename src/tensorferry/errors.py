@@ -13,7 +13,7 @@ class Error(Exception):
     """The base of every tensorferry error."""
 
     request_id: str | None = None
-    """For an error that a handler reported: the text that finds it in the server's log."""
+    """For an error that a handler reported: the id to search for in the server's log."""
 
 
 class EncodeError(Error):
@@ -25,7 +25,7 @@ class DecodeError(Error):
 
 
 class InvalidInput(Error):
-    """The request is at fault, and would fail again."""
+    """The request is invalid, so sending it again would fail too."""
 
 
 class InferenceError(Error):
@@ -53,19 +53,19 @@ class Timeout(Error, TimeoutError):
 
 
 def add_note(error: BaseException, note: str) -> None:
-    """As the method of Python 3.11, which shows notes under a traceback."""
+    """`BaseException.add_note`, which Python has only from 3.11."""
     vars(error).setdefault("__notes__", []).append(note)
 
 
 def quoted(text: object, limit: int = 80) -> str:
-    """Someone else's text as one short, printable line in quotes."""
-    whole = text if isinstance(text, str) else reprlib.repr(text)  # which bounds depth and size
+    """Untrusted text as one short, printable line in quotes."""
+    whole = text if isinstance(text, str) else reprlib.repr(text)  # reprlib limits the size
     escaped = json.dumps(whole[:limit], ensure_ascii=False)
     return printable(escaped) + ("..." if len(whole) > limit else "")
 
 
 def printable(text: str) -> str:
-    """The text with line breaks, terminal codes and lone surrogates spelled out."""
+    """The text with line breaks, terminal codes and lone surrogates escaped."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
@@ -77,7 +77,7 @@ def listed(names: Iterable[str], limit: int = 20) -> str:
 
 
 def suggestion(mistyped: object, known: Iterable[str]) -> str:
-    """A remark to append, if one of the known names is close."""
+    """A "did you mean" hint to append to an error. Empty if no known name is close."""
     by_lower_case = {name.lower(): name for name in known}
     close = difflib.get_close_matches(str(mistyped)[:80].lower(), by_lower_case, n=1)
     return f" (did you mean {quoted(by_lower_case[close[0]])}?)" if close else ""

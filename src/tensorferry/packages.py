@@ -15,7 +15,7 @@ _GET_EVERYTHING = (
 
 
 def is_installed(module: str) -> bool:
-    """Without importing it. A bare folder of that name, as pip can leave behind, is not it."""
+    """Does not import the module. A bare folder that pip has left behind does not count."""
     if module in sys.modules:
         return sys.modules[module] is not None
     spec = find_spec(module)
@@ -36,7 +36,7 @@ def missing(module: str | None, needed_by: str, advice: str) -> ModuleNotFoundEr
 
 @contextlib.contextmanager
 def importing_model_side(needed_by: str) -> Iterator[None]:
-    """Around the import of anything but the client, to say what to install if it cannot work."""
+    """Wraps imports of the serving code, so that a missing package's error says what to install."""
     for module in _MODEL_SIDE:  # checked now, as some parts would import these only much later
         if not is_installed(module):
             raise missing(module, needed_by, _GET_EVERYTHING)

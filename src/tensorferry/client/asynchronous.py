@@ -14,7 +14,7 @@ Self = TypeVar("Self", bound="AsyncClient")
 
 
 class AsyncClient(Core):
-    """`Client`'s twin, for the tasks of one event loop.
+    """The asyncio version of `Client`. The tasks of one event loop can share it.
 
     Any call can be cancelled, but only its `timeout` tells the server to skip the work.
     """

@@ -31,10 +31,10 @@ class Client(Core):
     ) -> Any:
         """The model's answer to `value`.
 
-        `outputs` names the parts to send back, as a dict, and `device` is where their tensors
-        go. A dict given as `timing` is filled with where the call's seconds went. For a handler
-        with an input format of its own, give `fields` in place of `value`. For one with a reply
-        format of its own, `raw=True` gives the reply's bytes as they came.
+        `outputs` selects parts of the result by name, and returns them as a dict. The result's
+        tensors are moved to `device`. A dict passed as `timing` is filled with the seconds spent
+        in each stage. For a handler with its own input format, pass `fields` in place of `value`.
+        For one with its own reply format, `raw=True` returns the reply's bytes undecoded.
         """
         call = self._call(model, version, timeout, timing)
         return run_now(self._predict(call, value, outputs, device, fields, raw))
@@ -49,7 +49,7 @@ class Client(Core):
         device: Device = None,
         timeout: float | None = UNSET,
     ) -> Generator[Any, None, None]:
-        """Each value that the model's `forward` yields, as it comes. `timeout` is for each."""
+        """Each value that the model's `forward` yields, as it arrives. `timeout` is per value."""
         call = self._call(model, version, timeout)
         return _now(self._stream(call, value, outputs, device))
 
@@ -68,7 +68,7 @@ class Client(Core):
     ) -> Generator[Any, None, None]:
         """The answer to each of `values`, in order, reading at most `in_flight` ahead.
 
-        An item's error is raised in its turn, or with `return_errors` given as its result.
+        An item's error is raised when its result is due. With `return_errors` it is yielded.
         """
         if not isinstance(values, Iterable) and hasattr(values, "__aiter__"):
             raise TypeError("an async iterable needs AsyncClient.map")

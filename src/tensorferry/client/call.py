@@ -1,4 +1,4 @@
-"""One call, and what a transport has to do for it."""
+"""One call's deadline, cancellation and timing."""
 
 from __future__ import annotations
 
@@ -13,16 +13,16 @@ from tensorferry.protocol import clocks
 
 TIMING_TAG = secrets.token_hex(8)
 
-_FOR_EVER_S = 10**8  # gRPC overflows on longer ones, and times out at once
+_FOR_EVER_S = 10**8  # gRPC overflows on a longer timeout, and times out at once
 
 
 class Call:
     """What all tries of one call have in common."""
 
     tried_at: float | None = None  # when its latest try began, if that is not the first
-    alone = False  # a device failed on an earlier try, so later ones ask to run apart
-    held_by = ""  # the version to ask in place of `version`, while its reply is fetched
-    waiting_since: float | None = None  # when this try first turned to a worker, which may decline
+    alone = False  # a device failed on an earlier try, so later tries ask not to be batched
+    held_by = ""  # the model version that keeps a large reply; the fetch goes to that version
+    waiting_since: float | None = None  # when this try first attempted the direct path
 
     def __init__(
         self,
@@ -46,7 +46,7 @@ class Call:
         self.restart_clock()
 
     def cancel(self) -> None:
-        """Nobody wants the answer any more. Any thread may call this."""
+        """Stop waiting for the answer. Any thread may call this."""
         self.is_cancelled = True
         if on_cancel := self.on_cancel:
             on_cancel()
@@ -82,7 +82,7 @@ class Call:
         return reply
 
     def finish_timing(self) -> None:
-        """Every value stays a number, as programs loop over them."""
+        """Complete `timing`. Every value has to be a number, because callers loop over them."""
         assert self.timing is not None
         told, total = dict(self.timing), time.monotonic() - self.started
         self.timing.clear()

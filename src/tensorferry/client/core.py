@@ -1,4 +1,4 @@
-"""What `Client` and `AsyncClient` have in common, which is all but their way to wait.
+"""The implementation of both `Client` and `AsyncClient`, which differ only in how they wait.
 
 A call goes down through: core (tries and replicas) -> courier (the steps that its route chooses)
 -> a transport.
@@ -59,17 +59,18 @@ class Core:
 
         `timeout` is in seconds for each call, with its `retries`; None waits for ever.
 
-        `token` may be a function, of nothing or of a server's address, and `key_file` may be a
-        list with one for each address. With neither, a client of a loopback address uses the key
-        of the `tensorferry serve` on that port, or else ./key_file.json. `credentials` turns on
-        TLS: True for the public authorities, a PEM file of those to trust, or gRPC's own.
+        `token` is the inference key, or a function that returns it and may take the server's
+        address. `key_file` is a path, or a list with one for each address. With neither, a client
+        of a loopback address uses the key of the `tensorferry serve` on that port, or else
+        ./key_file.json. `credentials` turns on TLS: pass True to trust the public certificate
+        authorities, the path of a PEM file to trust those in it, or a `grpc.ChannelCredentials`.
 
-        Large tensors go through `shared_memory` when they can (None), never (False), or else the
-        call fails (True). `max_reply_bytes` bounds what a reply can make this process allocate.
-        `options` are gRPC channel arguments.
+        `shared_memory` carries large tensors to a server on the same host. `direct` sends calls
+        straight to a worker, bypassing TorchServe's frontend. For both, None means when possible,
+        False never, and True that a call fails if the server does not offer it.
 
-        Calls go `direct` to a worker, around TorchServe's frontend, when they can (None), never
-        (False), or else fail if the server offers no such path (True).
+        `max_reply_bytes` limits the memory that a reply can make this process allocate. `options`
+        are gRPC channel arguments.
 
         Results hold `arrays` of "torch" or "numpy". The default is torch if that is installed.
         """
@@ -114,7 +115,7 @@ class Core:
         options = arguments.output_options(outputs)
         if raw is not False:
             arguments.check_raw(raw, device)
-            if fields is None:  # with no option that would invite chunks or shared memory
+            if fields is None:  # no `accept` option, so the reply comes in one piece
                 fields = {"data": Message(value, options).to_bytes()}
         target = arguments.usable_device(device, self._arrays)
         if call.timing is not None:
@@ -135,7 +136,7 @@ class Core:
     async def _stream(
         self, call: Call, value: Any, outputs: Iterable[str] | None, device: Device
     ) -> AsyncGenerator[Any, None]:
-        call.restart_clock()  # its time runs from the first read
+        call.restart_clock()  # the timeout starts when the caller first iterates
         target = arguments.usable_device(device, self._arrays)
         options = arguments.output_options(outputs)
         request = Message(value)
@@ -147,7 +148,7 @@ class Core:
                 return first, values
             return UNSET, values
 
-        # Once a value is with the caller, another try would repeat it.
+        # Retry only until the first value: a later retry would yield values twice.
         first, rest = await self._tried(call, begin)
         try:
             if first is not UNSET:
@@ -192,7 +193,7 @@ class Core:
             return signature_from_plain(answer, self._arrays)
         except (TypeError, LookupError, AttributeError):
             raise InvalidInput(
-                f"the handler of {quoted(call.model)} tells no signature, as it is no TensorHandler"
+                f"the handler of {quoted(call.model)} tells no signature, as it is not a TensorHandler"
             ) from None
 
     async def _wait_ready(self, call: Call, fields: Fields | None) -> None:
@@ -214,7 +215,7 @@ class Core:
                 retries.pause_after(failure)
             except Retryable as failure:
                 obstacle = str(failure)
-            except Timeout:  # a proxy's, perhaps, and then there is time left
+            except Timeout:  # a proxy may time out before the call's own deadline
                 pass
             await self._runtime.sleep(_READY_PAUSE_S)
         raise Timeout(
@@ -235,7 +236,7 @@ class Core:
                 return await self._try(call, replica, errand)
             except (Retryable, RetryNow, ModelNotFound) as failure:
                 if isinstance(failure, ModelNotFound) and failure.request_id:
-                    raise  # the handler's own word
+                    raise  # the handler raised it, so another replica would too
                 if isinstance(failure, ModelNotFound):
                     self._replicas.take_turns()  # gRPC may pick the same server again
                 if not isinstance(failure, RetryNow):
@@ -253,7 +254,7 @@ class Core:
             result = await errand(courier)
         except (Timeout, Retryable, RetryNow) as failure:
             if not isinstance(failure, (Timeout, QueueFull, ReplyLost)):
-                courier.route.forget()  # it may be a new server that answers next
+                courier.route.forget()  # the server may have been replaced
             if not isinstance(failure, RetryNow):
                 self._replicas.mark_unhealthy(replica, timed_out=isinstance(failure, Timeout))
             raise

@@ -59,7 +59,6 @@ class Courier:
         return self._read_any(call, await self._grpc.send_fields(call, fields)).value
 
     async def send_raw(self, call: Call, fields: Mapping[str, bytes]) -> bytes:
-        """The reply as it came."""
         reply = await self._grpc.send_fields(call, fields)
         check_reply_size(len(reply), self._limit)
         return reply.tobytes()
@@ -87,7 +86,7 @@ class Courier:
                     yield reply.value
                 elif reply and reply.kind == notices.END:
                     has_ended = True
-                    if reply.notice.get("early"):  # the RPC ends only with its batch
+                    if reply.notice.get("early"):  # the RPC stays open until its whole batch ends
                         break
         except DeviceFailed as failure:
             raise _retried_alone(call, failure) from None
@@ -148,7 +147,7 @@ class Courier:
         reply = await self._grpc.send(call, message)
         if step.asks_for_lease:
             reply, offer = leases.split_offer(reply, _LEASE_TAG)
-            if offer or not opens_as_json(reply):  # an error says nothing of leases
+            if offer or not opens_as_json(reply):  # an error reply never carries an offer
                 self._take(call, offer, asked_at)
         return self._read_any(call, reply)
 
@@ -189,11 +188,11 @@ class Courier:
     def _take(self, call: Call, offer: leases.Offer | None, asked_at: float) -> None:
         now = time.monotonic()
         self.route.holder.answered(offer, asked_at, now)
-        if self.route.holder.needs_renewal(now):  # a large tensor took most of its life
+        if self.route.holder.needs_renewal(now):  # the call took over half of the lease's time
             self._renew(call)
 
     def _renew(self, like: Call) -> None:
-        """Through TorchServe, so that it checks our key, and notices a worker that hangs."""
+        """Renew through TorchServe, which then checks the key and notices a worker that hangs."""
         call = Call(like.model, like.version, renewals.TIMEOUT_S)
 
         async def renew() -> None:
@@ -201,13 +200,13 @@ class Courier:
             try:
                 _, offer = leases.split_offer(await self._grpc.send(call, question), _LEASE_TAG)
             except (Error, RetryNow):
-                return  # the lease runs out, and the next call meets the cause itself
+                return  # the lease expires, and the next call reports the problem
             self.route.holder.answered(offer, call.started, time.monotonic())
 
         self._renewals.start(call, renew)
 
     def _segments_for(self, step: Step, message: Message) -> tuple[Segment, Segment | None]:
-        """One for the reply, and perhaps one that holds the request."""
+        """A segment for the reply and, for SHARED_BOTH, another with the request written to it."""
         inbox = self._pool.take(step.room)
         if step.way is not Way.SHARED_BOTH:
             return inbox, None
@@ -232,7 +231,7 @@ class Courier:
         try:
             reply = await self._whole(call, step, message, options)
         except BaseException:
-            # A worker may yet write to the one, and its model may have kept the other.
+            # Reuse neither: the worker may still write the reply, or its model keep the request.
             for segment in filter(None, (inbox, outbox)):
                 segment.close()
             raise

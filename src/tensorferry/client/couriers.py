@@ -43,7 +43,7 @@ class Couriers:
         if courier := self._known.get(key):
             return courier
         if len(self._known) >= _MAX_COURIERS:
-            self._known = {}  # each learns again with one call
+            self._known = {}  # one call rebuilds what a route knew
         return self._known.setdefault(key, self._new(replica))
 
     def close(self) -> None:

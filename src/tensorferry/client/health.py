@@ -1,4 +1,4 @@
-"""One question to a model's handler. It needs no torch, so that it starts fast enough to probe."""
+"""Checks that a model's handler answers. Imports no torch, so that health probes start fast."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Prober:
         """Return if the handler answers, in whatever way. `padding` adds bytes to the request."""
         call, transport = Call(model, version, timeout), run_now(self._replicas.pick()).grpc
         fields = {"data": _QUESTION, **({"padding": bytes(padding)} if padding else {})}
-        # A busy server's queue has room now and then. That of a dead worker never does.
+        # Retry on a full queue: it drains if the workers are busy, but not if they are dead.
         while call.left() > 0:
             try:
                 with contextlib.suppress(InferenceError, InvalidInput):  # another kind of handler

@@ -72,7 +72,7 @@ async def in_order(
 
 
 class _Source:
-    """The caller's iterable. Its own fault waits until the results before it have been given."""
+    """The caller's iterable. If it raises, the error is kept until earlier results are yielded."""
 
     def __init__(self, values: Any, is_async: bool) -> None:
         is_async = is_async and isinstance(values, AsyncIterable)
@@ -84,7 +84,7 @@ class _Source:
         self.fault: Exception | None = None
 
     async def next_before(self, result: Any) -> Message | Error | None:
-        """None at the end, or if the result comes first: an async source may be waiting for it."""
+        """The next request. None at the end, or if `result` is first: the source may need it."""
         if isinstance(self._items, Iterator):
             return await self._next()
         self.reading = self.reading or asyncio.create_task(self._next())
@@ -107,7 +107,7 @@ class _Source:
 
 
 def _snapshot(value: Any) -> Message | Error:
-    """The source may write its next item over this one."""
+    """Copy the value, because the source may reuse its memory for the next item."""
     try:
         request = Message(value)
         check_request_size(request.data_size)

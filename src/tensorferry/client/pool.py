@@ -9,7 +9,7 @@ import weakref
 from tensorferry.protocol.segments import Segment, data_of
 from tensorferry.wire.memory import Octets
 
-# Each segment takes a descriptor. Results past the first limit are copied out.
+# Each segment takes a file descriptor. Past _MAX_LENT, results are copied out of their segments.
 _MAX_LENT = 64
 _MAX_IDLE = 64
 _MAX_IDLE_BYTES = 2**30
@@ -62,7 +62,7 @@ class Pool:
         return len(self._lent) < _MAX_LENT
 
     def lend(self, segment: Segment) -> Octets:
-        """The segment's memory. It comes back when the last tensor or view on that has gone."""
+        """The segment's memory. The segment returns to the pool when its last view is freed."""
         memory = data_of(segment.mapping)
         self._lent.add(segment)
         weakref.finalize(memory, _give_back, weakref.ref(self), segment)
@@ -125,7 +125,7 @@ def _retire_segments() -> None:
 
 
 def _before_fork() -> None:
-    """Results then behave as ordinary memory does: each process sees only its own writes."""
+    """Make results copy-on-write, so that parent and child each see only their own writes."""
     _retire_segments()
     for pool in list(_pools):
         _make_private(pool._lent)

@@ -1,9 +1,9 @@
 """Which server a call goes to.
 
 gRPC's own round robin spreads calls over a DNS name's addresses, or a list of IP addresses, and
-passes over those that are down. It sets a call's key before it picks the server, though. So where
-keys differ, where a lease or a missing model concerns one server, or where a list holds names, each
-server gets its own channel and they take turns here.
+skips those that are down. But the client cannot see or choose which server gets a call. So each
+server gets its own channel, and this module does the round robin, when servers have different keys,
+when a lease or a missing model concerns one server, or when the list holds host names.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ _CHANNEL_OPTIONS = {
     "grpc.max_reconnect_backoff_ms": 1000,
     "grpc.dns_min_time_between_resolutions_ms": 1000,
     "grpc.use_local_subchannel_pool": 1,
-    # Drops a connection whose host has vanished. TorchServe punishes pings under 5 minutes apart.
+    # Drops a connection whose host has vanished. TorchServe refuses pings under 5 minutes apart.
     "grpc.keepalive_time_ms": 360_000,
     "grpc.keepalive_timeout_ms": 20_000,
 }
@@ -53,7 +53,7 @@ class Replica:
 
     grpc: GrpcTransport
     host: str | None  # None unless the channel leads to one server, and not through a proxy
-    server_name: str  # that its certificate has to bear
+    server_name: str  # the name that its TLS certificate must have
     unhealthy_until: float = 0.0
     timeouts: int = 0  # in a row
 
@@ -127,7 +127,7 @@ class Replicas:
         return healthy[next(self._turns) % len(healthy)]
 
     def mark_unhealthy(self, replica: Replica, *, timed_out: bool = False) -> None:
-        """Let the others have its turns for a moment, or longer each time that it hangs."""
+        """Skip the replica for a moment, and for longer after each consecutive timeout."""
         now = time.monotonic()
         replica.timeouts += timed_out and now >= replica.unhealthy_until
         replica.unhealthy_until = now + min(
@@ -143,7 +143,7 @@ class Replicas:
             try:
                 records = await self._channels.runtime.look_up(host)
             except (OSError, UnicodeError):
-                # The last answer stands. With none, gRPC tries the name itself.
+                # Keep the last known addresses. If there are none, let gRPC resolve the name.
                 self._found.setdefault(name, [self._replica(name, self._key_files[name])])
                 continue
             ips = sorted({record[4][0] for record in records})
@@ -167,7 +167,7 @@ class Replicas:
             options["grpc.enable_http_proxy"] = 0
         if not is_loopback(address):
             options["grpc.lb_policy_name"] = "round_robin"
-        if name:  # the server is still called that, by its certificate and by any ingress
+        if name:  # connect by IP address, but keep the host name for TLS and for any ingress
             name = name.removeprefix(_DNS)
             options |= {"grpc.default_authority": name, "grpc.enable_http_proxy": 0}
         options |= self._options

@@ -1,4 +1,4 @@
-"""The failures that another try may get past, and when a call gets one."""
+"""Which failures are retried, how often, and after what pause."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class QueueFull(Retryable):
 
 
 class WorkerDied(Retryable):
-    """The call itself may be the cause."""
+    """Counts as two retries, because the request itself may have killed the worker."""
 
     cost = 2
 
@@ -55,10 +55,10 @@ class WorkerDied(Retryable):
 
 
 class LostDevice(Retryable):
-    """The worker's device failed. The next try runs alone, so only its cause can fail for good."""
+    """The worker's device failed. Retries are not batched, so only the faulty request fails."""
 
     cost = 0
-    # Until the worker has ended. TorchServe drops a batch that is filling as its worker exits.
+    # Wait for the worker to exit, as TorchServe drops the batch that is being filled at that time.
     least_pause = 2.0
 
 
@@ -79,20 +79,20 @@ class Unreachable(Declined):
 
 
 def refused(error: TooLarge) -> TooLarge:
-    """Marks one that is about the request and not the reply, so the model did not run."""
+    """Mark that the request was too large, not the reply, so the model did not run."""
     vars(error)["is_refusal"] = True
     return error
 
 
 class RetryNow(Exception):
-    """The call did not run, and the cause is gone. `error` is for when it keeps happening."""
+    """The call did not run, and the cause is gone. `error` is raised if this keeps happening."""
 
     def __init__(self, error: Error) -> None:
         self.error = error
 
 
 class Retries:
-    """For one call. A replica that is down or lacks the model is free while others are left."""
+    """One call's retries. Moving on from a replica that is down or lacks the model costs none."""
 
     def __init__(self, call: Call, retries: int) -> None:
         self._call = call
@@ -122,7 +122,7 @@ class Retries:
         raise final(failure, self._pauses + 1) from None
 
     def _may_retry(self, failure: Retryable) -> bool:
-        """A try that reached the worker while it was ending may have used up the retries."""
+        """Device failures have their own limit, as tries on the exiting worker use up retries."""
         if isinstance(failure, LostDevice):
             return self._retries > 0 and self._lost_devices < _MAX_LOST_DEVICES
         return self._left > 0

@@ -1,19 +1,19 @@
-"""What a client believes of one model on one replica, and which way it takes next. No I/O.
+"""What a client has learned of one model on one replica, and how it sends the next request. No I/O.
 
 There is no handshake. The first call is a plain `Predictions`, with options that any other handler
-ignores, and its reply shows what the handler supports. A route keeps four beliefs:
+ignores, and its reply shows what the handler supports. A route remembers four things:
 
-    The handler is ours   Shown by any notice. Only then is StreamPredictions safe, as it costs
-                          any other handler its worker. A model can be replaced, so after a few
-                          seconds of silence the route greets the handler before it streams.
-    It shares our memory  Shown by a reply that arrives in a segment. Only then does a request go
-                          by reference, which another handler would take for the request itself.
-    How large a reply is  Remembered for requests of about the same size.
-    It may go direct      For as long as it holds a lease; `direct/holder.py` has those rules.
+- Whether the handler is a TensorHandler, which any notice shows. StreamPredictions is used only
+  then, because it kills the worker of any other handler. A model can be replaced, so after a few
+  idle seconds the route checks again with a greeting (a small test request) before it streams.
+- Whether the worker can use this client's shared memory, which a reply in a segment shows. A
+  request goes in a segment only then, as another handler would take the reference for the request.
+- The size of the reply to expect, for requests of about the same size.
+- The lease that allows direct calls. `direct/holder.py` has its rules.
 
-A `Trip` is one try of one call. Its driver asks `next_step`, does what that says, and reports to
+A `Trip` is one try of one call. A `Courier` asks `next_step`, does what that says, and reports to
 `replied` or `failed` until one of them says that the trip is over. Threads share a route without a
-lock, as a stale belief costs a round trip and never an answer.
+lock, because stale state can only cost an extra round trip.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ from tensorferry.protocol.leases import Lease
 from tensorferry.protocol.replies import Reply
 
 FROM_OTHER_HANDLERS = (DecodeError, InferenceError, InvalidInput)
-"""What a live handler that is no TensorHandler makes of our messages."""
+"""The errors that a call can raise when the handler is running but is not a TensorHandler."""
 
 _SHARE_FROM_BYTES = 2**16
 _LEAST_ROOM_BYTES = 2**12
@@ -75,7 +75,7 @@ class Trip:
 
     ticket: str | None = None
     held_by = ""  # the version that has the ticket's reply; the default may since have changed
-    refusal: TooLarge | None = None  # the frontend's, which shared memory may get around
+    refusal: TooLarge | None = None  # the frontend refused the size; shared memory may avoid that
     has_greeted = was_declined = False
     steps = reply_size = 0
 
@@ -127,12 +127,12 @@ class Route:
         sent = trip.request_size if send is Send.REQUEST else 0
         expected = trip.reply_size or self._reply_sizes.get(trip.likeness, 0)
         lease = None if trip.was_declined or trip.ticket else holder.live(now)
-        if lease is None and self._lost_a_worker:  # let a greeting meet the dead worker instead
+        if lease is None and self._lost_a_worker:  # a greeting may fail in place of the request
             return _greeting(may_share)
         asks = lease is None and not trip.ticket and holder.should_ask(now)
         large = _SHARE_DIRECT_FROM_BYTES if lease else _SHARE_FROM_BYTES
         if may_share and self._shares and sent >= large:
-            # With room for any reply that could come whole, one that does is another handler's.
+            # Leave room for any small reply, so that one outside the segment means another handler.
             room = max(expected, notices.LARGE_REPLY_BYTES)
             return Step(send, Way.SHARED_BOTH, room, lease, asks)
         if may_share and max(sent, expected) >= large:
@@ -150,7 +150,7 @@ class Route:
             self._ours_at = now
             return reply.size == self._reply_sizes.get(trip.likeness) or self._follow(trip, reply)
         if step.way is Way.SHARED_BOTH and reply.kind is None and step.lease is None:
-            self.forget()  # another handler has taken over, and answered our reference
+            self.forget()  # the handler was replaced, and took the reference for the request
             return False
         if reply.kind is not None or step.way is Way.CHUNKS or step.lease:
             self._ours_at = now
@@ -168,7 +168,7 @@ class Route:
 
     def failed(self, trip: Trip, step: Step, error: Error, now: float) -> bool:
         """Returns whether the trip is over, or raises the error if it ends the call."""
-        if error.request_id:  # our handler's own word
+        if error.request_id:  # the handler reported it, so another way of sending would not help
             raise error
         if step.lease and isinstance(error, (WorkerDied, Unreachable)):
             self._lost_a_worker = True
@@ -210,7 +210,7 @@ class Route:
 
     def _follow(self, trip: Trip, reply: Reply) -> bool:
         if reply.has_value or reply.kind == notices.HELD:
-            # Sizes that waver are met with the largest of them.
+            # Expect the largest recent size, unless this reply is under half of that.
             known = self._reply_sizes.get(trip.likeness, 0)
             trip.reply_size = reply.size if reply.size < known // 2 else max(reply.size, known)
             self._reply_sizes[trip.likeness] = trip.reply_size

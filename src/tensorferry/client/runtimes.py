@@ -36,13 +36,13 @@ class Blocking:
         return socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
 
     async def is_ready(self, connection: socket.socket, seconds: float, *, to_write: bool) -> bool:
-        """Wait that long at most."""
+        """Whether the socket becomes readable, or writable, within `seconds`."""
         poll = select.poll()
         poll.register(connection, select.POLLOUT if to_write else select.POLLIN)
         return bool(poll.poll(seconds * 1000))
 
     def start(self, work: Work) -> Any:
-        """Run the work meanwhile, and give its future."""
+        """Run the work in a new thread, and return its future."""
         future: Future[Any] = Future()
         future.set_running_or_notify_cancel()
 

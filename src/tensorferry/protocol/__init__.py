@@ -1,1 +1,1 @@
-"""What a client and a worker say around a message, as docs/protocol.md specifies."""
+"""What a client and a worker exchange besides values, as docs/protocol.md specifies."""

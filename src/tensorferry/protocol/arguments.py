@@ -55,7 +55,7 @@ def output_options(outputs: Iterable[str] | None) -> dict[str, Any]:
 
 
 def usable_device(device: Device, arrays: Arrays = "torch") -> torch.device | None:
-    """Checked before the call, so that no answer is computed only to be lost."""
+    """Checked before the call, so that the model does not run for a result that cannot be moved."""
     if device is None:
         return None
     if arrays == "numpy":

@@ -1,4 +1,4 @@
-"""Time on the wire: a caller's deadline going in, and the handler's timing coming back.
+"""The binary layouts of a request's deadline and of a reply's timing.
 
 Both change with every call, so they travel beside the message, whose header then stays cacheable.
 """
@@ -10,7 +10,7 @@ import zlib
 
 STAMP_FIELD = "deadline"
 CLOCK_ID_BYTES = 10  # which makes the framed field a multiple of 8 bytes long
-STAMP = struct.Struct(f"<{CLOCK_ID_BYTES}sdd")  # a clock's id; by that clock, now and the deadline
+STAMP = struct.Struct(f"<{CLOCK_ID_BYTES}sdd")  # a clock's id, the send time, the deadline
 THIS_HOST = struct.pack("<I", zlib.crc32(os.fsencode(platform.node())))  # starts a clock's id
 
 STAGES = ("decode", "forward", "encode")

@@ -23,7 +23,7 @@ _BY_CODE = {kind.__name__: kind for kind in HTTP_STATUS}
 
 
 class DeviceFailed(errors.Unavailable):
-    """The request may not be the cause. It can be sent again, with the call option `alone`."""
+    """The device failed, perhaps through another request. Retry with the call option `alone`."""
 
 
 def reported_kind(error: errors.Error) -> type[errors.Error]:

@@ -10,7 +10,7 @@ from tensorferry.errors import DecodeError
 
 CALL = 1
 REPLY = 2
-DECLINED = 3  # the call did not start; it belongs on Predictions
+DECLINED = 3  # the call did not start; send it through TorchServe instead
 QUEUE_FULL = 4  # the call did not start
 
 _MAGIC = b"TFd1"
@@ -22,9 +22,9 @@ _FIRST_READ_BYTES = 2**14  # a small frame then takes one read
 class Head(NamedTuple):
     kind: int
     size: int  # of the message
-    seconds: float  # how long a call's caller will wait
+    seconds: float  # how long the caller will wait for the reply
     token: bytes  # a call's lease
-    pause: float  # from the last frame that its caller read to the call's start; no clocks agree
+    pause: float  # seconds from the last frame that the caller read to the start of this call
 
 
 Place = Callable[[Head], Optional[memoryview]]
@@ -42,10 +42,10 @@ def frame(
 
 
 class FrameReader:
-    """Receive into `space`, and tell `advance` how much came.
+    """Parses frames incrementally: receive into `space`, then pass the byte count to `advance`.
 
-    Once a head has come, `place` gives the memory for its message, or None to skip the message. It
-    raises if the head is not acceptable, so nothing is allocated on a head's word alone.
+    After each head, `allocate` returns the memory for the message, or None to skip the message. It
+    has to check the head and raise if it is invalid, as the size in a head cannot be trusted.
     """
 
     space: memoryview
@@ -64,7 +64,7 @@ class FrameReader:
         return self._head is not None or self._filled > 0
 
     def advance(self, count: int) -> tuple[Head, memoryview | None] | None:
-        """The frame, if it is now whole. Raises `DecodeError` for bytes that are no frame."""
+        """The frame, if it is now whole. Raises `DecodeError` for an invalid head."""
         self._filled += count
         if self._head is None:
             if self._filled < _HEAD_BYTES:

@@ -1,7 +1,7 @@
 """Leases: a worker's permission, given through TorchServe, to call it directly for a moment.
 
-A token is an id and a key. The id holds the time at which it expires, and the key is the id's HMAC
-under a secret that a version's workers share, so any of them can check it with no record of it.
+A token is an id and a key. The id holds the expiry time, and the key is the id's HMAC under a
+secret shared by the workers of one model version. So any of them can check a token statelessly.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ class Lease(NamedTuple):
 
 class NoLease(NamedTuple):
     why: str
-    for_now: bool = False  # the path works, but this is not the time for it
+    for_now: bool = False  # the direct path works, and the refusal is temporary
 
 
 Offer = Union[Lease, NoLease]
@@ -115,15 +115,15 @@ class Issuer:
         """Raises `DecodeError` if the token is not from this version's workers."""
         token_id, key = token[: _ID.size], token[_ID.size :]
         if not hmac.compare_digest(key, _mac(self._secret, token_id)):
-            raise DecodeError("the lease is not ours")
+            raise DecodeError("the lease was not issued by this model version's workers")
         return float(_ID.unpack(token_id)[0])
 
     def answer(self, greeting: bytes, worker: str, now: float) -> tuple[bytes, bool]:
-        """Our proof, and whether the lease is live. Raises `DecodeError` for a stranger."""
+        """The worker's proof, and whether the lease is live. A bad greeting is a `DecodeError`."""
         magic, token_id, nonce, proof = GREETING.unpack(greeting)
         key = _mac(self._secret, token_id)
         if magic != _MAGIC or not hmac.compare_digest(proof, _proof(key, "client", worker, nonce)):
-            raise DecodeError("the greeting shows no lease of ours")
+            raise DecodeError("the greeting has no valid lease for this worker")
         is_live = now < _ID.unpack(token_id)[0]
         return _proof(key, "welcome" if is_live else "expired", worker, nonce), is_live
 

@@ -14,16 +14,16 @@ class CallOptions(NamedTuple):
     outputs: list[str] | None = None
     ask: object = None
     accept: int | None = None  # the caller understands notices, and takes a reply this large
-    stream: bool = False  # the call is StreamPredictions, which nothing else can tell us
+    stream: bool = False  # the RPC is StreamPredictions; TorchServe does not tell the handler
     ticket: str | None = None
     reply_to: Reference | None = None
     request_in: Reference | None = None
     request_size: int = 0
     values: bool = False  # on a stream: send each value that `forward` yields
     timing: str | None = None  # the tag to put before the timing, at the reply's end
-    lease: str | None = None  # the caller wants one, with this tag after it
-    queue: bool = False  # with `timing`: tell the wait and the batch's size too
-    alone: bool = False  # a device failed on an earlier try, so keep it apart from its batch mates
+    lease: str | None = None  # the caller wants a lease, followed by this tag
+    queue: bool = False  # with `timing`: also report the time queued and the batch size
+    alone: bool = False  # a device failed on an earlier try, so do not batch this request
 
 
 def options_in(header: Header, over_http: bool = False) -> CallOptions:

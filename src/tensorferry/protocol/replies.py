@@ -19,7 +19,7 @@ _BORROW_FROM_BYTES = 2**20
 class Reply(NamedTuple):
     size: int
     value: Any = None
-    kind: str | None = None  # that of the notice which came with the value, or in its place
+    kind: str | None = None  # the kind of the notice, if the reply has one
     notice: Mapping[str, Any] = {}
 
     @property
@@ -30,7 +30,7 @@ class Reply(NamedTuple):
 def read_reply(
     message: memoryview, limit: int, arrays: Arrays = "torch", *, borrow: bool = False
 ) -> Reply:
-    """Raises the error, if it is one. The value of a notice that announces one is still to come."""
+    """Raises the error in an error reply. For a notice, `value` is None: it arrives separately."""
     if failure := read_failure(message):
         raise failure
     header = read_header(message)
@@ -63,7 +63,7 @@ def value_in(message: memoryview, arrays: Arrays, *, borrow: bool) -> Any:
 
 
 class Assembler:
-    """Takes the responses of one stream, and gives each reply only when all of it has come."""
+    """Joins the responses of one stream. `feed` returns a reply once it is complete."""
 
     def __init__(self, limit: int, arrays: Arrays) -> None:
         self._limit, self._arrays = limit, arrays
@@ -92,7 +92,7 @@ class Assembler:
         return Reply(stop, value_in(memory.data, self._arrays, borrow=True), notices.CHUNKS)
 
     def broken_off(self) -> str:
-        """What to say of a stream that ended too soon."""
+        """The error text for a stream that ended too soon."""
         if self._memory is None:
             return "the stream broke off before its end"
         return f"the reply broke off after {self._filled:,} of {self._memory.size:,} bytes"

@@ -1,8 +1,8 @@
 """Memory that a caller shares with a worker on the same Linux host.
 
-A segment is a memfd. It has no name in any file system, so nothing is left when its users die. Its
+A segment is a memfd. It has no name in any file system, so a crash leaves nothing behind. Its
 size is sealed, so no one can shrink it under a reader. It starts with a random secret, which the
-caller quotes to show that the segment is its own.
+caller sends with a request to prove that it owns the segment.
 """
 
 import contextlib
@@ -48,7 +48,7 @@ class Reference(NamedTuple):
 
 
 class Segment:
-    """The caller's side. Raises OSError if the system has no such thing, or no room for it."""
+    """The caller's side. Raises OSError if the system has no memfds, or not enough memory."""
 
     def __init__(self, capacity: int) -> None:
         if sys.platform != "linux":
@@ -56,7 +56,7 @@ class Segment:
         fd = _new_memfd()
         self._close_fd = weakref.finalize(self, os.close, fd)
         os.fchmod(fd, 0o600)
-        # Pages are taken now: a lack of them later would be a bus error.
+        # Allocate the pages now: running out of memory on a later write would be a SIGBUS.
         os.posix_fallocate(fd, 0, _DATA_START + capacity)
         fcntl.fcntl(fd, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW)
         # mmap.mmap(fd) would keep a second descriptor open for as long as any result lives.
@@ -67,7 +67,7 @@ class Segment:
         self.reference = Reference(os.getpid(), fd, secret.hex())
 
     def close(self) -> None:
-        """Now, as an exception's traceback may keep this object for long."""
+        """Free the segment at once, as a traceback may keep this object alive for a long time."""
         self._close_fd()
         with contextlib.suppress(BufferError):
             self.mapping.close()
@@ -77,7 +77,7 @@ class Segment:
 
         This closes the descriptor, so the segment can serve no other call.
         """
-        if self._close_fd.detach():  # only one thread gets it
+        if self._close_fd.detach():  # true in only one thread
             with contextlib.suppress(OSError):
                 _map_over(self.mapping, self.reference.fd, mmap.MAP_PRIVATE)
             os.close(self.reference.fd)
@@ -134,7 +134,7 @@ def _new_memfd() -> int:
 
 
 def _map_over(mapping: mmap.mmap, fd: int, flags: int) -> None:
-    """Put a file's pages in place of the mapping's own. It unmaps them as it would those."""
+    """Map the file over the mapping's address range. Closing the mapping then unmaps the file."""
     start = ctypes.c_void_p(address(np.frombuffer(mapping, np.uint8)))
     size, access = ctypes.c_size_t(len(mapping)), mmap.PROT_READ | mmap.PROT_WRITE
     libc = ctypes.CDLL(None, use_errno=True)

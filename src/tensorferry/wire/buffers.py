@@ -1,6 +1,6 @@
 """Memory for messages that arrive on a socket.
 
-Touching fresh pages costs more than the copy that fills them, so large buffers are used again.
+The page faults of new memory cost more than the copy that fills it, so large buffers are reused.
 """
 
 from __future__ import annotations
@@ -23,13 +23,13 @@ _MAX_IDLE_S = 15
 class Buffers:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        # Each with a weak reference to the array that was lent out of it. Least recent first.
+        # Least recently used first. A buffer is free once its weak reference is dead.
         self._known: list[tuple[memoryview, Callable[[], object]]] = []
         self._sweeper: threading.Thread | None = None
         self._is_in_use = False
 
     def take(self, size: int) -> memoryview:
-        """Writable memory, which is the taker's until the last view or tensor on it has gone."""
+        """Writable memory. It is not reused until every view and tensor on it has been freed."""
         if size < _REUSED_FROM_BYTES:
             return memoryview(bytearray(size))
         with self._lock:
@@ -52,7 +52,7 @@ class Buffers:
         return loan.data
 
     def clear(self) -> None:
-        """Each buffer is freed now, or as soon as its taker is done with it."""
+        """Each buffer is freed now, or as soon as it is no longer in use."""
         with self._lock:
             self._known.clear()
 

@@ -21,7 +21,7 @@ from tensorferry.wire.memory import Buffer, copy_bytes, tensor_bytes, writable_a
 from tensorferry.wire.structure import rebuild
 from tensorferry.wire.tensors import Arrays, chosen_arrays
 
-_parsed: dict[bytes, Header] = {}  # by their bytes. They are never changed
+_parsed: dict[bytes, Header] = {}  # keyed by the header's bytes; shared, so never modify one
 
 
 def decode(data: Buffer, *, copy: bool = True, arrays: Arrays | None = None) -> Any:
@@ -69,7 +69,7 @@ def read_value(
     make = _tensor if arrays == "torch" else _ndarray
     if header.lone:
         return make(data, header.lone, copy or len(data) < copy_below)
-    # Each tensor is used exactly once: none is lost, and a small message cannot unfold hugely.
+    # Each tensor must be used exactly once, or a small message could decode to a huge value.
     unused = dict(header.entries)
 
     def leaf(kind: str, name: str) -> Any:
@@ -118,7 +118,7 @@ def _ndarray(octets: memoryview, entry: Entry, copy: bool) -> Any:
         return np.empty(entry.shape, dtype)
     if entry.dtype.name == "bool" and np.asarray(octets).max() > 1:
         octets, copy = np.minimum(octets, 1).data, False
-    # Unlike np.ndarray(buffer=), this holds on to the view itself, so lent memory stays lent.
+    # Unlike np.ndarray(buffer=), this keeps the view alive, so its buffer is not reused.
     borrowed = np.frombuffer(octets, dtype).reshape(entry.shape)
     return borrowed.copy() if copy or not borrowed.flags.aligned else borrowed
 

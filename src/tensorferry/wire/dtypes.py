@@ -67,7 +67,7 @@ def to_numpy(name: str) -> np.dtype[Any]:
 
 @functools.cache
 def from_torch(dtype: torch.dtype) -> DType | None:
-    """None for one that cannot be sent."""
+    """None for a dtype that cannot be sent."""
     return BY_NAME.get(dtype_name(dtype))
 
 

@@ -1,7 +1,7 @@
 """Value to message, with one copy.
 
-A `Message` is first only a plan: its size is known before anything is copied, so a handler can
-refuse one that is too large, and each array then goes straight to its place.
+A `Message` computes its layout and size before it copies anything. So a handler can refuse one
+that is too large, and each array is copied straight to its final position.
 """
 
 from __future__ import annotations
@@ -28,9 +28,9 @@ from tensorferry.wire.tensors import Array, is_array, is_plain_tensor, is_tensor
 _Form = tuple[str, DType, Sequence[int]]  # an array's name, dtype and shape
 
 _BARE_TREE = {"tensor": BARE_NAME}
-_MAX_HEADERS_FOR_A_LAYOUT = 64  # each shared segment makes another
+_MAX_HEADERS_FOR_A_LAYOUT = 64  # each shared memory segment needs its own header
 _MAX_PIECES = 16
-_HUGE_BYTES = 2**25  # from here, malloc always gives fresh pages
+_HUGE_BYTES = 2**25  # from this size, malloc always maps new pages
 _FROM_NUMPY = {np.dtype(code): BY_NAME[np.dtype(code).name] for code in "?bBhHiIlLqQefdF"}
 _DTYPE_HINTS = {
     "complex128": "convert it to complex64, or send its real and imaginary parts as float64",
@@ -53,14 +53,14 @@ def encode(value: object) -> bytes:
 
 
 class _Layout:
-    """Where a value's arrays go. A service sends values of the same form again and again."""
+    """The offsets of a value's arrays. Cached, as most calls repeat the same dtypes and shapes."""
 
     def __init__(self, tree: Any, forms: Sequence[_Form]) -> None:
         self._tree = tree
         self._headers: dict[str, bytes] = {}
         self._entries: dict[str, Entry] = {}
         self.data_size = 0
-        # Holes are not allowed, so only this order keeps every tensor aligned.
+        # The format allows no padding, so the widest dtypes go first to keep every tensor aligned.
         for name, dtype, shape in sorted(forms, key=lambda form: -form[1].width):
             if not has_strides(shape, dtype) and 0 in shape:
                 raise EncodeError(f"{quoted(name)} is empty, but its other sizes are too large")
@@ -111,11 +111,11 @@ class Message:
         return len(self._header or self.header) + self.data_size
 
     def detach(self) -> None:
-        """Copy the arrays, so that the message outlasts changes to them."""
+        """Copy the arrays, so that later writes to them do not change the message."""
         self.move_arrays(own_copy)
 
     def pieces(self) -> list[memoryview]:
-        """The message's bytes, valid while it lives: the arrays' own, if they are few and dense."""
+        """Views of the bytes, valid while the message lives. A few dense arrays are not copied."""
         if len(self._arrays) <= _MAX_PIECES:
             pieces: list[Any] = [memoryview(self.header), *map(_dense_bytes, self._arrays)]
             if all(pieces):
@@ -132,7 +132,7 @@ class Message:
         is_huge = self.data_size >= _HUGE_BYTES
         if not is_huge and all(pieces):
             return b"".join([prefix, self.header, *pieces])  # type: ignore[list-item]
-        # BytesIO lends its memory to be filled, then hands it over as bytes without a copy.
+        # A BytesIO can be filled in place, and then returns its memory as bytes without a copy.
         stream = io.BytesIO(bytes(len(prefix) + self.size))
         with stream.getbuffer() as view:
             if is_huge:
@@ -164,14 +164,14 @@ def _gather(target: memoryview, array: Array) -> None:
 
 
 def _dense_bytes(array: Array) -> memoryview | None:
-    """The array's memory, if it already holds just what goes on the wire."""
+    """The array's memory, if it can be sent as it is. Otherwise None."""
     if is_plain_tensor(array):
         if array.is_cpu and array.is_contiguous() and not (array.is_conj() or array.is_neg()):
             return tensor_bytes(array)
     elif type(array) is np.ndarray and array.flags.c_contiguous:
         if array.dtype in _FROM_NUMPY:
             return array.data.cast("B")
-        if array.dtype.isnative:  # one of ml_dtypes, which a memoryview has no format for
+        if array.dtype.isnative:  # from ml_dtypes, whose dtypes memoryview does not support
             return array.reshape(-1).view(np.uint8).data
     return None
 

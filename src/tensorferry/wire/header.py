@@ -43,7 +43,7 @@ class Entry(NamedTuple):
 @dataclass(frozen=True, eq=False)  # hashed by identity, to key caches cheaply
 class Header:
     entries: dict[str, Entry]
-    fields: dict[str, Any]  # ours, from the metadata; empty in another writer's buffer
+    fields: dict[str, Any]  # tensorferry's metadata; empty in a plain safetensors buffer
     data_start: int
     message_size: int
     lone: Entry | None  # if the value is just one tensor
@@ -52,7 +52,7 @@ class Header:
 def remember(
     cache: dict[Any, Any], key: object, item: object, size: int, most: int = MAX_CACHED_HEADERS
 ) -> None:
-    """A service meets the same few headers again and again. `size` is that of the key's header."""
+    """Cache the item, unless its header's `size` is too large. A full cache is emptied first."""
     if size <= MAX_CACHED_BYTES:
         if len(cache) >= most:
             cache.clear()
@@ -60,7 +60,7 @@ def remember(
 
 
 def write_header(entries: dict[str, Entry], fields: dict[str, Any]) -> bytes:
-    """All that comes before the data, padded so that the data starts aligned."""
+    """The header's length and its JSON, padded so that the data starts aligned."""
     document: dict[str, Any] = {METADATA: {_OUR_KEY: _to_json({"version": VERSION, **fields})}}
     for name, (dtype, shape, start, stop) in entries.items():
         document[name] = {"dtype": dtype.code, "shape": shape, "data_offsets": (start, stop)}
@@ -124,7 +124,7 @@ def parse_header(text: bytes) -> Header:
 
 
 def has_strides(shape: Iterable[int], dtype: DType) -> bool:
-    """Whether strides can describe the shape. Even an empty tensor needs them."""
+    """Whether the shape's strides fit in int64. Even an empty tensor has strides."""
     return math.prod(size or 1 for size in shape) * dtype.width <= _MAX_INT64
 
 

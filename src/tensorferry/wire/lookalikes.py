@@ -1,4 +1,4 @@
-"""Tells kinds of file apart by their content, and names what is sent in place of a message."""
+"""Recognizes file formats by content, so that an error can say what came instead of a message."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from collections.abc import Collection
 
 from tensorferry.errors import quoted
 
-# Not a message's length; a dtype; then a shape that opens with an axis, or no axes and the values.
+# Rules out a message's length field, then matches a dtype followed by a shape or a scalar's value.
 _TENSOR_PROTO = (
     rb"(?!.{3}\0{5})\x08[\x01-\x28](?:\x12(?:[\x02-\x7f]|[\x80-\xff][\x01-\x7f])[\x12\x18]"
     rb"|\x12\x00(?:[\x18\x20-\x92]|\Z)|[\x22\x2a\x32\x3a\x42\x4a\x52\x5a\x62\x6a\x82\x8a])"
 )
-_NOT_TEXT = rb"(?=.{0,500}[\0-\x08])"  # as a table's header or a prompt can start with ID3 or RIFF
+_NOT_TEXT = rb"(?=.{0,500}[\0-\x08])"  # plain text can also start with ID3 or RIFF
 # The number that torch's legacy format starts with. Pickle protocols 0 and 1 spell it in digits.
 _LEGACY_TORCH = rb"\x80[\x02-\x05](?:\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46|L119547037146038801333356L"
 _MP3_FRAME = rb"\xff[\xe2\xe3\xf2\xf3\xfa\xfb][\x10-\xeb]"  # sync bits, layer III, a bit rate
@@ -22,7 +22,7 @@ _MP3_FRAME = rb"\xff[\xe2\xe3\xf2\xf3\xfa\xfb][\x10-\xeb]"  # sync bits, layer I
 class FileKind(enum.Enum):
     """What an error calls each kind, and the bytes that it starts with. The first match wins."""
 
-    SAFETENSORS = "safetensors", rb".{4}\0{4} {0,63}\{"  # a length, which can spell any other start
+    SAFETENSORS = "safetensors", rb".{4}\0{4} {0,63}\{"  # first: its length can match any magic
     ZIP = "a zip file", rb"PK\x03\x04|PK\x05\x06"
     TORCH_SAVE = "torch.save output", _LEGACY_TORCH
     PICKLE = "a pickle", rb"\x80(?:[\x04\x05]\x95|[\x02\x03][]}(c][^\x00])"
@@ -40,7 +40,7 @@ class FileKind(enum.Enum):
     MP3 = "an MP3 sound", rb"(?:ID3|" + _MP3_FRAME + rb")" + _NOT_TEXT
     TENSOR_PROTO = "a TensorFlow TensorProto", _TENSOR_PROTO
     ONNX = "an ONNX model", rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]"  # a version, a field
-    # These are zip files, which only their members tell apart.
+    # These are zip files, told apart by the names of their members.
     NPZ = "a NumPy .npz file"
     SPREADSHEET = "a spreadsheet"
     ARCHIVE = "a model archive"
@@ -72,13 +72,13 @@ _ADVICE = {
     FileKind.PICKLE: "pickles are never read here, so use tensorferry.encode(value)",
     FileKind.NPY: "read it with numpy.load, and encode the array",
     FileKind.NPZ: "read it with numpy.load, and encode that",
-    FileKind.GZIP: "inflate it first",
+    FileKind.GZIP: "decompress it first",
     FileKind.TENSOR_PROTO: "tensorferry convert makes a message of it",
 }
 
 
 def kind_by_magic(data: bytes | memoryview) -> FileKind | None:
-    """What the first bytes say. For a zip file, `kind_by_members` tells more."""
+    """The kind that the first bytes match. For a zip file, `kind_by_members` is more exact."""
     return next((kind for kind in FileKind if kind.magic.match(data)), None)
 
 

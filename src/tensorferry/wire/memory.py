@@ -35,22 +35,22 @@ def tensor_bytes(tensor: torch.Tensor) -> memoryview:
 
 
 def copy_bytes(target: memoryview, source: memoryview) -> None:
-    """A plain memcpy: torch's own copy wakes its thread pool, which then spins."""
+    """A plain memcpy. torch's copy would wake its thread pool, which then wastes CPU spinning."""
     if len(source) < _UNLOCKED_COPY_BYTES:
         target[:] = source
-    else:  # NumPy lets other threads run meanwhile
+    else:  # NumPy releases the GIL
         np.frombuffer(target, np.uint8)[:] = np.frombuffer(source, np.uint8)
 
 
 def aligned_empty(size: int) -> Octets:
-    """NumPy asks for huge pages, which makes fresh memory far cheaper than a bytearray's."""
+    """Uninitialized memory. NumPy asks for huge pages, so it fills far faster than a bytearray."""
     memory = np.empty(size + DATA_ALIGNMENT, np.uint8)
     start = -address(memory) % DATA_ALIGNMENT
     return memory[start : start + size]
 
 
 def prefer_huge_pages(fresh: memoryview) -> None:
-    """Memory that has not been touched yet then fills several times faster."""
+    """Ask for huge pages, which make the first write to new memory several times faster."""
     if sys.platform == "linux":
         start = address(np.frombuffer(fresh, np.uint8))
         page = ctypes.c_void_p(start - start % mmap.PAGESIZE)
@@ -68,7 +68,7 @@ class _WritableAlias:
 
 
 def writable_alias(view: memoryview) -> memoryview:
-    """The same memory without the read-only flag, which torch has no notion of and warns about."""
+    """The same memory marked as writable, because torch warns about read-only buffers."""
     return np.asarray(_WritableAlias(view)).data
 
 

@@ -34,12 +34,14 @@ _PLAIN_NAMES = {kind: name for name, kind in _PLAIN_BY_NAME.items()}
 class Spec:
     """One input or output, such as `Spec(torch.uint8, ("batch", 3, 320, 256))`.
 
-    In `shape`, a name is a free axis whose size is the same wherever that name stands, and None
-    is any size. `dtype` can also be a plain type such as `bytes`; for a dict, list or tuple,
-    `parts` describes the items by key or index. What is left out is not checked. `frozen` holds
-    the only value that a traced model takes in place of a number, a text or None. `values` holds
-    the lowest and the highest value allowed, such as `(0, 30521)` for token ids; None is no limit.
-    With `values_are_guessed`, other values reach the model wherever a bad index only raises.
+    In `shape`, None is any size, and a name is any size that is equal on all axes of that name.
+    `dtype` can also be a plain type such as `bytes`; for a dict, list or tuple, `parts` describes
+    the items by key or index. What is left out is not checked.
+
+    `frozen` holds the only value accepted for a number, str or None that tracing made constant.
+    `values` holds the lowest and the highest value allowed, such as `(0, 30521)` for token ids;
+    None is no limit. With `values_are_guessed`, that range is enforced only on devices where a bad
+    index would do more harm than raise an exception.
 
     In a signature from a client of NumPy arrays, a tensor's `dtype` is NumPy's, as `np.uint8`.
     """
@@ -90,7 +92,7 @@ class Signature:
     outputs: Mapping[str, Spec] = field(default_factory=dict)
     ranges: Mapping[str, tuple[int, int | None]] = field(default_factory=dict)  # of named axes
     takes_other_inputs: bool = False
-    sizes_are_guessed: bool = False  # from examples, so the model gets the last word on them
+    sizes_are_guessed: bool = False  # inferred from examples, so other sizes still reach the model
 
     def __str__(self) -> str:
         untyped = [name for name, spec in self.inputs.items() if spec == Spec(optional=True)]
@@ -114,7 +116,7 @@ class Signature:
 
 
 def range_of(spec: Spec) -> str:
-    """Its `values` in words. Empty if they have no limit."""
+    """The spec's range of `values` in words. Empty if it has none."""
     low, high = spec.values or (None, None)
     if low is None:
         return "" if high is None else f"values up to {high}"
@@ -139,7 +141,7 @@ def bind(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -
 
 
 def spec_of(value: object) -> Spec:
-    """The narrowest description of a value. Lists vary in length, so theirs has no parts."""
+    """The narrowest description of a value. A list gets no `parts`, as its length may vary."""
     if isinstance(value, Spec):
         return value
     if is_tensor(value):
@@ -188,7 +190,7 @@ def specs_to_plain(specs: Mapping[str, Spec]) -> dict[str, Any]:
 def specs_from_plain(
     plain: Mapping[str, Any], *, strict: bool = True, arrays: Arrays = "torch"
 ) -> dict[str, Spec]:
-    """`strict` refuses unknown fields: a typo in settings, though a newer handler may send some."""
+    """`strict` refuses unknown fields, to catch typos. Turn it off for a newer handler's specs."""
     return {name: _spec_from_plain(spec, strict, arrays) for name, spec in plain.items()}
 
 
@@ -247,7 +249,7 @@ def _bounds(values: Any, dtype: Any) -> Bounds:
 
 
 def _bound(given: Any, no_limit: float) -> Any:
-    """A number of any type as Python's own, which JSON can hold."""
+    """A number of any type as a Python int or float, so that it can be written as JSON."""
     if isinstance(given, bool) or not isinstance(given, numbers.Real):
         return given
     if isinstance(given, numbers.Integral):

@@ -1,4 +1,4 @@
-"""A value as a JSON tree whose leaves name tensors, and the way back."""
+"""Converts a value to and from a JSON tree whose leaves name tensors."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _KEY_TYPES = (str, int, float, type(None))
 
 
 def unwrapped(value: Any) -> Any:
-    """Formats that need a name give a lone tensor the name that a message gives it."""
+    """Unwrap `{"tensor": x}`, which is how formats that require names store a single tensor."""
     is_bare = isinstance(value, dict) and len(value) == 1 and BARE_NAME in value
     return value[BARE_NAME] if is_bare else value
 

@@ -1,4 +1,4 @@
-"""torch's tensors, without importing torch: a caller that holds one has imported it already."""
+"""Tensor helpers that do not import torch: if a tensor exists, torch is already imported."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def is_tensor(value: object) -> TypeIs[torch.Tensor]:
 
 
 def is_plain_tensor(value: object) -> TypeGuard[torch.Tensor]:
-    """A subclass may keep its data anywhere."""
+    """False for a subclass, whose data may not be at its `data_ptr()`."""
     return type(value) is getattr(sys.modules.get("torch"), "Tensor", None)
 
 

@@ -25,7 +25,7 @@ def children(value: Any) -> Iterable[tuple[Any, Any]]:
 def walk(
     value: Any, is_leaf: Callable[[Any], bool] | None = None, path: Path = ()
 ) -> Iterator[tuple[Path, Any]]:
-    """The value and every part of it, outer ones first. It stays out of what `is_leaf` takes."""
+    """The value and every part of it, outer ones first. Stops where `is_leaf` is true."""
     yield path, value
     if is_leaf is None or not is_leaf(value):
         for key, item in children(value):
@@ -33,12 +33,12 @@ def walk(
 
 
 def leaves(value: Any) -> dict[Path, Any]:
-    """The parts that hold no others, which includes empty containers."""
+    """Every part that contains no other part, including empty containers."""
     return {path: part for path, part in walk(value) if not (isinstance(part, CONTAINERS) and part)}
 
 
 def map_leaves(value: Any, change: Callable[[Path, Any], Any], path: Path = ()) -> Any:
-    """The same structure in new containers."""
+    """A copy of the structure, with `change(path, leaf)` in place of each leaf."""
     if not isinstance(value, CONTAINERS):
         return change(path, value)
     items = [map_leaves(item, change, (*path, key)) for key, item in children(value)]

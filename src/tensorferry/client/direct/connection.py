@@ -57,7 +57,7 @@ class Connection:
                 await self._wait(to_write=isinstance(blocked, ssl.SSLWantWriteError))
 
     async def greet(self, handshake: leases.Handshake) -> bool:
-        """Returns whether the worker takes the lease to be live still."""
+        """Authenticate both ends. Returns False if the worker says that the lease has expired."""
         await self.send([memoryview(handshake.greeting)])
         proof, filled = bytearray(leases.PROOF_BYTES), 0
         while filled < len(proof):
@@ -78,12 +78,12 @@ class Connection:
         return whole
 
     def is_quiet(self) -> bool:
-        """Between calls, anything from the worker means that it has closed the connection."""
+        """Whether it can be reused. If it is readable between calls, the worker has closed it."""
         is_open = self._socket.fileno() >= 0 and not self._reader.has_surplus
         return is_open and not self._input.poll(0)
 
     def interrupt(self) -> None:
-        """Wakes whoever waits on it, in any thread."""
+        """Wake the call that is waiting on this connection. Any thread may call this."""
         with contextlib.suppress(OSError):
             socket.socket.shutdown(self._socket, socket.SHUT_RDWR)  # SSLSocket's own drops TLS
 
@@ -101,7 +101,7 @@ class Connection:
             await self._wait(to_write=to_write)
 
     async def _wait(self, *, to_write: bool) -> None:
-        while True:  # it looks once even if it is late, as the delay may have been ours
+        while True:  # poll once even past the deadline, in case the reply has already arrived
             left = self.deadline - time.monotonic()
             seconds = max(0, min(left, leases.SECONDS / 2))
             if await self._runtime.is_ready(self._socket, seconds, to_write=to_write):
@@ -117,7 +117,7 @@ class Connection:
 
 
 def _close_inherited() -> None:
-    """They are the parent's. Closing our copies does not disturb it."""
+    """Close a forked child's copies of the sockets. The parent's connections stay open."""
     for connection in list(_all):
         connection.close()
 

@@ -1,4 +1,4 @@
-"""Opens connections to one replica's workers, and makes sure of who answers."""
+"""Opens connections to one replica's workers, and authenticates the workers."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _PARTIAL_CHAIN = 0x80000  # as gRPC does, trust a listed certificate even if it 
 
 
 class Dialer:
-    """`credentials` are the client's, and `server_name` is what the certificate has to bear."""
+    """`credentials` are the client's, and `server_name` is the name the certificate must have."""
 
     def __init__(self, runtime: Runtime, reach: Reach, credentials: Any, server_name: str) -> None:
         self.reach, self.is_async = reach, isinstance(runtime, Asyncio)
@@ -45,7 +45,7 @@ class Dialer:
             raise Declined("the lease has expired")
         except BaseException as error:
             connection.close()
-            if isinstance(error, (ConnectionError, ssl.SSLEOFError)):  # as a crowded worker does
+            if isinstance(error, (ConnectionError, ssl.SSLEOFError)):  # too many connections
                 raise socket.timeout from None
             if isinstance(error, OSError) and not isinstance(error, socket.timeout):
                 why = f"the greeting of a worker at {self.reach.host} failed: {error.strerror}"
@@ -76,7 +76,7 @@ class Dialer:
                 if worker.port:
                     cause = error.strerror or "there is no answer"
                     why = f"cannot connect to {self.reach.host} port {worker.port}: {cause}"
-                if isinstance(error, socket.timeout):  # a firewall, which would drop the rest too
+                if isinstance(error, socket.timeout):  # probably a firewall, blocking every worker
                     dead = list(lease.workers)
         raise Unreachable(dead, why)
 

@@ -1,8 +1,8 @@
 """A route's lease, and the workers that it has failed to reach. No I/O.
 
 A call asks for a lease as it goes through TorchServe. While one is live, calls go straight to a
-worker, and from half its life they also ask for the next in the background. If the server offers
-nothing that this client can use, it does not ask again for a while.
+worker, and once it is half over they renew it in the background. If the server offers no lease
+that this client can use, the client does not ask again for a while.
 """
 
 from __future__ import annotations
@@ -25,14 +25,14 @@ class Reach(NamedTuple):
     host: str | None  # None if the channel is not tied to one server
     may_be_local: bool = True
     uses_tls: bool = False
-    obstacle: str | None = None  # why it cannot, whatever the server offers
+    obstacle: str | None = None  # why this client cannot use the direct path at all
 
 
 class LeaseHolder:
     def __init__(self, reach: Reach) -> None:
         self._reach = reach
         self._unreachable: dict[Worker, tuple[float, str]] = {}  # until when, and why
-        self.wants_own_channel = False  # to each server, as a lease is for one of them
+        self.wants_own_channel = False  # one per server, as a lease is valid for only one
         self.forget()
 
     def forget(self) -> None:
@@ -54,7 +54,7 @@ class LeaseHolder:
 
     def answered(self, offer: Offer | None, asked_at: float, now: float) -> None:
         if asked_at < self._held[1] or self._reach.obstacle:
-            return  # a later question has been answered already, or no answer can help
+            return  # a newer offer has arrived already, or this client cannot use any
         offer = self._usable(offer, now) if isinstance(offer, Lease) else offer or _NOT_OFFERED
         self._held = (offer if isinstance(offer, Lease) else None), asked_at
         self.is_confirmed = isinstance(offer, Lease) or offer.for_now
@@ -62,7 +62,7 @@ class LeaseHolder:
         self._ask_at = 0.0 if self.is_confirmed else now + _ASK_AGAIN_S
 
     def cannot_reach(self, workers: Iterable[Worker], why: str, now: float) -> None:
-        """A worker that restarts has a new name, so it is tried at once."""
+        """Skip these workers for a while. A restarted worker has a new name, so is not skipped."""
         known = {w: note for w, note in self._unreachable.items() if now < note[0] + _UNREACHABLE_S}
         for worker in workers:
             until, _ = known.get(worker, (math.inf, why))

@@ -19,7 +19,7 @@ _running: dict[threading.Thread, Call] = {}
 
 
 class Renewals:
-    """One at a time."""
+    """Runs at most one renewal at a time."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._is_async = isinstance(runtime, Asyncio)
@@ -53,7 +53,7 @@ class Renewals:
 
 
 def _end_all() -> None:
-    """A thread that is inside gRPC spoils it for a forked child, and may crash an exit."""
+    """Cancel all renewals. A thread inside gRPC can hang a forked child, or crash at exit."""
     running = _running.copy()
     for call in running.values():
         call.cancel()

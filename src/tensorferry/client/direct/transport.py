@@ -21,9 +21,9 @@ from tensorferry.wire.buffers import Buffers
 from tensorferry.wire.encoder import Message
 
 _MAX_IDLE_S = 30.0  # well within the worker's own limit
-_AVOID_S = 1.0  # from the start of a call; by then, leases leave out a worker that is still busy
+_AVOID_S = 1.0  # how long to avoid a worker that timed out; later leases omit it if still busy
 _MAX_SILENCES = 3
-_SLACK_BYTES = 2**16  # for an error or a notice, however small the limit
+_SLACK_BYTES = 2**16  # so that an error or a notice fits, however small max_reply_bytes is
 _LATE = notices.notice(notices.LATE)
 
 
@@ -35,7 +35,7 @@ class _Peer:
         self.calls: set[Call] = set()
         self.avoid_until = 0.0
         self.silences = 0  # greetings in a row that got no answer
-        self.judged_at = 0.0  # when it last answered, or a silence was counted
+        self.judged_at = 0.0  # when it last answered, or an unanswered greeting was counted
 
     def answered(self, connection: Connection) -> None:
         self.silences = 0
@@ -97,7 +97,7 @@ class DirectTransport:
             connection.interrupt()
 
     def _choose(self, lease: Lease, now: float) -> tuple[Worker, _Peer]:
-        """The worker with the fewest of our calls, in turns among equals."""
+        """The worker with the fewest calls from this client. Ties go round robin."""
         peers, workers = self._peers, lease.workers
         if tuple(peers) != workers:
             peers = self._peers = {worker: peers.get(worker) or _Peer() for worker in workers}
@@ -115,7 +115,7 @@ class DirectTransport:
         try:
             connection = await self._dialer.dial(lease, worker, self._place, call.deadline)
         except socket.timeout:
-            # Greetings that waited side by side tell of one busy moment, so they count as one.
+            # Concurrent greetings time out for the same reason, so they count as one.
             if call.left() > 0 and began >= peer.judged_at:
                 peer.silences, peer.judged_at = peer.silences + 1, time.monotonic()
             if peer.silences >= _MAX_SILENCES:
@@ -151,11 +151,11 @@ class DirectTransport:
                 what = "client has been closed" if self._is_closed else "call was cancelled"
                 raise Unavailable(f"the {what}") from None
             # A worker starts a call only once it has the whole frame.
-            raise (WorkerDied.during(call) if is_sent else Declined("it is gone")) from None
+            raise (WorkerDied.during(call) if is_sent else Declined("disconnected")) from None
         finally:
             call.on_cancel = connection.on_wait = None
             self._busy.discard(connection)
-            # A cancel that is under way may yet interrupt it.
+            # A cancel in another thread may still shut the connection down, so do not reuse it.
             is_over = self._is_closed or call.is_cancelled
             if kind in (frames.REPLY, frames.QUEUE_FULL) and not is_over:
                 peer.answered(connection)

@@ -1,4 +1,4 @@
-"""Where a client's token comes from. No message here may contain one."""
+"""Where a client's token comes from. Error messages must never contain a token."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class Auth:
         elif key_file is not None:
             self._places = [Path(key_file).expanduser().absolute()]
         elif is_loopback(address):
-            # A key that happens to lie here is for a server on this host, and goes to no other.
+            # A key file found by default belongs to a local server, so never send it elsewhere.
             port = address.rpartition(":")[2]
             self._places = [published_key_file(port), Path(_DEFAULT_KEY_FILE).absolute()]
         self.refresh()

@@ -1,7 +1,7 @@
-"""A client's gRPC channels, once blocking and once for asyncio.
+"""A client's gRPC channels, in a blocking version and an asyncio version.
 
-A cancelled call's RPC is not reset while other calls share its connection. If the reset meets a
-reply that is half written, TorchServe's Netty fails and drops the connection with all its calls.
+A cancelled call's RPC is not reset while other calls share its connection. If a reset arrives
+while the reply is half written, TorchServe's Netty drops the connection with all its calls.
 A reset would not spare the server the work, either. Only a stream of values is always reset, as
 nothing else stops its worker.
 """
@@ -49,7 +49,7 @@ class _Channel(NamedTuple):
 
 
 class Channels:
-    """The blocking ones. Each is made on first use, and anew after a fork."""
+    """Blocking channels. Each is made on first use, and made again after a fork."""
 
     runtime: Runtime = Blocking()
     _grpc: Any = grpc
@@ -82,7 +82,7 @@ class Channels:
         is_endless: bool,
         **how: Any,
     ) -> AsyncGenerator[bytes, None]:
-        """Raises TimeoutError if a response takes longer than `patience` says just then.
+        """Raises TimeoutError if a response takes longer than `seconds_left()` allows.
 
         `is_endless` says that the stream may go on until it is reset.
         """
@@ -125,13 +125,13 @@ class Channels:
             call.on_cancel = None
             forks.inside_grpc.discard(flight)
             self._in_flight.pop(call, None)
-            if self._in_flight:  # it may have been the last wanted one
+            if self._in_flight:  # all the remaining calls may be cancelled ones
                 self._close_if_abandoned(target)
 
     def _close_if_abandoned(self, target: Target) -> None:
-        """Closing the channel frees the threads of cancelled calls, once it has no others.
+        """Close the channel if all its calls are cancelled, which unblocks their threads.
 
-        It takes no lock, as the garbage collector may end a `map` inside any code.
+        This takes no lock, as the garbage collector may end a `map` inside any code.
         """
         self._leave_inherited()
         calls = self._calls_on(target)
@@ -140,7 +140,7 @@ class Channels:
         made = self._channels.pop(target, None)
         if made is None:
             return
-        if not all(call.is_cancelled for call in self._calls_on(target)):  # one has just begun
+        if not all(call.is_cancelled for call in self._calls_on(target)):  # a new call began
             self._channels.setdefault(target, made)
             return
         made.channel.close()
@@ -273,7 +273,7 @@ def _next_within(responses: Any, seconds: float | None) -> bytes | None:
 
 
 async def _within(task: asyncio.Future[Any], seconds: float | None) -> Any:
-    """In a task of its own: gRPC reports a closed channel as a cancellation, which is not ours."""
+    """gRPC cancels `task` when its channel closes. That must not cancel the caller's task too."""
     if not (await asyncio.wait([task], timeout=seconds))[0]:
         raise TimeoutError
     if task.cancelled():

@@ -1,7 +1,7 @@
 """TorchServe's two protobuf messages, framed by hand.
 
 Generated stubs would copy every tensor twice more, pin a protobuf version, and clash with a
-user's own stubs. The tests hold these functions against real protobuf.
+user's own stubs. The tests compare these functions with real protobuf.
 """
 
 import functools
@@ -26,7 +26,7 @@ def request_prefix(model: str, version: str, size: int) -> bytes:
 
 @functools.cache
 def field_prefix(name: str, size: int) -> bytes:
-    """What makes `size` bytes another input, when put before any request."""
+    """The framing of an extra input of `size` bytes, which can be prepended to any request."""
     return _input_prefix(name, size)
 
 

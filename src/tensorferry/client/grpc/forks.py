@@ -1,7 +1,7 @@
 """Whether gRPC can be used in this process.
 
-gRPC survives a fork only if no thread was inside it at that moment. Otherwise the child may hang,
-past any deadline, so it is refused instead.
+gRPC survives a fork only if no thread was inside it at that moment. Otherwise a call in the child
+may hang past any deadline, so the call raises an error instead.
 """
 
 import os
@@ -16,7 +16,7 @@ generation = 0
 """Goes up in each forked child. Channels of an earlier one belong to an ancestor."""
 
 inside_grpc: set[object] = set()
-"""Calls in flight. asyncio's poller thread, once started, is in here for good."""
+"""Calls in flight. asyncio's poller thread, once started, is never removed."""
 
 direct_calls: set[Call] = set()
 """Calls in flight to a worker's socket. Each may enter gRPC at any moment, to renew its lease."""

@@ -1,4 +1,4 @@
-"""Which HTTP proxy gRPC sends a connection through. It does not say, so this follows its rules."""
+"""Which HTTP proxy gRPC uses for a connection. gRPC has no API for that, so its rules are copied."""
 
 from __future__ import annotations
 

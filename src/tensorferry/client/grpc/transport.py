@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from tensorferry.wire.encoder import Message
 
 _MAX_REQUEST_BYTES = 2**31 - 2**16  # protobuf's own limit, less room for the envelope
-_KEY_WRITE_S = 0.05  # TorchServe ends the old key first, and then writes the new one
+_KEY_WRITE_S = 0.05  # TorchServe revokes the old key before it writes the new one
 _PROBE_S = 10.0
 _STAMP_PREFIX = envelope.field_prefix(clocks.STAMP_FIELD, clocks.STAMP.size)
 _LATE = notices.notice(notices.LATE)
@@ -108,7 +108,7 @@ class GrpcTransport:
         raise (RetryNow(error) if has_new_key else self._naming_proxy(error)) from None
 
     async def _refuses_size(self, call: Call, metadata: Metadata, size: int) -> bool:
-        """A reset gives no reason, so this tries the size alone, in requests that name no model."""
+        """Whether the size caused a reset. Sends an empty and a padded request, for no model."""
 
         async def status_of(request: bytes) -> grpc.RpcError | None:
             timeout = min(call.left(), _PROBE_S)
@@ -161,7 +161,7 @@ def _seconds_left(call: Call) -> float | None:
 def _prediction_in(call: Call, response: bytes) -> memoryview:
     prediction = call.without_timing(envelope.prediction_in(response))
     if len(prediction) == len(_LATE) and prediction == _LATE:
-        # We are still here, so our clock has jumped, as it does when a machine is suspended.
+        # The call has not timed out here, so this clock must have jumped, as after a suspend.
         global _clock_id
         _clock_id = clocks.new_clock_id()
         raise RetryNow(Timeout("the worker dropped the call, as its deadline had passed"))
