@@ -51,7 +51,7 @@ class Client(Core):
     ) -> Generator[Any, None, None]:
         """Each value that the model's `forward` yields, as it arrives. `timeout` is per value."""
         call = self._call(model, version, timeout)
-        return _now(self._stream(call, value, outputs, device))
+        return _blocking(self._stream(call, value, outputs, device))
 
     def map(
         self,
@@ -73,7 +73,7 @@ class Client(Core):
         if not isinstance(values, Iterable) and hasattr(values, "__aiter__"):
             raise TypeError("an async iterable needs AsyncClient.map")
         how = {"in_flight": in_flight, "return_errors": return_errors, "progress": progress}
-        return _now(self._map(model, values, version, outputs, device, timeout, **how))
+        return _blocking(self._map(model, values, version, outputs, device, timeout, **how))
 
     def signature(
         self, model: str, *, version: str | None = None, timeout: float | None = UNSET
@@ -108,7 +108,7 @@ class Client(Core):
         self.close()
 
 
-def _now(values: AsyncGenerator[Any, None]) -> Generator[Any, None, None]:
+def _blocking(values: AsyncGenerator[Any, None]) -> Generator[Any, None, None]:
     try:
         while True:
             yield run_now(values.asend(None))

@@ -29,7 +29,7 @@ from tensorferry.wire.encoder import Message
 from tensorferry.wire.signature import Signature, signature_from_plain
 from tensorferry.wire.tensors import Arrays, chosen_arrays, is_tensor
 
-Errand = Callable[[Courier], Awaitable[Any]]  # one try of a call
+Attempt = Callable[[Courier], Awaitable[Any]]  # one try of a call
 
 _READY_PAUSE_S = 0.05
 _ENVELOPE_BYTES = 2**16  # with room for a lease and the timing
@@ -85,7 +85,7 @@ class Core:
         options = {"grpc.max_receive_message_length": largest, **options}
         self._replicas = Replicas(self._channels, address, token, key_file, options)
         if direct:
-            self._replicas.take_turns()
+            self._replicas.use_own_channels()
         self._couriers = Couriers(
             self._runtime, credentials, shared_memory, direct, max_reply_bytes, self._arrays
         )
@@ -124,11 +124,13 @@ class Core:
         if fields is not None:
             inputs = arguments.raw_fields(fields)
             send = Courier.send_raw if raw else Courier.send_fields
-            result = await self._tried(call, lambda courier: send(courier, call, inputs))
+            result = await self._with_retries(call, lambda courier: send(courier, call, inputs))
         else:
             request = value if isinstance(value, Message) else Message(value)
             check_request_size(request.data_size)
-            result = await self._tried(call, lambda courier: courier.call(call, request, options))
+            result = await self._with_retries(
+                call, lambda courier: courier.call(call, request, options)
+            )
         if call.timing is not None:
             call.finish_timing()
         return arguments.moved(result, target)
@@ -149,7 +151,7 @@ class Core:
             return UNSET, values
 
         # Retry only until the first value: a later retry would yield values twice.
-        first, rest = await self._tried(call, begin)
+        first, rest = await self._with_retries(call, begin)
         try:
             if first is not UNSET:
                 yield arguments.moved(first, target)
@@ -188,12 +190,12 @@ class Core:
 
     async def _signature(self, call: Call) -> Signature:
         question = Message(None), {"ask": "signature"}
-        answer = await self._tried(call, lambda courier: courier.call(call, *question))
+        answer = await self._with_retries(call, lambda courier: courier.call(call, *question))
         try:
             return signature_from_plain(answer, self._arrays)
         except (TypeError, LookupError, AttributeError):
             raise InvalidInput(
-                f"the handler of {quoted(call.model)} tells no signature, as it is not a TensorHandler"
+                f"model {quoted(call.model)} has no signature, as its handler is no TensorHandler"
             ) from None
 
     async def _wait_ready(self, call: Call, fields: Fields | None) -> None:
@@ -226,19 +228,19 @@ class Core:
         await self._channels.close()
         self._couriers.close()
 
-    async def _tried(self, call: Call, errand: Errand) -> Any:
+    async def _with_retries(self, call: Call, attempt: Attempt) -> Any:
         retries = Retries(call, self._retries)
         while True:
             call.raise_if_cancelled()
             replica = None
             try:
                 replica = await self._replicas.pick(retries.passed_over)
-                return await self._try(call, replica, errand)
+                return await self._try(call, replica, attempt)
             except (Retryable, RetryNow, ModelNotFound) as failure:
                 if isinstance(failure, ModelNotFound) and failure.request_id:
                     raise  # the handler raised it, so another replica would too
                 if isinstance(failure, ModelNotFound):
-                    self._replicas.take_turns()  # gRPC may pick the same server again
+                    self._replicas.use_own_channels()  # gRPC may pick the same server again
                 if not isinstance(failure, RetryNow):
                     retries.passed_over.add(replica)
                 has_others = self._replicas.has_other_than(retries.passed_over)
@@ -248,10 +250,10 @@ class Core:
             if call.timing:
                 call.timing.clear()
 
-    async def _try(self, call: Call, replica: Replica, errand: Errand) -> Any:
+    async def _try(self, call: Call, replica: Replica, attempt: Attempt) -> Any:
         courier = self._couriers.get(replica, call.model, call.version)
         try:
-            result = await errand(courier)
+            result = await attempt(courier)
         except (Timeout, Retryable, RetryNow) as failure:
             if not isinstance(failure, (Timeout, QueueFull, ReplyLost)):
                 courier.route.forget()  # the server may have been replaced
@@ -260,5 +262,5 @@ class Core:
             raise
         replica.timeouts = 0
         if courier.route.holder.wants_own_channel:
-            self._replicas.take_turns()
+            self._replicas.use_own_channels()
         return result

@@ -47,13 +47,13 @@ class Courier:
     async def call(self, call: Call, request: Message, options: dict[str, Any]) -> Any:
         trip = Trip(request.data_size, options.get("outputs", ()))
         try:
-            return await self._travel(call, trip, request, _with_alone(call, options))
+            return await self._run_trip(call, trip, request, _with_alone(call, options))
         except DeviceFailed as failure:
             raise _retried_alone(call, failure) from None
 
     async def greet(self, call: Call) -> None:
         """Wait until the handler answers, and learn what it can do."""
-        await self._travel(call, Trip(), Message(None), {})
+        await self._run_trip(call, Trip(), Message(None), {})
 
     async def send_fields(self, call: Call, fields: Mapping[str, bytes]) -> Any:
         return self._read_any(call, await self._grpc.send_fields(call, fields)).value
@@ -95,7 +95,7 @@ class Courier:
         if not has_ended:
             raise Retryable(assembler.broken_off())
 
-    async def _travel(
+    async def _run_trip(
         self, call: Call, trip: Trip, request: Message, options: dict[str, Any]
     ) -> Any:
         while True:
@@ -148,7 +148,7 @@ class Courier:
         if step.asks_for_lease:
             reply, offer = leases.split_offer(reply, _LEASE_TAG)
             if offer or not opens_as_json(reply):  # an error reply never carries an offer
-                self._take(call, offer, asked_at)
+                self._record_offer(call, offer, asked_at)
         return self._read_any(call, reply)
 
     def _read_any(self, call: Call, reply: memoryview) -> Reply:
@@ -182,10 +182,10 @@ class Courier:
         if reply is None:
             raise Retryable(assembler.broken_off())
         if step.asks_for_lease:
-            self._take(call, offer, asked_at)
+            self._record_offer(call, offer, asked_at)
         return reply
 
-    def _take(self, call: Call, offer: leases.Offer | None, asked_at: float) -> None:
+    def _record_offer(self, call: Call, offer: leases.Offer | None, asked_at: float) -> None:
         now = time.monotonic()
         self.route.holder.answered(offer, asked_at, now)
         if self.route.holder.needs_renewal(now):  # the call took over half of the lease's time

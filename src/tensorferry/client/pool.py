@@ -17,7 +17,7 @@ _MAX_IDLE_S = 30
 _SWEEP_S = 1.0
 _SMALLEST = 2**16
 
-_forks = 0
+_generation = 0  # goes up at each fork; segments of an earlier generation are not reused
 _pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
 
 
@@ -29,7 +29,7 @@ class Pool:
         self._idle: list[tuple[Segment, float]] = []  # oldest first
         # Filled by finalizers, which may run inside any code, so it takes no lock.
         self._returned: collections.deque[Segment] = collections.deque()
-        self._born: weakref.WeakKeyDictionary[Segment, int] = weakref.WeakKeyDictionary()
+        self._generation_of: weakref.WeakKeyDictionary[Segment, int] = weakref.WeakKeyDictionary()
         self._lent: set[Segment] = set()
         self._sweeping = self._closed = False
         _pools.add(self)
@@ -42,12 +42,12 @@ class Pool:
             self._gather()
             for index in reversed(range(len(self._idle))):
                 segment = self._idle[index][0]
-                if segment.capacity == capacity and self._born[segment] == _forks:
+                if segment.capacity == capacity and self._generation_of[segment] == _generation:
                     return self._idle.pop(index)[0]
             self._trim(room=capacity)
         segment = Segment(capacity)
         with self._lock:
-            self._born[segment] = _forks
+            self._generation_of[segment] = _generation
             if not self._sweeping:
                 self._sweeping = True
                 threading.Thread(target=_sweep, args=[weakref.ref(self)], daemon=True).start()
@@ -85,7 +85,9 @@ class Pool:
     def _trim(self, room: int) -> None:
         oldest = time.monotonic() - _MAX_IDLE_S
         # After a fork, the other process may still hold a result that lies in a segment.
-        self._idle = [(s, at) for s, at in self._idle if at > oldest and self._born[s] == _forks]
+        self._idle = [
+            (s, at) for s, at in self._idle if at > oldest and self._generation_of[s] == _generation
+        ]
         del self._idle[:-_MAX_IDLE]
         while self._idle and sum(s.capacity for s, _ in self._idle) + room > _MAX_IDLE_BYTES:
             del self._idle[0]
@@ -106,7 +108,7 @@ def _sweep(reference: "weakref.ref[Pool]") -> None:
         with pool._lock:
             pool._gather()
             pool._trim(room=0)
-            if pool._closed or not pool._born:
+            if pool._closed or not pool._generation_of:
                 pool._sweeping = False
                 return
         del pool
@@ -120,8 +122,8 @@ def _capacity_for(size: int) -> int:
 
 
 def _retire_segments() -> None:
-    global _forks
-    _forks += 1
+    global _generation
+    _generation += 1
 
 
 def _before_fork() -> None:

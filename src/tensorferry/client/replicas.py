@@ -11,13 +11,12 @@ from __future__ import annotations
 import ipaddress
 import itertools
 import os
-import re
 import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Union
 
-from tensorferry.client.grpc.auth import Auth, Token, is_loopback, takes_address
+from tensorferry.client.grpc.auth import Auth, Token, is_loopback, takes_address, without_port
 from tensorferry.client.grpc.channels import Channels, Target
 from tensorferry.client.grpc.proxies import proxy_for
 from tensorferry.client.grpc.transport import GrpcTransport
@@ -26,8 +25,8 @@ from tensorferry.errors import quoted
 KeyFile = Union[str, os.PathLike[str]]
 
 _DNS = "dns:///"
-_REST_S = 1.0
-_LONGEST_REST_S = 120.0
+_SKIP_S = 1.0
+_LONGEST_SKIP_S = 120.0
 _LOOK_UP_EVERY_S = 30.0
 
 _CHANNEL_OPTIONS = {
@@ -87,19 +86,19 @@ class Replicas:
         one_key = not finds_keys and len(set(self._key_files.values())) == 1
         uri = _list_uri(addresses) if one_key and not channels.is_secure else None
         self._names: list[str] = []
-        self._takes_turns = False
+        self._has_own_channels = False
         if uri:
             self._given = [self._replica(", ".join(addresses), self._key_files[addresses[0]], uri)]
         else:
             self._given = [self._replica(a, self._key_files[a]) for a in addresses]
         self._all = self._given
         if takes_address(token):
-            self.take_turns()
+            self.use_own_channels()
 
-    def take_turns(self) -> None:
+    def use_own_channels(self) -> None:
         """From now on, give each server a channel of its own, and choose among them here."""
-        if not self._takes_turns:
-            self._takes_turns = True
+        if not self._has_own_channels:
+            self._has_own_channels = True
             self._names = [
                 a for a in self._addresses if _is_remote_name(a) and not proxy_for(a, self._options)
             ]
@@ -131,9 +130,9 @@ class Replicas:
         now = time.monotonic()
         replica.timeouts += timed_out and now >= replica.unhealthy_until
         replica.unhealthy_until = now + min(
-            _REST_S * 4 ** min(replica.timeouts, 4), _LONGEST_REST_S
+            _SKIP_S * 4 ** min(replica.timeouts, 4), _LONGEST_SKIP_S
         )
-        self._look_up_at = min(self._look_up_at, now + _REST_S)
+        self._look_up_at = min(self._look_up_at, now + _SKIP_S)
 
     async def _look_up(self) -> None:
         self._look_up_at = time.monotonic() + _LOOK_UP_EVERY_S
@@ -174,13 +173,9 @@ class Replicas:
         target = Target(uri or address, tuple(options.items()))
         grpc = GrpcTransport(self._channels, address, target, Auth(address, self._token, key_file))
         is_one = not uri and (is_loopback(address) or _ip_version(address))
-        host = _host_of(address) if is_one and not proxy_for(address, options) else None
+        host = without_port(address) if is_one and not proxy_for(address, options) else None
         override = options.get("grpc.ssl_target_name_override")
-        return Replica(grpc, host, override or _host_of(name or address))
-
-
-def _host_of(address: str) -> str:
-    return re.sub(r":\d+$", "", address).strip("[]")
+        return Replica(grpc, host, override or without_port(name or address))
 
 
 def _checked(addresses: list[str]) -> list[str]:

@@ -82,7 +82,7 @@ class Trip:
     def __init__(self, request_size: int | None = None, outputs: Sequence[str] = ()) -> None:
         self.only_greets = request_size is None
         self.request_size = request_size or 0
-        self.likeness = self.request_size.bit_length(), *outputs
+        self.size_key = self.request_size.bit_length(), *outputs
 
 
 class Route:
@@ -98,13 +98,13 @@ class Route:
     def forget(self) -> None:
         """For when the server may have changed."""
         self.holder.forget()
-        self._ours_at: float | None = None
+        self._tensor_handler_at: float | None = None
         self._shares = False
         self._share_again_at = 0.0
         self._reply_sizes: dict[object, int] = {}
 
     def may_stream(self, now: float) -> bool:
-        return self._ours_at is not None and now - self._ours_at < _TRUST_S
+        return self._tensor_handler_at is not None and now - self._tensor_handler_at < _TRUST_S
 
     def next_step(self, trip: Trip, now: float) -> Step:
         trip.steps += 1
@@ -125,7 +125,7 @@ class Route:
 
         send = Send.REQUEST if trip.ticket is None else Send.TICKET
         sent = trip.request_size if send is Send.REQUEST else 0
-        expected = trip.reply_size or self._reply_sizes.get(trip.likeness, 0)
+        expected = trip.reply_size or self._reply_sizes.get(trip.size_key, 0)
         lease = None if trip.was_declined or trip.ticket else holder.live(now)
         if lease is None and self._lost_a_worker:  # a greeting may fail in place of the request
             return _greeting(may_share)
@@ -138,7 +138,7 @@ class Route:
         if may_share and max(sent, expected) >= large:
             return Step(send, Way.SHARED_REPLY, max(expected, _LEAST_ROOM_BYTES), lease, asks)
         wants_chunks = trip.ticket or expected > notices.LARGE_REPLY_BYTES
-        if wants_chunks and lease is None and self._ours_at is not None:
+        if wants_chunks and lease is None and self._tensor_handler_at is not None:
             if self.may_stream(now) or trip.has_greeted:
                 return Step(send, Way.CHUNKS, 0, None, asks)
             return _greeting(may_share)._replace(asks_for_lease=asks)
@@ -147,13 +147,13 @@ class Route:
     def replied(self, trip: Trip, step: Step, reply: Reply, now: float) -> bool:
         """Returns whether the reply is the trip's answer."""
         if step.lease and reply.kind is None and not step.room:  # the usual case, kept short
-            self._ours_at = now
-            return reply.size == self._reply_sizes.get(trip.likeness) or self._follow(trip, reply)
+            self._tensor_handler_at = now
+            return reply.size == self._reply_sizes.get(trip.size_key) or self._follow(trip, reply)
         if step.way is Way.SHARED_BOTH and reply.kind is None and step.lease is None:
             self.forget()  # the handler was replaced, and took the reference for the request
             return False
         if reply.kind is not None or step.way is Way.CHUNKS or step.lease:
-            self._ours_at = now
+            self._tensor_handler_at = now
         said = reply.value if step.send is Send.GREETING else reply.notice
         said = said if isinstance(said, dict) else {}
         if reply.kind == notices.SHARED:
@@ -162,7 +162,10 @@ class Route:
             self.cannot_share(said.get("why") or said.get("no_shared_memory") or _UNUSED, now)
         if step.send is Send.GREETING:
             self._lost_a_worker = False
-            self._ours_at, trip.has_greeted = (now if "tensorferry" in said else None), True
+            self._tensor_handler_at, trip.has_greeted = (
+                (now if "tensorferry" in said else None),
+                True,
+            )
             return trip.only_greets
         return self._follow(trip, reply)
 
@@ -184,7 +187,7 @@ class Route:
         if step.lease:
             raise error
         if isinstance(error, FROM_OTHER_HANDLERS) and step.send is Send.GREETING:
-            self._ours_at, trip.has_greeted, self._lost_a_worker = None, True, False
+            self._tensor_handler_at, trip.has_greeted, self._lost_a_worker = None, True, False
             if step.asks_for_lease:
                 self.holder.answered(None, now, now)
             if not trip.only_greets:
@@ -211,9 +214,9 @@ class Route:
     def _follow(self, trip: Trip, reply: Reply) -> bool:
         if reply.has_value or reply.kind == notices.HELD:
             # Expect the largest recent size, unless this reply is under half of that.
-            known = self._reply_sizes.get(trip.likeness, 0)
+            known = self._reply_sizes.get(trip.size_key, 0)
             trip.reply_size = reply.size if reply.size < known // 2 else max(reply.size, known)
-            self._reply_sizes[trip.likeness] = trip.reply_size
+            self._reply_sizes[trip.size_key] = trip.reply_size
         if reply.kind == notices.HELD:
             trip.ticket = str(reply.notice.get("ticket"))
             trip.held_by = str(reply.notice.get("version", ""))

@@ -27,7 +27,7 @@ class Head(NamedTuple):
     pause: float  # seconds from the last frame that the caller read to the start of this call
 
 
-Place = Callable[[Head], Optional[memoryview]]
+Allocate = Callable[[Head], Optional[memoryview]]
 
 
 def frame(
@@ -54,8 +54,8 @@ class FrameReader:
     _message: memoryview | None
     _filled: int  # bytes of the head, and then of the message
 
-    def __init__(self, place: Place) -> None:
-        self._place = place
+    def __init__(self, allocate: Allocate) -> None:
+        self._allocate = allocate
         self._scratch = memoryview(bytearray(_FIRST_READ_BYTES))
         self._reset()
 
@@ -88,7 +88,7 @@ class FrameReader:
         self._filled -= _HEAD_BYTES
         if self._filled > size:
             self._filled, self.has_surplus = size, True
-        self._message = self._place(head := Head(kind, size, seconds, token, pause))
+        self._message = self._allocate(head := Head(kind, size, seconds, token, pause))
         if self._message is not None:
             self._message[: self._filled] = self._scratch[_HEAD_BYTES : _HEAD_BYTES + self._filled]
         return head

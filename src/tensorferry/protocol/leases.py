@@ -78,14 +78,14 @@ def split_offer(reply: memoryview, tag: str) -> tuple[memoryview, Offer | None]:
             return reply[:start], NoLease(str(fields["why"]), bool(fields["for_now"]))
         token, seconds = bytes.fromhex(fields["token"]), float(fields["seconds"])
         workers = tuple(Worker(name, port) for name, port in fields["workers"])
-        if len(token) != _ID.size + PROOF_BYTES or not all(map(_is_sound, workers)):
+        if len(token) != _ID.size + PROOF_BYTES or not all(map(_is_valid, workers)):
             raise ValueError
         return reply[:start], Lease(token, seconds, workers, fields["tls"], +fields["max_request"])
     except (ValueError, TypeError, LookupError, OverflowError, RecursionError):
         raise DecodeError("the server sent a malformed lease") from None
 
 
-def _is_sound(worker: Worker) -> bool:
+def _is_valid(worker: Worker) -> bool:
     is_port = worker.port is None or (type(worker.port) is int and 0 < worker.port < 2**16)
     return is_port and re.fullmatch("[0-9a-f]{32}", worker.name) is not None
 

@@ -28,9 +28,9 @@ class Connection:
     on_wait: Callable[[], None] | None = None  # called now and then during a long wait
     idle_since = 0.0
 
-    def __init__(self, family: int, runtime: Runtime, place: frames.Place) -> None:
+    def __init__(self, family: int, runtime: Runtime, allocate: frames.Allocate) -> None:
         self._runtime = runtime
-        self._reader = frames.FrameReader(place)
+        self._reader = frames.FrameReader(allocate)
         self._socket = socket.socket(family)
         sockets.tune(self._socket)
         self._input = select.poll()

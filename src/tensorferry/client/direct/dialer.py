@@ -32,10 +32,10 @@ class Dialer:
         self._runtime, self._credentials, self._server_name = runtime, credentials, server_name
 
     async def dial(
-        self, lease: leases.Lease, worker: leases.Worker, place: frames.Place, deadline: float
+        self, lease: leases.Lease, worker: leases.Worker, allocate: frames.Allocate, deadline: float
     ) -> Connection:
         """Raises `Unreachable`, `Declined`, socket.timeout if the worker is busy, or OSError."""
-        connection = await self._connect(lease, worker, place, deadline)
+        connection = await self._connect(lease, worker, allocate, deadline)
         try:
             connection.deadline = min(deadline, time.monotonic() + _GREETING_S)
             if self.reach.uses_tls:
@@ -53,12 +53,12 @@ class Dialer:
             raise
 
     async def _connect(
-        self, lease: leases.Lease, worker: leases.Worker, place: frames.Place, deadline: float
+        self, lease: leases.Lease, worker: leases.Worker, allocate: frames.Allocate, deadline: float
     ) -> Connection:
         why, dead = "the server is on another host, and opens no direct ports", [worker]
         async for family, address in self._addresses(worker):
             try:
-                connection = Connection(family, self._runtime, place)
+                connection = Connection(family, self._runtime, allocate)
             except OSError as error:
                 if error.errno == errno.EAFNOSUPPORT:
                     continue

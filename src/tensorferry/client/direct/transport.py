@@ -14,15 +14,16 @@ from tensorferry.client.direct.connection import Connection
 from tensorferry.client.direct.dialer import Dialer
 from tensorferry.client.grpc import forks
 from tensorferry.client.retries import Declined, QueueFull, Unreachable, WorkerDied
-from tensorferry.errors import DecodeError, TooLarge, Unavailable
+from tensorferry.errors import DecodeError, Unavailable
 from tensorferry.protocol import frames, notices
 from tensorferry.protocol.leases import Lease, Worker
+from tensorferry.protocol.replies import check_reply_size
 from tensorferry.wire.buffers import Buffers
 from tensorferry.wire.encoder import Message
 
 _MAX_IDLE_S = 30.0  # well within the worker's own limit
 _AVOID_S = 1.0  # how long to avoid a worker that timed out; later leases omit it if still busy
-_MAX_SILENCES = 3
+_MAX_UNANSWERED = 3
 _SLACK_BYTES = 2**16  # so that an error or a notice fits, however small max_reply_bytes is
 _LATE = notices.notice(notices.LATE)
 
@@ -34,12 +35,12 @@ class _Peer:
         self.idle: collections.deque[Connection] = collections.deque()
         self.calls: set[Call] = set()
         self.avoid_until = 0.0
-        self.silences = 0  # greetings in a row that got no answer
-        self.judged_at = 0.0  # when it last answered, or an unanswered greeting was counted
+        self.unanswered = 0  # greetings in a row that got no answer
+        self.counted_at = 0.0  # when it last answered, or an unanswered greeting was counted
 
     def answered(self, connection: Connection) -> None:
-        self.silences = 0
-        self.judged_at = connection.idle_since = time.monotonic()
+        self.unanswered = 0
+        self.counted_at = connection.idle_since = time.monotonic()
 
     def take_idle(self, now: float) -> Connection | None:
         while True:
@@ -54,8 +55,8 @@ class _Peer:
 
 class DirectTransport:
     def __init__(self, dialer: Dialer, buffers: Buffers, limit: int) -> None:
-        self._dialer, self._limit = dialer, limit
-        self._place = _placer(buffers, limit)
+        self._dialer = dialer
+        self._allocate = _allocator(buffers, limit)
         self._peers: dict[Worker, _Peer] = {}
         self._busy: set[Connection] = set()
         self._turns = itertools.count()
@@ -106,20 +107,20 @@ class DirectTransport:
             first = next(self._turns) % len(workers)
             in_turn = workers[first:] + workers[:first]
             worker = min(in_turn, key=lambda w: (now < peers[w].avoid_until, len(peers[w].calls)))
-        if now < peers[worker].avoid_until and peers[worker].silences:
+        if now < peers[worker].avoid_until and peers[worker].unanswered:
             raise Declined("the worker is busy")
         return worker, peers[worker]
 
     async def _dial(self, call: Call, lease: Lease, worker: Worker, peer: _Peer) -> Connection:
         began = time.monotonic()
         try:
-            connection = await self._dialer.dial(lease, worker, self._place, call.deadline)
+            connection = await self._dialer.dial(lease, worker, self._allocate, call.deadline)
         except socket.timeout:
             # Concurrent greetings time out for the same reason, so they count as one.
-            if call.left() > 0 and began >= peer.judged_at:
-                peer.silences, peer.judged_at = peer.silences + 1, time.monotonic()
-            if peer.silences >= _MAX_SILENCES:
-                peer.silences = 0
+            if call.left() > 0 and began >= peer.counted_at:
+                peer.unanswered, peer.counted_at = peer.unanswered + 1, time.monotonic()
+            if peer.unanswered >= _MAX_UNANSWERED:
+                peer.unanswered = 0
                 raise Unreachable([worker], "a worker's socket never answers") from None
             raise
         except OSError as error:
@@ -170,15 +171,12 @@ class DirectTransport:
         return reply
 
 
-def _placer(buffers: Buffers, limit: int) -> frames.Place:
-    def place(head: frames.Head) -> memoryview:
+def _allocator(buffers: Buffers, limit: int) -> frames.Allocate:
+    def allocate(head: frames.Head) -> memoryview:
         if head.kind not in (frames.REPLY, frames.DECLINED, frames.QUEUE_FULL):
             raise DecodeError(f"the worker sent a frame of the unknown kind {head.kind}")
         if head.size > limit + _SLACK_BYTES:
-            raise TooLarge(
-                f"the reply takes {head.size:,} bytes, over this client's max_reply_bytes of "
-                f"{limit:,}"
-            )
+            check_reply_size(head.size, limit)
         return buffers.take(head.size)
 
-    return place
+    return allocate

@@ -101,8 +101,12 @@ def published_key_file(port: int | str) -> Path:
     return Path(cache, "tensorferry", "keys", f"{port}.json")
 
 
+def without_port(address: str) -> str:
+    return re.sub(r":\d+$", "", address).strip("[]")
+
+
 def is_loopback(address: str) -> bool:
-    host = re.sub(r":\d+$", "", address).strip("[]")
+    host = without_port(address)
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:

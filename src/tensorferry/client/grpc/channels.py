@@ -26,7 +26,7 @@ from tensorferry.client.runtimes import Asyncio, Blocking, Runtime
 from tensorferry.errors import Error, Unavailable
 
 Credentials = Union[grpc.ChannelCredentials, str, os.PathLike[str], bool, None]
-Patience = Callable[[], Optional[float]]
+SecondsLeft = Callable[[], Optional[float]]
 
 _MAX_ABANDONED = 128  # more than TorchServe queues, so only a server that hangs gets this far
 _LEAVE_S = 1.0  # for threads to return from a closed channel
@@ -76,7 +76,7 @@ class Channels:
         self,
         target: Target,
         request: bytes,
-        patience: Patience,
+        seconds_left: SecondsLeft,
         *,
         call: Call,
         is_endless: bool,
@@ -89,7 +89,7 @@ class Channels:
         with self._using(target, call) as channel:
             responses, generation = channel.streaming(request, **how), forks.generation
             try:
-                while (response := _next_within(responses, patience())) is not None:
+                while (response := _next_within(responses, seconds_left())) is not None:
                     yield response
                     forks.check()
             finally:
@@ -202,7 +202,7 @@ class AsyncChannels(Channels):
         self,
         target: Target,
         request: bytes,
-        patience: Patience,
+        seconds_left: SecondsLeft,
         *,
         call: Call,
         is_endless: bool,
@@ -213,7 +213,7 @@ class AsyncChannels(Channels):
         try:
             while True:
                 reading = asyncio.ensure_future(rpc.read())
-                if (response := await _within(reading, patience())) is grpc.aio.EOF:
+                if (response := await _within(reading, seconds_left())) is grpc.aio.EOF:
                     return
                 yield response
         except asyncio.CancelledError:
@@ -253,19 +253,19 @@ class AsyncChannels(Channels):
 def _next_within(responses: Any, seconds: float | None) -> bytes | None:
     if seconds is None:
         return next(responses, None)
-    rang: list[bool] = []
+    timed_out: list[bool] = []
 
-    def ring() -> None:
-        rang.append(True)
+    def time_out() -> None:
+        timed_out.append(True)
         responses.cancel()
 
-    alarm = threading.Timer(seconds, ring)
+    alarm = threading.Timer(seconds, time_out)
     alarm.daemon = True
     alarm.start()
     try:
         return next(responses, None)
     except grpc.RpcError:
-        if rang:
+        if timed_out:
             raise TimeoutError from None
         raise
     finally:

@@ -20,7 +20,7 @@ _PREDICTION_TAG = bytes([service.PREDICTION << 3 | SIZED])
 @functools.lru_cache(maxsize=256)
 def request_prefix(model: str, version: str, size: int) -> bytes:
     """All of a request but the `size` bytes of its `data` input, padded to keep those aligned."""
-    prefix = _address(model, version) + _input_prefix("data", size)
+    prefix = _model_fields(model, version) + _input_prefix("data", size)
     return _field(_UNKNOWN, bytes(-(len(prefix) + 2) % 8)) + prefix
 
 
@@ -31,7 +31,7 @@ def field_prefix(name: str, size: int) -> bytes:
 
 
 def request_of_fields(model: str, version: str, fields: Mapping[str, bytes]) -> bytes:
-    pieces = [_address(model, version)]
+    pieces = [_model_fields(model, version)]
     for name, data in fields.items():
         pieces += _input_prefix(name, len(data)), data
     return b"".join(pieces)
@@ -53,7 +53,7 @@ def prediction_in(response: bytes) -> memoryview:
     return prediction
 
 
-def _address(model: str, version: str) -> bytes:
+def _model_fields(model: str, version: str) -> bytes:
     return _field(service.MODEL_NAME, model.encode()) + _field(
         service.MODEL_VERSION, version.encode()
     )

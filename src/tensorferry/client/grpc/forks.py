@@ -21,7 +21,7 @@ inside_grpc: set[object] = set()
 direct_calls: set[Call] = set()
 """Calls in flight to a worker's socket. Each may enter gRPC at any moment, to renew its lease."""
 
-_has_connected = _spoiled = _may_abort = False
+_has_connected = _is_unusable = _may_abort = False
 _idle_channels: dict[int, grpc.Channel] = {}  # by generation
 
 
@@ -42,7 +42,7 @@ def before_connecting(*, with_asyncio: bool) -> None:
 
 
 def check() -> None:
-    if _spoiled:
+    if _is_unusable:
         raise Error(
             "this process was forked while its parent was inside gRPC (a call was in flight, an "
             "AsyncClient had been used, or GRPC_ENABLE_FORK_SUPPORT is off), so a call here could "
@@ -67,10 +67,10 @@ def _before_fork() -> None:
 
 
 def _in_child() -> None:
-    global generation, _spoiled
+    global generation, _is_unusable
     generation += 1
     is_busy = inside_grpc or any(not call.is_cancelled for call in direct_calls)
-    _spoiled = _spoiled or bool(is_busy) or (_has_connected and not _survives_forks())
+    _is_unusable = _is_unusable or bool(is_busy) or (_has_connected and not _survives_forks())
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,4 +1,4 @@
-"""Which HTTP proxy gRPC uses for a connection. gRPC has no API for that, so its rules are copied."""
+"""Which HTTP proxy gRPC uses for a connection. No API reports that, so this follows its rules."""
 
 from __future__ import annotations
 
