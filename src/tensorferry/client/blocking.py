@@ -14,7 +14,7 @@ Self = TypeVar("Self", bound="Client")
 
 
 class Client(Core):
-    """Calls models on TorchServe over gRPC. One client can serve many threads."""
+    """Calls models on TorchServe or Ray Serve over gRPC. Many threads can share one client."""
 
     def predict(
         self,
@@ -31,10 +31,10 @@ class Client(Core):
     ) -> Any:
         """The model's answer to `value`.
 
-        `outputs` names the parts to send back, as a dict, and `device` is where their tensors
-        go. A dict given as `timing` is filled with where the call's seconds went. For a handler
-        with an input format of its own, give `fields` in place of `value`. For one with a reply
-        format of its own, `raw=True` gives the reply's bytes as they came.
+        `outputs` selects parts of the result by name, and returns them as a dict. The result's
+        tensors are moved to `device`. A dict passed as `timing` is filled with the seconds spent
+        in each stage. For a handler with its own input format, pass `fields` in place of `value`.
+        For one with its own reply format, `raw=True` returns the reply's bytes undecoded.
         """
         call = self._call(model, version, timeout, timing)
         return run_now(self._predict(call, value, outputs, device, fields, raw))
@@ -49,9 +49,9 @@ class Client(Core):
         device: Device = None,
         timeout: float | None = UNSET,
     ) -> Generator[Any, None, None]:
-        """Each value that the model's `forward` yields, as it comes. `timeout` is for each."""
+        """Each value that the model's `forward` yields, as it arrives. `timeout` is per value."""
         call = self._call(model, version, timeout)
-        return _now(self._stream(call, value, outputs, device))
+        return _blocking(self._stream(call, value, outputs, device))
 
     def map(
         self,
@@ -68,12 +68,12 @@ class Client(Core):
     ) -> Generator[Any, None, None]:
         """The answer to each of `values`, in order, reading at most `in_flight` ahead.
 
-        An item's error is raised in its turn, or with `return_errors` given as its result.
+        An item's error is raised when its result is due. With `return_errors` it is yielded.
         """
         if not isinstance(values, Iterable) and hasattr(values, "__aiter__"):
             raise TypeError("an async iterable needs AsyncClient.map")
         how = {"in_flight": in_flight, "return_errors": return_errors, "progress": progress}
-        return _now(self._map(model, values, version, outputs, device, timeout, **how))
+        return _blocking(self._map(model, values, version, outputs, device, timeout, **how))
 
     def signature(
         self, model: str, *, version: str | None = None, timeout: float | None = UNSET
@@ -89,11 +89,11 @@ class Client(Core):
         version: str | None = None,
         fields: Fields | None = None,
     ) -> None:
-        """Block until the model's handler itself answers; TorchServe's Ping does not wait for it.
+        """Block until the model's handler answers. The server's Ping can succeed before that.
 
-        Waits for a server that is starting, but not for a model or a key that it lacks. A handler
-        that is no TensorHandler raises on our question, and so fails its whole batch: give it
-        `fields` that it accepts.
+        Waits for a server that is starting, but raises at once for an unknown model or a bad key.
+        A handler that is not a TensorHandler raises on the test request, which fails its whole
+        batch, so pass `fields` that such a handler accepts.
         """
         run_now(self._wait_ready(self._call(model, version, timeout), fields))
 
@@ -108,7 +108,7 @@ class Client(Core):
         self.close()
 
 
-def _now(values: AsyncGenerator[Any, None]) -> Generator[Any, None, None]:
+def _blocking(values: AsyncGenerator[Any, None]) -> Generator[Any, None, None]:
     try:
         while True:
             yield run_now(values.asend(None))

@@ -1,4 +1,4 @@
-"""What `Client` and `AsyncClient` have in common, which is all but their way to wait.
+"""The implementation of both `Client` and `AsyncClient`, which differ only in how they wait.
 
 A call goes down through: core (tries and replicas) -> courier (the steps that its route chooses)
 -> a transport.
@@ -29,7 +29,7 @@ from tensorferry.wire.encoder import Message
 from tensorferry.wire.signature import Signature, signature_from_plain
 from tensorferry.wire.tensors import Arrays, chosen_arrays, is_tensor
 
-Errand = Callable[[Courier], Awaitable[Any]]  # one try of a call
+Attempt = Callable[[Courier], Awaitable[Any]]  # one try of a call
 
 _READY_PAUSE_S = 0.05
 _ENVELOPE_BYTES = 2**16  # with room for a lease and the timing
@@ -53,21 +53,24 @@ class Core:
         direct: bool | None = None,
         arrays: Arrays | None = None,
     ) -> None:
-        """`address` is TorchServe's gRPC port, or several; calls are spread over all of a name's.
+        """`address` is the server's gRPC host and port, or a list of them.
+
+        Calls are spread over the list, and over all IP addresses that a host name resolves to.
 
         `timeout` is in seconds for each call, with its `retries`; None waits for ever.
 
-        `token` may be a function, of nothing or of a server's address, and `key_file` may be a
-        list with one for each address. With neither, a client of a loopback address uses the key
-        of the `tensorferry serve` on that port, or else ./key_file.json. `credentials` turns on
-        TLS: True for the public authorities, a PEM file of those to trust, or gRPC's own.
+        `token` is the inference key, or a function that returns it and may take the server's
+        address. `key_file` is a path, or a list with one for each address. With neither, a client
+        of a loopback address uses the key of the `tensorferry serve` on that port, or else
+        ./key_file.json. `credentials` turns on TLS: pass True to trust the public certificate
+        authorities, the path of a PEM file to trust those in it, or a `grpc.ChannelCredentials`.
 
-        Large tensors go through `shared_memory` when they can (None), never (False), or else the
-        call fails (True). `max_reply_bytes` bounds what a reply can make this process allocate.
-        `options` are gRPC channel arguments.
+        `shared_memory` carries large tensors to a server on the same host. `direct` sends calls
+        straight to a worker, bypassing TorchServe's frontend. For both, None means when possible,
+        False never, and True that a call fails if the server does not offer it.
 
-        Calls go `direct` to a worker, around TorchServe's frontend, when they can (None), never
-        (False), or else fail if the server offers no such path (True).
+        `max_reply_bytes` limits the memory that a reply can make this process allocate. `options`
+        are gRPC channel arguments.
 
         Results hold `arrays` of "torch" or "numpy". The default is torch if that is installed.
         """
@@ -82,7 +85,7 @@ class Core:
         options = {"grpc.max_receive_message_length": largest, **options}
         self._replicas = Replicas(self._channels, address, token, key_file, options)
         if direct:
-            self._replicas.take_turns()
+            self._replicas.use_own_channels()
         self._couriers = Couriers(
             self._runtime, credentials, shared_memory, direct, max_reply_bytes, self._arrays
         )
@@ -112,7 +115,7 @@ class Core:
         options = arguments.output_options(outputs)
         if raw is not False:
             arguments.check_raw(raw, device)
-            if fields is None:  # with no option that would invite chunks or shared memory
+            if fields is None:  # no `accept` option, so the reply comes in one piece
                 fields = {"data": Message(value, options).to_bytes()}
         target = arguments.usable_device(device, self._arrays)
         if call.timing is not None:
@@ -121,11 +124,13 @@ class Core:
         if fields is not None:
             inputs = arguments.raw_fields(fields)
             send = Courier.send_raw if raw else Courier.send_fields
-            result = await self._tried(call, lambda courier: send(courier, call, inputs))
+            result = await self._with_retries(call, lambda courier: send(courier, call, inputs))
         else:
             request = value if isinstance(value, Message) else Message(value)
             check_request_size(request.data_size)
-            result = await self._tried(call, lambda courier: courier.call(call, request, options))
+            result = await self._with_retries(
+                call, lambda courier: courier.call(call, request, options)
+            )
         if call.timing is not None:
             call.finish_timing()
         return arguments.moved(result, target)
@@ -133,7 +138,7 @@ class Core:
     async def _stream(
         self, call: Call, value: Any, outputs: Iterable[str] | None, device: Device
     ) -> AsyncGenerator[Any, None]:
-        call.restart_clock()  # its time runs from the first read
+        call.restart_clock()  # the timeout starts when the caller first iterates
         target = arguments.usable_device(device, self._arrays)
         options = arguments.output_options(outputs)
         request = Message(value)
@@ -145,8 +150,8 @@ class Core:
                 return first, values
             return UNSET, values
 
-        # Once a value is with the caller, another try would repeat it.
-        first, rest = await self._tried(call, begin)
+        # Retry only until the first value: a later retry would yield values twice.
+        first, rest = await self._with_retries(call, begin)
         try:
             if first is not UNSET:
                 yield arguments.moved(first, target)
@@ -185,12 +190,12 @@ class Core:
 
     async def _signature(self, call: Call) -> Signature:
         question = Message(None), {"ask": "signature"}
-        answer = await self._tried(call, lambda courier: courier.call(call, *question))
+        answer = await self._with_retries(call, lambda courier: courier.call(call, *question))
         try:
             return signature_from_plain(answer, self._arrays)
         except (TypeError, LookupError, AttributeError):
             raise InvalidInput(
-                f"the handler of {quoted(call.model)} tells no signature, as it is no TensorHandler"
+                f"model {quoted(call.model)} has no signature, as its handler is no TensorHandler"
             ) from None
 
     async def _wait_ready(self, call: Call, fields: Fields | None) -> None:
@@ -212,7 +217,7 @@ class Core:
                 retries.pause_after(failure)
             except Retryable as failure:
                 obstacle = str(failure)
-            except Timeout:  # a proxy's, perhaps, and then there is time left
+            except Timeout:  # a proxy may time out before the call's own deadline
                 pass
             await self._runtime.sleep(_READY_PAUSE_S)
         raise Timeout(
@@ -223,19 +228,19 @@ class Core:
         await self._channels.close()
         self._couriers.close()
 
-    async def _tried(self, call: Call, errand: Errand) -> Any:
+    async def _with_retries(self, call: Call, attempt: Attempt) -> Any:
         retries = Retries(call, self._retries)
         while True:
             call.raise_if_cancelled()
             replica = None
             try:
                 replica = await self._replicas.pick(retries.passed_over)
-                return await self._try(call, replica, errand)
+                return await self._try(call, replica, attempt)
             except (Retryable, RetryNow, ModelNotFound) as failure:
                 if isinstance(failure, ModelNotFound) and failure.request_id:
-                    raise  # the handler's own word
+                    raise  # the handler raised it, so another replica would too
                 if isinstance(failure, ModelNotFound):
-                    self._replicas.take_turns()  # gRPC may pick the same server again
+                    self._replicas.use_own_channels()  # gRPC may pick the same server again
                 if not isinstance(failure, RetryNow):
                     retries.passed_over.add(replica)
                 has_others = self._replicas.has_other_than(retries.passed_over)
@@ -245,17 +250,17 @@ class Core:
             if call.timing:
                 call.timing.clear()
 
-    async def _try(self, call: Call, replica: Replica, errand: Errand) -> Any:
+    async def _try(self, call: Call, replica: Replica, attempt: Attempt) -> Any:
         courier = self._couriers.get(replica, call.model, call.version)
         try:
-            result = await errand(courier)
+            result = await attempt(courier)
         except (Timeout, Retryable, RetryNow) as failure:
             if not isinstance(failure, (Timeout, QueueFull, ReplyLost)):
-                courier.route.forget()  # it may be a new server that answers next
+                courier.route.forget()  # the server may have been replaced
             if not isinstance(failure, RetryNow):
                 self._replicas.mark_unhealthy(replica, timed_out=isinstance(failure, Timeout))
             raise
         replica.timeouts = 0
         if courier.route.holder.wants_own_channel:
-            self._replicas.take_turns()
+            self._replicas.use_own_channels()
         return result

@@ -1,9 +1,9 @@
 """Which server a call goes to.
 
 gRPC's own round robin spreads calls over a DNS name's addresses, or a list of IP addresses, and
-passes over those that are down. It sets a call's key before it picks the server, though. So where
-keys differ, where a lease or a missing model concerns one server, or where a list holds names, each
-server gets its own channel and they take turns here.
+skips those that are down. But the client cannot see or choose which server gets a call. So each
+server gets its own channel, and this module does the round robin, when servers have different keys,
+when a lease or a missing model concerns one server, or when the list holds host names.
 """
 
 from __future__ import annotations
@@ -11,13 +11,12 @@ from __future__ import annotations
 import ipaddress
 import itertools
 import os
-import re
 import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Union
 
-from tensorferry.client.grpc.auth import Auth, Token, is_loopback, takes_address
+from tensorferry.client.grpc.auth import Auth, Token, is_loopback, takes_address, without_port
 from tensorferry.client.grpc.channels import Channels, Target
 from tensorferry.client.grpc.proxies import proxy_for
 from tensorferry.client.grpc.transport import GrpcTransport
@@ -26,8 +25,8 @@ from tensorferry.errors import quoted
 KeyFile = Union[str, os.PathLike[str]]
 
 _DNS = "dns:///"
-_REST_S = 1.0
-_LONGEST_REST_S = 120.0
+_SKIP_S = 1.0
+_LONGEST_SKIP_S = 120.0
 _LOOK_UP_EVERY_S = 30.0
 
 _CHANNEL_OPTIONS = {
@@ -41,7 +40,7 @@ _CHANNEL_OPTIONS = {
     "grpc.max_reconnect_backoff_ms": 1000,
     "grpc.dns_min_time_between_resolutions_ms": 1000,
     "grpc.use_local_subchannel_pool": 1,
-    # Drops a connection whose host has vanished. TorchServe punishes pings under 5 minutes apart.
+    # Drops a connection whose host has vanished. TorchServe refuses pings under 5 minutes apart.
     "grpc.keepalive_time_ms": 360_000,
     "grpc.keepalive_timeout_ms": 20_000,
 }
@@ -53,7 +52,7 @@ class Replica:
 
     grpc: GrpcTransport
     host: str | None  # None unless the channel leads to one server, and not through a proxy
-    server_name: str  # that its certificate has to bear
+    server_name: str  # the name that its TLS certificate must have
     unhealthy_until: float = 0.0
     timeouts: int = 0  # in a row
 
@@ -87,19 +86,19 @@ class Replicas:
         one_key = not finds_keys and len(set(self._key_files.values())) == 1
         uri = _list_uri(addresses) if one_key and not channels.is_secure else None
         self._names: list[str] = []
-        self._takes_turns = False
+        self._has_own_channels = False
         if uri:
             self._given = [self._replica(", ".join(addresses), self._key_files[addresses[0]], uri)]
         else:
             self._given = [self._replica(a, self._key_files[a]) for a in addresses]
         self._all = self._given
         if takes_address(token):
-            self.take_turns()
+            self.use_own_channels()
 
-    def take_turns(self) -> None:
+    def use_own_channels(self) -> None:
         """From now on, give each server a channel of its own, and choose among them here."""
-        if not self._takes_turns:
-            self._takes_turns = True
+        if not self._has_own_channels:
+            self._has_own_channels = True
             self._names = [
                 a for a in self._addresses if _is_remote_name(a) and not proxy_for(a, self._options)
             ]
@@ -127,13 +126,13 @@ class Replicas:
         return healthy[next(self._turns) % len(healthy)]
 
     def mark_unhealthy(self, replica: Replica, *, timed_out: bool = False) -> None:
-        """Let the others have its turns for a moment, or longer each time that it hangs."""
+        """Skip the replica for a moment, and for longer after each consecutive timeout."""
         now = time.monotonic()
         replica.timeouts += timed_out and now >= replica.unhealthy_until
         replica.unhealthy_until = now + min(
-            _REST_S * 4 ** min(replica.timeouts, 4), _LONGEST_REST_S
+            _SKIP_S * 4 ** min(replica.timeouts, 4), _LONGEST_SKIP_S
         )
-        self._look_up_at = min(self._look_up_at, now + _REST_S)
+        self._look_up_at = min(self._look_up_at, now + _SKIP_S)
 
     async def _look_up(self) -> None:
         self._look_up_at = time.monotonic() + _LOOK_UP_EVERY_S
@@ -143,7 +142,7 @@ class Replicas:
             try:
                 records = await self._channels.runtime.look_up(host)
             except (OSError, UnicodeError):
-                # The last answer stands. With none, gRPC tries the name itself.
+                # Keep the last known addresses. If there are none, let gRPC resolve the name.
                 self._found.setdefault(name, [self._replica(name, self._key_files[name])])
                 continue
             ips = sorted({record[4][0] for record in records})
@@ -167,20 +166,16 @@ class Replicas:
             options["grpc.enable_http_proxy"] = 0
         if not is_loopback(address):
             options["grpc.lb_policy_name"] = "round_robin"
-        if name:  # the server is still called that, by its certificate and by any ingress
+        if name:  # connect by IP address, but keep the host name for TLS and for any ingress
             name = name.removeprefix(_DNS)
             options |= {"grpc.default_authority": name, "grpc.enable_http_proxy": 0}
         options |= self._options
         target = Target(uri or address, tuple(options.items()))
         grpc = GrpcTransport(self._channels, address, target, Auth(address, self._token, key_file))
         is_one = not uri and (is_loopback(address) or _ip_version(address))
-        host = _host_of(address) if is_one and not proxy_for(address, options) else None
+        host = without_port(address) if is_one and not proxy_for(address, options) else None
         override = options.get("grpc.ssl_target_name_override")
-        return Replica(grpc, host, override or _host_of(name or address))
-
-
-def _host_of(address: str) -> str:
-    return re.sub(r":\d+$", "", address).strip("[]")
+        return Replica(grpc, host, override or without_port(name or address))
 
 
 def _checked(addresses: list[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Where a client's token comes from. No message here may contain one."""
+"""Where a client's token comes from. Error messages must never contain a token."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _DEFAULT_KEY_FILE = "key_file.json"
 
 
 class Auth:
-    """For one address: a token, a function that gives one, or the key in TorchServe's key file."""
+    """For one address: a token, a function that gives one, or the key in the server's key file."""
 
     def __init__(
         self, address: str, token: Token | None, key_file: str | os.PathLike[str] | None
@@ -42,7 +42,7 @@ class Auth:
         elif key_file is not None:
             self._places = [Path(key_file).expanduser().absolute()]
         elif is_loopback(address):
-            # A key that happens to lie here is for a server on this host, and goes to no other.
+            # A key file found by default belongs to a local server, so never send it elsewhere.
             port = address.rpartition(":")[2]
             self._places = [published_key_file(port), Path(_DEFAULT_KEY_FILE).absolute()]
         self.refresh()
@@ -74,7 +74,7 @@ class Auth:
             self._problem = 'is not the JSON that TorchServe writes, with an "inference" key'
 
     def advice(self) -> str:
-        where = "the key_file.json in the folder where TorchServe was started"
+        where = "the key_file.json in the folder where the server was started"
         if self._problem:
             return f"{self._path} {self._problem}; pass key_file= {where}, or token="
         if self._path:
@@ -101,8 +101,12 @@ def published_key_file(port: int | str) -> Path:
     return Path(cache, "tensorferry", "keys", f"{port}.json")
 
 
+def without_port(address: str) -> str:
+    return re.sub(r":\d+$", "", address).strip("[]")
+
+
 def is_loopback(address: str) -> bool:
-    host = re.sub(r":\d+$", "", address).strip("[]")
+    host = without_port(address)
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:

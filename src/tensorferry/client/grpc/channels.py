@@ -1,7 +1,7 @@
-"""A client's gRPC channels, once blocking and once for asyncio.
+"""A client's gRPC channels, in a blocking version and an asyncio version.
 
-A cancelled call's RPC is not reset while other calls share its connection. If the reset meets a
-reply that is half written, TorchServe's Netty fails and drops the connection with all its calls.
+A cancelled call's RPC is not reset while other calls share its connection. If a reset arrives
+while the reply is half written, TorchServe's Netty drops the connection with all its calls.
 A reset would not spare the server the work, either. Only a stream of values is always reset, as
 nothing else stops its worker.
 """
@@ -26,7 +26,7 @@ from tensorferry.client.runtimes import Asyncio, Blocking, Runtime
 from tensorferry.errors import Error, Unavailable
 
 Credentials = Union[grpc.ChannelCredentials, str, os.PathLike[str], bool, None]
-Patience = Callable[[], Optional[float]]
+SecondsLeft = Callable[[], Optional[float]]
 
 _MAX_ABANDONED = 128  # more than TorchServe queues, so only a server that hangs gets this far
 _LEAVE_S = 1.0  # for threads to return from a closed channel
@@ -49,7 +49,7 @@ class _Channel(NamedTuple):
 
 
 class Channels:
-    """The blocking ones. Each is made on first use, and anew after a fork."""
+    """Blocking channels. Each is made on first use, and made again after a fork."""
 
     runtime: Runtime = Blocking()
     _grpc: Any = grpc
@@ -76,20 +76,20 @@ class Channels:
         self,
         target: Target,
         request: bytes,
-        patience: Patience,
+        seconds_left: SecondsLeft,
         *,
         call: Call,
         is_endless: bool,
         **how: Any,
     ) -> AsyncGenerator[bytes, None]:
-        """Raises TimeoutError if a response takes longer than `patience` says just then.
+        """Raises TimeoutError if a response takes longer than `seconds_left()` allows.
 
         `is_endless` says that the stream may go on until it is reset.
         """
         with self._using(target, call) as channel:
             responses, generation = channel.streaming(request, **how), forks.generation
             try:
-                while (response := _next_within(responses, patience())) is not None:
+                while (response := _next_within(responses, seconds_left())) is not None:
                     yield response
                     forks.check()
             finally:
@@ -125,13 +125,13 @@ class Channels:
             call.on_cancel = None
             forks.inside_grpc.discard(flight)
             self._in_flight.pop(call, None)
-            if self._in_flight:  # it may have been the last wanted one
+            if self._in_flight:  # all the remaining calls may be cancelled ones
                 self._close_if_abandoned(target)
 
     def _close_if_abandoned(self, target: Target) -> None:
-        """Closing the channel frees the threads of cancelled calls, once it has no others.
+        """Close the channel if all its calls are cancelled, which unblocks their threads.
 
-        It takes no lock, as the garbage collector may end a `map` inside any code.
+        This takes no lock, as the garbage collector may end a `map` inside any code.
         """
         self._leave_inherited()
         calls = self._calls_on(target)
@@ -140,7 +140,7 @@ class Channels:
         made = self._channels.pop(target, None)
         if made is None:
             return
-        if not all(call.is_cancelled for call in self._calls_on(target)):  # one has just begun
+        if not all(call.is_cancelled for call in self._calls_on(target)):  # a new call began
             self._channels.setdefault(target, made)
             return
         made.channel.close()
@@ -202,7 +202,7 @@ class AsyncChannels(Channels):
         self,
         target: Target,
         request: bytes,
-        patience: Patience,
+        seconds_left: SecondsLeft,
         *,
         call: Call,
         is_endless: bool,
@@ -213,7 +213,7 @@ class AsyncChannels(Channels):
         try:
             while True:
                 reading = asyncio.ensure_future(rpc.read())
-                if (response := await _within(reading, patience())) is grpc.aio.EOF:
+                if (response := await _within(reading, seconds_left())) is grpc.aio.EOF:
                     return
                 yield response
         except asyncio.CancelledError:
@@ -253,19 +253,19 @@ class AsyncChannels(Channels):
 def _next_within(responses: Any, seconds: float | None) -> bytes | None:
     if seconds is None:
         return next(responses, None)
-    rang: list[bool] = []
+    timed_out: list[bool] = []
 
-    def ring() -> None:
-        rang.append(True)
+    def time_out() -> None:
+        timed_out.append(True)
         responses.cancel()
 
-    alarm = threading.Timer(seconds, ring)
+    alarm = threading.Timer(seconds, time_out)
     alarm.daemon = True
     alarm.start()
     try:
         return next(responses, None)
     except grpc.RpcError:
-        if rang:
+        if timed_out:
             raise TimeoutError from None
         raise
     finally:
@@ -273,7 +273,7 @@ def _next_within(responses: Any, seconds: float | None) -> bytes | None:
 
 
 async def _within(task: asyncio.Future[Any], seconds: float | None) -> Any:
-    """In a task of its own: gRPC reports a closed channel as a cancellation, which is not ours."""
+    """gRPC cancels `task` when its channel closes. That must not cancel the caller's task too."""
     if not (await asyncio.wait([task], timeout=seconds))[0]:
         raise TimeoutError
     if task.cancelled():

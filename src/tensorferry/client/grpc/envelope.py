@@ -1,7 +1,7 @@
 """TorchServe's two protobuf messages, framed by hand.
 
 Generated stubs would copy every tensor twice more, pin a protobuf version, and clash with a
-user's own stubs. The tests hold these functions against real protobuf.
+user's own stubs. The tests compare these functions with real protobuf.
 """
 
 import functools
@@ -20,18 +20,18 @@ _PREDICTION_TAG = bytes([service.PREDICTION << 3 | SIZED])
 @functools.lru_cache(maxsize=256)
 def request_prefix(model: str, version: str, size: int) -> bytes:
     """All of a request but the `size` bytes of its `data` input, padded to keep those aligned."""
-    prefix = _address(model, version) + _input_prefix("data", size)
+    prefix = _model_fields(model, version) + _input_prefix("data", size)
     return _field(_UNKNOWN, bytes(-(len(prefix) + 2) % 8)) + prefix
 
 
 @functools.cache
 def field_prefix(name: str, size: int) -> bytes:
-    """What makes `size` bytes another input, when put before any request."""
+    """The framing of an extra input of `size` bytes, which can be prepended to any request."""
     return _input_prefix(name, size)
 
 
 def request_of_fields(model: str, version: str, fields: Mapping[str, bytes]) -> bytes:
-    pieces = [_address(model, version)]
+    pieces = [_model_fields(model, version)]
     for name, data in fields.items():
         pieces += _input_prefix(name, len(data)), data
     return b"".join(pieces)
@@ -49,11 +49,11 @@ def prediction_in(response: bytes) -> memoryview:
             if number == service.PREDICTION and kind == SIZED:
                 prediction = view[start:end]
     except DecodeError:
-        raise DecodeError("the server's answer is not a TorchServe PredictionResponse") from None
+        raise DecodeError("the server's answer is not a valid PredictionResponse") from None
     return prediction
 
 
-def _address(model: str, version: str) -> bytes:
+def _model_fields(model: str, version: str) -> bytes:
     return _field(service.MODEL_NAME, model.encode()) + _field(
         service.MODEL_VERSION, version.encode()
     )

@@ -1,11 +1,13 @@
 """Whether gRPC can be used in this process.
 
-gRPC survives a fork only if no thread was inside it at that moment. Otherwise the child may hang,
-past any deadline, so it is refused instead.
+gRPC survives a fork only if no thread was inside it at that moment. Otherwise a call in the child
+may hang past any deadline, so the call raises an error instead.
 """
 
 import os
 import warnings
+
+import grpc
 
 from tensorferry.client.call import Call
 from tensorferry.errors import Error
@@ -14,12 +16,13 @@ generation = 0
 """Goes up in each forked child. Channels of an earlier one belong to an ancestor."""
 
 inside_grpc: set[object] = set()
-"""Calls in flight. asyncio's poller thread, once started, is in here for good."""
+"""Calls in flight. asyncio's poller thread, once started, is never removed."""
 
 direct_calls: set[Call] = set()
 """Calls in flight to a worker's socket. Each may enter gRPC at any moment, to renew its lease."""
 
-_has_connected = _spoiled = _may_abort = False
+_has_connected = _is_unusable = _may_abort = False
+_idle_channels: dict[int, grpc.Channel] = {}  # by generation
 
 
 def before_connecting(*, with_asyncio: bool) -> None:
@@ -31,11 +34,15 @@ def before_connecting(*, with_asyncio: bool) -> None:
             os.environ.setdefault("GRPC_POLL_STRATEGY", "poll")
         _may_abort = os.environ.get("GRPC_POLL_STRATEGY") != "poll"
         inside_grpc.add("asyncio")
+    elif generation not in _idle_channels and _survives_forks():
+        # When its last channel closes, gRPC shuts down in the background, and a child that is
+        # forked meanwhile hangs. This channel prevents the shutdown. It never connects.
+        _idle_channels[generation] = grpc.insecure_channel("localhost:0")
     _has_connected = True
 
 
 def check() -> None:
-    if _spoiled:
+    if _is_unusable:
         raise Error(
             "this process was forked while its parent was inside gRPC (a call was in flight, an "
             "AsyncClient had been used, or GRPC_ENABLE_FORK_SUPPORT is off), so a call here could "
@@ -60,10 +67,10 @@ def _before_fork() -> None:
 
 
 def _in_child() -> None:
-    global generation, _spoiled
+    global generation, _is_unusable
     generation += 1
     is_busy = inside_grpc or any(not call.is_cancelled for call in direct_calls)
-    _spoiled = _spoiled or bool(is_busy) or (_has_connected and not _survives_forks())
+    _is_unusable = _is_unusable or bool(is_busy) or (_has_connected and not _survives_forks())
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,4 +1,4 @@
-"""Which HTTP proxy gRPC sends a connection through. It does not say, so this follows its rules."""
+"""Which HTTP proxy gRPC uses for a connection. No API reports that, so this follows its rules."""
 
 from __future__ import annotations
 
