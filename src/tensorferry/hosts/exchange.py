@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from tensorferry import __version__
 from tensorferry.errors import DecodeError, InvalidInput, TooLarge, quoted
 from tensorferry.hosts.attachments import Attachments
 from tensorferry.protocol import clocks, notices, segments
 from tensorferry.protocol.failures import write_failure
-from tensorferry.protocol.options import CallOptions
+from tensorferry.protocol.options import CallOptions, options_in
 from tensorferry.runner.core import Runner
 from tensorferry.runner.request import Limit, Request
 from tensorferry.wire.decoder import read_header, read_value
@@ -86,27 +87,30 @@ class Reader:
         self._reply_limit = reply_limit
         self._attachments = attachments or Attachments()
 
-    def read(
-        self, exchange: Exchange, message: memoryview, header: Header, options: CallOptions
-    ) -> None:
-        """Raises if the request is at fault. Its tensors live in `message`, if that is writable."""
-        request, exchange.options, exchange.request_size = exchange.request, options, len(message)
-        request.outputs, request.wants_stream = options.outputs, options.values
-        request.alone = options.alone
-        if options.accept is not None:
-            request.limit = self._reply_limit
-            if options.accept < request.limit.size:
-                advice = f"over the client's max_reply_bytes of {options.accept:,}"
-                request.limit = Limit(options.accept, advice)
-        if options.reply_to and (mapping := self._attachments.get(options.reply_to)):
-            exchange.reply_memory = segments.data_of(mapping)
+    def read(self, exchange: Exchange, message: memoryview, over_http: bool = False) -> None:
+        """Raises if the request is invalid. The tensors borrow `message` if it is writable."""
+        request, exchange.request_size = exchange.request, len(message)
+        try:
+            header = read_header(message)
+            options = exchange.options = options_in(header, over_http)
+            request.outputs, request.wants_stream = options.outputs, options.values
+            request.alone = options.alone
+            if options.accept is not None:
+                request.limit = self._reply_limit
+                if options.accept < request.limit.size:
+                    advice = f"over the client's max_reply_bytes of {options.accept:,}"
+                    request.limit = Limit(options.accept, advice)
+            if options.reply_to and (mapping := self._attachments.get(options.reply_to)):
+                exchange.reply_memory = segments.data_of(mapping)
 
-        if options.ask is not None:
-            exchange.answer_with(request.message_for(self._answer(exchange)))
-        elif options.request_in:
-            self._read_shared(exchange, options.request_in, options.request_size)
-        else:
-            _read_value(request, message, header)
+            if options.ask is not None:
+                exchange.answer_with(request.message_for(self._answer(exchange)))
+            elif options.request_in:
+                self._read_shared(exchange, options.request_in, options.request_size)
+            else:
+                _read_value(request, message, header)
+        except DecodeError as error:
+            raise unreadable(error) from None
 
     def check_size(self, size: int) -> None:
         if size > self._request_limit.size:
@@ -133,6 +137,15 @@ class Reader:
         message = memory.data[: max(size, 0)]
         exchange.request_size = len(message)
         _read_value(exchange.request, message, read_header(message))
+
+
+def body_in(fields: Mapping[str, Any]) -> Any:
+    """The field that holds the message, in a call that did not come over HTTP."""
+    body = fields.get("body", fields.get("data"))
+    if body is None:
+        got = f"the fields {quoted(', '.join(fields))}" if fields else "nothing"
+        raise InvalidInput(f'expected a message under the input key "data", got {got}')
+    return body
 
 
 def unreadable(error: DecodeError) -> InvalidInput:

@@ -15,17 +15,9 @@ import torch
 from ts.service import Service
 from ts.utils.util import PredictionException, list_classes_from_module
 
-from tensorferry.errors import (
-    DecodeError,
-    Error,
-    InferenceError,
-    InvalidInput,
-    TooLarge,
-    Unavailable,
-    printable,
-)
+from tensorferry.errors import Error, InferenceError, InvalidInput, TooLarge, Unavailable, printable
 from tensorferry.files.mar import MANIFEST
-from tensorferry.hosts.exchange import Exchange, Reader, unreadable
+from tensorferry.hosts.exchange import Exchange, Reader, body_in
 from tensorferry.hosts.isolation import Isolation
 from tensorferry.hosts.torchserve.context import describe_batch, import_handler, new_metrics
 from tensorferry.hosts.torchserve.stock import configured_gpu
@@ -33,11 +25,10 @@ from tensorferry.interop.replies import read_any_reply
 from tensorferry.protocol import arguments
 from tensorferry.protocol.arguments import UNSET, Device, Fields
 from tensorferry.protocol.notices import USUAL_LIMIT_BYTES
-from tensorferry.protocol.options import options_in
 from tensorferry.runner import causes
 from tensorferry.runner.core import Runner
 from tensorferry.runner.request import Limit, Request, Values
-from tensorferry.wire.decoder import decode, read_header
+from tensorferry.wire.decoder import decode
 from tensorferry.wire.encoder import Message
 from tensorferry.wire.signature import Signature, signature_from_plain
 
@@ -210,14 +201,9 @@ class _LocalHost:
         request = self.request = Request(context.get_request_id(0), self, _LIMIT)
         exchange = Exchange(request)
         with request.during("decode"):
-            if not isinstance(body := fields.get("body", fields.get("data")), (bytes, bytearray)):
-                raise InvalidInput('expected a message under the input key "data"')
-            self._reader.check_size(len(body))
-            try:
-                header = read_header(message := memoryview(body))
-                self._reader.read(exchange, message, header, options_in(header))
-            except DecodeError as error:
-                raise unreadable(error) from None
+            message = memoryview(body_in(fields))
+            self._reader.check_size(len(message))
+            self._reader.read(exchange, message)
         return [exchange]
 
     def reply(self, exchanges: Sequence[Exchange], context: Any) -> list[bytes]:

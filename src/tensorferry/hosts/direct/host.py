@@ -16,17 +16,15 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from tensorferry.errors import DecodeError, InvalidInput
+from tensorferry.errors import InvalidInput
 from tensorferry.hosts.direct.connection import Connection
 from tensorferry.hosts.direct.listener import Listener, Settings
 from tensorferry.hosts.direct.registry import Registry
-from tensorferry.hosts.exchange import Exchange, Reader, unreadable
+from tensorferry.hosts.exchange import Exchange, Reader
 from tensorferry.protocol import frames, leases
 from tensorferry.protocol.failures import write_failure
-from tensorferry.protocol.options import options_in
 from tensorferry.runner.core import Runner
 from tensorferry.runner.request import Limit, Request
-from tensorferry.wire.decoder import read_header
 
 # Past this, the frontend's cost does not matter, and its queue is the better one: it knows which
 # worker is free.
@@ -164,14 +162,9 @@ class DirectHost:
         assert message is not None
         exchange.request.deadline = caller.deadline
         with exchange.request.during("decode"):
-            try:
-                header = read_header(message)
-                options = options_in(header)
-                if options.stream or options.ticket is not None:
-                    raise InvalidInput("streams and tickets belong on TorchServe's own RPCs")
-                self._frontend.reader.read(exchange, message, header, options)
-            except DecodeError as error:
-                raise unreadable(error) from None
+            self._frontend.reader.read(exchange, message)
+            if exchange.options.stream or exchange.options.ticket is not None:
+                raise InvalidInput("streams and tickets belong on TorchServe's own RPCs")
         return exchange
 
     def _reply(self, caller: Connection, exchange: Exchange) -> None:

@@ -22,10 +22,8 @@ from tensorferry.protocol import leases, notices
 from tensorferry.protocol.clocks import STAMP_FIELD
 from tensorferry.protocol.deadlines import Deadlines
 from tensorferry.protocol.failures import write_failure
-from tensorferry.protocol.options import options_in
 from tensorferry.runner.core import Runner
 from tensorferry.runner.request import Request
-from tensorferry.wire.decoder import read_header
 from tensorferry.wire.encoder import Message
 
 
@@ -134,17 +132,13 @@ class BatchHost(abc.ABC):
             exchange.queue_seconds = max(min(exchange.taken_at - sent_at, longest), 0)
 
     def _read(self, exchange: FrontendExchange, message: memoryview) -> None:
-        exchange.request_size = len(message)
         try:
-            header = read_header(message)
-        except DecodeError:
-            if self._foreign.read_tensor_proto(exchange, message):
-                return
-            raise
-        options = options_in(header, exchange.over_http)
-        self.reader.read(exchange, message, header, options)
-        if options.ticket is not None:
-            held = self._held_reply(options.ticket)
+            self.reader.read(exchange, message, exchange.over_http)
+        except InvalidInput:
+            if not self._foreign.read_tensor_proto(exchange, message):
+                raise
+        if exchange.options.ticket is not None:
+            held = self._held_reply(exchange.options.ticket)
             exchange.answer_with(held or notices.notice(notices.NOT_HERE))
 
     def _reply(self, exchange: FrontendExchange, context: Any, index: int) -> bytes:

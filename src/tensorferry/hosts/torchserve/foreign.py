@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tensorferry.errors import EncodeError, InvalidInput, TooLarge, quoted
-from tensorferry.hosts.exchange import Exchange
+from tensorferry.hosts.exchange import Exchange, body_in
 from tensorferry.hosts.torchserve.arrival import Repeated
 from tensorferry.interop.compression import inflate
 from tensorferry.interop.media_types import BINARY, JSON
@@ -103,10 +103,7 @@ class Reader:
         self._envelope = envelope
 
     def read_grpc(self, exchange: FrontendExchange, fields: Mapping[str, Any]) -> Any:
-        body = fields.get("body", fields.get("data"))
-        if body is None:
-            came = f"the fields {quoted(', '.join(fields))}" if fields else "nothing"
-            raise InvalidInput(f'expected a message under the gRPC input key "data", got {came}')
+        body = body_in(fields)
         if self._envelope and opens_as_json(body):  # KServe's wrapper can call by gRPC
             return self._plain.read(exchange, body, JSON, {})
         return body
