@@ -13,16 +13,17 @@ _MAX_MAPPINGS = 192
 _SWEEP_S = 1.0
 
 
-def is_switched_off(variable: str) -> bool:
-    return os.environ.get(variable, "").lower() in ("0", "false", "no", "off")
+def why_switched_off(variable: str) -> str | None:
+    """The reason to give callers, if this environment variable turns its feature off."""
+    is_off = os.environ.get(variable, "").lower() in ("0", "false", "no", "off")
+    return f"the server has turned it off with {variable}" if is_off else None
 
 
 class Attachments:
     """With an `obstacle`, it maps nothing, and callers are told that reason."""
 
     def __init__(self, obstacle: str | None = None) -> None:
-        if is_switched_off(SWITCH):
-            obstacle = f"the server has turned it off with {SWITCH}"
+        obstacle = why_switched_off(SWITCH) or obstacle
         self._enabled = obstacle is None
         self._mapped: dict[Reference, Attachment] = {}  # least recently used first
         self._lock = threading.Lock()

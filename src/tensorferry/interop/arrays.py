@@ -89,10 +89,14 @@ def flatten(nested: Any) -> tuple[Shape, list[Any]]:
     return tuple(shape), level
 
 
+def count_lists(shape: Shape) -> int:
+    """How many nested lists a shape makes. [2**40, 0] has no elements, but very many lists."""
+    return sum(math.prod(shape[:axis]) for axis in range(len(shape)))
+
+
 def nest(items: Sequence[Any], shape: Shape, budget: Budget) -> Any:
     """The reverse of `flatten`."""
-    # Even with no items, a shape such as [2**40, 0] asks for many lists.
-    budget.take_items(sum(math.prod(shape[:axis]) for axis in range(len(shape))))
+    budget.take_items(count_lists(shape))
     for axis in reversed(range(len(shape))):
         size = shape[axis]
         items = [list(items[i * size : (i + 1) * size]) for i in range(math.prod(shape[:axis]))]

@@ -58,6 +58,11 @@ def load_json(text: bytes) -> Any:
         raise DecodeError("the JSON is nested too deeply to read") from None
 
 
+def dump_json(document: Any, *, allow_nan: bool) -> bytes:
+    text = json.dumps(document, separators=(",", ":"), ensure_ascii=False, allow_nan=allow_nan)
+    return text.encode(errors="backslashreplace")  # a lone surrogate becomes a valid JSON escape
+
+
 def object_end(data: bytes | memoryview) -> int | None:
     """Where the JSON object at the start ends, whatever follows. None if not within the limits."""
     # With the escapes blanked, every quotation mark opens or closes a string.

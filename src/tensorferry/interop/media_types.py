@@ -2,3 +2,10 @@
 
 BINARY = "application/octet-stream"
 JSON = "application/json"
+MULTIPART = "multipart/form-data"
+URL_ENCODED = "application/x-www-form-urlencoded"
+
+
+def media_type_of(content_type: str) -> str:
+    """A Content-Type header without its parameters, such as the charset."""
+    return content_type.partition(";")[0].strip()

@@ -15,7 +15,7 @@ from starlette.responses import JSONResponse
 
 from tensorferry.errors import quoted
 from tensorferry.hosts.ray.calls import Call, Failure, Field, bad_request, too_large
-from tensorferry.interop.media_types import BINARY
+from tensorferry.interop.media_types import BINARY, MULTIPART, URL_ENCODED, media_type_of
 
 _MAX_FIELDS = 10_000
 _ROUTES = [
@@ -64,11 +64,11 @@ async def _body_of(request: Request, limit: int) -> bytes:
 
 
 def _fields_in(body: bytes, content_type: str) -> list[Field]:
-    media_type = content_type.partition(";")[0].strip()
+    media_type = media_type_of(content_type)
     try:
-        if media_type.lower() == "multipart/form-data":
+        if media_type.lower() == MULTIPART:
             return _parts_in(body, content_type)
-        if media_type.lower() == "application/x-www-form-urlencoded":
+        if media_type.lower() == URL_ENCODED:
             # Latin-1 keeps each byte as it is.
             text = body.decode("latin-1")
             pairs = urllib.parse.parse_qsl(
@@ -96,7 +96,7 @@ def _parts_in(body: bytes, content_type: str) -> list[Field]:
 
     def on_file(part: Any) -> None:
         part.file_object.seek(0)
-        media_type = (part.content_type or BINARY).partition(";")[0].strip()
+        media_type = media_type_of(part.content_type or BINARY)
         add(part.field_name, media_type, part.file_object.read())
 
     headers = {"Content-Type": content_type.encode("latin-1")}

@@ -24,14 +24,14 @@ from tensorferry.hosts.ray.calls import Field, Model, Response
 from tensorferry.hosts.torchserve.batches import BatchHost
 from tensorferry.hosts.torchserve.context import new_metrics
 from tensorferry.hosts.torchserve.frontend.limits import ServerLimits
+from tensorferry.hosts.torchserve.streams import STREAM_HEADER
 from tensorferry.hosts.torchserve.worker import keep_freed_memory
+from tensorferry.interop.media_types import JSON
 from tensorferry.protocol import leases
 from tensorferry.runner.request import Limit
 
 if TYPE_CHECKING:
     from tensorferry.hosts.ray.replica import Job
-
-_STREAM_HEADER = "ts_stream_next"
 
 
 class Worker:
@@ -98,7 +98,7 @@ class Worker:
             content_type, status, _phrase = text(), number(), text()
             headers = {"content-type": content_type} if content_type else {}
             headers |= {text().lower(): text() for _ in range(number())}
-            headers.pop(_STREAM_HEADER, None)
+            headers.pop(STREAM_HEADER, None)
             response = Response(data.read(number()), status, headers, is_final)
             job.send(response if batch_status == 200 else calls.from_handler(message, batch_status))
 
@@ -185,7 +185,7 @@ def _parameter(field: Field) -> dict[str, Any]:
     value: Any = bytearray(field.value)
     if os.environ.get("TS_DECODE_INPUT_REQUEST", "true") == "true":
         with contextlib.suppress(ValueError, RecursionError):
-            if field.content_type == "application/json":
+            if field.content_type == JSON:
                 value = json.loads(value.decode())
             elif field.content_type.startswith("text"):
                 value = value.decode()

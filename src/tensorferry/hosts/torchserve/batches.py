@@ -54,7 +54,7 @@ class BatchHost(abc.ABC):
             if exchange.over_http:
                 exchange.set_http_headers(context, index)
             else:  # without it, a StreamPredictions call takes the worker down. HTTP hangs on it
-                context.set_response_header(index, "ts_stream_next", "false")
+                context.set_response_header(index, streams.STREAM_HEADER, "false")
         self.last_ended = time.monotonic()
         return bodies
 

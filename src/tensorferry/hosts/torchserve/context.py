@@ -12,6 +12,14 @@ from ts.context import RequestProcessor
 from ts.metrics.metric_cache_yaml_impl import MetricsCacheYamlImpl
 
 
+def batch_size_of(context: Any) -> int:
+    return context.system_properties["batch_size"] or 1
+
+
+def version_of(context: Any) -> str:
+    return str(context.manifest["model"].get("modelVersion", "1.0"))
+
+
 def new_metrics(model_name: str) -> Any:
     metrics = MetricsCacheYamlImpl(str(Path(ts.__file__).parent / "configs" / "metrics.yaml"))
     metrics.initialize_cache()

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from tensorferry.files.mar import DEFAULTED
-from tensorferry.hosts.attachments import is_switched_off
+from tensorferry.hosts.attachments import why_switched_off
 from tensorferry.hosts.direct.host import Batching, DirectHost, Frontend
 from tensorferry.hosts.direct.listener import Settings
 from tensorferry.hosts.direct.registry import FOLDER_NAME, Registry
 from tensorferry.hosts.torchserve import log, worker
+from tensorferry.hosts.torchserve.context import batch_size_of
 from tensorferry.hosts.torchserve.frontend.limits import frontend_limit
 from tensorferry.hosts.torchserve.frontend.settings import FrontendSettings
 from tensorferry.protocol import leases
@@ -28,14 +29,14 @@ def open_direct_path(
     frontend: Frontend, context: Any, settings: FrontendSettings, folder: Path
 ) -> DirectHost | leases.NoLease:
     config = context.model_yaml_config or {}
-    if why := _obstacle(frontend.runner.own_hooks, config):
+    if why := why_switched_off(leases.SWITCH) or _obstacle(frontend.runner.own_hooks, config):
         return leases.NoLease(why)
     if folder.name != FOLDER_NAME:
         return leases.NoLease(
             "the workers cannot write to the model's folder, so they share no secret"
         )
     delay = None if "maxBatchDelay" in config.get(DEFAULTED, ()) else config.get("maxBatchDelay")
-    size = context.system_properties["batch_size"] or 1
+    size = batch_size_of(context)
     batching = Batching(size, delay / 1000 if size > 1 and type(delay) is int else None)
     try:
         terms = _terms(config, settings)
@@ -49,8 +50,6 @@ def open_direct_path(
 
 
 def _obstacle(own_hooks: Any, config: dict[str, Any]) -> str | None:
-    if is_switched_off(leases.SWITCH):
-        return f"the server has turned it off with {leases.SWITCH}"
     for name in ENTRY_POINTS:
         if name in own_hooks:
             return f"the handler overrides {name}, which a direct call would go around"

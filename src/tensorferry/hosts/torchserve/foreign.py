@@ -14,7 +14,7 @@ from tensorferry.errors import EncodeError, InvalidInput, TooLarge, quoted
 from tensorferry.hosts.exchange import Exchange, body_in
 from tensorferry.hosts.torchserve.arrival import Repeated
 from tensorferry.interop.compression import inflate
-from tensorferry.interop.media_types import BINARY, JSON
+from tensorferry.interop.media_types import BINARY, JSON, MULTIPART, URL_ENCODED, media_type_of
 from tensorferry.protocol.failures import HTTP_STATUS, opens_as_json, reported_kind
 from tensorferry.runner.core import Runner
 from tensorferry.runner.request import Limit, Request
@@ -26,8 +26,8 @@ if TYPE_CHECKING:
     from tensorferry.hosts.torchserve.plain import PlainRoutes
     from tensorferry.hosts.torchserve.triton import TritonRoutes
 
-URL_ENCODED = "application/x-www-form-urlencoded"
-_FORMS = (URL_ENCODED, "multipart/form-data")
+JSON_HEADERS = {"content-type": JSON}
+_FORMS = (URL_ENCODED, MULTIPART)
 
 Translation = tuple[bytes, dict[str, str]]  # a body in the caller's format, and its HTTP headers
 
@@ -116,7 +116,7 @@ class Reader:
         is_tritons = path.partition("/")[0] == "v2"
         if is_tritons and not self._triton.is_inference(exchange, path):
             return None
-        media_type = headers.get("content-type", "").partition(";")[0].strip().lower()
+        media_type = media_type_of(headers.get("content-type", "")).lower()
         parts = {name: _as_sent(value, given.get(name)) for name, value in fields.items()}
         body = parts.get("body", parts.get("data", [b""]))[-1]
         if media_type in _FORMS and not _is_binary(body) and not (is_tritons and body):

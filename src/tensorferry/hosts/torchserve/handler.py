@@ -11,6 +11,7 @@ import torch
 from tensorferry.errors import Error
 from tensorferry.hosts.base import Host
 from tensorferry.hosts.exchange import Exchange
+from tensorferry.hosts.torchserve.context import batch_size_of
 from tensorferry.hosts.torchserve.direct import ENTRY_POINTS
 from tensorferry.hosts.torchserve.host import TorchServeHost
 from tensorferry.hosts.torchserve.stock import BaseHandler, load_label_mapping
@@ -83,7 +84,7 @@ class TensorHandler(BaseHandler):  # type: ignore[misc]
         host.runner = Runner(self, own, folder, settings, host)
         with naming_versions(folder):
             self.model = self.load(str(folder))
-            startup.start(host.runner, context.system_properties["batch_size"] or 1)
+            startup.start(host.runner, batch_size_of(context))
         host.start()
         self.initialized = True
 

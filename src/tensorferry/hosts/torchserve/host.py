@@ -17,7 +17,7 @@ from tensorferry.hosts.direct.registry import REMOVING, Registry
 from tensorferry.hosts.exchange import Exchange
 from tensorferry.hosts.torchserve import frontend, log, worker
 from tensorferry.hosts.torchserve.batches import BatchHost
-from tensorferry.hosts.torchserve.context import describe_batch
+from tensorferry.hosts.torchserve.context import batch_size_of, describe_batch, version_of
 from tensorferry.hosts.torchserve.direct import open_direct_path
 from tensorferry.hosts.torchserve.foreign import FrontendExchange
 from tensorferry.hosts.torchserve.frontend.limits import server_limits
@@ -35,10 +35,9 @@ _HELD_REPLIES = 4  # of the largest size
 
 class TorchServeHost(BatchHost):
     def __init__(self, context: Any) -> None:
-        self._version = str(context.manifest["model"].get("modelVersion", "1.0"))
+        self._version = version_of(context)
         self._settings = FrontendSettings()  # before loading, while their file is as it was
-        size = context.system_properties["batch_size"] or 1
-        delay = batch_delay(context.model_yaml_config or {}, size)
+        delay = batch_delay(context.model_yaml_config or {}, batch_size_of(context))
         super().__init__(context, server_limits(self._settings), delay)
         self._threads = ThreadShare()
         worker.tune(context)

@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from tensorferry.hosts.torchserve.foreign import URL_ENCODED, FrontendExchange, Translation
-from tensorferry.interop.media_types import JSON
+from tensorferry.hosts.torchserve.foreign import JSON_HEADERS, FrontendExchange, Translation
+from tensorferry.interop.media_types import URL_ENCODED
 from tensorferry.interop.plain import bodies, replies
-from tensorferry.interop.plain.instances import read_instances, row_lists_in
+from tensorferry.interop.plain.instances import BODY_FIELDS, read_instances, row_lists_in
 from tensorferry.interop.plain.values import Caster, Inputs
 from tensorferry.runner.core import Runner
 from tensorferry.wire.decoder import decode
@@ -18,9 +18,6 @@ from tensorferry.wire.trees import Path
 
 if TYPE_CHECKING:
     from tensorferry.hosts.torchserve.triton import TritonRoutes
-
-_AS_JSON = {"content-type": JSON}
-_BODY_FIELDS = ("data", "body")  # what TorchServe's own handlers read, as in -F data=@file
 
 
 class PlainRoutes:
@@ -68,7 +65,7 @@ class PlainRoutes:
         }
         if len(form) == 1:
             [(name, parts)] = form.items()
-            if name in _BODY_FIELDS and name not in inputs and len(parts) == 1:
+            if name in BODY_FIELDS and name not in inputs and len(parts) == 1:
                 self.read(exchange, parts[0], "text/plain", headers)
                 return
         # The frontend has cut such a body at each & and =, and it cannot be put together again.
@@ -82,7 +79,7 @@ class PlainRoutes:
         self, exchange: FrontendExchange, headers: Mapping[str, str], json_by_default: bool = True
     ) -> None:
         if replies.prefers_json(headers.get("accept", ""), default=json_by_default):
-            exchange.translate = lambda output: (replies.write_json(output), _AS_JSON)
+            exchange.translate = lambda output: (replies.write_json(output), JSON_HEADERS)
             exchange.size_advice = f", or {replies.ASK_FOR_BINARY}"
 
     def _divide(self, exchange: FrontendExchange, documents: Any) -> Callable[[Any], list[Any]]:
@@ -115,4 +112,4 @@ class PlainRoutes:
 
 def _write_predictions(predictions: list[Any]) -> Translation:
     advice = "send fewer instances, or a tensorferry message"
-    return replies.write_json({"predictions": predictions}, advice), _AS_JSON
+    return replies.write_json({"predictions": predictions}, advice), JSON_HEADERS

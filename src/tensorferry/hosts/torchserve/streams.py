@@ -15,6 +15,8 @@ from tensorferry.protocol import notices
 from tensorferry.runner.request import Limit
 from tensorferry.wire.encoder import Message
 
+STREAM_HEADER = "ts_stream_next"  # tells the frontend whether more responses follow
+
 _CHUNK_BYTES = 2**19 - 2**8  # with its frame, it fits a buffer size of the frontend's
 _LEAST_BUFFER_BYTES = 2**12  # what the frontend spends on any response that waits for its reader
 # The frontend keeps all that a reader has not taken, and loses the worker if its memory runs out.

@@ -14,11 +14,11 @@ from typing import Any
 
 from tensorferry import __version__
 from tensorferry.errors import InvalidInput, ModelNotFound, quoted
-from tensorferry.hosts.torchserve.foreign import FrontendExchange, Translation
+from tensorferry.hosts.torchserve.context import version_of
+from tensorferry.hosts.torchserve.foreign import JSON_HEADERS, FrontendExchange, Translation
 from tensorferry.interop.arrays import flatten, nest
 from tensorferry.interop.bounds import Budget
 from tensorferry.interop.leaves import named_leaves
-from tensorferry.interop.media_types import JSON
 from tensorferry.interop.triton import bodies as triton
 from tensorferry.interop.triton import signatures
 from tensorferry.runner.core import Runner
@@ -44,7 +44,7 @@ class TritonRoutes:
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
         self._name = runner.handler.context.model_name
-        self._version = str(runner.handler.manifest["model"].get("modelVersion", "1.0"))
+        self._version = version_of(runner.handler.context)
 
     def is_inference(self, exchange: FrontendExchange, path: str) -> bool:
         """If the path asks for anything else, this answers it."""
@@ -66,7 +66,7 @@ class TritonRoutes:
             raise InvalidInput(
                 f"Triton's {feature} is not supported; health, metadata, config and infer are"
             )
-        exchange.reply_headers = {"content-type": JSON}
+        exchange.reply_headers = JSON_HEADERS
         exchange.answer_with(json.dumps(answer).encode())
         return False
 
@@ -144,7 +144,7 @@ class TritonRoutes:
             self._runner.handler.mapping,
             batched=all(_has_rows(specs.get(name), output[name]) for name in ranked),
         )
-        headers = {triton.SIZE_HEADER: str(json_size)} if json_size else {"content-type": JSON}
+        headers = {triton.SIZE_HEADER: str(json_size)} if json_size else JSON_HEADERS
         for encoding in encodings.lower().replace(" ", "").split(","):
             if encoding in _COMPRESSORS:
                 return _COMPRESSORS[encoding](body), headers | {"content-encoding": encoding}

@@ -20,8 +20,7 @@ from tensorferry.wire.signature import BATCH, Size, Spec
 from tensorferry.wire.trees import Path
 
 MAX_INSTANCES = 1000
-
-_STOCK_KEYS = (["data"], ["body"])  # where TorchServe's own handlers look for their one input
+BODY_FIELDS = ("data", "body")  # where TorchServe's own handlers look for their one input
 
 
 class Instance(NamedTuple):
@@ -86,9 +85,10 @@ class _RowCaster(Caster):
 
     def instance(self, document: Any) -> Instance:
         self._added = set()
-        if isinstance(document, dict) and list(document) in _STOCK_KEYS:
+        if isinstance(document, dict) and len(document) == 1:
             [(key, inner)] = document.items()
-            document = document if key in self.inputs else inner
+            if key in BODY_FIELDS and key not in self.inputs:
+                document = inner
         return Instance(self.request(document), frozenset(self._added))
 
     def input(self, value: Any, slot: Slot) -> Any:

@@ -12,8 +12,9 @@ import numpy as np
 import torch
 
 from tensorferry.errors import InvalidInput, TooLarge
+from tensorferry.interop.arrays import count_lists
 from tensorferry.interop.json_numbers import EXACT_BELOW
-from tensorferry.interop.json_text import MAX_JSON_VALUES
+from tensorferry.interop.json_text import MAX_JSON_VALUES, dump_json
 from tensorferry.interop.media_types import BINARY, JSON
 from tensorferry.interop.plain.values import BASE64
 
@@ -35,9 +36,7 @@ def prefers_json(accept: str, *, default: bool) -> bool:
 
 def write_json(value: Any, advice: str = ASK_FOR_BINARY) -> bytes:
     """Raises `TooLarge`, or `InvalidInput` for what JSON cannot hold. Both end in `advice`."""
-    document = _Writer(advice).plain(value)
-    text = json.dumps(document, separators=(",", ":"), ensure_ascii=False, allow_nan=False)
-    return text.encode(errors="backslashreplace")  # which spells a lone surrogate as JSON does
+    return dump_json(_Writer(advice).plain(value), allow_nan=False)
 
 
 class _Writer:
@@ -60,9 +59,7 @@ class _Writer:
         return _scalar(value)
 
     def _lists(self, tensor: torch.Tensor) -> Any:
-        # Even with few elements, a shape such as [2**40, 0] or [2**20, 1, 1, 1] makes many lists.
-        lists = sum(math.prod(tensor.shape[:axis]) for axis in range(tensor.ndim))
-        self._values += max(tensor.numel(), lists)
+        self._values += max(tensor.numel(), count_lists(tensor.shape))
         if self._values > MAX_JSON_VALUES:
             raise TooLarge(
                 f"expected at most {MAX_JSON_VALUES:,} values in a JSON reply, got "

@@ -6,22 +6,28 @@ travels in the header named by `SIZE_HEADER`. A BYTES tensor is, as a value, nes
 
 from __future__ import annotations
 
-import json
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from tensorferry.errors import DecodeError, EncodeError, InvalidInput, TooLarge, quoted, suggestion
+from tensorferry.errors import (
+    DecodeError,
+    EncodeError,
+    InvalidInput,
+    TooLarge,
+    listed,
+    quoted,
+    suggestion,
+)
 from tensorferry.interop.arrays import to_array
 from tensorferry.interop.bounds import MAX_GROWTH_BYTES, Budget, shown, within
-from tensorferry.interop.json_text import MAX_JSON_VALUES, object_end, parse_json
+from tensorferry.interop.json_text import MAX_JSON_VALUES, dump_json, object_end, parse_json
 from tensorferry.interop.triton.classes import Labels, top_classes
 from tensorferry.interop.triton.tensors import parameters_of, read_tensor, write_tensor
 
 SIZE_HEADER = "Inference-Header-Content-Length"
 
 _NO_BYTES = memoryview(b"")
-_MAX_LISTED = 20
 _SEQUENCE = ("sequence_id", "sequence_start", "sequence_end")
 
 
@@ -115,9 +121,9 @@ def write_response(
     tensors, json_values = [], 0
     for name, binary, class_count in request.outputs or everything:
         if name not in present:
-            names = ", ".join(map(quoted, list(present)[:_MAX_LISTED]))
+            hint = suggestion(name, present)
             raise InvalidInput(
-                f"there is no output {quoted(name)}{suggestion(name, present)}; expected {names}"
+                f"there is no output {quoted(name)}{hint}; expected {listed(present)}"
             )
         with within(f"output {quoted(name)}"):
             try:
@@ -176,8 +182,7 @@ def _join(
 ) -> tuple[bytes, int | None]:
     entries = [entry for entry, _ in tensors]
     document = ({} if request_id is None else {"id": request_id}) | fields | {key: entries}
-    text = json.dumps(document, separators=(",", ":"), ensure_ascii=False)
-    head = text.encode(errors="backslashreplace")  # which spells a lone surrogate as JSON does
+    head = dump_json(document, allow_nan=True)
     has_binary = any("data" not in entry for entry in entries)
     return b"".join([head, *(data for _, data in tensors)]), len(head) if has_binary else None
 
