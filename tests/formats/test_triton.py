@@ -127,7 +127,7 @@ def test_tensors_are_aligned_and_never_write_to_bytes(padding):
 
 
 @pytest.mark.parametrize(
-    ("size", "slip"),
+    ("size", "hint"),
     [
         (0, "got 0; no bytes at all"),
         (393_216, "got 393,216; that is 1/4 of the size, so the data is probably uint8"),
@@ -136,8 +136,8 @@ def test_tensors_are_aligned_and_never_write_to_bytes(padding):
         (5, "got 5; check the shape"),
     ],
 )
-def test_a_wrong_size_names_the_slip(size, slip):
-    with pytest.raises(DecodeError, match=f'input "x": expected 1,572,864 bytes .*{slip}'):
+def test_a_wrong_size_names_the_likely_mistake(size, hint):
+    with pytest.raises(DecodeError, match=f'input "x": expected 1,572,864 bytes .*{hint}'):
         read(with_bytes("FP32", [512, 768, 1], bytes(size)))
 
 

@@ -44,7 +44,7 @@ class Isolation:
         self._environment: dict[str, str | None] = {}
         self._default_dtype = torch.float32
         extensions = importlib.machinery.ExtensionFileLoader, importlib.machinery.EXTENSION_SUFFIXES
-        source = type("Source", (_Source,), {"originals": originals}), [".py"]
+        source = type("Source", (_SourceLoader,), {"originals": originals}), [".py"]
         self._finder = importlib.machinery.FileFinder(self._folder, extensions, source)
 
     @contextlib.contextmanager
@@ -56,9 +56,9 @@ class Isolation:
     @contextlib.contextmanager
     def importing(self) -> Iterator[None]:
         with _lock, self._own_path():
-            clashes = {name for name in self._names & sys.modules.keys() if self._hides(name)}
+            clashes = {name for name in self._names & sys.modules.keys() if self._must_hide(name)}
             hidden = [name for name in list(sys.modules) if name.partition(".")[0] in clashes]
-            theirs = {name: sys.modules.pop(name) for name in hidden}
+            saved = {name: sys.modules.pop(name) for name in hidden}
             others = set(sys.modules)
             sys.modules.update(self._modules)
             try:
@@ -67,19 +67,19 @@ class Isolation:
                 new = set(sys.modules) - others
                 ours = [name for name in new if _lies_in(sys.modules[name], self._folder + os.sep)]
                 self._modules = {name: sys.modules.pop(name) for name in ours}
-                sys.modules.update(theirs)
+                sys.modules.update(saved)
 
-    def _hides(self, name: str) -> bool:
+    def _must_hide(self, name: str) -> bool:
         """A file deep in the folder may be meant for import, but not in place of a library."""
         module = sys.modules[name]
-        if any(path.is_relative_to(place) for place in _places(module) for path in self._shared):
+        if any(path.is_relative_to(place) for place in _locations(module) for path in self._shared):
             return False
-        is_library = not _places(module) or _lies_in(module, _INSTALLED)
+        is_library = not _locations(module) or _lies_in(module, _INSTALLED)
         return name in self._top_names or name in self._modules or not is_library
 
     @contextlib.contextmanager
     def _own_path(self) -> Iterator[None]:
-        theirs = sys.path[:]
+        saved = sys.path[:]
         sys.path[:0] = self._path
         self._forget_finders()
         sys.path_importer_cache[self._folder] = self._finder
@@ -87,8 +87,8 @@ class Isolation:
             yield
         finally:
             self._forget_finders()
-            self._path = [self._folder, *(p for p in sys.path if p not in (self._folder, *theirs))]
-            sys.path[:] = theirs
+            self._path = [self._folder, *(p for p in sys.path if p not in (self._folder, *saved))]
+            sys.path[:] = saved
 
     def _forget_finders(self) -> None:
         """That of a relative entry goes on looking in the working folder where it was made."""
@@ -98,16 +98,16 @@ class Isolation:
 
     @contextlib.contextmanager
     def _own_folder(self) -> Iterator[None]:
-        theirs = Path.cwd()
+        saved = Path.cwd()
         os.chdir(self._folder)
         try:
             yield
         finally:
-            os.chdir(theirs)
+            os.chdir(saved)
 
     @contextlib.contextmanager
     def _own_torch(self) -> Iterator[None]:
-        theirs = torch.get_default_dtype()
+        saved = torch.get_default_dtype()
         torch.set_default_dtype(self._default_dtype)
         try:
             with contextlib.ExitStack() as modes:
@@ -117,34 +117,34 @@ class Isolation:
                 yield
         finally:
             self._default_dtype = torch.get_default_dtype()
-            torch.set_default_dtype(theirs)
+            torch.set_default_dtype(saved)
 
 
 @contextlib.contextmanager
 def own_environment(changes: dict[str, str | None]) -> Iterator[None]:
     """Apply the changes for a while. Those that are made meanwhile are added to them."""
-    theirs = dict(os.environ)
+    saved = dict(os.environ)
     _change_environment(changes)
     try:
         yield
     finally:
-        changed = {name for name, _ in theirs.items() ^ dict(os.environ).items()}
+        changed = {name for name, _ in saved.items() ^ dict(os.environ).items()}
         changes.update({name: os.environ.get(name) for name in {*changed, *changes}})
-        _change_environment({name: theirs.get(name) for name in changed})
+        _change_environment({name: saved.get(name) for name in changed})
 
 
 @contextlib.contextmanager
 def _no_logging_setup() -> Iterator[None]:
     """With no handler, `logging.info` installs one, and the program's `basicConfig` is ignored."""
-    theirs = logging.root.handlers
-    logging.root.handlers = theirs[:] or [logging.lastResort or logging.NullHandler()]
+    saved = logging.root.handlers
+    logging.root.handlers = saved[:] or [logging.lastResort or logging.NullHandler()]
     try:
         yield
     finally:
-        logging.root.handlers = theirs
+        logging.root.handlers = saved
 
 
-class _Source(importlib.machinery.SourceFileLoader):
+class _SourceLoader(importlib.machinery.SourceFileLoader):
     """Shows tracebacks and debuggers the user's own file, and caches no bytecode."""
 
     originals: Mapping[Path, Path]
@@ -156,7 +156,7 @@ class _Source(importlib.machinery.SourceFileLoader):
         return self.source_to_code(path.read_bytes(), str(self.originals.get(path, path.resolve())))
 
 
-def _places(module: ModuleType) -> Collection[Path]:
+def _locations(module: ModuleType) -> Collection[Path]:
     """Its file, and its folders if it is a package. A built-in module has none."""
     spec = getattr(module, "__spec__", None)
     file = [spec.origin] if spec and spec.has_location else []
@@ -165,7 +165,7 @@ def _places(module: ModuleType) -> Collection[Path]:
 
 
 def _lies_in(module: ModuleType, folders: str | tuple[str, ...]) -> bool:
-    return any(str(place).startswith(folders) for place in _places(module))
+    return any(str(place).startswith(folders) for place in _locations(module))
 
 
 def _change_environment(variables: Mapping[str, str | None]) -> None:

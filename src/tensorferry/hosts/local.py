@@ -83,7 +83,7 @@ class LocalModel:
         self, value: Any, *, outputs: Iterable[str] | None = None, device: Device = None
     ) -> Generator[Any, None, None]:
         """As `Client.stream`. The handler runs as its values are asked for."""
-        self._require_ours("only a TensorHandler can stream")
+        self._require_tensor_handler("only a TensorHandler can stream")
         target, options = arguments.usable_device(device), arguments.output_options(outputs)
         _, request = self._call(_fields_of(value, {**options, "stream": True, "values": True}))
         if request is None or not isinstance(values := request.output, Generator):
@@ -98,7 +98,7 @@ class LocalModel:
 
     def signature(self) -> Signature:
         """As `Client.signature`."""
-        self._require_ours("only a TensorHandler tells its signature")
+        self._require_tensor_handler("only a TensorHandler tells its signature")
         return signature_from_plain(self._call(_fields_of(None, {"ask": "signature"}))[0])
 
     def close(self) -> None:
@@ -152,10 +152,10 @@ class LocalModel:
         gpu_id = self._context.system_properties["gpu_id"]
         return contextlib.nullcontext() if gpu_id is None else torch.cuda.device(gpu_id)
 
-    def _require_ours(self, complaint: str) -> None:
+    def _require_tensor_handler(self, reason: str) -> None:
         self._check_open()
         if not hasattr(self._host, "runner"):
-            raise InvalidInput(f"{complaint}, and this handler is not one; use predict")
+            raise InvalidInput(f"{reason}, and this handler is not one; use predict")
 
     def _check_open(self) -> None:
         if self.handler is None:

@@ -46,7 +46,7 @@ def tensor_from(
 
 
 def check_byte_count(size: int, dtype: torch.dtype, shape: Shape) -> None:
-    """Refuse bytes that do not fill the shape, and name the likely slip."""
+    """Refuse bytes that do not fill the shape, and name the likely hint."""
     count = math.prod(shape)
     expected = count * dtype.itemsize
     if size == expected:
@@ -55,16 +55,16 @@ def check_byte_count(size: int, dtype: torch.dtype, shape: Shape) -> None:
     guesses = {count: "uint8", 2 * count: f"{kind}16", 4 * count: f"{kind}32"}
     guesses[8 * count] = f"{kind}64"
     if not size:
-        slip = "no bytes at all were sent, so the data was probably never set"
+        hint = "no bytes at all were sent, so the data was probably never set"
     elif count and size in guesses:
         ratio = f"1/{expected // size} of" if size < expected else f"{size // expected} times"
-        slip = f"that is {ratio} the size, so the data is probably {guesses[size]}; cast it first"
+        hint = f"that is {ratio} the size, so the data is probably {guesses[size]}; cast it first"
     elif count and not size % expected:
-        slip = f"that is {size // expected:,} times the size, so the shape may lack an axis"
+        hint = f"that is {size // expected:,} times the size, so the shape may lack an axis"
     else:
-        slip = "check the shape and the dtype against the data"
+        hint = "check the shape and the dtype against the data"
     raise DecodeError(
-        f"expected {expected:,} bytes for {dtype_name(dtype)} {list(shape)}, got {size:,}; {slip}"
+        f"expected {expected:,} bytes for {dtype_name(dtype)} {list(shape)}, got {size:,}; {hint}"
     )
 
 

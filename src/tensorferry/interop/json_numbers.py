@@ -16,14 +16,16 @@ EXACT_BELOW = 2**53  # from here up, a float64 may stand for several integers
 
 
 def flat_tensor(items: list[Any], dtype: torch.dtype, label: str) -> torch.Tensor:
-    """`label` is the caller's name for the dtype. Raises `DecodeError` for the first misfit."""
+    """`label` is the caller's name for the dtype. Raises `DecodeError` for the first first_mismatch."""
     kinds = set(map(type, items))
     if dtype is torch.bool:
         if not kinds <= {bool}:
-            raise misfit(items, f"true or false for {label}", lambda item: type(item) is bool)
+            raise first_mismatch(
+                items, f"true or false for {label}", lambda item: type(item) is bool
+            )
         return torch.from_numpy(np.array(items, np.bool_))
     if not kinds <= {int, float}:
-        raise misfit(items, f"numbers for {label}", lambda item: type(item) in (int, float))
+        raise first_mismatch(items, f"numbers for {label}", lambda item: type(item) in (int, float))
     return (_floats if dtype.is_floating_point else _integers)(items, dtype, label)
 
 
@@ -32,8 +34,8 @@ def is_whole(number: float) -> bool:
     return number.is_integer() and abs(number) < EXACT_BELOW
 
 
-def misfit(items: list[Any], wanted: str, fits: Callable[[Any], bool]) -> DecodeError:
-    return _misfit_at(items, wanted, next(i for i, item in enumerate(items) if not fits(item)))
+def first_mismatch(items: list[Any], wanted: str, fits: Callable[[Any], bool]) -> DecodeError:
+    return _mismatch_at(items, wanted, next(i for i, item in enumerate(items) if not fits(item)))
 
 
 def _floats(items: list[Any], dtype: torch.dtype, label: str) -> torch.Tensor:
@@ -43,14 +45,16 @@ def _floats(items: list[Any], dtype: torch.dtype, label: str) -> torch.Tensor:
     try:
         exact = np.array(items, np.float64)
     except OverflowError:
-        raise misfit(items, wanted, lambda n: type(n) is float or abs(n) < 2**1023) from None
+        raise first_mismatch(
+            items, wanted, lambda n: type(n) is float or abs(n) < 2**1023
+        ) from None
     tensor = torch.from_numpy(exact).to(dtype)
     # Past its range, a dtype gives infinity, NaN or its largest value.
     beyond = np.flatnonzero(np.abs(exact) > limits.max)
     if len(beyond):
         is_close = np.isclose(tensor.double().numpy()[beyond], exact[beyond], limits.eps / 2)
         if not is_close.all():
-            raise _misfit_at(items, wanted, int(beyond[is_close.argmin()]))
+            raise _mismatch_at(items, wanted, int(beyond[is_close.argmin()]))
     return tensor
 
 
@@ -61,13 +65,13 @@ def _integers(items: list[Any], dtype: torch.dtype, label: str) -> torch.Tensor:
     if float in set(map(type, items)):
         for index, n in enumerate(items):
             if type(n) is float and not is_whole(n):
-                raise _misfit_at(items, wanted, index)
+                raise _mismatch_at(items, wanted, index)
     if items and not low <= min(items) <= max(items) <= high:
-        raise misfit(items, wanted, lambda n: low <= n <= high)
+        raise first_mismatch(items, wanted, lambda n: low <= n <= high)
     return torch.from_numpy(np.array(items, dtype_name(dtype)))
 
 
-def _misfit_at(items: list[Any], wanted: str, index: int) -> DecodeError:
+def _mismatch_at(items: list[Any], wanted: str, index: int) -> DecodeError:
     item = items[index]
     got = "null" if item is None else shown(item)
     return DecodeError(f"expected {wanted}, got {got} at index {index:,}")

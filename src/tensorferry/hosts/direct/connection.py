@@ -24,7 +24,7 @@ STALL_S = 10.0
 _IDLE_S = 60.0
 _LONGEST_PAUSE_S = 600.0  # of a reader that has no deadline
 _LONGEST_WAIT_S = 600  # that a caller may claim, as it goes into the metrics
-_LEAST_RATE = 2**18  # bytes a second; or a trickle could start a call long after its lease
+_MIN_RATE = 2**18  # bytes a second; or a trickle could start a call long after its lease
 
 
 class State:
@@ -126,7 +126,7 @@ class Connection:
                 raise ConnectionError("the caller has left")
             self._greeting += part
         proof, is_live = self._issuer.answer(self._greeting, self._worker, now)
-        self._reader, self._is_last = frames.FrameReader(self._place), not is_live
+        self._reader, self._is_last = frames.FrameReader(self._buffer_for), not is_live
         self.send([memoryview(proof)])
 
     def _receive(self, now: float) -> bool:
@@ -144,16 +144,16 @@ class Connection:
             self.decline_and_finish()
             return False
         self.state, self.deadline = State.WAITING, time.monotonic() + head.seconds
-        is_told = head.pause and head.pause > -_LONGEST_WAIT_S
-        self.sent_at = self._flushed_at + head.pause if is_told else now
+        has_pause = head.pause and head.pause > -_LONGEST_WAIT_S
+        self.sent_at = self._flushed_at + head.pause if has_pause else now
         return True
 
-    def _place(self, head: frames.Head) -> memoryview | None:
+    def _buffer_for(self, head: frames.Head) -> memoryview | None:
         if head.token != self._token:
             self._token, self._expiry = head.token, self._issuer.expiry_of(head.token)
         if head.kind != frames.CALL or head.size > self._max_request:
             raise DecodeError("expected a call within the size limit")
-        self.deadline = self.active_at + STALL_S + head.size / _LEAST_RATE
+        self.deadline = self.active_at + STALL_S + head.size / _MIN_RATE
         if self.active_at > self._expiry or not self._has_room(head.size):
             return None
         self.held_bytes = head.size

@@ -18,7 +18,7 @@ import torch
 
 from tensorferry.errors import InvalidInput
 from tensorferry.hosts.direct.connection import Connection
-from tensorferry.hosts.direct.listener import Listener, Settings
+from tensorferry.hosts.direct.listener import Listener, ListenerSettings
 from tensorferry.hosts.direct.registry import Registry
 from tensorferry.hosts.exchange import Exchange, Reader
 from tensorferry.protocol import frames, leases
@@ -31,9 +31,9 @@ from tensorferry.runner.request import Limit, Request
 SLOW_S = 0.5
 
 _TICK_S = 0.1
-_FLOW_WAIT_S = 0.002
-_MAX_PATIENCE_S = 0.005
-_LEAST_WAIT_S = 0.0003  # a shorter one would be rounded up to a millisecond
+_TRANSFER_WAIT_S = 0.002
+_MAX_BATCH_WAIT_S = 0.005
+_MIN_WAIT_S = 0.0003  # a shorter one would be rounded up to a millisecond
 
 
 class Batching(NamedTuple):
@@ -41,7 +41,7 @@ class Batching(NamedTuple):
     delay: float | None  # in seconds, if the user has set one
 
 
-class Frontend(Protocol):
+class ParentHost(Protocol):
     """The host whose worker this is."""
 
     runner: Runner
@@ -57,9 +57,9 @@ class Frontend(Protocol):
 
 class DirectHost:
     def __init__(
-        self, frontend: Frontend, registry: Registry, settings: Settings, batching: Batching
+        self, parent: ParentHost, registry: Registry, settings: ListenerSettings, batching: Batching
     ) -> None:
-        self._frontend, self._runner, self._registry = frontend, frontend.runner, registry
+        self._parent, self._runner, self._registry = parent, parent.runner, registry
         self._settings, self._batching = settings, batching
         self._issuer = leases.Issuer(registry.secret())
         self._listener = Listener(settings, self._issuer, self._count_abandoned)
@@ -92,7 +92,7 @@ class DirectHost:
         """How long the model took over a batch from the frontend."""
         self._last_ended, self._last_seconds = time.monotonic(), seconds
 
-    def step_aside(self) -> None:
+    def decline_for_stream(self) -> None:
         """A stream is about to have the worker to itself, so callers should try the others."""
         self._membership.set_busy_since(-math.inf)
         self._listener.finish_replies()
@@ -112,8 +112,8 @@ class DirectHost:
             now = time.monotonic()
             if now >= self._tick_at:
                 self._tick(now)
-            if listener.is_flowing and now < self._last_ended + self._last_seconds:
-                wait = _FLOW_WAIT_S  # or a large tensor would move only a little for each batch
+            if listener.is_transferring and now < self._last_ended + self._last_seconds:
+                wait = _TRANSFER_WAIT_S  # or a large tensor would move only a little for each batch
             elif has_input:
                 listener.detach_replies()
                 self._membership.set_busy_since(now)
@@ -133,8 +133,8 @@ class DirectHost:
         elif all(caller in waiting for caller in self._last_callers):
             return 0
         else:  # callers that have just had their answers are likely to call again at once
-            wait = self._last_ended + min(self._last_seconds, _MAX_PATIENCE_S) - now
-        return min(wait, _TICK_S) if wait > _LEAST_WAIT_S else 0
+            wait = self._last_ended + min(self._last_seconds, _MAX_BATCH_WAIT_S) - now
+        return min(wait, _TICK_S) if wait > _MIN_WAIT_S else 0
 
     def _run_batch(self, now: float) -> None:
         listener, size = self._listener, self._batching.size
@@ -147,14 +147,14 @@ class DirectHost:
         del listener.waiting[:size]
         exchanges = [self._receive(caller, now) for caller in callers]
         requests = [exchange.request for exchange in exchanges]
-        self._frontend.describe([request.id for request in requests])
+        self._parent.describe([request.id for request in requests])
         self._runner.admit(requests)
         self._runner.run(requests)
         self._last_ended = self._last_direct_ended = time.monotonic()
         self._last_seconds = self._last_ended - now
         for caller, exchange in zip(callers, exchanges):
             self._reply(caller, exchange)
-        self._frontend.count(exchanges)
+        self._parent.count(exchanges)
         self._membership.set_busy_since(math.inf)
 
     def _receive(self, caller: Connection, now: float) -> Exchange:
@@ -162,13 +162,13 @@ class DirectHost:
         assert message is not None
         exchange.request.deadline = caller.deadline
         with exchange.request.during("decode"):
-            self._frontend.reader.read(exchange, message)
+            self._parent.reader.read(exchange, message)
             if exchange.options.stream or exchange.options.ticket is not None:
                 raise InvalidInput("streams and tickets belong on TorchServe's own RPCs")
         return exchange
 
     def _reply(self, caller: Connection, exchange: Exchange) -> None:
-        request, limit = exchange.request, self._frontend.reply_limit.size
+        request, limit = exchange.request, self._parent.reply_limit.size
         with request.during("encode"):
             reply = exchange.reply(limit)
             pieces = [memoryview(reply)] if isinstance(reply, bytes) else reply.pieces()
@@ -181,21 +181,21 @@ class DirectHost:
 
     def _new_exchange(self, caller: Connection, now: float) -> Exchange:
         request_id = next(self._ids)
-        exchange = Exchange(Request(request_id, self._runner.events, self._frontend.reply_limit))
+        exchange = Exchange(Request(request_id, self._runner.events, self._parent.reply_limit))
         # A call that was sent during a batch has waited in its socket, before we read it.
-        since = caller.sent_at if caller.sent_at < self._frontend.last_ended else caller.active_at
+        since = caller.sent_at if caller.sent_at < self._parent.last_ended else caller.active_at
         exchange.taken_at, exchange.queue_seconds = now, max(now - since, 0)
         return exchange
 
     def _count_abandoned(self, caller: Connection) -> None:
         exchange = self._new_exchange(caller, time.monotonic())
         exchange.request.abandon()
-        self._frontend.count([exchange])
+        self._parent.count([exchange])
 
     def _tick(self, now: float) -> None:
         self._tick_at = now + _TICK_S
         listener = self._listener
-        listener.tidy(now)
+        listener.close_overdue(now)
         was_draining, self._is_draining = self._is_draining, self._registry.is_draining(os.getpid())
         if self._is_draining:
             listener.stop_listening()
@@ -208,8 +208,8 @@ class DirectHost:
             self.worker, self._membership = listener.worker, self._registry.join(listener.worker)
         elif listener.waiting:
             # Behind a slow model or a busy frontend, they do better in the frontend's own queue.
-            passed_over = now - max(self._last_direct_ended, listener.waiting[0].active_at)
-            if max(self._last_seconds, passed_over - (self._batching.delay or 0)) > SLOW_S:
+            waited = now - max(self._last_direct_ended, listener.waiting[0].active_at)
+            if max(self._last_seconds, waited - (self._batching.delay or 0)) > SLOW_S:
                 listener.decline_waiting()
 
     def _close_in_child(self) -> None:

@@ -25,12 +25,12 @@ MAX_HELD_BYTES = 2**30  # in calls that wait, and in replies that their callers 
 
 _HUNG_UP = select.POLLHUP | getattr(select, "POLLRDHUP", 0)
 _INPUT = select.POLLIN | _HUNG_UP
-_FLOWING_BYTES = 2**15
+_LARGE_TRANSFER_BYTES = 2**15
 _PAUSE_S = 0.25
 _SMALL_BYTES = 2**16  # the bound on connections is bound enough for these
 
 
-class Settings(NamedTuple):
+class ListenerSettings(NamedTuple):
     address: str  # for TCP
     ports: Sequence[int]  # it takes the first that is free
     tls: ssl.SSLContext | None
@@ -42,7 +42,10 @@ class Listener:
     """`on_left` hears of each call whose caller went away before its turn."""
 
     def __init__(
-        self, settings: Settings, issuer: leases.Issuer, on_left: Callable[[Connection], None]
+        self,
+        settings: ListenerSettings,
+        issuer: leases.Issuer,
+        on_left: Callable[[Connection], None],
     ) -> None:
         self._settings, self._issuer, self._on_left = settings, issuer, on_left
         self._poll = select.poll()
@@ -51,11 +54,14 @@ class Listener:
         self._connections: dict[int, Connection] = {}  # by descriptor, oldest first
         self._writing: set[Connection] = set()
         self.waiting: list[Connection] = []
-        self.is_flowing = False  # the latest poll moved much of a frame, and there is more
+        self.is_transferring = False  # the latest poll moved much of a frame, and there is more
         self.listen()
 
     def listen(self) -> None:
-        name, tcp = secrets.token_hex(16), _first_free(self._settings.address, self._settings.ports)
+        name, tcp = (
+            secrets.token_hex(16),
+            _bind_first_free(self._settings.address, self._settings.ports),
+        )
         self.worker = leases.Worker(name, tcp.getsockname()[1] if tcp else None)
         self._sockets = {tcp.fileno(): tcp} if tcp else {}
         if sys.platform == "linux":
@@ -78,7 +84,7 @@ class Listener:
     def poll(self, seconds: float) -> bool:
         """Wait, and do all the I/O that is ready. Returns whether the watched socket has input."""
         ready, is_watched = self._poll.poll(seconds * 1000), False
-        now, self.is_flowing = time.monotonic(), False
+        now, self.is_transferring = time.monotonic(), False
         for fd, events in ready:
             if connection := self._connections.get(fd):
                 self._proceed(connection, now)
@@ -95,7 +101,7 @@ class Listener:
             connection.send(pieces, owner)
         except OSError:
             connection.is_finished = True
-        self._follow(connection)
+        self._update_poll(connection)
 
     def has_room(self, size: int) -> bool:
         if size <= _SMALL_BYTES and not self._writing:
@@ -123,11 +129,11 @@ class Listener:
         kept = (State.SENDING, State.WAITING) if but_waiting else (State.SENDING,)
         for connection in list(self._connections.values()):
             if connection.state not in kept:
-                self._dismiss(connection)
+                self._decline(connection)
 
     def decline_waiting(self) -> None:
         for connection in self.waiting[:]:
-            self._dismiss(connection)
+            self._decline(connection)
 
     def stop_listening(self) -> None:
         while self._sockets:
@@ -135,11 +141,11 @@ class Listener:
             self._poll.unregister(listening)
             listening.close()
 
-    def tidy(self, now: float) -> None:
+    def close_overdue(self, now: float) -> None:
         """To be called just after `poll`, or our own delay would look like a caller's."""
         for connection in list(self._connections.values()):
             if connection.is_overdue(now):
-                self._dismiss(connection)
+                self._decline(connection)
         for listening in self._sockets.values():
             self._poll.register(listening, select.POLLIN)
 
@@ -159,7 +165,7 @@ class Listener:
                 return
             except (
                 OSError
-            ):  # out of descriptors, perhaps; it would stay ready, so rest until `tidy`
+            ):  # out of descriptors, perhaps; it would stay ready, so rest until `close_overdue`
                 self._poll.modify(listening, 0)
                 return
             try:
@@ -179,12 +185,12 @@ class Listener:
             self._proceed(connection, time.monotonic())  # its greeting is usually there already
 
     def _make_room(self) -> bool:
-        strangers = [c for c in self._connections.values() if c.state is State.GREETING]
-        if len(strangers) < MAX_STRANGERS and len(self._connections) < MAX_CONNECTIONS:
+        unverified = [c for c in self._connections.values() if c.state is State.GREETING]
+        if len(unverified) < MAX_STRANGERS and len(self._connections) < MAX_CONNECTIONS:
             return True
-        if strangers:
-            self._close(strangers[0])
-        return bool(strangers)
+        if unverified:
+            self._close(unverified[0])
+        return bool(unverified)
 
     def _proceed(self, connection: Connection, now: float) -> None:
         try:
@@ -197,10 +203,10 @@ class Listener:
             connection.is_finished = True
             if connection.state is State.WAITING:
                 self._on_left(connection)
-        self.is_flowing |= connection.moved_bytes >= _FLOWING_BYTES
-        self._follow(connection)
+        self.is_transferring |= connection.moved_bytes >= _LARGE_TRANSFER_BYTES
+        self._update_poll(connection)
 
-    def _follow(self, connection: Connection) -> None:
+    def _update_poll(self, connection: Connection) -> None:
         """Watch the socket for what the connection needs next."""
         if connection.is_finished:
             self._close(connection)
@@ -209,7 +215,7 @@ class Listener:
             event = select.POLLOUT if connection.wants_to_write else _INPUT
             self._poll.modify(connection.socket, event)
 
-    def _dismiss(self, connection: Connection) -> None:
+    def _decline(self, connection: Connection) -> None:
         if connection.state in (State.IDLE, State.WAITING):
             with contextlib.suppress(OSError):
                 connection.decline_and_finish()
@@ -224,7 +230,7 @@ class Listener:
             self.waiting.remove(connection)
 
 
-def _first_free(address: str, ports: Sequence[int]) -> socket.socket | None:
+def _bind_first_free(address: str, ports: Sequence[int]) -> socket.socket | None:
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     for port in ports:
         try:

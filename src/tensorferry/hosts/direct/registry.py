@@ -58,9 +58,9 @@ class Registry:
 
     def is_draining(self, pid: int | None = None) -> bool:
         """Whether all workers are, or with a `pid`, at least that one."""
-        return any(map(self.is_told, _REASONS)) or bool(pid and self.is_told(pid))
+        return any(map(self.is_draining_for, _REASONS)) or bool(pid and self.is_draining_for(pid))
 
-    def is_told(self, what: str | int) -> bool:
+    def is_draining_for(self, what: str | int) -> bool:
         if not os.access(path := f"{self._folder}/drain-{what}", os.F_OK):
             return False
         with contextlib.suppress(FileNotFoundError), Path(path).open("rb", buffering=0) as file:

@@ -80,7 +80,7 @@ class Frontend:
             return http.write_failure(failure)
         headers = http.sendable(first.headers)
         if first.is_final:
-            return responses.Response(await _only(first, stream), first.status, headers)
+            return responses.Response(await _single_body(first, stream), first.status, headers)
         return responses.StreamingResponse(_bodies(first, stream), first.status, headers)
 
     def _check_key(self, authorization: str) -> None:
@@ -122,7 +122,7 @@ class Frontend:
             raise
 
 
-async def _only(first: Response, rest: AsyncIterator[Response]) -> bytes:
+async def _single_body(first: Response, rest: AsyncIterator[Response]) -> bytes:
     async for _ in rest:  # Ray counts a call until its stream has been read to the end
         pass
     return first.body

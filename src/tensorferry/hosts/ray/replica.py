@@ -43,7 +43,7 @@ class Job:
 
 class Replica:
     async def __init__(self, model: Model) -> None:  # type: ignore[misc]
-        self._model, self._thread = model, ThreadPoolExecutor(1, initializer=_give_event_loop)
+        self._model, self._thread = model, ThreadPoolExecutor(1, initializer=_set_event_loop)
         self._run_batch.set_max_batch_size(model.batch_size)
         self._run_batch.set_batch_wait_timeout_s(model.batch_delay)
         try:
@@ -81,7 +81,9 @@ class Replica:
             # As on TorchServe, each response of a stream starts the time anew.
             latest = max(started, *(job.answered_at for job in jobs))
             if (left := latest + self._model.response_timeout - time.monotonic()) <= 0:
-                _end(f"a call ran past the responseTimeout of {self._model.response_timeout:g} s")
+                _exit_replica(
+                    f"a call ran past the responseTimeout of {self._model.response_timeout:g} s"
+                )
             await asyncio.wait([running], timeout=left)
         return [None] * len(jobs)
 
@@ -99,17 +101,17 @@ class Replica:
         try:
             self._worker.predict(jobs)
         except BaseException as cause:  # such as sys.exit in a handler
-            _end("the handler failed outside its replies", cause)
+            _exit_replica("the handler failed outside its replies", cause)
         if self._worker.has_lost_device:
             time.sleep(_LAST_REPLIES_S)
-            _end("the device has failed")
+            _exit_replica("the device has failed")
 
 
-def _give_event_loop() -> None:
+def _set_event_loop() -> None:
     """A handler may ask for its thread's, as the main thread of a TorchServe worker has one."""
     asyncio.set_event_loop(asyncio.new_event_loop())
 
 
-def _end(why: str, cause: BaseException | None = None) -> NoReturn:
+def _exit_replica(why: str, cause: BaseException | None = None) -> NoReturn:
     log.write(f"{why}; this replica ends, and Ray starts another", cause)
     os._exit(1)

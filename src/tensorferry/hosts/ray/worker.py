@@ -117,7 +117,7 @@ class _RayHost(BatchHost):
     def start(self) -> None:
         obstacle = "the server runs on Ray, which may take a call to any node"
         self._open_readers(Attachments(obstacle), owns_process=True)
-        self._say_ready()
+        self._log_ready()
 
     def device_failed(self) -> None:
         self._worker.has_lost_device = True

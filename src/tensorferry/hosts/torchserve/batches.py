@@ -87,12 +87,12 @@ class BatchHost(abc.ABC):
     def _open_readers(self, attachments: Attachments, *, owns_process: bool) -> None:
         _, large_reply, large_request = self._limits
         self.reader = Reader(self.runner, large_request, large_reply, attachments)
-        self._foreign = foreign.Reader(self.runner, large_request.size, self._envelope)
+        self._foreign = foreign.ForeignReader(self.runner, large_request.size, self._envelope)
         # A handler that reads the fields itself expects them as TorchServe gives them.
         if owns_process and not self.runner.own_hooks & {"handle", "preprocess"}:
             arrival.keep_fields_as_sent()
 
-    def _say_ready(self) -> None:
+    def _log_ready(self) -> None:
         warnings = (f"warning: {warning}" for warning in self.runner.warnings)
         for note in [*self.runner.notes, *warnings, "ready"]:
             log.note(note)

@@ -9,8 +9,8 @@ from typing import Any
 
 from tensorferry.files.mar import DEFAULTED
 from tensorferry.hosts.attachments import why_switched_off
-from tensorferry.hosts.direct.host import Batching, DirectHost, Frontend
-from tensorferry.hosts.direct.listener import Settings
+from tensorferry.hosts.direct.host import Batching, DirectHost, ParentHost
+from tensorferry.hosts.direct.listener import ListenerSettings
 from tensorferry.hosts.direct.registry import FOLDER_NAME, Registry
 from tensorferry.hosts.torchserve import log, worker
 from tensorferry.hosts.torchserve.context import batch_size_of
@@ -26,10 +26,10 @@ _USUAL_QUEUE_SIZE = 100
 
 
 def open_direct_path(
-    frontend: Frontend, context: Any, settings: FrontendSettings, folder: Path
+    parent: ParentHost, context: Any, settings: FrontendSettings, folder: Path
 ) -> DirectHost | leases.NoLease:
     config = context.model_yaml_config or {}
-    if why := why_switched_off(leases.SWITCH) or _obstacle(frontend.runner.own_hooks, config):
+    if why := why_switched_off(leases.SWITCH) or _obstacle(parent.runner.own_hooks, config):
         return leases.NoLease(why)
     if folder.name != FOLDER_NAME:
         return leases.NoLease(
@@ -39,12 +39,12 @@ def open_direct_path(
     size = batch_size_of(context)
     batching = Batching(size, delay / 1000 if size > 1 and type(delay) is int else None)
     try:
-        terms = _terms(config, settings)
-        host = DirectHost(frontend, Registry(folder), terms, batching)
+        listening = _listener_settings(config, settings)
+        host = DirectHost(parent, Registry(folder), listening, batching)
     except (OSError, ValueError) as error:
         log.write(f"there is no direct path: {error}")
         return leases.NoLease("the worker could not open its socket; the server's log says why")
-    if terms.ports and host.worker.port is None:
+    if listening.ports and host.worker.port is None:
         log.write("every direct port is taken, so other hosts cannot call this worker directly")
     return host
 
@@ -55,14 +55,14 @@ def _obstacle(own_hooks: Any, config: dict[str, Any]) -> str | None:
             return f"the handler overrides {name}, which a direct call would go around"
     if mode := next((name for name in _OTHER_MODES if config.get(name)), None):
         return f"the model's config sets {mode}"
-    return None if worker.script() else "the handler is not in a TorchServe worker"
+    return None if worker.main_module() else "the handler is not in a TorchServe worker"
 
 
-def _terms(config: dict[str, Any], settings: FrontendSettings) -> Settings:
+def _listener_settings(config: dict[str, Any], settings: FrontendSettings) -> ListenerSettings:
     ports = os.environ.get(leases.PORTS)
     address = settings.get("grpc_inference_address") if settings.are_certain else None
     queue_size = config.get("jobQueueSize") or settings.get("job_queue_size") or _USUAL_QUEUE_SIZE
-    return Settings(
+    return ListenerSettings(
         (address or "127.0.0.1").strip(),
         leases.parse_ports(ports) if ports else (),
         _tls(settings),

@@ -48,7 +48,7 @@ class FrontendExchange(Exchange):
             for name, text in headers.items()
         )
 
-    def divide(self, values: Sequence[Any], runner: Runner) -> None:
+    def split_into_instances(self, values: Sequence[Any], runner: Runner) -> None:
         """Run each instance as a request. `translate` then gets the list of their outputs."""
         limit, count = self.request.limit, len(values)
         if count > 1:  # or the outputs could take that many times the memory
@@ -94,7 +94,7 @@ class FrontendExchange(Exchange):
             context.set_response_status(HTTP_STATUS[kind], kind.__name__, index)
 
 
-class Reader:
+class ForeignReader:
     """Its methods give the body if that is a message or a TensorProto, and otherwise read it."""
 
     def __init__(self, runner: Runner, max_bytes: int, envelope: str | None) -> None:
@@ -138,14 +138,14 @@ class Reader:
             return False
         from tensorferry.interop.tensorflow import tensor_proto
 
-        def in_kind(output: Any) -> Translation:
+        def as_tensor_proto(output: Any) -> Translation:
             try:
                 return tensor_proto.write_tensor_proto(output), {}
             except EncodeError:  # a TensorProto holds one tensor, so more goes as our message
                 return encode(output), {}
 
         exchange.request.value = tensor_proto.read_tensor_proto(payload, self._max_bytes)
-        exchange.translate = exchange.translate or in_kind
+        exchange.translate = exchange.translate or as_tensor_proto
         return True
 
     def _inflated(self, body: bytes, encoding: str) -> bytes:

@@ -44,18 +44,18 @@ class TorchServeHost(BatchHost):
 
     def start(self) -> None:
         folder = worker.shared_folder(self.runner.folder)
-        self._open_readers(Attachments(), owns_process=bool(worker.script()))
+        self._open_readers(Attachments(), owns_process=bool(worker.main_module()))
         self._held = HeldReplies(folder, _HELD_REPLIES * self.reply_limit.size)
         self._direct = open_direct_path(self, self._context, self._settings, folder)
         self._metrics = Metrics(self._context, self._version, Reporter(folder, self._facts()))
         self._gate, self._registry = Gate(folder), Registry(folder)
-        if worker.script():
-            worker.script().retrieve_msg = self._next_batch
-        self._say_ready()
+        if worker.main_module():
+            worker.main_module().retrieve_msg = self._next_batch
+        self._log_ready()
 
     def receive(self, data: Sequence[dict[str, Any]], context: Any) -> list[FrontendExchange]:
         exchanges = super().receive(data, context)
-        if self._registry.is_told(REMOVING):
+        if self._registry.is_draining_for(REMOVING):
             for exchange in exchanges:
                 if exchange.answer is None and exchange.request.error is None:
                     exchange.request.fail(ModelNotFound("this version is being removed"))
@@ -64,7 +64,7 @@ class TorchServeHost(BatchHost):
     def reply(self, exchanges: Sequence[FrontendExchange], context: Any) -> list[bytes]:
         if isinstance(self._direct, DirectHost):
             if any(exchange.options.values for exchange in exchanges):
-                self._direct.step_aside()
+                self._direct.decline_for_stream()
             elif any(exchange.request.batch_size for exchange in exchanges):
                 self._direct.note_batch(time.monotonic() - self._batch_started)
         bodies = super().reply(exchanges, context)
@@ -77,7 +77,7 @@ class TorchServeHost(BatchHost):
     def count(self, exchanges: Sequence[Exchange]) -> None:
         now = self.last_ended = time.monotonic()
         self._metrics.count(exchanges, now)
-        self._threads.follow(now)
+        self._threads.refresh(now)
 
     def device_failed(self) -> None:
         """Let the worker send this batch's replies, then exit as if the frontend had hung up."""

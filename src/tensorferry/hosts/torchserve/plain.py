@@ -37,7 +37,7 @@ class PlainRoutes:
         document = bodies.document_in(body, media_type, inputs)
         has_instances = isinstance(document, dict) and "instances" in document
         if has_instances and self._envelope in ("json", "kserve"):
-            outputs_of = self._divide(exchange, document["instances"])
+            outputs_of = self._split(exchange, document["instances"])
             exchange.translate = lambda outputs: _write_predictions(outputs_of(outputs))
         elif not bodies.is_tritons(document, inputs):
             if document is bodies.NOT_JSON:
@@ -46,7 +46,7 @@ class PlainRoutes:
                 exchange.request.value = Caster(inputs).request(document)
             self.choose_reply(exchange, headers)
         elif self._envelope == "kservev2":
-            self._triton().read_kserve(exchange, document, headers, self._divide)
+            self._triton().read_kserve(exchange, document, headers, self._split)
         else:
             self._triton().read(exchange, document, headers)
 
@@ -82,10 +82,10 @@ class PlainRoutes:
             exchange.translate = lambda output: (replies.write_json(output), JSON_HEADERS)
             exchange.size_advice = f", or {replies.ASK_FOR_BINARY}"
 
-    def _divide(self, exchange: FrontendExchange, documents: Any) -> Callable[[Any], list[Any]]:
+    def _split(self, exchange: FrontendExchange, documents: Any) -> Callable[[Any], list[Any]]:
         """Gives the function that makes the instances' outputs into their predictions."""
         instances, specs = read_instances(documents, self._inputs), self._runner.signature.outputs
-        exchange.divide([instance.value for instance in instances], self._runner)
+        exchange.split_into_instances([instance.value for instance in instances], self._runner)
         lists = self._row_lists
         return lambda outputs: [i.prediction(o, specs, lists) for i, o in zip(instances, outputs)]
 

@@ -18,7 +18,7 @@ from tensorferry.wire.encoder import Message
 STREAM_HEADER = "ts_stream_next"  # tells the frontend whether more responses follow
 
 _CHUNK_BYTES = 2**19 - 2**8  # with its frame, it fits a buffer size of the frontend's
-_LEAST_BUFFER_BYTES = 2**12  # what the frontend spends on any response that waits for its reader
+_MIN_BUFFER_BYTES = 2**12  # what the frontend spends on any response that waits for its reader
 # The frontend keeps all that a reader has not taken, and loses the worker if its memory runs out.
 # These shares let three paused streams and a stalled reply fit at once. With 8 GB on the machine,
 # both are over the usual limit.
@@ -37,9 +37,9 @@ class Sender:
         if reply.size > limit.size:
             raise TooLarge(f"the reply takes {reply.size:,} bytes, {limit.advice}")
         *early, last = self._chunks(reply)
-        outlet = _Outlet(context, index)
+        responses = _IntermediateResponses(context, index)
         for chunk in early:
-            outlet.send(chunk)
+            responses.send(chunk)
         return b"".join(last)
 
     def send_values(
@@ -53,7 +53,7 @@ class Sender:
         request, values = exchange.request, exchange.request.output
         if not isinstance(values, Generator):
             return
-        outlet, buffered = _Outlet(context, index), 0
+        responses, buffered = _IntermediateResponses(context, index), 0
         limit = _within_memory(self._stream_limit, _STREAM_SHARE)
         has_left = watch_caller(request.id)
         while request.error is None and not request.abandoned:
@@ -65,15 +65,15 @@ class Sender:
             with request.during("encode"):
                 exchange.reply_size += value.size
                 # TorchServe does not slow us down for a slow reader, but keeps it all.
-                buffered += max(value.size, _LEAST_BUFFER_BYTES)
+                buffered += max(value.size, _MIN_BUFFER_BYTES)
                 if buffered > limit.size:
                     raise TooLarge(
                         f"the stream takes {buffered:,} bytes so far, counting each value as "
-                        f"{_LEAST_BUFFER_BYTES:,} or more, {limit.advice}"
+                        f"{_MIN_BUFFER_BYTES:,} or more, {limit.advice}"
                     )
                 is_small = value.size <= self._chunk_size
                 for chunk in [value.pieces()] if is_small else self._chunks(value):
-                    outlet.send(chunk)
+                    responses.send(chunk)
                 if has_left():
                     request.abandon()
         with request.during("forward"):
@@ -102,10 +102,10 @@ def end_early(exchange: Exchange, final: bytes, context: Any, index: int) -> Non
     """Final responses go out together, so tell this caller before the later streams run."""
     is_complete = exchange.request.error is None and not exchange.request.abandoned
     body = notices.notice(notices.END, early=True) if is_complete else final
-    _Outlet(context, index).send([memoryview(body)])
+    _IntermediateResponses(context, index).send([memoryview(body)])
 
 
-class _Outlet:
+class _IntermediateResponses:
     """Sends one request its responses before the final one."""
 
     def __init__(self, context: Any, index: int) -> None:

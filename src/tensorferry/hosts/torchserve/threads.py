@@ -10,20 +10,20 @@ import torch
 
 from tensorferry.hosts.torchserve.reports import THREADS_VARIABLE
 
-_LOOK_EVERY_S = 1.0
+_REFRESH_EVERY_S = 1.0
 
 
 class ThreadShare:
     def __init__(self) -> None:
         self._path = os.environ.get(THREADS_VARIABLE)
         self._applied = torch.get_num_threads()
-        self._look_at = 0.0
-        self.follow(0.0)
+        self._refresh_at = 0.0
+        self.refresh(0.0)
 
-    def follow(self, now: float) -> None:
-        if now < self._look_at or not self._path:
+    def refresh(self, now: float) -> None:
+        if now < self._refresh_at or not self._path:
             return
-        self._look_at = now + _LOOK_EVERY_S
+        self._refresh_at = now + _REFRESH_EVERY_S
         if torch.get_num_threads() != self._applied:  # the handler has chosen for itself
             return
         with contextlib.suppress(OSError, ValueError):

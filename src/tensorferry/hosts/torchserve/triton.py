@@ -52,7 +52,7 @@ class TritonRoutes:
             self._check_model(urllib.parse.unquote(model[1]), model[2])
             if model[3] == "infer":
                 return True
-            signature = self._described
+            signature = self._full_signature
             answers: dict[str | None, dict[str, Any]] = {
                 None: signatures.metadata(self._name, self._version, signature),
                 "config": signatures.config(self._name, signature),
@@ -86,14 +86,14 @@ class TritonRoutes:
                     f"expected {triton.SIZE_HEADER} to be a size, got {quoted(size)}"
                 )
             request = triton.read_request(body, int(size))
-        self._take(exchange, request, headers)
+        self._set_request(exchange, request, headers)
 
     def read_kserve(
         self,
         exchange: FrontendExchange,
         document: dict[str, Any],
         headers: Mapping[str, str],
-        divide: Callable[[FrontendExchange, list[Any]], Callable[[Any], list[Any]]],
+        split: Callable[[FrontendExchange, list[Any]], Callable[[Any], list[Any]]],
     ) -> None:
         """TorchServe's `kservev2` envelope always answers with an id, and ignores inputs' names.
 
@@ -104,17 +104,17 @@ class TritonRoutes:
         names, signature = list(request.inputs), self._runner.signature
         are_named = not dict(flat_specs(signature.inputs)).keys().isdisjoint(names)
         if are_named or request.outputs or (len(names) > 1 and signature.takes_other_inputs):
-            self._take(exchange, request, headers)
+            self._set_request(exchange, request, headers)
             return
         budget = Budget()
         instances = [_as_instance(tensor, budget) for tensor in request.inputs.values()]
-        predictions_of = divide(exchange, instances)
+        predictions_of = split(exchange, instances)
         asked, encodings = request._replace(inputs={}), headers.get("accept-encoding", "")
         exchange.translate = lambda outputs: self._write(
             asked, encodings, dict(zip(names, predictions_of(outputs)))
         )
 
-    def _take(
+    def _set_request(
         self, exchange: FrontendExchange, request: triton.Request, headers: Mapping[str, str]
     ) -> None:
         exchange.request.value = signatures.value_of(
@@ -171,7 +171,7 @@ class TritonRoutes:
         return {name: s for each in inputs for name, s in signatures.as_tensors(each).items()}
 
     @functools.cached_property
-    def _described(self) -> Signature:
+    def _full_signature(self) -> Signature:
         """A signature does not say what its lists hold. The examples do."""
         signature, outputs = self._runner.signature, {}
         if self._runner.examples and any(s.dtype is list for s in signature.outputs.values()):

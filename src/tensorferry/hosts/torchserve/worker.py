@@ -21,7 +21,7 @@ _GAUGE_INTERVAL_S = 1.0
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
-def script() -> Any:
+def main_module() -> Any:
     """TorchServe's worker module. None if this process is someone else's."""
     main = sys.modules["__main__"]
     return main if (getattr(main, "__file__", None) or "").endswith(_WORKER_SCRIPT) else None
@@ -40,7 +40,7 @@ def shared_folder(model_dir: Path) -> Path:
 
 
 def tune(context: Any) -> None:
-    if not script():
+    if not main_module():
         return
     _drop_arrival_lines()
     _thin_out_prediction_time(context.metrics)

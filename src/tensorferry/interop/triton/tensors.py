@@ -12,7 +12,7 @@ from tensorferry.errors import DecodeError, EncodeError, InvalidInput, quoted, s
 from tensorferry.interop import arrays
 from tensorferry.interop.arrays import Shape, Strings
 from tensorferry.interop.bounds import TENSOR_ITEMS, Budget, checked_shape, shown
-from tensorferry.interop.json_numbers import flat_tensor, misfit
+from tensorferry.interop.json_numbers import first_mismatch, flat_tensor
 from tensorferry.wire.dtypes import dtype_name
 
 BYTES = "BYTES"
@@ -77,8 +77,8 @@ def read_tensor(entry: dict[str, Any], rest: memoryview, budget: Budget) -> tupl
     if datatype != BYTES:
         arrays.check_byte_count(size, DATATYPES[datatype], shape)
     if size > len(rest):
-        slip = "it is cut short" if rest else "no bytes at all were sent for it"
-        raise DecodeError(f"expected {size:,} bytes more in the body, got {len(rest):,}; {slip}")
+        hint = "it is cut short" if rest else "no bytes at all were sent for it"
+        raise DecodeError(f"expected {size:,} bytes more in the body, got {len(rest):,}; {hint}")
     if datatype == BYTES:
         strings = _read_strings(rest[:size], math.prod(shape), budget)
         return arrays.nest(strings, shape, budget), size
@@ -114,11 +114,11 @@ def _read_strings(data: memoryview, count: int, budget: Budget) -> list[bytes]:
         start = end + _LENGTH.size
         end = start + int.from_bytes(data[end:start], "little")
         if end > len(data):
-            slip = (
+            hint = (
                 "each starts with its length, in 4 bytes" if data else "no bytes at all were sent"
             )
             raise DecodeError(
-                f"expected {count:,} BYTES elements, got {index:,} in {len(data):,} bytes; {slip}"
+                f"expected {count:,} BYTES elements, got {index:,} in {len(data):,} bytes; {hint}"
             )
         strings.append(data[start:end].tobytes())
     if end != len(data):
@@ -145,7 +145,7 @@ def _from_json(data: object, datatype: str, shape: Shape, budget: Budget) -> Any
     if datatype == BYTES:
         budget.take_items(len(items))
         if not kinds <= {str}:
-            raise misfit(items, "strings for BYTES", lambda item: type(item) is str)
+            raise first_mismatch(items, "strings for BYTES", lambda item: type(item) is str)
         try:
             return arrays.nest([item.encode() for item in items], shape, budget)
         except UnicodeEncodeError:
