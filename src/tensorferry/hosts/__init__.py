@@ -1,1 +1,1 @@
-"""What feeds a runner: each host turns its own traffic into requests."""
+"""The hosts. Each turns its own traffic into requests for a runner."""

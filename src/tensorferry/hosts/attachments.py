@@ -1,4 +1,4 @@
-"""The callers' segments that this worker has mapped, kept since mapping costs more than a copy."""
+"""Callers' shared-memory segments, kept mapped because mapping one costs more than a copy."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def why_switched_off(variable: str) -> str | None:
 
 
 class Attachments:
-    """With an `obstacle`, it maps nothing, and callers are told that reason."""
+    """`obstacle` turns shared memory off, and is the reason that callers are given."""
 
     def __init__(self, obstacle: str | None = None) -> None:
         obstacle = why_switched_off(SWITCH) or obstacle
@@ -28,7 +28,7 @@ class Attachments:
         self._mapped: dict[Reference, Attachment] = {}  # least recently used first
         self._lock = threading.Lock()
         self._sweeping = False
-        # One text for every failure, so that a stranger learns nothing of this host's processes.
+        # Every failure gets the same text, so callers learn nothing about this host's processes.
         self.obstacle = obstacle or (
             "the worker cannot reach the caller's memory: it is on another host, in another "
             "container, or runs as another user"
@@ -51,7 +51,7 @@ class Attachments:
         return attachment.mapping
 
     def _sweep(self) -> None:
-        """Let go of what its owner has closed, or our mapping would keep the memory in use."""
+        """Unmap segments that their owners have closed, as a mapping keeps the memory in use."""
         while True:
             time.sleep(_SWEEP_S)
             with self._lock:

@@ -11,12 +11,12 @@ from tensorferry.runner.request import Events
 
 
 class Host(Events, Protocol):
-    """`context` is TorchServe's, or another host's likeness of it."""
+    """`context` is TorchServe's context object, which the other hosts imitate."""
 
     runner: Runner
 
     def start(self) -> None:
-        """The runner is ready."""
+        """Called once the runner is ready to take requests."""
 
     def receive(self, data: Sequence[dict[str, Any]], context: Any) -> Sequence[Exchange]:
         """Read each request of a batch."""

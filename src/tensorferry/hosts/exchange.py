@@ -23,17 +23,17 @@ from tensorferry.wire.structure import unwrapped
 
 
 class Exchange:
-    """One call: the runner's request, and what the runner need not know of how it travels."""
+    """One call: the runner's request, and the transport details that the runner does not need."""
 
     options = CallOptions()
-    answer: Message | bytes | None = None  # the host's own, to a call that needs no model
-    request_memory: Callable[[], object] | None = None  # a weak reference, if it is shared
+    answer: Message | bytes | None = None  # set if the host replies without running the model
+    request_memory: Callable[[], object] | None = None  # weak reference to its shared memory
     reply_memory: Octets | None = None
     request_size = reply_size = 0
-    path = "direct"  # how it came, for the metrics
-    taken_at = 0.0  # when the worker turned to it, by time.monotonic
-    queue_seconds: float | None = None  # unknown if its caller did not say when it was sent
-    instances: Sequence[Request] = ()  # that run in the request's place, if it holds several
+    path = "direct"  # how the call arrived, for the metrics
+    taken_at = 0.0  # when the worker started on the call, by time.monotonic
+    queue_seconds: float | None = None  # None if the caller did not say when it sent the call
+    instances: Sequence[Request] = ()  # if the call holds several instances, a request for each
 
     def __init__(self, request: Request) -> None:
         self.request = request
@@ -43,7 +43,7 @@ class Exchange:
         self.request.settle(None)
 
     def reply(self, limit: int) -> Message | bytes:
-        """The output, or what stands for it: an error of at most `limit` bytes, or a notice."""
+        """The output, or in its place a notice, or an error of at most `limit` bytes."""
         request = self.request
         if request.error is not None:
             return write_failure(request.error, limit)
@@ -57,12 +57,12 @@ class Exchange:
             return reply
         reply.write_into(self.reply_memory.data)
         reply = request.value = request.input = request.output = None
-        # A model that keeps its input must not see the caller write the next one over it.
+        # If the model has kept its input, the caller must not reuse that segment.
         kept = self.request_memory is not None and self.request_memory() is not None
         return notices.notice(notices.SHARED, size=size, request_kept=kept)
 
     def timing(self) -> bytes:
-        """What goes after the reply, for a caller that asked where the time went."""
+        """The bytes to append to the reply, if the caller asked for timing."""
         if not self.options.timing or self.request.error is not None:
             return b""
         tag = self.options.timing.encode(errors="replace")
@@ -73,7 +73,10 @@ class Exchange:
 
 
 class Reader:
-    """Reads messages for one runner. The limits bind callers that know the protocol."""
+    """Reads messages into requests for one runner.
+
+    `reply_limit` applies only to callers that send the call option `accept`, as ours do.
+    """
 
     def __init__(
         self,
@@ -140,11 +143,11 @@ class Reader:
 
 
 def body_in(fields: Mapping[str, Any]) -> Any:
-    """The field that holds the message, in a call that did not come over HTTP."""
+    """The field that holds the message, in a gRPC call or in a local call that imitates one."""
     body = fields.get("body", fields.get("data"))
     if body is None:
         got = f"the fields {quoted(', '.join(fields))}" if fields else "nothing"
-        raise InvalidInput(f'expected a message under the input key "data", got {got}')
+        raise InvalidInput(f'expected a message under the gRPC input key "data", got {got}')
     return body
 
 

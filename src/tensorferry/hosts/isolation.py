@@ -1,8 +1,8 @@
-"""Gives a model what it would have in a worker of its own, in a process that it has to share.
+"""Isolates a model that shares its process, as if it had a worker to itself.
 
 Two archives may both hold a model.py, and so may the program that loads them. So a model's modules
-are in `sys.modules` only while its code runs. The same goes for its working folder, and for what
-it changes of `sys.path`, the environment and torch's defaults.
+are in `sys.modules` only while its code runs. The same goes for its working folder, and for its
+changes to `sys.path`, the environment and torch's defaults.
 """
 
 from __future__ import annotations
@@ -20,15 +20,15 @@ from types import CodeType, ModuleType
 
 import torch
 
-_lock = threading.RLock()  # what is swapped belongs to the whole process
+_lock = threading.RLock()  # the state that is swapped is global to the process
 _INSTALLED = (sys.prefix + os.sep, sys.base_prefix + os.sep)
 
 
 class Isolation:
-    """`originals` maps the folder's files to those of the user's that they are copies of.
+    """`originals` maps each file in the folder to the user's file that it was copied from.
 
-    With `shares_modules`, a module that the program has imported from such a file is the model's
-    too, as it has to be for a handler class that the program has imported.
+    With `shares_modules`, the model uses any module that the program has already imported from one
+    of those originals. A handler class that the program passes in needs that.
     """
 
     def __init__(
@@ -70,7 +70,10 @@ class Isolation:
                 sys.modules.update(saved)
 
     def _must_hide(self, name: str) -> bool:
-        """A file deep in the folder may be meant for import, but not in place of a library."""
+        """Whether to hide the program's module of this name while the model runs.
+
+        A file in a subfolder may be imported by its bare name, but must not shadow a library.
+        """
         module = sys.modules[name]
         if any(path.is_relative_to(place) for place in _locations(module) for path in self._shared):
             return False
@@ -91,7 +94,7 @@ class Isolation:
             sys.path[:] = saved
 
     def _forget_finders(self) -> None:
-        """That of a relative entry goes on looking in the working folder where it was made."""
+        """A relative path entry's cached finder would keep searching the old working folder."""
         for entry in list(sys.path_importer_cache):
             if not entry.startswith(os.sep) or entry.startswith(self._folder):
                 del sys.path_importer_cache[entry]
@@ -122,7 +125,7 @@ class Isolation:
 
 @contextlib.contextmanager
 def own_environment(changes: dict[str, str | None]) -> Iterator[None]:
-    """Apply the changes for a while. Those that are made meanwhile are added to them."""
+    """Apply `changes` within the block, and add to it any changes that the block makes."""
     saved = dict(os.environ)
     _change_environment(changes)
     try:
@@ -135,7 +138,10 @@ def own_environment(changes: dict[str, str | None]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _no_logging_setup() -> Iterator[None]:
-    """With no handler, `logging.info` installs one, and the program's `basicConfig` is ignored."""
+    """Keep the model's `logging.info` from installing a root handler.
+
+    The program's own `basicConfig` call would then be ignored.
+    """
     saved = logging.root.handlers
     logging.root.handlers = saved[:] or [logging.lastResort or logging.NullHandler()]
     try:
@@ -157,7 +163,7 @@ class _SourceLoader(importlib.machinery.SourceFileLoader):
 
 
 def _locations(module: ModuleType) -> Collection[Path]:
-    """Its file, and its folders if it is a package. A built-in module has none."""
+    """The module's file, and its folders if it is a package. A built-in module has none."""
     spec = getattr(module, "__spec__", None)
     file = [spec.origin] if spec and spec.has_location else []
     folders = spec.submodule_search_locations or () if spec else ()

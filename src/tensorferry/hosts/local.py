@@ -48,7 +48,7 @@ class LocalModel:
         originals: Mapping[Path, Path],
         on_close: Callable[[], None],
     ) -> None:
-        """`folder` is an unpacked archive, and `kind` a class to use in place of its handler."""
+        """`folder` is an unpacked archive. `kind` is a class to use in place of its handler."""
         self._on_close = on_close
         self._isolation = Isolation(folder, originals, shares_modules=kind is not None)
         self._host = _LocalHost()
@@ -73,7 +73,7 @@ class LocalModel:
         device: Device = None,
         fields: Fields | None = None,
     ) -> Any:
-        """As `Client.predict`. The error of a hook has that hook's traceback."""
+        """Like `Client.predict`. An error raised in a hook keeps the hook's traceback."""
         arguments.check_one_of(value, outputs, fields)
         target, options = arguments.usable_device(device), arguments.output_options(outputs)
         raw = _fields_of(value, options) if fields is None else arguments.raw_fields(fields)
@@ -82,12 +82,14 @@ class LocalModel:
     def stream(
         self, value: Any, *, outputs: Iterable[str] | None = None, device: Device = None
     ) -> Generator[Any, None, None]:
-        """As `Client.stream`. The handler runs as its values are asked for."""
+        """Like `Client.stream`. The handler runs only as you iterate."""
         self._require_tensor_handler("only a TensorHandler can stream")
         target, options = arguments.usable_device(device), arguments.output_options(outputs)
         _, request = self._call(_fields_of(value, {**options, "stream": True, "values": True}))
         if request is None or not isinstance(values := request.output, Generator):
-            raise InferenceError("the handler's own handle or inference did not run the model")
+            raise InferenceError(
+                "the handler overrides handle or inference, and did not run the model"
+            )
         stream = self._open_stream = _Stream(request, values, self._step)
         try:
             while message := stream.next_message():
@@ -97,12 +99,12 @@ class LocalModel:
                 self._step(request, values.close)
 
     def signature(self) -> Signature:
-        """As `Client.signature`."""
-        self._require_tensor_handler("only a TensorHandler tells its signature")
+        """Like `Client.signature`."""
+        self._require_tensor_handler("only a TensorHandler has a signature")
         return signature_from_plain(self._call(_fields_of(None, {"ask": "signature"}))[0])
 
     def close(self) -> None:
-        """Let go of the model and its files. Otherwise they go when this object does."""
+        """Release the model and delete its unpacked files now, not at garbage collection."""
         self.handler = None
         vars(self._host).clear()
         self._on_close()
@@ -114,10 +116,11 @@ class LocalModel:
         self.close()
 
     def _call(self, fields: Mapping[str, bytes]) -> tuple[Any, Request | None]:
-        """Through `handle`, as TorchServe calls it, since a handler may override that too."""
+        """Calls `handle`, as TorchServe does, because a handler may override it."""
         batch = [{name: bytearray(data) for name, data in fields.items()}]
         stream, self._open_stream = self._open_stream, None
-        if stream:  # on a server it has the worker to itself, and may keep its state on the handler
+        if stream:
+            # A stream may keep its state on the handler, so no call runs until it has ended.
             stream.run_to_its_end()
         with self._running(f"local-{next(self._ids)}", fields):
             try:
@@ -131,7 +134,7 @@ class LocalModel:
                 reply = memoryview(body if isinstance(body, (bytes, bytearray)) else _text(body))
                 return read_any_reply(reply, _LIMIT.size).value, request
             except Error as error:
-                vars(error).pop("__notes__", None)  # which point to a server's log
+                vars(error).pop("__notes__", None)  # the notes refer to a server's log
                 raise self._host.with_cause(error)  # noqa: B904
 
     def _step(self, request: Request, step: Callable[[], bytes | None]) -> bytes | None:
@@ -148,7 +151,7 @@ class LocalModel:
             yield
 
     def _on_its_gpu(self) -> contextlib.AbstractContextManager[object]:
-        """As in a worker, bare "cuda" means the model's GPU. The program's own choice returns."""
+        """Make a bare "cuda" mean the model's GPU within the block, as it does in a worker."""
         gpu_id = self._context.system_properties["gpu_id"]
         return contextlib.nullcontext() if gpu_id is None else torch.cuda.device(gpu_id)
 
@@ -188,8 +191,8 @@ class _Stream:
 
 class _LocalHost:
     runner: Runner
-    request: Request | None = None  # the latest
-    cause: BaseException | None = None  # of its failure
+    request: Request | None = None  # the latest request
+    cause: BaseException | None = None  # the exception that made it fail
 
     def start(self) -> None:
         self._reader = Reader(self.runner, _LIMIT, _LIMIT)
@@ -214,13 +217,13 @@ class _LocalHost:
         self.cause = cause
 
     def warn(self, text: str) -> None:
-        """Warnings are about batches, and a local call has no batch mates."""
+        """These warnings are about batching, and a local call is never batched."""
 
     def device_failed(self) -> None:
-        """The request has the error, and the process is not ours to end."""
+        """The request already has the error, and the caller's process must keep running."""
 
     def with_cause(self, error: Any) -> BaseException:
-        """So that it prints the hook's own exception, and a debugger stops in the hook."""
+        """Attach the hook's exception, so that tracebacks and debuggers lead to the hook."""
         cause, self.cause = self.cause, None
         if cause is not None:
             error.__cause__, error.__traceback__ = cause, cause.__traceback__

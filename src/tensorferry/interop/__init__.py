@@ -1,1 +1,1 @@
-"""Other systems' network bodies. They come from strangers, so every reader is bounded."""
+"""Other systems' network formats. The input is untrusted, so every reader has limits."""

@@ -46,7 +46,7 @@ def tensor_from(
 
 
 def check_byte_count(size: int, dtype: torch.dtype, shape: Shape) -> None:
-    """Refuse bytes that do not fill the shape, and name the likely hint."""
+    """Refuse a byte count that does not match the shape, and name the likely mistake."""
     count = math.prod(shape)
     expected = count * dtype.itemsize
     if size == expected:
@@ -69,7 +69,7 @@ def check_byte_count(size: int, dtype: torch.dtype, shape: Shape) -> None:
 
 
 def raw_bytes(tensor: torch.Tensor) -> memoryview:
-    """The elements in row-major order, with no copy if they already lie so on the host."""
+    """The elements' bytes in row-major order. A contiguous CPU tensor is not copied."""
     if not tensor.numel():
         return memoryview(b"")
     dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
@@ -78,7 +78,7 @@ def raw_bytes(tensor: torch.Tensor) -> memoryview:
 
 
 def flatten(nested: Any) -> tuple[Shape, list[Any]]:
-    """The shape of nested lists, as far down as they are regular, and what lies at that depth."""
+    """The shape of nested lists, as deep as they are regular, and the items at that depth."""
     shape: list[int] = []
     level = [nested]
     while level and len(shape) < MAX_RANK and isinstance(level[0], (list, tuple)):
@@ -151,7 +151,7 @@ def _plain_tensor(array: torch.Tensor | np.ndarray | np.generic) -> torch.Tensor
         and not (array.is_nested or array.is_quantized or array.is_meta)
     ):
         return array.detach()
-    # The codec knows every odd layout, and what to say of those that cannot be sent.
+    # The codec handles unusual layouts, and has errors for those that cannot be sent.
     tensor: torch.Tensor = decode(encode(array))
     return tensor
 

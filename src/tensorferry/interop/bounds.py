@@ -7,15 +7,15 @@ from collections.abc import Iterator
 from tensorferry.errors import DecodeError, Error, TooLarge, quoted
 from tensorferry.wire.header import MAX_RANK
 
-MAX_GROWTH_BYTES = 2**28  # what filling or repeating may add to the bytes that came
-MAX_ITEMS = 2**18  # strings, lists and fields cost Python's time however few bytes they take
+MAX_GROWTH_BYTES = 2**28  # how far a body may grow when its values are filled in or repeated
+MAX_ITEMS = 2**18  # each string, list or field takes time to read, however small it is
 TENSOR_ITEMS = 16  # making a tensor takes about as long as reading this many items
 
 _MAX_ELEMENTS = 2**59  # so that strides fit 64 bits, even in an empty tensor
 
 
 class Budget:
-    """What is left to spend on one body, so that many small parts cannot add up."""
+    """Limits the bytes and items of one body in total, so that many small parts cannot add up."""
 
     def __init__(self, max_bytes: int = MAX_GROWTH_BYTES) -> None:
         self._max_bytes = max_bytes
@@ -50,7 +50,7 @@ def checked_shape(shape: object) -> tuple[int, ...]:
 
 
 def shown(value: object) -> str:
-    """A value from a file, for an error."""
+    """An untrusted value as short text, for an error message."""
     try:
         return quoted(value) if isinstance(value, str) else quoted(value).replace('"', "")
     except ValueError:  # Python will not print an int of thousands of digits
@@ -59,7 +59,7 @@ def shown(value: object) -> str:
 
 @contextlib.contextmanager
 def within(place: str) -> Iterator[None]:
-    """Say where an error was met."""
+    """Prefix any tensorferry error from the block with `place`."""
     try:
         yield
     except Error as error:

@@ -11,7 +11,7 @@ from tensorferry.wire.tensors import map_tensors
 
 
 def cast_tensors(value: Any, dtype: torch.dtype) -> Any:
-    """Floats are cast to a float dtype and integers to an integer one; a lone tensor to any."""
+    """Cast the tensors of the dtype's own kind, such as floats. A lone tensor is always cast."""
     is_lone = sum(isinstance(leaf, torch.Tensor) for _, leaf in named_leaves(value)) == 1
 
     def cast(tensor: torch.Tensor) -> torch.Tensor:
@@ -31,7 +31,7 @@ def cast_tensors(value: Any, dtype: torch.dtype) -> Any:
 
 
 def _is_rounded(tensor: torch.Tensor, result: torch.Tensor) -> bool:
-    """Past its range, a dtype gives infinity, NaN or its largest value."""
+    """Whether the cast only rounded. Overflow gives infinity, NaN or the dtype's largest value."""
     limits = torch.finfo(result.dtype)
     wide = torch.complex128 if result.is_complex() else torch.float64
     before, after = tensor.to(wide), result.to(wide)
@@ -42,7 +42,7 @@ def _is_rounded(tensor: torch.Tensor, result: torch.Tensor) -> bool:
 def _is_exact(tensor: torch.Tensor, result: torch.Tensor) -> bool:
     if difference(tensor, _real(result).to(tensor.dtype)):
         return False
-    # An integer that wraps around survives the way back, but its sign has changed.
+    # An integer that wraps around survives the cast back, but its sign has changed.
     return torch.equal(tensor.double() < 0, _real(result).double() < 0)
 
 

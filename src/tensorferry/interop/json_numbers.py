@@ -16,7 +16,7 @@ EXACT_BELOW = 2**53  # from here up, a float64 may stand for several integers
 
 
 def flat_tensor(items: list[Any], dtype: torch.dtype, label: str) -> torch.Tensor:
-    """`label` is the caller's name for the dtype. Raises `DecodeError` for the first first_mismatch."""
+    """`label` names the dtype in errors. Raises `DecodeError` if an item does not fit it."""
     kinds = set(map(type, items))
     if dtype is torch.bool:
         if not kinds <= {bool}:
@@ -39,7 +39,7 @@ def first_mismatch(items: list[Any], wanted: str, fits: Callable[[Any], bool]) -
 
 
 def _floats(items: list[Any], dtype: torch.dtype, label: str) -> torch.Tensor:
-    """Each is rounded to the nearest, as any decimal has to be, but never from out of range."""
+    """Rounds each number to the nearest float, but refuses one outside the dtype's range."""
     limits = torch.finfo(dtype)
     wanted = f"numbers within ±{limits.max:g} for {label}"
     try:
@@ -49,7 +49,7 @@ def _floats(items: list[Any], dtype: torch.dtype, label: str) -> torch.Tensor:
             items, wanted, lambda n: type(n) is float or abs(n) < 2**1023
         ) from None
     tensor = torch.from_numpy(exact).to(dtype)
-    # Past its range, a dtype gives infinity, NaN or its largest value.
+    # Overflow gives infinity, NaN or the dtype's largest value.
     beyond = np.flatnonzero(np.abs(exact) > limits.max)
     if len(beyond):
         is_close = np.isclose(tensor.double().numpy()[beyond], exact[beyond], limits.eps / 2)

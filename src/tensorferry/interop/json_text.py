@@ -1,4 +1,4 @@
-"""JSON from strangers: sized up before it is parsed, and never silently changed."""
+"""Untrusted JSON. Its size is checked before parsing, and no value is silently changed."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ from tensorferry.wire.header import without_duplicates
 MAX_JSON_BYTES = 2**25
 MAX_JSON_VALUES = 2**21
 
-# Parsed JSON takes up to thirty times its size, so the marks that make objects are counted first.
+# Parsed JSON can take thirty times its size in memory, so the characters that create objects are
+# counted first.
 _MAX_MARKS = {
     b",": ("values", MAX_JSON_VALUES),
     b"[": ("lists", 2**19),
@@ -27,7 +28,7 @@ _USE_BINARY = "put large tensors in binary form"
 
 
 def parse_json(text: bytes | memoryview) -> Any:
-    """A body from the network."""
+    """Parse a body from the network, within the size limits."""
     if len(text) > MAX_JSON_BYTES:
         raise TooLarge(
             f"expected at most {MAX_JSON_BYTES:,} bytes of JSON, got {len(text):,}; {_USE_BINARY}"
@@ -42,7 +43,7 @@ def parse_json(text: bytes | memoryview) -> Any:
 
 
 def load_json(text: bytes) -> Any:
-    """UTF-8 of any size. NaN and Infinity are read, as Python and Triton's client write them."""
+    """Parse UTF-8 of any size. Accepts NaN and Infinity, which Python and Triton's client write."""
     # Checking each float is slow, so it is done only if one is long enough to overflow.
     outline = text.translate(_DIGITS_AS_ZEROS, b"+")
     may_overflow = b"e000" in outline or b"0" * 200 in outline

@@ -37,7 +37,7 @@ def picked(value: Any, pick: str) -> Any:
 
 
 def difference(before: Any, after: Any) -> str | None:
-    """The first thing that would change, in structure, names, order, dtype, shape or bits."""
+    """Describe the first difference in structure, names, order, dtype, shape or bits, if any."""
     for (path, old), (_, new) in zip(walk(before), walk(after)):
         if type(old) is not type(new) or _outline(old) != _outline(new):
             return f"{_place(path)} is {_outline(old)}, and would come back as {_outline(new)}"

@@ -1,6 +1,6 @@
 """Protocol buffers, as far as TensorFlow's and TorchServe's messages need.
 
-A worker has no protobuf package, and `tensorferry health` does not wait for NumPy to load.
+A worker has no protobuf package. NumPy is imported late, so that `tensorferry health` starts fast.
 """
 
 from __future__ import annotations
@@ -59,7 +59,7 @@ class ProtoFields:
         return ["", *self.texts(number)][-1]
 
     def message(self, number: int) -> ProtoFields:
-        """If the field comes more than once, its parts merge, as protobuf has it."""
+        """If the field occurs more than once, its parts are merged, as protobuf specifies."""
         return ProtoFields(_joined(self.blobs(number)), self.budget)
 
     def messages(self, number: int) -> list[ProtoFields]:
@@ -138,12 +138,12 @@ def read_varint(data: memoryview, start: int) -> tuple[int, int]:
 
 
 def integer_field(number: int, value: int) -> bytes:
-    """Zero is left out, as protobuf leaves it."""
+    """A zero is left out, as protobuf does by default."""
     return _varints(number << 3 | _VARINT, value) if value else b""
 
 
 def sized_field(number: int, *pieces: Piece) -> list[Piece]:
-    """In pieces, so that nesting does not copy a large tensor again and again."""
+    """Returns pieces, so that a large tensor is not copied at each level of nesting."""
     return [sized_prefix(number, sum(map(len, pieces))), *pieces]
 
 

@@ -1,4 +1,4 @@
-"""The replies of handlers that are not ours."""
+"""Reads a reply from a handler that may not be a TensorHandler."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from tensorferry.wire.tensors import Arrays, is_tensor
 
 
 def read_any_reply(reply: memoryview, limit: int, arrays: Arrays = "torch") -> Reply:
-    """Ours, or the TensorProto of a handler that uses `tf.io.serialize_tensor`."""
+    """Read a message, or the TensorProto of a handler that uses `tf.io.serialize_tensor`."""
     try:
         return read_reply(reply, limit, arrays)
     except DecodeError:
@@ -28,7 +28,7 @@ def read_any_reply(reply: memoryview, limit: int, arrays: Arrays = "torch") -> R
 
 
 def _as_ndarray(tensor: Any) -> Any:
-    """By way of its bytes, as `Tensor.numpy` refuses bfloat16 and float8."""
+    """Converts through the raw bytes, as `Tensor.numpy` refuses bfloat16 and float8."""
     import torch
 
     octets = tensor.reshape(-1).view(torch.uint8).numpy()

@@ -1,4 +1,4 @@
-"""One caller's connection, as the worker sees it. No method waits, so a stalled one costs nothing.
+"""One caller's connection, as the worker sees it. No method blocks, even on a stalled caller.
 
     GREETING -> IDLE -> WAITING -> SENDING -> IDLE ...
 
@@ -22,22 +22,23 @@ from tensorferry.wire.memory import copy_bytes
 
 STALL_S = 10.0
 _IDLE_S = 60.0
-_LONGEST_PAUSE_S = 600.0  # of a reader that has no deadline
-_LONGEST_WAIT_S = 600  # that a caller may claim, as it goes into the metrics
-_MIN_RATE = 2**18  # bytes a second; or a trickle could start a call long after its lease
+_LONGEST_PAUSE_S = 600.0  # how long a caller with no deadline may pause in reading a reply
+_LONGEST_WAIT_S = 600  # the longest wait that a caller may report, as it goes into the metrics
+# Bytes a second, so that a slow upload cannot start a call long after its lease has expired.
+_MIN_RATE = 2**18
 
 
 class State:
-    """Plain constants, as looking up an Enum's members would add much to a small call."""
+    """Plain constants, because looking up an Enum's members would slow down a small call."""
 
     GREETING = "greeting"  # in the TLS handshake, or yet to show a lease
-    IDLE = "idle"  # or part of the way through a call's frame
-    WAITING = "waiting"  # for its turn with the model
+    IDLE = "idle"  # between calls, or still receiving one
+    WAITING = "waiting"  # the call has arrived, and waits for the model
     SENDING = "sending"
 
 
 class Connection:
-    """`has_room` says whether a message of some size may be held now."""
+    """`has_room(size)` says whether the worker may buffer that many more bytes now."""
 
     def __init__(
         self,
@@ -54,32 +55,33 @@ class Connection:
         self.state = State.GREETING
         self.active_at = time.monotonic()
         self.wants_to_write = self.is_finished = False
-        self.moved_bytes = 0  # in its latest turn, if that has left a frame unfinished
-        self.held_bytes = 0  # of its call, and then of the reply that it has yet to take
+        self.moved_bytes = 0  # by the latest read or write, if the frame is still incomplete
+        self.held_bytes = 0  # the size of the call, and later of the unsent part of the reply
         self.message: memoryview | None = None
-        self.deadline = math.inf  # for its frame to arrive, and then its caller's
-        self.sent_at = self._flushed_at = self.active_at  # its call, and our last frame
+        self.deadline = math.inf  # for the call to arrive; after that, the caller's own deadline
+        self.sent_at = self.active_at  # when the caller started its call
+        self._flushed_at = self.active_at  # when our last frame was sent in full
 
         self._needs_tls = isinstance(accepted, ssl.SSLSocket)
         self._greeting = b""
         self._token, self._expiry = b"", 0.0
         self._reader: frames.FrameReader | None = None
         self._unsent: Sequence[memoryview] = ()
-        self._owner: object = None  # keeps the unsent memory alive, while that is the model's
+        self._owner: object = None  # keeps the model's output alive until it is sent or copied
         self._is_last = False
 
     def is_overdue(self, now: float) -> bool:
         quiet = now - self.active_at
         if self.state is State.WAITING:
             return False
-        if self.state is State.SENDING:  # the model has run, so wait as long as its caller does
+        if self.state is State.SENDING:  # the model has run, so wait until the caller's deadline
             return quiet > (STALL_S if now > self.deadline else _LONGEST_PAUSE_S)
         if self._reader and not self._reader.is_mid_frame:
             return quiet > _IDLE_S
         return quiet > STALL_S or now > self.deadline
 
     def proceed(self, now: float) -> bool:
-        """The socket is ready. Returns whether a call has now come whole."""
+        """Read or write, as the socket is ready. Returns whether a complete call has arrived."""
         try:
             if self.state is State.IDLE:
                 return self._receive(now)
@@ -99,7 +101,7 @@ class Connection:
         self._flush()
 
     def decline_and_finish(self) -> None:
-        """Tell the caller that nothing which it has sent, or is about to send, will start."""
+        """Tell the caller that no call on this connection will run, and then close it."""
         self._is_last = True
         self.send(frames.frame(frames.DECLINED))
 

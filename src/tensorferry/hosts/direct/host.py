@@ -1,4 +1,4 @@
-"""Grants leases, and runs the calls that come with them, while the worker has nothing else to do.
+"""Grants leases, and runs direct calls while the worker has no batch from TorchServe's frontend.
 
 All of it happens on the worker's main thread, inside its wait for the frontend. A hand-over between
 threads would cost as much as a small call.
@@ -26,14 +26,14 @@ from tensorferry.protocol.failures import write_failure
 from tensorferry.runner.core import Runner
 from tensorferry.runner.request import Limit, Request
 
-# Past this, the frontend's cost does not matter, and its queue is the better one: it knows which
-# worker is free.
+# For a model slower than this, the frontend's overhead does not matter, and its queue is better,
+# because the frontend knows which worker is free.
 SLOW_S = 0.5
 
 _TICK_S = 0.1
 _TRANSFER_WAIT_S = 0.002
 _MAX_BATCH_WAIT_S = 0.005
-_MIN_WAIT_S = 0.0003  # a shorter one would be rounded up to a millisecond
+_MIN_WAIT_S = 0.0003  # poll would round a shorter wait up to a millisecond
 
 
 class Batching(NamedTuple):
@@ -42,7 +42,7 @@ class Batching(NamedTuple):
 
 
 class ParentHost(Protocol):
-    """The host whose worker this is."""
+    """The host that owns this worker, and shares its runner with the direct path."""
 
     runner: Runner
     reader: Reader
@@ -50,7 +50,7 @@ class ParentHost(Protocol):
     last_ended: float  # when the worker finished its latest batch, from any path
 
     def describe(self, ids: Sequence[str]) -> None:
-        """Hooks are about to run for these requests."""
+        """Put these request ids into the handler's context, before its hooks run."""
 
     def count(self, exchanges: Sequence[Exchange]) -> None: ...
 
@@ -81,26 +81,29 @@ class DirectHost:
             free = [worker for worker, since in self._registry.members() if now - since < SLOW_S]
         except OSError as error:
             return leases.NoLease(
-                f"the worker cannot list the others: {error.strerror}", for_now=True
+                f"the worker cannot list the model's other workers: {error.strerror}", for_now=True
             )
         if not free or max(self._last_seconds, self._batching.delay or 0) > SLOW_S:
-            return leases.NoLease("the model is slow, so its calls gain nothing", for_now=True)
+            return leases.NoLease("the model is too slow to gain from direct calls", for_now=True)
         has_tls, token = self._settings.tls is not None, self._issuer.new_token(now)
         return leases.Lease(token, leases.SECONDS, tuple(free), has_tls, self._settings.max_request)
 
     def note_batch(self, seconds: float) -> None:
-        """How long the model took over a batch from the frontend."""
+        """Record how long the model took for a batch from the frontend."""
         self._last_ended, self._last_seconds = time.monotonic(), seconds
 
     def decline_for_stream(self) -> None:
-        """A stream is about to have the worker to itself, so callers should try the others."""
+        """Send direct callers to other workers, as a stream is about to occupy this one."""
         self._membership.set_busy_since(-math.inf)
         self._listener.finish_replies()
         self._listener.decline_all()
 
     @torch.inference_mode()
     def serve_until_readable(self, frontend: socket.socket) -> None:
-        """The frontend goes first, as its `responseTimeout` is already running."""
+        """Run direct calls until the frontend sends a batch.
+
+        That batch has priority, because its `responseTimeout` is already running.
+        """
         listener = self._listener
         if self._watched is not frontend:
             listener.watch(frontend)
@@ -113,7 +116,8 @@ class DirectHost:
             if now >= self._tick_at:
                 self._tick(now)
             if listener.is_transferring and now < self._last_ended + self._last_seconds:
-                wait = _TRANSFER_WAIT_S  # or a large tensor would move only a little for each batch
+                # Delay the next batch, or a large tensor would move only a little between batches.
+                wait = _TRANSFER_WAIT_S
             elif has_input:
                 listener.detach_replies()
                 self._membership.set_busy_since(now)
@@ -138,7 +142,8 @@ class DirectHost:
 
     def _run_batch(self, now: float) -> None:
         listener, size = self._listener, self._batching.size
-        if listener.is_sending and not listener.has_room(0):  # slow readers hold all that we allow
+        # Unread replies have used up the buffer allowance.
+        if listener.is_sending and not listener.has_room(0):
             listener.decline_waiting()
             return
         listener.detach_replies()
@@ -164,7 +169,9 @@ class DirectHost:
         with exchange.request.during("decode"):
             self._parent.reader.read(exchange, message)
             if exchange.options.stream or exchange.options.ticket is not None:
-                raise InvalidInput("streams and tickets belong on TorchServe's own RPCs")
+                raise InvalidInput(
+                    "streams and tickets belong on TorchServe's RPCs, not the direct path"
+                )
         return exchange
 
     def _reply(self, caller: Connection, exchange: Exchange) -> None:
@@ -172,7 +179,7 @@ class DirectHost:
         with request.during("encode"):
             reply = exchange.reply(limit)
             pieces = [memoryview(reply)] if isinstance(reply, bytes) else reply.pieces()
-        if request.error is not None:  # perhaps only just now
+        if request.error is not None:  # encoding may have failed
             reply = write_failure(request.error, limit)
             pieces = [memoryview(reply)]
         if timing := exchange.timing():
@@ -202,12 +209,13 @@ class DirectHost:
             listener.decline_all(but_waiting=True)
             if not listener.waiting and not listener.is_sending:
                 self._membership.leave()
-        elif was_draining:  # the command was interrupted
+        elif was_draining:  # the command that asked for the drain was interrupted
             listener.listen()
             self._membership.leave()
             self.worker, self._membership = listener.worker, self._registry.join(listener.worker)
         elif listener.waiting:
-            # Behind a slow model or a busy frontend, they do better in the frontend's own queue.
+            # If the model is slow or the frontend keeps the worker busy, the waiting calls are
+            # served sooner through the frontend's queue.
             waited = now - max(self._last_direct_ended, listener.waiting[0].active_at)
             if max(self._last_seconds, waited - (self._batching.delay or 0)) > SLOW_S:
                 listener.decline_waiting()

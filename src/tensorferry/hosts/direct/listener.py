@@ -1,4 +1,4 @@
-"""A worker's listening sockets and their connections, within bounds, on one thread."""
+"""A worker's listening sockets and their connections, all served on one thread."""
 
 from __future__ import annotations
 
@@ -27,19 +27,19 @@ _HUNG_UP = select.POLLHUP | getattr(select, "POLLRDHUP", 0)
 _INPUT = select.POLLIN | _HUNG_UP
 _LARGE_TRANSFER_BYTES = 2**15
 _PAUSE_S = 0.25
-_SMALL_BYTES = 2**16  # the bound on connections is bound enough for these
+_SMALL_BYTES = 2**16  # for calls this small, MAX_CONNECTIONS limits the memory enough
 
 
 class ListenerSettings(NamedTuple):
     address: str  # for TCP
-    ports: Sequence[int]  # it takes the first that is free
+    ports: Sequence[int]  # the first free one is used
     tls: ssl.SSLContext | None
     max_request: int
     max_waiting: int
 
 
 class Listener:
-    """`on_left` hears of each call whose caller went away before its turn."""
+    """`on_left` is called for each caller that disconnects while its call is waiting."""
 
     def __init__(
         self,
@@ -54,7 +54,7 @@ class Listener:
         self._connections: dict[int, Connection] = {}  # by descriptor, oldest first
         self._writing: set[Connection] = set()
         self.waiting: list[Connection] = []
-        self.is_transferring = False  # the latest poll moved much of a frame, and there is more
+        self.is_transferring = False  # the latest poll moved a large part of an incomplete frame
         self.listen()
 
     def listen(self) -> None:
@@ -117,7 +117,7 @@ class Listener:
                 self._close(connection)
 
     def finish_replies(self) -> None:
-        """Wait for those that are being read, but not for a reader that has paused."""
+        """Wait until replies are sent, unless their callers have paused in reading them."""
         end = time.monotonic() + STALL_S
         while (now := time.monotonic()) < end and any(
             now - connection.active_at < _PAUSE_S for connection in self._writing
@@ -125,7 +125,7 @@ class Listener:
             self.poll(_PAUSE_S)
 
     def decline_all(self, *, but_waiting: bool = False) -> None:
-        """Send away every caller but those whose replies are on their way."""
+        """Decline and close connections, except those that are sending a reply."""
         kept = (State.SENDING, State.WAITING) if but_waiting else (State.SENDING,)
         for connection in list(self._connections.values()):
             if connection.state not in kept:
@@ -142,11 +142,11 @@ class Listener:
             listening.close()
 
     def close_overdue(self, now: float) -> None:
-        """To be called just after `poll`, or our own delay would look like a caller's."""
+        """Call this just after `poll`, or the worker's own delay would count against callers."""
         for connection in list(self._connections.values()):
             if connection.is_overdue(now):
                 self._decline(connection)
-        for listening in self._sockets.values():
+        for listening in self._sockets.values():  # `_accept` may have stopped polling it
             self._poll.register(listening, select.POLLIN)
 
     def close_in_child(self) -> None:
@@ -163,9 +163,9 @@ class Listener:
                 accepted, _ = listening.accept()
             except BlockingIOError:
                 return
-            except (
-                OSError
-            ):  # out of descriptors, perhaps; it would stay ready, so rest until `close_overdue`
+            except OSError:
+                # Perhaps out of descriptors. The socket would stay ready and make the loop spin,
+                # so stop polling it until the next `close_overdue`.
                 self._poll.modify(listening, 0)
                 return
             try:

@@ -1,8 +1,8 @@
-"""How a version's workers know of each other: a private folder, with a secret and a file for each.
+"""How the workers of one model version find each other, through a private folder.
 
-A worker holds a lock on its file, which the system drops however the worker ends. The file says
-since when the worker has been busy. Another process tells the workers to drain in the same way, by
-holding a lock, so they go back to work if that process is killed.
+The folder holds a shared secret, and a file for each worker that says since when it has been busy.
+A worker locks its file, and the system releases the lock however the worker ends. Another process
+asks the workers to drain by holding a lock too, so they resume if that process is killed.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from tensorferry.protocol.leases import Worker
 
 FOLDER_NAME = ".tensorferry-workers"
 
-# Why all of the workers drain. While they are leaving, the frontend's calls are still answered.
+# The reasons to drain all workers. With LEAVING, calls from the frontend are still answered.
 STOPPING, LEAVING, REMOVING = _REASONS = "stopping", "leaving", "removing"
 
 _BUSY_SINCE = struct.Struct("d")  # by time.monotonic; infinite while the worker is idle
@@ -35,7 +35,7 @@ class Registry:
     def secret(self) -> bytes:
         path, draft = self._folder / "secret", self._folder / f"draft-{os.getpid()}"
         draft.write_bytes(secrets.token_bytes(32))
-        with contextlib.suppress(FileExistsError):  # the first worker's stands
+        with contextlib.suppress(FileExistsError):  # another worker wrote the secret first
             os.link(draft, path)
         draft.unlink()
         return path.read_bytes()
@@ -57,7 +57,7 @@ class Registry:
                     path.unlink()
 
     def is_draining(self, pid: int | None = None) -> bool:
-        """Whether all workers are, or with a `pid`, at least that one."""
+        """Whether all workers are asked to drain, or the worker with this `pid` is."""
         return any(map(self.is_draining_for, _REASONS)) or bool(pid and self.is_draining_for(pid))
 
     def is_draining_for(self, what: str | int) -> bool:
@@ -69,12 +69,15 @@ class Registry:
 
     @contextlib.contextmanager
     def draining(self, what: str | int) -> Iterator[None]:
-        """Meanwhile the workers, or the one with that pid, answer their direct calls and leave."""
+        """Within the block, workers finish their direct calls and take no new ones.
+
+        `what` is a reason, to drain all workers, or the pid of one worker.
+        """
         with (self._folder / f"drain-{what}").open("wb") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             try:
                 yield
-            finally:  # a child that was forked meanwhile would keep it
+            finally:  # a child that was forked meanwhile would keep the lock
                 fcntl.flock(file, fcntl.LOCK_UN)
 
 

@@ -1,7 +1,7 @@
 """How an archive reaches the nodes that run it, with no shared disk.
 
-The head node keeps a copy, as it lasts as long as the cluster. Each other node fetches it in parts,
-through Ray's tasks, and unpacks it once. All copies lie in Ray's folder for the cluster.
+The head node keeps a copy, because it lives as long as the cluster. Each other node fetches the
+archive in parts, through Ray's tasks, and unpacks it once. All copies are in Ray's session folder.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ def on_head(function: Callable[..., _T], *arguments: Any) -> _T:
 
 
 def send(archive: ArchiveFacts) -> None:
-    """From this node's disk to the head's."""
+    """Copy an archive from this node's disk to the head node's."""
     if on_head(_is_kept, archive.checksum):
         return
     draft = f"draft-{secrets.token_hex(8)}"
@@ -59,10 +59,10 @@ def send(archive: ArchiveFacts) -> None:
 
 
 def unpacked(checksum: str) -> Path:
-    """This node's copy. It lacks the tensorferry that the archive carries, as we have our own."""
+    """This node's unpacked copy, without the bundled tensorferry, as the installed one is used."""
     target = _folder() / checksum
     with target.with_suffix(".lock").open("wb") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # replicas start side by side
+        fcntl.flock(lock, fcntl.LOCK_EX)  # several replicas may start at once
         if not target.exists():
             draft = target.with_suffix(".draft")
             shutil.rmtree(draft, ignore_errors=True)

@@ -49,7 +49,7 @@ class Limits(NamedTuple):
 
     request: int
     response: int
-    large_response: int  # for our own client, and for a whole stream
+    large_response: int  # the limit for a reply to our own client, and for a whole stream
 
 
 class Model(NamedTuple):
@@ -66,9 +66,9 @@ class Model(NamedTuple):
 
 
 class Failure(Exception):
-    """A call's end without a reply. Callers tell these apart by their text, so it is TorchServe's.
+    """An error that ends a call. The texts are TorchServe's, because clients match on them.
 
-    `status` and `kind` are for HTTP. `code` is gRPC's, and `suffix` ends its text.
+    `status` and `kind` are for HTTP. `code` is the gRPC status, and `suffix` is added to its text.
     """
 
     def __init__(self, text: str, status: int, kind: str, code: str, suffix: str = "") -> None:
@@ -96,7 +96,7 @@ def no_version(call: Call) -> Failure:
 
 
 def no_worker(call: Call, why: str) -> Failure:
-    """The call did not run, so a client tries it again at no cost."""
+    """The call did not run, so a client can safely retry it."""
     text = f'Model "{call.model}" has no worker to serve inference request: {why}'
     return Failure(text, 503, "ServiceUnavailableException", "INTERNAL")
 

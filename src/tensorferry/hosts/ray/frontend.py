@@ -22,7 +22,7 @@ _HEALTHY = {"status": "Healthy"}
 
 
 def digest_of(key: str) -> bytes:
-    """The frontend gets only this, so the key itself is stored nowhere in the cluster."""
+    """The frontend gets only this digest, so the key itself is stored nowhere in the cluster."""
     return hashlib.sha256(key.encode(errors="replace")).digest()
 
 
@@ -66,7 +66,7 @@ class Frontend:
                 yield rpc.Answer(response.body)
         except Failure as failure:
             rpc.set_failure(grpc_context, failure)
-            # Only an exception takes a stream's status to Ray's proxy. Ray logs its text.
+            # Ray's proxy sends a stream's status only after an exception, and logs its text.
             raise Error(f"a stream ended with {failure.code}") from None
 
     async def __call__(self, request: Request) -> responses.Response:
@@ -118,7 +118,7 @@ class Frontend:
             if not has_ended:
                 raise calls.worker_died() from None
         except (Failure, GeneratorExit, asyncio.CancelledError):
-            stream.cancel()  # or an endless stream would keep its replica
+            stream.cancel()  # or an endless stream would occupy its replica forever
             raise
 
 

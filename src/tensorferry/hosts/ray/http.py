@@ -34,7 +34,7 @@ async def read_call(request: Request, limit: int) -> Call:
         raise Failure(text, 404, "ResourceNotFoundException", "NOT_FOUND")
     route = match.groupdict("")
     explain = str(route.get("verb") == "explanations")
-    headers = dict(request.headers.items())  # of two with one name, the last
+    headers = dict(request.headers.items())  # of a repeated header, the last one wins
     headers |= {"url_path": route.get("rest", ""), "explain": explain}
     fields = _fields_in(await _body_of(request, limit), headers.get("content-type", ""))
     return Call(route["name"], route.get("version", ""), fields, headers)

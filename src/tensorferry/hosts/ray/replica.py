@@ -22,11 +22,11 @@ if TYPE_CHECKING:
     from tensorferry.hosts.ray.worker import Worker
 
 _T = TypeVar("_T")
-_LAST_REPLIES_S = 1.0  # for replies to get away before the process ends
+_LAST_REPLIES_S = 1.0  # time for the last replies to be sent before the process exits
 
 
 class Job:
-    """A call in a replica. The handler's thread sends its responses, and the event loop waits."""
+    """A call in a replica. The handler's thread sends responses, and the event loop awaits them."""
 
     def __init__(self, call: Call) -> None:
         self.call, self.id = call, str(uuid.uuid4())
@@ -50,7 +50,9 @@ class Replica:
             load = await self._on_thread(self._prepare)
             loading = self._on_thread(load)
             if not (await asyncio.wait([loading], timeout=model.startup_timeout))[0]:
-                raise Error(f"it took over its startupTimeout of {model.startup_timeout:g} s")
+                raise Error(
+                    f"loading took longer than its startupTimeout of {model.startup_timeout:g} s"
+                )
             self._worker = loading.result()
         except Exception as cause:
             log.write("the model failed to load", cause)
@@ -78,7 +80,7 @@ class Replica:
     async def _run_batch(self, jobs: list[Job]) -> list[None]:
         started, running = time.monotonic(), self._on_thread(lambda: self._predict(jobs))
         while not running.done():
-            # As on TorchServe, each response of a stream starts the time anew.
+            # As on TorchServe, each response of a stream restarts the timeout.
             latest = max(started, *(job.answered_at for job in jobs))
             if (left := latest + self._model.response_timeout - time.monotonic()) <= 0:
                 _exit_replica(
@@ -88,7 +90,7 @@ class Replica:
         return [None] * len(jobs)
 
     def _on_thread(self, function: Callable[[], _T]) -> asyncio.Future[_T]:
-        """Always the same one, as torch keeps its device and its modes for each thread."""
+        """Always the same thread, as torch's current device and grad mode are thread-local."""
         return asyncio.wrap_future(self._thread.submit(function))
 
     def _prepare(self) -> Callable[[], Worker]:
@@ -101,14 +103,14 @@ class Replica:
         try:
             self._worker.predict(jobs)
         except BaseException as cause:  # such as sys.exit in a handler
-            _exit_replica("the handler failed outside its replies", cause)
+            _exit_replica("the handler raised an exception that TorchServe does not catch", cause)
         if self._worker.has_lost_device:
             time.sleep(_LAST_REPLIES_S)
             _exit_replica("the device has failed")
 
 
 def _set_event_loop() -> None:
-    """A handler may ask for its thread's, as the main thread of a TorchServe worker has one."""
+    """A handler may call `get_event_loop`, which works on a TorchServe worker's main thread."""
     asyncio.set_event_loop(asyncio.new_event_loop())
 
 

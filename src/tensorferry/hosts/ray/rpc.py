@@ -26,7 +26,7 @@ def ray_servicer(servicer: Any, server: Any) -> None:
 
 
 class Answer(NamedTuple):
-    """A PredictionResponse. Ping's response is laid out in the same way, so it serves for both."""
+    """A PredictionResponse. Ping's response has the same layout, so this serves for both."""
 
     body: bytes = b""
 

@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
 
 class Worker:
-    """It has the process to itself, as a TorchServe worker does."""
+    """Runs one handler, and has the process to itself, as a TorchServe worker does."""
 
     has_lost_device = False
 
@@ -45,7 +45,8 @@ class Worker:
         sys.path.insert(0, str(folder))
         keep_freed_memory()
         logging.basicConfig(stream=sys.stdout, format="%(message)s", level=logging.INFO)
-        logging.getLogger("ts.metrics").setLevel(logging.WARNING)  # it logs them for a frontend
+        # TorchServe logs each metric for its Java frontend, which is absent here.
+        logging.getLogger("ts.metrics").setLevel(logging.WARNING)
         handler = json.loads((folder / MANIFEST).read_bytes())["model"]["handler"]
         self._service = _Loader(lambda context: _RayHost(context, model, self)).load(
             model.name,
@@ -104,7 +105,7 @@ class Worker:
 
 
 class _RayHost(BatchHost):
-    """For a TensorHandler. Other handlers take no notice of it."""
+    """The host that a TensorHandler finds in its context. Other handlers ignore it."""
 
     def __init__(self, context: Any, model: Model, worker: Worker) -> None:
         request, whole, large = (
@@ -137,7 +138,7 @@ class _Loader(TsModelLoader):  # type: ignore[misc]
         self._host_for = host_for
 
     def _load_default_handler(self, handler: str) -> Any:
-        """It is called on any ImportError, which it would hide behind one of its own."""
+        """TorchServe calls this after any ImportError, and would hide that error behind its own."""
         cause = sys.exc_info()[1]
         if not handler.isidentifier() and cause:
             raise cause
@@ -166,7 +167,7 @@ class _Loader(TsModelLoader):  # type: ignore[misc]
 
 
 class _Headers(dict[str, Any]):
-    """Ray gives names in lower case, and a handler asks for them as its callers spell them."""
+    """Case-insensitive lookup, as Ray lower-cases header names and TorchServe does not."""
 
     def __missing__(self, name: str) -> Any:
         if name == name.lower():
@@ -181,7 +182,7 @@ class _Headers(dict[str, Any]):
 
 
 def _parameter(field: Field) -> dict[str, Any]:
-    """As TorchServe's worker decodes a field, by its content type."""
+    """Decode a field by its content type, as TorchServe's worker does."""
     value: Any = bytearray(field.value)
     if os.environ.get("TS_DECODE_INPUT_REQUEST", "true") == "true":
         with contextlib.suppress(ValueError, RecursionError):

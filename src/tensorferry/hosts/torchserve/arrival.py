@@ -15,11 +15,11 @@ class Repeated(list[Any]):
 
 
 def bypass_envelope(context: Any) -> str | None:
-    """Take the server's `service_envelope` from around the handler, and give its name.
+    """Remove the server's `service_envelope` from around the handler, and return its name.
 
-    TorchServe's envelopes fail a whole batch on any body but their own, our messages included,
-    and KServe's two drop all but a batch's first request. So the handler reads their forms itself.
-    Only the loader, which is now calling `initialize`, knows of the envelope.
+    TorchServe's envelopes fail a whole batch on any body but their own, our messages included, and
+    KServe's two drop all but a batch's first request. So the handler reads those formats itself.
+    Only the loader that is calling `initialize` holds the envelope, so we look in its stack frame.
     """
     frame = inspect.currentframe()
     while frame and frame.f_code is not TsModelLoader.load.__code__:
@@ -32,7 +32,7 @@ def bypass_envelope(context: Any) -> str | None:
 
 
 def keep_fields_as_sent() -> None:
-    """The worker would parse JSON with no limits, and keep only the last of a repeated field."""
+    """Stop the worker from parsing JSON without limits, and from dropping repeated form fields."""
     os.environ["TS_DECODE_INPUT_REQUEST"] = "false"
     retrieve = Service.retrieve_data_for_inference
 

@@ -1,6 +1,6 @@
-"""From a batch as TorchServe's `Service` hands it over, to requests, and back to its replies.
+"""Turns a batch from TorchServe's `Service` into requests, and their outputs into replies.
 
-That class runs the handler on both engines, so TorchServe's host and Ray's are built on this one.
+`Service` calls the handler on both TorchServe and Ray, so both hosts extend `BatchHost`.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ from tensorferry.wire.encoder import Message
 
 
 class BatchHost(abc.ABC):
-    """`batch_delay` is the longest that a request waits for its batch mates, in seconds."""
+    """`batch_delay` is the longest that a request waits for its batch to fill, in seconds."""
 
     runner: Runner
     reader: Reader
@@ -53,13 +53,15 @@ class BatchHost(abc.ABC):
                 streams.end_early(exchange, bodies[-1], context, index)
             if exchange.over_http:
                 exchange.set_http_headers(context, index)
-            else:  # without it, a StreamPredictions call takes the worker down. HTTP hangs on it
+            else:
+                # Without this header, a StreamPredictions call kills the worker. With it, an HTTP
+                # call hangs.
                 context.set_response_header(index, streams.STREAM_HEADER, "false")
         self.last_ended = time.monotonic()
         return bodies
 
     def failed(self, request: Request, cause: BaseException) -> None:
-        # Even where the request is blamed, the model's own exception may show that to be wrong.
+        # Log the model's own exception even if the request is blamed, as the blame may be wrong.
         is_refusal = isinstance(cause, Error) and not isinstance(request.error, InferenceError)
         log.write(f"request {request.id} failed: {request.error}", None if is_refusal else cause)
 
@@ -72,11 +74,11 @@ class BatchHost(abc.ABC):
 
     @abc.abstractmethod
     def _lease(self) -> leases.Offer:
-        """For a caller that asks for the direct path."""
+        """The answer to a caller that asks for the direct path."""
 
     @abc.abstractmethod
     def _watch_caller(self, request_id: str) -> Callable[[], bool]:
-        """Gives a function that says whether a stream's caller has left."""
+        """Returns a function that says whether a stream's caller has left."""
 
     def _body(self, exchange: FrontendExchange, reply: Message, context: Any, index: int) -> bytes:
         return reply.to_bytes()
@@ -127,7 +129,7 @@ class BatchHost(abc.ABC):
         if exchange.options.values:
             exchange.path = "stream"
         if sent_at is not None:
-            # It waited while this worker was busy, and then while the frontend filled the batch.
+            # A request can only have queued while the worker was busy and while its batch filled.
             longest = max(self.last_ended - sent_at, 0) + self._batch_delay
             exchange.queue_seconds = max(min(exchange.taken_at - sent_at, longest), 0)
 
@@ -152,7 +154,7 @@ class BatchHost(abc.ABC):
                 body = exchange.translated(foreign.value_in(reply))
             else:
                 body = self._body(exchange, reply, context, index)
-        if exchange.request.error is not None:  # perhaps only just now
+        if exchange.request.error is not None:  # encoding may have failed
             return write_failure(exchange.request.error, limit)
         for trailer in (self._offer(exchange), exchange.timing()):
             body += trailer if len(body) + len(trailer) <= limit else b""

@@ -1,4 +1,4 @@
-"""TorchServe's `context`, for hosts that take a call without TorchServe. Handlers may read it."""
+"""Reads TorchServe's `context`, and fills it in for calls that do not come from TorchServe."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def import_handler(folder: Path, handler: str) -> Any:
 
 
 def describe_batch(context: Any, ids: Sequence[str], fields: Iterable[str] = ("data",)) -> None:
-    """Make the context say what it would of these requests, had they come by gRPC."""
+    """Fill in the context as if these requests had come through TorchServe by gRPC."""
     context.request_ids = context.metrics.request_ids = dict(enumerate(ids))
     context.request_processor = [
         RequestProcessor({name: {"content-type": ""} for name in fields}) for _ in ids

@@ -1,4 +1,4 @@
-"""Whether a TorchServe worker can offer the direct path, and on what terms."""
+"""Opens the direct path in a TorchServe worker, or says why it cannot be offered."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def open_direct_path(
         return leases.NoLease(why)
     if folder.name != FOLDER_NAME:
         return leases.NoLease(
-            "the workers cannot write to the model's folder, so they share no secret"
+            "the workers cannot write to the model's folder, where they would share a secret"
         )
     delay = None if "maxBatchDelay" in config.get(DEFAULTED, ()) else config.get("maxBatchDelay")
     size = batch_size_of(context)
@@ -52,7 +52,7 @@ def open_direct_path(
 def _obstacle(own_hooks: Any, config: dict[str, Any]) -> str | None:
     for name in ENTRY_POINTS:
         if name in own_hooks:
-            return f"the handler overrides {name}, which a direct call would go around"
+            return f"the handler overrides {name}, which a direct call would bypass"
     if mode := next((name for name in _OTHER_MODES if config.get(name)), None):
         return f"the model's config sets {mode}"
     return None if worker.main_module() else "the handler is not in a TorchServe worker"
@@ -76,7 +76,9 @@ def _tls(settings: FrontendSettings) -> ssl.SSLContext | None:
         return None
     certificate, key = settings.get("certificate_file"), settings.get("private_key_file")
     if not certificate or not key:
-        raise ValueError("with TLS it needs certificate_file and private_key_file")
+        raise ValueError(
+            "enable_grpc_ssl is true, but certificate_file or private_key_file is not set"
+        )
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(settings.folder / certificate, settings.folder / key, password="")
     return context

@@ -1,6 +1,6 @@
 """Callers other than our client: HTTP, envelopes, Triton's bodies, and TensorFlow's TensorProto.
 
-The readers of those formats are imported on first use, as most workers never meet them.
+The readers of those formats are imported on first use, as most workers never need them.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ class FrontendExchange(Exchange):
     """A call that came through the frontend, so perhaps over HTTP or in another format."""
 
     translate: Callable[[Any], Translation] | None = None
-    size_advice = ""  # for a reply that is too large only once it is translated
+    size_advice = ""  # added to the error if the translated reply is too large
     reply_headers: Mapping[str, str] = {}
 
     def __init__(self, request: Request, headers: Mapping[str, Any]) -> None:
@@ -51,7 +51,7 @@ class FrontendExchange(Exchange):
     def split_into_instances(self, values: Sequence[Any], runner: Runner) -> None:
         """Run each instance as a request. `translate` then gets the list of their outputs."""
         limit, count = self.request.limit, len(values)
-        if count > 1:  # or the outputs could take that many times the memory
+        if count > 1:  # share the limit, or the outputs together could exceed it
             limit = Limit(limit.size // count, f"so {count:,} of them would be {limit.advice}")
         self.instances = [Request(self.request.id, runner.events, limit) for _ in values]
         for instance, value in zip(self.instances, values):
@@ -89,13 +89,17 @@ class FrontendExchange(Exchange):
                 context.set_response_header(index, name, text)
         else:
             context.set_response_content_type(index, JSON)
-            # The phrase stays ASCII and ours: anything else hangs or restarts the worker.
+            # The reason phrase must be fixed ASCII: other text can hang or restart the worker.
             kind = reported_kind(self.request.error)
             context.set_response_status(HTTP_STATUS[kind], kind.__name__, index)
 
 
 class ForeignReader:
-    """Its methods give the body if that is a message or a TensorProto, and otherwise read it."""
+    """Reads bodies in other formats.
+
+    `read_grpc` and `read_http` return the body if it may be a message or a TensorProto. Otherwise
+    they fill in the exchange themselves, and return None.
+    """
 
     def __init__(self, runner: Runner, max_bytes: int, envelope: str | None) -> None:
         self._runner = runner
@@ -141,7 +145,7 @@ class ForeignReader:
         def as_tensor_proto(output: Any) -> Translation:
             try:
                 return tensor_proto.write_tensor_proto(output), {}
-            except EncodeError:  # a TensorProto holds one tensor, so more goes as our message
+            except EncodeError:  # a TensorProto holds only one tensor, so fall back to a message
                 return encode(output), {}
 
         exchange.request.value = tensor_proto.read_tensor_proto(payload, self._max_bytes)

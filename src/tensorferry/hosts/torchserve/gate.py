@@ -1,8 +1,8 @@
-"""How another process stops a worker's calls from the frontend, without cutting one.
+"""Lets another process pause a worker between two batches from the frontend.
 
-TorchServe ends a worker with `kill -9`, and does not tell whether it is in a call. So each worker
-has a file with two locks. It holds the second during a batch, and needs the first to begin one.
-The system drops a lock however its owner ends, so a command that is killed leaves no worker paused.
+TorchServe ends a worker with `kill -9`, even during a call. So each worker has a file with two
+locks. The worker holds the batch lock during a batch, and needs the entry lock to begin one. The
+system releases a lock however its owner ends, so a command that is killed leaves no worker paused.
 """
 
 from __future__ import annotations
@@ -30,12 +30,13 @@ class Gate:
 
 
 class Pause:
-    """The other side. From the first `has_begun` until `close`, the worker starts no batch."""
+    """The pausing process's side. From the first `has_begun` until `close`, no batch starts."""
 
     def __init__(self, folder: Path, pid: int) -> None:
         self._file: BinaryIO = _path(folder, pid).open("r+b")
 
     def has_begun(self) -> bool:
+        """Whether the worker has finished its current batch, and so is paused."""
         try:
             for byte in (_ENTRY, _BATCH):
                 fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)

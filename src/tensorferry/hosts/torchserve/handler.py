@@ -32,11 +32,11 @@ class TensorHandler(BaseHandler):  # type: ignore[misc]
     """A TorchServe handler that takes and answers tensorferry messages.
 
     An empty subclass serves a model. Override `load`, `prepare`, `forward`, `finish` or
-    `examples` to change one step. Raise `InvalidInput` in any of them to blame the request.
+    `examples` to change one step. Raise `InvalidInput` in any of them to reject a bad request.
     """
 
     inputs: Mapping[str, Spec] | None = None
-    """What a request holds, if the model and the examples do not tell."""
+    """The request's inputs by name, if they cannot be inferred from the model or examples."""
 
     __host: Host  # all of our state, under a name that a subclass cannot take by accident
 
@@ -52,23 +52,27 @@ class TensorHandler(BaseHandler):  # type: ignore[misc]
         return runner.loaded
 
     def prepare(self, value: Any) -> Any:
-        """Turn one request's value into the model's input, on the host, before batching."""
+        """Turn one request's value into the model's input, on the CPU, before batching."""
         return value
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """Run one batch, on the device. A dict arrives as keywords, a tuple as positions.
+        """Run one batch, on the device. A dict is passed as **kwargs, and a tuple as *args.
 
-        A generator runs for one request, and each value that it yields is finished and streamed.
+        If this is a generator, it runs for one request at a time. Each value that it yields goes
+        through `finish`, and is streamed to the caller.
         """
         method = self.__host.runner.settings.method
         return (getattr(self.model, method) if method else self.model)(*args, **kwargs)
 
     def finish(self, output: Any, value: Any) -> Any:
-        """Turn one request's output, still on the device, into its reply to `value`."""
+        """Turn the output for the request `value`, still on the device, into its reply."""
         return output
 
     def examples(self) -> Iterable[Any]:
-        """Request values, for warmup and to study the model by. The default: the packed ones."""
+        """Example requests, for warmup and to infer the signature and batching.
+
+        The default is the examples that were packed into the archive.
+        """
         return (decode(path.read_bytes()) for path in example_files(self.__host.runner))
 
     def initialize(self, context: Any) -> None:
@@ -114,7 +118,7 @@ def _requests(exchanges: Sequence[Exchange]) -> list[Request]:
 
 
 def _has_failed(exchange: Exchange) -> bool:
-    """One instance's error is the answer for all, so the others need not run."""
+    """One failed instance fails the whole call, so the other instances need not run."""
     return any(instance.error for instance in exchange.instances)
 
 

@@ -1,6 +1,6 @@
 """Replies that are too large for a unary call, kept until their callers fetch them.
 
-TorchServe picks the worker that gets the fetch, so they are files that every worker can read.
+TorchServe may send the fetch to any worker, so the replies are files that every worker can read.
 """
 
 from __future__ import annotations
@@ -22,14 +22,14 @@ _SWEEP_S = 5.0
 
 
 class HeldReplies:
-    """A file's time of modification is when it expires."""
+    """Each file's modification time is set to the time at which its reply expires."""
 
     def __init__(self, folder: Path, capacity: int) -> None:
         self._folder, self._capacity = folder, capacity
         self._sweeper: threading.Thread | None = None
 
     def hold(self, reply: Message, seconds: float) -> str | None:
-        """The ticket, or None if there is no room. No reply is dropped while its caller waits."""
+        """Returns the ticket, or None if there is no room. Unexpired replies are never evicted."""
         if self._sweep() + reply.size > self._capacity:
             return None
         ticket, expiry = secrets.token_hex(16), time.time() + min(seconds, _LONGEST_S)
@@ -67,7 +67,7 @@ class HeldReplies:
             time.sleep(_SWEEP_S)
 
     def _sweep(self) -> int:
-        """Delete those that have expired, and return the size of the rest."""
+        """Delete the expired replies, and return the total size of the rest."""
         size = 0
         for path in self._folder.glob("held-*"):
             with contextlib.suppress(FileNotFoundError):

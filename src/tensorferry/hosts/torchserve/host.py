@@ -30,13 +30,14 @@ from tensorferry.hosts.torchserve.threads import ThreadShare
 from tensorferry.protocol import leases, notices
 from tensorferry.wire.encoder import Message
 
-_HELD_REPLIES = 4  # of the largest size
+_HELD_REPLIES = 4  # how many replies of the largest size may be held at once
 
 
 class TorchServeHost(BatchHost):
     def __init__(self, context: Any) -> None:
         self._version = version_of(context)
-        self._settings = FrontendSettings()  # before loading, while their file is as it was
+        # Read before the model loads, as the file may be edited meanwhile.
+        self._settings = FrontendSettings()
         delay = batch_delay(context.model_yaml_config or {}, batch_size_of(context))
         super().__init__(context, server_limits(self._settings), delay)
         self._threads = ThreadShare()
@@ -93,7 +94,7 @@ class TorchServeHost(BatchHost):
         }
 
     def _next_batch(self, connection: socket.socket) -> Any:
-        """In place of the worker's wait for its frontend."""
+        """Replaces the worker's wait for its next batch, to serve direct calls meanwhile."""
         self._gate.end_batch()
         if isinstance(self._direct, DirectHost):
             self._context.cl_socket = connection  # TorchServe sets it only with its first request
@@ -112,7 +113,7 @@ class TorchServeHost(BatchHost):
         return self._held.take(ticket)
 
     def _body(self, exchange: FrontendExchange, reply: Message, context: Any, index: int) -> bytes:
-        """A reply goes whole, in chunks, or is kept until its caller comes back with a stream."""
+        """Send the reply whole or in chunks, or hold it until the caller fetches it by a stream."""
         options = exchange.options
         largest = min(self._limits.whole_reply.size, notices.LARGE_REPLY_BYTES)
         if options.accept is None or reply.size <= largest:
@@ -123,7 +124,8 @@ class TorchServeHost(BatchHost):
             return notices.notice(
                 notices.HELD, size=reply.size, ticket=ticket, version=self._version
             )
-        # A caller that sent a reference would take a whole reply for another handler's.
+        # A caller whose request is in shared memory would conclude from a whole reply that this
+        # handler is not a TensorHandler.
         if reply.size > self._limits.whole_reply.size or options.request_in:
             raise Unavailable(
                 f"the worker has no room to keep a reply of {reply.size:,} bytes until it is "

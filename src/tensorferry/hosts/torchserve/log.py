@@ -19,8 +19,8 @@ def note(text: str) -> None:
 def write(text: str, cause: BaseException | None = None) -> None:
     """Write to stderr, which TorchServe logs as warnings.
 
-    The frontend obeys lines that start `[METRICS]` or `[PID]`, and a caller's text can be in
-    ours, so every line gets a prefix.
+    The frontend treats lines that start with `[METRICS]` or `[PID]` as commands. Our text can
+    include a caller's, so every line gets a prefix.
     """
     lines = [text]
     if cause is not None:

@@ -1,7 +1,7 @@
 """Counters and histograms for TorchServe's Prometheus endpoint.
 
-A worker reports by printing, and a line for each figure of each call would cost more than the
-call. So they are added up here, and printed once a second. TorchServe's own histograms take a line
+A worker reports a metric by printing a line, and printing for each call would cost more than the
+call. So metrics are summed here, and printed once a second. TorchServe's own histograms need a line
 for each value, so ours are counters with a histogram's names and labels.
 """
 
@@ -23,7 +23,7 @@ from tensorferry.protocol.failures import HTTP_STATUS, reported_kind
 
 _REPORT_EVERY_S = 1.0
 
-# Each counter's label, and the values of it that are reported as 0 from the start.
+# Each counter's label, and the label's values that are reported as 0 from the start.
 _COUNTERS = {
     "requests": ("Outcome", ["answered", "failed", "abandoned"]),
     "errors": ("Code", [kind.__name__ for kind in HTTP_STATUS]),
@@ -64,10 +64,12 @@ class Metrics:
         self._lock = threading.Lock()
         self._sums: dict[tuple[str, str], float] = defaultdict(float)
         self._histograms: dict[tuple[str, str], _Histogram] = defaultdict(_Histogram)
-        self._printed: set[tuple[str, str]] = set()  # the histograms that have all their buckets
+        # Histograms whose buckets have all been printed.
+        self._printed: set[tuple[str, str]] = set()
         self._sums.update({(name, v): 0 for name, (_, values) in _COUNTERS.items() for v in values})
         self._report()
-        # When two workers print a new metric at once, the frontend drops a line. Let that be a 0.
+        # If two workers print a new metric at once, the frontend drops one of the lines. Printing
+        # zeros first means that no real count is lost.
         for name in _HISTOGRAMS:
             self._print(name, "grpc", _Histogram())
 

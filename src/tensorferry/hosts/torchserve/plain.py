@@ -1,4 +1,4 @@
-"""Bodies that are no message: JSON in its several forms, files, texts and forms."""
+"""HTTP bodies that are not tensorferry messages: JSON, files, text and forms."""
 
 from __future__ import annotations
 
@@ -61,14 +61,15 @@ class PlainRoutes:
         form = {
             name: list(map(bytes, parts))
             for name, parts in fields.items()
-            if name != "model_name" or name in inputs  # which /invocations takes from its URL
+            if name != "model_name" or name in inputs  # /invocations adds this field from its URL
         }
         if len(form) == 1:
             [(name, parts)] = form.items()
             if name in BODY_FIELDS and name not in inputs and len(parts) == 1:
                 self.read(exchange, parts[0], "text/plain", headers)
                 return
-        # The frontend has cut such a body at each & and =, and it cannot be put together again.
+        # If the body was not really a form, the frontend has split it at each & and =, and the
+        # original cannot be rebuilt.
         if not form or (media_type == URL_ENCODED and not all(name in inputs for name in form)):
             raise bodies.lost_body(list(form))
         exchange.request_size = sum(len(part) for parts in form.values() for part in parts)
@@ -83,7 +84,7 @@ class PlainRoutes:
             exchange.size_advice = f", or {replies.ASK_FOR_BINARY}"
 
     def _split(self, exchange: FrontendExchange, documents: Any) -> Callable[[Any], list[Any]]:
-        """Gives the function that makes the instances' outputs into their predictions."""
+        """Split the call into instances. The returned function turns outputs into predictions."""
         instances, specs = read_instances(documents, self._inputs), self._runner.signature.outputs
         exchange.split_into_instances([instance.value for instance in instances], self._runner)
         lists = self._row_lists
@@ -101,7 +102,8 @@ class PlainRoutes:
         for message in self._runner.examples.values():
             example = self._runner.intake.inputs_of(decode(message, copy=False)) | example
         signature = self._runner.signature
-        # Of an input that no example has, only the model's code tells that 1.10 is a text.
+        # If no example has an input, only the model's annotations and defaults show that a form's
+        # 1.10 is meant as a string.
         kinds = {} if "prepare" in self._runner.own_hooks else self._runner.records.plain_kinds
         specs = {
             name: replace(spec, dtype=spec.dtype or kinds.get(name))

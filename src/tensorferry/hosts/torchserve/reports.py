@@ -1,4 +1,7 @@
-"""What a worker tells `status`, in a file of its version's folder, so that no question queues."""
+"""Each worker's recent load, for `tensorferry status`.
+
+The report is a file, because a request through TorchServe would wait in the model's queue.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-THREADS_VARIABLE = "TENSORFERRY_THREADS_FILE"  # the other way: `serve` writes, and workers read
+THREADS_VARIABLE = "TENSORFERRY_THREADS_FILE"  # names a file that `serve` writes and workers read
 RECENT_S = 60
 
 # The histograms' upper bounds, in seconds. One more bucket has no bound.
@@ -27,7 +30,11 @@ class Reporter:
     def add(
         self, errors: int, sizes: Mapping[int, int], seconds: Sequence[int], queue: Sequence[int]
     ) -> None:
-        """The last second's calls: those that failed, those of each batch size, and by bucket."""
+        """Record the last second's calls.
+
+        `sizes` counts them by batch size. `seconds` and `queue` are histograms of their total and
+        queued time, with the bounds in `BUCKETS`.
+        """
         ran, batched = sum(sizes.values()), sum(size * calls for size, calls in sizes.items())
         counts = {"errors": errors, "ran": ran, "batched": batched}
         self._recent.append({"at": time.time(), **counts, "seconds": seconds, "queue": queue})
@@ -41,7 +48,7 @@ class Reporter:
 
 
 def read_reports(folder: Path) -> dict[int, dict[str, Any]]:
-    """By each worker's pid, with those that have ended."""
+    """Each worker's report by pid, including those of workers that have ended."""
     reports = {}
     for path in folder.glob("report-*.json"):
         with contextlib.suppress(FileNotFoundError):

@@ -12,9 +12,9 @@ import torch
 
 from tensorferry.files.labels import read_labels
 
-# The import warns of each accelerator library that is not installed. On Ampere and later, it
-# also turns on TF32 matmuls for the whole process, so that a served model would stop agreeing with
-# itself in process. That is prevented and not undone, as torch may refuse to tell the old setting.
+# Importing BaseHandler warns of each accelerator library that is not installed. On Ampere and later
+# GPUs it also turns on TF32 matmuls for the whole process, which would change a model's results. We
+# block that call, because torch may refuse to report the old setting for us to restore.
 _log = logging.getLogger("ts.torch_handler.base_handler")
 _log.disabled = True
 with mock.patch.object(torch, "set_float32_matmul_precision"):
@@ -34,7 +34,7 @@ def configured_gpu(config: Mapping[str, Any], default: Callable[[], int]) -> int
 
 
 def first_gpu(config: Mapping[str, Any]) -> int | None:
-    """The one that TorchServe gives a model's first worker. Its turns start at 1, not at 0."""
+    """The GPU that TorchServe gives a model's first worker. Its round robin starts at 1, not 0."""
     return configured_gpu(config, default=lambda: int(torch.cuda.device_count() > 1))
 
 

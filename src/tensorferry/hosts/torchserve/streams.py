@@ -17,11 +17,12 @@ from tensorferry.wire.encoder import Message
 
 STREAM_HEADER = "ts_stream_next"  # tells the frontend whether more responses follow
 
-_CHUNK_BYTES = 2**19 - 2**8  # with its frame, it fits a buffer size of the frontend's
-_MIN_BUFFER_BYTES = 2**12  # what the frontend spends on any response that waits for its reader
-# The frontend keeps all that a reader has not taken, and loses the worker if its memory runs out.
-# These shares let three paused streams and a stalled reply fit at once. With 8 GB on the machine,
-# both are over the usual limit.
+_CHUNK_BYTES = 2**19 - 2**8  # so that a chunk and its framing fit a 512 KiB frontend buffer
+_MIN_BUFFER_BYTES = 2**12  # the least memory that the frontend uses for an unread response
+# The frontend buffers every response that a caller has not read, and loses the worker if it runs
+# out of memory. So a stream may use 1/7 of that memory and a reply 1/2: three paused streams and a
+# stalled reply then fit at once. On a machine with 8 GB, both shares are above the usual size
+# limit.
 _STREAM_SHARE = 7
 _REPLY_SHARE = 2
 
@@ -64,7 +65,7 @@ class Sender:
                 break
             with request.during("encode"):
                 exchange.reply_size += value.size
-                # TorchServe does not slow us down for a slow reader, but keeps it all.
+                # TorchServe has no backpressure: it buffers all that the caller has not read.
                 buffered += max(value.size, _MIN_BUFFER_BYTES)
                 if buffered > limit.size:
                     raise TooLarge(
@@ -80,7 +81,7 @@ class Sender:
             values.close()
 
     def _chunks(self, reply: Message) -> list[list[memoryview]]:
-        """Its announcement and its bytes, in even parts."""
+        """The CHUNKS notice and the reply's bytes, cut into chunks of equal size."""
         announcement = memoryview(notices.notice(notices.CHUNKS, size=reply.size))
         total = len(announcement) + reply.size
         count = -(-total // self._chunk_size)
@@ -99,17 +100,17 @@ def _within_memory(limit: Limit, share: int) -> Limit:
 
 
 def end_early(exchange: Exchange, final: bytes, context: Any, index: int) -> None:
-    """Final responses go out together, so tell this caller before the later streams run."""
+    """End one stream now, as its final response is sent only after the batch's other streams."""
     is_complete = exchange.request.error is None and not exchange.request.abandoned
     body = notices.notice(notices.END, early=True) if is_complete else final
     _IntermediateResponses(context, index).send([memoryview(body)])
 
 
 class _IntermediateResponses:
-    """Sends one request its responses before the final one."""
+    """Sends the responses that come before a request's final one."""
 
     def __init__(self, context: Any, index: int) -> None:
-        # TorchServe's own frame for an empty reply, opened up, so that nothing is copied into it.
+        # Split TorchServe's frame for an empty reply around the body, to avoid copying the body.
         ids = {index: context.get_request_id(index)}
         frame = create_predict_response({index: b""}, ids, "", 200, context, True)
         self._head, self._tail = frame[:-8], frame[-4:]

@@ -26,7 +26,7 @@ from tensorferry.wire.decoder import decode
 from tensorferry.wire.header import BARE_NAME
 from tensorferry.wire.signature import BATCH, Signature, Spec, flat_specs
 
-_SCALARS = (bytes, str, int, float)  # which Triton has as tensors of shape [1]
+_SCALARS = (bytes, str, int, float)  # Triton represents these as tensors of shape [1]
 _MODEL_PATH = re.compile(r"v2/models/([^/]+)(?:/versions/([^/]+))?(?:/(.*))?")
 _EXTENSIONS = ["binary_tensor_data", "classification", "model_configuration"]
 _ABOUT_THE_SERVER: dict[str, dict[str, Any]] = {
@@ -47,7 +47,7 @@ class TritonRoutes:
         self._version = version_of(runner.handler.context)
 
     def is_inference(self, exchange: FrontendExchange, path: str) -> bool:
-        """If the path asks for anything else, this answers it."""
+        """Whether the path is Triton's infer route. Any other route is answered here."""
         if model := _MODEL_PATH.fullmatch(path):
             self._check_model(urllib.parse.unquote(model[1]), model[2])
             if model[3] == "infer":
@@ -95,9 +95,10 @@ class TritonRoutes:
         headers: Mapping[str, str],
         split: Callable[[FrontendExchange, list[Any]], Callable[[Any], list[Any]]],
     ) -> None:
-        """TorchServe's `kservev2` envelope always answers with an id, and ignores inputs' names.
+        """Read a request as TorchServe's `kservev2` envelope would.
 
-        So where those are not the model's, each input is an instance, and names its own output.
+        That envelope always replies with an id, and ignores the inputs' names. So if the names are
+        not the model's, each input runs as one instance, and its output gets the input's name.
         """
         request = triton.request_from_json(document)
         request = request._replace(id=request.id or exchange.request.id)
@@ -127,7 +128,7 @@ class TritonRoutes:
         )
 
     def _write(self, request: triton.Request, encodings: str, output: Any) -> Translation:
-        if request.outputs:  # a nested one stands for all that is in it
+        if request.outputs:  # asking for a nested output means asking for all of its leaves
             parts = [(o, dict(named_leaves(output[o.name], o.name))) for o in request.outputs]
             asked = {name: o._replace(name=name) for o, found in parts for name in found}
             request = request._replace(outputs=tuple(asked.values()))
@@ -161,7 +162,7 @@ class TritonRoutes:
             )
 
     def _is_text(self, name: str) -> bool:
-        """BYTES is both str and bytes."""
+        """Triton's BYTES can mean str or bytes, so the examples decide."""
         return name in self._example_inputs and self._example_inputs[name].dtype is str
 
     @functools.cached_property
@@ -172,7 +173,7 @@ class TritonRoutes:
 
     @functools.cached_property
     def _full_signature(self) -> Signature:
-        """A signature does not say what its lists hold. The examples do."""
+        """The signature, with the item types of its lists filled in from the examples."""
         signature, outputs = self._runner.signature, {}
         if self._runner.examples and any(s.dtype is list for s in signature.outputs.values()):
             outputs = signatures.as_tensors(_by_name(self._runner.first_outputs))
@@ -184,7 +185,7 @@ class TritonRoutes:
 
 
 def _as_instance(tensor: Any, budget: Budget) -> Any:
-    """As plain JSON. BYTES that came in JSON are text, and one alone is no list."""
+    """A tensor as plain JSON values. BYTES become str, and a single one is not put in a list."""
     if not isinstance(tensor, (list, bytes)):
         return nest(tensor.reshape(-1).tolist(), tensor.shape, budget)
     texts = [item.decode() for item in flatten(tensor)[1]]
@@ -198,7 +199,7 @@ def _by_name(output: Any) -> dict[str, Any]:
 
 
 def _has_rows(spec: Spec | None, output: Any) -> bool:
-    """Unless the signature fixes it, a first axis is taken for the batch."""
+    """Whether the output's first axis is the batch, as is assumed unless its size is fixed."""
     if spec is None or spec.shape is None:
         return getattr(output, "ndim", 0) > 1
     return spec.shape[:1] == (BATCH,) or (len(spec.shape) > 1 and type(spec.shape[0]) is not int)

@@ -1,4 +1,4 @@
-"""Takes fixed costs out of the TorchServe worker process that this handler lives in."""
+"""Finds the TorchServe worker that this handler runs in, and cuts its overhead per call."""
 
 import contextlib
 import ctypes
@@ -22,7 +22,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def main_module() -> Any:
-    """TorchServe's worker module. None if this process is someone else's."""
+    """TorchServe's worker module, or None if this process is not a TorchServe worker."""
     main = sys.modules["__main__"]
     return main if (getattr(main, "__file__", None) or "").endswith(_WORKER_SCRIPT) else None
 
@@ -36,7 +36,8 @@ def shared_folder(model_dir: Path) -> Path:
         status = folder.lstat()
         if status.st_uid == os.geteuid() and not status.st_mode & 0o077:
             return folder
-    return Path(tempfile.mkdtemp(prefix="tensorferry-"))  # this worker's alone, then
+    # A fallback that other workers cannot find.
+    return Path(tempfile.mkdtemp(prefix="tensorferry-"))
 
 
 def tune(context: Any) -> None:
@@ -49,7 +50,7 @@ def tune(context: Any) -> None:
 
 
 def keep_freed_memory() -> None:
-    """glibc returns large blocks to the system at once, and each call then faults them in anew."""
+    """Stop glibc from returning large freed blocks to the system, which costs page faults later."""
     if any(name.startswith("MALLOC_") for name in os.environ) or sys.platform != "linux":
         return
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
@@ -59,12 +60,12 @@ def keep_freed_memory() -> None:
 
 
 def _drop_arrival_lines() -> None:
-    """Each line that a worker prints wakes a thread in the frontend, and it prints two a call."""
+    """Silence the line that a worker logs for each call. Every line wakes a frontend thread."""
     protocol.logging = types.SimpleNamespace(info=lambda *_: None, warning=logging.warning)
 
 
 def _thin_out_prediction_time(metrics: Any) -> None:
-    """The other line. It feeds a gauge, which keeps only its last value anyway."""
+    """Print PredictionTime at most once a second, as a gauge keeps only its last value."""
     add_time, due = metrics.add_time, 0.0
 
     def add_time_if_due(name: str, *args: Any, **kwargs: Any) -> None:
@@ -79,7 +80,7 @@ def _thin_out_prediction_time(metrics: Any) -> None:
 
 
 def _receive_exactly(connection: socket.socket, size: int) -> bytearray:
-    """In place of the worker's loop, which copies a large request twice more as it grows."""
+    """Replaces the worker's receive loop, which copies a large request twice more as it grows."""
     data = bytearray(size)
     filled = connection.recv_into(data, size, socket.MSG_WAITALL) if size else 0
     while filled < size:

@@ -1,4 +1,4 @@
-"""What an HTTP body or a form stands for. Callers seldom label it well, so the model helps."""
+"""Reads an HTTP body or form. Content-Type is often wrong, so the model's inputs guide us."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ def read_form(fields: Mapping[str, Sequence[bytes]], inputs: Inputs) -> Any:
 
 
 def lost_body(names: Sequence[str]) -> InvalidInput:
-    """For a body that was labelled as a form, as curl does by default, and is none."""
+    """The error for a body that is wrongly labelled as a form, as curl does by default."""
     got = f"the fields {listed(names, 3)}" if names else "no fields"
     return InvalidInput(
         f"the body is labelled as a form, which is curl's default, and as one it has {got}; "
@@ -85,7 +85,7 @@ def lost_body(names: Sequence[str]) -> InvalidInput:
 
 
 def _takes(slot: Slot, kind: type) -> bool:
-    """That type, or a list of it."""
+    """Whether the slot takes that type, or a list of it."""
     return (slot.item() if slot.spec.dtype is list else slot).spec.dtype is kind
 
 

@@ -1,7 +1,7 @@
 """Instances, as Vertex AI and KServe send them: each is one row, with no batch axis.
 
-Each becomes a request of its own. So a model that takes one file serves several, and instances
-share a pass only where any other requests would.
+Each instance becomes a request of its own. So a model that takes one file can serve several, and
+instances are batched by the same rules as any other requests.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ BODY_FIELDS = ("data", "body")  # where TorchServe's own handlers look for their
 
 class Instance(NamedTuple):
     value: Any
-    added_axes: frozenset[Size]  # as the signature names them. A list's is None
+    added_axes: frozenset[Size]  # by their names in the signature, or None for a list
 
     def prediction(self, output: Any, specs: Mapping[str, Spec], row_lists: Set[Path]) -> Any:
         """The output, without the axis that was added to the input."""
@@ -53,10 +53,10 @@ class Instance(NamedTuple):
 
 
 def row_lists_in(output: Any, rows: int, path: Path = ()) -> set[Path]:
-    """Where an example's output has a list with an item for each of its rows.
+    """The paths at which an example's output has a list with one item for each input row.
 
-    A reply's own length does not tell: a list of tags may happen to hold one. Nor does an example
-    of one row, unless the item is itself a collection, as a detector's is.
+    A reply's own length does not show this, as a list of tags may happen to hold one item. Nor does
+    an example of one row, unless the item is itself a collection, as a detector's is.
     """
     if isinstance(output, (dict, tuple)):
         items = output.items() if isinstance(output, dict) else enumerate(output)
@@ -112,7 +112,7 @@ class _RowCaster(Caster):
 
 
 def _rank(value: Any) -> int:
-    """How deep its first element lies."""
+    """How many lists or axes enclose the value's first element."""
     if isinstance(value, list):
         shape, items = flatten(value[:1])
         return len(shape) + (_rank(items[0]) if items else 0)

@@ -24,7 +24,7 @@ _QUALITY = re.compile(r";q=([01]?\.[0-9]+|[01])")
 
 
 def prefers_json(accept: str, *, default: bool) -> bool:
-    """By an Accept header. One that likes both or neither, as most do, leaves the default."""
+    """Read an Accept header. If it ranks JSON and binary equally, as most do, use the default."""
     qualities = {}
     for entry in accept.lower().replace(" ", "").split(","):
         quality = _QUALITY.search(entry)

@@ -1,6 +1,6 @@
 """Plain JSON to a request's value. JSON has no dtypes, so the signature supplies them.
 
-What does not fit is mostly passed on as it is, for the signature's check to explain.
+Most values that do not fit are passed on unchanged, so that the signature's check reports them.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from tensorferry.wire.header import BARE_NAME, MAX_NESTING
 from tensorferry.wire.signature import Signature, Size, Spec, items_of, spec_of
 from tensorferry.wire.trees import child_path
 
-BASE64 = "b64"  # TensorFlow Serving's name for it, which TorchServe's envelope also uses
+BASE64 = "b64"  # the key for bytes in TensorFlow Serving, and in TorchServe's envelope
 
 _NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _SHOWN_CHARS = 100
@@ -31,7 +31,7 @@ _INTEGER = re.compile(r"-?[0-9]{1,300}")
 
 
 class Slot(NamedTuple):
-    """A place in a request. A spec does not say what a list holds, but an example does."""
+    """An input, or a part of one. The example shows what a list holds, which a spec does not."""
 
     path: str
     spec: Spec = Spec()
@@ -88,7 +88,7 @@ class Caster:
             elif is_named or not (first.spec.dtype is dict or _is_base64(document)):
                 return {key: self.input(item, inputs.slot(key)) for key, item in document.items()}
         value = self.input(document, first)
-        # Bare, these would be taken for several inputs.
+        # Without a name, a dict or tuple would be taken for several inputs.
         return {first.path: value} if isinstance(value, (dict, tuple)) else value
 
     def input(self, value: Any, slot: Slot) -> Any:

@@ -1,6 +1,6 @@
 """TensorFlow's TensorProto, which is what `tf.io.serialize_tensor` writes.
 
-A string tensor is, as a value, nested lists of bytes, or bytes if it has no axes.
+A string tensor is read as nested lists of bytes, or as bytes if it has no axes.
 """
 
 from __future__ import annotations
@@ -57,7 +57,7 @@ def read_tensor_proto(data: memoryview, max_bytes: int | None = None) -> Any:
     """The tensor, which borrows `data` where that is writable and aligned.
 
     A few bytes can declare a huge tensor; past `max_bytes` that raises `TooLarge`. The default is
-    the size of `data` and 256 MiB. Any other fault raises `DecodeError`.
+    the size of `data` plus 256 MiB. Any other fault raises `DecodeError`.
     """
     budget = Budget(len(data) + MAX_GROWTH_BYTES if max_bytes is None else max_bytes)
     return tensor_in(ProtoFields(data, budget))
@@ -132,7 +132,7 @@ def _filled(listed: memoryview, dtype: torch.dtype, shape: Shape, budget: Budget
         return arrays.tensor_from(listed, dtype, shape, budget)
     budget.take_items(TENSOR_ITEMS)
     budget.take_bytes(size)
-    # As whole elements of bits, which fill fast and keep a NaN's payload.
+    # Fill with unsigned integers of the same width, which is fast and keeps a NaN's payload.
     bits = np.zeros(size // width, f"u{width}" if width <= 8 else "V16")
     if listed:
         given = np.frombuffer(listed, bits.dtype)
@@ -153,7 +153,7 @@ def _strings(proto: ProtoFields, shape: Shape, budget: Budget) -> list[bytes]:
 
 
 def _split_content(content: memoryview, count: int) -> list[memoryview]:
-    """Dense strings are every length, and then every string."""
+    """`tensor_content` holds all of the strings' lengths first, and then their bytes."""
     sizes, start = [], 0
     for _ in range(count):
         size, start = read_varint(content, start)

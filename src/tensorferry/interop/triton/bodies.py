@@ -1,7 +1,7 @@
 """The HTTP bodies of the Open Inference Protocol, as Triton and its client write them.
 
 A body is JSON, then the bytes of each binary tensor. `json_size` is the JSON's length, which
-travels in the header named by `SIZE_HEADER`. A BYTES tensor is, as a value, nested lists of bytes.
+travels in the header named by `SIZE_HEADER`. A BYTES tensor is read as nested lists of bytes.
 """
 
 from __future__ import annotations
@@ -60,7 +60,10 @@ def read_request(body: memoryview, json_size: int | None) -> Request:
 
 
 def read_saved_request(body: memoryview, json_size: int | None) -> tuple[Request, dict[str, Any]]:
-    """Also its place in a sequence. A server has to refuse that, but a file's tensors are whole."""
+    """Read a request from a file, and return its sequence parameters too.
+
+    A server has to refuse those, but a saved request's tensors are usable without them.
+    """
     document, binary = _split(body, json_size)
     parameters = parameters_of(_fields(document, "inputs"))
     sequence = {name: parameters.pop(name) for name in _SEQUENCE if parameters.get(name)}

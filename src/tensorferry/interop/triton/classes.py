@@ -24,7 +24,7 @@ _CLASS = re.compile(rb"-?(?:\d+(?:\.\d{6})?|inf|nan):\d+(?::.*)?", re.DOTALL)
 def top_classes(
     array: torch.Tensor | Strings, count: int, labels: Labels, *, batched: bool
 ) -> Strings:
-    """Of the flattened output, or of each row. Ties go to the lower index, and NaN comes last."""
+    """Rank the flattened output, or each row. Ties go to the lower index, and NaN comes last."""
     if isinstance(array, Strings) or array.dtype is torch.bool or array.is_complex():
         got = "strings" if isinstance(array, Strings) else dtype_name(array.dtype)
         raise InvalidInput(f"class_count needs real numbers to rank, got {got}; leave it out")

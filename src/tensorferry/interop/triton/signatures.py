@@ -1,4 +1,4 @@
-"""Triton knows only flat lists of named tensors. This maps a signature to them, and them back."""
+"""Maps a signature to Triton's flat lists of named tensors, and those tensors to a value."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def config(name: str, signature: Signature) -> dict[str, Any]:
 
 
 def as_tensors(value: Any) -> dict[str, Spec]:
-    """Each string or number in the value, and each regular list of them, as if a tensor."""
+    """A tensor-like spec for each string or number in the value, and each regular list of them."""
     specs = {}
     for path, leaf in named_leaves(value):
         shape, items = flatten(leaf)
@@ -77,7 +77,7 @@ def _has_batch_axis(signature: Signature) -> bool:
 
 
 def _described(specs: Mapping[str, Spec]) -> list[tuple[str, Spec]]:
-    """Without the optional parameters of which nothing is known but the name."""
+    """The flat specs, without optional parameters of which only the name is known."""
     return [(path, spec) for path, spec in flat_specs(specs) if spec != Spec(optional=True)]
 
 
@@ -96,7 +96,7 @@ def _shape(spec: Spec) -> list[int]:
 def value_of(
     tensors: Mapping[str, Any], signature: Signature, takes_text: Callable[[str], bool]
 ) -> Any:
-    """Whatever does not fit is passed on as it is, for the signature's check to explain."""
+    """Build a request's value. What does not fit is left for the signature's check to report."""
     specs = dict(flat_specs(signature.inputs))
     if list(tensors) == [BARE_NAME] and BARE_NAME not in specs:
         name, spec = next(iter(specs.items()), (BARE_NAME, Spec()))

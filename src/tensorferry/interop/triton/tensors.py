@@ -36,7 +36,7 @@ _LENGTH = struct.Struct("<I")
 
 
 def datatype_of(dtype: torch.dtype) -> str | None:
-    """What a dtype travels as. FP32 holds every float8 exactly; nothing holds a complex number."""
+    """Triton's name for a dtype. float8 is widened to FP32, and complex dtypes give None."""
     is_float8 = dtype_name(dtype).startswith("float8")
     return "FP32" if is_float8 else _BY_DTYPE.get(dtype)
 
@@ -150,7 +150,7 @@ def _from_json(data: object, datatype: str, shape: Shape, budget: Budget) -> Any
             return arrays.nest([item.encode() for item in items], shape, budget)
         except UnicodeEncodeError:
             raise DecodeError("expected Unicode text, got a lone surrogate; use binary") from None
-    budget.take_items(4 * TENSOR_ITEMS)  # for the checks below
+    budget.take_items(4 * TENSOR_ITEMS)  # checking JSON values costs more than making a tensor
     return flat_tensor(items, DATATYPES[datatype], datatype).view(shape)
 
 

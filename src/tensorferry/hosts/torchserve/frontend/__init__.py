@@ -1,4 +1,4 @@
-"""What a worker can find out about its frontend, which tells it almost nothing."""
+"""Inspects TorchServe's Java frontend from outside, as it tells its workers almost nothing."""
 
 from __future__ import annotations
 
@@ -15,15 +15,15 @@ _CANCELLED = "already cancelled, not able to send this response for requestId: "
 
 
 def process() -> psutil.Process | None:
-    """None in a test, or inside a sandbox. May raise psutil.Error."""
+    """The frontend's process. None in a test, or inside a sandbox. May raise psutil.Error."""
     return next((p for p in psutil.Process().parents() if _MAIN_CLASS in p.cmdline()), None)
 
 
 def watch_caller(request_id: str) -> Callable[[], bool]:
-    """Gives a function that says whether a stream's caller has left.
+    """Returns a function that says whether a stream's caller has left.
 
-    The frontend does not tell its workers. It does log each reply that it cannot deliver, so a
-    line that a rotation hides from us is followed by another.
+    The frontend does not tell its workers, but it logs each response that it cannot deliver. If we
+    miss a line because the log is rotated, the next response causes another.
     """
     try:
         path = _log_path()
@@ -58,7 +58,7 @@ def _inode_and_size(path: Path) -> tuple[int, int]:
 
 @functools.cache
 def _log_path() -> Path:
-    """Raises if there is none, which is not cached: the frontend closes its log to rotate it."""
+    """Raises if the log is not open, as during a rotation, so that the failure is not cached."""
     frontend = process()
     for file in frontend.open_files() if frontend else ():
         if Path(file.path).name == _LOG_NAME:

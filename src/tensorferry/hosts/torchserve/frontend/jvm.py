@@ -1,4 +1,4 @@
-"""How much memory the frontend has for responses that wait for their readers."""
+"""How much memory the frontend has to buffer responses that callers have not yet read."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _TIMEOUT_S = 10
 def buffer_memory() -> int | None:
     """The JVM's limit for direct buffers, in bytes, or None if it cannot be found.
 
-    It follows from the options, the machine and the container, so we let Java work it out.
+    The limit depends on the JVM's options, the machine and the container, so we ask Java for it.
     """
     # Other options could start an agent or open a port, so Java gets only those about memory.
     environment = dict(os.environ)

@@ -1,6 +1,6 @@
-"""How large a reply may be. One byte more, and TorchServe kills the worker.
+"""The frontend's size limits. TorchServe kills a worker whose reply is over its limit.
 
-In any doubt about the frontend's settings, TorchServe's default holds.
+If the frontend's settings are uncertain, we assume no more than TorchServe's default.
 """
 
 from __future__ import annotations
@@ -16,7 +16,8 @@ _DEFAULT = 6_553_500
 
 class ServerLimits(NamedTuple):
     whole_reply: Limit
-    # These bypass the frontend's limits, but must not exhaust its memory or the worker's.
+    # Chunks and shared memory bypass the frontend's limits, but must not exhaust its memory or the
+    # worker's.
     large_reply: Limit
     large_request: Limit
 

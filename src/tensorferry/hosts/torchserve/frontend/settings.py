@@ -20,8 +20,8 @@ _CLOCK_SLACK_S = 2  # a process's start time is known only to about a second
 class FrontendSettings:
     def __init__(self) -> None:
         self.from_file: dict[str, str] = {}
-        self.are_certain = True  # the file is surely the one in force, and has not changed
-        self.folder = Path()  # that the frontend runs in
+        self.are_certain = True  # the frontend surely read this file, and it has not changed since
+        self.folder = Path()  # the frontend's working folder
         try:
             if process := frontend.process():
                 self._read(process)
@@ -31,7 +31,7 @@ class FrontendSettings:
             self.are_certain = False
 
     def get(self, name: str) -> str | None:
-        """Only as good as `are_certain` says."""
+        """The setting's value, which may be wrong unless `are_certain` is true."""
         takes_environment = self.from_file.get("enable_envvars_config", "").lower() == "true"
         return (takes_environment and self.from_environment(name)) or self.from_file.get(name)
 
