@@ -1,4 +1,4 @@
-"""A Hugging Face object detector: a dict for each image, with as many boxes as it has objects.
+"""A Hugging Face object detector. Takes a batch of images, and returns the objects found in each.
 
 tensorferry pack FOLDER_OR_NAME --name detector --handler handlers/detector_handler.py
 
@@ -12,7 +12,7 @@ from transformers import AutoImageProcessor
 
 import tensorferry
 
-MIN_SCORE = 0.8
+MIN_SCORE = 0.8  # detections below this confidence are dropped
 
 
 class Detector(tensorferry.TensorHandler):
@@ -28,7 +28,7 @@ class Detector(tensorferry.TensorHandler):
         return self.processor(images, input_data_format="channels_first", return_tensors="pt")
 
     def finish(self, output: Any, value: torch.Tensor) -> Any:
-        """Scores, labels, and boxes as left, top, right and bottom in the request's pixels."""
+        """For each image: scores, labels, and boxes as (left, top, right, bottom) in its pixels."""
         sizes = [value.shape[2:]] * len(value)
         return self.processor.post_process_object_detection(output, MIN_SCORE, sizes)
 

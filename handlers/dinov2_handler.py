@@ -1,4 +1,4 @@
-"""DINOv2 features for a photograph: uint8 [height, width, 3] in, of any size.
+"""DINOv2. Takes one uint8 image of shape [height, width, 3], of any size, and returns its features.
 
 Archive it with the model's Hugging Face folder as --extra-files; `make dinov2` shows how.
 """

@@ -1,12 +1,12 @@
-"""Sentence embeddings: a list of texts in, and a float32 row of length 1 for each of them out.
+"""Sentence embeddings. Takes a list of texts, and returns a normalized float32 vector for each.
 
 tensorferry pack sentence-transformers/all-MiniLM-L6-v2 --name embed \\
     --handler handlers/embedding_handler.py --config handlers/embedding.yaml
 
 vectors = client.predict("embed", ["A ferry crosses the river.", "It rains."])
 
-It takes the mean over the tokens, as MiniLM, MPNet and E5 were trained to. For a model that uses
-its first token, such as BGE, change `forward`.
+The handler averages over the tokens, as MiniLM, MPNet and E5 expect. For a model that uses its
+first token, such as BGE, change `forward`.
 """
 
 from typing import Any
@@ -30,19 +30,19 @@ class Embedder(tensorferry.TensorHandler):
         texts = value["texts"]
         if not texts or not all(isinstance(text, str) for text in texts):
             raise tensorferry.InvalidInput("expected texts to be a list of one or more str")
-        cut = {"truncation": True, "max_length": self.max_tokens} if value.get("truncate") else {}
-        tokens = self.tokenizer(texts, padding=True, return_tensors="pt", **cut)
+        limit = {"truncation": True, "max_length": self.max_tokens} if value.get("truncate") else {}
+        tokens = self.tokenizer(texts, padding=True, return_tensors="pt", **limit)
         longest, index = tokens["attention_mask"].sum(1).max(0)
         if longest > self.max_tokens:
             raise tensorferry.InvalidInput(
                 f"expected at most {self.max_tokens} tokens, got {longest} in texts[{index}]; "
-                "split it, or send truncate=True to leave out its end"
+                "split it, or send truncate=True to drop the excess"
             )
         return {"input_ids": tokens["input_ids"], "attention_mask": tokens["attention_mask"]}
 
     def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
         states = self.model(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
-        # The sum points the same way as the mean. The mask keeps the padding out of it.
+        # Once normalized, the sum equals the mean. The mask leaves out the padding.
         total = (states.float() * attention_mask[..., None]).sum(1)
         return torch.nn.functional.normalize(total, dim=1)
 

@@ -1,4 +1,4 @@
-"""A Hugging Face image classifier: the bytes of a JPEG or PNG in, and its five best labels out.
+"""A Hugging Face image classifier. Takes a JPEG or PNG file's bytes, and returns the best labels.
 
 tensorferry pack microsoft/resnet-50 --name resnet --handler handlers/jpeg_handler.py
 """
@@ -17,9 +17,10 @@ import tensorferry
 
 
 def as_seen(image: Image.Image) -> Image.Image:
-    """8-bit RGB, upright and on white. convert("RGB") alone would show what is transparent."""
+    """The image as a viewer shows it: 8-bit RGB, upright, and white where it is transparent."""
     image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):  # 16-bit grey, which convert would clip at 255 and not scale
+    # 16-bit grey, which convert() would clip at 255 instead of scaling.
+    if image.mode.startswith("I"):
         levels = np.asarray(image)
         opaque = levels != image.info.get("transparency", -1)
         image = Image.fromarray(np.where(opaque, levels >> 8, 255).astype(np.uint8))

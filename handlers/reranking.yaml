@@ -1,4 +1,4 @@
-# For reranking_handler.py: up to 8 requests share a pass, whatever their lengths.
+# For reranking_handler.py: batch up to 8 requests, padding their tokens to the same length.
 batchSize: 8
 tensorferry:
   # Leave out token_type_ids for a model that has none, such as one built on RoBERTa.

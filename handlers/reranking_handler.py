@@ -37,13 +37,13 @@ class Reranker(tensorferry.TensorHandler):
         if not passages or not all(isinstance(passage, str) for passage in passages):
             raise tensorferry.InvalidInput("expected passages to be a list of one or more str")
         queries = [value["query"]] * len(passages)
-        cut = {"truncation": True, "max_length": self.max_tokens} if value.get("truncate") else {}
-        tokens = self.tokenizer(queries, passages, padding=True, return_tensors="pt", **cut)
+        limit = {"truncation": True, "max_length": self.max_tokens} if value.get("truncate") else {}
+        tokens = self.tokenizer(queries, passages, padding=True, return_tensors="pt", **limit)
         longest, index = tokens["attention_mask"].sum(1).max(0)
         if longest > self.max_tokens:
             raise tensorferry.InvalidInput(
                 f"expected at most {self.max_tokens} tokens, got {longest} in the query and "
-                f"passages[{index}]; split it, or send truncate=True to leave out its end"
+                f"passages[{index}]; split it, or send truncate=True to drop the excess"
             )
         return dict(tokens)
 

@@ -1,4 +1,4 @@
-"""Whisper: speech in, and its text out.
+"""Speech recognition with Whisper. Takes a WAV file or a tensor of samples, and returns the text.
 
 tensorferry pack openai/whisper-tiny --name speech --handler handlers/speech_handler.py
 
@@ -6,7 +6,7 @@ text = client.predict("speech", Path("talk.wav").read_bytes())
 text = client.predict("speech", {"audio": samples, "sample_rate": 44100, "language": "en"})
 
 Whisper itself takes 30 s of mono floats at 16 kHz, and gives wrong words for anything else without
-an error. So all audio is converted to that, or refused.
+an error. So the handler converts all audio to that format, or refuses it.
 """
 
 from __future__ import annotations
@@ -39,13 +39,15 @@ def read_wav(data: bytes) -> tuple[torch.Tensor, int]:
             f"expected a WAV file of integer samples ({str(error) or 'it is cut short'}); convert "
             "it with ffmpeg -i FILE -ac 1 -ar 16000 out.wav, or send its samples as a tensor"
         ) from None
-    size = channels * width
-    if len(frames) < count * size < UNKNOWN_SIZE:
-        raise InvalidInput(f"the WAV file is cut short: {len(frames) // size} of {count} samples")
-    octets = np.frombuffer(frames, np.uint8, len(frames) // size * size)
+    frame_bytes = channels * width
+    present = len(frames) // frame_bytes
+    if len(frames) < count * frame_bytes < UNKNOWN_SIZE:
+        raise InvalidInput(f"the WAV file is cut short: {present} of {count} samples")
+    octets = np.frombuffer(frames, np.uint8, present * frame_bytes)
     octets = octets.reshape(-1, channels, width)
     if width == 1:  # only 8-bit samples are unsigned
         return torch.from_numpy(octets[..., 0] / 128 - 1), rate
+    # Of wider samples, the top 16 bits are enough.
     return torch.from_numpy(octets[..., -2:].copy().view("<i2")[..., 0] / 2**15), rate
 
 
@@ -59,21 +61,21 @@ def to_mono(samples: torch.Tensor) -> torch.Tensor:
     if samples.ndim == 1 or samples.shape[:-1] == (1,):
         samples = samples.reshape(-1, 1)
     if samples.ndim != 2 or samples.shape[1] > MAX_CHANNELS:
-        # [2, samples] may as well be two recordings as the two channels of one.
+        # [2, samples] is ambiguous: it could be two recordings, or two channels of one.
         raise InvalidInput(
-            f"expected one recording as [samples] or [samples, channels], got "
+            "expected one recording as [samples] or [samples, channels], got "
             f"{list(samples.shape)}; if its channels come first, send its .T"
         )
     samples = samples.float()
     if not (peak := samples.abs().max()) <= 2:  # decoders overshoot a little; NaN fails too
         raise InvalidInput(f"expected floats from -1 to 1, got {peak:g}; scale them, or send int16")
     mono, loudest = samples.mean(1), samples[:, samples.square().sum(0).argmax()]
-    # Channels of opposite polarity cancel each other.
+    # Channels of opposite polarity cancel out in the mean. If so, use the loudest channel.
     return mono if mono.norm() >= loudest.norm() / MAX_CHANNELS else loudest
 
 
 def resampled(samples: torch.Tensor, rate: int, new_rate: int) -> torch.Tensor:
-    """Cutting the spectrum drops the tones that the new rate cannot hold."""
+    """Resample with an FFT, which drops the frequencies that the new rate cannot represent."""
     if rate == new_rate:
         return samples
     count = max(round(len(samples) * new_rate / rate), 1)
@@ -82,8 +84,11 @@ def resampled(samples: torch.Tensor, rate: int, new_rate: int) -> torch.Tensor:
     return result
 
 
-def pieces(samples: torch.Tensor, rate: int) -> Iterator[torch.Tensor]:
-    """Of at most 30 s. Each ends in its quietest moment after 20 s, so that no word is cut."""
+def split_at_pauses(samples: torch.Tensor, rate: int) -> Iterator[torch.Tensor]:
+    """Split into pieces of 20 to 30 s, each ending at a quiet moment so that no word is cut.
+
+    The last piece may be shorter.
+    """
     start, end, step = 20 * rate, 30 * rate, rate // 5
     while len(samples) > end:
         quietest = int(samples[start:end].view(-1, step).square().sum(1).argmin())
@@ -126,7 +131,7 @@ class Transcriber(tensorferry.TensorHandler):
 
     def forward(self, samples: torch.Tensor, language: str | None) -> str:
         texts = []
-        for piece in pieces(samples.cpu(), self.rate):
+        for piece in split_at_pauses(samples.cpu(), self.rate):
             if piece.abs().max() < 1e-4:  # Whisper makes up words for silence
                 continue
             features = self.processor(piece.numpy(), sampling_rate=self.rate, return_tensors="pt")

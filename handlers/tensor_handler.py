@@ -4,4 +4,4 @@ import tensorferry
 
 
 class Handler(tensorferry.TensorHandler):
-    """TorchServe wants exactly one class defined in this file."""
+    """TorchServe needs exactly one class to be defined in this file."""

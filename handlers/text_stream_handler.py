@@ -1,4 +1,4 @@
-"""A Hugging Face language model that streams its likeliest continuation, token by token.
+"""A Hugging Face language model that streams its reply token by token, by greedy decoding.
 
 tensorferry pack distilbert/distilgpt2 --name gpt --handler handlers/text_stream_handler.py
 
@@ -26,25 +26,27 @@ class TextStream(tensorferry.TensorHandler):
         return model
 
     def forward(self, prompt: str, max_tokens: int = 32) -> Iterator[dict[str, int | str]]:
-        unseen: list[int] = self.tokenizer.encode(prompt)
+        new_tokens: list[int] = self.tokenizer.encode(prompt)
         room = self.model.config.max_position_embeddings - max_tokens
-        if not 0 < len(unseen) <= room:
+        if not 0 < len(new_tokens) <= room:
             raise tensorferry.InvalidInput(
-                f"expected a prompt of 1 to {room} tokens beside max_tokens, got {len(unseen)}"
+                f"expected a prompt of 1 to {room} tokens, so that max_tokens={max_tokens} more "
+                f"fit the model's context, got {len(new_tokens)}"
             )
-        cache, unshown = None, []
+        cache, pending = None, []
         for _ in range(max_tokens):
-            output = self.model(torch.tensor([unseen], device=self.device), past_key_values=cache)
+            input_ids = torch.tensor([new_tokens], device=self.device)
+            output = self.model(input_ids, past_key_values=cache)
             cache, token = output.past_key_values, int(output.logits[0, -1].argmax())
             if token == self.tokenizer.eos_token_id:
                 return
-            unseen = [token]
-            unshown.append(token)
-            text = self.tokenizer.decode(unshown)
-            if text.endswith("\ufffd"):  # a character can take several tokens
+            new_tokens = [token]  # the cache holds the earlier ones
+            pending.append(token)
+            text = self.tokenizer.decode(pending)
+            if text.endswith("\ufffd"):  # an incomplete character: wait for its other tokens
                 text = ""
             else:
-                unshown = []
+                pending = []
             yield {"id": token, "text": text}
 
     def examples(self) -> list[dict[str, str | int]]:
