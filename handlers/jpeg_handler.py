@@ -15,6 +15,8 @@ from transformers import AutoImageProcessor
 
 import tensorferry
 
+MAX_LABELS = 5
+
 
 def as_seen(image: Image.Image) -> Image.Image:
     """The image as a viewer shows it: 8-bit RGB, upright, and white where it is transparent."""
@@ -46,7 +48,8 @@ class Classifier(tensorferry.TensorHandler):
         return self.processor(image, return_tensors="pt")
 
     def finish(self, output: Any, value: bytes) -> dict[str, list[str] | torch.Tensor]:
-        scores, classes = output.logits[0].softmax(-1).topk(5)
+        probabilities = output.logits[0].softmax(-1)
+        scores, classes = probabilities.topk(min(MAX_LABELS, len(probabilities)))
         labels = [self.model.config.id2label[number] for number in classes.tolist()]
         return {"labels": labels, "scores": scores}
 

@@ -335,3 +335,15 @@ def test_torchs_modes_cross_in_neither_direction(tmp_path):
     with torch.autocast("cpu"):
         assert [part.dtype for part in model.predict(X)] == [torch.float32, torch.float64]
     assert (torch.is_grad_enabled(), torch.get_default_dtype()) == (True, torch.float32)
+
+
+def test_the_example_classifier_takes_a_model_of_fewer_than_five_classes(tmp_path):
+    import transformers
+
+    sizes = {"embedding_size": 4, "hidden_sizes": [4], "depths": [1]}
+    config = transformers.ResNetConfig(id2label={0: "cat", 1: "dog"}, **sizes)
+    transformers.ResNetForImageClassification(config).save_pretrained(tmp_path)
+    transformers.BitImageProcessorPil().save_pretrained(tmp_path)
+    with load(ROOT / "handlers" / "jpeg_handler.py", model=tmp_path) as model:
+        [jpeg] = model.handler.examples()
+        assert sorted(model.predict(jpeg)["labels"]) == ["cat", "dog"]
