@@ -58,10 +58,8 @@ class Listener:
         self.listen()
 
     def listen(self) -> None:
-        name, tcp = (
-            secrets.token_hex(16),
-            _bind_first_free(self._settings.address, self._settings.ports),
-        )
+        name = secrets.token_hex(16)
+        tcp = _bind_first_free(self._settings.address, self._settings.ports)
         self.worker = leases.Worker(name, tcp.getsockname()[1] if tcp else None)
         self._sockets = {tcp.fileno(): tcp} if tcp else {}
         if sys.platform == "linux":

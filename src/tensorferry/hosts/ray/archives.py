@@ -1,7 +1,8 @@
 """How an archive reaches the nodes that run it, with no shared disk.
 
 The head node keeps a copy, because it lives as long as the cluster. Each other node fetches the
-archive in parts, through Ray's tasks, and unpacks it once. All copies are in Ray's session folder.
+archive in parts, through Ray's tasks, and unpacks it once. All copies are in Ray's temporary
+folder.
 """
 
 from __future__ import annotations
