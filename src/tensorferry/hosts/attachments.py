@@ -1,4 +1,4 @@
-"""The callers' segments that this worker has mapped, kept since mapping costs more than a copy."""
+"""Callers' shared-memory segments, kept mapped because mapping one costs more than a copy."""
 
 from __future__ import annotations
 
@@ -13,21 +13,22 @@ _MAX_MAPPINGS = 192
 _SWEEP_S = 1.0
 
 
-def is_switched_off(variable: str) -> bool:
-    return os.environ.get(variable, "").lower() in ("0", "false", "no", "off")
+def why_switched_off(variable: str) -> str | None:
+    """The reason to give callers, if this environment variable turns its feature off."""
+    is_off = os.environ.get(variable, "").lower() in ("0", "false", "no", "off")
+    return f"the server has turned it off with {variable}" if is_off else None
 
 
 class Attachments:
-    """With an `obstacle`, it maps nothing, and callers are told that reason."""
+    """`obstacle` turns shared memory off, and is the reason that callers are given."""
 
     def __init__(self, obstacle: str | None = None) -> None:
-        if is_switched_off(SWITCH):
-            obstacle = f"the server has turned it off with {SWITCH}"
+        obstacle = why_switched_off(SWITCH) or obstacle
         self._enabled = obstacle is None
         self._mapped: dict[Reference, Attachment] = {}  # least recently used first
         self._lock = threading.Lock()
         self._sweeping = False
-        # One text for every failure, so that a stranger learns nothing of this host's processes.
+        # Every failure gets the same text, so callers learn nothing about this host's processes.
         self.obstacle = obstacle or (
             "the worker cannot reach the caller's memory: it is on another host, in another "
             "container, or runs as another user"
@@ -50,7 +51,7 @@ class Attachments:
         return attachment.mapping
 
     def _sweep(self) -> None:
-        """Let go of what its owner has closed, or our mapping would keep the memory in use."""
+        """Unmap segments that their owners have closed, as a mapping keeps the memory in use."""
         while True:
             time.sleep(_SWEEP_S)
             with self._lock:

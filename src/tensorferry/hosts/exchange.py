@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from tensorferry import __version__
 from tensorferry.errors import DecodeError, InvalidInput, TooLarge, quoted
 from tensorferry.hosts.attachments import Attachments
 from tensorferry.protocol import clocks, notices, segments
 from tensorferry.protocol.failures import write_failure
-from tensorferry.protocol.options import CallOptions
+from tensorferry.protocol.options import CallOptions, options_in
 from tensorferry.runner.core import Runner
 from tensorferry.runner.request import Limit, Request
 from tensorferry.wire.decoder import read_header, read_value
@@ -22,17 +23,17 @@ from tensorferry.wire.structure import unwrapped
 
 
 class Exchange:
-    """One call: the runner's request, and what the runner need not know of how it travels."""
+    """One call: the runner's request, and the transport details that the runner does not need."""
 
     options = CallOptions()
-    answer: Message | bytes | None = None  # the host's own, to a call that needs no model
-    request_memory: Callable[[], object] | None = None  # a weak reference, if it is shared
+    answer: Message | bytes | None = None  # set if the host replies without running the model
+    request_memory: Callable[[], object] | None = None  # weak reference to its shared memory
     reply_memory: Octets | None = None
     request_size = reply_size = 0
-    path = "direct"  # how it came, for the metrics
-    taken_at = 0.0  # when the worker turned to it, by time.monotonic
-    queue_seconds: float | None = None  # unknown if its caller did not say when it was sent
-    instances: Sequence[Request] = ()  # that run in the request's place, if it holds several
+    path = "direct"  # how the call arrived, for the metrics
+    taken_at = 0.0  # when the worker started on the call, by time.monotonic
+    queue_seconds: float | None = None  # None if the caller did not say when it sent the call
+    instances: Sequence[Request] = ()  # if the call holds several instances, a request for each
 
     def __init__(self, request: Request) -> None:
         self.request = request
@@ -42,7 +43,7 @@ class Exchange:
         self.request.settle(None)
 
     def reply(self, limit: int) -> Message | bytes:
-        """The output, or what stands for it: an error of at most `limit` bytes, or a notice."""
+        """The output, or in its place a notice, or an error of at most `limit` bytes."""
         request = self.request
         if request.error is not None:
             return write_failure(request.error, limit)
@@ -56,12 +57,12 @@ class Exchange:
             return reply
         reply.write_into(self.reply_memory.data)
         reply = request.value = request.input = request.output = None
-        # A model that keeps its input must not see the caller write the next one over it.
+        # If the model has kept its input, the caller must not reuse that segment.
         kept = self.request_memory is not None and self.request_memory() is not None
         return notices.notice(notices.SHARED, size=size, request_kept=kept)
 
     def timing(self) -> bytes:
-        """What goes after the reply, for a caller that asked where the time went."""
+        """The bytes to append to the reply, if the caller asked for timing."""
         if not self.options.timing or self.request.error is not None:
             return b""
         tag = self.options.timing.encode(errors="replace")
@@ -72,7 +73,10 @@ class Exchange:
 
 
 class Reader:
-    """Reads messages for one runner. The limits bind callers that know the protocol."""
+    """Reads messages into requests for one runner.
+
+    `reply_limit` applies only to callers that send the call option `accept`, as ours do.
+    """
 
     def __init__(
         self,
@@ -86,27 +90,30 @@ class Reader:
         self._reply_limit = reply_limit
         self._attachments = attachments or Attachments()
 
-    def read(
-        self, exchange: Exchange, message: memoryview, header: Header, options: CallOptions
-    ) -> None:
-        """Raises if the request is at fault. Its tensors live in `message`, if that is writable."""
-        request, exchange.options, exchange.request_size = exchange.request, options, len(message)
-        request.outputs, request.wants_stream = options.outputs, options.values
-        request.alone = options.alone
-        if options.accept is not None:
-            request.limit = self._reply_limit
-            if options.accept < request.limit.size:
-                advice = f"over the client's max_reply_bytes of {options.accept:,}"
-                request.limit = Limit(options.accept, advice)
-        if options.reply_to and (mapping := self._attachments.get(options.reply_to)):
-            exchange.reply_memory = segments.data_of(mapping)
+    def read(self, exchange: Exchange, message: memoryview, over_http: bool = False) -> None:
+        """Raises if the request is invalid. The tensors borrow `message` if it is writable."""
+        request, exchange.request_size = exchange.request, len(message)
+        try:
+            header = read_header(message)
+            options = exchange.options = options_in(header, over_http)
+            request.outputs, request.wants_stream = options.outputs, options.values
+            request.alone = options.alone
+            if options.accept is not None:
+                request.limit = self._reply_limit
+                if options.accept < request.limit.size:
+                    advice = f"over the client's max_reply_bytes of {options.accept:,}"
+                    request.limit = Limit(options.accept, advice)
+            if options.reply_to and (mapping := self._attachments.get(options.reply_to)):
+                exchange.reply_memory = segments.data_of(mapping)
 
-        if options.ask is not None:
-            exchange.answer_with(request.message_for(self._answer(exchange)))
-        elif options.request_in:
-            self._read_shared(exchange, options.request_in, options.request_size)
-        else:
-            _read_value(request, message, header)
+            if options.ask is not None:
+                exchange.answer_with(request.message_for(self._answer(exchange)))
+            elif options.request_in:
+                self._read_shared(exchange, options.request_in, options.request_size)
+            else:
+                _read_value(request, message, header)
+        except DecodeError as error:
+            raise unreadable(error) from None
 
     def check_size(self, size: int) -> None:
         if size > self._request_limit.size:
@@ -133,6 +140,15 @@ class Reader:
         message = memory.data[: max(size, 0)]
         exchange.request_size = len(message)
         _read_value(exchange.request, message, read_header(message))
+
+
+def body_in(fields: Mapping[str, Any]) -> Any:
+    """The field that holds the message, in a gRPC call or in a local call that imitates one."""
+    body = fields.get("body", fields.get("data"))
+    if body is None:
+        got = f"the fields {quoted(', '.join(fields))}" if fields else "nothing"
+        raise InvalidInput(f'expected a message under the gRPC input key "data", got {got}')
+    return body
 
 
 def unreadable(error: DecodeError) -> InvalidInput:

@@ -15,17 +15,9 @@ import torch
 from ts.service import Service
 from ts.utils.util import PredictionException, list_classes_from_module
 
-from tensorferry.errors import (
-    DecodeError,
-    Error,
-    InferenceError,
-    InvalidInput,
-    TooLarge,
-    Unavailable,
-    printable,
-)
+from tensorferry.errors import Error, InferenceError, InvalidInput, TooLarge, Unavailable, printable
 from tensorferry.files.mar import MANIFEST
-from tensorferry.hosts.exchange import Exchange, Reader, unreadable
+from tensorferry.hosts.exchange import Exchange, Reader, body_in
 from tensorferry.hosts.isolation import Isolation
 from tensorferry.hosts.torchserve.context import describe_batch, import_handler, new_metrics
 from tensorferry.hosts.torchserve.stock import configured_gpu
@@ -33,11 +25,10 @@ from tensorferry.interop.replies import read_any_reply
 from tensorferry.protocol import arguments
 from tensorferry.protocol.arguments import UNSET, Device, Fields
 from tensorferry.protocol.notices import USUAL_LIMIT_BYTES
-from tensorferry.protocol.options import options_in
 from tensorferry.runner import causes
 from tensorferry.runner.core import Runner
 from tensorferry.runner.request import Limit, Request, Values
-from tensorferry.wire.decoder import decode, read_header
+from tensorferry.wire.decoder import decode
 from tensorferry.wire.encoder import Message
 from tensorferry.wire.signature import Signature, signature_from_plain
 
@@ -57,7 +48,7 @@ class LocalModel:
         originals: Mapping[Path, Path],
         on_close: Callable[[], None],
     ) -> None:
-        """`folder` is an unpacked archive, and `kind` a class to use in place of its handler."""
+        """`folder` is an unpacked archive. `kind` is a class to use in place of its handler."""
         self._on_close = on_close
         self._isolation = Isolation(folder, originals, shares_modules=kind is not None)
         self._host = _LocalHost()
@@ -82,7 +73,7 @@ class LocalModel:
         device: Device = None,
         fields: Fields | None = None,
     ) -> Any:
-        """As `Client.predict`. The error of a hook has that hook's traceback."""
+        """Like `Client.predict`. An error raised in a hook keeps the hook's traceback."""
         arguments.check_one_of(value, outputs, fields)
         target, options = arguments.usable_device(device), arguments.output_options(outputs)
         raw = _fields_of(value, options) if fields is None else arguments.raw_fields(fields)
@@ -91,12 +82,14 @@ class LocalModel:
     def stream(
         self, value: Any, *, outputs: Iterable[str] | None = None, device: Device = None
     ) -> Generator[Any, None, None]:
-        """As `Client.stream`. The handler runs as its values are asked for."""
-        self._require_ours("only a TensorHandler can stream")
+        """Like `Client.stream`. The handler runs only as you iterate."""
+        self._require_tensor_handler("only a TensorHandler can stream")
         target, options = arguments.usable_device(device), arguments.output_options(outputs)
         _, request = self._call(_fields_of(value, {**options, "stream": True, "values": True}))
         if request is None or not isinstance(values := request.output, Generator):
-            raise InferenceError("the handler's own handle or inference did not run the model")
+            raise InferenceError(
+                "the handler overrides handle or inference, and did not run the model"
+            )
         stream = self._open_stream = _Stream(request, values, self._step)
         try:
             while message := stream.next_message():
@@ -106,12 +99,12 @@ class LocalModel:
                 self._step(request, values.close)
 
     def signature(self) -> Signature:
-        """As `Client.signature`."""
-        self._require_ours("only a TensorHandler tells its signature")
+        """Like `Client.signature`."""
+        self._require_tensor_handler("only a TensorHandler has a signature")
         return signature_from_plain(self._call(_fields_of(None, {"ask": "signature"}))[0])
 
     def close(self) -> None:
-        """Let go of the model and its files. Otherwise they go when this object does."""
+        """Release the model and delete its unpacked files now, not at garbage collection."""
         self.handler = None
         vars(self._host).clear()
         self._on_close()
@@ -123,10 +116,11 @@ class LocalModel:
         self.close()
 
     def _call(self, fields: Mapping[str, bytes]) -> tuple[Any, Request | None]:
-        """Through `handle`, as TorchServe calls it, since a handler may override that too."""
+        """Calls `handle`, as TorchServe does, because a handler may override it."""
         batch = [{name: bytearray(data) for name, data in fields.items()}]
         stream, self._open_stream = self._open_stream, None
-        if stream:  # on a server it has the worker to itself, and may keep its state on the handler
+        if stream:
+            # A stream may keep its state on the handler, so no call runs until it has ended.
             stream.run_to_its_end()
         with self._running(f"local-{next(self._ids)}", fields):
             try:
@@ -140,7 +134,7 @@ class LocalModel:
                 reply = memoryview(body if isinstance(body, (bytes, bytearray)) else _text(body))
                 return read_any_reply(reply, _LIMIT.size).value, request
             except Error as error:
-                vars(error).pop("__notes__", None)  # which point to a server's log
+                vars(error).pop("__notes__", None)  # the notes refer to a server's log
                 raise self._host.with_cause(error)  # noqa: B904
 
     def _step(self, request: Request, step: Callable[[], bytes | None]) -> bytes | None:
@@ -157,14 +151,14 @@ class LocalModel:
             yield
 
     def _on_its_gpu(self) -> contextlib.AbstractContextManager[object]:
-        """As in a worker, bare "cuda" means the model's GPU. The program's own choice returns."""
+        """Make a bare "cuda" mean the model's GPU within the block, as it does in a worker."""
         gpu_id = self._context.system_properties["gpu_id"]
         return contextlib.nullcontext() if gpu_id is None else torch.cuda.device(gpu_id)
 
-    def _require_ours(self, complaint: str) -> None:
+    def _require_tensor_handler(self, reason: str) -> None:
         self._check_open()
         if not hasattr(self._host, "runner"):
-            raise InvalidInput(f"{complaint}, and this handler is not one; use predict")
+            raise InvalidInput(f"{reason}, and this handler is not one; use predict")
 
     def _check_open(self) -> None:
         if self.handler is None:
@@ -197,8 +191,8 @@ class _Stream:
 
 class _LocalHost:
     runner: Runner
-    request: Request | None = None  # the latest
-    cause: BaseException | None = None  # of its failure
+    request: Request | None = None  # the latest request
+    cause: BaseException | None = None  # the exception that made it fail
 
     def start(self) -> None:
         self._reader = Reader(self.runner, _LIMIT, _LIMIT)
@@ -210,14 +204,9 @@ class _LocalHost:
         request = self.request = Request(context.get_request_id(0), self, _LIMIT)
         exchange = Exchange(request)
         with request.during("decode"):
-            if not isinstance(body := fields.get("body", fields.get("data")), (bytes, bytearray)):
-                raise InvalidInput('expected a message under the input key "data"')
-            self._reader.check_size(len(body))
-            try:
-                header = read_header(message := memoryview(body))
-                self._reader.read(exchange, message, header, options_in(header))
-            except DecodeError as error:
-                raise unreadable(error) from None
+            message = memoryview(body_in(fields))
+            self._reader.check_size(len(message))
+            self._reader.read(exchange, message)
         return [exchange]
 
     def reply(self, exchanges: Sequence[Exchange], context: Any) -> list[bytes]:
@@ -228,13 +217,13 @@ class _LocalHost:
         self.cause = cause
 
     def warn(self, text: str) -> None:
-        """Warnings are about batches, and a local call has no batch mates."""
+        """These warnings are about batching, and a local call is never batched."""
 
     def device_failed(self) -> None:
-        """The request has the error, and the process is not ours to end."""
+        """The request already has the error, and the caller's process must keep running."""
 
     def with_cause(self, error: Any) -> BaseException:
-        """So that it prints the hook's own exception, and a debugger stops in the hook."""
+        """Attach the hook's exception, so that tracebacks and debuggers lead to the hook."""
         cause, self.cause = self.cause, None
         if cause is not None:
             error.__cause__, error.__traceback__ = cause, cause.__traceback__

@@ -46,7 +46,7 @@ def tensor_from(
 
 
 def check_byte_count(size: int, dtype: torch.dtype, shape: Shape) -> None:
-    """Refuse bytes that do not fill the shape, and name the likely slip."""
+    """Refuse a byte count that does not match the shape, and name the likely mistake."""
     count = math.prod(shape)
     expected = count * dtype.itemsize
     if size == expected:
@@ -55,21 +55,21 @@ def check_byte_count(size: int, dtype: torch.dtype, shape: Shape) -> None:
     guesses = {count: "uint8", 2 * count: f"{kind}16", 4 * count: f"{kind}32"}
     guesses[8 * count] = f"{kind}64"
     if not size:
-        slip = "no bytes at all were sent, so the data was probably never set"
+        hint = "no bytes at all were sent, so the data was probably never set"
     elif count and size in guesses:
         ratio = f"1/{expected // size} of" if size < expected else f"{size // expected} times"
-        slip = f"that is {ratio} the size, so the data is probably {guesses[size]}; cast it first"
+        hint = f"that is {ratio} the size, so the data is probably {guesses[size]}; cast it first"
     elif count and not size % expected:
-        slip = f"that is {size // expected:,} times the size, so the shape may lack an axis"
+        hint = f"that is {size // expected:,} times the size, so the shape may lack an axis"
     else:
-        slip = "check the shape and the dtype against the data"
+        hint = "check the shape and the dtype against the data"
     raise DecodeError(
-        f"expected {expected:,} bytes for {dtype_name(dtype)} {list(shape)}, got {size:,}; {slip}"
+        f"expected {expected:,} bytes for {dtype_name(dtype)} {list(shape)}, got {size:,}; {hint}"
     )
 
 
 def raw_bytes(tensor: torch.Tensor) -> memoryview:
-    """The elements in row-major order, with no copy if they already lie so on the host."""
+    """The elements' bytes in row-major order. A contiguous CPU tensor is not copied."""
     if not tensor.numel():
         return memoryview(b"")
     dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
@@ -78,7 +78,7 @@ def raw_bytes(tensor: torch.Tensor) -> memoryview:
 
 
 def flatten(nested: Any) -> tuple[Shape, list[Any]]:
-    """The shape of nested lists, as far down as they are regular, and what lies at that depth."""
+    """The shape of nested lists, as deep as they are regular, and the items at that depth."""
     shape: list[int] = []
     level = [nested]
     while level and len(shape) < MAX_RANK and isinstance(level[0], (list, tuple)):
@@ -89,10 +89,14 @@ def flatten(nested: Any) -> tuple[Shape, list[Any]]:
     return tuple(shape), level
 
 
+def count_lists(shape: Shape) -> int:
+    """How many nested lists a shape makes. [2**40, 0] has no elements, but very many lists."""
+    return sum(math.prod(shape[:axis]) for axis in range(len(shape)))
+
+
 def nest(items: Sequence[Any], shape: Shape, budget: Budget) -> Any:
     """The reverse of `flatten`."""
-    # Even with no items, a shape such as [2**40, 0] asks for many lists.
-    budget.take_items(sum(math.prod(shape[:axis]) for axis in range(len(shape))))
+    budget.take_items(count_lists(shape))
     for axis in reversed(range(len(shape))):
         size = shape[axis]
         items = [list(items[i * size : (i + 1) * size]) for i in range(math.prod(shape[:axis]))]
@@ -147,7 +151,7 @@ def _plain_tensor(array: torch.Tensor | np.ndarray | np.generic) -> torch.Tensor
         and not (array.is_nested or array.is_quantized or array.is_meta)
     ):
         return array.detach()
-    # The codec knows every odd layout, and what to say of those that cannot be sent.
+    # The codec handles unusual layouts, and has errors for those that cannot be sent.
     tensor: torch.Tensor = decode(encode(array))
     return tensor
 

@@ -1,4 +1,4 @@
-"""Grants leases, and runs the calls that come with them, while the worker has nothing else to do.
+"""Grants leases, and runs direct calls while the worker has no batch from TorchServe's frontend.
 
 All of it happens on the worker's main thread, inside its wait for the frontend. A hand-over between
 threads would cost as much as a small call.
@@ -16,26 +16,24 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from tensorferry.errors import DecodeError, InvalidInput
+from tensorferry.errors import InvalidInput
 from tensorferry.hosts.direct.connection import Connection
-from tensorferry.hosts.direct.listener import Listener, Settings
+from tensorferry.hosts.direct.listener import Listener, ListenerSettings
 from tensorferry.hosts.direct.registry import Registry
-from tensorferry.hosts.exchange import Exchange, Reader, unreadable
+from tensorferry.hosts.exchange import Exchange, Reader
 from tensorferry.protocol import frames, leases
 from tensorferry.protocol.failures import write_failure
-from tensorferry.protocol.options import options_in
 from tensorferry.runner.core import Runner
 from tensorferry.runner.request import Limit, Request
-from tensorferry.wire.decoder import read_header
 
-# Past this, the frontend's cost does not matter, and its queue is the better one: it knows which
-# worker is free.
+# For a model slower than this, the frontend's overhead does not matter, and its queue is better,
+# because the frontend knows which worker is free.
 SLOW_S = 0.5
 
 _TICK_S = 0.1
-_FLOW_WAIT_S = 0.002
-_MAX_PATIENCE_S = 0.005
-_LEAST_WAIT_S = 0.0003  # a shorter one would be rounded up to a millisecond
+_TRANSFER_WAIT_S = 0.002
+_MAX_BATCH_WAIT_S = 0.005
+_MIN_WAIT_S = 0.0003  # poll would round a shorter wait up to a millisecond
 
 
 class Batching(NamedTuple):
@@ -43,8 +41,8 @@ class Batching(NamedTuple):
     delay: float | None  # in seconds, if the user has set one
 
 
-class Frontend(Protocol):
-    """The host whose worker this is."""
+class ParentHost(Protocol):
+    """The host that owns this worker, and shares its runner with the direct path."""
 
     runner: Runner
     reader: Reader
@@ -52,16 +50,16 @@ class Frontend(Protocol):
     last_ended: float  # when the worker finished its latest batch, from any path
 
     def describe(self, ids: Sequence[str]) -> None:
-        """Hooks are about to run for these requests."""
+        """Put these request ids into the handler's context, before its hooks run."""
 
     def count(self, exchanges: Sequence[Exchange]) -> None: ...
 
 
 class DirectHost:
     def __init__(
-        self, frontend: Frontend, registry: Registry, settings: Settings, batching: Batching
+        self, parent: ParentHost, registry: Registry, settings: ListenerSettings, batching: Batching
     ) -> None:
-        self._frontend, self._runner, self._registry = frontend, frontend.runner, registry
+        self._parent, self._runner, self._registry = parent, parent.runner, registry
         self._settings, self._batching = settings, batching
         self._issuer = leases.Issuer(registry.secret())
         self._listener = Listener(settings, self._issuer, self._count_abandoned)
@@ -83,26 +81,29 @@ class DirectHost:
             free = [worker for worker, since in self._registry.members() if now - since < SLOW_S]
         except OSError as error:
             return leases.NoLease(
-                f"the worker cannot list the others: {error.strerror}", for_now=True
+                f"the worker cannot list the model's other workers: {error.strerror}", for_now=True
             )
         if not free or max(self._last_seconds, self._batching.delay or 0) > SLOW_S:
-            return leases.NoLease("the model is slow, so its calls gain nothing", for_now=True)
+            return leases.NoLease("the model is too slow to gain from direct calls", for_now=True)
         has_tls, token = self._settings.tls is not None, self._issuer.new_token(now)
         return leases.Lease(token, leases.SECONDS, tuple(free), has_tls, self._settings.max_request)
 
     def note_batch(self, seconds: float) -> None:
-        """How long the model took over a batch from the frontend."""
+        """Record how long the model took for a batch from the frontend."""
         self._last_ended, self._last_seconds = time.monotonic(), seconds
 
-    def step_aside(self) -> None:
-        """A stream is about to have the worker to itself, so callers should try the others."""
+    def decline_for_stream(self) -> None:
+        """Send direct callers to other workers, as a stream is about to occupy this one."""
         self._membership.set_busy_since(-math.inf)
         self._listener.finish_replies()
         self._listener.decline_all()
 
     @torch.inference_mode()
     def serve_until_readable(self, frontend: socket.socket) -> None:
-        """The frontend goes first, as its `responseTimeout` is already running."""
+        """Run direct calls until the frontend sends a batch.
+
+        That batch has priority, because its `responseTimeout` is already running.
+        """
         listener = self._listener
         if self._watched is not frontend:
             listener.watch(frontend)
@@ -114,8 +115,9 @@ class DirectHost:
             now = time.monotonic()
             if now >= self._tick_at:
                 self._tick(now)
-            if listener.is_flowing and now < self._last_ended + self._last_seconds:
-                wait = _FLOW_WAIT_S  # or a large tensor would move only a little for each batch
+            if listener.is_transferring and now < self._last_ended + self._last_seconds:
+                # Delay the next batch, or a large tensor would move only a little between batches.
+                wait = _TRANSFER_WAIT_S
             elif has_input:
                 listener.detach_replies()
                 self._membership.set_busy_since(now)
@@ -135,12 +137,13 @@ class DirectHost:
         elif all(caller in waiting for caller in self._last_callers):
             return 0
         else:  # callers that have just had their answers are likely to call again at once
-            wait = self._last_ended + min(self._last_seconds, _MAX_PATIENCE_S) - now
-        return min(wait, _TICK_S) if wait > _LEAST_WAIT_S else 0
+            wait = self._last_ended + min(self._last_seconds, _MAX_BATCH_WAIT_S) - now
+        return min(wait, _TICK_S) if wait > _MIN_WAIT_S else 0
 
     def _run_batch(self, now: float) -> None:
         listener, size = self._listener, self._batching.size
-        if listener.is_sending and not listener.has_room(0):  # slow readers hold all that we allow
+        # Unread replies have used up the buffer allowance.
+        if listener.is_sending and not listener.has_room(0):
             listener.decline_waiting()
             return
         listener.detach_replies()
@@ -149,14 +152,14 @@ class DirectHost:
         del listener.waiting[:size]
         exchanges = [self._receive(caller, now) for caller in callers]
         requests = [exchange.request for exchange in exchanges]
-        self._frontend.describe([request.id for request in requests])
+        self._parent.describe([request.id for request in requests])
         self._runner.admit(requests)
         self._runner.run(requests)
         self._last_ended = self._last_direct_ended = time.monotonic()
         self._last_seconds = self._last_ended - now
         for caller, exchange in zip(callers, exchanges):
             self._reply(caller, exchange)
-        self._frontend.count(exchanges)
+        self._parent.count(exchanges)
         self._membership.set_busy_since(math.inf)
 
     def _receive(self, caller: Connection, now: float) -> Exchange:
@@ -164,22 +167,19 @@ class DirectHost:
         assert message is not None
         exchange.request.deadline = caller.deadline
         with exchange.request.during("decode"):
-            try:
-                header = read_header(message)
-                options = options_in(header)
-                if options.stream or options.ticket is not None:
-                    raise InvalidInput("streams and tickets belong on TorchServe's own RPCs")
-                self._frontend.reader.read(exchange, message, header, options)
-            except DecodeError as error:
-                raise unreadable(error) from None
+            self._parent.reader.read(exchange, message)
+            if exchange.options.stream or exchange.options.ticket is not None:
+                raise InvalidInput(
+                    "streams and tickets belong on TorchServe's RPCs, not the direct path"
+                )
         return exchange
 
     def _reply(self, caller: Connection, exchange: Exchange) -> None:
-        request, limit = exchange.request, self._frontend.reply_limit.size
+        request, limit = exchange.request, self._parent.reply_limit.size
         with request.during("encode"):
             reply = exchange.reply(limit)
             pieces = [memoryview(reply)] if isinstance(reply, bytes) else reply.pieces()
-        if request.error is not None:  # perhaps only just now
+        if request.error is not None:  # encoding may have failed
             reply = write_failure(request.error, limit)
             pieces = [memoryview(reply)]
         if timing := exchange.timing():
@@ -188,35 +188,36 @@ class DirectHost:
 
     def _new_exchange(self, caller: Connection, now: float) -> Exchange:
         request_id = next(self._ids)
-        exchange = Exchange(Request(request_id, self._runner.events, self._frontend.reply_limit))
+        exchange = Exchange(Request(request_id, self._runner.events, self._parent.reply_limit))
         # A call that was sent during a batch has waited in its socket, before we read it.
-        since = caller.sent_at if caller.sent_at < self._frontend.last_ended else caller.active_at
+        since = caller.sent_at if caller.sent_at < self._parent.last_ended else caller.active_at
         exchange.taken_at, exchange.queue_seconds = now, max(now - since, 0)
         return exchange
 
     def _count_abandoned(self, caller: Connection) -> None:
         exchange = self._new_exchange(caller, time.monotonic())
         exchange.request.abandon()
-        self._frontend.count([exchange])
+        self._parent.count([exchange])
 
     def _tick(self, now: float) -> None:
         self._tick_at = now + _TICK_S
         listener = self._listener
-        listener.tidy(now)
+        listener.close_overdue(now)
         was_draining, self._is_draining = self._is_draining, self._registry.is_draining(os.getpid())
         if self._is_draining:
             listener.stop_listening()
             listener.decline_all(but_waiting=True)
             if not listener.waiting and not listener.is_sending:
                 self._membership.leave()
-        elif was_draining:  # the command was interrupted
+        elif was_draining:  # the command that asked for the drain was interrupted
             listener.listen()
             self._membership.leave()
             self.worker, self._membership = listener.worker, self._registry.join(listener.worker)
         elif listener.waiting:
-            # Behind a slow model or a busy frontend, they do better in the frontend's own queue.
-            passed_over = now - max(self._last_direct_ended, listener.waiting[0].active_at)
-            if max(self._last_seconds, passed_over - (self._batching.delay or 0)) > SLOW_S:
+            # If the model is slow or the frontend keeps the worker busy, the waiting calls are
+            # served sooner through the frontend's queue.
+            waited = now - max(self._last_direct_ended, listener.waiting[0].active_at)
+            if max(self._last_seconds, waited - (self._batching.delay or 0)) > SLOW_S:
                 listener.decline_waiting()
 
     def _close_in_child(self) -> None:

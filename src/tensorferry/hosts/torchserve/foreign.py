@@ -1,6 +1,6 @@
 """Callers other than our client: HTTP, envelopes, Triton's bodies, and TensorFlow's TensorProto.
 
-The readers of those formats are imported on first use, as most workers never meet them.
+The readers of those formats are imported on first use, as most workers never need them.
 """
 
 from __future__ import annotations
@@ -11,10 +11,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tensorferry.errors import EncodeError, InvalidInput, TooLarge, quoted
-from tensorferry.hosts.exchange import Exchange
+from tensorferry.hosts.exchange import Exchange, body_in
 from tensorferry.hosts.torchserve.arrival import Repeated
 from tensorferry.interop.compression import inflate
-from tensorferry.interop.media_types import BINARY, JSON
+from tensorferry.interop.media_types import BINARY, JSON, MULTIPART, URL_ENCODED, media_type_of
 from tensorferry.protocol.failures import HTTP_STATUS, opens_as_json, reported_kind
 from tensorferry.runner.core import Runner
 from tensorferry.runner.request import Limit, Request
@@ -26,8 +26,8 @@ if TYPE_CHECKING:
     from tensorferry.hosts.torchserve.plain import PlainRoutes
     from tensorferry.hosts.torchserve.triton import TritonRoutes
 
-URL_ENCODED = "application/x-www-form-urlencoded"
-_FORMS = (URL_ENCODED, "multipart/form-data")
+JSON_HEADERS = {"content-type": JSON}
+_FORMS = (URL_ENCODED, MULTIPART)
 
 Translation = tuple[bytes, dict[str, str]]  # a body in the caller's format, and its HTTP headers
 
@@ -36,7 +36,7 @@ class FrontendExchange(Exchange):
     """A call that came through the frontend, so perhaps over HTTP or in another format."""
 
     translate: Callable[[Any], Translation] | None = None
-    size_advice = ""  # for a reply that is too large only once it is translated
+    size_advice = ""  # added to the error if the translated reply is too large
     reply_headers: Mapping[str, str] = {}
 
     def __init__(self, request: Request, headers: Mapping[str, Any]) -> None:
@@ -48,10 +48,10 @@ class FrontendExchange(Exchange):
             for name, text in headers.items()
         )
 
-    def divide(self, values: Sequence[Any], runner: Runner) -> None:
+    def split_into_instances(self, values: Sequence[Any], runner: Runner) -> None:
         """Run each instance as a request. `translate` then gets the list of their outputs."""
         limit, count = self.request.limit, len(values)
-        if count > 1:  # or the outputs could take that many times the memory
+        if count > 1:  # share the limit, or the outputs together could exceed it
             limit = Limit(limit.size // count, f"so {count:,} of them would be {limit.advice}")
         self.instances = [Request(self.request.id, runner.events, limit) for _ in values]
         for instance, value in zip(self.instances, values):
@@ -89,13 +89,17 @@ class FrontendExchange(Exchange):
                 context.set_response_header(index, name, text)
         else:
             context.set_response_content_type(index, JSON)
-            # The phrase stays ASCII and ours: anything else hangs or restarts the worker.
+            # The reason phrase must be fixed ASCII: other text can hang or restart the worker.
             kind = reported_kind(self.request.error)
             context.set_response_status(HTTP_STATUS[kind], kind.__name__, index)
 
 
-class Reader:
-    """Its methods give the body if that is a message or a TensorProto, and otherwise read it."""
+class ForeignReader:
+    """Reads bodies in other formats.
+
+    `read_grpc` and `read_http` return the body if it may be a message or a TensorProto. Otherwise
+    they fill in the exchange themselves, and return None.
+    """
 
     def __init__(self, runner: Runner, max_bytes: int, envelope: str | None) -> None:
         self._runner = runner
@@ -103,10 +107,7 @@ class Reader:
         self._envelope = envelope
 
     def read_grpc(self, exchange: FrontendExchange, fields: Mapping[str, Any]) -> Any:
-        body = fields.get("body", fields.get("data"))
-        if body is None:
-            came = f"the fields {quoted(', '.join(fields))}" if fields else "nothing"
-            raise InvalidInput(f'expected a message under the gRPC input key "data", got {came}')
+        body = body_in(fields)
         if self._envelope and opens_as_json(body):  # KServe's wrapper can call by gRPC
             return self._plain.read(exchange, body, JSON, {})
         return body
@@ -119,7 +120,7 @@ class Reader:
         is_tritons = path.partition("/")[0] == "v2"
         if is_tritons and not self._triton.is_inference(exchange, path):
             return None
-        media_type = headers.get("content-type", "").partition(";")[0].strip().lower()
+        media_type = media_type_of(headers.get("content-type", "")).lower()
         parts = {name: _as_sent(value, given.get(name)) for name, value in fields.items()}
         body = parts.get("body", parts.get("data", [b""]))[-1]
         if media_type in _FORMS and not _is_binary(body) and not (is_tritons and body):
@@ -141,14 +142,14 @@ class Reader:
             return False
         from tensorferry.interop.tensorflow import tensor_proto
 
-        def in_kind(output: Any) -> Translation:
+        def as_tensor_proto(output: Any) -> Translation:
             try:
                 return tensor_proto.write_tensor_proto(output), {}
-            except EncodeError:  # a TensorProto holds one tensor, so more goes as our message
+            except EncodeError:  # a TensorProto holds only one tensor, so fall back to a message
                 return encode(output), {}
 
         exchange.request.value = tensor_proto.read_tensor_proto(payload, self._max_bytes)
-        exchange.translate = exchange.translate or in_kind
+        exchange.translate = exchange.translate or as_tensor_proto
         return True
 
     def _inflated(self, body: bytes, encoding: str) -> bytes:

@@ -17,7 +17,7 @@ from tensorferry.hosts.direct.registry import REMOVING, Registry
 from tensorferry.hosts.exchange import Exchange
 from tensorferry.hosts.torchserve import frontend, log, worker
 from tensorferry.hosts.torchserve.batches import BatchHost
-from tensorferry.hosts.torchserve.context import describe_batch
+from tensorferry.hosts.torchserve.context import batch_size_of, describe_batch, version_of
 from tensorferry.hosts.torchserve.direct import open_direct_path
 from tensorferry.hosts.torchserve.foreign import FrontendExchange
 from tensorferry.hosts.torchserve.frontend.limits import server_limits
@@ -30,33 +30,33 @@ from tensorferry.hosts.torchserve.threads import ThreadShare
 from tensorferry.protocol import leases, notices
 from tensorferry.wire.encoder import Message
 
-_HELD_REPLIES = 4  # of the largest size
+_HELD_REPLIES = 4  # how many replies of the largest size may be held at once
 
 
 class TorchServeHost(BatchHost):
     def __init__(self, context: Any) -> None:
-        self._version = str(context.manifest["model"].get("modelVersion", "1.0"))
-        self._settings = FrontendSettings()  # before loading, while their file is as it was
-        size = context.system_properties["batch_size"] or 1
-        delay = batch_delay(context.model_yaml_config or {}, size)
+        self._version = version_of(context)
+        # Read before the model loads, as the file may be edited meanwhile.
+        self._settings = FrontendSettings()
+        delay = batch_delay(context.model_yaml_config or {}, batch_size_of(context))
         super().__init__(context, server_limits(self._settings), delay)
         self._threads = ThreadShare()
         worker.tune(context)
 
     def start(self) -> None:
         folder = worker.shared_folder(self.runner.folder)
-        self._open_readers(Attachments(), owns_process=bool(worker.script()))
+        self._open_readers(Attachments(), owns_process=bool(worker.main_module()))
         self._held = HeldReplies(folder, _HELD_REPLIES * self.reply_limit.size)
         self._direct = open_direct_path(self, self._context, self._settings, folder)
         self._metrics = Metrics(self._context, self._version, Reporter(folder, self._facts()))
         self._gate, self._registry = Gate(folder), Registry(folder)
-        if worker.script():
-            worker.script().retrieve_msg = self._next_batch
-        self._say_ready()
+        if worker.main_module():
+            worker.main_module().retrieve_msg = self._next_batch
+        self._log_ready()
 
     def receive(self, data: Sequence[dict[str, Any]], context: Any) -> list[FrontendExchange]:
         exchanges = super().receive(data, context)
-        if self._registry.is_told(REMOVING):
+        if self._registry.is_draining_for(REMOVING):
             for exchange in exchanges:
                 if exchange.answer is None and exchange.request.error is None:
                     exchange.request.fail(ModelNotFound("this version is being removed"))
@@ -65,7 +65,7 @@ class TorchServeHost(BatchHost):
     def reply(self, exchanges: Sequence[FrontendExchange], context: Any) -> list[bytes]:
         if isinstance(self._direct, DirectHost):
             if any(exchange.options.values for exchange in exchanges):
-                self._direct.step_aside()
+                self._direct.decline_for_stream()
             elif any(exchange.request.batch_size for exchange in exchanges):
                 self._direct.note_batch(time.monotonic() - self._batch_started)
         bodies = super().reply(exchanges, context)
@@ -78,7 +78,7 @@ class TorchServeHost(BatchHost):
     def count(self, exchanges: Sequence[Exchange]) -> None:
         now = self.last_ended = time.monotonic()
         self._metrics.count(exchanges, now)
-        self._threads.follow(now)
+        self._threads.refresh(now)
 
     def device_failed(self) -> None:
         """Let the worker send this batch's replies, then exit as if the frontend had hung up."""
@@ -94,7 +94,7 @@ class TorchServeHost(BatchHost):
         }
 
     def _next_batch(self, connection: socket.socket) -> Any:
-        """In place of the worker's wait for its frontend."""
+        """Replaces the worker's wait for its next batch, to serve direct calls meanwhile."""
         self._gate.end_batch()
         if isinstance(self._direct, DirectHost):
             self._context.cl_socket = connection  # TorchServe sets it only with its first request
@@ -113,7 +113,7 @@ class TorchServeHost(BatchHost):
         return self._held.take(ticket)
 
     def _body(self, exchange: FrontendExchange, reply: Message, context: Any, index: int) -> bytes:
-        """A reply goes whole, in chunks, or is kept until its caller comes back with a stream."""
+        """Send the reply whole or in chunks, or hold it until the caller fetches it by a stream."""
         options = exchange.options
         largest = min(self._limits.whole_reply.size, notices.LARGE_REPLY_BYTES)
         if options.accept is None or reply.size <= largest:
@@ -124,7 +124,8 @@ class TorchServeHost(BatchHost):
             return notices.notice(
                 notices.HELD, size=reply.size, ticket=ticket, version=self._version
             )
-        # A caller that sent a reference would take a whole reply for another handler's.
+        # A caller whose request is in shared memory would conclude from a whole reply that this
+        # handler is not a TensorHandler.
         if reply.size > self._limits.whole_reply.size or options.request_in:
             raise Unavailable(
                 f"the worker has no room to keep a reply of {reply.size:,} bytes until it is "

@@ -1,4 +1,4 @@
-"""Bodies that are no message: JSON in its several forms, files, texts and forms."""
+"""HTTP bodies that are not tensorferry messages: JSON, files, text and forms."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from tensorferry.hosts.torchserve.foreign import URL_ENCODED, FrontendExchange, Translation
-from tensorferry.interop.media_types import JSON
+from tensorferry.hosts.torchserve.foreign import JSON_HEADERS, FrontendExchange, Translation
+from tensorferry.interop.media_types import URL_ENCODED
 from tensorferry.interop.plain import bodies, replies
-from tensorferry.interop.plain.instances import read_instances, row_lists_in
+from tensorferry.interop.plain.instances import BODY_FIELDS, read_instances, row_lists_in
 from tensorferry.interop.plain.values import Caster, Inputs
 from tensorferry.runner.core import Runner
 from tensorferry.wire.decoder import decode
@@ -18,9 +18,6 @@ from tensorferry.wire.trees import Path
 
 if TYPE_CHECKING:
     from tensorferry.hosts.torchserve.triton import TritonRoutes
-
-_AS_JSON = {"content-type": JSON}
-_BODY_FIELDS = ("data", "body")  # what TorchServe's own handlers read, as in -F data=@file
 
 
 class PlainRoutes:
@@ -40,7 +37,7 @@ class PlainRoutes:
         document = bodies.document_in(body, media_type, inputs)
         has_instances = isinstance(document, dict) and "instances" in document
         if has_instances and self._envelope in ("json", "kserve"):
-            outputs_of = self._divide(exchange, document["instances"])
+            outputs_of = self._split(exchange, document["instances"])
             exchange.translate = lambda outputs: _write_predictions(outputs_of(outputs))
         elif not bodies.is_tritons(document, inputs):
             if document is bodies.NOT_JSON:
@@ -49,7 +46,7 @@ class PlainRoutes:
                 exchange.request.value = Caster(inputs).request(document)
             self.choose_reply(exchange, headers)
         elif self._envelope == "kservev2":
-            self._triton().read_kserve(exchange, document, headers, self._divide)
+            self._triton().read_kserve(exchange, document, headers, self._split)
         else:
             self._triton().read(exchange, document, headers)
 
@@ -64,14 +61,15 @@ class PlainRoutes:
         form = {
             name: list(map(bytes, parts))
             for name, parts in fields.items()
-            if name != "model_name" or name in inputs  # which /invocations takes from its URL
+            if name != "model_name" or name in inputs  # /invocations adds this field from its URL
         }
         if len(form) == 1:
             [(name, parts)] = form.items()
-            if name in _BODY_FIELDS and name not in inputs and len(parts) == 1:
+            if name in BODY_FIELDS and name not in inputs and len(parts) == 1:
                 self.read(exchange, parts[0], "text/plain", headers)
                 return
-        # The frontend has cut such a body at each & and =, and it cannot be put together again.
+        # If the body was not really a form, the frontend has split it at each & and =, and the
+        # original cannot be rebuilt.
         if not form or (media_type == URL_ENCODED and not all(name in inputs for name in form)):
             raise bodies.lost_body(list(form))
         exchange.request_size = sum(len(part) for parts in form.values() for part in parts)
@@ -82,13 +80,13 @@ class PlainRoutes:
         self, exchange: FrontendExchange, headers: Mapping[str, str], json_by_default: bool = True
     ) -> None:
         if replies.prefers_json(headers.get("accept", ""), default=json_by_default):
-            exchange.translate = lambda output: (replies.write_json(output), _AS_JSON)
+            exchange.translate = lambda output: (replies.write_json(output), JSON_HEADERS)
             exchange.size_advice = f", or {replies.ASK_FOR_BINARY}"
 
-    def _divide(self, exchange: FrontendExchange, documents: Any) -> Callable[[Any], list[Any]]:
-        """Gives the function that makes the instances' outputs into their predictions."""
+    def _split(self, exchange: FrontendExchange, documents: Any) -> Callable[[Any], list[Any]]:
+        """Split the call into instances. The returned function turns outputs into predictions."""
         instances, specs = read_instances(documents, self._inputs), self._runner.signature.outputs
-        exchange.divide([instance.value for instance in instances], self._runner)
+        exchange.split_into_instances([instance.value for instance in instances], self._runner)
         lists = self._row_lists
         return lambda outputs: [i.prediction(o, specs, lists) for i, o in zip(instances, outputs)]
 
@@ -104,7 +102,8 @@ class PlainRoutes:
         for message in self._runner.examples.values():
             example = self._runner.intake.inputs_of(decode(message, copy=False)) | example
         signature = self._runner.signature
-        # Of an input that no example has, only the model's code tells that 1.10 is a text.
+        # If no example has an input, only the model's annotations and defaults show that a form's
+        # 1.10 is meant as a string.
         kinds = {} if "prepare" in self._runner.own_hooks else self._runner.records.plain_kinds
         specs = {
             name: replace(spec, dtype=spec.dtype or kinds.get(name))
@@ -115,4 +114,4 @@ class PlainRoutes:
 
 def _write_predictions(predictions: list[Any]) -> Translation:
     advice = "send fewer instances, or a tensorferry message"
-    return replies.write_json({"predictions": predictions}, advice), _AS_JSON
+    return replies.write_json({"predictions": predictions}, advice), JSON_HEADERS

@@ -1,27 +1,33 @@
 """The HTTP bodies of the Open Inference Protocol, as Triton and its client write them.
 
 A body is JSON, then the bytes of each binary tensor. `json_size` is the JSON's length, which
-travels in the header named by `SIZE_HEADER`. A BYTES tensor is, as a value, nested lists of bytes.
+travels in the header named by `SIZE_HEADER`. A BYTES tensor is read as nested lists of bytes.
 """
 
 from __future__ import annotations
 
-import json
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from tensorferry.errors import DecodeError, EncodeError, InvalidInput, TooLarge, quoted, suggestion
+from tensorferry.errors import (
+    DecodeError,
+    EncodeError,
+    InvalidInput,
+    TooLarge,
+    listed,
+    quoted,
+    suggestion,
+)
 from tensorferry.interop.arrays import to_array
 from tensorferry.interop.bounds import MAX_GROWTH_BYTES, Budget, shown, within
-from tensorferry.interop.json_text import MAX_JSON_VALUES, object_end, parse_json
+from tensorferry.interop.json_text import MAX_JSON_VALUES, dump_json, object_end, parse_json
 from tensorferry.interop.triton.classes import Labels, top_classes
 from tensorferry.interop.triton.tensors import parameters_of, read_tensor, write_tensor
 
 SIZE_HEADER = "Inference-Header-Content-Length"
 
 _NO_BYTES = memoryview(b"")
-_MAX_LISTED = 20
 _SEQUENCE = ("sequence_id", "sequence_start", "sequence_end")
 
 
@@ -54,7 +60,10 @@ def read_request(body: memoryview, json_size: int | None) -> Request:
 
 
 def read_saved_request(body: memoryview, json_size: int | None) -> tuple[Request, dict[str, Any]]:
-    """Also its place in a sequence. A server has to refuse that, but a file's tensors are whole."""
+    """Read a request from a file, and return its sequence parameters too.
+
+    A server has to refuse those, but a saved request's tensors are usable without them.
+    """
     document, binary = _split(body, json_size)
     parameters = parameters_of(_fields(document, "inputs"))
     sequence = {name: parameters.pop(name) for name in _SEQUENCE if parameters.get(name)}
@@ -115,9 +124,9 @@ def write_response(
     tensors, json_values = [], 0
     for name, binary, class_count in request.outputs or everything:
         if name not in present:
-            names = ", ".join(map(quoted, list(present)[:_MAX_LISTED]))
+            hint = suggestion(name, present)
             raise InvalidInput(
-                f"there is no output {quoted(name)}{suggestion(name, present)}; expected {names}"
+                f"there is no output {quoted(name)}{hint}; expected {listed(present)}"
             )
         with within(f"output {quoted(name)}"):
             try:
@@ -176,8 +185,7 @@ def _join(
 ) -> tuple[bytes, int | None]:
     entries = [entry for entry, _ in tensors]
     document = ({} if request_id is None else {"id": request_id}) | fields | {key: entries}
-    text = json.dumps(document, separators=(",", ":"), ensure_ascii=False)
-    head = text.encode(errors="backslashreplace")  # which spells a lone surrogate as JSON does
+    head = dump_json(document, allow_nan=True)
     has_binary = any("data" not in entry for entry in entries)
     return b"".join([head, *(data for _, data in tensors)]), len(head) if has_binary else None
 
