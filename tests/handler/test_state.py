@@ -169,6 +169,26 @@ def test_what_a_model_sets_up_on_its_first_call_stays(kind):
     assert "share a pass" in noted
 
 
+@pytest.mark.parametrize(
+    "tensor",
+    [
+        torch.ones(1, 3)[:, 0],
+        torch.tensor(1.0).expand(1),
+        torch.ones(0, 3)[:, 0],
+        torch.ones(1, dtype=torch.complex64).conj().imag,
+    ],
+    ids=["column", "expanded", "empty", "negated"],
+)
+def test_a_model_may_hold_a_view_of_one_element_or_none(tensor):
+    class Shifts(nn.Module):
+        def forward(self, x):
+            return x + self.shift.sum()
+
+    model = Shifts()
+    model.register_buffer("shift", tensor)
+    assert_same(holding(model, examples=[SEVENS]).predict(ONES), model(ONES))
+
+
 def test_a_lazy_layer_keeps_its_weights():
     loaded = holding(layer := nn.LazyLinear(2), examples=[SEVENS[None]])
     assert_same(loaded.predict(ONES[None]), layer(ONES[None]).detach())

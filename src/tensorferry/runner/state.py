@@ -152,7 +152,7 @@ class _Tensor:
         self._saved = self._part().to("cpu", copy=True)
 
     def changes(self) -> list[str]:
-        return [] if _same_bits(self._part().cpu(), self._saved) else [self._name]
+        return [] if same_bits(self._part().cpu(), self._saved) else [self._name]
 
     def can_restore(self) -> bool:
         is_converted = (self._tensor.dtype, self._tensor.device) != (
@@ -243,7 +243,7 @@ def _alike(first: Any, second: Any) -> bool:
     if first is second:
         return True
     if _is_dense(first) and _is_dense(second):
-        return first.device == second.device and _same_bits(first, second)
+        return first.device == second.device and same_bits(first, second)
     if type(first) is not type(second):
         return False
     if isinstance(first, _CONTAINERS):
@@ -259,9 +259,15 @@ def _all_alike(first: list[Any], second: list[Any]) -> bool:
     return all(map(operator.is_, first, second)) or all(map(_alike, first, second))
 
 
-def _same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """So that NaN equals itself."""
+def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Compare two tensors bit for bit, so that NaN equals itself."""
     if (first.shape, first.dtype) != (second.shape, second.dtype):
         return False
-    ours, theirs = (t.detach().resolve_conj().flatten().contiguous() for t in (first, second))
-    return torch.equal(ours.view(torch.uint8), theirs.view(torch.uint8))
+    return torch.equal(_as_bytes(first), _as_bytes(second))
+
+
+def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    dense = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
+    flat = dense.resolve_conj().resolve_neg().flatten()
+    # With one element or none, contiguous() keeps any stride, but a view as bytes needs stride 1.
+    return (flat.contiguous() if len(flat) > 1 else flat.repeat(2)).view(torch.uint8)

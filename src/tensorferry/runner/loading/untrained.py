@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from tensorferry.runner.state import same_bits
 from tensorferry.wire.trees import child_path, children, leaves
 
 # Quantized layers pack their weights away, and these others keep statistics.
@@ -40,17 +41,7 @@ def _same(one: Any, other: Any) -> bool:
         return False
     if isinstance(one, np.ndarray):
         return bool(one.dtype.hasobject or one.tobytes() == other.tobytes())
-    if not torch.is_tensor(one):
-        return repr(one) == repr(other)
-    alike = (one.dtype, one.shape) == (other.dtype, other.shape)
-    return alike and torch.equal(_octets(one), _octets(other))
-
-
-def _octets(tensor: torch.Tensor) -> torch.Tensor:
-    dense = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
-    flat = dense.resolve_conj().flatten()
-    # A lone element counts as contiguous with any stride, which a view as bytes does not accept.
-    return (flat.contiguous() if len(flat) > 1 else flat.repeat(2)).view(torch.uint8)
+    return same_bits(one, other) if torch.is_tensor(one) else repr(one) == repr(other)
 
 
 def _arrays(value: Any, path: str | None, seen: set[int]) -> Iterator[tuple[str, Any]]:
