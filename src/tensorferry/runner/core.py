@@ -91,6 +91,10 @@ class Runner:
         found = (item.module if isinstance(item, ExportedModel) else item for item in held)
         return list(dict.fromkeys(modules_in(list(found), depth=4)))
 
+    def layers(self) -> list[torch.nn.Module]:
+        """Those modules and all of their submodules."""
+        return [layer for root in self.modules() for layer in root.modules()]
+
     def admit(self, requests: Sequence[Request]) -> None:
         """Check and prepare each pending request."""
         prepares = "prepare" in self.own_hooks

@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
+INDEX_DTYPES = (torch.int32, torch.int64)
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
@@ -44,6 +46,10 @@ def schema(operator: Any) -> list[Any]:
 def by_name(operator: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     defaults = {argument.name: argument.default_value for argument in schema(operator)}
     return defaults | dict(zip(defaults, args)) | kwargs
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
 def is_composite(operator: Any) -> bool:

@@ -19,8 +19,6 @@ from tensorferry.runner import dispatch
 
 Arguments = Mapping[str, Any]
 
-INDEX_DTYPES = (torch.int32, torch.int64)
-
 
 @contextlib.contextmanager
 def checked() -> Iterator[None]:
@@ -50,7 +48,7 @@ class _Checking(TorchDispatchMode):  # type: ignore[no-untyped-call]
 
 
 def _is_index(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and value.dtype in INDEX_DTYPES
+    return isinstance(value, torch.Tensor) and value.dtype in dispatch.INDEX_DTYPES
 
 
 def _within(index: Any, size: int, *, wraps: bool = False) -> None:

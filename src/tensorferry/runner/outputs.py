@@ -11,6 +11,7 @@ import torch
 
 from tensorferry.errors import InvalidInput, quoted
 from tensorferry.wire.header import BARE_NAME
+from tensorferry.wire.tensors import is_array, own_copy
 from tensorferry.wire.trees import walk
 
 
@@ -75,6 +76,11 @@ def mapped(output: Any, change: Callable[[Any], Any]) -> Any:
     if parts is None:
         return change(output)
     return rebuilt(output, {key: mapped(part, change) for key, part in parts.items()})
+
+
+def copied(output: Any) -> Any:
+    """The output in plain containers, sharing no memory with the model."""
+    return mapped(plain(output), lambda leaf: own_copy(leaf) if is_array(leaf) else leaf)
 
 
 def is_cache(item: object) -> bool:

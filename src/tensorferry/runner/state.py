@@ -155,9 +155,8 @@ class _Tensor:
         return [] if same_bits(self._part().cpu(), self._saved) else [self._name]
 
     def can_restore(self) -> bool:
-        is_converted = (self._tensor.dtype, self._tensor.device) != (
-            self._saved.dtype,
-            self._device,
+        is_converted = (
+            self._tensor.dtype != self._saved.dtype or self._tensor.device != self._device
         )
         return self._is_whole and not is_converted
 

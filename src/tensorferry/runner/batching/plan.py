@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Union
 
 import torch
 
-from tensorferry.runner.axes import Axes, shaped_tensors
+from tensorferry.runner.axes import Axes, shaped_tensors, with_size
 from tensorferry.runner.outputs import is_cache, parts_of, rebuilt
 from tensorferry.wire.tensors import is_array
 from tensorferry.wire.trees import Path, child_path, replaced
@@ -35,6 +35,9 @@ Layout = Union[TensorLayout, str, dict[Any, "Layout"], None]
 class Padding(NamedTuple):
     axis: int
     fills: Mapping[Path, float]
+
+    def with_length(self, value: Any, length: int) -> Any:
+        return with_size(value, [(path, self.axis) for path in self.fills], length)
 
 
 def form_of(value: Any) -> Hashable:
@@ -91,6 +94,9 @@ class Plan(NamedTuple):
         if self.padding is None:
             return Extent(rows)
         return Extent(rows, tensors[next(iter(self.padding.fills))].shape[self.padding.axis])
+
+    def with_rows(self, value: Any, rows: int) -> Any:
+        return with_size(value, list(self.axes.items()), rows)
 
     def join(self, values: Sequence[Any]) -> Any:
         each = [shaped_tensors(value) for value in values]

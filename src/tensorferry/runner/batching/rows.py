@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from tensorferry.runner.axes import shaped_tensors, with_size
+from tensorferry.runner.axes import shaped_tensors
 from tensorferry.runner.batching.agreement import agree
 from tensorferry.runner.batching.plan import Plan
 from tensorferry.wire import trees
@@ -36,8 +36,7 @@ class Rows:
         count, length = self._plan.extent(request)
         rows = list(itertools.islice(self._turns, count))
         if (padding := self._plan.padding) and length:
-            places = [(path, padding.axis) for path in padding.fills]
-            rows = [with_size(row, places, length) for row in rows]
+            rows = [padding.with_length(row, length) for row in rows]
         return self._plan.join(rows)
 
 

@@ -21,7 +21,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from tensorferry.runner import causes, outputs
-from tensorferry.runner.axes import Axes, shaped_tensors, with_size
+from tensorferry.runner.axes import Axes, shaped_tensors
 from tensorferry.runner.batching import variants
 from tensorferry.runner.batching.agreement import agree
 from tensorferry.runner.batching.flow.check import check_flow
@@ -29,7 +29,6 @@ from tensorferry.runner.batching.plan import Padding, Plan, Unbatchable, find_la
 from tensorferry.runner.batching.rows import Rows, show_something
 from tensorferry.runner.batching.variants import Window, variant
 from tensorferry.wire import trees
-from tensorferry.wire.tensors import is_array, own_copy
 
 Run = Callable[[Any], Any]
 
@@ -200,13 +199,11 @@ class _Trials:
         """Padding is no other request's data, so only values show it. A maximum over the length
         sees a fill of 0 only beside negative values, and pooling only at an odd length."""
         longest = max(self.plan.extent(example).length or 1, 4)
-        places = [(path, padding.axis) for path in padding.fills]
         has_floats = any(t.is_floating_point() for t in shaped_tensors(example).values())
         for sign in (1, -1) if has_floats else (1,):
             requests, alone = [], []
             for length in dict.fromkeys([longest, longest - 1, 3, 2, 1]):
-                sized = with_size(example, places, length)
-                request = self._with_sign(sized, sign, length)
+                request = self._with_sign(padding.with_length(example, length), sign, length)
                 with suppress(_NoEvidence):
                     alone.append(_output(self._run, request))
                     requests.append(request)
@@ -219,7 +216,7 @@ class _Trials:
     def _full_batch(self, example: Any, rows: int, *, may_shrink: bool = True) -> int:
         """The most rows that the model takes. Some models do something else with many."""
         count = self._rules.batch_size
-        example = with_size(example, list(self.plan.axes.items()), rows)
+        example = self.plan.with_rows(example, rows)
         requests = [
             self._like(example, _BANDS[i % len(_BANDS)], 20 + i, all_integers=self._all_integers)
             for i in range(count)
@@ -268,10 +265,7 @@ class _RowTrials(_Trials):
     def _watch_uncut(self, example: Any) -> None:
         """Rows may point at each other, as a graph's do. That has to show before any is cut."""
         if (rows := self.plan.extent(example).rows) > 1:
-            plan, pair = (
-                self.plan,
-                [example, with_size(example, [*self.plan.axes.items()], 2 * rows)],
-            )
+            plan, pair = self.plan, [example, self.plan.with_rows(example, 2 * rows)]
             self.plan = _with_layout(plan, pair, [_output(self._run, each) for each in pair])
             try:
                 self._watch([example, example], example)
@@ -303,11 +297,11 @@ def _expect_as_alone(joined: list[Any], alone: list[Any]) -> None:
 
 
 def _sized_requests(example: Any, plan: Plan) -> list[Any]:
-    requests = [with_size(example, list(plan.axes.items()), rows) for rows in _ROWS]
+    requests = [plan.with_rows(example, rows) for rows in _ROWS]
     if plan.padding:
         length = plan.extent(example).length or 1
-        places = [(path, plan.padding.axis) for path in plan.padding.fills]
-        requests[1] = with_size(requests[1], places, length // 2 if length > 3 else length + 2)
+        other_length = length // 2 if length > 3 else length + 2
+        requests[1] = plan.padding.with_length(requests[1], other_length)
     return requests
 
 
@@ -323,4 +317,4 @@ def _output(run: Run, value: Any) -> Any:
         raise _NoEvidence(f"the model refused a trial input ({causes.summary(error)})") from None
     if isinstance(output, Iterator):
         raise Unbatchable("forward is a generator")
-    return outputs.mapped(outputs.plain(output), lambda x: own_copy(x) if is_array(x) else x)
+    return outputs.copied(output)

@@ -14,7 +14,7 @@ from tensorferry.files.binary.state_dicts import VERSIONS
 from tensorferry.files.binary.unpickler import Foreign, View
 from tensorferry.wire.trees import children
 
-_TOP = "."  # the name of the reading that is the whole file
+WHOLE_FILE = "."  # the name of the reading that is the whole file
 _USUAL_KEYS = ("state_dict", "model_state_dict", "model")  # as training loops save them
 _USUAL_PREFIXES = ("module.", "_orig_mod.")  # from DataParallel and torch.compile
 _SEPARATOR = re.compile(r"[._/:]")
@@ -36,7 +36,7 @@ class Reading(NamedTuple):
 
     @property
     def name(self) -> str:
-        return ".".join([*map(str, self.place), self.prefix]).rstrip(".") or _TOP
+        return ".".join([*map(str, self.place), self.prefix]).rstrip(".") or WHOLE_FILE
 
 
 def usual_reading(tree: Any, names: Collection[str]) -> Reading | None:

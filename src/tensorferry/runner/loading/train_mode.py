@@ -10,6 +10,7 @@ import torch
 from tensorferry.runner.loading.exported import ExportedModel
 from tensorferry.runner.loading.onnx import OnnxModel
 from tensorferry.runner.loading.onnx_graph import nodes_of, switches
+from tensorferry.runner.loading.scripted import class_name
 
 _LAYERS = (torch.nn.modules.dropout._DropoutNd, torch.nn.modules.batchnorm._BatchNorm)
 
@@ -26,7 +27,7 @@ def train_mode_warning(model: Any, method: str | None) -> str | None:
 
 def _layers_in_training(model: torch.nn.Module) -> Iterator[str]:
     for layer in model.modules():
-        name = getattr(layer, "original_name", type(layer).__name__)  # if it is scripted
+        name = class_name(layer)
         is_kind = isinstance(layer, _LAYERS) or name.startswith(("Dropout", "BatchNorm"))
         if is_kind and getattr(layer, "training", False) and getattr(layer, "p", None) != 0:
             yield name

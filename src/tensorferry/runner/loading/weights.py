@@ -14,6 +14,7 @@ from tensorferry.files.binary.unpickler import QUANTIZED, Foreign
 from tensorferry.files.checkpoints import Checkpoint, pickled_objects
 from tensorferry.runner import causes
 from tensorferry.runner.loading.readings import (
+    WHOLE_FILE,
     Reading,
     is_bystander,
     is_record,
@@ -126,7 +127,7 @@ def _chosen(readings: list[Reading], key: str, checkpoint: Checkpoint) -> list[R
     exact = [reading for reading in readings if reading.name == key]
     if chosen := exact or [reading for reading in readings if reading.name.startswith(f"{key}.")]:
         return chosen
-    names = [reading.name for reading in readings if reading.name != "."] or ["."]
+    names = [reading.name for reading in readings if reading.name != WHOLE_FILE] or [WHOLE_FILE]
     raise Error(
         f"{checkpoint.path} has no weights for this class under {quoted(key)}"
         f"{suggestion(key, names)}; the candidates are {listed(names)}"
@@ -191,7 +192,7 @@ def _nothing_fits(checkpoint: Checkpoint, trials: _Trials) -> Error:
             f"{checkpoint.path} holds no state dict with the keys of {trials.class_name}{what}"
         )
     reading, reason = trials.misfits[0]
-    where = f" under {quoted(reading.name)}" if reading.name != "." else ""
+    where = f" under {quoted(reading.name)}" if reading.name != WHOLE_FILE else ""
     if inner := [key for key, item in reading.entries.items() if isinstance(item, dict)]:
         reason += f"; nor does anything under {listed(inner, 5)}"
     if any(part.path == QUANTIZED for part in objects):

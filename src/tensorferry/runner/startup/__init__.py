@@ -96,7 +96,6 @@ def _warm_up(runner: Runner, batch_size: int, batchable: set[str]) -> None:
 def _specialises(runner: Runner) -> bool:
     """Whether the model makes or chooses code for each size that it sees."""
     has_compiled = adapt.graphs_compiled() > runner.graphs_before_loading
-    parts = (part for module in runner.modules() for part in module.modules())
-    is_scripted = any(isinstance(part, torch.jit.ScriptModule) for part in parts)
+    is_scripted = any(isinstance(layer, torch.jit.ScriptModule) for layer in runner.layers())
     compiles = runner.settings.compile is not None or has_compiled
     return compiles or is_scripted or runner.handler.device.type != "cpu"

@@ -72,7 +72,7 @@ def settle_batching(runner: Runner, batch_size: int) -> set[str]:
 
 
 def _obstacle(runner: Runner) -> str | None:
-    settings, modules = runner.settings, runner.modules()
+    settings = runner.settings
     if settings.batching == "never":
         return "the setting batching says so"
     if not runner.examples:
@@ -83,9 +83,7 @@ def _obstacle(runner: Runner) -> str | None:
         return "generate pads each answer to the longest in its batch"
     if isinstance(runner.loaded, AotModel):
         return f"what compiled code does with the rows cannot be watched. {OVERRULE}"
-    scripted = (
-        m for root in modules for m in root.modules() if isinstance(m, torch.jit.ScriptModule)
-    )
+    scripted = (layer for layer in runner.layers() if isinstance(layer, torch.jit.ScriptModule))
     if any("prim::tolist" in str(module._c.dump_to_str(True, False, False)) for module in scripted):
         return f"what TorchScript does with the result of tolist() cannot be watched. {OVERRULE}"
     return None
@@ -149,9 +147,7 @@ def _facts(runner: Runner, by_form: dict[Hashable, list[_Example]]) -> dict[str,
         )
 
     # What the model does not use may be imported in one process, and not in another.
-    used = {
-        type(m).__module__.partition(".")[0] for root in runner.modules() for m in root.modules()
-    }
+    used = {type(layer).__module__.partition(".")[0] for layer in runner.layers()}
     used |= {"torch", "onnxruntime"}
     return {
         "version of tensorferry": __version__,

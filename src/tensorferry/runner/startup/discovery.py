@@ -18,7 +18,7 @@ from tensorferry.wire.header import BARE_NAME
 from tensorferry.wire.signature import BATCH, Signature, Size, Spec, spec_of
 
 Inputs = dict[str, Any]
-Run = Callable[[Inputs], Any]  # gives the reply as a caller would get it
+Run = Callable[[Inputs], Any]  # runs the model
 
 
 def guess_inputs(known: Signature, examples: Sequence[Inputs], run: Run, resize: bool) -> Signature:

@@ -11,7 +11,7 @@ import contextlib
 import copy
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -20,12 +20,10 @@ import torch
 from tensorferry.runner import dispatch
 from tensorferry.runner.batching.flow.owners import uniform
 from tensorferry.runner.batching.flow.watcher import Stop, Watcher
-from tensorferry.runner.indices import INDEX_DTYPES
+from tensorferry.runner.dispatch import INDEX_DTYPES
+from tensorferry.runner.startup.discovery import Inputs, Run
 from tensorferry.wire import trees
 from tensorferry.wire.signature import Signature, Spec, flat_specs, items_of
-
-Inputs = dict[str, Any]
-Run = Callable[[Inputs], Any]
 
 _KEEPS_VALUES = re.compile(
     "reshape|(un)?flatten|(un)?squeeze|t|transpose|permute|expand"

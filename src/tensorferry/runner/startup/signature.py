@@ -22,6 +22,7 @@ from tensorferry.runner.loading import adapt, hugging_face
 from tensorferry.runner.loading.aot import AotModel
 from tensorferry.runner.loading.graph import GraphModel
 from tensorferry.runner.loading.onnx import OnnxModel
+from tensorferry.runner.loading.scripted import class_name
 from tensorferry.runner.startup import discovery
 from tensorferry.runner.startup.embeddings import with_ranges, without_doubtful_ranges
 from tensorferry.runner.state import State
@@ -101,8 +102,7 @@ def _largest_table(runner: Runner) -> int:
     """It is 0 for a Hugging Face model, none of whose options chooses between tables."""
     if hugging_face.is_pretrained(runner.handler.model):
         return 0
-    layers = (layer for root in runner.modules() for layer in root.modules())
-    tables = (m for m in layers if "Embedding" in getattr(m, "original_name", type(m).__name__))
+    tables = (layer for layer in runner.layers() if "Embedding" in class_name(layer))
     weights = (getattr(table, "weight", None) for table in tables)
     return max((len(w) for w in weights if isinstance(w, torch.Tensor)), default=sys.maxsize)
 

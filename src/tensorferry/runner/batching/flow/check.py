@@ -22,11 +22,18 @@ from tensorferry.runner import outputs
 from tensorferry.runner.axes import shaped_tensors
 from tensorferry.runner.batching.agreement import agree
 from tensorferry.runner.batching.flow import location
-from tensorferry.runner.batching.flow.owners import NOBODY, SEVERAL, overall, placed, uniform
+from tensorferry.runner.batching.flow.owners import (
+    COMBINES_ROWS,
+    NOBODY,
+    SEVERAL,
+    overall,
+    placed,
+    uniform,
+)
 from tensorferry.runner.batching.flow.watcher import Read, Watcher
 from tensorferry.runner.batching.plan import Plan, Unbatchable
 from tensorferry.wire import trees
-from tensorferry.wire.tensors import is_array, is_tensor, own_copy
+from tensorferry.wire.tensors import is_tensor
 
 _MAX_QUESTIONS, _MAX_QUESTIONS_OF_A_REQUEST = 32, 8  # each costs a pass
 _MAX_FAILURES = 8
@@ -133,8 +140,7 @@ class _Check:
     def _pass(self, value: Any, watcher: Watcher) -> _Pass:
         output = self._watched(value, watcher)
         shares = [outputs.plain(share) for share in self._plan.divide(output, self._requests)]
-        copies = outputs.mapped(shares, lambda leaf: own_copy(leaf) if is_array(leaf) else leaf)
-        seen = _Pass(value, watcher, watcher.history(shares), copies)
+        seen = _Pass(value, watcher, watcher.history(shares), outputs.copied(shares))
         for read in watcher.reads:
             if read.owner == SEVERAL and read.answer is None:
                 self._blame_read(seen, read)
@@ -167,7 +173,7 @@ class _Check:
                 if owner in (NOBODY, number):
                     continue
                 if step := seen.watcher.shadow(tensor).mixed_at:
-                    self._blame(seen, step, "can combine the rows of different requests")
+                    self._blame(seen, step, COMBINES_ROWS)
                 raise Unbatchable("the model moves values from one request's rows to another's")
         if not is_traced and seen.watcher.reads:
             self._blame_read(seen, seen.watcher.reads[0])

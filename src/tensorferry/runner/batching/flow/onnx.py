@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from tensorferry.runner.batching.flow import location
-from tensorferry.runner.batching.flow.owners import along, merged, placed
+from tensorferry.runner.batching.flow.owners import COMBINES_ROWS, along, merged, placed
 from tensorferry.runner.batching.plan import Unbatchable
 from tensorferry.runner.loading.onnx import OnnxModel
 from tensorferry.runner.loading.onnx_graph import Node, nodes_of, with_outputs
@@ -100,7 +100,7 @@ def _rows_in_graph(
     shapes = dict(zip(shaped, few))
     for node in nodes:
         if _crosses_rows(node, rows, shapes, constants):
-            raise _blame(node, "can combine the rows of different requests")
+            raise _blame(node, COMBINES_ROWS)
 
     def values(*chosen: int) -> dict[str, Any]:
         return dict(zip(kept, session.run(kept, feed(*chosen)))) if kept else {}
@@ -111,7 +111,7 @@ def _rows_in_graph(
             if any(
                 not _only_in(row, before[n], after[n], rows[n]) for n in node.outputs if n in after
             ):
-                raise _blame(node, "can combine the rows of different requests")
+                raise _blame(node, COMBINES_ROWS)
     return rows
 
 
@@ -127,7 +127,7 @@ def _follow_shapes(
             found = growing[name]
             has_rows = len(found) == 1 and found[0][1] * _MORE == found[0][2] * _FEW
             if len(found) > 1 or (name in owned and not has_rows):
-                raise _blame(node, "can combine the rows of different requests")
+                raise _blame(node, COMBINES_ROWS)
     return {name: _Rows(axis, size // _FEW) for name in owned for axis, size, _ in growing[name]}
 
 

@@ -22,7 +22,7 @@ from tensorferry.runner.batching.flow.owners import (
     reduced,
     uniform,
 )
-from tensorferry.runner.dispatch import name_of
+from tensorferry.runner.dispatch import INDEX_DTYPES, name_of, tensors_in
 
 _MASKS = (torch.bool, torch.uint8)  # as an index
 
@@ -37,7 +37,7 @@ class Operation(NamedTuple):
 
     @property
     def tensors(self) -> list[torch.Tensor]:
-        return [leaf for leaf in tree_leaves(self.arguments) if isinstance(leaf, torch.Tensor)]
+        return tensors_in(self.arguments)
 
     def is_owned(self, tensor: torch.Tensor | None) -> bool:
         return tensor is not None and bool(self.owners(tensor).any())
@@ -86,7 +86,7 @@ def read_by_python(call: Operation) -> list[torch.Tensor]:
 def can_fail_on_values(call: Operation) -> bool:
     """On an index out of range, or on a singular matrix."""
     name = name_of(call.operator)
-    indices = (t for t in call.tensors if t.dtype in (torch.int32, torch.int64))
+    indices = (t for t in call.tensors if t.dtype in INDEX_DTYPES)
     looks_up = re.fullmatch(r"embedding|index\w*|gather|scatter\w*|one_hot", name)
     return name.startswith("linalg_") or bool(looks_up and any(map(call.is_owned, indices)))
 

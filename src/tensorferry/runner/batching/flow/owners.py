@@ -15,6 +15,7 @@ import torch
 
 NOBODY = 0  # a weight or a constant. Requests count from 1
 SEVERAL = 2**15 - 1
+COMBINES_ROWS = "can combine the rows of different requests"  # follows an operator's name
 
 
 def uniform(owner: int, rank: int = 0) -> torch.Tensor:

@@ -68,7 +68,7 @@ class Watcher:
         shadow.write(tensor, owners)
 
     def shadow(self, tensor: torch.Tensor) -> Shadow:
-        if tensor.layout is not torch.strided or tensor.is_nested:
+        if not _is_strided(tensor):
             return Shadow(0)  # `_note_results` treats a request's data in these as read
         storage = tensor.untyped_storage()
         if storage not in self._shadows and _is_number(tensor):
@@ -98,7 +98,7 @@ class Watcher:
         taken = args[:1] if name in _READERS else args[1:2] if name == "tensor_split" else ()
         if name in _LIST_READERS:
             taken = [data for data in (*args, *kwargs.values()) if isinstance(data, (list, tuple))]
-        if tensors := _tensors_in(taken):
+        if tensors := dispatch.tensors_in(taken):
             self._begin_step(f"{name}()")
             with dispatch.unwatched():
                 self._note_read(tensors, 0, None)
@@ -131,15 +131,15 @@ class Watcher:
             history = hash((result.dtype, repr(result.tolist())))
             self._shadows[result.untyped_storage()] = Shadow(history)
             return result
-        written = _tensors_in(
+        written = dispatch.tensors_in(
             [arguments[a.name] for a in dispatch.schema(operator) if _is_written(a)]
         )
         inputs = {a.name: arguments[a.name] for a in dispatch.schema(operator) if not a.is_out}
         if torch.Tag.inplace_view in operator.tags or _is_view(result, inputs, written):
             return result
-        made = _tensors_in(result)
+        made = dispatch.tensors_in(result)
         made += [tensor for tensor in written if not any(tensor is other for other in made)]
-        known = {id(tensor): self.owners(tensor) for tensor in _tensors_in(inputs)}
+        known = {id(tensor): self.owners(tensor) for tensor in dispatch.tensors_in(inputs)}
         call = Operation(operator, inputs, made, lambda tensor: known[id(tensor)])
         history = hash((operator, self.history(inputs)))
         owner = overall(known.values())
@@ -169,13 +169,11 @@ class Watcher:
     def _note_results(
         self, call: Operation, written: list[torch.Tensor], owner: int, history: int
     ) -> None:
-        before = [self.shadow(tensor) for tensor in call.tensors]
-        sources = frozenset().union(*(shadow.sources for shadow in before))
-        mixed_at = min((shadow.mixed_at for shadow in before if shadow.mixed_at), default=None)
+        sources, mixed_at = self._origin(call.tensors)
         is_plain = owner == NOBODY or not call.results
         each = [uniform(NOBODY)] * len(call.results) if is_plain else owners_of_results(call)
         for number, (tensor, owners) in enumerate(zip(call.results, each)):
-            if tensor.layout is not torch.strided or tensor.is_nested:
+            if not _is_strided(tensor):
                 self._note_read(call.tensors, history, None)
                 continue
             is_new = not any(tensor is other for other in written)
@@ -195,18 +193,22 @@ class Watcher:
         owner = overall(map(self.owners, tensors))
         if owner == NOBODY:
             return
-        shadows = [self.shadow(tensor) for tensor in tensors]
-        mixed_at = min((shadow.mixed_at for shadow in shadows if shadow.mixed_at), default=None)
-        sources = frozenset().union(*(shadow.sources for shadow in shadows))
+        sources, mixed_at = self._origin(tensors)
         self.reads.append(Read(len(self.steps), owner, mixed_at, history, sources, answer))
         if owner != SEVERAL:
             self.returns_to_earlier_rows |= owner < self._latest_read
             self._latest_read = owner
 
+    def _origin(self, tensors: list[torch.Tensor]) -> tuple[frozenset[Any], int | None]:
+        """The inputs that the tensors depend on, and the first step that mixed requests in one."""
+        shadows = [self.shadow(tensor) for tensor in tensors]
+        sources = frozenset().union(*(shadow.sources for shadow in shadows))
+        return sources, min((s.mixed_at for s in shadows if s.mixed_at), default=None)
+
     def _history(self, leaf: Any) -> object:
         if not isinstance(leaf, torch.Tensor):
             return repr(leaf) if not isinstance(leaf, torch.ScriptObject) else hash(leaf)
-        if leaf.layout is not torch.strided or leaf.is_nested:
+        if not _is_strided(leaf):
             return id(leaf)
         place = leaf.shape, leaf.stride(), leaf.storage_offset(), leaf.dtype
         return self.shadow(leaf).history, place
@@ -240,7 +242,7 @@ def _is_written(argument: Any) -> bool:
 
 
 def _is_view(result: Any, inputs: dict[str, Any], written: list[torch.Tensor]) -> bool:
-    made, given = _tensors_in(result), _tensors_in(inputs)
+    made, given = dispatch.tensors_in(result), dispatch.tensors_in(inputs)
     if written or not made or not given:
         return False
     return all(torch._C._is_alias_of(tensor, given[0]) for tensor in made)  # type: ignore[attr-defined]
@@ -250,5 +252,5 @@ def _asks_only_of_the_shape(name: str) -> bool:
     return name.startswith(("sym_", "is_same_size", "is_contiguous", "is_pinned"))
 
 
-def _tensors_in(value: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+def _is_strided(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested
