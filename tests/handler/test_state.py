@@ -199,7 +199,7 @@ def test_state_that_is_too_large_to_put_back_is_reported():
         def forward(self, x):
             return self.weight.data.add_(x.sum())[0, 0]
 
-    assert 'in "weight". Warmup may stay in it' in "".join(said(holding(Sums(), examples=[ONES])))
+    assert 'in "weight". Warmup may change it' in "".join(said(holding(Sums(), examples=[ONES])))
 
 
 def test_a_cache_is_not_called_state_and_a_record_does_not_stop_batching():

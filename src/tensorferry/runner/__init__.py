@@ -1,1 +1,1 @@
-"""One model: loading, checks, batching and warmup. Knows no server."""
+"""Runs one model: loading, checks, batching and warmup. It does not depend on any server."""

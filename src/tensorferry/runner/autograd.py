@@ -1,4 +1,4 @@
-"""The setting `gradients`: a `forward` that uses autograd, which inference mode forbids."""
+"""Supports the setting `gradients`, for a `forward` that needs autograd."""
 
 import contextlib
 from collections.abc import Generator, Iterator
@@ -17,7 +17,7 @@ def allowed() -> Iterator[None]:
 
 
 def finished(output: Any) -> Any:
-    """The output without its graph. A generator has yet to run, so it gets autograd too."""
+    """Detach the output. A generator has not run yet, so each of its steps runs with autograd."""
     if isinstance(output, Iterator):
         return _values(output)
     return outputs.mapped(output, lambda leaf: leaf.detach() if is_tensor(leaf) else leaf)

@@ -1,4 +1,4 @@
-"""The axes of the tensors in a value: which are free or hold the rows, and how to resize them."""
+"""Finds the batch axes and the free axes of a value's tensors, and resizes them."""
 
 import itertools
 import math
@@ -18,6 +18,7 @@ _MAX_CANDIDATES = 16
 
 
 def shaped_tensors(value: Any) -> dict[Path, torch.Tensor]:
+    """The value's tensors that have at least one axis."""
     return {p: leaf for p, leaf in leaves(value).items() if torch.is_tensor(leaf) and leaf.ndim}
 
 
@@ -37,9 +38,9 @@ def with_size(value: Any, places: list[TensorAxis], size: int) -> Any:
 
 
 def batch_axis_candidates(value: Any) -> Iterator[Axes]:
-    """Where each tensor's rows may lie, given that the first tensor's lie on its first axis.
+    """Yield a possible batch axis for each tensor. The first tensor's is taken to be axis 0.
 
-    A matching length only makes an axis worth trying; running the model has to confirm it.
+    An axis is a candidate if its size matches. Only running the model can confirm it.
     """
     tensors = shaped_tensors(value)
     if not tensors or not all(tensor.numel() for tensor in tensors.values()):
@@ -53,7 +54,7 @@ def batch_axis_candidates(value: Any) -> Iterator[Axes]:
 def free_axes(
     specs: Mapping[str, Spec], container: Any, path: Path = ()
 ) -> dict[object, list[TensorAxis]]:
-    """A value's free axes, grouped by name. One without a name is a group of its own."""
+    """A value's free axes, grouped by name. Each unnamed axis is a group of its own."""
     groups: dict[object, list[TensorAxis]] = {}
     for key, item in children(container):
         spec, here = specs.get(str(key), Spec()), (*path, key)

@@ -1,4 +1,4 @@
-"""An exception as the text that a caller gets, with advice where its cause is a common one."""
+"""Turns an exception into the message that a caller gets, with advice for common causes."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _ADVICE = {
     r"'_OpNamespace' '(\w+)' object has no attribute '(\w+)'": _INCLUDE_OPERATOR,
     r"Could not find schema for (\w+::\w+)": _INCLUDE_OPERATOR,
     r"(\S{1,100})\(-?\d+\) is not a registered function/op": (
-        "The operator {} is not part of ONNX Runtime. Make the session in a handler's load, with "
+        "The operator {} is not part of ONNX Runtime. Create the session in a handler's load, with "
         "register_custom_ops_library, and pack that library with --extra-file"
     ),
     r"does not require grad|Inference tensors cannot be saved|requires_grad=True on inference": (
@@ -32,7 +32,7 @@ _ADVICE = {
         "annotated with its class"
     ),
 }
-_SEARCHED_CHARS = 20_000  # an error may quote all of a request
+_SEARCHED_CHARS = 20_000  # an error message may quote a whole request
 _OUT_OF_MEMORY = re.compile(r"can't allocate memory|out of memory|[Ff]ailed to allocate|bad_alloc")
 _ABOUT_SIZES = re.compile(
     r"(\b|_)(size|dim|rank|axis)|shape|channel|\b\d-?D\b|length|unpack", re.IGNORECASE
@@ -40,7 +40,7 @@ _ABOUT_SIZES = re.compile(
 
 
 def summary(cause: BaseException) -> str:
-    """The cause in one piece of text, with no traceback."""
+    """The exception's message and any advice, without a traceback."""
     text = _text(cause)
     if isinstance(cause, Error):
         return text
@@ -51,10 +51,10 @@ def summary(cause: BaseException) -> str:
 
 
 def advice_for(cause: BaseException) -> str | None:
-    # A library may raise a vague error of its own from the one that tells.
-    told = "\n".join(_text(part)[:_SEARCHED_CHARS] for part in (cause, cause.__cause__) if part)
+    # A library may wrap the informative exception in a vague one, so search both.
+    text = "\n".join(_text(part)[:_SEARCHED_CHARS] for part in (cause, cause.__cause__) if part)
     for pattern, advice in _ADVICE.items():
-        if found := re.search(pattern, told):
+        if found := re.search(pattern, text):
             return advice.format("::".join(found.groups()))
     return None
 
@@ -65,7 +65,7 @@ def is_out_of_memory(cause: BaseException) -> bool:
 
 
 def is_about_sizes(cause: BaseException) -> bool:
-    """Whether this is how torch, or a model's own check, refuses a tensor's shape."""
+    """Whether the exception looks like torch, or the model's own check, rejecting a shape."""
     kinds = (RuntimeError, ValueError, IndexError, AssertionError, torch.jit.Error)
     is_refusal = isinstance(cause, kinds) and not is_out_of_memory(cause)
     return is_refusal and bool(_ABOUT_SIZES.search(_text(cause)))

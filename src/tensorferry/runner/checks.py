@@ -1,4 +1,4 @@
-"""Holds a request against a signature, and says what is wrong in the caller's terms."""
+"""Checks a request against a signature, and describes each mismatch for the caller."""
 
 from __future__ import annotations
 
@@ -24,24 +24,27 @@ from tensorferry.wire.signature import (
 )
 from tensorferry.wire.trees import child_path, leaves
 
-_INTERCHANGEABLE = ({bool, int, float}, {list, tuple})  # to most Python code
+_INTERCHANGEABLE = ({bool, int, float}, {list, tuple})  # most Python code accepts either
 
 
-class Doubts(NamedTuple):
-    """How a request differs from what was only guessed: the likely cause, should the model fail."""
+class InputWarnings(NamedTuple):
+    """How a request differs from the guessed parts of a signature.
+
+    The request may still run. If the model then fails, these are reported as the likely cause.
+    """
 
     sizes: str
     values: str
 
 
-def check(signature: Signature, inputs: Mapping[str, Any]) -> Doubts | None:
-    """Raise `InvalidInput` with every fault at once."""
+def check(signature: Signature, inputs: Mapping[str, Any]) -> InputWarnings | None:
+    """Raise one `InvalidInput` that lists every error, or else return any warnings."""
     findings = _Findings(signature)
     findings.compare_items(signature.inputs, inputs, None)
-    if findings.faults:
-        raise InvalidInput("\n".join(findings.faults + findings.warnings))
-    if findings.warnings or findings.strays:
-        return Doubts("\n".join(findings.warnings), "\n".join(findings.strays))
+    if findings.errors:
+        raise InvalidInput("\n".join(findings.errors + findings.shape_warnings))
+    if findings.shape_warnings or findings.range_warnings:
+        return InputWarnings("\n".join(findings.shape_warnings), "\n".join(findings.range_warnings))
     return None
 
 
@@ -49,9 +52,9 @@ class _Findings:
     def __init__(self, signature: Signature) -> None:
         self._signature = signature
         self._axes: dict[str, tuple[int, str]] = {}  # each name's size, and the input that set it
-        self.faults: list[str] = []
-        self.warnings: list[str] = []
-        self.strays: list[str] = []  # values outside a guessed range
+        self.errors: list[str] = []
+        self.shape_warnings: list[str] = []
+        self.range_warnings: list[str] = []  # values outside a guessed range
 
     def compare_items(
         self, specs: Mapping[str, Spec], items: Mapping[str, Any], path: str | None
@@ -73,16 +76,16 @@ class _Findings:
         if surplus:
             problems.append(f"surplus {listed(surplus)}{suggestion(surplus[0], specs)}")
         whole = "inputs" if path is None else f"input {quoted(path)}"
-        self.faults.append(f"{whole}: {'; '.join(problems)}. Expected {listed(specs)}")
+        self.errors.append(f"{whole}: {'; '.join(problems)}. Expected {listed(specs)}")
 
     def _compare(self, spec: Spec, value: Any, path: str) -> None:
         if spec.frozen:
             if not _is_constant(value, spec.frozen[0]):
-                self.faults.append(_not_the_constant(spec.frozen[0], value, path))
+                self.errors.append(_not_the_constant(spec.frozen[0], value, path))
         elif isinstance(spec.dtype, type):
             if not isinstance(value, spec.dtype) and (spec.dtype, type(value)) != (float, int):
-                akin = any({spec.dtype, type(value)} <= kinds for kinds in _INTERCHANGEABLE)
-                self._report(_mismatch(spec, value, path, []), certain=not akin)
+                is_similar = any({spec.dtype, type(value)} <= kinds for kinds in _INTERCHANGEABLE)
+                self._report(_mismatch(spec, value, path, []), certain=not is_similar)
             elif spec.parts is not None:
                 self.compare_items(spec.parts, items_of(value), path)
         elif isinstance(value, torch.Tensor):
@@ -90,10 +93,10 @@ class _Findings:
         elif spec.dtype is not None or spec.shape is not None:
             is_numbers = isinstance(value, (list, int, float))
             hint = "make it a tensor" if is_numbers else media_hint(value)
-            self.faults.append(_mismatch(spec, value, path, [hint]))
-        if spec.values and not self.faults and (stray := _outside(spec.values, value)):
-            found = self.strays if spec.values_are_guessed else self.faults
-            found.append(f"input {quoted(path)}: expected {range_of(spec)}, got {stray}")
+            self.errors.append(_mismatch(spec, value, path, [hint]))
+        if spec.values and not self.errors and (outlier := _outside(spec.values, value)):
+            found = self.range_warnings if spec.values_are_guessed else self.errors
+            found.append(f"input {quoted(path)}: expected {range_of(spec)}, got {outlier}")
 
     def _compare_tensor(self, spec: Spec, tensor: torch.Tensor, path: str) -> None:
         wrong_dtype = spec.dtype is not None and tensor.dtype != spec.dtype
@@ -104,7 +107,7 @@ class _Findings:
             hints += self._axis_conflicts(spec.shape, tensor.shape, path)
             certain = wrong_dtype
         else:
-            # Another rank may be fine, as it is for nn.Linear. A common mistake seldom is.
+            # Another rank may be valid, as for nn.Linear, so only a common mistake is an error.
             mistakes = _common_mistakes(spec.shape, tuple(tensor.shape))
             hints += mistakes or [_rank_hint(spec.shape, tuple(tensor.shape))]
             certain = wrong_dtype or bool(mistakes)
@@ -113,7 +116,7 @@ class _Findings:
 
     def _report(self, finding: str, *, certain: bool) -> None:
         is_warning = self._signature.sizes_are_guessed and not certain
-        (self.warnings if is_warning else self.faults).append(finding)
+        (self.shape_warnings if is_warning else self.errors).append(finding)
 
     def _axis_conflicts(self, expected: Sequence[Size], got: Sequence[int], path: str) -> list[str]:
         conflicts = []
@@ -137,7 +140,7 @@ def _fits(expected: Sequence[Size], got: Sequence[int]) -> bool:
 
 
 def _outside(bounds: Bounds, value: Any) -> str | None:
-    """What the value holds that is not within the bounds."""
+    """Describe a part of the value that is outside the bounds, if there is one."""
     low, high = bounds
     if low is None and high is None:
         return None
@@ -146,7 +149,7 @@ def _outside(bounds: Bounds, value: Any) -> str | None:
     elif not isinstance(value, torch.Tensor) or value.is_complex():
         return "None" if value is None else str(spec_of(value))
     elif value.numel():
-        # NumPy has no bfloat16 or float8, and torch no minimum of most unsigned integers.
+        # NumPy lacks bfloat16 and float8, and torch lacks min() for most unsigned dtypes.
         is_narrow = value.is_floating_point() and value.itemsize < 4
         array = (value.float() if is_narrow else value).numpy(force=True)
         extremes = [array.min().item(), array.max().item()]
@@ -159,7 +162,7 @@ def _outside(bounds: Bounds, value: Any) -> str | None:
 
 
 def _common_mistakes(expected: Sequence[Size], got: tuple[int, ...]) -> list[str]:
-    """Channels in the wrong place or no batch axis, if undoing that makes the shape fit."""
+    """Hints about misplaced channels or a missing batch axis, if fixing that gives the shape."""
     orders = [(got, "")]
     if len(got) >= 3:
         *outer, first, second, third = got
@@ -214,9 +217,9 @@ def dtype_hint(expected: object, got: torch.dtype) -> str:
 
 
 def with_media_hint(failure: str, example: Any) -> str:
-    """With a hint, if the model failed on the bytes of an image or sound file in the example."""
+    """Add a hint to the failure if the example holds an undecoded image or sound file."""
     hint = next(filter(None, map(media_hint, leaves(example).values())), "")
-    # Python's errors name the type. A handler that decodes the file fails in other words.
+    # Python's errors name the type `bytes`. If the handler decodes the file, the error won't.
     if hint and hint[1:] not in failure and re.search(r"\b(bytes?|sequence)\b", failure):
         return f"{hint}. The model said: {failure}"
     return failure

@@ -30,9 +30,9 @@ from tensorferry.wire.signature import Signature, as_arguments
 from tensorferry.wire.tensors import map_tensors
 
 _GUESSED_RANGE = (
-    "That range is guessed from the embedding that the examples feed, as a bad index would ruin "
-    "the device. If the model takes other values, declare the input with values=(None, None), "
-    "and pack it again"
+    "That range is guessed from the embedding that the examples feed, and is enforced because a "
+    "bad index would make the device unusable. If the model takes other values, declare the input "
+    "with values=(None, None), and pack the model again"
 )
 
 
@@ -50,16 +50,16 @@ class Runner:
         self.folder = folder
         self.settings = settings
         self.events = events
-        self.loaded: Any = None  # what the default `load` gave, which a handler may wrap
-        self.notes: list[str] = []  # what the user should know of how the model is run
-        self.warnings: list[str] = []  # what may well be a mistake
+        self.loaded: Any = None  # the default `load`'s result, which a handler may wrap
+        self.notes: list[str] = []  # information for the user on how the model is run
+        self.warnings: list[str] = []  # likely mistakes in the model or its setup
         self.findings: dict[str, Any] = {}  # files for `pack` to store, as plain data
-        self.examples: dict[str, bytes] = {}  # as messages, by name
+        self.examples: dict[str, bytes] = {}  # encoded as messages, by name
         self.first_outputs: Any = None  # the reply to the first example
         self.records = Records()
         self.graphs_before_loading = adapt.graphs_compiled()
         self.intake = Intake(adapt.ANYTHING)
-        self._sound_forms: dict[object, None] = {}  # that need no second check
+        self._checked_forms: dict[object, None] = {}  # each `Request.form` that passed the check
         self.batcher = Batcher(on_cpu=handler.device.type == "cpu")
         self.transfer = devices.transfer_for(handler.device)
         self._faults = Faults(self.transfer, events)
@@ -70,11 +70,11 @@ class Runner:
 
     @property
     def bad_index_is_fatal(self) -> bool:
-        """On a device, and in compiled kernels, it may end the process and not only the call."""
+        """On a GPU, and in AOTInductor's kernels, a bad index can end the whole process."""
         return self.handler.device.type != "cpu" or isinstance(self.loaded, AotModel)
 
     def callee(self) -> Signature:
-        """What `forward` takes from a request."""
+        """The parameters of `forward` that a request has to fill."""
         if "forward" in self.own_hooks:
             signature = adapt.parameters_of(self.handler.forward)
         else:
@@ -86,13 +86,13 @@ class Runner:
         return adapt.without_inputs(signature, self.settings.kwargs)
 
     def modules(self) -> list[torch.nn.Module]:
-        """The model's, and any others that the handler keeps."""
+        """The model's top-level modules, and any others that the handler holds."""
         held = (self.handler.model, self.loaded, *vars(self.handler).values())
         found = (item.module if isinstance(item, ExportedModel) else item for item in held)
         return list(dict.fromkeys(modules_in(list(found), depth=4)))
 
     def layers(self) -> list[torch.nn.Module]:
-        """Those modules and all of their submodules."""
+        """Each of `modules()` and all of its submodules."""
         return [layer for root in self.modules() for layer in root.modules()]
 
     def admit(self, requests: Sequence[Request]) -> None:
@@ -130,7 +130,8 @@ class Runner:
         if not self.settings.gradients:
             return self._call_hook(value)
         with autograd.allowed():
-            output = self._call_hook(map_tensors(value, torch.clone))  # no longer inference tensors
+            # autograd refuses inference tensors
+            output = self._call_hook(map_tensors(value, torch.clone))
         return autograd.finished(output)
 
     def _call_hook(self, value: Any) -> Any:
@@ -141,23 +142,23 @@ class Runner:
         return self.handler.forward(*args, **{**kwargs, **self.settings.kwargs})
 
     def _admit(self, request: Request, *, is_last: bool) -> None:
-        value = request.value if request.form in self._sound_forms else self._checked(request)
-        if "finish" in self.own_hooks:  # it gets the request as it came, whatever the model writes
+        value = request.value if request.form in self._checked_forms else self._checked(request)
+        if "finish" in self.own_hooks:  # `finish` needs the value even if the model changes it
             value = map_tensors(value, torch.clone)
         request.input = self.prepared(value)
         if "prepare" in self.own_hooks and not is_last:
-            # The hook may write the next request over this one.
+            # `prepare` may reuse its output buffer for the next request.
             request.input = copy.deepcopy(request.input)
 
     def _checked(self, request: Request) -> Any:
-        value, doubts = self.intake.admit(request.value)
-        if doubts:
-            if doubts.values and self.bad_index_is_fatal:
-                raise InvalidInput(f"{doubts.values}. {_GUESSED_RANGE}")
-            request.shape_warning, request.range_warning = doubts
-        is_as_sent = value is request.value and doubts is None
+        value, warnings = self.intake.admit(request.value)
+        if warnings:
+            if warnings.values and self.bad_index_is_fatal:
+                raise InvalidInput(f"{warnings.values}. {_GUESSED_RANGE}")
+            request.shape_warning, request.range_warning = warnings
+        is_as_sent = value is request.value and warnings is None
         if is_as_sent and request.form is not None and self.intake.checks_only_forms():
-            remember(self._sound_forms, request.form, None, 0)
+            remember(self._checked_forms, request.form, None, 0)
         request.value = value
         return value
 
@@ -167,7 +168,8 @@ class Runner:
         joined_seconds = time.perf_counter() - started
         more_hook_calls = shares is None or "finish" in self.own_hooks
         for index, request in enumerate(group.requests):
-            if shares is None and request.pending and request.is_late():  # after its batch mates
+            # Its deadline may have passed while the requests before it ran.
+            if shares is None and request.pending and request.is_late():
                 request.abandon()
                 continue
             if not self._faults.before(request):
@@ -181,13 +183,18 @@ class Runner:
                 else:
                     reply = request.message_for(self.handler.finish(output, request.value))
                     request.settle(reply)
-                    # Whatever runs next may write its output over this one.
-                    at_risk = not is_last or (more_hook_calls and request is not group.requests[-1])
-                    self.transfer.to_host(reply, snapshot=at_risk)
+                    # The model may reuse its output buffer, so copy it if another call follows.
+                    needs_copy = not is_last or (
+                        more_hook_calls and request is not group.requests[-1]
+                    )
+                    self.transfer.to_host(reply, snapshot=needs_copy)
             self._faults.after(request)
 
     def _stream(self, request: Request) -> Values:
-        """Starts only in its turn to be sent, as `forward` may leave state for its iterator."""
+        """Run `forward` lazily, when the host starts to send this stream.
+
+        `forward` may leave state for its iterator, which another request's call would overwrite.
+        """
         if request.is_late():
             request.abandon()
             return
@@ -205,7 +212,7 @@ class Runner:
         return streaming.replies(request, values, self.handler.finish, self.transfer)
 
     def _run_joined(self, group: Group) -> list[Any] | None:
-        """Each request's output from one pass. None if that fails, whoever is at fault."""
+        """Each request's output from one shared pass, or None if that pass fails."""
         assert group.plan
         if not all(map(self._faults.before, group.requests)):
             return None
@@ -214,6 +221,8 @@ class Runner:
             return group.plan.divide(self.forward(group.plan.join(inputs)), inputs)
         except (Exception, SystemExit) as error:
             cause = causes.summary(error)
-            self.events.warn(f"a pass for {len(inputs)} failed, so each runs alone: {cause}")
+            self.events.warn(
+                f"a pass for {len(inputs)} requests failed, so each runs alone: {cause}"
+            )
             self._faults.check()
             return None

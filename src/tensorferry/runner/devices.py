@@ -1,4 +1,4 @@
-"""Which device a worker has, and how tensors get there and back."""
+"""Selects a worker's device, and copies tensors to and from it."""
 
 from __future__ import annotations
 
@@ -19,9 +19,9 @@ def assigned(gpu_id: int | None) -> torch.device:
         if gpu_id >= (count := torch.cuda.device_count()):
             raise Error(
                 f"the worker was given GPU {gpu_id}, but torch finds only {count}; "
-                "check CUDA_VISIBLE_DEVICES, which the server counts its GPUs by"
+                "check CUDA_VISIBLE_DEVICES, from which the server takes its number of GPUs"
             )
-        torch.cuda.set_device(gpu_id)  # or bare "cuda" in a model would mean another worker's GPU
+        torch.cuda.set_device(gpu_id)  # otherwise a plain "cuda" in the model would mean GPU 0
         return torch.device("cuda", gpu_id)
     if gpu_id is not None and torch.backends.mps.is_available():
         return torch.device("mps")
@@ -29,7 +29,7 @@ def assigned(gpu_id: int | None) -> torch.device:
 
 
 class Transfer:
-    """Plain, blocking copies. On the CPU, none at all."""
+    """Blocking copies between the host and the device. On the CPU, nothing is copied."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -38,7 +38,7 @@ class Transfer:
 
     @contextlib.contextmanager
     def unpinned(self) -> Iterator[None]:
-        """For trials: torch keeps pinned memory for good, and no request needs their sizes."""
+        """Do not pin inputs. Trials use odd sizes, and torch would cache their buffers forever."""
         self._pins_inputs = False
         try:
             yield
@@ -84,9 +84,10 @@ class CudaTransfer(Transfer):
         self._held: list[torch.Tensor] = []
 
     def wait(self) -> None:
-        torch.cuda.synchronize(self._device.index)  # torch is slower to read a device than a number
-        # Freeing a pinned buffer after a device fault aborts the process, with replies unsent.
-        # So they are freed only here, and one that a reply still uses is held until a later wait.
+        torch.cuda.synchronize(self._device.index)  # an index is faster to pass than a device
+        # Freeing a pinned buffer after a device fault aborts the process before the replies are
+        # sent. So buffers are freed only here, and one that a reply still uses is kept until a
+        # later wait.
         buffers = list(map(weakref.ref, self._held))
         self._held.clear()
         self._held += (held for buffer in buffers if (held := buffer()) is not None)
@@ -100,7 +101,7 @@ class CudaTransfer(Transfer):
         if tensor.device != self._device:
             return tensor.cpu()
         if tensor.is_conj() or tensor.is_neg():
-            # Resolved on the device: copy_ would do it on the host, before the data has come.
+            # Resolve on the device: copy_ would do so on the host, before the data has arrived.
             tensor = tensor.resolve_conj().resolve_neg()
         return self._pinned_like(tensor).copy_(tensor, non_blocking=True)
 

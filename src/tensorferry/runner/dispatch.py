@@ -1,4 +1,4 @@
-"""What the code that intercepts torch's operators needs to know of them."""
+"""Helpers for the code that intercepts torch's operators with a dispatch mode."""
 
 from __future__ import annotations
 
@@ -16,7 +16,11 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 @contextlib.contextmanager
 def uncompiled() -> Iterator[None]:
-    """A fused kernel hides its operators, and torch.compile gives up for good on a watched call."""
+    """Turn off TorchScript's fusion and torch.compile.
+
+    A fused kernel hides its operators, and torch.compile never again compiles a function that it
+    has seen under a dispatch mode.
+    """
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
         if hasattr(torch.compiler, "set_stance"):
@@ -33,7 +37,7 @@ def unwatched() -> Iterator[None]:
 
 
 def name_of(operator: Any) -> str:
-    """The same for an operator's in-place form, and for each backend's."""
+    """The operator's name, without the parts that mark an in-place or backend-specific variant."""
     name: str = operator.overloadpacket.__name__.strip("_")
     return re.sub(r"^(native|cudnn|miopen|mkldnn|fused|unsafe)_", "", name)
 
@@ -53,13 +57,13 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 
 
 def is_composite(operator: Any) -> bool:
-    """Whether torch builds it from other operators."""
+    """Whether torch implements the operator by calling other operators."""
     name = operator.name()
     return bool(torch._C._dispatch_has_kernel(name)) and bool(
         torch._C._dispatch_has_kernel_for_dispatch_key(name, _COMPOSITE)
     )
 
 
-def in_parts(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Run a composite operator as the others that it is built from."""
+def run_decomposed(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run a composite operator's implementation, so that a dispatch mode sees its parts."""
     return operator._op_dk(_COMPOSITE, *args, **kwargs)

@@ -1,8 +1,9 @@
-"""Notices when a device has failed for good, and decides which requests are to blame.
+"""Detects that a device has failed permanently, and decides which requests are to blame.
 
-A GPU reports a fault late, at whatever call comes next. So every request that has run since the
-last successful wait is a suspect. A lone suspect is the cause. Several are each told to try again
-alone, and such a request is waited for by itself, which tells the cause from its batch mates.
+A GPU reports a fault asynchronously, in some later call. So every request that has run since the
+last successful synchronisation is a suspect. A single suspect is the cause, and gets the error. If
+there are several, each caller is told to retry with `alone` set. The device is synchronised before
+and after such a request, which shows whether it is the cause.
 """
 
 from __future__ import annotations
@@ -22,22 +23,22 @@ class Faults:
         self._fault: str | None = None
 
     def before(self, request: Request) -> bool:
-        """A hook is about to run for it. False if the device has failed, and so the request."""
+        """Call before a hook runs. If the device has failed, fail the request and return False."""
         if request.alone:
             self.check()
         if self._fault is None:
             self._suspects[request] = None
         elif request.error is None:
-            self._excuse(request)
+            self._fail_as_retryable(request)
         return self._fault is None
 
     def after(self, request: Request) -> None:
-        """Any exception may have been the device's, whatever a hook has made of it."""
+        """Call after a hook. Any error may be a device fault that the hook has wrapped."""
         if request.alone or request.error is not None:
             self.check()
 
     def check(self, *others: Request) -> None:
-        """Wait for the device. The suspects' outputs are then complete, or they have failed."""
+        """Synchronise the device. Each suspect then has a complete output or an error."""
         suspects, self._suspects = self._suspects, {}
         if self._transfer.is_host or self._fault is not None or not (suspects or others):
             return
@@ -49,7 +50,7 @@ class Faults:
             self._fault = causes.summary(fault).partition("\n")[0]
             for request in suspects:
                 if len(suspects) > 1:
-                    self._excuse(request)
+                    self._fail_as_retryable(request)
                 elif request.error is None:
                     request.fail(fault)
             self._events.device_failed()
@@ -57,7 +58,7 @@ class Faults:
         for request in suspects:
             request.seconds["forward"] += waited
 
-    def _excuse(self, request: Request) -> None:
+    def _fail_as_retryable(self, request: Request) -> None:
         request.fail(
             DeviceFailed(
                 "the device has failed, perhaps on another request, and only a new process can "

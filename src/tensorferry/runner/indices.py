@@ -1,7 +1,7 @@
 """Checks indices before an operator gets them, so that a bad one raises as it does on the CPU.
 
-On a GPU it is a device-side assert, after which the process can never use the device again. Each
-check waits for the device, so this is for trials and not for requests.
+On a GPU, a bad index triggers a device-side assert, after which the process cannot use the device
+again. Each check synchronises the device, so only the trials at startup use this module.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ class _Checking(TorchDispatchMode):  # type: ignore[no-untyped-call]
         name = dispatch.name_of(func)
         if dispatch.is_composite(func) and any(map(_is_index, tree_leaves((args, kwargs)))):
             with self:  # such as cross_entropy, whose parts do the indexing
-                return dispatch.in_parts(func, args, kwargs)
+                return dispatch.run_decomposed(func, args, kwargs)
         for pattern, check in _CHECKS.items():
             if re.fullmatch(pattern, name):
                 with dispatch.unwatched():
@@ -51,55 +51,60 @@ def _is_index(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.dtype in dispatch.INDEX_DTYPES
 
 
-def _within(index: Any, size: int, *, wraps: bool = False) -> None:
+def _check_range(index: Any, size: int, *, wraps: bool = False) -> None:
     if _is_index(index) and index.numel():
         for value in map(int, torch.aminmax(index)):
             if not -size * wraps <= value < size:
                 raise IndexError(f"the index {value} does not fit a size of {size}")
 
 
-def _table(given: Arguments) -> None:
-    _within(given["indices"], len(given["weight"]))
-    if (offsets := given.get("offsets")) is not None:
-        _within(offsets, len(given["indices"]) + 1)
-        _within(offsets.diff(), len(given["indices"]) + 1)
+def _check_embedding(arguments: Arguments) -> None:
+    _check_range(arguments["indices"], len(arguments["weight"]))
+    if (offsets := arguments.get("offsets")) is not None:
+        _check_range(offsets, len(arguments["indices"]) + 1)
+        _check_range(offsets.diff(), len(arguments["indices"]) + 1)
 
 
-def _subscript(given: Arguments) -> None:
-    sizes = list(given["self"].shape)
-    for index in given["indices"]:
+def _check_subscript(arguments: Arguments) -> None:
+    sizes = list(arguments["self"].shape)
+    for index in arguments["indices"]:
         if sizes:
-            _within(index, sizes[0], wraps=True)
-        del sizes[: 1 if index is None or _is_index(index) else index.ndim]  # a mask spans several
+            _check_range(index, sizes[0], wraps=True)
+        # a boolean mask covers several axes
+        del sizes[: 1 if index is None or _is_index(index) else index.ndim]
 
 
-def _along_axis(given: Arguments, *, wraps: bool = False) -> None:
-    tensor = given["self"]
-    _within(given["index"], tensor.size(given["dim"]) if tensor.ndim else 1, wraps=wraps)
+def _check_along_axis(arguments: Arguments, *, wraps: bool = False) -> None:
+    tensor = arguments["self"]
+    _check_range(
+        arguments["index"], tensor.size(arguments["dim"]) if tensor.ndim else 1, wraps=wraps
+    )
 
 
-def _classes(given: Arguments) -> None:
-    scores, target = given["self"], given["target"]
-    _within(target[target != given["ignore_index"]], scores.size(min(scores.ndim - 1, 1)))
+def _check_class_targets(arguments: Arguments) -> None:
+    scores, target = arguments["self"], arguments["target"]
+    _check_range(target[target != arguments["ignore_index"]], scores.size(min(scores.ndim - 1, 1)))
 
 
-def _one_for_each(given: Arguments) -> None:
-    mask, _ = torch.broadcast_tensors(given["mask"], given["self"])  # type: ignore[no-untyped-call]
-    _within(mask.sum(), given["source"].numel() + 1)
+def _check_masked_scatter(arguments: Arguments) -> None:
+    mask, _ = torch.broadcast_tensors(arguments["mask"], arguments["self"])  # type: ignore[no-untyped-call]
+    _check_range(mask.sum(), arguments["source"].numel() + 1)
 
 
-def _asserted(given: Arguments) -> None:
-    if not given["self"].all():
-        raise RuntimeError(given.get("assert_msg") or "an assertion of the model's failed")
+def _check_assertion(arguments: Arguments) -> None:
+    if not arguments["self"].all():
+        raise RuntimeError(arguments.get("assert_msg") or "an assertion in the model failed")
 
 
 _CHECKS: dict[str, Callable[[Arguments], None]] = {
-    r"embedding(_bag(_forward_only)?)?": _table,
-    r"index|index_put(_impl)?": _subscript,
-    r"gather|scatter(_add|_reduce)?|index_(select|add|copy|reduce)": _along_axis,
-    "index_fill": lambda given: _along_axis(given, wraps=True),
-    "take|put": lambda given: _within(given["index"], given["self"].numel(), wraps=True),
-    "nll_loss(2d)?_forward": _classes,
-    "masked_scatter": _one_for_each,
-    "assert_async": _asserted,
+    r"embedding(_bag(_forward_only)?)?": _check_embedding,
+    r"index|index_put(_impl)?": _check_subscript,
+    r"gather|scatter(_add|_reduce)?|index_(select|add|copy|reduce)": _check_along_axis,
+    "index_fill": lambda arguments: _check_along_axis(arguments, wraps=True),
+    "take|put": lambda arguments: _check_range(
+        arguments["index"], arguments["self"].numel(), wraps=True
+    ),
+    "nll_loss(2d)?_forward": _check_class_targets,
+    "masked_scatter": _check_masked_scatter,
+    "assert_async": _check_assertion,
 }

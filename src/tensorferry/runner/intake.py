@@ -9,32 +9,35 @@ from typing import Any, NamedTuple
 import torch
 
 from tensorferry.errors import InvalidInput, quoted
-from tensorferry.runner.checks import Doubts, check, dtype_hint, with_media_hint
+from tensorferry.runner.checks import InputWarnings, check, dtype_hint, with_media_hint
 from tensorferry.wire import trees
 from tensorferry.wire.signature import Signature, Spec, as_arguments, bind, flat_specs, range_of
 from tensorferry.wire.trees import CONTAINERS
 
-_AS_TORCH_SAYS = {torch.float64: r"\b[Dd]ouble|float64", torch.uint8: r"\bByte|unsigned char|uint8"}
+_DTYPE_IN_ERRORS = {
+    torch.float64: r"\b[Dd]ouble|float64",
+    torch.uint8: r"\bByte|unsigned char|uint8",
+}
 
 
 def packaging_of(value: Any) -> type:
-    """Whether a request holds its inputs by name, by position, or is the only one."""
+    """`dict` for inputs by name, `tuple` for inputs by position, `object` for a single input."""
     return dict if isinstance(value, dict) else tuple if isinstance(value, tuple) else object
 
 
 class Intake(NamedTuple):
-    """Callers may name their inputs or not. The hooks get them as the first example has them."""
+    """Accepts inputs by name or by position, and repackages them like the first example's."""
 
     signature: Signature
     packaging: type | None = None
 
-    def admit(self, value: Any) -> tuple[Any, Doubts | None]:
-        """The value for `prepare`, and any doubts about it."""
+    def admit(self, value: Any) -> tuple[Any, InputWarnings | None]:
+        """Check a request's value. Returns the value for `prepare`, and any warnings."""
         value = as_one_input(value, self.signature)
         args, kwargs = as_arguments(value)
         try:
             inputs = bind(self.signature, args, kwargs)
-            doubts = check(self.signature, inputs)
+            warnings = check(self.signature, inputs)
         except InvalidInput as error:
             name = _only_required(self.signature)
             is_whole = isinstance(value, dict) or len(args) > len(self.signature.inputs)
@@ -44,10 +47,14 @@ class Intake(NamedTuple):
             advice = f"If all of this {type(value).__name__} is {name}, send {{{name}: value}}"
             raise InvalidInput(f"{error}. {advice}") from None
         as_sent = self.packaging in (None, packaging_of(value)) or len(args) > len(inputs)
-        return (value if as_sent else self.value_of(inputs)), doubts
+        return (value if as_sent else self.value_of(inputs)), warnings
 
     def checks_only_forms(self) -> bool:
-        """Tensors' contents and long texts lie outside the header, so are no part of a form."""
+        """Whether the check's result depends only on `Request.form`, and so can be cached.
+
+        A form comes from the message's header, which holds neither tensors' contents nor long
+        strings.
+        """
         specs = (spec for _, spec in flat_specs(self.signature.inputs))
         return not any(range_of(s) or (s.frozen and isinstance(s.frozen[0], str)) for s in specs)
 
@@ -66,10 +73,10 @@ class Intake(NamedTuple):
 def as_one_input(
     value: Any, signature: Signature, records: Container[str] = (), *, guess: bool = False
 ) -> Any:
-    """`(value,)` for a dict or a tuple that is the model's one input, as in `forward(batch)`.
+    """Wrap a dict or a tuple as `(value,)` if it is the model's one input, as in `forward(batch)`.
 
-    That input has to be known as a container, by its spec or as one of `records`. With `guess`,
-    it is enough that the value's items cannot be the model's inputs.
+    The input must be known to be a container, from its spec or because `records` names it. With
+    `guess`, it is enough that the value's items cannot be the model's separate inputs.
     """
     if not isinstance(value, (dict, tuple)) or not value or signature.takes_other_inputs:
         return value
@@ -94,13 +101,13 @@ def _only_required(signature: Signature) -> str | None:
 
 
 def explained(failure: str, example: Any) -> str:
-    """An example's failure, with a hint if the example may not be what the user meant."""
+    """Add a hint to an example's error message, if the example looks like a common mistake."""
     if isinstance(example, tuple) and len(example) == 1 and packaging_of(example[0]) is not object:
         failure += f" (the model got the whole {type(example[0]).__name__} as its first input)"
     elif isinstance(example, tuple) and "positional argument" in failure:
         failure += ". If the whole tuple is one input, send (value,)"
     dtypes = {leaf.dtype for leaf in trees.leaves(example).values() if torch.is_tensor(leaf)}
-    for dtype, pattern in _AS_TORCH_SAYS.items():
+    for dtype, pattern in _DTYPE_IN_ERRORS.items():
         if dtype in dtypes and re.search(pattern, failure) and ".to(torch." not in failure:
             hint = dtype_hint(torch.float32, dtype)
             return f"{failure}. {hint[0].upper()}{hint[1:]}"
@@ -108,7 +115,7 @@ def explained(failure: str, example: Any) -> str:
 
 
 def path_in(value: Any, names: list[str], path: trees.Path) -> trees.Path | None:
-    """A path that starts with an input's name, as a path in a value that may not name it."""
+    """Convert a path that starts with an input's name to a path in `value`, however packaged."""
     name, *rest = path
     if isinstance(value, dict):
         return path

@@ -36,7 +36,7 @@ def sendable(output: Any, wanted: list[str] | None) -> Any:
 
 
 def plain(output: Any) -> Any:
-    """In dicts, lists and tuples alone, and without a Hugging Face model's key-value cache."""
+    """Convert containers to plain dicts, lists and tuples, and drop Hugging Face's KV cache."""
     parts = parts_of(output)
     if parts is None:
         return None if is_cache(output) else output
@@ -57,21 +57,21 @@ def parts_of(output: Any) -> dict[Any, Any] | None:
 
 
 def rebuilt(original: Any, parts: dict[Any, Any]) -> Any:
-    """A container of the same type, as `finish` may read it by attribute."""
+    """Put `parts` in a container of the original's type, as `finish` may use its attributes."""
     if isinstance(original, Mapping):
         return type(original)(**parts) if dataclasses.is_dataclass(original) else parts
     if hasattr(original, "_make"):
         return original._make(parts.values())
     if isinstance(original, (list, tuple)):
         return type(original)(list(parts.values()))
-    twin = copy.copy(original)  # its __post_init__ has run already
+    duplicate = copy.copy(original)  # the constructor would run __post_init__ a second time
     for name, part in parts.items():
-        object.__setattr__(twin, name, part)  # even if it is frozen
-    return twin
+        object.__setattr__(duplicate, name, part)  # works on a frozen dataclass too
+    return duplicate
 
 
 def mapped(output: Any, change: Callable[[Any], Any]) -> Any:
-    """The same containers around changed leaves."""
+    """Apply `change` to each leaf, keeping the containers' types."""
     parts = parts_of(output)
     if parts is None:
         return change(output)

@@ -1,4 +1,4 @@
-"""TF32, in which recent GPUs multiply float32 with 10 bits of precision in place of 23."""
+"""Turns off TF32, in which recent GPUs multiply float32 with 10 bits of precision, not 23."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ import torch
 
 @contextlib.contextmanager
 def without_tf32() -> Iterator[None]:
-    """Its rounding is about as large as the differences that the batching trials look for.
+    """TF32's rounding errors are about as large as the differences that batching trials look for.
 
-    Since 2.9, torch has two sets of switches, and refuses to read the older when they disagree.
-    So the older are used if they can be read, as they also set the newer.
+    Since 2.9, torch has two sets of switches, and raises on reading the older set if they disagree.
+    The older set is used when it can be read, because setting it also sets the newer one.
     """
     backends: Any = torch.backends
     newer = []

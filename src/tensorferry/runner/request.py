@@ -30,12 +30,12 @@ class Events(Protocol):
     """What a runner tells its host."""
 
     def failed(self, request: Request, cause: BaseException) -> None:
-        """The request has got its `error`. This is the only chance to see the traceback."""
+        """Called once `request.error` is set. The traceback of `cause` is not kept afterwards."""
 
     def warn(self, text: str) -> None: ...
 
     def device_failed(self) -> None:
-        """Only a new process gets a working device back."""
+        """The device is unusable until the process is replaced."""
 
 
 class Request:
@@ -47,28 +47,28 @@ class Request:
 
         # The host sets these.
         self.value: Any = None
-        self.form: Hashable = None  # the same for values that differ only in their arrays' contents
+        self.form: Hashable = None  # equal for values that differ only in their arrays' contents
         self.outputs: list[str] | None = None  # the parts that the caller wants
         self.wants_stream = False
-        self.alone = False  # it may be what made a device fail
-        self.max_values: int | None = None  # to take from a generator, if not streamed
+        self.alone = False  # run it by itself, as it may have caused a device fault
+        self.max_values: int | None = None  # the most to take from a generator, if not streamed
         self.limit = limit
         self.deadline = math.inf  # by time.monotonic
 
-        self.pending = True  # the model has yet to see it
-        self.shape_warning: str | None = None  # the likely cause, should the model fail
+        self.pending = True  # it has no output or error yet
+        self.shape_warning: str | None = None  # reported as the likely cause if the model fails
         self.range_warning: str | None = None  # likewise, for values outside a guessed range
         self.input: Any = None  # as the model takes it
         self.batch_size = 0
         self.seconds = dict.fromkeys(STAGES, 0.0)
 
-        # It ends in one of these.
+        # A finished request has an output, has an error, or is abandoned.
         self.output: Message | Values | None = None
         self.error: Error | None = None
         self.abandoned = False
 
     def message_for(self, output: Any) -> Message:
-        """Lay out a reply, and refuse it before any copy is made if it cannot be sent."""
+        """Build the reply without copying its tensors. Raises `TooLarge` if it cannot be sent."""
         message = Message(outputs.sendable(output, self.outputs))
         self.check_size(message.size)
         return message

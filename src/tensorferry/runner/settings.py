@@ -84,7 +84,7 @@ def _check(key: str, value: object) -> None:
 
 
 def _stock_compile_options(pt2: Any) -> dict[str, Any] | bool:
-    """TorchServe's own `pt2:` section, in each of its three spellings."""
+    """Read torch.compile's arguments from TorchServe's `pt2:` section, in any of its 3 formats."""
     if isinstance(pt2, str):
         return {"backend": pt2}
     if not isinstance(pt2, dict) or ("export" in pt2 and "compile" not in pt2):

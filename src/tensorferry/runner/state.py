@@ -1,4 +1,4 @@
-"""What modules remember between calls, so that examples and trials leave no trace in it."""
+"""Saves and restores modules' state, so that examples and trials leave no trace in it."""
 
 from __future__ import annotations
 
@@ -16,11 +16,14 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-# Larger tensors are taken for weights, which are not worth a copy. Only a sample of each is kept.
+# Larger tensors are assumed to be weights, too costly to copy. Only a sample of each is saved.
 _MAX_PARAMETER_BYTES, _MAX_BUFFER_BYTES = 2**20, 2**26
-_SAMPLE = 1024
-_MACHINERY = frozenset(vars(torch.nn.Module()))
-_LIBRARIES = ("torch", "transformers")  # their flags and lists go with hooks, which stay
+_SAMPLE = 1024  # elements of a large tensor
+_MAX_ITEMS_SEARCHED = 1024  # for modules, in one container
+_MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
+# In these libraries' modules, only tensors and numbers are saved. Other attributes keep track of
+# hooks, which are not restored.
+_LIBRARIES = ("torch", "transformers")
 _PLAIN = (type(None), int, float, str, bytes, np.generic)
 _CONTAINERS = (dict, list, set, tuple, collections.deque)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
@@ -28,10 +31,11 @@ _ABSENT = object()
 
 
 class State:
-    """A copy of some modules' buffers, small parameters and attributes.
+    """A snapshot of some modules' buffers, small parameters and attributes.
 
-    A model may also set itself up on its first call: build or fuse layers, or merge weights. To
-    undo only a part of that would break it, so `restore` then keeps the model as it now is.
+    A model may also set itself up on its first call, by building or fusing layers or merging
+    weights. Undoing only a part of that would break the model, so in that case `restore` takes a
+    new snapshot instead.
     """
 
     def __init__(self, modules: Iterable[torch.nn.Module]) -> None:
@@ -40,7 +44,7 @@ class State:
         self._save()
 
     def changes(self) -> list[str]:
-        """The names of what is different now."""
+        """The names of the tensors and attributes that differ from the snapshot."""
         return list(dict.fromkeys(name for part in self._parts for name in part.changes()))
 
     @torch.inference_mode()
@@ -63,7 +67,7 @@ class State:
     def _save(self) -> None:
         self._saved_layers = self._layers()
         self._parts: list[_Part] = []
-        self._seen: dict[int, Any] = {}  # with each value, so that its id is not used again
+        self._seen: dict[int, Any] = {}  # holds each value, so that its id cannot be reused
         for number, root in enumerate(self._roots):
             for path, module in root.named_modules(prefix=f"module{number}" if number else ""):
                 for name, parameter in module.named_parameters(path, recurse=False):
@@ -73,30 +77,30 @@ class State:
     def _add_attributes(self, path: str, owner: Any) -> None:
         attributes = _Attributes(path, owner)
         self._parts.append(attributes)
-        shared = (vars(kind) for kind in type(owner).__mro__ if _is_users(kind))
+        shared = (vars(kind) for kind in type(owner).__mro__ if _is_user_class(kind))
         for name, value in collections.ChainMap(attributes.saved, *map(dict, shared)).items():
             if not name.startswith("__"):
                 self._add(f"{path}.{name}".lstrip("."), value)
 
-    def _add(self, name: str, value: Any, most_bytes: int = _MAX_BUFFER_BYTES) -> None:
+    def _add(self, name: str, value: Any, max_bytes: int = _MAX_BUFFER_BYTES) -> None:
         if isinstance(value, _PLAIN) or id(value) in self._seen:
             return
         self._seen[id(value)] = value
         if isinstance(value, np.ndarray) and value.flags.writeable and value.dtype.kind in "biuf":
-            with contextlib.suppress(ValueError, TypeError):  # of a layout that torch lacks
-                self._parts.append(_Tensor(name, torch.from_numpy(value), most_bytes))
+            with contextlib.suppress(ValueError, TypeError):  # torch cannot view every array
+                self._parts.append(_Tensor(name, torch.from_numpy(value), max_bytes))
         elif _is_dense(value):
-            self._parts.append(_Tensor(name, value, most_bytes))
+            self._parts.append(_Tensor(name, value, max_bytes))
         elif isinstance(value, _CONTAINERS):
             self._parts.append(_Container(name, value))
             for item in value.values() if isinstance(value, dict) else value:
                 self._add(name, item)
-        elif _is_record(value):
+        elif _is_data_object(value):
             self._add_attributes(name, value)
 
 
 class _Part(Protocol):
-    """Each is restored in place, as compiled code may hold on to it."""
+    """One saved object. It is restored in place, as compiled code may hold a reference to it."""
 
     def changes(self) -> list[str]: ...
     def can_restore(self) -> bool: ...
@@ -146,13 +150,13 @@ class _Container:
 
 
 class _Tensor:
-    def __init__(self, name: str, tensor: torch.Tensor, most_bytes: int) -> None:
+    def __init__(self, name: str, tensor: torch.Tensor, max_bytes: int) -> None:
         self._name, self._tensor = name, tensor
-        self._is_whole, self._device = tensor.nbytes <= most_bytes, tensor.device
-        self._saved = self._part().to("cpu", copy=True)
+        self._is_whole, self._device = tensor.nbytes <= max_bytes, tensor.device
+        self._saved = self._whole_or_sample().to("cpu", copy=True)
 
     def changes(self) -> list[str]:
-        return [] if same_bits(self._part().cpu(), self._saved) else [self._name]
+        return [] if same_bits(self._whole_or_sample().cpu(), self._saved) else [self._name]
 
     def can_restore(self) -> bool:
         is_converted = (
@@ -165,16 +169,16 @@ class _Tensor:
             self._tensor.resize_(self._saved.shape)
         self._tensor.copy_(self._saved)
 
-    def _part(self) -> torch.Tensor:
+    def _whole_or_sample(self) -> torch.Tensor:
         tensor = self._tensor.detach()
         if self._is_whole or not tensor.numel():
             return tensor
-        step = tensor.numel() // _SAMPLE | 1  # odd, so that it does not keep to one column
+        step = tensor.numel() // _SAMPLE | 1  # odd, so that the sample covers many columns
         return tensor.take(torch.arange(0, tensor.numel(), step, device=tensor.device))
 
 
 def modules_in(value: Any, depth: int) -> Iterator[torch.nn.Module]:
-    """Also those that a container, a closure or an object of the user's holds."""
+    """Find modules in a value, looking into containers, closures and the user's own objects."""
     if isinstance(value, torch.nn.Module):
         yield value
     elif depth and not isinstance(value, _PLAIN):
@@ -184,13 +188,15 @@ def modules_in(value: Any, depth: int) -> Iterator[torch.nn.Module]:
 
 def _held_by(value: Any) -> Iterable[Any]:
     if isinstance(value, _CONTAINERS):
-        return itertools.islice(value.values() if isinstance(value, dict) else value, _SAMPLE)
+        return itertools.islice(
+            value.values() if isinstance(value, dict) else value, _MAX_ITEMS_SEARCHED
+        )
     if isinstance(value, types.MethodType):
         return [value.__self__]
     if isinstance(value, types.FunctionType):
         with contextlib.suppress(ValueError):  # a variable that is not yet set
             return [cell.cell_contents for cell in value.__closure__ or ()]
-    return vars(value).values() if _is_record(value) else ()
+    return vars(value).values() if _is_data_object(value) else ()
 
 
 def _attributes(owner: Any) -> dict[str, Any]:
@@ -205,18 +211,22 @@ def _attributes(owner: Any) -> dict[str, Any]:
     return {
         name: value
         for name, value in found.items()
-        if name not in _MACHINERY and not (callable(value) or isinstance(value, torch.ScriptObject))
+        if name not in _MODULE_INTERNALS
+        and not (callable(value) or isinstance(value, torch.ScriptObject))
     }
 
 
-def _is_record(value: Any) -> bool:
-    """A library's object may hold a connection or a thread, which must not be put back."""
+def _is_data_object(value: Any) -> bool:
+    """Whether this is a dataclass, a namespace or an instance of one of the user's classes.
+
+    Other objects may hold a connection or a thread, which must not be restored.
+    """
     is_data = dataclasses.is_dataclass(value) or isinstance(value, types.SimpleNamespace)
     is_plain = hasattr(value, "__dict__") and not isinstance(value, (type, torch.nn.Module))
-    return is_plain and (is_data or _is_users(type(value)))
+    return is_plain and (is_data or _is_user_class(type(value)))
 
 
-def _is_users(kind: type) -> bool:
+def _is_user_class(kind: type) -> bool:
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
     if file is None or kind.__module__.startswith("tensorferry"):
         return kind.__module__ == "__main__"
@@ -238,7 +248,7 @@ def _items(container: Any) -> list[Any]:
 
 
 def _alike(first: Any, second: Any) -> bool:
-    """A value that was computed again, with the same result, is no change."""
+    """Compare by value, so that recomputing an attribute to the same result is not a change."""
     if first is second:
         return True
     if _is_dense(first) and _is_dense(second):

@@ -1,4 +1,4 @@
-"""A `forward` that is a generator."""
+"""Turns the values of a `forward` that is a generator into replies."""
 
 import contextlib
 import itertools
@@ -17,7 +17,7 @@ _MAX_LISTED = 10_000
 def replies(
     request: Request, values: Iterator[Any], finish: Callable[[Any, Any], Any], transfer: Transfer
 ) -> Values:
-    """Each value, finished and on the host. It is valid until the next is asked for."""
+    """Yield a reply for each value, on the host. A reply is valid until the next is requested."""
     try:
         for value in values:
             reply = request.message_for(finish(value, request.value))
@@ -30,7 +30,7 @@ def replies(
 
 
 def settle_as_list(request: Request, values: Values) -> None:
-    """For a caller that does not stream."""
+    """Collect all the values into one reply, for a caller that does not stream."""
     listed: list[Any] = []
     size = 0
     with contextlib.closing(values):

@@ -76,7 +76,7 @@ UNSAFE = {
     "squeezed": (lambda x: x.sum(1).squeeze(), "does not divide into rows"),
     "matching length": (lambda x: x.sum(0), "no axes that follow"),
     "fixed batch": (lambda x: x.view(1, 4), "refused a trial input"),
-    "constant": (torch.zeros_like, "shows nothing"),
+    "constant": (torch.zeros_like, "so the check proves nothing"),
 }
 
 

@@ -158,7 +158,7 @@ def packed_on_cpu(subclass, tmp_path, monkeypatch):
 def test_floats_are_padded_only_if_that_held_on_the_cpu(on_device, packed_on_cpu):
     example, pad = torch.rand(2, 6), {"x": 0}
     notes = on_device(lambda x: x.amax(1), example, pad=pad).notes
-    assert "only at equal lengths: padded floats have to be tried" in notes
+    assert "only at equal lengths: padded floats can only be checked" in notes
 
     packed_on_cpu(lambda x: x.amax(1), example, pad=pad)  # wrong only on negative values
     notes = on_device(lambda x: x.amax(1), example, pad=pad).notes

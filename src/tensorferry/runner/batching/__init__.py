@@ -1,1 +1,1 @@
-"""Several requests in one forward pass, where that is shown to change no answer."""
+"""Runs several requests in one forward pass, if checks show that no answer changes."""

@@ -1,4 +1,4 @@
-"""Whether two outputs are the same answer."""
+"""Compares two outputs of a model."""
 
 from typing import Any
 
@@ -9,12 +9,12 @@ from tensorferry.wire import trees
 from tensorferry.wire.tensors import is_array
 
 _SAMPLE = 2**16
-_GAP = 100  # between a tensor's ordinary values and a stand-in for infinity
-_SPREAD = 16  # of ordinary values around their median
+_GAP = 100  # values beyond a jump by this factor are outliers, such as a mask's -1e9
+_SPREAD = 16  # an ordinary value is at most this many times the median
 
 
 def agree(first: Any, second: Any, *, exact: bool = False) -> bool:
-    """Unless `exact`, to within the rounding by which two kernels may differ."""
+    """Whether the outputs are equal: exactly, or to within the rounding of different kernels."""
     ours, theirs = _comparable(first), _comparable(second)
     return ours.keys() == theirs.keys() and all(_close(ours[p], theirs[p], exact) for p in ours)
 
@@ -37,17 +37,18 @@ def _close(first: Any, second: Any, exact: bool) -> bool:
         return False
     if not (a.is_floating_point() or a.is_complex()) or not a.numel():
         return torch.equal(a, b)
-    share = 0 if exact else max(1e-3, 8 * torch.finfo(a.dtype).eps)
+    tolerance = 0 if exact else max(1e-3, 8 * torch.finfo(a.dtype).eps)
     wide = torch.complex128 if a.is_complex() else torch.float64
     a, b = a.to(wide), b.to(wide)
-    scale = 0 if exact else _ordinary_size(b)
-    return torch.allclose(a, b, rtol=share, atol=share * scale, equal_nan=True)
+    scale = 0 if exact else _typical_magnitude(b)
+    return torch.allclose(a, b, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
 
 
-def _ordinary_size(tensor: torch.Tensor) -> float:
-    """The largest value but for outliers, as one logit of -1e9 would excuse any error.
+def _typical_magnitude(tensor: torch.Tensor) -> float:
+    """The largest magnitude that is not an outlier, which scales the absolute tolerance.
 
-    Values up to 1 are never outliers: most of a softmax lies far below its peak.
+    Otherwise one logit of -1e9 would hide any error. Values up to 1 are never outliers, because
+    most of a softmax lies far below its peak.
     """
     sizes = tensor.flatten()[:: tensor.numel() // _SAMPLE | 1].abs()
     sizes = sizes[sizes.isfinite() & (sizes > 0)].sort().values

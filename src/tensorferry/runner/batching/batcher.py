@@ -9,11 +9,11 @@ from typing import NamedTuple
 from tensorferry.runner.batching.plan import Extent, Plan, form_of
 from tensorferry.runner.request import Request
 
-# A request joins a longer one only if its padding costs less than the pass that it saves. That is
-# taken to be so up to this many positions, or up to this share of the length for long inputs.
-_SPARE_ON_CPU = 16
-_SPARE_ON_GPU = 512
-_SPARE_SHARE = 1 / 16
+# A request is batched with a longer one only if its padding costs less than a separate pass. That
+# is assumed for up to this many padded positions, or for this fraction of the longer length.
+_MAX_PADDING_ON_CPU = 16
+_MAX_PADDING_ON_GPU = 512
+_MAX_PADDING_FRACTION = 1 / 16
 
 
 class Group(NamedTuple):
@@ -24,8 +24,8 @@ class Group(NamedTuple):
 class Batcher:
     def __init__(self, *, on_cpu: bool) -> None:
         self.plans: dict[Hashable, Plan] = {}  # by the form of the input
-        self.keyword_order_matters = False  # it does to a model that takes **kwargs
-        self._spare = _SPARE_ON_CPU if on_cpu else _SPARE_ON_GPU
+        self.keyword_order_matters = False  # true for a model that takes **kwargs
+        self._max_padding = _MAX_PADDING_ON_CPU if on_cpu else _MAX_PADDING_ON_GPU
 
     def groups(self, requests: Sequence[Request]) -> list[Group]:
         if len(requests) < 2 or not self.plans:
@@ -34,18 +34,18 @@ class Batcher:
         for request in requests:
             key: Hashable = request
             plan = None
-            with contextlib.suppress(Exception):  # then it runs alone, and fails alone if it must
+            with contextlib.suppress(Exception):  # on any error here, the request runs alone
                 form = form_of(request.input)
                 plan = self.plans.get(form)
-                may_fail = request.alone or request.range_warning  # and its pass with it
-                if plan and not may_fail and (fit := plan.fit(request.input)) is not None:
+                may_fail = request.alone or request.range_warning  # which would fail the others
+                if plan and not may_fail and (join_key := plan.join_key(request.input)) is not None:
                     ordered = self.keyword_order_matters and isinstance(request.input, dict)
-                    key = form, fit, tuple(request.input) if ordered else None
+                    key = form, join_key, tuple(request.input) if ordered else None
             alike.setdefault(key, Group([], plan)).requests.append(request)
         return [part for group in alike.values() for part in self._divided(group)]
 
     def _divided(self, group: Group) -> Iterator[Group]:
-        """Into parts of similar length, and of no more rows than were examined."""
+        """Split a group into parts of similar length, each with no more rows than were examined."""
         plan = group.plan
         if plan is None or len(group.requests) == 1:
             yield group
@@ -70,4 +70,4 @@ class Batcher:
             return False
         longest = members[0].length or 0
         padding = new.rows * (longest - (new.length or 0))
-        return padding <= max(self._spare, longest * _SPARE_SHARE)
+        return padding <= max(self._max_padding, longest * _MAX_PADDING_FRACTION)

@@ -1,4 +1,4 @@
-"""Finds the way in which requests of one form can be joined, if there is one."""
+"""Chooses a plan for batching the requests of one form, if any plan passes the trials."""
 
 from __future__ import annotations
 
@@ -26,12 +26,12 @@ def decide(
     candidates = [named_axes] if complete else list(batch_axis_candidates(example))
     paddings = ((axes, trials.paddings(example, axes, fills)) for axes in candidates if fills)
     padded = [Plan(axes, padding) for axes, found in paddings for padding in found]
-    if held := rules.held_on_cpu:  # its trials may have ruled out the other ways
-        candidates = [held.axes]
-        padded = [Plan(held.axes, held.padding)] if held.padding else []
+    if cpu_plan := rules.cpu_plan:  # the trials on the CPU may have ruled out the other plans
+        candidates = [cpu_plan.axes]
+        padded = [Plan(cpu_plan.axes, cpu_plan.padding)] if cpu_plan.padding else []
 
     # A model that is safe with padding is safe without, so that need not be tried as well.
-    plan, without_padding = _first_safe(padded, examples, run, rules)
+    plan, why_not_padded = _first_safe(padded, examples, run, rules)
     if plan is None:
         plan, reason = _first_safe([Plan(axes) for axes in candidates], examples, run, rules)
     if plan is None:
@@ -47,14 +47,14 @@ def decide(
     if plan.padding:
         text += f", also when padded along axis {plan.padding.axis}"
     elif fills:
-        text += f", but only at equal lengths. With padding, {without_padding or 'no axis fits'}"
+        text += f", but only at equal lengths. With padding, {why_not_padded or 'no axis fits'}"
     return Verdict(text, plan)
 
 
 def _first_safe(
     plans: list[Plan], examples: Sequence[Any], run: trials.Run, rules: trials.Rules
 ) -> tuple[Plan | None, str | None]:
-    """The first plan that holds, or else why the likeliest one does not."""
+    """The first plan that passes the trials, or else the reason why the first plan fails."""
     reason = None
     for plan in plans:
         try:

@@ -1,4 +1,4 @@
-"""How requests of one form are joined, and their output divided."""
+"""Joins requests of one form into a batch, and divides the batch's output among them."""
 
 from __future__ import annotations
 
@@ -23,12 +23,14 @@ class Extent(NamedTuple):
 
 
 class TensorLayout(NamedTuple):
+    """Where the rows are in an output tensor. Archives store these fields by name."""
+
     rank: int
-    rows: int
-    lengths: tuple[int, ...]
+    rows: int  # the batch axis
+    lengths: tuple[int, ...]  # the padded axes
 
 
-_ITEM_PER_ROW = "a list with an item for each row"
+_ITEM_PER_ROW = "a list with an item for each row"  # archives store this exact text
 Layout = Union[TensorLayout, str, dict[Any, "Layout"], None]
 
 
@@ -41,10 +43,11 @@ class Padding(NamedTuple):
 
 
 def form_of(value: Any) -> Hashable:
-    """All about an input but its tensors' sizes and contents.
+    """An input's form: everything about it except its tensors' sizes and contents.
 
-    A plan holds for one form only: with another option, the model may well mix rows. The order
-    of a nested dict counts, as the model can read it. That of keyword arguments does not.
+    A plan is valid for one form only, because with another option the model may mix rows. The order
+    of a nested dict's keys is part of the form, as the model can read it. The order of keyword
+    arguments is not.
     """
     if isinstance(value, dict):
         return frozenset((name, _form(item)) for name, item in value.items())
@@ -71,8 +74,8 @@ class Plan(NamedTuple):
     layout: Layout = None
     max_rows: int | None = None  # the most that were examined in one pass
 
-    def fit(self, value: Any) -> Hashable | None:
-        """Equal for the inputs that can be joined. None for one that has to run alone."""
+    def join_key(self, value: Any) -> Hashable | None:
+        """A key that is equal for inputs that can be joined, or None if this one must run alone."""
         tensors = shaped_tensors(value)
         rows, lengths, rest = set(), set(), []
         for path, axis in self.axes.items():
@@ -114,7 +117,7 @@ class Plan(NamedTuple):
         whole = Extent(sum(e.rows for e in extents), length)
         shares, start = [], 0
         for extent in extents:
-            shares.append(_share(self.layout, output, start, extent, whole))
+            shares.append(_slice_for(self.layout, output, start, extent, whole))
             start += extent.rows
         return shares
 
@@ -131,10 +134,10 @@ def _padded(tensors: list[torch.Tensor], axis: int, fill: float) -> list[torch.T
 def find_layout(
     outputs: Sequence[Any], extents: Sequence[Extent], path: str | None = None
 ) -> Layout:
-    """Where each request's share lies in a batched output, from runs on different numbers of rows.
+    """Find the batch axis of each part of the output, from runs with different numbers of rows.
 
-    An axis holds the rows only if it follows that number in every run, so an LSTM's
-    [layers, batch, hidden] cannot mislead it.
+    An axis counts only if its size equals the number of rows in every run. So a size that matches
+    by chance, as in an LSTM's [layers, batch, hidden], is not mistaken for it.
     """
     first = outputs[0]
     name = "the output" if path is None else f'output "{path}"'
@@ -160,7 +163,7 @@ def find_layout(
     }
 
 
-def _share(layout: Layout, output: Any, start: int, own: Extent, whole: Extent) -> Any:
+def _slice_for(layout: Layout, output: Any, start: int, own: Extent, whole: Extent) -> Any:
     """One request's part of the output, in containers of the same types."""
     if layout is None and (output is None or is_cache(output)):
         return None
@@ -174,7 +177,9 @@ def _share(layout: Layout, output: Any, start: int, own: Extent, whole: Extent) 
         return output[start : start + own.rows]
     if isinstance(layout, dict) and _keys(output) == list(layout):
         parts = zip(layout.items(), (parts_of(output) or {}).values())
-        return rebuilt(output, {k: _share(at, part, start, own, whole) for (k, at), part in parts})
+        return rebuilt(
+            output, {k: _slice_for(at, part, start, own, whole) for (k, at), part in parts}
+        )
     raise Unbatchable("the output is not laid out as it was when the model loaded")
 
 

@@ -1,16 +1,18 @@
-"""Examines whether a model answers the same in a batch as alone.
+"""Examines whether a model gives a request the same answer in a batch as alone.
 
-First its operators are watched, which shows what they could do with any values. Trial values then
+First the model's operators are watched (see `flow`), which covers all possible values. Trials then
 look for what operators do not show, such as an answer that depends on the number of rows:
 
-- A request gets what it got alone, to within rounding: kernels differ with the batch's size.
-- When its batch mates change, not one bit of its answer does. That finds leaks of any size.
+- A request's answer in a batch must match its answer alone, to within rounding, because kernels
+  differ with the batch's size.
+- When the other requests in its batch change, its answer must stay the same bit for bit. That finds
+  even the smallest leak.
 
-Made-up requests of 1, 2 and 3 rows have to pass all of this. Harder trials follow, and the model
-may refuse those: a pass that raises harms nobody, as its requests then run alone.
+Random requests of 1, 2 and 3 rows have to pass all of this. Trials with extreme values follow, and
+the model may raise on those: when a shared pass raises, its requests just run again alone.
 
-Where a bad index is fatal, any made-up value could be one. There the requests are dealt from the
-examples' own rows, and the trials that need other values are left out.
+Where a bad index is fatal, as on a GPU, any random value could be one. There the requests are built
+from the examples' own rows, and the trials that need other values are skipped.
 """
 
 from __future__ import annotations
@@ -26,7 +28,7 @@ from tensorferry.runner.batching import variants
 from tensorferry.runner.batching.agreement import agree
 from tensorferry.runner.batching.flow.check import check_flow
 from tensorferry.runner.batching.plan import Padding, Plan, Unbatchable, find_layout
-from tensorferry.runner.batching.rows import Rows, show_something
+from tensorferry.runner.batching.rows import Rows, outputs_vary
 from tensorferry.runner.batching.variants import Window, variant
 from tensorferry.wire import trees
 
@@ -34,54 +36,60 @@ Run = Callable[[Any], Any]
 
 _ROWS = (1, 2, 3)
 _BANDS = (Window(0.3, 0.6), Window(0.0, 0.5), Window(0.4, 1.0))  # each request draws from its own
-_ORDINARY, _LOUD = Window(0.0, 1.0), Window(-300.0, 1000.0)  # loud: far outside the example's range
-_FAINT = 1e-3  # the largest of the values that are close to zero
-_MAX_SHAPES = 3  # that get every trial; an example of a further shape is only watched and joined
-# Callers often send a few rows where the example has one. That is examined too, if it is cheap.
-_MORE_ROWS, _SMALL = 4, 2**16
-_MAX_RUN_ALONE = 8  # of a full batch
+# extreme: far outside the example's range
+_ORDINARY, _EXTREME = Window(0.0, 1.0), Window(-300.0, 1000.0)
+_TINY = 1e-3  # the upper bound for the trial with values close to zero
+# shapes that get every trial; examples of further shapes are only watched and joined
+_MAX_SHAPES = 3
+# Callers often send a few rows where the example has one. So _MORE_ROWS times the rows are examined
+# too, if no tensor in the pass has more than _SMALL_TENSOR elements.
+_MORE_ROWS, _SMALL_TENSOR = 4, 2**16
+_MAX_RUN_ALONE = 8  # requests of a full batch that are also run alone, for comparison
 
-ON_CPU = "pack the model on the CPU, as with CUDA_VISIBLE_DEVICES set to nothing"
+PACK_ON_CPU = "pack the model on the CPU, as with CUDA_VISIBLE_DEVICES set to nothing"
 
 
 class Rules(NamedTuple):
     batch_size: int
-    compare: bool  # or else only the output's layout is found
-    only_rows: bool = False  # of the examples, with no made-up values
-    held_on_cpu: Plan | None = None  # with made-up values, so the rows need not show much
-    is_onnx: bool = False  # whose nodes can be told apart only by rows that differ
+    compare: bool  # if false, the trials only find the output's layout
+    example_rows_only: bool = False  # use no random values
+    cpu_plan: Plan | None = None  # passed with random values, so the rows need not vary
+    is_onnx: bool = False  # the check of an ONNX graph needs rows that differ
 
 
-class _NoEvidence(Unbatchable):
-    """These made-up inputs show nothing, but others might."""
+class _Inconclusive(Unbatchable):
+    """These trial inputs prove nothing either way, but other inputs might."""
 
 
 def examine(examples: Sequence[Any], plan: Plan, run: Run, rules: Rules) -> Plan:
-    """The plan with its layout and its rows, or `Unbatchable`. The examples are all of one form."""
+    """Return the plan with `layout` and `max_rows` filled in, or raise `Unbatchable`.
+
+    The examples must all have the same form.
+    """
     if not rules.compare:
         sized = _sized_requests(examples[0], plan)
         return _with_layout(plan, sized, [_output(run, request) for request in sized])
 
     joinable: dict[Hashable, list[Any]] = {}
     for example in examples:
-        if (fit := plan.fit(example)) is not None:
-            joinable.setdefault(fit, []).append(example)
+        if (join_key := plan.join_key(example)) is not None:
+            joinable.setdefault(join_key, []).append(example)
     groups = list(joinable.values()) or [list(examples)]
-    trials = (_RowTrials if rules.only_rows else _Trials)(plan, run, rules)
+    trials = (_RowTrials if rules.example_rows_only else _Trials)(plan, run, rules)
     rows = max(plan.extent(example).rows for group in groups for example in group)
     examined = [trials.run_all(groups[0], rows)]
     for group in groups[1:_MAX_SHAPES]:
-        with suppress(_NoEvidence):
+        with suppress(_Inconclusive):
             examined.append(trials.run_all(group, rows))
     for group in groups:
         trials.run_examples(group)
-    if rules.held_on_cpu and rules.held_on_cpu.max_rows:
-        examined.append(rules.held_on_cpu.max_rows)
+    if rules.cpu_plan and rules.cpu_plan.max_rows:
+        examined.append(rules.cpu_plan.max_rows)
     return trials.plan._replace(max_rows=min(examined))
 
 
 def paddings(example: Any, axes: Axes, fills: Mapping[trees.Path, float]) -> list[Padding]:
-    """One for each axis along which the named inputs might be padded."""
+    """A padding for each axis along which the inputs in `fills` might be padded."""
     tensors = shaped_tensors(example)
     rank = min(tensors[path].ndim for path in fills)
     return [
@@ -98,52 +106,52 @@ class _Trials:
         self._run = run
         self._rules = rules
         self._all_integers = self._repeatable = False
-        self._largest = 0  # tensor in the last watched pass
+        self._largest = 0  # elements in the largest tensor of the last watched pass
 
     def run_all(self, examples: list[Any], rows: int) -> int:
-        """Every trial, for examples of one shape. Returns the most rows in a pass."""
+        """Run every trial on examples of one shape. Returns the most rows that a pass may hold."""
         self._small_batches(examples)
         most = self._full_batch(examples[0], rows)
-        if most == rows * self._rules.batch_size and self._largest <= _SMALL:
+        if most == rows * self._rules.batch_size and self._largest <= _SMALL_TENSOR:
             most = max(most, self._full_batch(examples[0], rows * _MORE_ROWS, may_shrink=False))
         return max(sum(_ROWS), most)
 
     def _small_batches(self, examples: list[Any]) -> None:
         sized = _sized_requests(examples[0], self.plan)
-        # With padding, the model needs its masks as they are, so those integers are varied last.
+        # With padding, the model needs valid masks, so those are varied only if nothing else works.
         self._all_integers = not self.plan.padding
         try:
             requests = self._with_ordinary_values(sized)
-        except _NoEvidence:
+        except _Inconclusive:
             self._all_integers = not self._all_integers
             requests = self._with_ordinary_values(sized)
 
-        for size in (_FAINT, 0):
-            faint = [
-                variants.faint(r, size, seed=i, all_integers=self._all_integers)
+        for size in (_TINY, 0):
+            tiny = [
+                variants.from_zero_to(r, size, seed=i, all_integers=self._all_integers)
                 for i, r in enumerate(sized)
             ]
-            with suppress(_NoEvidence):
-                before = self._together(faint)
+            with suppress(_Inconclusive):
+                before = self._together(tiny)
                 try:
-                    self._vary_batch_mates(faint, before, sized, _LOUD)
-                except _NoEvidence:
-                    self._vary_batch_mates(faint, before, sized, _ORDINARY)
+                    self._vary_batch_mates(tiny, before, sized, _EXTREME)
+                except _Inconclusive:
+                    self._vary_batch_mates(tiny, before, sized, _ORDINARY)
         for upward in (False,) if self.plan.padding else (False, True):
             if counted := variants.with_other_counts(requests, sized, upward=upward):
-                with suppress(_NoEvidence):
+                with suppress(_Inconclusive):
                     self._compare_with_alone(counted)
         if self.plan.padding:
             self._other_lengths(sized[0], self.plan.padding)
 
     def run_examples(self, examples: list[Any]) -> None:
-        """The examples themselves, batched with each other and with a made-up request."""
+        """Try the examples themselves, batched with each other and with a random request."""
         step = max(1, self._rules.batch_size - 1)
         for start in range(0, len(examples), step):
             chosen = examples[start : start + step + 1]
             if len(chosen) <= step:
                 chosen.append(self._like(chosen[0], _ORDINARY, start, all_integers=False))
-            with suppress(_NoEvidence):
+            with suppress(_Inconclusive):
                 self._watch(chosen, examples[0])
                 self._compare_with_alone(chosen)
 
@@ -171,15 +179,20 @@ class _Trials:
 
     def _other_batch_mates(self, requests: list[Any], before: list[Any], sized: list[Any]) -> None:
         any_changed = self._vary_batch_mates(requests, before, sized, _ORDINARY)
-        with suppress(_NoEvidence):
-            self._vary_batch_mates(requests, before, sized, _LOUD)
+        with suppress(_Inconclusive):
+            self._vary_batch_mates(requests, before, sized, _EXTREME)
         if not any_changed:
-            raise _NoEvidence("different inputs gave the same answer, which shows nothing")
+            raise _Inconclusive(
+                "different inputs gave the same answer, so the trials prove nothing"
+            )
 
     def _vary_batch_mates(
         self, requests: list[Any], before: list[Any], sized: list[Any], window: Window
     ) -> bool:
-        """Replace some requests; the rest must not notice. Returns whether any answer changed."""
+        """Replace some requests, and check that the others' answers stay the same.
+
+        Returns whether any replaced request's answer changed.
+        """
         any_changed = False
         for changed in ({1}, {0, 2}):
             batch = [
@@ -196,25 +209,31 @@ class _Trials:
         return any_changed
 
     def _other_lengths(self, example: Any, padding: Padding) -> None:
-        """Padding is no other request's data, so only values show it. A maximum over the length
-        sees a fill of 0 only beside negative values, and pooling only at an odd length."""
+        """Check that padding changes no answer. Watching operators cannot show that.
+
+        Several signs and lengths are tried: a maximum over the length is affected by a fill of 0
+        only when the values are negative, and pooling only when the length is odd.
+        """
         longest = max(self.plan.extent(example).length or 1, 4)
         has_floats = any(t.is_floating_point() for t in shaped_tensors(example).values())
         for sign in (1, -1) if has_floats else (1,):
             requests, alone = [], []
             for length in dict.fromkeys([longest, longest - 1, 3, 2, 1]):
                 request = self._with_sign(padding.with_length(example, length), sign, length)
-                with suppress(_NoEvidence):
+                with suppress(_Inconclusive):
                     alone.append(_output(self._run, request))
                     requests.append(request)
-            with suppress(_NoEvidence):
+            with suppress(_Inconclusive):
                 _expect_as_alone(self._together(requests) if requests else [], alone)
 
     def _with_sign(self, request: Any, sign: int, seed: int) -> Any:
-        return variants.faint(request, sign, seed, all_integers=self._all_integers)
+        return variants.from_zero_to(request, sign, seed, all_integers=self._all_integers)
 
     def _full_batch(self, example: Any, rows: int, *, may_shrink: bool = True) -> int:
-        """The most rows that the model takes. Some models do something else with many."""
+        """Try a full batch, as some models take another path for many rows.
+
+        Returns the number of rows that passed. With `may_shrink`, a batch that raises is halved.
+        """
         count = self._rules.batch_size
         example = self.plan.with_rows(example, rows)
         requests = [
@@ -222,7 +241,7 @@ class _Trials:
             for i in range(count)
         ]
         while count > 1:
-            with suppress(_NoEvidence):
+            with suppress(_Inconclusive):
                 self._watch(requests[:count], example)
                 self._compare_with_alone(requests[:count], every=-(-count // _MAX_RUN_ALONE))
                 return count * rows
@@ -235,11 +254,12 @@ class _Trials:
         except Unbatchable:
             raise
         except Exception as error:
-            self._together(requests)  # raises if the model itself refuses them
+            self._together(requests)  # raises if the model also fails when it is not watched
             raise Unbatchable(f"the model cannot be watched ({causes.summary(error)})") from None
 
     def _compare_with_alone(self, requests: list[Any], every: int = 1) -> None:
-        joined = self._together(requests)[::-every]  # the last is the likeliest to be cut off
+        # start from the last, which a limit would cut off
+        joined = self._together(requests)[::-every]
         _expect_as_alone(joined, [_output(self._run, request) for request in requests[::-every]])
 
     def _together(self, requests: Sequence[Any]) -> list[Any]:
@@ -247,7 +267,7 @@ class _Trials:
 
 
 class _RowTrials(_Trials):
-    """Those of the trials that the examples' own rows allow."""
+    """The trials that need no values other than the examples' own rows."""
 
     def run_examples(self, examples: list[Any]) -> None:
         self._rows = Rows(examples, self.plan)
@@ -255,15 +275,19 @@ class _RowTrials(_Trials):
 
     def _small_batches(self, examples: list[Any]) -> None:
         self._rows = Rows(examples, self.plan)
-        with suppress(_NoEvidence):
-            self._watch_uncut(examples[0])
+        with suppress(_Inconclusive):
+            self._watch_whole_example(examples[0])
         sized = _sized_requests(examples[0], self.plan)
         self._with_ordinary_values(sized)
         if self.plan.padding:
             self._other_lengths(sized[0], self.plan.padding)
 
-    def _watch_uncut(self, example: Any) -> None:
-        """Rows may point at each other, as a graph's do. That has to show before any is cut."""
+    def _watch_whole_example(self, example: Any) -> None:
+        """Watch the whole example before any trial removes rows from it.
+
+        Rows may hold indices of other rows, as in a graph, and removing one would leave a bad
+        index.
+        """
         if (rows := self.plan.extent(example).rows) > 1:
             plan, pair = self.plan, [example, self.plan.with_rows(example, 2 * rows)]
             self.plan = _with_layout(plan, pair, [_output(self._run, each) for each in pair])
@@ -274,14 +298,14 @@ class _RowTrials(_Trials):
 
     def _other_batch_mates(self, requests: list[Any], before: list[Any], sized: list[Any]) -> None:
         any_changed = self._vary_batch_mates(requests, before, sized, _ORDINARY)
-        if self._rules.held_on_cpu:
+        if self._rules.cpu_plan:
             return
         must_change = self._rows.count > 1 or self._rules.is_onnx
         answers = (_output(self._run, self._rows.like(sized[0])) for _ in range(self._rows.count))
-        if self._rows.are_blank or (must_change and not any_changed) or not show_something(answers):
-            raise _NoEvidence(
+        if self._rows.are_blank or (must_change and not any_changed) or not outputs_vary(answers):
+            raise _Inconclusive(
                 "on a GPU only the examples' rows are tried, and these show too little. Give two "
-                f"real rows whose answers differ, or {ON_CPU}"
+                f"real rows whose answers differ, or {PACK_ON_CPU}"
             )
 
     def _like(self, request: Any, window: Window, seed: int, *, all_integers: bool) -> Any:
@@ -310,11 +334,11 @@ def _with_layout(plan: Plan, requests: list[Any], outputs: list[Any]) -> Plan:
 
 
 def _output(run: Run, value: Any) -> Any:
-    # Copies both ways, as a model may write to its input and reuse its output.
+    # Copy both, as a model may write to its input and reuse its output's memory.
     try:
         output = run(copy.deepcopy(value))
     except Exception as error:
-        raise _NoEvidence(f"the model refused a trial input ({causes.summary(error)})") from None
+        raise _Inconclusive(f"the model refused a trial input ({causes.summary(error)})") from None
     if isinstance(output, Iterator):
         raise Unbatchable("forward is a generator")
     return outputs.copied(output)

@@ -1,7 +1,8 @@
-"""Made-up inputs that are like an example, and unlike each other.
+"""Random inputs that resemble an example, and differ from each other.
 
-The example may be all zeros, on which any model looks safe. Each variant draws from its own part
-of the example's range, so that a mean or a maximum taken across rows changes with the batch mates.
+The example may be all zeros, on which any model looks safe to batch. Each variant draws from its
+own part of the example's range, so that a mean or a maximum across rows changes when the other
+requests in the batch do.
 """
 
 from __future__ import annotations
@@ -23,25 +24,23 @@ class Window(NamedTuple):
 
 
 def variant(value: Any, window: Window, seed: int, *, all_integers: bool) -> Any:
-    """The same shapes with other contents.
+    """A value with the same shapes and random contents.
 
-    Integers with one or two values, such as masks, change only with `all_integers`, as the
-    model may take no others.
+    Integer tensors with only one or two distinct values, such as masks, change only with
+    `all_integers`, because the model may accept no other values.
     """
-    return _drawn(
-        value, seed, lambda tensor, chance: _redrawn(tensor, chance, window, all_integers)
-    )
+    return _drawn(value, seed, lambda tensor, noise: _redrawn(tensor, noise, window, all_integers))
 
 
-def faint(value: Any, size: float, seed: int, *, all_integers: bool) -> Any:
-    """Floats from 0 to `size`, whatever the example's scale, pixels of 0 or 1, low indices."""
+def from_zero_to(value: Any, size: float, seed: int, *, all_integers: bool) -> Any:
+    """Random floats from 0 to `size`, whatever the example's scale. Integers get low values."""
 
-    def draw(tensor: torch.Tensor, chance: torch.Tensor) -> torch.Tensor:
-        if not _is_whole(tensor):
-            return chance * size
+    def draw(tensor: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
+        if not _is_integer(tensor):
+            return noise * size
         if tensor.dtype is torch.uint8 and (all_integers or tensor.max() > 1):
-            return (chance * size > size / 2).long()
-        return _redrawn(tensor, chance, Window(0, size), all_integers)  # zero may be no valid index
+            return (noise * size > size / 2).long()
+        return _redrawn(tensor, noise, Window(0, size), all_integers)  # zero may be no valid index
 
     return _drawn(value, seed, draw)
 
@@ -49,14 +48,16 @@ def faint(value: Any, size: float, seed: int, *, all_integers: bool) -> Any:
 def with_other_counts(
     requests: Sequence[Any], sources: Sequence[Any], *, upward: bool
 ) -> list[Any] | None:
-    """Three requests whose few-valued integers, such as lengths, lie far apart. None if none do.
+    """Give three requests very different values in their length-like integer tensors.
 
-    `sources` are what they were made from. The values descend, as packed sequences may have to.
+    Those are the tensors with at most two distinct values in `sources`, the requests' originals.
+    The new values descend, as packed sequences may require. Returns None if there is none to
+    change.
     """
     tops = {
         path: int(tensor.long().max())
         for path, tensor in shaped_tensors(sources[-1]).items()
-        if _is_whole(tensor) and tensor.dtype is not torch.bool and _has_few_values(tensor)
+        if _is_integer(tensor) and tensor.dtype is not torch.bool and _has_few_values(tensor)
     }
     steps = {
         path: (top + 3, top + 1, top) if upward else (top, top // 2, 1)
@@ -80,14 +81,12 @@ def _drawn(
     tensors = {}
     for path, tensor in shaped_tensors(value).items():
         if tensor.numel():
-            chance = torch.rand(
-                tensor.shape, generator=generator, dtype=torch.float64, device="cpu"
-            )
-            tensors[path] = draw(tensor.cpu(), chance).to(tensor.device, tensor.dtype)
+            noise = torch.rand(tensor.shape, generator=generator, dtype=torch.float64, device="cpu")
+            tensors[path] = draw(tensor.cpu(), noise).to(tensor.device, tensor.dtype)
     return trees.replaced(value, tensors)
 
 
-def _is_whole(tensor: torch.Tensor) -> bool:
+def _is_integer(tensor: torch.Tensor) -> bool:
     return not (tensor.is_floating_point() or tensor.is_complex())
 
 
@@ -96,10 +95,10 @@ def _has_few_values(tensor: torch.Tensor) -> bool:
 
 
 def _redrawn(
-    tensor: torch.Tensor, chance: torch.Tensor, window: Window, all_integers: bool
+    tensor: torch.Tensor, noise: torch.Tensor, window: Window, all_integers: bool
 ) -> torch.Tensor:
-    position = window.low + (window.high - window.low) * chance
-    if not _is_whole(tensor):
+    position = window.low + (window.high - window.low) * noise
+    if not _is_integer(tensor):
         finite = (tensor.real if tensor.is_complex() else tensor).double().nan_to_num(0, 0, 0)
         low, high = finite.min().item(), finite.max().item()
         return low + (high - low or 1) * position
@@ -113,5 +112,5 @@ def _redrawn(
         only = int(choices)
         choices = torch.tensor([only - 1, only] if only > 0 else [only, only + 1])
     if len(choices) == 2:
-        position = chance
+        position = noise
     return choices[(position * len(choices)).long().clamp(0, len(choices) - 1)]

@@ -1,4 +1,4 @@
-"""What examining a model decided, and how an archive keeps it for its workers."""
+"""The batching verdicts, and their stored form. Later releases must still read that form."""
 
 from __future__ import annotations
 
@@ -11,20 +11,20 @@ from tensorferry.runner.batching.plan import Layout, Padding, Plan, TensorLayout
 
 
 class Verdict(NamedTuple):
-    """For the examples of one form."""
+    """Whether and how the requests of one form may be batched."""
 
     text: str
     plan: Plan | None = None  # None if such requests run alone
 
 
 def to_plain(verdicts: Sequence[Verdict], batch_size: int, facts: Mapping[str, Any]) -> Any:
-    """`facts` are all else that the verdicts rest on: versions, the kind of device, settings."""
+    """`facts` are what else the verdicts depend on: versions, the kind of device, settings."""
     plain = [{"text": text, **(_plan_to_plain(plan) if plan else {})} for text, plan in verdicts]
     return {**facts, "batch_size": batch_size, "verdicts": plain}
 
 
 def stored(path: Path, batch_size: int, facts: Mapping[str, Any]) -> list[Verdict] | str:
-    """The verdicts in the file if they cover this worker, or else why they do not."""
+    """The verdicts in the file if they apply to this worker, or else the reason why not."""
     if not path.exists():
         return "the archive holds no verdict"
     plain = json.loads(path.read_bytes())
@@ -58,7 +58,7 @@ def _plan_from_plain(plain: Mapping[str, Any]) -> Plan:
 
 
 def _layout_to_plain(layout: Layout) -> Any:
-    if isinstance(layout, dict):  # as pairs, since its keys need not be texts
+    if isinstance(layout, dict):  # as pairs, because JSON allows only strings as keys
         return [[key, _layout_to_plain(part)] for key, part in layout.items()]
     return layout._asdict() if isinstance(layout, TensorLayout) else layout
 

@@ -15,7 +15,7 @@ from tensorferry.runner.loading.exported import load_exported
 from tensorferry.runner.loading.hugging_face import load_pretrained
 from tensorferry.runner.loading.onnx import OnnxModel
 from tensorferry.runner.loading.scripted import load_script
-from tensorferry.runner.loading.versions import blaming_versions
+from tensorferry.runner.loading.versions import explaining_mismatch
 from tensorferry.runner.settings import Settings
 
 _TORCH_FORMATS: dict[ModelFormat, Callable[[Path, torch.device], Any]] = {
@@ -39,7 +39,7 @@ def load_model(
         if kind is ModelFormat.ONNX:
             return OnnxModel(path, device)
         if kind in _TORCH_FORMATS:
-            with blaming_versions(path, kind):
+            with explaining_mismatch(path, kind):
                 return _TORCH_FORMATS[kind](path, device)
 
     for config in [folder / "config.json", *sorted(folder.glob("*/config.json"))]:
@@ -52,7 +52,7 @@ def load_model(
 
 def weights_alone(path: Path) -> Error:
     if model_format(path) is ModelFormat.CHECKPOINT:
-        read_checkpoint(path)  # a pickled module has its own explanation
+        read_checkpoint(path)  # raises a more specific error for a pickled module
     return Error(
         f"{path} holds weights but no model; give the .py file with its class as well "
         f"(tensorferry pack model.py --weights {path}, or the archiver's --model-file)"

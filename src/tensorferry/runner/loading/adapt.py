@@ -1,4 +1,4 @@
-"""Applies the settings to a loaded model, and asks it what it takes."""
+"""Applies the settings to a loaded model, and reads the model's signature."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ ANYTHING = Signature(takes_other_inputs=True)
 
 
 def apply_settings(model: Any, settings: Settings) -> None:
-    """All but compiling, which waits until the model has been studied."""
+    """Apply every setting except `compile`, which has to wait until after the trials."""
     if isinstance(model, GraphModel):
         fixed = {"dtype": settings.dtype, "method": settings.method}
         if not isinstance(model, ExportedModel):
@@ -51,13 +51,13 @@ def compiled(model: Any, method: str | None, options: Mapping[str, Any]) -> Any:
 
 
 def graphs_compiled() -> int:
-    """By torch.compile, in this process so far."""
+    """The number of graphs that torch.compile has compiled in this process."""
     dynamo = sys.modules.get("torch._dynamo.utils")
     return dynamo.counters["stats"]["unique_graphs"] if dynamo else 0
 
 
 def signature_of(model: Any, method: str | None) -> Signature:
-    """As much as the model tells: everything, or its parameters' names, or nothing."""
+    """A graph's full signature, or for any other model just the names of its parameters."""
     if isinstance(model, GraphModel):
         return model.signature
     if isinstance(model, torch.jit.ScriptModule):

@@ -1,8 +1,9 @@
-"""An AOTInductor package.
+"""Loads an AOTInductor package, and checks each request before the compiled code gets it.
 
 Compiled code checks nothing: a wrong dtype, size or stride gives wrong numbers or reads out of
-bounds. The package tells most of what it was built for, but not the values of inputs that are not
-tensors, nor guards on its free sizes such as `n % 4 == 0`. There, only the examples are safe.
+bounds. The package records most of what it was compiled for, but not the values of non-tensor
+inputs, nor guards on free sizes such as `n % 4 == 0`. For those, only what the examples use is
+known to be safe.
 """
 
 from __future__ import annotations
@@ -24,14 +25,14 @@ from tensorferry.runner.loading.graph import FrozenCall, GraphModel, axis_name
 from tensorferry.wire.signature import BATCH, Signature, Size, Spec, constant_spec
 
 Shapes = tuple[tuple[int, ...], ...]
-Bounds = tuple[int, Optional[int]]
+_SizeRange = tuple[int, Optional[int]]
 
 
 class _CompiledInput(NamedTuple):
     """One input tensor, as the compiler recorded it."""
 
     dtype: torch.dtype
-    sizes: list[int | Bounds]
+    sizes: list[int | _SizeRange]
     symbols: dict[int, str]  # the free axes from which the code reads a size
     formulas: dict[int, str]  # each axis's size, such as 4L*s69, where the code states them
     order: list[int]  # of the axes in memory, outermost first
@@ -51,49 +52,49 @@ class AotModel(GraphModel):
         self._names: dict[Any, str] = {}
         self._shapes: list[list[Size]] = []  # None where a size follows from others
         self._examples_shapes: set[Shapes] = set()
-        self._pinned: list[tuple[int, int]] = []  # free axes, held to the examples' sizes
-        self._allowed: set[tuple[int, ...]] = {()}
-        self._learning = True
+        self._limited_axes: list[tuple[int, int]] = []  # free axes limited to the examples' sizes
+        self._allowed_sizes: set[tuple[int, ...]] = {()}
+        self._runs_examples = True
         self.signature = Signature(self._call.specs([Spec()] * structure.num_leaves))
         self._knows_constants = structure.num_leaves == len(self._tensors)
         if self._knows_constants:
             self._describe(None)
 
-    def stop_learning(self, *, sizes_are_declared: bool) -> None:
+    def finish_examples(self, *, sizes_are_declared: bool) -> None:
         """Call this once the examples have run. Declared sizes are trusted without a check."""
-        self._learning = False
+        self._runs_examples = False
         if not self._knows_constants:
             raise Error(
-                "this AOTInductor package does not tell all that it was built for; "
+                "this AOTInductor package does not record the values of its non-tensor inputs; "
                 "add an example with the non-tensor values that it was compiled with"
             )
-        self._pinned = self._axes_to_pin(sizes_are_declared)
-        if self._pinned and not self._examples_shapes:
+        self._limited_axes = self._axes_to_limit(sizes_are_declared)
+        if self._limited_axes and not self._examples_shapes:
             raise Error(
-                "this AOTInductor package does not tell which sizes of its free axes are safe; "
+                "this AOTInductor package does not record which sizes of its free axes are safe; "
                 "add an example of each size that callers will send, or declare inputs"
             )
-        self._allowed = set(map(self._pinned_sizes, self._examples_shapes)) or {()}
-        for (tensor, axis), sizes in zip(self._pinned, zip(*self._allowed)):
+        self._allowed_sizes = set(map(self._limited_sizes, self._examples_shapes)) or {()}
+        for (tensor, axis), sizes in zip(self._limited_axes, zip(*self._allowed_sizes)):
             if len(set(sizes)) == 1:
                 self._shapes[tensor][axis] = sizes[0]
         self._set_signature()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._learning and not self._examples_shapes:
-            self._learn(dict(zip(self.signature.inputs, args)) | kwargs)
+        if self._runs_examples and not self._examples_shapes:
+            self._read_first_example(dict(zip(self.signature.inputs, args)) | kwargs)
         return super().__call__(*args, **kwargs)
 
     def run(self, inputs: Mapping[str, Any]) -> Any:
         leaves = self._call.leaves(inputs)
         shapes = _shapes_of(leaves)
-        if self._learning:
+        if self._runs_examples:
             self._examples_shapes.add(shapes)
-        elif self._pinned_sizes(shapes) not in self._allowed:
+        elif self._limited_sizes(shapes) not in self._allowed_sizes:
             raise InvalidInput(
                 "an AOTInductor model takes only its examples' sizes on its free axes, "
-                f"{' or '.join(str(list(sizes)) for sizes in sorted(self._allowed))}, got "
-                f"{list(self._pinned_sizes(shapes))}. Pack it with an example of this size, "
+                f"{' or '.join(str(list(sizes)) for sizes in sorted(self._allowed_sizes))}, got "
+                f"{list(self._limited_sizes(shapes))}. Pack it with an example of this size, "
                 "or declare inputs"
             )
         tensors = iter(self._tensors)
@@ -104,10 +105,10 @@ class AotModel(GraphModel):
                 leaves[index] = dense.permute([order.index(axis) for axis in range(len(order))])
         return self._call.invoke(self._compiled, leaves)
 
-    def _pinned_sizes(self, shapes: Shapes) -> tuple[int, ...]:
-        return tuple(shapes[tensor][axis] for tensor, axis in self._pinned)
+    def _limited_sizes(self, shapes: Shapes) -> tuple[int, ...]:
+        return tuple(shapes[tensor][axis] for tensor, axis in self._limited_axes)
 
-    def _axes_to_pin(self, sizes_are_declared: bool) -> list[tuple[int, int]]:
+    def _axes_to_limit(self, sizes_are_declared: bool) -> list[tuple[int, int]]:
         free = {
             (tensor, axis): size
             for tensor, shape in enumerate(self._shapes)
@@ -123,7 +124,7 @@ class AotModel(GraphModel):
         )
         return [place for place, size in free.items() if size != BATCH or may_follow_batch]
 
-    def _learn(self, example: Mapping[str, Any]) -> None:
+    def _read_first_example(self, example: Mapping[str, Any]) -> None:
         if example.keys() != self.signature.inputs.keys():
             return  # the check that follows names what is missing
         leaves = self._call.leaves(example)
@@ -136,7 +137,7 @@ class AotModel(GraphModel):
         self._describe(shapes)
 
     def _describe(self, example: Shapes | None) -> None:
-        """Name the free axes. Where the code does not say which are equal, the example does."""
+        """Name the free axes. If the source does not show which are equal, use the example."""
         names = self._names
         sources = {
             axis_name(names, symbol, axis): (tensor.sizes[axis], example and example[i][axis])
@@ -152,8 +153,8 @@ class AotModel(GraphModel):
                     self._shapes[i].append(names.get(formula))
                 else:
                     seen = size, example and example[i][axis]
-                    twins = [name for name, source in sources.items() if source == seen]
-                    self._shapes[i].append(twins[0] if len(twins) == 1 else None)
+                    matches = [name for name, source in sources.items() if source == seen]
+                    self._shapes[i].append(matches[0] if len(matches) == 1 else None)
         self._set_signature()
 
     def _set_signature(self) -> None:
@@ -189,7 +190,7 @@ def _device_for(path: Path, given: torch.device) -> torch.device:
 
 
 def _read_inputs(path: Path) -> list[_CompiledInput]:
-    """Each input's dtype, sizes and strides, from the C++ source of the package's own checks.
+    """Parse each input's dtype, sizes and strides from the C++ source of the package's checks.
 
     Those optional checks refuse a batch of 1, so they cannot simply be switched on.
     """
@@ -224,7 +225,7 @@ def _parse_check(function: str, source: str) -> _CompiledInput | None:
 
     axes = range(max([*fixed, *lows, *highs, *strides, *symbols], default=-1) + 1)
     # A recorded minimum of 2 is an artefact of tracing: a size of 1 runs correctly.
-    sizes: list[int | Bounds] = [
+    sizes: list[int | _SizeRange] = [
         fixed.get(axis, (lows[axis] if lows.get(axis, 0) > 2 else 1, highs.get(axis)))
         for axis in axes
     ]

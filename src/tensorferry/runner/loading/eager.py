@@ -20,7 +20,8 @@ from tensorferry.runner.settings import Settings
 def load_class(source: Path, weights: Path | None, settings: Settings) -> torch.nn.Module:
     build = builder(source, settings)
     if weights is not None:
-        from tensorferry.runner.loading.weights import fill  # other workers need no unpickler
+        # Imported here, so that models in other formats do not load the unpickler.
+        from tensorferry.runner.loading.weights import fill
 
         model, _, note = fill(build, read_checkpoint(weights), settings.weights_key)
         if note:

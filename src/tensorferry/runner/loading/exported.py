@@ -17,19 +17,19 @@ from tensorferry.wire.signature import Signature, Size, Spec, constant_spec, spe
 
 _UNBOUNDED = 2**62  # torch 2.4 writes no limit as about 2**63
 _FAILED_GUARD = "Guard failed: "
-_TRACING_ARTEFACT = re.compile(r"(!= 1|>= [12])$")  # that a size along the way is not 0 or 1
+_TRACING_ARTEFACT = re.compile(r"(!= 1|>= [12])$")  # guards that a size is not 0 or 1
 
 
 def load_exported(path: Path, device: torch.device) -> "ExportedModel":
-    # A path would have to end in .pt2.
+    # Pass a file, because torch requires a path to end in .pt2.
     with path.open("rb") as file, relocating.loading_onto(device):
         program = _read(file)
-    relocating.settle_on(program, device)
+    relocating.finish_moving(program, device)
     return ExportedModel(program)
 
 
 def _read(file: BinaryIO) -> Any:
-    """torch logs why it cannot read a program, and then raises an error that does not say."""
+    """Load a program. On failure torch logs the cause and raises a vague error; raise the cause."""
     log, held = logging.getLogger("torch.export"), logging.handlers.BufferingHandler(100)
     log.addHandler(held)
     try:
@@ -42,12 +42,12 @@ def _read(file: BinaryIO) -> Any:
 
 
 class ExportedModel(GraphModel):
-    """`guards` are the conditions on sizes under which the traced path is the model's own."""
+    """`guards` are the conditions on input sizes under which the traced graph is valid."""
 
     def __init__(self, program: Any) -> None:
         example = program.example_inputs
         if versions.KEEPS_GUARDS and not example:
-            # torch checks no guard without one, though it reads only its structure.
+            # Without an example torch checks no guards. Only the example's structure matters.
             structure = program.call_spec.in_spec
             program.example_inputs = structure.unflatten([0] * structure.num_leaves)
         self.module: Any = program.module()
@@ -65,7 +65,7 @@ class ExportedModel(GraphModel):
             self._check_guards = getattr(self.module, "_guards_fn", None)
             written = program._guards_code
         else:
-            self._check_guards = multiples = _Multiples(nodes)
+            self._check_guards = multiples = _DivisibilityGuards(nodes)
             written = multiples.guards
         guards = dict.fromkeys(map(_readable, written))
         self.guards = sorted((g for g in guards if not _TRACING_ARTEFACT.search(g)), key=len)
@@ -86,10 +86,12 @@ class ExportedModel(GraphModel):
         try:
             return self._call.invoke(self.module, leaves)
         except Exception:
-            self._blame_guards(leaves)  # asked anew, as torch.compile rewords their failure
+            self._raise_if_a_guard_fails(
+                leaves
+            )  # check them again, as torch.compile rewords their error
             raise
 
-    def _blame_guards(self, leaves: list[Any]) -> None:
+    def _raise_if_a_guard_fails(self, leaves: list[Any]) -> None:
         try:
             if self._check_guards:
                 self._check_guards(*leaves)
@@ -111,8 +113,8 @@ def _parameter_names(program: Any, inputs: list[Any]) -> list[str]:
     return [arg.name for arg in args if isinstance(arg, torch.fx.Node)]
 
 
-class _Multiples:
-    """The guards of an older torch's program: sizes such as 4 * n, which its module checks."""
+class _DivisibilityGuards:
+    """Guards for sizes such as 4 * n, as an older torch checks them but does not list them."""
 
     def __init__(self, inputs: list[Any]) -> None:
         self.guards: dict[str, tuple[int, int, int, int]] = {}

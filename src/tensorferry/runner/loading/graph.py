@@ -1,4 +1,4 @@
-"""What the formats that hold a traced graph share."""
+"""Code shared by the formats that hold a traced graph: torch.export, AOTInductor and ONNX."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -8,7 +8,7 @@ from tensorferry.wire.signature import BATCH, Signature, Spec, bind, items_of
 
 
 class GraphModel:
-    """Knows its own inputs, takes them by position or by name, and is given no others."""
+    """A model with a known signature, against which each call is checked."""
 
     signature: Signature
     examples: Sequence[Any] = ()  # that came with the graph
@@ -23,7 +23,7 @@ class GraphModel:
 
 
 class FrozenCall:
-    """torch.export fixes which inputs come by position and which by keyword."""
+    """Calls a graph as it was exported: torch.export fixes which inputs are positional."""
 
     def __init__(self, structure: Any, positional_names: Iterable[str]) -> None:
         self._structure = structure
@@ -39,7 +39,7 @@ class FrozenCall:
         return {name: _spec_of(tree) for name, tree in named.items()}
 
     def leaves(self, inputs: Mapping[str, Any]) -> list[Any]:
-        """In the graph's order, whatever the order of keys in nested dicts."""
+        """Flatten the inputs in the graph's order, whatever the order of keys in nested dicts."""
         args = tuple(inputs[name] for name in self._positional)
         kwargs = {name: inputs[name] for name in self._keywords}
         return list(self._structure.flatten_up_to((args, kwargs)))

@@ -12,7 +12,7 @@ from tensorferry.files import needs
 from tensorferry.runner.loading import versions
 from tensorferry.runner.settings import Settings
 
-# Taken through **kwargs, which would swallow a mistyped name too, and so is not offered.
+# Models take these through **kwargs. Other keywords are refused, so that a typo is not ignored.
 _HIDDEN_OPTIONS = ("output_hidden_states", "output_attentions")
 
 
@@ -33,8 +33,8 @@ def load_pretrained(folder: Path, settings: Settings) -> Any:
         )
     running = needs.release(transformers.__version__)
     if running >= (4, 52) and needs.has_pickled_weights(folder):
-        way_out = "save the model again with save_pretrained, which writes safetensors"
-        versions.require(needs.PICKLED_PRETRAINED_SINCE, "reading pytorch_model.bin", way_out)
+        alternative = "save the model again with save_pretrained, which writes safetensors"
+        versions.require(needs.PICKLED_PRETRAINED_SINCE, "reading pytorch_model.bin", alternative)
     options = {}
     if settings.dtype or not {"dtype", "torch_dtype"} & settings.init.keys():
         # The saved dtype is the default of transformers 5, while 4 would cast to float32.
@@ -51,7 +51,7 @@ def load_pretrained(folder: Path, settings: Settings) -> Any:
 
 
 def _check_version(config: dict[str, Any], running: str) -> None:
-    """An older transformers takes its default for any setting that has been renamed since."""
+    """Refuse or warn about a newer config: transformers ignores settings that it does not know."""
     saved = printable(str(config.get("transformers_version")))
     if needs.release(saved)[:1] <= needs.release(running)[:1]:
         return
@@ -74,7 +74,7 @@ def is_pretrained(model: object) -> bool:
 
 
 def keyword_options(model: Any, method: str | None) -> list[str]:
-    """The names that the method takes without listing them."""
+    """The keyword arguments that the method accepts through **kwargs."""
     if method != "generate":
         return list(_HIDDEN_OPTIONS)
     options = model.generation_config.to_dict()

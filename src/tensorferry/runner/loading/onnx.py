@@ -28,10 +28,11 @@ class OnnxModel(GraphModel):
         self._providers: list[Any] = ["CPUExecutionProvider"]
         gpu = "CUDAExecutionProvider"
         if device.type == "cuda" and gpu in onnxruntime.get_available_providers():
-            # TF32 is its default, and cannot be turned off just while answers are compared.
+            # TF32 is on by default, and cannot be turned off just for the batching trials.
             self._providers.insert(0, (gpu, {"device_id": device.index, "use_tf32": 0}))
         self._session = onnxruntime.InferenceSession(path, _options(), self._providers)
-        self.uses_gpu = gpu in self._session.get_providers()  # it falls back if CUDA does not load
+        # ONNX Runtime falls back to the CPU if CUDA does not load.
+        self.uses_gpu = gpu in self._session.get_providers()
 
         names: dict[Any, str] = {}
         inputs = {node.name: _spec_of(node, names) for node in self._session.get_inputs()}
@@ -51,7 +52,7 @@ class OnnxModel(GraphModel):
         }
 
     def plain_session(self, graph: bytes) -> Any:
-        """For a changed copy of the graph, with every node left as it is."""
+        """A session for a modified copy of the graph, with no optimisations, so no node fuses."""
         import onnxruntime
 
         options = _options()
@@ -62,7 +63,7 @@ class OnnxModel(GraphModel):
 
 
 def run_graph(model: OnnxModel, inputs: Mapping[str, Any]) -> list[Any]:
-    """To whatever watches torch's functions, this is one of them."""
+    """Run the graph as a function that `__torch_function__` sees, for the batching check."""
     tensors = [value for value in inputs.values() if torch.is_tensor(value)]
     if has_torch_function(tensors):
         return list(handle_torch_function(run_graph, tensors, model, inputs))

@@ -1,4 +1,4 @@
-"""The nodes in an ONNX file, read without the onnx package. The numbers are onnx.proto's."""
+"""Reads an ONNX file's nodes without the onnx package. Field numbers are from onnx.proto."""
 
 from __future__ import annotations
 
@@ -16,20 +16,20 @@ _FLOAT, _BOOL = 1, 9
 class Node(NamedTuple):
     kind: str
     name: str
-    inputs: list[str]  # without those that are left out
+    inputs: list[str]  # without omitted optional inputs
     outputs: list[str]
-    integers: dict[str, int]  # its attributes
+    integers: dict[str, int]  # its integer attributes
     has_subgraph: bool
     stack: str  # the Python code that it came from, if the exporter kept that
 
 
 def nodes_of(model: bytes) -> list[Node]:
-    """In an order in which they can run."""
+    """The graph's nodes, in topological order."""
     return [_node(fields) for fields in _in_graph(model, _NODE)]
 
 
-def switches(model: bytes) -> dict[str, bool]:
-    """For each constant that is one boolean or float, whether it is other than zero."""
+def scalar_flags(model: bytes) -> dict[str, bool]:
+    """For each scalar boolean or float constant, whether it is non-zero."""
     tensors = {tensor.text(8): tensor for tensor in _in_graph(model, _INITIALIZER)}
     for node in _in_graph(model, _NODE):
         if node.text(4) == "Constant":

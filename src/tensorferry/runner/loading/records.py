@@ -1,4 +1,4 @@
-"""Named tuples and dataclasses as a model's inputs. They arrive as plain tuples and dicts."""
+"""Rebuilds named tuples and dataclasses in a request, which arrive as plain tuples and dicts."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class Records:
         hints = _hints(function)
         self.kinds = {name: kind for name, hint in hints.items() if (kind := _record_in(hint))}
         self.kinds.pop("return", None)
-        self.plain_kinds = _plain_kinds(function, hints)  # which JSON and forms leave open
+        self.plain_kinds = _plain_kinds(function, hints)  # for reading JSON and form bodies
         self._names = list(inspect.signature(function).parameters) if self.kinds else []
 
     def rebuilt(
@@ -33,7 +33,7 @@ class Records:
 
 
 def _plain_kinds(function: Any, hints: Mapping[str, Any]) -> dict[str, type]:
-    """The parameters that take a text or a list, by their annotations or else their defaults."""
+    """The parameters that take a str or a list, by their annotations or else their defaults."""
     kinds: dict[str, Any] = {}
     with contextlib.suppress(TypeError, ValueError):
         kinds = {n: type(p.default) for n, p in inspect.signature(function).parameters.items()}
@@ -53,7 +53,7 @@ def _hints(annotated: Any) -> dict[str, Any]:
 
 
 def _record_in(hint: Any) -> type | None:
-    """The class, even if it is optional."""
+    """The named tuple or dataclass in an annotation, looking through Optional."""
     kinds = [kind for kind in typing.get_args(hint) if kind is not type(None)]
     kind = kinds[0] if len(kinds) == 1 and type(None) in typing.get_args(hint) else hint
     if not isinstance(kind, type) or typing.get_origin(kind) or issubclass(kind, Mapping):

@@ -11,7 +11,7 @@ from unittest import mock
 
 import torch
 
-from tensorferry.runner.loading.views import loosen_views
+from tensorferry.runner.loading.views import replace_views_with_reshapes
 
 _READERS = ("torch._export.serde.serialize", "torch.export.pt2_archive._package")
 _PATCHING = threading.RLock()  # or two threads could undo their patches in the wrong order
@@ -19,10 +19,10 @@ _PATCHING = threading.RLock()  # or two threads could undo their patches in the 
 
 @contextlib.contextmanager
 def loading_onto(device: torch.device) -> Iterator[None]:
-    """`torch.export.load` has no `map_location`, and would first fill the GPU that was saved.
+    """Give `torch.export.load` a `map_location`, so that it never uses the GPU it was saved on.
 
-    So every device in the graph and its weights is read as this one. What is pickled, such as the
-    example, goes to the CPU.
+    Every device in the graph and its weights is read as `device`. Pickled values, such as the
+    example, are loaded onto the CPU.
     """
     readers = []
     for name in _READERS:
@@ -56,8 +56,8 @@ def _in_this_thread(owner: object, name: str, wrapper: Callable[..., Any]) -> An
     return mock.patch.object(owner, name, patched)
 
 
-def settle_on(program: Any, device: torch.device) -> None:
-    """Finish what `loading_onto` began."""
+def finish_moving(program: Any, device: torch.device) -> None:
+    """Move the tensors that `loading_onto` left elsewhere, and make the views work on `device`."""
     for tensors in (program.state_dict, program.constants):
         for name, tensor in tensors.items():
             if isinstance(tensor, torch.Tensor) and tensor.device != device:
@@ -66,4 +66,4 @@ def settle_on(program: Any, device: torch.device) -> None:
                 tensors[name] = (
                     torch.nn.Parameter(moved, tensor.requires_grad) if is_parameter else moved
                 )
-    loosen_views(program.graph_module)
+    replace_views_with_reshapes(program.graph_module)

@@ -19,7 +19,7 @@ def load_script(path: Path, device: torch.device) -> Any:
         m._c._get_method(name).graph for m in model.modules() for name in m._c._method_names()
     ]
     named = {constant.toIValue().type for graph in graphs for constant in _devices(graph)}
-    # In a trace that was made on a GPU, the CPU is named only on purpose.
+    # If a trace from a GPU names the CPU, the model's code asked for the CPU, so keep that.
     is_from_gpu = "cpu" in named and ("cuda" in named or _has_gpu_weights(path))
     kept = {device, torch.device("cpu")} if is_from_gpu else {device}
     for graph in graphs:
@@ -47,7 +47,11 @@ def _move_traced(graph: Any, device: torch.device, kept: set[torch.device]) -> N
     """Tracing writes `x.device` as a constant, which `map_location` leaves as it was."""
     stale = [constant for constant in _devices(graph) if constant.toIValue() not in kept]
     uses = [use for constant in stale for use in constant.uses() if _is_traced(use.user)]
-    on_host = {node for value in _host_values(graph) for node in _placing(value)} if uses else ()
+    on_host = (
+        {node for value in _host_values(graph) for node in _nodes_setting_device(value)}
+        if uses
+        else ()
+    )
     for use in uses:
         if use.user not in on_host:
             with graph.insert_point_guard(use.user):
@@ -55,12 +59,15 @@ def _move_traced(graph: Any, device: torch.device, kept: set[torch.device]) -> N
 
 
 def _is_traced(node: Any) -> bool:
-    """A script names a device only on purpose. Its nodes quote their source, not a call stack."""
+    """Whether the node was traced. A scripted node's device is explicit, and must be kept.
+
+    A scripted node's source range quotes its code, while a traced node's is a call stack.
+    """
     return not node.sourceRange().lstrip().startswith('File "')
 
 
 def _host_values(graph: Any) -> Iterator[Any]:
-    """What has to be on the CPU: where to split, a packed sequence's lengths, and their order."""
+    """Values that torch needs on the CPU: split points, and packed sequences' lengths and order."""
     for node in graph.findAllNodes("aten::tensor_split"):
         if node.inputsAt(1).type().kind() == "TensorType":
             yield node.inputsAt(1)
@@ -72,7 +79,7 @@ def _host_values(graph: Any) -> Iterator[Any]:
                 yield use.user.inputsAt(1)
 
 
-def _placing(value: Any) -> Iterator[Any]:
+def _nodes_setting_device(value: Any) -> Iterator[Any]:
     """The nearest nodes before a value that name a device."""
     seen, waiting = set(), [value.node()]
     while waiting:

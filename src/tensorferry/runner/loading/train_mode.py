@@ -9,7 +9,7 @@ import torch
 
 from tensorferry.runner.loading.exported import ExportedModel
 from tensorferry.runner.loading.onnx import OnnxModel
-from tensorferry.runner.loading.onnx_graph import nodes_of, switches
+from tensorferry.runner.loading.onnx_graph import nodes_of, scalar_flags
 from tensorferry.runner.loading.scripted import class_name
 
 _LAYERS = (torch.nn.modules.dropout._DropoutNd, torch.nn.modules.batchnorm._BatchNorm)
@@ -49,7 +49,7 @@ def _in_training(model: Any, method: str | None) -> Iterator[str]:
                     yield schema.name.removeprefix("aten::")
     elif isinstance(model, OnnxModel):
         saved = model.path.read_bytes()
-        is_on = switches(saved)
+        is_on = scalar_flags(saved)
         for node in nodes_of(saved):
             # Its inputs are the data, the rate and the mode.
             drops = node.kind == "Dropout" and [*map(is_on.get, node.inputs[1:])] == [True, True]
@@ -65,7 +65,7 @@ def _constant(value: Any) -> Any:
 
 
 def _trains(arguments: Mapping[str, Any]) -> bool:
-    if isinstance(rate := arguments.get("dropout_p"), float):  # attention has no other switch
+    if isinstance(rate := arguments.get("dropout_p"), float):  # attention has no training flag
         return rate > 0
     is_on = any(arguments.get(name) is True for name in ("train", "training", "use_input_stats"))
     # A layer with no dropout, or with no stored statistics, is the same in both modes.

@@ -1,4 +1,4 @@
-"""Whether a class that comes with no weights needs some."""
+"""Detects that a class which was given no weights would serve untrained ones."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ import torch
 from tensorferry.runner.state import same_bits
 from tensorferry.wire.trees import child_path, children, leaves
 
-# Quantized layers pack their weights away, and these others keep statistics.
+# These have trained state that is not a parameter: packed weights, or running statistics.
 _STATEFUL = ("torch.ao.", "torch.nn.modules.batchnorm", "torch.nn.modules.instancenorm")
 
 
 def untrained_part(model: torch.nn.Module, build: Callable[[], torch.nn.Module]) -> str | None:
-    """The name of some state that only training gives a meaning. Constant buffers need none."""
+    """The name of a tensor that needs training, or None. Constant buffers do not count."""
     for name, _ in model.named_parameters():
         return name
     modules = dict(model.named_modules())
@@ -31,7 +31,7 @@ def untrained_part(model: torch.nn.Module, build: Callable[[], torch.nn.Module])
 
 
 def same_values(one: Any, other: Any) -> bool:
-    """Bit for bit, so that NaN equals itself."""
+    """Compare two nested values bit for bit, so that NaN equals itself."""
     ones, others = leaves(one), leaves(other)
     return ones.keys() == others.keys() and all(_same(ones[key], others[key]) for key in ones)
 
@@ -45,7 +45,7 @@ def _same(one: Any, other: Any) -> bool:
 
 
 def _arrays(value: Any, path: str | None, seen: set[int]) -> Iterator[tuple[str, Any]]:
-    """All that a module holds, registered or not."""
+    """Every tensor and array that a module holds, registered or not."""
     if isinstance(value, (torch.Tensor, np.ndarray)):
         yield str(path), value
     elif id(value) not in seen:

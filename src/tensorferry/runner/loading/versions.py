@@ -1,4 +1,4 @@
-"""What an older torch cannot do, and what to say when a model comes from another version."""
+"""Checks the version of torch, and explains errors that come from a version mismatch."""
 
 from __future__ import annotations
 
@@ -26,19 +26,19 @@ _PROGRAM = re.compile(r"(^|/)(models/[^/]+|serialized_exported_program)\.json$")
 _TORCHS_OWN_OPERATOR = re.compile(
     r"(?:builtin op: |schema for |torch\.ops\.|'_OpNamespace' ')(?:aten|prims?|quantized)\b"
 )
-_PORTABLE = "pack the model's class and weights, which are tied to no version"
+_PORTABLE = "pack the model's class and weights, which work with any version"
 
 
-def require(version: str, feature: str, way_out: str) -> None:
+def require(version: str, feature: str, alternative: str) -> None:
     if release(version) > RUNNING:
         raise Error(
             f"{feature} needs torch {version} or later, and this is torch {torch.__version__}. "
-            f"Upgrade torch, or {way_out}"
+            f"Upgrade torch, or {alternative}"
         )
 
 
 def saved_with(program: Path) -> str | None:
-    """The version of torch, which the programs of 2.4 do not tell."""
+    """The version of torch that saved an exported program. Torch 2.4 does not record it."""
     with disk.opened(program) as file:
         contents = disk.open_zip(file)
         texts = disk.read_members(contents, list(filter(_PROGRAM.search, contents.namelist())))
@@ -47,7 +47,7 @@ def saved_with(program: Path) -> str | None:
 
 
 def _record(folder: Path) -> dict[str, Any]:
-    """Empty for an archive that `pack` did not make."""
+    """What `pack` recorded about its environment. Empty if `pack` did not make the archive."""
     record = folder / RUNTIME_FILE
     return dict(json.loads(record.read_bytes())) if record.is_file() else {}
 
@@ -63,7 +63,7 @@ def environment() -> dict[str, str]:
 
 @contextmanager
 def naming_versions(folder: Path) -> Iterator[None]:
-    """Around starting a model, which did start where it was packed."""
+    """If starting a model fails, add to the error any versions that differ from `pack`'s."""
     try:
         yield
     except Exception as cause:
@@ -82,8 +82,8 @@ def naming_versions(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def blaming_versions(path: Path, kind: ModelFormat) -> Iterator[None]:
-    """Around loading a file in one of torch's own formats."""
+def explaining_mismatch(path: Path, kind: ModelFormat) -> Iterator[None]:
+    """If loading one of torch's own formats fails over torch's version, say so in the error."""
     saved = saved_with(path) if kind is ModelFormat.EXPORT else None
     made = saved or _record(path.parent).get("packed_with_torch")
     is_newer = made is not None and release(made) > RUNNING

@@ -1,8 +1,9 @@
-"""Lets the views in an exported graph copy where they have to.
+"""Replaces `view` with `reshape` in an exported graph, so that it runs on other devices.
 
-Tracing drops a contiguous() that did nothing. Another device's kernels, such as attention's, lay
-their results out in another order, and a view of those fails. A reshape then copies, but a copy
-misses later writes. So a view whose memory may yet be written to stays: it can fail, but not lie.
+Tracing drops a contiguous() that did nothing. On another device, kernels such as attention's return
+other strides, and a view of such a result fails. A reshape copies instead, but the copy misses
+later in-place writes. So a view whose memory may be written later is kept: an error is better than
+a wrong answer.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ _MAKES_NEW_MEMORY = re.compile(
 )
 
 
-def loosen_views(root: GraphModule) -> None:
+def replace_views_with_reshapes(root: GraphModule) -> None:
     modules = [module for module in root.modules() if isinstance(module, GraphModule)]
     has_writes = any(_writes(node) for module in modules for node in module.graph.nodes)
     for module in modules:
@@ -38,23 +39,26 @@ def loosen_views(root: GraphModule) -> None:
 
 
 def _never_written(nodes: list[Node], *, is_nested: bool) -> Iterator[Node]:
-    """Those whose memory nothing after them can write to."""
-    makers: dict[Node, set[Node | None]] = {}  # of its memory. None is for all that comes in
+    """The nodes whose memory no later node can write to."""
+    # The nodes that may have allocated each node's memory. None stands for inputs and weights.
+    allocators: dict[Node, set[Node | None]] = {}
     for node in nodes:
         if node.op in ("placeholder", "get_attr"):
-            makers[node] = {None}
+            allocators[node] = {None}
         elif _MAKES_NEW_MEMORY.fullmatch(getattr(_schema(node), "name", "")) and not _writes(node):
-            makers[node] = {node}
+            allocators[node] = {node}
         else:
-            makers[node] = set().union(*map(makers.__getitem__, node.all_input_nodes)) or {node}
+            allocators[node] = set().union(*map(allocators.__getitem__, node.all_input_nodes)) or {
+                node
+            }
     written: set[Node | None] = set()
     for node in reversed(nodes):
-        if makers[node].isdisjoint(written):
+        if allocators[node].isdisjoint(written):
             yield node
         # Whatever enters or leaves a nested graph, such as an autocast block, may be written there.
         enters = isinstance(node.target, torch._ops.HigherOrderOperator)
         if _writes(node) or enters or (is_nested and node.op == "output"):
-            written |= makers[node]
+            written |= allocators[node]
 
 
 def _schema(node: Node) -> Any:

@@ -1,4 +1,4 @@
-"""Settles which requests may share a pass, by the archive's verdicts or by trials."""
+"""Decides which requests may share a forward pass, from the archive's verdicts or by trials."""
 
 from __future__ import annotations
 
@@ -31,6 +31,7 @@ from tensorferry.wire.decoder import decode
 from tensorferry.wire.signature import BATCH
 
 _LIBRARIES = ("torch", "transformers", "onnxruntime")  # another version may run other operators
+# Archives store these as keys, so they cannot be reworded.
 _DEVICE, _SETTINGS, _EXAMPLES = "kind of device", "set of settings", "set of examples"
 
 
@@ -42,8 +43,8 @@ class _Example(NamedTuple):
 
 def settle_batching(runner: Runner, batch_size: int) -> set[str]:
     """Returns the names of the examples that may share a pass."""
-    if obstacle := _obstacle(runner):
-        runner.notes.append(f"batching: requests run alone: {obstacle}")
+    if reason := _why_not_examined(runner):
+        runner.notes.append(f"batching: requests run alone: {reason}")
         return set()
     by_form: dict[Hashable, list[_Example]] = {}
     for name, message in runner.examples.items():
@@ -71,7 +72,7 @@ def settle_batching(runner: Runner, batch_size: int) -> set[str]:
     return batchable
 
 
-def _obstacle(runner: Runner) -> str | None:
+def _why_not_examined(runner: Runner) -> str | None:
     settings = runner.settings
     if settings.batching == "never":
         return "the setting batching says so"
@@ -95,7 +96,7 @@ def _examine_all(
     rules = trials.Rules(batch_size, compare=runner.settings.batching == "auto")
     if not runner.bad_index_is_fatal:
         return [_examine(runner, alike, rules, _fills(runner, alike[0])) for alike in forms]
-    # What other values showed on the CPU holds for the model, whatever the versions.
+    # A verdict from the CPU also used random values. It applies whatever the libraries' versions.
     same = {name: facts[name] for name in (_SETTINGS, _EXAMPLES)} | {_DEVICE: "cpu"}
     on_cpu = verdicts.stored(runner.folder / BATCHING_FILE, 0, same)
     earlier = itertools.repeat(None) if isinstance(on_cpu, str) else on_cpu
@@ -108,17 +109,20 @@ def _examine_all(
 def _examine_rows(
     runner: Runner, alike: list[_Example], rules: trials.Rules, on_cpu: Verdict | None
 ) -> Verdict:
-    """With the examples' own rows. They show less than made-up values, so never overrule those."""
-    held = on_cpu.plan if on_cpu else None
-    if on_cpu and not held:
+    """Examine with the examples' own rows only, as a random value could be a bad index.
+
+    Those trials are weaker than the CPU's, so they never allow what the CPU's verdict refused.
+    """
+    cpu_plan = on_cpu.plan if on_cpu else None
+    if on_cpu and not cpu_plan:
         return on_cpu
     fills, tensors, why = _fills(runner, alike[0]), shaped_tensors(alike[0].prepared), ""
-    if held and not held.padding:
+    if cpu_plan and not cpu_plan.padding:
         why = "padding did not hold on the CPU"
     elif not on_cpu and rules.compare and any(tensors[path].is_floating_point() for path in fills):
-        why = f"padded floats have to be tried with other values, so {trials.ON_CPU}"
+        why = f"padded floats can only be checked with random values, so {trials.PACK_ON_CPU}"
     is_onnx = any(isinstance(model, OnnxModel) for model in (runner.loaded, runner.handler.model))
-    rules = rules._replace(only_rows=True, held_on_cpu=held, is_onnx=is_onnx)
+    rules = rules._replace(example_rows_only=True, cpu_plan=cpu_plan, is_onnx=is_onnx)
     text, plan = _examine(runner, alike, rules, {} if why else fills)
     is_unpadded = plan and fills and why
     return Verdict(f"{text}, but only at equal lengths: {why}" if is_unpadded else text, plan)
@@ -137,6 +141,8 @@ def _fills(runner: Runner, example: _Example) -> dict[trees.Path, float]:
 
 
 def _facts(runner: Runner, by_form: dict[Hashable, list[_Example]]) -> dict[str, Any]:
+    """What a stored verdict depends on. A worker reuses the verdict only if all of it matches."""
+
     def digest(value: object) -> str:
         return hashlib.sha256(repr(value).encode(errors="replace")).hexdigest()[:16]
 
@@ -146,7 +152,7 @@ def _facts(runner: Runner, by_form: dict[Hashable, list[_Example]]) -> dict[str,
             lambda _, x: (x.dtype, x.shape) if torch.is_tensor(x) else type(x).__name__,
         )
 
-    # What the model does not use may be imported in one process, and not in another.
+    # Record only the libraries that the model uses: others may be imported in just one process.
     used = {type(layer).__module__.partition(".")[0] for layer in runner.layers()}
     used |= {"torch", "onnxruntime"}
     return {
@@ -173,7 +179,10 @@ def _check_pad(runner: Runner, examples: list[_Example]) -> None:
 
 
 def _padding_advice(runner: Runner, alike: list[_Example], plan: Plan) -> list[str]:
-    """If the examples differ along one axis, or one axis of integers, such as tokens, is free."""
+    """Suggest `pad` if lengths seem to vary along exactly one axis.
+
+    That is so if the examples differ along it, or if it is free in a declared or an integer input.
+    """
     each = [shaped_tensors(example.prepared) for example in alike]
     varying = {
         (path, axis)

@@ -1,6 +1,6 @@
-"""Works out a signature from examples, by trying the model on other sizes.
+"""Infers a signature from examples, by running the model on other sizes.
 
-Trying can show that an axis is free, but never that it is fixed. So the result is marked as
+A trial can show that an axis is free, but never that it is fixed. So the result is marked as
 guessed, and a request of another size still reaches the model.
 """
 
@@ -24,8 +24,8 @@ Run = Callable[[Inputs], Any]  # runs the model
 def guess_inputs(known: Signature, examples: Sequence[Inputs], run: Run, resize: bool) -> Signature:
     """Fill in the specs that `known` leaves blank.
 
-    Without `resize`, the example is only repeated along its rows. Even to take some rows away
-    could leave an index that points at one.
+    Without `resize`, the only trial repeats the example's rows. Removing rows is unsafe there,
+    because another input may hold an index of a removed row.
     """
     first = examples[0]
     free = _find_free_axes(first, run, resize)
@@ -45,9 +45,9 @@ def guess_inputs(known: Signature, examples: Sequence[Inputs], run: Run, resize:
 def observe_outputs(
     signature: Signature, answered: Sequence[tuple[Inputs, Any]], run: Run, resize: bool
 ) -> dict[str, Spec]:
-    """From the examples with their replies, and from the first with each free axis changed."""
+    """Infer the outputs' specs from the examples' replies, and by resizing each free axis."""
     first, trials = answered[0][0], list(answered)
-    # Sizes may also follow from what is in a JPEG or a text, which no trial varies.
+    # An output's size may also depend on the contents of a JPEG or a string, which no trial varies.
     all_varied = not any(isinstance(leaf, (bytes, str)) for leaf in trees.leaves(first).values())
     for label, places in axes.free_axes(signature.inputs, first).items():
         trial = _other_size(first, places, run, resize) if resize or label == BATCH else None
@@ -90,7 +90,7 @@ def _find_free_axes(example: Inputs, run: Run, resize: bool) -> dict[TensorAxis,
 def _other_size(
     example: Inputs, places: list[TensorAxis], run: Run, resize: bool = True
 ) -> tuple[Inputs, Any] | None:
-    """The example with another size at those places, and its reply, if the model takes any."""
+    """Resize those axes until the model accepts a size. Returns those inputs and their reply."""
     size = axes.size_at(example, places)
     # A size of 1 would pass by broadcasting, which shows nothing.
     for other in dict.fromkeys([size // 2, size * 2, size - 1, size + 1] if resize else [size * 2]):
@@ -109,7 +109,7 @@ def _accepts(run: Run, inputs: Inputs) -> bool:
 
 
 def _widest(specs: list[Spec]) -> Spec:
-    """A spec that admits all of these. The first may have free axes."""
+    """A spec that accepts whatever any of these does. Only the first may have free axes."""
     first = specs[0]
     if any(spec.dtype != first.dtype for spec in specs):
         return Spec()

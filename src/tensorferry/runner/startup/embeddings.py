@@ -1,8 +1,9 @@
-"""Finds the inputs that plainly feed an embedding, whose table then gives their range of values.
+"""Guesses an input's range of values from the size of the embedding table that it indexes.
 
-Such a range is a guess, as another request may take another branch. On a GPU, one that is too
-narrow refuses good requests. So the whole input has to reach the table unchanged in every example,
-before the model's code has read any value that could have sent it elsewhere.
+The range is only a guess, as another request may take another branch. On a GPU it is enforced, so a
+range that is too narrow refuses valid requests. An input therefore gets a range only if, in every
+example, all of it reaches the table unchanged before the model's Python code has read any value
+that it could branch on.
 """
 
 from __future__ import annotations
@@ -39,10 +40,10 @@ class _Lookup(NamedTuple):
 def with_ranges(
     signature: Signature, examples: Sequence[Inputs], run: Run, largest_table: int
 ) -> Signature:
-    """Fill in `values` where it is left out. `run` must not copy its inputs.
+    """Fill in `values` in the specs that lack it. `run` must not copy its inputs.
 
-    An input that is no tensor may choose between tables. With one of those, only a table of
-    `largest_table` rows or more counts, as no choice could then allow more.
+    A non-tensor input may select between tables. If the model has such an input, only a table with
+    at least `largest_table` rows gives a range, because no other table could allow more.
     """
     specs = [spec for _, spec in flat_specs(signature.inputs)]
     if not any(spec.dtype in INDEX_DTYPES and spec.values is None for spec in specs):
@@ -60,7 +61,7 @@ def with_ranges(
 
 
 def without_doubtful_ranges(signature: Signature, examples: Sequence[Inputs]) -> Signature:
-    """An input that no example gives, such as a mask, may well make other values valid."""
+    """Drop guessed ranges if no example gives some input, which might make other values valid."""
     if signature.takes_other_inputs or not _are_given(signature.inputs, examples):
         return replace(signature, inputs=_without_guesses(signature.inputs))
     return signature
@@ -102,15 +103,15 @@ def _filled(
 
 
 def _table_sizes(example: Inputs, run: Run) -> dict[trees.Path, int]:
-    """For each tensor of indices. It is 0 for one that plainly feeds no table."""
-    follower = _Follower()
+    """The size of the table that each integer input indexes, or 0 if there is no clear one."""
+    tracer = _LookupTracer()
     with contextlib.suppress(Exception):
-        follower.follow(example, run)
-    sizes = dict.fromkeys(follower.paths, 0)
-    for path, lookup in follower.lookups.items():
+        tracer.follow(example, run)
+    sizes = dict.fromkeys(tracer.paths, 0)
+    for path, lookup in tracer.lookups.items():
         try:
-            _Follower(stop_at=lookup.step).follow(example, run)
-        except Exception:  # the model does not catch a bad index, to answer in another way
+            _LookupTracer(stop_at=lookup.step).follow(example, run)
+        except Exception:  # the model lets a bad index raise, so the range applies
             sizes[path] = lookup.size
     return sizes
 
@@ -118,7 +119,7 @@ def _table_sizes(example: Inputs, run: Run) -> dict[trees.Path, int]:
 def _keeps_values(name: str, args: Any, result: Any) -> bool:
     if name == "slice":
         return tuple(args[2:]) in ((), (0, sys.maxsize))
-    if name == "view":  # which can also read the bytes as another dtype
+    if name == "view":  # a view can also reinterpret the bytes as another dtype
         return bool(result.dtype == args[0].dtype)
     return bool(_KEEPS_VALUES.fullmatch(name)) and result.dtype in INDEX_DTYPES
 
@@ -131,13 +132,14 @@ def _takes_all(subscript: Any) -> bool:
     )
 
 
-class _Follower(Watcher):
+class _LookupTracer(Watcher):
     def __init__(self, stop_at: int | None = None) -> None:
         super().__init__(stop_at=stop_at)
         self.paths: list[trees.Path] = []
         self.lookups: dict[trees.Path, _Lookup] = {}  # the smallest table for each
-        # The tensors that hold just an input's values, and the step that last wrote to each.
-        self._same: dict[int, tuple[torch.Tensor, trees.Path, int]] = {}
+        # By id: each tensor that holds exactly an input's values, that input's path, and the step
+        # that last wrote to the tensor.
+        self._copies: dict[int, tuple[torch.Tensor, trees.Path, int]] = {}
 
     def follow(self, example: Inputs, run: Run) -> None:
         inputs = copy.deepcopy(example)
@@ -146,18 +148,19 @@ class _Follower(Watcher):
                 self.label(leaf, uniform(1, leaf.ndim), [path])
                 if leaf.dtype in INDEX_DTYPES:
                     self.paths.append(path)
-                    self._same[id(leaf)] = leaf, path, 0
+                    self._copies[id(leaf)] = leaf, path, 0
         with self.watching():
             run(inputs)
 
     def call_function(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = super().call_function(function, args, kwargs)
         if getattr(function, "__name__", "") == "__getitem__" and not _takes_all(args[1]):
-            self._same.pop(id(result), None)  # x[:, :512] runs no slice on a short example
+            # x[:, :512] drops values from a long request, but runs no operator on a short example.
+            self._copies.pop(id(result), None)
         return result
 
     def call_operator(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if self.reads and self.stop is None:  # nothing that follows counts
+        if self.reads and self.stop is None:  # Python has read a value, so ignore later lookups
             raise Stop
         name = dispatch.name_of(operator)
         looks_up = name in ("embedding", "embedding_bag")  # these take the table first
@@ -169,11 +172,11 @@ class _Follower(Watcher):
             lookup = _Lookup(args[0].shape[0], len(self.steps))
             self.lookups[source] = min(lookup, self.lookups.get(source, lookup))
         elif _keeps_values(name, args, result):
-            self._same[id(result)] = result, source, self.shadow(result).written_at
+            self._copies[id(result)] = result, source, self.shadow(result).written_at
         return result
 
     def _path_of(self, tensor: Any) -> trees.Path | None:
-        if id(tensor) not in self._same:
+        if id(tensor) not in self._copies:
             return None
-        _, path, written_at = self._same[id(tensor)]
+        _, path, written_at = self._copies[id(tensor)]
         return path if self.shadow(tensor).written_at == written_at else None

@@ -23,15 +23,15 @@ def example_files(runner: Runner) -> list[Path]:
     return sorted(runner.folder.glob(EXAMPLE_FILES))
 
 
-def gather_examples(runner: Runner, *, use_graphs_own: bool) -> dict[str, Any]:
-    """By the names that errors call them."""
+def gather_examples(runner: Runner, *, use_exported_example: bool) -> dict[str, Any]:
+    """The examples, keyed by the names that messages use for them."""
     packed = [] if "examples" in runner.own_hooks else example_files(runner)
     names = [path.stem for path in packed]
     values = runner.handler.examples()
     if isinstance(values, (torch.Tensor, dict, str, bytes)):
         raise Error("examples() has to yield requests, or return a list of them")
     values = list(values)
-    if not values and use_graphs_own:
+    if not values and use_exported_example:
         fixed, own = runner.settings.kwargs, runner.handler.model.examples
         values = [{key: item for key, item in e.items() if key not in fixed} for e in own]
         names = ["the exported program's example"]
@@ -47,7 +47,7 @@ def gather_examples(runner: Runner, *, use_graphs_own: bool) -> dict[str, Any]:
 
 @torch.inference_mode()
 def run_example(runner: Runner, name: str, message: bytes, copies: int = 1) -> Message | None:
-    """In the same way as real requests, so that what is compiled and cached fits those."""
+    """Run an example as real requests, so that what gets compiled and cached suits those too."""
     requests = [Request(name, runner.events) for _ in range(copies)]
     for request in requests:
         request.value = unwrapped(decode(bytearray(message), copy=False))

@@ -21,41 +21,45 @@ _VARIES = (
 )
 
 
-def run_first(runner: Runner, fresh: State) -> None:
-    """`fresh` is the model's state as it was loaded."""
+def run_first(runner: Runner, initial: State) -> None:
+    """`initial` is the model's state as it was loaded."""
     (name, message), *others = runner.examples.items()
     first = _reply(runner, name, message)
     runner.first_outputs = first
-    is_changed = bool(fresh.changes())
-    fresh.restore()
+    is_changed = bool(initial.changes())
+    initial.restore()
     is_random = not agree(_reply(runner, name, message), first)
     if is_random and not runner.warnings:
         runner.warnings.append(_VARIES)
     if is_changed:
-        _report_state(runner, fresh, None if is_random else first)
+        _report_state(runner, initial, None if is_random else first)
     for name, message in others:
         run_example(runner, name, message)
 
 
-def _report_state(runner: Runner, fresh: State, first: Any) -> None:
-    """State differs after other requests. A cache, such as a table of positions, does not."""
+def _report_state(runner: Runner, initial: State, first: Any) -> None:
+    """Tell the user if the model keeps state between calls.
+
+    State keeps changing with further requests. A cache, such as a table of positions, is filled
+    once and is not reported.
+    """
     name, message = next(iter(runner.examples.items()))
-    after_one, matters = State(runner.modules()), False
+    after_one, affects_answers = State(runner.modules()), False
     with contextlib.suppress(Error):
-        matters = first is not None and not agree(_reply(runner, name, message), first)
-        fresh.restore()
+        affects_answers = first is not None and not agree(_reply(runner, name, message), first)
+        initial.restore()
         if runner.bad_index_is_fatal:
             *_, other = runner.examples.values()
         else:
             other = encode(variant(decode(message), Window(0, 1), seed=0, all_integers=False))
         for _ in range(2):
             run_example(runner, name, other)
-    if kept := after_one.changes() or (fresh.changes() if matters else []):
-        fresh.restore()
-        reset = "It is reset after warmup" if fresh.is_as_loaded else "Warmup may stay in it"
-        (runner.warnings if matters else runner.notes).append(
+    if kept := after_one.changes() or (initial.changes() if affects_answers else []):
+        initial.restore()
+        reset = "It is reset after warmup" if initial.is_as_loaded else "Warmup may change it"
+        (runner.warnings if affects_answers else runner.notes).append(
             f"the model keeps state between calls, in {listed(kept, 3)}. {reset}. "
-            "From then on each worker has its own, which all callers share"
+            "From then on each worker has its own state, which all of its callers share"
         )
 
 

@@ -1,4 +1,4 @@
-"""Says which device a model runs on, and warns if that is the CPU where a GPU was meant."""
+"""Reports which device a model runs on, and warns if it is the CPU when a GPU was intended."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from tensorferry.runner.core import Runner
 from tensorferry.runner.loading.aot import AotModel
 from tensorferry.runner.loading.onnx import OnnxModel
 
-_IF_MEANT = "If the CPU is meant, put deviceType: cpu in the model's config"
+_IF_MEANT = "If you want the CPU, put deviceType: cpu in the model's config"
 
 
 def report_device(runner: Runner) -> None:
@@ -54,5 +54,5 @@ def _why_unused(runner: Runner) -> str | None:
             "onnxruntime-gpu with the CUDA and cuDNN that it needs"
         )
     if isinstance(model, AotModel) and model.device.type == "cpu":
-        return "this AOTInductor package was compiled for it; compile it again on a GPU"
+        return "this AOTInductor package was compiled for the CPU; compile it again on a GPU"
     return None

@@ -1,4 +1,4 @@
-"""Settles what a model takes and gives: from its declaration, its graph, or its examples."""
+"""Determines a model's inputs and outputs, from its declaration, its graph or its examples."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def graph_knows_inputs(runner: Runner) -> bool:
 
 
 def first_intake(runner: Runner) -> Intake:
-    """What is known before any trial."""
+    """An intake with the signature that is known without running the model."""
     callee, declared = runner.callee(), declared_inputs(runner)
     first = decode(next(iter(runner.examples.values()))) if runner.examples else None
     packaging = packaging_of(first) if runner.examples else None
@@ -68,7 +68,7 @@ def first_intake(runner: Runner) -> Intake:
     return Intake(signature, packaging)
 
 
-def settle_signature(runner: Runner, fresh: State) -> None:
+def settle_signature(runner: Runner, initial: State) -> None:
     intake = runner.intake = first_intake(runner)
     signature, stored = intake.signature, runner.folder / SIGNATURE_FILE
     finishes = "finish" in runner.own_hooks
@@ -76,11 +76,11 @@ def settle_signature(runner: Runner, fresh: State) -> None:
         signature = signature_from_plain(json.loads(stored.read_bytes()))
     elif runner.examples:
         examples = _examples(runner)
-        trials = functools.partial(_trial, runner, fresh), not runner.bad_index_is_fatal
+        trials = functools.partial(_trial, runner, initial), not runner.bad_index_is_fatal
         if not declared_inputs(runner) and not graph_knows_inputs(runner):
             signature = discovery.guess_inputs(signature, examples, *trials)
         if finishes or not signature.outputs:
-            answered = [(each, _trial(runner, fresh, each, made_up=False)) for each in examples]
+            answered = [(each, _trial(runner, initial, each, made_up=False)) for each in examples]
             observed = discovery.observe_outputs(signature, answered, *trials)
             signature = replace(signature, outputs=observed)
         if not isinstance(runner.loaded, (AotModel, OnnxModel)):  # their operators are hidden
@@ -88,7 +88,8 @@ def settle_signature(runner: Runner, fresh: State) -> None:
             signature = with_ranges(signature, examples, first_output, _largest_table(runner))
     elif finishes:
         signature = replace(signature, outputs={})
-    runner.findings[SIGNATURE_FILE] = signature_to_plain(signature)  # for workers on any device
+    # Stored with all of its guessed ranges, as the archive may be served on another device.
+    runner.findings[SIGNATURE_FILE] = signature_to_plain(signature)
     if runner.bad_index_is_fatal and not hugging_face.is_pretrained(runner.handler.model):
         signature = without_doubtful_ranges(signature, _examples(runner))
     runner.intake = intake._replace(signature=signature)
@@ -99,7 +100,7 @@ def _examples(runner: Runner) -> list[dict[str, Any]]:
 
 
 def _largest_table(runner: Runner) -> int:
-    """It is 0 for a Hugging Face model, none of whose options chooses between tables."""
+    """The rows of the largest embedding. 0 for Hugging Face, whose options select no table."""
     if hugging_face.is_pretrained(runner.handler.model):
         return 0
     tables = (layer for layer in runner.layers() if "Embedding" in class_name(layer))
@@ -112,8 +113,8 @@ def _first_output(runner: Runner, inputs: dict[str, Any]) -> Any:
     return next(output, None) if isinstance(output, Iterator) else output
 
 
-def _trial(runner: Runner, fresh: State, inputs: dict[str, Any], *, made_up: bool = True) -> Any:
-    fresh.restore()  # some models, such as Swin, adapt themselves for good to a size that they see
+def _trial(runner: Runner, initial: State, inputs: dict[str, Any], *, made_up: bool = True) -> Any:
+    initial.restore()  # some models, such as Swin, permanently adapt to a size that they see
     with indices.checked() if made_up and runner.bad_index_is_fatal else contextlib.nullcontext():
         return _reply_to(runner, inputs)
 

@@ -1,4 +1,4 @@
-"""Where in the user's code an exception was raised, whichever form the model is in."""
+"""Finds the line of the user's code that raised, in an eager, scripted or exported model."""
 
 from __future__ import annotations
 
@@ -24,12 +24,12 @@ def line_of(error: BaseException) -> str:
         lines += (
             _before_export(frame, text) if "<eval_with_key>" in file else [(file, number, text)]
         )
-    # TorchScript gives the code as it was saved, and then as it was written.
+    # TorchScript's error has two tracebacks. The last one is of the original source.
     return _best(lines + _lines_in(str(error).rpartition("Traceback of TorchScript")[2]))
 
 
 def line_in(stack: str) -> str:
-    """For a traceback that an exporter has kept as text."""
+    """The same as `line_of`, for a traceback that an exporter stored as text."""
     return _best(_lines_in(stack))
 
 
@@ -41,7 +41,7 @@ def _before_export(frame: FrameType, generated: str) -> list[Line]:
 
 
 def _lines_in(stack: str) -> list[Line]:
-    traced = re.findall(r"^(\S+)\((\d+)\): \S+$", stack, re.MULTILINE)  # as torch.jit.trace has it
+    traced = re.findall(r"^(\S+)\((\d+)\): \S+$", stack, re.MULTILINE)  # torch.jit.trace's format
     lines = [(file, int(number), "") for file, number in reversed(traced)]
     for file, number, code in _FRAME.findall(stack):
         marked = re.search(r"(.*)\n.*<--- HERE", code)
@@ -50,12 +50,12 @@ def _lines_in(stack: str) -> list[Line]:
 
 
 def _best(lines: list[Line]) -> str:
-    """The innermost line of the user's own, or else of a library such as transformers."""
+    """The innermost line in the user's code, or else in a library such as transformers."""
     lines = [
         line
         for line in lines
         if not any(Path(line[0]).is_relative_to(folder) for folder in _NOT_THE_MODEL)
-        and "-packages/torch/" not in line[0]  # of the machine that traced the model
+        and "-packages/torch/" not in line[0]  # torch on the machine that traced the model
     ]
     own = [line for line in lines if "-packages/" not in line[0]]
     if not lines:

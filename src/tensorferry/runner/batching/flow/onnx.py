@@ -1,8 +1,8 @@
-"""Whether an ONNX graph keeps rows apart. ONNX Runtime is asked for the values inside the graph.
+"""Checks that an ONNX graph keeps rows apart, from the intermediate values in ONNX Runtime.
 
-A node combines rows if they lie on an axis of its input and on none of its output, or on two. A
-node that works along the rows, such as a cumulative sum, shows by its axis. For the kinds whose
-axis is not known here, one row's values are changed, and no other row's may change with them.
+A node combines rows if its input has a batch axis and its output has none, or has two. A node that
+works along the batch axis, such as a cumulative sum, is found from its `axis`. For kinds of node
+whose axis is not known here, one row's values are changed, and no other row's may change.
 """
 
 from __future__ import annotations
@@ -25,8 +25,8 @@ from tensorferry.runner.loading.onnx_graph import Node, nodes_of, with_outputs
 _FEW, _MORE = 3, 5  # rows
 _SHAPE_ONLY = ("Shape", "Size")
 _SIZED_BY_VALUES = ("NonZero", "Compress", "Unique", "NonMaxSuppression")
-# Their shapes tell all, so their values need not be kept, which saves most of the memory.
-_PLAIN = re.compile(
+# These nodes can be checked from shapes alone. Not keeping their values saves most of the memory.
+_CHECKED_BY_SHAPE = re.compile(
     "Add|Sub|Mul|Div|Pow|Sqrt|Erf|Relu|Gelu|Sigmoid|Tanh|Clip|Cast|Where|Reshape|Transpose|Conv"
 )
 _DEFAULT_AXES = {
@@ -34,12 +34,13 @@ _DEFAULT_AXES = {
     **dict.fromkeys(["LayerNormalization", "RMSNormalization"], -1),
     **dict.fromkeys(["Gather", "GatherElements", "ScatterElements"], 0),
 }
-# By the shapes of one row. Each costs a session of its own, with a copy of the weights.
+# Results, cached by the shapes of one row: each check needs a new session and a copy of the
+# weights.
 _examined: weakref.WeakKeyDictionary[OnnxModel, dict[str, Any]] = weakref.WeakKeyDictionary()
 
 
 class _Rows(NamedTuple):
-    """Where the rows lie in a value."""
+    """The batch axis of a value in the graph."""
 
     axis: int
     size: int  # of the axis, for each row
@@ -48,7 +49,10 @@ class _Rows(NamedTuple):
 def owners_of_outputs(
     model: OnnxModel, inputs: Mapping[str, Any], owners: Callable[[torch.Tensor], torch.Tensor]
 ) -> list[Callable[[int], torch.Tensor] | None]:
-    """For each output that has rows, its owners at a given rank. Raises `Unbatchable`."""
+    """For each output with a batch axis, a function from its rank to its owners.
+
+    Raises `Unbatchable` if the graph combines rows.
+    """
     owned = {name: owners(x) for name, x in inputs.items() if torch.is_tensor(x)}
     axes = {
         name: [a for a, n in enumerate(o.shape) if n > 1] for name, o in owned.items() if o.any()
@@ -75,20 +79,25 @@ def owners_of_outputs(
 def _rows_in_graph(
     model: OnnxModel, feed: Callable[..., Any], inputs: set[str]
 ) -> dict[str, _Rows]:
-    """For each value that comes from the requests' values."""
+    """The batch axis of each value that is computed from the requests."""
     graph = model.path.read_bytes()
     nodes, owned = [], set(inputs)
     for node in nodes_of(graph):
         if node.has_subgraph:
-            raise _blame(node, "holds a graph of its own, which cannot be watched")
+            raise _rejection(node, "holds a graph of its own, which cannot be watched")
         if node.kind not in _SHAPE_ONLY and owned.intersection(node.inputs):
             if node.kind in _SIZED_BY_VALUES:
-                raise _blame(node, "gives a result whose size depends on the whole batch")
+                raise _rejection(node, "gives a result whose size depends on the whole batch")
             nodes.append(node)
             owned.update(node.outputs)
 
     shaped = sorted({name for node in nodes for name in (*node.inputs, *node.outputs)} | inputs)
-    kept = [name for node in nodes if not _PLAIN.fullmatch(node.kind) for name in node.outputs]
+    kept = [
+        name
+        for node in nodes
+        if not _CHECKED_BY_SHAPE.fullmatch(node.kind)
+        for name in node.outputs
+    ]
     summed = [node.inputs[1] for node in nodes if node.kind == "CumSum"]  # their axes
     extended, shape_names = with_outputs(graph, [*kept, *dict.fromkeys(summed)], shapes_of=shaped)
     del graph
@@ -100,7 +109,7 @@ def _rows_in_graph(
     shapes = dict(zip(shaped, few))
     for node in nodes:
         if _crosses_rows(node, rows, shapes, constants):
-            raise _blame(node, COMBINES_ROWS)
+            raise _rejection(node, COMBINES_ROWS)
 
     def values(*chosen: int) -> dict[str, Any]:
         return dict(zip(kept, session.run(kept, feed(*chosen)))) if kept else {}
@@ -111,7 +120,7 @@ def _rows_in_graph(
             if any(
                 not _only_in(row, before[n], after[n], rows[n]) for n in node.outputs if n in after
             ):
-                raise _blame(node, COMBINES_ROWS)
+                raise _rejection(node, COMBINES_ROWS)
     return rows
 
 
@@ -127,7 +136,7 @@ def _follow_shapes(
             found = growing[name]
             has_rows = len(found) == 1 and found[0][1] * _MORE == found[0][2] * _FEW
             if len(found) > 1 or (name in owned and not has_rows):
-                raise _blame(node, COMBINES_ROWS)
+                raise _rejection(node, COMBINES_ROWS)
     return {name: _Rows(axis, size // _FEW) for name in owned for axis, size, _ in growing[name]}
 
 
@@ -138,7 +147,7 @@ def _crosses_rows(
     if data not in rows:
         return False
     if node.kind == "Reshape":
-        # The order of the elements stays, so as many must come before the rows as did before.
+        # A reshape keeps the elements' order, so the sizes before the batch axis must still match.
         outer = {name: math.prod(shapes[name][: rows[name].axis]) for name in (data, result)}
         return bool(max(outer.values()) > min(n * rows[name].size for name, n in outer.items()))
     if node.kind == "CumSum":
@@ -154,12 +163,12 @@ def _crosses_rows(
 
 
 def _only_in(row: int, before: Any, after: Any, rows: _Rows) -> bool:
-    """Rows that share an axis with something else may lie in blocks, or in turns."""
+    """Whether only that row changed. In a merged axis, rows may be in blocks or interleaved."""
     changed = (before != after) & ((before == before) | (after == after))  # NaN is no change
     places = np.flatnonzero(np.moveaxis(changed, rows.axis, 0).reshape(rows.size * _FEW, -1).any(1))
     return bool((places // rows.size == row).all() or (places % _FEW == row).all())
 
 
-def _blame(node: Node, finding: str) -> Unbatchable:
+def _rejection(node: Node, finding: str) -> Unbatchable:
     line = location.line_in(node.stack)
     return Unbatchable(f"ONNX's {node.kind} {finding} (at {line or 'node ' + repr(node.name)})")

@@ -24,7 +24,7 @@ from tensorferry.runner.batching.flow.owners import (
 )
 from tensorferry.runner.dispatch import INDEX_DTYPES, name_of, tensors_in
 
-_MASKS = (torch.bool, torch.uint8)  # as an index
+_MASKS = (torch.bool, torch.uint8)  # dtypes that act as a mask when used as an index
 
 
 class Operation(NamedTuple):
@@ -43,7 +43,7 @@ class Operation(NamedTuple):
         return tensor is not None and bool(self.owners(tensor).any())
 
     def owners_of_first(self) -> torch.Tensor:
-        """For an operator whose other tensors are meant to be weights."""
+        """The owners of the first argument, for an operator whose other tensors are weights."""
         first, *others = self.tensors
         return merged([self.owners(first), uniform(overall(map(self.owners, others)))])
 
@@ -64,7 +64,7 @@ def owners_of_results(call: Operation) -> list[torch.Tensor]:
 
 
 def is_followed_whole(operator: Any, arguments: dict[str, Any]) -> bool:
-    """For an operator that torch builds from others: whether to leave it in one piece."""
+    """Whether a composite operator is followed as one step, and not through its parts."""
     name = name_of(operator)
     if name == "one_hot":
         return bool(arguments["num_classes"] >= 0)
@@ -77,14 +77,16 @@ def read_by_python(call: Operation) -> list[torch.Tensor]:
     if name == "index":
         indices = call.arguments["indices"]
         return [index for index in indices if index is not None and index.dtype in _MASKS]
-    tells = torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags
+    depends_on_values = (
+        torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags
+    )
     if name == "linalg_check_errors":  # it only raises
         return []
-    return call.tensors if (tells and name != "one_hot") or not call.results else []
+    return call.tensors if (depends_on_values and name != "one_hot") or not call.results else []
 
 
 def can_fail_on_values(call: Operation) -> bool:
-    """On an index out of range, or on a singular matrix."""
+    """Whether some values make the operator raise, such as a bad index or a singular matrix."""
     name = name_of(call.operator)
     indices = (t for t in call.tensors if t.dtype in INDEX_DTYPES)
     looks_up = re.fullmatch(r"embedding|index\w*|gather|scatter\w*|one_hot", name)
@@ -136,7 +138,7 @@ def _last_axes(call: Operation) -> torch.Tensor:
 
 
 def _spatial(call: Operation) -> torch.Tensor:
-    """The name tells how many axes it works on, as in max_pool2d."""
+    """Pooling and the like. The name gives the number of axes, as in max_pool2d."""
     [count] = re.findall(r"\d", name_of(call.operator))
     return reduced(merged(map(call.owners, call.tensors)), range(-int(count), 0))
 
@@ -209,11 +211,11 @@ def _looked_up(call: Operation) -> torch.Tensor | None:
     )
     if not owned:
         return found
-    choosers = merged(map(call.owners, given.values()))
-    # As in NumPy, the indices' axes come first unless the indices stand together.
+    index_owners = merged(map(call.owners, given.values()))
+    # As in NumPy, the indexed axes move to the front unless they are adjacent.
     before = min(given) if max(given) - min(given) < len(given) else 0
-    after = found.ndim - before - choosers.ndim
-    return merged([found, choosers.reshape([1] * before + [*choosers.shape] + [1] * after)])
+    after = found.ndim - before - index_owners.ndim
+    return merged([found, index_owners.reshape([1] * before + [*index_owners.shape] + [1] * after)])
 
 
 def _assigned(call: Operation) -> torch.Tensor | None:
@@ -250,7 +252,7 @@ def _assigned_by_position(
     sizes = [1 if is_owned else size for size, is_owned in zip(target.shape, owned)]
     marks = uniform(NOBODY, target.ndim).repeat(sizes)
     marks[places] = written = merged(map(call.owners, [*indices, values]))
-    # Where two requests write to one place, only the last has left its mark.
+    # If two requests write to the same element, `marks` shows only the last, so give up.
     return merged([call.owners(target), marks]) if (marks[places] == written).all() else None
 
 

@@ -23,7 +23,7 @@ def uniform(owner: int, rank: int = 0) -> torch.Tensor:
 
 
 def merged(all_owners: Iterable[torch.Tensor]) -> torch.Tensor:
-    """For elements that are each computed from one element of every tensor."""
+    """The owners of an elementwise combination of tensors with these owners."""
 
     def merge(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         low, high = torch.minimum(a, b), torch.maximum(a, b)
@@ -33,7 +33,7 @@ def merged(all_owners: Iterable[torch.Tensor]) -> torch.Tensor:
 
 
 def reduced(owners: torch.Tensor, axes: Iterable[int]) -> torch.Tensor:
-    """For elements that are each computed from all those along these axes."""
+    """The owners after a reduction along these axes, which are kept with size 1."""
     varying = [axis for axis in axes if owners.ndim and owners.shape[axis] > 1]
     if not varying:
         return owners
@@ -53,13 +53,15 @@ def placed(vector: torch.Tensor, axis: int, rank: int) -> torch.Tensor:
 
 
 def overall(all_owners: Iterable[torch.Tensor]) -> int:
+    """The one owner of all these elements: a request, NOBODY or SEVERAL."""
     return int(merged(reduced(each, range(each.ndim)).reshape(()) for each in all_owners))
 
 
 def compact(owners: torch.Tensor) -> torch.Tensor:
+    """Shrink to size 1 each axis along which the owners do not vary."""
     if not owners.numel():
         return uniform(NOBODY, owners.ndim)
-    # First at once over the axes after the first, as rows usually lie on that one.
+    # Try all axes but the first together, as the first is usually the batch axis.
     for axes in [list(range(1, owners.ndim)), *([axis] for axis in range(owners.ndim))]:
         if any(owners.shape[axis] > 1 for axis in axes):
             high = owners.amax(axes, keepdim=True)
@@ -70,11 +72,11 @@ def compact(owners: torch.Tensor) -> torch.Tensor:
 
 @dataclass
 class Shadow:
-    """What is known of one storage. Its views share it, so views need no rules of their own."""
+    """The labels of one storage. All of its views share them, so view operators need no rules."""
 
-    history: int  # a hash of the operators that made it, equal in passes that compute it alike
+    fingerprint: int  # a hash of the operators that computed it, for comparing passes
     sources: frozenset[Any] = frozenset()  # the paths of the inputs that it depends on
-    mixed_at: int | None = None  # the step at which some of it came to have several owners
+    mixed_at: int | None = None  # the first step that gave an element several owners
     written_at: int = 0
     _cells: torch.Tensor | None = None  # an owner for every `_width` bytes
     _width: int = 1
@@ -89,7 +91,7 @@ class Shadow:
             self._view(tensor).copy_(owners[..., None])
 
     def _view(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The tensor's cells. A last axis holds those of one element, as dtypes may differ."""
+        """The tensor's cells, with an extra last axis, as a wide dtype covers several cells."""
         width = tensor.element_size()
         if self._cells is None:
             self._cells, self._width = uniform(NOBODY, 1), width

@@ -20,20 +20,20 @@ from tensorferry.runner.batching.flow.owners import NOBODY, SEVERAL, Shadow, ove
 from tensorferry.runner.loading.onnx import OnnxModel, run_graph
 
 _CONSTANTS = ("lift_fresh", "lift_fresh_copy")  # how torch.tensor(...) hands over its result
-# These take a tensor's values with no operator.
+# These read a tensor's values without calling an operator.
 _READERS = {"tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "apply_", "map_", "__repr__"}
 _LIST_READERS = {"tensor", "as_tensor", "asarray", "new_tensor"}
 
 
 class Read(NamedTuple):
-    """Python has learnt something of the requests' values."""
+    """A point at which the model's Python code read a value that depends on the requests."""
 
     step: int
     owner: int
     mixed_at: int | None
-    history: int
+    fingerprint: int
     sources: frozenset[Any]
-    answer: bool | None  # if that was only a yes or a no
+    answer: bool | None  # the value, if it was a single boolean
 
 
 class Stop(IndexError, torch._C._LinAlgError):  # type: ignore[name-defined,misc]
@@ -43,15 +43,15 @@ class Stop(IndexError, torch._C._LinAlgError):  # type: ignore[name-defined,misc
 class Watcher:
     """A step is one operator as the model's code called it."""
 
-    def __init__(self, overruled: Iterable[int] = (), stop_at: int | None = None) -> None:
-        """Each yes or no with a history in `overruled` is turned into its opposite."""
+    def __init__(self, flipped: Iterable[int] = (), stop_at: int | None = None) -> None:
+        """A boolean whose fingerprint is in `flipped` is inverted before the model gets it."""
         self.steps: list[str] = []
         self.reads: list[Read] = []
-        self.fallible: list[int] = []  # the steps that one request's values can make raise
+        self.fallible: list[int] = []  # the steps at which one request's values can cause an error
         self.returns_to_earlier_rows = False  # after Python has read later ones
-        self.overruled, self._stop_at = set(overruled), stop_at
+        self.flipped, self._stop_at = set(flipped), stop_at
         self._shadows: weakref.WeakKeyDictionary[Any, Shadow] = weakref.WeakKeyDictionary()
-        self._found: list[weakref.ref[Any]] = []  # the storages that no watched operator made
+        self._assumed_weights: list[weakref.ref[Any]] = []  # no watched operator made them
         self._latest_read = NOBODY
         self._depth = 0
         self.largest = 0  # the elements in the largest tensor that was made from the requests
@@ -75,19 +75,23 @@ class Watcher:
             self._shadows[storage] = Shadow(hash(repr(tensor.item())))
         elif storage not in self._shadows:
             self._shadows[storage] = Shadow(id(storage))
-            self._found.append(weakref.ref(storage))
+            self._assumed_weights.append(weakref.ref(storage))
         return self._shadows[storage]
 
     def owners(self, tensor: torch.Tensor) -> torch.Tensor:
         return self.shadow(tensor).read(tensor)
 
-    def history(self, value: Any) -> int:
+    def fingerprint(self, value: Any) -> int:
         """Equal in two passes only if both computed the value in the same way."""
-        return hash(tuple(map(self._history, tree_leaves(value))))
+        return hash(tuple(map(self._leaf_fingerprint, tree_leaves(value))))
 
     def has_missed_a_tensor(self) -> bool:
-        """Weights outlive a pass. A tensor that came from nowhere and is gone was no weight."""
-        return any(storage() is None for storage in self._found)
+        """Whether code that cannot be watched made a tensor.
+
+        A tensor that no watched operator made is assumed to be a weight. If it has been freed
+        since, it was not one.
+        """
+        return any(storage() is None for storage in self._assumed_weights)
 
     def call_function(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if function is run_graph:
@@ -112,7 +116,7 @@ class Watcher:
             self._depth += 1
             try:
                 with _Operators(self):
-                    return dispatch.in_parts(operator, args, kwargs)
+                    return dispatch.run_decomposed(operator, args, kwargs)
             finally:
                 self._depth -= 1
         result = operator(*args, **kwargs)
@@ -128,8 +132,8 @@ class Watcher:
     def _follow(self, operator: Any, arguments: dict[str, Any], result: Any) -> Any:
         name = dispatch.name_of(operator)
         if name in _CONSTANTS:
-            history = hash((result.dtype, repr(result.tolist())))
-            self._shadows[result.untyped_storage()] = Shadow(history)
+            fingerprint = hash((result.dtype, repr(result.tolist())))
+            self._shadows[result.untyped_storage()] = Shadow(fingerprint)
             return result
         written = dispatch.tensors_in(
             [arguments[a.name] for a in dispatch.schema(operator) if _is_written(a)]
@@ -141,7 +145,7 @@ class Watcher:
         made += [tensor for tensor in written if not any(tensor is other for other in made)]
         known = {id(tensor): self.owners(tensor) for tensor in dispatch.tensors_in(inputs)}
         call = Operation(operator, inputs, made, lambda tensor: known[id(tensor)])
-        history = hash((operator, self.history(inputs)))
+        fingerprint = hash((operator, self.fingerprint(inputs)))
         owner = overall(known.values())
         if owner != NOBODY and name not in ("cat", "stack"):
             self.returns_to_earlier_rows |= self._latest_read != NOBODY and (
@@ -149,38 +153,38 @@ class Watcher:
             )
         if owner == SEVERAL and operators.can_fail_on_values(call):
             self.fallible.append(len(self.steps))
-        self._note_results(call, written, owner, history)
+        self._note_results(call, written, owner, fingerprint)
         if result is None or _asks_only_of_the_shape(name):
             return result
         answer = result if isinstance(result, bool) else None
-        self._note_read(operators.read_by_python(call), history, answer)
-        return not result if history in self.overruled else result
+        self._note_read(operators.read_by_python(call), fingerprint, answer)
+        return not result if fingerprint in self.flipped else result
 
     def _follow_graph(self, model: OnnxModel, inputs: dict[str, Any]) -> list[Any]:
         results = run_graph(model, inputs)
-        self.largest = sys.maxsize  # what lies inside is not known
+        self.largest = sys.maxsize  # the sizes inside the graph are not known
         for result, owners in zip(results, onnx.owners_of_outputs(model, inputs, self.owners)):
             if isinstance(result, torch.Tensor):
-                shadow = Shadow(self.history(inputs), frozenset([model]))
+                shadow = Shadow(self.fingerprint(inputs), frozenset([model]))
                 self._shadows[result.untyped_storage()] = shadow
                 shadow.write(result, owners(result.ndim) if owners else uniform(NOBODY))
         return results
 
     def _note_results(
-        self, call: Operation, written: list[torch.Tensor], owner: int, history: int
+        self, call: Operation, written: list[torch.Tensor], owner: int, fingerprint: int
     ) -> None:
         sources, mixed_at = self._origin(call.tensors)
         is_plain = owner == NOBODY or not call.results
         each = [uniform(NOBODY)] * len(call.results) if is_plain else owners_of_results(call)
         for number, (tensor, owners) in enumerate(zip(call.results, each)):
             if not _is_strided(tensor):
-                self._note_read(call.tensors, history, None)
+                self._note_read(call.tensors, fingerprint, None)
                 continue
             is_new = not any(tensor is other for other in written)
             if is_new:
                 self._shadows[tensor.untyped_storage()] = Shadow(0)
             shadow = self.shadow(tensor)
-            shadow.history = hash((shadow.history, history, number))
+            shadow.fingerprint = hash((shadow.fingerprint, fingerprint, number))
             shadow.sources |= sources
             shadow.written_at = len(self.steps)
             self.largest = max(self.largest, 0 if is_plain else tensor.numel())
@@ -189,12 +193,14 @@ class Watcher:
             if owners.any() or not is_new:
                 shadow.write(tensor, owners)
 
-    def _note_read(self, tensors: list[torch.Tensor], history: int, answer: bool | None) -> None:
+    def _note_read(
+        self, tensors: list[torch.Tensor], fingerprint: int, answer: bool | None
+    ) -> None:
         owner = overall(map(self.owners, tensors))
         if owner == NOBODY:
             return
         sources, mixed_at = self._origin(tensors)
-        self.reads.append(Read(len(self.steps), owner, mixed_at, history, sources, answer))
+        self.reads.append(Read(len(self.steps), owner, mixed_at, fingerprint, sources, answer))
         if owner != SEVERAL:
             self.returns_to_earlier_rows |= owner < self._latest_read
             self._latest_read = owner
@@ -205,13 +211,13 @@ class Watcher:
         sources = frozenset().union(*(shadow.sources for shadow in shadows))
         return sources, min((s.mixed_at for s in shadows if s.mixed_at), default=None)
 
-    def _history(self, leaf: Any) -> object:
+    def _leaf_fingerprint(self, leaf: Any) -> object:
         if not isinstance(leaf, torch.Tensor):
             return repr(leaf) if not isinstance(leaf, torch.ScriptObject) else hash(leaf)
         if not _is_strided(leaf):
             return id(leaf)
         place = leaf.shape, leaf.stride(), leaf.storage_offset(), leaf.dtype
-        return self.shadow(leaf).history, place
+        return self.shadow(leaf).fingerprint, place
 
 
 class _Functions(TorchFunctionMode):
@@ -233,7 +239,7 @@ class _Operators(TorchDispatchMode):  # type: ignore[no-untyped-call]
 
 
 def _is_number(tensor: torch.Tensor) -> bool:
-    """TorchScript turns a size into such a tensor with no operator."""
+    """Whether this may be a Python number, which TorchScript wraps without calling an operator."""
     return not tensor.ndim and tensor.is_cpu and tensor.dtype in (torch.int64, torch.float64)
 
 
