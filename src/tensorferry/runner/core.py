@@ -184,10 +184,8 @@ class Runner:
                     reply = request.message_for(self.handler.finish(output, request.value))
                     request.settle(reply)
                     # The model may reuse its output buffer, so copy it if another call follows.
-                    needs_copy = not is_last or (
-                        more_hook_calls and request is not group.requests[-1]
-                    )
-                    self.transfer.to_host(reply, snapshot=needs_copy)
+                    at_risk = not is_last or (more_hook_calls and request is not group.requests[-1])
+                    self.transfer.to_host(reply, snapshot=at_risk)
             self._faults.after(request)
 
     def _stream(self, request: Request) -> Values:

@@ -86,9 +86,8 @@ class ExportedModel(GraphModel):
         try:
             return self._call.invoke(self.module, leaves)
         except Exception:
-            self._raise_if_a_guard_fails(
-                leaves
-            )  # check them again, as torch.compile rewords their error
+            # Check the guards again, as torch.compile rewords their error.
+            self._raise_if_a_guard_fails(leaves)
             raise
 
     def _raise_if_a_guard_fails(self, leaves: list[Any]) -> None:
