@@ -9,7 +9,8 @@ import torch
 
 from tensorferry.runner.loading.exported import ExportedModel
 from tensorferry.runner.loading.onnx import OnnxModel
-from tensorferry.runner.loading.onnx_graph import nodes_of, switches
+from tensorferry.runner.loading.onnx_graph import nodes_of, scalar_flags
+from tensorferry.runner.loading.scripted import class_name
 
 _LAYERS = (torch.nn.modules.dropout._DropoutNd, torch.nn.modules.batchnorm._BatchNorm)
 
@@ -26,7 +27,7 @@ def train_mode_warning(model: Any, method: str | None) -> str | None:
 
 def _layers_in_training(model: torch.nn.Module) -> Iterator[str]:
     for layer in model.modules():
-        name = getattr(layer, "original_name", type(layer).__name__)  # if it is scripted
+        name = class_name(layer)
         is_kind = isinstance(layer, _LAYERS) or name.startswith(("Dropout", "BatchNorm"))
         if is_kind and getattr(layer, "training", False) and getattr(layer, "p", None) != 0:
             yield name
@@ -48,7 +49,7 @@ def _in_training(model: Any, method: str | None) -> Iterator[str]:
                     yield schema.name.removeprefix("aten::")
     elif isinstance(model, OnnxModel):
         saved = model.path.read_bytes()
-        is_on = switches(saved)
+        is_on = scalar_flags(saved)
         for node in nodes_of(saved):
             # Its inputs are the data, the rate and the mode.
             drops = node.kind == "Dropout" and [*map(is_on.get, node.inputs[1:])] == [True, True]
@@ -64,7 +65,7 @@ def _constant(value: Any) -> Any:
 
 
 def _trains(arguments: Mapping[str, Any]) -> bool:
-    if isinstance(rate := arguments.get("dropout_p"), float):  # attention has no other switch
+    if isinstance(rate := arguments.get("dropout_p"), float):  # attention has no training flag
         return rate > 0
     is_on = any(arguments.get(name) is True for name in ("train", "training", "use_input_stats"))
     # A layer with no dropout, or with no stored statistics, is the same in both modes.

@@ -1,4 +1,4 @@
-"""Whether a class that comes with no weights needs some."""
+"""Detects that a class which was given no weights would serve untrained ones."""
 
 from __future__ import annotations
 
@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from tensorferry.runner.state import same_bits
 from tensorferry.wire.trees import child_path, children, leaves
 
-# Quantized layers pack their weights away, and these others keep statistics.
+# These have trained state that is not a parameter: packed weights, or running statistics.
 _STATEFUL = ("torch.ao.", "torch.nn.modules.batchnorm", "torch.nn.modules.instancenorm")
 
 
 def untrained_part(model: torch.nn.Module, build: Callable[[], torch.nn.Module]) -> str | None:
-    """The name of some state that only training gives a meaning. Constant buffers need none."""
+    """The name of a tensor that needs training, or None. Constant buffers do not count."""
     for name, _ in model.named_parameters():
         return name
     modules = dict(model.named_modules())
@@ -30,7 +31,7 @@ def untrained_part(model: torch.nn.Module, build: Callable[[], torch.nn.Module])
 
 
 def same_values(one: Any, other: Any) -> bool:
-    """Bit for bit, so that NaN equals itself."""
+    """Compare two nested values bit for bit, so that NaN equals itself."""
     ones, others = leaves(one), leaves(other)
     return ones.keys() == others.keys() and all(_same(ones[key], others[key]) for key in ones)
 
@@ -40,21 +41,11 @@ def _same(one: Any, other: Any) -> bool:
         return False
     if isinstance(one, np.ndarray):
         return bool(one.dtype.hasobject or one.tobytes() == other.tobytes())
-    if not torch.is_tensor(one):
-        return repr(one) == repr(other)
-    alike = (one.dtype, one.shape) == (other.dtype, other.shape)
-    return alike and torch.equal(_octets(one), _octets(other))
-
-
-def _octets(tensor: torch.Tensor) -> torch.Tensor:
-    dense = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
-    flat = dense.resolve_conj().flatten()
-    # A lone element counts as contiguous with any stride, which a view as bytes does not accept.
-    return (flat.contiguous() if len(flat) > 1 else flat.repeat(2)).view(torch.uint8)
+    return same_bits(one, other) if torch.is_tensor(one) else repr(one) == repr(other)
 
 
 def _arrays(value: Any, path: str | None, seen: set[int]) -> Iterator[tuple[str, Any]]:
-    """All that a module holds, registered or not."""
+    """Every tensor and array that a module holds, registered or not."""
     if isinstance(value, (torch.Tensor, np.ndarray)):
         yield str(path), value
     elif id(value) not in seen:
