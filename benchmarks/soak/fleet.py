@@ -15,7 +15,7 @@ from benchmarks.timing import DIRECT_PORTS
 from tensorferry.server.archives import find_archives
 from tensorferry.server.launch import overrides
 from tensorferry.server.settings import tuned
-from tensorferry.server.torchserve import TorchServeServer
+from tensorferry.server.torchserve.server import TorchServeServer
 
 _HANDLER = Path(__file__).parents[1] / "handlers" / "soak.py"
 # Left alone, the JVM grows its heap at will up to a quarter of the machine, which hides a leak.

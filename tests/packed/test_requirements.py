@@ -17,7 +17,7 @@ from tensorferry import Error
 from tensorferry.cli import main
 from tensorferry.files.mar import read_archive
 from tensorferry.files.requirements import read_requirements, requirements_in, unmet
-from tensorferry.server.environment import prepare_environment
+from tensorferry.server.archives import prepare_environment
 from tests.paths import PROBE
 
 HANDLER = """

@@ -14,7 +14,7 @@ from tensorferry.cli import main
 from tensorferry.files.needs import release
 from tensorferry.runner.loading.versions import KEEPS_GUARDS
 from tensorferry.server import host, settings
-from tensorferry.server.process import TorchServeProcess, new_folder
+from tensorferry.server.torchserve.process import TorchServeProcess, new_folder
 from tests.paths import ROOT
 from tests.served.helpers import eventually, http
 

@@ -10,7 +10,7 @@ import tensorferry
 from benchmarks.archiver import archive
 from tensorferry.server.archives import find_archives
 from tensorferry.server.settings import tuned
-from tensorferry.server.torchserve import TorchServeServer
+from tensorferry.server.torchserve.server import TorchServeServer
 from tests.handler.asking import outcome
 from tests.served.helpers import eventually, health, http
 

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 import tensorferry
-from tensorferry.server import lost_workers
+from tensorferry.server.torchserve import lost_workers
 from tensorferry.wire.encoder import Message
 from tests.served.helpers import eventually, http, key_of, worker_pid
 

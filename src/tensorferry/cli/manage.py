@@ -14,7 +14,7 @@ from tensorferry.errors import printable
 if TYPE_CHECKING:
     from contextlib import AbstractContextManager
 
-    from tensorferry.server.control import Control
+    from tensorferry.server.manage.control import Control
 
 _address = click.option(
     "--address", default="localhost:7070", show_default=True, help="Of a serve on this host."
@@ -45,7 +45,7 @@ def deploy(
 ) -> None:
     """Add a model or a version to a running server, and switch to it once it is warm."""
     from tensorferry.files.mar import read_archive
-    from tensorferry.server.steps import Load
+    from tensorferry.server.manage.steps import Load
     from tensorferry.server.store import choices
 
     facts = read_archive(archive)
@@ -98,8 +98,8 @@ def remove(name: str, version: str | None, timeout: float, address: str) -> None
 @_address
 def status(as_json: bool, address: str) -> None:
     """Show each model's versions, workers and load over the last minute."""
-    from tensorferry.server.finding import find_server
-    from tensorferry.server.status import status as read_status
+    from tensorferry.server.manage.finding import find_server
+    from tensorferry.server.manage.status import status as read_status
 
     models = read_status(find_server(address))
     if as_json:
@@ -142,8 +142,8 @@ def _row(name: str, version: str, facts: dict[str, Any]) -> dict[str, str]:
 
 
 def _changing(address: str) -> AbstractContextManager[Control]:
-    from tensorferry.server.control import changing
-    from tensorferry.server.finding import find_server
+    from tensorferry.server.manage.control import changing
+    from tensorferry.server.manage.finding import find_server
 
     return changing(find_server(address), lambda text: click.echo(text, err=True))
 

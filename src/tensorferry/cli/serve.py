@@ -75,8 +75,8 @@ def serve(
     from tensorferry.server import launch, store
     from tensorferry.server import settings as server_settings
     from tensorferry.server.archives import find_archives
-    from tensorferry.server.notes import note_in
-    from tensorferry.server.reloading import Reloader
+    from tensorferry.server.logs import note_in
+    from tensorferry.server.manage.reloading import Reloader
 
     reloader = Reloader(archives, default_versions, _tell, install=install_requirements)
     found, chosen = find_archives(archives), launch.overrides(port, given)

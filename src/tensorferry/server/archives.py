@@ -1,13 +1,23 @@
-"""The archives that a user has named."""
+"""Finds the archives to serve, and checks that this Python environment has what they need."""
 
 from __future__ import annotations
 
+import importlib
 import os
-from collections.abc import Iterable
+import subprocess
+import sys
+import tempfile
+import zipfile
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from tensorferry.errors import Error
+from tensorferry.errors import DecodeError, Error, add_note, printable
+from tensorferry.files import disk
 from tensorferry.files.mar import ArchiveFacts, read_archive
+from tensorferry.files.requirements import requirements_in, unmet
+from tensorferry.server.settings import in_force
+
+_HOW = "--install-requirements, or install_requirements=True"
 
 
 def find_archives(places: Iterable[str | os.PathLike[str]]) -> list[ArchiveFacts]:
@@ -26,3 +36,64 @@ def find_archives(places: Iterable[str | os.PathLike[str]]) -> list[ArchiveFacts
     if not found:
         raise Error("there is nothing to serve; name a .mar file, or a folder of them")
     return list(found.values())
+
+
+def prepare_environment(
+    archives: Iterable[ArchiveFacts], settings: Mapping[str, object], *, install: bool
+) -> None:
+    archives = list(archives)
+    for archive in archives:
+        if problem := archive.needs and archive.needs.python_problem():
+            raise Error(f"cannot serve {archive.path}: {problem}")
+    if not install and in_force(settings, "install_py_dep_per_model").lower() == "true":
+        return
+    for archive in archives if install else ():
+        if any(_problems(archive)):
+            _install(archive)
+    # After all have been installed, as one archive's versions may replace another's.
+    for archive in archives:
+        problems, _ = _problems(archive)
+        if not problems:
+            continue
+        advice = (
+            "Archives that need different versions need separate environments"
+            if install
+            else f"Install them, or have that done in this environment with {_HOW}"
+        )
+        text = printable(f"{archive.path} has unmet requirements: {'; '.join(problems)}. {advice}")
+        # TorchServe ignores a plain archive's requirements, so its model may well run without them.
+        if archive.needs and archive.needs.packed_with_torch:
+            raise Error(text)
+        print(f"warning: {text}", file=sys.stderr)
+
+
+def _problems(archive: ArchiveFacts) -> tuple[list[str], list[str]]:
+    """What is known to be unmet, and the lines that only pip could check."""
+    try:
+        packages, unread = requirements_in(archive.requirements)
+        return unmet(packages), unread
+    except (DecodeError, ValueError, LookupError) as error:
+        return [f"they cannot be checked ({error})"], []
+
+
+def _install(archive: ArchiveFacts) -> None:
+    print(printable(f"Installing the requirements of {archive.name} ..."), file=sys.stderr)
+    with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(archive.path) as contents:
+        # A plain archive may bring wheels, and further lists, for its requirements to name.
+        names = [n for n in archive.files if n.endswith((".txt", ".whl", ".tar.gz", ".zip"))]
+        with disk.parsing(f"{archive.path} is damaged"):
+            contents.extractall(folder, names)
+        with tempfile.NamedTemporaryFile(dir=folder, suffix=".txt") as listed:
+            listed.write(archive.requirements)
+            listed.flush()
+            command = [sys.executable, "-m", "pip", "install", "--no-input", "-r", listed.name]
+            run = subprocess.run(
+                command, cwd=folder, capture_output=True, text=True, errors="replace"
+            )
+    importlib.invalidate_caches()
+    if run.returncode:
+        lines = run.stderr.strip().splitlines()
+        cause = " ".join([line for line in lines if line.startswith("ERROR")] or lines[-1:])
+        error = Error(printable(f"pip did not install the requirements of {archive.path}: {cause}"))
+        add_note(error, (run.stdout + run.stderr)[-8000:])
+        raise error

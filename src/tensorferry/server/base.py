@@ -17,9 +17,9 @@ from tensorferry.errors import Error, ModelNotFound, Timeout, add_note
 from tensorferry.files.mar import ArchiveFacts, read_archive
 from tensorferry.server import settings as server_settings
 from tensorferry.server import store
-from tensorferry.server.control import changing
-from tensorferry.server.status import status
-from tensorferry.server.steps import DRAIN_S, Load
+from tensorferry.server.manage.control import changing
+from tensorferry.server.manage.status import status
+from tensorferry.server.manage.steps import DRAIN_S, Load
 from tensorferry.server.tree import ProcessTree
 
 PathLike = Union[str, os.PathLike[str]]

@@ -9,11 +9,10 @@ from tensorferry.errors import Error, quoted
 from tensorferry.files.mar import ArchiveFacts
 from tensorferry.server import settings as server_settings
 from tensorferry.server import store
-from tensorferry.server.archives import find_archives
+from tensorferry.server.archives import find_archives, prepare_environment
 from tensorferry.server.base import PathLike, Server
-from tensorferry.server.environment import prepare_environment
 from tensorferry.server.ray.server import RayServer
-from tensorferry.server.torchserve import TorchServeServer
+from tensorferry.server.torchserve.server import TorchServeServer
 
 
 def serve(

@@ -16,7 +16,6 @@ from typing import Any
 from tensorferry.client.grpc.auth import is_loopback
 from tensorferry.errors import Error, Unavailable, quoted, suggestion
 from tensorferry.files.properties import read_properties
-from tensorferry.server import known
 
 GRPC_PORT = "grpc_inference_port"
 HTTP_ADDRESS = "inference_address"
@@ -30,6 +29,27 @@ _LISTENERS = {  # each setting with a port, and the one that holds its host if t
     "management_address": None,
     "metrics_address": None,
 }
+# The settings that TorchServe 0.12 reads. It silently ignores any other.
+_NAMES = """
+allowed_urls async_logging blacklist_env_vars certificate_file cors_allowed_headers
+cors_allowed_methods cors_allowed_origin cpp_log_config cpu_launcher_args cpu_launcher_enable debug
+decode_input_request default_response_timeout default_service_handler default_startup_timeout
+default_workers_per_model disable_system_metrics disable_token_authorization enable_envvars_config
+enable_grpc_ssl enable_metrics_api enable_model_api grpc_inference_address
+grpc_inference_max_connection_age_grace_ms grpc_inference_max_connection_age_ms grpc_inference_port
+grpc_management_address grpc_management_max_connection_age_grace_ms
+grpc_management_max_connection_age_ms grpc_management_port inference_address
+initial_distribution_port initial_worker_port install_py_dep_per_model io_ratio ipex_enable
+ipex_gpu_enable job_queue_size keystore keystore_pass keystore_type limit_max_image_pixels
+load_models management_address max_request_size max_response_size metric_time_interval
+metrics_address metrics_config metrics_mode model_metrics_auto_detect model_server_home
+model_snapshot model_store models netty_client_threads number_of_gpu number_of_netty_threads
+plugins_path prefer_direct_buffer private_key_file service_envelope system_metrics_cmd
+token_expiration_min ts_header_key_sequence_end ts_header_key_sequence_id
+ts_header_key_sequence_start ts_open_inference_protocol unregister_model_timeout
+use_env_allowed_urls use_native_io vmargs workflow_store
+"""
+_KNOWN = _NAMES.split()
 
 
 def tuned() -> dict[str, str]:
@@ -46,7 +66,7 @@ def resolve(overrides: Mapping[str, object], *, usual_ports: bool) -> dict[str, 
     for key, value in overrides.items():
         if not re.fullmatch(r"\w+", key, re.ASCII) or not str(value).isprintable():
             raise Error(f"setting {quoted(key)}: expected a plain name and one line of text")
-        if key not in known.SETTINGS and (hint := suggestion(key, known.SETTINGS)):
+        if key not in _KNOWN and (hint := suggestion(key, _KNOWN)):
             raise Error(f"TorchServe has no setting {quoted(key)}{hint}")
         if value is None:
             settings.pop(key, None)

@@ -18,7 +18,7 @@ from pathlib import Path
 
 import psutil
 
-from tensorferry.server.notes import warning_in
+from tensorferry.server.logs import warning_in
 
 GRACE_S = 30  # for calls in flight; it is a client's default timeout
 

@@ -26,8 +26,8 @@ def of_running_model(address: str, name: str, version: str | None) -> list[Any]:
     """A worker does not hand them out, so they are found only for a `serve` on this host."""
     if not has_model_side():
         return []
-    from tensorferry.server.finding import find_server
-    from tensorferry.server.management import FAILURES, Management
+    from tensorferry.server.manage.api import FAILURES, Management
+    from tensorferry.server.manage.finding import find_server
     from tensorferry.server.state import State
 
     with contextlib.suppress(Error, *FAILURES):

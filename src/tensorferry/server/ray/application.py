@@ -12,8 +12,7 @@ from tensorferry import packages
 from tensorferry.errors import Error, listed, quoted, suggestion
 from tensorferry.files import disk
 from tensorferry.server import store
-from tensorferry.server.archives import find_archives
-from tensorferry.server.environment import prepare_environment
+from tensorferry.server.archives import find_archives, prepare_environment
 from tensorferry.server.ray.settings import (
     KEYS_OFF,
     Cluster,

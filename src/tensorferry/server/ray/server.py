@@ -18,9 +18,9 @@ from tensorferry.errors import Error, Timeout, quoted
 from tensorferry.files.mar import ArchiveFacts
 from tensorferry.server import host
 from tensorferry.server import settings as server_settings
+from tensorferry.server.archives import prepare_environment
 from tensorferry.server.base import PROBE_S, Server
-from tensorferry.server.control import RAY_MANAGES
-from tensorferry.server.environment import prepare_environment
+from tensorferry.server.manage.control import RAY_MANAGES
 from tensorferry.server.ray import driver
 from tensorferry.server.ray.application import require_ray
 from tensorferry.server.ray.settings import KEYS_OFF, LISTENERS, Settings, by_name_and_version, plan
@@ -31,7 +31,7 @@ _MAX_FOLDER_CHARS = 40  # Ray puts its sockets two folders down
 _EVERY_INTERFACE = ("0.0.0.0", "::")
 _ENVELOPE_BYTES = 2**16
 _DRIVER_GRACE_S = GRACE_S + 15  # Ray itself takes some seconds to end
-# No usage reports, and log lines as they were written, so that notes.py can read them.
+# No usage reports, and log lines as they were written, so that logs.py can read them.
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_COLOR_PREFIX": "0", "RAY_DEDUP_LOGS": "0"}
 
 

@@ -13,8 +13,8 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from tensorferry.server import gpu_names
-from tensorferry.server.gpu_names import NAMES, VISIBLE
+from tensorferry.server.torchserve import gpu_names
+from tensorferry.server.torchserve.gpu_names import NAMES, VISIBLE
 
 _DEVICE = re.compile(r"[0-9]+|(GPU|MIG)-.+")
 

@@ -18,11 +18,11 @@ from tensorferry.protocol import leases, segments
 from tensorferry.server import host, store
 from tensorferry.server import settings as server_settings
 from tensorferry.server.base import PROBE_S, Server
-from tensorferry.server.failures import LOG_SETTLE_S, load_failure
-from tensorferry.server.lost_workers import WorkerWatch
-from tensorferry.server.management import FAILURES, Management
-from tensorferry.server.process import TorchServeProcess, new_folder
+from tensorferry.server.logs import LOG_SETTLE_S, load_failure
+from tensorferry.server.manage.api import FAILURES, Management
 from tensorferry.server.state import EVERY_MODEL, THREADS_FILE, State
+from tensorferry.server.torchserve.lost_workers import WorkerWatch
+from tensorferry.server.torchserve.process import TorchServeProcess, new_folder
 
 _FRONTEND_WARMUP_CALLS = 300
 _FRONTEND_WARMUP_S = 2

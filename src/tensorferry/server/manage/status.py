@@ -13,8 +13,8 @@ import psutil
 
 from tensorferry.hosts.torchserve.reports import BUCKETS, RECENT_S, read_reports
 from tensorferry.server import store
-from tensorferry.server.control import reaching
-from tensorferry.server.management import Management, Model
+from tensorferry.server.manage.api import Management, Model
+from tensorferry.server.manage.control import reaching
 from tensorferry.server.state import State
 
 _CPU_SAMPLE_S = 0.2

@@ -15,10 +15,10 @@ from tensorferry.errors import Error, Unavailable, listed, printable
 from tensorferry.files.mar import ArchiveFacts
 from tensorferry.server import settings as server_settings
 from tensorferry.server import store
-from tensorferry.server.environment import prepare_environment
-from tensorferry.server.management import FAILURES, Management, Model
+from tensorferry.server.archives import prepare_environment
+from tensorferry.server.manage.api import FAILURES, Management, Model
+from tensorferry.server.manage.steps import DRAIN_S, Load, Steps, warn
 from tensorferry.server.state import State, locked
-from tensorferry.server.steps import DRAIN_S, Load, Steps, warn
 
 RAY_MANAGES = (
     "this server runs on Ray, which has its own commands for that: `serve deploy CONFIG` ships a "

@@ -10,9 +10,9 @@ from pathlib import Path
 from tensorferry.errors import Error, printable
 from tensorferry.files.mar import ArchiveFacts, read_archive
 from tensorferry.server import store
-from tensorferry.server.control import Control, changing
+from tensorferry.server.manage.control import Control, changing
+from tensorferry.server.manage.steps import DRAIN_S, Load
 from tensorferry.server.state import State
-from tensorferry.server.steps import DRAIN_S, Load
 
 Stamps = dict[Path, tuple[int, int, int]]
 

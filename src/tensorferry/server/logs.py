@@ -1,9 +1,10 @@
-"""Finds, in TorchServe's log, why a model did not load. Nothing else tells."""
+"""Reads a server's log: a model's notes for the user, and why a model did not load."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
 LOG_SETTLE_S = 0.5  # a traceback arrives line by line
 
@@ -16,6 +17,30 @@ _WORKER_DIED = "Backend worker process died."
 _NOISE = re.compile(
     r"ModuleNotFoundError: No module named 'ts\.torch_handler|RuntimeError: 50\d - "
 )
+_NOTES = [
+    re.compile(r"\S+ \w+ +W-\d+-(\S+)_\S+-stdout - tensorferry: (.*)"),  # of a TorchServe worker
+    re.compile(r"\(ServeReplica:tensorferry:(\S+) pid=[^)]*\) tensorferry: (.*)"),  # of a replica
+    # Ray's own, such as that a replica waits for a free core.
+    re.compile(r"\(ServeController .* -- Deployment '(\S+)' in application 'tensorferry' (.*)"),
+]
+_WARNING = "warning: "
+
+
+class Note(NamedTuple):
+    model: str
+    text: str
+
+
+def note_in(line: str) -> Note | None:
+    match = next(filter(None, (pattern.match(line) for pattern in _NOTES)), None)
+    return Note(match[1], match[2]) if match else None
+
+
+def warning_in(line: str) -> str | None:
+    """A note that is a warning, with its model's name."""
+    if (note := note_in(line)) and note.text.startswith(_WARNING):
+        return f"{_WARNING}{note.model}: {note.text.removeprefix(_WARNING)}"
+    return None
 
 
 def load_failure(log: Sequence[str]) -> str | None:

@@ -15,8 +15,8 @@ import time
 
 import psutil
 
-from tensorferry.server.management import FAILURES, Management, Model, Refused, path_of
-from tensorferry.server.process import TorchServeProcess
+from tensorferry.server.manage.api import FAILURES, Management, Model, Refused, path_of
+from tensorferry.server.torchserve.process import TorchServeProcess
 
 _POLL_S = 1.0
 _GRACE_S = 3.0  # for the frontend to notice by itself

@@ -12,9 +12,10 @@ from pathlib import Path
 import psutil
 
 from tensorferry.hosts.direct.registry import FOLDER_NAME, STOPPING
-from tensorferry.server import gpus, tree
 from tensorferry.server import settings as server_settings
-from tensorferry.server.draining import direct_calls_finished
+from tensorferry.server import tree
+from tensorferry.server.manage.draining import direct_calls_finished
+from tensorferry.server.torchserve import gpus
 from tensorferry.server.tree import GRACE_S, ProcessTree
 
 _LEAST_GRACE_S = 5

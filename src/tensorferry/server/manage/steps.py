@@ -14,10 +14,11 @@ from tensorferry.errors import printable
 from tensorferry.files.mar import ArchiveFacts
 from tensorferry.hosts.direct.registry import LEAVING
 from tensorferry.protocol import leases
-from tensorferry.server import draining, store
 from tensorferry.server import settings as server_settings
-from tensorferry.server.management import FAILURES, Management, Model, path_of
-from tensorferry.server.new_workers import NewWorkers
+from tensorferry.server import store
+from tensorferry.server.manage import draining
+from tensorferry.server.manage.api import FAILURES, Management, Model, path_of
+from tensorferry.server.manage.new_workers import NewWorkers
 from tensorferry.server.state import State
 
 DRAIN_S = 60.0

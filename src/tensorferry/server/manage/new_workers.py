@@ -9,9 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tensorferry.errors import Error, Timeout, add_note
-from tensorferry.server.failures import LOG_SETTLE_S, load_failure
-from tensorferry.server.management import Management
-from tensorferry.server.notes import note_in
+from tensorferry.server.logs import LOG_SETTLE_S, load_failure, note_in
+from tensorferry.server.manage.api import Management
 
 _POLL_S = 0.1
 _WORKER_ID = re.compile(r"\S+ \w+ +W-(\d+)-")

@@ -1,0 +1,1 @@
+"""Changes or inspects a running TorchServe: deploy, rollback, scale, remove, status and reload."""

@@ -1,0 +1,1 @@
+"""Starts TorchServe, replaces the workers that it loses, and stops it."""
