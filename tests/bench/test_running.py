@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from benchmarks.certificates import tls_settings
+from tests.packed.test_serve import WITH_DEFAULT_SIGNALS
 from tests.served.helpers import eventually
 
 SVG = "{http://www.w3.org/2000/svg}"
@@ -194,8 +195,7 @@ WITHOUT = [
     "charset_normalizer",
 ]
 AS_CLIENT = f"""
-import signal, sys
-signal.signal(signal.SIGINT, signal.default_int_handler)  # which a background job ignores
+import sys
 sys.modules.update(dict.fromkeys({WITHOUT}))
 from tensorferry.__main__ import main
 main()
@@ -203,7 +203,7 @@ main()
 
 
 def client_command(*words):
-    return [sys.executable, "-c", AS_CLIENT, "bench", *map(str, words)]
+    return [*WITH_DEFAULT_SIGNALS, sys.executable, "-c", AS_CLIENT, "bench", *map(str, words)]
 
 
 def test_it_works_with_only_numpy_and_grpc(server, embed_archive, tmp_path):

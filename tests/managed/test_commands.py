@@ -95,14 +95,13 @@ def test_only_a_server_on_this_host_is_managed(address, cause):
 def interrupted(server, words, at, signal_number):
     """The block runs once the command has printed `at`, and the signal follows it."""
     command = [*CLI, *words, "--address", server.address]
-    with subprocess.Popen(
-        command,
-        stderr=subprocess.PIPE,
-        text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),  # even under nohup
-    ) as process:
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
-            assert any(at in line for line in process.stderr)
+            said = ""
+            while at not in said:
+                line = process.stderr.readline()
+                assert line, f"it exited with {process.wait()} before {at!r}, and said: {said}"
+                said += line
             yield
         finally:
             process.send_signal(signal_number)

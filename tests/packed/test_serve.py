@@ -18,7 +18,18 @@ from tensorferry.server.settings import reserve_port
 from tests.served.helpers import eventually
 
 X = torch.ones(1, 4)
-CLI = [sys.executable, "-m", "tensorferry"]
+_RESET_SIGNALS = """
+import os, signal, sys
+numbers = signal.SIGHUP, signal.SIGINT, signal.SIGTERM
+for number in numbers:
+    signal.signal(number, signal.SIG_DFL)
+signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
+os.execvp(sys.argv[1], sys.argv[1:])
+"""
+# A prefix for a command that gets a signal, as nohup and background jobs pass on ignored ones.
+# Not preexec_fn: that restarts gRPC's threads in the child, which then sometimes aborts.
+WITH_DEFAULT_SIGNALS = [sys.executable, "-c", _RESET_SIGNALS]
+CLI = [*WITH_DEFAULT_SIGNALS, sys.executable, "-m", "tensorferry"]
 
 
 def all_gone(processes):
@@ -69,7 +80,6 @@ def test_the_command_prints_working_code_and_leaves_nothing(net, net_archive, si
         [*CLI, "serve", net_archive.parent, "--port", str(free_port())],
         stdout=subprocess.PIPE,
         text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as command:
         try:
             ready, keys, code = (command.stdout.readline() for _ in range(3))
