@@ -38,7 +38,7 @@ def result(workers=1, size=1, speed=100, p99=10, **others):
         has_growing_backlog=False,
         unfinished=0,
         own_cores=0.1,
-        is_whole=True,
+        is_complete=True,
     )
     return dataclasses.replace(usual, **others)
 
@@ -91,7 +91,7 @@ def test_ever_new_errors_take_bounded_room():
         (result(2, 1, 103), False),
         (result(2, 1, 150, p99=21), False),
         (result(2, 1, 150, causes=[Cause("Timeout", "", 1)]), False),
-        (result(2, 1, 150, is_whole=False), False),
+        (result(2, 1, 150, is_complete=False), False),
         (result(2, 1, 150, load=Load(64, 1000), unsent=850), False),
         (result(2, 1, 150, load=Load(64, 160), has_growing_backlog=True), False),
         (result(1, 8, 150, batch_sizes={1: 150}), False),

@@ -17,11 +17,13 @@ def best(results: Sequence[Result], budget_ms: float) -> Result | None:
     """
     speeds = {}
     for index, result in enumerate(results):
-        runs = runs_like(result, results)
+        runs = repeats_of(result, results)
         if runs and result is runs[-1] and all(run.meets(budget_ms) for run in runs):
             speeds[index] = statistics.mean(run.calls_per_second for run in runs)
-    sound = [results[index] for index in speeds]
-    speeds = {i: speed for i, speed in speeds.items() if not _is_oversized(results[i], sound)}
+    within_budget = [results[index] for index in speeds]
+    speeds = {
+        i: speed for i, speed in speeds.items() if not _is_oversized(results[i], within_budget)
+    }
     enough = (1 - _NOISE) * max(speeds.values(), default=0)
     close = [index for index, speed in speeds.items() if speed >= enough]
     if not close:
@@ -42,6 +44,8 @@ def _is_oversized(result: Result, others: Sequence[Result]) -> bool:
     return any(count == workers and largest <= n < size for count, n in tried)
 
 
-def runs_like(result: Result, results: Sequence[Result]) -> list[Result]:
+def repeats_of(result: Result, results: Sequence[Result]) -> list[Result]:
     same = result.settings, result.load
-    return [other for other in results if (other.settings, other.load) == same and other.is_whole]
+    return [
+        other for other in results if (other.settings, other.load) == same and other.is_complete
+    ]

@@ -13,13 +13,13 @@ import time
 from collections.abc import Callable
 
 from tensorferry.bench.progress import Progress
-from tensorferry.bench.results import Load, Result, Settings, counted
+from tensorferry.bench.results import Load, Result, Settings, counted, label_of
 from tensorferry.bench.tally import Tally
 from tensorferry.errors import Error
 
 Send = Callable[[int, dict[str, float]], object]  # takes a call's number, and fills in its timing
 
-_LOOK_EVERY_S = 0.2
+_POLL_S = 0.2
 _PAUSE_AFTER_ERROR_S = 0.01  # or a server that is down would be called in a tight loop
 _GRACE_S = 1.0  # after its timeout, a call that still has not ended is left behind
 
@@ -38,7 +38,7 @@ class Meter:
         self, send: Send, load: Load, timeout: float, settings: Settings | None = None
     ) -> Result:
         """Takes the warmup and the run, and at most `timeout` after each for their last calls."""
-        label = f"{settings}, {load}" if settings else str(load)
+        label = label_of(load, settings)
         self._progress.step(f"Measuring {label} ...")
         if self.warmup:
             warmup = _Run(send, load, self.warmup)
@@ -53,13 +53,13 @@ class Meter:
             self._run(run, timeout, label)
         finally:
             result = run.result(settings)
-            if result.is_whole or result.calls or result.errors:
+            if result.is_complete or result.calls or result.errors:
                 self._results.append(result)
         return result
 
     def _run(self, run: _Run, timeout: float, label: str) -> None:
-        patience = min(timeout, max(self.deadline - time.monotonic() - run.seconds, 0))
-        run.run(patience + _GRACE_S, lambda text: self._progress.show(f"{label}: {text}"))
+        extra_seconds = min(timeout, max(self.deadline - time.monotonic() - run.seconds, 0))
+        run.run(extra_seconds + _GRACE_S, lambda text: self._progress.show(f"{label}: {text}"))
 
 
 class _Run:
@@ -71,9 +71,9 @@ class _Run:
         self._in_flight = self._held_back = 0
         self._start = self._stop = self._first_answer = self._last_answer = time.perf_counter()
         self._cpu_seconds = 0.0
-        self._is_whole = False
+        self._is_complete = False
 
-    def run(self, patience: float, show: Callable[[str], object]) -> None:
+    def run(self, extra_seconds: float, show: Callable[[str], object]) -> None:
         callers = [
             threading.Thread(target=self._call, daemon=True) for _ in range(self._load.callers)
         ]
@@ -86,14 +86,14 @@ class _Run:
                     raise Error(f"cannot start {len(callers):,} threads; lower --callers") from None
             cpu, self._start = time.process_time(), time.perf_counter()
             self._go.set()
-            limit = self._start + self.seconds + patience
+            limit = self._start + self.seconds + extra_seconds
             while callers and time.perf_counter() < limit:
-                callers[-1].join(_LOOK_EVERY_S)
+                callers[-1].join(_POLL_S)
                 if callers[-1].is_alive():
                     show(self._state())
                 else:
                     callers.pop()
-            self._is_whole = True
+            self._is_complete = True
         finally:
             with self._lock:
                 self._over.set()
@@ -103,7 +103,7 @@ class _Run:
     def result(self, settings: Settings | None) -> Result:
         tally, rate = self._tally, self._load.rate
         calls, elapsed = len(tally.latencies), max(self._stop - self._start, 1e-9)
-        seconds, unsent = (self.seconds if self._is_whole else min(self.seconds, elapsed)), 0
+        seconds, unsent = (self.seconds if self._is_complete else min(self.seconds, elapsed)), 0
         if rate is None:
             seconds = max(seconds, self._last_answer - self._start)
         else:
@@ -127,7 +127,7 @@ class _Run:
             has_growing_backlog=tally.has_growing_backlog(seconds),
             unfinished=self._in_flight,
             own_cores=self._cpu_seconds / max(elapsed, min(seconds, self.seconds)),
-            is_whole=self._is_whole,
+            is_complete=self._is_complete,
         )
 
     def _call(self) -> None:

@@ -80,7 +80,7 @@ class Options:
     install_requirements: bool = False
     archive: Path | None = None
 
-    def way(self) -> dict[str, Any]:
+    def client_options(self) -> dict[str, Any]:
         """A client's arguments, but for those that find the server."""
         return {
             "timeout": self.timeout,

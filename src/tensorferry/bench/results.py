@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -59,7 +60,7 @@ class Result:
     has_growing_backlog: bool
     unfinished: int
     own_cores: float  # the CPU that this process used meanwhile
-    is_whole: bool
+    is_complete: bool
 
     @property
     def errors(self) -> int:
@@ -67,7 +68,7 @@ class Result:
 
     @property
     def label(self) -> str:
-        return f"{self.settings}, {self.load}" if self.settings else str(self.load)
+        return label_of(self.load, self.settings)
 
     @property
     def mean_batch_size(self) -> float | None:
@@ -83,11 +84,19 @@ class Result:
             return False
         ended = self.calls + self.errors
         is_fast = ended >= _KEPT_UP_SHARE * self.load.rate * self.seconds
-        return self.unsent <= _UNSENT_SHARE * ended and (is_fast or not self.is_whole)
+        return self.unsent <= _UNSENT_SHARE * ended and (is_fast or not self.is_complete)
 
     def meets(self, budget_ms: float) -> bool:
-        is_clean = self.is_whole and self.calls > 0 and not self.errors and not self.unfinished
+        is_clean = self.is_complete and self.calls > 0 and not self.errors and not self.unfinished
         return is_clean and self.kept_up and self.latency_ms["p99"] <= budget_ms
+
+
+def label_of(load: Load, settings: Settings | None) -> str:
+    return f"{settings}, {load}" if settings else str(load)
+
+
+def parts_in(results: Sequence[Result]) -> list[str]:
+    return [part for part in PARTS if any(part in result.parts_ms for result in results)]
 
 
 def counted(count: int, noun: str) -> str:

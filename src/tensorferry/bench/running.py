@@ -36,7 +36,7 @@ def measure(options: Options, report: Report, progress: Progress) -> None:
         key_file=options.key_file,
         credentials=options.ca_file,
         options={"grpc.ssl_target_name_override": server_name} if server_name else {},
-        **options.way(),
+        **options.client_options(),
     ) as client:
         find = functools.partial(examples.of_running_model, options.address, name, options.version)
         report.workload = workload.choose(client, name, options, find)

@@ -59,14 +59,15 @@ def tune(path: Path, options: Options, report: Report, progress: Progress) -> No
         raise Timeout(f"{error}; raise --time-limit") from None
     try:
         left = max(started + options.time_limit - time.monotonic(), 1)
-        with server.client(**options.way() | {"timeout": min(options.timeout, left)}) as client:
+        with server.client(
+            **options.client_options() | {"timeout": min(options.timeout, left)}
+        ) as client:
             find = functools.partial(_examples, path)
             report.workload = workload.choose(client, archive.name, options, find)
         _Search(server, archive, plan, options, report, progress).run(started)
     finally:
         progress.step("Stopping TorchServe ...")
-        server._process.stop(drain=False)  # nobody waits for its calls, and one may be hung
-        server.stop()
+        server._abort()  # no caller is waiting, and a call may be hung
 
 
 def _plan(archive: ArchiveFacts, options: Options) -> list[Settings]:
@@ -120,7 +121,7 @@ class _Search:
                     f"{settings}; raise --time-limit"
                 )
                 return
-            if left and (why := self._why_hopeless(settings, results)):
+            if left and (why := self._reason_to_stop(settings, results)):
                 note(f"{why}, so no other settings were tried")
                 return
             larger = [other for other in left if other.batch_size > self._plan[0].batch_size]
@@ -152,20 +153,20 @@ class _Search:
         """The best of many noisy figures is partly luck, so it has to hold a second time."""
         results = self._report.results
         while best := choice.best(results, self._budget_ms):
-            if len(choice.runs_like(best, results)) > 1:
+            if len(choice.repeats_of(best, results)) > 1:
                 return
             assert best.settings
             if not self._serve(best.settings):
                 return
             self._measure(best.settings, best.load)
 
-    def _why_hopeless(self, settings: Settings, results: list[Result]) -> str | None:
+    def _reason_to_stop(self, settings: Settings, results: list[Result]) -> str | None:
         if results and not any(result.calls for result in self._report.results):
             return "no call succeeded"
-        lone = next((r for r in results if r.load == Load(1) and r.calls), None)
-        # Batches and further workers shorten the queue, and a lone caller meets none.
-        if lone and settings == self._plan[0] and lone.latency_ms["p50"] > 2 * self._budget_ms:
-            return f"a call takes {figure(lone.latency_ms['p50'])} ms with no other in its way"
+        single = next((r for r in results if r.load == Load(1) and r.calls), None)
+        # Batches and further workers shorten the queue, and a single caller meets none.
+        if single and settings == self._plan[0] and single.latency_ms["p50"] > 2 * self._budget_ms:
+            return f"a call takes {figure(single.latency_ms['p50'])} ms with no other in its way"
         return None
 
     def _runs_alone(self, settings: Settings) -> bool:
@@ -216,7 +217,7 @@ class _Search:
     def _measure(self, settings: Settings, load: Load) -> Result:
         assert self._report.workload
         self._time_left()
-        with self._server.client(**self._options.way()) as client:
+        with self._server.client(**self._options.client_options()) as client:
             send = functools.partial(self._report.workload.send, client)
             result = self._meter.measure(send, load, self._options.timeout, settings)
         if result.unfinished or any(cause.error == "Timeout" for cause in result.causes):

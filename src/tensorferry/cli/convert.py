@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from tensorferry.cli.options import FILE, dtype_option
+from tensorferry.cli.options import FILE, dtype_option, pick_option
 from tensorferry.cli.saving import BY_ENDING, replace_file
 from tensorferry.errors import Error, printable, quoted
 from tensorferry.files.detect import Format
@@ -23,7 +23,7 @@ _TARGETS = [*dict.fromkeys(BY_ENDING.values()), Format.TRITON_REQUEST, Format.TR
     "--to", type=click.Choice([kind.value for kind in _TARGETS]), help="If the name does not tell."
 )
 @click.option("--record", type=click.IntRange(1), help="Take only this request or example.")
-@click.option("--pick", metavar="PATH", help="Take only this part, such as logits or states.0.")
+@pick_option
 @dtype_option
 @click.option("--name", help="Name a value that has no name.")
 @click.option("--model", help="The model's name, in a warmup file or a Triton response.")

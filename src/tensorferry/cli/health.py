@@ -7,13 +7,13 @@ from typing import Any
 
 import click
 
-from tensorferry.cli.options import client_arguments, connection_options
+from tensorferry.cli.options import client_arguments, connection_options, version_option
 from tensorferry.errors import printable
 
 
 @click.command()
 @click.argument("name")
-@click.option("--version", help="The model's version, if not the default one.")
+@version_option
 @click.option(
     "--timeout", type=click.FloatRange(0), default=5, show_default=True, help="In seconds."
 )

@@ -96,7 +96,7 @@ def _describe(file: Path, summary: dict[str, Any]) -> str:
     for record, same in itertools.groupby(records):
         first, last = last + 1, last + len(list(same))
         facts = ", ".join(
-            f"{key.replace('_', ' ')} {_cut(_to_json(fact, ascii_only=False), _MAX_FACT_CHARS)}"
+            f"{key.replace('_', ' ')} {_truncated(_to_json(fact, ascii_only=False), _MAX_FACT_CHARS)}"
             for key, fact in record.items()
             if key not in ("values", "notes")
         )
@@ -112,7 +112,7 @@ def _describe(file: Path, summary: dict[str, Any]) -> str:
 def table(values: list[dict[str, Any]]) -> list[str]:
     rows = [
         (
-            printable(_cut(value["name"], _MAX_NAME_CHARS)),
+            printable(_truncated(value["name"], _MAX_NAME_CHARS)),
             f"{value['dtype']} {value['shape']}",
             _range(value),
             _first(value),
@@ -150,20 +150,20 @@ def _number(number: Any) -> str:
     return f"{number:.6g}" if isinstance(number, float) else str(number)
 
 
-def _cut(text: str, limit: int) -> str:
+def _truncated(text: str, limit: int) -> str:
     return text[:limit] + ("..." if len(text) > limit else "")
 
 
 def _to_json(facts: Any, *, ascii_only: bool = True) -> str:
-    return json.dumps(_strict(facts), ensure_ascii=ascii_only)
+    return json.dumps(_json_safe(facts), ensure_ascii=ascii_only)
 
 
-def _strict(node: Any) -> Any:
+def _json_safe(node: Any) -> Any:
     """What JSON has no form for, such as a date or NaN in a model's YAML, becomes text."""
     if isinstance(node, dict):
-        return {_strict(key): _strict(item) for key, item in node.items()}
+        return {_json_safe(key): _json_safe(item) for key, item in node.items()}
     if isinstance(node, (list, tuple)):
-        return [_strict(item) for item in node]
+        return [_json_safe(item) for item in node]
     if isinstance(node, int) and abs(node) >= 2**64:
         return hex(node)
     is_plain = (

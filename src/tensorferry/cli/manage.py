@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tensorferry.cli.options import FILE, batch_size_option, install_option
+from tensorferry.cli.options import FILE, batch_size_option, install_option, version_option
 from tensorferry.errors import printable
 
 if TYPE_CHECKING:
@@ -45,11 +45,11 @@ def deploy(
 ) -> None:
     """Add a model or a version to a running server, and switch to it once it is warm."""
     from tensorferry.files.mar import read_archive
-    from tensorferry.server.manage.steps import Load
+    from tensorferry.server.manage.steps import LoadRequest
     from tensorferry.server.store import choices
 
     facts = read_archive(archive)
-    load = Load(facts, choices(workers, batch_size), timeout)
+    load = LoadRequest(facts, choices(workers, batch_size), timeout)
     with _changing(address) as control:
         control.deploy(load, install=install_requirements)
         others = [version for version in control.versions(facts.name) if version != facts.version]
@@ -71,7 +71,7 @@ def rollback(name: str, version: str | None, address: str) -> None:
 @click.command()
 @click.argument("name")
 @click.argument("workers", type=click.IntRange(1))
-@click.option("--version", help="The model's version, if not the default one.")
+@version_option
 @_drain
 @_address
 def scale(name: str, workers: int, version: str | None, timeout: float, address: str) -> None:

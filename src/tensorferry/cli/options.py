@@ -23,6 +23,10 @@ dtype_option = click.option(
     metavar="DTYPE",
     help="Cast to this, such as float32. Only floats may be rounded.",
 )
+pick_option = click.option(
+    "--pick", metavar="PATH", help="Take only this part, such as logits or states.0."
+)
+version_option = click.option("--version", help="The model's version, if not the default one.")
 batch_size_option = click.option(
     "--batch-size", type=click.IntRange(1), help="In place of the one that was packed."
 )

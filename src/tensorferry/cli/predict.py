@@ -6,7 +6,13 @@ from typing import Any
 
 import click
 
-from tensorferry.cli.options import client_arguments, connection_options, dtype_option
+from tensorferry.cli.options import (
+    client_arguments,
+    connection_options,
+    dtype_option,
+    pick_option,
+    version_option,
+)
 from tensorferry.cli.saving import ENDINGS, Destination
 from tensorferry.errors import InvalidInput
 
@@ -20,9 +26,9 @@ from tensorferry.errors import InvalidInput
     type=click.Choice(list(ENDINGS), case_sensitive=False),
     help="The format to save in, if no name tells.  [default: safetensors]",
 )
-@click.option("--pick", metavar="PATH", help="Take only this part, such as logits or states.0.")
+@pick_option
 @dtype_option
-@click.option("--version", help="The model's version, if not the default one.")
+@version_option
 @click.option(
     "--timeout",
     type=click.FloatRange(0, min_open=True),

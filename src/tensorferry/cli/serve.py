@@ -15,7 +15,7 @@ from tensorferry.errors import Error, printable
 if TYPE_CHECKING:
     from tensorferry.server.base import Server
 
-_LOOK_EVERY_S = 0.25
+_POLL_S = 0.25
 
 
 @click.command()
@@ -107,13 +107,13 @@ def serve(
     ) as server:
         click.echo(f"Starting {server._engine} with {', '.join(server._defaults)} ...", err=True)
         server._await_models(None)
-        _introduce(server)
+        _print_banner(server)
         ready.set()
         try:
             while server._process.is_running():
-                time.sleep(_LOOK_EVERY_S)
+                time.sleep(_POLL_S)
                 if reload:
-                    reloader.look(server._folder)
+                    reloader.poll(server._folder)
         except (KeyboardInterrupt, SystemExit):
             ready.clear()
             click.echo("Stopping ...", err=True)
@@ -121,7 +121,7 @@ def serve(
             raise Error(f"{server._engine} exited by itself")
 
 
-def _introduce(server: Server) -> None:
+def _print_banner(server: Server) -> None:
     from tensorferry.client.grpc.auth import is_loopback, published_key_file
     from tensorferry.files.mar import version_order
 
@@ -132,7 +132,7 @@ def _introduce(server: Server) -> None:
         f"Ready: gRPC on {server.address}, HTTP on {server.http_address}",
         f"Keys: {server.key_file}",
         f'    tensorferry.Client("{server.address}"{key}).predict("{server._archives[0].name}", x)',
-        *server._introduction(),
+        *server._banner_lines(),
     ]
     for name, default in server._defaults.items():
         others = {archive.version for archive in server._archives if archive.name == name}

@@ -15,7 +15,7 @@ from tensorferry.errors import DecodeError, Error, add_note, printable
 from tensorferry.files import disk
 from tensorferry.files.mar import ArchiveFacts, read_archive
 from tensorferry.files.requirements import requirements_in, unmet
-from tensorferry.server.settings import in_force
+from tensorferry.server.settings import effective_value
 
 _HOW = "--install-requirements, or install_requirements=True"
 
@@ -45,7 +45,7 @@ def prepare_environment(
     for archive in archives:
         if problem := archive.needs and archive.needs.python_problem():
             raise Error(f"cannot serve {archive.path}: {problem}")
-    if not install and in_force(settings, "install_py_dep_per_model").lower() == "true":
+    if not install and effective_value(settings, "install_py_dep_per_model").lower() == "true":
         return
     for archive in archives if install else ():
         if any(_problems(archive)):

@@ -19,7 +19,8 @@ from tensorferry.server import settings as server_settings
 from tensorferry.server import store
 from tensorferry.server.manage.control import changing
 from tensorferry.server.manage.status import status
-from tensorferry.server.manage.steps import DRAIN_S, Load
+from tensorferry.server.manage.steps import DRAIN_S, LoadRequest
+from tensorferry.server.state import KEY_FILE
 from tensorferry.server.tree import ProcessTree
 
 PathLike = Union[str, os.PathLike[str]]
@@ -49,7 +50,7 @@ class Server(abc.ABC):
         self._settings, self._process, self._folder = settings, process, process.folder
         self.address = server_settings.grpc_address(settings)
         self.http_address = settings[server_settings.HTTP_ADDRESS]
-        self.key_file = self._folder / "key_file.json"
+        self.key_file = self._folder / KEY_FILE
         _, port = server_settings.endpoint(settings, server_settings.GRPC_PORT)
         link = _publish(self.key_file, port)
         self._finalizer = weakref.finalize(self, _stop, process, link, os.getpid())
@@ -82,7 +83,7 @@ class Server(abc.ABC):
         """
         facts, sizes = read_archive(Path(archive)), store.choices(workers, batch_size)
         with changing(self._folder) as control:
-            control.deploy(Load(facts, sizes, timeout), install=install_requirements)
+            control.deploy(LoadRequest(facts, sizes, timeout), install=install_requirements)
 
     def rollback(self, name: str, version: str | None = None) -> str:
         """Make the previous default version the default again, or else `version`. Returns it."""
@@ -128,7 +129,7 @@ class Server(abc.ABC):
         """Spare the first caller what the engine does only once."""
 
     @abc.abstractmethod
-    def _introduction(self) -> list[str]:
+    def _banner_lines(self) -> list[str]:
         """Lines for the terminal, on its other addresses."""
 
     def _start_failure(self, cause: str | None) -> Error:
@@ -147,9 +148,13 @@ class Server(abc.ABC):
                 time.sleep(_POLL_S)
             self._warm_up()
         except BaseException:
-            self._process.stop(drain=False)
-            self.stop()
+            self._abort()
             raise
+
+    def _abort(self) -> None:
+        """Stop without waiting for calls in flight."""
+        self._process.stop(drain=False)
+        self.stop()
 
     def _answers_grpc(self) -> bool:
         """That port opens last. A call that names no model reaches no handler."""

@@ -93,11 +93,11 @@ def resolve(overrides: Mapping[str, object], *, usual_ports: bool) -> dict[str, 
             settings[key] = re.sub(r"\d+$", str(chosen), settings[key])
     _per_model(settings)  # TorchServe would stop on a mistake in it, with a stack trace
     if _MODEL_API not in overrides:
-        settings[_MODEL_API] = str(_model_api_danger(settings) is None).lower()
+        settings[_MODEL_API] = str(_why_model_api_is_unsafe(settings) is None).lower()
     return settings
 
 
-def in_force(settings: Mapping[str, object], key: str) -> str:
+def effective_value(settings: Mapping[str, object], key: str) -> str:
     """With `enable_envvars_config`, TorchServe's variables win."""
     value = str(settings.get(key, ""))
     if str(settings.get("enable_envvars_config")).lower() == "true":
@@ -107,7 +107,7 @@ def in_force(settings: Mapping[str, object], key: str) -> str:
 
 def check_model_api(settings: Mapping[str, str]) -> None:
     if settings.get(_MODEL_API, "").lower() != "true":
-        why = _model_api_danger(settings) or f"{_MODEL_API} is false"
+        why = _why_model_api_is_unsafe(settings) or f"{_MODEL_API} is false"
         raise Error(
             f"models cannot be added to or removed from this server, as {why}. An archive is code, "
             "so serve allows that only with keys on and both management ports on loopback"
@@ -185,11 +185,11 @@ def write(settings: Mapping[str, str], folder: Path) -> None:
     (folder / "log4j2.xml").write_bytes((_HERE / "log4j2.xml").read_bytes())
 
 
-def _model_api_danger(settings: Mapping[str, str]) -> str | None:
-    if in_force(settings, "disable_token_authorization").lower() == "true":
+def _why_model_api_is_unsafe(settings: Mapping[str, str]) -> str | None:
+    if effective_value(settings, "disable_token_authorization").lower() == "true":
         return "its keys are off"
     for key in ("management_address", "grpc_management_address"):
-        if not is_loopback(in_force(settings, key).rpartition("//")[2] or "127.0.0.1"):
+        if not is_loopback(effective_value(settings, key).rpartition("//")[2] or "127.0.0.1"):
             return f"its {key} is not on loopback"
     return None
 

@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-FILE = "state.json"
+_STATE_FILE = "state.json"
+KEY_FILE = "key_file.json"
 THREADS_FILE = "threads"
 EVERY_MODEL = ""
 
@@ -36,15 +37,15 @@ class State:
 
     @classmethod
     def read(cls, folder: Path) -> State:
-        return cls(**json.loads((folder / FILE).read_bytes()))
+        return cls(**json.loads((folder / _STATE_FILE).read_bytes()))
 
     def write(self, folder: Path) -> None:
-        _replace(folder / FILE, json.dumps(dataclasses.asdict(self)))
+        _replace(folder / _STATE_FILE, json.dumps(dataclasses.asdict(self)))
 
     def chosen_for(self, name: str) -> dict[str, int]:
         return self.choices.get(EVERY_MODEL, {}) | self.choices.get(name, {})
 
-    def stands_in(self, model: Mapping[str, Any]) -> bool:
+    def is_stand_in(self, model: Mapping[str, Any]) -> bool:
         return bool(self.sources.get(model["modelUrl"], {}).get("stands_in"))
 
     def share_threads(self, folder: Path, workers: int) -> int | None:

@@ -32,8 +32,8 @@ _running: weakref.WeakSet[ProcessTree] = weakref.WeakSet()
 
 def new_folder(max_chars: int) -> Path:
     """Sockets go in it, and their paths end at 104 characters."""
-    roomy = len(os.fsencode(tempfile.gettempdir())) + 24 < max_chars
-    return Path(tempfile.mkdtemp(prefix="tensorferry-", dir=None if roomy else "/tmp"))
+    fits = len(os.fsencode(tempfile.gettempdir())) + 24 < max_chars
+    return Path(tempfile.mkdtemp(prefix="tensorferry-", dir=None if fits else "/tmp"))
 
 
 class ProcessTree:
@@ -86,7 +86,7 @@ class ProcessTree:
             with contextlib.suppress(psutil.Error, subprocess.TimeoutExpired):
                 if self.is_running():
                     tree = psutil.Process(self.pid).children(recursive=True)
-                    self._wind_down(tree, drain=drain)
+                    self._stop_gracefully(tree, drain=drain)
         finally:
             # The watchdog keeps the group alive, so its id cannot have passed to anyone else.
             with contextlib.suppress(ProcessLookupError):
@@ -107,7 +107,7 @@ class ProcessTree:
             with contextlib.suppress(OSError, ValueError):
                 listener(line)
 
-    def _wind_down(self, tree: Sequence[psutil.Process], *, drain: bool) -> None:
+    def _stop_gracefully(self, tree: Sequence[psutil.Process], *, drain: bool) -> None:
         """Whatever is left after this is killed."""
 
     def _read(self) -> None:
@@ -124,11 +124,11 @@ def _show_warning(shown: set[str], line: str) -> None:
         print(warning, file=sys.stderr)
 
 
-def _let_go_in_child() -> None:
+def _close_pipes_in_child() -> None:
     """A forked child's copy of the pipe would hide its parent's end from the watchdog."""
     for process in _running:
         assert process._launcher.stdin
         process._launcher.stdin.close()
 
 
-os.register_at_fork(after_in_child=_let_go_in_child)
+os.register_at_fork(after_in_child=_close_pipes_in_child)

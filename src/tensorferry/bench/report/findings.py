@@ -35,7 +35,7 @@ def bottleneck(result: Result) -> str | None:
 def notes(report: Report) -> list[str]:
     found = [*(report.workload.notes if report.workload else ()), *_warnings(report), *report.notes]
     if report.was_interrupted:
-        cut = [result for result in report.results if not result.is_whole]
+        cut = [result for result in report.results if not result.is_complete]
         when = f" after {figure(cut[0].seconds)} s at {cut[0].label}" if cut else ""
         found.append(f"interrupted{when}" + ("" if report.results else " before any measurement"))
     return found
@@ -53,7 +53,7 @@ def verdict(report: Report) -> list[str]:
         f"{figure(best.calls_per_second)} calls/s and a p99 of {figure(best.latency_ms['p99'])} ms."
     ]
     if archive and best.settings:
-        if len(choice.runs_like(best, report.results)) == 1:
+        if len(choice.repeats_of(best, report.results)) == 1:
             lines[0] += " It was measured only once."
         path = shlex.quote(str(archive))
         flags = (
@@ -64,19 +64,19 @@ def verdict(report: Report) -> list[str]:
 
 
 def _nearest(report: Report) -> str:
-    answered = [result for result in report.results if result.calls and result.is_whole]
+    answered = [result for result in report.results if result.calls and result.is_complete]
     if not answered:
         return "No measurement ended with answers."
-    sound = [r for r in answered if all(run.meets(float("inf")) for run in _runs(r, report))]
-    if not sound:
+    clean = [r for r in answered if all(run.meets(float("inf")) for run in _runs(r, report))]
+    if not clean:
         return "Each had errors or calls with no answer, or fell behind its rate."
-    worst_runs = (max(_runs(result, report), key=_p99) for result in sound)
+    worst_runs = (max(_runs(result, report), key=_p99) for result in clean)
     nearest = min(worst_runs, key=_p99)
     return f"The nearest is {figure(_p99(nearest))} ms, at {nearest.label}."
 
 
 def _runs(result: Result, report: Report) -> list[Result]:
-    return choice.runs_like(result, report.results)
+    return choice.repeats_of(result, report.results)
 
 
 def _p99(result: Result) -> float:
@@ -128,5 +128,5 @@ def _warnings(report: Report) -> Iterator[str]:
         )
     if at := where(lambda result: 0 < result.calls < _CALLS_FOR_P99):
         yield f"under 100 calls succeeded {at}, so p99 is just the slowest call; raise --seconds"
-    if at := where(lambda result: result.unfinished and result.is_whole):
+    if at := where(lambda result: result.unfinished and result.is_complete):
         yield f"some calls had not ended in time {at}, and are in none of the figures"

@@ -47,7 +47,7 @@ def _result(result: Result, budget_ms: float | None) -> dict[str, Any]:
         "bench_cores": round(result.own_cores, 2),
         "bench_bottleneck": findings.bottleneck(result),
         "meets_budget": None if budget_ms is None else result.meets(budget_ms),
-        "complete": result.is_whole,
+        "complete": result.is_complete,
     }
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tensorferry.bench.report.contents import Report
 from tensorferry.bench.report.text import title
-from tensorferry.bench.results import PARTS, Result, figure
+from tensorferry.bench.results import PARTS, Result, figure, parts_in
 from tensorferry.errors import printable
 
 _WIDTH, _LEFT, _RIGHT, _LEGEND = 900, 70, 660, 690
@@ -37,7 +37,7 @@ def chart(report: Report) -> str:
     results = [result for result in report.results if result.calls]
     series = _series(results)
     top = max(_BOTTOM + 80, _TOP + _ROW * (len(series) + 2))
-    height = top + _ROW * (max(len(results), len(_parts(results))) + 2)
+    height = top + _ROW * (max(len(results), len(parts_in(results))) + 2)
     shapes = [
         f'<rect width="{_WIDTH}" height="{height}" fill="white"/>',
         _text(20, 28, title(report), 'font-size="16" font-weight="bold"'),
@@ -108,11 +108,7 @@ def _time_bars(results: Sequence[Result], top: float) -> Iterator[str]:
             )
             x += width
         yield _text(right + 6, y + 4, f"{figure(result.latency_ms['mean'])} ms")
-    yield from _legend([(part, colours[part]) for part in _parts(results)], top + _ROW)
-
-
-def _parts(results: Sequence[Result]) -> list[str]:
-    return [part for part in PARTS if any(part in result.parts_ms for result in results)]
+    yield from _legend([(part, colours[part]) for part in parts_in(results)], top + _ROW)
 
 
 def _legend(entries: Iterable[tuple[str, str]], top: float) -> Iterator[str]:

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from tensorferry.bench import choice
 from tensorferry.bench.report import findings
 from tensorferry.bench.report.contents import Report
-from tensorferry.bench.results import PARTS, Result, Settings, counted, figure
+from tensorferry.bench.results import Result, Settings, counted, figure, parts_in
 from tensorferry.errors import printable
 
 _SOURCES = {
@@ -18,7 +18,7 @@ _SOURCES = {
     "signature": "made up from the model's signature",
 }
 _MAX_WIDTH = 100
-_WORDS = "PATH", "BUDGET"  # the columns that are aligned to the left
+_LEFT_ALIGNED = "PATH", "BUDGET"
 _RARE_SHARE = 0.005
 
 
@@ -87,14 +87,14 @@ def _row(result: Result, report: Report) -> dict[str, str]:
     row["BATCH (MAX)"] = f"{mean:.1f} ({max(result.batch_sizes)})" if mean else "-"
     row["PATH"] = _paths(result)
     if budget is not None:
-        row["BUDGET"] = "best" if result is report.best else _standing(result, budget)
+        row["BUDGET"] = "best" if result is report.best else _budget_status(result, budget)
     return row
 
 
-def _standing(result: Result, budget_ms: float) -> str:
+def _budget_status(result: Result, budget_ms: float) -> str:
     if result.meets(budget_ms):
         return "met"
-    if not result.is_whole:
+    if not result.is_complete:
         return "cut short"
     if result.unfinished:
         return "no answer"
@@ -111,7 +111,7 @@ def _paths(result: Result) -> str:
 
 
 def _time_table(results: Sequence[Result], which: str) -> list[str]:
-    parts = [part for part in PARTS if any(part in result.parts_ms for result in results)]
+    parts = parts_in(results)
     rows = [
         _keys(result)
         | {part.upper(): figure(result.parts_ms.get(part, 0)) for part in parts}
@@ -143,7 +143,7 @@ def _table(rows: Sequence[Mapping[str, str]]) -> list[str]:
     widths = {name: max(len(name), *(len(row[name]) for row in rows)) for name in rows[0]}
     return [
         "  ".join(
-            row[name].ljust(width) if name in _WORDS else row[name].rjust(width)
+            row[name].ljust(width) if name in _LEFT_ALIGNED else row[name].rjust(width)
             for name, width in widths.items()
         ).rstrip()
         for row in [{name: name for name in widths}, *rows]

@@ -37,7 +37,7 @@ def of_running_model(address: str, name: str, version: str | None) -> list[Any]:
             path = state.on_ray.get(name, {}).get(version or "", "")
             with disk.opened(Path(path)) as file:
                 return of_archive(file)
-        api = Management(state.settings, folder / "key_file.json")
+        api = Management(state.settings, folder)
         unpacked = folder / "store" / api.describe(name, version)["modelUrl"]
         return [unwrapped(decode(path.read_bytes())) for path in sorted(unpacked.glob(_FILES))]
     return []

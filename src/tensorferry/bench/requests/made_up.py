@@ -110,7 +110,7 @@ class _Maker:
             parts = {key: self.value(child_path(path, key), s) for key, s in spec.parts.items()}
             return parts if spec.dtype not in (list, tuple) else spec.dtype(parts.values())
         if not _is_plain(spec):
-            return _within(spec, self._tensor(path, spec))
+            return _clipped(spec, self._tensor(path, spec))
         if spec.dtype is list and _TEXTS.search(path):
             self._has_text = True
             return [_SENTENCE]
@@ -118,7 +118,7 @@ class _Maker:
             what = "bytes, in a format" if spec.dtype is bytes else f"a {spec}, with items"
             raise TooVague(f"the input {quoted(path)} takes {what} that only its handler knows")
         self._has_text |= spec.dtype is str
-        return _within(spec, _PLAIN[spec.dtype])
+        return _clipped(spec, _PLAIN[spec.dtype])
 
     def _tensor(self, path: str, spec: Spec) -> Any:
         shape = self._given.get(path)
@@ -165,7 +165,7 @@ class _Maker:
         return size
 
 
-def _within(spec: Spec, value: Any) -> Any:
+def _clipped(spec: Spec, value: Any) -> Any:
     """Moved into the spec's range of values."""
     low, high = spec.values or (None, None)
     if low is None and high is None:

@@ -52,7 +52,7 @@ class Workload:
     def first(self) -> str:
         """Such as `ids int64 [1, 16], mask bool [1, 16]`."""
         parts = [
-            f"{'.'.join(map(str, path))} {_form(leaf)}".lstrip()
+            f"{'.'.join(map(str, path))} {_summary(leaf)}".lstrip()
             for path, leaf in leaves(self.values[0]).items()
         ]
         return printable(", ".join(parts[:_MAX_SHOWN] + ["..."] * (len(parts) > _MAX_SHOWN)))
@@ -124,7 +124,7 @@ def _first_accepted(
     raise Error(f"the model refused a made-up request {refusals[0]}. {advice}{sizes}")
 
 
-def _form(leaf: Any) -> str:
+def _summary(leaf: Any) -> str:
     if is_array(leaf):
         return f"{str(leaf.dtype).removeprefix('torch.')} {list(leaf.shape)}"
     if isinstance(leaf, (bytes, str)):

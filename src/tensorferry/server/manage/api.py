@@ -14,6 +14,7 @@ from typing import Any
 from tensorferry.errors import Error, ModelNotFound, listed, printable, quoted, suggestion
 from tensorferry.files.mar import version_order
 from tensorferry.server import settings as server_settings
+from tensorferry.server.state import KEY_FILE
 
 Model = dict[str, Any]  # one version, as TorchServe describes it
 
@@ -28,9 +29,9 @@ class Refused(Error, http.client.HTTPException):
 
 
 class Management:
-    def __init__(self, settings: Mapping[str, str], key_file: Path) -> None:
+    def __init__(self, settings: Mapping[str, str], folder: Path) -> None:
         self._settings = settings
-        self._key_file = key_file
+        self._key_file = folder / KEY_FILE
 
     def names(self) -> Iterator[str]:
         token = "0"
@@ -45,7 +46,7 @@ class Management:
             yield from self.all_of(name)
 
     def all_of(self, name: str) -> list[Model]:
-        found = self.request("GET", _path(name, "all")) if _is_name(name) else []
+        found = self.request("GET", _path(name, "all")) if _can_be_name(name) else []
         return sorted(found, key=lambda model: version_order(model["modelVersion"]))
 
     def versions(self, name: str) -> list[str]:
@@ -55,7 +56,7 @@ class Management:
         """That version, or the default one."""
         if version is not None:  # TorchServe would take "all" for a request of its own
             return next((m for m in self.all_of(name) if m["modelVersion"] == version), None)
-        found = self.request("GET", _path(name)) if _is_name(name) else []
+        found = self.request("GET", _path(name)) if _can_be_name(name) else []
         return found[0] if found else None
 
     def describe(self, name: str, version: str | None = None) -> Model:
@@ -110,6 +111,6 @@ def _path(*parts: str) -> str:
     return "/".join(["/models", *escaped]).replace("/token", "/%74oken")
 
 
-def _is_name(name: str) -> bool:
+def _can_be_name(name: str) -> bool:
     """TorchServe decodes a path before it splits it."""
     return bool(name) and "/" not in name

@@ -17,10 +17,10 @@ from tensorferry.server import settings as server_settings
 from tensorferry.server import store
 from tensorferry.server.archives import prepare_environment
 from tensorferry.server.manage.api import FAILURES, Management, Model
-from tensorferry.server.manage.steps import DRAIN_S, Load, Steps, warn
+from tensorferry.server.manage.steps import DRAIN_S, LoadRequest, Steps, warn
 from tensorferry.server.state import State, locked
 
-RAY_MANAGES = (
+USE_RAY_COMMANDS = (
     "this server runs on Ray, which has its own commands for that: `serve deploy CONFIG` ships a "
     "version, rolls back and scales, and `serve status` shows the replicas. They need a cluster "
     "from `ray start --head` or KubeRay, and a config such as deploy/ray.yaml; see docs/ray.md"
@@ -32,12 +32,12 @@ class Control:
 
     def __init__(self, folder: Path, state: State, tell: Callable[[str], object]) -> None:
         self._folder, self._state = folder, state
-        self._api = Management(state.settings, folder / "key_file.json")
+        self._api = Management(state.settings, folder)
         self._steps = Steps(folder, state, self._api, tell)
 
-    def deploy(self, load: Load, *, install: bool = False) -> None:
+    def deploy(self, load: LoadRequest, *, install: bool = False) -> None:
         archive = load.archive
-        if not self.holds(archive) and self._api.find(archive.name, archive.version):
+        if not self.is_loaded(archive) and self._api.find(archive.name, archive.version):
             raise Error(
                 f"{archive.name} {archive.version} is being served already, and "
                 f"{printable(str(archive.path))} differs from it. Pack it with a new --version, or "
@@ -46,13 +46,13 @@ class Control:
         self.load(load, install=install)
         self.make_default(archive.name, archive.version)
 
-    def holds(self, archive: ArchiveFacts) -> bool:
+    def is_loaded(self, archive: ArchiveFacts) -> bool:
         """Whether these very contents are loaded."""
         model = self._api.find(archive.name, archive.version)
         source = self._state.sources.get(model["modelUrl"], {}) if model else {}
         return source.get("checksum") == archive.checksum
 
-    def load(self, load: Load, *, install: bool = False) -> None:
+    def load(self, load: LoadRequest, *, install: bool = False) -> None:
         """Have that version served from this archive, in place of any other."""
         archive, chosen = load.archive, load.sizes
         server_settings.check_model_api(self._state.settings)
@@ -65,7 +65,7 @@ class Control:
         if model is None:
             entry = store.add(self._folder, self._state, archive, sizes)
             self._steps.load(load, entry, archive.version)
-        elif self.holds(archive) and sizes.get("batch_size") in (None, model["batchSize"]):
+        elif self.is_loaded(archive) and sizes.get("batch_size") in (None, model["batchSize"]):
             workers = sizes.get("workers") or model["minWorkers"] or 1
             self._steps.resize(model, workers, load.timeout, DRAIN_S)
         else:
@@ -76,7 +76,7 @@ class Control:
         before = self._api.describe(name)
         if before["modelVersion"] != version:
             history = [each for each in self._state.history.get(name, []) if each != version]
-            history += [] if self._state.stands_in(before) else [before["modelVersion"]]
+            history += [] if self._state.is_stand_in(before) else [before["modelVersion"]]
             self._state.history[name] = history
             self._steps.switch(name, version)
         self._clear_stand_ins(name)
@@ -134,17 +134,17 @@ class Control:
         self._state.choices.pop(name, None)
 
     def versions(self, name: str) -> list[str]:
-        return [m["modelVersion"] for m in self._api.all_of(name) if not self._state.stands_in(m)]
+        return [m["modelVersion"] for m in self._api.all_of(name) if not self._state.is_stand_in(m)]
 
     def finish(self) -> None:
         self._state.write(self._folder)
         self._steps.share_threads()
 
-    def _replace(self, load: Load) -> None:
+    def _replace(self, load: LoadRequest) -> None:
         """A copy of the new archive takes the calls while the old version makes way."""
         name, version = load.archive.name, load.archive.version
         is_default = self._api.describe(name)["modelVersion"] == version
-        stand_in = self._unused(name, version, "+next")
+        stand_in = self._unused_version(name, version, "+next")
         entry = store.add(self._folder, self._state, load.archive, load.sizes)
         try:
             copy = store.add(self._folder, self._state, load.archive, load.sizes, stand_in)
@@ -152,7 +152,7 @@ class Control:
             if is_default:
                 self._steps.switch(name, stand_in)
             self._steps.unload(self._api.describe(name, version), DRAIN_S)
-            self._steps.load(load._replace(is_outdated=bool), entry, version)
+            self._steps.load(load._replace(is_outdated=lambda: False), entry, version)
         except BaseException:
             store.delete(self._folder, self._state, entry)
             with contextlib.suppress(*FAILURES):
@@ -169,7 +169,7 @@ class Control:
         Otherwise it would accept them to the last moment, and never answer those.
         """
         name, version = model["modelName"], model["modelVersion"]
-        empty = self._unused(name, version, "+removing")
+        empty = self._unused_version(name, version, "+removing")
         try:
             self._steps.register(store.add_empty(self._folder, self._state, name, empty), 0)
             self._steps.unload(model, timeout, successor=self._api.describe(name, empty))
@@ -182,10 +182,10 @@ class Control:
     def _clear_stand_ins(self, name: str) -> None:
         default = self._api.describe(name)["modelUrl"]
         for model in self._api.all_of(name):
-            if self._state.stands_in(model) and model["modelUrl"] != default:
+            if self._state.is_stand_in(model) and model["modelUrl"] != default:
                 self._steps.unload(model, DRAIN_S)
 
-    def _unused(self, name: str, version: str, suffix: str) -> str:
+    def _unused_version(self, name: str, version: str, suffix: str) -> str:
         while self._api.find(name, version := version + suffix):
             pass
         return version
@@ -193,7 +193,7 @@ class Control:
 
 @contextlib.contextmanager
 def changing(folder: Path, tell: Callable[[str], object] = lambda _: None) -> Iterator[Control]:
-    with reaching(folder), locked(folder, lambda: tell("Waiting for another change to end ...")):
+    with managing(folder), locked(folder, lambda: tell("Waiting for another change to end ...")):
         control = Control(folder, State.read(folder), lambda text: tell(printable(text)))
         try:
             yield control
@@ -203,11 +203,11 @@ def changing(folder: Path, tell: Callable[[str], object] = lambda _: None) -> It
 
 
 @contextlib.contextmanager
-def reaching(folder: Path) -> Iterator[None]:
+def managing(folder: Path) -> Iterator[None]:
     """Around whatever manages the server in that folder."""
     try:
         if State.read(folder).on_ray:
-            raise Error(RAY_MANAGES)
+            raise Error(USE_RAY_COMMANDS)
         yield
     except Error:
         raise

@@ -54,7 +54,7 @@ def worker_paused(folder: Path | None, pid: int, deadline: float) -> Iterator[bo
 def version_drained(
     folder: Path | None,
     describe: Callable[[], dict[str, Any]],
-    ask: Callable[[float], None],
+    probe: Callable[[float], None],
     deadline: float,
 ) -> Iterator[bool]:
     """Gives whether its calls finished in time. `ask` sends a question through its queue."""
@@ -75,7 +75,7 @@ def version_drained(
         )
     else:
         with contextlib.suppress(Error):  # once it is answered, every earlier call has started
-            ask(max(deadline - time.monotonic(), _POLL_S))
+            probe(max(deadline - time.monotonic(), _POLL_S))
         time.sleep(SETTLE_S)
         with Registry(folder).draining(REMOVING):
             for pid in pids:
@@ -87,7 +87,7 @@ def version_drained(
             yield _until(is_queue_empty, deadline) and time.monotonic() < deadline
 
 
-def cut_calls(describe: Callable[[], dict[str, Any]]) -> None:
+def kill_workers(describe: Callable[[], dict[str, Any]]) -> None:
     """The frontend tells callers of a worker that dies, but not of one that it removes itself."""
     pids = _ready_pids(describe())
     for pid in pids:

@@ -31,7 +31,7 @@ class NewWorkers:
         timeout: float | None,
         tell: Callable[[str], object],
         shown_as: str | None = None,
-        is_outdated: Callable[[], bool] = bool,
+        is_outdated: Callable[[], bool] = lambda: False,
     ) -> None:
         """Until every worker of the version is ready. `tell` gets the first one's notes."""
         deadline, pids = time.monotonic() + (timeout or math.inf), dict[str, int]()

@@ -11,7 +11,7 @@ from tensorferry.errors import Error, printable
 from tensorferry.files.mar import ArchiveFacts, read_archive
 from tensorferry.server import store
 from tensorferry.server.manage.control import Control, changing
-from tensorferry.server.manage.steps import DRAIN_S, Load
+from tensorferry.server.manage.steps import DRAIN_S, LoadRequest
 from tensorferry.server.state import State
 
 Stamps = dict[Path, tuple[int, int, int]]
@@ -36,7 +36,7 @@ class Reloader:
     def start(self, archives: Sequence[ArchiveFacts]) -> None:
         self._served = {(archive.name, archive.version) for archive in archives}
 
-    def look(self, folder: Path) -> None:
+    def poll(self, folder: Path) -> None:
         """A file counts once it has stayed the same between two looks."""
         before, self._last_seen = self._last_seen, self._stamps()
         if self._last_seen != before or before == self._handled:
@@ -54,20 +54,20 @@ class Reloader:
             try:
                 with changing(folder, self._tell) as control:
                     archives = [archive for archive in found.values() if archive.name == name]
-                    self._follow(control, archives, changed, State.read(folder))
+                    self._reload_model(control, archives, changed, State.read(folder))
             except Error as error:
                 self._tell(f"Not reloaded, but {printable(name)} goes on serving: {error}")
 
-    def _follow(
+    def _reload_model(
         self, control: Control, archives: list[ArchiveFacts], changed: set[Path], state: State
     ) -> None:
         name, versions = archives[0].name, {archive.version for archive in archives}
-        new = [a for a in archives if a.path in changed and not control.holds(a)]
+        new = [a for a in archives if a.path in changed and not control.is_loaded(a)]
         if not new:
             return
         for archive in new:
             is_outdated = functools.partial(self._has_changed, archive.path)
-            control.load(Load(archive, {}, None, is_outdated), install=self._install)
+            control.load(LoadRequest(archive, {}, None, is_outdated), install=self._install)
             self._served.add((name, archive.version))
         loaded = control.versions(name)
         asked = {name: self._defaults[name]} if self._defaults.get(name) in versions else {}

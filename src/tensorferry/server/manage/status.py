@@ -14,16 +14,16 @@ import psutil
 from tensorferry.hosts.torchserve.reports import BUCKETS, RECENT_S, read_reports
 from tensorferry.server import store
 from tensorferry.server.manage.api import Management, Model
-from tensorferry.server.manage.control import reaching
+from tensorferry.server.manage.control import managing
 from tensorferry.server.state import State
 
 _CPU_SAMPLE_S = 0.2
 
 
 def status(folder: Path) -> dict[str, Any]:
-    with reaching(folder):
+    with managing(folder):
         state = State.read(folder)
-        api = Management(state.settings, folder / "key_file.json")
+        api = Management(state.settings, folder)
         defaults = {name: api.describe(name)["modelVersion"] for name in api.names()}
         models = list(api.models())
     usage = _usage([w["pid"] for m in models for w in m["workers"] if w["status"] == "READY"])

@@ -19,16 +19,16 @@ from tensorferry.server import store
 from tensorferry.server.manage import draining
 from tensorferry.server.manage.api import FAILURES, Management, Model, path_of
 from tensorferry.server.manage.new_workers import NewWorkers
-from tensorferry.server.state import State
+from tensorferry.server.state import KEY_FILE, State
 
 DRAIN_S = 60.0
 
 
-class Load(NamedTuple):
+class LoadRequest(NamedTuple):
     archive: ArchiveFacts
     sizes: Mapping[str, int]  # the workers and the batch size, where the user has chosen them
     timeout: float | None = None
-    is_outdated: Callable[[], bool] = bool
+    is_outdated: Callable[[], bool] = lambda: False  # true once the archive has changed again
 
 
 class Steps:
@@ -37,7 +37,7 @@ class Steps:
     ) -> None:
         self._folder, self._state, self._api, self._tell = folder, state, api, tell
 
-    def load(self, load: Load, entry: str, version: str) -> None:
+    def load(self, load: LoadRequest, entry: str, version: str) -> None:
         """Serve that entry of the store. If a worker fails, neither is left behind."""
         archive = load.archive
         workers = store.workers_for(archive, load.sizes, self._state) or 1
@@ -65,7 +65,7 @@ class Steps:
         old, new = self._api.describe(name), self._api.describe(name, version)
         self._state.write(self._folder)
         self._api.make_default(new)
-        if not self._state.stands_in(new):
+        if not self._state.is_stand_in(new):
             self._tell(f"Switched {name} to {version}; direct callers follow within a second ...")
         if self._workers_folder(old) and not self._workers_folder(new):
             warn(f"{name} {version} has another kind of handler; some calls may need a retry")
@@ -100,8 +100,8 @@ class Steps:
         def describe() -> Model:
             return self._api.describe(name, version)
 
-        def ask(seconds: float) -> None:
-            settings, key_file = self._state.settings, self._folder / "key_file.json"
+        def probe(seconds: float) -> None:
+            settings, key_file = self._state.settings, self._folder / KEY_FILE
             tls = server_settings.tls_arguments(settings)
             prober = Prober(server_settings.grpc_address(settings), key_file=key_file, **tls)
             with contextlib.closing(prober):
@@ -117,9 +117,9 @@ class Steps:
                     held.enter_context(draining.direct_calls_finished([folder], LEAVING, deadline))
                     time.sleep(draining.SETTLE_S)
                 self._api.make_default(successor)
-            drained = draining.version_drained(folder, describe, ask, deadline)
+            drained = draining.version_drained(folder, describe, probe, deadline)
             if not (has_finished := held.enter_context(drained)):
-                draining.cut_calls(describe)
+                draining.kill_workers(describe)
             self._api.request("DELETE", path_of(model), timeout=None)
         store.delete(self._folder, self._state, model["modelUrl"])
         if not has_finished:

@@ -53,7 +53,7 @@ def ray_application(args: Mapping[str, Any]) -> Any:
             raise Error(f"there is no argument {quoted(name)}{hint}, only {listed(_ARGUMENTS)}")
     if not ray.is_initialized():
         raise Error("the archives go to the cluster, so use `serve deploy`, or call ray.init first")
-    return bind(*on_head(_gather, args), is_local=False)
+    return bind(*on_head(_read_arguments, args), is_local=False)
 
 
 def bind(deployments: Sequence[Deployment], key_digest: bytes | None, *, is_local: bool) -> Any:
@@ -85,7 +85,7 @@ def bind(deployments: Sequence[Deployment], key_digest: bytes | None, *, is_loca
     return frontend.bind(models, key_digest, deployments[0].model.limits)
 
 
-def _gather(args: Mapping[str, Any]) -> tuple[list[Deployment], bytes | None]:
+def _read_arguments(args: Mapping[str, Any]) -> tuple[list[Deployment], bytes | None]:
     """All that reads the user's files."""
     from tensorferry.hosts.ray.archives import send
     from tensorferry.hosts.ray.frontend import digest_of

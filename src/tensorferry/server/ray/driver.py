@@ -1,6 +1,6 @@
 """The process that starts or joins Ray for `serve`, so that the user's own process does neither.
 
-It runs in the server's folder. It reads its `Order` there, and writes a file when it is ready or
+It runs in the server's folder. It reads its `Config` there, and writes a file when it is ready or
 has failed. On SIGTERM it takes the application down again.
 """
 
@@ -20,13 +20,13 @@ from tensorferry.errors import Error, listed, quoted
 from tensorferry.server.ray.application import bind
 from tensorferry.server.ray.settings import Deployment
 
-ORDER_FILE, OUTCOME_FILE = "order.pickle", "outcome.json"
+CONFIG_FILE, OUTCOME_FILE = "driver.pickle", "outcome.json"
 
 _APPLICATION = "tensorferry"
 _LOAD_FAILURE = re.compile(r'^tensorferry\.errors\.Error: (model ".*)', re.MULTILINE | re.DOTALL)
 
 
-class Order(NamedTuple):
+class Config(NamedTuple):
     deployments: list[Deployment]
     key: str | None
     cluster: str | None  # its address, unless a local one is to start
@@ -35,10 +35,10 @@ class Order(NamedTuple):
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, _leave)
-    order = pickle.loads(Path(ORDER_FILE).read_bytes())  # our owner's, in a private folder
+    signal.signal(signal.SIGTERM, _exit)
+    config = pickle.loads(Path(CONFIG_FILE).read_bytes())  # our owner's, in a private folder
     try:
-        with _serving(order) as host:
+        with _serving(config) as host:
             _report(host=host)
             while True:
                 signal.pause()
@@ -48,7 +48,7 @@ def main() -> None:
 
 
 @contextlib.contextmanager
-def _serving(order: Order) -> Iterator[str | None]:
+def _serving(config: Config) -> Iterator[str | None]:
     """Gives the host to call, if that is not this one."""
     import ray
     from ray import serve
@@ -56,50 +56,50 @@ def _serving(order: Order) -> Iterator[str | None]:
     from tensorferry.hosts.ray import archives
     from tensorferry.hosts.ray.frontend import digest_of
 
-    _connect(order)
-    signal.signal(signal.SIGTERM, _leave)  # Ray has put in its own
+    _connect(config)
+    signal.signal(signal.SIGTERM, _exit)  # Ray has put in its own
     if (running := serve.status()).proxies or running.applications:
         raise Error(
             "Ray Serve already runs on the cluster, and would keep its own ports and applications "
             f"({listed(running.applications)}). Stop it with Ray's `serve shutdown`, or deploy "
             "with its `serve deploy`"
         )
-    for deployment in order.deployments:
+    for deployment in config.deployments:
         archives.send(deployment.archive)
     deployed_at = None
     try:
         serve.start(
             proxy_location="EveryNode",
-            http_options={"host": order.http[0], "port": order.http[1]},
+            http_options={"host": config.http[0], "port": config.http[1]},
             grpc_options={
-                "port": order.grpc_port,
+                "port": config.grpc_port,
                 "grpc_servicer_functions": ["tensorferry.ray_servicer"],
             },
             logging_config={"enable_access_log": False},
         )
-        key_digest = digest_of(order.key) if order.key else None
-        _run(bind(order.deployments, key_digest, is_local=not order.cluster))
+        key_digest = digest_of(config.key) if config.key else None
+        _run(bind(config.deployments, key_digest, is_local=not config.cluster))
         deployed_at = _last_deployed()
         yield None if archives.is_head() else archives.head_node()["NodeManagerAddress"]
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         if deployed_at in (None, _last_deployed()):  # or someone has put theirs in its place
             serve.delete(_APPLICATION)  # which lets its calls finish
-            if order.cluster and not serve.status().applications:
+            if config.cluster and not serve.status().applications:
                 serve.shutdown()
         ray.shutdown()
 
 
-def _connect(order: Order) -> None:
+def _connect(config: Config) -> None:
     import ray
 
-    if order.cluster is None:
+    if config.cluster is None:
         ray.init("local", include_dashboard=False, _temp_dir=str(Path.cwd()))
         return
     try:
-        ray.init(order.cluster)
+        ray.init(config.cluster)
     except Exception as error:
-        raise Error(f"cannot join Ray at {quoted(order.cluster)}: {error}") from error
+        raise Error(f"cannot join Ray at {quoted(config.cluster)}: {error}") from error
 
 
 def _run(application: Any) -> None:
@@ -126,7 +126,7 @@ def _report(**outcome: str | None) -> None:
     Path("draft").replace(OUTCOME_FILE)
 
 
-def _leave(*_: object) -> None:
+def _exit(*_: object) -> None:
     sys.exit(0)
 
 

@@ -20,11 +20,11 @@ from tensorferry.server import host
 from tensorferry.server import settings as server_settings
 from tensorferry.server.archives import prepare_environment
 from tensorferry.server.base import PROBE_S, Server
-from tensorferry.server.manage.control import RAY_MANAGES
+from tensorferry.server.manage.control import USE_RAY_COMMANDS
 from tensorferry.server.ray import driver
 from tensorferry.server.ray.application import require_ray
 from tensorferry.server.ray.settings import KEYS_OFF, LISTENERS, Settings, by_name_and_version, plan
-from tensorferry.server.state import State
+from tensorferry.server.state import KEY_FILE, State
 from tensorferry.server.tree import GRACE_S, ProcessTree, new_folder
 
 _MAX_FOLDER_CHARS = 40  # Ray puts its sockets two folders down
@@ -64,7 +64,7 @@ class RayServer(Server):
         listeners = {key: value for key, value in settings.items() if key in LISTENERS}
         listeners["grpc_inference_address"] = "0.0.0.0"  # so that its port is free there too
         chosen = server_settings.resolve(listeners, usual_ports=usual_ports)
-        order = driver.Order(
+        config = driver.Config(
             deployments,
             secrets.token_urlsafe(24) if own.has_keys else None,
             cluster,
@@ -78,9 +78,9 @@ class RayServer(Server):
         folder = new_folder(_MAX_FOLDER_CHARS)
         try:
             State(chosen, os.getpid(), sys.prefix, "", None, on_ray=paths).write(folder)
-            (folder / driver.ORDER_FILE).write_bytes(pickle.dumps(order))
-            if order.key:
-                (folder / "key_file.json").write_text(json.dumps({"inference": {"key": order.key}}))
+            (folder / driver.CONFIG_FILE).write_bytes(pickle.dumps(config))
+            if config.key:
+                (folder / KEY_FILE).write_text(json.dumps({"inference": {"key": config.key}}))
             command = [sys.executable, "-u", "-m", driver.__name__]
             process = _Driver(command, folder, environment | _QUIET, on_line)
         except BaseException:
@@ -92,7 +92,7 @@ class RayServer(Server):
 
     @property
     def management_address(self) -> str:  # type: ignore[override]
-        raise Error(RAY_MANAGES)
+        raise Error(USE_RAY_COMMANDS)
 
     @property
     def metrics_address(self) -> str:  # type: ignore[override]
@@ -118,7 +118,7 @@ class RayServer(Server):
             for archive in filter(lambda archive: archive.signature, self._archives):
                 prober.ask(archive.name, archive.version, PROBE_S)
 
-    def _introduction(self) -> list[str]:
+    def _banner_lines(self) -> list[str]:
         return ["Ray's gRPC port listens on every interface, and has no TLS."]
 
 
@@ -130,7 +130,7 @@ class _Driver(ProcessTree):
     )
     is_local = True
 
-    def _wind_down(self, tree: Sequence[psutil.Process], *, drain: bool) -> None:
+    def _stop_gracefully(self, tree: Sequence[psutil.Process], *, drain: bool) -> None:
         if drain or not self.is_local:
             self._launcher.terminate()
             self._launcher.wait(_DRIVER_GRACE_S)

@@ -26,7 +26,7 @@ _NUMBERS = {  # with TorchServe's defaults, for those that config.properties lea
     "default_response_timeout": 120,
     "default_startup_timeout": 120,
 }
-_NOT_IN_AN_ARCHIVE = (
+_UNSUPPORTED_ARCHIVE_KEYS = (
     "asyncCommunication",
     "clientTimeoutInMills",
     "continuousBatching",
@@ -39,7 +39,7 @@ _NOT_IN_AN_ARCHIVE = (
 )
 _SEE = "docs/ray.md lists what does"
 # Ray looks for a free replica at growing intervals, by default of up to half a second.
-_LOOK_OFTEN = {"initial_backoff_s": 0.002, "max_backoff_s": 0.01}
+_SHORT_BACKOFF = {"initial_backoff_s": 0.002, "max_backoff_s": 0.01}
 _HEALTH_CHECK_S = 2  # Ray replaces a replica only once a check has failed
 
 
@@ -129,7 +129,7 @@ def options_for(each: Deployment, together: Sequence[Deployment], where: Cluster
         # Calls wait outside the replicas, where they neither die with one nor queue behind its slow
         # call. But a batch has to fill while the last one runs.
         "max_ongoing_requests": 2 * batch_size if batch_size > 1 else 1,
-        "request_router_config": _LOOK_OFTEN,
+        "request_router_config": _SHORT_BACKOFF,
         "max_queued_requests": each.queue_size,
         "health_check_period_s": _HEALTH_CHECK_S,
         "graceful_shutdown_timeout_s": each.model.response_timeout,
@@ -147,7 +147,7 @@ def _deployment(
     archive: ArchiveFacts, settings: Settings, sizes: Mapping[str, int], is_default: bool
 ) -> Deployment:
     config, numbers = archive.config, settings.numbers
-    if key := next((key for key in _NOT_IN_AN_ARCHIVE if config.get(key)), None):
+    if key := next((key for key in _UNSUPPORTED_ARCHIVE_KEYS if config.get(key)), None):
         raise Error(f"{archive.path} sets {key}, which does not carry over to Ray; {_SEE}")
 
     def number(key: str, default: int) -> int:

@@ -15,7 +15,7 @@ def _restore_names() -> None:
     os.environ[VISIBLE] = ",".join(names[int(number)] for number in os.environ[VISIBLE].split(","))
 
 
-def _run_the_hidden_one() -> None:
+def _run_shadowed_sitecustomize() -> None:
     others = [entry for entry in sys.path if Path(entry) != Path(__file__).parent]
     spec = importlib.machinery.PathFinder.find_spec(__name__, others)
     if spec and spec.loader:
@@ -26,4 +26,4 @@ def _run_the_hidden_one() -> None:
 if __name__ == "sitecustomize":
     if NAMES in os.environ and sys.argv[0].endswith("model_service_worker.py"):
         _restore_names()
-    _run_the_hidden_one()
+    _run_shadowed_sitecustomize()

@@ -52,15 +52,15 @@ class WorkerWatch:
             self._suspects.setdefault(self._pids[failed[1]], time.monotonic())
 
     def _run(self) -> None:
-        while not self._stopped.wait(_POLL_S) and self._is_wanted():
+        while not self._stopped.wait(_POLL_S) and self._should_run():
             with contextlib.suppress(*FAILURES, psutil.Error):  # the next look tries again
-                self._look()
+                self._check()
 
-    def _is_wanted(self) -> bool:
+    def _should_run(self) -> bool:
         is_ending = self._stopped.is_set() or self._process.is_stopping
         return not is_ending and self._process.is_running()
 
-    def _look(self) -> None:
+    def _check(self) -> None:
         now = time.monotonic()
         alive = {p.pid: p for p in psutil.Process(self._process.pid).children(recursive=True)}
         for pid in self._alive.keys() - alive.keys():
@@ -76,7 +76,7 @@ class WorkerWatch:
         lost = set()
         for model in self._management.models():
             pids = {w["pid"] for w in model["workers"] if w["status"] == "READY"} & overdue
-            if pids and self._is_wanted():
+            if pids and self._should_run():
                 self._replace(model, pids)
             lost |= pids
         for pid in overdue - lost:

@@ -48,7 +48,7 @@ class TorchServeProcess(ProcessTree):
         torchserve = [sys.executable, "-m", "ts.model_server", *_START, "--model-store", "store"]
         super().__init__(torchserve, folder, {**inherited, **environment}, on_line)
 
-    def _wind_down(self, tree: Sequence[psutil.Process], *, drain: bool) -> None:
+    def _stop_gracefully(self, tree: Sequence[psutil.Process], *, drain: bool) -> None:
         frontends = [p for p in tree if "org.pytorch.serve.ModelServer" in p.cmdline()]
         if drain and frontends:
             # The frontend knows nothing of direct calls, and would kill their workers.

@@ -55,7 +55,7 @@ class TorchServeServer(Server):
 
         folder = new_folder()
         try:
-            environment |= _fill(folder, archives, chosen, defaults, sizes or {})
+            environment |= _prepare_folder(folder, archives, chosen, defaults, sizes or {})
             process = TorchServeProcess(folder, chosen, environment, on_line)
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
@@ -63,7 +63,7 @@ class TorchServeServer(Server):
         super().__init__(archives, defaults, chosen, process)
         self.management_address = chosen["management_address"]
         self.metrics_address = chosen["metrics_address"]
-        self._management = Management(chosen, self.key_file)
+        self._management = Management(chosen, folder)
         self._watch = WorkerWatch(process, self._management)
         self._loading = list(archives)
 
@@ -87,7 +87,7 @@ class TorchServeServer(Server):
                     padding = 2**19 * (count % 10 == 9)
                     prober.ask(archive.name, archive.version, PROBE_S, padding)
 
-    def _introduction(self) -> list[str]:
+    def _banner_lines(self) -> list[str]:
         grpc_management = server_settings.grpc_address(self._settings, "grpc_management_port")
         lines = [
             f"Management: HTTP on {self.management_address}, gRPC on {grpc_management}",
@@ -116,7 +116,7 @@ class TorchServeServer(Server):
             raise self._start_failure(load_failure(list(self._process.lines.copy())))
 
 
-def _fill(
+def _prepare_folder(
     folder: Path,
     archives: Sequence[ArchiveFacts],
     settings: dict[str, str],
