@@ -16,7 +16,7 @@ spec:
         prometheus.io/port: "8082"
     spec:
       automountServiceAccountToken: false
-      # The pause before stopping, then up to 35 s for calls in flight.
+      # Covers the preStop sleep, and then up to 35 s for calls in flight.
       terminationGracePeriodSeconds: 60
       securityContext:
         runAsNonRoot: true
@@ -24,7 +24,7 @@ spec:
       containers:
         - name: server
           image: pose:1.0
-          # One worker a pod: a probe that a second worker answers would hide a lost one.
+          # One worker for each pod, or a healthy worker could answer the probes for a lost one.
           args:
             - serve
             - /models
@@ -33,11 +33,11 @@ spec:
             - --set=metrics_address=http://0.0.0.0:8082
             # Each replica would make keys of its own. The NetworkPolicy guards the port instead.
             - --set=disable_token_authorization=true
-            # gRPC looks a name up again only when a connection ends, so this finds new replicas.
+            # gRPC resolves a name again only when a connection ends, so this finds new replicas.
             - --set=grpc_inference_max_connection_age_ms=60000
             # Callers then send their tensors straight to the worker. One port for each worker.
             - --direct-ports=7100
-            # No caller is in this container.
+            # Shared memory helps only callers inside this container, and there are none.
             - --no-shared-memory
           ports:
             - {name: grpc, containerPort: 7070}
@@ -46,7 +46,7 @@ spec:
           resources:
             requests: {cpu: "2", memory: 4Gi}
             limits: {cpu: "2", memory: 4Gi}  # torch's threads follow this CPU limit
-          # A probe waits in the model's queue, so its timeout has to outlast a busy one.
+          # A probe waits in the model's queue, so its timeout has to allow for a full queue.
           startupProbe:
             exec:
               command: [tensorferry, health, pose, --address=localhost:7070, --timeout=10]
@@ -78,7 +78,7 @@ spec:
       volumes:
         - {name: scratch, emptyDir: {}}
 ---
-# Headless, so that the name gives every ready pod. One virtual IP would pin a client to one pod.
+# Headless, so that DNS lists every ready pod. One virtual IP would pin a client to one pod.
 apiVersion: v1
 kind: Service
 metadata:

@@ -23,7 +23,7 @@ applications:
       archives:
         - /models/pose-1.0.mar
       key_file: /keys/key_file.json
-    # Each model is a deployment. To override what its archive says of the replicas:
+    # Each model is a deployment. To override the archive's number of replicas:
     # deployments:
     #   - name: pose
     #     num_replicas: auto

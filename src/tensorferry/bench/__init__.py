@@ -1,1 +1,1 @@
-"""`tensorferry bench`. To load a running server, it needs only NumPy and gRPC."""
+"""`tensorferry bench`. To measure a running server, it needs only NumPy and gRPC."""

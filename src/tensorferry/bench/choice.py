@@ -11,9 +11,9 @@ _NOISE = 0.05  # a smaller gain is not worth a worker's memory, or a larger batc
 
 
 def best(results: Sequence[Result], budget_ms: float) -> Result | None:
-    """The most throughput within the budget, or else nearly as much from cheaper settings.
+    """The fastest result within the budget, or one nearly as fast with cheaper settings.
 
-    What was measured more than once has to have met the budget each time.
+    A load that was measured more than once has to have met the budget each time.
     """
     speeds = {}
     for index, result in enumerate(results):
@@ -32,9 +32,9 @@ def best(results: Sequence[Result], budget_ms: float) -> Result | None:
 
 
 def _is_oversized(result: Result, others: Sequence[Result]) -> bool:
-    """Whether a smaller batch size holds all of its batches, so that any gain is noise.
+    """Whether every batch would have fitted a smaller batch size, so that any gain is noise.
 
-    That size has to have met the budget under the same load, unless no batch formed at all.
+    The smaller size has to have met the budget under the same load, unless no batch formed at all.
     """
     if result.settings is None or not result.batch_sizes:
         return False

@@ -1,4 +1,4 @@
-"""The whole command, once its flags are checked."""
+"""Runs bench with checked options, and prints its report."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def run(options: Options) -> int:
         _measure(options, report, progress)
     except KeyboardInterrupt:
         status = 128 + signal.SIGINT
-    except SystemExit:  # which is what the commands make of SIGTERM
+    except SystemExit:  # the command turns SIGTERM into SystemExit
         status = 128 + signal.SIGTERM
     except ModuleNotFoundError as error:  # its message says what to install
         raise Error(str(error)) from None

@@ -21,30 +21,30 @@ Send = Callable[[int, dict[str, float]], object]  # takes a call's number, and f
 
 _POLL_S = 0.2
 _PAUSE_AFTER_ERROR_S = 0.01  # or a server that is down would be called in a tight loop
-_GRACE_S = 1.0  # after its timeout, a call that still has not ended is left behind
+_GRACE_S = 1.0  # a call that is still running this long after its timeout is abandoned
 
 
 class Meter:
-    """Measures one load after another. `results` also gets one that Ctrl-C has cut short."""
+    """Measures one load after another, into `results`, even if Ctrl-C cuts one short."""
 
     def __init__(
         self, seconds: float, warmup: float, progress: Progress, results: list[Result]
     ) -> None:
         self.seconds, self.warmup = seconds, warmup
-        self.deadline = math.inf  # by time.monotonic. Calls that outlast it are left behind
+        self.deadline = math.inf  # by time.monotonic; calls that outlast it are abandoned
         self._progress, self._results = progress, results
 
     def measure(
         self, send: Send, load: Load, timeout: float, settings: Settings | None = None
     ) -> Result:
-        """Takes the warmup and the run, and at most `timeout` after each for their last calls."""
+        """Warms up and measures. After each phase, waits up to `timeout` for the last calls."""
         label = label_of(load, settings)
         self._progress.step(f"Measuring {label} ...")
         if self.warmup:
             warmup = _Run(send, load, self.warmup)
             self._run(warmup, timeout, f"{label}, warming up")
             result = warmup.result(settings)
-            # More would fail in the same way. One error alone may be chance.
+            # The real run would fail in the same way. A single error may be chance.
             if result.unfinished or (not result.calls and result.errors > 1):
                 self._results.append(result)
                 return result
@@ -109,7 +109,7 @@ class _Run:
         else:
             due = _due_within(seconds, rate)
             unsent = max(0, due - calls - tally.errors - self._in_flight)
-            # From the first answer, as a server that keeps up is still one latency behind.
+            # Count from the first answer, as even a server that keeps up is one latency behind.
             seconds = max(due / rate, self._last_answer - self._first_answer + 1 / rate)
         return Result(
             load=self._load,
@@ -136,7 +136,7 @@ class _Run:
         count = math.inf if rate is None else _due_within(self.seconds, rate)
         while (number := next(self._numbers)) < count:
             now = time.perf_counter()
-            if now >= end and number >= self._load.callers:  # each calls once, however late
+            if now >= end and number >= self._load.callers:  # every caller makes at least one call
                 return
             due = now if rate is None else self._start + number / rate
             if due > now:
@@ -154,7 +154,7 @@ class _Run:
         failure, sent = None, time.perf_counter()
         try:
             self._send(number, timing)
-        except Exception as error:  # of any kind, as a caller that died would lighten the load
+        except Exception as error:  # any kind, as a dead thread would lighten the load
             failure = error
         ended, due = time.perf_counter(), sent if due is None else min(due, sent)
         with self._lock:
@@ -180,5 +180,5 @@ class _Run:
 
 
 def _due_within(seconds: float, rate: float) -> int:
-    """The first is due at once."""
+    """How many calls are due in that time. The first is due at once."""
     return max(1, math.ceil(round(seconds * rate, 6)))

@@ -49,7 +49,7 @@ class Flag(NamedTuple):
 
 @dataclass(frozen=True)
 class Options:
-    """What the flags say. Those that have no default here have one that depends on the others."""
+    """The parsed flags. The defaults of `seconds` and `warmup` are set in `checked`."""
 
     name: str
     files: list[Path]
@@ -81,7 +81,7 @@ class Options:
     archive: Path | None = None
 
     def client_options(self) -> dict[str, Any]:
-        """A client's arguments, but for those that find the server."""
+        """The arguments for `Client`, other than the server's address and credentials."""
         return {
             "timeout": self.timeout,
             "retries": self.retries,
@@ -161,7 +161,7 @@ _seconds = _number(_DAY_S)
 _LOAD = [
     Flag(
         "--callers",
-        "How many call at once; each number is measured in turn. With --rate, the most calls "
+        "Concurrent callers; each number is measured in turn. With --rate, the most calls "
         "in flight.  [default: 1,4,16; with --rate, 64]",
         "N,...",
         _several(_whole(1, MAX_CALLERS)),
@@ -172,46 +172,60 @@ _LOAD = [
         "N,...",
         _several(_number(_MAX_RATE)),
     ),
-    Flag("--seconds", "To measure each load for.  [default: 5; for an archive, 3]", "S", _seconds),
+    Flag(
+        "--seconds", "Seconds to measure each load.  [default: 5; for an archive, 3]", "S", _seconds
+    ),
     Flag(
         "--warmup",
-        "Seconds of calls before each, which do not count.  [default: a fifth of --seconds]",
+        "Seconds of unmeasured calls before each load.  [default: a fifth of --seconds]",
         "S",
         _number(_DAY_S, may_be_zero=True),
     ),
-    Flag("--p99", "The latency budget. Exit with 1 if nothing meets it.", "MS", _number(10**8)),
+    Flag("--p99", "The p99 latency budget. Exit with 1 if nothing meets it.", "MS", _number(10**8)),
     Flag("--json", "Print the results as JSON."),
     Flag("--chart", "Also draw the results in this .svg file.", "FILE", _chart),
-    Flag("--shape", "For an input that is made up. Repeatable.", "INPUT=N,...", _shape, True),
-    Flag("--dtype", "Cast the files' tensors to this, such as float32.", "DTYPE", _dtype),
+    Flag("--shape", "The shape of a made-up input. Repeatable.", "INPUT=N,...", _shape, True),
+    Flag("--dtype", "Cast the files' tensors to this dtype, such as float32.", "DTYPE", _dtype),
     Flag("--raw", "Send files as they are, to a handler with formats of its own."),
-    Flag("--timeout", "Seconds for each call.  [default: 30]", "S", _seconds),
-    Flag("--retries", "For each call.  [default: 0, so that errors show]", "N", _whole(0, 100)),
+    Flag("--timeout", "Seconds to wait for each call.  [default: 30]", "S", _seconds),
+    Flag(
+        "--retries",
+        "Retries for each call.  [default: 0, so that errors show]",
+        "N",
+        _whole(0, 100),
+    ),
     Flag("--direct", "Fail, with the reason, if calls cannot go straight to a worker."),
     Flag("--no-direct", "Pass every call through TorchServe's frontend."),
-    Flag("--no-shared-memory", "Call as another host would."),
+    Flag("--no-shared-memory", "Never pass tensors through shared memory, as if on another host."),
 ]
 _FOR_SERVERS = [
     Flag("--version", "The model's version, if not the default one.", "TEXT"),
-    Flag("--address", "The gRPC port.  [default: localhost:7070]", "HOST:PORT", _address),
-    Flag("--key-file", "TorchServe's key_file.json, if it is not found.", "FILE", _file),
+    Flag(
+        "--address", "The server's gRPC address.  [default: localhost:7070]", "HOST:PORT", _address
+    ),
+    Flag("--key-file", "TorchServe's key_file.json, if not found automatically.", "FILE", _file),
     Flag("--ca-file", "Use TLS, and trust these PEM certificates.", "FILE", _file),
-    Flag("--server-name", "The name in the certificate, if it is not the address's.", "TEXT"),
+    Flag("--server-name", "The name in the certificate, if it differs from the host's.", "TEXT"),
 ]
 _FOR_ARCHIVES = [
     Flag(
         "--workers",
-        "For an archive: the numbers to try.  [default: 1,2,4, up to the number of cores]",
+        "For an archive: the numbers of workers to try.  [default: 1,2,4, at most the core count]",
         "N,...",
         _several(_whole(1, 64)),
     ),
     Flag(
         "--batch-sizes",
-        "For an archive: the sizes to try.  [default: 1,4,16, and its own]",
+        "For an archive: the batch sizes to try.  [default: 1,4,16, and the archive's]",
         "N,...",
         _several(_whole(1, 4096)),
     ),
-    Flag("--time-limit", "For an archive: seconds for it all.  [default: 300]", "S", _seconds),
+    Flag(
+        "--time-limit",
+        "For an archive: seconds for the whole search.  [default: 300]",
+        "S",
+        _seconds,
+    ),
     Flag("--install-requirements", "For an archive: let pip install what it requires."),
 ]
 FLAGS = [*_LOAD, *_FOR_SERVERS, *_FOR_ARCHIVES]

@@ -16,7 +16,7 @@ class Progress:
         self._width = 0
 
     def say(self, text: str) -> None:
-        """A line that stays."""
+        """Print a line that is not overwritten."""
         self.clear()
         print(printable(text), file=sys.stderr, flush=True)
 
@@ -31,5 +31,6 @@ class Progress:
 
     def clear(self) -> None:
         if self._width:
-            print(f"\r{'':<{self._width + 2}}\r", end="", file=sys.stderr, flush=True)  # and a ^C
+            # + 2 for a ^C.
+            print(f"\r{'':<{self._width + 2}}\r", end="", file=sys.stderr, flush=True)
             self._width = 0

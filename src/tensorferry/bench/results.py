@@ -1,4 +1,4 @@
-"""What a load is, and the figures that come of it."""
+"""The loads that bench applies, and the results of measuring them."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-# Of a call, in its order. A handler that tells no timing has all of its time in "unknown".
+# The parts of a call's time, in order. If a handler reports no timing, all of it is "unknown".
 PARTS = ("late", "retries", "queue", "decode", "forward", "encode", "transfer", "unknown")
 
 _KEPT_UP_SHARE = 0.9  # of the rate. One slow call at the end of a short run costs a few percent
@@ -46,7 +46,7 @@ class Result:
     """One load, measured. Latencies, batches, paths and parts are of the calls that succeeded."""
 
     load: Load
-    settings: Settings | None  # known only on a server of our own
+    settings: Settings | None  # known only if bench started the server
     seconds: float
     calls: int
     calls_per_second: float
@@ -55,11 +55,11 @@ class Result:
     batch_sizes: dict[int, int]  # how many calls were in a pass of each size
     paths: dict[str, int]
     causes: list[Cause]
-    unsent: int  # calls that were due, but had not had their turn by the end
+    unsent: int  # calls that were due, but had not been sent by the end
     held_back: int  # calls that were sent late because every caller was busy
     has_growing_backlog: bool
     unfinished: int
-    own_cores: float  # the CPU that this process used meanwhile
+    own_cores: float  # cores that bench itself used during the run
     is_complete: bool
 
     @property

@@ -18,7 +18,7 @@ _IN_FLIGHT = 64  # at a fixed rate. TorchServe's queue takes 100 by default
 
 
 def asked_loads(options: Options) -> list[Load]:
-    """Empty if the flags leave it open."""
+    """The loads that --rate or --callers ask for. Empty if neither was given."""
     if options.rate:
         return [
             Load(options.callers[0] if options.callers else _IN_FLIGHT, r) for r in options.rate

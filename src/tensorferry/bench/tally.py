@@ -16,13 +16,13 @@ from tensorferry.protocol.clocks import STAGES
 
 _MAX_CAUSES = 20
 _MAX_MESSAGE_CHARS = 600
-_OTHERS = "other", "errors of yet other kinds"
+_OTHERS = "other", "errors of other kinds"
 _CALLS_FOR_TREND = 20
 _GROWTH_SHARE = 0.02  # of the time that passes
 
 
 class Tally:
-    """Its owner keeps threads apart."""
+    """Not thread-safe: the caller holds a lock."""
 
     def __init__(self) -> None:
         self.latencies = array.array("d")
@@ -50,7 +50,7 @@ class Tally:
     def add_error(self, error: Exception) -> None:
         self.errors += 1
         name, message = type(error).__name__, str(error)[:_MAX_MESSAGE_CHARS]
-        key = name, re.sub(r"\d+", "", message)  # which differ from call to call
+        key = name, re.sub(r"\d+", "", message)  # numbers differ from call to call
         if key not in self._causes and len(self._causes) >= _MAX_CAUSES:
             key = name, message = _OTHERS
         cause = self._causes.get(key) or Cause(name, printable(with_flags(message)), 0)
@@ -63,7 +63,7 @@ class Tally:
         if not self.latencies:
             return {}
         ms = np.array(self.latencies) * 1000
-        # Each is the latency of a real call, so a short run's p99 is its slowest and no less.
+        # No interpolation, so that the p99 of a short run is its slowest call.
         p50, p90, p99 = map(float, np.percentile(ms, [50, 90, 99], method="inverted_cdf"))
         return {
             "p50": p50,
@@ -76,8 +76,8 @@ class Tally:
     def has_growing_backlog(self, seconds: float) -> bool:
         """Whether the latency rose steadily over a run of this length.
 
-        Each quarter's fastest call shows its backlog, and no single slow call moves that. The
-        first quarter is left out, as the queue starts empty even where it then settles.
+        The fastest call of each quarter shows the backlog then, and one slow call cannot distort
+        it. The first quarter is left out, as even a queue that levels off has to grow from empty.
         """
         if len(self.latencies) < _CALLS_FOR_TREND:
             return False

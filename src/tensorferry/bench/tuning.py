@@ -1,4 +1,4 @@
-"""Tries an archive's batch sizes and numbers of workers, on a server of our own."""
+"""Starts a server for an archive, and tries batch sizes and numbers of workers on it."""
 
 from __future__ import annotations
 
@@ -71,7 +71,7 @@ def tune(path: Path, options: Options, report: Report, progress: Progress) -> No
 
 
 def _plan(archive: ArchiveFacts, options: Options) -> list[Settings]:
-    """By batch size first, since a change of that loads every worker again."""
+    """Ordered by batch size first, as changing that reloads every worker."""
     own = archive.config.get("batchSize")
     sizes = options.batch_sizes or {*_BATCH_SIZES, own if type(own) is int and own > 0 else 1}
     workers = options.workers or [count for count in _WORKERS if count <= usable_cores()]
@@ -130,7 +130,7 @@ class _Search:
                 left = [other for other in left if other not in larger]
 
     def _sweep(self, settings: Settings) -> Iterator[Result]:
-        """From enough callers to keep a batch waiting for each worker, down to the budget."""
+        """Start with enough callers to keep every worker busy, and lower that to meet the p99."""
         if loads := asked_loads(self._options):
             for load in loads:
                 yield (result := self._measure(settings, load))
@@ -138,19 +138,19 @@ class _Search:
                     return
             return
         callers, met = min(2 * settings.workers * settings.batch_size, _MAX_CALLERS), 0
-        # With a worker for each caller no batch forms, as with the smallest batch size.
+        # With no more callers than workers no batch forms, which the smallest batch size covers.
         fewest = 1 if settings.batch_size == self._plan[0].batch_size else 2 * settings.workers
-        while met < 2:  # one more, as fewer callers are sometimes faster
+        while met < 2:  # go one step further, as fewer callers are sometimes faster
             yield (result := self._measure(settings, Load(callers)))
             if not result.calls or callers <= fewest:
                 return
             met += result.meets(self._budget_ms)
-            # By Little's law, more callers than this cannot have even their mean within budget.
+            # By Little's law, with more callers than this even the mean latency is over the budget.
             most = int(result.calls_per_second * self._budget_ms / 1000)
             callers = max(min(callers // 2, most), fewest)
 
     def _confirm(self) -> None:
-        """The best of many noisy figures is partly luck, so it has to hold a second time."""
+        """Measure the winner again, as the best of many noisy results is partly luck."""
         results = self._report.results
         while best := choice.best(results, self._budget_ms):
             if len(choice.repeats_of(best, results)) > 1:
@@ -164,9 +164,9 @@ class _Search:
         if results and not any(result.calls for result in self._report.results):
             return "no call succeeded"
         single = next((r for r in results if r.load == Load(1) and r.calls), None)
-        # Batches and further workers shorten the queue, and a single caller meets none.
+        # Batching and more workers only shorten the queue, and a single caller has no queue.
         if single and settings == self._plan[0] and single.latency_ms["p50"] > 2 * self._budget_ms:
-            return f"a call takes {figure(single.latency_ms['p50'])} ms with no other in its way"
+            return f"a call takes {figure(single.latency_ms['p50'])} ms even with a single caller"
         return None
 
     def _runs_alone(self, settings: Settings) -> bool:
@@ -175,7 +175,7 @@ class _Search:
         return self._status().get("shares_passes") is False
 
     def _serve(self, settings: Settings) -> bool:
-        """Returns whether it could. If not, the report says why."""
+        """Apply the settings to the server. On failure, returns False and adds a note."""
         served, left = self._served, self._time_left()
         if settings == served:
             return True
@@ -189,7 +189,7 @@ class _Search:
         self._served, began = None, time.monotonic()
         try:
             if served is None or served.batch_size != settings.batch_size:
-                # `deploy` alone would load it twice, so as to drop no call.
+                # Remove the model first, or `deploy` would load it twice to avoid dropping calls.
                 with contextlib.suppress(ModelNotFound):
                     self._server.remove(self._archive.name, timeout=_DRAIN_S)
             self._server.deploy(self._archive.path, **settings._asdict(), timeout=left)

@@ -20,7 +20,7 @@ from tensorferry.cli.serve import serve
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
-        # As exceptions, these clean up just as Ctrl-C does. Under nohup, SIGHUP stays ignored.
+        # Raise SystemExit on these, to clean up as on Ctrl-C. Under nohup, SIGHUP stays ignored.
         for number in filter(None, (signal.SIGTERM, getattr(signal, "SIGHUP", None))):
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, lambda number, _: sys.exit(128 + number))

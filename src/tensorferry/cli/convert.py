@@ -20,14 +20,18 @@ _TARGETS = [*dict.fromkeys(BY_ENDING.values()), Format.TRITON_REQUEST, Format.TR
 @click.argument("sources", metavar="SOURCE...", nargs=-1, required=True, type=FILE)
 @click.argument("target", type=click.Path(dir_okay=False, path_type=Path))
 @click.option(
-    "--to", type=click.Choice([kind.value for kind in _TARGETS]), help="If the name does not tell."
+    "--to",
+    type=click.Choice([kind.value for kind in _TARGETS]),
+    help="The format, if TARGET's name does not show it.",
 )
 @click.option("--record", type=click.IntRange(1), help="Take only this request or example.")
 @pick_option
 @dtype_option
-@click.option("--name", help="Name a value that has no name.")
+@click.option("--name", help="Give this name to a value that has none.")
 @click.option("--model", help="The model's name, in a warmup file or a Triton response.")
-@click.option("--signature", help="In a warmup file.  [default: serving_default]")
+@click.option(
+    "--signature", help="The signature's name, in a warmup file.  [default: serving_default]"
+)
 def convert(
     sources: tuple[Path, ...],
     target: Path,
@@ -40,7 +44,7 @@ def convert(
 ) -> None:
     """Write a file's tensors in another format, or refuse if anything would be lost.
 
-    SOURCE is any file that inspect reads; of a model archive, its examples are taken. TARGET's
+    SOURCE is any file that inspect reads; a model archive gives its examples. TARGET's
     format comes from its name: .safetensors (the wire format), .npy, .npz, .pt, .pb (TensorProto),
     .json or tf_serving_warmup_requests, which alone can hold several sources.
     """
@@ -84,7 +88,7 @@ def convert(
     for note in (note for found in records for note in found.facts.get("notes", [])):
         click.echo(f"note: {note}", err=True)
     if lost := left_behind(records, written):
-        click.echo(f"The values are whole. Not carried over: {', '.join(lost)}", err=True)
+        click.echo(f"All values were written. Not carried over: {', '.join(lost)}", err=True)
 
 
 def _format_named(target: Path) -> Format:

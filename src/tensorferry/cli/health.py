@@ -15,7 +15,7 @@ from tensorferry.errors import printable
 @click.argument("name")
 @version_option
 @click.option(
-    "--timeout", type=click.FloatRange(0), default=5, show_default=True, help="In seconds."
+    "--timeout", type=click.FloatRange(0), default=5, show_default=True, help="Seconds to wait."
 )
 @connection_options
 def health(name: str, version: str | None, timeout: float, **connection: Any) -> None:

@@ -18,13 +18,13 @@ _MAX_FACT_CHARS = 300
 
 @click.command()
 @click.argument("file", type=FILE)
-@click.option("--json", "as_json", is_flag=True, help="For scripts.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 def inspect(file: Path, as_json: bool) -> None:
     """Say what a file holds, without running any of it.
 
     FILE is a tensorferry message or other safetensors, .npy, .npz, torch.save tensors, a
     TensorProto, a TF Serving warmup file, a Triton request or response, list text, CSV, or a
-    model archive. Its name does not matter.
+    model archive. The format is detected from the contents, not the name.
     """
     if is_archive(file):
         archive = read_archive(file)
@@ -96,7 +96,8 @@ def _describe(file: Path, summary: dict[str, Any]) -> str:
     for record, same in itertools.groupby(records):
         first, last = last + 1, last + len(list(same))
         facts = ", ".join(
-            f"{key.replace('_', ' ')} {_truncated(_to_json(fact, ascii_only=False), _MAX_FACT_CHARS)}"
+            f"{key.replace('_', ' ')} "
+            f"{_truncated(_to_json(fact, ascii_only=False), _MAX_FACT_CHARS)}"
             for key, fact in record.items()
             if key not in ("values", "notes")
         )
@@ -159,7 +160,7 @@ def _to_json(facts: Any, *, ascii_only: bool = True) -> str:
 
 
 def _json_safe(node: Any) -> Any:
-    """What JSON has no form for, such as a date or NaN in a model's YAML, becomes text."""
+    """Turns what JSON cannot represent, such as a date or NaN in a model's YAML, into text."""
     if isinstance(node, dict):
         return {_json_safe(key): _json_safe(item) for key, item in node.items()}
     if isinstance(node, (list, tuple)):

@@ -17,7 +17,10 @@ if TYPE_CHECKING:
     from tensorferry.server.manage.control import Control
 
 _address = click.option(
-    "--address", default="localhost:7070", show_default=True, help="Of a serve on this host."
+    "--address",
+    default="localhost:7070",
+    show_default=True,
+    help="The address of a `tensorferry serve` on this host.",
 )
 _drain = click.option(
     "--timeout",
@@ -30,9 +33,11 @@ _drain = click.option(
 
 @click.command()
 @click.argument("archive", type=FILE)
-@click.option("--workers", type=click.IntRange(1), help="In place of the archive's number.")
+@click.option("--workers", type=click.IntRange(1), help="Override the archive's number of workers.")
 @batch_size_option
-@click.option("--timeout", type=click.FloatRange(0, min_open=True), help="Seconds for it to load.")
+@click.option(
+    "--timeout", type=click.FloatRange(0, min_open=True), help="Seconds to wait for loading."
+)
 @install_option
 @_address
 def deploy(
@@ -87,7 +92,7 @@ def scale(name: str, workers: int, version: str | None, timeout: float, address:
 @_drain
 @_address
 def remove(name: str, version: str | None, timeout: float, address: str) -> None:
-    """Unload the model NAME, once its calls have finished. Its archive stays."""
+    """Unload the model NAME, once its calls have finished. The .mar file is kept."""
     with _changing(address) as control:
         control.remove(name, version, timeout)
     _say(f"Removed {name}{f' {version}' if version else ''}.")

@@ -1,4 +1,4 @@
-"""What several commands take: files to read, and the way to a server."""
+"""Options that several commands share."""
 
 from __future__ import annotations
 
@@ -12,23 +12,29 @@ from tensorferry.wire.dtypes import BY_NAME
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _CONNECTION = [
-    click.option("--address", default="localhost:7070", show_default=True, help="The gRPC port."),
-    click.option("--key-file", type=FILE, help="TorchServe's key_file.json, if it is not found."),
+    click.option(
+        "--address", default="localhost:7070", show_default=True, help="The server's gRPC address."
+    ),
+    click.option(
+        "--key-file", type=FILE, help="TorchServe's key_file.json, if not found automatically."
+    ),
     click.option("--ca-file", type=FILE, help="Use TLS, and trust these PEM certificates."),
-    click.option("--server-name", help="The name in the certificate, if it is not the address's."),
+    click.option(
+        "--server-name", help="The name in the certificate, if it differs from the host's."
+    ),
 ]
 dtype_option = click.option(
     "--dtype",
     type=click.Choice(list(BY_NAME)),
     metavar="DTYPE",
-    help="Cast to this, such as float32. Only floats may be rounded.",
+    help="Cast tensors to this dtype, such as float32. Only floats may be rounded.",
 )
 pick_option = click.option(
     "--pick", metavar="PATH", help="Take only this part, such as logits or states.0."
 )
 version_option = click.option("--version", help="The model's version, if not the default one.")
 batch_size_option = click.option(
-    "--batch-size", type=click.IntRange(1), help="In place of the one that was packed."
+    "--batch-size", type=click.IntRange(1), help="Override the archive's batch size."
 )
 install_option = click.option(
     "--install-requirements", is_flag=True, help="Let pip install what the archives require."

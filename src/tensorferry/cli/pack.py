@@ -14,13 +14,14 @@ from tensorferry.cli.options import FILE
 
 @click.command()
 @click.argument("model", required=False)
-@click.option("--name", required=True, help="What callers will ask for.")
+@click.option("--name", required=True, help="The name by which clients call the model.")
 @click.option(
     "--example",
     "examples",
     multiple=True,
     type=FILE,
-    help="Requests: an image, a TF Serving warmup file, or any that inspect reads. Repeatable.",
+    help="Example requests: an image, a TF Serving warmup file, or any other file that inspect "
+    "reads. Repeatable.",
 )
 @click.option(
     "--weights", type=FILE, help="A state dict or safetensors, for a MODEL in a .py file."
@@ -37,22 +38,30 @@ from tensorferry.cli.options import FILE
 @click.option("--requirements", type=FILE, help="A pip requirements file, which serve checks.")
 @click.option("--batch-size", type=click.IntRange(1), help="Requests in a batch.  [default: 1]")
 @click.option(
-    "--batching", type=click.Choice(["auto", "always", "never"]), help="Overrule the test."
+    "--batching",
+    type=click.Choice(["auto", "always", "never"]),
+    help="Whether requests share a forward pass. With auto, a test decides whether that is safe.",
 )
-@click.option("--method", help="Call this in place of forward.")
-@click.option("--dtype", type=click.Choice(["float16", "bfloat16", "float32"]), help="Run in this.")
+@click.option("--method", help="Call this method instead of forward.")
+@click.option(
+    "--dtype",
+    type=click.Choice(["float16", "bfloat16", "float32"]),
+    help="Run the model in this dtype.",
+)
 @click.option("--compile", is_flag=True, default=None, help="Use torch.compile.")
 @click.option(
-    "--gradients", is_flag=True, default=None, help="Let the model use autograd as it answers."
+    "--gradients", is_flag=True, default=None, help="Let the model use autograd during inference."
 )
 @click.option("--config", type=FILE, help="The model's YAML, for every other setting.")
 @click.option("--version", default="1.0", show_default=True, help="The model's version.")
-@click.option("--store", default="model_store", show_default=True, help="Where the archive goes.")
+@click.option(
+    "--store", default="model_store", show_default=True, help="The folder for the archive."
+)
 def pack(model: str | None, **options: Any) -> None:
     """Make a model archive, and check that it loads and answers.
 
     MODEL is a TorchScript, .pt2 or ONNX file, a class (model.py or model.py:Class), or a Hugging
-    Face folder or name. Leave it out if the handler loads its own.
+    Face folder or name. Leave it out if the handler loads its own model.
     """
     from tensorferry.archive import packing
     from tensorferry.files.mar import read_archive

@@ -20,11 +20,15 @@ from tensorferry.errors import InvalidInput
 @click.command()
 @click.argument("name")
 @click.argument("words", metavar="[INPUT=]FILE...", nargs=-1, required=True)
-@click.option("--output", metavar="PATH", help="Save to this file, or for many, in this folder.")
+@click.option(
+    "--output",
+    metavar="PATH",
+    help="Save the answer to this file, or several answers in this folder.",
+)
 @click.option(
     "--to",
     type=click.Choice(list(ENDINGS), case_sensitive=False),
-    help="The format to save in, if no name tells.  [default: safetensors]",
+    help="The format to save in, if --output's name does not show it.  [default: safetensors]",
 )
 @pick_option
 @dtype_option
@@ -62,8 +66,8 @@ def predict(
     The output's format comes from its name: .safetensors, .npy, .npz, .pt, .pb, .json, or .png
     to draw an image or heatmaps.
 
-    With --raw, for a handler that is no TensorHandler, each FILE goes unread as the field "data"
-    and INPUT=FILE as the field INPUT. The reply is printed or saved as it came.
+    With --raw, for a handler that is not a TensorHandler, each FILE is sent unchanged as the field
+    "data", and INPUT=FILE as the field INPUT. The reply is printed or saved unchanged.
     """
     from tensorferry.files.arguments import split_words
 

@@ -1,4 +1,4 @@
-"""predict's work: read, send and show, in the order given. It imports torch."""
+"""Reads predict's files, sends them, and shows the answers in order. Imports torch."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from tensorferry.wire.signature import Signature
 
 
 class _Pending(NamedTuple):
-    """One request, or a file that gave none."""
+    """A request that awaits its answer, or a file that could not be read."""
 
     file: int
     label: str
@@ -50,7 +50,7 @@ class Predictor:
         self._pending: collections.deque[_Pending] = collections.deque()
 
     def send(self, files: list[Path], named: Mapping[str, Path]) -> None:
-        """One request's error is raised as it is. Among several, each fails alone."""
+        """A single request's error is raised. With several, each is printed and the rest go on."""
         shared = {name: self._read_input(name, path) for name, path in named.items()}
         if files:
             requests = self._requests(files, shared)
@@ -79,8 +79,8 @@ class Predictor:
             return self._client.signature(self._model, version=self._version)
         except FROM_OTHER_HANDLERS:
             note(
-                f"{quoted(self._model)} tells no signature, so text is float32, int64 or bool; "
-                "if its handler takes files as they are, give --raw"
+                f"{quoted(self._model)} tells no signature, so numbers in text files are sent as "
+                "float32, int64 or bool; if its handler takes files as they are, give --raw"
             )
             return Signature(takes_other_inputs=True)
 
@@ -91,7 +91,7 @@ class Predictor:
         return value
 
     def _requests(self, files: list[Path], shared: dict[str, Any]) -> Iterator[Any]:
-        """Files are read as their turn nears, and each leaves its entries in the queue."""
+        """Reads the files lazily, and adds an entry to `_pending` for each request."""
         others = {name: s for name, s in self._signature.inputs.items() if name not in shared}
         for index, path in enumerate(files):
             try:

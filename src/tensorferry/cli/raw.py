@@ -1,4 +1,4 @@
-"""predict --raw: files go as they are to a handler with formats of its own."""
+"""predict --raw: sends files unchanged, to a handler with formats of its own."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from tensorferry.wire.lookalikes import kind_by_magic, looks_like_message
 
 
 class RawPredictor:
-    """It asks for no signature, as such a handler would raise on the question."""
+    """Does not ask for a signature, as such a handler would raise on that request."""
 
     def __init__(
         self,
@@ -34,7 +34,7 @@ class RawPredictor:
         self._pick, self._destination = pick, destination
 
     def send(self, files: list[Path], named: Mapping[str, Path]) -> None:
-        """One at a time, as in such a handler a bad request fails all that share its batch."""
+        """Sends one at a time, as in such a handler one bad request fails its whole batch."""
         shared = {name: _read(path) for name, path in named.items()}
         if not files:
             self._ask(0, " ".join(f"{name}={path}" for name, path in named.items()), shared)
@@ -60,7 +60,7 @@ class RawPredictor:
                 self._model, fields=fields, version=self._version, raw=True
             )
             failure = read_failure(memoryview(reply))
-            if failure and failure.request_id:  # a TensorHandler's, which is no answer to save
+            if failure and failure.request_id:  # an error from a TensorHandler, not an answer
                 raise failure
             if looks_like_message(reply):
                 self._show_message(index, counter + label, reply)
@@ -68,7 +68,7 @@ class RawPredictor:
                 self._show_other(index, counter + label, reply, is_alone=not counter)
 
     def _show_message(self, index: int, title: str, reply: bytes) -> None:
-        """From a handler that takes its own format, and answers with `tensorferry.encode`."""
+        """For a handler that reads its own format, but replies with `tensorferry.encode`."""
         value = show_value(title, decode(reply), self._pick)
         if to := self._destination:
             say(f"  {to.save(value, to.target(index, None), self._model)}")

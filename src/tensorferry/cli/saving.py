@@ -1,4 +1,4 @@
-"""Where a command's output goes: the format that a name tells, and how a file is written."""
+"""Chooses the name and format of a command's output, and writes it safely."""
 
 from __future__ import annotations
 
@@ -55,10 +55,10 @@ def replace_file(target: Path, data: bytes) -> None:
 
 
 class Destination:
-    """Where predict's answers go: one file, or a folder in which each has a name of its own.
+    """Where predict's answers go: one file, or a folder with a file for each answer.
 
-    It is checked before anything is sent, so that a mistake here costs no work. With
-    `raw`, it takes any name, as a reply may be in any format.
+    The path is checked before anything is sent, so that a mistake wastes no requests. With `raw`,
+    any file name is accepted, as a reply may be in any format.
     """
 
     def __init__(
@@ -82,11 +82,11 @@ class Destination:
         self._ending = _RAW_ENDING if raw and not to else ENDINGS[self._kind]
         if not is_folder:
             self._check_name(to, by_name, len(files), raw)
-        # Given out in advance, so that no name depends on which files fail.
+        # Names are assigned in advance, so that they do not depend on which files fail.
         self._targets = [self._claim(_stem(path)) for path in files or named[:1]]
 
     def target(self, file: int, record: int | None) -> Path:
-        """For the answer to the file of that index, or to one of its several records."""
+        """The path for the answer to the input file at that index, or to one of its records."""
         if record is None:
             return self._targets[file]
         if not self._is_folder:
@@ -116,7 +116,7 @@ class Destination:
 
         if self._kind == _PNG:
             return draw(value)
-        if self._kind == Format.LIST_TEXT:  # every value is exact, and no dtype is expected of it
+        if self._kind == Format.LIST_TEXT:  # JSON has no dtypes, so skip the round-trip check
             return write_list_text(value), self._kind
         return write_checked(Format(self._kind), [Record(value, {"model": model})])[0], self._kind
 
@@ -157,7 +157,7 @@ def _stem(path: Path) -> str:
 
 
 def _folded(path: Path) -> str:
-    """Some file systems tell neither letter case nor the two spellings of an accent apart."""
+    """Some file systems ignore letter case and Unicode normalization."""
     return unicodedata.normalize("NFC", os.path.realpath(path)).casefold()
 
 

@@ -21,7 +21,9 @@ _POLL_S = 0.25
 @click.command()
 @click.argument("archives", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
 @click.option(
-    "--workers", type=click.IntRange(1), help="For each model.  [default: the archive's, or 1]"
+    "--workers",
+    type=click.IntRange(1),
+    help="Workers for each model.  [default: the archive's, or 1]",
 )
 @batch_size_option
 @click.option(
@@ -29,10 +31,12 @@ _POLL_S = 0.25
     "defaults",
     multiple=True,
     metavar="NAME=VERSION",
-    help="For calls that name no version. Repeatable.  [default: the highest]",
+    help="The version for calls that name none. Repeatable.  [default: the highest]",
 )
 @click.option("--reload", is_flag=True, help="Serve an archive again whenever it changes.")
-@click.option("--port", type=click.IntRange(1, 65535), help="For gRPC.  [default: 7070, if free]")
+@click.option(
+    "--port", type=click.IntRange(1, 65535), help="The gRPC port.  [default: 7070, if free]"
+)
 @click.option(
     "--set",
     "settings",
@@ -40,7 +44,7 @@ _POLL_S = 0.25
     metavar="KEY=VALUE",
     help="Override a line of TorchServe's config.properties. Repeatable.",
 )
-@click.option("--no-shared-memory", is_flag=True, help="Keep all tensors on the wire.")
+@click.option("--no-shared-memory", is_flag=True, help="Never pass tensors through shared memory.")
 @click.option("--no-direct", is_flag=True, help="Pass every call through TorchServe's frontend.")
 @click.option(
     "--direct-ports",
@@ -49,9 +53,15 @@ _POLL_S = 0.25
 )
 @install_option
 @click.option(
-    "--engine", type=click.Choice(["torchserve", "ray"]), default="torchserve", show_default=True
+    "--engine",
+    type=click.Choice(["torchserve", "ray"]),
+    default="torchserve",
+    show_default=True,
+    help="The server that runs the models.",
 )
-@click.option("--ray-address", metavar="HOST:PORT", help="Join this Ray cluster, or give auto.")
+@click.option(
+    "--ray-address", metavar="HOST:PORT", help="Join this Ray cluster; auto finds a running one."
+)
 def serve(
     archives: tuple[Path, ...],
     workers: int | None,
@@ -71,7 +81,9 @@ def serve(
     given = _pairs(settings, "KEY=VALUE", "--set")
     default_versions = _pairs(defaults, "NAME=VERSION", "--default-version")
     if reload and engine == "ray":
-        raise Error("--reload does not carry over to Ray; develop with TorchServe, or with load")
+        raise Error(
+            "--reload does not carry over to Ray; develop with TorchServe, or with tensorferry.load"
+        )
     from tensorferry.server import launch, store
     from tensorferry.server import settings as server_settings
     from tensorferry.server.archives import find_archives

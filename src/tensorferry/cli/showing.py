@@ -21,13 +21,13 @@ def show_value(title: str, value: Any, pick: str | None) -> Any:
 
     value = value if pick is None else picked(value, pick)
     say(title, *table(summarize_value(value if pick is None else {pick: value})))
-    if isinstance(value, str) and len(value) > MAX_CHARS:  # which the table cuts
+    if isinstance(value, str) and len(value) > MAX_CHARS:  # the table truncates it
         say(*(f"    {line}" for line in value.splitlines()))
     return value
 
 
 def say(*lines: str) -> None:
-    """Through `sys.stdout` itself, which the bar replaces, and in letters that it has."""
+    """Prints to `sys.stdout`, which the progress bar may replace. Escapes what it cannot encode."""
     encoding = sys.stdout.encoding or "utf-8"
     text = "\n".join(map(printable, lines)).encode(encoding, "backslashreplace").decode(encoding)
     click.echo(text, file=sys.stdout)
@@ -39,7 +39,7 @@ def note(text: str) -> None:
 
 @contextlib.contextmanager
 def progress_bar(total: int) -> Iterator[Callable[[int], None]]:
-    """`map`'s own bar cannot count files that are not read yet, or let lines pass above it."""
+    """The bar of `Client.map` cannot count unread files, or let lines be printed above it."""
     screen = console.Console(stderr=True, soft_wrap=True)
     if total < 2 or not screen.is_terminal:
         yield lambda _: None

@@ -31,7 +31,7 @@ def find_archives(places: Iterable[str | os.PathLike[str]]) -> list[ArchiveFacts
             if not other.path.samefile(archive.path):
                 raise Error(
                     f"{other.path} and {archive.path} are both {archive.name} {archive.version}; "
-                    "give one another name or version"
+                    "pack one of them with another name or version"
                 )
     if not found:
         raise Error("there is nothing to serve; name a .mar file, or a folder of them")
@@ -50,7 +50,7 @@ def prepare_environment(
     for archive in archives if install else ():
         if any(_problems(archive)):
             _install(archive)
-    # After all have been installed, as one archive's versions may replace another's.
+    # Check only after all installs, as one archive's packages may replace another's.
     for archive in archives:
         problems, _ = _problems(archive)
         if not problems:
@@ -58,17 +58,18 @@ def prepare_environment(
         advice = (
             "Archives that need different versions need separate environments"
             if install
-            else f"Install them, or have that done in this environment with {_HOW}"
+            else f"Install them, or let tensorferry install them with {_HOW}"
         )
         text = printable(f"{archive.path} has unmet requirements: {'; '.join(problems)}. {advice}")
-        # TorchServe ignores a plain archive's requirements, so its model may well run without them.
+        # TorchServe ignores the requirements of an archive that `pack` did not make, so such a
+        # model may run without them.
         if archive.needs and archive.needs.packed_with_torch:
             raise Error(text)
         print(f"warning: {text}", file=sys.stderr)
 
 
 def _problems(archive: ArchiveFacts) -> tuple[list[str], list[str]]:
-    """What is known to be unmet, and the lines that only pip could check."""
+    """Returns the unmet requirements, and the lines that only pip could check."""
     try:
         packages, unread = requirements_in(archive.requirements)
         return unmet(packages), unread
@@ -79,7 +80,7 @@ def _problems(archive: ArchiveFacts) -> tuple[list[str], list[str]]:
 def _install(archive: ArchiveFacts) -> None:
     print(printable(f"Installing the requirements of {archive.name} ..."), file=sys.stderr)
     with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(archive.path) as contents:
-        # A plain archive may bring wheels, and further lists, for its requirements to name.
+        # The requirements may refer to wheels and other requirements files in the archive.
         names = [n for n in archive.files if n.endswith((".txt", ".whl", ".tar.gz", ".zip"))]
         with disk.parsing(f"{archive.path} is damaged"):
             contents.extractall(folder, names)

@@ -25,19 +25,20 @@ from tensorferry.server.tree import ProcessTree
 
 PathLike = Union[str, os.PathLike[str]]
 
-PROBE_S = 30  # for each call that warms a server up
+PROBE_S = 30  # the timeout of each warmup call
 
 _POLL_S = 0.1
 _GRPC_WAIT_S = 2
 
 
 class Server(abc.ABC):
-    """A running server. It ends with `stop`, the `with` block, or this process."""
+    """A running server. It stops on `stop`, at the end of `with`, or when this process exits."""
 
     management_address: str
     metrics_address: str
-    _engine: str  # its name, for messages
-    _tls: Mapping[str, Any] = {}  # what lets a client trust it
+    _engine: str  # the engine's name, for messages
+    # The arguments with which a client trusts the server's certificate.
+    _tls: Mapping[str, Any] = {}
 
     def __init__(
         self,
@@ -63,7 +64,7 @@ class Server(abc.ABC):
             channel = self._tls["options"] | dict(options.get("options", ()))
             options |= {**self._tls, "options": channel}
         client = Client(self.address, **options)
-        vars(client)["_server"] = self  # serve(...).client() must not lose its server
+        vars(client)["_server"] = self  # or serve(...).client() would let the server be collected
         return client
 
     def deploy(
@@ -86,24 +87,27 @@ class Server(abc.ABC):
             control.deploy(LoadRequest(facts, sizes, timeout), install=install_requirements)
 
     def rollback(self, name: str, version: str | None = None) -> str:
-        """Make the previous default version the default again, or else `version`. Returns it."""
+        """Make the previous default version, or `version`, the default. Returns that version."""
         with changing(self._folder) as control:
             return control.rollback(name, _text(version))
 
     def scale(
         self, name: str, workers: int, version: str | None = None, *, timeout: float = DRAIN_S
     ) -> None:
-        """Return once the model has that many workers. Their calls get `timeout` seconds to end."""
+        """Set a model's number of workers, and return once it has them.
+
+        When scaling down, calls in flight get `timeout` seconds to finish.
+        """
         with changing(self._folder) as control:
             control.scale(name, workers, _text(version), timeout)
 
     def remove(self, name: str, version: str | None = None, *, timeout: float = DRAIN_S) -> None:
-        """Unload one version, or all of them. Their calls get `timeout` seconds to end."""
+        """Unload one version, or all of them. Calls in flight get `timeout` seconds to finish."""
         with changing(self._folder) as control:
             control.remove(name, _text(version), timeout)
 
     def status(self) -> dict[str, Any]:
-        """By model: its `default` version, and for each of its `versions`, the workers and load."""
+        """For each model, its `default` version and the workers and load of all its `versions`."""
         return status(self._folder)
 
     def log(self) -> str:
@@ -111,7 +115,7 @@ class Server(abc.ABC):
         return "\n".join(self._process.lines.copy())
 
     def stop(self) -> None:
-        """Let calls in flight finish, for some seconds, and end every process."""
+        """Give calls in flight some seconds to finish, and then end all the server's processes."""
         self._finalizer()
 
     def __enter__(self) -> Server:
@@ -122,15 +126,15 @@ class Server(abc.ABC):
 
     @abc.abstractmethod
     def _has_loaded(self) -> bool:
-        """Whether every worker has. Raises if one has failed to."""
+        """Whether every worker has loaded its model. Raises if one has failed."""
 
     @abc.abstractmethod
     def _warm_up(self) -> None:
-        """Spare the first caller what the engine does only once."""
+        """Make some calls, so that the user's first call does not pay for the engine's setup."""
 
     @abc.abstractmethod
     def _banner_lines(self) -> list[str]:
-        """Lines for the terminal, on its other addresses."""
+        """The lines that only this engine adds to the banner of `tensorferry serve`."""
 
     def _start_failure(self, cause: str | None) -> Error:
         """With no `cause`, the server has exited, and only its log can say why."""
@@ -157,7 +161,7 @@ class Server(abc.ABC):
         self.stop()
 
     def _answers_grpc(self) -> bool:
-        """That port opens last. A call that names no model reaches no handler."""
+        """The gRPC port opens last. The probe names no model, so it reaches no handler."""
         with self.client() as client, contextlib.suppress(Timeout):
             with contextlib.suppress(ModelNotFound):
                 client.wait_ready("", _GRPC_WAIT_S)

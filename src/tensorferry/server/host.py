@@ -1,4 +1,4 @@
-"""What a server needs to know of the machine."""
+"""Finds Java, and counts the cores that this process may use."""
 
 import math
 import os
@@ -16,7 +16,7 @@ _JAVA = 17
 
 
 def java_home() -> Path:
-    """The first Java that is new enough: JAVA_HOME's, PATH's, or the one beside make's venv."""
+    """The first Java that is new enough, from JAVA_HOME, PATH, or the .java that make installs."""
     on_path = shutil.which("java")
     homes = [os.environ.get("JAVA_HOME"), on_path and Path(on_path).parents[1]]
     for home in (Path(home) for home in [*homes, Path(sys.prefix).parent / ".java"] if home):

@@ -1,4 +1,4 @@
-"""`serve`: a server as a Python object that is ready when you get it."""
+"""`serve`, which starts a server on either engine and waits until it is ready."""
 
 from __future__ import annotations
 
@@ -72,13 +72,13 @@ def start(
     install: bool,
     **options: Any,
 ) -> Server:
-    """Returns while the models are still loading."""
+    """Start a server, without waiting for its models to load."""
     if engine == "ray":
         return RayServer(archives, settings, cluster=ray_address, install=install, **options)
     if engine != "torchserve":
         raise Error(f'expected the engine to be "torchserve" or "ray", got {quoted(engine)}')
     if ray_address is not None:
-        raise Error('the address of a Ray cluster is of use only with engine="ray"')
+        raise Error('the address of a Ray cluster can be used only with engine="ray"')
     prepare_environment(archives, settings, install=install)
     return TorchServeServer(archives, settings, **options)
 

@@ -13,14 +13,14 @@ _FAILED = re.compile(
 )
 _WORKER_LINE = re.compile(r"\S+ \w+ +W-(\d+-\S+)-stdout - (.*)")
 _WORKER_DIED = "Backend worker process died."
-# What TorchServe raises on top of the real cause.
+# Errors that TorchServe raises after the real cause.
 _NOISE = re.compile(
     r"ModuleNotFoundError: No module named 'ts\.torch_handler|RuntimeError: 50\d - "
 )
 _NOTES = [
-    re.compile(r"\S+ \w+ +W-\d+-(\S+)_\S+-stdout - tensorferry: (.*)"),  # of a TorchServe worker
-    re.compile(r"\(ServeReplica:tensorferry:(\S+) pid=[^)]*\) tensorferry: (.*)"),  # of a replica
-    # Ray's own, such as that a replica waits for a free core.
+    re.compile(r"\S+ \w+ +W-\d+-(\S+)_\S+-stdout - tensorferry: (.*)"),  # from a TorchServe worker
+    re.compile(r"\(ServeReplica:tensorferry:(\S+) pid=[^)]*\) tensorferry: (.*)"),  # from a replica
+    # From Ray itself, for example when a replica is waiting for a free core.
     re.compile(r"\(ServeController .* -- Deployment '(\S+)' in application 'tensorferry' (.*)"),
 ]
 _WARNING = "warning: "
@@ -37,14 +37,14 @@ def note_in(line: str) -> Note | None:
 
 
 def warning_in(line: str) -> str | None:
-    """A note that is a warning, with its model's name."""
+    """The line's warning, if it has one, with the model's name added."""
     if (note := note_in(line)) and note.text.startswith(_WARNING):
         return f"{_WARNING}{note.model}: {note.text.removeprefix(_WARNING)}"
     return None
 
 
 def load_failure(log: Sequence[str]) -> str | None:
-    """The error, if the log shows that a model failed to load."""
+    """The error, if a model failed to load. TorchServe reports the cause only in its log."""
     for line in log:
         worker = _WORKER_LINE.fullmatch(line)
         if worker and worker[2] == _WORKER_DIED:
@@ -64,7 +64,7 @@ def load_failure(log: Sequence[str]) -> str | None:
 def _worker_error(log: Sequence[str], worker: str) -> str:
     matches = filter(None, map(_WORKER_LINE.fullmatch, log))
     output = "\n".join(match[2] for match in matches if match[1] == worker)
-    # Each traceback's frames are indented, and its error runs up to a blank line or the next.
+    # A traceback's frames are indented. Its error ends at a blank line or the next traceback.
     pattern = r"(?m)^Traceback .*\n(?: .*\n)+(.+(?:\n(?!Traceback|Backend worker|s_name_part).+)*)"
     errors = [text for text in re.findall(pattern, output) if not _NOISE.match(text)]
     cause = errors[-1].removeprefix("tensorferry.errors.Error: ") if errors else output[-2000:]

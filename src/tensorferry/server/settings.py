@@ -22,7 +22,7 @@ HTTP_ADDRESS = "inference_address"
 _MODEL_API = "enable_model_api"
 _HERE = Path(__file__).parent
 _PATHS = ("certificate_file", "private_key_file", "keystore", "metrics_config")
-_LISTENERS = {  # each setting with a port, and the one that holds its host if that is apart
+_LISTENERS = {  # each setting that has a port, and the separate setting for its host, if any
     GRPC_PORT: "grpc_inference_address",
     "grpc_management_port": "grpc_management_address",
     HTTP_ADDRESS: None,
@@ -57,10 +57,10 @@ def tuned() -> dict[str, str]:
 
 
 def resolve(overrides: Mapping[str, object], *, usual_ports: bool) -> dict[str, str]:
-    """The tuned settings under the overrides, where None means TorchServe's own default.
+    """The tuned settings with the overrides applied. None restores TorchServe's own default.
 
-    A port that was asked for has to be free. The others are the usual ones if `usual_ports`
-    and they are free, and otherwise any.
+    A port in the overrides has to be free. Each other listener gets its usual port if `usual_ports`
+    is set and that port is free, and otherwise any free port.
     """
     settings = tuned()
     for key, value in overrides.items():
@@ -91,14 +91,14 @@ def resolve(overrides: Mapping[str, object], *, usual_ports: bool) -> dict[str, 
                 listener = reserve_port(host)
             chosen = held.enter_context(listener).getsockname()[1]
             settings[key] = re.sub(r"\d+$", str(chosen), settings[key])
-    _per_model(settings)  # TorchServe would stop on a mistake in it, with a stack trace
+    _per_model(settings)  # validate it now, as TorchServe would exit with a stack trace
     if _MODEL_API not in overrides:
         settings[_MODEL_API] = str(_why_model_api_is_unsafe(settings) is None).lower()
     return settings
 
 
 def effective_value(settings: Mapping[str, object], key: str) -> str:
-    """With `enable_envvars_config`, TorchServe's variables win."""
+    """With `enable_envvars_config`, the TS_* environment variables override the settings."""
     value = str(settings.get(key, ""))
     if str(settings.get("enable_envvars_config")).lower() == "true":
         return os.environ.get(f"TS_{key.upper()}", value)
@@ -109,13 +109,13 @@ def check_model_api(settings: Mapping[str, str]) -> None:
     if settings.get(_MODEL_API, "").lower() != "true":
         why = _why_model_api_is_unsafe(settings) or f"{_MODEL_API} is false"
         raise Error(
-            f"models cannot be added to or removed from this server, as {why}. An archive is code, "
-            "so serve allows that only with keys on and both management ports on loopback"
+            f"models cannot be added to or removed from this server, as {why}. An archive can run "
+            "any code, so serve allows that only with keys on and both management ports on loopback"
         )
 
 
 def of_version(settings: Mapping[str, str], name: str, version: str) -> dict[str, Any]:
-    """What TorchServe's setting `models` says of it."""
+    """That version's entry in TorchServe's `models` setting."""
     return _per_model(settings).get(name, {}).get(version, {})
 
 
@@ -124,7 +124,7 @@ def marks_default(settings: Mapping[str, str], name: str, version: str) -> bool:
 
 
 def grpc_address(settings: Mapping[str, str], key: str = GRPC_PORT) -> str:
-    """As a client on this host reaches it."""
+    """The address at which a client on this host reaches that gRPC port."""
     bound, port = endpoint(settings, key)
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(bound, bound)
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
@@ -135,9 +135,9 @@ def endpoints(settings: Mapping[str, str]) -> list[tuple[str, int]]:
 
 
 def reserve_port(host: str) -> socket.socket:
-    """A listener on a free port, which the kernel hands to nobody else for a minute.
+    """A listener on a free port, which the kernel gives to no other process for a minute.
 
-    The JVM takes seconds to bind it. A closed connection keeps the port in TIME_WAIT until then.
+    The JVM takes seconds to bind the port. A closed connection keeps it in TIME_WAIT until then.
     """
     listener = _listen(host, 0)
     with contextlib.suppress(OSError), socket.create_connection(listener.getsockname()[:2], 1):
@@ -153,7 +153,7 @@ def endpoint(settings: Mapping[str, str], key: str) -> tuple[str, int]:
 
 
 def tls_arguments(settings: Mapping[str, str]) -> dict[str, Any]:
-    """What lets a client on this host trust the server, whatever name its certificate bears."""
+    """Arguments with which a local client trusts the certificate, whatever name is in it."""
     if settings.get("enable_grpc_ssl", "").lower() != "true":
         return {}
     for key in ("certificate_file", "private_key_file"):

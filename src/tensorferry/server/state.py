@@ -1,4 +1,4 @@
-"""What a server's owner and the commands that change it have to share: a file in its folder."""
+"""The state that `serve` shares with the commands that change its server, as a JSON file."""
 
 from __future__ import annotations
 
@@ -21,15 +21,16 @@ EVERY_MODEL = ""
 @dataclasses.dataclass
 class State:
     settings: dict[str, str]
-    owner: int  # its pid
+    owner: int  # the pid of the process that started the server
     python: str  # the environment that the workers run in
     log: str
-    cores: int | None  # to share out among the workers, unless the user has set their threads
+    cores: int | None  # to divide among the workers; None if the user has set OMP_NUM_THREADS
     # By model name, or EVERY_MODEL: the workers and the batch size that the user has chosen.
     choices: dict[str, dict[str, int]] = dataclasses.field(default_factory=dict)
-    # By model name: the versions that `rollback` returns to, the nearest last.
+    # By model name: the versions that `rollback` returns to, the most recent last.
     history: dict[str, list[str]] = dataclasses.field(default_factory=dict)
-    # By the name of a folder in the store: the archive that it came from, and whether it stands in.
+    # By folder in the store: the archive that it came from, and whether it is a stand-in (see
+    # manage/control.py).
     sources: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
     # Only for a server on Ray: the archives' paths by name and version, where "" is the default.
     on_ray: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)
@@ -49,7 +50,7 @@ class State:
         return bool(self.sources.get(model["modelUrl"], {}).get("stands_in"))
 
     def share_threads(self, folder: Path, workers: int) -> int | None:
-        """Each worker would otherwise start a thread for every core."""
+        """Divide the cores among the workers, or each would start a thread for every core."""
         if self.cores is None:
             return None
         threads = max(1, self.cores // max(workers, 1))
@@ -59,7 +60,7 @@ class State:
 
 @contextlib.contextmanager
 def locked(folder: Path, on_wait: Callable[[], object]) -> Iterator[None]:
-    """One change at a time, among threads and processes."""
+    """Allows one change to the server at a time, across threads and processes."""
     with (folder / "lock").open("wb") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -68,7 +69,7 @@ def locked(folder: Path, on_wait: Callable[[], object]) -> Iterator[None]:
             fcntl.flock(file, fcntl.LOCK_EX)
         try:
             yield
-        finally:  # a child that was forked meanwhile would keep it
+        finally:  # a child that was forked meanwhile would keep the lock
             fcntl.flock(file, fcntl.LOCK_UN)
 
 

@@ -45,7 +45,7 @@ def choices(workers: int | None, batch_size: int | None) -> dict[str, int]:
 
 
 def workers_for(archive: ArchiveFacts, chosen: Mapping[str, int], state: State) -> int | None:
-    """None leaves it to TorchServe, which starts one for each GPU or core."""
+    """The number of workers. With None, TorchServe starts one for each GPU or core."""
     counts = [
         chosen.get("workers"),
         archive.config.get("minWorkers"),
@@ -82,8 +82,8 @@ def add(
     chosen: Mapping[str, int],
     version: str | None = None,
 ) -> str:
-    """Returns its name in the store. With `version`, it is a stand-in, served as that one."""
-    if "/" in archive.version:  # TorchServe would load it, but its API could not name it
+    """Unpack an archive, and return its folder's name. `version` makes it a stand-in."""
+    if "/" in archive.version:  # TorchServe would load it, but no API path could refer to it
         raise Error(f"expected a version without a slash, got {quoted(archive.version)}")
     target = _new_entry(folder, archive.name)
     try:
@@ -104,11 +104,11 @@ def add(
 
 
 def add_empty(folder: Path, state: State, name: str, version: str) -> str:
-    """A stand-in that is to get no workers, so that the frontend refuses its calls."""
+    """Add a stand-in that will have no workers, so that the frontend refuses calls to it."""
     entry = _new_entry(folder, name)
     manifest = entry / MANIFEST
     manifest.parent.mkdir()
-    (entry / "empty").touch()  # or TorchServe takes the lone folder for the model
+    (entry / "empty").touch()  # or TorchServe takes the only subfolder for the model
     model = {"modelName": name, "modelVersion": version, "handler": "none"}
     manifest.write_text(json.dumps({"runtime": "python", "model": model}))
     state.sources[entry.name] = {"stands_in": True}
@@ -116,7 +116,7 @@ def add_empty(folder: Path, state: State, name: str, version: str) -> str:
 
 
 def delete(folder: Path, state: State, entry: str) -> None:
-    if state.sources.pop(entry, None):  # and not a folder that someone registered by hand
+    if state.sources.pop(entry, None):  # never delete a folder that a user registered by hand
         shutil.rmtree(folder / "store" / entry, ignore_errors=True)
 
 
@@ -148,7 +148,7 @@ def _config(archive: ArchiveFacts, chosen: Mapping[str, int], state: State) -> d
             if re.fullmatch("[0-9]+", seconds := str(own.get(key, state.settings.get(setting)))):
                 config[key] = int(seconds)
     if workers := workers_for(archive, chosen, state):
-        config |= {"minWorkers": workers, "maxWorkers": workers}  # it ignores one without the other
+        config |= {"minWorkers": workers, "maxWorkers": workers}  # TorchServe needs both
     if "batch_size" in chosen:
         config["batchSize"] = chosen["batch_size"]
         if "maxBatchDelay" not in {**own, **config}:

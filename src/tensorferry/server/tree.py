@@ -1,4 +1,4 @@
-"""A server's processes, which never outlive their owner, with their folder and their output."""
+"""Runs a server's processes, collects their output, and ends them if this process dies."""
 
 from __future__ import annotations
 
@@ -20,18 +20,19 @@ import psutil
 
 from tensorferry.server.logs import warning_in
 
-GRACE_S = 30  # for calls in flight; it is a client's default timeout
+GRACE_S = 30  # for calls in flight to finish; equal to a client's default timeout
 
 _KEPT_LINES = 20_000
 
-# Our end of stdin closes however this process dies, even by SIGKILL; the tree then ends itself.
+# The watchdog is a shell that reads stdin. That pipe closes however this process dies, even by
+# SIGKILL, and the watchdog then deletes the folder and kills the process group.
 _WITH_WATCHDOG = 'exec 3<&0; (read -r _ <&3; {}; rm -rf -- "$TEMP"; kill -s KILL 0) & exec "$@"'
 
 _running: weakref.WeakSet[ProcessTree] = weakref.WeakSet()
 
 
 def new_folder(max_chars: int) -> Path:
-    """Sockets go in it, and their paths end at 104 characters."""
+    """A folder with a short path, as it holds Unix sockets, whose paths may have 104 characters."""
     fits = len(os.fsencode(tempfile.gettempdir())) + 24 < max_chars
     return Path(tempfile.mkdtemp(prefix="tensorferry-", dir=None if fits else "/tmp"))
 
@@ -39,7 +40,7 @@ def new_folder(max_chars: int) -> Path:
 class ProcessTree:
     """Runs `command` in `folder`, which `stop` deletes."""
 
-    _on_orphaned = ":"  # shell code to run first, if the owner has died
+    _on_orphaned = ":"  # shell code that the watchdog runs first, if this process has died
 
     def __init__(
         self,
@@ -88,7 +89,7 @@ class ProcessTree:
                     tree = psutil.Process(self.pid).children(recursive=True)
                     self._stop_gracefully(tree, drain=drain)
         finally:
-            # The watchdog keeps the group alive, so its id cannot have passed to anyone else.
+            # The watchdog keeps the process group alive, so its id cannot have been reused.
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.pid, signal.SIGKILL)
             for process in tree:  # Ray gives each of its workers a group of its own
@@ -108,7 +109,7 @@ class ProcessTree:
                 listener(line)
 
     def _stop_gracefully(self, tree: Sequence[psutil.Process], *, drain: bool) -> None:
-        """Whatever is left after this is killed."""
+        """Subclasses shut down cleanly here. Any process that remains afterwards is killed."""
 
     def _read(self) -> None:
         assert self._launcher.stdout
@@ -118,14 +119,14 @@ class ProcessTree:
 
 
 def _show_warning(shown: set[str], line: str) -> None:
-    """For a program that does not read the log. Each of a model's workers says the same."""
+    """Print each warning once, although every worker of a model logs it."""
     if (warning := warning_in(line)) and warning not in shown:
         shown.add(warning)
         print(warning, file=sys.stderr)
 
 
 def _close_pipes_in_child() -> None:
-    """A forked child's copy of the pipe would hide its parent's end from the watchdog."""
+    """While a forked child held the pipe open, the watchdog would not notice the parent's death."""
     for process in _running:
         assert process._launcher.stdin
         process._launcher.stdin.close()

@@ -23,13 +23,13 @@ class Report:
     options: Options
     model: str
     version: str | None
-    address: str | None = None  # None for a server of our own
+    address: str | None = None  # None if bench started the server
     is_local: bool = False
     workload: Workload | None = None
     results: list[Result] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     was_interrupted: bool = False
-    load_average: float = field(default_factory=_load_average)  # before our own load
+    load_average: float = field(default_factory=_load_average)  # before bench adds its own load
 
     @property
     def best(self) -> Result | None:

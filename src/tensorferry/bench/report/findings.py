@@ -19,7 +19,7 @@ _MAX_LABELS = 4
 
 
 def bottleneck(result: Result) -> str | None:
-    """How bench itself held the figures back, if it did: "cpu", "callers" or "timing"."""
+    """How bench itself limited the results, if it did: "cpu", "callers" or "timing"."""
     if result.own_cores >= _FULL_CORE:
         return "cpu"
     parts, mean = result.parts_ms, result.latency_ms.get("mean", 0)
@@ -42,7 +42,7 @@ def notes(report: Report) -> list[str]:
 
 
 def verdict(report: Report) -> list[str]:
-    """Nothing, unless there is a budget."""
+    """The recommendation. Empty without --p99."""
     budget, best, archive = report.options.p99, report.best, report.options.archive
     if budget is None or not report.results:
         return []
@@ -93,7 +93,8 @@ def _warnings(report: Report) -> Iterator[str]:
     if at := where(lambda result: bottleneck(result) == "cpu"):
         yield (
             f"bench itself is the bottleneck {at}: it used about a whole core, which is all that "
-            "one Python process can. The server may do more; run several at once, and add them up"
+            "one Python process can use. The server may do more; run several benches at once, "
+            "and add up their results"
         )
     if at := where(lambda result: bottleneck(result) == "callers"):
         yield (

@@ -1,4 +1,4 @@
-"""A report as `--json` prints it. Programs read these keys, so they stay."""
+"""A report as `--json` prints it. Programs read these keys, so do not rename them."""
 
 from __future__ import annotations
 

@@ -16,7 +16,7 @@ from tensorferry.errors import printable
 _WIDTH, _LEFT, _RIGHT, _LEGEND = 900, 70, 660, 690
 _TOP, _BOTTOM = 70, 360  # of the plot
 _ROW = 20
-# Okabe and Ito's, which colour-blind readers can tell apart.
+# Okabe and Ito's palette, which colour-blind readers can tell apart.
 _COLOURS = "#56b4e9", "#cc79a7", "#d55e00", "#f0e442", "#0072b2", "#e69f00", "#009e73", "#999999"
 _LINE_COLOURS = [_COLOURS[index] for index in (4, 6, 2, 1, 5, 0, 7)]
 
@@ -50,7 +50,7 @@ def chart(report: Report) -> str:
 
 
 def _series(results: Sequence[Result]) -> dict[str, list[tuple[Result, float]]]:
-    """A line for each percentile, or among several settings, for the p99 of each."""
+    """One line for each percentile. If there are several settings, one p99 line for each."""
     series: dict[str, list[tuple[Result, float]]] = {}
     for result in sorted(results, key=lambda r: (r.settings or (), r.load.rate or r.load.callers)):
         for name in ["p99"] if result.settings else ["p50", "p90", "p99"]:
@@ -93,7 +93,7 @@ def _plot(series: dict[str, list[tuple[Result, float]]], report: Report) -> Iter
 
 
 def _time_bars(results: Sequence[Result], top: float) -> Iterator[str]:
-    """As shares, since the latencies may be a thousand times apart."""
+    """Drawn as shares of each total, as the latencies may differ a thousandfold."""
     yield _text(20, top, "Where the mean call's time went", 'font-weight="bold"')
     colours = dict(zip(PARTS, _COLOURS))
     left, right = 30 + 7 * max(len(result.label) for result in results), _RIGHT - 70

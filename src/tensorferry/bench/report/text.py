@@ -27,7 +27,7 @@ def page(report: Report, encoding: str) -> str:
     block = "█" if "█".encode(encoding, "ignore") else "#"
     answered = [result for result in report.results if result.calls]
     shown, which = answered, ""
-    if report.options.archive:  # every row, three times over, would bury the verdict
+    if report.options.archive:  # repeating every row in all three tables would bury the verdict
         shown, which = _one_for_each_setting(answered, report), ", at each setting's best load"
     errors = [
         f"error: {counted(cause.calls, 'call')} at {result.label}: {cause.error}: {cause.message}"
@@ -102,7 +102,7 @@ def _budget_status(result: Result, budget_ms: float) -> str:
 
 
 def _paths(result: Result) -> str:
-    """A few calls pass through the frontend on any path, to get their lease."""
+    """Leaves out rare paths, as even direct callers get their leases through the frontend."""
     shares = {path: calls / result.calls for path, calls in result.paths.items()}
     usual = {path: share for path, share in shares.items() if share >= _RARE_SHARE}
     if len(usual) <= 1:

@@ -23,7 +23,7 @@ def of_archive(file: BinaryIO) -> list[Any]:
 
 
 def of_running_model(address: str, name: str, version: str | None) -> list[Any]:
-    """A worker does not hand them out, so they are found only for a `serve` on this host."""
+    """Workers do not serve their examples, so this works only for a `serve` on this host."""
     if not has_model_side():
         return []
     from tensorferry.server.manage.api import FAILURES, Management

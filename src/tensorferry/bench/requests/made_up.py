@@ -19,7 +19,7 @@ from tensorferry.wire.dtypes import to_numpy
 from tensorferry.wire.signature import BATCH, Signature, Size, Spec, flat_specs
 from tensorferry.wire.trees import child_path
 
-Shapes = Sequence[tuple[str, tuple[int, ...]]]  # by an input's path, which "" leaves unsaid
+Shapes = Sequence[tuple[str, tuple[int, ...]]]  # by input path; "" if --shape named no input
 
 _SENTENCE = "The ferry crossed the harbour twice before noon, and nobody counted the passengers."
 _IMAGE_SIDE = 224
@@ -31,7 +31,7 @@ _PLAIN: dict[object, Any] = {str: _SENTENCE, bool: False, int: 1, float: 1.0}
 
 
 class TooVague(Error):
-    """The signature does not say enough."""
+    """The signature has too little detail to make up a request."""
 
 
 def guesses(signature: Signature, shapes: Shapes) -> Iterator[tuple[dict[str, Any], list[str]]]:
@@ -42,7 +42,7 @@ def guesses(signature: Signature, shapes: Shapes) -> Iterator[tuple[dict[str, An
         for name, spec in signature.inputs.items()
         if not spec.optional or any(path in given for path, _ in flat_specs({name: spec}))
     }
-    # The examples had the optional tensors, and only requests of their form are batched.
+    # The examples included the optional tensors, and only requests like them are batched.
     usual = {n: s for n, s in signature.inputs.items() if n in needed or s.shape is not None}
     if not usual and (signature.inputs or signature.takes_other_inputs):
         raise TooVague("the model's signature describes no input")
@@ -76,7 +76,7 @@ def _by_path(signature: Signature, shapes: Shapes) -> dict[str, tuple[int, ...]]
 
 
 class _Maker:
-    """Of one request, in which axes of the same name have the same size."""
+    """Makes the values of one request. Axes with the same name get the same size."""
 
     def __init__(
         self, signature: Signature, given: dict[str, tuple[int, ...]], integer: int
@@ -100,7 +100,7 @@ class _Maker:
                 "figures depend on them; give --shape, or a file with a real request"
             )
         if self._has_text:
-            notes.append("the text is one short sentence; for true figures, give a file of yours")
+            notes.append("the text is one short sentence; for realistic figures, give a file")
         return notes
 
     def value(self, path: str, spec: Spec) -> Any:
@@ -124,7 +124,7 @@ class _Maker:
         shape = self._given.get(path)
         if shape is None and spec.shape is None:
             raise TooVague(
-                f"the model tells no shape for {quoted(path)}; --shape can, if it is a tensor"
+                f"the signature has no shape for {quoted(path)}; if it is a tensor, give --shape"
             )
         if shape is None:
             axes = spec.shape or ()
@@ -136,7 +136,7 @@ class _Maker:
             return self._random.integers(256, size=shape, dtype=np.uint8)
         if name == "bool" or "int" in name:
             self.has_integers = True
-            if name == "bool":  # a mask keeps what is true, but a padding mask drops it
+            if name == "bool":  # True means keep in a mask, but drop in a padding mask
                 return np.full(shape, ("pad" in path.lower()) == bool(self._integer))
             return np.full(shape, 1 if _NEVER_ZERO.search(path) else self._integer, name)
         floats = np.asarray(self._random.random(shape, np.float32), np.float32)
@@ -144,7 +144,7 @@ class _Maker:
             floats.fill(1)
         if spec.dtype is None or isinstance(spec.dtype, type):
             return floats.astype(to_numpy(name))
-        import torch  # which the signature's dtypes are from. NumPy alone has no bfloat16
+        import torch  # installed, as the dtype is torch's. NumPy has no bfloat16
 
         return torch.from_numpy(floats).to(spec.dtype)
 
@@ -166,7 +166,7 @@ class _Maker:
 
 
 def _clipped(spec: Spec, value: Any) -> Any:
-    """Moved into the spec's range of values."""
+    """The value, clipped to the spec's range of values."""
     low, high = spec.values or (None, None)
     if low is None and high is None:
         return value
@@ -180,6 +180,6 @@ def _clipped(spec: Spec, value: Any) -> Any:
 
 
 def _is_plain(spec: Spec) -> bool:
-    """Whether it is known to be no tensor. Without torch, a tensor's dtype is a class too."""
+    """Whether the input is known not to be a tensor. Without torch, dtypes are classes too."""
     is_class = isinstance(spec.dtype, type)
     return bool(spec.frozen) or (is_class and spec.dtype.__module__ == "builtins")

@@ -15,7 +15,7 @@ from tensorferry.wire.signature import Signature
 
 
 def requests(options: Options, signature: Signature) -> tuple[list[Any], list[str]]:
-    """With the notes on how the files were read."""
+    """Returns the requests, and notes on how the files were read."""
     if has_model_side():
         from tensorferry.files.requests import read_input, read_requests
     else:

@@ -30,7 +30,7 @@ class Workload:
     is_raw: bool = False
 
     def send(self, client: Client, number: int, timing: dict[str, float] | None = None) -> None:
-        """The requests take turns."""
+        """Send call number `number`, cycling through the requests."""
         value = self.values[number % len(self.values)]
         if not self.is_raw:
             client.predict(self.model, value, version=self.version, timing=timing)
@@ -39,18 +39,18 @@ class Workload:
             self.model, fields=value, raw=True, version=self.version, timing=timing
         )
         failure = read_failure(memoryview(reply))
-        if failure and failure.request_id:  # a TensorHandler's, which is no answer
+        if failure and failure.request_id:  # an error from a TensorHandler, not an answer
             raise failure
 
     def check(self, client: Client) -> None:
-        """A model that fails now and then is worth measuring, so it gets a second chance."""
+        """Tries twice, as a model that fails now and then is still worth measuring."""
         try:
             self.send(client, 0)
         except InferenceError:
             self.send(client, 0)
 
     def first(self) -> str:
-        """Such as `ids int64 [1, 16], mask bool [1, 16]`."""
+        """Describes the first request, such as `ids int64 [1, 16], mask bool [1, 16]`."""
         parts = [
             f"{'.'.join(map(str, path))} {_summary(leaf)}".lstrip()
             for path, leaf in leaves(self.values[0]).items()
@@ -62,7 +62,7 @@ def choose(
     client: Client, model: str, options: Options, find_examples: Callable[[], list[Any]]
 ) -> Workload:
     new = functools.partial(Workload, model, options.version)
-    if options.raw:  # such a handler would raise on a question about its signature
+    if options.raw:  # a handler with its own formats would raise if asked for a signature
         workload = new("files", reading.raw_fields(options), is_raw=True)
     elif options.files or options.named:
         if (signature := _signature(client, model, options)) is None:
@@ -70,8 +70,8 @@ def choose(
         workload = new("files", *reading.requests(options, signature))
     elif (signature := _signature(client, model, options)) is None:
         raise Error(
-            f"{quoted(model)} tells no signature, as its handler is no TensorHandler. Give a file "
-            f"to send: tensorferry bench {printable(options.name)} FILE --raw"
+            f"{quoted(model)} has no signature, as its handler is not a TensorHandler. Give a "
+            f"file to send: tensorferry bench {printable(options.name)} FILE --raw"
         )
     elif not options.shape and (examples := find_examples()):
         workload = new("examples", examples)
@@ -89,13 +89,13 @@ def _signature(client: Client, model: str, options: Options) -> Signature | None
 
 
 def _for_other_handler(client: Client, new: Callable[..., Workload], options: Options) -> Workload:
-    """It may read our format, but more often it has one of its own."""
+    """A handler with no signature may read tensorferry's format, but more often has its own."""
     try:
         workload = new("files", *reading.requests(options, Signature(takes_other_inputs=True)))
         workload.check(client)
     except FROM_OTHER_HANDLERS as error:
         raise Error(
-            f"{str(error).rstrip('.')}. The handler of {quoted(options.name)} is no "
+            f"{str(error).rstrip('.')}. The handler of {quoted(options.name)} is not a "
             "TensorHandler; to send it a file as it is, add --raw"
         ) from None
     return workload
@@ -104,7 +104,7 @@ def _for_other_handler(client: Client, new: Callable[..., Workload], options: Op
 def _first_accepted(
     client: Client, new: Callable[..., Workload], signature: Signature, options: Options
 ) -> Workload:
-    """No signature says which values are valid, so the model gets a few guesses."""
+    """A signature does not always say which values are valid, so try a few guesses."""
     advice = (
         f"Give a request as a file: tensorferry bench {printable(options.name)} FILE. "
         "A .mar file will do, if it was packed with examples"

@@ -54,7 +54,7 @@ class Management:
 
     def find(self, name: str, version: str | None = None) -> Model | None:
         """That version, or the default one."""
-        if version is not None:  # TorchServe would take "all" for a request of its own
+        if version is not None:  # in a path, a version named "all" would mean every version
             return next((m for m in self.all_of(name) if m["modelVersion"] == version), None)
         found = self.request("GET", _path(name)) if _can_be_name(name) else []
         return found[0] if found else None
@@ -75,7 +75,7 @@ class Management:
         self.request("PUT", f"{path_of(model)}?min_worker={count}&max_worker={count}", timeout=None)
 
     def request(self, method: str, path: str, timeout: float | None = _TIMEOUT_S) -> Any:
-        """The answer, which for GET is empty if the model is not there."""
+        """The parsed reply. A GET for a model that does not exist returns an empty list."""
         headers = {}
         with contextlib.suppress(FileNotFoundError):  # keys are off
             keys = json.loads(self._key_file.read_bytes())
@@ -95,7 +95,7 @@ class Management:
         host = "127.0.0.1" if host == "0.0.0.0" else host
         if not self._settings["management_address"].startswith("https:"):
             return http.client.HTTPConnection(host, port, timeout=timeout)
-        # The listener is our own child, whose certificate may bear any name or be self-signed.
+        # `serve` started this server, and its certificate may have any name or be self-signed.
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
         return http.client.HTTPSConnection(host, port, timeout=timeout, context=context)
@@ -107,10 +107,11 @@ def path_of(model: Model) -> str:
 
 def _path(*parts: str) -> str:
     escaped = (urllib.parse.quote(part, "", errors="replace") for part in parts)
-    # TorchServe takes any request with "/token" in it, as for a model "tokenizer", for a new key.
+    # TorchServe treats any path that contains "/token", such as that of a model named "tokenizer",
+    # as a request for a new key.
     return "/".join(["/models", *escaped]).replace("/token", "/%74oken")
 
 
 def _can_be_name(name: str) -> bool:
-    """TorchServe decodes a path before it splits it."""
+    """TorchServe decodes a path before splitting it, so even an escaped slash would not work."""
     return bool(name) and "/" not in name

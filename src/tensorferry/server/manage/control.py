@@ -1,7 +1,8 @@
 """deploy, rollback, scale and remove, from any process on the server's host.
 
-TorchServe holds a version only once, and always has a default. Where that is in the way, another
-version stands in for a while. The next change of the model clears away any that is left over.
+TorchServe cannot load the same version twice, and a model always has a default version. So to
+replace or remove a version without dropping calls, a temporary version, the stand-in, becomes the
+default for a while. If a change is interrupted, the model's next change removes its stand-in.
 """
 
 from __future__ import annotations
@@ -21,14 +22,14 @@ from tensorferry.server.manage.steps import DRAIN_S, LoadRequest, Steps, warn
 from tensorferry.server.state import State, locked
 
 USE_RAY_COMMANDS = (
-    "this server runs on Ray, which has its own commands for that: `serve deploy CONFIG` ships a "
+    "this server runs on Ray, which has its own commands for that: `serve deploy CONFIG` adds a "
     "version, rolls back and scales, and `serve status` shows the replicas. They need a cluster "
     "from `ray start --head` or KubeRay, and a config such as deploy/ray.yaml; see docs/ray.md"
 )
 
 
 class Control:
-    """Use it inside `changing`. `tell` hears of each step that takes time."""
+    """Get one from `changing`. `tell` is called with a progress message for each slow step."""
 
     def __init__(self, folder: Path, state: State, tell: Callable[[str], object]) -> None:
         self._folder, self._state = folder, state
@@ -47,16 +48,16 @@ class Control:
         self.make_default(archive.name, archive.version)
 
     def is_loaded(self, archive: ArchiveFacts) -> bool:
-        """Whether these very contents are loaded."""
+        """Whether the loaded version came from an archive with the same checksum."""
         model = self._api.find(archive.name, archive.version)
         source = self._state.sources.get(model["modelUrl"], {}) if model else {}
         return source.get("checksum") == archive.checksum
 
     def load(self, load: LoadRequest, *, install: bool = False) -> None:
-        """Have that version served from this archive, in place of any other."""
+        """Serve the archive's version from this archive, replacing it if it is loaded already."""
         archive, chosen = load.archive, load.sizes
         server_settings.check_model_api(self._state.settings)
-        if self._state.python == sys.prefix:  # or else the workers' own error will tell
+        if self._state.python == sys.prefix:  # another environment cannot be checked from here
             prepare_environment([archive], self._state.settings, install=install)
         elif install:
             raise Error(f"the server runs in {self._state.python}; install the requirements there")
@@ -98,7 +99,7 @@ class Control:
             self._steps.switch(name, target)
             self._state.history[name] = history[:-1]
         self.make_default(name, target)
-        # Only now, as the bad version may hold the memory that more workers would need.
+        # Scale up last, as the bad version may be using the memory that more workers need.
         model, wanted = self._api.describe(name), self._state.chosen_for(name).get("workers", 1)
         if wanted > len(model["workers"]):
             try:
@@ -141,7 +142,7 @@ class Control:
         self._steps.share_threads()
 
     def _replace(self, load: LoadRequest) -> None:
-        """A copy of the new archive takes the calls while the old version makes way."""
+        """Replace a loaded version. A copy of the new archive stands in for it meanwhile."""
         name, version = load.archive.name, load.archive.version
         is_default = self._api.describe(name)["modelVersion"] == version
         stand_in = self._unused_version(name, version, "+next")
@@ -164,9 +165,10 @@ class Control:
         self._clear_stand_ins(name)
 
     def _remove_last(self, model: Model, timeout: float) -> None:
-        """New calls go to a version without workers meanwhile, where the frontend refuses them.
+        """Remove a model's last version, behind a stand-in that has no workers.
 
-        Otherwise it would accept them to the last moment, and never answer those.
+        The frontend then refuses new calls. Otherwise it would accept them until the last moment,
+        and never answer them.
         """
         name, version = model["modelName"], model["modelVersion"]
         empty = self._unused_version(name, version, "+removing")
@@ -204,7 +206,7 @@ def changing(folder: Path, tell: Callable[[str], object] = lambda _: None) -> It
 
 @contextlib.contextmanager
 def managing(folder: Path) -> Iterator[None]:
-    """Around whatever manages the server in that folder."""
+    """Refuses a server on Ray, and turns a failed management call into `Unavailable`."""
     try:
         if State.read(folder).on_ray:
             raise Error(USE_RAY_COMMANDS)

@@ -1,7 +1,7 @@
-"""Waits for the calls of workers that TorchServe is about to end, as it would not wait itself.
+"""Waits for a worker's calls to finish before TorchServe ends it, as TorchServe does not wait.
 
-A TensorHandler tells when it is between calls. Any other handler is watched from outside, which
-only Linux allows; elsewhere it gets all of the time that is allowed.
+A TensorHandler shows through a file lock when it is between calls. Any other handler is watched
+through /proc, which only Linux has; on other systems, the wait lasts for the whole timeout.
 """
 
 from __future__ import annotations
@@ -19,19 +19,22 @@ from tensorferry.hosts.direct.registry import REMOVING, Registry
 from tensorferry.hosts.torchserve import gate
 
 _POLL_S = 0.01
-SETTLE_S = 0.25  # for what is on its way between the frontend and a worker
-_FETCH_S = 5.0
-_NOTICE_S = 3.0
+SETTLE_S = 0.25  # for messages in transit between the frontend and a worker
+_FETCH_S = 5.0  # for clients to fetch the large replies that a worker holds
+_NOTICE_S = 3.0  # for the frontend to notice that a worker was killed
 _READING_A_UNIX_SOCKET = ("unix_stream_data_wait", "unix_stream_read_generic")
 
 
 @contextlib.contextmanager
 def direct_calls_finished(folders: Iterable[Path], why: str, deadline: float) -> Iterator[None]:
-    """No others start meanwhile. Each folder is that of a version's workers."""
+    """Wait for direct calls to finish, and refuse new ones until the block ends.
+
+    Each of `folders` is the folder that one version's workers share.
+    """
     registries = list(map(Registry, folders))
     with contextlib.ExitStack() as held:
         for registry in registries:
-            with contextlib.suppress(OSError):  # its model has just gone
+            with contextlib.suppress(OSError):  # the model has just been removed
                 held.enter_context(registry.draining(why))
         _until(lambda: not any(any(registry.members()) for registry in registries), deadline)
         yield
@@ -39,7 +42,7 @@ def direct_calls_finished(folders: Iterable[Path], why: str, deadline: float) ->
 
 @contextlib.contextmanager
 def worker_paused(folder: Path | None, pid: int, deadline: float) -> Iterator[bool]:
-    """Gives whether the worker finished its calls in time. A TensorHandler starts no others."""
+    """Yields whether the worker's calls finished in time. A TensorHandler then stays paused."""
     if folder is None or not gate.has_gate(folder, pid):
         yield _until(lambda: _waits_for_frontend(pid), deadline)
         return
@@ -57,7 +60,7 @@ def version_drained(
     probe: Callable[[float], None],
     deadline: float,
 ) -> Iterator[bool]:
-    """Gives whether its calls finished in time. `ask` sends a question through its queue."""
+    """Yields whether a version's calls finished in time. `probe` sends a call through its queue."""
 
     def is_queue_empty() -> bool:
         return not describe()["jobQueueStatus"]["pendingRequests"]
@@ -67,14 +70,15 @@ def version_drained(
     model = describe()
     if not (pids := _ready_pids(model)):
         yield has_finished
-    elif folder is None or model["stateful"]:  # with sequences, a lone question gets no answer
-        # A request that waits for batch mates is neither in the queue nor with a worker.
+    elif folder is None or model["stateful"]:  # with sequence batching, a probe gets no answer
+        # A request that waits for its batch to fill is neither in the queue nor with a worker.
         quiet = SETTLE_S + (model["maxBatchDelay"] / 1000 if model["batchSize"] > 1 else 0)
         yield _until(
             lambda: all(_is_idle(folder, pid) for pid in pids) and is_queue_empty(), deadline, quiet
         )
     else:
-        with contextlib.suppress(Error):  # once it is answered, every earlier call has started
+        # Once the probe is answered, all earlier calls have started.
+        with contextlib.suppress(Error):
             probe(max(deadline - time.monotonic(), _POLL_S))
         time.sleep(SETTLE_S)
         with Registry(folder).draining(REMOVING):
@@ -88,7 +92,7 @@ def version_drained(
 
 
 def kill_workers(describe: Callable[[], dict[str, Any]]) -> None:
-    """The frontend tells callers of a worker that dies, but not of one that it removes itself."""
+    """The frontend fails the calls of a worker that dies, but leaves them hanging on removal."""
     pids = _ready_pids(describe())
     for pid in pids:
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -115,7 +119,7 @@ def _waits_for_frontend(pid: int) -> bool:
 
 
 def _until(condition: Callable[[], bool], deadline: float, lasting: float = 0) -> bool:
-    """Returns whether it came to hold, for `lasting` seconds on end, before the deadline."""
+    """Wait until `condition` has been true for `lasting` seconds. False if the deadline passes."""
     since = None
     while True:
         now = time.monotonic()

@@ -19,7 +19,7 @@ from tensorferry.server.state import State
 
 
 def find_server(address: str) -> Path:
-    """Any of the server's addresses will do."""
+    """`address` may have any of the server's ports."""
     match = re.fullmatch(r"(?:https?://)?\[?([^/\s]+?)\]?:([0-9]{1,5})/?", address.strip())
     if match is None:
         raise Error(f"expected an address such as localhost:7070, got {quoted(address)}")
@@ -31,7 +31,7 @@ def find_server(address: str) -> Path:
     running = dict(_running())
     listeners = {f: server_settings.endpoints(state.settings) for f, state in running.items()}
     found = [f for f, each in listeners.items() if int(match[2]) in (port for _, port in each)]
-    if found:  # two can share a port, on different addresses
+    if found:  # two servers can use one port, on different addresses
         wanted = match[1].replace("localhost", "127.0.0.1"), int(match[2])
         return next((folder for folder in found if wanted in listeners[folder]), found[0])
     others = [server_settings.grpc_address(state.settings) for state in running.values()]
@@ -56,7 +56,11 @@ def _is_this_host(host: str) -> bool:
 
 
 def _running() -> Iterator[tuple[Path, State]]:
-    """The newest first. A server may have another TMPDIR than ours, or no home for its link."""
+    """This user's running servers, newest first.
+
+    They are found through both their key links and the temporary folders, as a server may have
+    another TMPDIR than this process, or no home folder for its link.
+    """
     linked = (link.resolve().parent for link in published_key_file(0).parent.glob("*.json"))
     nearby = (f for top in (tempfile.gettempdir(), "/tmp") for f in Path(top).glob("tensorferry-*"))
     found = []

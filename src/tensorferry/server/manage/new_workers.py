@@ -1,4 +1,4 @@
-"""Waits for the workers that a running server is about to start, and tells why one fails."""
+"""Waits for a running server's new workers to load, and reports why if one fails."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _WORKER_ID = re.compile(r"\S+ \w+ +W-(\d+)-")
 
 
 class NewWorkers:
-    """Make one just before they start. Only the server's log tells why a worker failed."""
+    """Create one just before the workers start, as it reads the server's log from that point."""
 
     def __init__(self, api: Management, log: Path, name: str, version: str) -> None:
         self._api, self._log, self._name, self._version = api, log, name, version
@@ -33,7 +33,7 @@ class NewWorkers:
         shown_as: str | None = None,
         is_outdated: Callable[[], bool] = lambda: False,
     ) -> None:
-        """Until every worker of the version is ready. `tell` gets the first one's notes."""
+        """Wait until all of the version's workers are ready. `tell` gets the first one's notes."""
         deadline, pids = time.monotonic() + (timeout or math.inf), dict[str, int]()
         which = f'model "{self._name}" (version {shown_as or self._version})'
         while True:

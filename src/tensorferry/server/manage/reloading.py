@@ -1,4 +1,4 @@
-"""`serve --reload`: brings a running server in line with its archives, as they change."""
+"""`serve --reload`: deploys each archive again when its file changes."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ Stamps = dict[Path, tuple[int, int, int]]
 
 
 class Reloader:
-    """Make it before the archives are first read, so that it misses no change."""
+    """Create one before the archives are first read, so that no change is missed."""
 
     def __init__(
         self,
@@ -37,7 +37,7 @@ class Reloader:
         self._served = {(archive.name, archive.version) for archive in archives}
 
     def poll(self, folder: Path) -> None:
-        """A file counts once it has stayed the same between two looks."""
+        """Reload the files that have changed, once they are the same in two polls in a row."""
         before, self._last_seen = self._last_seen, self._stamps()
         if self._last_seen != before or before == self._handled:
             return

@@ -1,4 +1,4 @@
-"""What a server is running, and its recent load. No question waits in a model's queue."""
+"""A server's models and their recent load, read without sending a call to any model."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ def _describe(
 
 
 def _usage(pids: Sequence[int]) -> dict[int, tuple[float, int]]:
-    """Each live process's share of a core, in percent, and its memory."""
+    """For each live process, its CPU use in percent of one core, and its memory in bytes."""
     processes, usage = [], {}
     for pid in pids:
         with contextlib.suppress(psutil.Error):
@@ -82,7 +82,7 @@ def _recent(reports: Sequence[dict[str, Any]]) -> dict[str, Any]:
     )
     calls = sum(seconds)
     ran, batched = (sum(load[key] for load in loads) for key in ("ran", "batched"))
-    # A report comes a second after its first call.
+    # A worker writes each report a second after the first call in it.
     span = max(now - min((load["at"] for load in loads), default=now), 0) + 1
     return {
         "seconds": RECENT_S,
@@ -97,7 +97,7 @@ def _recent(reports: Sequence[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _percentile_ms(counts: Sequence[int], share: float) -> float | None:
-    """As Prometheus estimates it: along a straight line within its bucket."""
+    """Interpolates linearly within a histogram's bucket, as Prometheus does."""
     rank, bounds = sum(counts) * share, (0, *BUCKETS, BUCKETS[-1])
     for index, total in enumerate(itertools.accumulate(counts)):
         if counts[index] and total >= rank:

@@ -38,7 +38,7 @@ class Steps:
         self._folder, self._state, self._api, self._tell = folder, state, api, tell
 
     def load(self, load: LoadRequest, entry: str, version: str) -> None:
-        """Serve that entry of the store. If a worker fails, neither is left behind."""
+        """Serve that folder of the store. If a worker fails, the version and folder are removed."""
         archive = load.archive
         workers = store.workers_for(archive, load.sizes, self._state) or 1
         new = NewWorkers(self._api, Path(self._state.log), archive.name, version)
@@ -58,10 +58,10 @@ class Steps:
     def register(self, entry: str, workers: int) -> None:
         self._state.write(self._folder)
         query = f"url={entry}&initial_workers={workers}&synchronous=false"
-        self._api.request("POST", f"/models?{query}", timeout=None)  # it may run pip
+        self._api.request("POST", f"/models?{query}", timeout=None)  # TorchServe may run pip
 
     def switch(self, name: str, version: str) -> None:
-        """Returns once no lease for the old default is live."""
+        """Change the default version, and wait for direct callers' leases on the old one to end."""
         old, new = self._api.describe(name), self._api.describe(name, version)
         self._state.write(self._folder)
         self._api.make_default(new)
@@ -78,7 +78,7 @@ class Steps:
             new = NewWorkers(self._api, Path(self._state.log), name, version)
             try:
                 if workers > before:
-                    self._tell(f"Starting {workers - before} more for {name} {version} ...")
+                    self._tell(f"Scaling {name} {version} up to {workers} workers ...")
                     self.share_threads(name, workers)
                     self._api.set_workers(model, workers)
                 new.wait(timeout, lambda _: None)
@@ -87,7 +87,8 @@ class Steps:
                     self._api.set_workers(model, before)
                 raise
         deadline, folder = time.monotonic() + drain, self._workers_folder(model)
-        for count in reversed(range(workers, before)):  # TorchServe ends the last of its list
+        # TorchServe ends the last worker in its list.
+        for count in reversed(range(workers, before)):
             pid = self._api.describe(name, version)["workers"][count]["pid"]
             with draining.worker_paused(folder, pid, deadline) as has_finished:
                 self._api.set_workers(model, count)
@@ -95,7 +96,7 @@ class Steps:
                 _warn_of_cut_calls(model, drain)
 
     def unload(self, model: Model, timeout: float, successor: Model | None = None) -> None:
-        """With a `successor`, that version first becomes the default in its place."""
+        """Unload a version once its calls finish. A `successor` becomes the default first."""
 
         def describe() -> Model:
             return self._api.describe(name, version)
@@ -113,7 +114,9 @@ class Steps:
         folder, deadline = self._workers_folder(model), time.monotonic() + timeout
         with contextlib.ExitStack() as held:
             if successor:
-                if folder:  # a direct call that is declined comes again, and must still find it
+                # A declined direct call is retried through the frontend, and must still find this
+                # version.
+                if folder:
                     held.enter_context(draining.direct_calls_finished([folder], LEAVING, deadline))
                     time.sleep(draining.SETTLE_S)
                 self._api.make_default(successor)
@@ -126,7 +129,10 @@ class Steps:
             _warn_of_cut_calls(model, timeout)
 
     def share_threads(self, name: str | None = None, workers: int = 0) -> None:
-        """Among the default versions, as the others are mostly idle. `name` gets `workers`."""
+        """Divide the cores among the workers of default versions, as the rest are mostly idle.
+
+        The model `name` is counted as having `workers` workers.
+        """
         others = (self._api.describe(each) for each in self._api.names() if each != name)
         self._state.share_threads(self._folder, workers + sum(m["minWorkers"] for m in others))
 
@@ -140,4 +146,4 @@ def warn(text: str) -> None:
 
 def _warn_of_cut_calls(model: Model, seconds: float) -> None:
     which = f"{model['modelName']} {model['modelVersion']}"
-    warn(f"{which} was still busy after {seconds:g} s; calls were cut")
+    warn(f"{which} was still busy after {seconds:g} s; its remaining calls were aborted")

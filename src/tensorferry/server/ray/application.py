@@ -26,7 +26,7 @@ from tensorferry.server.ray.settings import (
 FRONTEND = "_frontend"  # no model's name can start like this
 
 _ARGUMENTS = ("archives", "key_file", "workers", "batch_size", "default_versions", "settings")
-_MAX_CALLS = 10_000  # in a frontend. Each model's own queue is the limit that counts
+_MAX_CALLS = 10_000  # per frontend. In practice, each model's own queue is the limit
 
 
 def require_ray() -> None:
@@ -52,7 +52,10 @@ def ray_application(args: Mapping[str, Any]) -> Any:
             hint = suggestion(name, _ARGUMENTS)
             raise Error(f"there is no argument {quoted(name)}{hint}, only {listed(_ARGUMENTS)}")
     if not ray.is_initialized():
-        raise Error("the archives go to the cluster, so use `serve deploy`, or call ray.init first")
+        raise Error(
+            "ray_application needs a connection to Ray, to send the archives to the cluster; "
+            "use `serve deploy`, or call ray.init first"
+        )
     return bind(*on_head(_read_arguments, args), is_local=False)
 
 
@@ -86,7 +89,7 @@ def bind(deployments: Sequence[Deployment], key_digest: bytes | None, *, is_loca
 
 
 def _read_arguments(args: Mapping[str, Any]) -> tuple[list[Deployment], bytes | None]:
-    """All that reads the user's files."""
+    """Runs on the head node, where the user's files are."""
     from tensorferry.hosts.ray.archives import send
     from tensorferry.hosts.ray.frontend import digest_of
 

@@ -1,7 +1,7 @@
-"""The process that starts or joins Ray for `serve`, so that the user's own process does neither.
+"""The process that starts or joins Ray for `serve`, which keeps Ray out of the user's process.
 
-It runs in the server's folder. It reads its `Config` there, and writes a file when it is ready or
-has failed. On SIGTERM it takes the application down again.
+It runs in the server's folder, reads its `Config` there, and writes a file when it is ready or has
+failed. On SIGTERM it deletes the application.
 """
 
 from __future__ import annotations
@@ -29,14 +29,14 @@ _LOAD_FAILURE = re.compile(r'^tensorferry\.errors\.Error: (model ".*)', re.MULTI
 class Config(NamedTuple):
     deployments: list[Deployment]
     key: str | None
-    cluster: str | None  # its address, unless a local one is to start
+    cluster: str | None  # the address to join, or None to start a local Ray
     grpc_port: int
     http: tuple[str, int]
 
 
 def main() -> None:
     signal.signal(signal.SIGTERM, _exit)
-    config = pickle.loads(Path(CONFIG_FILE).read_bytes())  # our owner's, in a private folder
+    config = pickle.loads(Path(CONFIG_FILE).read_bytes())  # from `serve`, in a private folder
     try:
         with _serving(config) as host:
             _report(host=host)
@@ -49,7 +49,7 @@ def main() -> None:
 
 @contextlib.contextmanager
 def _serving(config: Config) -> Iterator[str | None]:
-    """Gives the host to call, if that is not this one."""
+    """Yields the head node's address, or None if this is the head node."""
     import ray
     from ray import serve
 
@@ -57,7 +57,7 @@ def _serving(config: Config) -> Iterator[str | None]:
     from tensorferry.hosts.ray.frontend import digest_of
 
     _connect(config)
-    signal.signal(signal.SIGTERM, _exit)  # Ray has put in its own
+    signal.signal(signal.SIGTERM, _exit)  # ray.init has replaced the handler
     if (running := serve.status()).proxies or running.applications:
         raise Error(
             "Ray Serve already runs on the cluster, and would keep its own ports and applications "
@@ -83,8 +83,8 @@ def _serving(config: Config) -> Iterator[str | None]:
         yield None if archives.is_head() else archives.head_node()["NodeManagerAddress"]
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        if deployed_at in (None, _last_deployed()):  # or someone has put theirs in its place
-            serve.delete(_APPLICATION)  # which lets its calls finish
+        if deployed_at in (None, _last_deployed()):  # otherwise someone has deployed over it
+            serve.delete(_APPLICATION)  # this waits for calls in flight
             if config.cluster and not serve.status().applications:
                 serve.shutdown()
         ray.shutdown()
@@ -107,7 +107,7 @@ def _run(application: Any) -> None:
 
     try:
         serve.run(application, name=_APPLICATION)
-    except RuntimeError as error:  # which names the deployment, and not the cause
+    except RuntimeError as error:  # Ray's error names the deployment, but not the cause
         statuses = serve.status().applications[_APPLICATION].deployments.values()
         message = next((s.message for s in statuses if s.status == "DEPLOY_FAILED"), str(error))
         own = _LOAD_FAILURE.search(message)

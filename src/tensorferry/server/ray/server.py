@@ -36,7 +36,7 @@ _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_COLOR_PREFIX": "0", "RAY_DEDUP_LO
 
 
 class RayServer(Server):
-    """`cluster` is the address of one to join. Ray has no direct path and no shared memory."""
+    """`cluster` is the address of a Ray to join. Ray has no direct path and no shared memory."""
 
     _engine = "Ray Serve"
 
@@ -62,7 +62,8 @@ class RayServer(Server):
         require_ray()
         prepare_environment(archives, {}, install=install)
         listeners = {key: value for key, value in settings.items() if key in LISTENERS}
-        listeners["grpc_inference_address"] = "0.0.0.0"  # so that its port is free there too
+        # Ray binds every interface, so check them all.
+        listeners["grpc_inference_address"] = "0.0.0.0"
         chosen = server_settings.resolve(listeners, usual_ports=usual_ports)
         config = driver.Config(
             deployments,
@@ -112,7 +113,7 @@ class RayServer(Server):
         return True
 
     def _warm_up(self) -> None:
-        """A frontend learns of a model's replicas with its first call to it."""
+        """A frontend looks up a model's replicas during its first call to that model."""
         prober = Prober(self.address, key_file=self.key_file)
         with contextlib.closing(prober), contextlib.suppress(Timeout):
             for archive in filter(lambda archive: archive.signature, self._archives):
@@ -137,15 +138,15 @@ class _Driver(ProcessTree):
 
 
 def _environment(settings: Settings, workers: int) -> dict[str, str]:
-    """For a local Ray. Any of its ports would run a stranger's code, were it not for the token."""
+    """For a local Ray. Without the token, anyone who reached its ports could run code."""
     return {
         "OMP_NUM_THREADS": str(max(1, host.usable_cores() // workers)),
         **os.environ,
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
-        # Despite its name: stay on loopback, and look for no route to a public address.
+        # Despite its name, this keeps Ray on loopback, and stops it looking for a public address.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-        # The proxy reads a whole request before we see its key.
+        # Ray's proxy reads a whole request before its key is checked, so limit the size there.
         "RAY_SERVE_GRPC_MAX_MESSAGE_SIZE": str(
             min(max(settings.limits) + _ENVELOPE_BYTES, 2**31 - 1)
         ),
@@ -168,7 +169,7 @@ def _check(
         )
     if str(settings.get(server_settings.HTTP_ADDRESS)).startswith("https:"):
         raise Error(
-            "an inference_address with TLS does not carry over to Ray; put a proxy before it"
+            "an inference_address with TLS does not carry over to Ray; put a proxy in front of Ray"
         )
     if cluster is None and not own.has_keys:
         raise Error(

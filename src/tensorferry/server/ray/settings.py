@@ -1,4 +1,4 @@
-"""What of TorchServe's settings carries over to Ray, and how. The rest is refused by name."""
+"""Translates TorchServe's settings for Ray, and refuses those that have no equivalent."""
 
 from __future__ import annotations
 
@@ -83,14 +83,14 @@ class Deployment(NamedTuple):
 
     @property
     def name(self) -> str:
-        """The default version has the bare name, so that Ray rolls from one to the next."""
+        """The default version has the bare name, so that a new one gets a rolling update."""
         version = re.sub(r"[^\w.+-]", lambda char: f"%{ord(char[0]):02x}", self.model.version)
         return self.model.name if self.is_default else f"{self.model.name}@{version}"
 
 
 class Cluster(NamedTuple):
     gpus: int
-    is_local: bool  # so it cannot grow, and all that may ever run has to fit
+    is_local: bool  # a local Ray cannot grow, so the maximum number of replicas has to fit
 
 
 def plan(
@@ -106,7 +106,7 @@ def plan(
 def by_name_and_version(
     deployments: Sequence[Deployment], value_of: Callable[[Deployment], _T]
 ) -> dict[str, dict[str, _T]]:
-    """A model's default version is there twice: also as "", for calls that name no version."""
+    """A default version is also listed under "", for calls that name no version."""
     table: dict[str, dict[str, _T]] = {}
     for each in deployments:
         versions = [each.model.version, *([""] if each.is_default else [])]
@@ -120,14 +120,14 @@ def options_for(each: Deployment, together: Sequence[Deployment], where: Cluster
     if _needs_gpu(each, where):
         users = [other for other in together if _needs_gpu(other, where)]
         count = sum(user.max_replicas if where.is_local else user.min_replicas for user in users)
-        # Workers share the GPUs that there are, as on TorchServe. Ray counts in ten-thousandths.
+        # Replicas share the GPUs, as TorchServe's workers do. Ray counts GPUs in units of 0.0001.
         gpus = 10_000 // (math.ceil(count / where.gpus) if where.gpus else 1) / 10_000
     batch_size = each.model.batch_size
     options: dict[str, Any] = {
         "name": each.name,
         "ray_actor_options": {"num_cpus": 0 if where.is_local else 1, "num_gpus": gpus},
-        # Calls wait outside the replicas, where they neither die with one nor queue behind its slow
-        # call. But a batch has to fill while the last one runs.
+        # Queue calls outside the replicas, so that they neither die with one nor wait behind its
+        # slow call. With batching, the next batch has to fill while the current one runs.
         "max_ongoing_requests": 2 * batch_size if batch_size > 1 else 1,
         "request_router_config": _SHORT_BACKOFF,
         "max_queued_requests": each.queue_size,
@@ -151,7 +151,7 @@ def _deployment(
         raise Error(f"{archive.path} sets {key}, which does not carry over to Ray; {_SEE}")
 
     def number(key: str, default: int) -> int:
-        """TorchServe ignores any other value too."""
+        """Ignores a value that is not a positive integer, as TorchServe does."""
         value = config.get(key)
         return value if type(value) is int and value > 0 else default
 
@@ -174,6 +174,6 @@ def _deployment(
 
 
 def _needs_gpu(deployment: Deployment, where: Cluster) -> bool:
-    """A cluster that has none yet may add them, for an archive that asks."""
+    """A cluster with no GPUs may add some by autoscaling, if an archive asks for one."""
     kind = str(deployment.archive.config.get("deviceType")).lower()
     return kind != "cpu" if where.gpus else kind == "gpu" and not where.is_local

@@ -1,4 +1,4 @@
-"""A server's `sitecustomize`, which gives a worker its GPUs' names back. See `gpus.py`."""
+"""Restores a worker's CUDA_VISIBLE_DEVICES. `gpus.py` installs this file as `sitecustomize`."""
 
 import importlib.machinery
 import importlib.util
@@ -10,7 +10,7 @@ VISIBLE, NAMES = "CUDA_VISIBLE_DEVICES", "TENSORFERRY_GPU_NAMES"
 
 
 def _restore_names() -> None:
-    """For a model that spans several GPUs, the frontend has chosen some of the numbers."""
+    """For a model that spans several GPUs, the frontend has kept only some of the numbers."""
     names = os.environ.pop(NAMES).split(",")
     os.environ[VISIBLE] = ",".join(names[int(number)] for number in os.environ[VISIBLE].split(","))
 

@@ -1,7 +1,7 @@
-"""Lets TorchServe start with any CUDA_VISIBLE_DEVICES that CUDA itself takes.
+"""Lets TorchServe start with any CUDA_VISIBLE_DEVICES that CUDA itself accepts.
 
-The frontend only counts that list, but stops at an entry that is no number, such as the UUIDs that
-schedulers set. So it gets as many numbers, and each worker gets the names back as it starts.
+The frontend only counts that list, but fails on an entry that is not a number, such as the UUIDs
+that schedulers set. So the frontend gets 0,1,... instead, and each worker restores the names.
 """
 
 from __future__ import annotations
@@ -20,12 +20,12 @@ _DEVICE = re.compile(r"[0-9]+|(GPU|MIG)-.+")
 
 
 def are_hidden(environment: Mapping[str, str]) -> bool:
-    """The frontend would take -1 for a GPU, and an empty list for all of them."""
+    """Whether no GPU is visible. The frontend would read -1 as one GPU, and "" as all of them."""
     return _visible(environment) == []
 
 
 def variables(environment: Mapping[str, str], folder: Path) -> dict[str, str]:
-    """What the frontend gets in place of the environment's own. It may put files in its folder."""
+    """The environment variables to override for the frontend. May write files in `folder`."""
     names = _visible(environment)
     if names is None:
         return {}

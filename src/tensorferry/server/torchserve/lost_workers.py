@@ -28,7 +28,7 @@ _THREAD_FAILED = re.compile(
 
 
 class WorkerWatch:
-    """Runs in a thread of its own, until `stop` or the server's end."""
+    """Runs in its own thread, until `stop` is called or the server exits."""
 
     def __init__(self, process: TorchServeProcess, management: Management) -> None:
         self._process = process
@@ -36,8 +36,9 @@ class WorkerWatch:
         self._stopped = threading.Event()
         self._alive: dict[int, psutil.Process] = {}
         self._pids: dict[str, int] = {}  # by worker id
-        self._suspects: dict[int, float] = {}  # since when each pid is dead, or without its thread
-        self._padding: dict[str, tuple[int, int]] = {}  # by model: entries listed, and those lost
+        self._suspects: dict[int, float] = {}  # by pid: when the worker died, or lost its thread
+        # By model: workers listed, and how many of them are lost.
+        self._padding: dict[str, tuple[int, int]] = {}
         self._scale_ups: dict[str, str] = {}  # by model: requests that have yet to succeed
         process.listeners.append(self._read)
         threading.Thread(target=self._run, name="tensorferry-watch", daemon=True).start()
@@ -53,7 +54,7 @@ class WorkerWatch:
 
     def _run(self) -> None:
         while not self._stopped.wait(_POLL_S) and self._should_run():
-            with contextlib.suppress(*FAILURES, psutil.Error):  # the next look tries again
+            with contextlib.suppress(*FAILURES, psutil.Error):  # the next check tries again
                 self._check()
 
     def _should_run(self) -> bool:
@@ -65,11 +66,11 @@ class WorkerWatch:
         alive = {p.pid: p for p in psutil.Process(self._process.pid).children(recursive=True)}
         for pid in self._alive.keys() - alive.keys():
             self._suspects.setdefault(pid, now)
-        for pid in alive.keys() - self._alive.keys():  # its number may have been used before
+        for pid in alive.keys() - self._alive.keys():  # a pid may be reused
             self._suspects.pop(pid, None)
         self._alive = alive
         self._scale_up()
-        # Describe runs nvidia-smi for each worker with a GPU, so it is called only with a reason.
+        # Describing a model runs nvidia-smi for each GPU worker, so do it only if one is suspect.
         overdue = {pid for pid, since in self._suspects.copy().items() if now - since > _GRACE_S}
         if not overdue:
             return
@@ -83,14 +84,14 @@ class WorkerWatch:
             del self._suspects[pid]
 
     def _replace(self, model: Model, lost: set[int]) -> None:
-        """Scaling down kills the last workers of the list, even in the middle of a call.
+        """Scaling down kills the last workers in the list, even in the middle of a call.
 
-        So a lost worker before a healthy one stays listed, and the list gets one entry longer.
+        So a lost worker that precedes a healthy one stays listed, and one more worker is added.
         """
         name = path_of(model)
         is_lost = [worker["pid"] in lost for worker in model["workers"]]
         listed, padding = self._padding.get(name, (0, 0))
-        # Any other length than we left is someone's own choice of the number of workers.
+        # If the length has changed since the last replacement, a user has scaled the model.
         wanted = len(is_lost) - (padding if listed == len(is_lost) else 0)
         kept = max((index + 1 for index, gone in enumerate(is_lost) if not gone), default=0)
         padding = sum(is_lost[:kept])
@@ -112,6 +113,6 @@ class WorkerWatch:
 
     def _scale_up(self) -> None:
         for name, query in list(self._scale_ups.items()):
-            with contextlib.suppress(Refused):  # it has been removed
+            with contextlib.suppress(Refused):  # the model has been removed
                 self._management.request("PUT", f"{name}?{query}")
             del self._scale_ups[name]

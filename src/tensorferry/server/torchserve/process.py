@@ -51,7 +51,7 @@ class TorchServeProcess(ProcessTree):
     def _stop_gracefully(self, tree: Sequence[psutil.Process], *, drain: bool) -> None:
         frontends = [p for p in tree if "org.pytorch.serve.ModelServer" in p.cmdline()]
         if drain and frontends:
-            # The frontend knows nothing of direct calls, and would kill their workers.
+            # The frontend does not know about direct calls, and would kill workers during them.
             end = time.monotonic() + GRACE_S
             with direct_calls_finished(self.folder.glob(f"models/*/{FOLDER_NAME}"), STOPPING, end):
                 frontends[0].terminate()

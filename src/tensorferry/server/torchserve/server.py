@@ -68,19 +68,19 @@ class TorchServeServer(Server):
         self._loading = list(archives)
 
     def _has_loaded(self) -> bool:
-        """Asks the frontend, as no request suits every handler, and some never answer a stray."""
+        """Asks the frontend, as no one request suits every handler, and some would never reply."""
         while self._loading and self._has_workers(self._loading[-1]):
             self._loading.pop()
         self._raise_if_failed()
         return not self._loading
 
     def _warm_up(self) -> None:
-        """Cold, the JVM takes several times as long over a call, above all a large one."""
+        """A cold JVM takes several times as long over a call, especially a large one."""
         archive = next(filter(_answers_probes, self._archives), None)
         if archive is None:
             return
         prober = Prober(self.address, key_file=self.key_file, **self._tls)
-        end = time.monotonic() + _FRONTEND_WARMUP_S  # each call waits out maxBatchDelay
+        end = time.monotonic() + _FRONTEND_WARMUP_S  # each call waits for maxBatchDelay
         with contextlib.closing(prober), contextlib.suppress(TooLarge, Timeout):
             for count in range(_FRONTEND_WARMUP_CALLS):
                 if time.monotonic() < end:
@@ -105,7 +105,7 @@ class TorchServeServer(Server):
         if not found:  # the frontend reads the whole store before it listens
             time.sleep(LOG_SETTLE_S)
             self._raise_if_failed()
-            raise ModelNotFound(f"TorchServe did not take {archive.path} as {archive.name}")
+            raise ModelNotFound(f"TorchServe did not register {archive.path} as {archive.name}")
         statuses = [worker["status"] for worker in found["workers"]]
         return statuses.count("READY") >= max(len(statuses), found["minWorkers"])
 
@@ -123,7 +123,7 @@ def _prepare_folder(
     defaults: Mapping[str, str],
     sizes: Mapping[str, int],
 ) -> dict[str, str]:
-    """Write the store and the state. Returns the variables that share out the threads."""
+    """Write the store and the state. Returns the variables that set the workers' thread count."""
     log = folder / os.environ.get("LOG_LOCATION", "logs") / "ts_log.log"
     cores = None if "OMP_NUM_THREADS" in os.environ else host.usable_cores()
     state = State(settings, os.getpid(), sys.prefix, str(log), cores)
@@ -133,7 +133,7 @@ def _prepare_folder(
     for archive in sorted(archives, key=lambda archive: version_order(archive.version)):
         entry, default = store.add(folder, state, archive, sizes), defaults[archive.name]
         if archive.version == default:
-            entries.insert(0, entry)  # a model's first version is its default from the start
+            entries.insert(0, entry)  # the version that loads first becomes the default
             workers += store.workers_for(archive, sizes, state) or os.cpu_count() or 1
         else:
             entries.append(entry)
@@ -147,14 +147,16 @@ def _prepare_folder(
 
 
 def _answers_probes(archive: ArchiveFacts) -> bool:
-    """Only a TensorHandler has a signature. With sequences, a call outside one gets no reply."""
+    """Only a TensorHandler has a signature. With sequence batching, a probe gets no reply."""
     return bool(archive.signature) and not archive.config.get("sequenceBatching")
 
 
 def _direct_variables(direct: bool, ports: str | None) -> dict[str, str]:
     if not direct:
         if ports is not None:
-            raise Error("direct ports are of no use with the direct path off; leave one out")
+            raise Error(
+                "direct ports are of no use with the direct path off; give only one of them"
+            )
         return {leases.SWITCH: "off"}
     text = os.environ.get(leases.PORTS) or None if ports is None else str(ports)
     if text is None:
