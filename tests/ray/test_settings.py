@@ -69,7 +69,7 @@ def test_the_default_version_has_the_models_name():
     assert [o["name"] for o in options(*archives, defaults={"m": 2.0})][:2] == ["m", "m@10.0"]
 
 
-@pytest.mark.parametrize("key", ray_settings._NOT_IN_AN_ARCHIVE)
+@pytest.mark.parametrize("key", ray_settings._UNSUPPORTED_ARCHIVE_KEYS)
 def test_an_archives_setting_that_does_not_carry_over_is_refused_and_listed(key):
     with pytest.raises(tensorferry.Error, match=f"m.mar sets {key}, which does not carry over"):
         options(facts(**{key: [1]}))
