@@ -11,17 +11,19 @@ _NOISE = 0.05  # a smaller gain is not worth a worker's memory, or a larger batc
 
 
 def best(results: Sequence[Result], budget_ms: float) -> Result | None:
-    """The most throughput within the budget, or else nearly as much from cheaper settings.
+    """The fastest result within the budget, or one nearly as fast with cheaper settings.
 
-    What was measured more than once has to have met the budget each time.
+    A load that was measured more than once has to have met the budget each time.
     """
     speeds = {}
     for index, result in enumerate(results):
-        runs = runs_like(result, results)
+        runs = repeats_of(result, results)
         if runs and result is runs[-1] and all(run.meets(budget_ms) for run in runs):
             speeds[index] = statistics.mean(run.calls_per_second for run in runs)
-    sound = [results[index] for index in speeds]
-    speeds = {i: speed for i, speed in speeds.items() if not _is_oversized(results[i], sound)}
+    within_budget = [results[index] for index in speeds]
+    speeds = {
+        i: speed for i, speed in speeds.items() if not _is_oversized(results[i], within_budget)
+    }
     enough = (1 - _NOISE) * max(speeds.values(), default=0)
     close = [index for index, speed in speeds.items() if speed >= enough]
     if not close:
@@ -30,9 +32,9 @@ def best(results: Sequence[Result], budget_ms: float) -> Result | None:
 
 
 def _is_oversized(result: Result, others: Sequence[Result]) -> bool:
-    """Whether a smaller batch size holds all of its batches, so that any gain is noise.
+    """Whether every batch would have fitted a smaller batch size, so that any gain is noise.
 
-    That size has to have met the budget under the same load, unless no batch formed at all.
+    The smaller size has to have met the budget under the same load, unless no batch formed at all.
     """
     if result.settings is None or not result.batch_sizes:
         return False
@@ -42,6 +44,8 @@ def _is_oversized(result: Result, others: Sequence[Result]) -> bool:
     return any(count == workers and largest <= n < size for count, n in tried)
 
 
-def runs_like(result: Result, results: Sequence[Result]) -> list[Result]:
+def repeats_of(result: Result, results: Sequence[Result]) -> list[Result]:
     same = result.settings, result.load
-    return [other for other in results if (other.settings, other.load) == same and other.is_whole]
+    return [
+        other for other in results if (other.settings, other.load) == same and other.is_complete
+    ]

@@ -13,38 +13,38 @@ import time
 from collections.abc import Callable
 
 from tensorferry.bench.progress import Progress
-from tensorferry.bench.results import Load, Result, Settings, counted
+from tensorferry.bench.results import Load, Result, Settings, counted, label_of
 from tensorferry.bench.tally import Tally
 from tensorferry.errors import Error
 
 Send = Callable[[int, dict[str, float]], object]  # takes a call's number, and fills in its timing
 
-_LOOK_EVERY_S = 0.2
+_POLL_S = 0.2
 _PAUSE_AFTER_ERROR_S = 0.01  # or a server that is down would be called in a tight loop
-_GRACE_S = 1.0  # after its timeout, a call that still has not ended is left behind
+_GRACE_S = 1.0  # a call that is still running this long after its timeout is abandoned
 
 
 class Meter:
-    """Measures one load after another. `results` also gets one that Ctrl-C has cut short."""
+    """Measures one load after another, into `results`, even if Ctrl-C cuts one short."""
 
     def __init__(
         self, seconds: float, warmup: float, progress: Progress, results: list[Result]
     ) -> None:
         self.seconds, self.warmup = seconds, warmup
-        self.deadline = math.inf  # by time.monotonic. Calls that outlast it are left behind
+        self.deadline = math.inf  # by time.monotonic; calls that outlast it are abandoned
         self._progress, self._results = progress, results
 
     def measure(
         self, send: Send, load: Load, timeout: float, settings: Settings | None = None
     ) -> Result:
-        """Takes the warmup and the run, and at most `timeout` after each for their last calls."""
-        label = f"{settings}, {load}" if settings else str(load)
+        """Warms up and measures. After each phase, waits up to `timeout` for the last calls."""
+        label = label_of(load, settings)
         self._progress.step(f"Measuring {label} ...")
         if self.warmup:
             warmup = _Run(send, load, self.warmup)
             self._run(warmup, timeout, f"{label}, warming up")
             result = warmup.result(settings)
-            # More would fail in the same way. One error alone may be chance.
+            # The real run would fail in the same way. A single error may be chance.
             if result.unfinished or (not result.calls and result.errors > 1):
                 self._results.append(result)
                 return result
@@ -53,13 +53,13 @@ class Meter:
             self._run(run, timeout, label)
         finally:
             result = run.result(settings)
-            if result.is_whole or result.calls or result.errors:
+            if result.is_complete or result.calls or result.errors:
                 self._results.append(result)
         return result
 
     def _run(self, run: _Run, timeout: float, label: str) -> None:
-        patience = min(timeout, max(self.deadline - time.monotonic() - run.seconds, 0))
-        run.run(patience + _GRACE_S, lambda text: self._progress.show(f"{label}: {text}"))
+        extra_seconds = min(timeout, max(self.deadline - time.monotonic() - run.seconds, 0))
+        run.run(extra_seconds + _GRACE_S, lambda text: self._progress.show(f"{label}: {text}"))
 
 
 class _Run:
@@ -71,9 +71,9 @@ class _Run:
         self._in_flight = self._held_back = 0
         self._start = self._stop = self._first_answer = self._last_answer = time.perf_counter()
         self._cpu_seconds = 0.0
-        self._is_whole = False
+        self._is_complete = False
 
-    def run(self, patience: float, show: Callable[[str], object]) -> None:
+    def run(self, extra_seconds: float, show: Callable[[str], object]) -> None:
         callers = [
             threading.Thread(target=self._call, daemon=True) for _ in range(self._load.callers)
         ]
@@ -86,14 +86,14 @@ class _Run:
                     raise Error(f"cannot start {len(callers):,} threads; lower --callers") from None
             cpu, self._start = time.process_time(), time.perf_counter()
             self._go.set()
-            limit = self._start + self.seconds + patience
+            limit = self._start + self.seconds + extra_seconds
             while callers and time.perf_counter() < limit:
-                callers[-1].join(_LOOK_EVERY_S)
+                callers[-1].join(_POLL_S)
                 if callers[-1].is_alive():
                     show(self._state())
                 else:
                     callers.pop()
-            self._is_whole = True
+            self._is_complete = True
         finally:
             with self._lock:
                 self._over.set()
@@ -103,13 +103,13 @@ class _Run:
     def result(self, settings: Settings | None) -> Result:
         tally, rate = self._tally, self._load.rate
         calls, elapsed = len(tally.latencies), max(self._stop - self._start, 1e-9)
-        seconds, unsent = (self.seconds if self._is_whole else min(self.seconds, elapsed)), 0
+        seconds, unsent = (self.seconds if self._is_complete else min(self.seconds, elapsed)), 0
         if rate is None:
             seconds = max(seconds, self._last_answer - self._start)
         else:
             due = _due_within(seconds, rate)
             unsent = max(0, due - calls - tally.errors - self._in_flight)
-            # From the first answer, as a server that keeps up is still one latency behind.
+            # Count from the first answer, as even a server that keeps up is one latency behind.
             seconds = max(due / rate, self._last_answer - self._first_answer + 1 / rate)
         return Result(
             load=self._load,
@@ -127,7 +127,7 @@ class _Run:
             has_growing_backlog=tally.has_growing_backlog(seconds),
             unfinished=self._in_flight,
             own_cores=self._cpu_seconds / max(elapsed, min(seconds, self.seconds)),
-            is_whole=self._is_whole,
+            is_complete=self._is_complete,
         )
 
     def _call(self) -> None:
@@ -136,7 +136,7 @@ class _Run:
         count = math.inf if rate is None else _due_within(self.seconds, rate)
         while (number := next(self._numbers)) < count:
             now = time.perf_counter()
-            if now >= end and number >= self._load.callers:  # each calls once, however late
+            if now >= end and number >= self._load.callers:  # every caller makes at least one call
                 return
             due = now if rate is None else self._start + number / rate
             if due > now:
@@ -154,7 +154,7 @@ class _Run:
         failure, sent = None, time.perf_counter()
         try:
             self._send(number, timing)
-        except Exception as error:  # of any kind, as a caller that died would lighten the load
+        except Exception as error:  # any kind, as a dead thread would lighten the load
             failure = error
         ended, due = time.perf_counter(), sent if due is None else min(due, sent)
         with self._lock:
@@ -180,5 +180,5 @@ class _Run:
 
 
 def _due_within(seconds: float, rate: float) -> int:
-    """The first is due at once."""
+    """How many calls are due in that time. The first is due at once."""
     return max(1, math.ceil(round(seconds * rate, 6)))

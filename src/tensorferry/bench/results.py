@@ -1,11 +1,12 @@
-"""What a load is, and the figures that come of it."""
+"""The loads that bench applies, and the results of measuring them."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-# Of a call, in its order. A handler that tells no timing has all of its time in "unknown".
+# The parts of a call's time, in order. If a handler reports no timing, all of it is "unknown".
 PARTS = ("late", "retries", "queue", "decode", "forward", "encode", "transfer", "unknown")
 
 _KEPT_UP_SHARE = 0.9  # of the rate. One slow call at the end of a short run costs a few percent
@@ -45,7 +46,7 @@ class Result:
     """One load, measured. Latencies, batches, paths and parts are of the calls that succeeded."""
 
     load: Load
-    settings: Settings | None  # known only on a server of our own
+    settings: Settings | None  # known only if bench started the server
     seconds: float
     calls: int
     calls_per_second: float
@@ -54,12 +55,12 @@ class Result:
     batch_sizes: dict[int, int]  # how many calls were in a pass of each size
     paths: dict[str, int]
     causes: list[Cause]
-    unsent: int  # calls that were due, but had not had their turn by the end
+    unsent: int  # calls that were due, but had not been sent by the end
     held_back: int  # calls that were sent late because every caller was busy
     has_growing_backlog: bool
     unfinished: int
-    own_cores: float  # the CPU that this process used meanwhile
-    is_whole: bool
+    own_cores: float  # cores that bench itself used during the run
+    is_complete: bool
 
     @property
     def errors(self) -> int:
@@ -67,7 +68,7 @@ class Result:
 
     @property
     def label(self) -> str:
-        return f"{self.settings}, {self.load}" if self.settings else str(self.load)
+        return label_of(self.load, self.settings)
 
     @property
     def mean_batch_size(self) -> float | None:
@@ -83,11 +84,19 @@ class Result:
             return False
         ended = self.calls + self.errors
         is_fast = ended >= _KEPT_UP_SHARE * self.load.rate * self.seconds
-        return self.unsent <= _UNSENT_SHARE * ended and (is_fast or not self.is_whole)
+        return self.unsent <= _UNSENT_SHARE * ended and (is_fast or not self.is_complete)
 
     def meets(self, budget_ms: float) -> bool:
-        is_clean = self.is_whole and self.calls > 0 and not self.errors and not self.unfinished
+        is_clean = self.is_complete and self.calls > 0 and not self.errors and not self.unfinished
         return is_clean and self.kept_up and self.latency_ms["p99"] <= budget_ms
+
+
+def label_of(load: Load, settings: Settings | None) -> str:
+    return f"{settings}, {load}" if settings else str(load)
+
+
+def parts_in(results: Sequence[Result]) -> list[str]:
+    return [part for part in PARTS if any(part in result.parts_ms for result in results)]
 
 
 def counted(count: int, noun: str) -> str:

@@ -18,7 +18,7 @@ _IN_FLIGHT = 64  # at a fixed rate. TorchServe's queue takes 100 by default
 
 
 def asked_loads(options: Options) -> list[Load]:
-    """Empty if the flags leave it open."""
+    """The loads that --rate or --callers ask for. Empty if neither was given."""
     if options.rate:
         return [
             Load(options.callers[0] if options.callers else _IN_FLIGHT, r) for r in options.rate
@@ -36,7 +36,7 @@ def measure(options: Options, report: Report, progress: Progress) -> None:
         key_file=options.key_file,
         credentials=options.ca_file,
         options={"grpc.ssl_target_name_override": server_name} if server_name else {},
-        **options.way(),
+        **options.client_options(),
     ) as client:
         find = functools.partial(examples.of_running_model, options.address, name, options.version)
         report.workload = workload.choose(client, name, options, find)

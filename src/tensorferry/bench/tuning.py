@@ -1,4 +1,4 @@
-"""Tries an archive's batch sizes and numbers of workers, on a server of our own."""
+"""Starts a server for an archive, and tries batch sizes and numbers of workers on it."""
 
 from __future__ import annotations
 
@@ -59,18 +59,19 @@ def tune(path: Path, options: Options, report: Report, progress: Progress) -> No
         raise Timeout(f"{error}; raise --time-limit") from None
     try:
         left = max(started + options.time_limit - time.monotonic(), 1)
-        with server.client(**options.way() | {"timeout": min(options.timeout, left)}) as client:
+        with server.client(
+            **options.client_options() | {"timeout": min(options.timeout, left)}
+        ) as client:
             find = functools.partial(_examples, path)
             report.workload = workload.choose(client, archive.name, options, find)
         _Search(server, archive, plan, options, report, progress).run(started)
     finally:
         progress.step("Stopping TorchServe ...")
-        server._process.stop(drain=False)  # nobody waits for its calls, and one may be hung
-        server.stop()
+        server._abort()  # no caller is waiting, and a call may be hung
 
 
 def _plan(archive: ArchiveFacts, options: Options) -> list[Settings]:
-    """By batch size first, since a change of that loads every worker again."""
+    """Ordered by batch size first, as changing that reloads every worker."""
     own = archive.config.get("batchSize")
     sizes = options.batch_sizes or {*_BATCH_SIZES, own if type(own) is int and own > 0 else 1}
     workers = options.workers or [count for count in _WORKERS if count <= usable_cores()]
@@ -120,7 +121,7 @@ class _Search:
                     f"{settings}; raise --time-limit"
                 )
                 return
-            if left and (why := self._why_hopeless(settings, results)):
+            if left and (why := self._reason_to_stop(settings, results)):
                 note(f"{why}, so no other settings were tried")
                 return
             larger = [other for other in left if other.batch_size > self._plan[0].batch_size]
@@ -129,7 +130,7 @@ class _Search:
                 left = [other for other in left if other not in larger]
 
     def _sweep(self, settings: Settings) -> Iterator[Result]:
-        """From enough callers to keep a batch waiting for each worker, down to the budget."""
+        """Start with enough callers to keep every worker busy, and lower that to meet the p99."""
         if loads := asked_loads(self._options):
             for load in loads:
                 yield (result := self._measure(settings, load))
@@ -137,35 +138,35 @@ class _Search:
                     return
             return
         callers, met = min(2 * settings.workers * settings.batch_size, _MAX_CALLERS), 0
-        # With a worker for each caller no batch forms, as with the smallest batch size.
+        # With no more callers than workers no batch forms, which the smallest batch size covers.
         fewest = 1 if settings.batch_size == self._plan[0].batch_size else 2 * settings.workers
-        while met < 2:  # one more, as fewer callers are sometimes faster
+        while met < 2:  # go one step further, as fewer callers are sometimes faster
             yield (result := self._measure(settings, Load(callers)))
             if not result.calls or callers <= fewest:
                 return
             met += result.meets(self._budget_ms)
-            # By Little's law, more callers than this cannot have even their mean within budget.
+            # By Little's law, with more callers than this even the mean latency is over the budget.
             most = int(result.calls_per_second * self._budget_ms / 1000)
             callers = max(min(callers // 2, most), fewest)
 
     def _confirm(self) -> None:
-        """The best of many noisy figures is partly luck, so it has to hold a second time."""
+        """Measure the winner again, as the best of many noisy results is partly luck."""
         results = self._report.results
         while best := choice.best(results, self._budget_ms):
-            if len(choice.runs_like(best, results)) > 1:
+            if len(choice.repeats_of(best, results)) > 1:
                 return
             assert best.settings
             if not self._serve(best.settings):
                 return
             self._measure(best.settings, best.load)
 
-    def _why_hopeless(self, settings: Settings, results: list[Result]) -> str | None:
+    def _reason_to_stop(self, settings: Settings, results: list[Result]) -> str | None:
         if results and not any(result.calls for result in self._report.results):
             return "no call succeeded"
-        lone = next((r for r in results if r.load == Load(1) and r.calls), None)
-        # Batches and further workers shorten the queue, and a lone caller meets none.
-        if lone and settings == self._plan[0] and lone.latency_ms["p50"] > 2 * self._budget_ms:
-            return f"a call takes {figure(lone.latency_ms['p50'])} ms with no other in its way"
+        single = next((r for r in results if r.load == Load(1) and r.calls), None)
+        # Batching and more workers only shorten the queue, and a single caller has no queue.
+        if single and settings == self._plan[0] and single.latency_ms["p50"] > 2 * self._budget_ms:
+            return f"a call takes {figure(single.latency_ms['p50'])} ms even with a single caller"
         return None
 
     def _runs_alone(self, settings: Settings) -> bool:
@@ -174,7 +175,7 @@ class _Search:
         return self._status().get("shares_passes") is False
 
     def _serve(self, settings: Settings) -> bool:
-        """Returns whether it could. If not, the report says why."""
+        """Apply the settings to the server. On failure, returns False and adds a note."""
         served, left = self._served, self._time_left()
         if settings == served:
             return True
@@ -188,7 +189,7 @@ class _Search:
         self._served, began = None, time.monotonic()
         try:
             if served is None or served.batch_size != settings.batch_size:
-                # `deploy` alone would load it twice, so as to drop no call.
+                # Remove the model first, or `deploy` would load it twice to avoid dropping calls.
                 with contextlib.suppress(ModelNotFound):
                     self._server.remove(self._archive.name, timeout=_DRAIN_S)
             self._server.deploy(self._archive.path, **settings._asdict(), timeout=left)
@@ -216,7 +217,7 @@ class _Search:
     def _measure(self, settings: Settings, load: Load) -> Result:
         assert self._report.workload
         self._time_left()
-        with self._server.client(**self._options.way()) as client:
+        with self._server.client(**self._options.client_options()) as client:
             send = functools.partial(self._report.workload.send, client)
             result = self._meter.measure(send, load, self._options.timeout, settings)
         if result.unfinished or any(cause.error == "Timeout" for cause in result.causes):

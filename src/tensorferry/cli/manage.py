@@ -8,16 +8,19 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tensorferry.cli.options import FILE, batch_size_option, install_option
+from tensorferry.cli.options import FILE, batch_size_option, install_option, version_option
 from tensorferry.errors import printable
 
 if TYPE_CHECKING:
     from contextlib import AbstractContextManager
 
-    from tensorferry.server.control import Control
+    from tensorferry.server.manage.control import Control
 
 _address = click.option(
-    "--address", default="localhost:7070", show_default=True, help="Of a serve on this host."
+    "--address",
+    default="localhost:7070",
+    show_default=True,
+    help="The address of a `tensorferry serve` on this host.",
 )
 _drain = click.option(
     "--timeout",
@@ -30,9 +33,11 @@ _drain = click.option(
 
 @click.command()
 @click.argument("archive", type=FILE)
-@click.option("--workers", type=click.IntRange(1), help="In place of the archive's number.")
+@click.option("--workers", type=click.IntRange(1), help="Override the archive's number of workers.")
 @batch_size_option
-@click.option("--timeout", type=click.FloatRange(0, min_open=True), help="Seconds for it to load.")
+@click.option(
+    "--timeout", type=click.FloatRange(0, min_open=True), help="Seconds to wait for loading."
+)
 @install_option
 @_address
 def deploy(
@@ -45,11 +50,11 @@ def deploy(
 ) -> None:
     """Add a model or a version to a running server, and switch to it once it is warm."""
     from tensorferry.files.mar import read_archive
-    from tensorferry.server.steps import Load
+    from tensorferry.server.manage.steps import LoadRequest
     from tensorferry.server.store import choices
 
     facts = read_archive(archive)
-    load = Load(facts, choices(workers, batch_size), timeout)
+    load = LoadRequest(facts, choices(workers, batch_size), timeout)
     with _changing(address) as control:
         control.deploy(load, install=install_requirements)
         others = [version for version in control.versions(facts.name) if version != facts.version]
@@ -71,7 +76,7 @@ def rollback(name: str, version: str | None, address: str) -> None:
 @click.command()
 @click.argument("name")
 @click.argument("workers", type=click.IntRange(1))
-@click.option("--version", help="The model's version, if not the default one.")
+@version_option
 @_drain
 @_address
 def scale(name: str, workers: int, version: str | None, timeout: float, address: str) -> None:
@@ -87,7 +92,7 @@ def scale(name: str, workers: int, version: str | None, timeout: float, address:
 @_drain
 @_address
 def remove(name: str, version: str | None, timeout: float, address: str) -> None:
-    """Unload the model NAME, once its calls have finished. Its archive stays."""
+    """Unload the model NAME, once its calls have finished. The .mar file is kept."""
     with _changing(address) as control:
         control.remove(name, version, timeout)
     _say(f"Removed {name}{f' {version}' if version else ''}.")
@@ -98,8 +103,8 @@ def remove(name: str, version: str | None, timeout: float, address: str) -> None
 @_address
 def status(as_json: bool, address: str) -> None:
     """Show each model's versions, workers and load over the last minute."""
-    from tensorferry.server.finding import find_server
-    from tensorferry.server.status import status as read_status
+    from tensorferry.server.manage.finding import find_server
+    from tensorferry.server.manage.status import status as read_status
 
     models = read_status(find_server(address))
     if as_json:
@@ -142,8 +147,8 @@ def _row(name: str, version: str, facts: dict[str, Any]) -> dict[str, str]:
 
 
 def _changing(address: str) -> AbstractContextManager[Control]:
-    from tensorferry.server.control import changing
-    from tensorferry.server.finding import find_server
+    from tensorferry.server.manage.control import changing
+    from tensorferry.server.manage.finding import find_server
 
     return changing(find_server(address), lambda text: click.echo(text, err=True))
 

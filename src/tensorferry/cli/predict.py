@@ -6,7 +6,13 @@ from typing import Any
 
 import click
 
-from tensorferry.cli.options import client_arguments, connection_options, dtype_option
+from tensorferry.cli.options import (
+    client_arguments,
+    connection_options,
+    dtype_option,
+    pick_option,
+    version_option,
+)
 from tensorferry.cli.saving import ENDINGS, Destination
 from tensorferry.errors import InvalidInput
 
@@ -14,15 +20,19 @@ from tensorferry.errors import InvalidInput
 @click.command()
 @click.argument("name")
 @click.argument("words", metavar="[INPUT=]FILE...", nargs=-1, required=True)
-@click.option("--output", metavar="PATH", help="Save to this file, or for many, in this folder.")
+@click.option(
+    "--output",
+    metavar="PATH",
+    help="Save the answer to this file, or several answers in this folder.",
+)
 @click.option(
     "--to",
     type=click.Choice(list(ENDINGS), case_sensitive=False),
-    help="The format to save in, if no name tells.  [default: safetensors]",
+    help="The format to save in, if --output's name does not show it.  [default: safetensors]",
 )
-@click.option("--pick", metavar="PATH", help="Take only this part, such as logits or states.0.")
+@pick_option
 @dtype_option
-@click.option("--version", help="The model's version, if not the default one.")
+@version_option
 @click.option(
     "--timeout",
     type=click.FloatRange(0, min_open=True),
@@ -56,8 +66,8 @@ def predict(
     The output's format comes from its name: .safetensors, .npy, .npz, .pt, .pb, .json, or .png
     to draw an image or heatmaps.
 
-    With --raw, for a handler that is no TensorHandler, each FILE goes unread as the field "data"
-    and INPUT=FILE as the field INPUT. The reply is printed or saved as it came.
+    With --raw, for a handler that is not a TensorHandler, each FILE is sent unchanged as the field
+    "data", and INPUT=FILE as the field INPUT. The reply is printed or saved unchanged.
     """
     from tensorferry.files.arguments import split_words
 

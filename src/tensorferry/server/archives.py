@@ -1,13 +1,23 @@
-"""The archives that a user has named."""
+"""Finds the archives to serve, and checks that this Python environment has what they need."""
 
 from __future__ import annotations
 
+import importlib
 import os
-from collections.abc import Iterable
+import subprocess
+import sys
+import tempfile
+import zipfile
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from tensorferry.errors import Error
+from tensorferry.errors import DecodeError, Error, add_note, printable
+from tensorferry.files import disk
 from tensorferry.files.mar import ArchiveFacts, read_archive
+from tensorferry.files.requirements import requirements_in, unmet
+from tensorferry.server.settings import effective_value
+
+_HOW = "--install-requirements, or install_requirements=True"
 
 
 def find_archives(places: Iterable[str | os.PathLike[str]]) -> list[ArchiveFacts]:
@@ -21,8 +31,70 @@ def find_archives(places: Iterable[str | os.PathLike[str]]) -> list[ArchiveFacts
             if not other.path.samefile(archive.path):
                 raise Error(
                     f"{other.path} and {archive.path} are both {archive.name} {archive.version}; "
-                    "give one another name or version"
+                    "pack one of them with another name or version"
                 )
     if not found:
         raise Error("there is nothing to serve; name a .mar file, or a folder of them")
     return list(found.values())
+
+
+def prepare_environment(
+    archives: Iterable[ArchiveFacts], settings: Mapping[str, object], *, install: bool
+) -> None:
+    archives = list(archives)
+    for archive in archives:
+        if problem := archive.needs and archive.needs.python_problem():
+            raise Error(f"cannot serve {archive.path}: {problem}")
+    if not install and effective_value(settings, "install_py_dep_per_model").lower() == "true":
+        return
+    for archive in archives if install else ():
+        if any(_problems(archive)):
+            _install(archive)
+    # Check only after all installs, as one archive's packages may replace another's.
+    for archive in archives:
+        problems, _ = _problems(archive)
+        if not problems:
+            continue
+        advice = (
+            "Archives that need different versions need separate environments"
+            if install
+            else f"Install them, or let tensorferry install them with {_HOW}"
+        )
+        text = printable(f"{archive.path} has unmet requirements: {'; '.join(problems)}. {advice}")
+        # TorchServe ignores the requirements of an archive that `pack` did not make, so such a
+        # model may run without them.
+        if archive.needs and archive.needs.packed_with_torch:
+            raise Error(text)
+        print(f"warning: {text}", file=sys.stderr)
+
+
+def _problems(archive: ArchiveFacts) -> tuple[list[str], list[str]]:
+    """Returns the unmet requirements, and the lines that only pip could check."""
+    try:
+        packages, unread = requirements_in(archive.requirements)
+        return unmet(packages), unread
+    except (DecodeError, ValueError, LookupError) as error:
+        return [f"they cannot be checked ({error})"], []
+
+
+def _install(archive: ArchiveFacts) -> None:
+    print(printable(f"Installing the requirements of {archive.name} ..."), file=sys.stderr)
+    with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(archive.path) as contents:
+        # The requirements may refer to wheels and other requirements files in the archive.
+        names = [n for n in archive.files if n.endswith((".txt", ".whl", ".tar.gz", ".zip"))]
+        with disk.parsing(f"{archive.path} is damaged"):
+            contents.extractall(folder, names)
+        with tempfile.NamedTemporaryFile(dir=folder, suffix=".txt") as listed:
+            listed.write(archive.requirements)
+            listed.flush()
+            command = [sys.executable, "-m", "pip", "install", "--no-input", "-r", listed.name]
+            run = subprocess.run(
+                command, cwd=folder, capture_output=True, text=True, errors="replace"
+            )
+    importlib.invalidate_caches()
+    if run.returncode:
+        lines = run.stderr.strip().splitlines()
+        cause = " ".join([line for line in lines if line.startswith("ERROR")] or lines[-1:])
+        error = Error(printable(f"pip did not install the requirements of {archive.path}: {cause}"))
+        add_note(error, (run.stdout + run.stderr)[-8000:])
+        raise error

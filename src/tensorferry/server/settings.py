@@ -16,20 +16,40 @@ from typing import Any
 from tensorferry.client.grpc.auth import is_loopback
 from tensorferry.errors import Error, Unavailable, quoted, suggestion
 from tensorferry.files.properties import read_properties
-from tensorferry.server import known
 
 GRPC_PORT = "grpc_inference_port"
 HTTP_ADDRESS = "inference_address"
 _MODEL_API = "enable_model_api"
 _HERE = Path(__file__).parent
 _PATHS = ("certificate_file", "private_key_file", "keystore", "metrics_config")
-_LISTENERS = {  # each setting with a port, and the one that holds its host if that is apart
+_LISTENERS = {  # each setting that has a port, and the separate setting for its host, if any
     GRPC_PORT: "grpc_inference_address",
     "grpc_management_port": "grpc_management_address",
     HTTP_ADDRESS: None,
     "management_address": None,
     "metrics_address": None,
 }
+# The settings that TorchServe 0.12 reads. It silently ignores any other.
+_NAMES = """
+allowed_urls async_logging blacklist_env_vars certificate_file cors_allowed_headers
+cors_allowed_methods cors_allowed_origin cpp_log_config cpu_launcher_args cpu_launcher_enable debug
+decode_input_request default_response_timeout default_service_handler default_startup_timeout
+default_workers_per_model disable_system_metrics disable_token_authorization enable_envvars_config
+enable_grpc_ssl enable_metrics_api enable_model_api grpc_inference_address
+grpc_inference_max_connection_age_grace_ms grpc_inference_max_connection_age_ms grpc_inference_port
+grpc_management_address grpc_management_max_connection_age_grace_ms
+grpc_management_max_connection_age_ms grpc_management_port inference_address
+initial_distribution_port initial_worker_port install_py_dep_per_model io_ratio ipex_enable
+ipex_gpu_enable job_queue_size keystore keystore_pass keystore_type limit_max_image_pixels
+load_models management_address max_request_size max_response_size metric_time_interval
+metrics_address metrics_config metrics_mode model_metrics_auto_detect model_server_home
+model_snapshot model_store models netty_client_threads number_of_gpu number_of_netty_threads
+plugins_path prefer_direct_buffer private_key_file service_envelope system_metrics_cmd
+token_expiration_min ts_header_key_sequence_end ts_header_key_sequence_id
+ts_header_key_sequence_start ts_open_inference_protocol unregister_model_timeout
+use_env_allowed_urls use_native_io vmargs workflow_store
+"""
+_KNOWN = _NAMES.split()
 
 
 def tuned() -> dict[str, str]:
@@ -37,16 +57,16 @@ def tuned() -> dict[str, str]:
 
 
 def resolve(overrides: Mapping[str, object], *, usual_ports: bool) -> dict[str, str]:
-    """The tuned settings under the overrides, where None means TorchServe's own default.
+    """The tuned settings with the overrides applied. None restores TorchServe's own default.
 
-    A port that was asked for has to be free. The others are the usual ones if `usual_ports`
-    and they are free, and otherwise any.
+    A port in the overrides has to be free. Each other listener gets its usual port if `usual_ports`
+    is set and that port is free, and otherwise any free port.
     """
     settings = tuned()
     for key, value in overrides.items():
         if not re.fullmatch(r"\w+", key, re.ASCII) or not str(value).isprintable():
             raise Error(f"setting {quoted(key)}: expected a plain name and one line of text")
-        if key not in known.SETTINGS and (hint := suggestion(key, known.SETTINGS)):
+        if key not in _KNOWN and (hint := suggestion(key, _KNOWN)):
             raise Error(f"TorchServe has no setting {quoted(key)}{hint}")
         if value is None:
             settings.pop(key, None)
@@ -71,14 +91,14 @@ def resolve(overrides: Mapping[str, object], *, usual_ports: bool) -> dict[str, 
                 listener = reserve_port(host)
             chosen = held.enter_context(listener).getsockname()[1]
             settings[key] = re.sub(r"\d+$", str(chosen), settings[key])
-    _per_model(settings)  # TorchServe would stop on a mistake in it, with a stack trace
+    _per_model(settings)  # validate it now, as TorchServe would exit with a stack trace
     if _MODEL_API not in overrides:
-        settings[_MODEL_API] = str(_model_api_danger(settings) is None).lower()
+        settings[_MODEL_API] = str(_why_model_api_is_unsafe(settings) is None).lower()
     return settings
 
 
-def in_force(settings: Mapping[str, object], key: str) -> str:
-    """With `enable_envvars_config`, TorchServe's variables win."""
+def effective_value(settings: Mapping[str, object], key: str) -> str:
+    """With `enable_envvars_config`, the TS_* environment variables override the settings."""
     value = str(settings.get(key, ""))
     if str(settings.get("enable_envvars_config")).lower() == "true":
         return os.environ.get(f"TS_{key.upper()}", value)
@@ -87,15 +107,15 @@ def in_force(settings: Mapping[str, object], key: str) -> str:
 
 def check_model_api(settings: Mapping[str, str]) -> None:
     if settings.get(_MODEL_API, "").lower() != "true":
-        why = _model_api_danger(settings) or f"{_MODEL_API} is false"
+        why = _why_model_api_is_unsafe(settings) or f"{_MODEL_API} is false"
         raise Error(
-            f"models cannot be added to or removed from this server, as {why}. An archive is code, "
-            "so serve allows that only with keys on and both management ports on loopback"
+            f"models cannot be added to or removed from this server, as {why}. An archive can run "
+            "any code, so serve allows that only with keys on and both management ports on loopback"
         )
 
 
 def of_version(settings: Mapping[str, str], name: str, version: str) -> dict[str, Any]:
-    """What TorchServe's setting `models` says of it."""
+    """That version's entry in TorchServe's `models` setting."""
     return _per_model(settings).get(name, {}).get(version, {})
 
 
@@ -104,7 +124,7 @@ def marks_default(settings: Mapping[str, str], name: str, version: str) -> bool:
 
 
 def grpc_address(settings: Mapping[str, str], key: str = GRPC_PORT) -> str:
-    """As a client on this host reaches it."""
+    """The address at which a client on this host reaches that gRPC port."""
     bound, port = endpoint(settings, key)
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(bound, bound)
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
@@ -115,9 +135,9 @@ def endpoints(settings: Mapping[str, str]) -> list[tuple[str, int]]:
 
 
 def reserve_port(host: str) -> socket.socket:
-    """A listener on a free port, which the kernel hands to nobody else for a minute.
+    """A listener on a free port, which the kernel gives to no other process for a minute.
 
-    The JVM takes seconds to bind it. A closed connection keeps the port in TIME_WAIT until then.
+    The JVM takes seconds to bind the port. A closed connection keeps it in TIME_WAIT until then.
     """
     listener = _listen(host, 0)
     with contextlib.suppress(OSError), socket.create_connection(listener.getsockname()[:2], 1):
@@ -133,7 +153,7 @@ def endpoint(settings: Mapping[str, str], key: str) -> tuple[str, int]:
 
 
 def tls_arguments(settings: Mapping[str, str]) -> dict[str, Any]:
-    """What lets a client on this host trust the server, whatever name its certificate bears."""
+    """Arguments with which a local client trusts the certificate, whatever name is in it."""
     if settings.get("enable_grpc_ssl", "").lower() != "true":
         return {}
     for key in ("certificate_file", "private_key_file"):
@@ -165,11 +185,11 @@ def write(settings: Mapping[str, str], folder: Path) -> None:
     (folder / "log4j2.xml").write_bytes((_HERE / "log4j2.xml").read_bytes())
 
 
-def _model_api_danger(settings: Mapping[str, str]) -> str | None:
-    if in_force(settings, "disable_token_authorization").lower() == "true":
+def _why_model_api_is_unsafe(settings: Mapping[str, str]) -> str | None:
+    if effective_value(settings, "disable_token_authorization").lower() == "true":
         return "its keys are off"
     for key in ("management_address", "grpc_management_address"):
-        if not is_loopback(in_force(settings, key).rpartition("//")[2] or "127.0.0.1"):
+        if not is_loopback(effective_value(settings, key).rpartition("//")[2] or "127.0.0.1"):
             return f"its {key} is not on loopback"
     return None
 

@@ -19,7 +19,7 @@ _MAX_LABELS = 4
 
 
 def bottleneck(result: Result) -> str | None:
-    """How bench itself held the figures back, if it did: "cpu", "callers" or "timing"."""
+    """How bench itself limited the results, if it did: "cpu", "callers" or "timing"."""
     if result.own_cores >= _FULL_CORE:
         return "cpu"
     parts, mean = result.parts_ms, result.latency_ms.get("mean", 0)
@@ -35,14 +35,14 @@ def bottleneck(result: Result) -> str | None:
 def notes(report: Report) -> list[str]:
     found = [*(report.workload.notes if report.workload else ()), *_warnings(report), *report.notes]
     if report.was_interrupted:
-        cut = [result for result in report.results if not result.is_whole]
+        cut = [result for result in report.results if not result.is_complete]
         when = f" after {figure(cut[0].seconds)} s at {cut[0].label}" if cut else ""
         found.append(f"interrupted{when}" + ("" if report.results else " before any measurement"))
     return found
 
 
 def verdict(report: Report) -> list[str]:
-    """Nothing, unless there is a budget."""
+    """The recommendation. Empty without --p99."""
     budget, best, archive = report.options.p99, report.best, report.options.archive
     if budget is None or not report.results:
         return []
@@ -53,7 +53,7 @@ def verdict(report: Report) -> list[str]:
         f"{figure(best.calls_per_second)} calls/s and a p99 of {figure(best.latency_ms['p99'])} ms."
     ]
     if archive and best.settings:
-        if len(choice.runs_like(best, report.results)) == 1:
+        if len(choice.repeats_of(best, report.results)) == 1:
             lines[0] += " It was measured only once."
         path = shlex.quote(str(archive))
         flags = (
@@ -64,19 +64,19 @@ def verdict(report: Report) -> list[str]:
 
 
 def _nearest(report: Report) -> str:
-    answered = [result for result in report.results if result.calls and result.is_whole]
+    answered = [result for result in report.results if result.calls and result.is_complete]
     if not answered:
         return "No measurement ended with answers."
-    sound = [r for r in answered if all(run.meets(float("inf")) for run in _runs(r, report))]
-    if not sound:
+    clean = [r for r in answered if all(run.meets(float("inf")) for run in _runs(r, report))]
+    if not clean:
         return "Each had errors or calls with no answer, or fell behind its rate."
-    worst_runs = (max(_runs(result, report), key=_p99) for result in sound)
+    worst_runs = (max(_runs(result, report), key=_p99) for result in clean)
     nearest = min(worst_runs, key=_p99)
     return f"The nearest is {figure(_p99(nearest))} ms, at {nearest.label}."
 
 
 def _runs(result: Result, report: Report) -> list[Result]:
-    return choice.runs_like(result, report.results)
+    return choice.repeats_of(result, report.results)
 
 
 def _p99(result: Result) -> float:
@@ -93,7 +93,8 @@ def _warnings(report: Report) -> Iterator[str]:
     if at := where(lambda result: bottleneck(result) == "cpu"):
         yield (
             f"bench itself is the bottleneck {at}: it used about a whole core, which is all that "
-            "one Python process can. The server may do more; run several at once, and add them up"
+            "one Python process can use. The server may do more; run several benches at once, "
+            "and add up their results"
         )
     if at := where(lambda result: bottleneck(result) == "callers"):
         yield (
@@ -128,5 +129,5 @@ def _warnings(report: Report) -> Iterator[str]:
         )
     if at := where(lambda result: 0 < result.calls < _CALLS_FOR_P99):
         yield f"under 100 calls succeeded {at}, so p99 is just the slowest call; raise --seconds"
-    if at := where(lambda result: result.unfinished and result.is_whole):
+    if at := where(lambda result: result.unfinished and result.is_complete):
         yield f"some calls had not ended in time {at}, and are in none of the figures"

@@ -23,11 +23,11 @@ def of_archive(file: BinaryIO) -> list[Any]:
 
 
 def of_running_model(address: str, name: str, version: str | None) -> list[Any]:
-    """A worker does not hand them out, so they are found only for a `serve` on this host."""
+    """Workers do not serve their examples, so this works only for a `serve` on this host."""
     if not has_model_side():
         return []
-    from tensorferry.server.finding import find_server
-    from tensorferry.server.management import FAILURES, Management
+    from tensorferry.server.manage.api import FAILURES, Management
+    from tensorferry.server.manage.finding import find_server
     from tensorferry.server.state import State
 
     with contextlib.suppress(Error, *FAILURES):
@@ -37,7 +37,7 @@ def of_running_model(address: str, name: str, version: str | None) -> list[Any]:
             path = state.on_ray.get(name, {}).get(version or "", "")
             with disk.opened(Path(path)) as file:
                 return of_archive(file)
-        api = Management(state.settings, folder / "key_file.json")
+        api = Management(state.settings, folder)
         unpacked = folder / "store" / api.describe(name, version)["modelUrl"]
         return [unwrapped(decode(path.read_bytes())) for path in sorted(unpacked.glob(_FILES))]
     return []

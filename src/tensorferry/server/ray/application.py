@@ -12,8 +12,7 @@ from tensorferry import packages
 from tensorferry.errors import Error, listed, quoted, suggestion
 from tensorferry.files import disk
 from tensorferry.server import store
-from tensorferry.server.archives import find_archives
-from tensorferry.server.environment import prepare_environment
+from tensorferry.server.archives import find_archives, prepare_environment
 from tensorferry.server.ray.settings import (
     KEYS_OFF,
     Cluster,
@@ -27,7 +26,7 @@ from tensorferry.server.ray.settings import (
 FRONTEND = "_frontend"  # no model's name can start like this
 
 _ARGUMENTS = ("archives", "key_file", "workers", "batch_size", "default_versions", "settings")
-_MAX_CALLS = 10_000  # in a frontend. Each model's own queue is the limit that counts
+_MAX_CALLS = 10_000  # per frontend. In practice, each model's own queue is the limit
 
 
 def require_ray() -> None:
@@ -53,8 +52,11 @@ def ray_application(args: Mapping[str, Any]) -> Any:
             hint = suggestion(name, _ARGUMENTS)
             raise Error(f"there is no argument {quoted(name)}{hint}, only {listed(_ARGUMENTS)}")
     if not ray.is_initialized():
-        raise Error("the archives go to the cluster, so use `serve deploy`, or call ray.init first")
-    return bind(*on_head(_gather, args), is_local=False)
+        raise Error(
+            "ray_application needs a connection to Ray, to send the archives to the cluster; "
+            "use `serve deploy`, or call ray.init first"
+        )
+    return bind(*on_head(_read_arguments, args), is_local=False)
 
 
 def bind(deployments: Sequence[Deployment], key_digest: bytes | None, *, is_local: bool) -> Any:
@@ -86,8 +88,8 @@ def bind(deployments: Sequence[Deployment], key_digest: bytes | None, *, is_loca
     return frontend.bind(models, key_digest, deployments[0].model.limits)
 
 
-def _gather(args: Mapping[str, Any]) -> tuple[list[Deployment], bytes | None]:
-    """All that reads the user's files."""
+def _read_arguments(args: Mapping[str, Any]) -> tuple[list[Deployment], bytes | None]:
+    """Runs on the head node, where the user's files are."""
     from tensorferry.hosts.ray.archives import send
     from tensorferry.hosts.ray.frontend import digest_of
 

@@ -1,7 +1,7 @@
-"""The process that starts or joins Ray for `serve`, so that the user's own process does neither.
+"""The process that starts or joins Ray for `serve`, which keeps Ray out of the user's process.
 
-It runs in the server's folder. It reads its `Order` there, and writes a file when it is ready or
-has failed. On SIGTERM it takes the application down again.
+It runs in the server's folder, reads its `Config` there, and writes a file when it is ready or has
+failed. On SIGTERM it deletes the application.
 """
 
 from __future__ import annotations
@@ -20,25 +20,25 @@ from tensorferry.errors import Error, listed, quoted
 from tensorferry.server.ray.application import bind
 from tensorferry.server.ray.settings import Deployment
 
-ORDER_FILE, OUTCOME_FILE = "order.pickle", "outcome.json"
+CONFIG_FILE, OUTCOME_FILE = "driver.pickle", "outcome.json"
 
 _APPLICATION = "tensorferry"
 _LOAD_FAILURE = re.compile(r'^tensorferry\.errors\.Error: (model ".*)', re.MULTILINE | re.DOTALL)
 
 
-class Order(NamedTuple):
+class Config(NamedTuple):
     deployments: list[Deployment]
     key: str | None
-    cluster: str | None  # its address, unless a local one is to start
+    cluster: str | None  # the address to join, or None to start a local Ray
     grpc_port: int
     http: tuple[str, int]
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, _leave)
-    order = pickle.loads(Path(ORDER_FILE).read_bytes())  # our owner's, in a private folder
+    signal.signal(signal.SIGTERM, _exit)
+    config = pickle.loads(Path(CONFIG_FILE).read_bytes())  # from `serve`, in a private folder
     try:
-        with _serving(order) as host:
+        with _serving(config) as host:
             _report(host=host)
             while True:
                 signal.pause()
@@ -48,58 +48,58 @@ def main() -> None:
 
 
 @contextlib.contextmanager
-def _serving(order: Order) -> Iterator[str | None]:
-    """Gives the host to call, if that is not this one."""
+def _serving(config: Config) -> Iterator[str | None]:
+    """Yields the head node's address, or None if this is the head node."""
     import ray
     from ray import serve
 
     from tensorferry.hosts.ray import archives
     from tensorferry.hosts.ray.frontend import digest_of
 
-    _connect(order)
-    signal.signal(signal.SIGTERM, _leave)  # Ray has put in its own
+    _connect(config)
+    signal.signal(signal.SIGTERM, _exit)  # ray.init has replaced the handler
     if (running := serve.status()).proxies or running.applications:
         raise Error(
             "Ray Serve already runs on the cluster, and would keep its own ports and applications "
             f"({listed(running.applications)}). Stop it with Ray's `serve shutdown`, or deploy "
             "with its `serve deploy`"
         )
-    for deployment in order.deployments:
+    for deployment in config.deployments:
         archives.send(deployment.archive)
     deployed_at = None
     try:
         serve.start(
             proxy_location="EveryNode",
-            http_options={"host": order.http[0], "port": order.http[1]},
+            http_options={"host": config.http[0], "port": config.http[1]},
             grpc_options={
-                "port": order.grpc_port,
+                "port": config.grpc_port,
                 "grpc_servicer_functions": ["tensorferry.ray_servicer"],
             },
             logging_config={"enable_access_log": False},
         )
-        key_digest = digest_of(order.key) if order.key else None
-        _run(bind(order.deployments, key_digest, is_local=not order.cluster))
+        key_digest = digest_of(config.key) if config.key else None
+        _run(bind(config.deployments, key_digest, is_local=not config.cluster))
         deployed_at = _last_deployed()
         yield None if archives.is_head() else archives.head_node()["NodeManagerAddress"]
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        if deployed_at in (None, _last_deployed()):  # or someone has put theirs in its place
-            serve.delete(_APPLICATION)  # which lets its calls finish
-            if order.cluster and not serve.status().applications:
+        if deployed_at in (None, _last_deployed()):  # otherwise someone has deployed over it
+            serve.delete(_APPLICATION)  # this waits for calls in flight
+            if config.cluster and not serve.status().applications:
                 serve.shutdown()
         ray.shutdown()
 
 
-def _connect(order: Order) -> None:
+def _connect(config: Config) -> None:
     import ray
 
-    if order.cluster is None:
+    if config.cluster is None:
         ray.init("local", include_dashboard=False, _temp_dir=str(Path.cwd()))
         return
     try:
-        ray.init(order.cluster)
+        ray.init(config.cluster)
     except Exception as error:
-        raise Error(f"cannot join Ray at {quoted(order.cluster)}: {error}") from error
+        raise Error(f"cannot join Ray at {quoted(config.cluster)}: {error}") from error
 
 
 def _run(application: Any) -> None:
@@ -107,7 +107,7 @@ def _run(application: Any) -> None:
 
     try:
         serve.run(application, name=_APPLICATION)
-    except RuntimeError as error:  # which names the deployment, and not the cause
+    except RuntimeError as error:  # Ray's error names the deployment, but not the cause
         statuses = serve.status().applications[_APPLICATION].deployments.values()
         message = next((s.message for s in statuses if s.status == "DEPLOY_FAILED"), str(error))
         own = _LOAD_FAILURE.search(message)
@@ -126,7 +126,7 @@ def _report(**outcome: str | None) -> None:
     Path("draft").replace(OUTCOME_FILE)
 
 
-def _leave(*_: object) -> None:
+def _exit(*_: object) -> None:
     sys.exit(0)
 
 

@@ -18,25 +18,25 @@ from tensorferry.errors import Error, Timeout, quoted
 from tensorferry.files.mar import ArchiveFacts
 from tensorferry.server import host
 from tensorferry.server import settings as server_settings
+from tensorferry.server.archives import prepare_environment
 from tensorferry.server.base import PROBE_S, Server
-from tensorferry.server.control import RAY_MANAGES
-from tensorferry.server.environment import prepare_environment
+from tensorferry.server.manage.control import USE_RAY_COMMANDS
 from tensorferry.server.ray import driver
 from tensorferry.server.ray.application import require_ray
 from tensorferry.server.ray.settings import KEYS_OFF, LISTENERS, Settings, by_name_and_version, plan
-from tensorferry.server.state import State
+from tensorferry.server.state import KEY_FILE, State
 from tensorferry.server.tree import GRACE_S, ProcessTree, new_folder
 
 _MAX_FOLDER_CHARS = 40  # Ray puts its sockets two folders down
 _EVERY_INTERFACE = ("0.0.0.0", "::")
 _ENVELOPE_BYTES = 2**16
 _DRIVER_GRACE_S = GRACE_S + 15  # Ray itself takes some seconds to end
-# No usage reports, and log lines as they were written, so that notes.py can read them.
+# No usage reports, and log lines as they were written, so that logs.py can read them.
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_COLOR_PREFIX": "0", "RAY_DEDUP_LOGS": "0"}
 
 
 class RayServer(Server):
-    """`cluster` is the address of one to join. Ray has no direct path and no shared memory."""
+    """`cluster` is the address of a Ray to join. Ray has no direct path and no shared memory."""
 
     _engine = "Ray Serve"
 
@@ -62,9 +62,10 @@ class RayServer(Server):
         require_ray()
         prepare_environment(archives, {}, install=install)
         listeners = {key: value for key, value in settings.items() if key in LISTENERS}
-        listeners["grpc_inference_address"] = "0.0.0.0"  # so that its port is free there too
+        # Ray binds every interface, so check them all.
+        listeners["grpc_inference_address"] = "0.0.0.0"
         chosen = server_settings.resolve(listeners, usual_ports=usual_ports)
-        order = driver.Order(
+        config = driver.Config(
             deployments,
             secrets.token_urlsafe(24) if own.has_keys else None,
             cluster,
@@ -78,9 +79,9 @@ class RayServer(Server):
         folder = new_folder(_MAX_FOLDER_CHARS)
         try:
             State(chosen, os.getpid(), sys.prefix, "", None, on_ray=paths).write(folder)
-            (folder / driver.ORDER_FILE).write_bytes(pickle.dumps(order))
-            if order.key:
-                (folder / "key_file.json").write_text(json.dumps({"inference": {"key": order.key}}))
+            (folder / driver.CONFIG_FILE).write_bytes(pickle.dumps(config))
+            if config.key:
+                (folder / KEY_FILE).write_text(json.dumps({"inference": {"key": config.key}}))
             command = [sys.executable, "-u", "-m", driver.__name__]
             process = _Driver(command, folder, environment | _QUIET, on_line)
         except BaseException:
@@ -92,7 +93,7 @@ class RayServer(Server):
 
     @property
     def management_address(self) -> str:  # type: ignore[override]
-        raise Error(RAY_MANAGES)
+        raise Error(USE_RAY_COMMANDS)
 
     @property
     def metrics_address(self) -> str:  # type: ignore[override]
@@ -112,13 +113,13 @@ class RayServer(Server):
         return True
 
     def _warm_up(self) -> None:
-        """A frontend learns of a model's replicas with its first call to it."""
+        """A frontend looks up a model's replicas during its first call to that model."""
         prober = Prober(self.address, key_file=self.key_file)
         with contextlib.closing(prober), contextlib.suppress(Timeout):
             for archive in filter(lambda archive: archive.signature, self._archives):
                 prober.ask(archive.name, archive.version, PROBE_S)
 
-    def _introduction(self) -> list[str]:
+    def _banner_lines(self) -> list[str]:
         return ["Ray's gRPC port listens on every interface, and has no TLS."]
 
 
@@ -130,22 +131,22 @@ class _Driver(ProcessTree):
     )
     is_local = True
 
-    def _wind_down(self, tree: Sequence[psutil.Process], *, drain: bool) -> None:
+    def _stop_gracefully(self, tree: Sequence[psutil.Process], *, drain: bool) -> None:
         if drain or not self.is_local:
             self._launcher.terminate()
             self._launcher.wait(_DRIVER_GRACE_S)
 
 
 def _environment(settings: Settings, workers: int) -> dict[str, str]:
-    """For a local Ray. Any of its ports would run a stranger's code, were it not for the token."""
+    """For a local Ray. Without the token, anyone who reached its ports could run code."""
     return {
         "OMP_NUM_THREADS": str(max(1, host.usable_cores() // workers)),
         **os.environ,
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
-        # Despite its name: stay on loopback, and look for no route to a public address.
+        # Despite its name, this keeps Ray on loopback, and stops it looking for a public address.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-        # The proxy reads a whole request before we see its key.
+        # Ray's proxy reads a whole request before its key is checked, so limit the size there.
         "RAY_SERVE_GRPC_MAX_MESSAGE_SIZE": str(
             min(max(settings.limits) + _ENVELOPE_BYTES, 2**31 - 1)
         ),
@@ -168,7 +169,7 @@ def _check(
         )
     if str(settings.get(server_settings.HTTP_ADDRESS)).startswith("https:"):
         raise Error(
-            "an inference_address with TLS does not carry over to Ray; put a proxy before it"
+            "an inference_address with TLS does not carry over to Ray; put a proxy in front of Ray"
         )
     if cluster is None and not own.has_keys:
         raise Error(

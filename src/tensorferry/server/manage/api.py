@@ -14,6 +14,7 @@ from typing import Any
 from tensorferry.errors import Error, ModelNotFound, listed, printable, quoted, suggestion
 from tensorferry.files.mar import version_order
 from tensorferry.server import settings as server_settings
+from tensorferry.server.state import KEY_FILE
 
 Model = dict[str, Any]  # one version, as TorchServe describes it
 
@@ -28,9 +29,9 @@ class Refused(Error, http.client.HTTPException):
 
 
 class Management:
-    def __init__(self, settings: Mapping[str, str], key_file: Path) -> None:
+    def __init__(self, settings: Mapping[str, str], folder: Path) -> None:
         self._settings = settings
-        self._key_file = key_file
+        self._key_file = folder / KEY_FILE
 
     def names(self) -> Iterator[str]:
         token = "0"
@@ -45,7 +46,7 @@ class Management:
             yield from self.all_of(name)
 
     def all_of(self, name: str) -> list[Model]:
-        found = self.request("GET", _path(name, "all")) if _is_name(name) else []
+        found = self.request("GET", _path(name, "all")) if _can_be_name(name) else []
         return sorted(found, key=lambda model: version_order(model["modelVersion"]))
 
     def versions(self, name: str) -> list[str]:
@@ -53,9 +54,9 @@ class Management:
 
     def find(self, name: str, version: str | None = None) -> Model | None:
         """That version, or the default one."""
-        if version is not None:  # TorchServe would take "all" for a request of its own
+        if version is not None:  # in a path, a version named "all" would mean every version
             return next((m for m in self.all_of(name) if m["modelVersion"] == version), None)
-        found = self.request("GET", _path(name)) if _is_name(name) else []
+        found = self.request("GET", _path(name)) if _can_be_name(name) else []
         return found[0] if found else None
 
     def describe(self, name: str, version: str | None = None) -> Model:
@@ -74,7 +75,7 @@ class Management:
         self.request("PUT", f"{path_of(model)}?min_worker={count}&max_worker={count}", timeout=None)
 
     def request(self, method: str, path: str, timeout: float | None = _TIMEOUT_S) -> Any:
-        """The answer, which for GET is empty if the model is not there."""
+        """The parsed reply. A GET for a model that does not exist returns an empty list."""
         headers = {}
         with contextlib.suppress(FileNotFoundError):  # keys are off
             keys = json.loads(self._key_file.read_bytes())
@@ -94,7 +95,7 @@ class Management:
         host = "127.0.0.1" if host == "0.0.0.0" else host
         if not self._settings["management_address"].startswith("https:"):
             return http.client.HTTPConnection(host, port, timeout=timeout)
-        # The listener is our own child, whose certificate may bear any name or be self-signed.
+        # `serve` started this server, and its certificate may have any name or be self-signed.
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
         return http.client.HTTPSConnection(host, port, timeout=timeout, context=context)
@@ -106,10 +107,11 @@ def path_of(model: Model) -> str:
 
 def _path(*parts: str) -> str:
     escaped = (urllib.parse.quote(part, "", errors="replace") for part in parts)
-    # TorchServe takes any request with "/token" in it, as for a model "tokenizer", for a new key.
+    # TorchServe treats any path that contains "/token", such as that of a model named "tokenizer",
+    # as a request for a new key.
     return "/".join(["/models", *escaped]).replace("/token", "/%74oken")
 
 
-def _is_name(name: str) -> bool:
-    """TorchServe decodes a path before it splits it."""
+def _can_be_name(name: str) -> bool:
+    """TorchServe decodes a path before splitting it, so even an escaped slash would not work."""
     return bool(name) and "/" not in name

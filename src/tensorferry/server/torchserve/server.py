@@ -18,11 +18,11 @@ from tensorferry.protocol import leases, segments
 from tensorferry.server import host, store
 from tensorferry.server import settings as server_settings
 from tensorferry.server.base import PROBE_S, Server
-from tensorferry.server.failures import LOG_SETTLE_S, load_failure
-from tensorferry.server.lost_workers import WorkerWatch
-from tensorferry.server.management import FAILURES, Management
-from tensorferry.server.process import TorchServeProcess, new_folder
+from tensorferry.server.logs import LOG_SETTLE_S, load_failure
+from tensorferry.server.manage.api import FAILURES, Management
 from tensorferry.server.state import EVERY_MODEL, THREADS_FILE, State
+from tensorferry.server.torchserve.lost_workers import WorkerWatch
+from tensorferry.server.torchserve.process import TorchServeProcess, new_folder
 
 _FRONTEND_WARMUP_CALLS = 300
 _FRONTEND_WARMUP_S = 2
@@ -55,7 +55,7 @@ class TorchServeServer(Server):
 
         folder = new_folder()
         try:
-            environment |= _fill(folder, archives, chosen, defaults, sizes or {})
+            environment |= _prepare_folder(folder, archives, chosen, defaults, sizes or {})
             process = TorchServeProcess(folder, chosen, environment, on_line)
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
@@ -63,31 +63,31 @@ class TorchServeServer(Server):
         super().__init__(archives, defaults, chosen, process)
         self.management_address = chosen["management_address"]
         self.metrics_address = chosen["metrics_address"]
-        self._management = Management(chosen, self.key_file)
+        self._management = Management(chosen, folder)
         self._watch = WorkerWatch(process, self._management)
         self._loading = list(archives)
 
     def _has_loaded(self) -> bool:
-        """Asks the frontend, as no request suits every handler, and some never answer a stray."""
+        """Asks the frontend, as no one request suits every handler, and some would never reply."""
         while self._loading and self._has_workers(self._loading[-1]):
             self._loading.pop()
         self._raise_if_failed()
         return not self._loading
 
     def _warm_up(self) -> None:
-        """Cold, the JVM takes several times as long over a call, above all a large one."""
+        """A cold JVM takes several times as long over a call, especially a large one."""
         archive = next(filter(_answers_probes, self._archives), None)
         if archive is None:
             return
         prober = Prober(self.address, key_file=self.key_file, **self._tls)
-        end = time.monotonic() + _FRONTEND_WARMUP_S  # each call waits out maxBatchDelay
+        end = time.monotonic() + _FRONTEND_WARMUP_S  # each call waits for maxBatchDelay
         with contextlib.closing(prober), contextlib.suppress(TooLarge, Timeout):
             for count in range(_FRONTEND_WARMUP_CALLS):
                 if time.monotonic() < end:
                     padding = 2**19 * (count % 10 == 9)
                     prober.ask(archive.name, archive.version, PROBE_S, padding)
 
-    def _introduction(self) -> list[str]:
+    def _banner_lines(self) -> list[str]:
         grpc_management = server_settings.grpc_address(self._settings, "grpc_management_port")
         lines = [
             f"Management: HTTP on {self.management_address}, gRPC on {grpc_management}",
@@ -105,7 +105,7 @@ class TorchServeServer(Server):
         if not found:  # the frontend reads the whole store before it listens
             time.sleep(LOG_SETTLE_S)
             self._raise_if_failed()
-            raise ModelNotFound(f"TorchServe did not take {archive.path} as {archive.name}")
+            raise ModelNotFound(f"TorchServe did not register {archive.path} as {archive.name}")
         statuses = [worker["status"] for worker in found["workers"]]
         return statuses.count("READY") >= max(len(statuses), found["minWorkers"])
 
@@ -116,14 +116,14 @@ class TorchServeServer(Server):
             raise self._start_failure(load_failure(list(self._process.lines.copy())))
 
 
-def _fill(
+def _prepare_folder(
     folder: Path,
     archives: Sequence[ArchiveFacts],
     settings: dict[str, str],
     defaults: Mapping[str, str],
     sizes: Mapping[str, int],
 ) -> dict[str, str]:
-    """Write the store and the state. Returns the variables that share out the threads."""
+    """Write the store and the state. Returns the variables that set the workers' thread count."""
     log = folder / os.environ.get("LOG_LOCATION", "logs") / "ts_log.log"
     cores = None if "OMP_NUM_THREADS" in os.environ else host.usable_cores()
     state = State(settings, os.getpid(), sys.prefix, str(log), cores)
@@ -133,7 +133,7 @@ def _fill(
     for archive in sorted(archives, key=lambda archive: version_order(archive.version)):
         entry, default = store.add(folder, state, archive, sizes), defaults[archive.name]
         if archive.version == default:
-            entries.insert(0, entry)  # a model's first version is its default from the start
+            entries.insert(0, entry)  # the version that loads first becomes the default
             workers += store.workers_for(archive, sizes, state) or os.cpu_count() or 1
         else:
             entries.append(entry)
@@ -147,14 +147,16 @@ def _fill(
 
 
 def _answers_probes(archive: ArchiveFacts) -> bool:
-    """Only a TensorHandler has a signature. With sequences, a call outside one gets no reply."""
+    """Only a TensorHandler has a signature. With sequence batching, a probe gets no reply."""
     return bool(archive.signature) and not archive.config.get("sequenceBatching")
 
 
 def _direct_variables(direct: bool, ports: str | None) -> dict[str, str]:
     if not direct:
         if ports is not None:
-            raise Error("direct ports are of no use with the direct path off; leave one out")
+            raise Error(
+                "direct ports are of no use with the direct path off; give only one of them"
+            )
         return {leases.SWITCH: "off"}
     text = os.environ.get(leases.PORTS) or None if ports is None else str(ports)
     if text is None:

@@ -12,9 +12,10 @@ from pathlib import Path
 import psutil
 
 from tensorferry.hosts.direct.registry import FOLDER_NAME, STOPPING
-from tensorferry.server import gpus, tree
 from tensorferry.server import settings as server_settings
-from tensorferry.server.draining import direct_calls_finished
+from tensorferry.server import tree
+from tensorferry.server.manage.draining import direct_calls_finished
+from tensorferry.server.torchserve import gpus
 from tensorferry.server.tree import GRACE_S, ProcessTree
 
 _LEAST_GRACE_S = 5
@@ -47,10 +48,10 @@ class TorchServeProcess(ProcessTree):
         torchserve = [sys.executable, "-m", "ts.model_server", *_START, "--model-store", "store"]
         super().__init__(torchserve, folder, {**inherited, **environment}, on_line)
 
-    def _wind_down(self, tree: Sequence[psutil.Process], *, drain: bool) -> None:
+    def _stop_gracefully(self, tree: Sequence[psutil.Process], *, drain: bool) -> None:
         frontends = [p for p in tree if "org.pytorch.serve.ModelServer" in p.cmdline()]
         if drain and frontends:
-            # The frontend knows nothing of direct calls, and would kill their workers.
+            # The frontend does not know about direct calls, and would kill workers during them.
             end = time.monotonic() + GRACE_S
             with direct_calls_finished(self.folder.glob(f"models/*/{FOLDER_NAME}"), STOPPING, end):
                 frontends[0].terminate()

@@ -1,4 +1,4 @@
-"""Waits for the workers that a running server is about to start, and tells why one fails."""
+"""Waits for a running server's new workers to load, and reports why if one fails."""
 
 from __future__ import annotations
 
@@ -9,16 +9,15 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tensorferry.errors import Error, Timeout, add_note
-from tensorferry.server.failures import LOG_SETTLE_S, load_failure
-from tensorferry.server.management import Management
-from tensorferry.server.notes import note_in
+from tensorferry.server.logs import LOG_SETTLE_S, load_failure, note_in
+from tensorferry.server.manage.api import Management
 
 _POLL_S = 0.1
 _WORKER_ID = re.compile(r"\S+ \w+ +W-(\d+)-")
 
 
 class NewWorkers:
-    """Make one just before they start. Only the server's log tells why a worker failed."""
+    """Create one just before the workers start, as it reads the server's log from that point."""
 
     def __init__(self, api: Management, log: Path, name: str, version: str) -> None:
         self._api, self._log, self._name, self._version = api, log, name, version
@@ -32,9 +31,9 @@ class NewWorkers:
         timeout: float | None,
         tell: Callable[[str], object],
         shown_as: str | None = None,
-        is_outdated: Callable[[], bool] = bool,
+        is_outdated: Callable[[], bool] = lambda: False,
     ) -> None:
-        """Until every worker of the version is ready. `tell` gets the first one's notes."""
+        """Wait until all of the version's workers are ready. `tell` gets the first one's notes."""
         deadline, pids = time.monotonic() + (timeout or math.inf), dict[str, int]()
         which = f'model "{self._name}" (version {shown_as or self._version})'
         while True:
