@@ -6,6 +6,7 @@ import io
 import json
 import math
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -23,6 +24,16 @@ EXPECTED = json.loads((FOLDER / "expected.json").read_text())["files"]
 PARSERS = {"any": read_contents} | {
     kind.value: functools.partial(read_contents, kind=kind) for kind in Format
 }
+
+
+class Tripwire:
+    """Unpickling this creates the file, which shows that a pickle's code was run."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
 
 
 def good(prefix=""):

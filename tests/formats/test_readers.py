@@ -12,7 +12,7 @@ import torch
 import tensorferry
 from tensorferry import DecodeError
 from tensorferry.files.detect import format_of
-from tests.formats.samples import EXPECTED, sample, saved, value_in, written_by, zipped
+from tests.formats.samples import EXPECTED, Tripwire, sample, saved, value_in, written_by, zipped
 from tests.values import ALL_DTYPES, assert_same, noise
 
 X = torch.arange(6.0).reshape(2, 3)
@@ -62,14 +62,6 @@ def test_torch_save_of_a_state_dict_and_parameters():
     tagged.note = collections.Counter(a=1), collections.deque([1]), Path("an attribute")
     assert_same(value_in(saved(module.state_dict())), dict(module.state_dict()))
     assert_same(value_in(saved([module.weight, tagged, X.shape])), [torch.ones(2), X, (2, 3)])
-
-
-class Tripwire:
-    def __init__(self, path):
-        self.path = path
-
-    def __reduce__(self):
-        return Path.touch, (self.path,)
 
 
 def test_nothing_is_unpickled_or_evaluated(tmp_path):

@@ -22,9 +22,10 @@ from tensorferry.files.binary.saved_tensors import read_saved
 from tensorferry.files.binary.state_dicts import write_state
 from tensorferry.files.checkpoints import read_checkpoint
 from tensorferry.runner.loading.weights import fill
+from tests.formats.samples import Tripwire
 from tests.handlers.net import Net
 from tests.handlers.stateful import Awkward, Plain, Quantized, Unregistered
-from tests.packed.test_pack import Tripwire, handler_file
+from tests.packed.test_pack import handler_file
 from tests.paths import ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*quantiz", "ignore:TypedStorage")

@@ -18,7 +18,7 @@ import tensorferry
 from tensorferry import Error
 from tensorferry.files.mar import read_archive
 from tensorferry.wire.signature import signature_from_plain
-from tests.formats.samples import read_value_file
+from tests.formats.samples import Tripwire, read_value_file
 from tests.handlers.net import Net
 from tests.paths import TEST_HANDLERS
 from tests.served.helpers import eventually
@@ -140,14 +140,6 @@ def test_a_class_needs_weights_that_fit(pack, tmp_path):
     torch.save({"other": X}, tmp_path / "weights.pt")
     with pytest.raises(Error, match=r'missing "block\.weight, block\.bias", surplus "other"'):
         pack(Net, weights=tmp_path / "weights.pt")
-
-
-class Tripwire:
-    def __init__(self, path):
-        self.path = path
-
-    def __reduce__(self):
-        return Path.touch, (self.path,)
 
 
 @pytest.mark.parametrize("zipped", [True, False])

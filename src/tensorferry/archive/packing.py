@@ -22,7 +22,7 @@ import torch
 from tensorferry.archive.classes import add_handler_class
 from tensorferry.archive.config import write_config
 from tensorferry.archive.dependencies import add_needs, add_requirements
-from tensorferry.archive.progress import step
+from tensorferry.archive.progress import say, step
 from tensorferry.archive.sources import Model, PathLike, stage_model
 from tensorferry.archive.stage import Stage
 from tensorferry.archive.versions import put_in_store
@@ -86,8 +86,7 @@ def pack(
         with tempfile.TemporaryDirectory(prefix=".pack-", dir=Path(store).absolute()) as work:
             stage = Stage(Path(work).resolve())
             if lacking := requirements and add_requirements(stage, Path(requirements)):
-                warning = f"the archive is tried without its requirements: {'; '.join(lacking)}"
-                print(printable(f"warning: {warning}"), file=sys.stderr)
+                say(f"warning: the archive is tried without its requirements: {'; '.join(lacking)}")
             config = stage_model(stage, *contents, batch_size, config, settings, progress=progress)
             if isinstance(handler, type):
                 add_handler_class(stage, handler)
@@ -97,17 +96,17 @@ def pack(
                 with step("Reading the weights", shown=progress):
                     note = _convert_weights(stage, config)
                 if note:
-                    print(printable(f"note: {os.fspath(weights)}: {note}"), file=sys.stderr)
+                    say(f"note: {os.fspath(weights)}: {note}")
             with step("Writing the archive", shown=progress):
                 archive = _run_archiver(stage, name, str(version))
             with step("Loading it and running its examples in a clean process", shown=progress):
                 report = _try_archive(stage, archive, config)
             if progress and needs.is_demanding:
-                print(f"note: its server needs {needs}", file=sys.stderr)
+                say(f"note: its server needs {needs}")
             for note in report.get("notes", []) if progress else []:
-                print(printable(note), file=sys.stderr)
+                say(note)
             for warning in report.get("warnings", []):
-                print(printable(f"warning: {warning}"), file=sys.stderr)
+                say(f"warning: {warning}")
             return put_in_store(archive, Path(store), progress=progress)
     except OSError as error:
         raise Error(f"cannot pack {name}: {error}") from error

@@ -1,10 +1,17 @@
-"""Shows which step of a pack is running, on stderr."""
+"""What `pack` prints to stderr: the running step, notes and warnings."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+from tensorferry.errors import printable
+
+
+def say(text: str) -> None:
+    print(printable(text), file=sys.stderr)
 
 
 @contextmanager

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -16,9 +15,9 @@ import torch
 from tensorferry.archive import hooks
 from tensorferry.archive.config import model_config, write_config
 from tensorferry.archive.export import export_module
-from tensorferry.archive.progress import step
+from tensorferry.archive.progress import say, step
 from tensorferry.archive.stage import Stage, pretrained_files, source_of
-from tensorferry.errors import EncodeError, Error, printable
+from tensorferry.errors import EncodeError, Error
 from tensorferry.files.models import ModelFormat, model_format
 from tensorferry.files.needs import GUARDS_SINCE, release
 from tensorferry.files.requests import read_requests
@@ -92,11 +91,10 @@ def stage_model(
 def _warn_of_lost_guards(version: str | None) -> None:
     """For a user's own program, which does not tell how its free axes were declared."""
     if version and _AUTOMATIC_DIMS_SINCE <= release(version) < release(GUARDS_SINCE):
-        print(
+        say(
             f"warning: torch {version} drops the conditions on an axis exported as Dim.AUTO or "
             "Dim.DYNAMIC, so other sizes may get wrong answers. If you used those, export with "
-            'named dimensions such as Dim("batch"), or pack the module itself',
-            file=sys.stderr,
+            'named dimensions such as Dim("batch"), or pack the module itself'
         )
 
 
@@ -147,7 +145,7 @@ def _with_origins(example: Any, inputs: Mapping[str, Spec]) -> list[tuple[Any, s
     origin = "-" + re.sub(r"[^\w.-]+", "_", Path(example).name, flags=re.ASCII)[:100]
     values, notes = read_requests(Path(example), inputs)
     for note in notes:
-        print(printable(f"note: {os.fspath(example)}: {note}"), file=sys.stderr)
+        say(f"note: {os.fspath(example)}: {note}")
     if len(values) == 1:
         return [(values[0], origin)]
     return [(value, f"{origin}-record-{number}") for number, value in enumerate(values, 1)]

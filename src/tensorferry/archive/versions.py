@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 import urllib.parse
 from pathlib import Path
 
-from tensorferry.errors import Error, printable
+from tensorferry.archive.progress import say
+from tensorferry.errors import Error
 from tensorferry.files.mar import ArchiveFacts, read_archive, version_order
 
 
@@ -19,14 +19,16 @@ def put_in_store(archive: Path, store: Path, *, progress: bool) -> Path:
     if old and is_other_version and _is_numbered(old) and _is_numbered(new):
         kept = target.replace(_path_of(old, store))
         if progress:
-            print(printable(f"note: version {old.version} is kept as {kept}"), file=sys.stderr)
+            say(f"note: version {old.version} is kept as {kept}")
     archive.replace(target)
     _path_of(new, store).unlink(missing_ok=True)
     others = filter(None, map(_read, store.glob(f"{new.name}@*.mar")))
     highest = max([new.version, *(other.version for other in others)], key=version_order)
     if highest != new.version:
-        text = f"{store} also holds version {highest}, which serve on that folder makes the default"
-        print(printable(f"warning: {text}, as it is higher"), file=sys.stderr)
+        say(
+            f"warning: {store} also holds version {highest}, which serve on that folder makes the "
+            "default, as it is higher"
+        )
     return target
 
 

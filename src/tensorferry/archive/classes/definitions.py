@@ -40,8 +40,7 @@ def undecorated(thing: Any) -> Any:
 def lambda_definition(function: FunctionType, name: str) -> Definition | None:
     """A statement that gives it this name."""
     code = function.__code__
-    text = "".join(linecache.getlines(code.co_filename, function.__globals__))
-    lambdas = (node for node in _nodes(text) if isinstance(node, ast.Lambda))
+    lambdas = (node for node in _nodes(_file_text(function)) if isinstance(node, ast.Lambda))
     sources = {ast.unparse(node) for node in lambdas if node.lineno == code.co_firstlineno}
     if len(sources) > 1:
         sources = {source for source in sources if _lambda_steps(source) == list(steps(code))}
@@ -61,8 +60,7 @@ def definition_of(thing: Any, user_scope: dict[str, Any]) -> Definition | None:
     functions = _functions_of(thing)
     for function in functions:
         code = function.__code__
-        text = "".join(linecache.getlines(code.co_filename, function.__globals__))
-        for statement in _named(thing.__name__, text):
+        for statement in _named(thing.__name__, _file_text(function)):
             first = min(node.lineno for node in [statement, *statement.decorator_list])
             if first <= code.co_firstlineno <= (statement.end_lineno or first):
                 return Definition(
@@ -96,6 +94,10 @@ def _enclosed(thing: Any, functions: Iterable[FunctionType]) -> dict[str, Any]:
     for function in functions:
         found |= closure(function)
     return found
+
+
+def _file_text(function: FunctionType) -> str:
+    return "".join(linecache.getlines(function.__code__.co_filename, function.__globals__))
 
 
 def _texts(scope: dict[str, Any]) -> Iterator[str]:

@@ -10,7 +10,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from tensorferry.archive.classes.places import import_path, is_installed
-from tensorferry.errors import printable
+from tensorferry.archive.progress import say
 from tensorferry.runner import causes
 
 ABSENT = object()
@@ -58,12 +58,11 @@ class Reruns:
             exec(compile(file.read_bytes(), str(file), "exec", dont_inherit=True), vars(again))
         except (Exception, SystemExit) as error:  # as one that registers an operator may
             self._modules[live.__name__] = live
-            warning = (
+            say(
                 f"warning: a worker gets {file.name} as it is on disk, without any change that "
                 "this program made to it. To look for such changes it was run again, which "
                 f"failed: {causes.summary(error)}"
             )
-            print(printable(warning), file=sys.stderr)
         finally:
             sys.modules[live.__name__] = listed  # a lazy module puts another in its own place
 

@@ -218,7 +218,7 @@ def _cells(row: Row, columns: range, separator: str) -> list[str]:
 
 def _ambiguity_notes(title: Row | None, rows: list[Row], separator: str) -> list[str]:
     """What a header would have settled. Raises if the other reading is as likely as the usual."""
-    first, notes = rows[0], []
+    first = rows[0]
     width = len(first.filled)
     texts = [separator.join(row.filled) for row in rows]
     if width > 1 and separator in ", " and all(map(is_number, texts)):
@@ -230,5 +230,5 @@ def _ambiguity_notes(title: Row | None, rows: list[Row], separator: str) -> list
                 f"{width}, add a header that names each column, and for one, write numbers as "
                 "1234.5"
             )
-        notes.append(f"{quoted(texts[0])} is taken as {width} numbers, not as one")
-    return notes
+        return [f"{quoted(texts[0])} is taken as {width} numbers, not as one"]
+    return []
