@@ -60,7 +60,7 @@ def mutated(data, rng):
 
 
 def damaged(data, rng):
-    """Half of the time behind the checksums, which would otherwise catch everything."""
+    """Half of the time with valid checksums, which would otherwise catch every mutation."""
     if rng.random() < 0.5 and format_of(data) is Format.WARMUP:
         return write_records(mutated(record, rng) for record in read_records(data))
     if rng.random() < 0.5 and data.startswith(b"PK"):

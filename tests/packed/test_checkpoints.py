@@ -42,7 +42,7 @@ def in_a_project(tmp_path, monkeypatch):
 
 @pytest.fixture
 def net():
-    """Not the shared one, which has the weights that a test's first Net() gets anyway."""
+    """Not the shared fixture, whose seed gives it the same weights as a test's first Net()."""
     return Net().eval()
 
 

@@ -43,7 +43,7 @@ def detector():
 
 @pytest.fixture(scope="module")
 def files(net, bert, detector, tmp_path_factory):
-    """Without telling suffixes: a format is told by its content."""
+    """The names have no suffixes, as a format is detected from the content."""
     folder = tmp_path_factory.mktemp("models, [odd] é")
     two_rows, free = (torch.zeros(2, 4),), ({0: Dim("batch")},)
     program = torch.export.export(net, two_rows, dynamic_shapes=free)

@@ -1,4 +1,4 @@
-"""What an archive needs on its server. tests/runtimes/ tries archives on a real older one."""
+"""What an archive needs on its server. tests/runtimes/ runs archives on a real older runtime."""
 
 import json
 import sys
@@ -40,7 +40,7 @@ def test_a_hugging_face_folder(tmp_path, version, config, weights, needed):
         (tmp_path / name).touch()
     needs = needs_of_pretrained(tmp_path, "2.13.0")
     assert str(needs) == f"Python 3.9 or later; {needed}"
-    assert needs.is_demanding is (needed != USUAL)
+    assert needs.is_above_minimum is (needed != USUAL)
 
 
 def test_a_failure_names_both_versions_if_they_differ(pack, tmp_path, monkeypatch):

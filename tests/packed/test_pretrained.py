@@ -66,7 +66,7 @@ def test_resnet_on_a_photograph(server):
 
 
 def test_offline_an_earlier_download_will_do(monkeypatch):
-    """It holds only the files that a model needs, so the hub's library calls it incomplete."""
+    """The download omits unneeded files, so huggingface_hub takes it to be incomplete."""
     folder = sources._download(MINILM, progress=False)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(huggingface_hub.errors.OfflineModeIsEnabled):

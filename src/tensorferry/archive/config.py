@@ -1,4 +1,4 @@
-"""The model's YAML config: the user's own, with pack's arguments over it."""
+"""The model's YAML config: the user's own, overridden by pack's arguments."""
 
 from __future__ import annotations
 
@@ -21,9 +21,9 @@ from tensorferry.runner.settings import SECTION, Settings
 from tensorferry.wire.dtypes import dtype_name
 from tensorferry.wire.signature import Spec, spec_to_plain
 
-_STARTUP_TIMEOUT_S = 1800  # it covers compiling and warmup; a crash is reported at once anyway
+_STARTUP_TIMEOUT_S = 1800  # allows for compiling and warmup; a crash is still reported at once
 
-# TorchServe's own keys. It ignores a value of another type, as it does a key that it does not know.
+# TorchServe's own keys. It silently ignores unknown keys, and values of the wrong type.
 _NUMBERS = {
     "minWorkers": "workers",
     "maxWorkers": "workers",
@@ -48,9 +48,9 @@ _SWITCHES = (
 )
 _OTHERS = ("batchSize", "deviceType", "deviceIds", "parallelType", "torchrun")
 _TOP_LEVEL = (*_NUMBERS, *_SWITCHES, *_OTHERS, SECTION)
-_KEYWORDS = ("dtype", "batching")  # settings whose values may be typed in any case
-_SCALARS = (str, int, float, bool, type(None), bytes, datetime.date, datetime.datetime)  # of YAML
-_NEAR = 0.85  # close enough for a slip of the hand, but not for a handler's own key
+_CASE_INSENSITIVE = ("dtype", "batching")  # settings whose values are read in lower case
+_YAML_SCALARS = (str, int, float, bool, type(None), bytes, datetime.date, datetime.datetime)
+_TYPO_SIMILARITY = 0.85  # high enough to match a typo, but not a handler's own key
 
 
 def model_config(
@@ -81,7 +81,7 @@ def write_config(config: Mapping[str, Any], path: Path) -> None:
 
 
 def _check_top_level(key: object, value: object) -> None:
-    """A handler may have keys of its own, so only near misses are refused."""
+    """A handler may have keys of its own, so an unknown key is refused only if it looks wrong."""
     if key in _NUMBERS and (type(value) is not int or value < 0):
         unit = _NUMBERS[str(key)]
         raise Error(f"{key}: expected a whole number of {unit}, got {quoted(value)}")
@@ -89,10 +89,10 @@ def _check_top_level(key: object, value: object) -> None:
         raise Error(f"{key}: expected true or false, got {quoted(value)}")
     if key in _TOP_LEVEL:
         return
-    known = {_bare(name): name for name in _TOP_LEVEL}
-    if _bare(key) in (_bare(setting.name) for setting in fields(Settings)):
+    known = {_normalized(name): name for name in _TOP_LEVEL}
+    if _normalized(key) in (_normalized(setting.name) for setting in fields(Settings)):
         advice = f"move it into the {SECTION}: section."
-    elif close := difflib.get_close_matches(_bare(key), known, n=1, cutoff=_NEAR):
+    elif close := difflib.get_close_matches(_normalized(key), known, n=1, cutoff=_TYPO_SIMILARITY):
         advice = f"did you mean {quoted(known[close[0]])}?"
     else:
         return
@@ -102,7 +102,7 @@ def _check_top_level(key: object, value: object) -> None:
     )
 
 
-def _bare(key: object) -> str:
+def _normalized(key: object) -> str:
     return re.sub(r"[\W_]", "", str(key)).lower()
 
 
@@ -115,7 +115,7 @@ def _read(path: Path) -> dict[str, Any]:
             "write each as key: value, with a space after the colon"
         )
     section = config.get(SECTION)
-    for key in _KEYWORDS:
+    for key in _CASE_INSENSITIVE:
         if isinstance(section, dict) and isinstance(section.get(key), str):
             section[key] = section[key].lower()
     return config
@@ -130,6 +130,6 @@ def _plain(value: Any) -> Any:
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
         return [_plain(item) for item in value]
-    if type(value) not in _SCALARS:
+    if type(value) not in _YAML_SCALARS:
         raise Error(f"settings hold text, numbers, lists and dicts, not a {type(value).__name__}")
     return value

@@ -1,4 +1,4 @@
-"""Records in an archive what its server has to have."""
+"""Records in an archive the Python, torch and packages that its server needs."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from tensorferry.runner.loading.versions import environment, saved_with
 
 
 def add_requirements(stage: Stage, path: Path) -> list[str]:
-    """Returns those that this environment does not meet."""
+    """Stage a requirements file. Returns the requirements that this environment does not meet."""
     data = "".join(f"{line}\n" for line in read_requirements(path)).encode()
     stage.place("requirements.txt", "requirements-file").write_bytes(data)
     return unmet(requirements_in(data)[0])

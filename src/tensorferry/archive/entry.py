@@ -1,6 +1,7 @@
-"""Leads TorchServe to a handler. It would refuse the handler's own file if that had two classes.
+"""The module that TorchServe imports, which points it to the user's handler.
 
-`pack` puts a copy of this file in the archive, where it can rely only on public names.
+TorchServe refuses a handler's file that defines more than one class, so it is given this one.
+`pack` copies this file into the archive, where it may use only tensorferry's public names.
 """
 
 import importlib
@@ -35,7 +36,7 @@ def entry_point(module_name: str, name: str, packed_with: str) -> dict[str, Any]
     found = getattr(module, name or "handle", None) or _handler_in(module)
     if not isinstance(found, type):
         return {"handle": found}
-    # Not a subclass, which would change what type(self) means to the handler.
+    # This class constructs the user's own. A subclass would change type(self) inside the handler.
     members = {"__module__": __name__, "__new__": lambda _: found(), "stands_for": found}
     return {"Handler": type(found.__name__, (), members)}
 
@@ -43,8 +44,10 @@ def entry_point(module_name: str, name: str, packed_with: str) -> dict[str, Any]
 def _handler_in(module: types.ModuleType) -> type:
     classes = [kind for kind in vars(module).values() if isinstance(kind, type)]
     own = list(dict.fromkeys(kind for kind in classes if kind.__module__ == module.__name__))
-    able = [kind for kind in own if hasattr(kind, "handle") and hasattr(kind, "initialize")]
-    handlers = [kind for kind in able if not any(kind in other.__mro__[1:] for other in able)]
+    complete = [kind for kind in own if hasattr(kind, "handle") and hasattr(kind, "initialize")]
+    handlers = [
+        kind for kind in complete if not any(kind in other.__mro__[1:] for other in complete)
+    ]
     if len(handlers) == 1:
         return handlers[0]
     file = f"{module.__name__}.py"

@@ -1,7 +1,8 @@
-"""A live `nn.Module` as a `torch.export` program, so that serving it needs none of its source.
+"""Exports an `nn.Module` with `torch.export`, so that serving it needs none of its source.
 
-Tracing follows one path through the Python code. It guards the sizes that chose that path, except
-for a size of 1, which it takes to be like any other. So the program is compared with its module.
+Tracing follows one path through the Python code, and adds guards on the sizes that chose that path.
+It adds none for a size of 1, which it assumes to behave like any other. So the exported program's
+outputs are compared with the module's.
 """
 
 import copy
@@ -51,7 +52,7 @@ _ADVICE = (
 
 
 class _Exportable(torch.nn.Module):
-    """Takes every input by keyword and gives plain containers, which load anywhere."""
+    """Takes inputs by keyword, and returns plain containers that need no user class to load."""
 
     def __init__(
         self, model: torch.nn.Module, settings: Settings, names: list[str], positional: int
@@ -65,7 +66,7 @@ class _Exportable(torch.nn.Module):
         def forward(**inputs: Any) -> Any:
             return self._run(inputs)
 
-        # Export cannot give free axes to what comes through **kwargs, so it is told the names.
+        # torch.export cannot give dynamic axes to **kwargs, so the signature lists each name.
         parameters = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in names]
         vars(forward)["__signature__"] = inspect.Signature(parameters)
         self.forward = forward
@@ -83,9 +84,9 @@ class _Exportable(torch.nn.Module):
 def export_module(
     module: torch.nn.Module, examples: Sequence[Any], settings: Settings, path: Path
 ) -> dict[str, Spec]:
-    """Save the program if it is true to the module, which stays as it was.
+    """Save the exported program to `path`, and raise unless its outputs match the module's.
 
-    Returns its inputs' specs.
+    The module is left unchanged. Returns the specs of the program's inputs.
     """
     on_host = all(
         tensor.is_cpu for tensor in module.state_dict().values() if torch.is_tensor(tensor)
@@ -102,16 +103,16 @@ def export_module(
         raise Error(f"an exported module's inputs need names that Python allows: {error}") from None
 
     with _evaluating(module), torch.no_grad():
-        fresh = State([module])
+        initial = State([module])
         try:
-            _answer(model, inputs, fresh)
+            _run_once(model, inputs, initial)
         except Exception as error:
             cause = explained(causes.summary(error), tuple(inputs.values()))
             raise Error(f"the module fails on the first example: {cause}") from error
         if settings.inputs:
             specs = {name: settings.inputs[name] for name in inputs}
         else:
-            specs = _with_free_axes(model, named, fresh)
+            specs = _with_free_axes(model, named, initial)
         try:
             program = _export(model, inputs, specs)
             served = ExportedModel(program)
@@ -123,27 +124,28 @@ def export_module(
                 f"{_ADVICE}. {cause}"
             ) from error
         finally:
-            fresh.restore()
-        torch.export.save(program, path)  # with its example, or torch would check no guard
+            initial.restore()
+        torch.export.save(program, path)  # torch checks guards only if the example is saved too
         _compare(model, served, named, specs)
     traced = served.signature.inputs
     return {
-        name: replace(_with_constants(spec, traced[name]), optional=False)
+        name: replace(_with_frozen_inputs(spec, traced[name]), optional=False)
         for name, spec in specs.items()
     }
 
 
-def _with_constants(spec: Spec, traced: Spec) -> Spec:
+def _with_frozen_inputs(spec: Spec, traced: Spec) -> Spec:
+    """`spec`, with each non-tensor input that tracing turned into a constant marked as such."""
     if traced.frozen:
         return traced
     if not (spec.parts and traced.parts):
         return spec
-    parts = {k: _with_constants(s, traced.parts.get(k, Spec())) for k, s in spec.parts.items()}
+    parts = {k: _with_frozen_inputs(s, traced.parts.get(k, Spec())) for k, s in spec.parts.items()}
     return replace(spec, parts=parts)
 
 
 def _named_inputs(module: torch.nn.Module, example: Any, settings: Settings) -> tuple[Inputs, int]:
-    """The example by name, in the order of parameters, and how many to pass by position."""
+    """The example's inputs by name, in parameter order, and how many to pass by position."""
     callee = adapt.without_inputs(adapt.signature_of(module, settings.method), settings.kwargs)
     known = Signature(settings.inputs) if settings.inputs else callee
     records = _records_of(module, settings).kinds
@@ -163,21 +165,23 @@ def _records_of(module: torch.nn.Module, settings: Settings) -> Records:
     return Records(getattr(module, settings.method or "forward"))
 
 
-def _with_free_axes(model: _Exportable, examples: list[Inputs], fresh: State) -> dict[str, Spec]:
-    """The batch axis, and each in which the examples differ."""
+def _with_free_axes(model: _Exportable, examples: list[Inputs], initial: State) -> dict[str, Spec]:
+    """Specs in which the batch axis is free, and so is each axis in which the examples differ."""
     inputs = examples[0]
     free = _differing_axes(examples)
     for candidate in axes.batch_axis_candidates(inputs):
         places = list(candidate.items())
         with suppress(Exception):
-            _answer(model, axes.with_size(inputs, places, axes.size_at(inputs, places) + 1), fresh)
+            _run_once(
+                model, axes.with_size(inputs, places, axes.size_at(inputs, places) + 1), initial
+            )
             free |= dict.fromkeys(places, BATCH)
             break
     return {name: axes.spec_with_free_axes(value, (name,), free) for name, value in inputs.items()}
 
 
 def _differing_axes(examples: list[Inputs]) -> dict[axes.TensorAxis, Size]:
-    """Those that change together, as tokens and their mask do, share a name."""
+    """Axes whose sizes change together, as those of tokens and their mask do, share a name."""
     each = [axes.shaped_tensors(example) for example in examples]
     groups: dict[tuple[int, tuple[int, ...]], list[axes.TensorAxis]] = {}
     for path, first in each[0].items():
@@ -185,7 +189,7 @@ def _differing_axes(examples: list[Inputs]) -> dict[axes.TensorAxis, Size]:
         for axis, sizes in enumerate(zip(*shapes)):
             if len(set(sizes)) > 1:
                 groups.setdefault((axis, sizes), []).append((path, axis))
-    names: dict[Any, str] = {None: BATCH}  # taken: only running the model shows the batch axis
+    names: dict[Any, str] = {None: BATCH}  # reserved for the axis that _with_free_axes finds
     return {
         place: axis_name(names, key, key[0]) if len(places) > 1 else None
         for key, places in groups.items()
@@ -196,9 +200,9 @@ def _differing_axes(examples: list[Inputs]) -> dict[axes.TensorAxis, Size]:
 def _export(model: _Exportable, inputs: Inputs, specs: Mapping[str, Spec]) -> Any:
     groups = axes.free_axes(specs, inputs).values()
     for places in groups:
-        if axes.size_at(inputs, places) < 2:  # export would freeze it
+        if axes.size_at(inputs, places) < 2:  # export treats sizes 0 and 1 as constants
             inputs = axes.with_size(inputs, places, 2)
-    inputs = map_tensors(inputs, torch.clone)  # shapes are noted by each tensor's identity
+    inputs = map_tensors(inputs, torch.clone)  # ShapesCollection tells tensors apart by id()
 
     tensors = axes.shaped_tensors(inputs)
 
@@ -233,15 +237,15 @@ def _evaluating(module: torch.nn.Module) -> Iterator[None]:
 def _compare(
     module: _Exportable, program: ExportedModel, examples: list[Inputs], specs: Mapping[str, Spec]
 ) -> None:
-    """Raise unless the program takes each example, and answers as the module does."""
-    fresh = State([module, program.module])
+    """Raise unless the program accepts each example, and its outputs match the module's."""
+    initial = State([module, program.module])
     for number, example in enumerate(examples, 1):
         try:
-            expected = _answer(module, example, fresh)
+            expected = _run_once(module, example, initial)
         except Exception as error:
             raise Error(f"the module fails on example {number}: {causes.summary(error)}") from error
         try:
-            _check_agrees(expected, program, example, fresh)
+            _check_agrees(expected, program, example, initial)
         except InvalidInput as error:
             raise Error(
                 f"example {number} does not fit the module's export, which follows the first "
@@ -251,11 +255,11 @@ def _compare(
 
     for inputs in _trial_inputs(examples[0], specs):
         try:
-            expected = _answer(module, inputs, fresh)
+            expected = _run_once(module, inputs, initial)
         except Exception:
-            continue  # it has no answer to compare with
-        with suppress(InvalidInput):  # a caller would be refused too, which is no wrong answer
-            _check_agrees(expected, program, inputs, fresh)
+            continue  # the module fails too, so there is nothing to compare with
+        with suppress(InvalidInput):  # refusing an input is safe; only a wrong output is not
+            _check_agrees(expected, program, inputs, initial)
 
 
 def _trial_inputs(example: Inputs, specs: Mapping[str, Spec]) -> Iterator[Inputs]:
@@ -271,9 +275,9 @@ def _trial_inputs(example: Inputs, specs: Mapping[str, Spec]) -> Iterator[Inputs
             yield variant(inputs, Window(0, 1), seed, all_integers=True)
 
 
-def _check_agrees(expected: Any, program: ExportedModel, inputs: Inputs, fresh: State) -> None:
+def _check_agrees(expected: Any, program: ExportedModel, inputs: Inputs, initial: State) -> None:
     try:
-        if agree(_answer(program, inputs, fresh), expected):
+        if agree(_run_once(program, inputs, initial), expected):
             return
         finding = "answers differently"
     except InvalidInput:
@@ -283,17 +287,18 @@ def _check_agrees(expected: Any, program: ExportedModel, inputs: Inputs, fresh: 
     sizes = flat_specs({name: spec_of(value) for name, value in inputs.items()})
     raise Error(
         f"the export is not true to the module: it {finding} on "
-        f"{', '.join(f'{path}: {spec}' for path, spec in sizes)}. Tracing follows one path, and "
-        f"misses what depends on a size of 1, as squeeze() does, or on Python's state. {_ADVICE}"
+        f"{', '.join(f'{path}: {spec}' for path, spec in sizes)}. Tracing records one path "
+        "through the code, so it misses behaviour that depends on a size of 1 (such as squeeze()) "
+        f"or on Python variables that change. {_ADVICE}"
     )
 
 
-def _answer(model: Any, inputs: Inputs, fresh: State) -> Any:
-    """From the same random numbers and the same state each time."""
+def _run_once(model: Any, inputs: Inputs, initial: State) -> Any:
+    """Call the model with a fixed random seed, and restore its state afterwards."""
     try:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             output = model(**copy.deepcopy(inputs))
         return map_tensors(output, torch.clone)
     finally:
-        fresh.restore()
+        initial.restore()

@@ -1,4 +1,4 @@
-"""What exporting a module needs from the user's handler: an example as the module will get it."""
+"""Runs the handler's `prepare` on the examples, as a module is exported on prepared inputs."""
 
 from __future__ import annotations
 
@@ -19,10 +19,10 @@ from tensorferry.wire.encoder import encode
 from tensorferry.wire.signature import Signature, Spec, as_arguments, bind, spec_of
 
 
-def through_handler(
+def prepare_examples(
     source: Path | type[Any], files: Path, examples: list[Any], specs: Mapping[str, Spec] | None
 ) -> tuple[list[Any], Mapping[str, Spec] | None]:
-    """The examples after `prepare`, and the specs that still describe them."""
+    """The examples after `prepare`, and their specs if those still apply."""
     from tensorferry.hosts.torchserve.handler import TensorHandler
 
     try:
@@ -40,25 +40,28 @@ def through_handler(
             prepared = [_prepared(handler, example) for example in examples]
     except Exception as error:
         raise Error(
-            "to export the module, the handler has to prepare an example without its load hook, "
-            f"and that failed: {causes.summary(error)}. Pack the module's class and weights instead"
+            "exporting a module runs the handler's examples and prepare hooks without its load "
+            f"hook, and that failed: {causes.summary(error)}. Pack the module's class and weights "
+            "instead"
         ) from error
-    return prepared, specs and _carried_over(specs, examples[0], prepared[0])
+    return prepared, specs and _specs_after_prepare(specs, examples[0], prepared[0])
 
 
 def _classes_in(source: Path) -> list[type[Any]]:
     found = runpy.run_path(str(source), run_name=source.stem).values()
     own = [kind for kind in found if isinstance(kind, type) and kind.__module__ == source.stem]
-    return [getattr(kind, "stands_for", kind) for kind in own]  # as entry.py leaves it
+    return [getattr(kind, "stands_for", kind) for kind in own]  # unwraps entry.py's class
 
 
 def _prepared(handler: Any, example: Any) -> Any:
     value = handler.prepare(copy.deepcopy(example))
-    # A copy, as the hook may write the next one over it.
+    # Copied, as the hook may reuse its buffer for the next example.
     return copy.deepcopy(dict(value) if isinstance(value, Mapping) else value)
 
 
-def _carried_over(specs: Mapping[str, Spec], sent: Any, prepared: Any) -> dict[str, Spec] | None:
+def _specs_after_prepare(
+    specs: Mapping[str, Spec], sent: Any, prepared: Any
+) -> dict[str, Spec] | None:
     """If `prepare` keeps each shape, the axes that are free before it are free after it."""
     before = bind(Signature(specs), *as_arguments(sent))
     args, kwargs = as_arguments(prepared)

@@ -19,7 +19,7 @@ from tensorferry.files.mar import read_archive
 from tensorferry.hosts.isolation import own_environment
 from tensorferry.hosts.local import LocalModel
 
-_NOT_THE_MODEL = 'give a model as load(tensorferry.TensorHandler, model="model.pt")'
+_MODEL_HINT = 'give a model as load(tensorferry.TensorHandler, model="model.pt")'
 
 
 def load(
@@ -37,8 +37,9 @@ def load(
 ) -> LocalModel:
     """Run a handler in this process, with no server, to test it or to step through it.
 
-    `source` is a .mar archive, a handler's .py file or a handler class. With the last two, the
-    other arguments are `pack`'s: `settings` are its `inputs`, `method`, `dtype` and so on.
+    `source` is a .mar archive, a handler's .py file or a handler class. With a file or a class, the
+    other arguments mean what they do in `pack`, and `settings` are `pack`'s `inputs`, `method`,
+    `dtype` and so on.
     """
     handler = _handler_named(source)
     work = Path(tempfile.mkdtemp(prefix="tensorferry-")).resolve()
@@ -57,13 +58,13 @@ def load(
             raise
     given = [model, weights, batch_size, config, *examples, *extra_files, *settings.values()]
     if any(item is not None for item in given) or (name, version) != ("model", "1.0"):
-        raise Error("an archive holds its own model and settings, so load takes no others with it")
+        raise Error("an archive holds its own model and settings, so give load no other argument")
     _unpack(Path(os.fspath(source)), work)  # type: ignore[arg-type]
     return LocalModel(work, None, {}, remove)
 
 
 def _handler_named(source: object) -> Path | type[Any] | None:
-    """None for an archive."""
+    """The handler's file or class, or None if `source` is an archive."""
     if isinstance(source, type) and hasattr(source, "handle"):
         return source
     path = Path(source) if isinstance(source, (str, os.PathLike)) else None
@@ -72,12 +73,12 @@ def _handler_named(source: object) -> Path | type[Any] | None:
         return path if suffix == ".py" else None
     got = quoted(str(path), 200) if path else getattr(source, "__name__", type(source).__name__)
     raise Error(
-        f"expected a .mar archive, a handler's .py file or its class, got {got}; {_NOT_THE_MODEL}"
+        f"expected a .mar archive, a handler's .py file or its class, got {got}; {_MODEL_HINT}"
     )
 
 
 def _unpack(archive: Path, folder: Path) -> None:
-    """Without the tensorferry that it carries, as this process has its own."""
+    """Leaves out the archive's copy of tensorferry, as this process has its own."""
     members = [name for name in read_archive(archive).files if not name.startswith("tensorferry/")]
     try:
         with zipfile.ZipFile(archive) as contents:
@@ -87,7 +88,7 @@ def _unpack(archive: Path, folder: Path) -> None:
 
 
 class _Remover:
-    """Deletes the folder when called, or when nothing needs it any more."""
+    """Deletes the folder when called, when garbage-collected, or at exit."""
 
     def __init__(self, folder: Path) -> None:
         self._finalizer = weakref.finalize(self, _remove, folder, os.getpid())

@@ -1,7 +1,8 @@
-"""Exporting with a torch whose programs do not keep their guards.
+"""Exporting with an older torch, whose programs do not keep their guards on input sizes.
 
-With `Dim.DYNAMIC`, such a torch drops a guard, and the program answers wrongly where it does not
-hold. With named dimensions it raises, and suggests the ranges and multiples that would be safe.
+With `Dim.DYNAMIC`, such a torch drops the guards, and the program gives wrong outputs for sizes
+that break one. With named dimensions, export raises instead, and suggests ranges and multiples that
+are safe. These are applied, and the export is tried again.
 """
 
 from __future__ import annotations
@@ -30,7 +31,11 @@ def export_with_named_dims(
     sizes: Sequence[int],
     shapes_for: Callable[[Sequence[Any]], Any],
 ) -> Any:
-    """`shapes_for` puts a dimension on each group of free axes, which has one of `sizes`."""
+    """Export the model, narrowing the range of each free axis until torch accepts it.
+
+    `sizes` has the example's size for each group of free axes. `shapes_for` turns a `Dim` for each
+    group into export's `dynamic_shapes`.
+    """
     from torch._dynamo.exc import UserError, UserErrorType
 
     dims = [torch.export.Dim(f"size{number}") for number in range(len(sizes))]
@@ -42,7 +47,8 @@ def export_with_named_dims(
         except UserError as error:
             if error.error_type is not UserErrorType.CONSTRAINT_VIOLATION:
                 raise
-            violation = str(error).partition("\n\nThe error above")[0]  # which torch 2.8 trips on
+            # Torch 2.8 cannot parse its own suggestions with this last paragraph after them.
+            violation = str(error).partition("\n\nThe error above")[0]
         narrower = _suggested(dims, violation) or _narrowed(dims, sizes, violation)
         if narrower is None:
             break
@@ -66,30 +72,33 @@ def _without_fused_attention() -> Iterator[None]:
 
 
 def _suggested(dims: list[Any], violation: str) -> list[Any] | None:
-    """None if torch has nothing new to suggest, or would fix the size of a free axis."""
-    with suppress(Exception):  # it cannot read all of its own suggestions
+    """The dims with torch's suggested fixes. None if they change nothing, or fix an axis's size."""
+    with suppress(Exception):  # torch cannot parse some of its own suggestions
         refined = list(refine_dynamic_shapes_from_suggested_fixes(violation, dims))
         is_free = not any(isinstance(dim, int) for dim in refined)
-        if is_free and list(map(_terms, refined)) != list(map(_terms, dims)):
+        if is_free and list(map(_name_and_range, refined)) != list(map(_name_and_range, dims)):
             return refined
     return None
 
 
 def _narrowed(dims: list[Any], sizes: Sequence[int], violation: str) -> list[Any] | None:
-    """For two common guards that get no suggestion. The next export checks the new ranges."""
+    """Narrow the dims for two common guards for which torch suggests no fix.
+
+    The new ranges are guesses, which the next export checks.
+    """
     narrowed = list(dims)
     for number, guard in ((int(n), text) for n, text in _VIOLATED.findall(violation)):
         dim, size, name = dims[number], sizes[number], f"size{number}"
         guard = _UNEQUAL.sub(r"\1 != \2", _SOURCE.sub("n", guard))
         low, high = dim.min, dim.max
-        if guard.endswith(" != 1"):  # as after a convolution on a tiny image
+        if guard.endswith(" != 1"):  # typical of a convolution on a tiny image
             low = min(max(low * 2 - 2, 3), size)
-        elif bound := _UPPER_BOUND.search(guard):  # as from a table of positions
+        elif bound := _UPPER_BOUND.search(guard):  # typical of a position embedding
             high = int(bound[bound.lastindex or 0]) - ("!=" in bound[0])
         if dim.__name__ == name and low <= size <= high and (low, high) != (dim.min, dim.max):
             narrowed[number] = torch.export.Dim(name, min=low, max=high)
     return None if narrowed == dims else narrowed
 
 
-def _terms(dim: Any) -> tuple[Any, ...]:
+def _name_and_range(dim: Any) -> tuple[Any, ...]:
     return dim.__name__, dim.min, dim.max

@@ -1,4 +1,4 @@
-"""`pack`: stage the files, run torch-model-archiver, and try the archive before it is used."""
+"""`pack`: stage the files, run torch-model-archiver, and test the archive in a new process."""
 
 from __future__ import annotations
 
@@ -61,14 +61,14 @@ def pack(
 ) -> Path:
     """Make STORE/NAME.mar, once it has loaded and run its examples in a clean process.
 
-    If that file holds another version, it is kept as STORE/NAME@VERSION.mar.
+    If STORE/NAME.mar already holds another version, that is kept as STORE/NAME@VERSION.mar.
 
     `model` is a module; a class or its .py file, with `weights`; a TorchScript, .pt2 or ONNX
     file; a Hugging Face folder or name; or None, if `handler` loads its own. `handler` is a class
-    or its .py file. An example is a request's value, or the `Path` of a file that holds one, or
-    several as a TF Serving warmup file does. `config` is TorchServe's model YAML, and the arguments
-    from `inputs` to `weights_key` are the settings in its `tensorferry:` section. `requirements`
-    is a pip requirements file, which `serve` checks.
+    or its .py file. An example is a request's value, or the `Path` of a file that holds one
+    request or several (such as a TF Serving warmup file). `config` is TorchServe's model YAML, and
+    the arguments from `inputs` to `weights_key` are the settings in its `tensorferry:` section.
+    `requirements` is a pip requirements file, which `serve` checks.
     """
     if not re.fullmatch(r"[A-Za-z0-9][\w.-]*", name, re.ASCII):
         raise Error(f"expected a name of letters, digits, _, - and ., got {quoted(name)}")
@@ -82,7 +82,8 @@ def pack(
 
     try:
         Path(store).mkdir(parents=True, exist_ok=True)
-        # Inside the store, so that the last step is a rename, and hidden, so no server loads it.
+        # The work folder is inside the store, so that the last step is an atomic rename. It is
+        # hidden, so that no server loads the unfinished archive.
         with tempfile.TemporaryDirectory(prefix=".pack-", dir=Path(store).absolute()) as work:
             stage = Stage(Path(work).resolve())
             if lacking := requirements and add_requirements(stage, Path(requirements)):
@@ -101,7 +102,7 @@ def pack(
                 archive = _run_archiver(stage, name, str(version))
             with step("Loading it and running its examples in a clean process", shown=progress):
                 report = _try_archive(stage, archive, config)
-            if progress and needs.is_demanding:
+            if progress and needs.is_above_minimum:
                 say(f"note: its server needs {needs}")
             for note in report.get("notes", []) if progress else []:
                 say(note)
@@ -119,7 +120,11 @@ def _is_pickled(weights: Path) -> bool:
 
 
 def _convert_weights(stage: Stage, config: dict[str, Any]) -> str | None:
-    """Only the class can tell which of a checkpoint's tensors are its own. Returns a note."""
+    """Replace a pickled checkpoint with safetensors. Returns a note for the user, if any.
+
+    This runs in a clean process, as it takes the model's class to tell which of the checkpoint's
+    tensors are the weights.
+    """
     folder, target = stage.work / "unpacked", stage.work / "weights.safetensors"
     stage.linked_copy(folder)
     names = {option: path.name for option, path in stage.options.items()}
@@ -137,7 +142,7 @@ def _run_archiver(stage: Stage, name: str, version: str) -> Path:
     command = [sys.executable, "-m", "model_archiver.model_packaging", f"--model-name={name}"]
     command += [f"--{option}={path.relative_to(stage.work)}" for option, path in options.items()]
     command += [f"--version={version}", "--export-path=.", "--archive-format=zip-store"]
-    scratch = stage.work / "scratch"  # it deletes $TMPDIR/NAME without asking
+    scratch = stage.work / "scratch"  # the archiver deletes $TMPDIR/NAME if that exists
     scratch.mkdir()
     run = _run(command, stage.work, TMPDIR=str(scratch))
     if run.returncode:
@@ -146,7 +151,7 @@ def _run_archiver(stage: Stage, name: str, version: str) -> Path:
 
 
 def _try_archive(stage: Stage, archive: Path, config: dict[str, Any]) -> dict[str, Any]:
-    """What this finds goes into the archive: the signature, and the verdicts on batching."""
+    """Load and run the archive, then add the signature and batching verdicts that were found."""
     unpacked = stage.work / "unpacked"
     with zipfile.ZipFile(archive) as contents:
         contents.extractall(unpacked)
@@ -160,7 +165,10 @@ def _try_archive(stage: Stage, archive: Path, config: dict[str, Any]) -> dict[st
 def _in_clean_process(
     stage: Stage, unpacked: Path, config: dict[str, Any], *task: object
 ) -> dict[str, Any]:
-    """The process has the folder, which it uses up, and the installed packages, but no more."""
+    """Run a task of trial.py in the folder `unpacked`, and then delete that folder.
+
+    Like a worker, the process can import only from that folder and from installed packages.
+    """
     result, timeout = stage.work / "report.json", config["startupTimeout"]
     result.unlink(missing_ok=True)
     command = [sys.executable, "-m", "tensorferry.archive.trial", str(result), json.dumps(task)]
@@ -189,7 +197,7 @@ def _in_clean_process(
 def _run(
     command: list[str], folder: Path, timeout: float | None = None, **variables: str
 ) -> subprocess.CompletedProcess[str]:
-    # Not a pipe, which would stay open for as long as any process that a handler started.
+    # Output goes to a file, as reading a pipe would also wait for processes that a handler started.
     with tempfile.TemporaryFile("w+", errors="replace") as output:
         run = subprocess.run(
             command,
@@ -217,7 +225,7 @@ def _python_path() -> list[Path]:
 
 
 def _path_hint(module: str | None) -> str:
-    """For a module that the clean process lacked, and that PYTHONPATH would have given it."""
+    """Advice for a module that the clean process lacked, if the caller's PYTHONPATH has it."""
     if module is None or "." in module:  # the package itself was found
         return ""
     spec = PathFinder.find_spec(module, list(map(str, _python_path())))
@@ -225,8 +233,8 @@ def _path_hint(module: str | None) -> str:
         return ""
     place = next(iter(spec.submodule_search_locations or ()), spec.origin)
     return (
-        f". Here it is found through PYTHONPATH, which the clean process drops, as a server will "
-        f"not have it. Add {place} with --extra-file or extra_files=, or install it as a package"
+        ". This program finds that module through PYTHONPATH, which a server will not have. "
+        f"Add {place} with --extra-file or extra_files=, or install it as a package"
     )
 
 

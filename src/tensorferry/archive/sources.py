@@ -1,4 +1,4 @@
-"""Puts what the user gave on a stage: the model in any form, its handler, files and examples."""
+"""Stages what the user gave to `pack` or `load`: the model, its handler, files and examples."""
 
 from __future__ import annotations
 
@@ -89,7 +89,7 @@ def stage_model(
 
 
 def _warn_of_lost_guards(version: str | None) -> None:
-    """For a user's own program, which does not tell how its free axes were declared."""
+    """A program that the user exported does not record which kind of `Dim` was used."""
     if version and _AUTOMATIC_DIMS_SINCE <= release(version) < release(GUARDS_SINCE):
         say(
             f"warning: torch {version} drops the conditions on an axis exported as Dim.AUTO or "
@@ -106,12 +106,12 @@ def _add_export(
     config: dict[str, Any],
     progress: bool,
 ) -> None:
-    """Also takes out of `config` the settings that the exported program now holds."""
+    """Export the module, and remove from `config` the settings that are baked into the program."""
     settings = Settings.from_config(config)
     examples, specs = [decode(message) for message in messages], settings.inputs
     if handler is not None:
         source = handler if isinstance(handler, type) else stage.options["handler"]
-        examples, specs = hooks.through_handler(source, stage.files, examples, specs)
+        examples, specs = hooks.prepare_examples(source, stage.files, examples, specs)
     if not examples:
         raise Error("a module is exported by running it, so it needs examples=[...]")
     path = stage.place("model.pt2", "serialized-file")
@@ -119,12 +119,12 @@ def _add_export(
         specs = export_module(module, examples, replace(settings, inputs=specs), path)
     for key in _BAKED_IN_BY_EXPORT:
         config[SECTION].pop(key, None)
-    if handler is None:  # the program forgets its axes' names
+    if handler is None:  # an exported program does not keep the names of its axes
         config[SECTION]["inputs"] = specs
 
 
 def _encoded_examples(examples: Iterable[Any], inputs: Mapping[str, Spec]) -> dict[str, bytes]:
-    """By the names that they will have in the archive, and in errors."""
+    """Each example as a message, under the name that the archive and errors will use for it."""
     if isinstance(examples, (Mapping, str, bytes, os.PathLike)) or hasattr(examples, "shape"):
         raise Error("expected a list of examples; put a single one in brackets")
     values = [found for example in examples for found in _with_origins(example, inputs)]
@@ -139,7 +139,7 @@ def _encoded_examples(examples: Iterable[Any], inputs: Mapping[str, Spec]) -> di
 
 
 def _with_origins(example: Any, inputs: Mapping[str, Spec]) -> list[tuple[Any, str]]:
-    """The example's values, each with what its name should say of where it came from."""
+    """The example's values, each with a suffix for its name that says which file it came from."""
     if not isinstance(example, os.PathLike):
         return [(example, "")]
     origin = "-" + re.sub(r"[^\w.-]+", "_", Path(example).name, flags=re.ASCII)[:100]
@@ -165,10 +165,11 @@ def _download(name: str, progress: bool) -> Path:
             wanted = pretrained_files(huggingface_hub.list_repo_files(name))
             return Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted))
         except Exception as error:
-            with contextlib.suppress(Exception):  # offline, an earlier download will do
+            with contextlib.suppress(Exception):  # when offline, use an earlier download
                 config = huggingface_hub.hf_hub_download(name, "config.json", local_files_only=True)
                 return Path(config).parent
             reason = str(error).strip().partition("\n")[0]
             raise Error(
-                f"{name} is no file or folder here, and Hugging Face did not give it: {reason}"
+                f"there is no file or folder {name}, and downloading it from Hugging Face failed: "
+                f"{reason}"
             ) from error

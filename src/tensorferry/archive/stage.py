@@ -25,14 +25,14 @@ _PICKLED_WEIGHTS = (".bin", ".pt", ".pth")
 
 
 class Stage:
-    """`files` holds what the archiver takes as extra files, and `options` its other arguments."""
+    """`files` is the archiver's --extra-files folder. `options` has its other file arguments."""
 
     def __init__(self, work: Path) -> None:
         self.work = work
         self.files = work / "files"
         self.options: dict[str, Path] = {}
         self._named = work / "named"
-        self._given: dict[str, Path] = {}  # a model's files by name, as the user spelled them
+        self._given: dict[str, Path] = {}  # the user's path for each name in the archive
         self._taken = {"tensorferry", "MAR-INF", SIGNATURE_FILE, BATCHING_FILE}
         self.files.mkdir()
         self._named.mkdir()
@@ -42,7 +42,10 @@ class Stage:
         shutil.copytree(package, self.files / "tensorferry", ignore=shutil.ignore_patterns("*.pyc"))
 
     def place(self, name: str, option: str | None = None) -> Path:
-        """Where to put a file that will have this name in the archive."""
+        """Reserve a name in the archive, and return the path to write that file to.
+
+        `option` is the archiver's argument that names the file, if it is not an extra file.
+        """
         top = Path(name).parts[0]
         if top in self._taken:
             raise Error(f"two things in the archive would be named {quoted(top)}; rename one")
@@ -61,14 +64,14 @@ class Stage:
             self.add_entry(Path(file).stem, name)
 
     def add_entry(self, module: str, name: str) -> None:
-        """The file that TorchServe imports, which leads it to the handler in `module`."""
+        """Write the file that TorchServe imports, which points it to the handler in `module`."""
         text = Path(entry.__file__).read_text()
         text += f"\n\nglobals().update(entry_point({module!r}, {name!r}, {entry.runtime()!r}))\n"
         path = self.place(f"{module.rpartition('.')[2]}_entry.py", "handler")
         path.write_text(text, encoding="utf-8")
 
     def add_source(self, path: Path) -> Path:
-        """One file may hold both the handler and the model."""
+        """Link a .py file, unless it is staged already: one file may hold handler and model."""
         if path.suffix != ".py" or not re.fullmatch(r"[\w-]+", path.stem):
             raise Error(f"expected a .py file with a plain name, got {path}")
         if (self.files / path.name).resolve() != path.resolve():
@@ -105,11 +108,12 @@ class Stage:
         for name in onnx_side_files(path) if kind is ModelFormat.ONNX else ():
             if Path(name).is_absolute() or ".." in Path(name).parts:
                 raise Error(f"{path} keeps weights outside its folder, in {quoted(name)}")
+            # Several side files may share a subfolder.
             self._taken.discard(Path(name).parts[0] if "/" in name else "")
             _link(path.parent / name, self.place(name))
 
     def add_extra(self, path: Path) -> None:
-        """A file, or a folder under its own name."""
+        """Add a file, or a folder with all that is in it, under its own name."""
         name = path.absolute().name if path.name not in ("", "..") else path.resolve().name
         target = self.place(name)
         if not path.is_dir():
@@ -117,7 +121,7 @@ class Stage:
         elif self.work.resolve().is_relative_to(path.resolve()):
             raise Error(
                 f"the extra folder {path} holds the model store or the temporary folder; "
-                "name what is in it instead"
+                "give the files that you need from it instead"
             )
         else:
             shutil.copytree(path, target, copy_function=lambda a, b: _link(Path(a), Path(b)))
@@ -127,9 +131,9 @@ class Stage:
             self.place(f"{name}.safetensors").write_bytes(message)
 
     def make_unpacked(self, name: str, version: str) -> dict[Path, Path]:
-        """Make `files` what a server would unpack the archive to, without writing an archive.
+        """Turn `files` into an unpacked archive, without writing the archive itself.
 
-        Links become copies, as a handler may write to its files. Returns where each came from.
+        Links become copies, as a handler may write to its files. Returns each copy's original path.
         """
         about = {"modelName": name, "modelVersion": version}
         for option, path in self.options.items():
@@ -143,12 +147,12 @@ class Stage:
         return originals
 
     def linked_copy(self, folder: Path) -> None:
-        """Lay out in `folder` all that is staged so far."""
+        """Copy all that is staged so far into `folder`, keeping links as links."""
         for part in (self.files, self._named):
             shutil.copytree(part, folder, symlinks=True, dirs_exist_ok=True)
 
     def with_given_paths(self, text: str, folder: Path) -> str:
-        """A message about an unpacked `folder`, with the user's own paths, which outlast it."""
+        """Replace paths inside the temporary `folder` with those that the user gave."""
         for name, given in self._given.items():
             text = text.replace(str(folder / name), str(given))
         return text.replace(f"{folder}{os.sep}", "")
@@ -159,7 +163,7 @@ class Stage:
 
 
 def pretrained_files(names: Iterable[str]) -> list[str]:
-    """Of a Hugging Face model's files, one set of weights and all that is not weights."""
+    """The files of a Hugging Face model to keep: one set of weights, and all the other files."""
     top_level = [name for name in names if "/" not in name and not name.startswith(".")]
     has_safetensors = any(name.endswith(".safetensors") for name in top_level)
     unwanted = _OTHER_FRAMEWORKS + (_PICKLED_WEIGHTS if has_safetensors else ())

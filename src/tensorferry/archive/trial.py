@@ -1,4 +1,4 @@
-"""What `pack` does with the user's code in a clean process, inside an unpacked archive."""
+"""The clean process in which `pack` runs the user's code, inside an unpacked archive."""
 
 from __future__ import annotations
 
@@ -34,7 +34,8 @@ def load_service(folder: Path, batch_size: int, gpu_id: int | None) -> Any:
     """TorchServe's own `Service` for the model in a folder that is on `sys.path`."""
     model = json.loads((folder / MANIFEST).read_bytes())["model"]
     name, handler = model["modelName"], model["handler"]
-    # The loader would report a missing import here as a missing ts.torch_handler module.
+    # Imported first, as TorchServe's loader reports any failed import in a handler as a missing
+    # ts.torch_handler module.
     import_handler(folder, handler)
     service = TsModelLoader().load(
         name, str(folder), handler, gpu_id, batch_size, metrics_cache=new_metrics(name)
@@ -59,7 +60,7 @@ def _convert(folder: Path, names: dict[str, str], target: str) -> dict[str, Any]
 
 
 def _is_mentioned(folder: Path, names: dict[str, str]) -> bool:
-    """Whether the user's code or settings refer to the checkpoint, and so may read all of it."""
+    """Whether the user's code or config names the checkpoint, and so may need the original."""
     checkpoint = Path(names["serialized-file"])
     signs = ["serializedFile", checkpoint.name, f"*{checkpoint.suffix or '.pt'}"]
     sources = set(folder.rglob("*.py")) - set(folder.glob("tensorferry/**/*.py"))
@@ -68,7 +69,7 @@ def _is_mentioned(folder: Path, names: dict[str, str]) -> bool:
 
 
 def _load(folder: Path, config_file: str) -> dict[str, Any]:
-    """Load it as a worker would."""
+    """Load the archive as a worker would, which also runs its examples."""
     config = yaml.safe_load((folder / config_file).read_bytes())
     service = load_service(folder, config["batchSize"], first_gpu(config))
     handler = getattr(service._entry_point, "__self__", None)
@@ -81,7 +82,7 @@ def _load(folder: Path, config_file: str) -> dict[str, Any]:
 
 
 def _try_on_other_handler(service: Any, example: Path) -> None:
-    """Bytes go under `data` as they are, and any other example as a message."""
+    """Call a handler that is no TensorHandler. Bytes go as they are, other values encoded."""
     message = example.read_bytes()
     value = decode(message)
     context = service.context
@@ -101,7 +102,7 @@ def _missing_module(error: BaseException | None) -> str | None:
 
 
 def _exit() -> NoReturn:
-    """Python would wait for a handler's threads, and leave its processes running."""
+    """A normal exit would wait for a handler's threads, and leave its child processes running."""
     sys.stdout.flush()
     sys.stderr.flush()
     for child in psutil.Process().children(recursive=True):
@@ -119,8 +120,12 @@ if __name__ == "__main__":
     except (Exception, SystemExit) as error:
         traceback.print_exc()
         frames = traceback.extract_tb(error.__traceback__)
-        theirs = [f for f in frames if Path(f.filename).parent == Path.cwd()]
-        where = f" (at {Path(theirs[-1].filename).name}:{theirs[-1].lineno})" if theirs else ""
+        in_archive = [f for f in frames if Path(f.filename).parent == Path.cwd()]
+        where = (
+            f" (at {Path(in_archive[-1].filename).name}:{in_archive[-1].lineno})"
+            if in_archive
+            else ""
+        )
         report = {"error": causes.summary(error) + ("" if isinstance(error, Error) else where)}
         report["missing"] = _missing_module(error)
     Path(sys.argv[1]).write_text(json.dumps(report))

@@ -12,7 +12,10 @@ from tensorferry.files.mar import ArchiveFacts, read_archive, version_order
 
 
 def put_in_store(archive: Path, store: Path, *, progress: bool) -> Path:
-    """The old archive is kept if both have version numbers. Of two hashes, neither is higher."""
+    """Move the archive into the store, and keep the old one if it is another numbered version.
+
+    Versions such as commit hashes have no order, so an archive with one is simply replaced.
+    """
     new, target = read_archive(archive), store / archive.name
     old = _read(target)
     is_other_version = old and old.name == new.name and old.version != new.version
@@ -26,8 +29,8 @@ def put_in_store(archive: Path, store: Path, *, progress: bool) -> Path:
     highest = max([new.version, *(other.version for other in others)], key=version_order)
     if highest != new.version:
         say(
-            f"warning: {store} also holds version {highest}, which serve on that folder makes the "
-            "default, as it is higher"
+            f"warning: {store} also holds version {highest}, which is higher, so serving that "
+            "folder makes it the default"
         )
     return target
 
@@ -37,7 +40,7 @@ def _is_numbered(archive: ArchiveFacts) -> bool:
 
 
 def _path_of(archive: ArchiveFacts, store: Path) -> Path:
-    """No model's name has an @."""
+    """`pack` allows no @ in a name, so this cannot clash with another model's file."""
     return store / f"{archive.name}@{urllib.parse.quote(archive.version, '+')}.mar"
 
 

@@ -1,4 +1,4 @@
-"""How the FILE and INPUT=FILE words of a command make requests. It needs no torch."""
+"""Turns a command's FILE and INPUT=FILE arguments into requests, without importing torch."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from tensorferry.wire.signature import Signature, Spec, as_arguments, bind
 
 
 def split_words(words: Iterable[str]) -> tuple[list[Path], dict[str, Path]]:
-    """The files that are each a request, and those that are given for an input by name."""
+    """Split arguments into FILEs, each a whole request, and INPUT=FILE pairs."""
     files, named = [], {}
     for word in words:
         name, _, path = word.partition("=")
@@ -40,12 +40,12 @@ def named_spec(signature: Signature, name: str) -> Spec:
 
 
 def joined(value: Any, others: Mapping[str, Spec], shared: dict[str, Any]) -> Any:
-    """A file's request, with the inputs that were given by name."""
+    """Add the `shared` INPUT=FILE values to a file's request, which fills the `others`."""
     if not shared:
         return value
     args, kwargs = as_arguments(value)
     if len(args) > len(others):
-        raise InvalidInput("the model names no input that is left for it; write INPUT=FILE")
+        raise InvalidInput("the model has no input that is left for this file; write INPUT=FILE")
     inputs = bind(Signature(others), args, kwargs)
     if twice := [name for name in inputs if name in shared]:
         raise InvalidInput(f"expected each input once, got {quoted(twice[0])} here and by name")
@@ -53,7 +53,7 @@ def joined(value: Any, others: Mapping[str, Spec], shared: dict[str, Any]) -> An
 
 
 def by_position(value: Any, names: list[str]) -> Any:
-    """np.savez calls the arrays that it gets without names arr_0, arr_1 and so on."""
+    """Treat arr_0, arr_1 and so on, as np.savez calls unnamed arrays, as positional inputs."""
     if not isinstance(value, dict) or "arr_0" not in value or "arr_0" in names:
         return value
     named = dict(value)

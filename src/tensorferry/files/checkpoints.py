@@ -1,4 +1,4 @@
-"""A file of weights, mapped into memory rather than read, and without running any of its code."""
+"""Memory-maps a file of weights, without running any code that it holds."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from tensorferry.files.disk import open_zip, opened, parsing
 from tensorferry.files.models import ModelFormat, model_format
 from tensorferry.wire.decoder import decode
 
-# So that a checkpoint gives the same weights on every torch.
+# What weights_only=True allows only after torch 2.4. These count as allowed on every torch, so
+# that the choice of weights in a checkpoint does not depend on the version.
 _ALLOWED_AFTER_2_4 = {"_codecs.encode", "builtins.bytearray", "builtins.complex", "builtins.set"}
 
 
@@ -24,7 +25,7 @@ class Checkpoint(NamedTuple):
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
-    # Here, as only a worker for a class needs them.
+    # Imported late, as only a worker that loads a class and its weights needs these.
     from torch._weights_only_unpickler import _get_allowed_globals
 
     from tensorferry.files.binary.state_dicts import with_tied_weights

@@ -1,4 +1,4 @@
-"""Which format a file of values is in, told by its content alone."""
+"""Detects the format of a file of values from its content, whatever its name."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ import re
 
 from tensorferry.errors import DecodeError, quoted
 from tensorferry.files.binary.tfrecord import starts_with_record
-from tensorferry.files.disk import open_zip, unicode_text, with_plain_lines
+from tensorferry.files.disk import normalize_newlines, open_zip, unicode_text
 from tensorferry.files.text.tables import looks_like_table
 from tensorferry.interop.json_text import MAX_JSON_BYTES, object_end
 from tensorferry.wire.lookalikes import MEDIA, FileKind, identify, kind_by_magic, kind_by_members
 
 
 class Format(str, enum.Enum):
-    """By the names that `convert --to` takes."""
+    """The values are the names that `convert --to` takes."""
 
     SAFETENSORS = "safetensors"
     NPY = "npy"
@@ -45,8 +45,8 @@ _BY_KIND = {
     FileKind.GZIP: Format.GZIP,
     **dict.fromkeys(MEDIA, Format.MEDIA),
 }
-CONTROL_CHARACTER = re.compile(r"[\0-\x08\x0e-\x1a\x1c-\x1f]")  # which no text has
-_PRINTED = re.compile(r"(tensor|array)\((?![^\W\d]\w*\))")  # and not a column such as array(x)
+CONTROL_CHARACTER = re.compile(r"[\0-\x08\x0e-\x1a\x1c-\x1f]")  # marks a file as binary
+_PRINTED = re.compile(r"(tensor|array)\((?![^\W\d]\w*\))")  # but not a column named array(x)
 _NAME_IN_BRACKETS = re.compile(r"""[\[{][^\n"'\[\]{}]*[\]}]""")
 _TABLE_SAMPLE_BYTES = 2**24  # a header can name every pixel of an image
 _TRITON = {
@@ -56,8 +56,8 @@ _TRITON = {
 
 
 def format_of(data: bytes) -> Format:
-    """Raises `DecodeError`, with what the bytes seem to be, if they are in no format of ours."""
-    if starts_with_record(data):  # a length, which can spell any magic number
+    """Raises `DecodeError`, saying what the bytes seem to be, if the format is not supported."""
+    if starts_with_record(data):  # checked first: its length may equal any magic number
         return Format.WARMUP
     kind = kind_by_magic(data)
     if kind is FileKind.ZIP:
@@ -71,34 +71,38 @@ def format_of(data: bytes) -> Format:
     if text.startswith(("{", "[")) and not CONTROL_CHARACTER.search(text[:8]):
         return _object_format(with_utf8_json(data)) if text[0] == "{" else Format.LIST_TEXT
     if _PRINTED.match(text):
-        raise _unknown(
+        raise _unsupported(
             "a printed tensor, whose values are rounded; save the tensor, or its tolist()"
         )
     if _is_table(data):
         return Format.TABLE
     if data[5:8] == bytes(3) and data[12:13] in (b"\x12", b"\x1a", b"\x22", b"\x32"):
-        return Format.WARMUP  # whose first length is damaged, as its reader will say
-    raise _unknown(_guess(data))
+        return Format.WARMUP  # with a damaged first length, which its reader will report
+    raise _unsupported(_guess(data))
 
 
 def text_at_start(data: bytes, size: int = 2**16) -> str:
-    """Enough of the text to tell its format by."""
-    return with_plain_lines(data[:size].decode(json.detect_encoding(data), "replace")).lstrip()
+    """The first `size` bytes as text. The default is enough to detect a format."""
+    return normalize_newlines(data[:size].decode(json.detect_encoding(data), "replace")).lstrip()
 
 
 def with_utf8_json(body: bytes) -> bytes:
-    """A Triton body that is all JSON may have been saved as UTF-16. One with bytes is UTF-8."""
+    """Convert a UTF-16 or UTF-32 Triton body to UTF-8. One with binary data is UTF-8 already."""
     return body if json.detect_encoding(body).startswith("utf-8") else unicode_text(body).encode()
 
 
 def media_name(data: bytes) -> str | None:
-    """Such as "a JPEG image", if the bytes are an image or a sound."""
+    """A name such as "a JPEG image", or None if the bytes are no image or sound."""
     kind = kind_by_magic(data)
     return kind.noun if kind in MEDIA else None
 
 
 def _is_table(data: bytes, *, below_brackets: bool = False) -> bool:
-    """List text ends where its first bracket closes, so rows below [mm],[kg] are a table's."""
+    """Whether the text has rows of numbers.
+
+    `below_brackets` skips lines with a closing bracket. JSON ends at one, so any numbers on the
+    other lines belong to a table with a header such as [mm],[kg].
+    """
     if CONTROL_CHARACTER.search(text_at_start(data)):
         return False
     text = text_at_start(data, _TABLE_SAMPLE_BYTES)
@@ -110,9 +114,9 @@ def _zip_format(names: list[str]) -> Format:
     if kind in _BY_KIND:
         return _BY_KIND[kind]
     if kind is FileKind.ZIP:
-        raise _unknown(f"a zip file of {quoted(', '.join(names))}")
+        raise _unsupported(f"a zip file of {quoted(', '.join(names))}")
     fix = "save its sheet as CSV" if kind is FileKind.SPREADSHEET else "give it to tensorferry pack"
-    raise _unknown(f"{kind.noun}; {fix}")
+    raise _unsupported(f"{kind.noun}; {fix}")
 
 
 def _object_format(data: bytes) -> Format:
@@ -131,11 +135,11 @@ def _guess(data: bytes) -> str:
         return f"what seems to be {seems.partition('; ')[0]}"
     return (
         f"{len(data):,} bytes that start {data[:8].hex(' ')}; if they are a tensor's bare bytes, "
-        "only their writer knows the shape and dtype"
+        "they have no shape or dtype, so save the tensor as .npy or safetensors"
     )
 
 
-def _unknown(got: str) -> DecodeError:
+def _unsupported(got: str) -> DecodeError:
     return DecodeError(
         "expected safetensors, .npy, .npz, torch.save tensors, a TensorProto, a warmup file, "
         f"a Triton body, list text, CSV or a model archive, got {got}"

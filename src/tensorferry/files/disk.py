@@ -1,4 +1,4 @@
-"""What every reader of a local file shares: opening it, its errors, and the one size limit."""
+"""Shared by all readers of local files: opening, error messages, and the size limit."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ from tensorferry.wire.trees import CONTAINERS, children
 
 MAX_FILE_BYTES = 2**31  # of a file, and also of what it unpacks to
 
-_PART_BYTES = 64  # about what Python needs for a list or a string, however empty
+_PART_BYTES = 64  # about the memory of an empty Python list or string
 
 
 class FileBudget(Budget):
-    """The size limit, for readers that take a budget. Small parts count by their memory."""
+    """A `Budget` of MAX_FILE_BYTES, in which each list or string counts by its memory."""
 
     def take_bytes(self, count: int) -> None:
         self._bytes += count
@@ -41,7 +41,11 @@ def check_size(size: int) -> None:
 
 
 def check_expanded_size(value: Any) -> None:
-    """A pickle or YAML can repeat a part or hold itself, and each part's name repeats its keys."""
+    """Check the size that a value has once its shared parts are written out in full.
+
+    A small pickle or YAML file can refer to one part many times, or contain itself. A key counts
+    once for each part below it, as the name of every such part includes the key.
+    """
     measured: dict[tuple[int, int], tuple[int, int]] = {}
 
     def parts_and_bytes(part: Any, depth: int) -> tuple[int, int]:
@@ -63,7 +67,7 @@ def check_expanded_size(value: Any) -> None:
 
 @contextlib.contextmanager
 def opened(path: Path) -> Iterator[BinaryIO]:
-    """The file, whose name goes in front of any error."""
+    """Open the file for reading, and put its name in front of any error raised in the block."""
     name = printable(str(path))
     try:
         with within(name), path.open("rb") as file:
@@ -85,7 +89,7 @@ def read_whole(file: BinaryIO) -> bytes:
 
 @contextlib.contextmanager
 def parsing(problem: str) -> Iterator[None]:
-    """Around another library's parser, as on damaged bytes those raise errors of every type."""
+    """Turn any exception into a `DecodeError`, as other libraries' parsers raise many types."""
     try:
         yield
     except Error:
@@ -96,9 +100,9 @@ def parsing(problem: str) -> Iterator[None]:
 
 
 def unicode_text(data: bytes) -> str:
-    """UTF-8, -16 or -32, as `json` tells them apart. Guessing a code page could change letters."""
+    """Decode UTF-8, -16 or -32. A code page is refused, as a wrong guess would change letters."""
     try:
-        return with_plain_lines(data.decode(json.detect_encoding(data)))
+        return normalize_newlines(data.decode(json.detect_encoding(data)))
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise DecodeError(
@@ -107,8 +111,8 @@ def unicode_text(data: bytes) -> str:
         ) from None
 
 
-def with_plain_lines(text: str) -> str:
-    # \r\r\n is what Python's csv module writes on Windows, and Ctrl-Z ends a file from `copy`.
+def normalize_newlines(text: str) -> str:
+    # On Windows, Python's csv module can write \r\r\n, and `copy` appends a Ctrl-Z.
     return re.sub(r"\r\r?\n|\r", "\n", text.lstrip("\ufeff").removesuffix("\x1a"))
 
 

@@ -1,4 +1,4 @@
-"""index_to_name.json, in the forms that TorchServe reads and however it was saved."""
+"""Reads index_to_name.json, in each layout that TorchServe takes and any Unicode encoding."""
 
 from pathlib import Path
 from typing import Any

@@ -1,4 +1,4 @@
-"""What a model archive says of itself, read without running any of it."""
+"""Reads a model archive's manifest, config and signature, without running any of its code."""
 
 from __future__ import annotations
 
@@ -25,11 +25,12 @@ SIGNATURE_FILE = "tensorferry-signature.json"
 BATCHING_FILE = "tensorferry-batching.json"
 EXAMPLE_FILES = "example-*.safetensors"
 
-DEFAULTED = "defaultedByPack"  # the config's keys that the user did not choose
-# In TorchServe's frontend, a lone request waits out this many milliseconds. With less, one batch's
-# callers are too late for the next. The direct path chooses its own moment, unless the user has.
+DEFAULTED = "defaultedByPack"  # lists the config's keys that pack set, and not the user
+# TorchServe's frontend holds a request for up to this many milliseconds to fill a batch. With a
+# shorter delay, the callers of one batch come back too late to join the next. The direct path
+# ignores this default, and uses only a delay that the user set.
 DEFAULT_DELAY = {"maxBatchDelay": 5, DEFAULTED: ["maxBatchDelay"]}
-_USUAL_BATCH_DELAY_MS = 100
+_TORCHSERVE_BATCH_DELAY_MS = 100
 
 
 class ArchiveFacts(NamedTuple):
@@ -39,7 +40,7 @@ class ArchiveFacts(NamedTuple):
     handler: str
     config: dict[str, Any]
     signature: dict[str, Any] | None
-    files: dict[str, int]  # and their sizes
+    files: dict[str, int]  # each file's size, by its name
     needs: Needs | None = None  # known only if `pack` made it
     requirements: bytes = b""  # the content of its requirements file
     checksum: str = ""  # of its files
@@ -50,7 +51,7 @@ class ArchiveFacts(NamedTuple):
 
 
 def is_archive(path: Path) -> bool:
-    """Found from the zip's directory alone, as a model's weights can be of any size."""
+    """Reads only the zip's directory, as an archive may be larger than the size limit."""
     if not path.is_file():  # a pipe can be read only once
         return False
     with disk.opened(path) as file:
@@ -98,15 +99,15 @@ def archive_facts(archive: zipfile.ZipFile, path: Path) -> ArchiveFacts:
 
 
 def batch_delay(config: Mapping[str, Any], batch_size: int) -> float:
-    """The longest that a request waits for its batch mates, in seconds, as TorchServe reads it."""
+    """The longest that TorchServe holds a request to fill a batch, in seconds."""
     if batch_size == 1:
         return 0
     delay = config.get("maxBatchDelay")
-    return (delay if type(delay) is int and delay > 0 else _USUAL_BATCH_DELAY_MS) / 1000
+    return (delay if type(delay) is int and delay > 0 else _TORCHSERVE_BATCH_DELAY_MS) / 1000
 
 
 def version_order(version: str) -> tuple[Any, ...]:
-    """A key to sort by: 2.0 < 10.0rc1 < 10.0. Other text comes first, with its numbers in order."""
+    """A sort key: 2.0 < 10.0rc1 < 10.0. Text that is no version number sorts before those."""
     try:
         return True, Version(version), version
     except InvalidVersion:

@@ -47,7 +47,7 @@ def model_format(path: Path) -> ModelFormat:
             kind = kind_by_members(open_zip(file).namelist())
     if kind in _BY_KIND:
         return _BY_KIND[kind]
-    if FileKind.ONNX.magic.match(head):  # even if a TensorProto could start so too
+    if FileKind.ONNX.magic.match(head):  # a TensorProto can start alike, but is no model
         return ModelFormat.ONNX
     if kind is FileKind.LFS_POINTER:
         raise Error(f"{path} is a Git LFS pointer, not the model; run git lfs pull")

@@ -15,17 +15,17 @@ from tensorferry.files.models import ModelFormat
 RUNTIME_FILE = "tensorferry-runtime.json"
 OLDEST_PYTHON, OLDEST_TORCH = "3.9", "2.4"
 GUARDS_SINCE = "2.9"  # the first torch whose exported programs keep their guards
-PICKLED_PRETRAINED_SINCE = "2.6"  # transformers reads a pytorch_model.bin with no older torch
+PICKLED_PRETRAINED_SINCE = "2.6"  # transformers needs this torch to read a pytorch_model.bin
 
-_TIED = (ModelFormat.EXPORT, ModelFormat.AOT)  # to the version of torch that saved them
-# What transformers 5 saves and 4 ignores or takes otherwise, so that the answers are wrong.
+_VERSION_BOUND = (ModelFormat.EXPORT, ModelFormat.AOT)  # load only in the torch that saved them
+# Settings saved by transformers 5 that version 4 ignores or misreads, which gives wrong outputs.
 _MISREAD_BY_4 = re.compile(
     r'"rope_parameters"(?=: {)|"scale_decoder_outputs": false|"model_type": "mt5"'
 )
 
 
 class Needs(NamedTuple):
-    """An archive keeps this in RUNTIME_FILE. The versions are the oldest that will do."""
+    """Stored in an archive as RUNTIME_FILE. The versions are minimums."""
 
     python: str
     torch: str
@@ -34,25 +34,25 @@ class Needs(NamedTuple):
     packed_with_torch: str | None = None  # release 0.1 did not record it
 
     @property
-    def is_tied(self) -> bool:
-        return self.format in _TIED
+    def is_version_bound(self) -> bool:
+        return self.format in _VERSION_BOUND
 
     @property
-    def is_demanding(self) -> bool:
-        """Whether the oldest supported server, with the format's usual package, will not do."""
+    def is_above_minimum(self) -> bool:
+        """Whether a server needs a particular version of torch or of a package."""
         has_bound = any(">" in package for package in self.packages)
-        return self.is_tied or self.torch != OLDEST_TORCH or has_bound
+        return self.is_version_bound or self.torch != OLDEST_TORCH or has_bound
 
     def __str__(self) -> str:
         torch = f"torch {self.torch} or later"
-        if self.is_tied:
+        if self.is_version_bound:
             torch = f"torch {self.torch}, as a .pt2 is tied to its version"
         elif self.format == ModelFormat.TORCHSCRIPT:
             torch += " that has the model's operators"
         return "; ".join([f"Python {self.python} or later", torch, *self.packages])
 
     def python_problem(self) -> str | None:
-        """Why a server in this environment could not run the archive, if so."""
+        """Why this Python cannot run the archive, or None if it can."""
         if release(self.python) <= sys.version_info[:2]:
             return None
         packer = "the tensorferry that packed it" if self.packed_with_torch else "tensorferry 0.1"
@@ -69,7 +69,7 @@ def release(version: str) -> tuple[int, ...]:
 
 
 def needs_of_model(kind: ModelFormat | None, made_with: str, packed_with: str) -> Needs:
-    torch = ".".join(map(str, release(made_with))) if kind in _TIED else OLDEST_TORCH
+    torch = ".".join(map(str, release(made_with))) if kind in _VERSION_BOUND else OLDEST_TORCH
     packages = ["onnxruntime"] if kind is ModelFormat.ONNX else []
     return Needs(OLDEST_PYTHON, torch, packages, kind and kind.value, packed_with)
 
@@ -77,7 +77,7 @@ def needs_of_model(kind: ModelFormat | None, made_with: str, packed_with: str) -
 def needs_of_pretrained(folder: Path, packed_with: str) -> Needs:
     torch = PICKLED_PRETRAINED_SINCE if has_pickled_weights(folder) else OLDEST_TORCH
     package = "transformers"
-    with suppress(ValueError, AttributeError):  # loading it will say what is wrong
+    with suppress(ValueError, AttributeError):  # loading the model reports a bad config
         if misread_by_transformers_4(json.loads((folder / "config.json").read_bytes())):
             package += ">=5"
     return Needs(OLDEST_PYTHON, torch, [package], ModelFormat.HUGGING_FACE.value, packed_with)
@@ -88,7 +88,7 @@ def has_pickled_weights(folder: Path) -> bool:
 
 
 def misread_by_transformers_4(config: Mapping[str, Any]) -> str | None:
-    """The setting at fault, at any depth of a Hugging Face config."""
+    """The setting that transformers 4 would misread, at any depth of a Hugging Face config."""
     is_new = release(str(config.get("transformers_version"))) >= (5,)
     return found[0] if is_new and (found := _MISREAD_BY_4.search(json.dumps(config))) else None
 

@@ -15,13 +15,13 @@ from tensorferry.interop.leaves import named_leaves
 from tensorferry.wire.signature import spec_of
 
 _RAMP = np.array([(0, 0, 4), (87, 16, 110), (188, 55, 84), (249, 142, 9), (252, 255, 164)])
-_NOT_FINITE = (0, 255, 255)
-_GAP = 128
+_NOT_FINITE_COLOUR = (0, 255, 255)
+_GAP_GREY = 128
 _MAX_ELEMENTS = 2**26
 
 
 def draw(value: Any) -> tuple[bytes, str]:
-    """The PNG, with a pixel for each element, and how to read it."""
+    """A PNG with a pixel for each element, and a caption that gives its size and colour scale."""
     leaf = _drawable(value)
     if isinstance(leaf, bytes):
         return leaf, "as the model encoded it"
@@ -63,7 +63,7 @@ def _has_area(tensor: torch.Tensor) -> bool:
 
 
 def _tiles(tensor: torch.Tensor) -> torch.Tensor:
-    """As [tiles, height, width, channels]."""
+    """The tensor reshaped to [tiles, height, width, channels]."""
     colours = (1, 3, 4) if tensor.dtype is torch.uint8 else (1, 3)
     if tensor.ndim > 2 and tensor.shape[-3] in colours and tensor.shape[-1] > 1:
         tensor = tensor.movedim(-3, -1)
@@ -78,14 +78,14 @@ def _coloured(tiles: np.ndarray) -> tuple[np.ndarray, float, float]:
     low, high = (tiles[finite].min(), tiles[finite].max()) if finite.any() else (0.0, 0.0)
     if tiles.shape[-1] == 3 and low >= 0 and high <= 1:
         low, high = 0.0, 1.0
-    # Halved, as the distance between two float64s may not be one.
+    # Halved, as high - low can overflow float64.
     levels = (np.where(finite, tiles, low) / 2 - low / 2) / (high / 2 - low / 2 or 1)
     pixels = np.rint(levels * 255).astype(np.uint8)
     if tiles.shape[-1] == 1:
         stops = np.linspace(0, 255, len(_RAMP))
         palette = np.stack([np.interp(range(256), stops, channel) for channel in _RAMP.T], -1)
         pixels = palette.astype(np.uint8)[pixels[..., 0]]
-    pixels[~finite.all(-1)] = _NOT_FINITE
+    pixels[~finite.all(-1)] = _NOT_FINITE_COLOUR
     return pixels, float(low), float(high)
 
 
@@ -93,7 +93,7 @@ def _grid(tiles: np.ndarray) -> np.ndarray:
     count, height, width, channels = tiles.shape
     across = math.ceil(math.sqrt(count))
     down = math.ceil(count / across)
-    cells = np.full((down * across, height + 1, width + 1, channels), _GAP, np.uint8)
+    cells = np.full((down * across, height + 1, width + 1, channels), _GAP_GREY, np.uint8)
     cells[:count, :height, :width] = tiles
     rows = cells.reshape(down, across, *cells.shape[1:]).swapaxes(1, 2)
     return rows.reshape(down * (height + 1), across * (width + 1), channels)[:-1, :-1]

@@ -32,7 +32,7 @@ from tensorferry.wire.header import METADATA, header_bytes
 
 class Record(NamedTuple):
     value: Any
-    facts: dict[str, Any]  # what the file says around the value, as plain JSON
+    facts: dict[str, Any]  # the file's metadata for this value, as plain JSON
 
 
 class Contents(NamedTuple):
@@ -45,7 +45,7 @@ class Contents(NamedTuple):
 
 
 def read_file(path: Path, decimals: torch.dtype | None = None) -> Contents:
-    """Of a model archive, this is its packed examples."""
+    """For a model archive, the records are its packed examples."""
     is_model = is_archive(path)
     with disk.opened(path) as file:
         if is_model:
@@ -56,9 +56,9 @@ def read_file(path: Path, decimals: torch.dtype | None = None) -> Contents:
 def read_contents(
     data: bytes, kind: Format | None = None, decimals: torch.dtype | None = None
 ) -> Contents:
-    """Whatever the bytes hold, in the format that they are found to be in, if none is given.
+    """Read the bytes in the format `kind`, which is detected if it is None.
 
-    Text that has fractions is rounded to `decimals`, or else kept exact.
+    Fractions in a text file are rounded to the dtype `decimals`, or kept exact if that is None.
     """
     size, outer = len(data), kind or format_of(data)
     kind, data = unpacked(data, outer)
@@ -66,7 +66,7 @@ def read_contents(
         records = [Record(with_tensors(parse_list_text(data), decimals), {})]
     elif kind is Format.TABLE:
         table = parse_table(data)
-        records = [Record(table_tensor(table, decimals), _given(notes=table.notes))]
+        records = [Record(table_tensor(table, decimals), _non_empty(notes=table.notes))]
     else:
         records = _READERS[kind](data)
     for record in records:
@@ -99,7 +99,7 @@ def _message(data: bytes) -> list[Record]:
     header = read_header(view)
     metadata = json.loads(header_bytes(view).decode()).get(METADATA) or {}
     metadata.pop("tensorferry", None)
-    facts = _given(
+    facts = _non_empty(
         tensorferry_version=header.fields.get("version"),
         call=header.fields.get("call"),
         metadata=metadata,
@@ -109,7 +109,7 @@ def _message(data: bytes) -> list[Record]:
 
 def _warmup(data: bytes) -> list[Record]:
     requests = [request._asdict() for request in read_warmup(data)]
-    return [Record(fields.pop("inputs"), _given(**fields)) for fields in requests]
+    return [Record(fields.pop("inputs"), _non_empty(**fields)) for fields in requests]
 
 
 def _triton_request(data: bytes) -> list[Record]:
@@ -117,17 +117,19 @@ def _triton_request(data: bytes) -> list[Record]:
     request, sequence = triton.read_saved_request(memoryview(data), size)
     outputs = [output._asdict() for output in request.outputs]
     notes = ["the request is part of a Triton sequence, and is taken alone"] if sequence else []
-    facts = _given(json_size=size, id=request.id, **sequence, outputs=outputs, notes=notes)
+    facts = _non_empty(json_size=size, id=request.id, **sequence, outputs=outputs, notes=notes)
     return [Record(request.inputs, facts)]
 
 
 def _triton_response(data: bytes) -> list[Record]:
     size = object_end(data := with_utf8_json(data))
     outputs, model, version, request_id = triton.read_response(memoryview(data), size)
-    return [Record(outputs, _given(json_size=size, id=request_id, model=model, version=version))]
+    return [
+        Record(outputs, _non_empty(json_size=size, id=request_id, model=model, version=version))
+    ]
 
 
-def _given(**facts: Any) -> dict[str, Any]:
+def _non_empty(**facts: Any) -> dict[str, Any]:
     return {name: fact for name, fact in facts.items() if fact or fact == 0}
 
 

@@ -1,4 +1,4 @@
-"""Files as requests to a model whose signature is known. Only text is ever cast."""
+"""Reads files as requests to a model. Only text files are cast to the signature's dtypes."""
 
 from __future__ import annotations
 
@@ -25,18 +25,18 @@ from tensorferry.wire.structure import unwrapped
 
 class FileValues(NamedTuple):
     values: list[Any]
-    notes: list[str]  # what was left out of the file, or could have been read another way
+    notes: list[str]  # what was skipped in the file, or could have been read another way
 
 
 def read_requests(path: Path, inputs: Mapping[str, Spec]) -> FileValues:
-    """Each value is a dict of inputs, a tuple of them, or the first one."""
+    """Each value is a dict of inputs, a tuple of inputs, or the first input alone."""
     first = next(iter(inputs.values()), Spec())
     values, notes = _read(path, first, Spec(dict, parts={BARE_NAME: first, **inputs}))
     return FileValues([by_position(value, list(inputs)) for value in values], notes)
 
 
 def read_input(path: Path, name: str, spec: Spec) -> FileValues:
-    """The one value of the input `name`. A tensor may lie under any name if it is alone."""
+    """Read the one value of the input `name`. A file's only tensor may have any name."""
     values, notes = _read(path, spec, None)
     if len(values) != 1:
         raise InvalidInput(
@@ -50,7 +50,7 @@ def read_input(path: Path, name: str, spec: Spec) -> FileValues:
 
 
 def _read(path: Path, spec: Spec, by_name: Spec | None) -> FileValues:
-    """`by_name` describes a file that names its inputs, if it may do so."""
+    """`by_name` is the spec for a file that holds a dict of inputs; None for a single input."""
     if not is_archive(path):
         with opened(path) as file:
             return _parsed(read_whole(file), spec, by_name)
@@ -85,7 +85,7 @@ def _is_tensor(spec: Spec) -> bool:
 
 
 def _holds_values(data: bytes) -> bool:
-    """Whether the file is a container to look into, and not itself the text or the bytes."""
+    """Whether the file should be parsed for values, rather than sent as text or bytes."""
     with contextlib.suppress(DecodeError):
         kind = format_of(data)
         if kind is Format.LIST_TEXT:
@@ -96,9 +96,9 @@ def _holds_values(data: bytes) -> bool:
 
 def _text(data: bytes) -> str:
     start = text_at_start(data)
-    # With no byte-order mark, only ASCII at the start shows which way round UTF-16 is.
+    # Without a byte-order mark, UTF-16's byte order is certain only if the text starts in ASCII.
     is_unsure = json.detect_encoding(data).endswith(("-le", "-be")) and not start[:2].isascii()
     if is_unsure or CONTROL_CHARACTER.search(start):
         got = media_name(data) or "a binary file; if it is text, save it as UTF-8"
         raise InvalidInput(f"expected text, got {got}")
-    return unicode_text(data).rstrip("\n")  # which editors add unasked
+    return unicode_text(data).rstrip("\n")  # editors add a final newline

@@ -21,7 +21,7 @@ _PATH = re.compile(r"[.~/\\]|[A-Za-z]:[\\/]|file:|[^\s;@]*([/\\]|\.(whl|zip|tar\
 _EGG = re.compile(r"(?<=[#&])egg=([\w.-]+(?:\[[\w,.-]*\])?)[^&\s;]*&?")
 _WHEEL = re.compile(r"/([\w.]+)-[^/#?]+\.whl(?:[#?]|$)")
 _CONDA_BUILD = re.compile(r"file:.*/work([/#]|$)")
-_PLACES = ("-i", "--index-url", "--extra-index-url", "-f", "--find-links")
+_INDEX_OPTIONS = ("-i", "--index-url", "--extra-index-url", "-f", "--find-links")
 _EDITABLE = ("-e", "--editable")
 _OTHER_OPTIONS = (
     "--no-index",
@@ -40,7 +40,7 @@ _NOT_ON_THE_SERVER = (
 
 
 def read_requirements(path: Path, parents: tuple[Path, ...] = ()) -> list[str]:
-    """Its lines, with those of the files that it includes, so that they can travel as one file."""
+    """The file's lines, with each `-r` include expanded, so that an archive needs one file."""
     if path.resolve() in parents:
         raise DecodeError(f"{printable(str(path))} includes itself")
     kept = []
@@ -59,18 +59,21 @@ def read_requirements(path: Path, parents: tuple[Path, ...] = ()) -> list[str]:
                 elif option and not _REMOTE.match(option[2]):
                     place = quoted(option[2], 200)
                     raise DecodeError(f"{place} is an editable checkout, {_NOT_ON_THE_SERVER}")
-                else:  # without -e, or pip would install from a clone in a temporary folder
+                else:  # -e is dropped, or pip would install from a clone in a temporary folder
                     kept.append(_with_name(option[2] if option else line))
                     _parse(kept[-1])
     return kept
 
 
 def requirements_in(data: bytes) -> tuple[list[Requirement], list[str]]:
-    """Of an archive's file: the packages, and the lines that may name others, as a path does."""
+    """The packages in an archive's requirements file, and the lines that could not be parsed.
+
+    Such a line, for example a local path, may still install a package.
+    """
     packages, unread = [], []
     for _, line in _lines(data):
         option = _OPTION.fullmatch(line)
-        if option and option[1] in (*_PLACES, *_OTHER_OPTIONS):
+        if option and option[1] in (*_INDEX_OPTIONS, *_OTHER_OPTIONS):
             continue
         try:
             packages.append(_parse(_with_name(line)))
@@ -80,7 +83,7 @@ def requirements_in(data: bytes) -> tuple[list[Requirement], list[str]]:
 
 
 def unmet(requirements: Iterable[Requirement]) -> list[str]:
-    """What is missing here, or of another version. One from a URL only has to be installed."""
+    """Describe each package that is missing or has the wrong version. A URL has no version."""
     problems, seen = [], set()
     pending = [(wanted, "") for wanted in requirements if _applies(wanted, "")][::-1]
     while pending:
@@ -95,7 +98,7 @@ def unmet(requirements: Iterable[Requirement]) -> list[str]:
         for extra in sorted(wanted.extras, reverse=True):
             if (label := f"{wanted.name}[{extra}]") not in seen:  # extras may include each other
                 seen.add(label)
-                parts = [*_parts_of(found, extra)][::-1]
+                parts = [*_requirements_of_extra(found, extra)][::-1]
                 pending += [(part, why or f", for {label}") for part in parts]
     return list(dict.fromkeys(problems))
 
@@ -104,7 +107,9 @@ def _applies(wanted: Requirement, extra: str) -> bool:
     return not wanted.marker or wanted.marker.evaluate({"extra": extra})
 
 
-def _parts_of(package: importlib.metadata.Distribution, extra: str) -> Iterator[Requirement]:
+def _requirements_of_extra(
+    package: importlib.metadata.Distribution, extra: str
+) -> Iterator[Requirement]:
     for text in package.requires or ():
         with suppress(ValueError, LookupError):  # older packages have lines such as torch>=1.9.*
             if _applies(part := Requirement(text), extra) and not _applies(part, ""):
@@ -112,7 +117,7 @@ def _parts_of(package: importlib.metadata.Distribution, extra: str) -> Iterator[
 
 
 def _lines(data: bytes) -> Iterator[tuple[int, str]]:
-    """Joined and without comments, each with the number of its first line."""
+    """Each logical line, with continuations joined and comments removed, and its line number."""
     pending, first = "", 1
     for number, line in enumerate([*disk.unicode_text(data).split("\n"), ""], 1):
         if line.endswith("\\") and not line.lstrip().startswith("#"):
@@ -126,22 +131,22 @@ def _lines(data: bytes) -> Iterator[tuple[int, str]]:
 def _check_option(name: str, value: str) -> None:
     if name in ("-c", "--constraint"):
         raise DecodeError("an archive holds no constraints; put the versions in the requirements")
-    if name not in (*_PLACES, *_OTHER_OPTIONS):
+    if name not in (*_INDEX_OPTIONS, *_OTHER_OPTIONS):
         raise DecodeError(f"a requirements file has no option {quoted(name)}")
-    if name in _PLACES and not _REMOTE.match(value.strip("\"'")):
+    if name in _INDEX_OPTIONS and not _REMOTE.match(value.strip("\"'")):
         raise DecodeError(f"{quoted(value, 200)} is a local path, {_NOT_ON_THE_SERVER}")
 
 
 def _with_name(line: str) -> str:
-    """A bare URL as NAME @ URL, if it tells the name, as `#egg=` and a wheel's file name do."""
+    """Rewrite a bare URL as NAME @ URL, if `#egg=` or a wheel's file name gives the name."""
     url, rest = re.findall(r"([^\s;]*)(.*)", line)[0]
     found = _REMOTE.match(url) and (_EGG.search(url) or _WHEEL.search(url))
     named = f"{found[1]} @ {_EGG.sub('', url).rstrip('#&')}{rest}" if found else line
-    return re.sub(r"(@ ?\S+); ", r"\1 ; ", named)  # pip does without the space before a marker
+    return re.sub(r"(@ ?\S+); ", r"\1 ; ", named)  # packaging needs a space here; pip does not
 
 
 def _parse(line: str) -> Requirement:
-    text = line.partition(" --")[0]  # such as --hash, which is pip's to check
+    text = line.partition(" --")[0]  # options such as --hash are left for pip to check
     if _REMOTE.match(text):
         raise DecodeError("a URL needs its package's name; write it as NAME @ URL")
     try:

@@ -16,9 +16,9 @@ from tensorferry.interop.leaves import named_leaves
 from tensorferry.interop.triton.classes import are_classes
 from tensorferry.wire.dtypes import dtype_name
 
-_FIRST = 6
+_FIRST_VALUES = 6
 MAX_CHARS = 60
-_CHUNK = 2**20  # elements widened at a time
+_CHUNK = 2**20  # elements converted to float64 at a time
 
 _TITLES = {
     Format.SAFETENSORS: "safetensors",
@@ -89,7 +89,7 @@ def _leaf(leaf: Any) -> dict[str, Any]:
     }
     if (numbers := tensor_of_numbers(items, set(map(type, items[:1])))) is not None:
         return facts | _numbers(numbers)
-    facts["first"] = [_plain(item) for item in items[:_FIRST]]
+    facts["first"] = [_plain(item) for item in items[:_FIRST_VALUES]]
     if are_classes(items):
         count = shape[-1] if shape else 1
         facts["class_count"] = count
@@ -102,9 +102,9 @@ def _leaf(leaf: Any) -> dict[str, Any]:
 
 
 def _numbers(tensor: torch.Tensor) -> dict[str, Any]:
-    """The range is that of the finite values; a complex number counts as its two parts."""
+    """The minimum and maximum skip NaN and infinity, and cover real and imaginary parts alike."""
     flat = tensor.reshape(-1)
-    first = [_plain(number) for number in flat[:_FIRST].tolist()]
+    first = [_plain(number) for number in flat[:_FIRST_VALUES].tolist()]
     if flat.is_complex():
         flat = torch.view_as_real(flat).reshape(-1)
     ends, nans, infinities = [], 0, 0
@@ -121,7 +121,7 @@ def _numbers(tensor: torch.Tensor) -> dict[str, Any]:
 
 
 def _plain(item: Any) -> Any:
-    """One element, short, and such that strict JSON can hold it."""
+    """One element, shortened, as a value that strict JSON can hold."""
     if isinstance(item, bytes):
         if name := media_name(item):
             return f"<{name.partition(' ')[2]}, {len(item):,} bytes>"

@@ -1,4 +1,4 @@
-"""One writer for each format. What is written is read back, so nothing is lost unnoticed."""
+"""One writer for each format. Each file is read back, to check that no value has changed."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,11 +18,12 @@ from tensorferry.wire.encoder import encode
 from tensorferry.wire.header import BARE_NAME
 from tensorferry.wire.structure import unwrapped
 
-_OF_THE_LAYOUT = ("tensorferry_version", "json_size", "kind", "notes")
+# Facts that describe the old file's format, so dropping them loses nothing.
+_FORMAT_FACTS = ("tensorferry_version", "json_size", "kind", "notes")
 
 
 def write_checked(kind: Format, records: Sequence[Record]) -> tuple[bytes, list[Record]]:
-    """The file's bytes, and its records as they read back. Raises rather than change a value."""
+    """The file's bytes, and its records as they read back. Raises if a value would change."""
     if kind is Format.WARMUP:
         data = write_warmup([_warmup_request(record) for record in records])
     elif len(records) == 1:
@@ -42,12 +43,12 @@ def write_checked(kind: Format, records: Sequence[Record]) -> tuple[bytes, list[
 
 
 def left_behind(records: Sequence[Record], written: Sequence[Record]) -> list[str]:
-    """The facts around the values, such as a request's id, that the new file does not have."""
+    """The names of the metadata, such as a request's id, that the new file does not keep."""
     lost = (
         name
         for old, new in zip(records, written)
         for name, fact in old.facts.items()
-        if name not in _OF_THE_LAYOUT and str(new.facts.get(name)) != str(fact)
+        if name not in _FORMAT_FACTS and str(new.facts.get(name)) != str(fact)
     )
     return list(dict.fromkeys(lost))
 

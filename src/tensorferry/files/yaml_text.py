@@ -1,4 +1,4 @@
-"""YAML as people type it. What PyYAML would silently read as something else is refused."""
+"""Parses hand-written YAML, and refuses what PyYAML would silently misread."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ import yaml
 from tensorferry.errors import DecodeError, printable, quoted
 from tensorferry.files.disk import check_expanded_size, unicode_text
 
-_UNSURE_NUMBERS = {
-    r"[-+]?\d[\d.]*,\d+": "write decimals with a point, and thousands with no mark",
+_AMBIGUOUS_NUMBERS = {
+    r"[-+]?\d[\d.]*,\d+": "write decimals with a point, and no thousands separator",
     r"[-+]?0\d+": "YAML may read a leading 0 as octal, so leave it out",
     r"\d+(:[0-5]?\d)+": "YAML reads that in base 60, so write a plain number",
 }
@@ -45,9 +45,11 @@ def parse_yaml(data: bytes) -> Any:
 
 
 def _check_number(node: yaml.ScalarNode) -> None:
-    for pattern, fix in _UNSURE_NUMBERS.items():
+    for pattern, fix in _AMBIGUOUS_NUMBERS.items():
         if node.style is None and re.fullmatch(pattern, node.value):
-            raise _at(node, f"{quoted(node.value)} is unclear; {fix}, or quote it if it is text")
+            raise _error_at(
+                node, f"{quoted(node.value)} is unclear; {fix}, or quote it if it is text"
+            )
 
 
 def _check_keys(mapping: yaml.Node) -> None:
@@ -57,20 +59,24 @@ def _check_keys(mapping: yaml.Node) -> None:
             continue
         if key.value in lines:
             first = lines[key.value]
-            raise _at(key, f"{quoted(key.value)} is set on line {first} too; keep one of them")
+            raise _error_at(
+                key, f"{quoted(key.value)} is set on line {first} too; keep one of them"
+            )
         lines[key.value] = key.start_mark.line + 1
         if key.value.startswith("\u00a0"):
-            raise _at(key, "expected spaces as the indent, got a no-break space; type it again")
+            raise _error_at(
+                key, "expected spaces as the indent, got a no-break space; type it again"
+            )
         # {scale: 0,5} and {scale:5} each make a key with no value.
         if item.value == "" and item.style is None and re.search(r"^\d+$|:", key.value):
-            raise _at(
+            raise _error_at(
                 key,
                 f"expected a value for {quoted(key.value)}, got none; write decimals with a "
                 "point, and a space after a colon",
             )
 
 
-def _at(node: yaml.Node, problem: str) -> DecodeError:
+def _error_at(node: yaml.Node, problem: str) -> DecodeError:
     return DecodeError(f"line {node.start_mark.line + 1}: {problem}")
 
 

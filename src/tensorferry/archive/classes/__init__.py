@@ -8,7 +8,7 @@ from typing import Any
 
 from tensorferry.archive.classes.changes import first_change
 from tensorferry.archive.classes.excerpt import excerpt
-from tensorferry.archive.classes.places import import_path, is_installed
+from tensorferry.archive.classes.imports import import_path, is_installed
 from tensorferry.archive.stage import Stage
 from tensorferry.errors import Error
 
@@ -22,20 +22,20 @@ def add_handler_class(stage: Stage, kind: type[Any]) -> None:
         module, name = path
         if changed := first_change(kind, kind, name):
             raise Error(
-                f"{changed} is not what its file gives, and a worker would get the file: it is "
-                "random, or was changed since the import. Write the value in the file or in a "
-                "subclass. To pack the file as it is, give "
+                f"{changed} is not what its file gives: the value is random, or was changed after "
+                "the import. A worker imports the file, so it would get another value. Write the "
+                "value in the file or in a subclass. To pack the file as it is, give "
                 f'handler="{inspect.getfile(kind)}:{name}"'
             )
-        if not _is_at_hand(stage, module):
+        if not _is_importable(stage, module):
             module = stage.add_source(Path(inspect.getfile(kind))).stem
     else:
-        # Not the whole of a script, which would train or pack again in every worker.
+        # Only an excerpt, as importing the whole script would train or pack again in every worker.
         module, name = _EXCERPT, kind.__name__
         stage.place(f"{module}.py").write_text(excerpt(kind), encoding="utf-8")
     stage.add_entry(module, name)
 
 
-def _is_at_hand(stage: Stage, module: str) -> bool:
+def _is_importable(stage: Stage, module: str) -> bool:
     """Whether a worker can import it already: it is installed, or its package is an extra file."""
     return is_installed(module) or (stage.files / module.partition(".")[0]).is_dir()

@@ -13,13 +13,14 @@ _OPERATORS = ("BINARY_", "INPLACE_", "UNARY_", "COMPARE_OP", "CONTAINS_OP", "IS_
 _LOADS = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_FAST", "LOAD_ATTR", "LOAD_METHOD")
 
 
-def steps(code: CodeType) -> Iterator[str]:
-    """Its names, constants and operators, in order."""
+def fingerprint(code: CodeType) -> Iterator[str]:
+    """The names, constants and operators that the code uses, in order."""
     for instruction in dis.get_instructions(code):
         operation, argument = instruction.opname, instruction.argval
         if isinstance(argument, CodeType):
-            if argument.co_flags & inspect.CO_OPTIMIZED:  # a class's body names its own place
-                yield from steps(argument)
+            # Class bodies are skipped, as they hold their own module and qualified name.
+            if argument.co_flags & inspect.CO_OPTIMIZED:
+                yield from fingerprint(argument)
         elif operation.startswith(_LOADS):
             yield from argument if isinstance(argument, tuple) else [argument]
         elif operation.startswith(_OPERATORS):
@@ -30,7 +31,7 @@ def steps(code: CodeType) -> Iterator[str]:
 
 
 def closure(thing: object) -> dict[str, Any]:
-    """A function's variables from the functions around it."""
+    """The variables that a function captures from enclosing functions."""
     found = {}
     if isinstance(thing, FunctionType):
         for name, cell in zip(thing.__code__.co_freevars, thing.__closure__ or ()):
@@ -39,8 +40,8 @@ def closure(thing: object) -> dict[str, Any]:
     return found
 
 
-def do_the_same(one: CodeType, other: CodeType) -> bool:
-    """In any order, as the compiler moves and repeats blocks by how the lines are laid out."""
-    ours, theirs = (set(steps(code)) for code in (one, other))
+def is_same_code(one: CodeType, other: CodeType) -> bool:
+    """Ignores order, as the compiler moves and repeats blocks depending on the line layout."""
+    ours, theirs = (set(fingerprint(code)) for code in (one, other))
     is_rewritten = "@pytest_ar" in ours  # pytest compiles assertions in its own way
     return one.co_name == other.co_name and (is_rewritten or ours == theirs)

@@ -1,4 +1,7 @@
-"""Source does not show what was changed after it ran. So it is run again, and the two compared."""
+"""Finds changes made to a class at run time, which a worker that runs its source would miss.
+
+The source is run again, and the result is compared with the live object.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tensorferry.archive.classes.bytecode import closure, do_the_same, steps
+from tensorferry.archive.classes.bytecode import closure, fingerprint, is_same_code
 from tensorferry.archive.classes.reruns import ABSENT, Reruns
 from tensorferry.runner.loading.untrained import same_values
 
@@ -22,13 +25,14 @@ _PLAIN = (type(None), bool, int, float, complex, str, bytes)
 
 
 def first_change(live: Any, copy: Any, path: str) -> str | None:
-    """The path of a part of `live`, or of what it uses, that a worker would not get as it is.
+    """The name of the first part of `live`, or of anything it uses, that differs in `copy`.
 
-    If `copy` is `live` itself, a worker would import it, so it is compared with its file.
+    If `copy` is `live` itself, a worker would import it, so it is compared with what its file gives
+    when run again.
     """
     reruns = Reruns()
     waiting = deque([(path, live, copy)])
-    seen: dict[tuple[int, int], Any] = {}  # with the objects, so that no id is used again
+    seen: dict[tuple[int, int], Any] = {}  # keeps the objects alive, so that no id is reused
     while waiting:
         path, ours, theirs = waiting.popleft()
         if type(ours) in _PLAIN:
@@ -47,11 +51,11 @@ def first_change(live: Any, copy: Any, path: str) -> str | None:
 
 
 def _are_alike(ours: Any, theirs: Any) -> bool:
-    """Apart from their parts."""
+    """A shallow comparison. `_pairs` gives the parts that remain to be compared."""
     if theirs is ABSENT or type(ours).__name__ != type(theirs).__name__:
         return False
     if isinstance(ours, FunctionType):
-        return do_the_same(ours.__code__, theirs.__code__)
+        return is_same_code(ours.__code__, theirs.__code__)
     if isinstance(ours, (type, ModuleType)):
         return bool(ours.__name__ == theirs.__name__)
     if isinstance(ours, np.ndarray):
@@ -72,7 +76,7 @@ def _pairs(path: str, ours: Any, theirs: Any, reruns: Reruns) -> Iterator[tuple[
         return
     # In an excerpt, a variable of an enclosing function has become a global one.
     used, got = _scope_of(ours), _scope_of(theirs)
-    names = dict.fromkeys(steps(ours.__code__))
+    names = dict.fromkeys(fingerprint(ours.__code__))
     is_shared = ours.__globals__ is theirs.__globals__
     for name in ours.__code__.co_freevars if is_shared else names:
         if name in used and name in got and not name.startswith("__"):
@@ -81,7 +85,7 @@ def _pairs(path: str, ours: Any, theirs: Any, reruns: Reruns) -> Iterator[tuple[
 
 
 def _members(module: Any, names: Collection[str], reruns: Reruns) -> Iterator[tuple[str, Any, Any]]:
-    """Those of a module of the user's that a function may read, as in `settings.LIMIT`."""
+    """The attributes of a user's module that a function may read, such as `settings.LIMIT`."""
     if not isinstance(module, ModuleType) or (again := reruns.module(module)) is module:
         return
     for name in filter(vars(module).__contains__, names):
@@ -101,13 +105,13 @@ def _scope_of(function: FunctionType) -> dict[str, Any]:
 
 def _parts(thing: Any) -> Mapping[Any, Any]:
     if isinstance(thing, type):
-        own = {name: part for name, part in vars(thing).items() if not _is_pythons(name, part)}
+        own = {name: part for name, part in vars(thing).items() if not _is_generated(name, part)}
         return {**own, "<bases>": getattr(thing, "__bases__", ())}
     return dict(enumerate(_state(thing)))
 
 
-def _is_pythons(name: str, member: Any) -> bool:
-    """Such as __module__, or an enum's _member_map_."""
+def _is_generated(name: str, member: Any) -> bool:
+    """Whether Python itself adds this to a class, as with __module__ or an enum's _member_map_."""
     is_method = isinstance(member, FunctionType) and not name.startswith("__annotate")
     return name.startswith("_") and name.endswith("_") and not is_method
 
@@ -123,10 +127,10 @@ def _state(thing: Any) -> list[Any]:
         return [thing.value]
     if isinstance(thing, np.ndarray):
         return list(thing.flat) if thing.dtype.hasobject else []
-    if isinstance(thing, (torch.Tensor, ModuleType, weakref.WeakKeyDictionary)):  # a cache
-        return []
+    if isinstance(thing, (torch.Tensor, ModuleType, weakref.WeakKeyDictionary)):
+        return []  # _are_alike compares the first two, and the last is only a cache
     if type(thing) in (dict, MappingProxyType):
-        kept = (item for item in thing.items() if not _is_about_place(item[0]))
+        kept = (item for item in thing.items() if not _is_wraps_attribute(item[0]))
         return [part for item in kept for part in item]
     if type(thing) in (list, tuple):
         return list(thing)
@@ -139,6 +143,6 @@ def _state(thing: Any) -> list[Any]:
     return [getattr(thing, "__dict__", None)]
 
 
-def _is_about_place(key: Any) -> bool:
-    """What functools.wraps copies to a wrapper that is no function."""
+def _is_wraps_attribute(key: Any) -> bool:
+    """functools.wraps copies these into a wrapper's __dict__. They differ in an excerpt."""
     return isinstance(key, str) and key in ("__module__", "__qualname__", "__annotations__")

@@ -10,20 +10,21 @@ from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple, Union
 
-from tensorferry.archive.classes.bytecode import closure, steps
+from tensorferry.archive.classes.bytecode import closure, fingerprint
 
 _Statement = Union[ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef]
 
 
 class Definition(NamedTuple):
     statement: ast.stmt
-    scope: dict[str, Any]  # what its free names mean now
+    scope: dict[str, Any]  # the current values of the names that it uses
 
 
 def undecorated(thing: Any) -> Any:
-    """The function inside, if `thing` stands under that function's name. Otherwise `thing`.
+    """The function that decorators turned into `thing`, or else `thing` itself.
 
-    A decorator without functools.wraps leaves no other trace of what it was given.
+    A decorator without functools.wraps sets no __wrapped__. So this searches closures and
+    attributes for a function whose global name is bound to `thing`.
     """
     waiting, seen = [thing], {id(thing)}
     for outer in waiting:
@@ -38,25 +39,27 @@ def undecorated(thing: Any) -> Any:
 
 
 def lambda_definition(function: FunctionType, name: str) -> Definition | None:
-    """A statement that gives it this name."""
+    """The statement `name = lambda ...`, or None if the lambda's source cannot be identified."""
     code = function.__code__
     lambdas = (node for node in _nodes(_file_text(function)) if isinstance(node, ast.Lambda))
     sources = {ast.unparse(node) for node in lambdas if node.lineno == code.co_firstlineno}
     if len(sources) > 1:
-        sources = {source for source in sources if _lambda_steps(source) == list(steps(code))}
+        sources = {
+            source for source in sources if _lambda_fingerprint(source) == list(fingerprint(code))
+        }
     if len(sources) != 1:
         return None
     statement = ast.parse(f"{name} = {sources.pop()}").body[0]
     return Definition(statement, {**function.__globals__, **closure(function)})
 
 
-def _lambda_steps(source: str) -> list[str]:
+def _lambda_fingerprint(source: str) -> list[str]:
     constants = compile(source, "", "eval", dont_inherit=True).co_consts
-    return list(steps([code for code in constants if isinstance(code, CodeType)][-1]))
+    return list(fingerprint([code for code in constants if isinstance(code, CodeType)][-1]))
 
 
 def definition_of(thing: Any, user_scope: dict[str, Any]) -> Definition | None:
-    """`user_scope` is that of the code which refers to it."""
+    """The class or def statement of `thing`. `user_scope` is that of the code which uses it."""
     functions = _functions_of(thing)
     for function in functions:
         code = function.__code__
@@ -69,7 +72,7 @@ def definition_of(thing: Any, user_scope: dict[str, Any]) -> Definition | None:
     if not isinstance(thing, type):
         return None
 
-    # Only functions know where they were written, so a class without one is looked for by name.
+    # Only functions record their file and line, so a class without methods is searched by name.
     is_users = user_scope.get("__name__") == thing.__module__
     scope = user_scope if is_users else getattr(sys.modules.get(thing.__module__), "__dict__", {})
     for text in _texts(scope):
@@ -87,7 +90,7 @@ def _functions_of(thing: Any) -> list[FunctionType]:
 
 
 def _enclosed(thing: Any, functions: Iterable[FunctionType]) -> dict[str, Any]:
-    """What it holds on to itself: its bases, and the variables of a function around it."""
+    """Values that its globals may lack: its base classes, and its closures' variables."""
     is_local = "<locals>" in thing.__qualname__
     bases = getattr(thing, "__bases__", ())
     found = {b.__name__: b for b in bases if is_local or b.__module__ == thing.__module__}
@@ -101,10 +104,10 @@ def _file_text(function: FunctionType) -> str:
 
 
 def _texts(scope: dict[str, Any]) -> Iterator[str]:
-    """The script, or the cells from the latest back."""
+    """The script's source, then a notebook's cells from the latest to the first."""
     yield "".join(linecache.getlines(scope.get("__file__") or "", scope))
     yield from reversed(scope.get("_ih", []))  # IPython's history
-    cells = [name for name in linecache.cache if name.startswith("<")]  # of other shells
+    cells = [name for name in linecache.cache if name.startswith("<")]  # cells of other shells
     yield from ("".join(linecache.getlines(name)) for name in reversed(cells))
 
 

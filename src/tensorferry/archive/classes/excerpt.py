@@ -1,6 +1,6 @@
-"""A module that holds one class from a script or a notebook, and just what that class uses.
+"""Writes a module with one class from a script or a notebook, and only what that class uses.
 
-Classes and functions are copied as source, and variables with the values that they have now.
+Classes and functions are copied as source, and variables with their current values.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from tensorferry.archive.classes.definitions import (
     undecorated,
 )
 from tensorferry.archive.classes.expressions import PRELUDE, Inexpressible, expression
-from tensorferry.archive.classes.places import import_path
+from tensorferry.archive.classes.imports import import_path
 from tensorferry.errors import EncodeError, Error, quoted
 from tensorferry.runner import causes
 
@@ -37,11 +37,11 @@ def excerpt(kind: type[Any]) -> str:
         writer.define(kind, {})
     except Inexpressible:
         raise Error(
-            f"cannot find the source of {kind.__name__}, which Python keeps for a script or a "
-            f"notebook, but not for a prompt, -c or type(). {_ADVICE}"
+            f"cannot find the source of {kind.__name__}. Python keeps no source for a class that "
+            f"was made at its prompt, with python -c or with type(). {_ADVICE}"
         ) from None
-    while writer.later:
-        writer.bind(*writer.later.pop())
+    while writer.deferred:
+        writer.bind(*writer.deferred.pop())
     text = "\n\n".join([writer.future + PRELUDE, *writer.statements]) + "\n"
     _check(text, kind)
     return text
@@ -52,7 +52,7 @@ class _Writer:
         self.future = ""
         self.statements: list[str] = []
         self.defined: dict[str, Any] = {}
-        self.later: list[tuple[str, dict[str, Any]]] = []
+        self.deferred: list[tuple[str, dict[str, Any]]] = []
         self._bound: dict[str, Any] = {}
 
     def define(self, thing: Any, scope: dict[str, Any]) -> str:
@@ -67,7 +67,7 @@ class _Writer:
         elif not name or not isinstance(name, str) or import_path(inspect.unwrap(bare)):
             raise Inexpressible(thing)  # an object, or a wrapper around an imported function
         else:
-            definition = self._call_that_made(thing, scope) or definition_of(bare, scope)
+            definition = self._namedtuple_definition(thing, scope) or definition_of(bare, scope)
         if not definition:
             raise Inexpressible(thing)
         self._claim(name, thing)
@@ -75,8 +75,8 @@ class _Writer:
         self._write(definition)
         return name
 
-    def _call_that_made(self, kind: Any, scope: dict[str, Any]) -> Definition | None:
-        """For a class from collections.namedtuple, which has no statement of its own."""
+    def _namedtuple_definition(self, kind: Any, scope: dict[str, Any]) -> Definition | None:
+        """A class from collections.namedtuple has no class statement, so write the call instead."""
         is_namedtuple = isinstance(kind, type) and "_fields" in vars(kind)
         if not is_namedtuple or vars(kind).get("__annotations__"):
             return None
@@ -102,8 +102,8 @@ class _Writer:
     def _claim(self, name: str, value: Any) -> None:
         if self._bound.setdefault(name, value) is not value:
             raise Error(
-                f"the handler uses two things named {quoted(name)}; if one was defined again, "
-                f"run again the code that uses it. {_ADVICE} otherwise"
+                f"the handler uses two things named {quoted(name)}; if you redefined it, rerun "
+                f"the code that uses it. Or: {_ADVICE.lower()}"
             )
 
     def _write(self, definition: Definition) -> None:
@@ -116,8 +116,8 @@ class _Writer:
                 continue
             if is_needed_now or not isinstance(scope[name], type) or import_path(scope[name]):
                 self.bind(name, scope)
-            else:  # it may be a subclass of the one that is being written
-                self.later.append((name, scope))
+            else:  # this class may inherit from the one being written, so it has to come after
+                self.deferred.append((name, scope))
         self.statements += [f"_import({name!r})" for name in _submodules(statement, scope)]
         self.statements.append(source)
 
@@ -135,7 +135,7 @@ def _cannot_write(name: str, part: Any) -> Error:
 
 
 def _free_names(code: CodeType) -> Iterator[tuple[str, bool]]:
-    """Each with whether the statement itself reads it, rather than a function that it defines."""
+    """Each global name that the code reads, and whether it is read at definition time."""
     own = {"__annotations__"}
     for instruction in dis.get_instructions(code):
         operation, argument = instruction.opname, instruction.argval
@@ -149,7 +149,7 @@ def _free_names(code: CodeType) -> Iterator[tuple[str, bool]]:
 
 
 def _submodules(statement: ast.AST, scope: dict[str, Any]) -> list[str]:
-    """Such as PIL.Image, which importing PIL does not bring."""
+    """The submodules that need their own import: `import PIL` does not load PIL.Image."""
     found = set()
     for node in ast.walk(statement):
         if isinstance(node, ast.Attribute):
@@ -167,10 +167,10 @@ def _check(text: str, kind: type[Any]) -> None:
         cause = causes.summary(error)
         raise Error(f"the handler's source does not run alone: {cause}. {_ADVICE}") from error
     finally:
-        del sys.modules[module.__name__]  # where dataclasses look for it
+        del sys.modules[module.__name__]  # dataclasses need it there while the source runs
     if path := first_change(kind, vars(module)[kind.__name__], kind.__name__):
         raise Error(
-            f"{path} is not what its source gives now: it is random, or it or a variable that it "
-            "was made from was changed, wrapped or added to since. Write all of it in the "
-            f"definition, or make it in the handler's load hook. Or: {_ADVICE.lower()}"
+            f"{path} is not what its source gives now: the value is random, or it (or a variable "
+            "it was made from) was changed or wrapped after its definition. Put those changes in "
+            f"the definition, or make the value in the handler's load hook. Or: {_ADVICE.lower()}"
         )

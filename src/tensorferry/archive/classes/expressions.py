@@ -1,4 +1,4 @@
-"""A value as Python source that makes it again, for the few kinds of value that allow it."""
+"""Writes a value as a Python expression that recreates it, for the types that allow this."""
 
 from __future__ import annotations
 
@@ -18,10 +18,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from tensorferry.archive.classes.places import import_path
+from tensorferry.archive.classes.imports import import_path
 from tensorferry.wire.encoder import encode
 
-# What each of these is made from.
+# The constructor arguments that recreate a value of each type.
 _ARGUMENTS: dict[type, Callable[[Any], list[Any]]] = {
     OrderedDict: lambda value: [dict(value)],
     Counter: lambda value: [dict(value)],
@@ -33,13 +33,13 @@ _ARGUMENTS: dict[type, Callable[[Any], list[Any]]] = {
 
 
 class Inexpressible(Exception):
-    """Its argument is the value, or the part of it, that has no source."""
+    """Raised with the value, or the part of a value, that cannot be written as source."""
 
 
 def expression(value: Any, define: Callable[[Any], str]) -> str:
-    """`define` gives the name of a class or function that cannot be imported.
+    """Source for `value`, which uses the names that `PRELUDE` defines.
 
-    The source expects `_import` to be `importlib.import_module`.
+    `define` is called with each class or function that cannot be imported, and returns its name.
     """
 
     def spell(part: Any) -> str:
@@ -89,7 +89,7 @@ def expression(value: Any, define: Callable[[Any], str]) -> str:
     if isinstance(value, tuple) and hasattr(kind, "_make"):
         return f"{spell(kind)}._make({spell(list(value))})"
     if dataclasses.is_dataclass(kind):
-        # Not through its constructor, which may change what it is given.
+        # Bypasses the constructor, as __post_init__ may transform the fields a second time.
         state = {field.name: getattr(value, field.name) for field in dataclasses.fields(kind)}
         return f"_instance({spell(kind)}, {spell(getattr(value, '__dict__', state))})"
     if path := import_path(value):

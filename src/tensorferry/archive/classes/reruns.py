@@ -1,4 +1,4 @@
-"""The user's own modules as their files make them, which is how a worker gets them."""
+"""Runs the user's modules again from their files, to see them as a worker would."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
-from tensorferry.archive.classes.places import import_path, is_installed
+from tensorferry.archive.classes.imports import import_path, is_installed
 from tensorferry.archive.progress import say
 from tensorferry.runner import causes
 
@@ -21,7 +21,7 @@ class Reruns:
         self._modules: dict[str, ModuleType] = {}
 
     def definition(self, thing: Any) -> Any:
-        """A class or function. Anything else is returned as it is."""
+        """The class or function as its rerun module defines it. Other values are unchanged."""
         path = import_path(thing) if isinstance(thing, (type, FunctionType)) else None
         home = sys.modules.get(thing.__module__) if path else None
         if path is None or home is None or (again := self.module(home)) is home:
@@ -29,7 +29,7 @@ class Reruns:
         return vars(again).get(path[1], ABSENT)
 
     def module(self, live: ModuleType) -> ModuleType:
-        """One that is installed, or cannot run again, is returned as it is."""
+        """A fresh copy of the module, or `live` itself if it is installed or fails to rerun."""
         name = live.__name__
         if name not in self._modules:
             self._modules[name] = live
@@ -42,7 +42,8 @@ class Reruns:
             found = builtins.__import__(*arguments, **keywords)
             return self.module(found) if _folder_of(found) == _folder_of(live) else found
 
-        def submodule(name: str) -> ModuleType:  # importing one sets it only on the live package
+        # An import sets a submodule as an attribute of the live package, and not of this copy.
+        def submodule(name: str) -> ModuleType:
             if f"{live.__name__}.{name}" not in sys.modules:
                 raise AttributeError(name)
             return self.module(sys.modules[f"{live.__name__}.{name}"])
@@ -56,19 +57,19 @@ class Reruns:
         file, listed = Path(str(live.__spec__.origin)), sys.modules.get(live.__name__, live)
         try:
             exec(compile(file.read_bytes(), str(file), "exec", dont_inherit=True), vars(again))
-        except (Exception, SystemExit) as error:  # as one that registers an operator may
+        except (Exception, SystemExit) as error:  # such as registering an operator twice
             self._modules[live.__name__] = live
             say(
                 f"warning: a worker gets {file.name} as it is on disk, without any change that "
-                "this program made to it. To look for such changes it was run again, which "
-                f"failed: {causes.summary(error)}"
+                "this program made to it. pack ran the file again to look for such changes, and "
+                f"that failed: {causes.summary(error)}"
             )
         finally:
-            sys.modules[live.__name__] = listed  # a lazy module puts another in its own place
+            sys.modules[live.__name__] = listed  # a lazy module replaces its own entry
 
 
 def _folder_of(module: ModuleType) -> Path | None:
-    """The entry of `sys.path` that its source lies under."""
+    """The entry of `sys.path` under which the module's source lies."""
     spec = getattr(module, "__spec__", None)
     if spec is None or module.__name__ == "__main__":
         return None

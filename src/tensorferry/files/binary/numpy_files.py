@@ -1,4 +1,4 @@
-"""NumPy's .npy and .npz, without the pickles that they can hold."""
+"""NumPy's .npy and .npz. Object arrays are refused, as they are pickles."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from tensorferry.interop import arrays
 from tensorferry.interop.bounds import checked_shape, within
 from tensorferry.wire.dtypes import BY_NAME, dtype_name
 
-_STRUCTURED = "save each field as an array of its own, and bfloat16 or float8 as safetensors"
+_STRUCTURED_ADVICE = "save each field as an array of its own, and bfloat16 or float8 as safetensors"
 
 
 def read_npy(data: bytes, budget: FileBudget | None = None) -> Any:
@@ -31,7 +31,7 @@ def read_npy(data: bytes, budget: FileBudget | None = None) -> Any:
             budget.take_items(array.size)
             return arrays.nest(array.ravel().tolist(), shape, budget)
     if dtype.name not in (*BY_NAME, "complex128"):
-        fix = _STRUCTURED if dtype.kind == "V" else "convert it with .astype or .view first"
+        fix = _STRUCTURED_ADVICE if dtype.kind == "V" else "convert it with .astype or .view first"
         raise DecodeError(f"expected numbers, bools or strings, got {quoted(str(dtype))}; {fix}")
     octets = array.astype(dtype.newbyteorder("="), copy=False).ravel().view(np.uint8).data
     return arrays.tensor_from(octets, getattr(torch, dtype.name), shape, budget)
@@ -60,7 +60,9 @@ def write_npz(values: Mapping[str, Any]) -> bytes:
         for name, value in values.items():
             with within(quoted(name)):
                 if not name.isprintable() or len(name) > 2**12:
-                    raise EncodeError("expected a name that a file in a zip can have; rename it")
+                    raise EncodeError(
+                        "the name is too long or not printable, so .npz cannot hold it"
+                    )
                 archive.writestr(zipfile.ZipInfo(f"{name}.npy"), write_npy(value))
     return file.getvalue()
 

@@ -1,4 +1,4 @@
-"""A value that `torch.save` wrote, if it holds only dense tensors and plain values."""
+"""Reads a `torch.save` file that holds only dense tensors and plain values, and writes one."""
 
 import io
 import math
@@ -54,9 +54,9 @@ def _tensor(view: View, budget: FileBudget) -> torch.Tensor:
     if from_torch(view.dtype) is None and view.dtype is not torch.complex128:
         raise _not_plain(str(view.dtype))
     span = view.span()
-    # A stride of 0 repeats elements.
+    # With a stride of 0, the contiguous copy is larger than the storage.
     budget.take_bytes(max(math.prod(view.shape) - span, 0) * view.dtype.itemsize)
-    return view.laid_over(tensor_from(view.octets(), view.dtype, (span,), budget)).contiguous()
+    return view.applied_to(tensor_from(view.octets(), view.dtype, (span,), budget)).contiguous()
 
 
 def _not_plain(name: str) -> DecodeError:

@@ -1,4 +1,4 @@
-"""A state dict in a form that safetensors can hold, and the way back.
+"""Converts a state dict to a form that safetensors can hold, and back.
 
 Beside dense tensors, a state dict may hold quantized and sparse ones, dtypes, and a module's extra
 state. Each of these is stored as a recipe: the name of one of `_MAKERS`, and plain arguments.
@@ -30,10 +30,10 @@ _PACKED_WEIGHTS = ("__torch__.torch.classes.quantized.", "__torch__.torch.classe
 
 
 def storable(part: Any) -> Any:
-    """A part of an unpickled file as a value that can be encoded. Its tensors are not copied."""
+    """Convert part of an unpickled file to a value that can be encoded, copying no tensor."""
     if type(part) is View:
         _align(part.storage, part.dtype)
-        tensor = part.laid_over(_elements(part.octets(), part.dtype))
+        tensor = part.applied_to(_elements(part.octets(), part.dtype))
         if from_torch(part.dtype):
             return tensor
         octets = tensor.contiguous().view(-1).view(torch.uint8)
@@ -54,11 +54,11 @@ def storable(part: Any) -> Any:
         return type(part)(map(storable, part))
     if type(part) in (*_KEYS, bytes, torch.Tensor):
         return part
-    raise _unknown(type(part).__name__)
+    raise _unsupported(type(part).__name__)
 
 
 def restored(value: Any) -> Any:
-    """What a storable value stands for."""
+    """The inverse of `storable`: rebuild each object from its recipe."""
     if isinstance(value, dict):
         if _RECIPE in value:
             return _MAKERS[value[_RECIPE]](*restored(value["from"]))
@@ -67,7 +67,7 @@ def restored(value: Any) -> Any:
 
 
 def write_state(state: Mapping[str, Any], path: Path) -> None:
-    """A tensor at a time, as the whole may not fit in memory. Tied weights are written once."""
+    """Write one tensor at a time, as all may not fit in memory. Tied weights are written once."""
     owners: dict[object, str] = {}
     entries = dict(state)
     for key, item in state.items():
@@ -83,11 +83,11 @@ def write_state(state: Mapping[str, Any], path: Path) -> None:
             return array
 
         file.write(message.header)
-        message.move_arrays(write)  # which goes through them in the file's order
+        message.move_arrays(write)  # visits the arrays in the file's order
 
 
 def with_tied_weights(state: Any) -> Any:
-    """A decoded file, with each name that `write_state` left without its own copy."""
+    """Restore the tied weights that `write_state` stored as references."""
     for key, item in list(children(state)):
         if isinstance(item, dict) and _SAME_AS in item:
             state[key] = state[item[_SAME_AS]]
@@ -103,13 +103,13 @@ def _foreign(part: Foreign) -> dict[str, Any]:
     if part.args is None and path.removeprefix("torch.") in _SCHEMES:
         return _recipe("constant", path.removeprefix("torch."))
     if part.args is None or "." not in path or path not in _MAKERS:
-        raise _unknown(part.path)
-    # An array's own arguments only name its class.
+        raise _unsupported(part.path)
+    # A NumPy array's data is in its state; its arguments only make an empty array.
     args = () if path.endswith("._reconstruct") else part.args
     return _recipe(path, *args, *([] if part.state is None else [part.state]))
 
 
-def _unknown(name: str) -> DecodeError:
+def _unsupported(name: str) -> DecodeError:
     return DecodeError(f"it holds a pickled {quoted(name)}, whose code is never run here")
 
 
@@ -120,7 +120,7 @@ def _elements(octets: memoryview, dtype: torch.dtype) -> torch.Tensor:
 
 
 def _align(storage: Storage, dtype: torch.dtype) -> None:
-    """The legacy format does not. The whole storage moves, so that tied weights stay tied."""
+    """Copy an unaligned storage, which the legacy format can have. Tied weights stay tied."""
     if _elements(memoryview(storage.data), torch.uint8).data_ptr() % dtype.itemsize:
         storage.data = memoryview(bytearray(storage.data))
 
@@ -135,7 +135,7 @@ def _quantized(octets: torch.Tensor, dtype: torch.dtype, *layout: Any) -> Any:
 def _packed_weights(state: tuple[Any, str]) -> Any:
     """A quantized LSTM or GRU keeps its weights in objects of torch's C++ classes."""
     if not state[1].startswith(_PACKED_WEIGHTS):
-        raise _unknown(state[1])
+        raise _unsupported(state[1])
     packed = torch.ScriptObject.__new__(torch.ScriptObject)
     packed.__setstate__(state)  # type: ignore[attr-defined]
     return packed
@@ -149,7 +149,7 @@ def _sparse(layout: torch.layout, parts: tuple[Any, ...]) -> torch.Tensor:
 
 
 def _array(data: Any, dtype: Any, shape: Any = (), order: Any = "C") -> Any:
-    """NumPy refuses to make Python objects from a buffer."""
+    """Safe for any dtype, as np.frombuffer refuses those that hold Python objects."""
     octets = data.encode() if isinstance(data, str) else data  # from Python 2
     return np.frombuffer(octets, dtype).reshape(shape, order=order).copy()
 

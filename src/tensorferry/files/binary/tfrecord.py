@@ -54,7 +54,7 @@ def _cut_short(place: str, expected: int, got: int) -> DecodeError:
 
 
 def _checksum(data: bytes) -> int:
-    import google_crc32c  # here, so that packing other files does not need it
+    import google_crc32c  # imported late, so that a worker does not need it
 
     crc: int = google_crc32c.value(data)
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32

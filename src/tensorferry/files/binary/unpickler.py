@@ -1,7 +1,7 @@
-"""The structure of a `torch.save` file, in the zip or the legacy format.
+"""Reads the structure of a `torch.save` file, in the zip or the legacy format.
 
-Nothing that the pickle names is imported or called. torch's own `weights_only=True` would do as
-much, but it refuses pickle protocols 4 and 5, and a whole file for one unknown object.
+Nothing that the pickle names is imported or called. torch's own `weights_only=True` is as safe, but
+it refuses pickle protocols 4 and 5, and refuses a whole file for one unknown object.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ _TEXT_ID = re.compile(r"\('(storage|module)', <class '([^']+)\.(\w+)'>, (?:'(\w+
 
 @dataclass(eq=False)
 class Storage:
-    """Its bytes are filled in last, as the legacy format has them after the pickle."""
+    """A tensor storage. `data` is set last, as the legacy format has it after the pickle."""
 
     dtype: torch.dtype
     data: bytes | memoryview = b""
@@ -46,7 +46,7 @@ class View:
     flags: Any = None  # whether it is lazily conjugated or negated
 
     def span(self) -> int:
-        """How many elements lie from its first to its last."""
+        """The number of storage elements from the tensor's first element to its last."""
         shape = checked_shape(self.shape)
         if len(self.strides) != len(shape) or min([self.offset, *self.strides]) < 0:
             raise DecodeError("it is damaged: a tensor's layout is malformed; save it again")
@@ -57,7 +57,7 @@ class View:
         width = self.dtype.itemsize
         return memoryview(self.storage.data)[self.offset * width :][: self.span() * width]
 
-    def laid_over(self, elements: torch.Tensor) -> torch.Tensor:
+    def applied_to(self, elements: torch.Tensor) -> torch.Tensor:
         tensor, flags = elements.as_strided(self.shape, self.strides), self.flags or {}
         tensor = tensor.conj().resolve_conj() if flags.get("conj") else tensor
         return -tensor if flags.get("neg") else tensor
@@ -70,7 +70,7 @@ class Foreign:
     path: str
     args: tuple[Any, ...] | None = None  # None if it is only named, not called
     state: Any = None
-    entries: dict[Any, Any] = field(default_factory=dict)  # if it is a kind of dict
+    entries: dict[Any, Any] = field(default_factory=dict)  # for a subclass of dict
 
     @property
     def is_module(self) -> bool:
@@ -79,9 +79,9 @@ class Foreign:
 
     @property
     def contents(self) -> dict[Any, Any]:
-        """Its entries, its attributes, or a namedtuple's items if they may hold weights.
+        """The parts that may hold weights: a dict's entries, attributes, or a namedtuple's items.
 
-        A whole module has none, as its class is part of the model.
+        A pickled module gives none, as its weights mean nothing without its class.
         """
         if self.entries or self.is_module:
             return self.entries
@@ -105,7 +105,7 @@ class Foreign:
 
 class Saved(NamedTuple):
     tree: Any
-    named: set[str]  # the path of each `Foreign`
+    named: set[str]  # the import path of each `Foreign` in the tree
     protocol: int
 
 
@@ -138,13 +138,13 @@ def _view(
 
 
 def _quantized(stored: Any, offset: Any, shape: Any, strides: Any, scheme: Any, *_: Any) -> Foreign:
-    """With its whole storage, as some dtypes pack several values into a byte."""
+    """Keeps the whole storage, as some quantized dtypes pack several values into a byte."""
     storage, _start = stored
     return Foreign(QUANTIZED, (storage, storage.dtype, offset, shape, strides, scheme))
 
 
 def _reconstructed(kind: Any, _base: Any, entries: Any) -> Foreign:
-    """How protocols 0 and 1 make an object."""
+    """Stands in for copyreg._reconstructor, with which protocols 0 and 1 make an object."""
     items = entries if isinstance(entries, tuple) else ()
     return Foreign(kind.path, items, entries=entries if isinstance(entries, dict) else {})
 
@@ -179,7 +179,7 @@ _STAND_INS: dict[str, Any] = {
 }
 
 
-# The one written in Python: in the C one, a damaged memo index allocates gigabytes.
+# Based on the pure-Python unpickler, as the C one allocates gigabytes for a damaged memo index.
 class _Unpickler(pickle._Unpickler):
     proto: int
 
@@ -195,7 +195,8 @@ class _Unpickler(pickle._Unpickler):
         self.load_reduce()
 
     def _read_bytearray(self: Any) -> None:
-        size = int.from_bytes(self.read(8), "little")  # pickle would allocate all that this claims
+        # pickle's own method allocates the declared size before it reads anything.
+        size = int.from_bytes(self.read(8), "little")
         self.append(Foreign("builtins.bytearray", (self.read(size),)))
 
     def _read_text_id(self: Any) -> None:
@@ -236,7 +237,7 @@ class _Unpickler(pickle._Unpickler):
         return Foreign(path)
 
     def persistent_load(self, pid: Any) -> Any:
-        """A storage, and the element that this part of it starts at."""
+        """Returns a storage, and the offset in it at which the tensor's data starts."""
         if pid[0] == "module":  # the legacy format stores a module's class with its source
             return pid[1]
         _, dtype, key, _device, _size, *part = pid
@@ -260,9 +261,9 @@ def unpickle_zip(names: Iterable[str], read: Callable[[str], bytes | memoryview]
 
 
 def unpickle_legacy(file: Any, data: memoryview) -> Saved:
-    """Five pickles, and then each storage as a count of elements and their bytes.
+    """The legacy format has five pickles, then each storage as an element count and its bytes.
 
-    `data` is all of the file, so that no storage is copied.
+    `data` is the whole file, so that storages can be slices of it and not copies.
     """
     for _ in ("magic number", "version", "the machine's sizes"):
         _Unpickler(file).load()

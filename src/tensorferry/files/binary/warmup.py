@@ -18,6 +18,7 @@ from tensorferry.interop.tensorflow.tensor_proto import tensor_in, tensor_pieces
 MAX_RECORDS = 1000  # TF Serving's own limit
 DEFAULT_SIGNATURE = "serving_default"
 
+# Protobuf field numbers, in PredictionLog, Input and Feature.
 _PREDICT = 6
 _KINDS = {2: "classify", 3: "regress", 4: "multi-inference", _PREDICT: "predict"}
 _SESSION_RUN = 5
@@ -45,7 +46,7 @@ def read_warmup(data: bytes) -> list[WarmupRequest]:
 
 
 def write_warmup(requests: Sequence[WarmupRequest]) -> bytes:
-    """Predict requests, with their inputs, model and signature."""
+    """Only predict requests can be written, and only their inputs, model and signature."""
     if len(requests) > MAX_RECORDS:
         raise _too_many(f"{len(requests):,}")
     records = []
@@ -153,7 +154,8 @@ def _column(features: list[ProtoFields | None], budget: Budget) -> Any:
         for feature, values in lists.items()
     }
     rows = [octets[feature] if feature else memoryview(b"") for feature in features]
-    budget.take_bytes(sum(map(len, rows)) - sum(map(len, octets.values())))  # before they repeat
+    # Count the repeats of a context feature before they are allocated.
+    budget.take_bytes(sum(map(len, rows)) - sum(map(len, octets.values())))
     if len(set(map(len, rows))) > 1:
         return [tensor_from(row, dtype, (len(row) // dtype.itemsize,), budget) for row in rows]
     shape = len(rows), len(rows[0]) // dtype.itemsize

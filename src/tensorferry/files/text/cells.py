@@ -1,4 +1,4 @@
-"""Numbers as a table spells them. One decimal mark holds for a whole file."""
+"""Parses the numbers in a table's cells. A file has one decimal mark, either . or , throughout."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Union
 from tensorferry.errors import DecodeError, quoted
 
 Number = Union[bool, int, float]
-Locator = Callable[[int], str]  # says where the item of that index is, for an error
+Locator = Callable[[int], str]  # describes where the item at an index is, for an error
 
 _WORDS: dict[str, Number] = {
     "true": True,
@@ -21,19 +21,20 @@ _WORDS: dict[str, Number] = {
         for word in ("nan", "inf", "infinity")
     },
 }
-_GROUPERS = " '\u2019\u00a0\u202f\u2009"
+_THOUSANDS_SEPARATORS = " '\u2019\u00a0\u202f\u2009"
 _SPELLINGS = {
     mark: re.compile(
-        rf"[-+\u2212]?(?:(?:\d+|[1-9]\d{{0,2}}([{other}{_GROUPERS}])\d{{3}}(?:\1\d{{3}})*)"
+        rf"[-+\u2212]?(?:(?:\d+|[1-9]\d{{0,2}}([{other}{_THOUSANDS_SEPARATORS}])\d{{3}}(?:\1\d{{3}})*)"
         rf"(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][-+\u2212]?\d+)?",
         re.ASCII,
     )
     for mark, other in (".,", ",.")
 }
 _FOR_PYTHON = {
-    mark: str.maketrans(f"{mark}\u2212", ".-", other + _GROUPERS) for mark, other in (".,", ",.")
+    mark: str.maketrans(f"{mark}\u2212", ".-", other + _THOUSANDS_SEPARATORS)
+    for mark, other in (".,", ",.")
 }
-_EITHER_WAY = re.compile(r"[-+\u2212]?[1-9]\d{0,2}([.,])\d{3}", re.ASCII)
+_AMBIGUOUS = re.compile(r"[-+\u2212]?[1-9]\d{0,2}([.,])\d{3}", re.ASCII)
 _MAX_CHARS = 400
 
 
@@ -45,7 +46,7 @@ def is_number(cell: str) -> bool:
 
 
 def numbers_of(cells: Sequence[str], place: Locator, *, usual_mark: str | None) -> list[Number]:
-    """The values of cells that are all numbers. `usual_mark` holds if none shows another."""
+    """Parse cells that all pass `is_number`. `usual_mark` is the decimal mark by default."""
     table = _FOR_PYTHON[_decimal_mark(cells, place, usual_mark)]
     numbers: list[Number] = []
     for index, cell in enumerate(cells):
@@ -64,29 +65,29 @@ def numbers_of(cells: Sequence[str], place: Locator, *, usual_mark: str | None) 
 
 
 def _decimal_mark(cells: Sequence[str], place: Locator, usual: str | None) -> str:
-    shown: dict[str, int] = {}  # each decimal mark, and the first cell that can mean no other
-    unsure: dict[str, int] = {}  # the same for the marks in cells such as 1,234
-    groupers: set[str | None] = set()
+    certain: dict[str, int] = {}  # for each decimal mark, the first cell that clearly uses it
+    ambiguous: dict[str, int] = {}  # for each mark, the first ambiguous cell, such as 1,234
+    thousands_marks: set[str | None] = set()
     for index, cell in enumerate(cells):
         if "." not in cell and "," not in cell:
             continue
-        if either := _EITHER_WAY.fullmatch(cell):
-            unsure.setdefault(either[1], index)
+        if either := _AMBIGUOUS.fullmatch(cell):
+            ambiguous.setdefault(either[1], index)
             continue
         for mark, spelling in _SPELLINGS.items():
             if match := spelling.fullmatch(cell):
-                shown.setdefault(mark, index)
-                groupers.add(match[1])
+                certain.setdefault(mark, index)
+                thousands_marks.add(match[1])
                 break
-    if len(shown) > 1:
-        first, second = sorted(shown.values())
+    if len(certain) > 1:
+        first, second = sorted(certain.values())
         raise DecodeError(
             f"{place(second)}: expected the decimal mark of {quoted(cells[first])} "
             f"({place(first)}), got {quoted(cells[second])}; use one mark throughout"
         )
-    decimal = next(iter(shown), usual)
-    for mark, index in unsure.items():
-        if mark != decimal and mark not in groupers:
+    decimal = next(iter(certain), usual)
+    for mark, index in ambiguous.items():
+        if mark != decimal and mark not in thousands_marks:
             cell = cells[index]
             whole, fraction = cell.replace(mark, ""), cell.replace(mark, ".")
             raise DecodeError(

@@ -1,6 +1,6 @@
-"""Numbers from text as tensors, in the dtype and with the axes that a model's input asks for.
+"""Turns numbers from text into tensors, with the dtype and axes that a model's input asks for.
 
-A decimal may be rounded, and nothing else may change.
+A fraction may be rounded to the dtype. Any other change of value is an error.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from tensorferry.wire.header import MAX_NESTING
 from tensorferry.wire.signature import BATCH, Spec
 from tensorferry.wire.trees import child_path
 
-_DEFAULT_FLOAT = torch.float32  # where nothing says otherwise, as in torch.tensor
+_DEFAULT_FLOAT = torch.float32  # if the spec has no dtype, as in torch.tensor
 _EXACT_IN_FLOAT64 = 2**53
 
 
@@ -78,7 +78,7 @@ def with_tensors(
 
 
 def fit_lists(node: Any, spec: Spec, path: str | None) -> Any:
-    """What the spec does not describe is read as usual, and left for the server to judge."""
+    """Convert parsed JSON to fit `spec`. What the spec omits is left for the server to check."""
     if isinstance(spec.dtype, torch.dtype) and not isinstance(node, (dict, type(None))):
         return _tensor(node, spec, spec.dtype, path)
     parts = spec.parts or {}
@@ -120,7 +120,7 @@ def _tensor(node: Any, spec: Spec, dtype: torch.dtype, path: str | None) -> torc
 
 
 def _with_missing_axes(spec: Spec, *shapes: Shape) -> Shape:
-    """The first shape that fits once it has its batch axis, and any that can only be 1."""
+    """The first of `shapes` that fits the spec after adding a batch axis or axes of size 1."""
     wanted = spec.shape or ()
     batch = wanted.index(BATCH) if BATCH in wanted else 0
     addable = [batch] + [axis for axis, size in enumerate(wanted) if size == 1 and axis != batch]
@@ -138,9 +138,9 @@ def _with_missing_axes(spec: Spec, *shapes: Shape) -> Shape:
 def _inferred_tensor(
     numbers: list[Number], place: Locator, decimals: torch.dtype | None
 ) -> torch.Tensor | None:
-    """Text has no dtype, so it is bool, int64 or `decimals`. None if no one dtype holds it.
+    """A tensor of bools, integers or `decimals`. None if no one dtype holds all the numbers.
 
-    Without `decimals`, that is float32 if it holds every value, or else float64.
+    If `decimals` is None, fractions become float32 if that is exact, and float64 otherwise.
     """
     tensor = tensor_of_numbers(numbers, set(map(type, numbers)))
     if tensor is None or tensor.dtype is not torch.float64:
@@ -159,10 +159,10 @@ def cast_numbers(numbers: Sequence[Number], dtype: torch.dtype, place: Locator) 
     for index, number in enumerate(numbers):
         if not low <= number <= high or number != int(number):
             expected = f"a whole number from {low:,} to {high:,}"
-            raise _refusal(place(index), expected, dtype, number, "correct it")
+            raise _cast_error(place(index), expected, dtype, number, "correct it")
         if isinstance(number, float) and abs(number) >= _EXACT_IN_FLOAT64:
             fix = "write out its digits, with no point"
-            raise _refusal(place(index), "an exact number", dtype, number, fix)
+            raise _cast_error(place(index), "an exact number", dtype, number, fix)
     return torch.tensor([int(number) for number in numbers], dtype=dtype)
 
 
@@ -179,13 +179,14 @@ def _locator(path: str | None, shape: Shape) -> Locator:
 
 def _floats(numbers: Sequence[Number], dtype: torch.dtype, place: Locator) -> torch.Tensor:
     largest = torch.finfo(dtype).max
-    step = 0.25 if dtype is torch.float8_e5m2fnuz else torch.finfo(dtype).eps  # torch's is too fine
-    # Half a step past the largest still rounds to it, as the 3.4028235e38 that NumPy prints does.
+    # torch.finfo reports too small an eps for float8_e5m2fnuz.
+    step = 0.25 if dtype is torch.float8_e5m2fnuz else torch.finfo(dtype).eps
+    # Up to half a step past the largest value rounds down to it, as NumPy's 3.4028235e38 does.
     limit = largest + 2.0 ** (math.frexp(largest)[1] - 2) * step
     for index, number in enumerate(numbers):
         if limit <= abs(number) != math.inf or (type(number) is int and abs(number) > largest):
             expected = f"a number from {-largest:.6g} to {largest:.6g}"
-            raise _refusal(place(index), expected, dtype, number, "scale or correct it")
+            raise _cast_error(place(index), expected, dtype, number, "scale or correct it")
     tensor = torch.tensor(list(map(float, numbers)), dtype=torch.float64).to(dtype)
     for index, (number, cast) in enumerate(zip(numbers, tensor.double().tolist())):
         if number == cast or math.isnan(number):
@@ -196,11 +197,13 @@ def _floats(numbers: Sequence[Number], dtype: torch.dtype, place: Locator) -> to
             fix = f"it would become {cast:g}, so scale or correct it"
         else:
             continue
-        raise _refusal(place(index), "a number that is not lost", dtype, number, fix)
+        raise _cast_error(place(index), "a number that keeps its value", dtype, number, fix)
     return tensor
 
 
-def _refusal(place: str, expected: str, dtype: torch.dtype, got: Number, fix: str) -> InvalidInput:
+def _cast_error(
+    place: str, expected: str, dtype: torch.dtype, got: Number, fix: str
+) -> InvalidInput:
     return InvalidInput(
         f"{place}: expected {expected} as {dtype_name(dtype)}, got {shown(got)}; {fix}"
     )

@@ -1,4 +1,4 @@
-"""What `tolist()` leaves behind: JSON, or the way Python prints lists and dicts."""
+""" "List text" is nested lists and dicts, written as JSON or as Python prints them."""
 
 from __future__ import annotations
 
@@ -32,9 +32,9 @@ def parse_list_text(data: bytes) -> Any:
 
 
 def is_one_object(text: str) -> bool:
-    """Not so of a prompt that starts with {name}, or with some JSON that it goes on to ask about.
+    """Whether the text is one JSON object, unlike a prompt that only starts with {name} or JSON.
 
-    An object that never closes counts, so that its reader can name the mistake.
+    An object that is never closed counts as one, so that the JSON reader reports the mistake.
     """
     spelled = _as_json(text.strip().encode())
     return bool(_OBJECT_START.match(spelled)) and object_end(spelled) in (None, len(spelled))
@@ -44,7 +44,7 @@ def write_list_text(value: Any) -> bytes:
     def listed(tensor: torch.Tensor) -> Any:
         if tensor.is_complex():
             raise EncodeError("list text has no complex numbers; choose a binary format")
-        # Up to its first axis of 0, even an empty tensor is so many lists.
+        # Even an empty tensor makes many lists: shape [n, 0] makes n of them.
         FileBudget().take_items(math.prod(itertools.takewhile(bool, tensor.shape)))
         return tensor.tolist()
 
@@ -60,7 +60,7 @@ def _as_json(text: bytes) -> bytes:
     """Python's spellings, changed to JSON's wherever they are not inside a string."""
     if b"'" not in text and not any(word in text for word in _WORDS):
         return text
-    # Spelled this way, an escape hides no quotation mark.
+    # \\ and \" become \u escapes, so that every remaining " starts or ends a string.
     parts = _STRING.split(text.replace(b"\\\\", b"\\u005c").replace(b'\\"', b"\\u0022"))
     for index, part in enumerate(parts):
         if index % 2:

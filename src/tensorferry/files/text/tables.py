@@ -1,6 +1,6 @@
-"""CSV and its kin: rows of numbers, under any titles and a header.
+"""Reads CSV and similar tables: rows of numbers, below optional titles and a header.
 
-A note tells of what is left out. What has two likely readings is refused.
+Skipped lines and columns are reported in notes. A table with two likely meanings is refused.
 """
 
 from __future__ import annotations
@@ -13,17 +13,17 @@ import re
 from typing import NamedTuple
 
 from tensorferry.errors import DecodeError, quoted
-from tensorferry.files.disk import with_plain_lines
+from tensorferry.files.disk import normalize_newlines
 from tensorferry.files.text.cells import Number, is_number, numbers_of
 from tensorferry.files.text.headers import (
     Row,
     aligned_header,
-    counts,
+    counts_from,
     first_row_notes,
     has_row_labels,
 )
 
-_COMMENT = re.compile(r"\s*#(?:\s|$)")  # and not a spreadsheet's #N/A
+_COMMENT = re.compile(r"\s*#(?:\s|$)")  # but not a spreadsheet's #N/A
 _DECLARATION = re.compile(r'"?sep=([,;|\t ])"?[,;\s]*', re.IGNORECASE)
 _NUMBER_WORDS = re.compile(r"infinity|inf|nan|true|false|(?<=[\d.])e", re.IGNORECASE)
 _LETTER = re.compile(r"[^\W\d_]")
@@ -81,7 +81,7 @@ def parse_table(data: bytes) -> Table:
     is_unnamed = not is_labelled and (not header or len(header.filled) != len(columns))
     if is_unnamed:
         notes += _ambiguity_notes(header, rows, separator)
-    # Semicolons come from the places where 1.234 is a thousand and more.
+    # Locales that separate cells with semicolons often write 1234 as 1.234.
     usual_mark = None if separator == ";" else "."
     numbers = numbers_of(cells, table.place, usual_mark=usual_mark)
     if is_unnamed:
@@ -90,18 +90,20 @@ def parse_table(data: bytes) -> Table:
 
 
 def _lines(data: bytes) -> list[str]:
-    """With comments blanked, so that the lines keep their numbers."""
-    import charset_normalizer  # here, so that commands which read no table start sooner
+    """The decoded lines. Comments become empty lines, so that line numbers stay right."""
+    import charset_normalizer  # imported late, so that other commands start sooner
 
-    data = data.removeprefix(codecs.BOM_UTF8)  # in a code page it would make a number a header
-    # Left to itself, it takes some short tables for UTF-16, or valid UTF-8 for a code page.
-    # Any code page would do for the header, and numbers need only these two's spaces and quotes.
+    # Decoded in a code page, a BOM becomes letters, and the first row would pass for a header.
+    data = data.removeprefix(codecs.BOM_UTF8)
+    # The encodings are limited, as charset_normalizer mistakes some short tables for UTF-16, and
+    # some UTF-8 for a code page. These two code pages cover the thousands separators, and a
+    # misread header does no harm.
     unicode = json.detect_encoding(data).removesuffix("-sig")
     encodings = [unicode, *(["cp1252", "latin_1"] if unicode == "utf-8" else [])]
     readings = charset_normalizer.from_bytes(data, cp_isolation=encodings, threshold=math.inf)
     if not readings:
         raise DecodeError(f"expected {unicode[:6].upper()} text, got other bytes; is it cut short?")
-    text = with_plain_lines(str(max(readings, key=lambda r: r.encoding.startswith("utf"))))
+    text = normalize_newlines(str(max(readings, key=lambda r: r.encoding.startswith("utf"))))
     return ["" if _COMMENT.match(line) else line for line in text.split("\n")]
 
 
@@ -109,7 +111,7 @@ def _separator(lines: list[str]) -> str:
     if declared := _DECLARATION.fullmatch(lines[0]):
         lines[0] = ""
         return declared[1]
-    # The rows of numbers decide, as a title may hold any mark.
+    # Only rows of numbers are looked at, as a title may hold any punctuation.
     sample = [line[:4096] for line in lines if line.strip()][:_SAMPLE_LINES]
     sample = [line for line in sample if not _LETTER.search(_NUMBER_WORDS.sub("", line))] or sample
     bare = [re.sub(r'"[^"]*"', "0", line).strip() for line in sample]
@@ -135,7 +137,7 @@ def _rows(lines: list[str], separator: str) -> list[Row]:
 
 
 def _split_at_numbers(rows: list[Row], separator: str) -> tuple[list[Row], list[Row]]:
-    """A first row with a slip in it must not pass for a header."""
+    """Split into the titles and header, and the data. A first data row with a typo stays data."""
     whole = next((row for row in rows if all(map(is_number, row.filled))), None)
     for index, row in enumerate(rows):
         filled, width = row.filled, len((whole or rows[-1]).filled)
@@ -153,18 +155,18 @@ def _split_at_numbers(rows: list[Row], separator: str) -> tuple[list[Row], list[
 def _is_word(cell: str) -> bool:
     if cell.startswith("[") and cell.endswith("]"):  # a unit, such as [%] or [1/s]
         return True
-    if re.match(r"\W*\d", cell):  # 5kg and 1O are values gone wrong, and "2024 results" is not
+    if re.match(r"\W*\d", cell):  # 5kg and 1O are bad values, but "2024 results" is a title
         return bool(re.search(r"[^\W\d_]{4}", cell))
     return bool(_LETTER.search(cell)) and not _NO_VALUE.fullmatch(cell)
 
 
 def _is_pandas_header(row: Row, below: list[Row]) -> bool:
-    """What it writes over an index and columns that have no names: ,0,1,2"""
-    return not row.cells[0] and counts(row.cells[1:], 0) and any(r.cells[0] for r in below)
+    """pandas writes the header ,0,1,2 for an index and columns that have no names."""
+    return not row.cells[0] and counts_from(row.cells[1:], 0) and any(r.cells[0] for r in below)
 
 
 def _columns(header: Row | None, rows: list[Row], separator: str) -> range:
-    """As far as the first row reaches, without the empty ones that a sheet has at its sides."""
+    """The columns up to the first row's last one, without a spreadsheet's empty margins."""
     used = {column for row in rows for column, cell in enumerate(row.cells) if cell}
     columns = range(min(used), max(column for column in used if column < len(rows[0].cells)) + 1)
     if header is None or (names := len(header.filled)) in (1, len(columns)):
@@ -181,7 +183,7 @@ def _columns(header: Row | None, rows: list[Row], separator: str) -> range:
 
 
 def _check_lone_column(above: list[Row], lines: list[str]) -> None:
-    """With no neighbours, a bad value can look like a header, and a missing one like a gap."""
+    """In a single column, a bad value can look like a header, and a missing one like a gap."""
     for row in above[-1:]:
         numbers = [word for word in row.filled[0].split() if is_number(word)]
         is_under_header = len(above) > 1 and above[-2].line == row.line - 1
@@ -217,7 +219,7 @@ def _cells(row: Row, columns: range, separator: str) -> list[str]:
 
 
 def _ambiguity_notes(title: Row | None, rows: list[Row], separator: str) -> list[str]:
-    """What a header would have settled. Raises if the other reading is as likely as the usual."""
+    """Note that a row such as 1,5 could be one number or two. Raises if one is as likely."""
     first = rows[0]
     width = len(first.filled)
     texts = [separator.join(row.filled) for row in rows]

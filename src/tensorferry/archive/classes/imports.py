@@ -17,7 +17,7 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 
 def is_installed(module_name: str) -> bool:
-    """As opposed to one of the user's own files."""
+    """Whether the module is part of Python or of an installed package, and not a user's file."""
     file = getattr(sys.modules.get(module_name), "__dict__", {}).get("__file__")
     if module_name.partition(".")[0] == "tensorferry" or module_name in sys.builtin_module_names:
         return True
@@ -28,9 +28,10 @@ def is_installed(module_name: str) -> bool:
 
 
 def import_path(value: Any) -> tuple[str, str] | None:
-    """The module and name to import it by. The outermost package is the likeliest to be public."""
+    """The module and name to import it by, from the outermost package that exports it."""
     home = getattr(value, "__module__", None)
-    name = getattr(value, "__name__", None) or getattr(value, "_name", None)  # typing's, on 3.9
+    # On Python 3.9, typing's aliases have only _name.
+    name = getattr(value, "__name__", None) or getattr(value, "_name", None)
     if home == "__main__":
         return None
     if isinstance(home, str) and isinstance(name, str):
@@ -38,13 +39,13 @@ def import_path(value: Any) -> tuple[str, str] | None:
             module = sys.modules.get(path)
             if getattr(module, "__spec__", None) and getattr(module, name, None) is value:
                 return path, name
-    is_theirs = isinstance(value, FunctionType) and is_installed(home or "")
+    is_from_library = isinstance(value, FunctionType) and is_installed(home or "")
     is_compiled = inspect.isbuiltin(value) or isinstance(value, np.ufunc)
-    return _searched(value) if is_theirs or is_compiled else None
+    return _search_modules(value) if is_from_library or is_compiled else None
 
 
-def _searched(value: Any) -> tuple[str, str] | None:
-    """For a function that does not know its public name, such as torch's gelu."""
+def _search_modules(value: Any) -> tuple[str, str] | None:
+    """Find a function whose own module and name are not its public ones, such as torch's gelu."""
     found = [
         (path, name)
         for path, module in list(sys.modules.items())
@@ -52,6 +53,6 @@ def _searched(value: Any) -> tuple[str, str] | None:
         for name, member in list(getattr(module, "__dict__", {}).items())
         if member is value and not name.startswith("_") and is_installed(path)
     ]
-    # Another library may have imported it too, and the server may lack that one.
+    # Prefer the function's own library: the server may lack another one that re-exports it.
     home = str(getattr(value, "__module__", None) or type(getattr(value, "__self__", value)))
     return min(found, key=lambda at: (at[0].split(".")[0] not in home, len(at[0])), default=None)
