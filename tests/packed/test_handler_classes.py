@@ -57,6 +57,12 @@ def test_one_of_several_handlers_is_named():
         load("all.py:Lower")
 
 
+def test_a_handler_file_with_an_upper_case_suffix_is_not_taken_for_an_archive():
+    Path("all.PY").write_text(CROWDED)
+    with pytest.raises(Error, match=r"a handler's \.py file or its class, got \"all\.PY\""):
+        load("all.PY")
+
+
 def test_a_handle_function_is_still_the_handler():
     Path("old.py").write_text(CROWDED + "def handle(data, _): return [tensorferry.encode('old')]")
     assert load("old.py").predict(X) == "old"

@@ -69,8 +69,10 @@ def _handler_named(source: object) -> Path | type[Any] | None:
         return source
     path = Path(source) if isinstance(source, (str, os.PathLike)) else None
     suffix = path.suffix.partition(":")[0] if path else ""
-    if suffix.lower() in (".py", ".mar"):
-        return path if suffix == ".py" else None
+    if suffix == ".py":
+        return path
+    if suffix.lower() == ".mar":
+        return None
     got = quoted(str(path), 200) if path else getattr(source, "__name__", type(source).__name__)
     raise Error(
         f"expected a .mar archive, a handler's .py file or its class, got {got}; {_MODEL_HINT}"
