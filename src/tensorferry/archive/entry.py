@@ -44,10 +44,8 @@ def entry_point(module_name: str, name: str, packed_with: str) -> dict[str, Any]
 def _handler_in(module: types.ModuleType) -> type:
     classes = [kind for kind in vars(module).values() if isinstance(kind, type)]
     own = list(dict.fromkeys(kind for kind in classes if kind.__module__ == module.__name__))
-    complete = [kind for kind in own if hasattr(kind, "handle") and hasattr(kind, "initialize")]
-    handlers = [
-        kind for kind in complete if not any(kind in other.__mro__[1:] for other in complete)
-    ]
+    able = [kind for kind in own if hasattr(kind, "handle") and hasattr(kind, "initialize")]
+    handlers = [kind for kind in able if not any(kind in other.__mro__[1:] for other in able)]
     if len(handlers) == 1:
         return handlers[0]
     file = f"{module.__name__}.py"

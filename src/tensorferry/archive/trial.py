@@ -120,12 +120,8 @@ if __name__ == "__main__":
     except (Exception, SystemExit) as error:
         traceback.print_exc()
         frames = traceback.extract_tb(error.__traceback__)
-        in_archive = [f for f in frames if Path(f.filename).parent == Path.cwd()]
-        where = (
-            f" (at {Path(in_archive[-1].filename).name}:{in_archive[-1].lineno})"
-            if in_archive
-            else ""
-        )
+        users = [f for f in frames if Path(f.filename).parent == Path.cwd()]
+        where = f" (at {Path(users[-1].filename).name}:{users[-1].lineno})" if users else ""
         report = {"error": causes.summary(error) + ("" if isinstance(error, Error) else where)}
         report["missing"] = _missing_module(error)
     Path(sys.argv[1]).write_text(json.dumps(report))
