@@ -1,11 +1,10 @@
-"""Puts what the user gave on a stage: the model in any form, its handler, files and examples."""
+"""Stages what the user gave to `pack` or `load`: the model, its handler, files and examples."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import re
-import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -16,9 +15,9 @@ import torch
 from tensorferry.archive import hooks
 from tensorferry.archive.config import model_config, write_config
 from tensorferry.archive.export import export_module
-from tensorferry.archive.progress import step
+from tensorferry.archive.progress import say, step
 from tensorferry.archive.stage import Stage, pretrained_files, source_of
-from tensorferry.errors import EncodeError, Error, printable
+from tensorferry.errors import EncodeError, Error
 from tensorferry.files.models import ModelFormat, model_format
 from tensorferry.files.needs import GUARDS_SINCE, release
 from tensorferry.files.requests import read_requests
@@ -90,13 +89,12 @@ def stage_model(
 
 
 def _warn_of_lost_guards(version: str | None) -> None:
-    """For a user's own program, which does not tell how its free axes were declared."""
+    """A program that the user exported does not record which kind of `Dim` was used."""
     if version and _AUTOMATIC_DIMS_SINCE <= release(version) < release(GUARDS_SINCE):
-        print(
+        say(
             f"warning: torch {version} drops the conditions on an axis exported as Dim.AUTO or "
             "Dim.DYNAMIC, so other sizes may get wrong answers. If you used those, export with "
-            'named dimensions such as Dim("batch"), or pack the module itself',
-            file=sys.stderr,
+            'named dimensions such as Dim("batch"), or pack the module itself'
         )
 
 
@@ -108,12 +106,12 @@ def _add_export(
     config: dict[str, Any],
     progress: bool,
 ) -> None:
-    """Also takes out of `config` the settings that the exported program now holds."""
+    """Export the module, and remove from `config` the settings that are baked into the program."""
     settings = Settings.from_config(config)
     examples, specs = [decode(message) for message in messages], settings.inputs
     if handler is not None:
         source = handler if isinstance(handler, type) else stage.options["handler"]
-        examples, specs = hooks.through_handler(source, stage.files, examples, specs)
+        examples, specs = hooks.prepare_examples(source, stage.files, examples, specs)
     if not examples:
         raise Error("a module is exported by running it, so it needs examples=[...]")
     path = stage.place("model.pt2", "serialized-file")
@@ -121,12 +119,12 @@ def _add_export(
         specs = export_module(module, examples, replace(settings, inputs=specs), path)
     for key in _BAKED_IN_BY_EXPORT:
         config[SECTION].pop(key, None)
-    if handler is None:  # the program forgets its axes' names
+    if handler is None:  # an exported program does not keep the names of its axes
         config[SECTION]["inputs"] = specs
 
 
 def _encoded_examples(examples: Iterable[Any], inputs: Mapping[str, Spec]) -> dict[str, bytes]:
-    """By the names that they will have in the archive, and in errors."""
+    """Each example as a message, under the name that the archive and errors will use for it."""
     if isinstance(examples, (Mapping, str, bytes, os.PathLike)) or hasattr(examples, "shape"):
         raise Error("expected a list of examples; put a single one in brackets")
     values = [found for example in examples for found in _with_origins(example, inputs)]
@@ -141,13 +139,13 @@ def _encoded_examples(examples: Iterable[Any], inputs: Mapping[str, Spec]) -> di
 
 
 def _with_origins(example: Any, inputs: Mapping[str, Spec]) -> list[tuple[Any, str]]:
-    """The example's values, each with what its name should say of where it came from."""
+    """The example's values, each with a suffix for its name that says which file it came from."""
     if not isinstance(example, os.PathLike):
         return [(example, "")]
     origin = "-" + re.sub(r"[^\w.-]+", "_", Path(example).name, flags=re.ASCII)[:100]
     values, notes = read_requests(Path(example), inputs)
     for note in notes:
-        print(printable(f"note: {os.fspath(example)}: {note}"), file=sys.stderr)
+        say(f"note: {os.fspath(example)}: {note}")
     if len(values) == 1:
         return [(values[0], origin)]
     return [(value, f"{origin}-record-{number}") for number, value in enumerate(values, 1)]
@@ -167,10 +165,11 @@ def _download(name: str, progress: bool) -> Path:
             wanted = pretrained_files(huggingface_hub.list_repo_files(name))
             return Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted))
         except Exception as error:
-            with contextlib.suppress(Exception):  # offline, an earlier download will do
+            with contextlib.suppress(Exception):  # when offline, use an earlier download
                 config = huggingface_hub.hf_hub_download(name, "config.json", local_files_only=True)
                 return Path(config).parent
             reason = str(error).strip().partition("\n")[0]
             raise Error(
-                f"{name} is no file or folder here, and Hugging Face did not give it: {reason}"
+                f"there is no file or folder {name}, and downloading it from Hugging Face failed: "
+                f"{reason}"
             ) from error
