@@ -1,4 +1,4 @@
-"""What release 0.1 wrote has to keep working. Never write tests/data/release-0.1 again."""
+"""What a release wrote has to keep working. Never write tests/data/release-* again."""
 
 import shutil
 import zipfile
@@ -10,45 +10,76 @@ import tensorferry
 from tensorferry.files.mar import read_archive
 from tests.paths import ROOT
 
-RELEASE = ROOT / "tests" / "data" / "release-0.1"
+# Each release's archive has a name of its own, so that one server can hold them all.
+FOLDERS = {
+    "net": ROOT / "tests" / "data" / "release-0.1",
+    "bounded": ROOT / "tests" / "data" / "release-0.2",
+}
+X = {"dtype": "float32", "shape": ["batch", 4]}
+either_handler = pytest.mark.parametrize(
+    "version", ["1.0", "2.0"], ids=["its own handler", "this handler"]
+)
 
 
-def payload(name):
-    return tensorferry.decode((RELEASE / f"{name}.safetensors").read_bytes())
+def payload(model, name):
+    return tensorferry.decode((FOLDERS[model] / f"{name}.safetensors").read_bytes())
 
 
-def test_its_payloads_and_archive_open():
-    assert torch.equal(payload("request")["x"], torch.arange(12.0).view(3, 4) / 8)
-    archive = read_archive(RELEASE / "net.mar")
-    assert (archive.name, archive.config["batchSize"]) == ("net", 2)
-    assert archive.signature["inputs"] == {"x": {"dtype": "float32", "shape": ["batch", 4]}}
+@pytest.mark.parametrize(("model", "spec"), [("net", X), ("bounded", X | {"values": [0, 2]})])
+def test_its_payloads_and_archive_open(model, spec):
+    assert torch.equal(payload(model, "request")["x"], torch.arange(12.0).view(3, 4) / 8)
+    archive = read_archive(FOLDERS[model] / f"{model}.mar")
+    assert (archive.name, archive.config["batchSize"]) == (model, 2)
+    assert archive.signature["inputs"] == {"x": spec}
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    """The archive as it is, and as version 2.0 without the tensorferry that it carries."""
+    """Each archive as it is, and as version 2.0 without the tensorferry that it carries."""
     store = tmp_path_factory.mktemp("store")
-    shutil.copy(RELEASE / "net.mar", store)
-    with (
-        zipfile.ZipFile(RELEASE / "net.mar") as old,
-        zipfile.ZipFile(store / "new.mar", "w") as new,
-    ):
-        for name in old.namelist():
-            if name.startswith("MAR-INF/"):
-                new.writestr(name, old.read(name).replace(b'"1.0"', b'"2.0"'))
-            elif not name.startswith("tensorferry/"):
-                new.writestr(name, old.read(name))
+    for model, folder in FOLDERS.items():
+        shutil.copy(folder / f"{model}.mar", store)
+        with (
+            zipfile.ZipFile(folder / f"{model}.mar") as old,
+            zipfile.ZipFile(store / f"{model}-2.mar", "w") as new,
+        ):
+            for name in old.namelist():
+                if name.startswith("MAR-INF/"):
+                    new.writestr(name, old.read(name).replace(b'"1.0"', b'"2.0"'))
+                elif not name.startswith("tensorferry/"):
+                    new.writestr(name, old.read(name))
     with tensorferry.serve(store) as running:
         yield running
 
 
-@pytest.mark.parametrize("version", ["1.0", "2.0"], ids=["its own handler", "this handler"])
+@either_handler
+@pytest.mark.parametrize("model", FOLDERS)
 @pytest.mark.parametrize("shared_memory", [True, False])
-def test_its_archive_answers_this_client(server, version, shared_memory):
-    x, expected = payload("request")["x"], payload("reply")
+def test_its_archive_answers_this_client(server, model, version, shared_memory):
+    x, expected = payload(model, "request")["x"], payload(model, "reply")
     with server.client(shared_memory=shared_memory) as client:
-        assert client.signature("net", version=version).inputs["x"].shape == ("batch", 4)
+        assert client.signature(model, version=version).inputs["x"].shape == ("batch", 4)
         for rows in (1, 100_000, 100_000):
-            answer = client.predict("net", {"x": x.repeat(rows, 1)}, version=version)
+            answer = client.predict(model, {"x": x.repeat(rows, 1)}, version=version)
             torch.testing.assert_close(answer, expected.repeat(rows, 1))
-        torch.testing.assert_close(list(client.stream("net", x, version=version)), [expected])
+        torch.testing.assert_close(list(client.stream(model, x, version=version)), [expected])
+
+
+@either_handler
+def test_an_archive_of_0_2_takes_direct_calls_and_keeps_its_range(server, version):
+    x, paths = payload("bounded", "request")["x"], [{} for _ in range(20)]
+    with server.client(direct=True) as client:
+        for timing in paths:
+            client.predict("bounded", x, version=version, timing=timing)
+        with pytest.raises(tensorferry.InvalidInput, match="0 to 2"):
+            client.predict("bounded", x + 2, version=version)
+    assert any(timing["direct"] for timing in paths)
+
+
+def test_the_attributes_that_public_api_txt_cannot_list(server):
+    urls = server.http_address, server.management_address, server.metrics_address
+    assert len({url for url in urls if url.startswith("http://")}) == 3
+    with tensorferry.Client(server.address, key_file=server.key_file) as client:
+        client.wait_ready("net")
+    with tensorferry.load(FOLDERS["bounded"] / "bounded.mar") as model:
+        assert isinstance(model.handler, tensorferry.TensorHandler)
