@@ -14,7 +14,7 @@ import pytest
 from tensorferry.files.properties import read_properties
 from tensorferry.server import settings
 from tests.paths import ROOT
-from tests.served.helpers import eventually
+from tests.served.helpers import WITH_DEFAULT_SIGNALS, eventually
 
 
 @pytest.fixture
@@ -73,11 +73,10 @@ def test_a_failing_demo_stops_its_server(project):
 
 def test_ctrl_c_stops_the_demos_server(project):
     with subprocess.Popen(
-        ["make", "demo"],
+        [*WITH_DEFAULT_SIGNALS, "make", "demo"],
         cwd=project,
         stdout=subprocess.DEVNULL,
         start_new_session=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as demo:
         assert eventually(lambda: len(server_processes(project)) == 3, 90)
         os.killpg(demo.pid, signal.SIGINT)

@@ -11,8 +11,7 @@ import numpy as np
 import pytest
 
 from benchmarks.certificates import tls_settings
-from tests.packed.test_serve import WITH_DEFAULT_SIGNALS
-from tests.served.helpers import eventually
+from tests.served.helpers import WITH_DEFAULT_SIGNALS, eventually
 
 SVG = "{http://www.w3.org/2000/svg}"
 
@@ -165,7 +164,7 @@ def test_no_server_is_a_clear_error(command):
         unused.bind(("127.0.0.1", 0))
         result = command("embed", "--address", f"127.0.0.1:{unused.getsockname()[1]}")
     assert result.exit_code == 1
-    assert "cannot reach TorchServe" in result.stderr
+    assert "cannot reach the server" in result.stderr
 
 
 def test_a_model_that_stops_answering_ends_the_run(report, asking, server):

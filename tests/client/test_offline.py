@@ -23,7 +23,7 @@ def nobody():
 
 
 def test_no_server(nobody):
-    with pytest.raises(tensorferry.Unavailable, match=r"cannot reach .* Ray Serve at 127\.0\.0\.1"):
+    with pytest.raises(tensorferry.Unavailable, match=r"cannot reach the server at 127\.0\.0\.1"):
         nobody.predict("m", 1)
     with pytest.raises(tensorferry.Timeout, match=r"not ready within 0\.3 s: cannot reach"):
         nobody.wait_ready("m", timeout=0.3)

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import textwrap
 import traceback
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -337,13 +338,14 @@ def test_torchs_modes_cross_in_neither_direction(tmp_path):
     assert (torch.is_grad_enabled(), torch.get_default_dtype()) == (True, torch.float32)
 
 
-def test_the_example_classifier_takes_a_model_of_fewer_than_five_classes(tmp_path):
-    import transformers
-
-    sizes = {"embedding_size": 4, "hidden_sizes": [4], "depths": [1]}
-    config = transformers.ResNetConfig(id2label={0: "cat", 1: "dog"}, **sizes)
-    transformers.ResNetForImageClassification(config).save_pretrained(tmp_path)
-    transformers.BitImageProcessorPil().save_pretrained(tmp_path)
-    with load(ROOT / "handlers" / "jpeg_handler.py", model=tmp_path) as model:
-        [jpeg] = model.handler.examples()
-        assert sorted(model.predict(jpeg)["labels"]) == ["cat", "dog"]
+@pytest.mark.parametrize("damage", ["flipped", "encrypted"])
+def test_an_archive_that_cannot_be_unpacked_is_named(tmp_path, damage):
+    whole = ROOT / "tests" / "data" / "release-0.1" / "net.mar"
+    with zipfile.ZipFile(whole) as old, zipfile.ZipFile(tmp_path / "bad.mar", "w") as new:
+        for name in old.namelist():
+            new.writestr(name, old.read(name))
+        weights = new.getinfo("weights.safetensors")
+        weights.CRC ^= damage == "flipped"
+        weights.flag_bits |= damage == "encrypted"
+    with pytest.raises(tensorferry.DecodeError, match=r"bad\.mar: it cannot be unpacked"):
+        load(tmp_path / "bad.mar")

@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks.archiver import archive
 from tensorferry import serve
-from tensorferry.server import host
+from tensorferry.server import machine
 from tests.paths import PROBE
 
 
@@ -18,7 +18,7 @@ def archives(tmp_path_factory):
 @pytest.fixture(scope="package")
 def server(archives):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(host, "usable_cores", lambda: 2)
+        patch.setattr(machine, "usable_cores", lambda: 2)
         patch.delenv("OMP_NUM_THREADS", raising=False)
         running = serve(archives["1.0"])
     with running:

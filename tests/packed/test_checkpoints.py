@@ -19,7 +19,7 @@ from tensorferry.archive import trial
 from tensorferry.archive.stage import Stage
 from tensorferry.cli import main
 from tensorferry.files.binary.saved_tensors import read_saved
-from tensorferry.files.binary.state_dicts import write_state
+from tensorferry.files.binary.state_dicts import restored, storable, write_state
 from tensorferry.files.checkpoints import read_checkpoint
 from tensorferry.runner.loading.weights import fill
 from tests.formats.samples import Tripwire
@@ -218,6 +218,12 @@ def test_unusual_state_survives_as_safetensors(kind, zipped):
         tensors = safetensors.torch.load_file(stored)
         assert torch.equal(tensors["turned"], trained.turned)
         assert "second.weight" not in tensors
+
+
+def test_one_element_of_a_column_survives_in_a_dtype_that_messages_lack():
+    column = torch.tensor([[1 + 2j, 3, 4]], dtype=torch.complex128)[:, 0]
+    torch.save({"column": column}, FILE)
+    assert torch.equal(restored(storable(read_checkpoint(FILE).tree["column"])), column)
 
 
 def test_a_class_without_weights_is_refused_unless_it_needs_none():

@@ -21,7 +21,7 @@ from tensorferry.wire.signature import signature_from_plain
 from tests.formats.samples import Tripwire, read_value_file
 from tests.handlers.net import Net
 from tests.paths import TEST_HANDLERS
-from tests.served.helpers import eventually
+from tests.served.helpers import WITH_DEFAULT_SIGNALS, eventually
 
 X = torch.zeros(1, 4)
 CLI = [sys.executable, "-m", "tensorferry"]
@@ -106,18 +106,20 @@ def test_an_interrupted_pack_leaves_the_old_archive(tmp_path, signal_number):
     (tmp_path / "model_store").mkdir()
     (tmp_path / "model_store" / "m.mar").write_bytes(b"the old one")
     started = tmp_path / "started"
-    body = f"def load(self, _): open({str(started)!r}, 'w').write(str(os.getpid())); time.sleep(99)"
-    handler = handler_file(tmp_path, body, "import os, time")
+    body = f"""def load(self, _):
+        child = subprocess.Popen(["sleep", "99"])
+        open({str(started)!r}, "w").write(f"{{os.getpid()}} {{child.pid}}")
+        time.sleep(99)"""
+    handler = handler_file(tmp_path, body, "import os, subprocess, time")
     with subprocess.Popen(
-        [*CLI, "pack", "--name", "m", "--handler", handler],
-        cwd=tmp_path,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        [*WITH_DEFAULT_SIGNALS, *CLI, "pack", "--name", "m", "--handler", handler], cwd=tmp_path
     ) as packing:
         assert eventually(lambda: started.exists() and started.read_text(), 60)
         packing.send_signal(signal_number)
     assert packing.returncode != 0
     assert [path.read_bytes() for path in (tmp_path / "model_store").iterdir()] == [b"the old one"]
-    assert eventually(lambda: not Path("/proc", started.read_text(), "cwd").exists())
+    for pid in started.read_text().split():
+        assert eventually(lambda pid=pid: not Path("/proc", pid, "cwd").exists())
 
 
 def test_a_crash_while_loading_is_reported(pack, tmp_path):

@@ -13,22 +13,11 @@ import torch
 import tensorferry
 from benchmarks.archiver import archive
 from tensorferry import Error
-from tensorferry.server import host
+from tensorferry.server import machine
 from tensorferry.server.settings import reserve_port
-from tests.served.helpers import eventually
+from tests.served.helpers import WITH_DEFAULT_SIGNALS, eventually
 
 X = torch.ones(1, 4)
-_RESET_SIGNALS = """
-import os, signal, sys
-numbers = signal.SIGHUP, signal.SIGINT, signal.SIGTERM
-for number in numbers:
-    signal.signal(number, signal.SIG_DFL)
-signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
-os.execvp(sys.argv[1], sys.argv[1:])
-"""
-# A prefix for a command that gets a signal, as nohup and background jobs pass on ignored ones.
-# Not preexec_fn: that restarts gRPC's threads in the child, which then sometimes aborts.
-WITH_DEFAULT_SIGNALS = [sys.executable, "-c", _RESET_SIGNALS]
 CLI = [*WITH_DEFAULT_SIGNALS, sys.executable, "-m", "tensorferry"]
 
 
@@ -64,7 +53,7 @@ def test_two_run_side_by_side_and_clients_find_their_keys(net, net_archive):
 
 @pytest.mark.parametrize(("workers", "threads"), [(1, "6"), (2, "3")])
 def test_threads_are_shared_out_among_workers(net_archive, monkeypatch, workers, threads):
-    monkeypatch.setattr(host, "usable_cores", lambda: 6)
+    monkeypatch.setattr(machine, "usable_cores", lambda: 6)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     with tensorferry.serve(net_archive, workers=workers) as server:
         tree = psutil.Process(server._process.pid).children(recursive=True)

@@ -59,6 +59,16 @@ def test_a_picture_in_any_mode_is_what_a_viewer_shows(as_seen, name):
     np.testing.assert_allclose(pixels, np.dstack([levels] * 3), atol=1)
 
 
+def test_the_example_classifier_takes_a_model_of_fewer_than_five_classes(tmp_path):
+    sizes = {"embedding_size": 4, "hidden_sizes": [4], "depths": [1]}
+    config = transformers.ResNetConfig(id2label={0: "cat", 1: "dog"}, **sizes)
+    transformers.ResNetForImageClassification(config).save_pretrained(tmp_path)
+    transformers.BitImageProcessorPil().save_pretrained(tmp_path)
+    with tensorferry.load(HANDLERS / "jpeg_handler.py", model=tmp_path) as model:
+        [jpeg] = model.handler.examples()
+        assert sorted(model.predict(jpeg)["labels"]) == ["cat", "dog"]
+
+
 def test_a_picture_as_a_tensor_models_example(tmp_path):
     hint = "Images are not decoded; .* handlers/jpeg_handler.py"
     (photo := tmp_path / "photo.png").write_bytes(png(Image.fromarray(LEVELS)))

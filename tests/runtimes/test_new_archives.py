@@ -13,7 +13,7 @@ import tensorferry
 from tensorferry.cli import main
 from tensorferry.files.needs import release
 from tensorferry.runner.loading.versions import KEEPS_GUARDS
-from tensorferry.server import host, settings
+from tensorferry.server import machine, settings
 from tensorferry.server.torchserve.process import TorchServeProcess, new_folder
 from tests.paths import ROOT
 from tests.served.helpers import eventually, http
@@ -115,7 +115,7 @@ def test_an_unzipped_archive_answers_when_torchserve_is_set_up_as_sagemaker_does
         "disable_token_authorization": True,
     }
     chosen = settings.resolve(theirs, usual_ports=False)
-    process = TorchServeProcess(new_folder(), chosen, {"JAVA_HOME": str(host.java_home())})
+    process = TorchServeProcess(new_folder(), chosen, {"JAVA_HOME": str(machine.java_home())})
     try:
         assert eventually(lambda: "tensorferry: ready" in "".join(process.lines.copy()), 60)
         request, expected = facts["calls"]["script"]

@@ -9,6 +9,18 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 
+_RESET_SIGNALS = """
+import os, signal, sys
+numbers = signal.SIGHUP, signal.SIGINT, signal.SIGTERM
+for number in numbers:
+    signal.signal(number, signal.SIG_DFL)
+signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
+os.execvp(sys.argv[1], sys.argv[1:])
+"""
+# A prefix for a command that gets a signal, as nohup and background jobs pass on ignored ones.
+# Not preexec_fn: that restarts gRPC's threads in the child, which then sometimes aborts.
+WITH_DEFAULT_SIGNALS = [sys.executable, "-c", _RESET_SIGNALS]
+
 
 def http(url, token, body=None, content_type="application/octet-stream", method=None, **headers):
     """(status, headers, body)"""

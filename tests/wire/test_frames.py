@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -57,3 +60,17 @@ def test_a_buffer_is_used_again_only_after_its_last_view():
     buffers.take(2**20)[:2] = b"cd"
     assert view == b"ab"
     assert buffers.take(2**20)[:2] == b"cd"
+
+
+def test_a_forked_child_gets_a_buffer_though_another_thread_was_taking_one():
+    program = """
+import os, signal
+from tensorferry.wire.buffers import Buffers
+buffers = Buffers()
+buffers._lock.acquire()
+if not os.fork():
+    signal.alarm(20)
+    os._exit(len(buffers.take(2**20)) != 2**20)
+assert os.wait()[1] == 0
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

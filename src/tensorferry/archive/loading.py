@@ -6,16 +6,14 @@ import os
 import shutil
 import tempfile
 import weakref
-import zipfile
-import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from tensorferry.archive.sources import Model, PathLike, stage_model
 from tensorferry.archive.stage import Stage
-from tensorferry.errors import DecodeError, Error, quoted
-from tensorferry.files.mar import read_archive
+from tensorferry.errors import Error, quoted
+from tensorferry.files.mar import read_archive, unpack, without_tensorferry
 from tensorferry.hosts.isolation import own_environment
 from tensorferry.hosts.local import LocalModel
 
@@ -59,7 +57,8 @@ def load(
     given = [model, weights, batch_size, config, *examples, *extra_files, *settings.values()]
     if any(item is not None for item in given) or (name, version) != ("model", "1.0"):
         raise Error("an archive holds its own model and settings, so give load no other argument")
-    _unpack(Path(os.fspath(source)), work)  # type: ignore[arg-type]
+    archive = read_archive(Path(os.fspath(source)))  # type: ignore[arg-type]
+    unpack(archive, work, without_tensorferry(archive.files))
     return LocalModel(work, None, {}, remove)
 
 
@@ -77,16 +76,6 @@ def _handler_named(source: object) -> Path | type[Any] | None:
     raise Error(
         f"expected a .mar archive, a handler's .py file or its class, got {got}; {_MODEL_HINT}"
     )
-
-
-def _unpack(archive: Path, folder: Path) -> None:
-    """Leaves out the archive's copy of tensorferry, as this process has its own."""
-    members = [name for name in read_archive(archive).files if not name.startswith("tensorferry/")]
-    try:
-        with zipfile.ZipFile(archive) as contents:
-            contents.extractall(folder, members)
-    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
-        raise DecodeError(f"{archive} is damaged ({error}); was it copied whole?") from None
 
 
 class _Remover:

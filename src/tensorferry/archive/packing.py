@@ -22,6 +22,7 @@ import torch
 from tensorferry.archive.classes import add_handler_class
 from tensorferry.archive.config import write_config
 from tensorferry.archive.dependencies import add_needs, add_requirements
+from tensorferry.archive.processes import kill_descendants
 from tensorferry.archive.progress import say, step
 from tensorferry.archive.sources import Model, PathLike, stage_model
 from tensorferry.archive.stage import Stage
@@ -199,17 +200,23 @@ def _run(
 ) -> subprocess.CompletedProcess[str]:
     # Output goes to a file, as reading a pipe would also wait for processes that a handler started.
     with tempfile.TemporaryFile("w+", errors="replace") as output:
-        run = subprocess.run(
+        process = subprocess.Popen(
             command,
             cwd=folder,
             env={**os.environ, **variables},
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=subprocess.STDOUT,
-            timeout=timeout,
         )
+        try:
+            status = process.wait(timeout)
+        except BaseException:
+            kill_descendants(process.pid)
+            process.kill()
+            process.wait()
+            raise
         output.seek(0)
-        return subprocess.CompletedProcess(command, run.returncode, output.read())
+        return subprocess.CompletedProcess(command, status, output.read())
 
 
 def _path_to_server_packages() -> str:

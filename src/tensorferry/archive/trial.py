@@ -7,15 +7,14 @@ import os
 import sys
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
-import psutil
 import yaml
 from ts.model_loader import TsModelLoader
 from ts.utils.util import list_classes_from_module
 
+from tensorferry.archive.processes import kill_descendants
 from tensorferry.errors import Error
 from tensorferry.files.binary.state_dicts import write_state
 from tensorferry.files.checkpoints import read_checkpoint
@@ -105,9 +104,7 @@ def _exit() -> NoReturn:
     """A normal exit would wait for a handler's threads, and leave its child processes running."""
     sys.stdout.flush()
     sys.stderr.flush()
-    for child in psutil.Process().children(recursive=True):
-        with suppress(psutil.Error):
-            child.kill()
+    kill_descendants(os.getpid())
     os._exit(0)
 
 

@@ -23,8 +23,8 @@ from tensorferry.errors import Error, ModelNotFound, Timeout
 from tensorferry.files import disk
 from tensorferry.files.mar import ArchiveFacts, read_archive
 from tensorferry.server.base import Server
-from tensorferry.server.host import usable_cores
 from tensorferry.server.launch import serve
+from tensorferry.server.machine import usable_cores
 
 _WORKERS = 1, 2, 4
 _BATCH_SIZES = 1, 4, 16

@@ -6,14 +6,14 @@ import fnmatch
 import hashlib
 import re
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
 from packaging.version import InvalidVersion, Version
 
-from tensorferry.errors import DecodeError
+from tensorferry.errors import DecodeError, Error
 from tensorferry.files import disk
 from tensorferry.files.needs import RUNTIME_FILE, Needs, needs_of_archive
 from tensorferry.interop.bounds import within
@@ -96,6 +96,21 @@ def archive_facts(archive: zipfile.ZipFile, path: Path) -> ArchiveFacts:
     checksum = hashlib.sha256(ascii(listing).encode()).hexdigest()
     facts = config or {}, signature, files, needs, wanted, checksum
     return ArchiveFacts(path, name, version, handler, *facts)
+
+
+def unpack(archive: ArchiveFacts, folder: Path, names: Iterable[str] | None = None) -> None:
+    """Extract the named files, or all of them. Fails if the archive changed since it was read."""
+    with disk.opened(archive.path) as file:
+        contents = disk.open_zip(file)
+        if archive_facts(contents, archive.path).checksum != archive.checksum:
+            raise Error("it changed while it was read; try again")
+        with disk.parsing("it cannot be unpacked"):
+            contents.extractall(folder, names)
+
+
+def without_tensorferry(names: Iterable[str]) -> list[str]:
+    """Leave out the archive's copy of tensorferry, for a process that uses the installed one."""
+    return [name for name in names if not name.startswith("tensorferry/")]
 
 
 def batch_delay(config: Mapping[str, Any], batch_size: int) -> float:

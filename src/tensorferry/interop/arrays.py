@@ -16,7 +16,7 @@ from tensorferry.wire.decoder import decode
 from tensorferry.wire.dtypes import dtype_name
 from tensorferry.wire.encoder import encode
 from tensorferry.wire.header import MAX_RANK
-from tensorferry.wire.memory import copy_bytes, tensor_bytes
+from tensorferry.wire.memory import as_octets, copy_bytes, tensor_bytes
 
 Shape = tuple[int, ...]
 
@@ -72,9 +72,7 @@ def raw_bytes(tensor: torch.Tensor) -> memoryview:
     """The elements' bytes in row-major order. A contiguous CPU tensor is not copied."""
     if not tensor.numel():
         return memoryview(b"")
-    dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
-    # Not flatten(): a lone element may keep any stride, and then cannot be viewed as bytes.
-    return dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy().data.toreadonly()
+    return as_octets(tensor.cpu()).numpy().data.toreadonly()
 
 
 def flatten(nested: Any) -> tuple[Shape, list[Any]]:

@@ -7,6 +7,7 @@ from tensorferry.packages import is_installed
 from tensorferry.protocol.replies import Reply, read_reply
 from tensorferry.wire.dtypes import dtype_name, to_numpy
 from tensorferry.wire.lookalikes import looks_like_tensor_proto
+from tensorferry.wire.memory import as_octets
 from tensorferry.wire.tensors import Arrays, is_tensor
 
 
@@ -29,7 +30,4 @@ def read_any_reply(reply: memoryview, limit: int, arrays: Arrays = "torch") -> R
 
 def _as_ndarray(tensor: Any) -> Any:
     """Converts through the raw bytes, as `Tensor.numpy` refuses bfloat16 and float8."""
-    import torch
-
-    octets = tensor.reshape(-1).view(torch.uint8).numpy()
-    return octets.view(to_numpy(dtype_name(tensor.dtype))).reshape(tensor.shape)
+    return as_octets(tensor).numpy().view(to_numpy(dtype_name(tensor.dtype))).reshape(tensor.shape)

@@ -16,6 +16,8 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
+from tensorferry.wire.memory import as_octets
+
 # Larger tensors are assumed to be weights, too costly to copy. Only a sample of each is saved.
 _MAX_PARAMETER_BYTES, _MAX_BUFFER_BYTES = 2**20, 2**26
 _SAMPLE = 1024  # elements of a large tensor
@@ -276,7 +278,4 @@ def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    dense = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
-    flat = dense.resolve_conj().resolve_neg().flatten()
-    # With one element or none, contiguous() keeps any stride, but a view as bytes needs stride 1.
-    return (flat.contiguous() if len(flat) > 1 else flat.repeat(2)).view(torch.uint8)
+    return as_octets(tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense())

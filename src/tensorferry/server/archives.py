@@ -7,13 +7,11 @@ import os
 import subprocess
 import sys
 import tempfile
-import zipfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from tensorferry.errors import DecodeError, Error, add_note, printable
-from tensorferry.files import disk
-from tensorferry.files.mar import ArchiveFacts, read_archive
+from tensorferry.files.mar import ArchiveFacts, read_archive, unpack
 from tensorferry.files.requirements import requirements_in, unmet
 from tensorferry.server.settings import effective_value
 
@@ -79,11 +77,10 @@ def _problems(archive: ArchiveFacts) -> tuple[list[str], list[str]]:
 
 def _install(archive: ArchiveFacts) -> None:
     print(printable(f"Installing the requirements of {archive.name} ..."), file=sys.stderr)
-    with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(archive.path) as contents:
+    with tempfile.TemporaryDirectory() as folder:
         # The requirements may refer to wheels and other requirements files in the archive.
         names = [n for n in archive.files if n.endswith((".txt", ".whl", ".tar.gz", ".zip"))]
-        with disk.parsing(f"{archive.path} is damaged"):
-            contents.extractall(folder, names)
+        unpack(archive, Path(folder), names)
         with tempfile.NamedTemporaryFile(dir=folder, suffix=".txt") as listed:
             listed.write(archive.requirements)
             listed.flush()

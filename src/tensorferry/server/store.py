@@ -16,13 +16,12 @@ from typing import Any
 
 import yaml
 
-from tensorferry.errors import Error, listed, printable, quoted
-from tensorferry.files import disk
+from tensorferry.errors import Error, listed, quoted
 from tensorferry.files.mar import (
     DEFAULT_DELAY,
     MANIFEST,
     ArchiveFacts,
-    archive_facts,
+    unpack,
     version_order,
 )
 from tensorferry.hosts.direct.registry import FOLDER_NAME
@@ -87,7 +86,7 @@ def add(
         raise Error(f"expected a version without a slash, got {quoted(archive.version)}")
     target = _new_entry(folder, archive.name)
     try:
-        _unpack(archive, target)
+        unpack(archive, target)
         manifest = json.loads((target / MANIFEST).read_bytes())
         manifest["model"]["modelVersion"] = version or archive.version
         if archive.config or chosen:
@@ -129,15 +128,6 @@ def workers_folder(folder: Path, entry: str) -> Path | None:
 def _new_entry(folder: Path, name: str) -> Path:
     stem = re.sub(r"[^A-Za-z0-9_-]", "_", name)[:40]
     return Path(tempfile.mkdtemp(prefix=f"{stem}-", dir=folder / "store"))
-
-
-def _unpack(archive: ArchiveFacts, target: Path) -> None:
-    with disk.opened(archive.path) as file:
-        contents = disk.open_zip(file)
-        if archive_facts(contents, archive.path).checksum != archive.checksum:
-            raise Error(f"{printable(str(archive.path))} changed while it was read; try again")
-        with disk.parsing("it cannot be unpacked"):
-            contents.extractall(target)
 
 
 def _config(archive: ArchiveFacts, chosen: Mapping[str, int], state: State) -> dict[str, Any]:

@@ -5,6 +5,7 @@ The page faults of new memory cost more than the copy that fills it, so large bu
 
 from __future__ import annotations
 
+import os
 import threading
 import time
 import weakref
@@ -19,6 +20,8 @@ _MAX_BUFFERS = 64
 _MAX_BYTES = 2**29
 _MAX_IDLE_S = 15
 
+_all: weakref.WeakSet[Buffers] = weakref.WeakSet()
+
 
 class Buffers:
     def __init__(self) -> None:
@@ -27,6 +30,7 @@ class Buffers:
         self._known: list[tuple[memoryview, Callable[[], object]]] = []
         self._sweeper: threading.Thread | None = None
         self._is_in_use = False
+        _all.add(self)
 
     def take(self, size: int) -> memoryview:
         """Writable memory. It is not reused until every view and tensor on it has been freed."""
@@ -62,3 +66,12 @@ class Buffers:
             time.sleep(_MAX_IDLE_S)
             if not self._is_in_use:
                 self.clear()
+
+
+def _in_child() -> None:
+    for buffers in _all:
+        buffers._lock = threading.Lock()  # the thread that held it is gone
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_in_child)

@@ -34,6 +34,15 @@ def tensor_bytes(tensor: torch.Tensor) -> memoryview:
     return view
 
 
+def as_octets(tensor: torch.Tensor) -> torch.Tensor:
+    """The elements' bytes as a flat uint8 tensor. A contiguous tensor is not copied."""
+    import torch
+
+    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    # Not flatten(): with one element or none it keeps any stride, but a view as bytes needs 1.
+    return dense.as_strided([dense.numel()], [1]).view(torch.uint8)
+
+
 def copy_bytes(target: memoryview, source: memoryview) -> None:
     """A plain memcpy. torch's copy would wake its thread pool, which then wastes CPU spinning."""
     if len(source) < _UNLOCKED_COPY_BYTES:

@@ -119,7 +119,7 @@ def explain(
         )
     if _NO_CONNECTION.search(details):
         return NotSent(
-            f"cannot reach TorchServe or Ray Serve at {address}; check that the server is running, "
+            f"cannot reach the server at {address}; check that it is running, "
             "that this is its grpc_inference_port (7070 by default), and whether it needs "
             f"credentials= for TLS. gRPC says {said}"
         )

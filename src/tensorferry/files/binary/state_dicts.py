@@ -18,7 +18,7 @@ from tensorferry.errors import DecodeError, quoted
 from tensorferry.files.binary.unpickler import QUANTIZED, Foreign, Storage, View
 from tensorferry.wire.dtypes import dtype_name, from_torch
 from tensorferry.wire.encoder import Message
-from tensorferry.wire.memory import tensor_bytes
+from tensorferry.wire.memory import as_octets, tensor_bytes
 from tensorferry.wire.trees import children
 
 VERSIONS = "tensorferry:versions"  # the entry that holds a state dict's `_metadata`
@@ -36,8 +36,7 @@ def storable(part: Any) -> Any:
         tensor = part.applied_to(_elements(part.octets(), part.dtype))
         if from_torch(part.dtype):
             return tensor
-        octets = tensor.contiguous().view(-1).view(torch.uint8)
-        return _recipe("tensor", octets, part.dtype, part.shape)
+        return _recipe("tensor", as_octets(tensor), part.dtype, part.shape)
     if type(part) is Storage:
         return _elements(memoryview(part.data), torch.uint8)
     if type(part) is Foreign:

@@ -21,7 +21,7 @@ import ray
 
 from tensorferry.errors import Error, printable
 from tensorferry.files import disk
-from tensorferry.files.mar import ArchiveFacts, read_archive
+from tensorferry.files.mar import ArchiveFacts, read_archive, without_tensorferry
 
 _T = TypeVar("_T")
 _HEAD = "node:__internal_head__"  # the resource that Ray gives only its head node
@@ -60,7 +60,7 @@ def send(archive: ArchiveFacts) -> None:
 
 
 def unpacked(checksum: str) -> Path:
-    """This node's unpacked copy, without the bundled tensorferry, as the installed one is used."""
+    """This node's unpacked copy of the archive."""
     target = _folder() / checksum
     with target.with_suffix(".lock").open("wb") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # several replicas may start at once
@@ -68,7 +68,7 @@ def unpacked(checksum: str) -> Path:
             draft = target.with_suffix(".draft")
             shutil.rmtree(draft, ignore_errors=True)
             with _fetched(checksum) as file, zipfile.ZipFile(file) as contents:
-                names = [n for n in contents.namelist() if not n.startswith("tensorferry/")]
+                names = without_tensorferry(contents.namelist())
                 with disk.parsing("the archive cannot be unpacked"):
                     contents.extractall(draft, names)
             draft.rename(target)

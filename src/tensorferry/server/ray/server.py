@@ -16,7 +16,7 @@ import psutil
 from tensorferry.client.health import Prober
 from tensorferry.errors import Error, Timeout, quoted
 from tensorferry.files.mar import ArchiveFacts
-from tensorferry.server import host
+from tensorferry.server import machine
 from tensorferry.server import settings as server_settings
 from tensorferry.server.archives import prepare_environment
 from tensorferry.server.base import PROBE_S, Server
@@ -140,7 +140,7 @@ class _Driver(ProcessTree):
 def _environment(settings: Settings, workers: int) -> dict[str, str]:
     """For a local Ray. Without the token, anyone who reached its ports could run code."""
     return {
-        "OMP_NUM_THREADS": str(max(1, host.usable_cores() // workers)),
+        "OMP_NUM_THREADS": str(max(1, machine.usable_cores() // workers)),
         **os.environ,
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),

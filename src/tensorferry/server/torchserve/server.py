@@ -15,7 +15,7 @@ from tensorferry.errors import Error, ModelNotFound, Timeout, TooLarge
 from tensorferry.files.mar import ArchiveFacts, version_order
 from tensorferry.hosts.torchserve.reports import THREADS_VARIABLE
 from tensorferry.protocol import leases, segments
-from tensorferry.server import host, store
+from tensorferry.server import machine, store
 from tensorferry.server import settings as server_settings
 from tensorferry.server.base import PROBE_S, Server
 from tensorferry.server.logs import LOG_SETTLE_S, load_failure
@@ -46,7 +46,7 @@ class TorchServeServer(Server):
     ) -> None:
         chosen = server_settings.resolve(settings, usual_ports=usual_ports)
         self._tls = server_settings.tls_arguments(chosen)
-        environment = {"JAVA_HOME": str(host.java_home())}
+        environment = {"JAVA_HOME": str(machine.java_home())}
         if not shared_memory:
             environment[segments.SWITCH] = "off"
         environment |= _direct_variables(direct, direct_ports)
@@ -125,7 +125,7 @@ def _prepare_folder(
 ) -> dict[str, str]:
     """Write the store and the state. Returns the variables that set the workers' thread count."""
     log = folder / os.environ.get("LOG_LOCATION", "logs") / "ts_log.log"
-    cores = None if "OMP_NUM_THREADS" in os.environ else host.usable_cores()
+    cores = None if "OMP_NUM_THREADS" in os.environ else machine.usable_cores()
     state = State(settings, os.getpid(), sys.prefix, str(log), cores)
     state.choices[EVERY_MODEL] = dict(sizes)
     entries: list[str] = []
