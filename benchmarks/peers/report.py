@@ -82,8 +82,11 @@ def write_section(name: str, text: str) -> None:
     """Replace what stands between <!-- name --> and <!-- /name -->."""
     page = DOCS / "performance.md"
     marked = re.compile(rf"(<!-- {name} -->).*(<!-- /{name} -->)", re.DOTALL)
-    page.write_text(marked.sub(lambda m: f"{m[1]}\n{text}\n{m[2]}", page.read_text()))
     print(text, end="\n\n", flush=True)
+    written, count = marked.subn(lambda m: f"{m[1]}\n{text}\n{m[2]}", page.read_text())
+    if not count:
+        raise LookupError(f"{page} has no place marked <!-- {name} -->")
+    page.write_text(written)
 
 
 def write_chart(times: Mapping[Work, Mapping[str, Times]]) -> None:

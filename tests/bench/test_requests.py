@@ -70,7 +70,7 @@ def test_only_a_guessed_size_gets_a_note():
     [
         ({"image": Spec(bytes)}, [], '"image" takes bytes'),
         ({"boxes": Spec(list)}, [], '"boxes" takes a list'),
-        ({"x": Spec()}, [], 'no shape for "x"; --shape can'),
+        ({"x": Spec()}, [], 'no shape for "x"; .* give --shape'),
         ({"x": Spec(optional=True)}, [], "describes no input"),
         ({"ids": Spec()}, [("idz", (1,))], 'did you mean "ids"'),
         ({"x": Spec(), "y": Spec()}, [("", (1,))], "got only sizes"),

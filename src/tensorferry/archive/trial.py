@@ -81,7 +81,7 @@ def _load(folder: Path, config_file: str) -> dict[str, Any]:
 
 
 def _try_on_other_handler(service: Any, example: Path) -> None:
-    """Call a handler that is no TensorHandler. Bytes go as they are, other values encoded."""
+    """Call a handler that is not a TensorHandler. Bytes go as they are, other values encoded."""
     message = example.read_bytes()
     value = decode(message)
     context = service.context

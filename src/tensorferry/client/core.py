@@ -195,7 +195,8 @@ class Core:
             return signature_from_plain(answer, self._arrays)
         except (TypeError, LookupError, AttributeError):
             raise InvalidInput(
-                f"model {quoted(call.model)} has no signature, as its handler is no TensorHandler"
+                f"the handler of model {quoted(call.model)} is not a TensorHandler, so the model "
+                "has no signature"
             ) from None
 
     async def _wait_ready(self, call: Call, fields: Fields | None) -> None:
