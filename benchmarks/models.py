@@ -172,7 +172,8 @@ def resnet(store: Path) -> list[bool]:
         splits: list[dict[str, float]] = [{} for _ in range(50)]
         for split in splits:
             direct.predict("of8", IMAGE, timing=split)
-    print({stage: round(statistics.median(s[stage] for s in splits) * 1e3, 2) for stage in split})
+    stages = ("queue", "decode", "forward", "encode", "transit", "total")
+    print({stage: round(statistics.median(s[stage] for s in splits) * 1e3, 2) for stage in stages})
     local, verdicts = times["local"].median, []
     for path, most in (("direct", 1), ("Predictions", 3)):
         added = times[path].median - local
