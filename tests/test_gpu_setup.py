@@ -43,11 +43,11 @@ def test_gpus_that_are_named_reach_the_worker_and_an_unused_one_is_told(
         ("", ""),
     ],
 )
-def test_the_frontend_counts_the_gpus_that_cuda_would(tmp_path, visible, counted):
+def test_the_frontend_counts_the_gpus_that_cuda_would(visible, counted):
     environment = {"CUDA_VISIBLE_DEVICES": visible}
-    assert gpus.variables(environment, tmp_path)["CUDA_VISIBLE_DEVICES"] == counted
+    assert gpus.variables(environment)["CUDA_VISIBLE_DEVICES"] == counted
     assert gpus.are_hidden(environment) == (not counted)
-    assert (gpus.variables({}, tmp_path), gpus.are_hidden({})) == ({}, False)
+    assert (gpus.variables({}), gpus.are_hidden({})) == ({}, False)
 
 
 def test_the_image_has_gkes_driver_on_its_paths():

@@ -19,7 +19,7 @@ from tests.managed.helpers import (
     worker_pids,
 )
 from tests.paths import PROBE, ROOT
-from tests.served.helpers import eventually
+from tests.served.helpers import LOSES_OUTPUT, eventually
 
 LARGE = 5_000_000
 RELEASE = ROOT / "tests" / "data" / "release-0.1"
@@ -101,7 +101,7 @@ def test_a_stream_in_progress_finishes_on_its_own_version(server, archives, clie
 def test_a_broken_archive_gives_its_error_and_changes_nothing(
     server, client, tmp_path, load, timeout, kind, cause
 ):
-    (tmp_path / "broken.py").write_text(FAILING + load)
+    (tmp_path / "broken.py").write_text(LOSES_OUTPUT + FAILING + load)
     broken, before = archive(tmp_path, "probe", tmp_path / "broken.py", "3.0"), worker_pids(server)
     with steady_load({"direct": lambda: route(client)}) as calls, pytest.raises(kind, match=cause):
         server.deploy(broken, timeout=timeout)

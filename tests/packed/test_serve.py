@@ -15,7 +15,7 @@ from benchmarks.archiver import archive
 from tensorferry import Error
 from tensorferry.server import machine
 from tensorferry.server.settings import reserve_port
-from tests.served.helpers import WITH_DEFAULT_SIGNALS, eventually
+from tests.served.helpers import LOSES_OUTPUT, WITH_DEFAULT_SIGNALS, eventually
 
 X = torch.ones(1, 4)
 CLI = [*WITH_DEFAULT_SIGNALS, sys.executable, "-m", "tensorferry"]
@@ -103,6 +103,24 @@ def test_a_model_that_cannot_load_gives_its_own_error(net_archive, tmp_path, sou
         tensorferry.serve(net_archive, archive(tmp_path, "bad", tmp_path / "bad.py"), timeout=60)
     assert re.search(f"failed to load: .*{cause}", str(caught.value))
     assert set(psutil.Process().children(recursive=True)) <= before
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("import not_installed", "ModuleNotFoundError: No module named 'not_installed'"),
+        (
+            HANDLER + "raise RuntimeError('caf\\xe9\\n\\nau lait')",
+            "RuntimeError: caf\xe9\n\nau lait",
+        ),
+    ],
+    ids=["import", "load"],
+)
+def test_the_error_is_given_although_the_log_has_lost_it(tmp_path, source, cause):
+    (tmp_path / "bad.py").write_text(LOSES_OUTPUT + source)
+    with pytest.raises(Error) as caught:
+        tensorferry.serve(archive(tmp_path, "b_ad", tmp_path / "bad.py"), timeout=60)
+    assert str(caught.value) == f'model "b_ad" (version 1.0) failed to load: {cause}'
 
 
 def test_a_second_worker_that_fails_later_is_waited_for(tmp_path):

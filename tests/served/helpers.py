@@ -21,6 +21,9 @@ os.execvp(sys.argv[1], sys.argv[1:])
 # Not preexec_fn: that restarts gRPC's threads in the child, which then sometimes aborts.
 WITH_DEFAULT_SIGNALS = [sys.executable, "-c", _RESET_SIGNALS]
 
+# A handler's first line. On a busy machine, the frontend drops a failed worker's last output too.
+LOSES_OUTPUT = "import sys; sys.stdout.write = len\n"
+
 
 def http(url, token, body=None, content_type="application/octet-stream", method=None, **headers):
     """(status, headers, body)"""

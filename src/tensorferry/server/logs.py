@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
+ERRORS_FOLDER = "errors"  # in the server's folder: each failed worker's error, by its id
 LOG_SETTLE_S = 0.5  # a traceback arrives line by line
 
 _FAILED = re.compile(
     r"\S+ \w+ +\S+(?<!-stdout|-stderr) - (?:Load model failed|Failed to load model): (.*)"
 )
-_WORKER_LINE = re.compile(r"\S+ \w+ +W-(\d+-\S+)-stdout - (.*)")
-_WORKER_DIED = "Backend worker process died."
-# Errors that TorchServe raises after the real cause.
-_NOISE = re.compile(
-    r"ModuleNotFoundError: No module named 'ts\.torch_handler|RuntimeError: 50\d - "
-)
+_WORKER = re.compile(r"\S+ \w+ +W-(\d+)-(\S+)_(\S+?)(?:-stdout|-stderr)? - ")
 _NOTES = [
     re.compile(r"\S+ \w+ +W-\d+-(\S+)_\S+-stdout - tensorferry: (.*)"),  # from a TorchServe worker
     re.compile(r"\(ServeReplica:tensorferry:(\S+) pid=[^)]*\) tensorferry: (.*)"),  # from a replica
@@ -43,12 +40,13 @@ def warning_in(line: str) -> str | None:
     return None
 
 
-def load_failure(log: Sequence[str]) -> str | None:
-    """The error, if a model failed to load. TorchServe reports the cause only in its log."""
-    for line in log:
-        worker = _WORKER_LINE.fullmatch(line)
-        if worker and worker[2] == _WORKER_DIED:
-            return _worker_error(log, worker[1])
+def load_failure(log: Sequence[str], folder: Path) -> str | None:
+    """The error, if a worker or a model in `log` failed to load. `folder` is the server's."""
+    saved = {path.name: path for path in (folder / ERRORS_FOLDER).glob("*")}
+    for worker in filter(None, map(_WORKER.match, log)):
+        if path := saved.get(worker[1]):
+            cause = path.read_text(encoding="utf-8").removeprefix("tensorferry.errors.Error: ")
+            return f'model "{worker[2]}" (version {worker[3]}) failed to load: {cause}'
     for index, line in enumerate(log):
         if failed := _FAILED.match(line):
             # Java's exception, if there is one, is on the next line.
@@ -59,14 +57,3 @@ def load_failure(log: Sequence[str]) -> str | None:
                 )
             return " ".join([f"a model failed to load: {failed[1]}", *detail])
     return None
-
-
-def _worker_error(log: Sequence[str], worker: str) -> str:
-    matches = filter(None, map(_WORKER_LINE.fullmatch, log))
-    output = "\n".join(match[2] for match in matches if match[1] == worker)
-    # A traceback's frames are indented. Its error ends at a blank line or the next traceback.
-    pattern = r"(?m)^Traceback .*\n(?: .*\n)+(.+(?:\n(?!Traceback|Backend worker|s_name_part).+)*)"
-    errors = [text for text in re.findall(pattern, output) if not _NOISE.match(text)]
-    cause = errors[-1].removeprefix("tensorferry.errors.Error: ") if errors else output[-2000:]
-    name, _, version = worker.partition("-")[2].rpartition("_")
-    return f'model "{name}" (version {version}) failed to load: {cause}'

@@ -19,8 +19,9 @@ _WORKER_ID = re.compile(r"\S+ \w+ +W-(\d+)-")
 class NewWorkers:
     """Create one just before the workers start, as it reads the server's log from that point."""
 
-    def __init__(self, api: Management, log: Path, name: str, version: str) -> None:
-        self._api, self._log, self._name, self._version = api, log, name, version
+    def __init__(self, api: Management, folder: Path, log: Path, name: str, version: str) -> None:
+        self._api, self._folder, self._log = api, folder, log
+        self._name, self._version = name, version
         self._read_to = log.stat().st_size if log.exists() else 0
         self._lines: list[tuple[str, str]] = []  # each with its worker's id
         model = api.find(name, version)
@@ -46,10 +47,11 @@ class NewWorkers:
                 return
             loading = [w for w in workers if w["status"] != "READY" and w["pid"] > 0]
             has_restarted = any(pids.setdefault(w["id"], w["pid"]) != w["pid"] for w in loading)
-            if has_restarted or load_failure(self._lines_of(new)):
+            if has_restarted or load_failure(self._lines_of(new), self._folder):
                 time.sleep(LOG_SETTLE_S)
-                lines = self._lines_of([worker["id"] for worker in workers])
-                cause = load_failure(lines) or f"{which} failed to load; the server's log says why"
+                lines = self._lines_of([*new, *(worker["id"] for worker in loading)])
+                unknown = f"{which} failed to load; the server's log says why"
+                cause = load_failure(lines, self._folder) or unknown
                 error = Error(
                     cause.replace(f'model "{self._name}" (version {self._version})', which)
                 )

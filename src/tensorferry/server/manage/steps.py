@@ -41,7 +41,7 @@ class Steps:
         """Serve that folder of the store. If a worker fails, the version and folder are removed."""
         archive = load.archive
         workers = store.workers_for(archive, load.sizes, self._state) or 1
-        new = NewWorkers(self._api, Path(self._state.log), archive.name, version)
+        new = NewWorkers(self._api, self._folder, Path(self._state.log), archive.name, version)
         try:
             chosen = ", ".join(f"--{key.replace('_', '-')} {n}" for key, n in load.sizes.items())
             self._tell(f"Loading {archive.name} {version}{f' with {chosen}' if chosen else ''} ...")
@@ -75,7 +75,7 @@ class Steps:
         name, version = model["modelName"], model["modelVersion"]
         before = len(model["workers"])
         if workers >= before:
-            new = NewWorkers(self._api, Path(self._state.log), name, version)
+            new = NewWorkers(self._api, self._folder, Path(self._state.log), name, version)
             try:
                 if workers > before:
                     self._tell(f"Scaling {name} {version} up to {workers} workers ...")

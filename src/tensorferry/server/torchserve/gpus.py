@@ -7,14 +7,10 @@ that schedulers set. So the frontend gets 0,1,... instead, and each worker resto
 from __future__ import annotations
 
 import itertools
-import os
 import re
-import shutil
 from collections.abc import Mapping
-from pathlib import Path
 
-from tensorferry.server.torchserve import gpu_names
-from tensorferry.server.torchserve.gpu_names import NAMES, VISIBLE
+from tensorferry.server.torchserve.worker_hook import NAMES, VISIBLE
 
 _DEVICE = re.compile(r"[0-9]+|(GPU|MIG)-.+")
 
@@ -24,20 +20,14 @@ def are_hidden(environment: Mapping[str, str]) -> bool:
     return _visible(environment) == []
 
 
-def variables(environment: Mapping[str, str], folder: Path) -> dict[str, str]:
-    """The environment variables to override for the frontend. May write files in `folder`."""
+def variables(environment: Mapping[str, str]) -> dict[str, str]:
+    """The environment variables to override for the frontend."""
     names = _visible(environment)
     if names is None:
         return {}
     if all(map(str.isdecimal, names)):
         return {VISIBLE: ",".join(names)}
-    (site := folder / "site").mkdir()
-    shutil.copy(gpu_names.__file__, site / "sitecustomize.py")
-    return {
-        VISIBLE: ",".join(map(str, range(len(names)))),
-        NAMES: ",".join(names),
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(site), environment.get("PYTHONPATH")])),
-    }
+    return {VISIBLE: ",".join(map(str, range(len(names)))), NAMES: ",".join(names)}
 
 
 def _visible(environment: Mapping[str, str]) -> list[str] | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import locale
 import os
+import shutil
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -14,8 +15,9 @@ import psutil
 from tensorferry.hosts.direct.registry import FOLDER_NAME, STOPPING
 from tensorferry.server import settings as server_settings
 from tensorferry.server import tree
+from tensorferry.server.logs import ERRORS_FOLDER
 from tensorferry.server.manage.draining import direct_calls_finished
-from tensorferry.server.torchserve import gpus
+from tensorferry.server.torchserve import gpus, worker_hook
 from tensorferry.server.tree import GRACE_S, ProcessTree
 
 _LEAST_GRACE_S = 5
@@ -42,7 +44,7 @@ class TorchServeProcess(ProcessTree):
         inherited = {key: value for key, value in os.environ.items() if key != "TS_CONFIG_FILE"}
         no_gpus = {"number_of_gpu": "0"} if gpus.are_hidden(inherited) else {}
         server_settings.write({**settings, **no_gpus}, folder)
-        inherited |= gpus.variables(inherited, folder)
+        inherited |= gpus.variables(inherited) | _install_hook(inherited, folder)
         if locale.nl_langinfo(locale.CODESET) == "ANSI_X3.4-1968":
             inherited["LC_ALL"] = "C.UTF-8"  # in the C locale, Java cannot name a non-ASCII path
         torchserve = [sys.executable, "-m", "ts.model_server", *_START, "--model-store", "store"]
@@ -56,3 +58,12 @@ class TorchServeProcess(ProcessTree):
             with direct_calls_finished(self.folder.glob(f"models/*/{FOLDER_NAME}"), STOPPING, end):
                 frontends[0].terminate()
                 self._launcher.wait(max(end - time.monotonic(), _LEAST_GRACE_S))
+
+
+def _install_hook(environment: Mapping[str, str], folder: Path) -> dict[str, str]:
+    """Returns the environment variables that make each worker run `worker_hook`."""
+    (site := folder / "site").mkdir()
+    (errors := folder / ERRORS_FOLDER).mkdir()
+    shutil.copy(worker_hook.__file__, site / "sitecustomize.py")
+    path = os.pathsep.join(filter(None, [str(site), environment.get("PYTHONPATH")]))
+    return {"PYTHONPATH": path, worker_hook.ERRORS: str(errors)}

@@ -111,9 +111,12 @@ class TorchServeServer(Server):
 
     def _raise_if_failed(self) -> None:
         exited = not self._process.is_running()
-        if exited or load_failure(list(self._process.lines.copy())):
+        if exited or self._load_failure():
             time.sleep(LOG_SETTLE_S)
-            raise self._start_failure(load_failure(list(self._process.lines.copy())))
+            raise self._start_failure(self._load_failure())
+
+    def _load_failure(self) -> str | None:
+        return load_failure(list(self._process.lines.copy()), self._folder)
 
 
 def _prepare_folder(
