@@ -16,17 +16,26 @@ from tensorferry.server.torchserve import gpus
 from tests.paths import ROOT, TEST_HANDLERS
 
 NAMES = "GPU-8932f937-d72c-4106-c12f-20bd9faed9f6,MIG-1c2f4e7a-5b1d-5c3e-9d0a-7e6f5a4b3c2d"
+# Like a monitoring agent's sitecustomize, it first runs the one that it shadows.
+CHAINING_HOOK = """
+import importlib.machinery, importlib.util, os, sys
+others = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
+if spec := importlib.machinery.PathFinder.find_spec("sitecustomize", others):
+    spec.loader.exec_module(importlib.util.module_from_spec(spec))
+os.environ["THEIRS"] = str(os.getpid())
+"""
 
 
 def test_gpus_that_are_named_reach_the_worker_and_an_unused_one_is_told(
     tmp_path, monkeypatch, capfd
 ):
-    (tmp_path / "sitecustomize.py").write_text("import os; os.environ['THEIRS'] = str(os.getpid())")
+    (tmp_path / "sitecustomize.py").write_text(CHAINING_HOOK)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", NAMES)
     placed = archive(tmp_path, "placed", TEST_HANDLERS / "placed.py")
     with tensorferry.serve(placed) as server, server.client() as client:
         found = client.predict("placed", None)
+    assert found.pop("python_path").startswith(str(tmp_path))  # our hook is no longer on it
     assert found == {"gpu_id": 1, "visible": NAMES, "ran_their_sitecustomize": True}
     warning = "warning: placed: the model runs on the CPU: the worker was given GPU 1, but torch"
     assert capfd.readouterr().err.count(warning) == 1

@@ -1,4 +1,10 @@
+import os
+import signal
+
+import pytest
+
 from benchmarks.archiver import archive
+from tensorferry import Error
 from tests.direct.helpers import route
 from tests.managed.helpers import await_each, failures, steady_load, worker_pids
 from tests.paths import PROBE
@@ -58,3 +64,28 @@ def test_min_workers_alone_is_enough_and_choices_outlast_a_version(server, clien
     assert list(server.status()["other"]["versions"]) == ["2"]
     assert sizes("2") == (1, 2)
     server.remove("other")
+
+
+def test_a_workers_earlier_error_is_not_blamed_for_a_crash(server, tmp_path):
+    starts = tmp_path / "starts"
+    (tmp_path / "moody.py").write_text(f"""
+import os, pathlib
+starts = pathlib.Path({str(starts)!r})
+with starts.open("a") as file:
+    print(os.getpid(), file=file)
+count = len(starts.read_text().split())
+if count == 2:
+    raise OSError("an earlier error")
+if count > 2:
+    os.abort()
+def handle(data, context): pass
+""")
+    server.deploy(archive(tmp_path, "moody", tmp_path / "moody.py"))
+    try:
+        os.kill(int(starts.read_text()), signal.SIGKILL)
+        assert eventually(lambda: len(starts.read_text().split()) > 2, 60)
+        with pytest.raises(Error, match="failed to load") as caught:
+            server.scale("moody", 2)
+        assert "an earlier error" not in str(caught.value)
+    finally:
+        server.remove("moody")

@@ -113,8 +113,13 @@ def test_a_model_that_cannot_load_gives_its_own_error(net_archive, tmp_path, sou
             HANDLER + "raise RuntimeError('caf\\xe9\\n\\nau lait')",
             "RuntimeError: caf\xe9\n\nau lait",
         ),
+        (
+            "raise __import__('socket').timeout('no weights')",
+            f"{socket.timeout.__name__}: no weights",
+        ),
+        ("def f(:", "SyntaxError: invalid syntax (bad.py, line 2)"),
     ],
-    ids=["import", "load"],
+    ids=["import", "load", "timeout", "syntax"],
 )
 def test_the_error_is_given_although_the_log_has_lost_it(tmp_path, source, cause):
     (tmp_path / "bad.py").write_text(LOSES_OUTPUT + source)

@@ -21,7 +21,7 @@ os.execvp(sys.argv[1], sys.argv[1:])
 # Not preexec_fn: that restarts gRPC's threads in the child, which then sometimes aborts.
 WITH_DEFAULT_SIGNALS = [sys.executable, "-c", _RESET_SIGNALS]
 
-# A handler's first line. On a busy machine, the frontend drops a failed worker's last output too.
+# A line for a handler that discards its stdout, as a busy frontend may when the worker fails.
 LOSES_OUTPUT = "import sys; sys.stdout.write = len\n"
 
 

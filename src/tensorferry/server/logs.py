@@ -1,4 +1,4 @@
-"""Reads a server's log: a model's notes for the user, and why a model did not load."""
+"""Reads what a server reports: a model's notes for the user, and why a model did not load."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-ERRORS_FOLDER = "errors"  # in the server's folder: each failed worker's error, by its id
-LOG_SETTLE_S = 0.5  # a traceback arrives line by line
+# In the server's folder. It holds torchserve/worker_hook.py, and the errors that this saves.
+HOOK_FOLDER = "hook"
+LOG_SETTLE_S = 0.5  # for the rest of a failure's lines to reach the log
 
 _FAILED = re.compile(
     r"\S+ \w+ +\S+(?<!-stdout|-stderr) - (?:Load model failed|Failed to load model): (.*)"
@@ -40,12 +41,17 @@ def warning_in(line: str) -> str | None:
     return None
 
 
+def saved_errors(folder: Path) -> dict[str, Path]:
+    """The file of each worker that has raised an exception, by its id. `folder` is the server's."""
+    return {path.name: path for path in (folder / HOOK_FOLDER).glob("[0-9]*")}
+
+
 def load_failure(log: Sequence[str], folder: Path) -> str | None:
-    """The error, if a worker or a model in `log` failed to load. `folder` is the server's."""
-    saved = {path.name: path for path in (folder / ERRORS_FOLDER).glob("*")}
+    """The error, if a worker or a model in `log` failed to load."""
+    saved = saved_errors(folder)
     for worker in filter(None, map(_WORKER.match, log)):
         if path := saved.get(worker[1]):
-            cause = path.read_text(encoding="utf-8").removeprefix("tensorferry.errors.Error: ")
+            cause = path.read_text(encoding="utf-8")
             return f'model "{worker[2]}" (version {worker[3]}) failed to load: {cause}'
     for index, line in enumerate(log):
         if failed := _FAILED.match(line):

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tensorferry.errors import Error, Timeout, add_note
-from tensorferry.server.logs import LOG_SETTLE_S, load_failure, note_in
+from tensorferry.server.logs import LOG_SETTLE_S, load_failure, note_in, saved_errors
 from tensorferry.server.manage.api import Management
 
 _POLL_S = 0.1
@@ -24,6 +24,8 @@ class NewWorkers:
         self._name, self._version = name, version
         self._read_to = log.stat().st_size if log.exists() else 0
         self._lines: list[tuple[str, str]] = []  # each with its worker's id
+        for path in saved_errors(folder).values():  # a worker keeps its id when it restarts
+            path.unlink()
         model = api.find(name, version)
         self._old = {worker["id"] for worker in model["workers"]} if model else set()
 

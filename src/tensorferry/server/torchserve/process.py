@@ -15,7 +15,7 @@ import psutil
 from tensorferry.hosts.direct.registry import FOLDER_NAME, STOPPING
 from tensorferry.server import settings as server_settings
 from tensorferry.server import tree
-from tensorferry.server.logs import ERRORS_FOLDER
+from tensorferry.server.logs import HOOK_FOLDER
 from tensorferry.server.manage.draining import direct_calls_finished
 from tensorferry.server.torchserve import gpus, worker_hook
 from tensorferry.server.tree import GRACE_S, ProcessTree
@@ -61,9 +61,7 @@ class TorchServeProcess(ProcessTree):
 
 
 def _install_hook(environment: Mapping[str, str], folder: Path) -> dict[str, str]:
-    """Returns the environment variables that make each worker run `worker_hook`."""
-    (site := folder / "site").mkdir()
-    (errors := folder / ERRORS_FOLDER).mkdir()
+    """Returns the environment variable that makes each worker run `worker_hook`."""
+    (site := folder / HOOK_FOLDER).mkdir()
     shutil.copy(worker_hook.__file__, site / "sitecustomize.py")
-    path = os.pathsep.join(filter(None, [str(site), environment.get("PYTHONPATH")]))
-    return {"PYTHONPATH": path, worker_hook.ERRORS: str(errors)}
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(site), environment.get("PYTHONPATH")]))}

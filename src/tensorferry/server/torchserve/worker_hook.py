@@ -1,6 +1,7 @@
-"""Runs at the start of every worker, whatever its handler, as `sitecustomize`.
+"""Prepares a TorchServe worker, whatever its handler: restores its GPUs, and saves its error.
 
-It must not import tensorferry, as an archive carries a copy of its own.
+`process.py` installs this file as `sitecustomize`, so Python runs it first. It must not import
+tensorferry, as an archive carries a copy of its own.
 """
 
 from __future__ import annotations
@@ -11,20 +12,19 @@ import importlib.util
 import logging
 import os
 import sys
-import traceback
 from pathlib import Path
 
 VISIBLE, NAMES = "CUDA_VISIBLE_DEVICES", "TENSORFERRY_GPU_NAMES"
-ERRORS = "TENSORFERRY_WORKER_ERRORS"  # a folder, with a file for each worker that has failed
 
+_FOLDER = Path(__file__).parent
 _WORKER_SCRIPT = "model_service_worker.py"
 
 
 class _ErrorSaver(logging.Filter):
-    """Saves the error that ends the worker.
+    """Saves the exception that ends the worker, at the moment when TorchServe logs it.
 
-    TorchServe logs it, but then the frontend closes the worker's output without reading the rest.
-    On a busy machine, that loses the traceback.
+    The frontend closes a failed worker's output without reading the rest. On a busy machine, the
+    log then lacks the traceback.
     """
 
     def __init__(self, path: Path) -> None:
@@ -32,11 +32,12 @@ class _ErrorSaver(logging.Filter):
         self._path, self._is_saved = path, False
 
     def filter(self, record: logging.LogRecord) -> bool:
-        error = record.exc_info[1] if record.exc_info else None
-        # Only the first error is the cause. A second one just gives its status code.
-        if error is not None and record.filename == _WORKER_SCRIPT and not self._is_saved:
+        _, error, trace = sys.exc_info()
+        is_fatal = trace and trace.tb_frame.f_code.co_filename.endswith(_WORKER_SCRIPT)
+        # After the cause, TorchServe may raise an error of its own: "500 - Unknown exception".
+        if error is not None and is_fatal and not self._is_saved:
             self._is_saved = True
-            draft = self._path.with_suffix(f".{os.getpid()}")
+            draft = self._path.with_name(f"draft-{os.getpid()}")
             with contextlib.suppress(OSError):  # the error must still be logged
                 draft.write_text(_describe(error), encoding="utf-8", errors="backslashreplace")
                 draft.replace(self._path)
@@ -45,9 +46,12 @@ class _ErrorSaver(logging.Filter):
 
 def _describe(error: BaseException) -> str:
     # If a handler's import fails, TorchServe looks for it among its own, and fails there too.
-    if isinstance(error, ImportError) and (error.name or "").startswith("ts.torch_handler."):
-        error = error.__context__ or error
-    return "".join(traceback.format_exception_only(type(error), error)).strip()
+    is_fallback = isinstance(error, ImportError) and "ts.torch_handler." in (error.name or "")
+    if is_fallback and isinstance(error.__context__, ImportError):
+        error = error.__context__
+    kind = "" if type(error).__module__ == "tensorferry.errors" else type(error).__name__
+    summary = ": ".join(filter(None, [kind, str(error)]))
+    return "\n".join([summary, *getattr(error, "__notes__", [])])
 
 
 def _worker_id() -> str:
@@ -62,9 +66,22 @@ def _restore_gpu_names() -> None:
     os.environ[VISIBLE] = ",".join(names[int(number)] for number in os.environ[VISIBLE].split(","))
 
 
+def _without_hook(path: list[str]) -> list[str]:
+    return [entry for entry in path if Path(entry) != _FOLDER]
+
+
+def _prepare_worker() -> None:
+    logging.root.addFilter(_ErrorSaver(_FOLDER / _worker_id()))
+    if NAMES in os.environ:
+        _restore_gpu_names()
+    # The handler's own child processes have no use for this file.
+    entries = os.environ["PYTHONPATH"].split(os.pathsep)
+    os.environ["PYTHONPATH"] = os.pathsep.join(_without_hook(entries))
+
+
 def _run_shadowed_sitecustomize() -> None:
-    own = [Path(entry) for entry in sys.path].index(Path(__file__).parent)
-    spec = importlib.machinery.PathFinder.find_spec(__name__, sys.path[own + 1 :])
+    sys.path[:] = _without_hook(sys.path)  # that one may look for the next one too
+    spec = importlib.machinery.PathFinder.find_spec(__name__)
     if spec and spec.loader:
         module = sys.modules[__name__] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
@@ -72,8 +89,5 @@ def _run_shadowed_sitecustomize() -> None:
 
 if __name__ == "sitecustomize":
     if sys.argv[0].endswith(_WORKER_SCRIPT):
-        if ERRORS in os.environ:
-            logging.root.addFilter(_ErrorSaver(Path(os.environ[ERRORS], _worker_id())))
-        if NAMES in os.environ:
-            _restore_gpu_names()
+        _prepare_worker()
     _run_shadowed_sitecustomize()
