@@ -91,10 +91,11 @@ build/embed.mar: handlers/embedding_handler.py handlers/embedding.yaml .venv/ins
 	tensorferry pack sentence-transformers/all-MiniLM-L6-v2 --name embed --store build --batch-size 2 \
 		--handler handlers/embedding_handler.py --config handlers/embedding.yaml
 
+# The tests import grpc before tensorferry, so they choose its poller, as docs/client.md advises.
 RUNTIME ?= python3.9-torch2.4.1
 test-runtime: java .venv/installed-dev build/$(RUNTIME)/installed
 	$(MAKE) demo VENV=build/$(RUNTIME) --assume-new=demo/pose.py
-	env -u PYTHONDONTWRITEBYTECODE OMP_NUM_THREADS=1 build/$(RUNTIME)/bin/python -m pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder @tests/runtimes/core.txt
+	env -u PYTHONDONTWRITEBYTECODE OMP_NUM_THREADS=1 GRPC_POLL_STRATEGY=poll build/$(RUNTIME)/bin/python -m pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder @tests/runtimes/core.txt
 
 # With the Python at hand, as a GPU machine may have its own torch and no network.
 test-gpu:

@@ -2,6 +2,7 @@ import pickle
 import subprocess
 import sys
 
+import pytest
 import torch
 
 PRELUDE = """
@@ -96,6 +97,19 @@ print(os.waitpid(child, 0)[1])
     assert lines_of(server, code) == ["PERMISSION_DENIED", "0"]  # the server's own answer
 
 
+def test_a_caller_can_run_other_programs(server, monkeypatch):
+    monkeypatch.delenv("GRPC_POLL_STRATEGY", raising=False)
+    code = """
+import subprocess
+echo()
+print(*{subprocess.run(["true"]).returncode for _ in range(300)})
+client.close()
+print(*{subprocess.run(["true"]).returncode for _ in range(300)})
+"""
+    assert lines_of(server, code) == ["0", "0"]
+
+
+@pytest.mark.skipif(sys.version_info < (3, 10), reason="tensorferry always chooses the poller here")
 def test_a_fork_warns_if_grpc_began_with_its_default_poller(server, monkeypatch):
     monkeypatch.delenv("GRPC_POLL_STRATEGY", raising=False)
     code = """
