@@ -91,7 +91,7 @@ build/embed.mar: handlers/embedding_handler.py handlers/embedding.yaml .venv/ins
 	tensorferry pack sentence-transformers/all-MiniLM-L6-v2 --name embed --store build --batch-size 2 \
 		--handler handlers/embedding_handler.py --config handlers/embedding.yaml
 
-# The tests import grpc before tensorferry, so they choose its poller, as docs/client.md advises.
+# The tests import grpc before tensorferry, so they need GRPC_POLL_STRATEGY; see docs/client.md.
 RUNTIME ?= python3.9-torch2.4.1
 test-runtime: java .venv/installed-dev build/$(RUNTIME)/installed
 	$(MAKE) demo VENV=build/$(RUNTIME) --assume-new=demo/pose.py

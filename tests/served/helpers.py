@@ -21,7 +21,7 @@ os.execvp(sys.argv[1], sys.argv[1:])
 # Not preexec_fn: that restarts gRPC's threads in the child, which then sometimes aborts.
 WITH_DEFAULT_SIGNALS = [sys.executable, "-c", _RESET_SIGNALS]
 
-# A line for a handler that discards its stdout, as a busy frontend may when the worker fails.
+# Put first in a handler, this keeps its output out of the log, as can happen on a busy machine.
 LOSES_OUTPUT = "import sys; sys.stdout.write = len\n"
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-# In the server's folder. It holds torchserve/worker_hook.py, and the errors that this saves.
+# A subfolder of the server's folder, with a copy of worker_hook.py and the workers' saved errors.
 HOOK_FOLDER = "hook"
 LOG_SETTLE_S = 0.5  # for the rest of a failure's lines to reach the log
 
@@ -42,7 +42,7 @@ def warning_in(line: str) -> str | None:
 
 
 def saved_errors(folder: Path) -> dict[str, Path]:
-    """The file of each worker that has raised an exception, by its id. `folder` is the server's."""
+    """The error file of each failed worker, by the worker's id. `folder` is the server's folder."""
     return {path.name: path for path in (folder / HOOK_FOLDER).glob("[0-9]*")}
 
 

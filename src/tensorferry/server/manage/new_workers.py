@@ -24,7 +24,8 @@ class NewWorkers:
         self._name, self._version = name, version
         self._read_to = log.stat().st_size if log.exists() else 0
         self._lines: list[tuple[str, str]] = []  # each with its worker's id
-        for path in saved_errors(folder).values():  # a worker keeps its id when it restarts
+        # A worker keeps its id when it restarts, so its old error could be taken for a new one.
+        for path in saved_errors(folder).values():
             path.unlink()
         model = api.find(name, version)
         self._old = {worker["id"] for worker in model["workers"]} if model else set()

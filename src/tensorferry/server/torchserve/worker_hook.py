@@ -1,4 +1,4 @@
-"""Prepares a TorchServe worker, whatever its handler: restores its GPUs, and saves its error.
+"""Prepares a TorchServe worker, whatever its handler: restores GPU names, and saves its error.
 
 `process.py` installs this file as `sitecustomize`, so Python runs it first. It must not import
 tensorferry, as an archive carries a copy of its own.
@@ -80,7 +80,8 @@ def _prepare_worker() -> None:
 
 
 def _run_shadowed_sitecustomize() -> None:
-    sys.path[:] = _without_hook(sys.path)  # that one may look for the next one too
+    # The user's sitecustomize may search sys.path for another, and must not find this file again.
+    sys.path[:] = _without_hook(sys.path)
     spec = importlib.machinery.PathFinder.find_spec(__name__)
     if spec and spec.loader:
         module = sys.modules[__name__] = importlib.util.module_from_spec(spec)
