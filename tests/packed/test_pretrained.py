@@ -11,7 +11,7 @@ import transformers
 from PIL import Image
 
 import tensorferry
-from tensorferry.archive import sources
+from tensorferry.archive import hub
 from tests.paths import ROOT
 
 pytestmark = pytest.mark.hub
@@ -67,8 +67,8 @@ def test_resnet_on_a_photograph(server):
 
 def test_offline_an_earlier_download_will_do(monkeypatch):
     """The download omits unneeded files, so huggingface_hub takes it to be incomplete."""
-    folder = sources._download(MINILM, progress=False)
+    folder = hub.download(MINILM, progress=False)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(huggingface_hub.errors.OfflineModeIsEnabled):
         huggingface_hub.list_repo_files(MINILM)
-    assert sources._download(MINILM, progress=False) == folder
+    assert hub.download(MINILM, progress=False) == folder

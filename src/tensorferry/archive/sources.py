@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -12,11 +11,11 @@ from typing import Any, Union
 
 import torch
 
-from tensorferry.archive import hooks
+from tensorferry.archive import hooks, hub
 from tensorferry.archive.config import model_config, write_config
 from tensorferry.archive.export import export_module
 from tensorferry.archive.progress import say, step
-from tensorferry.archive.stage import Stage, pretrained_files, source_of
+from tensorferry.archive.stage import Stage, source_of
 from tensorferry.errors import EncodeError, Error
 from tensorferry.files.models import ModelFormat, model_format
 from tensorferry.files.needs import GUARDS_SINCE, release
@@ -33,7 +32,6 @@ Handler = Union[Path, type[Any], None]
 
 _BAKED_IN_BY_EXPORT = ("method", "kwargs", "dtype")
 _AUTOMATIC_DIMS_SINCE = (2, 5)
-_MODEL_SUFFIXES = (".pt", ".pt2", ".pth", ".bin", ".ckpt", ".onnx", ".safetensors", ".py", ".mar")
 
 
 def stage_model(
@@ -69,7 +67,7 @@ def stage_model(
     elif weights is not None:
         raise Error("weights go with a model's class, or with the .py file that defines it")
     elif text:
-        path = Path(text) if Path(text).exists() else _download(text, progress)
+        path = Path(text) if Path(text).exists() else hub.download(text, progress)
         stage.add_model(path, has_own_loader=handler is not None)
         if model_format(path) is ModelFormat.EXPORT:
             _warn_of_lost_guards(saved_with(path))
@@ -149,27 +147,3 @@ def _with_origins(example: Any, inputs: Mapping[str, Spec]) -> list[tuple[Any, s
     if len(values) == 1:
         return [(values[0], origin)]
     return [(value, f"{origin}-record-{number}") for number, value in enumerate(values, 1)]
-
-
-def _download(name: str, progress: bool) -> Path:
-    """A Hugging Face model, if the name looks like `owner/model` rather than a mistyped path."""
-    is_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not name.endswith(_MODEL_SUFFIXES)
-    if not is_name or Path(name).parent.is_dir():
-        raise Error(f"there is no file or folder {name}; a Hugging Face name is OWNER/MODEL")
-    try:
-        import huggingface_hub
-    except ImportError:
-        raise Error(f"to download {name}, install transformers: pip install transformers") from None
-    with step(f"Fetching {name}", shown=progress):
-        try:
-            wanted = pretrained_files(huggingface_hub.list_repo_files(name))
-            return Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted))
-        except Exception as error:
-            with contextlib.suppress(Exception):  # when offline, use an earlier download
-                config = huggingface_hub.hf_hub_download(name, "config.json", local_files_only=True)
-                return Path(config).parent
-            reason = str(error).strip().partition("\n")[0]
-            raise Error(
-                f"there is no file or folder {name}, and downloading it from Hugging Face failed: "
-                f"{reason}"
-            ) from error

@@ -7,12 +7,12 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import tensorferry
-from tensorferry.archive import entry
+from tensorferry.archive import entry, hub
 from tensorferry.errors import Error, quoted
 from tensorferry.files.mar import BATCHING_FILE, MANIFEST, SIGNATURE_FILE
 from tensorferry.files.models import ModelFormat, model_format, onnx_side_files
@@ -20,8 +20,6 @@ from tensorferry.runner.loading import weights_alone
 
 _DEFAULT_HANDLER = "import tensorferry\n\n\nclass Handler(tensorferry.TensorHandler):\n    pass\n"
 _SUFFIXES = {ModelFormat.EXPORT: ".pt2", ModelFormat.AOT: ".pt2", ModelFormat.ONNX: ".onnx"}
-_OTHER_FRAMEWORKS = (".h5", ".msgpack", ".ot", ".onnx", ".tflite", ".gguf", ".mar")
-_PICKLED_WEIGHTS = (".bin", ".pt", ".pth")
 
 
 class Stage:
@@ -96,8 +94,7 @@ class Stage:
         kind = model_format(path)
         if kind is ModelFormat.HUGGING_FACE:
             folder = self.place("pretrained")
-            names = [file.name for file in path.iterdir() if file.is_file()]
-            for name in pretrained_files(names):
+            for name in hub.files_in(path):
                 _link(path / name, folder / name)
         elif kind in (ModelFormat.CHECKPOINT, ModelFormat.SAFETENSORS):
             if not has_own_loader:
@@ -160,14 +157,6 @@ class Stage:
     def _add_serialized(self, path: Path, name: str) -> None:
         _link(path, self.place(name, "serialized-file"))
         self._given[name] = path
-
-
-def pretrained_files(names: Iterable[str]) -> list[str]:
-    """The files of a Hugging Face model to keep: one set of weights, and all the other files."""
-    top_level = [name for name in names if "/" not in name and not name.startswith(".")]
-    has_safetensors = any(name.endswith(".safetensors") for name in top_level)
-    unwanted = _OTHER_FRAMEWORKS + (_PICKLED_WEIGHTS if has_safetensors else ())
-    return [name for name in top_level if not name.endswith(unwanted)]
 
 
 def source_of(kind: type[Any]) -> Path:
