@@ -12,7 +12,8 @@ import tensorferry
 from tensorferry import Error, InvalidInput, Spec, decode
 from tensorferry.archive.sources import _encoded_examples
 from tensorferry.files.requests import read_input, read_requests
-from tensorferry.files.text.fitting import cast_numbers
+from tensorferry.interop.casts import cast_numbers
+from tensorferry.runner.settings import Settings
 from tests.formats.samples import archive, saved, written_by
 from tests.paths import ROOT
 from tests.values import ALL_DTYPES, assert_same
@@ -41,12 +42,12 @@ def test_every_dtype_to_its_limits(read, dtype):
         )
         ends = [limits.min, limits.max]
         assert cast_numbers(ends, dtype, str).tolist() == ends
-        with pytest.raises(InvalidInput, match="expected"):
+        with pytest.raises(InvalidInput, match=r"expected a|would become"):
             cast_numbers([int(limits.max) + 1], dtype, str)
 
 
 def test_decimals_are_rounded(read):
-    numbers = [0.1, 16777217.0, 3.4028235e38, -math.inf, math.nan]
+    numbers = [0.1, 1e-50, 16777217.0, 3.4028235e38, -math.inf, math.nan]
     assert_same(read(str(numbers), x=Spec(torch.float32)), torch.tensor(numbers))
 
 
@@ -60,12 +61,11 @@ def test_decimals_are_rounded(read):
         ("2", torch.bool, "from 0 to 1"),
         ("9007199254740993.0", torch.int64, "write out its digits"),
         ("1e40", torch.float32, r"got 1e\+40"),
-        ("1e-50", torch.float32, "would become 0"),
-        ("16777217", torch.float32, "would become 16777216, so write 16777217.0"),
+        ("16777217", torch.float32, "would become 16777216 as float32; write 16777217.0"),
         ("9007199254740993", torch.float64, "would become 9007199254740992"),
         ("65520.0", torch.float16, "to 65504"),
         ("500.0", torch.float8_e4m3fn, "to 448"),
-        ("Infinity", torch.float8_e4m3fn, "would become"),
+        ("Infinity", torch.float8_e4m3fn, "to 448"),
     ],
 )
 def test_a_loss_is_refused_with_its_place(read, number, dtype, message):
@@ -164,9 +164,17 @@ def test_a_captured_request_of_a_triton_sequence(run):
     body = json.dumps({"parameters": {"sequence_id": 7, "sequence_start": True}, "inputs": inputs})
     assert "sequence id 7, sequence start true" in run("inspect", body.encode())
     assert "Not carried over: sequence_id" in run("convert", body.encode(), "x.npz")
-    values, [note] = read_requests(Path("file0"), {})
+    values, [note], _ = read_requests(Path("file0"), {})
     assert_same(values, [{"x": torch.tensor([1, 2])}])
     assert "part of a Triton sequence" in note
+
+
+def test_a_captured_requests_custom_parameters_are_said_to_be_left_out(run):
+    inputs = [{"name": "x", "shape": [1], "datatype": "INT64", "data": [1]}]
+    body = json.dumps({"parameters": {"n": 3}, "inputs": inputs}).encode()
+    assert "Not carried over: parameters" in run("convert", body, "x.npz")
+    [note] = read_requests(Path("file0"), {}).notes
+    assert 'parameters "n" are no inputs, and are left out' in note
 
 
 def test_bytes_and_text_are_the_file_itself(read):
@@ -212,8 +220,7 @@ def test_other_things_are_named(read, data, dtype, message):
 
 def test_packs_text_examples_take_the_declared_dtypes(tmp_path, capsys):
     (tmp_path / "x.csv").write_text("a,b\n1,2\n")
-    [message] = _encoded_examples(
-        [tmp_path / "x.csv"], {"x": Spec(torch.float16, ("batch", 2))}
-    ).values()
+    settings = Settings(inputs={"x": Spec(torch.float16, ("batch", 2))})
+    [message] = _encoded_examples([tmp_path / "x.csv"], settings)[0].values()
     assert_same(decode(message), torch.tensor([[1, 2]], dtype=torch.float16))
     assert "line 1 is taken as a title or header" in capsys.readouterr().err

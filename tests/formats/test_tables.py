@@ -166,7 +166,7 @@ def test_what_is_unclear_is_refused(text, message):
     ],
 )
 def test_a_choice_is_told(run, text, note):
-    assert read_contents(text.encode()).records[0].facts == {"notes": [note]}
+    assert read_contents(text.encode()).records[0].facts["notes"] == [note]
     assert f"note: {note}" in run("inspect", text.encode())
     assert f"note: {note}" in run("convert", text.encode(), "x.npy")
 

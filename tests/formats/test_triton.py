@@ -159,7 +159,7 @@ def test_the_real_tools_own_empty_tensors_are_refused():
 )
 def test_json_values_that_do_not_fit_are_refused(datatype, value):
     fine = {"BOOL": True, "BYTES": ""}.get(datatype, 1)
-    with pytest.raises(DecodeError, match=f"for {datatype}, got .* at index 1"):
+    with pytest.raises((DecodeError, InvalidInput), match=r'"x": at \[1\]: expected .*, got '):
         from_json(datatype, [2], [fine, value])
 
 

@@ -76,24 +76,25 @@ def test_values_are_cast_by_the_signature_and_come_back_in_the_same_form(taking,
 @pytest.mark.parametrize(
     ("spec", "sent", "cause"),
     [
-        ("torch.uint8", [1, 256], "from 0 to 255 for uint8, got 256 at index 1"),
-        ("torch.int64", [1.5], "whole numbers"),
-        ("torch.int64", [2.0**53], "whole numbers"),
-        ("torch.int64", ["NaN"], "whole numbers"),
-        ("torch.float16", [70000], "within ±65504"),
-        ("torch.float8_e4m3fn", [500], "within ±448"),
-        ("torch.float8_e4m3fn", ["Infinity"], "within ±448"),
-        ("torch.float32", [10**400], "within ±"),
-        ("torch.float32", [True], "numbers for float32, got True"),
+        ("torch.uint8", [1, 256], '"x"[1]: expected a whole number from 0 to 255 as uint8'),
+        ("torch.int64", [1.5], "a whole number"),
+        ("torch.int64", [2.0**53], "may have been rounded"),
+        ("torch.int64", ["NaN"], "a whole number"),
+        ("torch.float16", [70000], "to 65504"),
+        ("torch.float8_e4m3fn", [500], "to 448"),
+        ("torch.float8_e4m3fn", ["Infinity"], "to 448"),
+        ("torch.float32", [10**400], "to 3.40282e+38"),
         ("torch.float32", ["0.5"], 'got "0.5"'),
         ("torch.float32", [[1], [1, 2]], "ragged"),
         ("torch.float32, ('batch', 2)", [1, 2], "put one more [ ] around it"),
-        ("torch.bool", [1], "true or false"),
+        ("torch.bool", [2], "from 0 to 1"),
         ("torch.complex64", [1], "no complex numbers"),
+        ("float", 2**53 + 1, "would become 9007199254740992"),
+        ("", [1700000001, 0.5], "would become 1700000000 as float32"),
         ("int", 1.5, "expected int, got float"),
         ("bytes", "abcd", '{"b64": "..."}'),
         ("bytes", {"b64": "a*b="}, "in base64"),
-        ("", [2**63], "whole numbers"),
+        ("", [2**64], "a whole number"),
         ("", json.loads("[" * 70 + "]" * 70), "nested past"),
         ("list", ["a"] * 2**18, "at most 262,144"),
     ],
@@ -224,6 +225,14 @@ def test_bad_instances(subclass, enveloped, instances, cause):
     enveloped("json")
     worker = subclass("inputs = {'x': Spec(int)}\ndef forward(self, x): return bytes(x)")
     assert cause in post(worker, {"instances": instances})["error"]
+
+
+def test_what_stands_beside_the_instances_is_refused(serving, enveloped):
+    enveloped("json")
+    worker = serving(lambda x, n=1: x * n, torch.ones(1, 1))
+    assert '"parameters" too' in post(worker, {"instances": [[1]], "parameters": {"n": 3}})["error"]
+    default = {"instances": [[1]], "signature_name": "serving_default", "parameters": None}
+    assert post(worker, default) == {"predictions": [[1]]}
 
 
 @pytest.mark.parametrize(

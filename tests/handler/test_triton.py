@@ -62,6 +62,27 @@ def test_bad_headers(probe, headers, cause):
     assert json.loads(reply)["code"] == "InvalidInput"
 
 
+@pytest.mark.parametrize(
+    ("of_request", "of_input", "name"),
+    [
+        ({"parameters": {"n": 3}}, {}, "n"),
+        ({"n": 3}, {}, "n"),
+        ({}, {"parameters": {"scale": 2}}, "x.scale"),
+        ({"outputs": [{"name": "tensor", "parameters": {"top": 1}}]}, {}, "tensor.top"),
+    ],
+)
+def test_custom_parameters_are_refused(serving, of_request, of_input, name):
+    x = {"name": "x", "shape": [1], "datatype": "FP32", "data": [1]}
+    body = json.dumps({"inputs": [x | of_input]} | of_request).encode()
+    [reply] = serving(lambda x, n=1: x * n).batch(body, headers={"Content-Type": "text/plain"})
+    assert f'custom parameters ("{name}") are not supported' in json.loads(reply)["error"]
+
+
+def test_outputs_that_would_share_a_name_are_refused(serving):
+    worker = serving(lambda x: {"a.0": x, "a": [-x]})
+    assert 'two parts would be named "a.0"' in infer(worker, x=torch.ones(1))["error"]
+
+
 def test_class_count_ranks_each_row_of_a_model_without_examples(serving):
     worker = serving(lambda x: x)
     rows = torch.tensor([[0.0, 2.0, 1.0], [3.0, 0.0, 1.0]])

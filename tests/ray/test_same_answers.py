@@ -140,6 +140,11 @@ def test_http_errors(torchserve, ray, path, key, action, status):
     assert ask(ray)[0] == status
 
 
+def test_a_tensor_handler_refuses_a_query(ray):
+    status, _, reply = curl(ray, "probe?n=3", "-d", "action=echo&argument=1")
+    assert (status, 'got "n" beside it' in json.loads(reply)["error"]) == (400, True)
+
+
 def test_a_handlers_own_headers(ray):
     url = f"{ray.http_address}/predictions/stock"
     _, headers, _ = http(url, key_of(ray), b"", **{"x-aCTION": "teapot"})

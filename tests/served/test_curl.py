@@ -80,7 +80,7 @@ def test_the_frontend_refuses_a_photo_with_curls_default_type_as_the_docs_say(se
 
 def test_forms_that_worked_in_release_0_1_still_do(server, tmp_path):
     (tmp_path / "message").write_bytes(encode(("echo", 7)))
-    assert decode(curl(server, "probe", "-F", "data=@message", "-F", "other=1")[2]) == 7
+    assert decode(curl(server, "probe", "-F", "data=@message")[2]) == 7
     assert answer(server, "probe", "-d", "action=echo", "-d", "argument=[1,2]") == [1, 2]
 
 
@@ -89,6 +89,22 @@ def test_the_models_name_in_the_url_is_no_field_of_a_form(server, token):
     url = f"{server.http_address}/invocations?model_name=probe"
     form = "application/x-www-form-urlencoded"
     assert http(url, token, b"action=echo&argument=hi", form)[2] == b'"hi"'
+
+
+@pytest.mark.parametrize(("field", "name"), [("top=3", "top"), ("data=@message", "data")])
+def test_a_field_beside_a_message_is_refused(server, tmp_path, field, name):
+    (tmp_path / "message").write_bytes(encode(("echo", 7)))
+    error = answer(server, "probe", "-F", "data=@message", "-F", field, status=400)["error"]
+    assert f'got "{name}" beside it' in error
+
+
+def test_a_query_that_reaches_the_worker_is_refused(server, token, engine):
+    """TorchServe's frontend drops the query of /predictions, and Ray has no /invocations."""
+    path = "predictions/probe?" if engine == "ray" else "invocations?model_name=probe&"
+    body = b'{"action": "echo", "argument": 1}'
+    status, _, reply = http(f"{server.http_address}/{path}n=3", token, body, JSON)
+    assert (status, 'got "n" beside it' in json.loads(reply)["error"]) == (400, True)
+    assert http(f"{server.http_address}/{path}", token, body, JSON)[2] == b"1"
 
 
 def test_accept_chooses_the_reply(server, tmp_path):
@@ -112,7 +128,7 @@ def test_bad_json_fails_alone_and_the_rest_share_a_pass(server, client, engine):
     replies = [call.result()[2] for call in calls]
     torch.testing.assert_close(torch.tensor(json.loads(replies[0])), expected)
     assert b"valid JSON" in replies[1]
-    assert b"got null at index 1" in replies[2]
+    assert b"[0][1]: expected a number, got null" in replies[2]
     if has_counters:
         assert eventually(lambda: counters(server, "joined")["batched_requests", "2"] == before + 2)
 

@@ -19,7 +19,8 @@ from tensorferry.archive.stage import Stage, source_of
 from tensorferry.errors import EncodeError, Error
 from tensorferry.files.models import ModelFormat, model_format
 from tensorferry.files.needs import GUARDS_SINCE, release
-from tensorferry.files.requests import read_requests
+from tensorferry.files.requests import read_examples
+from tensorferry.files.text.columns import Names
 from tensorferry.runner.loading.versions import saved_with
 from tensorferry.runner.settings import SECTION, Settings
 from tensorferry.wire.decoder import decode
@@ -50,7 +51,9 @@ def stage_model(
     """The arguments are `pack`'s. Returns the model's config."""
     given = Path(config) if isinstance(config, (str, os.PathLike)) else config
     yaml_config = model_config(given, batch_size, settings)
-    messages = _encoded_examples(examples, Settings.from_config(yaml_config).inputs or {})
+    messages, columns = _encoded_examples(examples, Settings.from_config(yaml_config))
+    if columns:
+        yaml_config[SECTION]["example_columns"] = list(columns)
     if not isinstance(handler, type):
         stage.add_handler(handler)
     stage.add_examples(messages)
@@ -121,11 +124,27 @@ def _add_export(
         config[SECTION]["inputs"] = specs
 
 
-def _encoded_examples(examples: Iterable[Any], inputs: Mapping[str, Spec]) -> dict[str, bytes]:
-    """Each example as a message, under the name that the archive and errors will use for it."""
+def _encoded_examples(
+    examples: Iterable[Any], settings: Settings
+) -> tuple[dict[str, bytes], Names | None]:
+    """Each example as a message, under the name that the archive and errors will use for it.
+
+    Also returns the names of the columns. Unless they are declared, the first header gives them.
+    """
     if isinstance(examples, (Mapping, str, bytes, os.PathLike)) or hasattr(examples, "shape"):
         raise Error("expected a list of examples; put a single one in brackets")
-    values = [found for example in examples for found in _with_origins(example, inputs)]
+    inputs = settings.inputs or {}
+    columns = next(iter(inputs.values()), Spec()).columns or settings.example_columns
+    values = []
+    for example in examples:
+        if not isinstance(example, os.PathLike):
+            values.append((example, ""))
+            continue
+        found = read_examples(Path(example), inputs, columns)
+        for note in found.notes:
+            say(f"note: {os.fspath(example)}: {note}")
+        values += _with_origins(found.values, Path(example))
+        columns = columns or found.columns
     messages = {}
     for number, (value, origin) in enumerate(values, 1):
         name = f"example-{number:0{len(str(len(values)))}}{origin}"
@@ -133,17 +152,12 @@ def _encoded_examples(examples: Iterable[Any], inputs: Mapping[str, Spec]) -> di
             messages[name] = encode(value)
         except EncodeError as error:
             raise EncodeError(f"{name} could not be a request: {error}") from None
-    return messages
+    return messages, columns
 
 
-def _with_origins(example: Any, inputs: Mapping[str, Spec]) -> list[tuple[Any, str]]:
-    """The example's values, each with a suffix for its name that says which file it came from."""
-    if not isinstance(example, os.PathLike):
-        return [(example, "")]
-    origin = "-" + re.sub(r"[^\w.-]+", "_", Path(example).name, flags=re.ASCII)[:100]
-    values, notes = read_requests(Path(example), inputs)
-    for note in notes:
-        say(f"note: {os.fspath(example)}: {note}")
+def _with_origins(values: list[Any], file: Path) -> list[tuple[Any, str]]:
+    """Each value with a suffix for its name that says which file it came from."""
+    origin = "-" + re.sub(r"[^\w.-]+", "_", file.name, flags=re.ASCII)[:100]
     if len(values) == 1:
         return [(values[0], origin)]
     return [(value, f"{origin}-record-{number}") for number, value in enumerate(values, 1)]

@@ -53,22 +53,24 @@ def convert(
 
     from tensorferry.files.readers import Record, read_file
     from tensorferry.files.writers import left_behind, write_checked
-    from tensorferry.interop.casts import cast_tensors
+    from tensorferry.interop.casts import cast_tensors, has_fractions
     from tensorferry.interop.leaves import picked
     from tensorferry.wire.structure import unwrapped
+
+    final = getattr(torch, dtype) if dtype else None
 
     def chosen(value: Any) -> Any:
         if pick is not None:
             value = picked(value, pick)
-        if dtype is not None:
-            value = cast_tensors(value, getattr(torch, dtype))
+        if final is not None:
+            value = cast_tensors(value, final)
         if name is not None:
             if isinstance(unwrapped(value), dict):
                 raise Error("--name is for a value with no names; to rename a part, add --pick")
             value = {name: unwrapped(value)}
         return value
 
-    decimals = getattr(torch, dtype) if dtype and "float" in dtype else None
+    decimals = final.to_real() if final and has_fractions(final) else None
     records = [found for source in sources for found in read_file(source, decimals).records]
     if not records:
         raise Error("expected something to convert, got a model archive with no examples")

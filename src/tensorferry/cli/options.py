@@ -27,7 +27,7 @@ dtype_option = click.option(
     "--dtype",
     type=click.Choice(list(BY_NAME)),
     metavar="DTYPE",
-    help="Cast tensors to this dtype, such as float32. Only floats may be rounded.",
+    help="Cast tensors to this dtype, such as float32. Only decimals may be rounded.",
 )
 pick_option = click.option(
     "--pick", metavar="PATH", help="Take only this part, such as logits or states.0."

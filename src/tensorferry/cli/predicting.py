@@ -85,7 +85,7 @@ class Predictor:
             return Signature(takes_other_inputs=True)
 
     def _read_input(self, name: str, path: Path) -> Any:
-        [value], notes = read_input(path, name, named_spec(self._signature, name))
+        [value], notes, _ = read_input(path, name, named_spec(self._signature, name), self._dtype)
         for text in notes:
             note(f"{path}: {text}")
         return value
@@ -95,7 +95,7 @@ class Predictor:
         others = {name: s for name, s in self._signature.inputs.items() if name not in shared}
         for index, path in enumerate(files):
             try:
-                values, notes = read_requests(path, others)
+                values, notes, _ = read_requests(path, others, self._dtype)
                 records = [None] if len(values) == 1 else list(range(1, len(values) + 1))
                 with within(printable(str(path))):
                     values = [self._cast(joined(value, others, shared)) for value in values]

@@ -5,10 +5,16 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorferry.errors import InvalidInput, printable, quoted, suggestion
 from tensorferry.wire.signature import Signature, Spec, as_arguments, bind
+
+
+class FileValues(NamedTuple):
+    values: list[Any]
+    notes: list[str]  # what was skipped in the file, or could have been read another way
+    columns: tuple[str, ...] | None = None  # as the file names them
 
 
 def split_words(words: Iterable[str]) -> tuple[list[Path], dict[str, Path]]:

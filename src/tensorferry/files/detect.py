@@ -65,7 +65,7 @@ def format_of(data: bytes) -> Format:
     if kind in _BY_KIND:
         return _BY_KIND[kind]
     text = text_at_start(data)
-    if _NAME_IN_BRACKETS.match(text) and _is_table(data, below_brackets=True):
+    if _NAME_IN_BRACKETS.match(text) and is_table(data, below_brackets=True):
         return Format.TABLE
     # Only the start has to be text, as bytes may follow the JSON of a Triton body.
     if text.startswith(("{", "[")) and not CONTROL_CHARACTER.search(text[:8]):
@@ -74,7 +74,7 @@ def format_of(data: bytes) -> Format:
         raise _unsupported(
             "a printed tensor, whose values are rounded; save the tensor, or its tolist()"
         )
-    if _is_table(data):
+    if is_table(data):
         return Format.TABLE
     if data[5:8] == bytes(3) and data[12:13] in (b"\x12", b"\x1a", b"\x22", b"\x32"):
         return Format.WARMUP  # with a damaged first length, which its reader will report
@@ -97,7 +97,7 @@ def media_name(data: bytes) -> str | None:
     return kind.noun if kind in MEDIA else None
 
 
-def _is_table(data: bytes, *, below_brackets: bool = False) -> bool:
+def is_table(data: bytes, *, below_brackets: bool = False) -> bool:
     """Whether the text has rows of numbers.
 
     `below_brackets` skips lines with a closing bracket. JSON ends at one, so any numbers on the

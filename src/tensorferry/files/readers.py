@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import torch
 
-from tensorferry.errors import DecodeError, quoted
+from tensorferry.errors import DecodeError, listed, quoted
 from tensorferry.files import disk
 from tensorferry.files.binary.numpy_files import read_npy, read_npz
 from tensorferry.files.binary.saved_tensors import read_saved
@@ -66,7 +66,8 @@ def read_contents(
         records = [Record(with_tensors(parse_list_text(data), decimals), {})]
     elif kind is Format.TABLE:
         table = parse_table(data)
-        records = [Record(table_tensor(table, decimals), _non_empty(notes=table.notes))]
+        facts = _non_empty(columns=list(table.heading.names or ()), notes=table.notes)
+        records = [Record(table_tensor(table, decimals), facts)]
     else:
         records = _READERS[kind](data)
     for record in records:
@@ -114,10 +115,13 @@ def _warmup(data: bytes) -> list[Record]:
 
 def _triton_request(data: bytes) -> list[Record]:
     size = object_end(data := with_utf8_json(data))
-    request, sequence = triton.read_saved_request(memoryview(data), size)
+    request, sequence, custom = triton.read_saved_request(memoryview(data), size)
     outputs = [output._asdict() for output in request.outputs]
     notes = ["the request is part of a Triton sequence, and is taken alone"] if sequence else []
-    facts = _non_empty(json_size=size, id=request.id, **sequence, outputs=outputs, notes=notes)
+    if custom:
+        notes.append(f"the request's parameters {listed(custom)} are no inputs, and are left out")
+    facts = _non_empty(json_size=size, id=request.id, **sequence, parameters=custom)
+    facts |= _non_empty(outputs=outputs, notes=notes)
     return [Record(request.inputs, facts)]
 
 

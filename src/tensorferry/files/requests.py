@@ -5,39 +5,50 @@ from __future__ import annotations
 import contextlib
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+
+import torch
 
 from tensorferry.errors import DecodeError, Error, InvalidInput, printable
-from tensorferry.files.arguments import by_position
+from tensorferry.files.arguments import FileValues, by_position
 from tensorferry.files.detect import CONTROL_CHARACTER, Format, format_of, media_name, text_at_start
-from tensorferry.files.disk import opened, read_whole, unicode_text
+from tensorferry.files.disk import open_zip, opened, read_whole, unicode_text
 from tensorferry.files.mar import is_archive
+from tensorferry.files.packed_columns import packed_columns
 from tensorferry.files.readers import read_contents, read_file, unpacked
-from tensorferry.files.text.fitting import fit_lists, fit_table
+from tensorferry.files.text.columns import Names
+from tensorferry.files.text.fitting import fit_lists, fit_table, matched
 from tensorferry.files.text.list_text import is_one_object, parse_list_text
 from tensorferry.files.text.tables import parse_table
+from tensorferry.interop.casts import has_fractions
+from tensorferry.interop.json_numbers import DEFAULT_FLOAT
 from tensorferry.wire.header import BARE_NAME
 from tensorferry.wire.lookalikes import media_hint
 from tensorferry.wire.signature import Spec
 from tensorferry.wire.structure import unwrapped
 
-
-class FileValues(NamedTuple):
-    values: list[Any]
-    notes: list[str]  # what was skipped in the file, or could have been read another way
+_BY_POSITION = "the model has no names for its columns, so they are taken in the file's order"
 
 
-def read_requests(path: Path, inputs: Mapping[str, Spec]) -> FileValues:
-    """Each value is a dict of inputs, a tuple of inputs, or the first input alone."""
+def read_requests(path: Path, inputs: Mapping[str, Spec], dtype: str | None = None) -> FileValues:
+    """Each value is a dict of inputs, a tuple of inputs, or the first input alone.
+
+    `dtype` is the one that the caller will cast the values to, if any.
+    """
     first = next(iter(inputs.values()), Spec())
-    values, notes = _read(path, first, Spec(dict, parts={BARE_NAME: first, **inputs}))
-    return FileValues([by_position(value, list(inputs)) for value in values], notes)
+    return _with_order_noted(_requests(path, inputs, first, dtype), first)
 
 
-def read_input(path: Path, name: str, spec: Spec) -> FileValues:
+def read_examples(path: Path, inputs: Mapping[str, Spec], columns: Names | None) -> FileValues:
+    """As `read_requests`. `columns` are the first input's names so far, if it has any."""
+    first = next(iter(inputs.values()), Spec())
+    return _requests(path, inputs, replace(first, columns=columns), None)
+
+
+def read_input(path: Path, name: str, spec: Spec, dtype: str | None = None) -> FileValues:
     """Read the one value of the input `name`. A file's only tensor may have any name."""
-    values, notes = _read(path, spec, None)
+    values, notes, _ = _with_order_noted(_read(path, spec, None, dtype), spec)
     if len(values) != 1:
         raise InvalidInput(
             f"{printable(str(path))}: expected one value for {printable(name)}, got "
@@ -49,35 +60,60 @@ def read_input(path: Path, name: str, spec: Spec) -> FileValues:
     return FileValues([value], notes)
 
 
-def _read(path: Path, spec: Spec, by_name: Spec | None) -> FileValues:
+def _requests(path: Path, inputs: Mapping[str, Spec], first: Spec, dtype: str | None) -> FileValues:
+    found = _read(path, first, Spec(dict, parts={BARE_NAME: first, **inputs}), dtype)
+    return found._replace(values=[by_position(value, list(inputs)) for value in found.values])
+
+
+def _with_order_noted(found: FileValues, spec: Spec) -> FileValues:
+    if spec.columns or len(found.columns or ()) < 2:
+        return found
+    return found._replace(notes=[*found.notes, _BY_POSITION])
+
+
+def _read(path: Path, spec: Spec, by_name: Spec | None, dtype: str | None) -> FileValues:
     """`by_name` is the spec for a file that holds a dict of inputs; None for a single input."""
-    if not is_archive(path):
-        with opened(path) as file:
-            return _parsed(read_whole(file), spec, by_name)
+    is_model = is_archive(path)
+    with opened(path) as file:
+        if not is_model:
+            return _parsed(read_whole(file), spec, by_name, dtype)
+        columns = packed_columns(open_zip(file), spec.columns)
     if examples := [unwrapped(record.value) for record in read_file(path).records]:
-        return FileValues(examples, [])
+        return FileValues(examples, [], columns)
     raise Error(f"expected an example in {path}, got none")
 
 
-def _parsed(data: bytes, spec: Spec, by_name: Spec | None) -> FileValues:
+def _parsed(data: bytes, spec: Spec, by_name: Spec | None, dtype: str | None) -> FileValues:
     if spec.dtype in (bytes, str) and not (by_name and _holds_values(data)):
         return FileValues([data if spec.dtype is bytes else _text(data)], [])
     kind, inner = unpacked(data)
     if kind is Format.TABLE:
-        table = parse_table(inner)
-        return FileValues([fit_table(table, spec)], table.notes)
+        table = matched(parse_table(inner), spec)
+        value = fit_table(table, spec, _decimals(dtype, is_lone=True))
+        return FileValues([value], table.notes, table.heading.names)
     if kind is Format.LIST_TEXT:
         node = parse_list_text(inner)
         if isinstance(node, dict) and by_name:
             spec = by_name
         elif isinstance(node, dict) and _is_tensor(spec):
             spec = Spec(dict, parts=dict.fromkeys(node, spec))
-        return FileValues([unwrapped(fit_lists(node, spec, None))], [])
+        decimals = _decimals(dtype, is_lone=not isinstance(node, dict) or len(node) == 1)
+        return FileValues([unwrapped(fit_lists(node, spec, decimals))], [])
     if kind is Format.MEDIA and _is_tensor(spec):
         raise InvalidInput(f"expected {spec}, got {media_name(inner)}; {media_hint(inner)}")
     records = read_contents(inner, kind).records
     notes = [note for record in records for note in record.facts.get("notes", [])]
     return FileValues([unwrapped(record.value) for record in records], notes)
+
+
+def _decimals(dtype: str | None, *, is_lone: bool) -> torch.dtype | None:
+    """The dtype to read untyped decimals in, so that they are not rounded before their cast."""
+    if dtype is None:
+        return DEFAULT_FLOAT
+    final: torch.dtype = getattr(torch, dtype)
+    if has_fractions(final):
+        return final.to_real()
+    return None if is_lone else DEFAULT_FLOAT  # among other tensors, floats stay floats
 
 
 def _is_tensor(spec: Spec) -> bool:

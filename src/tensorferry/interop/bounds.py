@@ -2,10 +2,14 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Union
 
 from tensorferry.errors import DecodeError, Error, TooLarge, quoted
 from tensorferry.wire.header import MAX_RANK
+
+Number = Union[bool, int, float]
+Locator = Callable[[int], str]  # describes where the item at an index is, for an error
 
 MAX_GROWTH_BYTES = 2**28  # how far a body may grow when its values are filled in or repeated
 MAX_ITEMS = 2**18  # each string, list or field takes time to read, however small it is

@@ -1,77 +1,66 @@
-"""JSON's numbers as a tensor. A float may be rounded, and nothing else may change."""
+"""Reads JSON's numbers, and nested lists of them, for a dtype."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+import re
 from typing import Any
 
-import numpy as np
 import torch
 
-from tensorferry.errors import DecodeError
-from tensorferry.interop.bounds import shown
-from tensorferry.wire.dtypes import dtype_name
+from tensorferry.errors import InvalidInput
+from tensorferry.interop.arrays import flatten
+from tensorferry.interop.bounds import Locator, shown
+from tensorferry.interop.casts import cast_numbers, cast_scalar, inferred_dtype, locator
 
-EXACT_BELOW = 2**53  # from here up, a float64 may stand for several integers
+NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+DEFAULT_FLOAT = torch.float32  # for decimals that are given no dtype, as in torch.tensor
+
+_NUMBERS = {bool, int, float}
+_DIGITS = re.compile(r"-?[0-9]{1,300}(\.0)?")
 
 
-def flat_tensor(items: list[Any], dtype: torch.dtype, label: str) -> torch.Tensor:
-    """`label` names the dtype in errors. Raises `DecodeError` if an item does not fit it."""
-    kinds = set(map(type, items))
-    if dtype is torch.bool:
-        if not kinds <= {bool}:
-            raise first_mismatch(
-                items, f"true or false for {label}", lambda item: type(item) is bool
+def json_tensor(value: Any, dtype: torch.dtype | None, path: str | None) -> torch.Tensor:
+    """`path` names the value in errors."""
+    shape, items = flatten(value)
+    place = locator(path, shape)
+    if not set(map(type, items)) <= _NUMBERS:
+        items = list(map(_unquoted, items))
+        _check_numbers(items, place)
+    dtype = dtype or (inferred_dtype(items, DEFAULT_FLOAT) if items else DEFAULT_FLOAT)
+    return cast_numbers(items, dtype, place).view(shape)
+
+
+def json_scalar(value: Any, kind: object, path: str | None) -> Any:
+    """The value for an input of type `kind`. A wrong type is left for the signature's check."""
+    if kind not in (int, float):
+        return value
+    return cast_scalar(_unquoted(value), kind, locator(path, ()))
+
+
+def shown_json(item: Any) -> str:
+    return "null" if item is None else shown(item)
+
+
+def _unquoted(item: Any) -> Any:
+    """Numbers that JSON cannot hold, or that JavaScript cannot write, come as strings."""
+    if not isinstance(item, str):
+        return item
+    if digits := _DIGITS.fullmatch(item):
+        return float(item) if digits[1] else int(item)
+    return NOT_FINITE.get(item, item)
+
+
+def _check_numbers(items: list[Any], place: Locator) -> None:
+    first = items[0]
+    for index, item in enumerate(items):
+        if isinstance(first, list) and not (isinstance(item, list) and len(item) == len(first)):
+            raise InvalidInput(
+                f"{place(index)}: expected a list of {len(first):,}, as the first is, got "
+                f"{shown_json(item)}; pad ragged rows to one length"
             )
-        return torch.from_numpy(np.array(items, np.bool_))
-    if not kinds <= {int, float}:
-        raise first_mismatch(items, f"numbers for {label}", lambda item: type(item) in (int, float))
-    return (_floats if dtype.is_floating_point else _integers)(items, dtype, label)
-
-
-def is_whole(number: float) -> bool:
-    """2.0 is whole, but a large float may have been rounded already."""
-    return number.is_integer() and abs(number) < EXACT_BELOW
-
-
-def first_mismatch(items: list[Any], wanted: str, fits: Callable[[Any], bool]) -> DecodeError:
-    return _mismatch_at(items, wanted, next(i for i, item in enumerate(items) if not fits(item)))
-
-
-def _floats(items: list[Any], dtype: torch.dtype, label: str) -> torch.Tensor:
-    """Rounds each number to the nearest float, but refuses one outside the dtype's range."""
-    limits = torch.finfo(dtype)
-    wanted = f"numbers within ±{limits.max:g} for {label}"
-    try:
-        exact = np.array(items, np.float64)
-    except OverflowError:
-        raise first_mismatch(
-            items, wanted, lambda n: type(n) is float or abs(n) < 2**1023
-        ) from None
-    tensor = torch.from_numpy(exact).to(dtype)
-    # Overflow gives infinity, NaN or the dtype's largest value.
-    beyond = np.flatnonzero(np.abs(exact) > limits.max)
-    if len(beyond):
-        is_close = np.isclose(tensor.double().numpy()[beyond], exact[beyond], limits.eps / 2)
-        if not is_close.all():
-            raise _mismatch_at(items, wanted, int(beyond[is_close.argmin()]))
-    return tensor
-
-
-def _integers(items: list[Any], dtype: torch.dtype, label: str) -> torch.Tensor:
-    limits = torch.iinfo(dtype)
-    low, high = limits.min, limits.max
-    wanted = f"whole numbers from {low} to {high} for {label}"
-    if float in set(map(type, items)):
-        for index, n in enumerate(items):
-            if type(n) is float and not is_whole(n):
-                raise _mismatch_at(items, wanted, index)
-    if items and not low <= min(items) <= max(items) <= high:
-        raise first_mismatch(items, wanted, lambda n: low <= n <= high)
-    return torch.from_numpy(np.array(items, dtype_name(dtype)))
-
-
-def _mismatch_at(items: list[Any], wanted: str, index: int) -> DecodeError:
-    item = items[index]
-    got = "null" if item is None else shown(item)
-    return DecodeError(f"expected {wanted}, got {got} at index {index:,}")
+        if not isinstance(first, list) and type(item) not in _NUMBERS:
+            advice = "; write one, with no quotation marks" if isinstance(item, str) else ""
+            raise InvalidInput(f"{place(index)}: expected a number, got {shown_json(item)}{advice}")
+    if isinstance(first, list):
+        raise InvalidInput(f"{place(0)}: expected a number, got lists nested past a tensor's axes")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
+from collections.abc import Collection
 from typing import Any
 
 from tensorferry.errors import DecodeError, TooLarge, quoted
@@ -62,6 +63,12 @@ def load_json(text: bytes) -> Any:
 def dump_json(document: Any, *, allow_nan: bool) -> bytes:
     text = json.dumps(document, separators=(",", ":"), ensure_ascii=False, allow_nan=allow_nan)
     return text.encode(errors="backslashreplace")  # a lone surrogate becomes a valid JSON escape
+
+
+def json_keys(keys: Collection[object]) -> list[str] | None:
+    """The keys as JSON writes them. None if two would be the same, as 1 and "1" are."""
+    names = [key if isinstance(key, str) else json.dumps(key) for key in keys]
+    return names if len(set(names)) == len(names) else None
 
 
 def object_end(data: bytes | memoryview) -> int | None:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tensorferry.errors import Error, quoted, suggestion
+from tensorferry.errors import Error, InvalidInput, quoted, suggestion
 from tensorferry.interop.arrays import flatten, raw_bytes
 from tensorferry.interop.bounds import shown
 from tensorferry.wire.dtypes import dtype_name
@@ -23,6 +23,18 @@ def named_leaves(value: Any, name: str | None = None) -> Iterator[tuple[str, Any
     for path, part in walk(value, _is_leaf, () if name is None else (name,)):
         if _is_leaf(part):
             yield _name(path) or unnamed, part
+
+
+def leaves_by_name(value: Any, name: str | None = None) -> dict[str, Any]:
+    leaves = {}
+    for path, leaf in named_leaves(value, name):
+        if path in leaves:
+            raise InvalidInput(
+                f"two parts would be named {quoted(path)}; use tensorferry's own format, which "
+                "keeps them apart"
+            )
+        leaves[path] = leaf
+    return leaves
 
 
 def picked(value: Any, pick: str) -> Any:

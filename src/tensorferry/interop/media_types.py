@@ -1,6 +1,7 @@
 """The content types of HTTP bodies."""
 
 BINARY = "application/octet-stream"
+CSV = "text/csv"
 JSON = "application/json"
 MULTIPART = "multipart/form-data"
 URL_ENCODED = "application/x-www-form-urlencoded"

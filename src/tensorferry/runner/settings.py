@@ -25,8 +25,9 @@ _TYPES: dict[str, type | tuple[type, ...]] = {
     "init": dict,
     "gradients": bool,
     "weights_key": str,
+    "example_columns": list,
 }
-_EXPECTED: dict[object, str] = {str: "a name", bool: "true or false"}
+_EXPECTED: dict[object, str] = {str: "a name", bool: "true or false", list: "a list"}
 _CHOICES = {"dtype": ("float16", "bfloat16", "float32"), "batching": ("auto", "always", "never")}
 
 
@@ -43,6 +44,7 @@ class Settings:
     init: Mapping[str, Any] = field(default_factory=dict)
     gradients: bool = False
     weights_key: str | None = None  # where in a checkpoint the weights are
+    example_columns: tuple[str, ...] | None = None  # of the first input; pack sets it from a header
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any] | None) -> Settings:
@@ -63,6 +65,11 @@ class Settings:
                 given["inputs"] = specs_from_plain(given["inputs"])
             except (ValueError, TypeError, AttributeError) as error:
                 raise Error(f'setting "inputs": {error}') from None
+        if "example_columns" in given:
+            try:
+                given["example_columns"] = Spec(columns=given["example_columns"]).columns
+            except ValueError as error:
+                raise Error(f'setting "example_columns": {error}') from None
         return cls(**given)
 
 

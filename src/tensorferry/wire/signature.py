@@ -6,8 +6,8 @@ import math
 import numbers
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, Optional, Union
 
 import numpy as np
@@ -43,6 +43,8 @@ class Spec:
     None is no limit. With `values_are_guessed`, that range is enforced only on devices where a bad
     index would do more harm than raise an exception.
 
+    `columns` names the columns of a table, such as a CSV file, in the order that the model takes.
+
     In a signature from a client of NumPy arrays, a tensor's `dtype` is NumPy's, as `np.uint8`.
     """
 
@@ -53,6 +55,7 @@ class Spec:
     frozen: tuple[Any, ...]
     values: Bounds | None
     values_are_guessed: bool
+    columns: tuple[str, ...] | None
 
     def __init__(
         self,
@@ -64,6 +67,7 @@ class Spec:
         frozen: tuple[Any, ...] = (),
         values: Sequence[float | None] | None = None,
         values_are_guessed: bool = False,
+        columns: Iterable[str] | None = None,
     ) -> None:
         if dtype is not None and not _name_of(dtype):
             raise ValueError(f"expected a torch dtype that can be sent, or bytes, got {dtype}")
@@ -74,6 +78,7 @@ class Spec:
         vars(self).update(dtype=dtype, shape=shape, optional=optional, parts=parts, frozen=frozen)
         vars(self)["values"] = None if values is None else _bounds(values, dtype)
         vars(self)["values_are_guessed"] = values_are_guessed
+        vars(self)["columns"] = None if columns is None else _column_names(columns)
 
     def __str__(self) -> str:
         kind = "any" if self.dtype is None else _shown_name(self.dtype)
@@ -179,6 +184,7 @@ def spec_to_plain(spec: Spec) -> dict[str, Any]:
         "frozen": list(spec.frozen) or None,
         "values": spec.values and list(spec.values),
         "values_are_guessed": spec.values_are_guessed or None,
+        "columns": spec.columns and list(spec.columns),
     }
     return {key: item for key, item in plain.items() if item is not None}
 
@@ -215,7 +221,7 @@ def signature_from_plain(plain: Mapping[str, Any], arrays: Arrays = "torch") -> 
 
 
 def _spec_from_plain(plain: Mapping[str, Any], strict: bool, arrays: Arrays) -> Spec:
-    known = ("dtype", "shape", "optional", "parts", "frozen", "values", "values_are_guessed")
+    known = [each.name for each in fields(Spec)]
     for key in plain if strict else ():
         if key not in known:
             raise ValueError(f"a spec has no field {quoted(key)}{suggestion(key, known)}")
@@ -226,6 +232,7 @@ def _spec_from_plain(plain: Mapping[str, Any], strict: bool, arrays: Arrays) -> 
         parts=None if parts is None else specs_from_plain(parts, strict=strict, arrays=arrays),
         frozen=tuple(plain.get("frozen", ())),
         values_are_guessed=bool(plain.get("values_are_guessed")),
+        columns=plain.get("columns"),
     )
     if name is not None:  # set here, as Spec refuses NumPy's dtypes, which no handler can declare
         vars(spec)["dtype"] = _dtype_named(name, arrays)
@@ -257,8 +264,16 @@ def _bound(given: Any, no_limit: float) -> Any:
     return None if float(given) == no_limit else float(given)
 
 
+def _column_names(columns: Iterable[str]) -> tuple[str, ...]:
+    names = () if isinstance(columns, str) else tuple(columns)
+    if not names or not all(isinstance(name, str) for name in names):
+        raise ValueError(f"expected columns to be a list of names as text, got {quoted(columns)}")
+    return tuple(map(str, names))
+
+
 def _described(spec: Spec) -> str:
-    return ", ".join(filter(None, [str(spec), range_of(spec), "optional" * spec.optional]))
+    columns = f"columns {listed(spec.columns)}" if spec.columns else ""
+    return ", ".join(filter(None, [str(spec), range_of(spec), "optional" * spec.optional, columns]))
 
 
 def _name_of(dtype: Any) -> str:

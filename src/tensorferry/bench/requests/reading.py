@@ -19,18 +19,15 @@ def requests(options: Options, signature: Signature) -> tuple[list[Any], list[st
     if has_model_side():
         from tensorferry.files.requests import read_input, read_requests
     else:
-        from tensorferry.bench.requests.without_torch import (  # type: ignore[assignment]
-            read_input,
-            read_requests,
-        )
+        from tensorferry.bench.requests.without_torch import read_input, read_requests
 
     shared, values, notes = {}, [], []
     for name, path in options.named.items():
-        [shared[name]], said = read_input(path, name, named_spec(signature, name))
+        [shared[name]], said, _ = read_input(path, name, named_spec(signature, name), options.dtype)
         notes += [f"{path}: {text}" for text in said]
     others = {name: spec for name, spec in signature.inputs.items() if name not in shared}
     for path in options.files:
-        found, said = read_requests(path, others)
+        found, said, _ = read_requests(path, others, options.dtype)
         with within(printable(str(path))):
             if not found:
                 raise Error("expected a request, got none")

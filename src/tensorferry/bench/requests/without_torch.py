@@ -14,7 +14,8 @@ import numpy as np
 from tensorferry.bench.requests.examples import of_archive
 from tensorferry.errors import Error, InvalidInput, printable
 from tensorferry.files import disk
-from tensorferry.files.arguments import by_position
+from tensorferry.files.arguments import FileValues, by_position
+from tensorferry.files.packed_columns import packed_columns
 from tensorferry.wire.decoder import decode
 from tensorferry.wire.lookalikes import FileKind, kind_by_magic, kind_by_members
 from tensorferry.wire.signature import Spec
@@ -23,19 +24,19 @@ from tensorferry.wire.structure import unwrapped
 _JSON_TYPES = (str, bool, int, float, list, dict)
 
 
-def read_requests(path: Path, inputs: Mapping[str, Spec]) -> tuple[list[Any], list[str]]:
+def read_requests(path: Path, inputs: Mapping[str, Spec], dtype: str | None = None) -> FileValues:
     values = _read(path, next(iter(inputs.values()), Spec()), inputs)
-    return [by_position(value, list(inputs)) for value in values], []
+    return FileValues([by_position(value, list(inputs)) for value in values], [])
 
 
-def read_input(path: Path, name: str, spec: Spec) -> tuple[list[Any], list[str]]:
+def read_input(path: Path, name: str, spec: Spec, dtype: str | None = None) -> FileValues:
     values = _read(path, spec, None)
     if len(values) != 1:
         raise InvalidInput(printable(f"{path}: expected one value for {name}, got {len(values):,}"))
     [value] = values
     if isinstance(value, dict) and len(value) == 1 and spec.dtype is not dict:
         [value] = value.values()
-    return [value], []
+    return FileValues([value], [])
 
 
 def _read(path: Path, spec: Spec, inputs: Mapping[str, Spec] | None) -> list[Any]:
@@ -43,6 +44,7 @@ def _read(path: Path, spec: Spec, inputs: Mapping[str, Spec] | None) -> list[Any
     with disk.opened(path) as file:
         is_zip = file.seekable() and FileKind.ZIP.magic.match(file.read(4))
         if is_zip and kind_by_members(disk.open_zip(file).namelist()) is FileKind.ARCHIVE:
+            packed_columns(disk.open_zip(file), spec.columns)
             return of_archive(file)
         if file.seekable():
             file.seek(0)

@@ -13,7 +13,7 @@ import torch
 from tensorferry.errors import DecodeError, EncodeError, quoted
 from tensorferry.files.disk import FileBudget, check_size, open_zip, parsing, read_members
 from tensorferry.interop import arrays
-from tensorferry.interop.bounds import checked_shape, within
+from tensorferry.interop.bounds import checked_shape, shown, within
 from tensorferry.wire.dtypes import BY_NAME, dtype_name
 
 _STRUCTURED_ADVICE = "save each field as an array of its own, and bfloat16 or float8 as safetensors"
@@ -67,15 +67,25 @@ def write_npz(values: Mapping[str, Any]) -> bytes:
     return file.getvalue()
 
 
+def _strings(items: list[Any], shape: arrays.Shape, dtype: str | None = None) -> np.ndarray:
+    for item in items:
+        if item[-1:] in ("\0", b"\0"):
+            raise EncodeError(
+                f"NumPy drops the zeros at the end of a string, as in {shown(item)}; "
+                "use safetensors, which holds any value"
+            )
+    return np.array(items, dtype).reshape(shape)
+
+
 def _to_numpy(value: Any) -> np.ndarray:
     shape, items = arrays.flatten(value)
     if set(map(type, items)) in ({str}, {bytes}):
         # Every string is padded to the longest.
         check_size(len(items) * max(map(len, items)) * (4 if type(items[0]) is str else 1))
-        return np.array(items).reshape(shape)
+        return _strings(items, shape)
     array = arrays.to_array(value)
     if isinstance(array, arrays.Strings):
-        return np.array(array.items, "S").reshape(array.shape)
+        return _strings(array.items, array.shape, "S")
     name = dtype_name(array.dtype)
     if name.startswith(("bfloat", "float8")):
         raise EncodeError(f"NumPy has no {name}; widen it with --dtype float32")

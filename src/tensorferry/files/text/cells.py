@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Sequence
-from typing import Union
+from collections.abc import Sequence
 
 from tensorferry.errors import DecodeError, quoted
-
-Number = Union[bool, int, float]
-Locator = Callable[[int], str]  # describes where the item at an index is, for an error
+from tensorferry.interop.bounds import Locator, Number
 
 _WORDS: dict[str, Number] = {
     "true": True,

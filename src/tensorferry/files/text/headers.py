@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tensorferry.errors import DecodeError, quoted
-from tensorferry.files.text.cells import Number, is_number
+from tensorferry.files.text.cells import is_number
+from tensorferry.interop.bounds import Number
 
 _YEARS = range(1900, 2101)
 _ONLY_FIRST_IS_QUOTED = re.compile(r'"[^"]*"[^"]+')
@@ -36,13 +37,14 @@ def counts_from(cells: Sequence[str], start: int) -> bool:
 
 def aligned_header(header: Row, rows: list[Row], separator: str) -> Row:
     """Add the empty header cell that R's write.table omits above its row names."""
-    if not header.cells[0] or any(len(row.filled) != len(header.filled) + 1 for row in rows):
+    width = len(header.filled)
+    if not header.cells[0] or any(len(row.filled) != width + 1 for row in rows):
         return header
     labels = [row.cells[0] for row in rows]
     # Between commas, 1,5 and 2,5 may be decimals and not the rows 1 and 2.
     may_be_decimals = separator == "," and not any("." in row.text for row in rows)
     is_counted = len(rows) > 1 and counts_from(labels, 1) and not may_be_decimals
-    is_title = len(header.filled) == 1
+    is_title = width == 1
     if _has_quoted_labels(rows) or (not is_title and (is_counted or _are_names(labels))):
         return header._replace(cells=["", *header.cells])
     return header

@@ -12,8 +12,9 @@ import torch
 
 from tensorferry.errors import EncodeError
 from tensorferry.files.disk import FileBudget, unicode_text
-from tensorferry.interop.json_text import load_json, object_end
+from tensorferry.interop.json_text import json_keys, load_json, object_end
 from tensorferry.wire.tensors import map_tensors
+from tensorferry.wire.trees import walk
 
 _STRING = re.compile(rb"""("[^"]*"|'[^'"\\]*')""")
 _OBJECT_START = re.compile(rb'\{\s*(\}|"[^"]*"\s*:)')
@@ -49,6 +50,8 @@ def write_list_text(value: Any) -> bytes:
         return tensor.tolist()
 
     try:
+        if any(isinstance(part, dict) and json_keys(part) is None for _, part in walk(value)):
+            raise EncodeError("two of the keys would be the same in JSON; choose safetensors")
         return json.dumps(map_tensors(value, listed)).encode() + b"\n"
     except TypeError:
         raise EncodeError("list text cannot hold bytes; choose a binary format") from None

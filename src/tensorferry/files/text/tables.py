@@ -10,11 +10,13 @@ import csv
 import json
 import math
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tensorferry.errors import DecodeError, quoted
 from tensorferry.files.disk import normalize_newlines
-from tensorferry.files.text.cells import Number, is_number, numbers_of
+from tensorferry.files.text.cells import is_number, numbers_of
+from tensorferry.files.text.columns import Heading, heading_of
 from tensorferry.files.text.headers import (
     Row,
     aligned_header,
@@ -22,6 +24,7 @@ from tensorferry.files.text.headers import (
     first_row_notes,
     has_row_labels,
 )
+from tensorferry.interop.bounds import Number
 
 _COMMENT = re.compile(r"\s*#(?:\s|$)")  # but not a spreadsheet's #N/A
 _DECLARATION = re.compile(r'"?sep=([,;|\t ])"?[,;\s]*', re.IGNORECASE)
@@ -36,8 +39,9 @@ _UNLESS_DATA = 'if the line is not data, delete it or start it with "# "'
 class Table(NamedTuple):
     numbers: list[Number]  # row by row, as they were written
     lines: list[int]
-    columns: range
+    columns: Sequence[int]  # where each one is in the file
     notes: list[str]
+    heading: Heading
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -46,6 +50,11 @@ class Table(NamedTuple):
     def place(self, index: int) -> str:
         row, column = divmod(index, len(self.columns))
         return f"line {self.lines[row]:,}, column {self.columns[column] + 1:,}"
+
+    def in_order(self, order: list[int]) -> Table:
+        starts = range(0, len(self.numbers), len(self.columns))
+        numbers = [self.numbers[start + column] for start in starts for column in order]
+        return self._replace(numbers=numbers, columns=[self.columns[column] for column in order])
 
 
 def looks_like_table(text: str) -> bool:
@@ -58,7 +67,13 @@ def looks_like_table(text: str) -> bool:
 
 
 def parse_table(data: bytes) -> Table:
-    lines = _lines(data)
+    return table_in(_decoded(data))
+
+
+def table_in(text: str) -> Table:
+    written = text.split("\n")
+    # Comments become empty lines, so that line numbers stay right.
+    lines = ["" if _COMMENT.match(line) else line for line in written]
     separator = _separator(lines)
     rows = _rows(lines, separator)
     above, rows = _split_at_numbers(rows, separator)
@@ -73,12 +88,16 @@ def parse_table(data: bytes) -> Table:
     if gaps := [a.line + 1 for a, b in zip(rows, rows[1:]) if b.line > a.line + 1]:
         more = f", with {len(gaps) - 1:,} more gaps" if gaps[1:] else ""
         notes.append(f"line {gaps[0]:,} has no numbers and is left out{more}")
-    if is_labelled := has_row_labels(header, rows, columns):
+    labels = []
+    if has_row_labels(header, rows, columns):
         notes.append(f"column {columns[0] + 1} has no name and labels the rows, so it is left out")
+        labels = [row.cell(columns[0]) for row in rows]
         columns = columns[1:]
-    table = Table([], [row.line for row in rows], columns, notes)
+    comments = list(filter(_COMMENT.match, written[: rows[0].line]))
+    heading = heading_of(above, comments, labels, len(columns), separator)
+    table = Table([], [row.line for row in rows], columns, notes, heading)
     cells = [cell for row in rows for cell in _cells(row, columns, separator)]
-    is_unnamed = not is_labelled and (not header or len(header.filled) != len(columns))
+    is_unnamed = not labels and (not header or len(header.filled) != len(columns))
     if is_unnamed:
         notes += _ambiguity_notes(header, rows, separator)
     # Locales that separate cells with semicolons often write 1234 as 1.234.
@@ -89,22 +108,20 @@ def parse_table(data: bytes) -> Table:
     return table._replace(numbers=numbers)
 
 
-def _lines(data: bytes) -> list[str]:
-    """The decoded lines. Comments become empty lines, so that line numbers stay right."""
+def _decoded(data: bytes) -> str:
     import charset_normalizer  # imported late, so that other commands start sooner
 
     # Decoded in a code page, a BOM becomes letters, and the first row would pass for a header.
     data = data.removeprefix(codecs.BOM_UTF8)
     # The encodings are limited, as charset_normalizer mistakes some short tables for UTF-16, and
     # some UTF-8 for a code page. These two code pages cover the thousands separators, and a
-    # misread header does no harm.
+    # header in another one is misread the same way in every file.
     unicode = json.detect_encoding(data).removesuffix("-sig")
     encodings = [unicode, *(["cp1252", "latin_1"] if unicode == "utf-8" else [])]
     readings = charset_normalizer.from_bytes(data, cp_isolation=encodings, threshold=math.inf)
     if not readings:
         raise DecodeError(f"expected {unicode[:6].upper()} text, got other bytes; is it cut short?")
-    text = normalize_newlines(str(max(readings, key=lambda r: r.encoding.startswith("utf"))))
-    return ["" if _COMMENT.match(line) else line for line in text.split("\n")]
+    return normalize_newlines(str(max(readings, key=lambda r: r.encoding.startswith("utf"))))
 
 
 def _separator(lines: list[str]) -> str:
@@ -115,7 +132,7 @@ def _separator(lines: list[str]) -> str:
     sample = [line[:4096] for line in lines if line.strip()][:_SAMPLE_LINES]
     sample = [line for line in sample if not _LETTER.search(_NUMBER_WORDS.sub("", line))] or sample
     bare = [re.sub(r'"[^"]*"', "0", line).strip() for line in sample]
-    text = re.sub(r"[ \t]*,[ \t]*", ",", "\n".join(bare))
+    text = ",".join(part.strip(" \t") for part in "\n".join(bare).split(","))
     return next((mark for mark in ";|\t, " if mark in text), ",")
 
 
@@ -139,8 +156,9 @@ def _rows(lines: list[str], separator: str) -> list[Row]:
 def _split_at_numbers(rows: list[Row], separator: str) -> tuple[list[Row], list[Row]]:
     """Split into the titles and header, and the data. A first data row with a typo stays data."""
     whole = next((row for row in rows if all(map(is_number, row.filled))), None)
+    width = len((whole or rows[-1]).filled) if rows else 0
     for index, row in enumerate(rows):
-        filled, width = row.filled, len((whole or rows[-1]).filled)
+        filled = row.filled
         if any(map(is_number, filled)):
             is_other_width = len(filled) != width if separator == " " else len(filled) < width
             is_title = is_other_width and _is_word(filled[0])

@@ -36,6 +36,8 @@ async def read_call(request: Request, limit: int) -> Call:
     explain = str(route.get("verb") == "explanations")
     headers = dict(request.headers.items())  # of a repeated header, the last one wins
     headers |= {"url_path": route.get("rest", ""), "explain": explain}
+    if query := request.scope["query_string"]:
+        headers["url_query"] = query.decode("latin-1")  # so that a TensorHandler can refuse it
     fields = _fields_in(await _body_of(request, limit), headers.get("content-type", ""))
     return Call(route["name"], route.get("version", ""), fields, headers)
 

@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import functools
 import json
+import urllib.parse
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from tensorferry.errors import EncodeError, InvalidInput, TooLarge, quoted
+from tensorferry.errors import EncodeError, InvalidInput, TooLarge, listed, quoted
 from tensorferry.hosts.exchange import Exchange, body_in
 from tensorferry.hosts.torchserve.arrival import Repeated
 from tensorferry.interop.compression import inflate
@@ -116,15 +117,24 @@ class ForeignReader:
         self, exchange: FrontendExchange, fields: Mapping[str, Any], given: Mapping[str, Any]
     ) -> Any:
         headers = {name.lower(): text for name, text in given.items() if isinstance(text, str)}
+        # Only Ray sets this. TorchServe's frontend drops a query, or adds it to the fields.
+        if query := urllib.parse.parse_qs(headers.get("url_query", ""), keep_blank_values=True):
+            raise _beside_the_body(list(query))
         path = headers.get("url_path", "")
         is_tritons = path.partition("/")[0] == "v2"
         if is_tritons and not self._triton.is_inference(exchange, path):
             return None
         media_type = media_type_of(headers.get("content-type", "")).lower()
         parts = {name: _as_sent(value, given.get(name)) for name, value in fields.items()}
-        body = parts.get("body", parts.get("data", [b""]))[-1]
+        main = "body" if "body" in parts else "data"
+        *repeats, body = parts.get(main, [b""])
         if media_type in _FORMS and not _is_binary(body) and not (is_tritons and body):
             return self._plain.read_form(exchange, parts, media_type, headers)
+        # /invocations takes the model's name from its query.
+        others = [name for name in parts if name not in (main, "model_name")]
+        reads_fields_itself = self._runner.own_hooks & {"handle", "preprocess"}
+        if (others or repeats) and not reads_fields_itself:
+            raise _beside_the_body(others or [main])
 
         body = self._inflated(body, headers.get("content-encoding", "identity"))
         if is_tritons or "inference-header-content-length" in headers:
@@ -173,6 +183,13 @@ class ForeignReader:
 
 def value_in(reply: Message) -> Any:
     return decode(reply.to_bytes(), copy=False)
+
+
+def _beside_the_body(names: list[str]) -> InvalidInput:
+    return InvalidInput(
+        f"expected the whole request in its body, got {listed(names)} beside it, in the URL or as "
+        "a field; send each input as a key of the JSON, a field of a form or a part of the message"
+    )
 
 
 def _is_binary(body: bytes) -> bool:

@@ -8,9 +8,15 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from tensorferry.hosts.torchserve.foreign import JSON_HEADERS, FrontendExchange, Translation
+from tensorferry.hosts.torchserve.tables import read_table
 from tensorferry.interop.media_types import URL_ENCODED
 from tensorferry.interop.plain import bodies, replies
-from tensorferry.interop.plain.instances import BODY_FIELDS, read_instances, row_lists_in
+from tensorferry.interop.plain.instances import (
+    BODY_FIELDS,
+    instances_in,
+    read_instances,
+    row_lists_in,
+)
 from tensorferry.interop.plain.values import Caster, Inputs
 from tensorferry.runner.core import Runner
 from tensorferry.wire.decoder import decode
@@ -37,7 +43,7 @@ class PlainRoutes:
         document = bodies.document_in(body, media_type, inputs)
         has_instances = isinstance(document, dict) and "instances" in document
         if has_instances and self._envelope in ("json", "kserve"):
-            outputs_of = self._split(exchange, document["instances"])
+            outputs_of = self._split(exchange, instances_in(document))
             exchange.translate = lambda outputs: _write_predictions(outputs_of(outputs))
         elif not bodies.is_tritons(document, inputs):
             if document is bodies.NOT_JSON:
@@ -109,7 +115,7 @@ class PlainRoutes:
             name: replace(spec, dtype=spec.dtype or kinds.get(name))
             for name, spec in signature.inputs.items()
         }
-        return Inputs(replace(signature, inputs=specs), example)
+        return Inputs(replace(signature, inputs=specs), example, read_table)
 
 
 def _write_predictions(predictions: list[Any]) -> Translation:

@@ -18,7 +18,7 @@ from tensorferry.hosts.torchserve.context import version_of
 from tensorferry.hosts.torchserve.foreign import JSON_HEADERS, FrontendExchange, Translation
 from tensorferry.interop.arrays import flatten, nest
 from tensorferry.interop.bounds import Budget
-from tensorferry.interop.leaves import named_leaves
+from tensorferry.interop.leaves import leaves_by_name
 from tensorferry.interop.triton import bodies as triton
 from tensorferry.interop.triton import signatures
 from tensorferry.runner.core import Runner
@@ -129,7 +129,7 @@ class TritonRoutes:
 
     def _write(self, request: triton.Request, encodings: str, output: Any) -> Translation:
         if request.outputs:  # asking for a nested output means asking for all of its leaves
-            parts = [(o, dict(named_leaves(output[o.name], o.name))) for o in request.outputs]
+            parts = [(o, leaves_by_name(output[o.name], o.name)) for o in request.outputs]
             asked = {name: o._replace(name=name) for o, found in parts for name in found}
             request = request._replace(outputs=tuple(asked.values()))
             output = {name: leaf for _, found in parts for name, leaf in found.items()}
@@ -193,9 +193,9 @@ def _as_instance(tensor: Any, budget: Budget) -> Any:
 
 
 def _by_name(output: Any) -> dict[str, Any]:
-    found = list(named_leaves(output))
-    is_whole = len(found) == 1 and found[0][1] is output
-    return {BARE_NAME: output} if is_whole else dict(found)
+    found = leaves_by_name(output)
+    is_whole = len(found) == 1 and next(iter(found.values())) is output
+    return {BARE_NAME: output} if is_whole else found
 
 
 def _has_rows(spec: Spec | None, output: Any) -> bool:

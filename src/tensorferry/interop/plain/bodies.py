@@ -7,10 +7,12 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
+
 from tensorferry.errors import DecodeError, InvalidInput, TooLarge, listed, quoted
 from tensorferry.interop.bounds import within
 from tensorferry.interop.json_text import parse_json
-from tensorferry.interop.media_types import JSON
+from tensorferry.interop.media_types import CSV, JSON
 from tensorferry.interop.plain.values import Caster, Inputs, Slot
 from tensorferry.wire.lookalikes import MEDIA, identify, kind_by_magic
 
@@ -28,6 +30,8 @@ def document_in(body: bytes, media_type: str, inputs: Inputs) -> Any:
     first = inputs.first()
     if media_type == JSON:
         return parse_json(body)
+    if media_type == CSV and _takes_a_tensor(first):
+        return NOT_JSON
     if _takes(first, bytes):  # a file may itself be JSON
         with contextlib.suppress(DecodeError, TooLarge):
             document = parse_json(body) if _OBJECT.match(body) else {}
@@ -56,6 +60,8 @@ def read_file(body: bytes, media_type: str, inputs: Inputs) -> Any:
         return _field([body], first, Caster(inputs))
     if kind_by_magic(body) in MEDIA:  # if a tensor is needed, the signature's check says so
         return body
+    if _takes_a_tensor(first) and (table := inputs.read_table(body, first)) is not None:
+        return table
     if body and media_type.startswith("text/") and first.spec.dtype is None:
         return _text(body, first)
     got = identify(memoryview(body)) or f"{len(body):,} bytes"
@@ -89,6 +95,10 @@ def _takes(slot: Slot, kind: type) -> bool:
     return (slot.item() if slot.spec.dtype is list else slot).spec.dtype is kind
 
 
+def _takes_a_tensor(slot: Slot) -> bool:
+    return isinstance(slot.spec.dtype, torch.dtype)
+
+
 def _field(parts: Sequence[bytes], slot: Slot, caster: Caster) -> Any:
     if slot.spec.dtype is list:
         opening = _LIST_OF_TEXTS if _takes(slot, str) else _LIST
@@ -109,6 +119,9 @@ def _part(data: bytes, slot: Slot, caster: Caster) -> Any:
         with within(f"input {quoted(slot.path)}"):
             document = parse_json(data)
     except DecodeError:
+        may_be_table = _takes_a_tensor(slot) and not _OBJECT_OR_LIST.match(data)
+        if may_be_table and (table := caster.inputs.read_table(data, slot)) is not None:
+            return table
         if kind is not None:
             raise
         with contextlib.suppress(UnicodeDecodeError):

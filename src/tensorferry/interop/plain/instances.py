@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tensorferry.errors import InvalidInput, TooLarge
+from tensorferry.errors import InvalidInput, TooLarge, listed
 from tensorferry.interop.arrays import flatten
 from tensorferry.interop.bounds import shown, within
 from tensorferry.interop.plain.values import Caster, Inputs, Slot, from_base64
@@ -64,6 +64,17 @@ def row_lists_in(output: Any, rows: int, path: Path = ()) -> set[Path]:
     if not isinstance(output, list) or not 0 < rows == len(output):
         return set()
     return {path} if rows > 1 or isinstance(output[0], (dict, list, torch.Tensor)) else set()
+
+
+def instances_in(envelope: dict[str, Any]) -> Any:
+    """Refuses any other key that asks for something, such as Vertex AI's `parameters`."""
+    asked = [key for key, value in envelope.items() if value not in (None, {}, "serving_default")]
+    if others := [key for key in asked if key != "instances"]:
+        raise InvalidInput(
+            f'expected only "instances", got {listed(others)} too; put each value that the model '
+            "takes into every instance"
+        )
+    return envelope["instances"]
 
 
 def read_instances(documents: Any, inputs: Inputs) -> list[Instance]:

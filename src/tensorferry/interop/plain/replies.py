@@ -13,8 +13,8 @@ import torch
 
 from tensorferry.errors import InvalidInput, TooLarge
 from tensorferry.interop.arrays import count_lists
-from tensorferry.interop.json_numbers import EXACT_BELOW
-from tensorferry.interop.json_text import MAX_JSON_VALUES, dump_json
+from tensorferry.interop.casts import EXACT_BELOW
+from tensorferry.interop.json_text import MAX_JSON_VALUES, dump_json, json_keys
 from tensorferry.interop.media_types import BINARY, JSON
 from tensorferry.interop.plain.values import BASE64
 
@@ -48,10 +48,9 @@ class _Writer:
         if isinstance(value, torch.Tensor):
             return self._lists(value)
         if isinstance(value, dict):
-            items = {_key(key): self.plain(item) for key, item in value.items()}
-            if len(items) < len(value):
+            if (keys := json_keys(value)) is None:
                 raise InvalidInput(f"two of the reply's keys are the same in JSON; {self._advice}")
-            return items
+            return dict(zip(keys, map(self.plain, value.values())))
         if isinstance(value, (list, tuple)):
             return [self.plain(item) for item in value]
         if isinstance(value, bytes):
@@ -81,7 +80,3 @@ def _scalar(value: Any) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
         return json.dumps(value)
     return str(value) if isinstance(value, int) and abs(value) >= EXACT_BELOW else value
-
-
-def _key(key: object) -> str:
-    return key if isinstance(key, str) else json.dumps(key)

@@ -6,9 +6,7 @@ Most values that do not fit are passed on unchanged, so that the signature's che
 from __future__ import annotations
 
 import base64
-import math
-import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,17 +15,14 @@ import torch
 from tensorferry.errors import DecodeError, quoted
 from tensorferry.interop.arrays import flatten
 from tensorferry.interop.bounds import TENSOR_ITEMS, Budget, shown, within
-from tensorferry.interop.json_numbers import flat_tensor, is_whole
-from tensorferry.wire.dtypes import dtype_name
+from tensorferry.interop.json_numbers import NOT_FINITE, json_scalar, json_tensor
 from tensorferry.wire.header import BARE_NAME, MAX_NESTING
 from tensorferry.wire.signature import Signature, Size, Spec, items_of, spec_of
 from tensorferry.wire.trees import child_path
 
 BASE64 = "b64"  # the key for bytes in TensorFlow Serving, and in TorchServe's envelope
 
-_NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _SHOWN_CHARS = 100
-_INTEGER = re.compile(r"-?[0-9]{1,300}")
 
 
 class Slot(NamedTuple):
@@ -59,6 +54,7 @@ class Inputs:
 
     signature: Signature
     example: Mapping[str, Any]
+    read_table: Callable[[bytes, Slot], Any]  # gives None for what is not CSV
 
     def __contains__(self, name: object) -> bool:
         return name in self.signature.inputs
@@ -72,7 +68,7 @@ class Inputs:
 
 
 class Caster:
-    """Casts the values of one body. Raises `DecodeError` or `TooLarge`."""
+    """Casts the values of one body. Raises `DecodeError`, `InvalidInput` or `TooLarge`."""
 
     def __init__(self, inputs: Inputs) -> None:
         self.inputs = inputs
@@ -114,15 +110,14 @@ class Caster:
             return {key: self._cast(item, slot.part(key), depth + 1) for key, item in value.items()}
         if not isinstance(value, dict) and _is_for_a_tensor(value, slot):
             self._budget.take_items(TENSOR_ITEMS)
-            with within(f"input {quoted(slot.path)}"):
-                tensor = _tensor(value, kind if isinstance(kind, torch.dtype) else None)
+            tensor = json_tensor(value, kind if isinstance(kind, torch.dtype) else None, slot.path)
             if _lacks_batch_axis(slot.spec.shape, tensor.shape):
                 return self.without_batch_axis(tensor, slot)
             return tensor
         if isinstance(value, list):
             return self._sequence(value, slot, depth + 1)
         if not isinstance(value, dict) and not (kind is bytes and isinstance(value, str)):
-            return _scalar(value, kind)
+            return json_scalar(value, kind, slot.path)
         with within(f"input {quoted(slot.path)}"):
             if isinstance(value, str):
                 return self.text_as_bytes(value)
@@ -159,41 +154,9 @@ def _is_for_a_tensor(value: Any, slot: Slot) -> bool:
         return False
     items = flatten(value)[1]
     kinds = set(map(type, items))
-    if str in kinds and all(item in _NOT_FINITE for item in items if type(item) is str):
+    if str in kinds and all(item in NOT_FINITE for item in items if type(item) is str):
         kinds.remove(str)
     return kinds == {bool} or bool(kinds and kinds <= {int, float})
-
-
-def _tensor(value: Any, dtype: torch.dtype | None) -> torch.Tensor:
-    shape, items = flatten(value)
-    kinds = set(map(type, items))
-    if list in kinds:
-        raise DecodeError("expected lists of equal length, got ragged ones")
-    if str in kinds:
-        items = list(map(_number, items))
-        kinds = set(map(type, items))
-    if dtype is None:  # as torch.tensor chooses
-        dtype = torch.bool if kinds == {bool} else torch.int64 if kinds == {int} else torch.float32
-    if dtype.is_complex:
-        raise DecodeError("JSON has no complex numbers; send a tensorferry message")
-    return flat_tensor(items, dtype, dtype_name(dtype)).view(shape)
-
-
-def _scalar(value: Any, kind: object) -> Any:
-    """JavaScript writes 1.0 as 1, so only the signature tells an int from a float."""
-    if kind not in (int, float):
-        return value
-    value = _number(value)
-    if kind is int and type(value) is float and is_whole(value):
-        return int(value)
-    return float(value) if kind is float and type(value) is int and abs(value) < 2**1023 else value
-
-
-def _number(item: Any) -> Any:
-    """Numbers that JSON or JavaScript cannot hold come as strings."""
-    if not isinstance(item, str):
-        return item
-    return int(item) if _INTEGER.fullmatch(item) else _NOT_FINITE.get(item, item)
 
 
 def _lacks_batch_axis(expected: tuple[Size, ...] | None, got: tuple[int, ...]) -> bool:

@@ -29,6 +29,10 @@ SIZE_HEADER = "Inference-Header-Content-Length"
 
 _NO_BYTES = memoryview(b"")
 _SEQUENCE = ("sequence_id", "sequence_start", "sequence_end")
+# The parameters that the protocol defines. It lets a server ignore `priority` and `timeout`.
+_OF_A_REQUEST = (*_SEQUENCE, "binary_data_output", "priority", "timeout")
+_OF_A_TENSOR = {"input": ("binary_data_size",), "output": ("binary_data", "classification")}
+_REQUEST_FIELDS = ("id", "inputs", "outputs", "parameters", "model_name", "model_version")
 
 
 class RequestedOutput(NamedTuple):
@@ -59,15 +63,18 @@ def read_request(body: memoryview, json_size: int | None) -> Request:
     return request_from_json(*_split(body, json_size))
 
 
-def read_saved_request(body: memoryview, json_size: int | None) -> tuple[Request, dict[str, Any]]:
-    """Read a request from a file, and return its sequence parameters too.
+def read_saved_request(
+    body: memoryview, json_size: int | None
+) -> tuple[Request, dict[str, Any], dict[str, Any]]:
+    """Read a request from a file, and return its sequence parameters and its custom ones too.
 
     A server has to refuse those, but a saved request's tensors are usable without them.
     """
     document, binary = _split(body, json_size)
     parameters = parameters_of(_fields(document, "inputs"))
     sequence = {name: parameters.pop(name) for name in _SEQUENCE if parameters.get(name)}
-    return request_from_json(document, binary), sequence
+    custom = _take_custom(document)
+    return request_from_json(document, binary), sequence, custom
 
 
 def request_from_json(document: object, binary: memoryview = _NO_BYTES) -> Request:
@@ -80,6 +87,11 @@ def request_from_json(document: object, binary: memoryview = _NO_BYTES) -> Reque
                 f"Triton's sequences ({quoted(name)}) are not supported; "
                 "send the model's state as an input, and take it back as an output"
             )
+    if custom := _take_custom(fields):
+        raise InvalidInput(
+            f"Triton's custom parameters ({listed(custom)}) are not supported; "
+            "send each value that the model takes as one of the inputs"
+        )
     all_binary = _typed(parameters, "binary_data_output", bool, False)
     outputs = []
     for name, entry in _entries(fields, "output"):
@@ -159,6 +171,21 @@ def write_request(request: Request) -> tuple[bytes, int | None]:
     if request.binary_data_output:
         fields["parameters"] = {"binary_data_output": True}
     return _join(request.id, fields, "inputs", tensors)
+
+
+def _take_custom(fields: dict[str, Any]) -> dict[str, Any]:
+    """Remove and return the fields and the parameters that the protocol does not define."""
+
+    def take(given: dict[str, Any], known: tuple[str, ...]) -> dict[str, Any]:
+        return {name: given.pop(name) for name in list(given) if name not in known}
+
+    custom = take(fields, _REQUEST_FIELDS) | take(parameters_of(fields), _OF_A_REQUEST)
+    for role, known in _OF_A_TENSOR.items():
+        for name, entry in _entries(fields, role):
+            with within(f"{role} {quoted(name)}"):
+                taken = take(parameters_of(entry), known)
+            custom |= {f"{name[:80]}.{key}": value for key, value in taken.items()}
+    return custom
 
 
 def _split(body: memoryview, json_size: int | None) -> tuple[Any, memoryview]:

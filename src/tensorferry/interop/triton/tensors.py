@@ -12,7 +12,8 @@ from tensorferry.errors import DecodeError, EncodeError, InvalidInput, quoted, s
 from tensorferry.interop import arrays
 from tensorferry.interop.arrays import Shape, Strings
 from tensorferry.interop.bounds import TENSOR_ITEMS, Budget, checked_shape, shown
-from tensorferry.interop.json_numbers import first_mismatch, flat_tensor
+from tensorferry.interop.casts import cast_numbers, locator
+from tensorferry.interop.json_numbers import shown_json
 from tensorferry.wire.dtypes import dtype_name
 
 BYTES = "BYTES"
@@ -32,6 +33,10 @@ DATATYPES = {
     "FP64": torch.float64,
 }
 _BY_DTYPE = {dtype: datatype for datatype, dtype in DATATYPES.items()}
+_JSON_TYPES: dict[str, tuple[str, set[type]]] = {
+    BYTES: ("a string", {str}),
+    "BOOL": ("true or false", {bool}),
+}
 _LENGTH = struct.Struct("<I")
 
 
@@ -142,16 +147,21 @@ def _from_json(data: object, datatype: str, shape: Shape, budget: Budget) -> Any
             f"way, got {len(items):,}" + (f" nested as {list(nesting)}" if nesting[1:] else "")
         )
 
+    place = locator(None, nesting)
+    expected, allowed = _JSON_TYPES.get(datatype, ("a number", {int, float}))
+    if not kinds <= allowed:
+        index = next(i for i, item in enumerate(items) if type(item) not in allowed)
+        raise DecodeError(
+            f"{place(index)}: expected {expected} for {datatype}, got {shown_json(items[index])}"
+        )
     if datatype == BYTES:
         budget.take_items(len(items))
-        if not kinds <= {str}:
-            raise first_mismatch(items, "strings for BYTES", lambda item: type(item) is str)
         try:
             return arrays.nest([item.encode() for item in items], shape, budget)
         except UnicodeEncodeError:
             raise DecodeError("expected Unicode text, got a lone surrogate; use binary") from None
     budget.take_items(4 * TENSOR_ITEMS)  # checking JSON values costs more than making a tensor
-    return flat_tensor(items, DATATYPES[datatype], datatype).view(shape)
+    return cast_numbers(items, DATATYPES[datatype], place).view(shape)
 
 
 def _to_json(array: torch.Tensor | Strings) -> list[Any]:

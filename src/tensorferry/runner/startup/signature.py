@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from tensorferry.errors import Error
+from tensorferry.errors import Error, listed
 from tensorferry.files.mar import SIGNATURE_FILE
 from tensorferry.runner import indices, outputs
 from tensorferry.runner.core import Runner
@@ -88,11 +88,25 @@ def settle_signature(runner: Runner, initial: State) -> None:
             signature = with_ranges(signature, examples, first_output, _largest_table(runner))
     elif finishes:
         signature = replace(signature, outputs={})
+    signature = _with_columns(signature, runner.settings.example_columns)
     # Stored with all of its guessed ranges, as the archive may be served on another device.
     runner.findings[SIGNATURE_FILE] = signature_to_plain(signature)
     if runner.bad_index_is_fatal and not hugging_face.is_pretrained(runner.handler.model):
         signature = without_doubtful_ranges(signature, _examples(runner))
     runner.intake = intake._replace(signature=signature)
+
+
+def _with_columns(signature: Signature, columns: tuple[str, ...] | None) -> Signature:
+    """Give the first input the names from its examples' header."""
+    if not columns or not signature.inputs:
+        return signature
+    name, spec = next(iter(signature.inputs.items()))
+    if spec.columns not in (None, columns):
+        raise Error(
+            f"expected the examples to have the columns {listed(spec.columns or ())}, in the order "
+            f"that the handler declares, got {listed(columns)}"
+        )
+    return replace(signature, inputs={**signature.inputs, name: replace(spec, columns=columns)})
 
 
 def _examples(runner: Runner) -> list[dict[str, Any]]:
