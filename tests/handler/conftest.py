@@ -9,6 +9,7 @@ from tensorferry import encode
 from tensorferry.wire.signature import signature_from_plain
 from tests.handler.asking import ask
 from tests.paths import PROBE
+from tests.unseen import unseen
 
 
 @pytest.fixture
@@ -32,7 +33,11 @@ def subclass(tmp_path):
 
 @pytest.fixture
 def serving(subclass, tmp_path, monkeypatch):
-    """Loads a handler around a live model. `worker.passes` has the arguments of each later pass."""
+    """Loads a handler around a live model.
+
+    `worker.passes` has the arguments of each later pass, and `worker.trials` those of each pass
+    that only examines a new size.
+    """
 
     def load(model, *examples, body="", batch=8, **settings):
         monkeypatch.setattr(torch, "model_under_test", model, raising=False)
@@ -42,11 +47,13 @@ def serving(subclass, tmp_path, monkeypatch):
             (tmp_path / f"example-{number}.safetensors").write_bytes(encode(example))
         body = "def load(self, model_dir): return torch.model_under_test\n" + textwrap.dedent(body)
         worker = subclass(body, settings, batch=batch)
-        worker.passes = []
+        passes = worker.passes = unseen([])
+        trials = worker.trials = unseen([])
         forward = worker.handler.forward
 
         def counted(*args, **kwargs):
-            worker.passes.append((*args, *kwargs.values()))
+            is_trial = not torch._C._get_graph_executor_optimize()
+            (trials if is_trial else passes).append((*args, *kwargs.values()))
             return forward(*args, **kwargs)
 
         worker.handler.forward = counted

@@ -2,9 +2,12 @@
 
 import collections
 import io
+import itertools
+import threading
 import types
 import warnings
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -194,12 +197,158 @@ def test_a_lazy_layer_keeps_its_weights():
     assert_same(loaded.predict(ONES[None]), layer(ONES[None]).detach())
 
 
-def test_state_that_is_too_large_to_put_back_is_reported():
-    class Sums(MergesOnce):
-        def forward(self, x):
-            return self.weight.data.add_(x.sum())[0, 0]
+class Sums(MergesOnce):
+    def forward(self, x):
+        return self.weight.data[77, 5].add_(x.sum()).clone()
 
-    assert 'in "weight". Warmup may change it' in "".join(said(holding(Sums(), examples=[ONES])))
+
+class LargeBuffer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("bank", torch.zeros(2**24 + 1))
+
+    def forward(self, x):
+        return self.bank.data[12345].add_(x.sum()).clone()
+
+
+class LargeArray:
+    def __init__(self):
+        self.bank = np.zeros(2**23 + 1)
+
+    def __call__(self, x):
+        self.bank[12345] += float(x.sum())
+        return torch.tensor(self.bank[12345])
+
+
+class Hidden:
+    """Its state is in a generator's frame, which cannot be saved."""
+
+    def __init__(self):
+        self.totals = itertools.accumulate(itertools.repeat(2.0))
+
+    def __call__(self, x):
+        return torch.tensor(next(self.totals))
+
+
+@pytest.mark.parametrize("batch_size", [1, 4])
+@pytest.mark.parametrize("kind", [Sums, LargeBuffer, LargeArray, Hidden])
+def test_state_that_cannot_be_put_back_is_loaded_again(kind, batch_size):
+    class Handler(tensorferry.TensorHandler):
+        def load(self, model_dir):
+            return kind()
+
+    loaded = tensorferry.load(Handler, examples=[SEVENS], batch_size=batch_size)
+    assert [loaded.predict(ONES).item() for _ in range(2)] == [2, 4]
+    assert "the model is loaded again" in said(loaded)[1]
+
+
+@pytest.mark.parametrize("kind", [Sums, LargeBuffer, LargeArray])
+def test_large_state_from_before_load_is_put_back(kind):
+    assert holding(kind(), examples=[SEVENS]).predict(ONES).item() == 2
+
+
+def test_exporting_leaves_large_state_as_it_was():
+    class Adds(LargeBuffer):
+        def forward(self, x):
+            return self.bank.add_(x.sum())[:1].clone()
+
+    model, fixed = Adds(), {"x": tensorferry.Spec(torch.float32, (2,))}
+    loaded = tensorferry.load(
+        tensorferry.TensorHandler, model=model, examples=[SEVENS], inputs=fixed
+    )
+    assert loaded.predict(ONES).item() == 2
+    assert not model.bank.any()
+
+
+PEAK = 0
+
+
+class PeakOnSelf(tensorferry.TensorHandler):
+    peak = 0
+
+    def load(self, model_dir):
+        return nn.Identity()
+
+    def finish(self, output, value):
+        self.peak = max(self.peak, output.max())
+        return output / self.peak
+
+
+class PeakInAGlobal(PeakOnSelf):
+    def finish(self, output, value):
+        global PEAK
+        PEAK = max(PEAK, output.max())
+        return output / PEAK
+
+
+class PeakInALibrarysObject(PeakOnSelf):
+    def load(self, model_dir):
+        self.config = transformers.GPT2Config(peak=0)
+        return nn.Identity()
+
+    def finish(self, output, value):
+        self.config.peak = max(self.config.peak, float(output.max()))
+        return output / self.config.peak
+
+
+@pytest.mark.parametrize("batch_size", [1, 4])
+@pytest.mark.parametrize("kind", [PeakOnSelf, PeakInAGlobal, PeakInALibrarysObject])
+def test_warmup_leaves_no_trace_in_the_handler(kind, batch_size, monkeypatch):
+    monkeypatch.setitem(globals(), "PEAK", 0)
+    loaded = tensorferry.load(kind, examples=[ONES[None] * 100], batch_size=batch_size)
+    assert loaded.predict(ONES[None]).tolist() == [[1, 1]]
+    assert "loaded again" not in said(loaded)[1]
+
+
+def test_the_first_caller_gets_the_first_random_numbers():
+    class Handler(tensorferry.TensorHandler):
+        def load(self, model_dir):
+            torch.manual_seed(5)
+            self.random = np.random.default_rng(5)
+
+        def forward(self, x):
+            return torch.rand(()).item(), self.random.random()
+
+    loaded = tensorferry.load(Handler, examples=[ONES])
+    assert loaded.predict(ONES) == (
+        torch.rand((), generator=torch.Generator().manual_seed(5)).item(),
+        np.random.default_rng(5).random(),
+    )
+    assert "loaded again" not in said(loaded)[1]
+
+
+def test_what_the_handlers_own_thread_did_meanwhile_stays():
+    started, done = threading.Event(), threading.Event()
+
+    class Handler(tensorferry.TensorHandler):
+        def load(self, model_dir):
+            self.table = None
+            threading.Thread(target=self.fetch).start()
+
+        def fetch(self):
+            started.wait(20)
+            self.table = "fetched"
+            done.set()
+
+        def forward(self, x):
+            started.set()
+            done.wait(20)
+            return self.table
+
+    assert tensorferry.load(Handler, examples=[ONES]).predict(ONES) == "fetched"
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.uint16, torch.uint32])
+def test_a_large_parameter_may_have_any_dtype(dtype):
+    class Packed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Parameter(torch.ones(2**20 + 1).to(dtype), requires_grad=False)
+
+        def forward(self, x):
+            return x + self.table[:2].float()
+
+    assert holding(Packed(), examples=[SEVENS]).predict(ONES).tolist() == [2, 2]
 
 
 def test_a_cache_is_not_called_state_and_a_record_does_not_stop_batching():
@@ -221,7 +370,7 @@ def test_a_cache_is_not_called_state_and_a_record_does_not_stop_batching():
     assert "state" not in warned + noted
     warned, noted = said(holding(Recorded(), examples=[torch.rand(1, 4)], batch_size=2))
     assert "share a pass" in noted
-    assert 'keeps state between calls, in "last"' in noted
+    assert 'keeps state between calls, in "self.model.last"' in noted
     assert not warned
 
 

@@ -30,6 +30,7 @@ from tensorferry.runner.loading.records import Records
 from tensorferry.runner.loading.versions import KEEPS_GUARDS
 from tensorferry.runner.settings import Settings
 from tensorferry.runner.state import State
+from tensorferry.runner.state.reach import Reach
 from tensorferry.wire import trees
 from tensorferry.wire.signature import (
     BATCH,
@@ -72,8 +73,8 @@ class _Exportable(torch.nn.Module):
         self.forward = forward
 
     def _run(self, inputs: Inputs) -> Any:
-        if dtype := self._settings.dtype:
-            inputs = map_tensors(inputs, lambda t: t.to(dtype) if t.is_floating_point() else t)
+        if self._settings.dtype:
+            inputs = map_tensors(inputs, lambda t: t.float() if t.is_floating_point() else t)
         args = [inputs.pop(name) for name in self._positional]
         method = getattr(self.model, self._settings.method) if self._settings.method else self.model
         positional, keywords = self._records.rebuilt(args, inputs)
@@ -93,8 +94,9 @@ def export_module(
     )
     if settings.dtype or not on_host:
         module = copy.deepcopy(module).cpu()
-        module.to(settings.dtype)
-    adapt.apply_settings(module, settings)
+    if settings.dtype:  # a worker casts the program, so that it can be compared with this one
+        module.float()
+    adapt.apply_settings(module, replace(settings, dtype=None))
     inputs, positional = _named_inputs(module, examples[0], settings)
     named = [inputs, *(_named_inputs(module, other, settings)[0] for other in examples[1:])]
     try:
@@ -103,7 +105,7 @@ def export_module(
         raise Error(f"an exported module's inputs need names that Python allows: {error}") from None
 
     with _evaluating(module), torch.no_grad():
-        initial = State([module])
+        initial = _snapshot(module)
         try:
             _run_once(model, inputs, initial)
         except Exception as error:
@@ -238,7 +240,7 @@ def _compare(
     module: _Exportable, program: ExportedModel, examples: list[Inputs], specs: Mapping[str, Spec]
 ) -> None:
     """Raise unless the program accepts each example, and its outputs match the module's."""
-    initial = State([module, program.module])
+    initial = _snapshot(module, program)
     for number, example in enumerate(examples, 1):
         try:
             expected = _run_once(module, example, initial)
@@ -291,6 +293,10 @@ def _check_agrees(expected: Any, program: ExportedModel, inputs: Inputs, initial
         "through the code, so it misses behaviour that depends on a size of 1 (such as squeeze()) "
         f"or on Python variables that change. {_ADVICE}"
     )
+
+
+def _snapshot(*models: Any) -> State:
+    return State(Reach({"the module": models}).places.values(), "complete")
 
 
 def _run_once(model: Any, inputs: Inputs, initial: State) -> Any:

@@ -31,7 +31,7 @@ PathLike = Union[str, os.PathLike[str]]
 Model = Union[torch.nn.Module, type[torch.nn.Module], PathLike, None]
 Handler = Union[Path, type[Any], None]
 
-_BAKED_IN_BY_EXPORT = ("method", "kwargs", "dtype")
+_BAKED_IN_BY_EXPORT = ("method", "kwargs")
 _AUTOMATIC_DIMS_SINCE = (2, 5)
 
 

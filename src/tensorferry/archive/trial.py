@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import os
 import sys
@@ -14,6 +15,7 @@ import yaml
 from ts.model_loader import TsModelLoader
 from ts.utils.util import list_classes_from_module
 
+from tensorferry.archive.drift import check_drift, model_outputs
 from tensorferry.archive.processes import kill_descendants
 from tensorferry.errors import Error
 from tensorferry.files.binary.state_dicts import write_state
@@ -23,9 +25,10 @@ from tensorferry.hosts.torchserve.context import describe_batch, import_handler,
 from tensorferry.hosts.torchserve.handler import TensorHandler, runner_of
 from tensorferry.hosts.torchserve.stock import first_gpu
 from tensorferry.runner import causes
+from tensorferry.runner.core import Runner
 from tensorferry.runner.loading.eager import builder
 from tensorferry.runner.loading.weights import fill
-from tensorferry.runner.settings import Settings
+from tensorferry.runner.settings import SECTION, Settings
 from tensorferry.wire.decoder import decode
 
 
@@ -70,14 +73,50 @@ def _is_mentioned(folder: Path, names: dict[str, str]) -> bool:
 def _load(folder: Path, config_file: str) -> dict[str, Any]:
     """Load the archive as a worker would, which also runs its examples."""
     config = yaml.safe_load((folder / config_file).read_bytes())
+    uncast = _uncast_outputs(folder, folder / config_file, config)
+    gc.collect()  # two copies of the model may not fit
     service = load_service(folder, config["batchSize"], first_gpu(config))
-    handler = getattr(service._entry_point, "__self__", None)
-    if isinstance(handler, TensorHandler):
-        runner = runner_of(handler)
+    if runner := _runner_in(service):
+        if isinstance(uncast, str):
+            runner.warnings.append(f"the effect of dtype on the answers is not checked: {uncast}")
+        elif uncast:
+            runner.notes.append(check_drift(runner, uncast))
         return {"files": runner.findings, "notes": runner.notes, "warnings": runner.warnings}
     for path in sorted(folder.glob(EXAMPLE_FILES)):
         _try_on_other_handler(service, path)
     return {}
+
+
+def _uncast_outputs(
+    folder: Path, config_file: Path, config: dict[str, Any]
+) -> dict[str, Any] | str | None:
+    """The examples' outputs without the setting `dtype`, or why there are none.
+
+    The model runs on the CPU, as uncast it may not fit the GPU.
+    """
+    settings = config.get(SECTION) or {}
+    if not settings.get("dtype"):
+        return None
+    written = config_file.read_bytes()
+    kept = {key: value for key, value in settings.items() if key != "dtype"} | {"compile": False}
+    config_file.write_text(yaml.safe_dump({**config, SECTION: kept}))
+    try:
+        runner = _runner_in(load_service(folder, 1, None))
+        if runner is None:
+            return None
+        state = runner.snapshot()
+        found = model_outputs(runner)
+        state.restore(partly=True)
+        return found or "there is no example"
+    except Exception as error:
+        return f"the model does not run without it ({causes.summary(error)})"
+    finally:
+        config_file.write_bytes(written)
+
+
+def _runner_in(service: Any) -> Runner | None:
+    handler = getattr(service._entry_point, "__self__", None)
+    return runner_of(handler) if isinstance(handler, TensorHandler) else None
 
 
 def _try_on_other_handler(service: Any, example: Path) -> None:

@@ -16,22 +16,12 @@ def allowed() -> Iterator[None]:
         yield
 
 
-def finished(output: Any) -> Any:
-    """Detach the output. A generator has not run yet, so each of its steps runs with autograd."""
-    if isinstance(output, Iterator):
-        return _values(output)
+def detached(output: Any) -> Any:
+    if isinstance(output, Generator):
+        return _detached_values(output)
     return outputs.mapped(output, lambda leaf: leaf.detach() if is_tensor(leaf) else leaf)
 
 
-def _values(values: Iterator[Any]) -> Iterator[Any]:
-    end = object()
-    try:
-        while True:
-            with allowed():
-                value = next(values, end)
-            if value is end:
-                return
-            yield finished(value)
-    finally:
-        if isinstance(values, Generator):
-            values.close()
+def _detached_values(values: Generator[Any, None, None]) -> Iterator[Any]:
+    with contextlib.closing(values):
+        yield from map(detached, values)

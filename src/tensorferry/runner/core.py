@@ -5,26 +5,31 @@ Hooks run inside `with request.during(...):`, so an exception fails one request 
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import functools
+import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from tensorferry.errors import Error, InvalidInput, quoted, suggestion
+from tensorferry.errors import Error, InvalidInput, listed, quoted, suggestion
 from tensorferry.runner import autograd, causes, devices, streaming
 from tensorferry.runner.batching.batcher import Batcher, Group
+from tensorferry.runner.casting import Cast
 from tensorferry.runner.faults import Faults
 from tensorferry.runner.intake import Intake
 from tensorferry.runner.loading import adapt
 from tensorferry.runner.loading.aot import AotModel
-from tensorferry.runner.loading.exported import ExportedModel
 from tensorferry.runner.loading.records import Records
 from tensorferry.runner.request import Events, Request, Values
 from tensorferry.runner.settings import Settings
-from tensorferry.runner.state import modules_in
+from tensorferry.runner.state.reach import Reach
+from tensorferry.runner.state.sharing import Sharing
+from tensorferry.runner.state.snapshot import Depth, State
 from tensorferry.wire.header import remember
 from tensorferry.wire.signature import Signature, as_arguments
 from tensorferry.wire.tensors import map_tensors
@@ -39,12 +44,20 @@ _GUESSED_RANGE = (
 class Runner:
     """One model. `startup.start` makes it ready; then call `admit` and `run` in inference mode.
 
-    `own_hooks` are the names of those hooks that the handler's class overrides.
+    `own_hooks` are the names of those hooks that the handler's class overrides. `focus` takes a
+    request's id, and is entered while a hook runs for that request alone.
     """
 
     def __init__(
-        self, handler: Any, own_hooks: Set[str], folder: Path, settings: Settings, events: Events
+        self,
+        handler: Any,
+        own_hooks: Set[str],
+        folder: Path,
+        settings: Settings,
+        events: Events,
+        focus: Callable[[str], contextlib.AbstractContextManager[object]],
     ) -> None:
+        self._focus = focus
         self.handler = handler
         self.own_hooks = own_hooks
         self.folder = folder
@@ -61,6 +74,10 @@ class Runner:
         self.intake = Intake(adapt.ANYTHING)
         self._checked_forms: dict[object, None] = {}  # each `Request.form` that passed the check
         self.batcher = Batcher(on_cpu=handler.device.type == "cpu")
+        self.sharing = Sharing()
+        self.passes_can_be_undone = True  # false if each writes to a tensor too large to copy
+        self.cast = settings.dtype and Cast(settings.dtype, handler.device)
+        self._has_reported_sharing = False
         self.transfer = devices.transfer_for(handler.device)
         self._faults = Faults(self.transfer, events)
 
@@ -85,39 +102,49 @@ class Runner:
                 raise Error(f'setting "kwargs": the model takes no {quoted(name)}{hint}')
         return adapt.without_inputs(signature, self.settings.kwargs)
 
-    def modules(self) -> list[torch.nn.Module]:
-        """The model's top-level modules, and any others that the handler holds."""
-        held = (self.handler.model, self.loaded, *vars(self.handler).values())
-        found = (item.module if isinstance(item, ExportedModel) else item for item in held)
-        return list(dict.fromkeys(modules_in(list(found), depth=4)))
-
     def layers(self) -> list[torch.nn.Module]:
-        """Each of `modules()` and all of its submodules."""
-        return [layer for root in self.modules() for layer in root.modules()]
+        """The model's modules, and any others that the handler can reach."""
+        return self._reach({"self": self.handler, "model": self.loaded}).layers()
+
+    def snapshot(self, depth: Depth = "usual") -> State:
+        """All that the handler can reach, except what its own threads write to as they go."""
+        targets = (vars(thread).get("_target") or thread.run for thread in threading.enumerate())
+        background = self._reach({"a thread": list(targets)}).written
+        places = self._reach({"self": self.handler}).places.values()
+        return State(places, depth, background)
+
+    def hooks(self) -> dict[str, Reach]:
+        """What each hook can reach, if it does anything."""
+        roots = {"forward": {"self.model": self.handler.model}}
+        for name in ("prepare", "forward", "finish"):
+            if name in self.own_hooks:
+                roots[name] = {"self": getattr(self.handler, name)}
+        return {name: self._reach(each) for name, each in roots.items()}
 
     def admit(self, requests: Sequence[Request]) -> None:
-        """Check and prepare each pending request."""
-        prepares = "prepare" in self.own_hooks
+        """Check each pending request."""
         for request in requests:
             if request.pending and request.is_late():
                 request.abandon()
-            elif request.pending and (not prepares or self._faults.before(request)):
+            elif request.pending and request.form not in self._checked_forms:
                 with request.during("decode"):
-                    self._admit(request, is_last=request is requests[-1])
-                self._faults.after(request)
+                    self._check(request)
 
     def run(self, requests: Sequence[Request]) -> None:
         """Give each admitted request its output or its error."""
-        streams, pending = [], []
+        has_streams, waiting = False, []
         for request in requests:
             if request.pending and request.wants_stream:
                 request.settle(self._stream(request))
-                streams.append(request)
+                has_streams = True
             elif request.pending:
-                pending.append(request)
-        groups = self.batcher.groups(pending)
-        for group in groups:
-            self._run_group(group, is_last=group is groups[-1] and not streams)
+                waiting.append(request)
+        if len(waiting) > 1 and self.batcher.plans:
+            self._run_together(waiting, more_follow=has_streams)
+        for request in waiting:
+            if request.pending and self._may_start(request):
+                self._prepare(request)
+                self._complete(request, more_follow=has_streams or request is not waiting[-1])
         self._faults.check()
 
     def prepared(self, value: Any) -> Any:
@@ -127,30 +154,37 @@ class Runner:
         return dict(prepared) if isinstance(prepared, Mapping) else prepared
 
     def forward(self, value: Any) -> Any:
-        if not self.settings.gradients:
+        if not self.settings.gradients and not self.cast:
             return self._call_hook(value)
-        with autograd.allowed():
+        with self._modes():
             # autograd refuses inference tensors
-            output = self._call_hook(map_tensors(value, torch.clone))
-        return autograd.finished(output)
+            value = map_tensors(value, torch.clone) if self.settings.gradients else value
+            output = self._call_hook(value)
+        if isinstance(output, Iterator):
+            output = streaming.stepping_in(self._modes, output)
+        return autograd.detached(output) if self.settings.gradients else output
+
+    @contextlib.contextmanager
+    def _modes(self) -> Iterator[None]:
+        with contextlib.ExitStack() as modes:
+            if self.settings.gradients:
+                modes.enter_context(autograd.allowed())
+            if self.cast:
+                modes.enter_context(self.cast.mode())
+            yield
 
     def _call_hook(self, value: Any) -> Any:
         value = self.transfer.to_device(value)
-        if dtype := self.settings.dtype:
-            value = map_tensors(value, lambda t: t.to(dtype) if t.is_floating_point() else t)
+        if self.cast:
+            value = self.cast.inputs(value)
         args, kwargs = self.records.rebuilt(*as_arguments(value))
         return self.handler.forward(*args, **{**kwargs, **self.settings.kwargs})
 
-    def _admit(self, request: Request, *, is_last: bool) -> None:
-        value = request.value if request.form in self._checked_forms else self._checked(request)
-        if "finish" in self.own_hooks:  # `finish` needs the value even if the model changes it
-            value = map_tensors(value, torch.clone)
-        request.input = self.prepared(value)
-        if "prepare" in self.own_hooks and not is_last:
-            # `prepare` may reuse its output buffer for the next request.
-            request.input = copy.deepcopy(request.input)
+    def _reach(self, roots: Mapping[str, Any]) -> Reach:
+        packages = (kind.__module__.partition(".")[0] for kind in type(self.handler).__mro__)
+        return Reach(roots, packages)
 
-    def _checked(self, request: Request) -> Any:
+    def _check(self, request: Request) -> None:
         value, warnings = self.intake.admit(request.value)
         if warnings:
             if warnings.values and self.bad_index_is_fatal:
@@ -160,38 +194,98 @@ class Runner:
         if is_as_sent and request.form is not None and self.intake.checks_only_forms():
             remember(self._checked_forms, request.form, None, 0)
         request.value = value
+
+    def _run_together(self, requests: list[Request], *, more_follow: bool) -> None:
+        """Stop once a hook leaves data for another. The requests that remain then run alone."""
+        self.sharing.begin()
+        for request in requests:
+            if self._may_start(request):
+                self._prepare(request, may_repeat=True, more_follow=request is not requests[-1])
+            if self._has_shared_data():
+                self._complete(request, more_follow=True)
+                return
+        groups = self.batcher.groups([request for request in requests if request.pending])
+        for group in groups:
+            shares = self._run_joined(group) if len(group.requests) > 1 else None
+            if self._has_shared_data():
+                self.sharing.undo()
+                return
+            calls_hooks = shares is None or "finish" in self.own_hooks
+            for index, request in enumerate(group.requests):
+                is_last = group is groups[-1] and (request is group.requests[-1] or not calls_hooks)
+                if shares is not None or self._may_start(request):
+                    self._complete(request, shares, index, more_follow=more_follow or not is_last)
+                if calls_hooks and self._has_shared_data():
+                    return
+
+    def _has_shared_data(self) -> bool:
+        changes = self.sharing.changes()
+        if changes and not self._has_reported_sharing:
+            self._has_reported_sharing = True
+            self.events.warn(
+                f"batching: a hook has written to {listed(changes, 3)}, which another hook can "
+                "read. Whenever that happens, the rest of the batch runs alone"
+            )
+        return bool(changes)
+
+    def _may_start(self, request: Request) -> bool:
+        """Its deadline may have passed, or the device failed, while the requests before it ran."""
+        if request.is_late():
+            request.abandon()
+        return request.pending and self._faults.before(request)
+
+    def _prepare(
+        self, request: Request, *, may_repeat: bool = False, more_follow: bool = False
+    ) -> None:
+        with request.during("decode"), self._focus(request.id):
+            request.input = self._input_for(request, may_repeat=may_repeat)
+            if more_follow and "prepare" in self.own_hooks:
+                # `prepare` may reuse its output buffer for the next request.
+                request.input = copy.deepcopy(request.input)
+        self._faults.after(request)
+
+    def _input_for(self, request: Request, *, may_repeat: bool = False) -> Any:
+        value = request.value
+        # The hooks may change their input, which `finish` or a second `prepare` needs as it was.
+        if "finish" in self.own_hooks or (may_repeat and not self.sharing.is_empty):
+            value = map_tensors(value, torch.clone)
+        value = self.prepared(value)
+        if self.cast:
+            self.cast.check_input(value)
         return value
 
-    def _run_group(self, group: Group, *, is_last: bool) -> None:
-        started = time.perf_counter()
-        shares = self._run_joined(group) if len(group.requests) > 1 else None
-        joined_seconds = time.perf_counter() - started
-        more_hook_calls = shares is None or "finish" in self.own_hooks
-        for index, request in enumerate(group.requests):
-            # Its deadline may have passed while the requests before it ran.
-            if shares is None and request.pending and request.is_late():
-                request.abandon()
-                continue
-            if not self._faults.before(request):
-                continue
-            request.batch_size = 1 if shares is None else len(shares)
-            request.seconds["forward"] += joined_seconds
-            with request.during("forward"):
-                output = self.forward(request.input) if shares is None else shares[index]
-                if isinstance(output, Iterator):
-                    streaming.settle_as_list(request, self._replies_from(request, output))
-                else:
-                    reply = request.message_for(self.handler.finish(output, request.value))
-                    request.settle(reply)
-                    # The model may reuse its output buffer, so copy it if another call follows.
-                    at_risk = not is_last or (more_hook_calls and request is not group.requests[-1])
-                    self.transfer.to_host(reply, snapshot=at_risk)
-            self._faults.after(request)
+    def _complete(
+        self,
+        request: Request,
+        shares: list[Any] | None = None,
+        index: int = 0,
+        *,
+        more_follow: bool,
+    ) -> None:
+        """Finish a prepared request: from its share of a pass, or else from a pass of its own."""
+        if not request.pending or not self._faults.before(request):
+            return
+        request.batch_size = 1 if shares is None else len(shares)
+        with request.during("forward"), self._focus(request.id):
+            output = self.forward(request.input) if shares is None else shares[index]
+            if isinstance(output, Iterator):
+                streaming.settle_as_list(request, self._replies_from(request, output))
+            else:
+                reply = request.message_for(self._finish(request, output))
+                request.settle(reply)
+                # The model may reuse its output buffer, so copy it if another call follows.
+                self.transfer.to_host(reply, snapshot=more_follow)
+        self._faults.after(request)
+
+    def _finish(self, request: Request, output: Any) -> Any:
+        if self.cast:
+            self.cast.check_output(output, request.input)
+        return self.handler.finish(output, request.value)
 
     def _stream(self, request: Request) -> Values:
-        """Run `forward` lazily, when the host starts to send this stream.
+        """Run the hooks lazily, when the host starts to send this stream.
 
-        `forward` may leave state for its iterator, which another request's call would overwrite.
+        They may leave state for the iterator, which another request's call would overwrite.
         """
         if request.is_late():
             request.abandon()
@@ -200,14 +294,17 @@ class Runner:
             return
         request.batch_size = 1
         try:
-            output = self.forward(request.input)
-            values = output if isinstance(output, Iterator) else iter([output])
-            yield from self._replies_from(request, values)
+            with self._focus(request.id):
+                request.input = self._input_for(request)
+                output = self.forward(request.input)
+                values = output if isinstance(output, Iterator) else iter([output])
+                yield from self._replies_from(request, values)
         finally:
             self._faults.check(request)
 
     def _replies_from(self, request: Request, values: Iterator[Any]) -> Values:
-        return streaming.replies(request, values, self.handler.finish, self.transfer)
+        finish = functools.partial(self._finish, request)
+        return streaming.replies(request, values, finish, self.transfer)
 
     def _run_joined(self, group: Group) -> list[Any] | None:
         """Each request's output from one shared pass, or None if that pass fails."""
@@ -215,6 +312,7 @@ class Runner:
         if not all(map(self._faults.before, group.requests)):
             return None
         inputs = [request.input for request in group.requests]
+        started = time.perf_counter()
         try:
             return group.plan.divide(self.forward(group.plan.join(inputs)), inputs)
         except (Exception, SystemExit) as error:
@@ -224,3 +322,6 @@ class Runner:
             )
             self._faults.check()
             return None
+        finally:
+            for request in group.requests:
+                request.seconds["forward"] += time.perf_counter() - started

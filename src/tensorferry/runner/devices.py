@@ -39,11 +39,11 @@ class Transfer:
     @contextlib.contextmanager
     def unpinned(self) -> Iterator[None]:
         """Do not pin inputs. Trials use odd sizes, and torch would cache their buffers forever."""
-        self._pins_inputs = False
+        before, self._pins_inputs = self._pins_inputs, False
         try:
             yield
         finally:
-            self._pins_inputs = True
+            self._pins_inputs = before
 
     def to_device(self, value: Any) -> Any:
         return value if self.is_host else map_tensors(value, self._upload)

@@ -11,6 +11,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 INDEX_DTYPES = (torch.int32, torch.int64)
+# Before torch 2.6, the only way to run a compiled function eagerly is to discard its code.
+KEEPS_COMPILED = hasattr(torch.compiler, "set_stance")
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
@@ -23,9 +25,9 @@ def uncompiled() -> Iterator[None]:
     """
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
-        if hasattr(torch.compiler, "set_stance"):
+        if KEEPS_COMPILED:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        else:  # before torch 2.6
+        else:
             stack.callback(torch.compiler.reset)
         yield
 

@@ -15,15 +15,32 @@ _MAX_LISTED = 10_000
 
 
 def replies(
-    request: Request, values: Iterator[Any], finish: Callable[[Any, Any], Any], transfer: Transfer
+    request: Request, values: Iterator[Any], finish: Callable[[Any], Any], transfer: Transfer
 ) -> Values:
     """Yield a reply for each value, on the host. A reply is valid until the next is requested."""
     try:
         for value in values:
-            reply = request.message_for(finish(value, request.value))
+            reply = request.message_for(finish(value))
             transfer.to_host(reply, snapshot=False)
             transfer.wait()
             yield reply
+    finally:
+        if isinstance(values, Generator):
+            values.close()
+
+
+def stepping_in(
+    mode: Callable[[], contextlib.AbstractContextManager[object]], values: Iterator[Any]
+) -> Iterator[Any]:
+    """A generator has not run yet when it is returned, so each of its steps enters the mode."""
+    end = object()
+    try:
+        while True:
+            with mode():
+                value = next(values, end)
+            if value is end:
+                return
+            yield value
     finally:
         if isinstance(values, Generator):
             values.close()

@@ -124,14 +124,23 @@ def test_an_lstms_state_is_joined_on_its_second_axis(serving):
     assert_as_alone(worker, model, [request(1), request(2), request(3)], passes=1)
 
 
-def test_a_detectors_ragged_list(serving):
+def test_a_detectors_list(serving):
+    def detect(images):
+        return [{"best": row.topk(3).values, "count": (row > 0.5).sum()} for row in images]
+
+    requests = rows(1, 3, 2, width=16)
+    assert_as_alone(serving(detect, torch.zeros(1, 16)), detect, requests, passes=1)
+
+
+def test_a_detectors_ragged_list_is_divided_if_batching_is_asked_for(serving):
     def detect(images):
         return [
             {"boxes": row[row > 0.5][:, None], "count": int((row > 0.5).sum())} for row in images
         ]
 
-    requests = rows(1, 3, 2, width=16)
-    assert_as_alone(serving(detect, torch.zeros(1, 16)), detect, requests, passes=1)
+    requests, example = rows(1, 3, 2, width=16), torch.zeros(1, 16)
+    assert_as_alone(serving(detect, example), detect, requests, passes=3)
+    assert_as_alone(serving(detect, example, batching="always"), detect, requests, passes=1)
 
 
 def test_a_proof_covers_only_the_options_of_its_example(serving):
@@ -147,7 +156,7 @@ def test_an_output_laid_out_anew_is_not_divided(serving):
     def model(x):
         return x.T if x.shape[1] == 5 else x
 
-    assert_as_alone(serving(model, ZEROS), model, rows(1, 1, width=5), passes=3)
+    assert_as_alone(serving(model, ZEROS), model, rows(1, 1, width=5), passes=2)
 
 
 def test_when_a_pass_raises_only_the_request_at_fault_fails(serving):
@@ -221,7 +230,8 @@ def test_padding_an_unknown_input_fails_the_load(serving, bert):
 def test_torchscript_is_warmed_up_at_each_batch_size(serving):
     model = torch.jit.script(nn.ReLU())
     body = """
-        seen = __import__("collections").Counter()
+        from tests.unseen import unseen
+        seen = unseen(__import__("collections").Counter())
         def forward(self, x):
             self.seen[len(x)] += 1
             return self.model(x)

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import math
+import threading
 import warnings
 
 import numpy as np
@@ -90,7 +91,52 @@ def with_jitter(x):
         return torch.linalg.cholesky(torch.diag_embed(x.nan_to_num().abs() + 2))
 
 
+def carried_along(x):
+    rows, has_seen = [], False
+    for row in x:
+        has_seen |= row[0].item() == 42
+        rows.append(row * (0 if has_seen else 2))
+    return torch.stack(rows)
+
+
+def with_a_late_fallback(x):
+    return sum(TABLE[(x * 0).long()] for _ in range(10)) + with_a_fallback(x)
+
+
+def divided_or_not(x):
+    try:
+        return x + 7 // (x < RARE).long()
+    except RuntimeError:
+        return x
+
+
+POOL = concurrent.futures.ThreadPoolExecutor(1)
+
+
+def in_a_pool(x):
+    y = x * 2
+    return POOL.submit(lambda: torch.zeros_like(y) if y.isinf().any() else y).result()
+
+
+def changed_by_a_thread(x):
+    y = x * 2
+    change = torch.inference_mode()(lambda: y.masked_fill_((y == 84).any(), 0))
+    (thread := threading.Thread(target=change)).start()
+    thread.join()
+    return y
+
+
 MIXERS = {
+    "a question for each row": (
+        lambda x: torch.stack([r if r.max() > 0.5 else -r for r in x]),
+        "aten.is_nonzero hands one request's values to Python",
+    ),
+    "a number for each row": (carried_along, "aten.item hands one request's values to Python"),
+    "a fallback after many lookups": (with_a_late_fallback, "aten.index can fail"),
+    "a division that is caught": (divided_or_not, "can fail on one request"),
+    "in a pool": (in_a_pool, "hands work to another thread"),
+    "changed by a thread": (changed_by_a_thread, "hands work to another thread"),
+    "raw memory": (lambda x: -x if bytes(x.untyped_storage()) == b"" else x, "untyped_storage()"),
     "a fallback": (with_a_fallback, "aten.index can fail"),
     "jitter": (with_jitter, "aten.linalg_cholesky can fail"),
     "text": (lambda x: -x if "nan" in str(x) else x, "__repr__()"),
@@ -153,7 +199,7 @@ def test_the_operator_that_mixes_is_named(serving, name):
     assert "run alone" in notes
     assert operator in notes
     assert "batching: always" in notes
-    assert "(at test_flow.py:" in notes or name == "in a thread"
+    assert "(at test_flow.py:" in notes or "thread" in notes
 
 
 @pytest.mark.parametrize(
@@ -169,6 +215,62 @@ def test_the_operator_that_mixes_is_named(serving, name):
 def test_a_batch_mate_changes_nothing(serving, model, example, mate):
     request = example * torch.tensor([1, 1, 0, 0])
     torch.testing.assert_close(ask(serving(model, example), request, mate)[0], model(request))
+
+
+def raising_if(is_invalid):
+    def model(x):
+        if is_invalid(x):
+            raise ValueError("invalid")
+        return x * 2
+
+    return model
+
+
+@pytest.mark.parametrize(
+    ("is_invalid", "invalid", "mate"),
+    [
+        (lambda x: not (x > 0).any(), -X, X),
+        (lambda x: (x < 0).all(), -X, X),
+        (lambda x: x.sum() < -50, X - 20, X + 20),
+        (lambda x: x.max() < 0, -X, X),
+        (lambda x: x.max() > 5000, X + 5000, X * math.nan),
+        (lambda x: (x[:2] == 42).any(), X * 0 + 42, X),
+        (lambda x: (x != 7).all() and (x == 42).any(), X * 0 + 42, X * 0 + 7),
+        (lambda x: (x == 42).any() & (x != 7).all(), X * 0 + 42, X * 0 + 7),
+    ],
+)
+def test_a_batch_mate_does_not_get_an_invalid_request_answered(serving, is_invalid, invalid, mate):
+    worker = serving(raising_if(is_invalid), X)
+    assert "one request could hide another's error" in worker.notes
+    *_, refused = ask(worker, mate, mate, invalid)
+    assert str(refused) == "ValueError: invalid"
+
+
+@pytest.mark.parametrize(
+    "is_invalid",
+    [
+        lambda x: (x == 42).any(),
+        lambda x: not (x != 42).all(),
+        lambda x: (x == 42).any() | ~(x != 43).all(),
+        lambda x: (x == 42).any(1).any(),
+        lambda x: (x == 42).long().max() > 0,
+        lambda x: not (x - 42).abs().min() > 0,
+    ],
+)
+def test_a_check_that_any_request_can_fail_shares_a_pass(serving, is_invalid):
+    worker = serving(raising_if(is_invalid), X)
+    assert_as_alone(worker, lambda x: x * 2, [X, X], passes=1)
+    answer, refused = ask(worker, X, X * 0 + 42)
+    assert (answer.tolist(), str(refused)) == ((X * 2).tolist(), "ValueError: invalid")
+
+
+def test_a_full_mask_shares_a_pass_only_with_full_masks(serving):
+    def model(x, mask):
+        return x * 1 if mask.all() else x.clamp(max=RARE) * mask
+
+    full, partial = torch.ones(1, 4).long(), torch.tensor([[1, 1, 1, 0]])
+    requests = [(X * 1e35, full), (X, partial), (X, full), (X * 1e35, partial)]
+    assert_as_alone(serving(model, (X, full)), model, requests, passes=2)
 
 
 def checked(x):
@@ -216,7 +318,6 @@ SAFE = {
     "writes through views": filled_in,
     "a mean that is not used": unused_mean,
     "marked": marked,
-    "a question for each row": lambda x: torch.stack([r if r.max() > 0.5 else -r for r in x]),
     "bilinear": lambda x: BILINEAR(x, x),
     "matrices": lambda x: torch.linalg.inv(x.view(-1, 2, 2).tanh() + 3 * torch.eye(2)).det(),
     "searched": lambda x: torch.searchsorted(X[0], x),
@@ -232,7 +333,7 @@ SAFE = {
     "scatter": lambda x: torch.zeros_like(x).scatter_(1, x.argmax(1, keepdim=True), x),
     "table": lambda x: TABLE[(x * 6).long().clamp(0, 6)],
     "one hot": lambda x: F.one_hot(x.argmax(1), 4) * x,
-    "row by row": lambda x: torch.stack([row / row.sum().item() for row in x + 1]),
+    "row by row": lambda x: torch.stack([row / row.sum() for row in x + 1]),
     "einsum": lambda x: torch.einsum("bi,bj->bij", x, x),
     "distances": lambda x: torch.cdist(x, TABLE[:4].T),
     "repeated": lambda x: x.repeat_interleave(2, 0).view(len(x), -1),

@@ -102,6 +102,13 @@ def test_torchscripts_tolist_is_found_in_its_graph(serving):
         (MIXERS["scrambled"][0], "Reshape"),
         (lambda x: x[torch.arange(x.shape[0]) * (x[:, 0] < RARE)], "Gather"),
         (MIXERS["softmax"][0], "Softmax"),
+        (lambda x: x + (x > RARE).float().flip(0), "Slice"),
+        (
+            lambda x: x + nn.functional.max_pool1d((x > RARE).float().T[None], 3, 1, 1)[0].T,
+            "MaxPool",
+        ),
+        (lambda x: x + nn.functional.pad((x > RARE).float(), (0, 0, 1, -1)), "Pad"),
+        (lambda x: x + (x > RARE).float()[x.shape[0] - 1 - torch.arange(x.shape[0])], "Gather"),
         (lambda x: x + (x > RARE).nonzero().shape[0], "NonZero"),
     ],
 )

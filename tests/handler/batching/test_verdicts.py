@@ -7,13 +7,15 @@ import torch
 
 from tensorferry.files.mar import BATCHING_FILE
 from tests.handler.batching.test_batching import ZEROS, assert_as_alone, rows
+from tests.unseen import unseen
 
 
 class Counted:
-    calls = 0
+    def __init__(self):
+        self.calls = unseen([])
 
     def __call__(self, x):
-        self.calls += 1
+        self.calls.append(len(x))
         return {1: x * 2, "more": [(row.sum(), None) for row in x], "state": (x.T, None)}
 
 
@@ -34,7 +36,10 @@ def restart(serving, tmp_path):
 @pytest.mark.parametrize("settings", [{}, {"batching": "always"}, {"pad": {"x": 0}}])
 def test_a_worker_uses_the_stored_verdict(restart, settings):
     worker, model = restart(first=settings, batch=4, **settings)
-    assert model.calls == 3
+    assert len(model.calls) == 3
+    assert_as_alone(worker, model, rows(1, 1, 1), passes=1)
+    assert not worker.trials
+    worker.passes.clear()
     assert_as_alone(worker, model, rows(1, 2, 1), passes=1)
 
 
@@ -43,6 +48,7 @@ def test_a_worker_uses_the_stored_verdict(restart, settings):
     [
         ({"changed": {"version of torch": "2.3.1"}}, "another version of torch"),
         ({"changed": {"kind of device": "cuda"}}, "another kind of device"),
+        ({"changed": {"version of the examination": None}}, "another version of the examination"),
         ({"batch": 16}, "a smaller batch size"),
         ({"first": {"batching": "always"}}, "another set of settings"),
         ({"example": torch.zeros(2, 4)}, "another set of examples"),
@@ -52,4 +58,4 @@ def test_it_examines_again_where_that_does_not_cover_it(restart, options, reason
     worker, model = restart(**options)
     assert f"examined again, as the archive's verdict is for {reason}" in worker.notes
     assert "joined and single runs agree" in worker.notes
-    assert model.calls > 10
+    assert len(model.calls) > 10

@@ -44,8 +44,7 @@ def test_batch_mates_are_told_to_try_again(batches, hook):
     ("hook", "alone"), [("shared pass", True), ("stream", False), ("prepare", True)]
 )
 def test_requests_that_run_apart_show_the_cause(batches, hook, alone):
-    first = RETRY if hook == "prepare" else 1  # it had yet to run the model
-    assert batches(hook, [1, BAD, 2], alone=alone) == [[[first, BLAMED, RETRY]], True]
+    assert batches(hook, [1, BAD, 2], alone=alone) == [[[1, BLAMED, RETRY]], True]
 
 
 def test_an_ordinary_error_costs_no_worker(batches):

@@ -18,8 +18,9 @@ from tests.compat import TRACING_ONNX_EXPORTER
 from tests.handler.asking import ask
 from tests.handler.gpu.marks import on_gpu
 from tests.paths import TENSOR_HANDLER
+from tests.unseen import unseen
 
-BAD_INDICES = []
+BAD_INDICES = unseen([])
 
 
 @pytest.fixture(autouse=True)
@@ -90,7 +91,7 @@ def test_the_cpus_own_trials_do_on_those_models(serving, name):
 
 
 def test_the_model_sees_only_the_examples_rows(on_device):
-    seen = set()
+    seen = unseen(set())
 
     def model(x):
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
@@ -103,7 +104,7 @@ def test_the_model_sees_only_the_examples_rows(on_device):
 
 
 def test_rows_that_point_at_rows_are_never_cut(on_device):
-    sizes = set()
+    sizes = unseen(set())
 
     def model(x, idx):
         sizes.add(len(x))
@@ -243,7 +244,7 @@ def test_an_onnx_graph_needs_two_different_rows(on_device, gpu_id, tmp_path, row
 
 
 def test_tf32_is_off_for_the_comparisons_alone(on_device):
-    settings = {}
+    settings = unseen({})
 
     def model(x):
         settings[len(x)] = torch.backends.cudnn.allow_tf32

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -40,3 +41,26 @@ def describe_batch(context: Any, ids: Sequence[str], fields: Iterable[str] = ("d
     context.request_processor = [
         RequestProcessor({name: {"content-type": ""} for name in fields}) for _ in ids
     ]
+
+
+def as_first(context: Any, request_id: str) -> contextlib.AbstractContextManager[object]:
+    """Put a request at index 0 of the context. A hook is not told its request's own index."""
+    ids = context.request_ids or {}
+    index = next((index for index, found in ids.items() if found == request_id), 0)
+    return _swapped(context, index) if index else _UNCHANGED
+
+
+_UNCHANGED = contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _swapped(context: Any, index: int) -> Iterator[None]:
+    def swap() -> None:
+        for each in (context.request_ids, context.request_processor):
+            each[0], each[index] = each[index], each[0]
+
+    swap()
+    try:
+        yield
+    finally:
+        swap()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,13 +12,14 @@ import torch
 from tensorferry.errors import Error
 from tensorferry.hosts.base import Host
 from tensorferry.hosts.exchange import Exchange
-from tensorferry.hosts.torchserve.context import batch_size_of
+from tensorferry.hosts.torchserve.context import as_first, batch_size_of
 from tensorferry.hosts.torchserve.direct import ENTRY_POINTS
 from tensorferry.hosts.torchserve.host import TorchServeHost
 from tensorferry.hosts.torchserve.stock import BaseHandler, load_label_mapping
 from tensorferry.runner import causes, devices, startup
 from tensorferry.runner.core import Runner
 from tensorferry.runner.loading import load_model
+from tensorferry.runner.loading.aot import AotModel
 from tensorferry.runner.loading.versions import naming_versions
 from tensorferry.runner.request import Request
 from tensorferry.runner.settings import Settings
@@ -43,6 +45,8 @@ class TensorHandler(BaseHandler):  # type: ignore[misc]
     def load(self, model_dir: str) -> Any:
         """Return the model, on `self.device`. The default detects the format."""
         runner, manifest = self.__host.runner, self.manifest["model"]
+        if isinstance(runner.loaded, AotModel):  # startup resets it
+            return runner.loaded
         try:
             runner.loaded = load_model(Path(model_dir), manifest, runner.settings, self.device)
         except Exception as cause:
@@ -85,9 +89,10 @@ class TensorHandler(BaseHandler):  # type: ignore[misc]
         settings = Settings.from_config(context.model_yaml_config)
         own = {h for h in _HOOKS if getattr(type(self), h) is not getattr(TensorHandler, h)}
         host = self.__host = getattr(context, "tensorferry_host", None) or TorchServeHost(context)
-        host.runner = Runner(self, own, folder, settings, host)
+        host.runner = Runner(
+            self, own, folder, settings, host, functools.partial(as_first, context)
+        )
         with naming_versions(folder):
-            self.model = self.load(str(folder))
             startup.start(host.runner, batch_size_of(context))
         host.start()
         self.initialized = True
@@ -98,13 +103,13 @@ class TensorHandler(BaseHandler):  # type: ignore[misc]
             return self.postprocess(self.inference(self.preprocess(data)))
 
     def preprocess(self, data: list[dict[str, Any]]) -> Sequence[Exchange]:
-        """Decode, check and prepare each request."""
+        """Decode and check each request."""
         exchanges = self.__host.receive(data, self.context)
         self.__host.runner.admit(_requests(exchanges))
         return exchanges
 
     def inference(self, data: Sequence[Exchange]) -> Sequence[Exchange]:
-        """Run the model for the requests that have not failed."""
+        """Run the hooks for the requests that have not failed."""
         self.__host.runner.run(_requests([each for each in data if not _has_failed(each)]))
         return data
 

@@ -15,11 +15,11 @@ _SPREAD = 16  # an ordinary value is at most this many times the median
 
 def agree(first: Any, second: Any, *, exact: bool = False) -> bool:
     """Whether the outputs are equal: exactly, or to within the rounding of different kernels."""
-    ours, theirs = _comparable(first), _comparable(second)
+    ours, theirs = comparable(first), comparable(second)
     return ours.keys() == theirs.keys() and all(_close(ours[p], theirs[p], exact) for p in ours)
 
 
-def _comparable(output: Any) -> dict[trees.Path, Any]:
+def comparable(output: Any) -> dict[trees.Path, Any]:
     return {
         path: leaf
         for path, leaf in trees.leaves(output).items()
@@ -40,11 +40,11 @@ def _close(first: Any, second: Any, exact: bool) -> bool:
     tolerance = 0 if exact else max(1e-3, 8 * torch.finfo(a.dtype).eps)
     wide = torch.complex128 if a.is_complex() else torch.float64
     a, b = a.to(wide), b.to(wide)
-    scale = 0 if exact else _typical_magnitude(b)
+    scale = 0 if exact else typical_magnitude(b)
     return torch.allclose(a, b, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
 
 
-def _typical_magnitude(tensor: torch.Tensor) -> float:
+def typical_magnitude(tensor: torch.Tensor) -> float:
     """The largest magnitude that is not an outlier, which scales the absolute tolerance.
 
     Otherwise one logit of -1e9 would hide any error. Values up to 1 are never outliers, because

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from tensorferry.runner.batching.plan import Extent, Plan, form_of
+from tensorferry.runner.batching.sizes import Sizes
 from tensorferry.runner.request import Request
 
 # A request is batched with a longer one only if its padding costs less than a separate pass. That
@@ -19,21 +21,22 @@ _MAX_PADDING_FRACTION = 1 / 16
 class Group(NamedTuple):
     requests: list[Request]
     plan: Plan | None = None
+    sizes: Sizes | None = None  # None if the plan is used without a check
 
 
 class Batcher:
     def __init__(self, *, on_cpu: bool) -> None:
         self.plans: dict[Hashable, Plan] = {}  # by the form of the input
+        self.sizes: dict[Hashable, Sizes] = {}  # likewise
         self.keyword_order_matters = False  # true for a model that takes **kwargs
         self._max_padding = _MAX_PADDING_ON_CPU if on_cpu else _MAX_PADDING_ON_GPU
 
     def groups(self, requests: Sequence[Request]) -> list[Group]:
-        if len(requests) < 2 or not self.plans:
-            return [Group([request]) for request in requests]
+        """This may run the model, to examine sizes that are new."""
         alike: dict[Hashable, Group] = {}
         for request in requests:
             key: Hashable = request
-            plan = None
+            form = plan = None
             with contextlib.suppress(Exception):  # on any error here, the request runs alone
                 form = form_of(request.input)
                 plan = self.plans.get(form)
@@ -41,8 +44,10 @@ class Batcher:
                 if plan and not may_fail and (join_key := plan.join_key(request.input)) is not None:
                     ordered = self.keyword_order_matters and isinstance(request.input, dict)
                     key = form, join_key, tuple(request.input) if ordered else None
-            alike.setdefault(key, Group([], plan)).requests.append(request)
-        return [part for group in alike.values() for part in self._divided(group)]
+            alike.setdefault(key, Group([], plan, self.sizes.get(form))).requests.append(request)
+        deadline = min((request.deadline for request in requests), default=math.inf)
+        parts = [part for group in alike.values() for part in self._divided(group)]
+        return [group for part in parts for group in _examined(part, deadline)]
 
     def _divided(self, group: Group) -> Iterator[Group]:
         """Split a group into parts of similar length, each with no more rows than were examined."""
@@ -62,7 +67,7 @@ class Batcher:
                 part.append(request)
             else:
                 parts.append([request])
-        yield from (Group(part, plan) for part in parts)
+        yield from (group._replace(requests=part) for part in parts)
 
     def _has_room(self, members: list[Extent], new: Extent, plan: Plan) -> bool:
         """The first member is the longest."""
@@ -71,3 +76,21 @@ class Batcher:
         longest = members[0].length or 0
         padding = new.rows * (longest - (new.length or 0))
         return padding <= max(self._max_padding, longest * _MAX_PADDING_FRACTION)
+
+
+def _examined(group: Group, deadline: float) -> Iterator[Group]:
+    """Split off the requests whose sizes are not known to be safe together."""
+    requests, plan, sizes = group
+    if plan is None or sizes is None or len(requests) == 1:
+        yield group
+        return
+    by_length: dict[int | None, list[Request]] = {}
+    for request in requests:
+        may_pad = plan.padding is None or sizes.may_pad(request.input, deadline)
+        length = None if may_pad else plan.extent(request.input).length
+        by_length.setdefault(length, []).append(request)
+    for part in by_length.values():
+        if len(part) > 1 and sizes.may_join([request.input for request in part], deadline):
+            yield group._replace(requests=part)
+        else:
+            yield from (Group([request]) for request in part)

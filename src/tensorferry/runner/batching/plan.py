@@ -73,22 +73,30 @@ class Plan(NamedTuple):
     padding: Padding | None = None
     layout: Layout = None
     max_rows: int | None = None  # the most that were examined in one pass
+    masks: frozenset[Path] = frozenset()  # the model takes a shortcut if one of these is all true
 
     def join_key(self, value: Any) -> Hashable | None:
         """A key that is equal for inputs that can be joined, or None if this one must run alone."""
         tensors = shaped_tensors(value)
-        rows, lengths, rest = set(), set(), []
-        for path, axis in self.axes.items():
-            sizes = list(tensors[path].shape)
-            rows.add(sizes[axis])
-            sizes[axis] = -1
-            if self.padding and path in self.padding.fills:
-                lengths.add(sizes[self.padding.axis])
-                sizes[self.padding.axis] = -1
-            rest.append(tuple(sizes))
+        fills = self.padding.fills if self.padding else {}
+        rows = {tensors[path].shape[axis] for path, axis in self.axes.items()}
+        lengths = {tensors[path].shape[self.padding.axis] for path in fills if self.padding}
         if len(rows) > 1 or len(lengths) > 1 or 0 in rows | lengths:
             return None
-        return tuple(rest)
+        # A request takes the same branch as it would alone, unless padding changes its mask anyway.
+        full = frozenset(path for path in self.masks if path not in fills and tensors[path].all())
+        return self.other_sizes(value), full
+
+    def other_sizes(self, value: Any) -> tuple[tuple[int, ...], ...]:
+        """The tensors' shapes, with -1 for the rows and for the padded length."""
+        tensors, shapes = shaped_tensors(value), []
+        for path, axis in self.axes.items():
+            sizes = list(tensors[path].shape)
+            sizes[axis] = -1
+            if self.padding and path in self.padding.fills:
+                sizes[self.padding.axis] = -1
+            shapes.append(tuple(sizes))
+        return tuple(shapes)
 
     def extent(self, value: Any) -> Extent:
         tensors = shaped_tensors(value)

@@ -18,15 +18,18 @@ from the examples' own rows, and the trials that need other values are skipped.
 from __future__ import annotations
 
 import copy
+import functools
+import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from tensorferry.runner import causes, outputs
-from tensorferry.runner.axes import Axes, shaped_tensors
+from tensorferry.runner.axes import Axes, shaped_tensors, with_size
 from tensorferry.runner.batching import variants
 from tensorferry.runner.batching.agreement import agree
 from tensorferry.runner.batching.flow.check import check_flow
+from tensorferry.runner.batching.flow.path import path_of
 from tensorferry.runner.batching.plan import Padding, Plan, Unbatchable, find_layout
 from tensorferry.runner.batching.rows import Rows, outputs_vary
 from tensorferry.runner.batching.variants import Window, variant
@@ -38,9 +41,10 @@ _ROWS = (1, 2, 3)
 _BANDS = (Window(0.3, 0.6), Window(0.0, 0.5), Window(0.4, 1.0))  # each request draws from its own
 # extreme: far outside the example's range
 _ORDINARY, _EXTREME = Window(0.0, 1.0), Window(-300.0, 1000.0)
+_NOT_A_NUMBER = Window(math.nan, math.nan)
 _TINY = 1e-3  # the upper bound for the trial with values close to zero
 # shapes that get every trial; examples of further shapes are only watched and joined
-_MAX_SHAPES = 3
+MAX_SHAPES = 3
 # Callers often send a few rows where the example has one. So _MORE_ROWS times the rows are examined
 # too, if no tensor in the pass has more than _SMALL_TENSOR elements.
 _MORE_ROWS, _SMALL_TENSOR = 4, 2**16
@@ -57,8 +61,19 @@ class Rules(NamedTuple):
     is_onnx: bool = False  # the check of an ONNX graph needs rows that differ
 
 
-class _Inconclusive(Unbatchable):
+class Inconclusive(Unbatchable):
     """These trial inputs prove nothing either way, but other inputs might."""
+
+
+class SizeTrial(NamedTuple):
+    """A plan that has passed `examine`, and some requests of sizes that it did not try."""
+
+    requests: Sequence[Any]
+    example: Any
+    plan: Plan
+    run: Run
+    rules: Rules
+    watched: set[str]  # the paths through the model that are known to keep requests apart
 
 
 def examine(examples: Sequence[Any], plan: Plan, run: Run, rules: Rules) -> Plan:
@@ -78,14 +93,47 @@ def examine(examples: Sequence[Any], plan: Plan, run: Run, rules: Rules) -> Plan
     trials = (_RowTrials if rules.example_rows_only else _Trials)(plan, run, rules)
     rows = max(plan.extent(example).rows for group in groups for example in group)
     examined = [trials.run_all(groups[0], rows)]
-    for group in groups[1:_MAX_SHAPES]:
-        with suppress(_Inconclusive):
+    for group in groups[1:MAX_SHAPES]:
+        with suppress(Inconclusive):
             examined.append(trials.run_all(group, rows))
     for group in groups:
         trials.run_examples(group)
     if rules.cpu_plan and rules.cpu_plan.max_rows:
         examined.append(rules.cpu_plan.max_rows)
     return trials.plan._replace(max_rows=min(examined))
+
+
+def examine_sizes(trial: SizeTrial) -> None:
+    """Raise `Unbatchable` unless requests of exactly these sizes can share a pass."""
+    _with_either_values(trial, _Trials.run_at_sizes)
+
+
+def examine_length(trial: SizeTrial) -> None:
+    """Raise `Unbatchable` unless the one request's length is as safe to pad as the examples'."""
+    _with_either_values(trial, _Trials.run_at_length)
+
+
+def _with_either_values(trial: SizeTrial, run: Callable[[_Trials, SizeTrial], None]) -> None:
+    """Prefer the example's values, as a caller's may show nothing. But only those may be valid."""
+    resized = [_resized(trial.example, request) for request in trial.requests]
+    kind = _RowTrials if trial.rules.example_rows_only else _Trials
+    try:
+        run(kind(trial.plan, trial.run, trial.rules), trial._replace(requests=resized))
+    except Inconclusive:
+        run(kind(trial.plan, trial.run, trial.rules), trial)
+
+
+def _resized(example: Any, request: Any) -> Any:
+    for path, tensor in shaped_tensors(request).items():
+        if not tensor.numel():
+            raise Unbatchable("an input is empty")
+        for axis, size in enumerate(tensor.shape):
+            example = with_size(example, [(path, axis)], size)
+    return example
+
+
+def sizes_in(value: Any) -> str:
+    return ", ".join(str(list(tensor.shape)) for tensor in shaped_tensors(value).values())
 
 
 def paddings(example: Any, axes: Axes, fills: Mapping[trees.Path, float]) -> list[Padding]:
@@ -122,7 +170,7 @@ class _Trials:
         self._all_integers = not self.plan.padding
         try:
             requests = self._with_ordinary_values(sized)
-        except _Inconclusive:
+        except Inconclusive:
             self._all_integers = not self._all_integers
             requests = self._with_ordinary_values(sized)
 
@@ -131,15 +179,15 @@ class _Trials:
                 variants.from_zero_to(r, size, seed=i, all_integers=self._all_integers)
                 for i, r in enumerate(sized)
             ]
-            with suppress(_Inconclusive):
+            with suppress(Inconclusive):
                 before = self._together(tiny)
                 try:
                     self._vary_batch_mates(tiny, before, sized, _EXTREME)
-                except _Inconclusive:
+                except Inconclusive:
                     self._vary_batch_mates(tiny, before, sized, _ORDINARY)
         for upward in (False,) if self.plan.padding else (False, True):
             if counted := variants.with_other_counts(requests, sized, upward=upward):
-                with suppress(_Inconclusive):
+                with suppress(Inconclusive):
                     self._compare_with_alone(counted)
         if self.plan.padding:
             self._other_lengths(sized[0], self.plan.padding)
@@ -151,9 +199,63 @@ class _Trials:
             chosen = examples[start : start + step + 1]
             if len(chosen) <= step:
                 chosen.append(self._like(chosen[0], _ORDINARY, start, all_integers=False))
-            with suppress(_Inconclusive):
+            with suppress(Inconclusive):
                 self._watch(chosen, examples[0])
                 self._compare_with_alone(chosen)
+
+    def run_at_sizes(self, trial: SizeTrial) -> None:
+        self._use(trial.requests)
+        for all_integers in (False,) if self.plan.padding else (True, False):
+            requests = [
+                self._like(request, _BANDS[i % len(_BANDS)], i, all_integers=all_integers)
+                for i, request in enumerate(trial.requests)
+            ]
+            try:
+                joined = self._together_on_known_path(requests, trial)
+            except Inconclusive:
+                if all_integers:
+                    continue
+                raise
+            # Compare some from each part of the batch, and one of each size.
+            step = -(-len(requests) // _MAX_RUN_ALONE)
+            of_each_size = {self.plan.extent(request): i for i, request in enumerate(requests)}
+            for i in {*range(0, len(requests), step), *of_each_size.values()}:
+                _expect_as_alone(joined[i], _output(self._run, requests[i]))
+            return
+
+    def run_at_length(self, trial: SizeTrial) -> None:
+        assert self.plan.padding
+        self._use(trial.requests)
+        row = self.plan.with_rows(trial.requests[0], 1)
+        length = self.plan.extent(row).length or 1
+        # The longer one shows what padding does to this length, and this one to the shorter ones.
+        lengths = [length, length + 1, max(length - 1, 1), min(length, 3)]
+        for requests, alone in self._at_lengths(row, self.plan.padding, lengths):
+            if not requests or self.plan.extent(requests[0]).length != length:
+                raise Inconclusive("the model refused a trial input of this length")
+            if len(requests) == 1:
+                raise Inconclusive("the model refused trial inputs of other lengths")
+            _expect_as_alone(self._together(requests), alone)
+            shorter = [r for r in requests if (self.plan.extent(r).length or 0) <= length]
+            self._together_on_known_path([requests[0], shorter[-1]], trial)
+
+    def _use(self, requests: Sequence[Any]) -> None:
+        """Take the values for the next trials from these requests."""
+
+    def _together_on_known_path(self, requests: list[Any], trial: SizeTrial) -> Any:
+        """Watching is slow, so it is done once for each path, and on as few rows as take it."""
+        path, answers = path_of(functools.partial(self._together, requests))
+        if path not in trial.watched:
+            few = [self.plan.with_rows(request, 1) for request in requests[:2]]
+            with suppress(Inconclusive):
+                if path_of(functools.partial(self._together, few))[0] == path:
+                    requests = few
+            masks = self.plan.masks
+            self._watch(requests, trial.example)
+            if self.plan.masks != masks:
+                raise Unbatchable("the model tests a mask at this size, but not at the examples'")
+            trial.watched.add(path)
+        return answers
 
     def _like(self, request: Any, window: Window, seed: int, *, all_integers: bool) -> Any:
         return variant(request, window, seed, all_integers=all_integers)
@@ -179,12 +281,12 @@ class _Trials:
 
     def _other_batch_mates(self, requests: list[Any], before: list[Any], sized: list[Any]) -> None:
         any_changed = self._vary_batch_mates(requests, before, sized, _ORDINARY)
-        with suppress(_Inconclusive):
+        with suppress(Inconclusive):
             self._vary_batch_mates(requests, before, sized, _EXTREME)
+        with suppress(Inconclusive):
+            self._vary_batch_mates(requests, before, sized, _NOT_A_NUMBER)
         if not any_changed:
-            raise _Inconclusive(
-                "different inputs gave the same answer, so the trials prove nothing"
-            )
+            raise Inconclusive("different inputs gave the same answer, so the trials prove nothing")
 
     def _vary_batch_mates(
         self, requests: list[Any], before: list[Any], sized: list[Any], window: Window
@@ -215,16 +317,24 @@ class _Trials:
         only when the values are negative, and pooling only when the length is odd.
         """
         longest = max(self.plan.extent(example).length or 1, 4)
+        for requests, alone in self._at_lengths(example, padding, [longest, longest - 1, 3, 2, 1]):
+            with suppress(Inconclusive):
+                _expect_as_alone(self._together(requests) if requests else [], alone)
+
+    def _at_lengths(
+        self, example: Any, padding: Padding, lengths: list[int]
+    ) -> Iterator[tuple[list[Any], list[Any]]]:
+        """For each sign, requests of those lengths that the model takes, and their answers."""
         has_floats = any(t.is_floating_point() for t in shaped_tensors(example).values())
         for sign in (1, -1) if has_floats else (1,):
             requests, alone = [], []
-            for length in dict.fromkeys([longest, longest - 1, 3, 2, 1]):
+            for length in dict.fromkeys(lengths):
                 request = self._with_sign(padding.with_length(example, length), sign, length)
-                with suppress(_Inconclusive):
+                with suppress(Inconclusive):
                     alone.append(_output(self._run, request))
                     requests.append(request)
-            with suppress(_Inconclusive):
-                _expect_as_alone(self._together(requests) if requests else [], alone)
+            if requests or sign > 0:  # a model may take only positive values
+                yield requests, alone
 
     def _with_sign(self, request: Any, sign: int, seed: int) -> Any:
         return variants.from_zero_to(request, sign, seed, all_integers=self._all_integers)
@@ -241,7 +351,7 @@ class _Trials:
             for i in range(count)
         ]
         while count > 1:
-            with suppress(_Inconclusive):
+            with suppress(Inconclusive):
                 self._watch(requests[:count], example)
                 self._compare_with_alone(requests[:count], every=-(-count // _MAX_RUN_ALONE))
                 return count * rows
@@ -250,12 +360,13 @@ class _Trials:
 
     def _watch(self, requests: list[Any], example: Any) -> None:
         try:
-            self._largest = check_flow(requests, example, self.plan, self._run)
+            self._largest, masks = check_flow(requests, example, self.plan, self._run)
         except Unbatchable:
             raise
         except Exception as error:
             self._together(requests)  # raises if the model also fails when it is not watched
             raise Unbatchable(f"the model cannot be watched ({causes.summary(error)})") from None
+        self.plan = self.plan._replace(masks=self.plan.masks | masks)
 
     def _compare_with_alone(self, requests: list[Any], every: int = 1) -> None:
         # start from the last, which a limit would cut off
@@ -273,9 +384,14 @@ class _RowTrials(_Trials):
         self._rows = Rows(examples, self.plan)
         super().run_examples(examples)
 
+    def _use(self, requests: Sequence[Any]) -> None:
+        self._rows = Rows(requests, self.plan)
+        if self._rows.are_blank:
+            raise Inconclusive("on a GPU only real rows are tried, and these show too little")
+
     def _small_batches(self, examples: list[Any]) -> None:
         self._rows = Rows(examples, self.plan)
-        with suppress(_Inconclusive):
+        with suppress(Inconclusive):
             self._watch_whole_example(examples[0])
         sized = _sized_requests(examples[0], self.plan)
         self._with_ordinary_values(sized)
@@ -303,7 +419,7 @@ class _RowTrials(_Trials):
         must_change = self._rows.count > 1 or self._rules.is_onnx
         answers = (_output(self._run, self._rows.like(sized[0])) for _ in range(self._rows.count))
         if self._rows.are_blank or (must_change and not any_changed) or not outputs_vary(answers):
-            raise _Inconclusive(
+            raise Inconclusive(
                 "on a GPU only the examples' rows are tried, and these show too little. Give two "
                 f"real rows whose answers differ, or {PACK_ON_CPU}"
             )
@@ -338,7 +454,7 @@ def _output(run: Run, value: Any) -> Any:
     try:
         output = run(copy.deepcopy(value))
     except Exception as error:
-        raise _Inconclusive(f"the model refused a trial input ({causes.summary(error)})") from None
+        raise Inconclusive(f"the model refused a trial input ({causes.summary(error)})") from None
     if isinstance(output, Iterator):
         raise Unbatchable("forward is a generator")
     return outputs.copied(output)

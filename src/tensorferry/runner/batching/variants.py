@@ -113,4 +113,4 @@ def _redrawn(
         choices = torch.tensor([only - 1, only] if only > 0 else [only, only + 1])
     if len(choices) == 2:
         position = noise
-    return choices[(position * len(choices)).long().clamp(0, len(choices) - 1)]
+    return choices[(position.nan_to_num() * len(choices)).long().clamp(0, len(choices) - 1)]

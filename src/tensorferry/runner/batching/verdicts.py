@@ -1,4 +1,7 @@
-"""The batching verdicts, and their stored form. Later releases must still read that form."""
+"""The batching verdicts, and their stored form.
+
+A verdict is read only if the facts beside it match, and one of those is the examination's version.
+"""
 
 from __future__ import annotations
 
@@ -15,11 +18,15 @@ class Verdict(NamedTuple):
 
     text: str
     plan: Plan | None = None  # None if such requests run alone
+    sizes: dict[str, Any] | None = None  # those that have been examined, from `Sizes.to_plain`
 
 
 def to_plain(verdicts: Sequence[Verdict], batch_size: int, facts: Mapping[str, Any]) -> Any:
     """`facts` are what else the verdicts depend on: versions, the kind of device, settings."""
-    plain = [{"text": text, **(_plan_to_plain(plan) if plan else {})} for text, plan in verdicts]
+    plain = [
+        {"text": text, **(_plan_to_plain(plan) if plan else {}), "sizes": sizes}
+        for text, plan, sizes in verdicts
+    ]
     return {**facts, "batch_size": batch_size, "verdicts": plain}
 
 
@@ -34,8 +41,8 @@ def stored(path: Path, batch_size: int, facts: Mapping[str, Any]) -> list[Verdic
     if plain["batch_size"] < batch_size:
         return "the archive's verdict is for a smaller batch size"
     return [
-        Verdict(verdict["text"], _plan_from_plain(verdict) if "axes" in verdict else None)
-        for verdict in plain["verdicts"]
+        Verdict(each["text"], _plan_from_plain(each) if "axes" in each else None, each["sizes"])
+        for each in plain["verdicts"]
     ]
 
 
@@ -46,6 +53,7 @@ def _plan_to_plain(plan: Plan) -> dict[str, Any]:
         "axes": list(plan.axes.items()),
         "padding": padding,
         "layout": _layout_to_plain(plan.layout),
+        "masks": list(plan.masks),
     }
 
 
@@ -54,7 +62,8 @@ def _plan_from_plain(plain: Mapping[str, Any]) -> Plan:
         return {tuple(path): item for path, item in pairs}
 
     padding = plain["padding"] and Padding(plain["padding"][0], by_path(plain["padding"][1]))
-    return Plan(by_path(plain["axes"]), padding, _layout_from_plain(plain["layout"]), plain["rows"])
+    layout, masks = _layout_from_plain(plain["layout"]), frozenset(map(tuple, plain["masks"]))
+    return Plan(by_path(plain["axes"]), padding, layout, plain["rows"], masks)
 
 
 def _layout_to_plain(layout: Layout) -> Any:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from tensorferry.errors import Error, quoted, suggestion
+from tensorferry.runner.casting import cast_weights
 from tensorferry.runner.loading import hugging_face
 from tensorferry.runner.loading.exported import ExportedModel
 from tensorferry.runner.loading.graph import GraphModel, numbered_names
@@ -23,18 +24,21 @@ ANYTHING = Signature(takes_other_inputs=True)
 def apply_settings(model: Any, settings: Settings) -> None:
     """Apply every setting except `compile`, which has to wait until after the trials."""
     if isinstance(model, GraphModel):
-        fixed = {"dtype": settings.dtype, "method": settings.method}
+        fixed: dict[str, object] = {"method": settings.method}
         if not isinstance(model, ExportedModel):
-            fixed["compile"] = None if settings.compile is None else "on"
+            fixed |= {"dtype": settings.dtype, "compile": settings.compile is not None}
         if name := next((name for name, value in fixed.items() if value), None):
             raise Error(f"the setting {name} cannot change a traced graph; set it when exporting")
     if settings.method and not callable(getattr(model, settings.method, None)):
         hint = suggestion(settings.method, dir(model))
         raise Error(f"the model has no method {quoted(settings.method)}{hint}")
+    if settings.dtype and isinstance(model, ExportedModel):
+        model.allow_other_dtypes()
+        model = model.module
     # A Hugging Face model is loaded in its dtype, and keeps some layers in float32 on purpose.
     is_plain = isinstance(model, torch.nn.Module) and not hugging_face.is_pretrained(model)
     if settings.dtype and is_plain:
-        model.to(settings.dtype)
+        cast_weights(model, settings.dtype)
 
 
 def compiled(model: Any, method: str | None, options: Mapping[str, Any]) -> Any:

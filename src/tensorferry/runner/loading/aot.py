@@ -43,9 +43,8 @@ class AotModel(GraphModel):
         versions.require("2.9", "an AOTInductor package", "pack the model in another format")
         self._tensors = _read_inputs(path)
         self.device = _device_for(path, device)
-        index = -1 if self.device.index is None else self.device.index
-        with path.open("rb") as file:
-            self._compiled: Any = torch._inductor.aoti_load_package(file, device_index=index)
+        self._path = path
+        self.load_code()
         structure = pytree.treespec_loads(self._compiled.loader.get_call_spec()[0])
         self._call = FrozenCall(structure, ())
         self._constants: dict[int, Any] = {}
@@ -59,6 +58,13 @@ class AotModel(GraphModel):
         self._knows_constants = structure.num_leaves == len(self._tensors)
         if self._knows_constants:
             self._describe(None)
+
+    def load_code(self) -> None:
+        """Load the package afresh, which is the only way to reset the buffers inside it."""
+        self._compiled: Any = None  # so that its memory is free for the new one
+        index = -1 if self.device.index is None else self.device.index
+        with self._path.open("rb") as file:
+            self._compiled = torch._inductor.aoti_load_package(file, device_index=index)
 
     def finish_examples(self, *, sizes_are_declared: bool) -> None:
         """Call this once the examples have run. Declared sizes are trusted without a check."""

@@ -81,6 +81,13 @@ class ExportedModel(GraphModel):
             args, kwargs = example
             self.examples = [dict(zip(self.signature.inputs, args)) | kwargs]
 
+    def allow_other_dtypes(self) -> None:
+        """Remove the checks that each tensor has the dtype that it had when it was traced."""
+        for node in list(self.module.graph.nodes):
+            if "_assert_tensor_metadata" in str(node.target):
+                self.module.graph.erase_node(node)
+        self.module.recompile()
+
     def run(self, inputs: Mapping[str, Any]) -> Any:
         leaves = self._call.leaves(inputs)
         try:

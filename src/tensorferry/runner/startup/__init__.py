@@ -1,11 +1,14 @@
-"""What a runner does between loading its model and serving it.
+"""What a runner does before it serves.
 
-It runs the examples, determines the signature, decides on batching, compiles, and warms up.
-Compiling comes after the trials, because each of their odd sizes would cost a compilation.
+It loads the model, runs the examples, determines the signature, decides on batching, compiles, and
+warms up. Compiling comes after the trials, because each of their odd sizes would cost a
+compilation. Last, it removes every trace of those runs.
 """
 
+import gc
 import inspect
 
+import numpy as np
 import torch
 
 from tensorferry.runner.core import Runner
@@ -16,41 +19,91 @@ from tensorferry.runner.loading.exported import ExportedModel
 from tensorferry.runner.loading.records import Records
 from tensorferry.runner.loading.train_mode import train_mode_warning
 from tensorferry.runner.startup import signature
-from tensorferry.runner.startup.batching import settle_batching
-from tensorferry.runner.startup.examples import gather_examples, run_example
+from tensorferry.runner.startup.batching import settle_batching, usual_batch_sizes
+from tensorferry.runner.startup.examples import example_files, gather_examples, run_example
 from tensorferry.runner.startup.first_runs import run_first
 from tensorferry.runner.startup.placement import report_device
 from tensorferry.runner.state import State
+from tensorferry.runner.state.reach import Place
+from tensorferry.runner.state.sharing import Sharing
 from tensorferry.wire.encoder import encode
 from tensorferry.wire.signature import Signature
 
 _WARMUP_RUNS = 3  # TorchScript profiles one run and optimises the next, so the third is fast
-_EVERY_BATCH_SIZE_UP_TO = 8
 _MAX_GUARDS_SHOWN = 3
 
 
 def start(runner: Runner, batch_size: int) -> None:
-    """Make the runner ready, once its handler has a model."""
+    # What exists before `load` is not made again by a second `load`, so all of it is saved.
+    has_examples = "examples" in runner.own_hooks or example_files(runner)
+    unloaded = runner.snapshot("complete") if has_examples else State(())
+    _load(runner)
+    if not _run_examples(runner, batch_size):
+        runner.notes.append("warmup changed what cannot be put back, so the model is loaded again")
+        _load_again(runner, unloaded)
+    if isinstance(runner.loaded, AotModel) and runner.examples:
+        runner.loaded.load_code()
+    if runner.batcher.plans:
+        runner.sharing = Sharing(runner.hooks)
+    if runner.cast:
+        runner.cast.is_warming_up = False
+    runner.transfer.wait()  # a worker whose device has failed must not become ready
+    report_device(runner)
+
+
+def _load(runner: Runner) -> None:
+    runner.handler.model = runner.handler.load(str(runner.folder))
+    adapt.apply_settings(runner.handler.model, runner.settings)
+
+
+def _load_again(runner: Runner, unloaded: State) -> None:
+    unloaded.restore(partly=True)
+    runner.handler.model = None
+    if not isinstance(runner.loaded, AotModel):  # which has learnt its sizes from the examples
+        runner.loaded = None
+    gc.collect()  # two copies may not fit
+    _load(runner)
+    _compile(runner)
+
+
+def _compile(runner: Runner) -> None:
     handler, settings = runner.handler, runner.settings
-    adapt.apply_settings(handler.model, settings)
+    if settings.compile is not None:
+        handler.model = adapt.compiled(handler.model, settings.method, settings.compile)
+
+
+def _run_examples(runner: Runner, batch_size: int) -> bool:
+    """Returns whether the handler is as it was loaded."""
+    handler, settings = runner.handler, runner.settings
     runner.warnings += filter(None, [train_mode_warning(handler.model, settings.method)])
     _take_examples(runner)
-    initial = State(runner.modules() if runner.examples else ())
-    if runner.examples:
-        run_first(runner, initial)
+    loaded = runner.snapshot() if runner.examples else State(())
+    seeds = _random_generators(runner)
+    is_restored = not runner.examples or run_first(runner, loaded, seeds)
     if isinstance(runner.loaded, AotModel):
         runner.loaded.finish_examples(sizes_are_declared=bool(signature.declared_inputs(runner)))
     with torch.inference_mode(), runner.transfer.unpinned():
-        signature.settle_signature(runner, initial)
-        initial.restore()
+        signature.settle_signature(runner, loaded)
+        loaded.restore()
         batchable = settle_batching(runner, batch_size) if batch_size > 1 else set()
     runner.notes += _notes_on_limits(runner, batch_size)
-    if settings.compile is not None:
-        handler.model = adapt.compiled(handler.model, settings.method, settings.compile)
+
+    is_restored &= loaded.restore()
+    _compile(runner)
+    compiled = loaded if settings.compile is None else runner.snapshot()
     _warm_up(runner, batch_size, batchable)
-    initial.restore()
-    runner.transfer.wait()  # a worker whose device has failed must not become ready
-    report_device(runner)
+    is_restored &= compiled.restore()
+    if not is_restored:  # for the globals of the modules that `load` has imported
+        loaded.restore(partly=True)
+    seeds.restore()
+    return is_restored
+
+
+def _random_generators(runner: Runner) -> State:
+    generators = [torch.default_generator, np.random.random.__self__]  # type: ignore[attr-defined]
+    if runner.handler.device.type == "cuda":
+        generators += torch.cuda.default_generators
+    return State(Place("a random generator", generator) for generator in generators)
 
 
 def _take_examples(runner: Runner) -> None:
@@ -84,10 +137,7 @@ def _warm_up(runner: Runner, batch_size: int, batchable: set[str]) -> None:
     """Run the examples at each batch size. Size 1 comes last, as the first call is often alone."""
     sizes = [1]
     if _specialises(runner):
-        larger = [
-            n for n in range(2, batch_size) if n <= _EVERY_BATCH_SIZE_UP_TO or not n & (n - 1)
-        ]
-        each = [1, *larger, batch_size, 1] if batch_size > 1 else [1]
+        each = [1, *usual_batch_sizes(batch_size), 1] if batch_size > 1 else [1]
         sizes = [size for size in each for _ in range(_WARMUP_RUNS)]
     for size in sizes:
         for name, message in runner.examples.items():

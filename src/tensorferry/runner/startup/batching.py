@@ -2,30 +2,36 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import functools
 import hashlib
 import itertools
 import sys
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
 from tensorferry import __version__
-from tensorferry.errors import Error, quoted, suggestion
+from tensorferry.errors import Error, listed, quoted, suggestion
 from tensorferry.files.mar import BATCHING_FILE
-from tensorferry.runner import indices
+from tensorferry.runner import dispatch, indices
 from tensorferry.runner.axes import Axes, free_axes, shaped_tensors
 from tensorferry.runner.batching import trials, verdicts
 from tensorferry.runner.batching.decision import OVERRULE, decide
 from tensorferry.runner.batching.plan import Plan, form_of
+from tensorferry.runner.batching.sizes import Examiner, Sizes
 from tensorferry.runner.batching.verdicts import Verdict
 from tensorferry.runner.core import Runner
 from tensorferry.runner.intake import path_in
-from tensorferry.runner.loading import hugging_face
+from tensorferry.runner.loading import adapt, hugging_face
 from tensorferry.runner.loading.aot import AotModel
 from tensorferry.runner.loading.onnx import OnnxModel
 from tensorferry.runner.precision import without_tf32
+from tensorferry.runner.startup.first_runs import other_request
+from tensorferry.runner.state import State
+from tensorferry.runner.state.sharing import Sharing
 from tensorferry.wire import trees
 from tensorferry.wire.decoder import decode
 from tensorferry.wire.signature import BATCH
@@ -33,6 +39,10 @@ from tensorferry.wire.signature import BATCH
 _LIBRARIES = ("torch", "transformers", "onnxruntime")  # another version may run other operators
 # Archives store these as keys, so they cannot be reworded.
 _DEVICE, _SETTINGS, _EXAMPLES = "kind of device", "set of settings", "set of examples"
+# Raised when the examination gets stricter, so that older verdicts are not trusted.
+_EXAMINATION = {"version of the examination": 2}
+_EVERY_BATCH_SIZE_UP_TO = 8
+_PASS_DATA_ON = "To batch them, have prepare return that data, or take it from finish's value"
 
 
 class _Example(NamedTuple):
@@ -59,11 +69,13 @@ def settle_batching(runner: Runner, batch_size: int) -> set[str]:
         if path.exists():
             runner.notes.append(f"batching: the model is examined again, as {found}")
         found = _examine_all(runner, list(by_form.values()), batch_size, facts)
+    if runner.settings.batching == "auto":
+        found = _with_sizes(runner, by_form, found, batch_size)
     runner.findings[BATCHING_FILE] = verdicts.to_plain(found, batch_size, facts)
 
     runner.batcher.keyword_order_matters = runner.callee().takes_other_inputs
     batchable: set[str] = set()
-    for (form, alike), (text, plan) in zip(by_form.items(), found):
+    for (form, alike), (text, plan, _) in zip(by_form.items(), found):
         runner.notes.append(f"batching: requests like {alike[0].name} {text}")
         if plan:
             runner.batcher.plans[form] = plan
@@ -72,12 +84,20 @@ def settle_batching(runner: Runner, batch_size: int) -> set[str]:
     return batchable
 
 
+def usual_batch_sizes(batch_size: int) -> list[int]:
+    """The numbers of requests in a pass that are tried before the first caller comes."""
+    sizes = range(2, batch_size)
+    return [*(n for n in sizes if n <= _EVERY_BATCH_SIZE_UP_TO or not n & (n - 1)), batch_size]
+
+
 def _why_not_examined(runner: Runner) -> str | None:
     settings = runner.settings
     if settings.batching == "never":
         return "the setting batching says so"
     if not runner.examples:
         return "there is no example to show that batching is safe"
+    if reason := _data_between_hooks(runner):
+        return f"{reason}. {_PASS_DATA_ON}"
     if settings.batching == "always":
         return None
     if settings.method == "generate" and hugging_face.is_pretrained(runner.handler.model):
@@ -90,6 +110,86 @@ def _why_not_examined(runner: Runner) -> str | None:
     return None
 
 
+def _data_between_hooks(runner: Runner) -> str | None:
+    """Look at the hooks' code, and then at what they write while they run one request."""
+    if obstacle := Sharing(runner.hooks).obstacle():
+        return obstacle
+    if not runner.own_hooks & {"prepare", "finish"}:
+        return None
+    # The first request is not looked at, as it may fill a cache.
+    for message in (next(iter(runner.examples.values())), other_request(runner)):
+        sharing, writer = Sharing(runner.hooks), None
+        if sharing.is_empty:
+            return None
+        with contextlib.suppress(Exception):
+            value, _ = runner.intake.admit(decode(message))
+            prepared = runner.prepared(copy.deepcopy(value))
+            writer = _writer("prepare", sharing)
+            output = runner.forward(prepared)
+            writer = writer or _writer("forward", sharing)
+            runner.handler.finish(output, value)
+    return writer
+
+
+def _writer(hook: str, sharing: Sharing) -> str | None:
+    changes = sharing.changes()
+    return (
+        f"{hook} keeps data in {listed(changes, 3)}, which another hook can read"
+        if changes
+        else None
+    )
+
+
+def _with_sizes(
+    runner: Runner, by_form: dict[Hashable, list[_Example]], found: list[Verdict], batch_size: int
+) -> list[Verdict]:
+    """Have each plan's sizes checked as they come, and examine those of the examples now."""
+    examiner = Examiner(
+        runner.forward, functools.partial(_undisturbed, runner), runner.notes.append
+    )
+    rules = trials.Rules(batch_size, compare=True, example_rows_only=runner.bad_index_is_fatal)
+    completed = []
+    for (form, alike), (text, plan, known) in zip(by_form.items(), found):
+        if plan:
+            sizes = Sizes(plan, alike[0].prepared, rules, examiner, known or {})
+            runner.batcher.sizes[form] = sizes
+            if known is None:
+                with examiner.starting():
+                    _examine_usual_sizes(sizes, plan, alike, batch_size)
+            known = sizes.to_plain()
+        completed.append(Verdict(text, plan, known))
+    examiner.report = runner.events.warn
+    has_compiled = adapt.graphs_compiled() > runner.graphs_before_loading
+    compiles = has_compiled or runner.settings.compile is not None
+    examiner.is_enabled = runner.passes_can_be_undone and (dispatch.KEEPS_COMPILED or not compiles)
+    return completed
+
+
+def _examine_usual_sizes(sizes: Sizes, plan: Plan, alike: list[_Example], batch_size: int) -> None:
+    examples = [each.prepared for each in alike if plan.join_key(each.prepared) is not None]
+    for example in examples[: trials.MAX_SHAPES]:
+        if plan.padding:
+            sizes.may_pad(example)
+        for count in usual_batch_sizes(batch_size):
+            fits = count * plan.extent(example).rows <= (plan.max_rows or 0)
+            if not fits or not sizes.may_join([example] * count):
+                break
+
+
+@contextlib.contextmanager
+def _undisturbed(runner: Runner) -> Iterator[None]:
+    """Trials must leave no trace for later callers, compile nothing, and not ruin the device."""
+    with contextlib.ExitStack() as stack:
+        state = State(runner.hooks()["forward"].places.values(), "quick")
+        stack.callback(state.restore)
+        stack.enter_context(dispatch.uncompiled())
+        stack.enter_context(runner.transfer.unpinned())
+        if runner.bad_index_is_fatal:
+            stack.enter_context(indices.checked())
+            stack.enter_context(without_tf32())
+        yield
+
+
 def _examine_all(
     runner: Runner, forms: list[list[_Example]], batch_size: int, facts: dict[str, Any]
 ) -> list[Verdict]:
@@ -97,7 +197,7 @@ def _examine_all(
     if not runner.bad_index_is_fatal:
         return [_examine(runner, alike, rules, _fills(runner, alike[0])) for alike in forms]
     # A verdict from the CPU also used random values. It applies whatever the libraries' versions.
-    same = {name: facts[name] for name in (_SETTINGS, _EXAMPLES)} | {_DEVICE: "cpu"}
+    same = {name: facts[name] for name in (_SETTINGS, _EXAMPLES, *_EXAMINATION)} | {_DEVICE: "cpu"}
     on_cpu = verdicts.stored(runner.folder / BATCHING_FILE, 0, same)
     earlier = itertools.repeat(None) if isinstance(on_cpu, str) else on_cpu
     with indices.checked(), without_tf32():
@@ -123,7 +223,7 @@ def _examine_rows(
         why = f"padded floats can only be checked with random values, so {trials.PACK_ON_CPU}"
     is_onnx = any(isinstance(model, OnnxModel) for model in (runner.loaded, runner.handler.model))
     rules = rules._replace(example_rows_only=True, cpu_plan=cpu_plan, is_onnx=is_onnx)
-    text, plan = _examine(runner, alike, rules, {} if why else fills)
+    text, plan, _ = _examine(runner, alike, rules, {} if why else fills)
     is_unpadded = plan and fills and why
     return Verdict(f"{text}, but only at equal lengths: {why}" if is_unpadded else text, plan)
 
@@ -157,6 +257,7 @@ def _facts(runner: Runner, by_form: dict[Hashable, list[_Example]]) -> dict[str,
     used |= {"torch", "onnxruntime"}
     return {
         "version of tensorferry": __version__,
+        **_EXAMINATION,
         **{
             f"version of {name}": str(sys.modules[name].__version__)
             for name in _LIBRARIES

@@ -19,47 +19,64 @@ _VARIES = (
     "to keep state, call eval() on it before you trace or export it, and give dropout "
     "training=self.training"
 )
+_ONLY_ONCE = (
+    "It worked the first time. What an example changes is put back before the next one runs, so "
+    "do in load whatever may be done only once"
+)
 
 
-def run_first(runner: Runner, initial: State) -> None:
-    """`initial` is the model's state as it was loaded."""
+def run_first(runner: Runner, loaded: State, seeds: State) -> bool:
+    """Returns whether restoring those two snapshots brings back the model's first answer."""
     (name, message), *others = runner.examples.items()
     first = _reply(runner, name, message)
     runner.first_outputs = first
-    is_changed = bool(initial.changes())
-    initial.restore()
-    is_random = not agree(_reply(runner, name, message), first)
+    is_changed = bool(loaded.changes())
+    is_reset = loaded.restore()
+    try:
+        is_repeatable = agree(_reply(runner, name, message), first)
+    except Error as error:
+        raise Error(f"{error}. {_ONLY_ONCE}") from None
+    is_random = is_reset and not is_repeatable
+    if is_random:
+        loaded.restore()
+        seeds.restore()
+        is_repeatable = agree(_reply(runner, name, message), first)
     if is_random and not runner.warnings:
         runner.warnings.append(_VARIES)
     if is_changed:
-        _report_state(runner, initial, None if is_random else first)
+        _report_state(runner, loaded, None if is_random else first)
     for name, message in others:
         run_example(runner, name, message)
+    return is_repeatable
 
 
-def _report_state(runner: Runner, initial: State, first: Any) -> None:
+def other_request(runner: Runner) -> bytes:
+    """A request that is likely to be valid, and to differ from the first example."""
+    first, *_, last = [*runner.examples.values()] * 2
+    if runner.bad_index_is_fatal:
+        return last
+    return encode(variant(decode(first), Window(0, 1), seed=0, all_integers=False))
+
+
+def _report_state(runner: Runner, loaded: State, first: Any) -> None:
     """Tell the user if the model keeps state between calls.
 
     State keeps changing with further requests. A cache, such as a table of positions, is filled
     once and is not reported.
     """
     name, message = next(iter(runner.examples.items()))
-    after_one, affects_answers = State(runner.modules()), False
+    after_one, affects_answers = runner.snapshot(), False
     with contextlib.suppress(Error):
         affects_answers = first is not None and not agree(_reply(runner, name, message), first)
-        initial.restore()
-        if runner.bad_index_is_fatal:
-            *_, other = runner.examples.values()
-        else:
-            other = encode(variant(decode(message), Window(0, 1), seed=0, all_integers=False))
+        loaded.restore()
         for _ in range(2):
-            run_example(runner, name, other)
-    if kept := after_one.changes() or (initial.changes() if affects_answers else []):
-        initial.restore()
-        reset = "It is reset after warmup" if initial.is_as_loaded else "Warmup may change it"
+            run_example(runner, name, other_request(runner))
+    kept = after_one.changes() or (loaded.changes() if affects_answers else [])
+    runner.passes_can_be_undone = after_one.restore()
+    if kept:
         (runner.warnings if affects_answers else runner.notes).append(
-            f"the model keeps state between calls, in {listed(kept, 3)}. {reset}. "
-            "From then on each worker has its own state, which all of its callers share"
+            f"the model keeps state between calls, in {listed(kept, 3)}. It is reset after "
+            "warmup. From then on each worker has its own state, which all of its callers share"
         )
 
 

@@ -3,10 +3,9 @@
 They can do so through a tensor, which the tensor's owners show, or through Python, once the model's
 code has read a value. Python code cannot be followed, so a read rules out batching, except for:
 
-- A condition on the whole batch, if the other branch raises or runs exactly the same operators.
+- A condition on the whole batch, if the other branch runs exactly the same operators.
+- A condition on the whole batch that raises, if it does so whenever it would for one request.
 - A condition that only tests whether a mask is all true, if both branches give the same answers.
-- A loop that reads one row at a time and never returns to an earlier row, if flipping a condition
-  on one row leaves the other requests' answers unchanged.
 """
 
 from __future__ import annotations
@@ -35,10 +34,17 @@ from tensorferry.runner.batching.plan import Plan, Unbatchable
 from tensorferry.wire import trees
 from tensorferry.wire.tensors import is_tensor
 
-_MAX_BATCH_CONDITIONS, _MAX_ROW_CONDITIONS = 32, 8  # each costs a pass
-_MAX_FAILURES = 8
+_MAX_CONDITIONS = _MAX_FAILURES = 64  # each costs a pass
 _NUMBER_READS = ("aten.item", "aten._local_scalar_dense")
-_STEERS = "lets one request's values steer the work on others"
+_HIDES_AN_ERROR = (
+    "decides for the whole batch whether to raise, so one request could hide another's error. "
+    "Check requests in prepare, or raise `if bad.any()`"
+)
+
+
+class Flow(NamedTuple):
+    largest: int  # the elements in the largest tensor of the pass
+    masks: frozenset[trees.Path]  # the inputs that the model tests for being all true
 
 
 class _Pass(NamedTuple):
@@ -52,11 +58,12 @@ class _Pass(NamedTuple):
         return {read.fingerprint: read for read in self.watcher.reads if read.owner == SEVERAL}
 
 
-def check_flow(requests: Sequence[Any], example: Any, plan: Plan, run: Callable[[Any], Any]) -> int:
+def check_flow(
+    requests: Sequence[Any], example: Any, plan: Plan, run: Callable[[Any], Any]
+) -> Flow:
     """Raise `Unbatchable` if the requests can affect each other, or whatever the model raises.
 
-    The requests are variants of `example`, which shows which inputs are masks. Returns the number
-    of elements in the largest tensor of the pass.
+    The requests are variants of `example`, which shows which inputs are masks.
     """
     masks = {path: t for path, t in shaped_tensors(example).items() if t.numel() and _is_mask(t)}
     values = {path: mask.flatten()[0].item() for path, mask in masks.items()}
@@ -70,35 +77,34 @@ class _Check:
         numbers = torch.arange(1, len(requests) + 1, dtype=torch.int16, device="cpu")
         self._owner_of_row = numbers.repeat_interleave(counts)
         self._checked: set[int] = set()
+        self._raising: set[int] = set()  # the conditions whose other branch raises
+        self._forks: list[tuple[_Pass, Read, _Pass]] = []  # those whose other branch does not
+        self._masks: set[trees.Path] = set()
 
-    def run(self, mask_values: dict[trees.Path, Any]) -> int:
+    def run(self, mask_values: dict[trees.Path, Any]) -> Flow:
         # Start with all-true masks: only then can one request's mask change the others' branch.
         joined = self._plan.join(self._requests)
         tensors = shaped_tensors(joined)
         full = {path: torch.full_like(tensors[path], value) for path, value in mask_values.items()}
         seen = self._pass(trees.replaced(joined, full), Watcher())
         self._check_batch_conditions(seen, full)
-        self._check_row_conditions(seen, min(2, len(self._requests)))
-        for step in list(dict.fromkeys(seen.watcher.fallible))[:_MAX_FAILURES]:
+        for one, read, other in self._forks:
+            if self._raising & (one.batch_conditions.keys() ^ other.batch_conditions.keys()):
+                self._reject(one, read.step, _HIDES_AN_ERROR)
+        self._check_failures(seen)
+        return Flow(seen.watcher.largest, frozenset(self._masks))
+
+    def _check_failures(self, seen: _Pass) -> None:
+        """An error that one request causes has to end the pass, so that the others run again."""
+        steps = list(dict.fromkeys(seen.watcher.fallible))
+        if len(steps) > _MAX_FAILURES:
+            raise Unbatchable(f"{len(steps)} operators can fail on one request, too many to try")
+        for step in steps:
             try:
                 self._watched(seen.value, Watcher(stop_at=step))
             except Exception:
                 continue
             self._reject(seen, step, "can fail on one request, and the model catches that for all")
-        return seen.watcher.largest
-
-    def _check_row_conditions(self, seen: _Pass, number: int) -> None:
-        reads = (r for r in seen.watcher.reads if r.owner == number and r.answer is not None)
-        for read in list(reads)[:_MAX_ROW_CONDITIONS]:
-            try:
-                answers = self._pass(seen.value, Watcher({read.fingerprint})).answers
-            except Unbatchable:
-                self._reject(seen, read.step, _STEERS)
-            except Exception:
-                continue
-            answers[number - 1] = seen.answers[number - 1]
-            if not agree(answers, seen.answers):
-                self._reject(seen, read.step, _STEERS)
 
     def _check_batch_conditions(
         self, seen: _Pass, full_masks: dict[trees.Path, torch.Tensor]
@@ -107,9 +113,10 @@ class _Check:
             if fingerprint in self._checked:
                 continue
             self._checked.add(fingerprint)
-            if len(self._checked) > _MAX_BATCH_CONDITIONS:
+            if len(self._checked) > _MAX_CONDITIONS:
                 self._reject_read(seen, read)
             if read.sources <= full_masks.keys() and self._only_tests_for_full_mask(seen, read):
+                self._masks |= read.sources
                 continue
             watcher = Watcher(seen.watcher.flipped | {fingerprint})
             try:
@@ -118,9 +125,13 @@ class _Check:
                 is_rejected = isinstance(error, Unbatchable)
                 if is_rejected or not _always_raises(error, watcher, fingerprint):
                     self._reject_read(seen, read)
+                if read.trend != (-1 if read.answer else 1):
+                    self._reject(seen, read.step, _HIDES_AN_ERROR)
+                self._raising.add(fingerprint)
                 continue  # if a shared pass raises, its requests just run again alone
             if other.fingerprint != seen.fingerprint:
                 self._reject_read(seen, read)
+            self._forks.append((seen, read, other))
             self._check_batch_conditions(other, {})
 
     def _only_tests_for_full_mask(self, seen: _Pass, read: Read) -> bool:
@@ -144,11 +155,14 @@ class _Check:
         output = self._watched(value, watcher)
         shares = [outputs.plain(share) for share in self._plan.divide(output, self._requests)]
         seen = _Pass(value, watcher, watcher.fingerprint(shares), outputs.copied(shares))
+        if watcher.escapes:
+            raise Unbatchable(
+                f"the model hands work to {watcher.escapes[0]}, which cannot be watched"
+            )
         for read in watcher.reads:
-            if read.owner == SEVERAL and read.answer is None:
+            if read.owner != SEVERAL or read.answer is None:
                 self._reject_read(seen, read)
         self._check_owners(seen, shares)
-        self._check_loop(seen, shares)
         if watcher.has_missed_a_tensor():
             raise Unbatchable(
                 "the model replaces its own tensors, or makes some in code that cannot be watched"
@@ -183,22 +197,10 @@ class _Check:
         if not is_traced:
             raise Unbatchable("no output can be traced to the inputs, so the check proves nothing")
 
-    def _check_loop(self, seen: _Pass, shares: list[Any]) -> None:
-        watcher = seen.watcher
-        reads = [read for read in watcher.reads if read.owner != SEVERAL]
-        if not reads:
-            return
-        # Python code may also use a value that it read to choose among existing tensors.
-        is_chosen = any(
-            watcher.shadow(tensor).written_at < reads[0].step
-            and overall([watcher.owners(_whole_storage(tensor))]) == SEVERAL
-            for tensor in filter(is_tensor, trees.leaves(shares).values())
-        )
-        reads_all = len({read.owner for read in reads}) == len(shares)
-        if watcher.returns_to_earlier_rows or is_chosen or not reads_all:
-            self._reject(seen, reads[0].step, _STEERS)
-
     def _reject_read(self, seen: _Pass, read: Read) -> NoReturn:
+        if read.owner != SEVERAL:
+            finding = "hands one request's values to Python, which could steer the work on others"
+            self._reject(seen, read.step, f"{finding}. Such a loop can go in finish")
         if read.mixed_at:
             finding = "combines different requests' rows, and the model's code acts on the result"
             self._reject(seen, read.mixed_at, finding)
@@ -241,8 +243,3 @@ def _is_mask(tensor: torch.Tensor) -> bool:
         return tensor.dtype is torch.bool
     values = tensor.long()
     return bool(values.flatten()[0] == 1 and values.min() >= 0 and values.max() == 1)
-
-
-def _whole_storage(tensor: torch.Tensor) -> torch.Tensor:
-    count = tensor.untyped_storage().nbytes() // tensor.element_size()
-    return tensor.as_strided([count], [1], 0)

@@ -2,11 +2,13 @@
 
 A node combines rows if its input has a batch axis and its output has none, or has two. A node that
 works along the batch axis, such as a cumulative sum, is found from its `axis`. For kinds of node
-whose axis is not known here, one row's values are changed, and no other row's may change.
+that are not known here, one row's values are changed. That row's result has to change, and no
+other row's may.
 """
 
 from __future__ import annotations
 
+import contextlib
 import math
 import re
 import weakref
@@ -23,16 +25,24 @@ from tensorferry.runner.loading.onnx import OnnxModel
 from tensorferry.runner.loading.onnx_graph import Node, nodes_of, with_outputs
 
 _FEW, _MORE = 3, 5  # rows
+_ZEROS = -1  # in place of a row's number. It changes a mask too, and is a valid index
 _SHAPE_ONLY = ("Shape", "Size")
 _SIZED_BY_VALUES = ("NonZero", "Compress", "Unique", "NonMaxSuppression")
-# These nodes can be checked from shapes alone. Not keeping their values saves most of the memory.
+# These nodes can be checked from shapes and attributes. Not keeping their values saves most of the
+# memory.
 _CHECKED_BY_SHAPE = re.compile(
-    "Add|Sub|Mul|Div|Pow|Sqrt|Erf|Relu|Gelu|Sigmoid|Tanh|Clip|Cast|Where|Reshape|Transpose|Conv"
+    "Add|Sub|Mul|Div|Mod|Pow|Sqrt|Exp|Log|Abs|Neg|Sign|Reciprocal|Floor|Ceil|Round|Sin|Cos|Erf|Sum"
+    "|Mean|Min|Max|(P|Leaky)?Relu|Gelu|[CS]?[Ee]lu|(Hard)?Sigmoid|HardSwish|Softplus|Mish|Tanh|Clip"
+    "|Cast(Like)?|Where|Equal|(Greater|Less)(OrEqual)?|Not|And|Or|Xor|IsNaN|IsInf|Identity|Dropout"
+    r"|Reshape|Flatten|Transpose|(Uns|S)queeze|Expand|Reduce\w+|Arg(Min|Max)|MatMul|Gemm|Slice"
+    r"|Concat|Split|CumSum|(Log)?Softmax|Hardmax|TopK|(Layer|RMS|Lp)Normalization"
 )
+# These take each slice along the first axis by itself.
+_FIRST_AXIS = re.compile(r"Conv(Transpose)?|\w+Pool|(Batch|Instance|Group)Normalization|LRN")
 _DEFAULT_AXES = {
     **dict.fromkeys(["Softmax", "LogSoftmax", "Hardmax", "TopK", "LpNormalization"], -1),
     **dict.fromkeys(["LayerNormalization", "RMSNormalization"], -1),
-    **dict.fromkeys(["Gather", "GatherElements", "ScatterElements"], 0),
+    **dict.fromkeys(["Gather", "GatherElements", "ScatterElements", "Concat", "Split"], 0),
 }
 # Results, cached by the shapes of one row: each check needs a new session and a copy of the
 # weights.
@@ -62,8 +72,11 @@ def owners_of_outputs(
     vector = merged(along(owned[name], axis) for name, [axis] in axes.items())
 
     def feed(*rows: int) -> dict[str, Any]:
-        chosen = torch.tensor(rows, device="cpu") % len(vector)
-        parts = {name: inputs[name].cpu().index_select(a, chosen) for name, [a] in axes.items()}
+        chosen = torch.tensor(rows, device="cpu")
+        parts = {}
+        for name, [axis] in axes.items():
+            part = inputs[name].cpu().index_select(axis, chosen % len(vector))
+            parts[name] = part.masked_fill(placed(chosen == _ZEROS, axis, part.ndim), 0)
         return model.feed_of({**inputs, **parts})
 
     known = _examined.setdefault(model, {})
@@ -92,36 +105,52 @@ def _rows_in_graph(
             owned.update(node.outputs)
 
     shaped = sorted({name for node in nodes for name in (*node.inputs, *node.outputs)} | inputs)
-    kept = [
-        name
-        for node in nodes
-        if not _CHECKED_BY_SHAPE.fullmatch(node.kind)
-        for name in node.outputs
-    ]
-    summed = [node.inputs[1] for node in nodes if node.kind == "CumSum"]  # their axes
-    extended, shape_names = with_outputs(graph, [*kept, *dict.fromkeys(summed)], shapes_of=shaped)
+    unknown = [node for node in nodes if not _is_known(node, owned)]
+    kept = [name for node in unknown for name in node.outputs]
+    needed = list(dict.fromkeys(name for node in nodes for name in _arguments(node)))
+    extended, shape_names = with_outputs(graph, [*kept, *needed], shapes_of=shaped)
     del graph
     session = model.plain_session(extended)
     few, more = (session.run(shape_names, feed(*range(count))) for count in (_FEW, _MORE))
     rows = _follow_shapes(nodes, owned, dict(zip(shaped, zip(few, more))))
 
-    constants = dict(zip(summed, session.run(summed, feed(0, 1, 2)))) if summed else {}
-    shapes = dict(zip(shaped, few))
+    def values(names: list[str], *chosen: int) -> dict[str, Any]:
+        return dict(zip(names, session.run(names, feed(*chosen)))) if names else {}
+
+    constants, shapes = values(needed, 0, 1, 2), dict(zip(shaped, few))
     for node in nodes:
         if _crosses_rows(node, rows, shapes, constants):
             raise _rejection(node, COMBINES_ROWS)
 
-    def values(*chosen: int) -> dict[str, Any]:
-        return dict(zip(kept, session.run(kept, feed(*chosen)))) if kept else {}
-
-    before = values(0, 1, 2)
-    for row, after in ((0, values(3, 1, 2)), (2, values(0, 1, 3))):
-        for node in nodes:
-            if any(
-                not _only_in(row, before[n], after[n], rows[n]) for n in node.outputs if n in after
-            ):
-                raise _rejection(node, COMBINES_ROWS)
+    before = values(kept, 0, 1, 2)
+    trials = [(0, values(kept, 3, 1, 2)), (2, values(kept, 0, 1, 3))]
+    with contextlib.suppress(Exception):  # the graph may refuse zeros
+        trials += [(0, values(kept, _ZEROS, 1, 2)), (2, values(kept, 0, 1, _ZEROS))]
+    for node in unknown:
+        found = [
+            (row, _changed_places(before[name], after[name], rows[name]), rows[name].size)
+            for name in node.outputs
+            for row, after in trials
+        ]
+        # In a merged axis, rows may be in blocks or interleaved.
+        if not all(
+            (at // size == row).all() or (at % _FEW == row).all() for row, at, size in found
+        ):
+            raise _rejection(node, COMBINES_ROWS)
+        if not any(len(at) for _, at, _ in found):
+            raise _rejection(node, "gave the same values in every trial, so it may mix rows unseen")
     return rows
+
+
+def _is_known(node: Node, owned: set[str]) -> bool:
+    if node.kind == "Gather":  # in a table, or along an axis that is checked
+        return node.inputs[0] not in owned or node.integers.get("axis", 0) > 0
+    return bool(_CHECKED_BY_SHAPE.fullmatch(node.kind) or _FIRST_AXIS.fullmatch(node.kind))
+
+
+def _arguments(node: Node) -> list[str]:
+    """The inputs that say along which axes a node works, and in which direction."""
+    return node.inputs[1:2] if node.kind == "CumSum" else node.inputs[3:] * (node.kind == "Slice")
 
 
 def _follow_shapes(
@@ -144,9 +173,19 @@ def _crosses_rows(
     node: Node, rows: Mapping[str, _Rows], shapes: Mapping[str, Any], constants: Mapping[str, Any]
 ) -> bool:
     data, result = node.inputs[0], node.outputs[0]
+    if node.kind == "Concat":
+        data = result
+    if _FIRST_AXIS.fullmatch(node.kind):
+        has_rows_in_weights = any(name in rows for name in node.inputs[1:])
+        return (
+            has_rows_in_weights or rows[data].axis != 0 or bool(node.integers.get("training_mode"))
+        )
     if data not in rows:
         return False
-    if node.kind == "Reshape":
+    if node.kind == "Slice" and len(node.inputs) == 5:  # it keeps every row, but may reverse them
+        axes, steps = (constants[name] for name in _arguments(node))
+        return bool((steps[axes % len(shapes[data]) == rows[data].axis] < 0).any())
+    if node.kind in ("Reshape", "Flatten"):
         # A reshape keeps the elements' order, so the sizes before the batch axis must still match.
         outer = {name: math.prod(shapes[name][: rows[name].axis]) for name in (data, result)}
         return bool(max(outer.values()) > min(n * rows[name].size for name, n in outer.items()))
@@ -158,15 +197,16 @@ def _crosses_rows(
         return False
     axis %= len(shapes[data])
     if node.kind.startswith("Gather"):  # pooling takes each row's token from a flattened batch
-        return rows[data] == (axis, 1) and node.inputs[1] in rows
+        return rows[data].axis == axis and (
+            axis > 0 or (rows[data].size == 1 and node.inputs[1] in rows)
+        )
     return axis <= rows[data].axis if "Normalization" in node.kind else axis == rows[data].axis
 
 
-def _only_in(row: int, before: Any, after: Any, rows: _Rows) -> bool:
-    """Whether only that row changed. In a merged axis, rows may be in blocks or interleaved."""
+def _changed_places(before: Any, after: Any, rows: _Rows) -> Any:
+    """The positions along the batch axis at which the value has changed."""
     changed = (before != after) & ((before == before) | (after == after))  # NaN is no change
-    places = np.flatnonzero(np.moveaxis(changed, rows.axis, 0).reshape(rows.size * _FEW, -1).any(1))
-    return bool((places // rows.size == row).all() or (places % _FEW == row).all())
+    return np.flatnonzero(np.moveaxis(changed, rows.axis, 0).reshape(rows.size * _FEW, -1).any(1))
 
 
 def _rejection(node: Node, finding: str) -> Unbatchable:

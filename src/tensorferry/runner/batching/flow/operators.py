@@ -89,8 +89,35 @@ def can_fail_on_values(call: Operation) -> bool:
     """Whether some values make the operator raise, such as a bad index or a singular matrix."""
     name = name_of(call.operator)
     indices = (t for t in call.tensors if t.dtype in INDEX_DTYPES)
-    looks_up = re.fullmatch(r"embedding|index\w*|gather|scatter\w*|one_hot", name)
-    return name.startswith("linalg_") or bool(looks_up and any(map(call.is_owned, indices)))
+    if re.fullmatch(_LOOKS_UP, name):
+        return any(map(call.is_owned, indices))
+    if re.fullmatch("div|floor_divide|remainder|fmod", name):  # integers cannot be divided by 0
+        divisor = call.arguments.get("other")
+        return (
+            torch.is_tensor(divisor) and not divisor.is_floating_point() and call.is_owned(divisor)
+        )
+    return bool(re.fullmatch(_CHECKS_VALUES, name))
+
+
+def trend_of(call: Operation, trends: list[int], requests: int) -> int:
+    """The `Shadow.trend` of the result, from those of the operator's tensors."""
+    name, first = name_of(call.operator), call.tensors[0]
+    owned = {trend for tensor, trend in zip(call.tensors, trends) if call.is_owned(tensor)}
+    if len(owned) != 1:
+        return 0
+    [trend] = owned
+    if name in _FOLDS and len(call.tensors) == len(call.results) == 1:
+        present = set(call.owners(first).unique().tolist()) - {NOBODY}  # type: ignore[no-untyped-call]
+        takes_all = present == set(range(1, requests + 1))
+        is_ordered = first.dtype is torch.bool or name not in ("any", "all")  # any(-1) is true
+        return _FOLDS[name] if takes_all or (trend == _FOLDS[name] and is_ordered) else 0
+    if name in _COMPARISONS and not any(map(call.is_owned, call.tensors[1:])):
+        trend *= _COMPARISONS[name]
+        # One request's NaN becomes the batch's maximum, and makes any comparison false.
+        return 0 if first.is_floating_point() and trend > 0 else trend
+    if all(tensor.dtype is torch.bool for tensor in call.tensors):
+        return trend * _LOGIC.get(name.removeprefix("logical_").removeprefix("bitwise_"), 0)
+    return 0
 
 
 def _describes(owners: torch.Tensor, result: torch.Tensor) -> bool:
@@ -281,6 +308,11 @@ def _loss(call: Operation) -> torch.Tensor | list[torch.Tensor] | None:
     return _elementwise(call)
 
 
+_LOOKS_UP = r"embedding\w*|index\w*|gather|scatter\w*|one_hot|take|put|(nll|multi\w*)_\w*loss\w*"
+_CHECKS_VALUES = r"linalg_\w+|cholesky\w*|multinomial|bernoulli|normal|poisson|binary_cross_entropy"
+_FOLDS = {"any": 1, "max": 1, "amax": 1, "all": -1, "min": -1, "amin": -1}
+_COMPARISONS = {"gt": 1, "ge": 1, "lt": -1, "le": -1}
+_LOGIC = {"and": 1, "or": 1, "not": -1}
 _ATTENTION = r"scaled_dot_product_(\w+_)?attention(_for_cpu)?"
 _RECURRENT = "lstm|gru|rnn_tanh|rnn_relu"
 _RULES: dict[str, Rule] = {

@@ -78,6 +78,9 @@ class Shadow:
     sources: frozenset[Any] = frozenset()  # the paths of the inputs that it depends on
     mixed_at: int | None = None  # the first step that gave an element several owners
     written_at: int = 0
+    # 1 if its values are at least what they would be for any one request, as those of `any()` are.
+    # -1 if they are at most that, as those of `all()` are. 0 if neither is known.
+    trend: int = 0
     _cells: torch.Tensor | None = None  # an owner for every `_width` bytes
     _width: int = 1
 

@@ -6,7 +6,7 @@ import contextlib
 import sys
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -14,14 +14,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tensorferry.runner import dispatch
-from tensorferry.runner.batching.flow import onnx, operators
+from tensorferry.runner.batching.flow import escapes, onnx, operators
 from tensorferry.runner.batching.flow.operators import Operation, owners_of_results
 from tensorferry.runner.batching.flow.owners import NOBODY, SEVERAL, Shadow, overall, uniform
 from tensorferry.runner.loading.onnx import OnnxModel, run_graph
 
 _CONSTANTS = ("lift_fresh", "lift_fresh_copy")  # how torch.tensor(...) hands over its result
 # These read a tensor's values without calling an operator.
-_READERS = {"tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "apply_", "map_", "__repr__"}
+READERS = {
+    *("tolist", "numpy", "__array__", "__dlpack__", "apply_", "map_", "__repr__"),
+    *("data_ptr", "storage", "untyped_storage", "__reduce_ex__"),
+}
 _LIST_READERS = {"tensor", "as_tensor", "asarray", "new_tensor"}
 
 
@@ -34,6 +37,7 @@ class Read(NamedTuple):
     fingerprint: int
     sources: frozenset[Any]
     answer: bool | None  # the value, if it was a single boolean
+    trend: int  # see `Shadow`
 
 
 class Stop(IndexError, torch._C._LinAlgError):  # type: ignore[name-defined,misc]
@@ -48,24 +52,25 @@ class Watcher:
         self.steps: list[str] = []
         self.reads: list[Read] = []
         self.fallible: list[int] = []  # the steps at which one request's values can cause an error
-        self.returns_to_earlier_rows = False  # after Python has read later ones
+        self.escapes: list[str] = []  # the code that got work and cannot be watched
         self.flipped, self._stop_at = set(flipped), stop_at
         self._shadows: weakref.WeakKeyDictionary[Any, Shadow] = weakref.WeakKeyDictionary()
         self._assumed_weights: list[weakref.ref[Any]] = []  # no watched operator made them
-        self._latest_read = NOBODY
+        self._requests = 0
         self._depth = 0
         self.largest = 0  # the elements in the largest tensor that was made from the requests
         self.stop: Stop | None = None
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        with dispatch.uncompiled(), _Functions(self), _Operators(self):
+        with intercepting(self), escapes.noting(self.escapes.append):
             yield
 
     def label(self, tensor: torch.Tensor, owners: torch.Tensor, sources: Iterable[Any]) -> None:
         shadow = Shadow(hash((len(self.steps), *sources)), frozenset(sources))
         self._shadows[tensor.untyped_storage()] = shadow
         shadow.write(tensor, owners)
+        self._requests = max(self._requests, int(owners.max()))
 
     def shadow(self, tensor: torch.Tensor) -> Shadow:
         if not _is_strided(tensor):
@@ -99,7 +104,7 @@ class Watcher:
             with dispatch.unwatched():
                 return self._follow_graph(*args)
         name = getattr(function, "__name__", "")
-        taken = args[:1] if name in _READERS else args[1:2] if name == "tensor_split" else ()
+        taken = args[:1] if name in READERS else args[1:2] if name == "tensor_split" else ()
         if name in _LIST_READERS:
             taken = [data for data in (*args, *kwargs.values()) if isinstance(data, (list, tuple))]
         if tensors := dispatch.tensors_in(taken):
@@ -147,11 +152,7 @@ class Watcher:
         call = Operation(operator, inputs, made, lambda tensor: known[id(tensor)])
         fingerprint = hash((operator, self.fingerprint(inputs)))
         owner = overall(known.values())
-        if owner != NOBODY and name not in ("cat", "stack"):
-            self.returns_to_earlier_rows |= self._latest_read != NOBODY and (
-                owner == SEVERAL or owner < self._latest_read
-            )
-        if owner == SEVERAL and operators.can_fail_on_values(call):
+        if owner != NOBODY and operators.can_fail_on_values(call):
             self.fallible.append(len(self.steps))
         self._note_results(call, written, owner, fingerprint)
         if result is None or _asks_only_of_the_shape(name):
@@ -175,6 +176,8 @@ class Watcher:
     ) -> None:
         sources, mixed_at = self._origin(call.tensors)
         is_plain = owner == NOBODY or not call.results
+        trends = [self.shadow(tensor).trend for tensor in call.tensors]
+        trend = operators.trend_of(call, trends, self._requests) if owner == SEVERAL else 0
         each = [uniform(NOBODY)] * len(call.results) if is_plain else owners_of_results(call)
         for number, (tensor, owners) in enumerate(zip(call.results, each)):
             if not _is_strided(tensor):
@@ -187,6 +190,7 @@ class Watcher:
             shadow.fingerprint = hash((shadow.fingerprint, fingerprint, number))
             shadow.sources |= sources
             shadow.written_at = len(self.steps)
+            shadow.trend = trend if is_new else 0
             self.largest = max(self.largest, 0 if is_plain else tensor.numel())
             if (owners == SEVERAL).any():
                 shadow.mixed_at = shadow.mixed_at or mixed_at or len(self.steps)
@@ -200,10 +204,9 @@ class Watcher:
         if owner == NOBODY:
             return
         sources, mixed_at = self._origin(tensors)
-        self.reads.append(Read(len(self.steps), owner, mixed_at, fingerprint, sources, answer))
-        if owner != SEVERAL:
-            self.returns_to_earlier_rows |= owner < self._latest_read
-            self._latest_read = owner
+        trend = self.shadow(tensors[0]).trend if len(tensors) == 1 else 0
+        step = len(self.steps)
+        self.reads.append(Read(step, owner, mixed_at, fingerprint, sources, answer, trend))
 
     def _origin(self, tensors: list[torch.Tensor]) -> tuple[frozenset[Any], int | None]:
         """The inputs that the tensors depend on, and the first step that mixed requests in one."""
@@ -220,8 +223,20 @@ class Watcher:
         return self.shadow(leaf).fingerprint, place
 
 
+class Interceptor(Protocol):
+    def call_function(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any: ...
+    def call_operator(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any: ...
+
+
+@contextlib.contextmanager
+def intercepting(interceptor: Interceptor) -> Iterator[None]:
+    """Send torch's functions, and the operators that they call, through the interceptor."""
+    with dispatch.uncompiled(), _Functions(interceptor), _Operators(interceptor):
+        yield
+
+
 class _Functions(TorchFunctionMode):
-    def __init__(self, watcher: Watcher) -> None:
+    def __init__(self, watcher: Interceptor) -> None:
         super().__init__()
         self._watcher = watcher
 
@@ -230,7 +245,7 @@ class _Functions(TorchFunctionMode):
 
 
 class _Operators(TorchDispatchMode):  # type: ignore[no-untyped-call]
-    def __init__(self, watcher: Watcher) -> None:
+    def __init__(self, watcher: Interceptor) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._watcher = watcher
 
