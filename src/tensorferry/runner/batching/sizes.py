@@ -16,8 +16,9 @@ from tensorferry.runner.batching import trials
 from tensorferry.runner.batching.plan import Plan, Unbatchable
 
 # Trials may take this long at a stretch, and after that this share of the worker's time.
-_MAX_SECONDS = 30.0
+_MAX_SECONDS = 10.0
 _SHARE_OF_TIME = 0.2
+_MAX_TRIAL_SECONDS = 60.0  # one that has started may overrun, or a slow model would finish none
 _MAX_SHAPES = 10_000
 
 
@@ -66,7 +67,7 @@ class Examiner:
         self._counted_at = started
         if self._seconds_left <= 0 or not self.is_enabled:
             return False
-        end = started + min((deadline - started) / 2, _MAX_SECONDS)
+        end = started + min((deadline - started) / 2, _MAX_TRIAL_SECONDS)
 
         def run(value: Any) -> Any:
             if time.monotonic() > end:

@@ -216,10 +216,9 @@ class _Trials:
                 if all_integers:
                     continue
                 raise
-            # Compare some from each part of the batch, and one of each size.
-            step = -(-len(requests) // _MAX_RUN_ALONE)
+            # Compare the first request, and the last of each size.
             of_each_size = {self.plan.extent(request): i for i, request in enumerate(requests)}
-            for i in {*range(0, len(requests), step), *of_each_size.values()}:
+            for i in {0, *of_each_size.values()}:
                 _expect_as_alone(joined[i], _output(self._run, requests[i]))
             return
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import functools
 import hashlib
 import itertools
 import sys
@@ -144,9 +143,8 @@ def _with_sizes(
     runner: Runner, by_form: dict[Hashable, list[_Example]], found: list[Verdict], batch_size: int
 ) -> list[Verdict]:
     """Have each plan's sizes checked as they come, and examine those of the examples now."""
-    examiner = Examiner(
-        runner.forward, functools.partial(_undisturbed, runner), runner.notes.append
-    )
+    undisturbed = _Undisturbed(runner)
+    examiner = Examiner(runner.forward, undisturbed, runner.notes.append)
     rules = trials.Rules(batch_size, compare=True, example_rows_only=runner.bad_index_is_fatal)
     completed = []
     for (form, alike), (text, plan, known) in zip(by_form.items(), found):
@@ -158,6 +156,7 @@ def _with_sizes(
                     _examine_usual_sizes(sizes, plan, alike, batch_size)
             known = sizes.to_plain()
         completed.append(Verdict(text, plan, known))
+    undisturbed.forget()
     examiner.report = runner.events.warn
     has_compiled = adapt.graphs_compiled() > runner.graphs_before_loading
     compiles = has_compiled or runner.settings.compile is not None
@@ -176,18 +175,31 @@ def _examine_usual_sizes(sizes: Sizes, plan: Plan, alike: list[_Example], batch_
                 break
 
 
-@contextlib.contextmanager
-def _undisturbed(runner: Runner) -> Iterator[None]:
+class _Undisturbed:
     """Trials must leave no trace for later callers, compile nothing, and not ruin the device."""
-    with contextlib.ExitStack() as stack:
-        state = State(runner.hooks()["forward"].places.values(), "quick")
-        stack.callback(state.restore)
-        stack.enter_context(dispatch.uncompiled())
-        stack.enter_context(runner.transfer.unpinned())
-        if runner.bad_index_is_fatal:
-            stack.enter_context(indices.checked())
-            stack.enter_context(without_tf32())
-        yield
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._state: State | None = None
+
+    def forget(self) -> None:
+        """Call when the model may be replaced."""
+        self._state = None
+
+    @contextlib.contextmanager
+    def __call__(self) -> Iterator[None]:
+        runner = self._runner
+        # A snapshot takes longer than most trials, so it is kept for as long as it is true.
+        if self._state is None or self._state.changes():
+            self._state = State(runner.hooks()["forward"].places.values(), "quick")
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._state.restore)
+            stack.enter_context(dispatch.uncompiled())
+            stack.enter_context(runner.transfer.unpinned())
+            if runner.bad_index_is_fatal:
+                stack.enter_context(indices.checked())
+                stack.enter_context(without_tf32())
+            yield
 
 
 def _examine_all(
