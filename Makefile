@@ -33,6 +33,7 @@ BRIEF_PROCESSES = env -u PYTHONDONTWRITEBYTECODE OMP_NUM_THREADS=1 JAVA_TOOL_OPT
 # The four steps
 
 archive: build/pose.pt
+	@python scripts/check_store.py pose
 	$(ARCHIVER) --model-name pose --serialized-file build/pose.pt --handler handlers/tensor_handler.py
 
 start: java free-ports
@@ -53,10 +54,12 @@ stop:
 demo dinov2: export NVIDIA_TF32_OVERRIDE = 0
 
 demo: java archive free-ports
+	@python scripts/check_store.py old_ways
 	@$(ARCHIVER) --model-name old_ways --serialized-file build/pose.pt --handler benchmarks/handlers/old_ways.py
 	@scripts/with-server.sh "pose.mar old_ways.mar" "$(MAKE) predict && python -m demo.compare $(ADDRESS)"
 
 dinov2: java .venv/installed-dev free-ports
+	@python scripts/check_store.py dinov2
 	python -m demo.dinov2 save build/dinov2-small
 	$(ARCHIVER) --model-name dinov2 --extra-files build/dinov2-small --handler handlers/dinov2_handler.py --archive-format zip-store
 	@scripts/with-server.sh dinov2.mar "python -m demo.dinov2 check $(ADDRESS)"

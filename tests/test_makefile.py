@@ -11,9 +11,11 @@ from pathlib import Path
 import psutil
 import pytest
 
+from benchmarks.archiver import archive
+from tensorferry.files.mar import read_archive
 from tensorferry.files.properties import read_properties
 from tensorferry.server import settings
-from tests.paths import ROOT
+from tests.paths import ROOT, TENSOR_HANDLER
 from tests.served.helpers import WITH_DEFAULT_SIGNALS, eventually
 
 
@@ -61,6 +63,13 @@ def test_the_steps_one_by_one(project):
     assert make(project, "stop").returncode == 0
     assert eventually(lambda: not server_processes(project))
     assert not (project / "key_file.json").exists()
+
+
+def test_the_archiver_replaces_no_other_version(project):
+    other = project / "model_store" / "pose.mar"
+    archive(project, "pose", TENSOR_HANDLER, "2.0").rename(other)
+    assert "pose.mar holds pose 2.0. Move it away" in make(project, "archive").stderr
+    assert read_archive(other).version == "2.0"
 
 
 def test_a_failing_demo_stops_its_server(project):

@@ -1,19 +1,15 @@
-"""Which version is the default, several in one store, and when the model API is on."""
+"""Which version is the default, and when the model API is on."""
 
 import socket
 
 import pytest
-import torch
 
 import tensorferry
-from benchmarks.archiver import archive
 from tensorferry import Error
-from tensorferry.archive.versions import put_in_store
 from tensorferry.files.mar import read_archive, version_order
 from tensorferry.server import settings as server_settings
 from tensorferry.server.store import default_versions
 from tests.direct.helpers import route
-from tests.paths import PROBE
 from tests.served.helpers import http, key_of
 
 
@@ -79,24 +75,3 @@ def test_the_model_api_needs_its_key_and_takes_no_url(server, archives):
     for source in (archives["2.0"].as_uri(), f"{server.metrics_address}/probe.mar"):
         assert register(source, key_of(server, "management")) >= 400
     assert list(server.status()["probe"]["versions"]) == ["1.0"]
-
-
-def test_pack_keeps_the_other_versions_in_its_store(tmp_path, capsys):
-    def pack(version):
-        tensorferry.pack(tmp_path / "net.pt", name="net", version=version, store=tmp_path / "store")
-        return {path.name: read_archive(path).version for path in (tmp_path / "store").iterdir()}
-
-    torch.jit.script(torch.nn.Linear(2, 2).eval()).save(tmp_path / "net.pt")
-    assert pack("1.0") == {"net.mar": "1.0"}
-    assert pack("2.0") == {"net.mar": "2.0", "net@1.0.mar": "1.0"}
-    assert "also holds" not in capsys.readouterr().err
-    assert pack("1.0") == {"net.mar": "1.0", "net@2.0.mar": "2.0"}
-    assert "also holds version 2.0" in capsys.readouterr().err
-
-
-def test_pack_replaces_a_version_that_is_no_number(tmp_path):
-    (store := tmp_path / "store").mkdir()
-    for version in ("f3a9c01", "07be2d4"):
-        new = archive(tmp_path, "probe", PROBE, version).rename(tmp_path / "probe.mar")
-        put_in_store(new, store, progress=False)
-    assert [read_archive(path).version for path in store.iterdir()] == ["07be2d4"]

@@ -32,10 +32,12 @@ ROPE = {"rope_parameters": {"rope_theta": 5e5}}
         ("5.1.0", {"text_config": ROPE}, ["model.safetensors"], f"{USUAL}>=5"),
         ("5.1.0", {"scale_decoder_outputs": False}, ["model.safetensors"], f"{USUAL}>=5"),
         ("5.1.0", {"model_type": "mt5"}, ["model.safetensors"], f"{USUAL}>=5"),
+        ("5.1.0", {"model_type": "whisper"}, ["model.safetensors"], f"{USUAL}>=5"),
     ],
 )
 def test_a_hugging_face_folder(tmp_path, version, config, weights, needed):
-    (tmp_path / "config.json").write_text(json.dumps({**config, "transformers_version": version}))
+    config = {"model_type": "t5", **config, "transformers_version": version}
+    (tmp_path / "config.json").write_text(json.dumps(config))
     for name in weights:
         (tmp_path / name).touch()
     needs = needs_of_pretrained(tmp_path, "2.13.0")

@@ -97,7 +97,7 @@ def test_a_failing_example_is_named_and_the_old_archive_stays(pack, net, tmp_pat
     (tmp_path / "store" / "m.mar").write_bytes(b"the old one")
     np.save(tmp_path / "too wide.npy", np.zeros((1, 5), np.float32))
     with pytest.raises(Error, match=r"example-2-too_wide\.npy failed.*cannot be multiplied"):
-        pack(torch.jit.script(net), examples=[X, tmp_path / "too wide.npy"])
+        pack(torch.jit.script(net), examples=[X, tmp_path / "too wide.npy"], force=True)
     assert [path.read_bytes() for path in (tmp_path / "store").iterdir()] == [b"the old one"]
 
 
@@ -112,7 +112,8 @@ def test_an_interrupted_pack_leaves_the_old_archive(tmp_path, signal_number):
         time.sleep(99)"""
     handler = handler_file(tmp_path, body, "import os, subprocess, time")
     with subprocess.Popen(
-        [*WITH_DEFAULT_SIGNALS, *CLI, "pack", "--name", "m", "--handler", handler], cwd=tmp_path
+        [*WITH_DEFAULT_SIGNALS, *CLI, "pack", "--name", "m", "--handler", handler, "--force"],
+        cwd=tmp_path,
     ) as packing:
         assert eventually(lambda: started.exists() and started.read_text(), 60)
         packing.send_signal(signal_number)

@@ -65,10 +65,7 @@ def test_resnet_on_a_photograph(server):
     )
 
 
-def test_offline_an_earlier_download_will_do(monkeypatch):
-    """The download omits unneeded files, so huggingface_hub takes it to be incomplete."""
+def test_a_commit_can_be_pinned():
     folder = hub.download(MINILM, progress=False)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    with pytest.raises(huggingface_hub.errors.OfflineModeIsEnabled):
-        huggingface_hub.list_repo_files(MINILM)
-    assert hub.download(MINILM, progress=False) == folder
+    assert hub.download(f"{MINILM}@{huggingface_hub.model_info(MINILM).sha}", False) == folder
+    assert "1_Pooling/config.json" in hub.files_in(folder)

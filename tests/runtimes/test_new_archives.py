@@ -65,9 +65,8 @@ def pretrained(folder):
     return tensorferry.load(tensorferry.TensorHandler, model=folder).handler.model
 
 
-def test_a_hugging_face_model_keeps_its_dtype_and_gets_a_warning(folder, capsys):
+def test_a_hugging_face_model_keeps_its_dtype(folder):
     assert pretrained(folder / "half").dtype is torch.bfloat16
-    assert "warning: this model was saved by transformers 5" in capsys.readouterr().err
 
 
 def test_a_config_that_transformers_4_misreads_is_refused(folder):

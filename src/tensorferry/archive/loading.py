@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from tensorferry.archive.pretrained import complete_pretrained
 from tensorferry.archive.sources import Model, PathLike, stage_model
 from tensorferry.archive.stage import Stage
 from tensorferry.errors import Error, quoted
@@ -46,7 +47,8 @@ def load(
         stage = Stage(work)
         contents = model, weights, handler, extra_files, examples
         with own_environment({}):  # torch.export sets environment variables
-            stage_model(stage, *contents, batch_size, config, settings, progress=False)
+            config = stage_model(stage, *contents, batch_size, config, settings, progress=False)
+        complete_pretrained(stage, config, progress=False)
         originals = stage.make_unpacked(name, str(version))
         kind = handler if isinstance(handler, type) else None
         try:

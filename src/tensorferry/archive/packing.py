@@ -22,11 +22,12 @@ import torch
 from tensorferry.archive.classes import add_handler_class
 from tensorferry.archive.config import write_config
 from tensorferry.archive.dependencies import add_needs, add_requirements
+from tensorferry.archive.pretrained import complete_pretrained
 from tensorferry.archive.processes import kill_descendants
 from tensorferry.archive.progress import say, step
 from tensorferry.archive.sources import Model, PathLike, stage_model
 from tensorferry.archive.stage import Stage
-from tensorferry.archive.versions import put_in_store
+from tensorferry.archive.versions import check_store, put_in_store
 from tensorferry.errors import Error, add_note, printable, quoted
 from tensorferry.files.models import ModelFormat, model_format
 from tensorferry.runner.settings import SECTION
@@ -59,17 +60,19 @@ def pack(
     gradients: bool | None = None,
     weights_key: str | None = None,
     requirements: PathLike | None = None,
+    force: bool = False,
 ) -> Path:
     """Make STORE/NAME.mar, once it has loaded and run its examples in a clean process.
 
     If STORE/NAME.mar already holds another version, that is kept as STORE/NAME@VERSION.mar.
+    A pack that would lose any other file is refused, unless `force` is set.
 
     `model` is a module; a class or its .py file, with `weights`; a TorchScript, .pt2 or ONNX
-    file; a Hugging Face folder or name; or None, if `handler` loads its own. `handler` is a class
-    or its .py file. An example is a request's value, or the `Path` of a file that holds one
-    request or several (such as a TF Serving warmup file). `config` is TorchServe's model YAML, and
-    the arguments from `inputs` to `weights_key` are the settings in its `tensorferry:` section.
-    `requirements` is a pip requirements file, which `serve` checks.
+    file; a Hugging Face folder, or a name as OWNER/MODEL[@REVISION]; or None, if `handler` loads
+    its own. `handler` is a class or its .py file. An example is a request's value, or the `Path`
+    of a file that holds one request or several (such as a TF Serving warmup file). `config` is
+    TorchServe's model YAML, and the arguments from `inputs` to `weights_key` are the settings in
+    its `tensorferry:` section. `requirements` is a pip requirements file, which `serve` checks.
     """
     if not re.fullmatch(r"[A-Za-z0-9][\w.-]*", name, re.ASCII):
         raise Error(f"expected a name of letters, digits, _, - and ., got {quoted(name)}")
@@ -83,6 +86,8 @@ def pack(
 
     try:
         Path(store).mkdir(parents=True, exist_ok=True)
+        if not force:
+            check_store(Path(store), name, str(version))
         # The work folder is inside the store, so that the last step is an atomic rename. It is
         # hidden, so that no server loads the unfinished archive.
         with tempfile.TemporaryDirectory(prefix=".pack-", dir=Path(store).absolute()) as work:
@@ -90,6 +95,7 @@ def pack(
             if lacking := requirements and add_requirements(stage, Path(requirements)):
                 say(f"warning: the archive is tried without its requirements: {'; '.join(lacking)}")
             config = stage_model(stage, *contents, batch_size, config, settings, progress=progress)
+            complete_pretrained(stage, config, progress=progress)
             if isinstance(handler, type):
                 add_handler_class(stage, handler)
             stage.add_tensorferry()
@@ -109,7 +115,7 @@ def pack(
                 say(note)
             for warning in report.get("warnings", []):
                 say(f"warning: {warning}")
-            return put_in_store(archive, Path(store), progress=progress)
+            return put_in_store(archive, Path(store), force=force, progress=progress)
     except OSError as error:
         raise Error(f"cannot pack {name}: {error}") from error
 

@@ -57,11 +57,15 @@ from tensorferry.cli.options import FILE
 @click.option(
     "--store", default="model_store", show_default=True, help="The folder for the archive."
 )
+@click.option(
+    "--force", is_flag=True, help="Replace a file that is in the archive's way in the store."
+)
 def pack(model: str | None, **options: Any) -> None:
     """Make a model archive, and check that it loads and answers.
 
     MODEL is a TorchScript, .pt2 or ONNX file, a class (model.py or model.py:Class), or a Hugging
-    Face folder or name. Leave it out if the handler loads its own model.
+    Face folder or name (OWNER/MODEL or OWNER/MODEL@REVISION). Leave it out if the handler loads its
+    own model.
     """
     from tensorferry.archive import packing
     from tensorferry.files.mar import read_archive

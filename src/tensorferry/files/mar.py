@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import fnmatch
 import hashlib
+import math
 import re
 import zipfile
 from collections.abc import Iterable, Mapping
@@ -127,3 +129,23 @@ def version_order(version: str) -> tuple[Any, ...]:
         return True, Version(version), version
     except InvalidVersion:
         return False, re.sub(r"[0-9]+", lambda digits: digits[0].zfill(32), version), version
+
+
+def in_version_order(archives: Iterable[ArchiveFacts]) -> list[ArchiveFacts]:
+    """Each model's archives from the lowest version to the highest, which is its default.
+
+    A version such as a commit hash has no order. So for a model that has one, the archives that
+    `pack` kept as NAME@VERSION.mar come first, in the order in which they were made.
+    """
+    archives = list(archives)
+    unordered = {archive.name for archive in archives if not version_order(archive.version)[0]}
+
+    def key(archive: ArchiveFacts) -> tuple[float, tuple[Any, ...]]:
+        made = math.inf
+        if archive.name in unordered and archive.path.name.startswith(f"{archive.name}@"):
+            made = 0
+            with contextlib.suppress(OSError):  # it may have been deleted since it was read
+                made = archive.path.stat().st_mtime
+        return made, version_order(archive.version)
+
+    return sorted(archives, key=key)

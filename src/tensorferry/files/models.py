@@ -36,7 +36,8 @@ _BY_KIND = {
 
 def model_format(path: Path) -> ModelFormat:
     if path.is_dir():
-        if (path / "config.json").is_file():
+        # A sentence-transformers model may have its configs in subfolders only.
+        if (path / "config.json").is_file() or (path / "modules.json").is_file():
             return ModelFormat.HUGGING_FACE
         raise Error(f"{path} is a folder without config.json, so not a Hugging Face model")
     if path.suffix == ".py":

@@ -19,9 +19,10 @@ PICKLED_PRETRAINED_SINCE = "2.6"  # transformers needs this torch to read a pyto
 
 _VERSION_BOUND = (ModelFormat.EXPORT, ModelFormat.AOT)  # load only in the torch that saved them
 # Settings saved by transformers 5 that version 4 ignores or misreads, which gives wrong outputs.
-_MISREAD_BY_4 = re.compile(
-    r'"rope_parameters"(?=: {)|"scale_decoder_outputs": false|"model_type": "mt5"'
-)
+_MISREAD_BY_4 = re.compile(r'"rope_parameters"(?=: {)|"scale_decoder_outputs": false')
+# The kinds of model that give the same answers in transformers 4 when version 5 saved them.
+_SAME_IN_4 = {"bart", "bert", "deberta-v2", "dinov2", "distilbert", "gpt2", "mpnet", "resnet"}
+_SAME_IN_4 |= {"roberta", "t5", "vit"}
 
 
 class Needs(NamedTuple):
@@ -77,7 +78,7 @@ def needs_of_model(kind: ModelFormat | None, made_with: str, packed_with: str) -
 def needs_of_pretrained(folder: Path, packed_with: str) -> Needs:
     torch = PICKLED_PRETRAINED_SINCE if has_pickled_weights(folder) else OLDEST_TORCH
     package = "transformers"
-    with suppress(ValueError, AttributeError):  # loading the model reports a bad config
+    with suppress(ValueError, AttributeError, TypeError):  # loading the model reports a bad config
         if misread_by_transformers_4(json.loads((folder / "config.json").read_bytes())):
             package += ">=5"
     return Needs(OLDEST_PYTHON, torch, [package], ModelFormat.HUGGING_FACE.value, packed_with)
@@ -88,9 +89,13 @@ def has_pickled_weights(folder: Path) -> bool:
 
 
 def misread_by_transformers_4(config: Mapping[str, Any]) -> str | None:
-    """The setting that transformers 4 would misread, at any depth of a Hugging Face config."""
-    is_new = release(str(config.get("transformers_version"))) >= (5,)
-    return found[0] if is_new and (found := _MISREAD_BY_4.search(json.dumps(config))) else None
+    """The setting that transformers 4 may misread, at any depth of a Hugging Face config."""
+    if release(str(config.get("transformers_version"))) < (5,):
+        return None
+    if found := _MISREAD_BY_4.search(json.dumps(config)):
+        return found[0]
+    kind = config.get("model_type")
+    return None if kind in _SAME_IN_4 else f'"model_type": {json.dumps(kind)}'
 
 
 def needs_of_archive(record: Mapping[str, Any] | None, files: Container[str]) -> Needs | None:

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import json
-import sys
 from pathlib import Path
 from typing import Any
 
-from tensorferry.errors import Error, printable, quoted
+from tensorferry.errors import Error, listed, printable, quoted
 from tensorferry.files import needs
+from tensorferry.files.own_code import check_trust
 from tensorferry.runner.loading import versions
 from tensorferry.runner.settings import Settings
 
 # Models take these through **kwargs. Other keywords are refused, so that a typo is not ignored.
 _HIDDEN_OPTIONS = ("output_hidden_states", "output_attentions")
+_ONLY_FOR_TRAINING = ("masked_spec_embed",)  # many checkpoints of speech models leave it out
 
 
 def load_pretrained(folder: Path, settings: Settings) -> Any:
@@ -24,48 +25,78 @@ def load_pretrained(folder: Path, settings: Settings) -> Any:
 
     config = json.loads((folder / "config.json").read_bytes())
     _check_version(config, transformers.__version__)
-    # AutoModel would drop the head that the weights were trained with.
-    name = settings.model_class or (config.get("architectures") or ["AutoModel"])[0]
-    if not hasattr(transformers, name):
-        raise Error(
-            f"transformers {transformers.__version__} has no class {quoted(name)}; upgrade it, "
-            "or load the model in a handler of your own"
-        )
+    check_trust(folder, settings.init)
+    kind = _model_class(folder, config, settings.model_class)
     running = needs.release(transformers.__version__)
     if running >= (4, 52) and needs.has_pickled_weights(folder):
         alternative = "save the model again with save_pretrained, which writes safetensors"
         versions.require(needs.PICKLED_PRETRAINED_SINCE, "reading pytorch_model.bin", alternative)
-    options = {}
+    options = dict(settings.init)
+    if own_config := (config.get("auto_map") or {}).get("AutoConfig"):
+        config_class = _own_class(folder, own_config)
+        loaded, options = config_class.from_pretrained(folder, return_unused_kwargs=True, **options)
+        options["config"] = loaded
     if settings.dtype or not {"dtype", "torch_dtype"} & settings.init.keys():
         # The saved dtype is the default of transformers 5, while 4 would cast to float32.
         options["dtype" if running >= (4, 56) else "torch_dtype"] = settings.dtype or "auto"
-    model, report = getattr(transformers, name).from_pretrained(
-        folder, output_loading_info=True, **options, **settings.init
-    )
-    if report["missing_keys"]:
+    options.pop("code_revision", None)  # `pack` has used it
+    model, report = kind.from_pretrained(folder, output_loading_info=True, **options)
+    if missing := [key for key in report["missing_keys"] if not key.endswith(_ONLY_FOR_TRAINING)]:
         raise Error(
-            f"the weights lack {quoted(', '.join(sorted(report['missing_keys'])), 300)}, so {name} "
+            f"the weights lack {quoted(', '.join(sorted(missing)), 300)}, so {kind.__name__} "
             "would serve random ones; name the right class in the setting model_class"
         )
     return model
 
 
-def _check_version(config: dict[str, Any], running: str) -> None:
-    """Refuse or warn about a newer config: transformers ignores settings that it does not know."""
-    saved = printable(str(config.get("transformers_version")))
-    if needs.release(saved)[:1] <= needs.release(running)[:1]:
-        return
-    origin = f"this model was saved by transformers {saved}"
-    if needs.release(running) < (5,) and (setting := needs.misread_by_transformers_4(config)):
+def _model_class(folder: Path, config: dict[str, Any], chosen: str | None) -> Any:
+    """The class that the user chose or that saved the weights. The folder's own code goes first."""
+    import transformers
+
+    auto_map = config.get("auto_map") or {}
+    own = {auto: path for auto, path in auto_map.items() if auto.startswith("AutoModel")}
+    by_name = {path.rpartition(".")[2]: path for path in own.values()}
+    # AutoModel would drop the head that the weights were trained with.
+    name = chosen or (config.get("architectures") or ["AutoModel"])[0]
+    if path := own.get(name) or by_name.get(name):
+        return _own_class(folder, path)
+    if by_name and not chosen:
+        if len(by_name) > 1:
+            raise Error(
+                f"the model's own code has no class {quoted(name)}; name one of "
+                f"{listed(by_name)} in the setting model_class"
+            )
+        return _own_class(folder, *by_name.values())
+    if not hasattr(transformers, name):
         raise Error(
-            f"{origin}, and transformers {running} would answer wrongly, as it misreads a config "
-            f"with {setting}. Serve it with transformers 5, which needs Python 3.10 or later, or "
-            "pack a folder that transformers 4 saved"
+            f"transformers {transformers.__version__} has no class {quoted(name)}; upgrade it, "
+            "or load the model in a handler of your own"
         )
-    print(
-        f"warning: {origin}, and transformers {running} ignores any setting that it does not "
-        "know. Compare its answers with those of the version that saved it",
-        file=sys.stderr,
+    return getattr(transformers, name)
+
+
+def _own_class(folder: Path, path: str) -> Any:
+    """Not through an Auto class, which remembers the code of a model that was loaded before."""
+    from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+    return get_class_from_dynamic_module(path, folder)
+
+
+def _check_version(config: dict[str, Any], running: str) -> None:
+    """Refuse a newer config, as transformers ignores the settings that it does not know."""
+    saved = printable(str(config.get("transformers_version")))
+    saved_major, running_major = needs.release(saved)[:1], needs.release(running)[:1]
+    if saved_major <= running_major:
+        return
+    what = "its config"
+    if (saved_major, running_major) == ((5,), (4,)):
+        if not (setting := needs.misread_by_transformers_4(config)):
+            return
+        what = f"a config with {printable(setting)}"
+    raise Error(
+        f"this model was saved by transformers {saved}, and transformers {running} could answer "
+        f"wrongly, as it may misread {what}. Serve it with transformers {saved_major[0]} (version "
+        f"5 needs Python 3.10 or later), or pack a folder that transformers {running} saved"
     )
 
 
