@@ -6,13 +6,13 @@ import matplotlib.cbook
 import numpy as np
 import torch
 from PIL import Image
-from transformers import AutoModel, BitImageProcessorPil
+from transformers import AutoImageProcessor, AutoModel
 
 import tensorferry
 
 NAME = "facebook/dinov2-small"
 
-processor = BitImageProcessorPil.from_pretrained(NAME)
+processor = AutoImageProcessor.from_pretrained(NAME)
 model = AutoModel.from_pretrained(NAME).eval()
 
 if sys.argv[1] == "save":

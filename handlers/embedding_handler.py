@@ -1,50 +1,85 @@
-"""Sentence embeddings. Takes a list of texts, and returns a normalized float32 vector for each.
+"""Sentence embeddings. Takes a list of texts, and returns a float32 vector for each.
 
+pip install sentence-transformers
 tensorferry pack sentence-transformers/all-MiniLM-L6-v2 --name embed \\
     --handler handlers/embedding_handler.py --config handlers/embedding.yaml
 
 vectors = client.predict("embed", ["A ferry crosses the river.", "It rains."])
+vectors = client.predict("embed", {"texts": ["When does it leave?"], "prompt_name": "query"})
 
-The handler averages over the tokens, as MiniLM, MPNet and E5 expect. For a model that uses its
-first token, such as BGE, change `forward`.
+The vectors are those of `SentenceTransformer.encode`, with the model's own length, prompts,
+pooling, dense layers and normalization. The handler takes the steps of `encode` one by one, so
+that requests can share a batch.
 """
 
+from __future__ import annotations
+
+from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer
+from sentence_transformers import SentenceTransformer
 
 import tensorferry
+from tensorferry import InvalidInput
+
+UNCUT = {"text": {"truncation": False, "verbose": False}}
 
 
 class Embedder(tensorferry.TensorHandler):
-    inputs = {"texts": tensorferry.Spec(list), "truncate": tensorferry.Spec(bool, optional=True)}
+    inputs = {
+        "texts": tensorferry.Spec(list),
+        "truncate": tensorferry.Spec(bool, optional=True),
+        "prompt_name": tensorferry.Spec(str, optional=True),
+    }
 
     def load(self, model_dir: str) -> Any:
-        model = super().load(model_dir)
-        self.tokenizer: Any = AutoTokenizer.from_pretrained(model.name_or_path)
-        self.max_tokens = min(self.tokenizer.model_max_length, model.config.max_position_embeddings)
-        return model
+        folder = Path(model_dir, "pretrained")  # where `pack` puts a Hugging Face model
+        if not folder.is_dir():
+            raise tensorferry.Error("expected an archive that tensorferry pack made from a model")
+        init = dict(self.model_yaml_config.get("tensorferry", {}).get("init") or {})
+        trusted = init.pop("trust_remote_code", None) is True
+        model = SentenceTransformer(
+            str(folder),
+            device=str(self.device),
+            local_files_only=True,
+            trust_remote_code=trusted,
+            model_kwargs=init,
+        )
+        if (network := model.transformers_model) and (folder / "config.json").is_file():
+            # The library fills in missing weights at random. It never uses BERT's pooler.
+            options = {"config": network.config, "output_loading_info": True}
+            missing = network.from_pretrained(folder, **options)[1]["missing_keys"]
+            if used := sorted(key for key in missing if not key.startswith("pooler.")):
+                raise tensorferry.Error(f"the weights lack {', '.join(used[:5])}")
+        return model.eval()
 
-    def prepare(self, value: dict[str, Any]) -> dict[str, torch.Tensor]:
-        texts = value["texts"]
+    def prepare(self, value: dict[str, Any]) -> dict[str, Any]:
+        texts, name = value["texts"], value.get("prompt_name")
         if not texts or not all(isinstance(text, str) for text in texts):
-            raise tensorferry.InvalidInput("expected texts to be a list of one or more str")
-        limit = {"truncation": True, "max_length": self.max_tokens} if value.get("truncate") else {}
-        tokens = self.tokenizer(texts, padding=True, return_tensors="pt", **limit)
-        longest, index = tokens["attention_mask"].sum(1).max(0)
-        if longest > self.max_tokens:
-            raise tensorferry.InvalidInput(
-                f"expected at most {self.max_tokens} tokens, got {longest} in texts[{index}]; "
-                "split it, or send truncate=True to drop the excess"
-            )
-        return {"input_ids": tokens["input_ids"], "attention_mask": tokens["attention_mask"]}
+            raise InvalidInput("expected texts to be a list of one or more str")
+        if name is not None and name not in self.model.prompts:
+            raise InvalidInput(f"expected prompt_name to be one of {list(self.model.prompts)}")
+        options = {"prompt": self.model.prompts.get(name or self.model.default_prompt_name)}
+        if name in ("query", "document"):  # a model may have other layers or lengths for each
+            options["task"] = name
+        tokens = dict(self.model.preprocess(texts, **options))
+        if "attention_mask" in tokens and not value.get("truncate"):
+            whole = self.model.preprocess(texts, processing_kwargs=UNCUT, **options)
+            longest, index = whole["attention_mask"].sum(1).max(0)
+            if longest > (limit := tokens["attention_mask"][index].sum()):
+                raise InvalidInput(
+                    f"expected at most {limit} tokens, got {longest} in texts[{index}]; "
+                    "split it, or send truncate=True to drop the excess"
+                )
+        if "token_type_ids" in tokens and not tokens["token_type_ids"].any():
+            del tokens["token_type_ids"]  # zeros are the default, so `pad` need not name them
+        return tokens
 
-    def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
-        states = self.model(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
-        # Once normalized, the sum equals the mean. The mask leaves out the padding.
-        total = (states.float() * attention_mask[..., None]).sum(1)
-        return torch.nn.functional.normalize(total, dim=1)
+    def forward(self, **tokens: Any) -> torch.Tensor:
+        vectors: torch.Tensor = self.model(tokens)["sentence_embedding"]
+        return vectors[:, : self.model.truncate_dim].float()
 
-    def examples(self) -> list[dict[str, list[str]]]:
-        return [{"texts": ["A ferry crosses the river every morning.", "It rains."]}]
+    def examples(self) -> list[dict[str, Any]]:
+        example = {"texts": ["A ferry crosses the river every morning.", "It rains."]}
+        return [example, *({**example, "prompt_name": name} for name in self.model.prompts)]

@@ -30,12 +30,23 @@ def as_seen(image: Image.Image) -> Image.Image:
     return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
 
 
+def scores_from(logits: torch.Tensor, problem_type: str | None) -> torch.Tensor:
+    if problem_type == "regression":
+        return logits
+    if problem_type == "multi_label_classification" or len(logits) == 1:
+        return logits.sigmoid()
+    return logits.softmax(0)
+
+
 class Classifier(tensorferry.TensorHandler):
     inputs = {"image": tensorferry.Spec(bytes)}
 
     def load(self, model_dir: str) -> Any:
         model = super().load(model_dir)
-        self.processor = AutoImageProcessor.from_pretrained(model.name_or_path)
+        init = self.model_yaml_config.get("tensorferry", {}).get("init") or {}
+        self.processor = AutoImageProcessor.from_pretrained(
+            model.name_or_path, trust_remote_code=init.get("trust_remote_code") is True
+        )
         return model
 
     def prepare(self, value: bytes) -> Any:
@@ -45,11 +56,11 @@ class Classifier(tensorferry.TensorHandler):
             raise tensorferry.InvalidInput("expected a JPEG or a PNG, got another format") from None
         except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
             raise tensorferry.InvalidInput(f"expected a whole JPEG or PNG: {error}") from None
-        return self.processor(image, return_tensors="pt")
+        return self.processor(image, return_tensors="pt").to(self.model.dtype)
 
     def finish(self, output: Any, value: bytes) -> dict[str, list[str] | torch.Tensor]:
-        probabilities = output.logits[0].softmax(-1)
-        scores, classes = probabilities.topk(min(MAX_LABELS, len(probabilities)))
+        scores = scores_from(output.logits[0].float(), self.model.config.problem_type)
+        scores, classes = scores.topk(min(MAX_LABELS, len(scores)))
         labels = [self.model.config.id2label[number] for number in classes.tolist()]
         return {"labels": labels, "scores": scores}
 

@@ -1,5 +1,4 @@
 # For reranking_handler.py: batch up to 8 requests, padding their tokens to the same length.
 batchSize: 8
 tensorferry:
-  # Leave out token_type_ids for a model that has none, such as one built on RoBERTa.
   pad: {input_ids: 0, attention_mask: 0, token_type_ids: 0}

@@ -4,50 +4,136 @@ tensorferry pack distilbert/distilgpt2 --name gpt --handler handlers/text_stream
 
 for token in client.stream("gpt", {"prompt": "Once upon a time"}):
     print(token["text"], end="", flush=True)
+
+A prompt goes to the model as it is. To talk to a chat model through its chat template, send
+{"messages": [{"role": "user", "content": "What is a ferry?"}]} instead.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import contextlib
+import queue
+import threading
+from collections.abc import Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import jinja2
 import torch
 from transformers import AutoTokenizer
 
 import tensorferry
+from tensorferry import InvalidInput
+
+
+def generated(model: Any, prompt: list[int], **options: Any) -> Generator[int, None, None]:
+    """Each new token of `model.generate`, which runs in a thread until this generator is closed."""
+    tokens: queue.SimpleQueue[int | None] = queue.SimpleQueue()
+    closed = threading.Event()
+
+    def after_each_token(ids: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
+        tokens.put(int(ids[0, -1]))
+        return torch.tensor([closed.is_set()], device=ids.device)
+
+    @torch.inference_mode()
+    def run() -> None:
+        ids = torch.tensor([prompt], device=model.device)
+        mask = torch.ones_like(ids)
+        model.generate(ids, attention_mask=mask, stopping_criteria=[after_each_token], **options)
+
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(run)
+        running.add_done_callback(lambda _: tokens.put(None))
+        try:
+            while (token := tokens.get()) is not None:
+                yield token
+        finally:
+            closed.set()
+        running.result()
+
+
+def is_message(message: Any) -> bool:
+    keys = ("role", "content")
+    return isinstance(message, dict) and all(isinstance(message.get(key), str) for key in keys)
 
 
 class TextStream(tensorferry.TensorHandler):
-    inputs = {"prompt": tensorferry.Spec(str), "max_tokens": tensorferry.Spec(int, optional=True)}
+    inputs = {
+        "prompt": tensorferry.Spec(str, optional=True),
+        "max_tokens": tensorferry.Spec(int, optional=True),
+        "messages": tensorferry.Spec(list, optional=True),
+    }
 
     def load(self, model_dir: str) -> Any:
         model = super().load(model_dir)
-        self.tokenizer: Any = AutoTokenizer.from_pretrained(model.name_or_path)
+        if not model.can_generate():
+            raise tensorferry.Error(f"expected a language model, got a {type(model).__name__}")
+        init = self.model_yaml_config.get("tensorferry", {}).get("init") or {}
+        self.tokenizer: Any = AutoTokenizer.from_pretrained(
+            model.name_or_path, trust_remote_code=init.get("trust_remote_code") is True
+        )
+        ends = model.generation_config.eos_token_id
+        ends = [*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id]
+        self.end_tokens = [token for token in ends if token is not None]
+        positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+        self.context_length = positions or self.tokenizer.model_max_length
         return model
 
-    def forward(self, prompt: str, max_tokens: int = 32) -> Iterator[dict[str, int | str]]:
-        new_tokens: list[int] = self.tokenizer.encode(prompt)
-        room = self.model.config.max_position_embeddings - max_tokens
-        if not 0 < len(new_tokens) <= room:
-            raise tensorferry.InvalidInput(
-                f"expected a prompt of 1 to {room} tokens, so that max_tokens={max_tokens} more "
-                f"fit the model's context, got {len(new_tokens)}"
+    def forward(
+        self, prompt: str | None = None, max_tokens: int = 32, messages: list[Any] | None = None
+    ) -> Iterator[dict[str, int | str]]:
+        ids = self.encode(prompt, messages)
+        self.check_length(len(ids), max_tokens)
+        # A token's text depends on those before it, as with the space that starts a word. So the
+        # whole text is decoded each time, with the prompt if the model continues that.
+        continues = prompt is not None and not self.model.config.is_encoder_decoder
+        so_far = list(ids) if continues else []
+        sent = len(self.decode(so_far))
+        options = {"max_new_tokens": max_tokens, "eos_token_id": self.end_tokens or None}
+        tokens = generated(self.model, ids, do_sample=False, num_beams=1, **options)
+        with contextlib.closing(tokens):
+            for token in tokens:
+                if token in self.end_tokens:
+                    return
+                so_far.append(token)
+                # An incomplete character waits for its other tokens.
+                text = self.decode(so_far).rstrip("\ufffd")[sent:]
+                sent += len(text)
+                yield {"id": token, "text": text}
+
+    def encode(self, prompt: str | None, messages: list[Any] | None) -> list[int]:
+        if (prompt is None) == (messages is None):
+            raise InvalidInput("expected either a prompt or messages")
+        if messages is None:
+            return list(self.tokenizer.encode(prompt, verbose=False))
+        if not messages or not all(map(is_message, messages)):
+            raise InvalidInput('expected messages such as [{"role": "user", "content": "Hello"}]')
+        if not self.tokenizer.chat_template:
+            raise InvalidInput("this model has no chat template; send a prompt")
+        try:
+            text = self.tokenizer.apply_chat_template(
+                messages, add_generation_prompt=True, tokenize=False
             )
-        cache, pending = None, []
-        for _ in range(max_tokens):
-            input_ids = torch.tensor([new_tokens], device=self.device)
-            output = self.model(input_ids, past_key_values=cache)
-            cache, token = output.past_key_values, int(output.logits[0, -1].argmax())
-            if token == self.tokenizer.eos_token_id:
-                return
-            new_tokens = [token]  # the cache holds the earlier ones
-            pending.append(token)
-            text = self.tokenizer.decode(pending)
-            if text.endswith("\ufffd"):  # an incomplete character: wait for its other tokens
-                text = ""
-            else:
-                pending = []
-            yield {"id": token, "text": text}
+        except jinja2.TemplateError as error:
+            raise InvalidInput(f"the model's chat template refuses the messages: {error}") from None
+        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def decode(self, ids: list[int]) -> str:
+        # The clean-up would change text that has been sent.
+        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+        return str(self.tokenizer.decode(ids, **options))
+
+    def check_length(self, count: int, max_tokens: int) -> None:
+        if not 0 < max_tokens < self.context_length:
+            raise InvalidInput(
+                f"expected max_tokens from 1 to {self.context_length - 1}, got {max_tokens}"
+            )
+        room = self.context_length - (0 if self.model.config.is_encoder_decoder else max_tokens)
+        if not 0 < count <= room:
+            raise InvalidInput(
+                f"expected a prompt of 1 to {room} tokens, so that max_tokens={max_tokens} more "
+                f"fit the model's context, got {count}"
+            )
 
     def examples(self) -> list[dict[str, str | int]]:
         return [{"prompt": "Hello", "max_tokens": 4}]

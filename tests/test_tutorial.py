@@ -7,7 +7,9 @@ import subprocess
 from contextlib import ExitStack
 
 import pytest
+import torch
 
+import tensorferry
 from tests.paths import ROOT
 
 # The test's server may not get the usual ports, so commands that call it are told its address.
@@ -40,6 +42,11 @@ def test_the_tutorial(tmp_path, monkeypatch):
                 printed[code] = subprocess.check_output(["bash", "-ec", code], text=True)
         status = ["tensorferry", "status", "--json", "--address", f"localhost:{grpc}"]
         at_the_end = json.loads(subprocess.check_output(status))
+
+    # The second model has a shorter limit than its tokenizer says.
+    long = ["ferry " * 126, "ferry " * 126 + "cheese " * 200]
+    with tensorferry.load("model_store/embed.mar") as model:
+        torch.testing.assert_close(*model.predict(long))
 
     def output_of(word):
         [output] = (output for code, output in printed.items() if word in code)

@@ -143,5 +143,7 @@ def test_the_worked_detector_gives_ragged_outputs(client, detector):
     for images, reply in zip_equal(requests, replies):
         output = model(**processor(list(images.numpy()), return_tensors="pt"))
         local = processor.post_process_object_detection(output, 0.8, [(60, 80)] * len(images))
+        for found in reply:
+            assert found.pop("names") == [f"LABEL_{label}" for label in found["labels"]]
         torch.testing.assert_close(reply, local, rtol=1e-3, atol=1e-3)
     assert len({len(found["boxes"]) for reply in replies for found in reply}) > 1

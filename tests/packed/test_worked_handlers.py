@@ -1,23 +1,24 @@
-"""The handlers in handlers/, in process, against the same models called directly."""
+"""The ready-made handlers for images and speech, in process, against transformers."""
 
 import io
+import json
 import runpy
 import wave
 
 import numpy as np
 import pytest
+import soundfile
 import torch
 import transformers
 from PIL import Image
 
 import tensorferry
 from tensorferry import Error, InvalidInput, Spec
-from tensorferry.hosts.torchserve.handler import runner_of
+from tests.packed import tiny
+from tests.packed.tiny import HANDLERS, loaded
 from tests.paths import ROOT
 
-HANDLERS = ROOT / "handlers"
-MINILM, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
-TEXTS = ["The ferry leaves the harbour at seven every morning.", "It rains.", "Boats sail at 7."]
+RESNET, VIT = transformers.ResNetForImageClassification, transformers.ViTForImageClassification
 SPEECH = ROOT / "tests" / "data" / "speech.wav"  # espeak-ng's voice, in 16 bits at 16 kHz
 SAID = "Please open the window."
 LEVELS = np.array([[0, 60, 128, 255]], np.uint8)
@@ -59,16 +60,6 @@ def test_a_picture_in_any_mode_is_what_a_viewer_shows(as_seen, name):
     np.testing.assert_allclose(pixels, np.dstack([levels] * 3), atol=1)
 
 
-def test_the_example_classifier_takes_a_model_of_fewer_than_five_classes(tmp_path):
-    sizes = {"embedding_size": 4, "hidden_sizes": [4], "depths": [1]}
-    config = transformers.ResNetConfig(id2label={0: "cat", 1: "dog"}, **sizes)
-    transformers.ResNetForImageClassification(config).save_pretrained(tmp_path)
-    transformers.BitImageProcessorPil().save_pretrained(tmp_path)
-    with tensorferry.load(HANDLERS / "jpeg_handler.py", model=tmp_path) as model:
-        [jpeg] = model.handler.examples()
-        assert sorted(model.predict(jpeg)["labels"]) == ["cat", "dog"]
-
-
 def test_a_picture_as_a_tensor_models_example(tmp_path):
     hint = "Images are not decoded; .* handlers/jpeg_handler.py"
     (photo := tmp_path / "photo.png").write_bytes(png(Image.fromarray(LEVELS)))
@@ -86,58 +77,74 @@ def test_a_picture_as_a_tensor_models_example(tmp_path):
             tensorferry.load(tensorferry.TensorHandler, model=model, examples=[photo])
 
 
-def loaded(job, model, **options):
-    return tensorferry.load(HANDLERS / f"{job}_handler.py", model=model, **options)
+def image_model(folder, kind, dtype=torch.float32, **options):
+    """Each family has its own kind of processor."""
+    if "ResNet" in kind.__name__:
+        config = kind.config_class(embedding_size=4, hidden_sizes=[8], depths=[1], **options)
+        processor = transformers.ConvNextImageProcessorPil(size={"shortest_edge": 32})
+    else:
+        config = kind.config_class(image_size=32, patch_size=8, **tiny.SIZES, **options)
+        processor = transformers.ViTImageProcessorPil(size={"height": 32, "width": 32})
+    return tiny.saved(folder, kind(config).to(dtype), processor)
 
 
-def assert_pads(model):
-    note, _device = runner_of(model.handler).notes
-    assert "share a pass" in note
-    assert "padded" in note
+def noise(height=40, width=60):
+    return np.random.default_rng(0).integers(256, size=(height, width, 3), dtype=np.uint8)
 
 
-@pytest.mark.hub
-def test_embedding():
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MINILM)
-    network = transformers.AutoModel.from_pretrained(MINILM)
-
-    def alone(text):
-        tokens = tokenizer(text, truncation=True, return_tensors="pt")
-        mean = network(**tokens).last_hidden_state[0].mean(0)
-        return mean / mean.norm()
-
-    with loaded("embedding", MINILM, config=HANDLERS / "embedding.yaml", batch_size=2) as model:
-        assert_pads(model)
-        vectors = model.predict(TEXTS)
-        torch.testing.assert_close(vectors, torch.stack([alone(text) for text in TEXTS]))
-        assert vectors[0] @ vectors[2] > vectors[0] @ vectors[1] + 0.2
-        long = "word " * 600
-        with pytest.raises(InvalidInput, match=r"at most 512 tokens, got 602 in texts\[1\]"):
-            model.predict(["short", long])
-        [cut] = model.predict({"texts": [long], "truncate": True})
-        torch.testing.assert_close(cut, alone(long))
-        for wrong in ([], [1], [["a", "b"]], "one text"):
-            with pytest.raises(InvalidInput, match="list"):
-                model.predict(wrong)
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (RESNET, {"id2label": {0: "cat", 1: "dog"}}),
+        (RESNET, {"num_labels": 1}),
+        (RESNET, {"num_labels": 3, "dtype": torch.bfloat16}),
+        (VIT, {"num_labels": 7, "problem_type": "multi_label_classification"}),
+        (VIT, {"num_labels": 1, "problem_type": "regression"}),
+    ],
+)
+def test_classification_is_the_pipelines(tmp_path, kind, options):
+    image_model(tmp_path, kind, **options)
+    reference = transformers.pipeline("image-classification", str(tmp_path), device="cpu")
+    on_its_side = Image.Exif()
+    on_its_side[0x0112] = 6
+    with loaded("jpeg", tmp_path) as model:
+        for pixels in (noise(), noise(3, 9), noise(9, 3)):
+            data = png(Image.fromarray(pixels), exif=on_its_side)
+            answer, expected = model.predict(data), reference(Image.open(io.BytesIO(data)))
+            assert answer["labels"] == [each["label"] for each in expected]
+            np.testing.assert_allclose(answer["scores"], [each["score"] for each in expected], 1e-5)
 
 
-@pytest.mark.hub
-def test_reranking():
-    tokenizer = transformers.AutoTokenizer.from_pretrained(RERANKER)
-    network = transformers.AutoModelForSequenceClassification.from_pretrained(RERANKER)
-    query = "When does the ferry leave?"
-    alone = [network(**tokenizer(query, text, return_tensors="pt")).logits[0, 0] for text in TEXTS]
-    with loaded("reranking", RERANKER, config=HANDLERS / "reranking.yaml", batch_size=2) as model:
-        assert_pads(model)
-        answer = model.predict({"query": query, "passages": TEXTS})
-        torch.testing.assert_close(answer["scores"], torch.stack(alone), rtol=0, atol=1e-4)
-        assert answer["order"].tolist() == [0, 2, 1]
-        long = {"query": query, "passages": ["word " * 600]}
-        with pytest.raises(InvalidInput, match=r"at most 512 tokens, .* passages\[0\]"):
-            model.predict(long)
-        assert model.predict(long | {"truncate": True})["order"].tolist() == [0]
-        with pytest.raises(InvalidInput, match="one or more str"):
-            model.predict((query, []))
+@pytest.mark.parametrize("family", ["Yolos", "ConditionalDetr"])
+def test_detection_is_the_pipelines(tmp_path, family):
+    options = {"id2label": {0: "boat", 1: "car", 2: "gull"}}
+    if family == "Yolos":
+        options |= tiny.SIZES | {"image_size": [64, 64], "num_detection_tokens": 5}
+    else:
+        sizes = {"embedding_size": 4, "hidden_sizes": [8], "depths": [1]}
+        options |= {"backbone_config": transformers.ResNetConfig(**sizes), "num_queries": 40}
+        options |= {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "init_std": 0.4}
+    kind = getattr(transformers, f"{family}ForObjectDetection")
+    processor = getattr(transformers, f"{family}ImageProcessorPil")
+    size = {"shortest_edge": 64, "longest_edge": 96}
+    tiny.saved(tmp_path, kind(kind.config_class(**options)), processor(size=size))
+    reference = transformers.pipeline("object-detection", str(tmp_path), device="cpu")
+    expected = reference(Image.fromarray(noise()), threshold=0.001)
+    with loaded("detector", tmp_path) as model:
+        images = noise().transpose(2, 0, 1)[None]
+        [found] = model.predict({"images": images, "min_score": 0.001})
+    assert found["names"] == [each["label"] for each in expected] != []
+    np.testing.assert_allclose(found["scores"], [each["score"] for each in expected], 1e-4)
+    assert found["boxes"].int().tolist() == [list(each["box"].values()) for each in expected]
+
+
+@pytest.mark.parametrize("kind", [transformers.Dinov2Model, VIT, RESNET])
+def test_image_features_are_the_pipelines(tmp_path, kind):
+    image_model(tmp_path, kind)
+    reference = transformers.pipeline("image-feature-extraction", str(tmp_path), device="cpu")
+    expected = reference(Image.fromarray(noise()), return_tensors=True)
+    with loaded("dinov2", tmp_path) as model:
+        torch.testing.assert_close(model.predict(noise())["last_hidden_state"], expected)
 
 
 @pytest.fixture(scope="module")
@@ -207,7 +214,7 @@ def test_unclear_audio_is_refused(speech, voice):
     for request, cause in [
         (voice, "sample_rate in Hz"),
         ((voice, 16), "sample_rate in Hz"),
-        ((wav(voice), 8000), "the WAV file's is 16000"),
+        ((wav(voice), 8000), "the file's is 16000"),
         ((voice.astype(np.float32), 16000), "floats from -1 to 1"),
         ((np.full(9, np.nan), 16000), "got nan"),
         ((voice.astype(np.int32), 16000), "got torch.int32"),
@@ -215,8 +222,72 @@ def test_unclear_audio_is_refused(speech, voice):
         ((np.zeros(301 * 4000, np.int16), 4000), "at most 300 s"),
         (wav(voice[:0]), "no samples"),
         (wav(voice)[:9000], "cut short"),
-        (b"ID3\x04" + bytes(99), "expected a WAV file"),
+        (b"ID3\x04" + bytes(99), "expected a whole WAV"),
+        ((voice, 16000, "elvish"), "language to be one of af, am"),
         ("talk.wav", "got str"),
     ]:
         with pytest.raises(InvalidInput, match=cause):
             speech.predict(request)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    ("container", "samples"),
+    [
+        ("WAVEX", "PCM_24"),
+        ("WAV", "FLOAT"),
+        ("WAV", "ULAW"),
+        ("RF64", "PCM_16"),
+        ("AIFF", "PCM_16"),
+        ("FLAC", "PCM_24"),
+        ("OGG", "VORBIS"),
+        ("MP3", "MPEG_LAYER_III"),
+    ],
+)
+def test_a_sound_file_is_read_whole_or_refused(speech, voice, container, samples):
+    sound = np.tile(voice / 2**16, 3)
+    soundfile.write(file := io.BytesIO(), sound, 16000, samples, format=container)
+    data = file.getvalue()
+    read = speech.handler.prepare({"audio": data})["samples"].numpy()
+    assert np.linalg.norm(read - sound) < np.linalg.norm(sound) / 10
+    with pytest.raises(InvalidInput, match=r"cut short|expected a whole"):
+        speech.predict(data[: len(data) * 3 // 4])
+
+
+@pytest.mark.hub
+def test_a_wav_file_from_a_pipe_has_no_sizes(speech, voice):
+    data, unknown = wav(voice), b"\xff" * 4
+    piped = data[:4] + unknown + data[8:40] + unknown + data[44:]
+    assert len(speech.handler.prepare({"audio": piped})["samples"]) == len(voice)
+
+
+def test_speech_with_a_ctc_model_is_the_pipelines(tmp_path, voice):
+    (tmp_path / "vocab.json").write_text(json.dumps({"<pad>": 0, "|": 1, "A": 2, "B": 3}))
+    tokenizer = transformers.Wav2Vec2CTCTokenizer(str(tmp_path / "vocab.json"))
+    config = transformers.Wav2Vec2Config(vocab_size=4, conv_dim=[8] * 7, **tiny.SIZES)
+    network = transformers.Wav2Vec2ForCTC(config)
+    del network.wav2vec2.masked_spec_embed  # as in facebook/wav2vec2-base-960h
+    processor = transformers.Wav2Vec2Processor(transformers.Wav2Vec2FeatureExtractor(), tokenizer)
+    tiny.saved(tmp_path, network, processor)
+    reference = transformers.pipeline("automatic-speech-recognition", str(tmp_path), device="cpu")
+    expected = reference((voice / 2**15).astype(np.float32))["text"]
+    assert "AA" in expected or "BB" in expected
+    with loaded("speech", tmp_path) as model:
+        assert model.predict(SPEECH.read_bytes()) == expected
+        assert set(model.predict((np.full(9, 0.5), 16000))) <= set("AB ")
+        with pytest.raises(InvalidInput, match="cannot be told a language"):
+            model.predict((voice, 16000, "en"))
+
+
+def test_speech_is_not_cut_at_generates_default_length(tmp_path, voice):
+    sizes = {"hidden_size": 32, "intermediate_size": 16, "vocab_size": 14}
+    layers = {"encoder_num_hidden_layers": 1, "decoder_num_hidden_layers": 1}
+    heads = {"encoder_num_attention_heads": 2, "decoder_num_attention_heads": 2}
+    config = transformers.MoonshineConfig(**sizes, **layers, **heads)
+    network = transformers.MoonshineForConditionalGeneration(config)
+    network.generation_config.suppress_tokens = [0, 1, 3]
+    network.generation_config.min_new_tokens = 30
+    network.generation_config.exponential_decay_length_penalty = (30, 9.0)
+    tiny.saved(tmp_path, network, tiny.word_tokenizer(), transformers.Wav2Vec2FeatureExtractor())
+    with loaded("speech", tmp_path) as model:
+        assert len(model.predict((voice, 16000)).split()) >= 30
