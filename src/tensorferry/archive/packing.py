@@ -219,7 +219,10 @@ def _run(
         except BaseException:
             kill_descendants(process.pid)
             process.kill()
-            process.wait()
+            # Not process.wait(): the signal may have interrupted that while it held its lock.
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(process.pid, 0)
+            process.poll()
             raise
         output.seek(0)
         return subprocess.CompletedProcess(command, status, output.read())
