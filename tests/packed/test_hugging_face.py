@@ -89,6 +89,7 @@ def remote(tmp_path, monkeypatch):
             "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
         }.items():
             monkeypatch.setattr(huggingface_hub.constants, name, value)
+        assert huggingface_hub.hf_hub_url("o/m", "file").startswith(address)
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
         server.shutdown()
@@ -186,7 +187,8 @@ def test_trusted_code_gives_the_answer(folder):
         config = {"tensorferry": {"model_class": name}}
         assert answer_of(folder, init=TRUSTED, config=config) == 5
     assert answer_of(folder, init=TRUSTED | {"answer": 3.0}, config=config) == 3
-    (folder / "own.py").write_text(CODE.replace("7.0", "8.0"))
+    (folder / "eight.py").write_text("EIGHT = 8.0")
+    (folder / "own.py").write_text("from .eight import EIGHT" + CODE.replace("7.0", "EIGHT"))
     assert answer_of(folder, init=TRUSTED) == 8
 
     tiny.edit_json(folder / "config.json", architectures=["BertForMaskedLM"])
@@ -228,5 +230,5 @@ def test_a_revision_in_init_is_not_ignored(folder, pack):
 
 def test_a_config_from_a_later_major_version_is_refused(folder):
     tiny.edit_json(folder / "config.json", transformers_version="99.0.0")
-    with pytest.raises(Error, match=r"saved by transformers 99\.0\.0.* could answer wrongly"):
+    with pytest.raises(Error, match=r"saved by transformers 99\.0\.0.* would answer wrongly"):
         load_pretrained(folder, Settings())

@@ -9,7 +9,7 @@ import json
 import re
 from collections.abc import Callable, Collection
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tensorferry.archive.progress import say, step
 from tensorferry.errors import Error, printable
@@ -115,9 +115,8 @@ def _fetch(repository: str, revision: str | None, choose: Choice, progress: bool
             else:
                 info = huggingface_hub.HfApi().model_info(repository, revision=revision)
                 found = _Download(str(info.sha), [file.rfilename for file in info.siblings or ()])
-            get = functools.partial(
-                huggingface_hub.hf_hub_download, repository, revision=found.commit
-            )
+            options: dict[str, Any] = {"revision": found.commit, "local_files_only": is_offline}
+            get = functools.partial(huggingface_hub.hf_hub_download, repository, **options)
             wanted = choose(found.listing, lambda name: Path(get(name)))
             folders = [Path(get(name)).parents[name.count("/")] for name in wanted]
     except Exception as error:

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
+import importlib.util
 import json
+import sys
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any
 
@@ -76,10 +80,21 @@ def _model_class(folder: Path, config: dict[str, Any], chosen: str | None) -> An
 
 
 def _own_class(folder: Path, path: str) -> Any:
-    """Not through an Auto class, which remembers the code of a model that was loaded before."""
-    from transformers.dynamic_module_utils import get_class_from_dynamic_module
+    """Import `module.Class` from the folder, as a package of its own.
 
-    return get_class_from_dynamic_module(path, folder)
+    transformers would import a copy from a cache, which can hold another model's file of that name.
+    """
+    if "--" in path:
+        raise Error(
+            f"the model's class {quoted(path)} is in another repository; make the archive with "
+            "tensorferry pack, which takes that code along"
+        )
+    package = f"pretrained_{hashlib.sha256(bytes(folder.resolve())).hexdigest()[:16]}"
+    spec = ModuleSpec(package, None, is_package=True)
+    spec.submodule_search_locations = [str(folder)]
+    sys.modules.setdefault(package, importlib.util.module_from_spec(spec))
+    module, _, name = path.rpartition(".")
+    return getattr(importlib.import_module(f"{package}.{module}"), name)
 
 
 def _check_version(config: dict[str, Any], running: str) -> None:
@@ -94,9 +109,9 @@ def _check_version(config: dict[str, Any], running: str) -> None:
             return
         what = f"a config with {printable(setting)}"
     raise Error(
-        f"this model was saved by transformers {saved}, and transformers {running} could answer "
-        f"wrongly, as it may misread {what}. Serve it with transformers {saved_major[0]} (version "
-        f"5 needs Python 3.10 or later), or pack a folder that transformers {running} saved"
+        f"this model was saved by transformers {saved}, and transformers {running} "
+        f"would answer wrongly if it misread {what}. Serve it with transformers {saved_major[0]}, "
+        f"or pack a folder that transformers {running} saved"
     )
 
 
