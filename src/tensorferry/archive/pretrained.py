@@ -11,12 +11,13 @@ from tensorferry.archive import hub
 from tensorferry.archive.stage import Stage
 from tensorferry.errors import Error, printable
 from tensorferry.files.own_code import check_trust, own_classes
-from tensorferry.runner.settings import Settings
+from tensorferry.runner.settings import SECTION
 
 
 def complete_pretrained(stage: Stage, config: Mapping[str, Any], *, progress: bool) -> None:
     """The checks are here as well as in the default `load`, which a handler may replace."""
-    folder, init = stage.files / "pretrained", Settings.from_config(config).init
+    folder = stage.files / "pretrained"
+    init = config[SECTION].get("init") or {}
     if not folder.is_dir():
         return
     if "revision" in init:
