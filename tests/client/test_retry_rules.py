@@ -4,7 +4,7 @@ import pytest
 
 from tensorferry import Unavailable
 from tensorferry.client.call import Call
-from tensorferry.client.retries import LostDevice, NotSent, Retries
+from tensorferry.client.retries import LostDevice, NotSent, QueueFull, Retries, WorkerDied
 
 
 @pytest.mark.parametrize("allowed", [1, 8])
@@ -21,3 +21,16 @@ def test_a_lost_device_is_retried_three_times_at_no_cost_in_retries(allowed):
 def test_a_lost_device_is_not_retried_without_retries():
     with pytest.raises(Unavailable, match=r"^lost$"):
         Retries(Call("m", None, timeout=None), 0).pause_after(LostDevice("lost"))
+
+
+def test_a_full_queue_is_waited_out_after_the_budget_is_used():
+    retries = Retries(Call("m", None, timeout=None), 2)
+    retries.pause_after(WorkerDied("died"))
+    assert all(0 < retries.pause_after(QueueFull("full")) <= 2 for _ in range(50))
+    with pytest.raises(Unavailable, match=r"^died"):
+        retries.pause_after(WorkerDied("died"))
+
+
+def test_a_full_queue_is_not_waited_out_without_retries():
+    with pytest.raises(Unavailable, match=r"^full$"):
+        Retries(Call("m", None, timeout=None), 0).pause_after(QueueFull("full"))

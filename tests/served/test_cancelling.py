@@ -132,3 +132,17 @@ def test_any_thread_can_cancel_a_call_and_it_is_not_retried(server):
         canceller.join()
         assert (len(client.rpcs), call.on_cancel) == (1, None)
         assert client.predict("probe", ("echo", 1)) == 1
+
+
+def test_ctrl_c_during_a_stream_leaves_the_client_usable(server):
+    code = """
+import signal
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+values = client.stream("probe", ("yield", [1, ("sleep", 1)]))
+next(values)
+signal.setitimer(signal.ITIMER_REAL, 0.1)
+try: next(values)
+except KeyboardInterrupt: print("interrupted")
+print(echo())
+"""
+    assert lines_of(server, code) == ["interrupted", "True"]

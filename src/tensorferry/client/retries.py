@@ -122,10 +122,10 @@ class Retries:
         raise final(failure, self._pauses + 1) from None
 
     def _may_retry(self, failure: Retryable) -> bool:
-        """Device failures have their own limit, as tries on the exiting worker use up retries."""
-        if isinstance(failure, LostDevice):
-            return self._retries > 0 and self._lost_devices < _MAX_LOST_DEVICES
-        return self._left > 0
+        """A failure that costs nothing is retried even when others have used up the budget."""
+        if isinstance(failure, LostDevice) and self._lost_devices >= _MAX_LOST_DEVICES:
+            return False
+        return self._left > 0 if failure.cost else self._retries > 0
 
 
 def final(failure: Retryable | RetryNow | ModelNotFound, tries: int = 1) -> Error:

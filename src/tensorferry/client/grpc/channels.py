@@ -4,6 +4,10 @@ A cancelled call's RPC is not reset while other calls share its connection. If a
 while the reply is half written, TorchServe's Netty drops the connection with all its calls.
 A reset would not spare the server the work, either. Only a stream of values is always reset, as
 nothing else stops its worker.
+
+A firewall or a NAT can drop a connection without telling either end, and gRPC takes minutes to
+notice. So a channel on which a call has timed out is retired: new calls get a new channel, and the
+old one closes when its last call ends.
 """
 
 from __future__ import annotations
@@ -15,6 +19,7 @@ import os
 import threading
 import time
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Optional, Union
 
@@ -31,6 +36,8 @@ SecondsLeft = Callable[[], Optional[float]]
 _MAX_ABANDONED = 128  # more than TorchServe queues, so only a server that hangs gets this far
 _LEAVE_S = 1.0  # for threads to return from a closed channel
 _LEAVE_POLL_S = 0.001
+_CONNECT_S = 2.0
+_SENDING = 1  # gRPC's number for the operation that sends a message
 
 _inherited: list[object] = []  # closing or freeing these would disturb the parent's connections
 
@@ -42,10 +49,19 @@ class Target(NamedTuple):
     options: tuple[tuple[str, Any], ...]
 
 
-class _Channel(NamedTuple):
+@dataclass(eq=False)
+class _Channel:
+    target: Target
     channel: Any
     unary: Any
     streaming: Any
+    made_at: float
+    answered_at: float = 0.0
+    rpcs: int = 0  # in flight; counted only for asyncio
+
+    def may_be_connecting(self) -> bool:
+        """Replacing such a channel could keep calls with a short timeout from ever connecting."""
+        return not self.answered_at and time.monotonic() < self.made_at + _CONNECT_S
 
 
 class Channels:
@@ -62,7 +78,8 @@ class Channels:
         self._credentials = credentials
         self.is_secure = credentials is not None
         self._channels: dict[Target, _Channel] = {}
-        self._in_flight: dict[Call, Target] = {}
+        self._retired: set[_Channel] = set()
+        self._in_flight: dict[Call, _Channel] = {}
         self._generation = forks.generation
         self._lock = threading.Lock()
         self.closed = False
@@ -70,6 +87,7 @@ class Channels:
     async def call(self, target: Target, request: bytes, *, call: Call, **how: Any) -> bytes:
         with self._using(target, call) as channel:
             response: bytes = channel.unary(request, **how)
+            channel.answered_at = time.monotonic()
             return response
 
     async def stream(
@@ -90,8 +108,13 @@ class Channels:
             responses, generation = channel.streaming(request, **how), forks.generation
             try:
                 while (response := _next_within(responses, seconds_left())) is not None:
+                    channel.answered_at = time.monotonic()
                     yield response
                     forks.check()
+            except GeneratorExit:
+                if generation == forks.generation:
+                    _end_stream(responses)
+                raise
             finally:
                 if generation == forks.generation:
                     responses.cancel()
@@ -107,6 +130,9 @@ class Channels:
             self.closed = True
         for target in list(self._channels):
             await self.disconnect(target)
+        for made in self._retired.copy():
+            await self._close(made.channel)
+        self._retired.clear()
 
     async def _close(self, channel: Any) -> None:
         channel.close()
@@ -115,41 +141,61 @@ class Channels:
     def _using(self, target: Target, call: Call) -> Iterator[_Channel]:
         self._leave_inherited()
         forks.inside_grpc.add(flight := object())
+        made = None
         try:
-            self._in_flight[call] = target
-            call.on_cancel = functools.partial(self._close_if_abandoned, target)
-            channel = self._channel(target)
+            # Another thread may retire the channel, and close it unless it sees this call.
+            while made is None or self._channels.get(target) is not made:
+                made = self._in_flight[call] = self._channel(target)
+            call.on_cancel = functools.partial(self._close_if_abandoned, made)
             call.raise_if_cancelled()
-            yield channel
+            yield made
+        except (grpc.RpcError, TimeoutError) as error:
+            if made and _is_timeout(error):
+                self._suspect(made)
+            raise
         finally:
             call.on_cancel = None
             forks.inside_grpc.discard(flight)
             self._in_flight.pop(call, None)
-            if self._in_flight:  # all the remaining calls may be cancelled ones
-                self._close_if_abandoned(target)
+            if made and (self._in_flight or self._retired):  # this may have been its last live call
+                self._close_if_abandoned(made)
 
-    def _close_if_abandoned(self, target: Target) -> None:
+    def _suspect(self, made: _Channel) -> None:
+        if not made.may_be_connecting():
+            self._retire(made)
+
+    def _retire(self, made: _Channel) -> None:
+        is_current = self._channels.get(made.target) is made
+        if is_current and (current := self._channels.pop(made.target, None)):
+            self._retired.add(current)
+
+    def _close_if_abandoned(self, made: _Channel) -> None:
         """Close the channel if all its calls are cancelled, which unblocks their threads.
 
         This takes no lock, as the garbage collector may end a `map` inside any code.
         """
         self._leave_inherited()
-        calls = self._calls_on(target)
-        if not calls or not all(call.is_cancelled for call in calls):
-            return
-        made = self._channels.pop(target, None)
-        if made is None:
-            return
-        if not all(call.is_cancelled for call in self._calls_on(target)):  # a new call began
-            self._channels.setdefault(target, made)
-            return
-        made.channel.close()
-        deadline = time.monotonic() + _LEAVE_S  # a fork is safe only once they have left gRPC
-        while any(call in self._in_flight for call in calls) and time.monotonic() < deadline:
-            time.sleep(_LEAVE_POLL_S)
+        calls = self._calls_on(made)
+        if calls and all(call.is_cancelled for call in calls):
+            self._retire(made)
+        self._close_retired()
 
-    def _calls_on(self, target: Target) -> list[Call]:
-        return [call for call, used in self._in_flight.copy().items() if used == target]
+    def _close_retired(self) -> None:
+        for made in self._retired.copy():
+            calls = self._calls_on(made)
+            if not all(call.is_cancelled for call in calls):
+                continue
+            try:
+                self._retired.remove(made)
+            except KeyError:  # another thread is closing it
+                continue
+            made.channel.close()
+            deadline = time.monotonic() + _LEAVE_S  # a fork is safe only once they have left gRPC
+            while any(call in self._in_flight for call in calls) and time.monotonic() < deadline:
+                time.sleep(_LEAVE_POLL_S)
+
+    def _calls_on(self, made: _Channel) -> list[Call]:
+        return [call for call, used in self._in_flight.copy().items() if used is made]
 
     def _channel(self, target: Target) -> _Channel:
         self._leave_inherited()
@@ -166,16 +212,19 @@ class Channels:
                 else:
                     made = self._grpc.secure_channel(target.uri, self._credentials, target.options)
                 self._channels[target] = _Channel(
+                    target,
                     made,
                     made.unary_unary(f"{envelope.SERVICE}/Predictions"),
                     made.unary_stream(f"{envelope.SERVICE}/StreamPredictions"),
+                    time.monotonic(),
                 )
             return self._channels[target]
 
     def _leave_inherited(self) -> None:
         if self._generation != forks.generation:
-            _inherited.append(self._channels)
+            _inherited.append((self._channels, self._retired))
             self._in_flight = {}
+            self._retired = set()
             self._channels, self._lock, self._generation = {}, threading.Lock(), forks.generation
 
 
@@ -187,15 +236,20 @@ class AsyncChannels(Channels):
     def __init__(self, credentials: Credentials) -> None:
         super().__init__(credentials)
         self._abandoned: dict[asyncio.Future[None], None] = {}  # oldest first
+        self._closing: dict[_Channel, asyncio.Future[None]] = {}
 
     async def call(self, target: Target, request: bytes, *, call: Call, **how: Any) -> bytes:
         call.raise_if_cancelled()
-        waiting = asyncio.ensure_future(self._channel(target).unary(request, **how))
+        made, began = self._channel(target), time.monotonic()
+        waiting = asyncio.ensure_future(made.unary(request, **how))
+        self._hold(made, waiting)
         try:
             response: bytes = await _within(waiting, None)
         except asyncio.CancelledError:
+            self._left_waiting(made, began)
             self._abandon(_discard_response(waiting))
             raise
+        made.answered_at = time.monotonic()
         return response
 
     async def stream(
@@ -209,24 +263,63 @@ class AsyncChannels(Channels):
         **how: Any,
     ) -> AsyncGenerator[bytes, None]:
         call.raise_if_cancelled()
-        rpc, is_abandoned = self._channel(target).streaming(request, **how), False
+        made = self._channel(target)
+        rpc, is_abandoned = made.streaming(request, **how), False
+        made.rpcs += 1
         try:
             while True:
-                reading = asyncio.ensure_future(rpc.read())
+                reading, began = asyncio.ensure_future(rpc.read()), time.monotonic()
                 if (response := await _within(reading, seconds_left())) is grpc.aio.EOF:
                     return
+                made.answered_at = time.monotonic()
                 yield response
+        except (grpc.RpcError, TimeoutError) as error:
+            if _is_timeout(error):
+                self._suspect(made)
+            raise
         except asyncio.CancelledError:
+            self._left_waiting(made, began)
             if not is_endless:
                 is_abandoned = True
-                self._abandon(_discard_responses(reading, rpc))
+                self._hold(made, self._abandon(_discard_responses(reading, rpc)))
             raise
         finally:
             if not is_abandoned:
                 rpc.cancel()
                 reading.cancel()
+            self._release(made)
 
-    def _abandon(self, ending: Coroutine[Any, Any, None]) -> None:
+    def _left_waiting(self, made: _Channel, began: float) -> None:
+        """`asyncio.wait_for` times a call out by cancelling it."""
+        if made.answered_at < began:
+            self._suspect(made)
+
+    def _hold(self, made: _Channel, rpc: asyncio.Future[Any]) -> None:
+        """Keep the channel open until the RPC ends."""
+
+        def ended(rpc: asyncio.Future[Any]) -> None:
+            if not rpc.cancelled() and _is_timeout(rpc.exception()):
+                self._suspect(made)
+            self._release(made)
+
+        made.rpcs += 1
+        rpc.add_done_callback(ended)
+
+    def _release(self, made: _Channel) -> None:
+        made.rpcs -= 1
+        self._close_retired()
+
+    def _close_retired(self) -> None:
+        async def close(made: _Channel) -> None:
+            await made.channel.close()
+            self._retired.discard(made)
+            del self._closing[made]
+
+        for made in self._retired:
+            if not made.rpcs and made not in self._closing:
+                self._closing[made] = asyncio.ensure_future(close(made))
+
+    def _abandon(self, ending: Coroutine[Any, Any, None]) -> asyncio.Future[None]:
         """Let an RPC run to its end or its deadline. Cancelling it would also leak memory."""
         task = asyncio.ensure_future(ending)
         self._abandoned[task] = None
@@ -235,6 +328,7 @@ class AsyncChannels(Channels):
             oldest = next(iter(self._abandoned))
             del self._abandoned[oldest]
             oldest.cancel()
+        return task
 
     async def _close(self, channel: Any) -> None:
         await channel.close()
@@ -247,7 +341,27 @@ class AsyncChannels(Channels):
                 raise Error("an AsyncClient serves one event loop; make one for each")
             self._leave_inherited()
             self._loop, self._channels, self._abandoned = loop, {}, {}
+            self._retired, self._closing = set(), {}
         return super()._channel(target)
+
+
+def _is_timeout(error: BaseException | None) -> bool:
+    if isinstance(error, grpc.RpcError):
+        return error.code() is grpc.StatusCode.DEADLINE_EXCEEDED
+    return isinstance(error, TimeoutError)
+
+
+def _end_stream(responses: Any) -> None:
+    """gRPC keeps a cancelled stream, and its connection, until its last events have been read.
+
+    No public method reads them. A send that is still due could take minutes on a dead connection.
+    Not for a stream whose read was interrupted by a signal: gRPC has freed that one already.
+    """
+    responses.cancel()
+    if hasattr(responses, "_consume_next_event"):
+        due = responses._state.due
+        while due and _SENDING not in due:
+            responses._consume_next_event()
 
 
 def _next_within(responses: Any, seconds: float | None) -> bytes | None:
@@ -266,6 +380,7 @@ def _next_within(responses: Any, seconds: float | None) -> bytes | None:
         return next(responses, None)
     except grpc.RpcError:
         if timed_out:
+            _end_stream(responses)
             raise TimeoutError from None
         raise
     finally:

@@ -16,6 +16,7 @@ from tensorferry.errors import quoted
 _FROM_WORKER = "\norg.pytorch.serve.http.InternalServerException"
 _WORKER_DIED = "Worker died."
 _DEADLINE_SLACK_S = 0.005
+_KEY_REFUSED = grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.UNAUTHENTICATED
 _RESET_WITH_CANCEL = re.compile(r"RST_STREAM with error code 8\b")
 _NO_CONNECTION = re.compile("failed to connect|connections to all backends|resol(ution|ving)")
 _OVER_RAYS_LIMIT = re.compile("larger than max_re|SERVER: Received message larger")
@@ -27,6 +28,11 @@ def _came_from_handler(status: grpc.RpcError) -> bool:
     """True if a live handler raised, which only one that is not a TensorHandler does."""
     details = status.details() or ""
     return details.endswith(_FROM_WORKER) and not details.startswith(_WORKER_DIED)
+
+
+def refuses_key(status: grpc.RpcError) -> bool:
+    """TorchServe says PERMISSION_DENIED, and proxies also say UNAUTHENTICATED."""
+    return status.code() in _KEY_REFUSED and not _came_from_handler(status)
 
 
 def may_be_too_large(status: grpc.RpcError) -> bool:
@@ -67,7 +73,7 @@ def explain(
         return WorkerDied.during(call)
     if _RAY_LOST_IT.match(details):
         return Retryable(f"Ray at {address} lost the process that held the call, or its node")
-    if code is grpc.StatusCode.PERMISSION_DENIED:
+    if refuses_key(status):
         return errors.Unauthorized(f"{server} refused the call: {auth_advice}")
     if details.startswith("Model not found"):
         return errors.ModelNotFound(
