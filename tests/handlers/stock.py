@@ -41,6 +41,9 @@ class Stock(BaseHandler):
             "is_in_its_folder": Path("MAR-INF").is_dir(),
         }
 
+    def do_path(self, _):
+        return sys.path
+
     def do_tensor(self, _):
         return torch.arange(3)
 

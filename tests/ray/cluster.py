@@ -39,7 +39,8 @@ def two_nodes(folder):
             for name in (link, "lo"):
                 run(*there, "ip", "link", "set", name, "up")
         run("ip", "address", "replace", HEAD, "dev", "lo")  # the link ends with the second node
-        start = ["ray", "start", "--block", "--disable-usage-stats", "--num-cpus=6"]
+        start = ["env", f"TMPDIR={folder}"]  # where each node keeps its copies of the archives
+        start += ["ray", "start", "--block", "--disable-usage-stats", "--num-cpus=6"]
         start += [f"--object-store-memory={2**28}", f"--temp-dir={folder}/ray"]
         head = subprocess.Popen([*start, "--head", f"--node-ip-address={HEAD}"])
         stack.callback(end, head)

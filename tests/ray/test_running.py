@@ -147,9 +147,18 @@ def test_every_port_that_other_hosts_can_reach_wants_a_key(ray):
 
 
 def test_it_reports_no_usage_and_logs_no_key(ray):
-    logs = {path: path.read_text() for path in ray._folder.glob("session_latest/logs/**/*.log")}
+    logs = {path: path.read_text() for path in ray._folder.glob("ray/session_latest/logs/**/*.log")}
     assert any("Usage reporting is disabled" in text for text in logs.values())
     assert not any(key_of(ray) in text for text in [*logs.values(), ray.log()])
+
+
+def test_other_users_can_neither_read_its_key_nor_plant_code(ray, client):
+    folder = ray.key_file.parent
+    for path in (folder, ray.key_file, folder / "driver.pickle"):
+        assert path.stat().st_mode & 0o077 == 0, path
+    path = json.loads(client.predict("stock", fields={"action": "path"}, raw=True))
+    assert str(folder) not in path
+    assert Path(path[0]).parent.stat().st_mode & 0o077 == 0  # the archive's files
 
 
 def test_a_broken_archive_gives_its_own_error_and_leaves_nothing(tmp_path):

@@ -1,14 +1,15 @@
 """How an archive reaches the nodes that run it, with no shared disk.
 
 The head node keeps a copy, because it lives as long as the cluster. Each other node fetches the
-archive in parts, through Ray's tasks, and unpacks it once. All copies are in Ray's temporary
-folder.
+archive in parts, through Ray's tasks, and unpacks it once. The copies are not in Ray's own
+temporary folder, as any user can write to that.
 """
 
 from __future__ import annotations
 
 import fcntl
 import itertools
+import os
 import secrets
 import shutil
 import tempfile
@@ -37,8 +38,11 @@ def is_head() -> bool:
 
 
 def on_head(function: Callable[..., _T], *arguments: Any) -> _T:
-    if is_head():
-        return function(*arguments)
+    return function(*arguments) if is_head() else _in_head_worker(function, *arguments)
+
+
+def _in_head_worker(function: Callable[..., _T], *arguments: Any) -> _T:
+    """Only a node's workers agree on its folder, as a driver may have a TMPDIR of its own."""
     task: Any = ray.remote(function).options(num_cpus=0, resources={_HEAD: 0.001}, max_retries=0)
     try:
         result: _T = ray.get(task.remote(*arguments))
@@ -49,13 +53,13 @@ def on_head(function: Callable[..., _T], *arguments: Any) -> _T:
 
 def send(archive: ArchiveFacts) -> None:
     """Copy an archive from this node's disk to the head node's."""
-    if on_head(_is_kept, archive.checksum):
+    if _in_head_worker(_is_kept, archive.checksum):
         return
     draft = f"draft-{secrets.token_hex(8)}"
     with disk.opened(archive.path) as file:
         while part := file.read(_PART_BYTES):
-            on_head(_append, draft, part)
-    if not on_head(_keep, draft, archive.checksum):
+            _in_head_worker(_append, draft, part)
+    if not _in_head_worker(_keep, draft, archive.checksum):
         raise Error(f"{printable(str(archive.path))} changed while it was read; try again")
 
 
@@ -80,15 +84,18 @@ def _fetched(checksum: str) -> Any:
         return _kept(checksum).open("rb")
     file = tempfile.TemporaryFile(dir=_folder())  # noqa: SIM115
     for start in itertools.count(0, _PART_BYTES):
-        if file.write(on_head(_read, checksum, start)) < _PART_BYTES:
+        if file.write(_in_head_worker(_read, checksum, start)) < _PART_BYTES:
             break
     return file
 
 
 def _folder() -> Path:
-    context = ray.get_runtime_context()
-    folder = Path(context.get_temp_dir(), context.get_session_name(), "tensorferry")
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    session = ray.get_runtime_context().get_session_name()
+    folder = Path(tempfile.gettempdir(), f"tensorferry-{session}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    status = folder.lstat()
+    if status.st_uid != os.geteuid() or status.st_mode & 0o077:
+        raise Error(f"other users can change {folder}, which is to hold the archives; remove it")
     return folder
 
 

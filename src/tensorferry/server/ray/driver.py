@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 import pickle
 import re
 import signal
 import sys
+import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -93,13 +95,27 @@ def _serving(config: Config) -> Iterator[str | None]:
 def _connect(config: Config) -> None:
     import ray
 
-    if config.cluster is None:
-        ray.init("local", include_dashboard=False, _temp_dir=str(Path.cwd()))
-        return
+    # Ray puts the working folder first on every worker's sys.path, on every node. On the other
+    # nodes, any user could make a folder of our name.
+    folder = Path.cwd()
+    os.chdir(sysconfig.get_path("stdlib"))
     try:
-        ray.init(config.cluster)
+        if config.cluster is None:
+            # Ray opens its temporary folder to all users, so that has to be inside a private one.
+            ray.init("local", include_dashboard=False, _temp_dir=str(folder / "ray"))
+        else:
+            _join(config.cluster)
+    finally:
+        os.chdir(folder)
+
+
+def _join(cluster: str) -> None:
+    import ray
+
+    try:
+        ray.init(cluster)
     except Exception as error:
-        raise Error(f"cannot join Ray at {quoted(config.cluster)}: {error}") from error
+        raise Error(f"cannot join Ray at {quoted(cluster)}: {error}") from error
 
 
 def _run(application: Any) -> None:
