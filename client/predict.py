@@ -11,7 +11,7 @@ address = sys.argv[2] if len(sys.argv) > 2 else "localhost:7070"
 
 image = torch.rand(1, 3, 320, 256)
 try:
-    # The token comes from ./key_file.json; pass key_file= or token= if yours is elsewhere.
+    # The client finds a local server's key by itself; for any other, pass key_file= or token=.
     # direct=False keeps every call on TorchServe's own Predictions RPC.
     with tensorferry.Client(address, direct=False) as client:
         client.wait_ready(model, timeout=60)

@@ -7,6 +7,7 @@
 #include <iostream>
 
 #include "inference.grpc.pb.h"
+#include "own_server.hpp"
 #include "tensorferry.hpp"
 
 namespace inference = org::pytorch::serve::grpc::inference;
@@ -16,7 +17,7 @@ constexpr char kUsage[] = R"(usage: predict MODEL [OPTION VALUE]...
   --version VERSION    the model's version (its default version)
   --input FILE         a message or any safetensors file (a random image, [1, 3, 320, 256])
   --output FILE        where to save the reply
-  --key-file FILE      the server's key file (./key_file.json, for a server on this host)
+  --key-file FILE      the server's key file (./key_file.json, if it is that server's)
   --token KEY          the inference key itself
   --timeout SECONDS    (30))";
 constexpr int kMaxMessageBytes = 257 << 20;  // config.properties' 256 MiB, and the envelope
@@ -26,14 +27,14 @@ struct Options {
   double timeout = 30;
 
   bool is_local() const {
-    return address.starts_with("localhost:") || address.starts_with("127.0.0.1:") ||
-           address.starts_with("[::1]:");
+    return address.starts_with("127.0.0.1:") || address.starts_with("[::1]:");
   }
 };
 
 std::string advice(const grpc::Status& status) {
   switch (status.error_code()) {
     case grpc::PERMISSION_DENIED:
+    case grpc::UNAUTHENTICATED:
       return "the key is missing, wrong or expired; give the server's own with --key-file";
     case grpc::DEADLINE_EXCEEDED:
       return "no answer in time; raise --timeout, or see if the model fails to load";
@@ -92,8 +93,8 @@ void write_file(const std::string& path, const std::string& data) {
 
 std::string find_token(const Options& options) {
   std::string token = options.token, path = options.key_file;
-  // A key file found by default belongs to a local server, so never send it elsewhere.
-  if (path.empty() && options.is_local() && std::ifstream("key_file.json")) path = "key_file.json";
+  // Any user can listen on a loopback address, so check who would get the key.
+  if (path.empty() && own_server::wrote("key_file.json", options.address)) path = "key_file.json";
   if (token.empty() && !path.empty()) {
     try {
       token = tensorferry::parse_json(read_file(path))["inference"]["key"].as<std::string>();
@@ -130,6 +131,7 @@ Options parse_options(int count, char** words) {
       throw std::runtime_error(kUsage);
     }
   }
+  options.address = own_server::without_localhost(options.address);
   return options;
 }
 

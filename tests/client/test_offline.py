@@ -10,6 +10,7 @@ import torch
 
 import tensorferry
 from tensorferry import Client
+from tensorferry.client import loopback
 from tensorferry.client.grpc.auth import Auth
 from tensorferry.client.runtimes import run_now
 
@@ -64,19 +65,35 @@ def test_a_malformed_token_is_not_shown():
 
 
 @pytest.mark.parametrize(
-    ("address", "sent"),
+    ("bound", "address", "sent"),
     [
-        ("localhost:7070", True),
-        ("127.0.0.2:1", True),
-        ("[::1]:7070", True),
-        ("models.example:7070", False),
-        ("localhost.example:7070", False),
+        ("127.0.0.1:7", "localhost:7", True),
+        ("127.0.0.1:7", "127.0.0.1:7", True),
+        ("127.0.0.1:7", "127.0.0.2:7", False),
+        ("127.0.0.1:7", "[::1]:7", False),
+        ("127.0.0.1:8", "127.0.0.1:7", False),
+        ("0.0.0.0:7", "127.0.0.2:7", True),
+        ("0.0.0.0:7", "[::1]:7", False),
+        ("[::]:7", "127.0.0.1:7", True),
+        ("[::1]:7", "localhost:7", True),
+        ("[::1]:7", "127.0.0.1:7", False),
+        ("10.0.0.1:7", "localhost:7", False),
+        ("0.0.0.0:7", "models.example:7", False),
+        ("0.0.0.0:7", "localhost.example:7", False),
     ],
 )
-def test_a_key_file_that_was_not_named_is_only_for_loopback(tmp_path, monkeypatch, address, sent):
+def test_a_key_that_was_not_named_is_only_for_its_servers_address(
+    tmp_path, monkeypatch, bound, address, sent
+):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     (tmp_path / "key_file.json").write_text(json.dumps({"inference": {"key": "k"}}))
-    assert bool(run_now(Auth(address, None, None).metadata())) == sent
+    (tmp_path / loopback.ADDRESS_FILE).write_text(bound)
+    loopback.key_links().mkdir(parents=True)
+    (loopback.key_links() / "7.json").symlink_to(tmp_path / "key_file.json")
+    endpoint = loopback.endpoint_of(address)
+    found = Auth(address, None, None, endpoint and loopback.key_finder(endpoint))
+    assert bool(run_now(found.metadata())) == sent
     assert run_now(Auth(address, None, "key_file.json").metadata()) == (
         ("authorization", "Bearer k"),
     )

@@ -13,6 +13,7 @@ from benchmarks.archiver import archive
 from tensorferry import decode, encode, serve
 from tests.paths import PROBE, TENSOR_HANDLER
 from tests.served.helpers import http
+from tests.strangers import port_of, stranger
 from tests.values import ALL_DTYPES, assert_same, noise
 
 MAX_REQUEST_BYTES = 2**24
@@ -87,6 +88,23 @@ def test_a_key_lying_here_goes_only_to_an_address_known_to_be_local(predict, ser
     same_server = f"ipv4:{server.address}"
     assert_fails(predict("pose", "--address", same_server), "the key is missing")
     assert predict("pose", "--address", same_server, "--key-file", "key_file.json").returncode == 0
+
+
+@pytest.mark.torchserve
+def test_a_listener_beside_the_server_gets_no_key(predict, server):
+    port = port_of(server.address)
+    with stranger("[::1]", port) as (beside, keys), stranger("127.0.0.1") as (elsewhere, more):
+        assert predict("pose", "--address", f"localhost:{port}").returncode == 0
+        assert keys == []
+        for address in (beside, elsewhere):
+            assert_fails(predict("pose", "--address", address), "the key is missing")
+    assert keys == more == [None]
+
+
+@pytest.mark.torchserve
+def test_the_key_of_a_torchserve_that_has_no_link_is_found(predict, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert predict("pose").returncode == 0
 
 
 def test_a_bad_key_is_not_printed(predict, tmp_path):

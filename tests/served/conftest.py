@@ -7,6 +7,7 @@ import torch
 from benchmarks.archiver import archive
 from tensorferry import serve
 from tests.paths import PROBE, TENSOR_HANDLER, TEST_HANDLERS
+from tests.probing import counting_archive
 from tests.served.helpers import key_of, spied
 
 
@@ -32,6 +33,7 @@ def server(store, probe_archive, pose_file, engine):
         archive(store, "existing", TEST_HANDLERS / "existing.py", serialized_file=pose_file),
         archive(store, "classifier", TEST_HANDLERS / "classifier.py"),
         archive(store, "decoding", TEST_HANDLERS / "decoding.py"),
+        counting_archive(store),
         archive(store, "photo", TEST_HANDLERS / "photo.py"),
         archive(store, "twice", PROBE, "1.0"),
         archive(store, "twice", PROBE, "2.0"),

@@ -44,7 +44,9 @@ def test_tokens(server, token, tmp_path, monkeypatch):
         assert wrong not in "".join(traceback.format_exception(caught.value))
 
 
-def test_the_key_file_in_the_working_folder_is_found(server, monkeypatch):
+@pytest.mark.torchserve
+def test_the_key_file_in_the_working_folder_is_found(server, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.chdir(server.key_file.parent)
     with Client(server.address) as client:
         assert client.predict("probe", ("echo", 1)) == 1

@@ -1,8 +1,12 @@
 """Real TorchServe, behind something that fails calls in its own ways."""
 
+import asyncio
 import contextlib
+import gc
 import itertools
+import select
 import socket
+import socketserver
 import struct
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +16,8 @@ import pytest
 
 import tensorferry
 from tensorferry.client.grpc.envelope import SERVICE
+from tests.served.helpers import eventually
+from tests.strangers import grpc_listener, port_of
 
 DATA, RST_STREAM, CANCEL, INTERNAL_ERROR = 0, 3, 8, 2
 
@@ -71,16 +77,127 @@ def test_wait_ready_without_a_timeout_outlasts_a_gateways_deadline(server, token
         metadata = [("authorization", f"Bearer {token}")]
         return channel.unary_unary(f"{SERVICE}/Predictions")(request, metadata=metadata)
 
-    methods = {"Predictions": grpc.unary_unary_rpc_method_handler(forward)}
-    with grpc.insecure_channel(server.address) as channel, ThreadPoolExecutor(1) as pool:
-        gateway = grpc.server(pool, [grpc.method_handlers_generic_handler(SERVICE[1:], methods)])
-        port = gateway.add_insecure_port("127.0.0.1:0")
-        gateway.start()
-        try:
-            with tensorferry.Client(f"127.0.0.1:{port}", timeout=None) as client:
-                with pytest.raises(tensorferry.Timeout, match="no answer in time"):
-                    client.predict("probe", ("echo", 1))
-                client.wait_ready("probe", timeout=None)
-        finally:
-            gateway.stop(None).wait()
+    with (
+        grpc.insecure_channel(server.address) as channel,
+        grpc_listener("127.0.0.1:0", forward) as port,
+        tensorferry.Client(f"127.0.0.1:{port}", timeout=None) as client,
+    ):
+        with pytest.raises(tensorferry.Timeout, match="no answer in time"):
+            client.predict("probe", ("echo", 1))
+        client.wait_ready("probe", timeout=None)
     assert next(tries) == 3
+
+
+def test_unauthenticated_is_a_refused_key(server, token):
+    current = {"token": "old"}
+
+    def forward(request, context):
+        if dict(context.invocation_metadata())["authorization"] != "Bearer new":
+            current["token"] = "new"
+            context.abort(grpc.StatusCode.UNAUTHENTICATED, "Jwt is expired")
+        metadata = [("authorization", f"Bearer {token}")]
+        return channel.unary_unary(f"{SERVICE}/Predictions")(request, metadata=metadata)
+
+    with (
+        grpc.insecure_channel(server.address) as channel,
+        grpc_listener("127.0.0.1:0", forward) as port,
+    ):
+        address = f"127.0.0.1:{port}"
+        with tensorferry.Client(address, token=lambda: current["token"], retries=0) as client:
+            assert client.predict("probe", ("echo", 1)) == 1
+        with (
+            tensorferry.Client(address, token="old") as client,
+            pytest.raises(tensorferry.Unauthorized, match="token is wrong or has expired"),
+        ):
+            client.wait_ready("probe")
+
+
+class Middlebox(socketserver.ThreadingTCPServer):
+    """Relays connections. After `forget`, those that are open carry nothing, and stay open."""
+
+    daemon_threads = True
+
+    def __init__(self, server):
+        super().__init__(("127.0.0.1", 0), None)
+        self.address = f"127.0.0.1:{self.server_address[1]}"
+        self.far = "127.0.0.1", port_of(server.address)
+        self.open, self.forgotten = set(), set()
+
+    def forget(self):
+        self.forgotten |= self.open
+
+    def has_one_connection(self):
+        gc.collect()  # a failed RPC keeps its connection for as long as its exception lives
+        return len(self.open) == 1
+
+    def finish_request(self, near, _):
+        self.open.add(near)
+        with contextlib.suppress(OSError), socket.create_connection(self.far) as far:
+            other = {near: far, far: near}
+            while data := (source := select.select(other, [], [])[0][0]).recv(2**16):
+                if near not in self.forgotten:
+                    other[source].sendall(data)
+        self.open.discard(near)
+
+
+@pytest.fixture
+def middlebox(server):
+    with Middlebox(server) as box:
+        threading.Thread(target=box.serve_forever, args=[0.01]).start()
+        yield box
+        box.shutdown()
+
+
+@pytest.mark.parametrize("way", ["predict", "stream"])
+def test_a_dropped_connection_costs_one_call(middlebox, token, way):
+    def echo(timeout):
+        answer = getattr(client, way)("probe", ("echo", 1), timeout=timeout)
+        return answer if way == "predict" else next(answer)
+
+    with tensorferry.Client(middlebox.address, token=token, direct=False, retries=0) as client:
+        for _ in range(2):
+            assert echo(10) == 1
+            middlebox.forget()
+            with pytest.raises(tensorferry.Timeout):
+                echo(0.2)
+        assert echo(10) == 1
+        assert eventually(middlebox.has_one_connection)
+
+
+@pytest.mark.parametrize("way", ["predict", "stream", "wait_for"])
+def test_a_dropped_connection_costs_one_async_call(middlebox, token, way):
+    async def echo(client, timeout):
+        if way == "stream":
+            return [x async for x in client.stream("probe", ("echo", 1), timeout=timeout)].pop()
+        if way == "wait_for":
+            return await asyncio.wait_for(client.predict("probe", ("echo", 1), timeout=2), timeout)
+        return await client.predict("probe", ("echo", 1), timeout=timeout)
+
+    async def main():
+        async with tensorferry.AsyncClient(middlebox.address, token=token, direct=False) as client:
+            assert await echo(client, 10) == 1
+            middlebox.forget()
+            with pytest.raises((tensorferry.Timeout, asyncio.TimeoutError)):
+                await echo(client, 0.2)
+            assert await echo(client, 10) == 1
+            assert await asyncio.to_thread(eventually, middlebox.has_one_connection)
+
+    asyncio.run(main())
+
+
+def test_a_timeout_leaves_the_other_calls_on_its_connection_running(middlebox, token, tmp_path):
+    go = tmp_path / "go"
+    with (
+        tensorferry.Client(middlebox.address, token=token, direct=False, retries=0) as client,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        client.wait_ready("probe")
+        slow = pool.submit(client.predict, "probe", ("await_file", str(go)))
+        assert eventually(lambda: client._channels._in_flight)
+        with pytest.raises(tensorferry.Timeout):
+            client.predict("batched", ("echo", 1), timeout=0.2)
+        assert client.predict("decoding", 1)[0] == 1
+        assert len(middlebox.open) == 2
+        go.touch()
+        assert slow.result() is None
+        assert eventually(middlebox.has_one_connection)

@@ -93,6 +93,7 @@ def test_replicas_with_different_keys(probe_archive, monkeypatch):
         clients = [
             Client(addresses, key_file=[server.key_file for server in servers], retries=0),
             Client(addresses, token=keys.get, retries=0),
+            Client(addresses, retries=0),
             Client(f"models.test:{port}", token=lambda address: keys[address], retries=0),
         ]
         for client in clients:

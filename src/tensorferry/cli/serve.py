@@ -134,11 +134,11 @@ def serve(
 
 
 def _print_banner(server: Server) -> None:
-    from tensorferry.client.grpc.auth import is_loopback, published_key_file
+    from tensorferry.client.grpc.auth import is_loopback
     from tensorferry.files.mar import version_order
 
-    is_published = published_key_file(int(server.address.rpartition(":")[2])).exists()
-    key = "" if is_published and is_loopback(server.address) else f', key_file="{server.key_file}"'
+    is_found = server._links and is_loopback(server.address)
+    key = "" if is_found else f', key_file="{server.key_file}"'
     key += ", credentials=..." if server._tls else ""
     lines = [
         f"Ready: gRPC on {server.address}, HTTP on {server.http_address}",

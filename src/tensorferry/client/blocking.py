@@ -92,8 +92,7 @@ class Client(Core):
         """Block until the model's handler answers. The server's Ping can succeed before that.
 
         Waits for a server that is starting, but raises at once for an unknown model or a bad key.
-        A handler that is not a TensorHandler raises on the test request, which fails its whole
-        batch, so pass `fields` that such a handler accepts.
+        With `fields`, it waits until the handler has answered a request of those fields.
         """
         run_now(self._wait_ready(self._call(model, version, timeout), fields))
 

@@ -20,7 +20,15 @@ from tensorferry.client.grpc.auth import Token
 from tensorferry.client.grpc.channels import Channels, Credentials
 from tensorferry.client.grpc.transport import check_request_size
 from tensorferry.client.replicas import KeyFile, Replica, Replicas
-from tensorferry.client.retries import QueueFull, ReplyLost, Retries, Retryable, RetryNow, final
+from tensorferry.client.retries import (
+    NotSent,
+    QueueFull,
+    ReplyLost,
+    Retries,
+    Retryable,
+    RetryNow,
+    final,
+)
 from tensorferry.client.route import FROM_OTHER_HANDLERS
 from tensorferry.errors import InvalidInput, ModelNotFound, Timeout, quoted
 from tensorferry.protocol import arguments
@@ -61,9 +69,11 @@ class Core:
 
         `token` is the inference key, or a function that returns it and may take the server's
         address. `key_file` is a path, or a list with one for each address. With neither, a client
-        of a loopback address uses the key of the `tensorferry serve` on that port, or else
-        ./key_file.json. `credentials` turns on TLS: pass True to trust the public certificate
-        authorities, the path of a PEM file to trust those in it, or a `grpc.ChannelCredentials`.
+        of a loopback address uses the key of the `tensorferry serve` at that address, or
+        ./key_file.json if the TorchServe at that address wrote it.
+
+        `credentials` turns on TLS: pass True to trust the public certificate authorities, the
+        path of a PEM file to trust those in it, or a `grpc.ChannelCredentials`.
 
         `shared_memory` carries large tensors to a server on the same host. `direct` sends calls
         straight to a worker, bypassing TorchServe's frontend. For both, None means when possible,
@@ -258,6 +268,8 @@ class Core:
         except (Timeout, Retryable, RetryNow) as failure:
             if not isinstance(failure, (Timeout, QueueFull, ReplyLost)):
                 courier.route.forget()  # the server may have been replaced
+            if isinstance(failure, NotSent):
+                self._replicas.follow_localhost(replica)
             if not isinstance(failure, RetryNow):
                 self._replicas.mark_unhealthy(replica, timed_out=isinstance(failure, Timeout))
             raise

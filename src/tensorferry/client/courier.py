@@ -109,6 +109,13 @@ class Courier:
             if step.asks_for_lease:
                 sent["lease"] = _LEASE_TAG
             try:
+                if "ask" in sent and not self.route.has_tensor_handler:
+                    await self._grpc.before_probe(call)
+            except InvalidInput as error:
+                if self.route.failed(trip, step, error, time.monotonic()):
+                    return None
+                continue
+            try:
                 segments = self._segments_for(step, message) if step.room else None
             except OSError as error:
                 why = f"no segment could be made: {error.strerror or error}"

@@ -39,6 +39,7 @@ class Prober:
         while call.left() > 0:
             try:
                 with contextlib.suppress(InferenceError, InvalidInput):  # another kind of handler
+                    run_now(transport.before_probe(call))
                     run_now(transport.send_fields(call, fields))
                 return
             except (RetryNow, QueueFull):

@@ -20,11 +20,13 @@ from tensorferry.client.grpc.auth import Auth, Token, is_loopback, takes_address
 from tensorferry.client.grpc.channels import Channels, Target
 from tensorferry.client.grpc.proxies import proxy_for
 from tensorferry.client.grpc.transport import GrpcTransport
+from tensorferry.client.loopback import endpoint_of, key_finder
 from tensorferry.errors import quoted
 
 KeyFile = Union[str, os.PathLike[str]]
 
 _DNS = "dns:///"
+_NAME_OVERRIDE = "grpc.ssl_target_name_override"
 _SKIP_S = 1.0
 _LONGEST_SKIP_S = 120.0
 _LOOK_UP_EVERY_S = 30.0
@@ -134,6 +136,15 @@ class Replicas:
         )
         self._look_up_at = min(self._look_up_at, now + _SKIP_S)
 
+    def follow_localhost(self, replica: Replica) -> None:
+        """After a failed connection: the server may have started since, on ::1."""
+        address, endpoint = replica.grpc.address, replica.grpc.endpoint
+        # Never back to 127.0.0.1, which is also what `localhost` means when no server is found.
+        if endpoint and endpoint.ip != "::1" and endpoint_of(address) != endpoint:
+            moved = self._replica(address, self._key_files[address])
+            self._given = [moved if each is replica else each for each in self._given]
+            self._all = [moved if each is replica else each for each in self._all]
+
     async def _look_up(self) -> None:
         self._look_up_at = time.monotonic() + _LOOK_UP_EVERY_S
         retired, self._retired = self._retired, []  # their last calls have had time to end
@@ -169,13 +180,20 @@ class Replicas:
         if name:  # connect by IP address, but keep the host name for TLS and for any ingress
             name = name.removeprefix(_DNS)
             options |= {"grpc.default_authority": name, "grpc.enable_http_proxy": 0}
+        # Given a name, gRPC would try both 127.0.0.1 and ::1, whoever listens there.
+        endpoint = None if uri else endpoint_of(address)
+        if endpoint and not _ip_version(address) and _NAME_OVERRIDE not in self._options:
+            options["grpc.default_authority"] = address.removeprefix(_DNS)
         options |= self._options
-        target = Target(uri or address, tuple(options.items()))
-        grpc = GrpcTransport(self._channels, address, target, Auth(address, self._token, key_file))
+        place = str(endpoint or address)
+        target = Target(uri or place, tuple(options.items()))
+        find = key_finder(endpoint) if endpoint and self._token is key_file is None else None
+        auth = Auth(address, self._token, key_file, find)
+        grpc = GrpcTransport(self._channels, address, target, auth, endpoint)
         is_one = not uri and (is_loopback(address) or _ip_version(address))
-        host = without_port(address) if is_one and not proxy_for(address, options) else None
-        override = options.get("grpc.ssl_target_name_override")
-        return Replica(grpc, host, override or without_port(name or address))
+        host = without_port(place) if is_one and not proxy_for(address, options) else None
+        override = options.get(_NAME_OVERRIDE)
+        return Replica(grpc, host, override or without_port(name or address.removeprefix(_DNS)))
 
 
 def _checked(addresses: list[str]) -> list[str]:

@@ -103,6 +103,10 @@ class Route:
         self._share_again_at = 0.0
         self._reply_sizes: dict[object, int] = {}
 
+    @property
+    def has_tensor_handler(self) -> bool:
+        return self._tensor_handler_at is not None
+
     def may_stream(self, now: float) -> bool:
         return self._tensor_handler_at is not None and now - self._tensor_handler_at < _TRUST_S
 
@@ -138,7 +142,7 @@ class Route:
         if may_share and max(sent, expected) >= large:
             return Step(send, Way.SHARED_REPLY, max(expected, _LEAST_ROOM_BYTES), lease, asks)
         wants_chunks = trip.ticket or expected > notices.LARGE_REPLY_BYTES
-        if wants_chunks and lease is None and self._tensor_handler_at is not None:
+        if wants_chunks and lease is None and self.has_tensor_handler:
             if self.may_stream(now) or trip.has_greeted:
                 return Step(send, Way.CHUNKS, 0, None, asks)
             return _greeting(may_share)._replace(asks_for_lease=asks)

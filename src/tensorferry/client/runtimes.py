@@ -41,6 +41,9 @@ class Blocking:
         poll.register(connection, select.POLLOUT if to_write else select.POLLIN)
         return bool(poll.poll(seconds * 1000))
 
+    async def run_blocking(self, function: Callable[[], T]) -> T:
+        return function()
+
     def start(self, work: Work) -> Any:
         """Run the work in a new thread, and return its future."""
         future: Future[Any] = Future()
@@ -81,6 +84,9 @@ class Asyncio:
         finally:
             timer.cancel()
             (loop.remove_writer if to_write else loop.remove_reader)(fd)
+
+    async def run_blocking(self, function: Callable[[], T]) -> T:
+        return await asyncio.to_thread(function)
 
     def start(self, work: Work) -> Any:
         return asyncio.create_task(work())

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Union
 
 from tensorferry.client.blocking import Client
-from tensorferry.client.grpc.auth import published_key_file
+from tensorferry.client.loopback import ADDRESS_FILE, KEY_FILE, Endpoint, bound_by, key_links
 from tensorferry.errors import Error, ModelNotFound, Timeout, add_note
 from tensorferry.files.mar import ArchiveFacts, read_archive
 from tensorferry.server import settings as server_settings
@@ -20,7 +20,6 @@ from tensorferry.server import store
 from tensorferry.server.manage.control import changing
 from tensorferry.server.manage.status import status
 from tensorferry.server.manage.steps import DRAIN_S, LoadRequest
-from tensorferry.server.state import KEY_FILE
 from tensorferry.server.tree import ProcessTree
 
 PathLike = Union[str, os.PathLike[str]]
@@ -52,9 +51,8 @@ class Server(abc.ABC):
         self.address = server_settings.grpc_address(settings)
         self.http_address = settings[server_settings.HTTP_ADDRESS]
         self.key_file = self._folder / KEY_FILE
-        _, port = server_settings.endpoint(settings, server_settings.GRPC_PORT)
-        link = _publish(self.key_file, port)
-        self._finalizer = weakref.finalize(self, _stop, process, link, os.getpid())
+        self._links: list[Path] = []
+        self._finalizer = weakref.finalize(self, _stop, process, self._links, os.getpid())
 
     def client(self, **options: Any) -> Client:
         """A `Client` for this server, with its key."""
@@ -136,6 +134,17 @@ class Server(abc.ABC):
     def _banner_lines(self) -> list[str]:
         """The lines that only this engine adds to the banner of `tensorferry serve`."""
 
+    def _publish_key(self) -> None:
+        """Link the key where this user's clients look for it, so that they need no key_file=."""
+        bound = server_settings.bound_endpoint(self._settings, server_settings.GRPC_PORT)
+        with contextlib.suppress(OSError):
+            (self._folder / ADDRESS_FILE).write_text(str(bound))
+            key_links().mkdir(mode=0o700, parents=True, exist_ok=True)
+            link = _link_for(bound)
+            link.unlink(missing_ok=True)
+            link.symlink_to(self.key_file)
+            self._links.append(link)
+
     def _start_failure(self, cause: str | None) -> Error:
         """With no `cause`, the server has exited, and only its log can say why."""
         lines = list(self._process.lines.copy())
@@ -173,19 +182,15 @@ def _text(version: object) -> str | None:
     return None if version is None else str(version)
 
 
-def _publish(key_file: Path, port: int) -> Path | None:
-    """Link the key where this user's clients look for it, so that they need no key_file=."""
-    with contextlib.suppress(OSError):
-        link = published_key_file(port)
-        link.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        link.unlink(missing_ok=True)
-        link.symlink_to(key_file)
+def _link_for(bound: Endpoint) -> Path:
+    link = key_links() / f"{bound.port}.json"
+    if bound_by(link.resolve()) in (None, bound):
         return link
-    return None
+    return link.with_stem(f"{bound.port}@{bound.ip}")  # another server has that port too
 
 
-def _stop(process: ProcessTree, link: Path | None, owner: int) -> None:
+def _stop(process: ProcessTree, links: list[Path], owner: int) -> None:
     if os.getpid() == owner:  # a forked child inherits finalizers
-        if link:
+        for link in links:
             link.unlink(missing_ok=True)
         process.stop()

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorferry.client.grpc.auth import is_loopback
+from tensorferry.client.loopback import Endpoint
 from tensorferry.errors import Error, Unavailable, quoted, suggestion
 from tensorferry.files.properties import read_properties
 
@@ -128,6 +129,12 @@ def grpc_address(settings: Mapping[str, str], key: str = GRPC_PORT) -> str:
     bound, port = endpoint(settings, key)
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(bound, bound)
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def bound_endpoint(settings: Mapping[str, str], key: str) -> Endpoint:
+    """What the server binds. Of a name's addresses, Java takes the first one of IPv4."""
+    host, port = endpoint(settings, key)
+    return Endpoint(host if ":" in host else socket.gethostbyname(host), port)
 
 
 def endpoints(settings: Mapping[str, str]) -> list[tuple[str, int]]:

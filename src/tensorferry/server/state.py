@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 _STATE_FILE = "state.json"
-KEY_FILE = "key_file.json"
 THREADS_FILE = "threads"
 EVERY_MODEL = ""
 

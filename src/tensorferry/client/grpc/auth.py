@@ -18,18 +18,23 @@ from tensorferry.errors import Unauthorized
 Metadata = tuple[tuple[str, str], ...]
 Token = Union[str, Callable[..., Union[str, Awaitable[str]]]]
 
-_DEFAULT_KEY_FILE = "key_file.json"
-
 
 class Auth:
-    """For one address: a token, a function that gives one, or the key in the server's key file."""
+    """For one address: a token, a function that gives one, or the key in the server's key file.
+
+    With neither a token nor a key file, it uses the file that `find` returns, if any.
+    """
 
     def __init__(
-        self, address: str, token: Token | None, key_file: str | os.PathLike[str] | None
+        self,
+        address: str,
+        token: Token | None,
+        key_file: str | os.PathLike[str] | None,
+        find: Callable[[], Path | None] | None = None,
     ) -> None:
         if token is not None and key_file is not None:
             raise ValueError("give token or key_file, not both")
-        self._places: list[Path] = []
+        self._find: Callable[[], Path | None] | None = None
         self._path: Path | None = None
         self._problem: str | None = None
         self.lacks_descriptors = False  # and so could not read the key file
@@ -40,16 +45,14 @@ class Auth:
         elif token is not None:
             self._metadata = _bearer(token)
         elif key_file is not None:
-            self._places = [Path(key_file).expanduser().absolute()]
-        elif is_loopback(address):
-            # A key file found by default belongs to a local server, so never send it elsewhere.
-            port = address.rpartition(":")[2]
-            self._places = [published_key_file(port), Path(_DEFAULT_KEY_FILE).absolute()]
+            self._path = Path(key_file).expanduser().absolute()
+        else:
+            self._find = find
         self.refresh()
 
     @property
     def reads_file(self) -> bool:
-        return bool(self._places)
+        return bool(self._path or self._find)
 
     async def metadata(self) -> Metadata:
         if self._source is None:
@@ -59,12 +62,14 @@ class Auth:
 
     def refresh(self) -> None:
         """Read the key file again, as a server rewrites it at each start and rotation."""
-        if not self._places:
-            return
-        readable = (place for place in self._places if os.access(place, os.R_OK))
-        self._path = next(readable, self._places[-1])
         self.lacks_descriptors = False
         try:
+            if self._find:
+                Path(os.devnull).read_bytes()  # with no descriptor left, it would find nothing
+                self._path = self._find()
+                self._problem = None
+            if self._path is None:
+                return
             self._metadata = _bearer(json.loads(self._path.read_bytes())["inference"]["key"])
             self._problem = None
         except OSError as error:
@@ -75,10 +80,15 @@ class Auth:
 
     def advice(self) -> str:
         where = "the key_file.json in the folder where the server was started"
-        if self._problem:
+        if self._path and self._problem:
             return f"{self._path} {self._problem}; pass key_file= {where}, or token="
         if self._path:
             return f"the key in {self._path} has expired or is another server's; use {where}"
+        if self._find:
+            return (
+                "found no key that is known to be for this address, in ./key_file.json or from "
+                f"`tensorferry serve`; pass key_file= {where}, or token="
+            )
         if self._metadata or self._source:
             return f"the token is wrong or has expired; use the inference key from {where}"
         return f"no token was sent; pass token= the inference key from {where}, or key_file="
@@ -95,22 +105,19 @@ def takes_address(token: Token | None) -> bool:
     return False
 
 
-def published_key_file(port: int | str) -> Path:
-    """Where `serve` links the key file of this user's server on a port."""
-    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
-    return Path(cache, "tensorferry", "keys", f"{port}.json")
-
-
 def without_port(address: str) -> str:
     return re.sub(r":\d+$", "", address).strip("[]")
 
 
 def is_loopback(address: str) -> bool:
-    host = without_port(address)
     try:
-        return ipaddress.ip_address(host).is_loopback
+        return ipaddress.ip_address(without_port(address)).is_loopback
     except ValueError:
-        return host.lower() == "localhost"
+        return is_localhost(address)
+
+
+def is_localhost(address: str) -> bool:
+    return without_port(address).removeprefix("dns:///").lower() in ("localhost", "localhost.")
 
 
 def _bearer(token: object) -> Metadata:

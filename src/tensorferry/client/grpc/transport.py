@@ -2,18 +2,31 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
+import functools
 import time
 from collections.abc import AsyncGenerator, Mapping
 from typing import TYPE_CHECKING, NoReturn
 
 import grpc
 
+from tensorferry.client import stock
 from tensorferry.client.call import Call
 from tensorferry.client.grpc import envelope, proxies, statuses
 from tensorferry.client.grpc.auth import Auth, Metadata
 from tensorferry.client.grpc.channels import Channels, Target
+from tensorferry.client.loopback import Endpoint
 from tensorferry.client.retries import QueueFull, RetryNow, WorkerDied
-from tensorferry.errors import Error, Timeout, TooLarge, Unavailable, quoted
+from tensorferry.errors import (
+    Error,
+    InvalidInput,
+    ModelNotFound,
+    Timeout,
+    TooLarge,
+    Unavailable,
+    quoted,
+)
 from tensorferry.protocol import clocks, notices
 
 if TYPE_CHECKING:
@@ -34,11 +47,33 @@ def check_request_size(size: int) -> None:
 
 
 class GrpcTransport:
-    def __init__(self, channels: Channels, address: str, target: Target, auth: Auth) -> None:
+    def __init__(
+        self,
+        channels: Channels,
+        address: str,
+        target: Target,
+        auth: Auth,
+        endpoint: Endpoint | None,
+    ) -> None:
         self._channels = channels
         self.address = address
         self.target = target
+        self.endpoint = endpoint  # if the address is on loopback
         self._auth = auth
+
+    async def before_probe(self, call: Call) -> None:
+        """Raises `InvalidInput`, as the handler would, if a probe could fail others' calls."""
+        if self.endpoint is None:
+            return
+        check = functools.partial(stock.takes_probes, self.endpoint, call)
+        try:
+            takes_probes = await self._channels.runtime.run_blocking(check)
+        except asyncio.CancelledError:
+            call.cancel()  # ends the thread
+            raise
+        if not takes_probes:
+            await self._check_key(call)
+            raise InvalidInput(f"the handler of model {quoted(call.model)} is not a TensorHandler")
 
     async def send(self, call: Call, message: Message) -> memoryview:
         """Predictions."""
@@ -90,6 +125,11 @@ class GrpcTransport:
             await self._explain(call, status, metadata, len(request))
         return _prediction_in(call, response)
 
+    async def _check_key(self, call: Call) -> None:
+        """A request that names no model reaches no handler."""
+        with contextlib.suppress(ModelNotFound):
+            await self._predictions(call, b"")
+
     async def _explain(
         self, call: Call, status: grpc.RpcError | ValueError, sent: Metadata, request_size: int
     ) -> NoReturn:
@@ -98,7 +138,7 @@ class GrpcTransport:
             raise Unavailable("the client has been closed") from None
         if isinstance(status, ValueError):
             raise status
-        is_refused = status.code() is grpc.StatusCode.PERMISSION_DENIED
+        is_refused = statuses.refuses_key(status)
         has_new_key = is_refused and await self._rekey(sent)
         if is_refused and self._auth.lacks_descriptors:
             raise statuses.out_of_descriptors(self.address) from None

@@ -18,6 +18,7 @@ from ts.model_loader import TsModelLoader
 
 from tensorferry.errors import Error
 from tensorferry.files.mar import MANIFEST
+from tensorferry.hosts import probes
 from tensorferry.hosts.attachments import Attachments
 from tensorferry.hosts.ray import calls
 from tensorferry.hosts.ray.calls import Field, Model, Response
@@ -57,6 +58,7 @@ class Worker:
             metrics_cache=new_metrics(model.name),
         )
         self._service.set_cl_socket(self)
+        probes.intercept(self._service)
 
     def predict(self, jobs: Sequence[Job]) -> None:
         self.jobs = {job.id: job for job in jobs}

@@ -2,36 +2,29 @@
 
 from __future__ import annotations
 
-import contextlib
-import http.client
-import json
-import ssl
-import urllib.parse
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from tensorferry.errors import Error, ModelNotFound, listed, printable, quoted, suggestion
+from tensorferry.client import management
+from tensorferry.client.loopback import KEY_FILE
+from tensorferry.errors import ModelNotFound, listed, quoted, suggestion
 from tensorferry.files.mar import version_order
 from tensorferry.server import settings as server_settings
-from tensorferry.server.state import KEY_FILE
 
 Model = dict[str, Any]  # one version, as TorchServe describes it
 
-# What a call raises while the frontend is starting, stopping or short of memory.
-FAILURES = (OSError, ValueError, http.client.HTTPException)
+FAILURES = management.FAILURES
+Refused = management.Refused
 
 _TIMEOUT_S = 10
 
 
-class Refused(Error, http.client.HTTPException):
-    pass
-
-
 class Management:
     def __init__(self, settings: Mapping[str, str], folder: Path) -> None:
-        self._settings = settings
-        self._key_file = folder / KEY_FILE
+        bound = server_settings.bound_endpoint(settings, "management_address")
+        uses_tls = settings["management_address"].startswith("https:")
+        self._api = management.Api(bound, uses_tls, folder / KEY_FILE)
 
     def names(self) -> Iterator[str]:
         token = "0"
@@ -46,7 +39,7 @@ class Management:
             yield from self.all_of(name)
 
     def all_of(self, name: str) -> list[Model]:
-        found = self.request("GET", _path(name, "all")) if _can_be_name(name) else []
+        found = self._get(name, "all")
         return sorted(found, key=lambda model: version_order(model["modelVersion"]))
 
     def versions(self, name: str) -> list[str]:
@@ -56,7 +49,7 @@ class Management:
         """That version, or the default one."""
         if version is not None:  # in a path, a version named "all" would mean every version
             return next((m for m in self.all_of(name) if m["modelVersion"] == version), None)
-        found = self.request("GET", _path(name)) if _can_be_name(name) else []
+        found = self._get(name)
         return found[0] if found else None
 
     def describe(self, name: str, version: str | None = None) -> Model:
@@ -75,43 +68,13 @@ class Management:
         self.request("PUT", f"{path_of(model)}?min_worker={count}&max_worker={count}", timeout=None)
 
     def request(self, method: str, path: str, timeout: float | None = _TIMEOUT_S) -> Any:
-        """The parsed reply. A GET for a model that does not exist returns an empty list."""
-        headers = {}
-        with contextlib.suppress(FileNotFoundError):  # keys are off
-            keys = json.loads(self._key_file.read_bytes())
-            headers["Authorization"] = f"Bearer {keys['management']['key']}"
-        with contextlib.closing(self._connect(timeout)) as connection:
-            connection.request(method, path, headers=headers)
-            reply = connection.getresponse()
-            answer = json.load(reply)
-        if reply.status == http.client.NOT_FOUND and method == "GET":
-            return []
-        if reply.status >= http.client.BAD_REQUEST:
-            raise Refused(printable(f"TorchServe refused: {answer.get('message', reply.reason)}"))
-        return answer
+        return self._api.request(method, path, timeout)
 
-    def _connect(self, timeout: float | None) -> http.client.HTTPConnection:
-        host, port = server_settings.endpoint(self._settings, "management_address")
-        host = "127.0.0.1" if host == "0.0.0.0" else host
-        if not self._settings["management_address"].startswith("https:"):
-            return http.client.HTTPConnection(host, port, timeout=timeout)
-        # `serve` started this server, and its certificate may have any name or be self-signed.
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-        return http.client.HTTPSConnection(host, port, timeout=timeout, context=context)
+    def _get(self, name: str, *version: str) -> list[Model]:
+        if not management.can_be_name(name):
+            return []
+        return list(self.request("GET", management.path(name, *version)))
 
 
 def path_of(model: Model) -> str:
-    return _path(model["modelName"], model["modelVersion"])
-
-
-def _path(*parts: str) -> str:
-    escaped = (urllib.parse.quote(part, "", errors="replace") for part in parts)
-    # TorchServe treats any path that contains "/token", such as that of a model named "tokenizer",
-    # as a request for a new key.
-    return "/".join(["/models", *escaped]).replace("/token", "/%74oken")
-
-
-def _can_be_name(name: str) -> bool:
-    """TorchServe decodes a path before splitting it, so even an escaped slash would not work."""
-    return bool(name) and "/" not in name
+    return management.path(model["modelName"], model["modelVersion"])

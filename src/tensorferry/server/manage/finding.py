@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from tensorferry.client.grpc.auth import published_key_file
+from tensorferry.client.loopback import key_links
 from tensorferry.errors import Error, Unavailable, quoted
 from tensorferry.server import settings as server_settings
 from tensorferry.server.state import State
@@ -61,7 +61,7 @@ def _running() -> Iterator[tuple[Path, State]]:
     They are found through both their key links and the temporary folders, as a server may have
     another TMPDIR than this process, or no home folder for its link.
     """
-    linked = (link.resolve().parent for link in published_key_file(0).parent.glob("*.json"))
+    linked = (link.resolve().parent for link in key_links().glob("*.json"))
     nearby = (f for top in (tempfile.gettempdir(), "/tmp") for f in Path(top).glob("tensorferry-*"))
     found = []
     for folder in {*linked, *(folder.resolve() for folder in nearby)}:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tensorferry.client.health import Prober
+from tensorferry.client.loopback import KEY_FILE
 from tensorferry.errors import printable
 from tensorferry.files.mar import ArchiveFacts
 from tensorferry.hosts.direct.registry import LEAVING
@@ -19,7 +20,7 @@ from tensorferry.server import store
 from tensorferry.server.manage import draining
 from tensorferry.server.manage.api import FAILURES, Management, Model, path_of
 from tensorferry.server.manage.new_workers import NewWorkers
-from tensorferry.server.state import KEY_FILE, State
+from tensorferry.server.state import State
 
 DRAIN_S = 60.0
 

@@ -10,10 +10,12 @@ import secrets
 import shutil
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 
 import psutil
 
 from tensorferry.client.health import Prober
+from tensorferry.client.loopback import KEY_FILE
 from tensorferry.errors import Error, Timeout, quoted
 from tensorferry.files.mar import ArchiveFacts
 from tensorferry.server import machine
@@ -24,10 +26,10 @@ from tensorferry.server.manage.control import USE_RAY_COMMANDS
 from tensorferry.server.ray import driver
 from tensorferry.server.ray.application import require_ray
 from tensorferry.server.ray.settings import KEYS_OFF, LISTENERS, Settings, by_name_and_version, plan
-from tensorferry.server.state import KEY_FILE, State
+from tensorferry.server.state import State
 from tensorferry.server.tree import GRACE_S, ProcessTree, new_folder
 
-_MAX_FOLDER_CHARS = 40  # Ray puts its sockets two folders down
+_MAX_FOLDER_CHARS = 36  # Ray's sockets are three folders down
 _EVERY_INTERFACE = ("0.0.0.0", "::")
 _ENVELOPE_BYTES = 2**16
 _DRIVER_GRACE_S = GRACE_S + 15  # Ray itself takes some seconds to end
@@ -79,9 +81,10 @@ class RayServer(Server):
         folder = new_folder(_MAX_FOLDER_CHARS)
         try:
             State(chosen, os.getpid(), sys.prefix, "", None, on_ray=paths).write(folder)
-            (folder / driver.CONFIG_FILE).write_bytes(pickle.dumps(config))
+            _write_secret(folder / driver.CONFIG_FILE, pickle.dumps(config))
             if config.key:
-                (folder / KEY_FILE).write_text(json.dumps({"inference": {"key": config.key}}))
+                keys = json.dumps({"inference": {"key": config.key}})
+                _write_secret(folder / KEY_FILE, keys.encode())
             command = [sys.executable, "-u", "-m", driver.__name__]
             process = _Driver(command, folder, environment | _QUIET, on_line)
         except BaseException:
@@ -90,6 +93,8 @@ class RayServer(Server):
         process.is_local = cluster is None
         defaults = {d.model.name: d.model.version for d in deployments if d.is_default}
         super().__init__(archives, defaults, chosen, process)
+        if process.is_local:
+            self._publish_key()
 
     @property
     def management_address(self) -> str:  # type: ignore[override]
@@ -110,6 +115,8 @@ class RayServer(Server):
             head = f"[{head}]" if ":" in head else head
             self.address = f"{head}:{self.address.rpartition(':')[2]}"
             self.http_address = self.http_address.replace("//0.0.0.0:", f"//{head}:")
+        elif not self._links:
+            self._publish_key()
         return True
 
     def _warm_up(self) -> None:
@@ -135,6 +142,11 @@ class _Driver(ProcessTree):
         if drain or not self.is_local:
             self._launcher.terminate()
             self._launcher.wait(_DRIVER_GRACE_S)
+
+
+def _write_secret(path: Path, data: bytes) -> None:
+    path.touch(mode=0o600)
+    path.write_bytes(data)
 
 
 def _environment(settings: Settings, workers: int) -> dict[str, str]:

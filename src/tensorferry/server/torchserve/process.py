@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+from tensorferry import hosts
 from tensorferry.hosts.direct.registry import FOLDER_NAME, STOPPING
 from tensorferry.server import settings as server_settings
 from tensorferry.server import tree
@@ -22,6 +23,7 @@ from tensorferry.server.tree import GRACE_S, ProcessTree
 
 _LEAST_GRACE_S = 5
 _MAX_FOLDER_CHARS = 80
+_PROBES = Path(hosts.__file__).with_name("probes.py")  # importing it would import torch
 _START = ["--start", "--foreground", "--ncs", "--ts-config", "config.properties"]
 
 
@@ -64,4 +66,5 @@ def _install_hook(environment: Mapping[str, str], folder: Path) -> dict[str, str
     """Returns the environment variable that makes each worker run `worker_hook`."""
     (site := folder / HOOK_FOLDER).mkdir()
     shutil.copy(worker_hook.__file__, site / "sitecustomize.py")
+    shutil.copy(_PROBES, site / worker_hook.PROBES_FILE)
     return {"PYTHONPATH": os.pathsep.join(filter(None, [str(site), environment.get("PYTHONPATH")]))}

@@ -61,6 +61,7 @@ class TorchServeServer(Server):
             shutil.rmtree(folder, ignore_errors=True)
             raise
         super().__init__(archives, defaults, chosen, process)
+        self._publish_key()
         self.management_address = chosen["management_address"]
         self.metrics_address = chosen["metrics_address"]
         self._management = Management(chosen, folder)

@@ -1,4 +1,6 @@
-"""Prepares a TorchServe worker, whatever its handler: restores GPU names, and saves its error.
+"""Prepares a TorchServe worker, whatever its handler.
+
+It restores GPU names, saves the worker's error, and keeps probes from other kinds of handler.
 
 `process.py` installs this file as `sitecustomize`, so Python runs it first. It must not import
 tensorferry, as an archive carries a copy of its own.
@@ -11,10 +13,13 @@ import importlib.machinery
 import importlib.util
 import logging
 import os
+import runpy
 import sys
 from pathlib import Path
+from typing import Any
 
 VISIBLE, NAMES = "CUDA_VISIBLE_DEVICES", "TENSORFERRY_GPU_NAMES"
+PROBES_FILE = "probes.py"  # a copy of hosts/probes.py, beside this file
 
 _FOLDER = Path(__file__).parent
 _WORKER_SCRIPT = "model_service_worker.py"
@@ -79,6 +84,19 @@ def _prepare_worker() -> None:
     os.environ["PYTHONPATH"] = os.pathsep.join(_without_hook(entries))
 
 
+def _intercept_probes() -> None:
+    from ts.service import Service
+
+    set_socket = Service.set_cl_socket  # the worker calls this once its handler has loaded
+    intercept = runpy.run_path(str(_FOLDER / PROBES_FILE))["intercept"]
+
+    def set_socket_and_intercept(service: Any, connection: Any) -> None:
+        set_socket(service, connection)
+        intercept(service)
+
+    Service.set_cl_socket = set_socket_and_intercept
+
+
 def _run_shadowed_sitecustomize() -> None:
     # The user's sitecustomize may search sys.path for another, and must not find this file again.
     sys.path[:] = _without_hook(sys.path)
@@ -89,6 +107,11 @@ def _run_shadowed_sitecustomize() -> None:
 
 
 if __name__ == "sitecustomize":
-    if sys.argv[0].endswith(_WORKER_SCRIPT):
+    is_worker = sys.argv[0].endswith(_WORKER_SCRIPT)
+    if is_worker:
         _prepare_worker()
-    _run_shadowed_sitecustomize()
+    try:
+        _run_shadowed_sitecustomize()
+    finally:
+        if is_worker:  # last, as this imports torch
+            _intercept_probes()

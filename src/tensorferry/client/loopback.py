@@ -1,0 +1,146 @@
+"""Which of this user's servers listens on a loopback address, and where its key is.
+
+Any user of a host can listen on a free loopback address, such as [::1]:7070 beside a server on
+127.0.0.1:7070. So "loopback" alone says nothing about who gets a key. `serve` records the address
+that it binds. For plain `torchserve --start`, Linux's /proc shows which process listens.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import ipaddress
+import os
+import re
+import socket
+import struct
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from tensorferry.client.grpc.auth import is_localhost, is_loopback, without_port
+
+KEY_FILE = "key_file.json"
+ADDRESS_FILE = "address"  # beside the key file of `serve`: the IP address and port that it binds
+
+_FRONTEND = b"org.pytorch.serve.ModelServer"
+_LISTEN = "0A"
+
+
+class Endpoint(NamedTuple):
+    ip: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.ip}]:{self.port}" if ":" in self.ip else f"{self.ip}:{self.port}"
+
+    def takes_calls_to(self, called: Endpoint) -> bool:
+        """Whether a server that has bound this endpoint gets the connections to `called`."""
+        wildcards = ["::"] if ":" in called.ip else ["::", "0.0.0.0"]
+        return self.port == called.port and self.ip in (called.ip, *wildcards)
+
+
+class Frontend(NamedTuple):
+    """The Java process of a TorchServe."""
+
+    folder: Path  # where it was started, and so writes its keys
+    listeners: list[Endpoint]  # in the order in which it opened them
+
+
+def endpoint_of(address: str) -> Endpoint | None:
+    """Where calls to a loopback address go. None for any other address.
+
+    `localhost` is 127.0.0.1, unless this user's server on that port listens only on ::1.
+    """
+    port = address.rpartition(":")[2]
+    if not is_loopback(address) or not port.isdecimal():
+        return None
+    if not is_localhost(address):
+        return _parsed(address)
+    both = [Endpoint(ip, int(port)) for ip in ("127.0.0.1", "::1")]
+    return next((each for each in both if published_key(each) or frontend_at(each)), both[0])
+
+
+def key_finder(endpoint: Endpoint) -> Callable[[], Path | None]:
+    return functools.partial(_find_key_file, endpoint, Path(KEY_FILE).absolute())
+
+
+def _find_key_file(endpoint: Endpoint, nearby: Path) -> Path | None:
+    """The key file that `serve` has published for the endpoint, or `nearby` if that fits it."""
+    if published := published_key(endpoint):
+        return published
+    with contextlib.suppress(OSError):
+        keys, frontend = nearby.read_bytes(), frontend_at(endpoint)
+        if frontend and keys == (frontend.folder / KEY_FILE).read_bytes():
+            return nearby
+    return None
+
+
+def key_links() -> Path:
+    """The folder in which `serve` links its key files. Each link's name starts with the port."""
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
+    return Path(cache, "tensorferry", "keys")
+
+
+def published_key(endpoint: Endpoint) -> Path | None:
+    with contextlib.suppress(OSError):
+        for link in sorted(key_links().glob(f"{endpoint.port}[.@]*")):
+            key_file = link.resolve()
+            if (bound := bound_by(key_file)) and bound.takes_calls_to(endpoint):
+                return key_file
+    return None
+
+
+def bound_by(key_file: Path) -> Endpoint | None:
+    """The endpoint of the `serve` that wrote this key file, if that is this user's."""
+    with contextlib.suppress(OSError, ValueError):
+        # Once a server's folder is deleted, another user can make one of the same name.
+        if key_file.parent.stat().st_uid == os.geteuid():
+            return _parsed(key_file.with_name(ADDRESS_FILE).read_text())
+    return None
+
+
+def frontend_at(endpoint: Endpoint) -> Frontend | None:
+    """This user's TorchServe that listens on the endpoint."""
+    listening = dict(_own_listeners())
+    if not any(bound.takes_calls_to(endpoint) for bound in listening.values()):
+        return None
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):  # it has ended, or is another user's
+            if _FRONTEND in (process / "cmdline").read_bytes().split(b"\0"):
+                bound = [listening[name] for name in _open_files(process) if name in listening]
+                if any(each.takes_calls_to(endpoint) for each in bound):
+                    return Frontend(process / "cwd", bound)
+    return None
+
+
+def _open_files(process: Path) -> Iterator[str]:
+    """What each descriptor of a process refers to, in order. `process` is its folder in /proc."""
+    for link in sorted((process / "fd").iterdir(), key=lambda link: int(link.name)):
+        with contextlib.suppress(FileNotFoundError):
+            yield str(link.readlink())
+
+
+def _own_listeners() -> Iterator[tuple[str, Endpoint]]:
+    """This user's listening sockets, each with the name that a descriptor's link has for it."""
+    for table in ("tcp", "tcp6"):
+        with contextlib.suppress(OSError), Path("/proc/net", table).open() as rows:
+            next(rows, None)  # the heading
+            for row in rows:
+                _, local, _, state, _, _, _, user, _, inode, *_ = row.split()
+                if state == _LISTEN and int(user) == os.geteuid():
+                    yield f"socket:[{inode}]", _from_table(local)
+
+
+def _from_table(text: str) -> Endpoint:
+    """The kernel prints an address as 32-bit words in the machine's byte order."""
+    words, port = text.split(":")
+    packed = b"".join(struct.pack("=I", int(word, 16)) for word in re.findall(".{8}", words))
+    family = socket.AF_INET if len(packed) == 4 else socket.AF_INET6
+    # Java opens an IPv6 socket for an IPv4 address too.
+    return Endpoint(socket.inet_ntop(family, packed).removeprefix("::ffff:"), int(port, 16))
+
+
+def _parsed(address: str) -> Endpoint:
+    ip = ipaddress.ip_address(without_port(address))
+    return Endpoint(str(ip), int(address.rpartition(":")[2]))

@@ -1,0 +1,103 @@
+"""Probes of a handler that is not a TensorHandler, and keys, with and without `serve`."""
+
+import contextlib
+import shutil
+
+import psutil
+import pytest
+
+import tensorferry
+from benchmarks.archiver import archive
+from tensorferry import Client
+from tests.paths import PROBE, ROOT
+from tests.probing import assert_probes_fail_no_call, count, counting_archive, probe_in_every_way
+from tests.served.helpers import health
+from tests.stock_server import stock_server
+from tests.strangers import port_of, stranger
+
+
+@pytest.fixture(scope="module")
+def stock(tmp_path_factory):
+    store = tmp_path_factory.mktemp("stock")
+    archives = [
+        counting_archive(store),
+        archive(store, "probe", PROBE, config_file=store / "counting.yaml"),
+        store / "net.mar",
+    ]
+    shutil.copy(ROOT / "tests" / "data" / "release-0.1" / "net.mar", store)
+    with stock_server(*archives) as running:
+        yield running
+
+
+@pytest.fixture
+def address(stock, monkeypatch):
+    """Of the stock server, for a caller in the folder where that was started."""
+    monkeypatch.chdir(stock[1])
+    return stock[0]
+
+
+@contextlib.contextmanager
+def suspended(pid):
+    worker = psutil.Process(pid)
+    worker.suspend()
+    try:
+        yield
+    finally:
+        worker.resume()
+
+
+def assert_a_hung_worker_is_noticed(address):
+    with Client(address) as client:
+        with suspended(count(client, 1)["pid"]):
+            assert "no worker" in health("counting", "--address", address, "--timeout", "0.5")[1]
+            with pytest.raises(tensorferry.Timeout, match="not ready within"):
+                client.wait_ready("counting", 0.5)
+        assert count(client, 2)["double"] == 4
+
+
+def test_a_probe_fails_no_call_under_serve(server):
+    assert_probes_fail_no_call(server.address)
+
+
+def test_a_probe_does_not_reach_the_handler_under_serve(server, client):
+    before = count(client, 1)["batches"]
+    probe_in_every_way(server.address)
+    assert count(client, 1)["batches"] == before + 1
+
+
+def test_a_hung_worker_is_noticed_under_serve(server):
+    assert_a_hung_worker_is_noticed(server.address)
+
+
+@pytest.mark.torchserve
+def test_a_probe_fails_no_call_on_stock_torchserve(address):
+    assert_probes_fail_no_call(address)
+
+
+@pytest.mark.torchserve
+def test_a_hung_worker_is_noticed_on_stock_torchserve(address):
+    assert_a_hung_worker_is_noticed(address)
+
+
+@pytest.mark.torchserve
+def test_a_tensor_handler_answers_on_stock_torchserve(address):
+    with Client(address) as client:
+        assert list(client.signature("probe").inputs) == ["action", "argument"]
+        assert list(client.stream("probe", ("yield", [1, 2]))) == [1, 2]
+        assert client.signature("net").inputs
+        for model, version in [("absent", None), ("counting", "9"), ("a/b", None), ("", None)]:
+            with pytest.raises(tensorferry.ModelNotFound):
+                client.wait_ready(model, version=version)
+
+
+@pytest.mark.torchserve
+def test_stock_torchserves_key_goes_only_where_it_listens(address):
+    port = port_of(address)
+    with stranger("[::1]", port) as (beside, keys), stranger("127.0.0.1") as (elsewhere, more):
+        with Client(f"localhost:{port}") as client:
+            assert count(client, 2)["double"] == 4
+        assert keys == []
+        for other in (beside, elsewhere):
+            with Client(other) as client, pytest.raises(tensorferry.Unauthorized):
+                count(client, 2)
+    assert set(keys) == set(more) == {None}
