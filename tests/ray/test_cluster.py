@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import urllib.error
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -117,7 +118,13 @@ def test_a_killed_serve_takes_its_application_down(folder):
             assert application()["status"] == "RUNNING"
         finally:
             serving.kill()
-    assert eventually(lambda: not cluster.dashboard("api/serve/applications/")["proxies"], LONG_S)
+    assert eventually(has_no_proxies, LONG_S)
+
+
+def has_no_proxies():
+    with contextlib.suppress(urllib.error.HTTPError):  # asked just as Serve's controller ends
+        return not cluster.dashboard("api/serve/applications/")["proxies"]
+    return False
 
 
 def test_a_mistake_in_the_config_shows_in_rays_status(folder):
