@@ -16,7 +16,7 @@ import pytest
 
 import tensorferry
 from tensorferry.client.grpc.envelope import SERVICE
-from tests.served.helpers import eventually
+from tests.served.helpers import eventually, key_of
 from tests.strangers import grpc_listener, port_of
 
 DATA, RST_STREAM, CANCEL, INTERNAL_ERROR = 0, 3, 8, 2
@@ -68,41 +68,45 @@ def test_a_reset_is_not_too_large_and_is_tried_again(server, token, code):
         assert client.predict("probe", request) == request[1]
 
 
-def test_wait_ready_without_a_timeout_outlasts_a_gateways_deadline(server, token):
-    tries = itertools.count()
+@contextlib.contextmanager
+def gateway(server, check):
+    """Yields its address. It forwards each call, with the key, unless `check` aborts it."""
 
     def forward(request, context):
-        if next(tries) < 2:
-            context.abort(grpc.StatusCode.DEADLINE_EXCEEDED, "upstream timeout")
-        metadata = [("authorization", f"Bearer {token}")]
+        check(context)
+        metadata = [("authorization", f"Bearer {key_of(server)}")]
         return channel.unary_unary(f"{SERVICE}/Predictions")(request, metadata=metadata)
 
     with (
         grpc.insecure_channel(server.address) as channel,
         grpc_listener("127.0.0.1:0", forward) as port,
-        tensorferry.Client(f"127.0.0.1:{port}", timeout=None) as client,
     ):
+        yield f"127.0.0.1:{port}"
+
+
+def test_wait_ready_without_a_timeout_outlasts_a_gateways_deadline(server):
+    tries = itertools.count()
+
+    def check(context):
+        if next(tries) < 2:
+            context.abort(grpc.StatusCode.DEADLINE_EXCEEDED, "upstream timeout")
+
+    with gateway(server, check) as address, tensorferry.Client(address, timeout=None) as client:
         with pytest.raises(tensorferry.Timeout, match="no answer in time"):
             client.predict("probe", ("echo", 1))
         client.wait_ready("probe", timeout=None)
     assert next(tries) == 3
 
 
-def test_unauthenticated_is_a_refused_key(server, token):
+def test_unauthenticated_is_a_refused_key(server):
     current = {"token": "old"}
 
-    def forward(request, context):
+    def check(context):
         if dict(context.invocation_metadata())["authorization"] != "Bearer new":
             current["token"] = "new"
             context.abort(grpc.StatusCode.UNAUTHENTICATED, "Jwt is expired")
-        metadata = [("authorization", f"Bearer {token}")]
-        return channel.unary_unary(f"{SERVICE}/Predictions")(request, metadata=metadata)
 
-    with (
-        grpc.insecure_channel(server.address) as channel,
-        grpc_listener("127.0.0.1:0", forward) as port,
-    ):
-        address = f"127.0.0.1:{port}"
+    with gateway(server, check) as address:
         with tensorferry.Client(address, token=lambda: current["token"], retries=0) as client:
             assert client.predict("probe", ("echo", 1)) == 1
         with (
