@@ -1,15 +1,19 @@
 """Which version is the default, and when the model API is on."""
 
+import os
 import socket
 
 import pytest
 
 import tensorferry
+from benchmarks.archiver import archive
 from tensorferry import Error
+from tensorferry.archive.versions import put_in_store
 from tensorferry.files.mar import read_archive, version_order
 from tensorferry.server import settings as server_settings
 from tensorferry.server.store import default_versions
 from tests.direct.helpers import route
+from tests.paths import PROBE
 from tests.served.helpers import http, key_of
 
 
@@ -75,3 +79,16 @@ def test_the_model_api_needs_its_key_and_takes_no_url(server, archives):
     for source in (archives["2.0"].as_uri(), f"{server.metrics_address}/probe.mar"):
         assert register(source, key_of(server, "management")) >= 400
     assert list(server.status()["probe"]["versions"]) == ["1.0"]
+
+
+def test_git_hashes_are_served_and_rolled_back_in_the_order_they_were_packed(tmp_path):
+    (store := tmp_path / "store").mkdir()
+    for number, version in enumerate(["b5d0e7f", "f3a9c01", "07be2d4"]):
+        new = archive(tmp_path, "probe", PROBE, version)
+        os.utime(put_in_store(new, store, force=False, progress=False), (number, number))
+    with tensorferry.serve(store) as server:
+        assert route(server.client())["version"] == "07be2d4"
+        assert server.rollback("probe") == "f3a9c01"
+        assert server.rollback("probe") == "b5d0e7f"
+        server.deploy(store / "probe.mar")
+        assert route(server.client())["version"] == "07be2d4"

@@ -21,8 +21,8 @@ from tensorferry.files.mar import (
     DEFAULT_DELAY,
     MANIFEST,
     ArchiveFacts,
+    in_version_order,
     unpack,
-    version_order,
 )
 from tensorferry.hosts.direct.registry import FOLDER_NAME
 from tensorferry.server import settings as server_settings
@@ -60,7 +60,7 @@ def default_versions(
     """For each model: the one asked for, the one marked in the settings, or the highest."""
     asked = {name: str(version) for name, version in given.items()}  # 2.0 may come as a number
     versions: dict[str, list[str]] = {}
-    for archive in sorted(archives, key=lambda archive: version_order(archive.version)):
+    for archive in in_version_order(archives):
         versions.setdefault(archive.name, []).append(archive.version)
     for name, version in asked.items():
         if name not in versions:

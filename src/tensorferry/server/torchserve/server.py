@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tensorferry.client.health import Prober
 from tensorferry.errors import Error, ModelNotFound, Timeout, TooLarge
-from tensorferry.files.mar import ArchiveFacts, version_order
+from tensorferry.files.mar import ArchiveFacts, in_version_order
 from tensorferry.hosts.torchserve.reports import THREADS_VARIABLE
 from tensorferry.protocol import leases, segments
 from tensorferry.server import machine, store
@@ -134,14 +134,16 @@ def _prepare_folder(
     state.choices[EVERY_MODEL] = dict(sizes)
     entries: list[str] = []
     workers = 0
-    for archive in sorted(archives, key=lambda archive: version_order(archive.version)):
+    past_default: set[str] = set()
+    for archive in in_version_order(archives):
         entry, default = store.add(folder, state, archive, sizes), defaults[archive.name]
         if archive.version == default:
             entries.insert(0, entry)  # the version that loads first becomes the default
+            past_default.add(archive.name)
             workers += store.workers_for(archive, sizes, state) or os.cpu_count() or 1
         else:
             entries.append(entry)
-            if version_order(archive.version) < version_order(default):
+            if archive.name not in past_default:
                 state.history.setdefault(archive.name, []).append(archive.version)
     settings["load_models"] = ",".join(entries)
     state.write(folder)
