@@ -29,6 +29,7 @@ def archives(tmp_path_factory, linear):
     return {
         "probe": archive(store, "probe", PROBE, config_file=config),
         "steps": archive(store, "steps", TEST_HANDLERS / "steps.py", config_file=config),
+        "careless": archive(store, "careless", TEST_HANDLERS / "careless.py", config_file=config),
         "linear": tensorferry.pack(torch.jit.script(linear), name="linear", **packing),
     }
 

@@ -50,6 +50,17 @@ def test_each_caller_gets_its_own_rows(models, linear):
     torch.testing.assert_close(models.linear.together(*requests), [linear(x) for x in requests])
 
 
+def test_no_caller_gets_the_data_of_another_or_of_the_warmup(models):
+    assert models.careless.predict({"x": torch.ones(1, 64), "user": ""})["peak"] == 1
+    users = [f"user {number}" if number % 3 else "" for number in range(16)]
+    replies = models.careless.together(*({"x": torch.ones(1, 64), "user": u} for u in users))
+    assert [reply["user"] or "" for reply in replies] == users
+
+    long = [torch.rand(1, 1000) * number for number in range(1, 17)]
+    replies = models.careless.together(*({"x": x, "user": ""} for x in long))
+    torch.testing.assert_close([reply["y"] for reply in replies], [x / x.max() for x in long])
+
+
 def test_a_model_that_reuses_its_output_does_not_cross_answers(models):
     replies = models.probe.together(*(("scratch", number) for number in range(12)))
     assert [reply.tolist() for reply in replies] == [[number] * 3 for number in range(12)]

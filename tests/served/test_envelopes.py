@@ -102,3 +102,11 @@ def test_other_callers_are_served_as_ever(server, envelope):
     assert reply["outputs"] == [{**named, "name": "tensor", "data": [2, 4]}]
     assert ("id" in reply) == (envelope == "kservev2")
     assert "Traceback" not in server.log()
+
+
+def test_each_instance_gets_what_its_own_prepare_kept(tmp_path):
+    careless = archive(tmp_path, "careless", TEST_HANDLERS / "careless.py")
+    body = {"instances": [{"x": [1.0] * 64, "user": user} for user in "abc"]}
+    with tensorferry.serve(careless, settings={"service_envelope": "kserve"}) as server:
+        _, answer = post(server, body, "v1/models/careless:predict")
+    assert [each["user"] for each in answer["predictions"]] == ["a", "b", "c"]

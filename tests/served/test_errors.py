@@ -143,3 +143,8 @@ def test_an_existing_handlers_exceptions(client):
 def test_another_kind_of_handler_has_no_signature(client, model):
     with pytest.raises(tensorferry.Error, match=f'handler of (model )?"{model}"'):
         client.signature(model)
+
+
+def test_a_field_beside_the_message_is_refused(client):
+    with pytest.raises(tensorferry.InvalidInput, match='got "n" beside it'):
+        client.predict("probe", fields={"data": tensorferry.encode(("echo", 1)), "n": "3"})

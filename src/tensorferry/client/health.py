@@ -13,6 +13,7 @@ from tensorferry.client.replicas import KeyFile, Replicas
 from tensorferry.client.retries import QueueFull, RetryNow
 from tensorferry.client.runtimes import run_now
 from tensorferry.errors import InferenceError, InvalidInput, Timeout, quoted
+from tensorferry.protocol.service import PADDING_FIELD
 from tensorferry.wire.header import write_header
 
 _PAUSE_S = 0.01
@@ -34,7 +35,7 @@ class Prober:
     def ask(self, model: str, version: str | None, timeout: float | None, padding: int = 0) -> None:
         """Return if the handler answers, in whatever way. `padding` adds bytes to the request."""
         call, transport = Call(model, version, timeout), run_now(self._replicas.pick()).grpc
-        fields = {"data": _QUESTION, **({"padding": bytes(padding)} if padding else {})}
+        fields = {"data": _QUESTION, **({PADDING_FIELD: bytes(padding)} if padding else {})}
         # Retry on a full queue: it drains if the workers are busy, but not if they are dead.
         while call.left() > 0:
             try:

@@ -5,3 +5,5 @@ NAME = "org.pytorch.serve.grpc.inference.InferenceAPIsService"
 MODEL_NAME, MODEL_VERSION, INPUT = 1, 2, 3  # of PredictionsRequest
 KEY, VALUE = 1, 2  # of a map's entry
 PREDICTION = 1  # of PredictionResponse
+
+PADDING_FIELD = "padding"  # makes a probe large, and means nothing

@@ -16,7 +16,9 @@ from tensorferry.hosts.exchange import Exchange, body_in
 from tensorferry.hosts.torchserve.arrival import Repeated
 from tensorferry.interop.compression import inflate
 from tensorferry.interop.media_types import BINARY, JSON, MULTIPART, URL_ENCODED, media_type_of
+from tensorferry.protocol.clocks import STAMP_FIELD
 from tensorferry.protocol.failures import HTTP_STATUS, opens_as_json, reported_kind
+from tensorferry.protocol.service import PADDING_FIELD
 from tensorferry.runner.core import Runner
 from tensorferry.runner.request import Limit, Request
 from tensorferry.wire.decoder import decode
@@ -109,6 +111,9 @@ class ForeignReader:
 
     def read_grpc(self, exchange: FrontendExchange, fields: Mapping[str, Any]) -> Any:
         body = body_in(fields)
+        known = ("body" if "body" in fields else "data", STAMP_FIELD, PADDING_FIELD)
+        if others := [name for name in fields if name not in known]:
+            self._refuse_other_fields(others)
         if self._envelope and opens_as_json(body):  # KServe's wrapper can call by gRPC
             return self._plain.read(exchange, body, JSON, {})
         return body
@@ -132,9 +137,8 @@ class ForeignReader:
             return self._plain.read_form(exchange, parts, media_type, headers)
         # /invocations takes the model's name from its query.
         others = [name for name in parts if name not in (main, "model_name")]
-        reads_fields_itself = self._runner.own_hooks & {"handle", "preprocess"}
-        if (others or repeats) and not reads_fields_itself:
-            raise _beside_the_body(others or [main])
+        if others or repeats:
+            self._refuse_other_fields(others or [main])
 
         body = self._inflated(body, headers.get("content-encoding", "identity"))
         if is_tritons or "inference-header-content-length" in headers:
@@ -161,6 +165,11 @@ class ForeignReader:
         exchange.request.value = tensor_proto.read_tensor_proto(payload, self._max_bytes)
         exchange.translate = exchange.translate or as_tensor_proto
         return True
+
+    def _refuse_other_fields(self, names: list[str]) -> None:
+        reads_fields_itself = self._runner.own_hooks & {"handle", "preprocess"}
+        if not reads_fields_itself:
+            raise _beside_the_body(names)
 
     def _inflated(self, body: bytes, encoding: str) -> bytes:
         encoding = encoding.strip().lower()

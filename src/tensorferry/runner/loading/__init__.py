@@ -42,7 +42,9 @@ def load_model(
             with explaining_mismatch(path, kind):
                 return _TORCH_FORMATS[kind](path, device)
 
-    for config in [folder / "config.json", *sorted(folder.glob("*/config.json"))]:
+    # `pack` puts the model in "pretrained". An extra file or folder may hold a config.json too.
+    likeliest = [folder / "pretrained" / "config.json", folder / "config.json"]
+    for config in [*likeliest, *sorted(folder.glob("*/config.json"))]:
         if config.is_file():
             return load_pretrained(config.parent, settings).to(device).eval()
     if path is None:
