@@ -20,6 +20,12 @@ class Rotary(nn.Module):
         return angles, self.linear(self.norm(self.linear(angles.to(torch.float32))))
 
 
+class RotaryByProduct(Rotary):
+    def forward(self, positions):
+        angles = (positions[..., None] @ self.inv_freq[None]).cos()
+        return angles, self.linear(torch.einsum("bp,f->bpf", positions, self.inv_freq).cos())
+
+
 class Scales(nn.Module):
     def forward(self, x):
         return x / 1000
@@ -67,6 +73,42 @@ def test_layers_are_cast_and_the_rest_keeps_its_precision(form, dtype):
     assert {p.dtype for p in module.parameters() if p.ndim > 1} == {dtype}
 
 
+@pytest.mark.parametrize("form", ["eager", "exported", "compiled"])
+def test_a_product_that_no_layer_enters_keeps_its_precision(form):
+    model = RotaryByProduct().requires_grad_(False)
+    expected = model(POSITIONS)
+    options = {"examples": [POSITIONS[:, :8], POSITIONS[:, :12]], "dtype": "bfloat16"}
+
+    class Handler(tensorferry.TensorHandler):
+        def load(self, model_dir):
+            return model if form != "exported" else super().load(model_dir)
+
+    options |= {"model": model} if form == "exported" else {}
+    options |= {"compile": {"backend": "aot_eager"}} if form == "compiled" else {}
+    angles, output = tensorferry.load(Handler, **options).predict(POSITIONS)
+    torch.testing.assert_close(angles, expected[0])
+    assert output.dtype is torch.bfloat16
+    torch.testing.assert_close(output.float(), expected[1], atol=0.05, rtol=0)
+
+
+def test_finish_may_call_a_layer_and_a_layers_result_may_go_anywhere():
+    class Handler(tensorferry.TensorHandler):
+        def load(self, model_dir):
+            return nn.Linear(2, 2)
+
+        def forward(self, x):
+            x[x > 0] = self.model(x)[x > 0]
+            return x
+
+        def finish(self, output, value):
+            return self.model(output)
+
+    loaded = tensorferry.load(Handler, examples=[torch.ones(1, 2)], dtype="bfloat16")
+    layer, x = loaded.handler.model, torch.ones(1, 2)
+    torch.testing.assert_close(loaded.predict(x), layer(layer(x.bfloat16())))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize(
     "layer",
     [
@@ -79,10 +121,10 @@ def test_layers_are_cast_and_the_rest_keeps_its_precision(form, dtype):
         lambda: nn.Sequential(nn.ConvTranspose1d(3, 3, 1), nn.LayerNorm([3, 4])),
     ],
 )
-def test_torchs_layers_run_in_bfloat16(layer):
+def test_torchs_layers_run_in_half_precision(layer, dtype):
     model, x = layer().eval().requires_grad_(False), torch.rand(2, 3, 4)
     expected = model(x)
-    answer = served(model, x, "bfloat16").predict(x)
+    answer = served(model, x, dtype).predict(x)
     torch.testing.assert_close(answer, expected, atol=0.1, rtol=0, check_dtype=False)
 
 
@@ -102,6 +144,19 @@ def test_so_is_one_that_overflows_inside():
     with pytest.raises(InvalidInput, match="overflows float16"):
         loaded.predict(torch.full((1, 2), -60000.0))
     assert loaded.predict(torch.tensor([[torch.nan, 1]])).isnan()
+
+
+def test_even_if_a_later_step_hides_it():
+    class Chooses(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).argmax(1)
+
+    model = Chooses(1, 2, bias=False)
+    model.weight.data = torch.tensor([[100.0], [200.0]])
+    loaded = served(model, torch.ones(1, 1), "float16")
+    assert loaded.predict(torch.tensor([[10.0]])).tolist() == [1]
+    with pytest.raises(InvalidInput, match="overflows float16"):
+        loaded.predict(torch.tensor([[1000.0]]))
 
 
 def test_a_model_may_mean_to_give_infinities():

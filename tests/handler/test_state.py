@@ -1,9 +1,13 @@
 """Models that remember their calls, and models that were left in training mode."""
 
 import collections
+import functools
 import io
 import itertools
+import multiprocessing
+import queue
 import threading
+import time
 import types
 import warnings
 
@@ -220,6 +224,24 @@ class LargeArray:
         return torch.tensor(self.bank[12345])
 
 
+class InATable:
+    def __init__(self):
+        self.records = [{"total": 0} for _ in range(2000)]
+
+    def __call__(self, x):
+        self.records[77]["total"] += float(x.sum())
+        return torch.tensor(self.records[77]["total"])
+
+
+class InSharedMemory:
+    def __init__(self):
+        self.total = multiprocessing.Value("d")
+
+    def __call__(self, x):
+        self.total.value += float(x.sum())
+        return torch.tensor(self.total.value)
+
+
 class Hidden:
     """Its state is in a generator's frame, which cannot be saved."""
 
@@ -231,7 +253,7 @@ class Hidden:
 
 
 @pytest.mark.parametrize("batch_size", [1, 4])
-@pytest.mark.parametrize("kind", [Sums, LargeBuffer, LargeArray, Hidden])
+@pytest.mark.parametrize("kind", [Sums, LargeBuffer, LargeArray, Hidden, InATable, InSharedMemory])
 def test_state_that_cannot_be_put_back_is_loaded_again(kind, batch_size):
     class Handler(tensorferry.TensorHandler):
         def load(self, model_dir):
@@ -281,6 +303,31 @@ class PeakInAGlobal(PeakOnSelf):
         return output / PEAK
 
 
+@functools.cache
+def statistics():
+    return {"peak": 0}
+
+
+class PeakInASingleton(PeakOnSelf):
+    def load(self, model_dir):
+        statistics.cache_clear()
+        return nn.Identity()
+
+    def finish(self, output, value):
+        statistics()["peak"] = max(statistics()["peak"], output.max())
+        return output / statistics()["peak"]
+
+
+class PeakInAQueue(PeakOnSelf):
+    def load(self, model_dir):
+        self.peaks = queue.PriorityQueue()
+        return nn.Identity()
+
+    def finish(self, output, value):
+        self.peaks.put(-float(output.max()))
+        return output / -self.peaks.queue[0]
+
+
 class PeakInALibrarysObject(PeakOnSelf):
     def load(self, model_dir):
         self.config = transformers.GPT2Config(peak=0)
@@ -292,7 +339,9 @@ class PeakInALibrarysObject(PeakOnSelf):
 
 
 @pytest.mark.parametrize("batch_size", [1, 4])
-@pytest.mark.parametrize("kind", [PeakOnSelf, PeakInAGlobal, PeakInALibrarysObject])
+@pytest.mark.parametrize(
+    "kind", [PeakOnSelf, PeakInAGlobal, PeakInASingleton, PeakInAQueue, PeakInALibrarysObject]
+)
 def test_warmup_leaves_no_trace_in_the_handler(kind, batch_size, monkeypatch):
     monkeypatch.setitem(globals(), "PEAK", 0)
     loaded = tensorferry.load(kind, examples=[ONES[None] * 100], batch_size=batch_size)
@@ -315,6 +364,14 @@ def test_the_first_caller_gets_the_first_random_numbers():
         np.random.default_rng(5).random(),
     )
     assert "loaded again" not in said(loaded)[1]
+
+
+def test_a_reply_that_varies_is_no_reason_to_load_again():
+    class Handler(tensorferry.TensorHandler):
+        def load(self, model_dir):
+            return lambda x: time.time_ns()
+
+    assert "loaded again" not in said(tensorferry.load(Handler, examples=[ONES]))[1]
 
 
 def test_what_the_handlers_own_thread_did_meanwhile_stays():

@@ -23,7 +23,7 @@ _OUTLIER = 100  # times the typical magnitude, as a masked logit is
 
 @torch.inference_mode()
 def model_outputs(runner: Runner) -> dict[str, Any]:
-    """Each example's output from `forward`, as `finish` may turn a small error into a large one."""
+    """The parts of each example's output, before `finish` can make a small error a large one."""
     found = {}
     for name, message in runner.examples.items():
         torch.manual_seed(0)
@@ -31,7 +31,8 @@ def model_outputs(runner: Runner) -> dict[str, Any]:
         output = runner.forward(runner.prepared(value))
         if isinstance(output, Iterator):  # later values depend on the first
             output = list(itertools.islice(output, 1))
-        found[name] = outputs.copied(output)
+        leaves = comparable(outputs.copied(output)).items()
+        found[name] = {".".join(map(str, path)): leaf for path, leaf in leaves}
     return found
 
 
@@ -39,14 +40,14 @@ def check_drift(runner: Runner, uncast: Mapping[str, Any]) -> str:
     """Returns a note on the largest difference, or raises if the answers have gone wrong."""
     dtype = str(runner.settings.dtype).removeprefix("torch.")
     errors, shares, reshaped = [0.0], [0.0], False
-    for name, output in model_outputs(runner).items():
-        ours, theirs = comparable(output), comparable(uncast[name])
+    for name, ours in model_outputs(runner).items():
+        theirs = uncast[name]
         for path in ours.keys() | theirs.keys():
             a, b = _as_tensor(ours.get(path)), _as_tensor(theirs.get(path))
             if a is None or b is None or a.shape != b.shape:
                 reshaped |= a is not None or b is not None or ours.get(path) != theirs.get(path)
                 continue
-            part = f'output "{".".join(map(str, path))}"' if path else "the output"
+            part = f'output "{path}"' if path else "the output"
             if b.is_floating_point() or b.is_complex():
                 errors.append(_relative_error(a, b))
                 is_wrong = errors[-1] > _MAX_ERROR

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import gc
 import json
 import os
+import subprocess
 import sys
+import tempfile
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -30,6 +31,7 @@ from tensorferry.runner.loading.eager import builder
 from tensorferry.runner.loading.weights import fill
 from tensorferry.runner.settings import SECTION, Settings
 from tensorferry.wire.decoder import decode
+from tensorferry.wire.encoder import encode
 
 
 def load_service(folder: Path, batch_size: int, gpu_id: int | None) -> Any:
@@ -73,8 +75,8 @@ def _is_mentioned(folder: Path, names: dict[str, str]) -> bool:
 def _load(folder: Path, config_file: str) -> dict[str, Any]:
     """Load the archive as a worker would, which also runs its examples."""
     config = yaml.safe_load((folder / config_file).read_bytes())
-    uncast = _uncast_outputs(folder, folder / config_file, config)
-    gc.collect()  # two copies of the model may not fit
+    is_cast = (config.get(SECTION) or {}).get("dtype")
+    uncast = _uncast_outputs(config_file) if is_cast else None
     service = load_service(folder, config["batchSize"], first_gpu(config))
     if runner := _runner_in(service):
         if isinstance(uncast, str):
@@ -87,31 +89,33 @@ def _load(folder: Path, config_file: str) -> dict[str, Any]:
     return {}
 
 
-def _uncast_outputs(
-    folder: Path, config_file: Path, config: dict[str, Any]
-) -> dict[str, Any] | str | None:
+def _uncast_outputs(config_file: str) -> dict[str, Any] | str:
     """The examples' outputs without the setting `dtype`, or why there are none.
 
-    The model runs on the CPU, as uncast it may not fit the GPU.
+    They come from another process, as a handler may not bear being loaded twice in one.
     """
-    settings = config.get(SECTION) or {}
-    if not settings.get("dtype"):
-        return None
-    written = config_file.read_bytes()
-    kept = {key: value for key, value in settings.items() if key != "dtype"} | {"compile": False}
-    config_file.write_text(yaml.safe_dump({**config, SECTION: kept}))
-    try:
-        runner = _runner_in(load_service(folder, 1, None))
-        if runner is None:
-            return None
-        state = runner.snapshot()
-        found = model_outputs(runner)
-        state.restore(partly=True)
-        return found or "there is no example"
-    except Exception as error:
-        return f"the model does not run without it ({causes.summary(error)})"
-    finally:
-        config_file.write_bytes(written)
+    with tempfile.TemporaryDirectory(dir=Path.cwd().parent) as work:
+        report, saved = Path(work, "report.json"), Path(work, "outputs")
+        task = json.dumps(["uncast", config_file, str(saved)])
+        written = Path(config_file).read_bytes()
+        try:
+            subprocess.run([sys.executable, "-m", __spec__.name, report, task], check=False)
+        finally:
+            Path(config_file).write_bytes(written)
+        if saved.exists():
+            return decode(saved.read_bytes()) or "there is no example"
+        cause = json.loads(report.read_bytes())["error"] if report.exists() else "it crashed"
+        return f"the model does not run without it ({cause})"
+
+
+def _uncast(folder: Path, config_file: str, target: str) -> dict[str, Any]:
+    """The model runs on the CPU, as uncast it may not fit the GPU."""
+    config = yaml.safe_load((folder / config_file).read_bytes())
+    config[SECTION] |= {"dtype": None, "compile": False}
+    (folder / config_file).write_text(yaml.safe_dump(config))
+    runner = _runner_in(load_service(folder, 1, None))
+    Path(target).write_bytes(encode(model_outputs(runner) if runner else {}))
+    return {}
 
 
 def _runner_in(service: Any) -> Runner | None:
@@ -147,7 +151,11 @@ def _exit() -> NoReturn:
     os._exit(0)
 
 
-_TASKS: dict[str, Callable[..., dict[str, Any]]] = {"convert": _convert, "load": _load}
+_TASKS: dict[str, Callable[..., dict[str, Any]]] = {
+    "convert": _convert,
+    "load": _load,
+    "uncast": _uncast,
+}
 
 if __name__ == "__main__":
     try:

@@ -1,23 +1,28 @@
 """The setting `dtype`: layers compute in that dtype, and everything else stays in float32.
 
 Casting a whole model would also round what needs its precision, such as a table of frequencies or
-an input that is yet to be scaled. So only the layers' weights are cast, and autocast does the rest.
+an input that is yet to be scaled. So only the layers' weights are cast, and autocast converts what
+meets them.
 """
 
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tensorferry.errors import InvalidInput
 from tensorferry.runner import outputs
 from tensorferry.runner.loading.scripted import class_name
-from tensorferry.wire.tensors import is_tensor, map_tensors
-from tensorferry.wire.trees import leaves
+from tensorferry.wire.tensors import map_tensors
 
 _ADVICE = "Scale the input, or serve the model in bfloat16, which has float32's range"
+_LAYERS = ("linear", "addmm", "conv1d", "conv2d", "conv3d")
+_PRODUCTS = (*_LAYERS, "matmul", "rmatmul", "mm", "bmm", "mv", "baddbmm", "einsum", "tensordot")
 
 
 def cast_weights(model: torch.nn.Module, dtype: torch.dtype) -> None:
@@ -45,11 +50,22 @@ class Cast:
         self._device = device
         self.is_warming_up = True
         self._answers_are_finite = True
+        self._overflows: list[torch.Tensor] = []  # a flag for each layer, left on the device
 
-    def mode(self) -> contextlib.AbstractContextManager[Any]:
+    @contextlib.contextmanager
+    def mode(self, *, is_forward: bool = False) -> Iterator[None]:
         if self._dtype is torch.float32:
-            return contextlib.nullcontext()
-        return torch.autocast(self._device.type, self._dtype)
+            yield
+            return
+        if is_forward:
+            self._overflows = []
+        watched = self._overflows if is_forward and self._dtype is torch.float16 else None
+        with torch.autocast(self._device.type, self._dtype), _Mixed(self._device.type, watched):
+            yield
+
+    def has_overflowed(self) -> bool:
+        """Whether a layer has given an infinity in the latest pass, which a later step may hide."""
+        return bool(self._overflows) and bool(torch.stack(self._overflows).any())
 
     def inputs(self, value: Any) -> Any:
         return map_tensors(value, lambda t: t.float() if t.is_floating_point() else t)
@@ -63,24 +79,60 @@ class Cast:
 
     def check_output(self, output: Any, value: Any) -> None:
         """Refuse an overflow, unless the examples show that the model means to give infinities."""
-        if self._dtype is not torch.float16 or not self._answers_are_finite:
+        if self._dtype is not torch.float16:
             return
-        if _is_finite(outputs.plain(output)) or not _is_finite(value):
-            return
-        if not self.is_warming_up:
-            raise InvalidInput(
-                f"the model's answer to this request is not finite, as happens when a value "
-                f"overflows {self._name}. {_ADVICE}"
-            )
-        self._answers_are_finite = False
+        is_odd = self._answers_are_finite and not _is_finite(outputs.plain(output))
+        if self.is_warming_up:
+            self._answers_are_finite &= not is_odd
+        elif (is_odd or self.has_overflowed()) and _is_finite(value):
+            raise InvalidInput(f"a value overflows {self._name} on this request. {_ADVICE}")
 
     @property
     def _name(self) -> str:
         return str(self._dtype).removeprefix("torch.")
 
 
+class _Mixed(TorchFunctionMode):
+    """Corrects autocast, which knows nothing of which weights have been cast."""
+
+    def __init__(self, device: str, overflows: list[torch.Tensor] | None) -> None:
+        super().__init__()
+        self._device = device
+        self._overflows = overflows
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = _name_of(func)
+        if name in _PRODUCTS and all(t.dtype is torch.float32 for t in _floats((args, kwargs))):
+            with torch.autocast(self._device, enabled=False):  # no layer has a part in it
+                return func(*args, **kwargs)
+        if torch.compiler.is_compiling():
+            return func(*args, **kwargs)
+        try:
+            result = func(*args, **kwargs)
+        except RuntimeError:
+            floats = _floats((args, kwargs))
+            if len({tensor.dtype for tensor in floats}) < 2:
+                raise
+            # Autocast leaves some operators, such as `x[mask] = y`, with dtypes that differ.
+            dtype = floats[0].dtype
+            args, kwargs = tree_map_only(
+                torch.Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, (args, kwargs)
+            )
+            with torch.autocast(self._device, enabled=False):
+                return func(*args, **kwargs)
+        if self._overflows is not None and name in _LAYERS:
+            self._overflows.append(result.isinf().any())
+        return result
+
+
+def _name_of(function: Any) -> str:
+    """The same for `torch.matmul`, `Tensor.__matmul__` and an exported `aten.matmul.default`."""
+    return str(getattr(function, "__name__", "")).partition(".")[0].strip("_")
+
+
 def _floats(value: Any) -> list[torch.Tensor]:
-    tensors = filter(is_tensor, leaves(value).values())
+    tensors = [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
     return [t for t in tensors if t.is_floating_point() and t.element_size() > 1]
 
 

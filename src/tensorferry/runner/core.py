@@ -27,13 +27,15 @@ from tensorferry.runner.loading.aot import AotModel
 from tensorferry.runner.loading.records import Records
 from tensorferry.runner.request import Events, Request, Values
 from tensorferry.runner.settings import Settings
-from tensorferry.runner.state.reach import Reach
+from tensorferry.runner.state.parts import Depth
+from tensorferry.runner.state.reach import CHANNELS, Place, Reach
 from tensorferry.runner.state.sharing import Sharing
-from tensorferry.runner.state.snapshot import Depth, State
+from tensorferry.runner.state.snapshot import State
 from tensorferry.wire.header import remember
 from tensorferry.wire.signature import Signature, as_arguments
 from tensorferry.wire.tensors import map_tensors
 
+_NO_MODE = contextlib.nullcontext()
 _GUESSED_RANGE = (
     "That range is guessed from the embedding that the examples feed, and is enforced because a "
     "bad index would make the device unusable. If the model takes other values, declare the input "
@@ -74,7 +76,7 @@ class Runner:
         self.intake = Intake(adapt.ANYTHING)
         self._checked_forms: dict[object, None] = {}  # each `Request.form` that passed the check
         self.batcher = Batcher(on_cpu=handler.device.type == "cpu")
-        self.sharing = Sharing()
+        self.sharing = Sharing(dict, handler.device)
         self.passes_can_be_undone = True  # false if each writes to a tensor too large to copy
         self.cast = settings.dtype and Cast(settings.dtype, handler.device)
         self._has_reported_sharing = False
@@ -109,9 +111,12 @@ class Runner:
     def snapshot(self, depth: Depth = "usual") -> State:
         """All that the handler can reach, except what its own threads write to as they go."""
         targets = (vars(thread).get("_target") or thread.run for thread in threading.enumerate())
-        background = self._reach({"a thread": list(targets)}).written
-        places = self._reach({"self": self.handler}).places.values()
-        return State(places, depth, background)
+        threads = self._reach({"a thread": list(targets)})
+        channels = (k for k, place in threads.places.items() if isinstance(place.holder, CHANNELS))
+        return State(self.places(), depth, [*threads.written, *channels])
+
+    def places(self) -> list[Place]:
+        return list(self._reach({"self": self.handler}).places.values())
 
     def hooks(self) -> dict[str, Reach]:
         """What each hook can reach, if it does anything."""
@@ -150,8 +155,17 @@ class Runner:
     def prepared(self, value: Any) -> Any:
         if "prepare" not in self.own_hooks:
             return value
-        prepared = self.handler.prepare(value)
+        with self._precision():
+            prepared = self.handler.prepare(value)
         return dict(prepared) if isinstance(prepared, Mapping) else prepared
+
+    def finished(self, output: Any, value: Any) -> Any:
+        with self._precision():
+            return self.handler.finish(output, value)
+
+    def _precision(self) -> contextlib.AbstractContextManager[None]:
+        """Any hook may call a part of the model, whose weights `dtype` has cast."""
+        return self.cast.mode() if self.cast else _NO_MODE
 
     def forward(self, value: Any) -> Any:
         if not self.settings.gradients and not self.cast:
@@ -170,7 +184,7 @@ class Runner:
             if self.settings.gradients:
                 modes.enter_context(autograd.allowed())
             if self.cast:
-                modes.enter_context(self.cast.mode())
+                modes.enter_context(self.cast.mode(is_forward=True))
             yield
 
     def _call_hook(self, value: Any) -> Any:
@@ -201,7 +215,7 @@ class Runner:
         for request in requests:
             if self._may_start(request):
                 self._prepare(request, may_repeat=True, more_follow=request is not requests[-1])
-            if self._has_shared_data():
+            if self._has_shared_data(after_prepare=True):
                 self._complete(request, more_follow=True)
                 return
         groups = self.batcher.groups([request for request in requests if request.pending])
@@ -218,8 +232,8 @@ class Runner:
                 if calls_hooks and self._has_shared_data():
                     return
 
-    def _has_shared_data(self) -> bool:
-        changes = self.sharing.changes()
+    def _has_shared_data(self, *, after_prepare: bool = False) -> bool:
+        changes = self.sharing.changes(after_prepare=after_prepare)
         if changes and not self._has_reported_sharing:
             self._has_reported_sharing = True
             self.events.warn(
@@ -247,7 +261,7 @@ class Runner:
     def _input_for(self, request: Request, *, may_repeat: bool = False) -> Any:
         value = request.value
         # The hooks may change their input, which `finish` or a second `prepare` needs as it was.
-        if "finish" in self.own_hooks or (may_repeat and not self.sharing.is_empty):
+        if "finish" in self.own_hooks or (may_repeat and "prepare" in self.own_hooks):
             value = map_tensors(value, torch.clone)
         value = self.prepared(value)
         if self.cast:
@@ -280,7 +294,7 @@ class Runner:
     def _finish(self, request: Request, output: Any) -> Any:
         if self.cast:
             self.cast.check_output(output, request.input)
-        return self.handler.finish(output, request.value)
+        return self.finished(output, request.value)
 
     def _stream(self, request: Request) -> Values:
         """Run the hooks lazily, when the host starts to send this stream.
@@ -314,7 +328,10 @@ class Runner:
         inputs = [request.input for request in group.requests]
         started = time.perf_counter()
         try:
-            return group.plan.divide(self.forward(group.plan.join(inputs)), inputs)
+            output = self.forward(group.plan.join(inputs))
+            if self.cast and self.cast.has_overflowed():
+                raise OverflowError("a value does not fit float16")
+            return group.plan.divide(output, inputs)
         except (Exception, SystemExit) as error:
             cause = causes.summary(error)
             self.events.warn(

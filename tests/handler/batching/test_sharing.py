@@ -12,7 +12,7 @@ from tensorferry.wire.encoder import Message
 from tests.handler.asking import ask, outcome
 
 PREAMBLE = """
-import contextvars, os, threading, types
+import contextvars, functools, io, os, queue, threading, types
 import numpy as np, torch, tensorferry
 
 class Base(tensorferry.TensorHandler):
@@ -75,6 +75,22 @@ WAYS = {
     ),
     "a thread's own": ("L.tag = tag", "getattr(L, 'tag', 0)", "L = threading.local()"),
     "a context variable": ("V.set(tag)", "V.get(0)", "V = contextvars.ContextVar('tag')"),
+    "a singleton": (
+        "one()['tag'] = tag",
+        "one().get('tag', 0)",
+        "one = functools.cache(lambda: {})",
+    ),
+    "a queue": (
+        "q = Q; tag and q.put(tag)",
+        "Q.get() if Q.qsize() else 0",
+        "Q = queue.LifoQueue()",
+    ),
+    "a buffer": (
+        "B.seek(0); B.truncate(); B.write(str(tag))",
+        "int(B.getvalue() or 0)",
+        "B = io.StringIO()",
+    ),
+    "a large array": ("A[5, 7:8][:] = tag", "int(A[5, 7])", "A = np.zeros((640, 640))"),
     "the environment": ("os.environ['A_TAG'] = str(tag)", "int(os.environ.get('A_TAG', 0))", ""),
 }
 
@@ -230,6 +246,25 @@ def test_a_seed_from_the_request_steers_its_own_answer(handler):
     """
     expected = [torch.rand((), generator=torch.Generator().manual_seed(n)).item() for n in (2, 3)]
     assert ask(handler(body), request(2), request(3)) == expected
+
+
+@pytest.mark.parametrize(
+    ("table", "verdict"),
+    [
+        ("{n: {'n': n} for n in range(5000)}", "two hooks use T, which is too large"),
+        ("np.zeros(2**21)", "two hooks use T, which is too large"),
+        ("types.MappingProxyType({n: {'n': n} for n in range(5000)})", "share a pass"),
+        ("list(range(5000))", "share a pass"),
+    ],
+)
+def test_a_large_table_of_two_hooks_has_to_be_read_only(handler, table, verdict):
+    body = """
+    def prepare(self, value):
+        return value["x"] + len(T)
+    def finish(self, output, value):
+        return output - len(T)
+    """
+    assert verdict in handler(body, f"T = {table}").notes
 
 
 def test_counters_and_constants_do_not_stop_batching(handler):

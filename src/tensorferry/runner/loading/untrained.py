@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tensorferry.runner.state.snapshot import same_bits
+from tensorferry.runner.state.parts import same_bits
 from tensorferry.wire.trees import child_path, children, leaves
 
 # These have trained state that is not a parameter: packed weights, or running statistics.

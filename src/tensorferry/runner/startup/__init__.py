@@ -8,7 +8,6 @@ compilation. Last, it removes every trace of those runs.
 import gc
 import inspect
 
-import numpy as np
 import torch
 
 from tensorferry.runner.core import Runner
@@ -24,8 +23,8 @@ from tensorferry.runner.startup.examples import example_files, gather_examples, 
 from tensorferry.runner.startup.first_runs import run_first
 from tensorferry.runner.startup.placement import report_device
 from tensorferry.runner.state import State
-from tensorferry.runner.state.reach import Place
 from tensorferry.runner.state.sharing import Sharing
+from tensorferry.runner.state.snapshot import random_state
 from tensorferry.wire.encoder import encode
 from tensorferry.wire.signature import Signature
 
@@ -44,7 +43,7 @@ def start(runner: Runner, batch_size: int) -> None:
     if isinstance(runner.loaded, AotModel) and runner.examples:
         runner.loaded.load_code()
     if runner.batcher.plans:
-        runner.sharing = Sharing(runner.hooks)
+        runner.sharing = Sharing(runner.hooks, runner.handler.device)
     if runner.cast:
         runner.cast.is_warming_up = False
     runner.transfer.wait()  # a worker whose device has failed must not become ready
@@ -78,32 +77,28 @@ def _run_examples(runner: Runner, batch_size: int) -> bool:
     runner.warnings += filter(None, [train_mode_warning(handler.model, settings.method)])
     _take_examples(runner)
     loaded = runner.snapshot() if runner.examples else State(())
-    seeds = _random_generators(runner)
-    is_restored = not runner.examples or run_first(runner, loaded, seeds)
+    seeds = random_state(handler.device)
+    # Trials start from `set_up`, so that what the first call sets up is not made anew for each.
+    set_up, is_restored = run_first(runner, loaded) if runner.examples else (loaded, True)
     if isinstance(runner.loaded, AotModel):
         runner.loaded.finish_examples(sizes_are_declared=bool(signature.declared_inputs(runner)))
     with torch.inference_mode(), runner.transfer.unpinned():
-        signature.settle_signature(runner, loaded)
-        loaded.restore()
+        signature.settle_signature(runner, set_up)
+        set_up.restore()
         batchable = settle_batching(runner, batch_size) if batch_size > 1 else set()
     runner.notes += _notes_on_limits(runner, batch_size)
 
-    is_restored &= loaded.restore()
-    _compile(runner)
-    compiled = loaded if settings.compile is None else runner.snapshot()
+    latest = loaded
+    if settings.compile is not None:  # compiling is a change that has to stay
+        is_restored &= loaded.restore()
+        _compile(runner)
+        latest = runner.snapshot()
     _warm_up(runner, batch_size, batchable)
-    is_restored &= compiled.restore()
+    is_restored &= latest.restore()
     if not is_restored:  # for the globals of the modules that `load` has imported
         loaded.restore(partly=True)
     seeds.restore()
     return is_restored
-
-
-def _random_generators(runner: Runner) -> State:
-    generators = [torch.default_generator, np.random.random.__self__]  # type: ignore[attr-defined]
-    if runner.handler.device.type == "cuda":
-        generators += torch.cuda.default_generators
-    return State(Place("a random generator", generator) for generator in generators)
 
 
 def _take_examples(runner: Runner) -> None:

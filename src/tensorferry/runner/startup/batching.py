@@ -30,7 +30,7 @@ from tensorferry.runner.loading.onnx import OnnxModel
 from tensorferry.runner.precision import without_tf32
 from tensorferry.runner.startup.first_runs import other_request
 from tensorferry.runner.state import State
-from tensorferry.runner.state.sharing import Sharing
+from tensorferry.runner.state.sharing import PASS_DATA_ON, Sharing
 from tensorferry.wire import trees
 from tensorferry.wire.decoder import decode
 from tensorferry.wire.signature import BATCH
@@ -41,7 +41,6 @@ _DEVICE, _SETTINGS, _EXAMPLES = "kind of device", "set of settings", "set of exa
 # Raised when the examination gets stricter, so that older verdicts are not trusted.
 _EXAMINATION = {"version of the examination": 2}
 _EVERY_BATCH_SIZE_UP_TO = 8
-_PASS_DATA_ON = "To batch them, have prepare return that data, or take it from finish's value"
 
 
 class _Example(NamedTuple):
@@ -96,7 +95,7 @@ def _why_not_examined(runner: Runner) -> str | None:
     if not runner.examples:
         return "there is no example to show that batching is safe"
     if reason := _data_between_hooks(runner):
-        return f"{reason}. {_PASS_DATA_ON}"
+        return reason
     if settings.batching == "always":
         return None
     if settings.method == "generate" and hugging_face.is_pretrained(runner.handler.model):
@@ -111,32 +110,24 @@ def _why_not_examined(runner: Runner) -> str | None:
 
 def _data_between_hooks(runner: Runner) -> str | None:
     """Look at the hooks' code, and then at what they write while they run one request."""
-    if obstacle := Sharing(runner.hooks).obstacle():
+    sharing = Sharing(runner.hooks, runner.handler.device)
+    if obstacle := sharing.obstacle():
         return obstacle
-    if not runner.own_hooks & {"prepare", "finish"}:
-        return None
-    # The first request is not looked at, as it may fill a cache.
-    for message in (next(iter(runner.examples.values())), other_request(runner)):
-        sharing, writer = Sharing(runner.hooks), None
-        if sharing.is_empty:
-            return None
-        with contextlib.suppress(Exception):
-            value, _ = runner.intake.admit(decode(message))
+    changes: dict[str, list[str]] = {}
+    if runner.own_hooks & {"prepare", "finish"}:
+        with contextlib.suppress(Exception):  # the request may be invalid
+            value, _ = runner.intake.admit(decode(other_request(runner)))
+            sharing.begin()
             prepared = runner.prepared(copy.deepcopy(value))
-            writer = _writer("prepare", sharing)
+            changes["prepare"] = sharing.changes(after_prepare=True)
             output = runner.forward(prepared)
-            writer = writer or _writer("forward", sharing)
-            runner.handler.finish(output, value)
-    return writer
-
-
-def _writer(hook: str, sharing: Sharing) -> str | None:
-    changes = sharing.changes()
-    return (
-        f"{hook} keeps data in {listed(changes, 3)}, which another hook can read"
-        if changes
-        else None
-    )
+            changes["forward"] = sharing.changes()
+            runner.finished(output, value)
+    for hook, places in changes.items():
+        if places:
+            finding = f"{hook} keeps data in {listed(places, 3)}, which another hook can read"
+            return f"{finding}. {PASS_DATA_ON}"
+    return None
 
 
 def _with_sizes(
@@ -193,7 +184,7 @@ class _Undisturbed:
         if self._state is None or self._state.changes():
             self._state = State(runner.hooks()["forward"].places.values(), "quick")
         with contextlib.ExitStack() as stack:
-            stack.callback(self._state.restore)
+            stack.callback(self._state.restore, partly=True)
             stack.enter_context(dispatch.uncompiled())
             stack.enter_context(runner.transfer.unpinned())
             if runner.bad_index_is_fatal:

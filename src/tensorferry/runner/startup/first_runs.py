@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from tensorferry.errors import Error, listed
@@ -25,29 +26,27 @@ _ONLY_ONCE = (
 )
 
 
-def run_first(runner: Runner, loaded: State, seeds: State) -> bool:
-    """Returns whether restoring those two snapshots brings back the model's first answer."""
+def run_first(runner: Runner, loaded: State) -> tuple[State, bool]:
+    """Returns the state after one example, and whether `loaded` holds all that examples change."""
     (name, message), *others = runner.examples.items()
     first = _reply(runner, name, message)
     runner.first_outputs = first
     is_changed = bool(loaded.changes())
     is_reset = loaded.restore()
     try:
-        is_repeatable = agree(_reply(runner, name, message), first)
+        varies = not agree(_reply(runner, name, message), first) and is_reset
     except Error as error:
         raise Error(f"{error}. {_ONLY_ONCE}") from None
-    is_random = is_reset and not is_repeatable
-    if is_random:
-        loaded.restore()
-        seeds.restore()
-        is_repeatable = agree(_reply(runner, name, message), first)
-    if is_random and not runner.warnings:
+    if varies and not runner.warnings:
         runner.warnings.append(_VARIES)
+    after_one = runner.snapshot() if is_changed else loaded
     if is_changed:
-        _report_state(runner, loaded, None if is_random else first)
+        _report_state(runner, loaded, after_one, None if varies else first)
     for name, message in others:
         run_example(runner, name, message)
-    return is_repeatable
+    # How far an iterator has come cannot be saved, so it may be why the answer varies.
+    has_iterator = varies and any(isinstance(p.holder, Iterator) for p in runner.places())
+    return after_one, not has_iterator
 
 
 def other_request(runner: Runner) -> bytes:
@@ -58,17 +57,16 @@ def other_request(runner: Runner) -> bytes:
     return encode(variant(decode(first), Window(0, 1), seed=0, all_integers=False))
 
 
-def _report_state(runner: Runner, loaded: State, first: Any) -> None:
+def _report_state(runner: Runner, loaded: State, after_one: State, first: Any) -> None:
     """Tell the user if the model keeps state between calls.
 
     State keeps changing with further requests. A cache, such as a table of positions, is filled
     once and is not reported.
     """
     name, message = next(iter(runner.examples.items()))
-    after_one, affects_answers = runner.snapshot(), False
+    affects_answers = False
     with contextlib.suppress(Error):
         affects_answers = first is not None and not agree(_reply(runner, name, message), first)
-        loaded.restore()
         for _ in range(2):
             run_example(runner, name, other_request(runner))
     kept = after_one.changes() or (loaded.changes() if affects_answers else [])

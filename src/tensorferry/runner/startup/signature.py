@@ -140,4 +140,4 @@ def _reply_to(runner: Runner, inputs: dict[str, Any]) -> Any:
         output = next(output, _NOTHING)
         if output is _NOTHING:
             return {}
-    return decode(encode(outputs.sendable(runner.handler.finish(output, value), None)))
+    return decode(encode(outputs.sendable(runner.finished(output, value), None)))

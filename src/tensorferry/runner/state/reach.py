@@ -13,13 +13,16 @@ import dataclasses
 import functools
 import inspect
 import io
+import marshal
 import queue
 import socket
 import sys
 import sysconfig
 import threading
 import types
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
+from multiprocessing.sharedctypes import SynchronizedBase
 from typing import Any, NamedTuple, Optional
 
 import numpy as np
@@ -45,8 +48,19 @@ _LIVE = (
     socket.socket,
     io.IOBase,
 )
+# Of those, hooks may hand each other data in these, whose contents a snapshot can read.
+CHANNELS = (
+    queue.Queue,
+    queue.SimpleQueue,
+    threading.Event,
+    io.StringIO,
+    io.BytesIO,
+    SynchronizedBase,
+)
+CACHED_FUNCTION: Any = type(functools.cache(len))
+_LARGE_TABLE = 1024  # items
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
-_WRITABLE = (*CONTAINERS, queue.Queue, queue.SimpleQueue, contextvars.ContextVar)
+_WRITABLE = (*CONTAINERS, *CHANNELS, contextvars.ContextVar)
 _WRITING_METHODS = (
     *("append", "appendleft", "extend", "insert", "add", "update", "setdefault"),
     *("pop", "popleft", "clear", "remove", "put", "set"),
@@ -114,12 +128,24 @@ class Reach:
                 self._visit_attributes(label, vars(value))
         elif isinstance(value, type):
             self._visit_class(label, value)
+        elif isinstance(value, CHANNELS) or table_digest(value) is not None:
+            self._add(Place(label, value))
+        elif isinstance(value, CACHED_FUNCTION):
+            self._visit_cache(label, value)
         elif self._may_hold_state(value):
             self._add(Place(label, value))
             self._waiting += _held_by(label, value)
             if not isinstance(value, torch.jit.ScriptModule) and _namespace(value) is not None:
                 self._visit_attributes(label, vars(value))
-            self._visit_class(label, type(value), value)
+            self._visit_class(label, type(value))
+
+    def _visit_cache(self, label: str, cached: Any) -> None:
+        function = cached.__wrapped__
+        self._waiting.append((label, function))
+        if self._is_own(function.__module__, function.__code__.co_filename):
+            self._add(Place(f"the cache of {function.__name__}", cached))
+            if cached.cache_info().currsize and not inspect.signature(function).parameters:
+                self._waiting.append((f"{label}()", cached()))  # a singleton, made already
 
     def _visit_attributes(self, label: str, namespace: dict[str, Any]) -> None:
         self._add(Place(label, namespace))
@@ -129,7 +155,7 @@ class Reach:
             if not isinstance(item, PLAIN) and name != "__builtins__"
         )
 
-    def _visit_class(self, label: str, kind: type, instance: Any = None) -> None:
+    def _visit_class(self, label: str, kind: type) -> None:
         """All of the instance is reached already, so only its class's globals can add anything."""
         for own in filter(self._is_own_class, kind.__mro__):
             if not self._is_new((id(own), "class"), own):
@@ -281,6 +307,23 @@ def member_of(holder: Any, name: str | None) -> Any:
     return (vars(holder) if isinstance(holder, type) else holder).get(str(name), _ABSENT)
 
 
+def table_digest(value: Any) -> int | None:
+    """A checksum of a large table of plain records, which would take too long to go through."""
+    if (
+        not isinstance(value, (*CONTAINERS, tuple))
+        or _is_proxy(value)
+        or len(value) <= _LARGE_TABLE
+    ):
+        return None
+    records = dict.values(value) if isinstance(value, dict) else value
+    if not isinstance(next(iter(records)), (*CONTAINERS, tuple)):
+        return None
+    try:
+        return zlib.crc32(marshal.dumps(list(records), 2))  # later formats count references
+    except ValueError:  # it holds other objects
+        return None
+
+
 def is_absent(member: Any) -> bool:
     return member is _ABSENT
 
@@ -327,7 +370,8 @@ def _is_proxy(value: Any) -> bool:
 
 def _has_plain_attributes(value: Any) -> bool:
     """False for the objects whose methods work on contents that are not attributes."""
-    opaque = (*CONTAINERS, tuple, torch.Tensor, np.ndarray, torch.jit.ScriptModule, ExportedModel)
+    models = (torch.jit.ScriptModule, ExportedModel)
+    opaque = (*CONTAINERS, *CHANNELS, *models, tuple, torch.Tensor, np.ndarray)
     return not isinstance(value, opaque) and (
         isinstance(value, type) or _namespace(value) is not None
     )
