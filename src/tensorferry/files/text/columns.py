@@ -18,16 +18,17 @@ _PUNCTUATION = re.compile(r"[,;|\t]")
 
 
 class Heading(NamedTuple):
-    """The words around a table's numbers. `headers` and `comments` have one for each column."""
+    """The words around a table's numbers. `headers` and `commented` have one for each column."""
 
     headers: list[Names]  # the likeliest first, as a title or a row of units can look like one
-    comments: list[Names]  # np.savetxt writes its header as a comment
+    commented: Names | None  # np.savetxt writes its header as a comment
+    comments: list[Names]  # all of them, in cells
     title: Row | None  # the last line of words above the numbers
     labels: list[str]  # of the rows
 
     @property
     def names(self) -> Names | None:
-        return next(iter(self.headers or self.comments), None)
+        return next(iter(self.headers), self.commented)
 
 
 def heading_of(
@@ -42,9 +43,10 @@ def heading_of(
     if len(full) > 1:  # each row may hold a part of the name, as in a pandas MultiIndex
         headers.append(tuple(map(" ".join, zip(*full))))
     headers.sort(key=_is_unlikely)
-    split = (_cells_of(comment, separator) for comment in reversed(comments))
-    remarks = [cells for cells in split if len(cells) == width > 1 and all(map(_is_name, cells))]
-    return Heading(headers, remarks, above[-1] if above else None, labels)
+    texts = [comment.strip().removeprefix("#") for comment in reversed(comments)]
+    commented = next((_cells_of(text) for text in texts if _is_header(text, width, separator)), None)
+    title = above[-1] if above else None
+    return Heading(headers, commented, list(map(_cells_of, texts)), title, labels)
 
 
 def column_order(heading: Heading, expected: Names) -> list[int] | None:
@@ -53,11 +55,13 @@ def column_order(heading: Heading, expected: Names) -> list[int] | None:
         if order := order_of(names, expected):
             return order
     if heading.headers:
-        raise other_columns(heading.headers[0], expected)
+        raise InvalidInput(_difference(heading.headers[0], expected))
     for names in heading.comments:
-        if _share_a_name(names, expected):
-            raise other_columns(names, expected)
-    if _share_a_name(heading.labels, expected):
+        if names == heading.commented or 2 * _count_among(names, expected) >= len(names) > 0:
+            raise InvalidInput(
+                f"{_difference(names, expected)}. If the comment is no header, add one below it"
+            )
+    if _count_among(heading.labels, expected):
         raise InvalidInput(
             f"expected {listed(expected)} as columns, got them as rows; transpose the table"
         )
@@ -83,7 +87,7 @@ def order_of(names: Sequence[str], expected: Sequence[str]) -> list[int] | None:
     return None
 
 
-def other_columns(names: Sequence[str], expected: Sequence[str]) -> InvalidInput:
+def _difference(names: Sequence[str], expected: Sequence[str]) -> str:
     got = set(map(_folded, names))
     wanted = set(map(_folded, expected))
     problems = []
@@ -92,26 +96,31 @@ def other_columns(names: Sequence[str], expected: Sequence[str]) -> InvalidInput
     if surplus := [name for name in names if _folded(name) not in wanted]:
         problems.append(f"surplus {listed(surplus)}{suggestion(surplus[0], missing)}")
     problem = "; ".join(problems) or f"got {listed(names)}, which cannot be put in order"
-    return InvalidInput(f"columns: {problem}. Expected {listed(expected)}")
+    return f"columns: {problem}. Expected {listed(expected)}"
 
 
 def _is_unlikely(names: Names) -> bool:
     return len(set(names)) < len(names) or all(map(_UNIT.fullmatch, names))
 
 
-def _cells_of(comment: str, separator: str) -> Names:
-    text = comment.strip().removeprefix("#")
-    is_spaced = separator == " " and not _PUNCTUATION.search(text)
-    cells = text.split() if is_spaced else _PUNCTUATION.split(text)
+def _cells_of(comment: str) -> Names:
+    cells = _PUNCTUATION.split(comment) if _PUNCTUATION.search(comment) else comment.split()
     return tuple(cell.strip().strip('"') for cell in cells)
 
 
-def _is_name(cell: str) -> bool:
-    return bool(cell) and not is_number(cell)
+def _is_header(comment: str, width: int, separator: str) -> bool:
+    """Whether a comment has a name for each column, and does not read as a remark."""
+    cells = _cells_of(comment)
+    if _PUNCTUATION.search(comment):
+        is_remark = ", " in comment and any(" " in cell for cell in cells)
+    else:
+        is_remark = separator != " "
+    are_names = all(cells) and not any(map(is_number, cells))
+    return len(cells) == width > 1 and are_names and not is_remark
 
 
-def _share_a_name(names: Iterable[str], expected: Names) -> bool:
-    return not set(map(_folded, expected)).isdisjoint(map(_folded, names))
+def _count_among(names: Iterable[str], expected: Names) -> int:
+    return len(set(map(_folded, expected)).intersection(map(_folded, names)))
 
 
 def _folded(name: str) -> str:
