@@ -27,12 +27,13 @@ class Detector(tensorferry.TensorHandler):
         self.processor = AutoImageProcessor.from_pretrained(
             model.name_or_path, trust_remote_code=init.get("trust_remote_code") is True
         )
+        self.dtype = model.dtype  # a batch is faster if `prepare` does not touch the network
         return model
 
     def prepare(self, value: dict[str, Any]) -> Any:
         images = list(value["images"].numpy())
         pixels = self.processor(images, input_data_format="channels_first", return_tensors="pt")
-        return pixels.to(self.model.dtype)
+        return pixels.to(self.dtype)
 
     def finish(self, output: Any, value: dict[str, Any]) -> Any:
         """For each image: scores, labels, their names, and boxes as (left, top, right, bottom)."""

@@ -20,6 +20,7 @@ class Dinov2(tensorferry.TensorHandler):
         self.processor = AutoImageProcessor.from_pretrained(
             model.name_or_path, trust_remote_code=init.get("trust_remote_code") is True
         )
+        self.dtype = model.dtype  # a batch is faster if `prepare` does not touch the network
         return model.base_model  # without any classification head
 
     def prepare(self, value: Any) -> dict[str, torch.Tensor]:
@@ -27,7 +28,7 @@ class Dinov2(tensorferry.TensorHandler):
         if not (is_pixels and value.ndim == 3 and value.shape[2] == 3):
             raise tensorferry.InvalidInput("expected a uint8 image of shape [height, width, 3]")
         options = {"input_data_format": "channels_last", "return_tensors": "pt"}
-        return dict(self.processor(value.numpy(), **options).to(self.model.dtype))
+        return dict(self.processor(value.numpy(), **options).to(self.dtype))
 
     def examples(self) -> list[torch.Tensor]:
         return [torch.zeros(480, 640, 3, dtype=torch.uint8)]

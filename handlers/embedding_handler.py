@@ -14,6 +14,7 @@ that requests can share a batch.
 
 from __future__ import annotations
 
+import copy
 from pathlib import Path
 from typing import Any
 
@@ -46,12 +47,19 @@ class Embedder(tensorferry.TensorHandler):
             trust_remote_code=trusted,
             model_kwargs=init,
         )
+        # For such a model, the library would open any text that looks like a path or a URL.
+        if media := [kind for kind in ("image", "audio", "video") if kind in model.modalities]:
+            raise tensorferry.Error(f"expected a model for text only, got one that takes {media}")
         if (network := model.transformers_model) and (folder / "config.json").is_file():
             # The library fills in missing weights at random. It never uses BERT's pooler.
             options = {"config": network.config, "output_loading_info": True}
             missing = network.from_pretrained(folder, **options)[1]["missing_keys"]
             if used := sorted(key for key in missing if not key.startswith("pooler.")):
                 raise tensorferry.Error(f"the weights lack {', '.join(used[:5])}")
+        # In a batch, all that two hooks share is checked after each request, which is slow for a
+        # whole network. So `prepare` gets a copy of its own, with None for each weight.
+        no_weights = dict.fromkeys(map(id, model.parameters()))
+        self.tokenize = copy.deepcopy(model, no_weights).preprocess
         return model.eval()
 
     def prepare(self, value: dict[str, Any]) -> dict[str, Any]:
@@ -63,9 +71,9 @@ class Embedder(tensorferry.TensorHandler):
         options = {"prompt": self.model.prompts.get(name or self.model.default_prompt_name)}
         if name in ("query", "document"):  # a model may have other layers or lengths for each
             options["task"] = name
-        tokens = dict(self.model.preprocess(texts, **options))
+        tokens = dict(self.tokenize(texts, **options))
         if "attention_mask" in tokens and not value.get("truncate"):
-            whole = self.model.preprocess(texts, processing_kwargs=UNCUT, **options)
+            whole = self.tokenize(texts, processing_kwargs=UNCUT, **options)
             longest, index = whole["attention_mask"].sum(1).max(0)
             if longest > (limit := tokens["attention_mask"][index].sum()):
                 raise InvalidInput(

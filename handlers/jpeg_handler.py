@@ -47,6 +47,7 @@ class Classifier(tensorferry.TensorHandler):
         self.processor = AutoImageProcessor.from_pretrained(
             model.name_or_path, trust_remote_code=init.get("trust_remote_code") is True
         )
+        self.dtype = model.dtype  # a batch is faster if `prepare` does not touch the network
         return model
 
     def prepare(self, value: bytes) -> Any:
@@ -56,7 +57,7 @@ class Classifier(tensorferry.TensorHandler):
             raise tensorferry.InvalidInput("expected a JPEG or a PNG, got another format") from None
         except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
             raise tensorferry.InvalidInput(f"expected a whole JPEG or PNG: {error}") from None
-        return self.processor(image, return_tensors="pt").to(self.model.dtype)
+        return self.processor(image, return_tensors="pt").to(self.dtype)
 
     def finish(self, output: Any, value: bytes) -> dict[str, list[str] | torch.Tensor]:
         scores = scores_from(output.logits[0].float(), self.model.config.problem_type)

@@ -13,6 +13,7 @@ The handler takes the steps of `predict` one by one, so that requests can share 
 
 from __future__ import annotations
 
+import copy
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +46,9 @@ class Reranker(tensorferry.TensorHandler):
             trust_remote_code=trusted,
             model_kwargs=init,
         )
+        # For such a model, the library would open any text that looks like a path or a URL.
+        if media := [kind for kind in ("image", "audio", "video") if kind in model.modalities]:
+            raise tensorferry.Error(f"expected a model for text only, got one that takes {media}")
         if (count := model.num_labels) != 1:
             raise tensorferry.Error(f"expected a model that gives one score, got {count} labels")
         # To a model that is no cross-encoder, the library adds a head with random weights.
@@ -53,6 +57,10 @@ class Reranker(tensorferry.TensorHandler):
         if missing := sorted(report["missing_keys"]):
             raise tensorferry.Error(f"expected a cross-encoder, but the weights lack {missing[:5]}")
         self.has_token_types = "token_type_ids" in model.preprocess([("query", "passage")])
+        # In a batch, all that two hooks share is checked after each request, which is slow for a
+        # whole network. So `prepare` gets a copy of its own, with None for each weight.
+        no_weights = dict.fromkeys(map(id, model.parameters()))
+        self.tokenize = copy.deepcopy(model, no_weights).preprocess
         return model.eval()
 
     def prepare(self, value: dict[str, Any]) -> dict[str, Any]:
@@ -61,9 +69,9 @@ class Reranker(tensorferry.TensorHandler):
             raise InvalidInput("expected passages to be a list of one or more str")
         pairs = [(value["query"], passage) for passage in passages]
         prompt = self.model.prompts.get(self.model.default_prompt_name)
-        tokens = dict(self.model.preprocess(pairs, prompt))
+        tokens = dict(self.tokenize(pairs, prompt))
         if not value.get("truncate"):
-            whole = self.model.preprocess(pairs, prompt, processing_kwargs=UNCUT)
+            whole = self.tokenize(pairs, prompt, processing_kwargs=UNCUT)
             longest, index = whole["attention_mask"].sum(1).max(0)
             if longest > (limit := tokens["attention_mask"][index].sum()):
                 raise InvalidInput(

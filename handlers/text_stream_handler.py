@@ -25,6 +25,8 @@ from transformers import AutoTokenizer
 import tensorferry
 from tensorferry import InvalidInput
 
+GREEDY = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1}
+
 
 def generated(model: Any, prompt: list[int], **options: Any) -> Generator[int, None, None]:
     """Each new token of `model.generate`, which runs in a thread until this generator is closed."""
@@ -90,7 +92,7 @@ class TextStream(tensorferry.TensorHandler):
         so_far = list(ids) if continues else []
         sent = len(self.decode(so_far))
         options = {"max_new_tokens": max_tokens, "eos_token_id": self.end_tokens or None}
-        tokens = generated(self.model, ids, do_sample=False, num_beams=1, **options)
+        tokens = generated(self.model, ids, **GREEDY, **options)
         with contextlib.closing(tokens):
             for token in tokens:
                 if token in self.end_tokens:

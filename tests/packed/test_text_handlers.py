@@ -28,6 +28,7 @@ def assert_pads(model):
     note = runner_of(model.handler).notes[0]
     assert "share a pass" in note
     assert "padded" in note
+    tiny.assert_only_forward_has_the_weights(model)
 
 
 @pytest.mark.hub
@@ -93,6 +94,17 @@ def test_random_weights_are_not_served(tmp_path):
     safetensors.torch.save_file(weights, tmp_path / "model.safetensors")
     with pytest.raises(Error, match=r"the weights lack encoder\.layer\.0\.output\.dense\.weight"):
         loaded("embedding", tmp_path)
+
+
+@pytest.mark.parametrize("job", ["embedding", "reranking"])
+def test_a_model_that_would_open_a_text_as_a_file_is_refused(tmp_path, job):
+    text = {"vocab_size": 20, "num_key_value_heads": 2, **tiny.SIZES}
+    vision = {"image_size": 8, "patch_size": 4, **tiny.SIZES}
+    config = transformers.Gemma3Config(text_config=text, vision_config=vision, num_labels=1)
+    network = transformers.Gemma3ForSequenceClassification(config)
+    parts = transformers.CLIPImageProcessorPil(), tiny.word_tokenizer()
+    with pytest.raises(Error, match=r"for text only, got one that takes \['image'\]"):
+        loaded(job, tiny.saved(tmp_path, network, transformers.CLIPProcessor(*parts)))
 
 
 def assert_ranks_like(model, reference, request):
@@ -204,6 +216,7 @@ def test_a_stream_is_what_generate_gives(tmp_path, family):
     tokenizer = transformers.ByT5Tokenizer(extra_ids=0)
     prompt = tokenizer("ferry", return_tensors="pt")
     expected = network.generate(**prompt, max_new_tokens=9)[0, -9:].tolist()
+    network.generation_config.update(num_beams=3, num_return_sequences=2)
     with loaded("text_stream", tiny.saved(tmp_path, network, tokenizer)) as model:
         ids, texts = streamed(model, prompt="ferry", max_tokens=9)
         with pytest.raises(InvalidInput, match="no chat template"):

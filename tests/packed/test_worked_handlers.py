@@ -108,6 +108,7 @@ def test_classification_is_the_pipelines(tmp_path, kind, options):
     on_its_side = Image.Exif()
     on_its_side[0x0112] = 6
     with loaded("jpeg", tmp_path) as model:
+        tiny.assert_only_forward_has_the_weights(model)
         for pixels in (noise(), noise(3, 9), noise(9, 3)):
             data = png(Image.fromarray(pixels), exif=on_its_side)
             answer, expected = model.predict(data), reference(Image.open(io.BytesIO(data)))
@@ -131,6 +132,7 @@ def test_detection_is_the_pipelines(tmp_path, family):
     reference = transformers.pipeline("object-detection", str(tmp_path), device="cpu")
     expected = reference(Image.fromarray(noise()), threshold=0.001)
     with loaded("detector", tmp_path) as model:
+        tiny.assert_only_forward_has_the_weights(model)
         images = noise().transpose(2, 0, 1)[None]
         [found] = model.predict({"images": images, "min_score": 0.001})
     assert found["names"] == [each["label"] for each in expected] != []
@@ -144,6 +146,7 @@ def test_image_features_are_the_pipelines(tmp_path, kind):
     reference = transformers.pipeline("image-feature-extraction", str(tmp_path), device="cpu")
     expected = reference(Image.fromarray(noise()), return_tensors=True)
     with loaded("dinov2", tmp_path) as model:
+        tiny.assert_only_forward_has_the_weights(model)
         torch.testing.assert_close(model.predict(noise())["last_hidden_state"], expected)
 
 

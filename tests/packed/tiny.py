@@ -7,6 +7,7 @@ import torch
 import transformers
 
 import tensorferry
+from tensorferry.hosts.torchserve.handler import runner_of
 from tests.paths import ROOT
 
 HANDLERS = ROOT / "handlers"
@@ -17,6 +18,13 @@ SIZES |= {"num_attention_heads": 2, "initializer_range": 0.4}
 
 def loaded(job, model, **options):
     return tensorferry.load(HANDLERS / f"{job}_handler.py", model=model, **options)
+
+
+def assert_only_forward_has_the_weights(model):
+    """A batch would otherwise have all the layers checked after each request."""
+    layers = {layer for layer in model.handler.model.modules() if list(layer.parameters())}
+    hooks = runner_of(model.handler).hooks()
+    assert [name for name in hooks if layers.intersection(hooks[name].layers())] == ["forward"]
 
 
 def word_tokenizer(**options):
