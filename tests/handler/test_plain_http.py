@@ -233,6 +233,8 @@ def test_what_stands_beside_the_instances_is_refused(serving, enveloped):
     assert '"parameters" too' in post(worker, {"instances": [[1]], "parameters": {"n": 3}})["error"]
     default = {"instances": [[1]], "signature_name": "serving_default", "parameters": None}
     assert post(worker, default) == {"predictions": [[1]]}
+    assert post(worker, default | {"signature_name": "", "parameters": []})["predictions"] == [[1]]
+    assert '"n" too' in post(worker, {"instances": [[1]], "n": "serving_default"})["error"]
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,9 @@ def heading_of(
         headers.append(tuple(map(" ".join, zip(*full))))
     headers.sort(key=_is_unlikely)
     texts = [comment.strip().removeprefix("#") for comment in reversed(comments)]
-    commented = next((_cells_of(text) for text in texts if _is_header(text, width, separator)), None)
+    commented = next(
+        (_cells_of(text) for text in texts if _is_header(text, width, separator)), None
+    )
     title = above[-1] if above else None
     return Heading(headers, commented, list(map(_cells_of, texts)), title, labels)
 

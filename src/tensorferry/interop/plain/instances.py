@@ -68,8 +68,10 @@ def row_lists_in(output: Any, rows: int, path: Path = ()) -> set[Path]:
 
 def instances_in(envelope: dict[str, Any]) -> Any:
     """Refuses any other key that asks for something, such as Vertex AI's `parameters`."""
-    asked = [key for key, value in envelope.items() if value not in (None, {}, "serving_default")]
-    if others := [key for key in asked if key != "instances"]:
+    given = {key: value for key, value in envelope.items() if value not in (None, "", [], {})}
+    if given.get("signature_name") == "serving_default":  # TensorFlow Serving's default
+        del given["signature_name"]
+    if others := [key for key in given if key != "instances"]:
         raise InvalidInput(
             f'expected only "instances", got {listed(others)} too; put each value that the model '
             "takes into every instance"
