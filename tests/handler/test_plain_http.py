@@ -263,8 +263,9 @@ def test_a_predictions_type_does_not_depend_on_its_length(serving, enveloped):
 def test_no_instance_runs_once_one_is_refused(serving, enveloped):
     enveloped("json")
     worker = serving(torch.relu, torch.ones(1, 2), body="def prepare(self, x): return x.view(1, 2)")
-    assert "instance 1" in post(worker, {"instances": [[1, 2], [1, 2, 3], [1, 2]]})["error"]
+    assert "instance 1" in post(worker, {"instances": [[1, 2], {"typo": [1, 2]}, [1, 2]]})["error"]
     assert worker.passes == []
+    assert "instance 1" in post(worker, {"instances": [[1, 2], [1, 2, 3], [1, 2]]})["error"]
 
 
 def test_annotations_and_defaults_tell_texts_and_lists(subclass):
