@@ -14,52 +14,52 @@ from tensorferry.cli.health import health
 from tests.paths import TEST_HANDLERS
 
 
-def counting_archive(store):
+def counting_archive(store, name="counting"):
     (store / "counting.yaml").write_text("{batchSize: 8, maxBatchDelay: 100}")
-    handler = TEST_HANDLERS / "counting.py"
-    return archive(store, "counting", handler, config_file=store / "counting.yaml")
+    handler = TEST_HANDLERS / f"{name}.py"
+    return archive(store, name, handler, config_file=store / "counting.yaml")
 
 
-def count(client, number):
-    return json.loads(client.predict("counting", fields={"data": str(number)}, raw=True))
+def count(client, number, model="counting"):
+    return json.loads(client.predict(model, fields={"data": str(number)}, raw=True))
 
 
-def assert_probes_fail_no_call(address):
+def assert_probes_fail_no_call(address, model="counting"):
     """The callers keep a batch open nearly all the time, so every probe would join one."""
     done = threading.Event()
 
     def call_until_done(number):
-        answers = {count(client, number)["double"]}
+        answers = {count(client, number, model)["double"]}
         while not done.is_set():
-            answers.add(count(client, number)["double"])
+            answers.add(count(client, number, model)["double"])
         return answers
 
     with tensorferry.Client(address, retries=0) as client, ThreadPoolExecutor(3) as pool:
         callers = [pool.submit(call_until_done, number) for number in range(3)]
         try:
-            probe_in_every_way(address)
+            probe_in_every_way(address, model)
         finally:
             done.set()
         assert [caller.result() for caller in callers] == [{0}, {2}, {4}]
 
 
-def probe_in_every_way(address):
+def probe_in_every_way(address, model="counting"):
     async def wait_ready():
         async with tensorferry.AsyncClient(address) as client:
-            await client.wait_ready("counting")
+            await client.wait_ready(model)
 
     asyncio.run(wait_ready())
-    assert CliRunner().invoke(health, ["counting", "--address", address]).exit_code == 0
+    assert CliRunner().invoke(health, [model, "--address", address]).exit_code == 0
     with tensorferry.Client(address, arrays="numpy") as client:
-        client.wait_ready("counting")
-        client.wait_ready("counting", version="1.0")
+        client.wait_ready(model)
+        client.wait_ready(model, version="1.0")
         with pytest.raises(tensorferry.Error, match="handler of model"):
-            client.signature("counting")
+            client.signature(model)
         with pytest.raises(tensorferry.InvalidInput, match="only a TensorHandler can stream"):
-            next(client.stream("counting", 1))
+            next(client.stream(model, 1))
     for option in ("direct", "shared_memory"):
         with (
             tensorferry.Client(address, **{option: True}) as client,
             pytest.raises(tensorferry.Unavailable, match=f"{option}=True, but"),
         ):
-            client.predict("counting", 1)
+            client.predict(model, 1)

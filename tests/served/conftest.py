@@ -34,6 +34,7 @@ def server(store, probe_archive, pose_file, engine):
         archive(store, "classifier", TEST_HANDLERS / "classifier.py"),
         archive(store, "decoding", TEST_HANDLERS / "decoding.py"),
         counting_archive(store),
+        counting_archive(store, "picky"),
         archive(store, "photo", TEST_HANDLERS / "photo.py"),
         archive(store, "twice", PROBE, "1.0"),
         archive(store, "twice", PROBE, "2.0"),

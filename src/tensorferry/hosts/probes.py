@@ -1,7 +1,7 @@
-"""Answers a client's probes for a handler that is not a TensorHandler.
+"""Keeps a client's probes out of other callers' batches.
 
-A probe asks whether the handler is ready, or for its signature. Such a handler would fail on it,
-and with it on every request in the same batch.
+A probe asks whether the handler is ready, or for its signature. A handler with formats of its own
+raises on it, which fails every request in the same batch.
 
 `serve` copies this file into TorchServe's workers. It must not import tensorferry, as an archive
 carries a copy of its own.
@@ -9,60 +9,59 @@ carries a copy of its own.
 
 from __future__ import annotations
 
-import gc
 import json
+import struct
+import sys
 from typing import Any
 
 from ts.protocol.otf_message_handler import create_predict_response
 
+Batch = list[dict[str, Any]]
+
+# The modules that define TensorHandler: in this release, and in an archive of 0.1.
+_HANDLER_MODULES = "tensorferry.hosts.torchserve.handler", "tensorferry.handler.base"
 _MAX_HEADER_BYTES = 4096
-_STATUS_BYTES = 8  # of a response's status and its empty message
+_START = struct.Struct("!ii")  # of a response: its status, and the length of its message
 _END_BYTES = 4  # of the mark after a response's last reply
 
 
 def intercept(service: Any) -> None:
-    """`service` is TorchServe's wrapper around a handler that has loaded."""
-    if _has_tensor_handler(service.context):
-        return
+    """`service` is TorchServe's wrapper around the handler."""
     predict = service.predict
-    name = json.dumps(service.context.model_name)
-    answer = {
-        "error": f"the handler of model {name} is not a TensorHandler",
-        "code": "InvalidInput",
-    }
+    handler = f"the handler of model {json.dumps(service.context.model_name)}"
 
-    def predict_without_probes(batch: list[dict[str, Any]]) -> Any:
-        probes = [request["requestId"] for request in batch if _is_probe(request)]
+    def answer(probes: Batch) -> Any:
+        if not any(module in sys.modules for module in _HANDLER_MODULES):
+            return _errors(probes, "InvalidInput", f"{handler} is not a TensorHandler")
+        response = predict(probes)
+        if response and _START.unpack_from(response)[0] != 200:
+            why = f"{handler} failed on a probe; the cause is in the server's log"
+            return _errors(probes, "InferenceError", why)
+        return response
+
+    def predict_apart(batch: Batch) -> Any:
+        probes = list(filter(_is_probe, batch))
         if not probes:
             return predict(batch)
-        ids = {index: request_id.decode() for index, request_id in enumerate(probes)}
-        answers = create_predict_response([answer] * len(ids), ids, "", 200)
-        others = [request for request in batch if request["requestId"] not in probes]
-        if not others:
-            return answers
-        response = predict(others)
-        # Of a model that spans several processes, only the first responds.
-        return response and response[:-_END_BYTES] + answers[_STATUS_BYTES:]
+        if len(probes) == len(batch):
+            return answer(probes)
+        response = predict([request for request in batch if request not in probes])
+        return _joined(response, answer(probes))
 
-    service.predict = predict_without_probes
+    service.predict = predict_apart
 
 
-def _has_tensor_handler(context: Any) -> bool:
-    """Looks at every object, as the handler may be behind an envelope or the user's function."""
-    was_frozen = gc.get_freeze_count()
-    gc.unfreeze()  # frozen objects are not listed
-    objects = gc.get_objects()
-    if was_frozen:
-        gc.freeze()
-    ours = set(filter(_is_tensor_handler, set(map(type, objects))))
-    return any(type(each) in ours and vars(each).get("context") is context for each in objects)
+def _errors(batch: Batch, code: str, text: str) -> Any:
+    ids = {index: request["requestId"].decode() for index, request in enumerate(batch)}
+    return create_predict_response([{"error": text, "code": code}] * len(ids), ids, "", 200)
 
 
-def _is_tensor_handler(kind: type) -> bool:
-    return any(
-        base.__name__ == "TensorHandler" and base.__module__.startswith("tensorferry")
-        for base in kind.__mro__
-    )
+def _joined(first: Any, second: Any) -> Any:
+    """One response with the replies of both, and the status of the first."""
+    if first is None:  # of a model that spans several processes, only one responds
+        return None
+    _, message_bytes = _START.unpack_from(second)
+    return first[:-_END_BYTES] + second[_START.size + message_bytes :]
 
 
 def _is_probe(request: dict[str, Any]) -> bool:
@@ -71,7 +70,8 @@ def _is_probe(request: dict[str, Any]) -> bool:
     if not isinstance(data, (bytes, bytearray)):
         return False
     size = int.from_bytes(data[:8], "little")
-    if size > _MAX_HEADER_BYTES:
+    # Every call passes through here, so search before parsing.
+    if size > _MAX_HEADER_BYTES or rb"\"ask\"" not in data[8 : 8 + size]:
         return False
     try:
         metadata = json.loads(data[8 : 8 + size])["__metadata__"]

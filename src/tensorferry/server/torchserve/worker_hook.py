@@ -1,6 +1,6 @@
 """Prepares a TorchServe worker, whatever its handler.
 
-It restores GPU names, saves the worker's error, and keeps probes from other kinds of handler.
+It restores GPU names, saves the worker's error, and keeps probes out of others' batches.
 
 `process.py` installs this file as `sitecustomize`, so Python runs it first. It must not import
 tensorferry, as an archive carries a copy of its own.
