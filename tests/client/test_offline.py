@@ -92,7 +92,7 @@ def test_a_key_that_was_not_named_is_only_for_its_servers_address(
     loopback.key_links().mkdir(parents=True)
     (loopback.key_links() / "7.json").symlink_to(tmp_path / "key_file.json")
     endpoint = loopback.endpoint_of(address)
-    found = Auth(address, None, None, endpoint and loopback.key_finder(endpoint))
+    found = Auth(address, None, None, endpoint and (lambda: loopback.key_file_at(endpoint)))
     assert bool(run_now(found.metadata())) == sent
     assert run_now(Auth(address, None, "key_file.json").metadata()) == (
         ("authorization", "Bearer k"),

@@ -45,9 +45,8 @@ def test_tokens(server, token, tmp_path, monkeypatch):
 
 
 @pytest.mark.torchserve
-def test_the_key_file_in_the_working_folder_is_found(server, monkeypatch, tmp_path):
+def test_the_key_is_found_without_a_link(server, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.chdir(server.key_file.parent)
     with Client(server.address) as client:
         assert client.predict("probe", ("echo", 1)) == 1
 

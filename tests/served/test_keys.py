@@ -8,6 +8,7 @@ import pytest
 
 import tensorferry
 from tensorferry import AsyncClient, Client
+from tensorferry.client.loopback import ADDRESS_FILE, KEY_FILE, key_links
 from tests.served.helpers import health
 from tests.strangers import port_of, require_ipv6, stranger
 
@@ -47,22 +48,27 @@ def test_a_found_key_goes_to_no_other_host_or_port(server, host, tmp_path, monke
 
 
 @pytest.mark.torchserve
-def test_localhost_follows_a_server_on_ipv6(probe_archive):
+def test_a_client_follows_its_server_from_address_to_address(probe_archive, tmp_path, monkeypatch):
     require_ipv6()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     with stranger("127.0.0.1") as (address, _):
         port = port_of(address)
-    settings = {
-        "grpc_inference_address": "::1",
-        "management_address": "http://localhost:0",
-    }
-    with (
-        Client(f"localhost:{port}") as early,
-        tensorferry.serve(probe_archive, port=port, settings=settings),
-    ):
-        assert early.predict(*ECHO) == 1
-        with stranger("127.0.0.1", port) as (_, keys), Client(f"localhost:{port}") as late:
-            assert late.predict(*ECHO) == 1
-    assert keys == []
+    settings = {"grpc_inference_address": "::1", "management_address": "http://localhost:0"}
+    with Client(f"localhost:{port}") as early:
+        with tensorferry.serve(probe_archive, port=port, settings=settings):
+            assert early.predict(*ECHO) == 1
+            with stranger("127.0.0.1", port) as (_, keys), Client(f"localhost:{port}") as late:
+                assert late.predict(*ECHO) == 1
+        with stranger("127.0.0.1", port) as (_, more), pytest.raises(tensorferry.Unavailable):
+            early.predict(*ECHO)
+        assert keys == more == []
+
+        # A power cut leaves a server's folder and link behind.
+        (tmp_path / ADDRESS_FILE).write_text(f"0.0.0.0:{port}")
+        (tmp_path / KEY_FILE).write_text('{"inference": {"key": "old"}}')
+        (key_links() / f"{port}.json").symlink_to(tmp_path / KEY_FILE)
+        with tensorferry.serve(probe_archive, port=port):
+            assert early.predict(*ECHO) == 1
 
 
 def test_the_servers_folder_and_keys_are_its_users_alone(server):

@@ -30,9 +30,7 @@ def stock(tmp_path_factory):
 
 
 @pytest.fixture
-def address(stock, monkeypatch):
-    """Of the stock server, for a caller in the folder where that was started."""
-    monkeypatch.chdir(stock[1])
+def address(stock):
     return stock[0]
 
 
@@ -55,8 +53,9 @@ def assert_a_hung_worker_is_noticed(address):
         assert count(client, 2)["double"] == 4
 
 
-def test_a_probe_fails_no_call_under_serve(server):
-    assert_probes_fail_no_call(server.address)
+@pytest.mark.parametrize("model", ["counting", "picky"])
+def test_a_probe_fails_no_call_under_serve(server, model):
+    assert_probes_fail_no_call(server.address, model)
 
 
 def test_a_probe_does_not_reach_the_handler_under_serve(server, client):

@@ -69,8 +69,7 @@ class Core:
 
         `token` is the inference key, or a function that returns it and may take the server's
         address. `key_file` is a path, or a list with one for each address. With neither, a client
-        of a loopback address uses the key of the `tensorferry serve` at that address, or
-        ./key_file.json if the TorchServe at that address wrote it.
+        of a loopback address uses the key of this user's own server at that address.
 
         `credentials` turns on TLS: pass True to trust the public certificate authorities, the
         path of a PEM file to trust those in it, or a `grpc.ChannelCredentials`.

@@ -8,13 +8,12 @@ that it binds. For plain `torchserve --start`, Linux's /proc shows which process
 from __future__ import annotations
 
 import contextlib
-import functools
 import ipaddress
 import os
 import re
 import socket
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -58,22 +57,15 @@ def endpoint_of(address: str) -> Endpoint | None:
     if not is_localhost(address):
         return _parsed(address)
     both = [Endpoint(ip, int(port)) for ip in ("127.0.0.1", "::1")]
-    return next((each for each in both if published_key(each) or frontend_at(each)), both[0])
+    return next(filter(key_file_at, both), both[0])
 
 
-def key_finder(endpoint: Endpoint) -> Callable[[], Path | None]:
-    return functools.partial(_find_key_file, endpoint, Path(KEY_FILE).absolute())
-
-
-def _find_key_file(endpoint: Endpoint, nearby: Path) -> Path | None:
-    """The key file that `serve` has published for the endpoint, or `nearby` if that fits it."""
+def key_file_at(endpoint: Endpoint) -> Path | None:
+    """The key file of this user's server at the endpoint. None if no such server is found."""
     if published := published_key(endpoint):
         return published
-    with contextlib.suppress(OSError):
-        keys, frontend = nearby.read_bytes(), frontend_at(endpoint)
-        if frontend and keys == (frontend.folder / KEY_FILE).read_bytes():
-            return nearby
-    return None
+    frontend = frontend_at(endpoint)
+    return frontend.folder / KEY_FILE if frontend else None
 
 
 def key_links() -> Path:

@@ -8,6 +8,7 @@ when a lease or a missing model concerns one server, or when the list holds host
 
 from __future__ import annotations
 
+import functools
 import ipaddress
 import itertools
 import os
@@ -20,7 +21,7 @@ from tensorferry.client.grpc.auth import Auth, Token, is_loopback, takes_address
 from tensorferry.client.grpc.channels import Channels, Target
 from tensorferry.client.grpc.proxies import proxy_for
 from tensorferry.client.grpc.transport import GrpcTransport
-from tensorferry.client.loopback import endpoint_of, key_finder
+from tensorferry.client.loopback import endpoint_of, key_file_at
 from tensorferry.errors import quoted
 
 KeyFile = Union[str, os.PathLike[str]]
@@ -137,10 +138,10 @@ class Replicas:
         self._look_up_at = min(self._look_up_at, now + _SKIP_S)
 
     def follow_localhost(self, replica: Replica) -> None:
-        """After a failed connection: the server may have started since, on ::1."""
-        address, endpoint = replica.grpc.address, replica.grpc.endpoint
-        # Never back to 127.0.0.1, which is also what `localhost` means when no server is found.
-        if endpoint and endpoint.ip != "::1" and endpoint_of(address) != endpoint:
+        """After a failed connection: the server may have started on the other loopback address."""
+        address = replica.grpc.address
+        endpoint = replica.grpc.endpoint and endpoint_of(address)
+        if endpoint and endpoint != replica.grpc.endpoint and key_file_at(endpoint):
             moved = self._replica(address, self._key_files[address])
             self._given = [moved if each is replica else each for each in self._given]
             self._all = [moved if each is replica else each for each in self._all]
@@ -187,7 +188,7 @@ class Replicas:
         options |= self._options
         place = str(endpoint or address)
         target = Target(uri or place, tuple(options.items()))
-        find = key_finder(endpoint) if endpoint and self._token is key_file is None else None
+        find = functools.partial(key_file_at, endpoint) if endpoint else None
         auth = Auth(address, self._token, key_file, find)
         grpc = GrpcTransport(self._channels, address, target, auth, endpoint)
         is_one = not uri and (is_loopback(address) or _ip_version(address))

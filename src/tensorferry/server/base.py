@@ -184,8 +184,9 @@ def _text(version: object) -> str | None:
 
 def _link_for(bound: Endpoint) -> Path:
     link = key_links() / f"{bound.port}.json"
-    if bound_by(link.resolve()) in (None, bound):
-        return link
+    other = bound_by(link.resolve())
+    if other is None or other.takes_calls_to(bound) or bound.takes_calls_to(other):
+        return link  # two servers cannot share an address, so that one has gone
     return link.with_stem(f"{bound.port}@{bound.ip}")  # another server has that port too
 
 

@@ -86,8 +86,8 @@ class Auth:
             return f"the key in {self._path} has expired or is another server's; use {where}"
         if self._find:
             return (
-                "found no key that is known to be for this address, in ./key_file.json or from "
-                f"`tensorferry serve`; pass key_file= {where}, or token="
+                "found no key that is known to be for this address; "
+                f"pass key_file= {where}, or token="
             )
         if self._metadata or self._source:
             return f"the token is wrong or has expired; use the inference key from {where}"
