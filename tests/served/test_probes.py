@@ -21,6 +21,7 @@ def stock(tmp_path_factory):
     store = tmp_path_factory.mktemp("stock")
     archives = [
         counting_archive(store),
+        counting_archive(store, "picky"),
         archive(store, "probe", PROBE, config_file=store / "counting.yaml"),
         store / "net.mar",
     ]
@@ -69,8 +70,9 @@ def test_a_hung_worker_is_noticed_under_serve(server):
 
 
 @pytest.mark.torchserve
-def test_a_probe_fails_no_call_on_stock_torchserve(address):
-    assert_probes_fail_no_call(address)
+@pytest.mark.parametrize("model", ["counting", "picky"])
+def test_a_probe_fails_no_call_on_stock_torchserve(address, model):
+    assert_probes_fail_no_call(address, model)
 
 
 @pytest.mark.torchserve
@@ -84,6 +86,8 @@ def test_a_tensor_handler_answers_on_stock_torchserve(address):
         assert list(client.signature("probe").inputs) == ["action", "argument"]
         assert list(client.stream("probe", ("yield", [1, 2]))) == [1, 2]
         assert client.signature("net").inputs
+        with pytest.raises(tensorferry.InferenceError, match="failed on a probe"):
+            client.signature("picky")
         for model, version in [("absent", None), ("counting", "9"), ("a/b", None), ("", None)]:
             with pytest.raises(tensorferry.ModelNotFound):
                 client.wait_ready(model, version=version)

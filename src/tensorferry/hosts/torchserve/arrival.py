@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import inspect
 import os
+from collections.abc import Mapping
 from typing import Any
 
 from ts.model_loader import TsModelLoader
 from ts.service import Service
+
+from tensorferry.hosts import probes
 
 
 class Repeated(list[Any]):
@@ -19,16 +22,26 @@ def bypass_envelope(context: Any) -> str | None:
 
     TorchServe's envelopes fail a whole batch on any body but their own, our messages included, and
     KServe's two drop all but a batch's first request. So the handler reads those formats itself.
-    Only the loader that is calling `initialize` holds the envelope, so we look in its stack frame.
     """
+    loader = _loader_variables(context)
+    if "envelope_instance" not in loader:
+        return None
+    loader["service"]._entry_point = loader["envelope_instance"]._handle_fn
+    return str(loader["envelope"])
+
+
+def keep_probes_apart(context: Any) -> None:
+    if loader := _loader_variables(context):
+        probes.intercept(loader["service"])
+
+
+def _loader_variables(context: Any) -> Mapping[str, Any]:
+    """Only the loader that is calling `initialize` holds the service, so we look in its frame."""
     frame = inspect.currentframe()
     while frame and frame.f_code is not TsModelLoader.load.__code__:
         frame = frame.f_back
     loader = frame.f_locals if frame else {}
-    if "envelope_instance" not in loader or loader["service"].context is not context:
-        return None
-    loader["service"]._entry_point = loader["envelope_instance"]._handle_fn
-    return str(loader["envelope"])
+    return loader if "service" in loader and loader["service"].context is context else {}
 
 
 def keep_fields_as_sent() -> None:

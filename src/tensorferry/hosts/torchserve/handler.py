@@ -99,6 +99,9 @@ class TensorHandler(BaseHandler):  # type: ignore[misc]
 
     def handle(self, data: list[dict[str, Any]], context: Any) -> list[bytes]:
         self.context = context
+        if len(data) == 1 and context.get_request_header(0, "describe") == "True":
+            # As in BaseHandler, a subclass's `preprocess` does not get this empty request.
+            return self.__host.reply(self.__host.receive(data, context), context)
         with torch.inference_mode():
             return self.postprocess(self.inference(self.preprocess(data)))
 

@@ -15,10 +15,10 @@ from tensorferry.hosts.attachments import Attachments
 from tensorferry.hosts.direct.host import DirectHost
 from tensorferry.hosts.direct.registry import REMOVING, Registry
 from tensorferry.hosts.exchange import Exchange
-from tensorferry.hosts.torchserve import frontend, log, worker
+from tensorferry.hosts.torchserve import arrival, frontend, log, worker
 from tensorferry.hosts.torchserve.batches import BatchHost
 from tensorferry.hosts.torchserve.context import batch_size_of, describe_batch, version_of
-from tensorferry.hosts.torchserve.direct import open_direct_path
+from tensorferry.hosts.torchserve.direct import ENTRY_POINTS, open_direct_path
 from tensorferry.hosts.torchserve.foreign import FrontendExchange
 from tensorferry.hosts.torchserve.frontend.limits import server_limits
 from tensorferry.hosts.torchserve.frontend.settings import FrontendSettings
@@ -52,6 +52,8 @@ class TorchServeHost(BatchHost):
         self._gate, self._registry = Gate(folder), Registry(folder)
         if worker.main_module():
             worker.main_module().retrieve_msg = self._next_batch
+        if any(name in self.runner.own_hooks for name in ENTRY_POINTS):  # these may raise
+            arrival.keep_probes_apart(self._context)
         self._log_ready()
 
     def receive(self, data: Sequence[dict[str, Any]], context: Any) -> list[FrontendExchange]:
