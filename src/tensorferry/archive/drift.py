@@ -74,7 +74,7 @@ def check_drift(runner: Runner, uncast: Mapping[str, Any]) -> str:
 
 
 def _generates(runner: Runner) -> bool:
-    expressions = runner.hooks()["forward"].expressions
+    expressions = runner.state.hooks()["forward"].expressions
     return runner.settings.method == "generate" or any(e.endswith(".generate") for e in expressions)
 
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from pathlib import Path
@@ -27,10 +26,8 @@ from tensorferry.runner.loading.aot import AotModel
 from tensorferry.runner.loading.records import Records
 from tensorferry.runner.request import Events, Request, Values
 from tensorferry.runner.settings import Settings
-from tensorferry.runner.state.parts import Depth
-from tensorferry.runner.state.reach import CHANNELS, Place, Reach
+from tensorferry.runner.state.handler import HandlerState
 from tensorferry.runner.state.sharing import Sharing
-from tensorferry.runner.state.snapshot import State
 from tensorferry.wire.header import remember
 from tensorferry.wire.signature import Signature, as_arguments
 from tensorferry.wire.tensors import map_tensors
@@ -76,6 +73,7 @@ class Runner:
         self.intake = Intake(adapt.ANYTHING)
         self._checked_forms: dict[object, None] = {}  # each `Request.form` that passed the check
         self.batcher = Batcher(on_cpu=handler.device.type == "cpu")
+        self.state = HandlerState(handler, own_hooks)
         self.sharing = Sharing(dict, handler.device)
         self.passes_can_be_undone = True  # false if each writes to a tensor too large to copy
         self.cast = settings.dtype and Cast(settings.dtype, handler.device)
@@ -106,25 +104,7 @@ class Runner:
 
     def layers(self) -> list[torch.nn.Module]:
         """The model's modules, and any others that the handler can reach."""
-        return self._reach({"self": self.handler, "model": self.loaded}).layers()
-
-    def snapshot(self, depth: Depth = "usual") -> State:
-        """All that the handler can reach, except what its own threads write to as they go."""
-        targets = (vars(thread).get("_target") or thread.run for thread in threading.enumerate())
-        threads = self._reach({"a thread": list(targets)})
-        channels = (k for k, place in threads.places.items() if isinstance(place.holder, CHANNELS))
-        return State(self.places(), depth, [*threads.written, *channels])
-
-    def places(self) -> list[Place]:
-        return list(self._reach({"self": self.handler}).places.values())
-
-    def hooks(self) -> dict[str, Reach]:
-        """What each hook can reach, if it does anything."""
-        roots = {"forward": {"self.model": self.handler.model}}
-        for name in ("prepare", "forward", "finish"):
-            if name in self.own_hooks:
-                roots[name] = {"self": getattr(self.handler, name)}
-        return {name: self._reach(each) for name, each in roots.items()}
+        return self.state.reach(self.loaded).layers()
 
     def admit(self, requests: Sequence[Request]) -> None:
         """Check each pending request."""
@@ -145,7 +125,10 @@ class Runner:
             elif request.pending:
                 waiting.append(request)
         if len(waiting) > 1 and self.batcher.plans:
-            self._run_together(waiting, more_follow=has_streams)
+            try:
+                self._run_together(waiting, more_follow=has_streams)
+            except (Exception, SystemExit) as error:  # from a check, and so no request's fault
+                self.events.warn(f"batching: these requests run alone: {causes.summary(error)}")
         for request in waiting:
             if request.pending and self._may_start(request):
                 self._prepare(request)
@@ -193,10 +176,6 @@ class Runner:
             value = self.cast.inputs(value)
         args, kwargs = self.records.rebuilt(*as_arguments(value))
         return self.handler.forward(*args, **{**kwargs, **self.settings.kwargs})
-
-    def _reach(self, roots: Mapping[str, Any]) -> Reach:
-        packages = (kind.__module__.partition(".")[0] for kind in type(self.handler).__mro__)
-        return Reach(roots, packages)
 
     def _check(self, request: Request) -> None:
         value, warnings = self.intake.admit(request.value)

@@ -218,6 +218,17 @@ def test_the_verdict_says_why(handler, body, reason):
     assert ask(worker, *map(request, [2, 3, 4])) == [2, 3, 4]
 
 
+def test_prepare_may_choose_the_model(handler):
+    body = """
+    def prepare(self, value):
+        self.model = torch.neg if value["tag"] > 10 else torch.abs
+        return value["x"]
+    """
+    worker = handler(body)
+    assert "prepare keeps data in self.model, which forward can read" in worker.notes
+    assert [y[0, 0].item() for y in ask(worker, *map(request, [2, 11, 3]))] == [2, -11, 3]
+
+
 def test_what_a_shared_pass_wrote_is_taken_back(handler):
     body = """
     def prepare(self, value):

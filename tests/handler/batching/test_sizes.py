@@ -129,3 +129,12 @@ def test_callers_with_ever_new_sizes_cannot_use_up_the_workers_time(serving, mon
     assert_as_alone(worker, torch.relu, rows(1, 1, width=9), passes=2)
     assert not worker.trials
     assert_as_alone(worker, torch.relu, rows(1, 1, width=64), passes=3)
+
+
+def test_a_trial_that_goes_wrong_fails_no_request(serving):
+    def model(x):
+        if x.shape == (2, 9):
+            raise SystemExit
+        return x * 2
+
+    assert_as_alone(serving(model, SHORT), model, rows(1, 1, width=9), passes=2)

@@ -35,7 +35,7 @@ _MAX_GUARDS_SHOWN = 3
 def start(runner: Runner, batch_size: int) -> None:
     # What exists before `load` is not made again by a second `load`, so all of it is saved.
     has_examples = "examples" in runner.own_hooks or example_files(runner)
-    unloaded = runner.snapshot("complete") if has_examples else State(())
+    unloaded = runner.state.snapshot("complete") if has_examples else State(())
     _load(runner)
     if not _run_examples(runner, batch_size):
         runner.notes.append("warmup changed what cannot be put back, so the model is loaded again")
@@ -43,7 +43,7 @@ def start(runner: Runner, batch_size: int) -> None:
     if isinstance(runner.loaded, AotModel) and runner.examples:
         runner.loaded.load_code()
     if runner.batcher.plans:
-        runner.sharing = Sharing(runner.hooks, runner.handler.device)
+        runner.sharing = Sharing(runner.state.hooks, runner.handler.device)
     if runner.cast:
         runner.cast.is_warming_up = False
     runner.transfer.wait()  # a worker whose device has failed must not become ready
@@ -76,7 +76,7 @@ def _run_examples(runner: Runner, batch_size: int) -> bool:
     handler, settings = runner.handler, runner.settings
     runner.warnings += filter(None, [train_mode_warning(handler.model, settings.method)])
     _take_examples(runner)
-    loaded = runner.snapshot() if runner.examples else State(())
+    loaded = runner.state.snapshot() if runner.examples else State(())
     seeds = random_state(handler.device)
     # Trials start from `set_up`, so that what the first call sets up is not made anew for each.
     set_up, is_restored = run_first(runner, loaded) if runner.examples else (loaded, True)
@@ -92,7 +92,7 @@ def _run_examples(runner: Runner, batch_size: int) -> bool:
     if settings.compile is not None:  # compiling is a change that has to stay
         is_restored &= loaded.restore()
         _compile(runner)
-        latest = runner.snapshot()
+        latest = runner.state.snapshot()
     _warm_up(runner, batch_size, batchable)
     is_restored &= latest.restore()
     if not is_restored:  # for the globals of the modules that `load` has imported

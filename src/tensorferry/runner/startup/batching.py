@@ -110,7 +110,7 @@ def _why_not_examined(runner: Runner) -> str | None:
 
 def _data_between_hooks(runner: Runner) -> str | None:
     """Look at the hooks' code, and then at what they write while they run one request."""
-    sharing = Sharing(runner.hooks, runner.handler.device)
+    sharing = Sharing(runner.state.hooks, runner.handler.device)
     if obstacle := sharing.obstacle():
         return obstacle
     changes: dict[str, list[str]] = {}
@@ -182,7 +182,7 @@ class _Undisturbed:
         runner = self._runner
         # A snapshot takes longer than most trials, so it is kept for as long as it is true.
         if self._state is None or self._state.changes():
-            self._state = State(runner.hooks()["forward"].places.values(), "quick")
+            self._state = State(runner.state.hooks()["forward"].places.values(), "quick")
         with contextlib.ExitStack() as stack:
             stack.callback(self._state.restore, partly=True)
             stack.enter_context(dispatch.uncompiled())

@@ -39,13 +39,15 @@ def run_first(runner: Runner, loaded: State) -> tuple[State, bool]:
         raise Error(f"{error}. {_ONLY_ONCE}") from None
     if varies and not runner.warnings:
         runner.warnings.append(_VARIES)
-    after_one = runner.snapshot() if is_changed else loaded
+    after_one = runner.state.snapshot() if is_changed else loaded
     if is_changed:
         _report_state(runner, loaded, after_one, None if varies else first)
     for name, message in others:
         run_example(runner, name, message)
     # How far an iterator has come cannot be saved, so it may be why the answer varies.
-    has_iterator = varies and any(isinstance(p.holder, Iterator) for p in runner.places())
+    has_iterator = varies and any(
+        isinstance(p.holder, Iterator) for p in runner.state.reach().places.values()
+    )
     return after_one, not has_iterator
 
 

@@ -117,7 +117,7 @@ class Reach:
         self._seen.setdefault(key, value)
         return is_new
 
-    def _add(self, place: Place) -> None:
+    def add(self, place: Place) -> None:
         self.places.setdefault(place.key, place)
 
     def _visit_object(self, label: str, value: Any) -> None:
@@ -129,11 +129,11 @@ class Reach:
         elif isinstance(value, type):
             self._visit_class(label, value)
         elif isinstance(value, CHANNELS) or table_digest(value) is not None:
-            self._add(Place(label, value))
+            self.add(Place(label, value))
         elif isinstance(value, CACHED_FUNCTION):
             self._visit_cache(label, value)
         elif self._may_hold_state(value):
-            self._add(Place(label, value))
+            self.add(Place(label, value))
             self._waiting += _held_by(label, value)
             if not isinstance(value, torch.jit.ScriptModule) and _namespace(value) is not None:
                 self._visit_attributes(label, vars(value))
@@ -143,12 +143,12 @@ class Reach:
         function = cached.__wrapped__
         self._waiting.append((label, function))
         if self._is_own(function.__module__, function.__code__.co_filename):
-            self._add(Place(f"the cache of {function.__name__}", cached))
+            self.add(Place(f"the cache of {function.__name__}", cached))
             if cached.cache_info().currsize and not inspect.signature(function).parameters:
                 self._waiting.append((f"{label}()", cached()))  # a singleton, made already
 
     def _visit_attributes(self, label: str, namespace: dict[str, Any]) -> None:
-        self._add(Place(label, namespace))
+        self.add(Place(label, namespace))
         self._waiting += (
             (label if name in _MODULE_TABLES else f"{label}.{name}", item)
             for name, item in list(namespace.items())
@@ -160,7 +160,7 @@ class Reach:
         for own in filter(self._is_own_class, kind.__mro__):
             if not self._is_new((id(own), "class"), own):
                 continue
-            self._add(Place(label, own))
+            self.add(Place(label, own))
             for name, member in list(vars(own).items()):
                 if functions := _functions_in(member):
                     for function in functions:
@@ -197,16 +197,17 @@ class Reach:
         self._visit_attributes(code.co_name, vars(function))
         for use in uses_in(code):
             name = use.names[0]
-            if use.is_global and name == "globals":
-                self._visit_attributes("globals()", function.__globals__)
-            elif use.is_global:
-                self._follow(use, Place(name, function.__globals__, name), None, is_called)
-            elif name in variables and not use.is_global:
-                self._follow(use, variables[name], None, is_called)
-            elif name == own_name and instance is not _ABSENT:
-                self._follow(use, None, instance, is_called)
-            elif self._is_own_module(name):  # imported inside the function
-                self._follow(use, None, sys.modules[name], is_called)
+            with contextlib.suppress(Exception):  # a proxy must not hide the other uses
+                if use.is_global and name == "globals":
+                    self._visit_attributes("globals()", function.__globals__)
+                elif use.is_global:
+                    self._follow(use, Place(name, function.__globals__, name), None, is_called)
+                elif name in variables:
+                    self._follow(use, variables[name], None, is_called)
+                elif name == own_name and instance is not _ABSENT:
+                    self._follow(use, None, instance, is_called)
+                elif self._is_own_module(name):  # imported inside the function
+                    self._follow(use, None, sys.modules[name], is_called)
 
     def _follow(self, use: Use, place: Place | None, value: Any, is_called: bool) -> None:
         """Go along an expression from its variable, which is at `place` or else has `value`."""
@@ -214,7 +215,7 @@ class Reach:
         self.expressions.add(".".join(use.names))
         written = None
         if place:
-            self._add(place)
+            self.add(place)
             value = member_of(place.holder, place.name)
         for name in names:
             if isinstance(value, _WRITABLE) and name in _WRITING_METHODS:
@@ -228,7 +229,7 @@ class Reach:
         if use.assigns_item and not isinstance(value, PLAIN):
             written = Place(label, value)
         if written and is_called and not _is_proxy(written.holder):
-            self._add(written)
+            self.add(written)
             self.written.setdefault(written.key, written)
         self._waiting.append((label, value))
 
@@ -251,7 +252,7 @@ class Reach:
         # An assignment may put the attribute in any of these, and it may be absent so far.
         for holder in holders:
             if not isinstance(holder, type) or self._is_own_class(holder):
-                self._add(Place(label, holder, name))
+                self.add(Place(label, holder, name))
         place = Place(label, holders[0], name)
         if isinstance(found, type) and not is_class and inspect.isdatadescriptor(value):
             accessors = _functions_in(value)
