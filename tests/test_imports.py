@@ -33,7 +33,16 @@ def test_a_worker_loads_no_reader_of_other_files():
     ours = {name.removeprefix("tensorferry.") for name in loaded if name.startswith("tensorferry.")}
     assert {name for name in ours if name.startswith("files.")} == {
         f"files.{name}"
-        for name in ("checkpoints", "disk", "labels", "mar", "models", "needs", "properties")
+        for name in (
+            "checkpoints",
+            "disk",
+            "labels",
+            "mar",
+            "models",
+            "needs",
+            "properties",
+            "own_code",
+        )
     }
     assert not {"interop.triton", "interop.tensorflow", "interop.plain"} & ours
     assert "charset_normalizer" not in loaded

@@ -29,7 +29,8 @@ def test_dicts_are_keywords_tuples_are_positions_and_the_rest_is_one_argument(su
 
 def test_examples_run_before_serving_and_a_failing_one_fails_the_load(subclass):
     body = """
-        seen = []
+        from tests.unseen import unseen
+        seen = unseen([])
         def examples(self): return {}
         def forward(self, x): self.seen.append(1 / x)
     """

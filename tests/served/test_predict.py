@@ -76,7 +76,10 @@ def test_stock_safetensors_cannot_take_an_error_for_success(stock_call):
 def test_a_streaming_call_is_answered_and_harmless(stock_call, same_worker, decoy):
     data = tensorferry.encode(("echo", 5))
     [response] = stock_call("StreamPredictions", "probe", data=data, **decoy)
-    assert tensorferry.decode(response.prediction) == 5
+    if decoy:
+        assert f'got \\"{next(iter(decoy))}\\" beside it' in response.prediction.decode()
+    else:
+        assert tensorferry.decode(response.prediction) == 5
 
 
 def test_an_existing_handler_takes_its_own_fields_and_gives_tensors(client):
