@@ -82,4 +82,4 @@ def test_a_healthy_worker_keeps_its_call(server, client, stock_call):
     # The lost one is still listed, and now all that is left.
     scale(server, 1)
     assert server.client(timeout=60).predict("probe", ("echo", 1)) == 1
-    assert len(manage(server)[0]["workers"]) == 1
+    assert eventually(lambda: len(manage(server)[0]["workers"]) == 1)
