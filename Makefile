@@ -27,8 +27,9 @@ ARCHIVER = TMPDIR=build torch-model-archiver --export-path model_store --force -
 # So does the server, for its pid file and sockets: `make stop` then stops no other TorchServe.
 TORCHSERVE = TMPDIR="$$(readlink .run)" TEMP="$$(readlink .run)" torchserve
 
-# The tests start hundreds of short processes. Keep their bytecode, and spare the JVM its slow optimiser.
-BRIEF_PROCESSES = env -u PYTHONDONTWRITEBYTECODE OMP_NUM_THREADS=1 JAVA_TOOL_OPTIONS=-XX:TieredStopAtLevel=1
+# The tests start hundreds of short processes. Keep their bytecode, collect their garbage less often,
+# and spare the JVM its slow optimiser.
+BRIEF_PROCESSES = env -u PYTHONDONTWRITEBYTECODE OMP_NUM_THREADS=1 TENSORFERRY_BRIEF=1 JAVA_TOOL_OPTIONS=-XX:TieredStopAtLevel=1
 
 # The four steps
 
@@ -140,8 +141,9 @@ free-ports: .venv/installed
 	.venv/bin/pip install --quiet $(PINS) --editable .
 	@touch $@
 
-.venv/installed-dev: .venv/installed
+.venv/installed-dev: .venv/installed tests/brief_processes.pth
 	.venv/bin/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	cp tests/brief_processes.pth .venv/lib/python*/site-packages/
 	@touch $@
 
 build/python%/installed: pyproject.toml scripts/make-runtime.sh

@@ -28,7 +28,10 @@ PARTS = {
     "first": ["served", "client"],
     "second": ["direct", "cpp", "wire", "formats", "test_release", "test_release_code"],
     "third": ["handler", "batching", "test_formats", "test_pretrained", "test_worked_handlers"],
-    "fourth": ["managed", "bench", "hosts", "ray"],
+    "fourth": [
+        *("managed", "bench", "hosts", "ray"),
+        *("test_checkpoints", "test_hugging_face", "test_store", "test_text_handlers"),
+    ],
 }
 
 
