@@ -59,7 +59,7 @@ _HOMES = {
     "load": "archive.loading",
     "pack": "archive.packing",
     "ray_application": "server.ray.application",
-    "ray_servicer": "hosts.ray.rpc",
+    "ray_servicer": "engines.ray.rpc",
     "serve": "server.launch",
 }
 _MODEL_SIDE = {name for name, home in _HOMES.items() if not home.startswith(("client.", "wire."))}
@@ -69,7 +69,7 @@ if TYPE_CHECKING:
     from tensorferry.archive.packing import pack
     from tensorferry.client.asynchronous import AsyncClient
     from tensorferry.client.blocking import Client
-    from tensorferry.hosts.ray.rpc import ray_servicer
+    from tensorferry.engines.ray.rpc import ray_servicer
     from tensorferry.hosts.torchserve.handler import TensorHandler
     from tensorferry.server.base import Server
     from tensorferry.server.launch import serve

@@ -1,4 +1,4 @@
-"""Non-blocking reads and writes, with or without TLS, for both ends of the direct path."""
+"""Non-blocking TCP sockets, with or without TLS."""
 
 from __future__ import annotations
 
@@ -12,16 +12,8 @@ _TLS_RECORD_BYTES = 2**14
 _KEEPALIVE = {"TCP_KEEPIDLE": 20, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}
 
 
-def local_address(worker: str) -> str:
-    """In Linux's abstract namespace, which leaves no file behind and has no short path limit."""
-    return f"\0tensorferry-{worker}"
-
-
 def tune(connection: socket.socket) -> None:
     connection.setblocking(False)
-    if connection.family == socket.AF_UNIX:  # so that a mid-sized tensor goes in one write
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**20)
-        return
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # detects a vanished host
     for name, value in _KEEPALIVE.items():

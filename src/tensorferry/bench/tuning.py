@@ -66,7 +66,7 @@ def tune(path: Path, options: Options, report: Report, progress: Progress) -> No
             report.workload = workload.choose(client, archive.name, options, find)
         _Search(server, archive, plan, options, report, progress).run(started)
     finally:
-        progress.step("Stopping TorchServe ...")
+        progress.step("Stopping the server ...")
         server._abort()  # no caller is waiting, and a call may be hung
 
 

@@ -12,16 +12,16 @@ from tensorferry.errors import printable
 
 
 @click.command()
-@click.argument("name")
+@click.argument("name", default="")
 @version_option
 @click.option(
     "--timeout", type=click.FloatRange(0), default=5, show_default=True, help="Seconds to wait."
 )
 @connection_options
 def health(name: str, version: str | None, timeout: float, **connection: Any) -> None:
-    """Exit with 0 if the handler of the model NAME answers, and with 1 if not."""
+    """Exit with 0 if the model NAME is ready, or with no NAME the whole server, and else with 1."""
     from tensorferry.client.health import Prober
 
     with contextlib.closing(Prober(**client_arguments(**connection))) as prober:
-        prober.ask(name, version, timeout)
-    click.echo(f"{printable(name)} is healthy")
+        prober.check(name, version, timeout)
+    click.echo(f"{printable(name) or 'the server'} is healthy")

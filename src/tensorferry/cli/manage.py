@@ -49,14 +49,12 @@ def deploy(
     address: str,
 ) -> None:
     """Add a model or a version to a running server, and switch to it once it is warm."""
-    from tensorferry.files.mar import read_archive
-    from tensorferry.server.manage.steps import LoadRequest
+    from tensorferry.server.archives import read_servable
     from tensorferry.server.store import choices
 
-    facts = read_archive(archive)
-    load = LoadRequest(facts, choices(workers, batch_size), timeout)
-    with _changing(address) as control:
-        control.deploy(load, install=install_requirements)
+    facts = read_servable(archive)
+    with _managing(address) as control:
+        control.deploy(facts, choices(workers, batch_size), timeout, install=install_requirements)
         others = [version for version in control.versions(facts.name) if version != facts.version]
     _say(f"{facts.name} {facts.version} now gets every new call.")
     if others:
@@ -69,7 +67,7 @@ def deploy(
 @_address
 def rollback(name: str, version: str | None, address: str) -> None:
     """Return the model NAME to the version that was its default before."""
-    with _changing(address) as control:
+    with _managing(address) as control:
         _say(f"{name} {control.rollback(name, version)} now gets every new call.")
 
 
@@ -81,7 +79,7 @@ def rollback(name: str, version: str | None, address: str) -> None:
 @_address
 def scale(name: str, workers: int, version: str | None, timeout: float, address: str) -> None:
     """Give the model NAME this number of WORKERS."""
-    with _changing(address) as control:
+    with _managing(address) as control:
         version = control.scale(name, workers, version, timeout)
     _say(f"{name} {version} has {workers} worker{'s' * (workers > 1)}.")
 
@@ -93,7 +91,7 @@ def scale(name: str, workers: int, version: str | None, timeout: float, address:
 @_address
 def remove(name: str, version: str | None, timeout: float, address: str) -> None:
     """Unload the model NAME, once its calls have finished. The .mar file is kept."""
-    with _changing(address) as control:
+    with _managing(address) as control:
         control.remove(name, version, timeout)
     _say(f"Removed {name}{f' {version}' if version else ''}.")
 
@@ -121,6 +119,10 @@ def status(as_json: bool, address: str) -> None:
     widths = {title: max(len(title), *(len(row[title]) for row in rows)) for title in rows[0]}
     for row in [{title: title for title in widths}, *rows]:
         _say("  ".join(row[title].ljust(width) for title, width in widths.items()).rstrip())
+    for name, model in models.items():
+        for version, facts in model["versions"].items():
+            if facts["error"]:
+                _say(f"{name} {version}: {facts['error']}")
 
 
 def _row(name: str, version: str, facts: dict[str, Any]) -> dict[str, str]:
@@ -146,11 +148,11 @@ def _row(name: str, version: str, facts: dict[str, Any]) -> dict[str, str]:
     }
 
 
-def _changing(address: str) -> AbstractContextManager[Control]:
-    from tensorferry.server.manage.control import changing
+def _managing(address: str) -> AbstractContextManager[Control]:
+    from tensorferry.server.manage.control import managing
     from tensorferry.server.manage.finding import find_server
 
-    return changing(find_server(address), lambda text: click.echo(text, err=True))
+    return managing(find_server(address), lambda text: click.echo(text, err=True))
 
 
 def _say(text: str) -> None:

@@ -16,9 +16,10 @@ _CONNECTION = [
         "--address", default="localhost:7070", show_default=True, help="The server's gRPC address."
     ),
     click.option(
-        "--key-file", type=FILE, help="TorchServe's key_file.json, if not found automatically."
+        "--key-file", type=FILE, help="A file with the server's key, if not found automatically."
     ),
     click.option("--ca-file", type=FILE, help="Use TLS, and trust these PEM certificates."),
+    click.option("--certificate", type=FILE, help="A PEM file with your certificate and its key."),
     click.option(
         "--server-name", help="The name in the certificate, if it differs from the host's."
     ),
@@ -48,11 +49,16 @@ def connection_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def client_arguments(
-    address: str, key_file: Path | None, ca_file: Path | None, server_name: str | None
+    address: str,
+    key_file: Path | None,
+    ca_file: Path | None,
+    certificate: Path | None,
+    server_name: str | None,
 ) -> dict[str, Any]:
     if not address or address.startswith(("http:", "https:")):
         raise click.BadParameter(
             "expected HOST:PORT, such as localhost:7070", param_hint="--address"
         )
     options = {"grpc.ssl_target_name_override": server_name} if server_name else {}
-    return {"address": address, "key_file": key_file, "credentials": ca_file, "options": options}
+    tls = {"credentials": ca_file, "certificate": certificate}
+    return {"address": address, "key_file": key_file, **tls, "options": options}

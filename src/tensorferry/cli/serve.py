@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import threading
 import time
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from tensorferry.cli.options import batch_size_option, install_option
+from tensorferry.cli.options import FILE, batch_size_option, install_option
 from tensorferry.errors import Error, printable
 
 if TYPE_CHECKING:
@@ -37,27 +38,28 @@ _POLL_S = 0.25
 @click.option(
     "--port", type=click.IntRange(1, 65535), help="The gRPC port.  [default: 7070, if free]"
 )
+@click.option("--http-port", type=click.IntRange(1, 65535), help="[default: 8080, if free]")
+@click.option("--host", help="Take calls on this address, such as 0.0.0.0.  [default: 127.0.0.1]")
+@click.option(
+    "--key-file",
+    type=FILE,
+    help="A file with the inference key.  [default: TENSORFERRY_KEY, or new]",
+)
+@click.option("--ts-config", type=FILE, help="Take settings from this config.properties.")
 @click.option(
     "--set",
     "settings",
     multiple=True,
     metavar="KEY=VALUE",
-    help="Override a line of TorchServe's config.properties. Repeatable.",
+    help="Override a line of config.properties. Repeatable.",
 )
 @click.option("--no-shared-memory", is_flag=True, help="Never pass tensors through shared memory.")
-@click.option("--no-direct", is_flag=True, help="Pass every call through TorchServe's frontend.")
-@click.option(
-    "--direct-ports",
-    metavar="FIRST-LAST",
-    help="Let other hosts call workers directly, on these ports: one for each worker.",
-)
+@click.option("--no-direct", is_flag=True, help="Offer no direct protocol, only gRPC and HTTP.")
 @install_option
 @click.option(
     "--engine",
-    type=click.Choice(["torchserve", "ray"]),
-    default="torchserve",
-    show_default=True,
-    help="The server that runs the models.",
+    type=click.Choice(["native", "torchserve", "ray"]),
+    help="The server that runs the models.  [default: native, unless only TorchServe can]",
 )
 @click.option(
     "--ray-address", metavar="HOST:PORT", help="Join this Ray cluster; auto finds a running one."
@@ -69,32 +71,34 @@ def serve(
     defaults: tuple[str, ...],
     reload: bool,
     port: int | None,
+    http_port: int | None,
+    host: str | None,
+    key_file: Path | None,
+    ts_config: Path | None,
     settings: tuple[str, ...],
     no_shared_memory: bool,
     no_direct: bool,
-    direct_ports: str | None,
     install_requirements: bool,
-    engine: str,
+    engine: str | None,
     ray_address: str | None,
 ) -> None:
-    """Run TorchServe or Ray Serve in the foreground, on .mar files or folders of them."""
+    """Serve .mar files, or folders of them, in the foreground."""
     given = _pairs(settings, "KEY=VALUE", "--set")
     default_versions = _pairs(defaults, "NAME=VERSION", "--default-version")
-    if reload and engine == "ray":
-        raise Error(
-            "--reload does not carry over to Ray; develop with TorchServe, or with tensorferry.load"
-        )
+    from tensorferry.files.properties import read_properties
     from tensorferry.server import launch, store
     from tensorferry.server import settings as server_settings
     from tensorferry.server.archives import find_archives
+    from tensorferry.server.base import Options
     from tensorferry.server.logs import note_in
     from tensorferry.server.manage.reloading import Reloader
 
     reloader = Reloader(archives, default_versions, _tell, install=install_requirements)
-    found, chosen = find_archives(archives), launch.overrides(port, given)
+    found = find_archives(archives)
     reloader.start(found)
-    if reload:
-        server_settings.check_model_api(server_settings.resolve(chosen, usual_ports=False))
+    chosen = launch.overrides(
+        {**(read_properties(ts_config) if ts_config else {}), **given}, port, http_port
+    )
     ready = threading.Event()
 
     def show(line: str) -> None:
@@ -103,21 +107,27 @@ def serve(
         elif note := note_in(line):
             click.echo(f"{note.model}: {note.text}", err=True)
 
-    with launch.start(
-        found,
+    options = Options(
         chosen,
+        store.choices(workers, batch_size),
+        default_versions,
         engine=engine,
-        ray_address=ray_address,
-        install=install_requirements,
-        sizes=store.choices(workers, batch_size),
-        default_versions=default_versions,
+        host=host,
+        key=key_file,
         shared_memory=not no_shared_memory,
         direct=not no_direct,
-        direct_ports=direct_ports,
+        install=install_requirements,
+        ray_address=ray_address,
         usual_ports=True,
         on_line=show,
-    ) as server:
-        click.echo(f"Starting {server._engine} with {', '.join(server._defaults)} ...", err=True)
+    )
+    if reload:
+        if engine not in (None, "native"):
+            raise Error("--reload needs the native engine; or develop with tensorferry.load")
+        server_settings.check_model_api(server_settings.resolve(chosen, usual_ports=False))
+        options = dataclasses.replace(options, engine="native")
+    with launch.start(found, options) as server:
+        click.echo(f"Starting {server._title} with {', '.join(server._defaults)} ...", err=True)
         server._await_models(None)
         _print_banner(server)
         ready.set()
@@ -130,7 +140,7 @@ def serve(
             ready.clear()
             click.echo("Stopping ...", err=True)
         else:
-            raise Error(f"{server._engine} exited by itself")
+            raise Error(f"{server._title} has exited by itself")
 
 
 def _print_banner(server: Server) -> None:

@@ -14,7 +14,7 @@ Self = TypeVar("Self", bound="Client")
 
 
 class Client(Core):
-    """Calls models on TorchServe or Ray Serve over gRPC. Many threads can share one client."""
+    """Calls the models of a server, on any engine. Many threads can share one client."""
 
     def predict(
         self,

@@ -22,7 +22,9 @@ class Call:
     tried_at: float | None = None  # when its latest try began, if that is not the first
     alone = False  # a device failed on an earlier try, so later tries ask not to be batched
     held_by = ""  # the model version that keeps a large reply; the fetch goes to that version
-    waiting_since: float | None = None  # when this try first attempted the direct path
+    has_replicas = False  # another server could take it
+    # For asyncio: copies the request's arrays, as other tasks may write to them while it waits.
+    detach: Callable[[], None] | None = None
 
     def __init__(
         self,
@@ -54,6 +56,11 @@ class Call:
     def raise_if_cancelled(self) -> None:
         if self.is_cancelled:
             raise Unavailable("the call was cancelled") from None
+
+    def before_waiting(self) -> None:
+        if detach := self.detach:
+            self.detach = None
+            detach()
 
     def restart_clock(self) -> None:
         self.started = time.monotonic()

@@ -1,7 +1,7 @@
 """The implementation of both `Client` and `AsyncClient`, which differ only in how they wait.
 
-A call goes down through: core (tries and replicas) -> courier (the steps that its route chooses)
--> a transport.
+A call goes down through: core (tries and replicas) -> a courier, which makes one try by the direct
+protocol or by gRPC.
 """
 
 from __future__ import annotations
@@ -14,25 +14,29 @@ from typing import Any
 
 from tensorferry.client import mapping
 from tensorferry.client.call import TIMING_TAG, Call
-from tensorferry.client.courier import Courier
-from tensorferry.client.couriers import Couriers
+from tensorferry.client.couriers import Courier, Couriers
 from tensorferry.client.grpc.auth import Token
-from tensorferry.client.grpc.channels import Channels, Credentials
+from tensorferry.client.grpc.channels import Channels
 from tensorferry.client.grpc.transport import check_request_size
 from tensorferry.client.replicas import KeyFile, Replica, Replicas
 from tensorferry.client.retries import (
+    LostDevice,
     NotSent,
     QueueFull,
     ReplyLost,
     Retries,
     Retryable,
     RetryNow,
+    Silent,
     final,
 )
 from tensorferry.client.route import FROM_OTHER_HANDLERS
-from tensorferry.errors import InvalidInput, ModelNotFound, Timeout, quoted
+from tensorferry.client.runtimes import Asyncio
+from tensorferry.client.tls import Credentials, Tls
+from tensorferry.errors import InvalidInput, ModelNotFound, Timeout, Unavailable, quoted
 from tensorferry.protocol import arguments
 from tensorferry.protocol.arguments import UNSET, Device, Fields
+from tensorferry.protocol.failures import DeviceFailed
 from tensorferry.wire.encoder import Message
 from tensorferry.wire.signature import Signature, signature_from_plain
 from tensorferry.wire.tensors import Arrays, chosen_arrays, is_tensor
@@ -40,7 +44,7 @@ from tensorferry.wire.tensors import Arrays, chosen_arrays, is_tensor
 Attempt = Callable[[Courier], Awaitable[Any]]  # one try of a call
 
 _READY_PAUSE_S = 0.05
-_ENVELOPE_BYTES = 2**16  # with room for a lease and the timing
+_ENVELOPE_BYTES = 2**16  # with room for the timing
 
 
 class Core:
@@ -60,6 +64,7 @@ class Core:
         options: Mapping[str, Any] | Iterable[tuple[str, Any]] = (),
         direct: bool | None = None,
         arrays: Arrays | None = None,
+        certificate: KeyFile | None = None,
     ) -> None:
         """`address` is the server's gRPC host and port, or a list of them.
 
@@ -69,13 +74,15 @@ class Core:
 
         `token` is the inference key, or a function that returns it and may take the server's
         address. `key_file` is a path, or a list with one for each address. With neither, a client
-        of a loopback address uses the key of this user's own server at that address.
+        of a loopback address uses the key of this user's own server at that address, and any
+        other client uses TENSORFERRY_KEY.
 
         `credentials` turns on TLS: pass True to trust the public certificate authorities, the
-        path of a PEM file to trust those in it, or a `grpc.ChannelCredentials`.
+        path of a PEM file to trust those in it, or a `grpc.ChannelCredentials`. If the server
+        asks for a `certificate`, give a PEM file that holds yours and its private key.
 
-        `shared_memory` carries large tensors to a server on the same host. `direct` sends calls
-        straight to a worker, bypassing TorchServe's frontend. For both, None means when possible,
+        `shared_memory` carries large tensors to a server on the same host. `direct` uses the
+        native server's own protocol, which is faster than gRPC. For both, None means when possible,
         False never, and True that a call fails if the server does not offer it.
 
         `max_reply_bytes` limits the memory that a reply can make this process allocate. `options`
@@ -88,15 +95,16 @@ class Core:
         address, options = address if isinstance(address, str) else list(address), dict(options)
         self._arguments = {k: v for k, v in locals().items() if k not in ("self", "__class__")}
         self._timeout, self._retries, self._arrays = timeout, retries, chosen_arrays(arrays)
-        self._channels = self._channels_kind(credentials)
+        tls = Tls(credentials, certificate)
+        self._channels = self._channels_kind(tls)
         self._runtime = self._channels.runtime
         largest = min(max_reply_bytes + _ENVELOPE_BYTES, 2**31 - 1)
         options = {"grpc.max_receive_message_length": largest, **options}
         self._replicas = Replicas(self._channels, address, token, key_file, options)
-        if direct:
+        if direct is not False:
             self._replicas.use_own_channels()
         self._couriers = Couriers(
-            self._runtime, credentials, shared_memory, direct, max_reply_bytes, self._arrays
+            self._runtime, tls, shared_memory, direct, max_reply_bytes, self._arrays
         )
 
     def __repr__(self) -> str:
@@ -132,13 +140,17 @@ class Core:
             options |= {"timing": TIMING_TAG, "queue": True}
         if fields is not None:
             inputs = arguments.raw_fields(fields)
-            send = Courier.send_raw if raw else Courier.send_fields
-            result = await self._with_retries(call, lambda courier: send(courier, call, inputs))
+            result = await self._with_retries(
+                call,
+                lambda courier: (courier.send_raw if raw else courier.send_fields)(call, inputs),
+            )
         else:
             request = value if isinstance(value, Message) else Message(value)
             check_request_size(request.data_size)
+            if request is not value and isinstance(self._runtime, Asyncio):
+                call.detach = request.detach
             result = await self._with_retries(
-                call, lambda courier: courier.call(call, request, options)
+                call, lambda courier: courier.call(call, request, _with_alone(call, options))
             )
         if call.timing is not None:
             call.finish_timing()
@@ -152,9 +164,11 @@ class Core:
         options = arguments.output_options(outputs)
         request = Message(value)
         check_request_size(request.data_size)
+        if isinstance(self._runtime, Asyncio):
+            call.detach = request.detach
 
         async def begin(courier: Courier) -> tuple[Any, AsyncGenerator[Any, None]]:
-            values = courier.values(call, request, options)
+            values = courier.values(call, request, _with_alone(call, options))
             async for first in values:
                 return first, values
             return UNSET, values
@@ -168,6 +182,8 @@ class Core:
                 yield arguments.moved(later, target)
         except (Retryable, RetryNow) as failure:
             raise final(failure) from None
+        except DeviceFailed as failure:
+            raise Unavailable(str(failure)) from None
         finally:
             await rest.aclose()
 
@@ -221,7 +237,7 @@ class Core:
         while call.left() > 0:
             try:
                 # One long call, as abandoned short ones would fill a loading model's queue.
-                await self._try(call, await self._replicas.pick(), ask)
+                await self._try(call, await self._replicas.pick(call), ask)
                 return
             except RetryNow as failure:
                 retries.pause_after(failure)
@@ -244,7 +260,7 @@ class Core:
             call.raise_if_cancelled()
             replica = None
             try:
-                replica = await self._replicas.pick(retries.passed_over)
+                replica = await self._replicas.pick(call, retries.passed_over)
                 return await self._try(call, replica, attempt)
             except (Retryable, RetryNow, ModelNotFound) as failure:
                 if isinstance(failure, ModelNotFound) and failure.request_id:
@@ -256,23 +272,30 @@ class Core:
                 has_others = self._replicas.has_other_than(retries.passed_over)
                 pause = retries.pause_after(failure, has_others=has_others)
             await self._runtime.sleep(pause)
-            call.tried_at, call.waiting_since = time.monotonic(), None
+            call.tried_at = time.monotonic()
             if call.timing:
                 call.timing.clear()
 
     async def _try(self, call: Call, replica: Replica, attempt: Attempt) -> Any:
-        courier = self._couriers.get(replica, call.model, call.version)
         try:
-            result = await attempt(courier)
+            try:
+                courier = self._couriers.known(replica) or await self._couriers.find(replica, call)
+                result = await attempt(courier)
+            except DeviceFailed as failure:
+                call.alone = True
+                raise LostDevice(str(failure)) from None
         except (Timeout, Retryable, RetryNow) as failure:
             if not isinstance(failure, (Timeout, QueueFull, ReplyLost)):
-                courier.route.forget()  # the server may have been replaced
+                self._couriers.forget(replica, call, failure)  # the server may have been replaced
             if isinstance(failure, NotSent):
                 self._replicas.follow_localhost(replica)
             if not isinstance(failure, RetryNow):
-                self._replicas.mark_unhealthy(replica, timed_out=isinstance(failure, Timeout))
+                timed_out = isinstance(failure, (Timeout, Silent))
+                self._replicas.mark_unhealthy(replica, timed_out=timed_out)
             raise
         replica.timeouts = 0
-        if courier.route.holder.wants_own_channel:
-            self._replicas.use_own_channels()
         return result
+
+
+def _with_alone(call: Call, options: dict[str, Any]) -> dict[str, Any]:
+    return {**options, "alone": True} if call.alone else options

@@ -1,22 +1,27 @@
-"""A client's couriers, one for each model on each replica, and the memory that they share."""
+"""A client's couriers, and the memory that they share. A courier makes one try of a call.
+
+Each replica has one for the direct protocol. If it does not offer that, it has one for each model.
+"""
 
 from __future__ import annotations
 
-import os
-import sys
+from typing import Union
 
-from tensorferry.client.courier import Courier
+from tensorferry.client.call import Call
+from tensorferry.client.courier import GrpcCourier
+from tensorferry.client.direct.courier import DirectCourier
 from tensorferry.client.direct.dialer import Dialer
-from tensorferry.client.direct.holder import LeaseHolder, Reach
-from tensorferry.client.direct.renewals import Renewals
-from tensorferry.client.direct.transport import DirectTransport
-from tensorferry.client.grpc.channels import Credentials
-from tensorferry.client.pool import Pool
 from tensorferry.client.replicas import Replica
+from tensorferry.client.retries import NotSent
 from tensorferry.client.route import Route
 from tensorferry.client.runtimes import Runtime
+from tensorferry.client.tls import Tls
+from tensorferry.errors import Unavailable
+from tensorferry.protocol.pool import Pool
 from tensorferry.wire.buffers import Buffers
 from tensorferry.wire.tensors import Arrays
+
+Courier = Union[DirectCourier, GrpcCourier]
 
 _MAX_COURIERS = 1024
 
@@ -27,46 +32,73 @@ class Couriers:
     def __init__(
         self,
         runtime: Runtime,
-        credentials: Credentials,
+        tls: Tls,
         shared_memory: bool | None,
         direct: bool | None,
         max_reply_bytes: int,
         arrays: Arrays,
     ) -> None:
-        self._runtime, self._credentials, self._limit = runtime, credentials, max_reply_bytes
-        self._shared_memory, self._direct, self._arrays = shared_memory, direct, arrays
-        self._pool, self._buffers = Pool(), Buffers()
-        self._known: dict[tuple[Replica, str, str], Courier] = {}
+        self._runtime = runtime
+        self._tls = tls
+        self._shared_memory = shared_memory
+        self._direct = direct
+        self._limit = max_reply_bytes
+        self._arrays = arrays
+        self._pool = Pool()
+        self._buffers = Buffers()
+        self._by_replica: dict[Replica, DirectCourier] = {}
+        self._by_model: dict[tuple[Replica, str, str], GrpcCourier] = {}
+        self._is_closed = False
 
-    def get(self, replica: Replica, model: str, version: str) -> Courier:
-        key = replica, model, version
-        if courier := self._known.get(key):
+    def known(self, replica: Replica) -> DirectCourier | None:
+        """The replica's direct courier, if it is known to work."""
+        courier = self._by_replica.get(replica)
+        return courier if courier and courier.is_offered else None
+
+    async def find(self, replica: Replica, call: Call) -> Courier:
+        if self._is_closed:
+            raise Unavailable("the client has been closed")
+        if self._direct is not False:
+            courier = self._direct_courier(replica)
+            if (refusal := await courier.try_out(call)) is None:
+                return courier
+            if self._direct:
+                courier.forget()
+                raise (Unavailable if refusal.is_certain else NotSent)(
+                    f"direct=True, but {refusal}"
+                )
+        return self.by_grpc(replica, call.model, call.version)
+
+    def by_grpc(self, replica: Replica, model: str, version: str) -> GrpcCourier:
+        if courier := self._by_model.get(key := (replica, model, version)):
             return courier
-        if len(self._known) >= _MAX_COURIERS:
-            self._known = {}  # one call rebuilds what a route knew
-        return self._known.setdefault(key, self._new(replica))
+        if len(self._by_model) >= _MAX_COURIERS:
+            self._by_model = {}  # one call rebuilds what a route knew
+        route = Route(self._shared_memory)
+        courier = GrpcCourier(route, replica.grpc, self._pool, self._limit, self._arrays)
+        return self._by_model.setdefault(key, courier)
+
+    def forget(self, replica: Replica, call: Call, failure: Exception) -> None:
+        if by_grpc := self._by_model.get((replica, call.model, call.version)):
+            by_grpc.route.forget()
+        direct = self._by_replica.get(replica)
+        if direct and not direct.is_offered and isinstance(failure, NotSent):
+            direct.forget()
 
     def close(self) -> None:
-        known, self._known = self._known, {}
+        self._is_closed = True
+        known, self._by_replica, self._by_model = self._by_replica, {}, {}
         for courier in list(known.values()):
-            courier.direct.close()
+            courier.close()
         self._pool.close()
         self._buffers.clear()
 
-    def _new(self, replica: Replica) -> Courier:
-        may_be_local, uses_tls = self._shared_memory is not False, bool(self._credentials)
-        reach = Reach(replica.host, may_be_local, uses_tls, self._obstacle())
-        route = Route(self._shared_memory, self._direct, LeaseHolder(reach))
-        dialer = Dialer(self._runtime, reach, self._credentials, replica.server_name)
-        direct = DirectTransport(dialer, self._buffers, self._limit)
-        renewals = Renewals(self._runtime)
-        return Courier(route, replica.grpc, direct, self._pool, renewals, self._limit, self._arrays)
-
-    def _obstacle(self) -> str | None:
-        if self._direct is False:
-            return "it is turned off"
-        if sys.platform == "win32":
-            return "it does not work on Windows"
-        if self._credentials and not isinstance(self._credentials, (bool, str, os.PathLike)):
-            return "with TLS it needs credentials= to be a file or True"
-        return None
+    def _direct_courier(self, replica: Replica) -> DirectCourier:
+        if courier := self._by_replica.get(replica):
+            return courier
+        # A name's addresses change, and each old one would keep its connections.
+        self._by_replica = {r: each for r, each in self._by_replica.copy().items() if r.is_listed}
+        dialer = Dialer(self._runtime, replica, self._tls)
+        memory = self._pool, self._buffers, self._shared_memory
+        courier = DirectCourier(dialer, *memory, self._limit, self._arrays)
+        return self._by_replica.setdefault(replica, courier)

@@ -1,18 +1,29 @@
-"""Checks that a model's handler answers. Imports no torch, so that health probes start fast."""
+"""Checks that a model is ready. Imports no torch, so that health probes start fast."""
 
 from __future__ import annotations
 
 import contextlib
+import http
 import time
+import urllib.parse
 from collections.abc import Mapping
 from typing import Any
 
 from tensorferry.client.call import Call
-from tensorferry.client.grpc.channels import Channels, Credentials
+from tensorferry.client.direct.dialer import Dialer, NotOffered
+from tensorferry.client.grpc.channels import Channels
 from tensorferry.client.replicas import KeyFile, Replicas
 from tensorferry.client.retries import QueueFull, RetryNow
 from tensorferry.client.runtimes import run_now
-from tensorferry.errors import InferenceError, InvalidInput, Timeout, quoted
+from tensorferry.client.tls import Credentials, Tls
+from tensorferry.errors import (
+    InferenceError,
+    InvalidInput,
+    ModelNotFound,
+    Timeout,
+    Unavailable,
+    quoted,
+)
 from tensorferry.protocol.service import PADDING_FIELD
 from tensorferry.wire.header import write_header
 
@@ -27,14 +38,42 @@ class Prober:
         *,
         key_file: KeyFile | None = None,
         credentials: Credentials = None,
+        certificate: KeyFile | None = None,
         options: Mapping[str, Any] | None = None,
     ) -> None:
-        self._channels = Channels(credentials)
+        self._tls = Tls(credentials, certificate)
+        self._channels = Channels(self._tls)
         self._replicas = Replicas(self._channels, address, None, key_file, options or {})
+
+    def check(self, model: str, version: str | None, timeout: float | None) -> None:
+        """Raises unless the model is ready. A native server says so itself, without a key."""
+        call = Call(model, version, timeout)
+        self._replicas.use_own_channels()
+        replica = run_now(self._replicas.pick(call))
+        names = [urllib.parse.quote(name, "", errors="replace") for name in (model, call.version)]
+        path = f"/v2/models/{names[0]}/versions/{names[1]}" if version else f"/v2/models/{names[0]}"
+        try:
+            dialer = Dialer(self._channels.runtime, replica, self._tls)
+            status = run_now(dialer.status_of(call, f"{path if model else '/v2/health'}/ready"))
+        except NotOffered:
+            if not model:
+                raise InvalidInput(
+                    "only a native server says whether it is ready; name a model"
+                ) from None
+            self.ask(model, version, timeout)
+            return
+        server = f"the native server at {replica.grpc.address}"
+        if status == http.HTTPStatus.NOT_FOUND:
+            which = f" in version {quoted(version)}" if version else ""
+            raise ModelNotFound(f"{server} has no model {quoted(model)}{which}")
+        if status != http.HTTPStatus.OK:
+            what = f"model {quoted(model)} of {server}" if model else server
+            raise Unavailable(f"{what} is not ready: it is loading, failing or stopping")
 
     def ask(self, model: str, version: str | None, timeout: float | None, padding: int = 0) -> None:
         """Return if the handler answers, in whatever way. `padding` adds bytes to the request."""
-        call, transport = Call(model, version, timeout), run_now(self._replicas.pick()).grpc
+        call = Call(model, version, timeout)
+        transport = run_now(self._replicas.pick(call)).grpc
         fields = {"data": _QUESTION, **({PADDING_FIELD: bytes(padding)} if padding else {})}
         # Retry on a full queue: it drains if the workers are busy, but not if they are dead.
         while call.left() > 0:

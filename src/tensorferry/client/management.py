@@ -1,12 +1,14 @@
-"""Requests to the management API of a TorchServe that this user has started on this host."""
+"""Requests to the management API of a server that this user has started on this host."""
 
 from __future__ import annotations
 
 import contextlib
 import http.client
 import json
+import select
 import ssl
 import urllib.parse
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,9 +18,11 @@ from tensorferry.errors import Error, printable
 # What a request raises while the frontend is starting, stopping or short of memory.
 FAILURES = (OSError, ValueError, http.client.HTTPException)
 
+_POLL_S = 0.1
+
 
 class Refused(Error, http.client.HTTPException):
-    pass
+    status = 0
 
 
 class Api(NamedTuple):
@@ -26,20 +30,36 @@ class Api(NamedTuple):
     uses_tls: bool
     key_file: Path
 
-    def request(self, method: str, path: str, timeout: float | None) -> Any:
-        """The parsed reply. A GET for a model that does not exist returns an empty list."""
+    def request(
+        self,
+        method: str,
+        path: str,
+        timeout: float | None,
+        while_waiting: Callable[[], object] | None = None,
+    ) -> Any:
+        """The parsed reply. A GET for a model that does not exist returns an empty list.
+
+        `while_waiting` is called now and then, and may raise to hang up.
+        """
         headers = {}
         with contextlib.suppress(FileNotFoundError):  # keys are off
             keys = json.loads(self.key_file.read_bytes())
             headers["Authorization"] = f"Bearer {keys['management']['key']}"
         with contextlib.closing(self._connect(timeout)) as connection:
             connection.request(method, path, headers=headers)
+            while while_waiting and not select.select([connection.sock], [], [], _POLL_S)[0]:
+                while_waiting()
             reply = connection.getresponse()
             answer = json.load(reply)
         if reply.status == http.client.NOT_FOUND and method == "GET":
             return []
         if reply.status >= http.client.BAD_REQUEST:
-            raise Refused(printable(f"TorchServe refused: {answer.get('message', reply.reason)}"))
+            text = str(answer.get("message", reply.reason))
+            refusal = Refused(
+                text if "engine" in answer else f"TorchServe refused: {printable(text)}"
+            )
+            refusal.status = reply.status
+            raise refusal
         return answer
 
     def _connect(self, timeout: float | None) -> http.client.HTTPConnection:

@@ -3,7 +3,7 @@
 gRPC's own round robin spreads calls over a DNS name's addresses, or a list of IP addresses, and
 skips those that are down. But the client cannot see or choose which server gets a call. So each
 server gets its own channel, and this module does the round robin, when servers have different keys,
-when a lease or a missing model concerns one server, or when the list holds host names.
+when the direct protocol may be used, when one lacks a model, or when the list holds host names.
 """
 
 from __future__ import annotations
@@ -17,11 +17,12 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Union
 
+from tensorferry.client.call import Call
 from tensorferry.client.grpc.auth import Auth, Token, is_loopback, takes_address, without_port
 from tensorferry.client.grpc.channels import Channels, Target
 from tensorferry.client.grpc.proxies import proxy_for
 from tensorferry.client.grpc.transport import GrpcTransport
-from tensorferry.client.loopback import endpoint_of, key_file_at
+from tensorferry.client.loopback import Endpoint, endpoint_of, key_file_at
 from tensorferry.errors import quoted
 
 KeyFile = Union[str, os.PathLike[str]]
@@ -54,10 +55,13 @@ class Replica:
     """One channel and its key. gRPC may spread it over several servers."""
 
     grpc: GrpcTransport
-    host: str | None  # None unless the channel leads to one server, and not through a proxy
+    auth: Auth
+    endpoint: Endpoint | None  # None unless the channel leads to one server, without a proxy
+    authority: str  # the name under which a proxy knows it
     server_name: str  # the name that its TLS certificate must have
     unhealthy_until: float = 0.0
     timeouts: int = 0  # in a row
+    is_listed: bool = True  # false once its name no longer resolves to it
 
 
 class Replicas:
@@ -118,10 +122,12 @@ class Replicas:
             bool(self._names) and not self._look_up_at
         )
 
-    async def pick(self, tried: Collection[object] = ()) -> Replica:
+    async def pick(self, call: Call, tried: Collection[object] = ()) -> Replica:
         if self._names and (not self._all or time.monotonic() >= self._look_up_at):
+            call.before_waiting()
             await self._look_up()
-        if len(self._all) == 1:
+        call.has_replicas = len(self._all) > 1
+        if not call.has_replicas:
             return self._all[0]
         now = time.monotonic()
         untried = [replica for replica in self._all if replica not in tried] or self._all
@@ -167,6 +173,8 @@ class Replicas:
             ]
             self._retired += known.values()
         self._all = [*self._given, *itertools.chain(*self._found.values())]
+        for replica in retired:
+            replica.is_listed = False
         for target in {r.grpc.target for r in retired} - {r.grpc.target for r in self._all}:
             await self._channels.disconnect(target)
 
@@ -191,10 +199,14 @@ class Replicas:
         find = functools.partial(key_file_at, endpoint) if endpoint else None
         auth = Auth(address, self._token, key_file, find)
         grpc = GrpcTransport(self._channels, address, target, auth, endpoint)
-        is_one = not uri and (is_loopback(address) or _ip_version(address))
-        host = without_port(place) if is_one and not proxy_for(address, options) else None
-        override = options.get(_NAME_OVERRIDE)
-        return Replica(grpc, host, override or without_port(name or address.removeprefix(_DNS)))
+        host, port = without_port(place), place.rpartition(":")[2]
+        is_one = not uri and _ip_version(place) and port.isdecimal() and int(port) < 2**16
+        one = Endpoint(host, int(port)) if is_one and not proxy_for(address, options) else None
+        authority = name or address.removeprefix(_DNS)
+        server_name = options.get(_NAME_OVERRIDE) or without_port(authority)
+        return Replica(
+            grpc, auth, one, options.get("grpc.default_authority", authority), server_name
+        )
 
 
 def _checked(addresses: list[str]) -> list[str]:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Sequence
 
 from tensorferry.client.call import Call
-from tensorferry.errors import Error, ModelNotFound, TooLarge, Unavailable, quoted
-from tensorferry.protocol.leases import Worker
+from tensorferry.errors import Error, ModelNotFound, TooLarge, Unavailable, printable, quoted
 
 _FIRST_PAUSE_S = 0.2
 _LONGEST_PAUSE_S = 2.0
+_LOADING_PAUSE_S = 0.05
 _MAX_RETRIES_NOW = 3
 _MAX_LOST_DEVICES = 3  # each is a reload, and a broken GPU would fail for ever
 
@@ -32,11 +31,20 @@ class QueueFull(Retryable):
     cost = 0
 
     @classmethod
-    def of(cls, call: Call) -> QueueFull:
+    def of(cls, call: Call, server: str, why: str) -> QueueFull:
+        why = printable(why[:200]) or "it has no workers, or its queue is full"
         return cls(
-            f"model {quoted(call.model)} has no workers, or its queue is full; "
-            "try again, add workers, or raise job_queue_size in config.properties"
+            f"{server} cannot take a call to model {quoted(call.model)}: {why}. "
+            "Try again, add workers, or raise the setting job_queue_size"
         )
+
+
+class Loading(NotSent):
+    """A replica has no worker ready yet. The call tries each replica until one has."""
+
+
+class Silent(NotSent):
+    """A connection timed out, so trying that replica again soon would hold up another call."""
 
 
 class WorkerDied(Retryable):
@@ -45,12 +53,11 @@ class WorkerDied(Retryable):
     cost = 2
 
     @classmethod
-    def during(cls, call: Call) -> WorkerDied:
+    def during(cls, call: Call, server: str) -> WorkerDied:
         return cls(
             f"the worker for model {quoted(call.model)} died during the call. The model was "
-            "scaled down or removed, or else the worker crashed, was killed, ran past "
-            "responseTimeout or sent a reply over max_response_size, and the server will restart "
-            "it. The server's log says which"
+            "scaled down or removed, or else the worker crashed, was killed or ran past "
+            f"responseTimeout, and {server} will restart it. The server's log says which"
         )
 
 
@@ -64,18 +71,6 @@ class LostDevice(Retryable):
 
 class ReplyLost(Retryable):
     """The model ran, but the reply that its worker kept could not be fetched."""
-
-
-class Declined(Unavailable):
-    """A direct call did not start, so it goes through TorchServe at no cost in retries."""
-
-
-class Unreachable(Declined):
-    """No connection to these workers can be made."""
-
-    def __init__(self, workers: Sequence[Worker], why: str) -> None:
-        super().__init__(why)
-        self.workers = workers
 
 
 def refused(error: TooLarge) -> TooLarge:
@@ -110,6 +105,11 @@ class Retries:
                 return 0
         elif isinstance(failure, (NotSent, ModelNotFound)) and has_others:
             return 0
+        elif isinstance(failure, Loading):
+            if self._call.left() <= _LOADING_PAUSE_S:
+                raise self._call.timed_out() from None
+            self.passed_over.clear()
+            return _LOADING_PAUSE_S
         elif isinstance(failure, Retryable) and self._may_retry(failure):
             longest = min(_FIRST_PAUSE_S * 2 ** min(self._pauses, 16), _LONGEST_PAUSE_S)
             pause = failure.least_pause + random.uniform(longest / 2, longest)

@@ -29,10 +29,22 @@ EXAMPLE_FILES = "example-*.safetensors"
 
 DEFAULTED = "defaultedByPack"  # lists the config's keys that pack set, and not the user
 # TorchServe's frontend holds a request for up to this many milliseconds to fill a batch. With a
-# shorter delay, the callers of one batch come back too late to join the next. The direct path
+# shorter delay, the callers of one batch come back too late to join the next. The native server
 # ignores this default, and uses only a delay that the user set.
 DEFAULT_DELAY = {"maxBatchDelay": 5, DEFAULTED: ["maxBatchDelay"]}
 _TORCHSERVE_BATCH_DELAY_MS = 100
+
+# The keys of a config that only TorchServe's Java frontend can honour.
+FRONTEND_ONLY_KEYS = (
+    "asyncCommunication",
+    "clientTimeoutInMills",
+    "continuousBatching",
+    "parallelType",
+    "sequenceBatching",
+    "torchrun",
+    "useJobTicket",
+    "useVenv",
+)
 
 
 class ArchiveFacts(NamedTuple):

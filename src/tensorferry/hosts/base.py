@@ -9,6 +9,8 @@ from tensorferry.hosts.exchange import Exchange
 from tensorferry.runner.core import Runner
 from tensorferry.runner.request import Events
 
+ENTRY_POINTS = ("handle", "preprocess", "inference", "postprocess")  # TorchServe's own
+
 
 class Host(Events, Protocol):
     """`context` is TorchServe's context object, which the other hosts imitate."""

@@ -8,8 +8,8 @@ from typing import Any
 
 from tensorferry import __version__
 from tensorferry.errors import DecodeError, InvalidInput, TooLarge, quoted
-from tensorferry.hosts.attachments import Attachments
 from tensorferry.protocol import clocks, notices, segments
+from tensorferry.protocol.attachments import Attachments, why_switched_off
 from tensorferry.protocol.failures import write_failure
 from tensorferry.protocol.options import CallOptions, options_in
 from tensorferry.runner.core import Runner
@@ -30,7 +30,7 @@ class Exchange:
     request_memory: Callable[[], object] | None = None  # weak reference to its shared memory
     reply_memory: Octets | None = None
     request_size = reply_size = 0
-    path = "direct"  # how the call arrived, for the metrics
+    path = "grpc"  # how the call arrived, for the metrics
     taken_at = 0.0  # when the worker started on the call, by time.monotonic
     queue_seconds: float | None = None  # None if the caller did not say when it sent the call
     instances: Sequence[Request] = ()  # if the call holds several instances, a request for each
@@ -88,7 +88,7 @@ class Reader:
         self._runner = runner
         self._request_limit = request_limit
         self._reply_limit = reply_limit
-        self._attachments = attachments or Attachments()
+        self._attachments = attachments or Attachments(why_switched_off())
 
     def read(self, exchange: Exchange, message: memoryview, over_http: bool = False) -> None:
         """Raises if the request is invalid. The tensors borrow `message` if it is writable."""
@@ -140,6 +140,17 @@ class Reader:
         message = memory.data[: max(size, 0)]
         exchange.request_size = len(message)
         _read_value(exchange.request, message, read_header(message))
+
+
+def requests_of(exchanges: Sequence[Exchange]) -> list[Request]:
+    """One failed instance fails its whole call, so the other instances need not run."""
+    requests: list[Request] = []
+    for exchange in exchanges:
+        if not exchange.instances:
+            requests.append(exchange.request)
+        elif not any(instance.error for instance in exchange.instances):
+            requests += exchange.instances
+    return requests
 
 
 def body_in(fields: Mapping[str, Any]) -> Any:

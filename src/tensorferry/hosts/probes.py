@@ -12,6 +12,7 @@ from __future__ import annotations
 import json
 import struct
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from ts.protocol.otf_message_handler import create_predict_response
@@ -25,13 +26,17 @@ _START = struct.Struct("!ii")  # of a response: its status, and the length of it
 _END_BYTES = 4  # of the mark after a response's last reply
 
 
-def intercept(service: Any) -> None:
-    """`service` is TorchServe's wrapper around the handler."""
+def _has_imported_ours() -> bool:
+    return any(module in sys.modules for module in _HANDLER_MODULES)
+
+
+def intercept(service: Any, is_ours: Callable[[], bool] = _has_imported_ours) -> None:
+    """`service` is TorchServe's wrapper around the handler. `is_ours`: it is a TensorHandler."""
     predict = service.predict
     handler = f"the handler of model {json.dumps(service.context.model_name)}"
 
     def answer(probes: Batch) -> Any:
-        if not any(module in sys.modules for module in _HANDLER_MODULES):
+        if not is_ours():
             return _errors(probes, "InvalidInput", f"{handler} is not a TensorHandler")
         response = predict(probes)
         if response and _START.unpack_from(response)[0] != 200:

@@ -11,10 +11,12 @@ from tensorferry.wire.memory import as_octets
 from tensorferry.wire.tensors import Arrays, is_tensor
 
 
-def read_any_reply(reply: memoryview, limit: int, arrays: Arrays = "torch") -> Reply:
+def read_any_reply(
+    reply: memoryview, limit: int, arrays: Arrays = "torch", *, borrow: bool = False
+) -> Reply:
     """Read a message, or the TensorProto of a handler that uses `tf.io.serialize_tensor`."""
     try:
-        return read_reply(reply, limit, arrays)
+        return read_reply(reply, limit, arrays, borrow=borrow)
     except DecodeError:
         if not looks_like_tensor_proto(reply):
             raise

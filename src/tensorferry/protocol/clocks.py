@@ -17,6 +17,9 @@ STAGES = ("decode", "forward", "encode")
 TIMING = struct.Struct(f"<16s{len(STAGES)}d")  # the request's `timing` tag; each stage's seconds
 QUEUE = struct.Struct("<16sdQ")  # before TIMING: the tag, the seconds queued, and the batch's size
 
+# The upper bounds of the metrics' histograms, in seconds. One more bucket has no bound.
+BUCKETS = tuple(float(f"{digit}e{power}") for power in range(-4, 2) for digit in (1, 2, 5))[2:]
+
 
 def new_clock_id() -> bytes:
     return THIS_HOST + os.urandom(CLOCK_ID_BYTES - len(THIS_HOST))

@@ -1,99 +1,97 @@
-"""The direct path's frames: a head of 64 bytes, and then a message."""
+"""The direct protocol: an HTTP/1.1 upgrade, and then frames. docs/protocol.md specifies it."""
 
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple, Optional
 
 from tensorferry.errors import DecodeError
 
-CALL = 1
-REPLY = 2
-DECLINED = 3  # the call did not start; send it through TorchServe instead
-QUEUE_FULL = 4  # the call did not start
+PATH = "/tensorferry/direct"
+UPGRADE = "tensorferry"
+ENGINE_HEADER = "tensorferry-engine"  # in every answer of the native server
+SEGMENT_HEADER = "tensorferry-segment"  # one of the caller's, to try whether memory can be shared
+NO_SHARING_HEADER = "tensorferry-no-shared-memory"  # says why it cannot
+MAX_REQUEST_HEADER = "tensorferry-max-request"
 
-_MAGIC = b"TFd1"
-_HEAD = struct.Struct("<4sIQd32sd")
-_HEAD_BYTES = _HEAD.size
+CALL = 1
+REPLY = 2  # ends the call
+VALUE = 3  # one of a stream; more frames follow
+SHARED = 4  # ends the call, whose reply is in the caller's segment
+FAILURE = 5  # ends the call with the server's own error
+CLOSING = 6  # no further call on this connection will start
+
+MAX_META_BYTES = 2**12
+
+_MAGIC = b"TFd2"
+_HEAD = struct.Struct("<4sHHQd")
 _FIRST_READ_BYTES = 2**14  # a small frame then takes one read
 
 
 class Head(NamedTuple):
     kind: int
-    size: int  # of the message
+    meta: bytes  # a JSON object, or nothing
+    size: int  # of the body
     seconds: float  # how long the caller will wait for the reply
-    token: bytes  # a call's lease
-    pause: float  # seconds from the last frame that the caller read to the start of this call
 
 
 Allocate = Callable[[Head], Optional[memoryview]]
 
 
-def frame(
-    kind: int,
-    pieces: Sequence[memoryview] = (),
-    seconds: float = 0,
-    token: bytes = b"",
-    pause: float = 0,
-) -> list[memoryview]:
-    head = _HEAD.pack(_MAGIC, kind, sum(map(len, pieces)), seconds, token, pause)
-    return [memoryview(head), *pieces]
+def head(kind: int, size: int = 0, meta: bytes = b"", seconds: float = 0) -> bytes:
+    """All of a frame but the `size` bytes of its body."""
+    return _HEAD.pack(_MAGIC, kind, len(meta), size, seconds) + meta
 
 
 class FrameReader:
     """Parses frames incrementally: receive into `space`, then pass the byte count to `advance`.
 
-    After each head, `allocate` returns the memory for the message, or None to skip the message. It
-    has to check the head and raise if it is invalid, as the size in a head cannot be trusted.
+    After each head, `allocate` returns the memory for the body, or None to skip the body. It has to
+    check the head and raise if it is invalid, as the size in a head cannot be trusted.
     """
-
-    space: memoryview
-    has_surplus = False  # bytes came after a frame, and were dropped
-    _head: Head | None
-    _message: memoryview | None
-    _filled: int  # bytes of the head, and then of the message
 
     def __init__(self, allocate: Allocate) -> None:
         self._allocate = allocate
-        self._scratch = memoryview(bytearray(_FIRST_READ_BYTES))
-        self._reset()
-
-    @property
-    def is_mid_frame(self) -> bool:
-        return self._head is not None or self._filled > 0
+        self._scratch = self.space = memoryview(bytearray(_FIRST_READ_BYTES))
+        self.buffered = 0  # bytes that belong to no frame yet; `advance(0)` looks at them
+        self.filled = 0  # bytes of the body that is arriving
+        self._head: Head | None = None
+        self._body: memoryview | None = None
 
     def advance(self, count: int) -> tuple[Head, memoryview | None] | None:
         """The frame, if it is now whole. Raises `DecodeError` for an invalid head."""
-        self._filled += count
         if self._head is None:
-            if self._filled < _HEAD_BYTES:
-                self.space = self._scratch[self._filled :]
-                return None
-            self._head = self._read_head()
-        head, message = self._head, self._message
-        if self._filled == head.size:
-            self._reset()
-            return head, message
-        if message is None:
-            self.space = self._scratch[: head.size - self._filled]
+            self.buffered += count
+            self._read_head()
         else:
-            self.space = message[self._filled :]
+            self.filled += count
+        head, body = self._head, self._body
+        if head is None or self.filled == head.size:
+            self._head = self._body = None
+            self.space = self._scratch[self.buffered :] if self.buffered else self._scratch
+            return head and (head, body)
+        missing = head.size - self.filled
+        self.space = self._scratch[:missing] if body is None else body[self.filled :]
         return None
 
-    def _read_head(self) -> Head:
-        magic, kind, size, seconds, token, pause = _HEAD.unpack_from(self._scratch)
-        if magic != _MAGIC:
-            raise DecodeError("expected a frame of the direct path, got other bytes")
-        self._filled -= _HEAD_BYTES
-        if self._filled > size:
-            self._filled, self.has_surplus = size, True
-        self._message = self._allocate(head := Head(kind, size, seconds, token, pause))
-        if self._message is not None:
-            self._message[: self._filled] = self._scratch[_HEAD_BYTES : _HEAD_BYTES + self._filled]
-        return head
-
-    def _reset(self) -> None:
-        self.space = self._scratch
-        self._head = self._message = None
-        self._filled = 0
+    def _read_head(self) -> None:
+        scratch, buffered = self._scratch, self.buffered
+        if buffered < _HEAD.size:
+            return
+        magic, kind, meta_size, size, seconds = _HEAD.unpack_from(scratch)
+        if magic != _MAGIC or meta_size > MAX_META_BYTES:
+            raise DecodeError("expected a frame of the direct protocol, got other bytes")
+        start = _HEAD.size + meta_size
+        if buffered < start:
+            return
+        head = Head(kind, scratch[_HEAD.size : start].tobytes(), size, seconds)
+        body = self._body = self._allocate(head)
+        self._head = head
+        end = min(start + size, buffered)
+        self.filled = end - start
+        if body is not None:
+            body[: self.filled] = scratch[start:end]
+        self.buffered = buffered - end
+        if self.buffered:
+            scratch[: self.buffered] = scratch[end:buffered]

@@ -21,7 +21,6 @@ class CallOptions(NamedTuple):
     request_size: int = 0
     values: bool = False  # on a stream: send each value that `forward` yields
     timing: str | None = None  # the tag to put before the timing, at the reply's end
-    lease: str | None = None  # the caller wants a lease, followed by this tag
     queue: bool = False  # with `timing`: also report the time queued and the batch size
     alone: bool = False  # a device failed on an earlier try, so do not batch this request
 
@@ -34,42 +33,41 @@ def _parse(header: Header, over_http: bool) -> CallOptions:
     call = header.fields.get("call", {})
     if not isinstance(call, dict):
         raise InvalidInput(f"expected the call options to be an object, got {quoted(call)}")
-    outputs = _typed(call, "outputs", list)
+    outputs = typed(call, "outputs", list)
     if outputs and not all(isinstance(name, str) for name in outputs):
         raise InvalidInput(f"expected outputs to be a list of names, got {quoted(outputs)}")
-    accept = _typed(call, "accept", int)
+    accept = typed(call, "accept", int)
     if over_http or accept is None:
         return CallOptions(outputs, call.get("ask"))
-    stream = bool(_typed(call, "stream", bool))
+    stream = bool(typed(call, "stream", bool))
     return CallOptions(
         outputs,
         call.get("ask"),
         accept,
         stream,
-        _typed(call, "ticket", str),
-        _reference(call, "reply_to"),
-        _reference(call, "request_in"),
-        _typed(call, "request_size", int) or 0,
-        stream and bool(_typed(call, "values", bool)) and not call.keys() & {"ask", "ticket"},
-        _typed(call, "timing", str),
-        _typed(call, "lease", str),
-        bool(_typed(call, "queue", bool)),
-        bool(_typed(call, "alone", bool)),
+        typed(call, "ticket", str),
+        reference_in(call, "reply_to"),
+        reference_in(call, "request_in"),
+        typed(call, "request_size", int) or 0,
+        stream and bool(typed(call, "values", bool)) and not call.keys() & {"ask", "ticket"},
+        typed(call, "timing", str),
+        bool(typed(call, "queue", bool)),
+        bool(typed(call, "alone", bool)),
     )
 
 
 _parse_cached = functools.lru_cache(maxsize=MAX_CACHED_HEADERS)(_parse)
 
 
-def _typed(call: dict[str, Any], name: str, kind: type) -> Any:
+def typed(call: dict[str, Any], name: str, kind: type) -> Any:
     value = call.get(name)
     if value is not None and type(value) is not kind:
         raise InvalidInput(f"call option {name}: expected {kind.__name__}, got {quoted(value)}")
     return value
 
 
-def _reference(call: dict[str, Any], name: str) -> Reference | None:
-    parts = _typed(call, name, list)
+def reference_in(call: dict[str, Any], name: str) -> Reference | None:
+    parts = typed(call, name, list)
     if parts is None:
         return None
     if [type(part) for part in parts] != [int, int, str]:

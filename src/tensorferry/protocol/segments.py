@@ -24,6 +24,7 @@ if sys.platform == "linux":
     import fcntl
 
 SWITCH = "TENSORFERRY_SHARED_MEMORY"  # "off" in a server's environment turns it off
+SHARE_FROM_BYTES = 2**16  # below this, a socket is as fast
 
 _NAME = "tensorferry"
 _LINK = f"/memfd:{_NAME} (deleted)"
@@ -50,18 +51,20 @@ class Reference(NamedTuple):
 class Segment:
     """The caller's side. Raises OSError if the system has no memfds, or not enough memory."""
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, *, lazy: bool = False) -> None:
         if sys.platform != "linux":
             raise OSError(errno.ENOSYS, "it needs Linux")
         fd = _new_memfd()
         self._close_fd = weakref.finalize(self, os.close, fd)
         os.fchmod(fd, 0o600)
-        # Allocate the pages now: running out of memory on a later write would be a SIGBUS.
-        os.posix_fallocate(fd, 0, _DATA_START + capacity)
+        if lazy:
+            os.ftruncate(fd, _DATA_START + capacity)
+        else:  # running out of memory on a later write would be a SIGBUS
+            os.posix_fallocate(fd, 0, _DATA_START + capacity)
         fcntl.fcntl(fd, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW)
         # mmap.mmap(fd) would keep a second descriptor open for as long as any result lives.
         self.mapping = mmap.mmap(-1, _DATA_START + capacity, mmap.MAP_PRIVATE)
-        _map_over(self.mapping, fd, mmap.MAP_SHARED | _MAP_POPULATE)
+        _map_over(self.mapping, fd, mmap.MAP_SHARED | (0 if lazy else _MAP_POPULATE))
         self.mapping[:_SECRET_BYTES] = secret = secrets.token_bytes(_SECRET_BYTES)
         self.capacity = capacity
         self.reference = Reference(os.getpid(), fd, secret.hex())
@@ -115,6 +118,14 @@ def attach(reference: Reference) -> Attachment:
         return Attachment(mmap.mmap(fd, 0, mmap.MAP_SHARED | _MAP_POPULATE), status.st_ino)
     finally:
         os.close(fd)
+
+
+def can_attach(reference: Reference) -> bool:
+    try:
+        attach(reference).mapping.close()
+    except (OSError, ValueError):
+        return False
+    return True
 
 
 def data_of(mapping: mmap.mmap) -> Octets:

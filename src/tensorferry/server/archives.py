@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from tensorferry.errors import DecodeError, Error, add_note, printable
+from tensorferry.errors import DecodeError, Error, add_note, printable, quoted
 from tensorferry.files.mar import ArchiveFacts, read_archive, unpack
 from tensorferry.files.requirements import requirements_in, unmet
 from tensorferry.server.settings import effective_value
@@ -24,7 +24,7 @@ def find_archives(places: Iterable[str | os.PathLike[str]]) -> list[ArchiveFacts
         paths = sorted(place.glob("*.mar")) if place.is_dir() else [place]
         if not paths:
             raise Error(f"{place} holds no .mar file; tensorferry pack makes one")
-        for archive in map(read_archive, paths):
+        for archive in map(read_servable, paths):
             other = found.setdefault((archive.name, archive.version), archive)
             if not other.path.samefile(archive.path):
                 raise Error(
@@ -34,6 +34,13 @@ def find_archives(places: Iterable[str | os.PathLike[str]]) -> list[ArchiveFacts
     if not found:
         raise Error("there is nothing to serve; name a .mar file, or a folder of them")
     return list(found.values())
+
+
+def read_servable(path: Path) -> ArchiveFacts:
+    archive = read_archive(path)
+    if "/" in archive.version:  # it would load, but no path of the API could refer to it
+        raise Error(f"expected a version without a slash, got {quoted(archive.version)}")
+    return archive
 
 
 def prepare_environment(

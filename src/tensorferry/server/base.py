@@ -4,38 +4,78 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import dataclasses
 import os
 import time
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Union
 
 from tensorferry.client.blocking import Client
 from tensorferry.client.loopback import ADDRESS_FILE, KEY_FILE, Endpoint, bound_by, key_links
-from tensorferry.errors import Error, ModelNotFound, Timeout, add_note
-from tensorferry.files.mar import ArchiveFacts, read_archive
+from tensorferry.errors import Error, ModelNotFound, Timeout, Unauthorized, add_note
+from tensorferry.files.mar import ArchiveFacts
+from tensorferry.protocol import keys
 from tensorferry.server import settings as server_settings
 from tensorferry.server import store
-from tensorferry.server.manage.control import changing
+from tensorferry.server.archives import read_servable
+from tensorferry.server.manage.control import DRAIN_S, managing
 from tensorferry.server.manage.status import status
-from tensorferry.server.manage.steps import DRAIN_S, LoadRequest
 from tensorferry.server.tree import ProcessTree
 
 PathLike = Union[str, os.PathLike[str]]
 
 PROBE_S = 30  # the timeout of each warmup call
 
-_POLL_S = 0.1
+_POLL_S = 0.05
 _GRPC_WAIT_S = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """How a server is to run. Most are arguments of `serve`."""
+
+    settings: Mapping[str, object] = dataclasses.field(default_factory=dict)
+    sizes: Mapping[str, int] = dataclasses.field(default_factory=dict)  # from `store.choices`
+    default_versions: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    engine: str | None = None
+    host: str | None = None
+    key: PathLike | None = dataclasses.field(default=None, repr=False)
+    shared_memory: bool = True
+    direct: bool = True
+    install: bool = False
+    ray_address: str | None = None
+    usual_ports: bool = False
+    on_line: Callable[[str], object] | None = None  # gets each line of the log
+
+    def resolved_settings(self) -> dict[str, str]:
+        return server_settings.resolve(self.settings, usual_ports=self.usual_ports, host=self.host)
+
+    def inference_key(self) -> str | Path | None:
+        """The operator's key, or the path of its file."""
+        if (
+            server_settings.effective_value(self.settings, server_settings.KEYS_OFF).lower()
+            == "true"
+        ):
+            if self.key is not None:
+                raise Error(f"a key is of no use with {server_settings.KEYS_OFF}; give only one")
+            return None
+        if isinstance(self.key, os.PathLike):
+            return Path(self.key).expanduser().absolute()
+        key = os.environ.get(keys.VARIABLE) or None if self.key is None else self.key
+        try:
+            return None if key is None else keys.checked_key(key)
+        except Unauthorized:
+            where = keys.VARIABLE if self.key is None else "key"
+            raise Error(f"expected {where} to be printable ASCII without spaces") from None
 
 
 class Server(abc.ABC):
     """A running server. It stops on `stop`, at the end of `with`, or when this process exits."""
 
-    management_address: str
-    metrics_address: str
-    _engine: str  # the engine's name, for messages
+    engine: str  # "native", "torchserve" or "ray"
+    _title: str  # the engine's name in a sentence
     # The arguments with which a client trusts the server's certificate.
     _tls: Mapping[str, Any] = {}
 
@@ -53,6 +93,14 @@ class Server(abc.ABC):
         self.key_file = self._folder / KEY_FILE
         self._links: list[Path] = []
         self._finalizer = weakref.finalize(self, _stop, process, self._links, os.getpid())
+
+    @property
+    def management_address(self) -> str:
+        return self._settings["management_address"]
+
+    @property
+    def metrics_address(self) -> str:
+        return self._settings["metrics_address"]
 
     def client(self, **options: Any) -> Client:
         """A `Client` for this server, with its key."""
@@ -80,13 +128,13 @@ class Server(abc.ABC):
         fails, or `timeout` seconds pass, this raises and the old version goes on serving. Either
         way, the old version stays loaded until `remove`.
         """
-        facts, sizes = read_archive(Path(archive)), store.choices(workers, batch_size)
-        with changing(self._folder) as control:
-            control.deploy(LoadRequest(facts, sizes, timeout), install=install_requirements)
+        facts, sizes = read_servable(Path(archive)), store.choices(workers, batch_size)
+        with managing(self._folder) as control:
+            control.deploy(facts, sizes, timeout, install=install_requirements)
 
     def rollback(self, name: str, version: str | None = None) -> str:
         """Make the previous default version, or `version`, the default. Returns that version."""
-        with changing(self._folder) as control:
+        with managing(self._folder) as control:
             return control.rollback(name, _text(version))
 
     def scale(
@@ -96,12 +144,12 @@ class Server(abc.ABC):
 
         When scaling down, calls in flight get `timeout` seconds to finish.
         """
-        with changing(self._folder) as control:
+        with managing(self._folder) as control:
             control.scale(name, workers, _text(version), timeout)
 
     def remove(self, name: str, version: str | None = None, *, timeout: float = DRAIN_S) -> None:
         """Unload one version, or all of them. Calls in flight get `timeout` seconds to finish."""
-        with changing(self._folder) as control:
+        with managing(self._folder) as control:
             control.remove(name, _text(version), timeout)
 
     def status(self) -> dict[str, Any]:
@@ -124,15 +172,18 @@ class Server(abc.ABC):
 
     @abc.abstractmethod
     def _has_loaded(self) -> bool:
-        """Whether every worker has loaded its model. Raises if one has failed."""
+        """Whether every worker has loaded, and the ports are open. Raises if one has failed."""
 
-    @abc.abstractmethod
-    def _warm_up(self) -> None:
+    def _warm_up(self) -> None:  # noqa: B027
         """Make some calls, so that the user's first call does not pay for the engine's setup."""
 
-    @abc.abstractmethod
     def _banner_lines(self) -> list[str]:
-        """The lines that only this engine adds to the banner of `tensorferry serve`."""
+        """The lines that this engine adds to the banner of `tensorferry serve`."""
+        grpc_management = server_settings.grpc_address(self._settings, "grpc_management_port")
+        return [
+            f"Management: HTTP on {self.management_address}, gRPC on {grpc_management}",
+            f"Metrics: {self.metrics_address}/metrics",
+        ]
 
     def _publish_key(self) -> None:
         """Link the key where this user's clients look for it, so that they need no key_file=."""
@@ -148,14 +199,14 @@ class Server(abc.ABC):
     def _start_failure(self, cause: str | None) -> Error:
         """With no `cause`, the server has exited, and only its log can say why."""
         lines = list(self._process.lines.copy())
-        error = Error(cause or "\n".join([f"{self._engine} exited:", *lines[-15:]]))
+        error = Error(cause or "\n".join([f"{self._title} exited:", *lines[-15:]]))
         add_note(error, "\n".join(["The end of the server's log:", *lines[-80:]]))
         return error
 
     def _await_models(self, timeout: float | None) -> None:
         deadline = time.monotonic() + (timeout or float("inf"))
         try:
-            while not (self._has_loaded() and self._answers_grpc()):
+            while not self._has_loaded():
                 if time.monotonic() > deadline:
                     raise Timeout(f"the models were not ready within {timeout:g} s")
                 time.sleep(_POLL_S)
@@ -171,7 +222,7 @@ class Server(abc.ABC):
 
     def _answers_grpc(self) -> bool:
         """The gRPC port opens last. The probe names no model, so it reaches no handler."""
-        with self.client() as client, contextlib.suppress(Timeout):
+        with self.client(direct=False) as client, contextlib.suppress(Timeout):
             with contextlib.suppress(ModelNotFound):
                 client.wait_ready("", _GRPC_WAIT_S)
             return True

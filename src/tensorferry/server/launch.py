@@ -1,16 +1,19 @@
-"""`serve`, which starts a server on either engine and waits until it is ready."""
+"""`serve`, which chooses an engine, starts a server on it, and waits until that is ready."""
 
 from __future__ import annotations
 
+import os
+import re
+import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-from tensorferry.errors import Error, quoted
+from tensorferry.errors import Error, printable, quoted
 from tensorferry.files.mar import ArchiveFacts
+from tensorferry.protocol import keys
+from tensorferry.server import native, store
 from tensorferry.server import settings as server_settings
-from tensorferry.server import store
 from tensorferry.server.archives import find_archives, prepare_environment
-from tensorferry.server.base import PathLike, Server
+from tensorferry.server.base import Options, PathLike, Server
 from tensorferry.server.ray.server import RayServer
 from tensorferry.server.torchserve.server import TorchServeServer
 
@@ -23,12 +26,13 @@ def serve(
     shared_memory: bool = True,
     timeout: float | None = None,
     direct: bool = True,
-    direct_ports: str | None = None,
     install_requirements: bool = False,
     batch_size: int | None = None,
     default_versions: Mapping[str, str] | None = None,
-    engine: str = "torchserve",
+    engine: str | None = None,
     ray_address: str | None = None,
+    host: str | None = None,
+    key: PathLike | None = None,
 ) -> Server:
     """Start a server on free ports, and return once every worker has loaded.
 
@@ -38,50 +42,71 @@ def serve(
 
     A call that names no version gets a model's highest, or the one in `default_versions`.
 
-    With `direct`, callers on this host go straight to the workers. For callers on other hosts to
-    do so, give `direct_ports`, such as "7100-7115": each worker listens on one.
+    `host` is the address on which to take calls, by default loopback. `key` is the inference key,
+    or a `Path` to a file that holds it. The default is TENSORFERRY_KEY, or else a new key.
 
     The archives' requirements are checked first. With `install_requirements`, pip installs those
     that are unmet, in this environment.
 
-    The `engine` is "torchserve" or "ray". The latter starts a local Ray, or joins the cluster at
-    `ray_address`.
+    The `engine` is "native", "torchserve" or "ray". The default is the native one, unless an
+    archive or a setting needs TorchServe. Ray is a local one, or the cluster at `ray_address`.
     """
-    server = start(
-        find_archives(archives),
-        overrides(port, settings),
+    options = Options(
+        overrides(settings or {}, port),
+        store.choices(workers, batch_size),
+        default_versions or {},
         engine=engine,
-        ray_address=ray_address,
-        install=install_requirements,
-        sizes=store.choices(workers, batch_size),
-        default_versions=default_versions,
+        host=host,
+        key=key,
         shared_memory=shared_memory,
         direct=direct,
-        direct_ports=direct_ports,
+        install=install_requirements,
+        ray_address=ray_address,
     )
+    server = start(find_archives(archives), options)
     server._await_models(timeout)
     return server
 
 
-def start(
-    archives: Sequence[ArchiveFacts],
-    settings: Mapping[str, object],
-    *,
-    engine: str,
-    ray_address: str | None,
-    install: bool,
-    **options: Any,
-) -> Server:
+def start(archives: Sequence[ArchiveFacts], options: Options) -> Server:
     """Start a server, without waiting for its models to load."""
-    if engine == "ray":
-        return RayServer(archives, settings, cluster=ray_address, install=install, **options)
-    if engine != "torchserve":
-        raise Error(f'expected the engine to be "torchserve" or "ray", got {quoted(engine)}')
-    if ray_address is not None:
+    if options.engine == "ray":
+        return RayServer(archives, options)
+    if options.engine not in (None, "native", "torchserve"):
+        engines = '"native", "torchserve" or "ray"'
+        raise Error(f"expected the engine to be {engines}, got {quoted(options.engine)}")
+    if options.ray_address is not None:
         raise Error('the address of a Ray cluster can be used only with engine="ray"')
-    prepare_environment(archives, settings, install=install)
-    return TorchServeServer(archives, settings, **options)
+    obstacle = options.engine != "torchserve" and native.obstacle(archives, options.settings)
+    if obstacle and options.engine == "native":
+        raise Error(printable(f"the native server cannot do what is asked: {obstacle}"))
+    on_torchserve = bool(obstacle) or options.engine == "torchserve"
+    if on_torchserve:
+        _check_for_torchserve(options, f", and it is needed as {obstacle}" if obstacle else "")
+    if obstacle:
+        print(printable(f"Using the engine torchserve, as {obstacle}."), file=sys.stderr)
+    prepare_environment(archives, options.settings, install=options.install)
+    return (TorchServeServer if on_torchserve else native.NativeServer)(archives, options)
 
 
-def overrides(port: int | None, settings: Mapping[str, object] | None) -> dict[str, object]:
-    return {**(settings or {}), **({} if port is None else {server_settings.GRPC_PORT: port})}
+def overrides(
+    settings: Mapping[str, object], port: int | None, http_port: int | None = None
+) -> dict[str, object]:
+    settings = dict(settings)
+    if port is not None:
+        settings[server_settings.GRPC_PORT] = port
+    if http_port is not None:
+        url = {**server_settings.tuned(), **settings}[server_settings.HTTP_ADDRESS]
+        settings[server_settings.HTTP_ADDRESS] = re.sub(r"\d+$", str(http_port), str(url))
+    return settings
+
+
+def _check_for_torchserve(options: Options, why: str) -> None:
+    if options.key is not None:
+        raise Error(printable(f"TorchServe makes its own keys and takes none{why}"))
+    if options.settings.get(server_settings.CLIENT_CA):
+        raise Error(printable(f"TorchServe cannot ask for client certificates{why}"))
+    if os.environ.get(keys.VARIABLE):
+        print(
+            f"warning: TorchServe makes its own keys, and ignores {keys.VARIABLE}", file=sys.stderr
+        )

@@ -16,7 +16,7 @@ _FAILED = re.compile(
 )
 _WORKER = re.compile(r"\S+ \w+ +W-(\d+)-(\S+)_(\S+?)(?:-stdout|-stderr)? - ")
 _NOTES = [
-    re.compile(r"\S+ \w+ +W-\d+-(\S+)_\S+-stdout - tensorferry: (.*)"),  # from a TorchServe worker
+    re.compile(r"\S+ \w+ +W-\d+-(\S+)_\S+-stdout - tensorferry: (.*)"),  # from a worker
     re.compile(r"\(ServeReplica:tensorferry:(\S+) pid=[^)]*\) tensorferry: (.*)"),  # from a replica
     # From Ray itself, for example when a replica is waiting for a free core.
     re.compile(r"\(ServeController .* -- Deployment '(\S+)' in application 'tensorferry' (.*)"),

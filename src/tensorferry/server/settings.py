@@ -21,8 +21,17 @@ from tensorferry.files.properties import read_properties
 GRPC_PORT = "grpc_inference_port"
 HTTP_ADDRESS = "inference_address"
 _MODEL_API = "enable_model_api"
+KEYS_OFF = "disable_token_authorization"
+CLIENT_CA = "client_ca_file"  # our own setting, for the native server
 _HERE = Path(__file__).parent
-_PATHS = ("certificate_file", "private_key_file", "keystore", "metrics_config")
+_PATHS = (
+    "certificate_file",
+    "private_key_file",
+    "keystore",
+    "metrics_config",
+    "model_store",
+    CLIENT_CA,
+)
 _LISTENERS = {  # each setting that has a port, and the separate setting for its host, if any
     GRPC_PORT: "grpc_inference_address",
     "grpc_management_port": "grpc_management_address",
@@ -50,25 +59,26 @@ token_expiration_min ts_header_key_sequence_end ts_header_key_sequence_id
 ts_header_key_sequence_start ts_open_inference_protocol unregister_model_timeout
 use_env_allowed_urls use_native_io vmargs workflow_store
 """
-_KNOWN = _NAMES.split()
+KNOWN = [*_NAMES.split(), CLIENT_CA]
 
 
 def tuned() -> dict[str, str]:
     return read_properties(_HERE / "config.properties")
 
 
-def resolve(overrides: Mapping[str, object], *, usual_ports: bool) -> dict[str, str]:
+def resolve(
+    overrides: Mapping[str, object], *, usual_ports: bool, host: str | None = None
+) -> dict[str, str]:
     """The tuned settings with the overrides applied. None restores TorchServe's own default.
 
     A port in the overrides has to be free. Each other listener gets its usual port if `usual_ports`
-    is set and that port is free, and otherwise any free port.
+    is set and that port is free, and otherwise any free port. The two for inference are on `host`.
     """
     settings = tuned()
     for key, value in overrides.items():
-        if not re.fullmatch(r"\w+", key, re.ASCII) or not str(value).isprintable():
+        check_name(key)
+        if not str(value).isprintable():
             raise Error(f"setting {quoted(key)}: expected a plain name and one line of text")
-        if key not in _KNOWN and (hint := suggestion(key, _KNOWN)):
-            raise Error(f"TorchServe has no setting {quoted(key)}{hint}")
         if value is None:
             settings.pop(key, None)
         elif key in _PATHS:  # the server runs in a folder of its own
@@ -78,24 +88,24 @@ def resolve(overrides: Mapping[str, object], *, usual_ports: bool) -> dict[str, 
         else:
             settings[key] = str(value).lower() if isinstance(value, bool) else str(value)
 
+    if host is not None:
+        _open_inference(settings, host)
     with contextlib.ExitStack() as held:  # until all are chosen, so that none is chosen twice
         for key in sorted(_LISTENERS, key=lambda key: key not in overrides):
-            host, port = endpoint(settings, key)
-            asked = key in overrides
-            try:
-                listener = _listen(host, port) if asked or usual_ports else reserve_port(host)
-            except (OSError, OverflowError) as error:
-                if asked:
-                    raise Unavailable(
-                        f"cannot listen on {host} port {port} ({key}): {_reason(error)}"
-                    ) from None
-                listener = reserve_port(host)
+            listener = _take_port(settings, key, asked=key in overrides, usual=usual_ports)
             chosen = held.enter_context(listener).getsockname()[1]
             settings[key] = re.sub(r"\d+$", str(chosen), settings[key])
-    _per_model(settings)  # validate it now, as TorchServe would exit with a stack trace
+    per_model(settings)  # validate it now, as TorchServe would exit with a stack trace
     if _MODEL_API not in overrides:
         settings[_MODEL_API] = str(_why_model_api_is_unsafe(settings) is None).lower()
     return settings
+
+
+def check_name(key: str) -> None:
+    if not re.fullmatch(r"\w+", key, re.ASCII):
+        raise Error(f"setting {quoted(key)}: expected a plain name and one line of text")
+    if key not in KNOWN and (hint := suggestion(key, KNOWN)):
+        raise Error(f"there is no setting {quoted(key)}{hint}")
 
 
 def effective_value(settings: Mapping[str, object], key: str) -> str:
@@ -117,7 +127,7 @@ def check_model_api(settings: Mapping[str, str]) -> None:
 
 def of_version(settings: Mapping[str, str], name: str, version: str) -> dict[str, Any]:
     """That version's entry in TorchServe's `models` setting."""
-    return _per_model(settings).get(name, {}).get(version, {})
+    return per_model(settings).get(name, {}).get(version, {})
 
 
 def marks_default(settings: Mapping[str, str], name: str, version: str) -> bool:
@@ -153,10 +163,11 @@ def reserve_port(host: str) -> socket.socket:
 
 
 def endpoint(settings: Mapping[str, str], key: str) -> tuple[str, int]:
-    match = re.fullmatch(r"(?:https?://([^:/]+):)?(\d+)", settings.get(key, ""))
+    match = re.fullmatch(r"(?:https?://(\[[^/]+\]|[^:/]+):)?(\d+)", settings.get(key, ""))
     if match is None:
         raise Error(f"expected {key} to end in a port number, got {quoted(settings.get(key))}")
-    return match[1] or settings.get(_LISTENERS[key] or "", "127.0.0.1"), int(match[2])
+    host = match[1] or settings.get(_LISTENERS[key] or "", "127.0.0.1")
+    return host.strip("[]"), int(match[2])
 
 
 def tls_arguments(settings: Mapping[str, str]) -> dict[str, Any]:
@@ -192,8 +203,31 @@ def write(settings: Mapping[str, str], folder: Path) -> None:
     (folder / "log4j2.xml").write_bytes((_HERE / "log4j2.xml").read_bytes())
 
 
+def _open_inference(settings: dict[str, str], host: str) -> None:
+    """With TLS on the gRPC port, HTTP gets it too, or it would carry the key in the clear."""
+    settings["grpc_inference_address"] = host = host.strip("[]")
+    scheme = settings[HTTP_ADDRESS].partition(":")[0]
+    if settings.get("enable_grpc_ssl", "").lower() == "true":
+        scheme = "https"
+    _, port = endpoint(settings, HTTP_ADDRESS)
+    settings[HTTP_ADDRESS] = f"{scheme}://{Endpoint(host, port)}"
+
+
+def _take_port(settings: Mapping[str, str], key: str, *, asked: bool, usual: bool) -> socket.socket:
+    host, port = endpoint(settings, key)
+    try:
+        if usual and not asked:
+            with contextlib.suppress(OSError):
+                return _listen(host, port)
+        return _listen(host, port) if asked else reserve_port(host)
+    except (OSError, OverflowError) as error:
+        raise Unavailable(
+            f"cannot listen on {host} port {port} ({key}): {_reason(error)}"
+        ) from None
+
+
 def _why_model_api_is_unsafe(settings: Mapping[str, str]) -> str | None:
-    if effective_value(settings, "disable_token_authorization").lower() == "true":
+    if effective_value(settings, KEYS_OFF).lower() == "true":
         return "its keys are off"
     for key in ("management_address", "grpc_management_address"):
         if not is_loopback(effective_value(settings, key).rpartition("//")[2] or "127.0.0.1"):
@@ -201,7 +235,7 @@ def _why_model_api_is_unsafe(settings: Mapping[str, str]) -> str | None:
     return None
 
 
-def _per_model(settings: Mapping[str, str]) -> dict[str, dict[str, dict[str, Any]]]:
+def per_model(settings: Mapping[str, str]) -> dict[str, dict[str, dict[str, Any]]]:
     try:
         models = json.loads(settings.get("models", "{}"))
         return {name: {v: {**each[v]} for v in each} for name, each in models.items()}

@@ -1,4 +1,4 @@
-"""A server's own model store, which holds each archive unpacked.
+"""Default versions, and the model store of a TorchServe, which holds each archive unpacked.
 
 TorchServe would unpack an archive anyway, and takes a folder as well. With a folder, the workers
 and the batch size can be overridden, and the user may replace or delete the archive at any time.
@@ -7,6 +7,7 @@ and the batch size can be overridden, and the user may replace or delete the arc
 from __future__ import annotations
 
 import json
+import os
 import re
 import shutil
 import tempfile
@@ -24,7 +25,6 @@ from tensorferry.files.mar import (
     in_version_order,
     unpack,
 )
-from tensorferry.hosts.direct.registry import FOLDER_NAME
 from tensorferry.server import settings as server_settings
 from tensorferry.server.state import State
 
@@ -74,21 +74,13 @@ def default_versions(
     return defaults
 
 
-def add(
-    folder: Path,
-    state: State,
-    archive: ArchiveFacts,
-    chosen: Mapping[str, int],
-    version: str | None = None,
-) -> str:
-    """Unpack an archive, and return its folder's name. `version` makes it a stand-in."""
-    if "/" in archive.version:  # TorchServe would load it, but no API path could refer to it
-        raise Error(f"expected a version without a slash, got {quoted(archive.version)}")
-    target = _new_entry(folder, archive.name)
+def add(folder: Path, state: State, archive: ArchiveFacts, chosen: Mapping[str, int]) -> str:
+    """Unpack an archive for TorchServe, and return its folder's name."""
+    target = _new_entry(folder, archive)
     try:
         unpack(archive, target)
         manifest = json.loads((target / MANIFEST).read_bytes())
-        manifest["model"]["modelVersion"] = version or archive.version
+        manifest["model"]["modelVersion"] = archive.version
         if archive.config or chosen:
             config = _config(archive, chosen, state)
             (target / _CONFIG_FILE).write_text(yaml.safe_dump(config, sort_keys=False))
@@ -97,37 +89,24 @@ def add(
     except BaseException:
         shutil.rmtree(target, ignore_errors=True)
         raise
-    source = {"path": str(archive.path.absolute()), "checksum": archive.checksum}
-    state.sources[target.name] = {**source, "stands_in": version is not None}
     return target.name
 
 
-def add_empty(folder: Path, state: State, name: str, version: str) -> str:
-    """Add a stand-in that will have no workers, so that the frontend refuses calls to it."""
-    entry = _new_entry(folder, name)
-    manifest = entry / MANIFEST
-    manifest.parent.mkdir()
-    (entry / "empty").touch()  # or TorchServe takes the only subfolder for the model
-    model = {"modelName": name, "modelVersion": version, "handler": "none"}
-    manifest.write_text(json.dumps({"runtime": "python", "model": model}))
-    state.sources[entry.name] = {"stands_in": True}
-    return entry.name
+def is_from(entry: str, archive: ArchiveFacts) -> bool:
+    return entry.startswith(_prefix_for(archive))
 
 
-def delete(folder: Path, state: State, entry: str) -> None:
-    if state.sources.pop(entry, None):  # never delete a folder that a user registered by hand
+def delete(folder: Path, entry: str) -> None:
+    if entry in os.listdir(folder / "store"):  # noqa: PTH208  # a user may register any folder
         shutil.rmtree(folder / "store" / entry, ignore_errors=True)
 
 
-def workers_folder(folder: Path, entry: str) -> Path | None:
-    """Where that version's workers keep their files, if its handler is a TensorHandler."""
-    homes = (link.parent for link in folder.glob("models/*/*") if link.name == entry)
-    return next((home / FOLDER_NAME for home in homes if (home / FOLDER_NAME).is_dir()), None)
+def _new_entry(folder: Path, archive: ArchiveFacts) -> Path:
+    return Path(tempfile.mkdtemp(prefix=_prefix_for(archive), dir=folder / "store"))
 
 
-def _new_entry(folder: Path, name: str) -> Path:
-    stem = re.sub(r"[^A-Za-z0-9_-]", "_", name)[:40]
-    return Path(tempfile.mkdtemp(prefix=f"{stem}-", dir=folder / "store"))
+def _prefix_for(archive: ArchiveFacts) -> str:
+    return f"{re.sub(r'[^A-Za-z0-9_-]', '_', archive.name)[:40]}-{archive.checksum[:16]}-"
 
 
 def _config(archive: ArchiveFacts, chosen: Mapping[str, int], state: State) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from pathlib import Path
 
 import psutil
 
-from tensorferry.server.logs import warning_in
+from tensorferry.server.logs import LOG_SETTLE_S, warning_in
 
 GRACE_S = 30  # for calls in flight to finish; equal to a client's default timeout
 
@@ -31,7 +31,7 @@ _WITH_WATCHDOG = 'exec 3<&0; (read -r _ <&3; {}; rm -rf -- "$TEMP"; kill -s KILL
 _running: weakref.WeakSet[ProcessTree] = weakref.WeakSet()
 
 
-def new_folder(max_chars: int) -> Path:
+def new_folder(max_chars: int = 80) -> Path:
     """A folder with a short path, as it holds Unix sockets, whose paths may have 104 characters."""
     fits = len(os.fsencode(tempfile.gettempdir())) + 24 < max_chars
     return Path(tempfile.mkdtemp(prefix="tensorferry-", dir=None if fits else "/tmp"))
@@ -75,6 +75,10 @@ class ProcessTree:
 
     def is_running(self) -> bool:
         return self._launcher.poll() is None
+
+    def await_output(self) -> None:
+        """After the command has exited, give its last lines a moment to reach `lines`."""
+        self._reader.join(LOG_SETTLE_S)
 
     def stop(self, *, drain: bool = True) -> None:
         """With `drain`, calls in flight get some seconds to finish."""

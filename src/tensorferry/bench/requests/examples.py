@@ -26,7 +26,7 @@ def of_running_model(address: str, name: str, version: str | None) -> list[Any]:
     """Workers do not serve their examples, so this works only for a `serve` on this host."""
     if not has_model_side():
         return []
-    from tensorferry.server.manage.api import FAILURES, Management
+    from tensorferry.server.manage.api import FAILURES, Management, own_facts
     from tensorferry.server.manage.finding import find_server
     from tensorferry.server.state import State
 
@@ -38,6 +38,7 @@ def of_running_model(address: str, name: str, version: str | None) -> list[Any]:
             with disk.opened(Path(path)) as file:
                 return of_archive(file)
         api = Management(state.settings, folder)
-        unpacked = folder / "store" / api.describe(name, version)["modelUrl"]
+        model = api.describe(name, version)
+        unpacked = folder / "store" / own_facts(model).get("folder", model["modelUrl"])
         return [unwrapped(decode(path.read_bytes())) for path in sorted(unpacked.glob(_FILES))]
     return []

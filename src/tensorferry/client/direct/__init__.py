@@ -1,1 +1,1 @@
-"""The transport over a worker's own socket, and the leases that permit it."""
+"""The direct protocol, which the native server speaks on its gRPC port."""

@@ -1,22 +1,25 @@
-"""One connection to a worker. It carries one call at a time."""
+"""One connection to a native server. It carries one call at a time."""
 
 from __future__ import annotations
 
 import contextlib
 import errno
-import hmac
+import ipaddress
 import os
 import select
 import socket
 import ssl
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from tensorferry import sockets
 from tensorferry.client.runtimes import Runtime
-from tensorferry.protocol import frames, leases
+from tensorferry.protocol import frames
+
+_LONGEST_WAIT_S = 3600
+_MAX_HEAD_BYTES = 2**14
 
 _all: weakref.WeakSet[Connection] = weakref.WeakSet()
 
@@ -25,8 +28,9 @@ class Connection:
     """Methods raise OSError if it fails, and socket.timeout once `deadline` has passed."""
 
     deadline = 0.0
-    on_wait: Callable[[], None] | None = None  # called now and then during a long wait
-    idle_since = 0.0
+    max_request = 0
+    _has_surplus = False
+    no_sharing: str | None = None  # why the server cannot use this process's shared memory
 
     def __init__(self, family: int, runtime: Runtime, allocate: frames.Allocate) -> None:
         self._runtime = runtime
@@ -56,31 +60,39 @@ class Connection:
             except sockets.WOULD_BLOCK as blocked:
                 await self._wait(to_write=isinstance(blocked, ssl.SSLWantWriteError))
 
-    async def greet(self, handshake: leases.Handshake) -> bool:
-        """Authenticate both ends. Returns False if the worker says that the lease has expired."""
-        await self.send([memoryview(handshake.greeting)])
-        proof, filled = bytearray(leases.PROOF_BYTES), 0
-        while filled < len(proof):
-            filled += await self._receive_into(memoryview(proof)[filled:])
-        if not any(hmac.compare_digest(proof, p) for p in (handshake.welcome, handshake.expired)):
-            raise PermissionError(errno.EACCES, "what listens there is not the worker")
-        return proof == handshake.welcome
+    def is_local(self) -> bool:
+        own, other = self._socket.getsockname()[0], self._socket.getpeername()[0]
+        return bool(own == other) or ipaddress.ip_address(other).is_loopback
 
-    async def send(self, pieces: Sequence[memoryview]) -> None:
+    async def receive_head(self) -> bytes:
+        """An HTTP response's head, or the first bytes of whatever else comes."""
+        buffer, filled = memoryview(bytearray(_MAX_HEAD_BYTES)), 0
+        while True:
+            filled += await self._receive_into(buffer[filled:])
+            head, end, rest = buffer[:filled].tobytes().partition(b"\r\n\r\n")
+            if end or filled == len(buffer) or not head.startswith(b"HTTP/"[:filled]):
+                self._has_surplus = bool(rest)
+                return head
+
+    async def send(self, pieces: Sequence[Any]) -> None:
         while pieces := sockets.send_some(self._socket, pieces):
             await self._wait(to_write=True)
 
     async def receive(self) -> tuple[frames.Head, memoryview | None]:
-        await self._wait(to_write=False)
         reader = self._reader
+        if reader.buffered and (whole := reader.advance(0)):
+            return whole
+        if not isinstance(self._socket, ssl.SSLSocket):  # which may hold bytes that poll cannot see
+            await self._wait(to_write=False)
         while (whole := reader.advance(await self._receive_into(reader.space))) is None:
             pass
         return whole
 
     def is_quiet(self) -> bool:
-        """Whether it can be reused. If it is readable between calls, the worker has closed it."""
-        is_open = self._socket.fileno() >= 0 and not self._reader.has_surplus
-        return is_open and not self._input.poll(0)
+        """Whether it can be reused. If it is readable between calls, the server is closing it."""
+        if self._has_surplus or self._reader.buffered or self._socket.fileno() < 0:
+            return False
+        return not self._input.poll(0)
 
     def interrupt(self) -> None:
         """Wake the call that is waiting on this connection. Any thread may call this."""
@@ -103,13 +115,11 @@ class Connection:
     async def _wait(self, *, to_write: bool) -> None:
         while True:  # poll once even past the deadline, in case the reply has already arrived
             left = self.deadline - time.monotonic()
-            seconds = max(0, min(left, leases.SECONDS / 2))
+            seconds = max(0, min(left, _LONGEST_WAIT_S))
             if await self._runtime.is_ready(self._socket, seconds, to_write=to_write):
                 return
-            if left <= 0:
+            if left <= seconds:
                 raise socket.timeout
-            if self.on_wait:
-                self.on_wait()
 
     def __del__(self) -> None:
         with contextlib.suppress(AttributeError):  # a client need not be closed

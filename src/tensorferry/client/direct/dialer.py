@@ -1,98 +1,148 @@
-"""Opens connections to one replica's workers, and authenticates the workers."""
+"""Opens connections to one replica, and finds out whether it is a native server."""
 
 from __future__ import annotations
 
+import contextlib
 import errno
-import functools
-import os
+import http
+import re
 import socket
-import ssl
 import sys
 import time
-from pathlib import Path
-from typing import Any
+from collections.abc import AsyncIterator, Mapping
 
-from tensorferry import sockets
+from tensorferry.client.call import Call
 from tensorferry.client.direct.connection import Connection
-from tensorferry.client.direct.holder import Reach
-from tensorferry.client.retries import Declined, Unreachable
-from tensorferry.client.runtimes import Asyncio, Runtime
-from tensorferry.protocol import frames, leases
+from tensorferry.client.grpc import statuses
+from tensorferry.client.replicas import Replica
+from tensorferry.client.retries import RetryNow, Silent
+from tensorferry.client.runtimes import Runtime
+from tensorferry.client.tls import Tls
+from tensorferry.errors import Unauthorized, printable
+from tensorferry.protocol import frames
 
-_CONNECT_S = 0.3
-_GREETING_S = 0.5  # a worker answers only between two batches
-_PARTIAL_CHAIN = 0x80000  # as gRPC does, trust a listed certificate even if it is no root
+_CONNECT_S = 20.0  # as long as gRPC waits
+_WITH_REPLICAS_S = 2.0
+_STATUS_LINE = re.compile(r"HTTP/1\.[01] ([0-9]{3})")
+_HTTP2_SETTINGS = re.compile(rb"...\x04.\0\0\0\0", re.DOTALL)
+
+
+class NotOffered(Exception):
+    """There is no direct protocol here. Unless that `is_certain`, the server may just be down."""
+
+    def __init__(self, why: str, *, is_certain: bool = True) -> None:
+        super().__init__(why)
+        self.is_certain = is_certain
 
 
 class Dialer:
-    """`credentials` are the client's, and `server_name` is the name the certificate must have."""
+    """Its methods raise `NotOffered`, or an error for the call."""
 
-    def __init__(self, runtime: Runtime, reach: Reach, credentials: Any, server_name: str) -> None:
-        self.reach, self.is_async = reach, isinstance(runtime, Asyncio)
-        self._runtime, self._credentials, self._server_name = runtime, credentials, server_name
+    def __init__(self, runtime: Runtime, replica: Replica, tls: Tls) -> None:
+        self._runtime = runtime
+        self._replica = replica
+        self._tls = tls
+        self.address = replica.grpc.address
+        self.dialing: set[Connection] = set()
 
-    async def dial(
-        self, lease: leases.Lease, worker: leases.Worker, allocate: frames.Allocate, deadline: float
-    ) -> Connection:
-        """Raises `Unreachable`, `Declined`, socket.timeout if the worker is busy, or OSError."""
-        connection = await self._connect(lease, worker, allocate, deadline)
-        try:
-            connection.deadline = min(deadline, time.monotonic() + _GREETING_S)
-            if self.reach.uses_tls:
-                await connection.start_tls(self._tls, self._server_name)
-            if await connection.greet(leases.Handshake(lease.token, worker.name)):
+    async def upgrade(self, call: Call, allocate: frames.Allocate, segment: str) -> Connection:
+        """`segment` names one of ours, for a server on this host to try."""
+        auth = self._replica.auth
+        key = await auth.metadata()
+        async with self._connected(call, allocate) as connection:
+            headers = {"connection": "Upgrade", "upgrade": frames.UPGRADE, **dict(key)}
+            if segment and connection.is_local():
+                headers[frames.SEGMENT_HEADER] = segment
+            status, answer = await self._ask(connection, frames.PATH, headers)
+            if status == http.HTTPStatus.SWITCHING_PROTOCOLS:
+                size = answer.get(frames.MAX_REQUEST_HEADER, "")
+                connection.max_request = int(size) if size.isdecimal() else 0
+                connection.no_sharing = answer.get(frames.NO_SHARING_HEADER)
                 return connection
-            raise Declined("the lease has expired")
+            connection.close()
+        if status == http.HTTPStatus.NOT_IMPLEMENTED:
+            raise NotOffered("the server has turned it off with --no-direct")
+        if status != http.HTTPStatus.FORBIDDEN:
+            raise NotOffered(f"{self.address} answers with status {status}; is it the gRPC port?")
+        has_new_key = await auth.has_new_key(key, self._runtime)
+        if auth.lacks_descriptors:
+            raise statuses.out_of_descriptors(self.address)
+        error = Unauthorized(
+            f"the native server at {self.address} refused the call: {auth.advice()}"
+        )
+        raise RetryNow(error) if has_new_key else error
+
+    async def status_of(self, call: Call, path: str) -> int:
+        async with self._connected(call, lambda _: None) as connection:
+            with contextlib.closing(connection):
+                return (await self._ask(connection, path, {}))[0]
+
+    @contextlib.asynccontextmanager
+    async def _connected(self, call: Call, allocate: frames.Allocate) -> AsyncIterator[Connection]:
+        connection, is_connected = self._new_connection(allocate), False
+        longest = _WITH_REPLICAS_S if call.has_replicas else _CONNECT_S
+        connection.deadline = min(call.deadline, time.monotonic() + longest)
+        self.dialing.add(connection)
+        call.on_cancel = connection.interrupt
+        try:
+            call.raise_if_cancelled()
+            await connection.connect(self._replica.endpoint)
+            is_connected = True
+            if self._tls.is_on:
+                await connection.start_tls(self._tls.context, self._replica.server_name)
+            yield connection
         except BaseException as error:
             connection.close()
-            if isinstance(error, (ConnectionError, ssl.SSLEOFError)):  # too many connections
-                raise socket.timeout from None
-            if isinstance(error, OSError) and not isinstance(error, socket.timeout):
-                why = f"the greeting of a worker at {self.reach.host} failed: {error.strerror}"
-                raise Unreachable([worker], why) from None
-            raise
-
-    async def _connect(
-        self, lease: leases.Lease, worker: leases.Worker, allocate: frames.Allocate, deadline: float
-    ) -> Connection:
-        why, dead = "the server is on another host, and opens no direct ports", [worker]
-        async for family, address in self._addresses(worker):
-            try:
-                connection = Connection(family, self._runtime, allocate)
-            except OSError as error:
-                if error.errno == errno.EAFNOSUPPORT:
-                    continue
+            if not isinstance(error, OSError):
                 raise
-            try:
-                connection.deadline = min(deadline, time.monotonic() + _CONNECT_S)
-                await connection.connect(address)
-                return connection
-            except BaseException as error:
-                connection.close()
-                if not isinstance(error, OSError) or time.monotonic() >= deadline:
-                    raise
-                if isinstance(error, BlockingIOError):  # the Unix socket's backlog is full
-                    raise socket.timeout from None
-                if worker.port:
-                    cause = error.strerror or "there is no answer"
-                    why = f"cannot connect to {self.reach.host} port {worker.port}: {cause}"
-                if isinstance(error, socket.timeout):  # probably a firewall, blocking every worker
-                    dead = list(lease.workers)
-        raise Unreachable(dead, why)
+            call.raise_if_cancelled()
+            if call.left() <= 0:
+                raise call.timed_out() from None
+            if isinstance(error, socket.timeout):
+                raise Silent(
+                    *statuses.unreachable(self.address, "It does not answer").args
+                ) from None
+            if not is_connected:
+                raise statuses.unreachable(self.address, str(error.strerror)) from None
+            # A gRPC server may hang up on HTTP/1.1, and so does a balancer with no server.
+            why = f"the connection to {self.address} failed: {error.strerror or error}"
+            raise NotOffered(why, is_certain=False) from None
+        finally:
+            call.on_cancel = None
+            self.dialing.discard(connection)
 
-    async def _addresses(self, worker: leases.Worker) -> Any:
-        if self.reach.may_be_local and sys.platform == "linux":
-            yield socket.AF_UNIX, sockets.local_address(worker.name)
-        if worker.port and self.reach.host:
-            for family, _, _, _, address in await self._runtime.look_up(self.reach.host):
-                yield family, (address[0], worker.port, *address[2:])
+    def _new_connection(self, allocate: frames.Allocate) -> Connection:
+        if sys.platform == "win32":
+            raise NotOffered("it does not work on Windows")
+        if self._tls.is_only_for_grpc:
+            raise NotOffered("with TLS it needs credentials= to be a file or True")
+        if (endpoint := self._replica.endpoint) is None:
+            raise NotOffered("the address does not name one server, or leads through an HTTP proxy")
+        family = socket.AF_INET6 if ":" in endpoint.ip else socket.AF_INET
+        try:
+            return Connection(family, self._runtime, allocate)
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                raise statuses.out_of_descriptors(self.address) from None
+            raise statuses.unreachable(self.address, str(error.strerror)) from None
 
-    @functools.cached_property
-    def _tls(self) -> ssl.SSLContext:
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        context.verify_flags |= _PARTIAL_CHAIN
-        if isinstance(self._credentials, (str, os.PathLike)):
-            context.load_verify_locations(Path(self._credentials).expanduser())
-        else:
-            context.load_default_certs()
-        return context
+    async def _ask(
+        self, connection: Connection, path: str, headers: Mapping[str, str]
+    ) -> tuple[int, dict[str, str]]:
+        """A native server's status and headers."""
+        lines = [f"GET {path} HTTP/1.1", f"host: {printable(self._replica.authority)}"]
+        lines += [f"{name}: {text}" for name, text in headers.items()]
+        await connection.send([memoryview("\r\n".join([*lines, "", ""]).encode())])
+        head = await connection.receive_head()
+        first, *rest = head.decode("latin-1").split("\r\n")
+        pairs = (line.partition(":") for line in rest)
+        answer = {name.lower(): printable(text.strip()) for name, _, text in pairs}
+        status = _STATUS_LINE.match(first)
+        if not status or frames.ENGINE_HEADER not in answer:
+            raise NotOffered(
+                f"{self.address} is not a native server, or is behind a proxy that passes only "
+                "gRPC; only `tensorferry serve` has the direct protocol, and it takes TorchServe's "
+                "settings with --ts-config",
+                is_certain=bool(_HTTP2_SETTINGS.match(head)),
+            )
+        return int(status[1]), answer

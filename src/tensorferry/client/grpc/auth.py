@@ -6,23 +6,27 @@ import errno
 import functools
 import inspect
 import ipaddress
-import json
 import os
 import re
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Union
 
+from tensorferry.client.runtimes import Runtime
 from tensorferry.errors import Unauthorized
+from tensorferry.protocol import keys
 
 Metadata = tuple[tuple[str, str], ...]
 Token = Union[str, Callable[..., Union[str, Awaitable[str]]]]
+
+_KEY_WRITE_S = 0.05  # TorchServe revokes the old key before it writes the new one
 
 
 class Auth:
     """For one address: a token, a function that gives one, or the key in the server's key file.
 
-    With neither a token nor a key file, it uses the file that `find` returns, if any.
+    With neither a token nor a key file, it uses the file that `find` returns, or else the key in
+    the environment.
     """
 
     def __init__(
@@ -39,6 +43,7 @@ class Auth:
         self._problem: str | None = None
         self.lacks_descriptors = False  # and so could not read the key file
         self._source = None
+        self._in_environment: str | None = None
         self._metadata: Metadata = ()
         if callable(token):
             self._source = functools.partial(token, address) if takes_address(token) else token
@@ -48,6 +53,7 @@ class Auth:
             self._path = Path(key_file).expanduser().absolute()
         else:
             self._find = find
+            self._in_environment = os.environ.get(keys.VARIABLE)
         self.refresh()
 
     @property
@@ -68,18 +74,28 @@ class Auth:
                 Path(os.devnull).read_bytes()  # with no descriptor left, it would find nothing
                 self._path = self._find()
                 self._problem = None
-            if self._path is None:
-                return
-            self._metadata = _bearer(json.loads(self._path.read_bytes())["inference"]["key"])
-            self._problem = None
+            if self._path:
+                self._metadata = _bearer(keys.key_in(self._path.read_bytes()))
+                self._problem = None
         except OSError as error:
             self._problem = f"cannot be read ({error.strerror})"
             self.lacks_descriptors = error.errno in (errno.EMFILE, errno.ENFILE)
-        except (ValueError, LookupError, TypeError, Unauthorized):
-            self._problem = 'is not the JSON that TorchServe writes, with an "inference" key'
+        except Unauthorized as error:
+            self._problem = str(error)
+        if self._in_environment and not self._path:
+            self._metadata = _bearer(self._in_environment)
+
+    async def has_new_key(self, refused: Metadata, runtime: Runtime) -> bool:
+        self.refresh()
+        if self.reads_file and await self.metadata() == refused:
+            await runtime.sleep(_KEY_WRITE_S)
+            self.refresh()
+        return await self.metadata() != refused
 
     def advice(self) -> str:
         where = "the key_file.json in the folder where the server was started"
+        if self._in_environment and not self._path:
+            return f"the key in {keys.VARIABLE} is not this server's"
         if self._path and self._problem:
             return f"{self._path} {self._problem}; pass key_file= {where}, or token="
         if self._path:
@@ -121,7 +137,5 @@ def is_localhost(address: str) -> bool:
 
 
 def _bearer(token: object) -> Metadata:
-    # gRPC would quote an illegal value in its own error.
-    if not isinstance(token, str) or not re.fullmatch(r"[!-~]+", token.strip()):
-        raise Unauthorized("expected the token to be a str of printable ASCII without spaces")
-    return (("authorization", f"Bearer {token.strip()}"),)
+    # It is checked here, as gRPC would quote an illegal value in its own error.
+    return (("authorization", f"Bearer {keys.checked_key(token)}"),)

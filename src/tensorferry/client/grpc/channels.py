@@ -15,22 +15,20 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
-import os
 import threading
 import time
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, NamedTuple, Optional, Union
+from typing import Any, NamedTuple, Optional
 
 import grpc
 
 from tensorferry.client.call import Call
 from tensorferry.client.grpc import envelope, forks
 from tensorferry.client.runtimes import Asyncio, Blocking, Runtime
+from tensorferry.client.tls import Tls
 from tensorferry.errors import Error, Unavailable
 
-Credentials = Union[grpc.ChannelCredentials, str, os.PathLike[str], bool, None]
 SecondsLeft = Callable[[], Optional[float]]
 
 _MAX_ABANDONED = 128  # more than TorchServe queues, so only a server that hangs gets this far
@@ -70,13 +68,9 @@ class Channels:
     runtime: Runtime = Blocking()
     _grpc: Any = grpc
 
-    def __init__(self, credentials: Credentials) -> None:
-        if isinstance(credentials, (str, os.PathLike)):
-            credentials = grpc.ssl_channel_credentials(_certificates_in(Path(credentials)))
-        elif isinstance(credentials, bool):
-            credentials = grpc.ssl_channel_credentials() if credentials else None
-        self._credentials = credentials
-        self.is_secure = credentials is not None
+    def __init__(self, tls: Tls) -> None:
+        self._credentials = tls.for_grpc()
+        self.is_secure = self._credentials is not None
         self._channels: dict[Target, _Channel] = {}
         self._retired: set[_Channel] = set()
         self._in_flight: dict[Call, _Channel] = {}
@@ -233,8 +227,8 @@ class AsyncChannels(Channels):
     _grpc = grpc.aio
     _loop: asyncio.AbstractEventLoop | None = None
 
-    def __init__(self, credentials: Credentials) -> None:
-        super().__init__(credentials)
+    def __init__(self, tls: Tls) -> None:
+        super().__init__(tls)
         self._abandoned: dict[asyncio.Future[None], None] = {}  # oldest first
         self._closing: dict[_Channel, asyncio.Future[None]] = {}
 
@@ -409,13 +403,3 @@ async def _discard_responses(reading: asyncio.Future[Any], rpc: Any) -> None:
                 response = await rpc.read()
     finally:
         rpc.cancel()
-
-
-def _certificates_in(path: Path) -> bytes:
-    try:
-        text = path.expanduser().read_bytes()
-    except OSError as error:
-        raise Error(f"cannot read the certificates in {path}: {error.strerror}") from None
-    if b"-----BEGIN CERTIFICATE-----" not in text:
-        raise Error(f"expected {path} to hold PEM certificates (-----BEGIN CERTIFICATE-----)")
-    return text

@@ -9,7 +9,6 @@ import warnings
 
 import grpc
 
-from tensorferry.client.call import Call
 from tensorferry.errors import Error
 
 generation = 0
@@ -17,9 +16,6 @@ generation = 0
 
 inside_grpc: set[object] = set()
 """Calls in flight. asyncio's poller thread, once started, is never removed."""
-
-direct_calls: set[Call] = set()
-"""Calls in flight to a worker's socket. Each may enter gRPC at any moment, to renew its lease."""
 
 _has_connected = _is_unusable = _may_abort = False
 _idle_channels: dict[int, grpc.Channel] = {}  # by generation
@@ -69,8 +65,7 @@ def _before_fork() -> None:
 def _in_child() -> None:
     global generation, _is_unusable
     generation += 1
-    is_busy = inside_grpc or any(not call.is_cancelled for call in direct_calls)
-    _is_unusable = _is_unusable or bool(is_busy) or (_has_connected and not _survives_forks())
+    _is_unusable = _is_unusable or bool(inside_grpc) or (_has_connected and not _survives_forks())
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,44 +1,68 @@
-"""Turns the gRPC statuses of TorchServe and Ray Serve into errors that say what to do.
+"""Turns the statuses of every engine into errors that say what to do.
 
 The status code is not enough, so the text is read too. In TorchServe most codes are INTERNAL, a
 handler's exception looks like a dead server, and an oversized request looks like a cancelled one.
 """
 
+from __future__ import annotations
+
 import re
+from typing import NamedTuple
 
 import grpc
 
 from tensorferry import errors
 from tensorferry.client.call import Call
-from tensorferry.client.retries import NotSent, QueueFull, Retryable, WorkerDied, refused
+from tensorferry.client.retries import Loading, NotSent, QueueFull, Retryable, WorkerDied, refused
 from tensorferry.errors import quoted
+from tensorferry.protocol.calls import STILL_LOADING
+from tensorferry.protocol.frames import ENGINE_HEADER
 
 _FROM_WORKER = "\norg.pytorch.serve.http.InternalServerException"
+_ENGINES = {"native": "the native server", "ray": "Ray Serve"}
+_TORCHSERVE = re.compile(
+    r"org\.pytorch\.serve|^Token Authori|^Model (not found|version)|no worker to"
+)
 _WORKER_DIED = "Worker died."
 _DEADLINE_SLACK_S = 0.005
 _KEY_REFUSED = grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.UNAUTHENTICATED
 _RESET_WITH_CANCEL = re.compile(r"RST_STREAM with error code 8\b")
 _NO_CONNECTION = re.compile("failed to connect|connections to all backends|resol(ution|ving)")
-_OVER_RAYS_LIMIT = re.compile("larger than max_re|SERVER: Received message larger")
+_OVER_SERVERS_LIMIT = re.compile("larger than max_re|SERVER: Received message larger")
 _RAY_LOST_IT = re.compile(r"The actor (died|experienced|\w+ is unavailable)|Failed to retrieve obj")
 _TLS_FAULT = re.compile(r"CERTIFICATE_VERIFY|WRONG_VERSION|[Hh]ostname [Vv]erification|Peer name")
 
 
-def _came_from_handler(status: grpc.RpcError) -> bool:
+class Status(NamedTuple):
+    code: grpc.StatusCode
+    details: str
+    engine: str = ""  # if the server has said which it is
+
+    @classmethod
+    def of(cls, error: grpc.RpcError) -> Status:
+        trailers = {name: text for name, text in error.trailing_metadata() or ()}  # noqa: C416
+        return cls(error.code(), error.details() or "", str(trailers.get(ENGINE_HEADER, "")))
+
+    def sender(self, address: str) -> str:
+        unnamed = "TorchServe" if _TORCHSERVE.search(self.details) else "the server"
+        return f"{_ENGINES.get(self.engine, unnamed)} at {address}"
+
+
+def _came_from_handler(status: Status) -> bool:
     """True if a live handler raised, which only one that is not a TensorHandler does."""
-    details = status.details() or ""
+    details = status.details
     return details.endswith(_FROM_WORKER) and not details.startswith(_WORKER_DIED)
 
 
-def refuses_key(status: grpc.RpcError) -> bool:
+def refuses_key(status: Status) -> bool:
     """TorchServe says PERMISSION_DENIED, and proxies also say UNAUTHENTICATED."""
-    return status.code() in _KEY_REFUSED and not _came_from_handler(status)
+    return status.code in _KEY_REFUSED and not _came_from_handler(status)
 
 
-def may_be_too_large(status: grpc.RpcError) -> bool:
+def may_be_too_large(status: Status) -> bool:
     """TorchServe resets an oversized request in this way. So do proxies, for other reasons."""
-    is_cancelled = status.code() is grpc.StatusCode.CANCELLED
-    return is_cancelled and bool(_RESET_WITH_CANCEL.search(status.details() or ""))
+    is_cancelled = status.code is grpc.StatusCode.CANCELLED
+    return is_cancelled and bool(_RESET_WITH_CANCEL.search(status.details))
 
 
 def too_large(address: str, request_size: int) -> errors.TooLarge:
@@ -56,11 +80,19 @@ def out_of_descriptors(address: str) -> errors.Unavailable:
     )
 
 
+def unreachable(address: str, cause: str) -> NotSent:
+    return NotSent(
+        f"cannot reach the server at {address}; check that it is running, "
+        "that this is its grpc_inference_port (7070 by default), and whether it needs "
+        f"credentials= for TLS, or a certificate=. {cause}"
+    )
+
+
 def explain(
-    status: grpc.RpcError, call: Call, address: str, request_size: int, auth_advice: str
+    status: Status, call: Call, address: str, request_size: int, auth_advice: str
 ) -> errors.Error:
-    code, details = status.code(), status.details() or ""
-    model, server = f"model {quoted(call.model)}", f"the server at {address}"
+    code, details = status.code, status.details
+    model, server = f"model {quoted(call.model)}", status.sender(address)
 
     if _came_from_handler(status):
         said = quoted(details.removesuffix(_FROM_WORKER), 1000)
@@ -70,7 +102,7 @@ def explain(
             f"the handler of {model} failed with {said}; the cause is in the server's log"
         )
     if details.startswith(_WORKER_DIED):
-        return WorkerDied.during(call)
+        return WorkerDied.during(call, server)
     if _RAY_LOST_IT.match(details):
         return Retryable(f"Ray at {address} lost the process that held the call, or its node")
     if refuses_key(status):
@@ -91,13 +123,18 @@ def explain(
             )
         )
     if "has no worker to serve" in details:
-        return QueueFull.of(call)
+        why = details.partition("inference request: ")[2]
+        return (
+            Loading(f"{server} is loading {model}")
+            if why == STILL_LOADING
+            else QueueFull.of(call, server, why)
+        )
     cancelled = code is grpc.StatusCode.CANCELLED
     if code is grpc.StatusCode.DEADLINE_EXCEEDED or (cancelled and call.left() < _DEADLINE_SLACK_S):
         return call.timed_out()
-    if code is grpc.StatusCode.RESOURCE_EXHAUSTED and _OVER_RAYS_LIMIT.search(details):
+    if code is grpc.StatusCode.RESOURCE_EXHAUSTED and _OVER_SERVERS_LIMIT.search(details):
         limit = "max_response_size" if "max_response_size" in details else "max_request_size"
-        return errors.TooLarge(f"the call is over the server's {limit}: {quoted(details, 200)}")
+        return errors.TooLarge(f"the call is over the {limit} of {server}: {quoted(details, 200)}")
     if code is grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details:
         error = errors.TooLarge(
             f"a message is over this client's max_reply_bytes or options: {details}"
@@ -119,14 +156,10 @@ def explain(
         return kind(f"{server} ended the call with {code.name}: {said}")
     if _TLS_FAULT.search(details):
         return errors.Unavailable(
-            f"TLS with {server} failed; check that it uses TLS (enable_grpc_ssl=true in "
-            "TorchServe), that credentials= trusts its certificate, and that the certificate "
+            f"TLS with {server} failed; check that it uses TLS (enable_grpc_ssl=true), "
+            "that credentials= trusts its certificate, and that the certificate "
             f"names this host. gRPC says {said}"
         )
     if _NO_CONNECTION.search(details):
-        return NotSent(
-            f"cannot reach the server at {address}; check that it is running, "
-            "that this is its grpc_inference_port (7070 by default), and whether it needs "
-            f"credentials= for TLS. gRPC says {said}"
-        )
+        return unreachable(address, f"gRPC says {said}")
     return Retryable(f"the connection to {server} was lost during the call: {said}")

@@ -33,7 +33,6 @@ if TYPE_CHECKING:
     from tensorferry.wire.encoder import Message
 
 _MAX_REQUEST_BYTES = 2**31 - 2**16  # protobuf's own limit, less room for the envelope
-_KEY_WRITE_S = 0.05  # TorchServe revokes the old key before it writes the new one
 _PROBE_S = 10.0
 _STAMP_PREFIX = envelope.field_prefix(clocks.STAMP_FIELD, clocks.STAMP.size)
 _LATE = notices.notice(notices.LATE)
@@ -138,13 +137,14 @@ class GrpcTransport:
             raise Unavailable("the client has been closed") from None
         if isinstance(status, ValueError):
             raise status
-        is_refused = statuses.refuses_key(status)
-        has_new_key = is_refused and await self._rekey(sent)
+        said = statuses.Status.of(status)
+        is_refused = statuses.refuses_key(said)
+        has_new_key = is_refused and await self._auth.has_new_key(sent, self._channels.runtime)
         if is_refused and self._auth.lacks_descriptors:
             raise statuses.out_of_descriptors(self.address) from None
-        if statuses.may_be_too_large(status) and await self._refuses_size(call, sent, request_size):
+        if statuses.may_be_too_large(said) and await self._refuses_size(call, sent, request_size):
             raise statuses.too_large(self.address, request_size) from None
-        error = statuses.explain(status, call, self.address, request_size, self._auth.advice())
+        error = statuses.explain(said, call, self.address, request_size, self._auth.advice())
         raise (RetryNow(error) if has_new_key else self._naming_proxy(error)) from None
 
     async def _refuses_size(self, call: Call, metadata: Metadata, size: int) -> bool:
@@ -167,7 +167,7 @@ class GrpcTransport:
             return False
         padding = max(size - len(envelope.field_prefix("data", size)), 0)
         padded = await status_of(envelope.field_prefix("data", padding) + bytes(padding))
-        return padded is not None and statuses.may_be_too_large(padded)
+        return padded is not None and statuses.may_be_too_large(statuses.Status.of(padded))
 
     def _naming_proxy(self, error: Error) -> Error:
         if isinstance(error, (QueueFull, WorkerDied)) or not isinstance(
@@ -177,20 +177,12 @@ class GrpcTransport:
         proxy = proxies.proxy_for(self.target.uri, dict(self.target.options))
         return type(error)(f"{error}. {proxies.advice(proxy)}") if proxy else error
 
-    async def _rekey(self, refused: Metadata) -> bool:
-        self._auth.refresh()
-        if self._auth.reads_file and await self._auth.metadata() == refused:
-            await self._channels.runtime.sleep(_KEY_WRITE_S)
-            self._auth.refresh()
-        return await self._auth.metadata() != refused
-
 
 def _request(call: Call, message: Message) -> bytes:
     check_request_size(message.size)
     prefix = envelope.request_prefix(call.model, call.held_by or call.version, message.size)
     # With the stamp, a worker can tell how long this request waited, and skip it once it is late.
-    sent_at, call.waiting_since = call.waiting_since or time.monotonic(), None
-    stamp = clocks.STAMP.pack(_clock_id, sent_at, call.deadline)
+    stamp = clocks.STAMP.pack(_clock_id, time.monotonic(), call.deadline)
     return message.to_bytes(_STAMP_PREFIX + stamp + prefix)
 
 

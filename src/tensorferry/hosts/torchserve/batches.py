@@ -1,6 +1,6 @@
 """Turns a batch from TorchServe's `Service` into requests, and their outputs into replies.
 
-`Service` calls the handler on both TorchServe and Ray, so both hosts extend `BatchHost`.
+`Service` can call the handler on every engine, so each engine's host extends `BatchHost`.
 """
 
 from __future__ import annotations
@@ -8,17 +8,17 @@ from __future__ import annotations
 import abc
 import json
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from tensorferry import __version__
 from tensorferry.errors import DecodeError, Error, InferenceError, InvalidInput
-from tensorferry.hosts.attachments import Attachments
 from tensorferry.hosts.exchange import Reader, unreadable
 from tensorferry.hosts.torchserve import arrival, foreign, log, streams
 from tensorferry.hosts.torchserve.foreign import FrontendExchange
 from tensorferry.hosts.torchserve.frontend.limits import ServerLimits
-from tensorferry.protocol import leases, notices
+from tensorferry.protocol import notices
+from tensorferry.protocol.attachments import Attachments
 from tensorferry.protocol.clocks import STAMP_FIELD
 from tensorferry.protocol.deadlines import Deadlines
 from tensorferry.protocol.failures import write_failure
@@ -37,7 +37,6 @@ class BatchHost(abc.ABC):
     def __init__(self, context: Any, limits: ServerLimits, batch_delay: float) -> None:
         self._context, self._limits, self._batch_delay = context, limits, batch_delay
         self._envelope = arrival.bypass_envelope(context)
-        self._streams = streams.Sender(limits.whole_reply.size, limits.large_reply)
         self._deadlines = Deadlines()
         self.reply_limit = limits.large_reply
 
@@ -73,12 +72,8 @@ class BatchHost(abc.ABC):
         """End the process after this batch's replies."""
 
     @abc.abstractmethod
-    def _lease(self) -> leases.Offer:
-        """The answer to a caller that asks for the direct path."""
-
-    @abc.abstractmethod
-    def _watch_caller(self, request_id: str) -> Callable[[], bool]:
-        """Returns a function that says whether a stream's caller has left."""
+    def _send_values(self, exchange: FrontendExchange, context: Any, index: int) -> None:
+        """If the output is a stream, run it, and send each value as it comes."""
 
     def _body(self, exchange: FrontendExchange, reply: Message, context: Any, index: int) -> bytes:
         return reply.to_bytes()
@@ -145,7 +140,7 @@ class BatchHost(abc.ABC):
 
     def _reply(self, exchange: FrontendExchange, context: Any, index: int) -> bytes:
         limit = self._limits.whole_reply.size
-        self._streams.send_values(exchange, context, index, self._watch_caller)
+        self._send_values(exchange, context, index)
         with exchange.request.during("encode"):
             reply = exchange.reply(limit)
             if isinstance(reply, bytes):
@@ -156,11 +151,5 @@ class BatchHost(abc.ABC):
                 body = self._body(exchange, reply, context, index)
         if exchange.request.error is not None:  # encoding may have failed
             return write_failure(exchange.request.error, limit)
-        for trailer in (self._offer(exchange), exchange.timing()):
-            body += trailer if len(body) + len(trailer) <= limit else b""
-        return body
-
-    def _offer(self, exchange: FrontendExchange) -> bytes:
-        if exchange.options.lease is None or exchange.request.abandoned:
-            return b""
-        return leases.write_offer(self._lease(), exchange.options.lease)
+        timing = exchange.timing()
+        return body + timing if len(body) + len(timing) <= limit else body

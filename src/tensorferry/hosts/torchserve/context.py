@@ -21,8 +21,9 @@ def version_of(context: Any) -> str:
     return str(context.manifest["model"].get("modelVersion", "1.0"))
 
 
-def new_metrics(model_name: str) -> Any:
-    metrics = MetricsCacheYamlImpl(str(Path(ts.__file__).parent / "configs" / "metrics.yaml"))
+def new_metrics(model_name: str, config: str = "") -> Any:
+    stock = Path(ts.__file__).parent / "configs" / "metrics.yaml"
+    metrics = MetricsCacheYamlImpl(config or str(stock))
     metrics.initialize_cache()
     metrics.model_name = model_name
     return metrics

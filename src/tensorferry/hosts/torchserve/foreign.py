@@ -122,7 +122,7 @@ class ForeignReader:
         self, exchange: FrontendExchange, fields: Mapping[str, Any], given: Mapping[str, Any]
     ) -> Any:
         headers = {name.lower(): text for name, text in given.items() if isinstance(text, str)}
-        # Only Ray sets this. TorchServe's frontend drops a query, or adds it to the fields.
+        # Only our front sets this. TorchServe's frontend drops a query, or adds it to the fields.
         if query := urllib.parse.parse_qs(headers.get("url_query", ""), keep_blank_values=True):
             raise _beside_the_body(list(query))
         path = headers.get("url_path", "")
@@ -209,7 +209,7 @@ def _as_sent(value: Any, about: object) -> list[Any]:
     """A field's values as bytes. TorchServe decodes them for a handler with its own preprocess."""
     if isinstance(value, Repeated):
         return value
-    if isinstance(value, (bytes, bytearray)):
+    if isinstance(value, (bytes, bytearray, memoryview)):
         return [value]
     is_text = isinstance(value, str) and about != {"content-type": JSON}
     return [(value if is_text else json.dumps(value)).encode()]

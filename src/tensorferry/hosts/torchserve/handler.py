@@ -10,10 +10,9 @@ from typing import Any
 import torch
 
 from tensorferry.errors import Error
-from tensorferry.hosts.base import Host
-from tensorferry.hosts.exchange import Exchange
+from tensorferry.hosts.base import ENTRY_POINTS, Host
+from tensorferry.hosts.exchange import Exchange, requests_of
 from tensorferry.hosts.torchserve.context import as_first, batch_size_of
-from tensorferry.hosts.torchserve.direct import ENTRY_POINTS
 from tensorferry.hosts.torchserve.host import TorchServeHost
 from tensorferry.hosts.torchserve.stock import BaseHandler, load_label_mapping
 from tensorferry.runner import causes, devices, startup
@@ -21,7 +20,6 @@ from tensorferry.runner.core import Runner
 from tensorferry.runner.loading import load_model
 from tensorferry.runner.loading.aot import AotModel
 from tensorferry.runner.loading.versions import naming_versions
-from tensorferry.runner.request import Request
 from tensorferry.runner.settings import Settings
 from tensorferry.runner.startup.examples import example_files
 from tensorferry.wire.decoder import decode
@@ -108,26 +106,17 @@ class TensorHandler(BaseHandler):  # type: ignore[misc]
     def preprocess(self, data: list[dict[str, Any]]) -> Sequence[Exchange]:
         """Decode and check each request."""
         exchanges = self.__host.receive(data, self.context)
-        self.__host.runner.admit(_requests(exchanges))
+        self.__host.runner.admit(requests_of(exchanges))
         return exchanges
 
     def inference(self, data: Sequence[Exchange]) -> Sequence[Exchange]:
         """Run the hooks for the requests that have not failed."""
-        self.__host.runner.run(_requests([each for each in data if not _has_failed(each)]))
+        self.__host.runner.run(requests_of(data))
         return data
 
     def postprocess(self, data: Sequence[Exchange]) -> list[bytes]:
         """Encode each request's output or error."""
         return self.__host.reply(data, self.context)
-
-
-def _requests(exchanges: Sequence[Exchange]) -> list[Request]:
-    return [request for each in exchanges for request in each.instances or (each.request,)]
-
-
-def _has_failed(exchange: Exchange) -> bool:
-    """One failed instance fails the whole call, so the other instances need not run."""
-    return any(instance.error for instance in exchange.instances)
 
 
 def runner_of(handler: TensorHandler) -> Runner:

@@ -17,8 +17,7 @@ from typing import Any
 from ts.metrics.metric_type_enum import MetricTypes
 
 from tensorferry.hosts.exchange import Exchange
-from tensorferry.hosts.torchserve.reports import BUCKETS, Reporter
-from tensorferry.protocol.clocks import STAGES
+from tensorferry.protocol.clocks import BUCKETS, STAGES
 from tensorferry.protocol.failures import HTTP_STATUS, reported_kind
 
 _REPORT_EVERY_S = 1.0
@@ -46,8 +45,9 @@ class _Histogram:
 
 
 class Metrics:
-    def __init__(self, context: Any, version: str, reporter: Reporter) -> None:
-        self._model, self._version, self._reporter = context.model_name, version, reporter
+    def __init__(self, context: Any, version: str) -> None:
+        self._model = context.model_name
+        self._version = version
 
         def counter(name: str, labels: list[str]) -> Any:
             add = context.metrics.add_metric_to_cache
@@ -114,13 +114,6 @@ class Metrics:
             self._counters[name].add_or_update(amount, [self._model, label])
         for key, histogram in histograms.items():
             self._print(*key, histogram)
-        if histograms:
-            sizes = {int(n): int(c) for (name, n), c in sums.items() if name == "batched_requests"}
-            totals = (
-                [sum(each) for each in zip(*(h.counts for k, h in histograms.items() if k[0] == n))]
-                for n in _HISTOGRAMS
-            )
-            self._reporter.add(int(sums["requests", "failed"]), sizes, *totals)
 
     def _print(self, name: str, path: str, histogram: _Histogram) -> None:
         labels, is_new = [self._model, self._version, path], (name, path) not in self._printed

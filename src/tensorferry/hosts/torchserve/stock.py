@@ -12,12 +12,12 @@ import torch
 
 from tensorferry.files.labels import read_labels
 
-# Importing BaseHandler warns of each accelerator library that is not installed. On Ampere and later
-# GPUs it also turns on TF32 matmuls for the whole process, which would change a model's results. We
-# block that call, because torch may refuse to report the old setting for us to restore.
+# Importing BaseHandler warns of each accelerator library that is not installed. If it finds a GPU,
+# it starts CUDA, which a process that workers fork from must not do. It then turns on TF32 matmuls
+# for the whole process, which would change a model's results.
 _log = logging.getLogger("ts.torch_handler.base_handler")
 _log.disabled = True
-with mock.patch.object(torch, "set_float32_matmul_precision"):
+with mock.patch.object(torch.cuda, "is_available", return_value=False):
     from ts.torch_handler.base_handler import BaseHandler
 _log.disabled = False
 

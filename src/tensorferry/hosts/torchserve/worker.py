@@ -14,23 +14,20 @@ from typing import Any
 
 from ts.protocol import otf_message_handler as protocol
 
-from tensorferry.hosts.direct.registry import FOLDER_NAME
-
+_FOLDER_NAME = ".tensorferry-workers"
 _WORKER_SCRIPT = "model_service_worker.py"
 _GAUGE_INTERVAL_S = 1.0
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
-def main_module() -> Any:
-    """TorchServe's worker module, or None if this process is not a TorchServe worker."""
-    main = sys.modules["__main__"]
-    return main if (getattr(main, "__file__", None) or "").endswith(_WORKER_SCRIPT) else None
+def is_this_process() -> bool:
+    return (getattr(sys.modules["__main__"], "__file__", None) or "").endswith(_WORKER_SCRIPT)
 
 
 def shared_folder(model_dir: Path) -> Path:
     """A folder for this version's workers alone, which TorchServe deletes with the model."""
     # For a model that is served from a plain folder, model_dir is a link in a folder of its own.
-    folder = (model_dir.parent if model_dir.is_symlink() else model_dir) / FOLDER_NAME
+    folder = (model_dir.parent if model_dir.is_symlink() else model_dir) / _FOLDER_NAME
     with contextlib.suppress(OSError):
         folder.mkdir(mode=0o700, exist_ok=True)
         status = folder.lstat()
@@ -41,7 +38,7 @@ def shared_folder(model_dir: Path) -> Path:
 
 
 def tune(context: Any) -> None:
-    if not main_module():
+    if not is_this_process():
         return
     _drop_arrival_lines()
     _thin_out_prediction_time(context.metrics)

@@ -1,1 +1,1 @@
-"""Changes or inspects a running TorchServe: deploy, rollback, scale, remove, status and reload."""
+"""Changes or inspects a running server: deploy, rollback, scale, remove, status and reload."""

@@ -1,8 +1,9 @@
-"""A client of the management API of a TorchServe that `serve` started on this host."""
+"""A client of the management API of a server that `serve` started on this host."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import urllib.parse
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from tensorferry.errors import ModelNotFound, listed, quoted, suggestion
 from tensorferry.files.mar import version_order
 from tensorferry.server import settings as server_settings
 
-Model = dict[str, Any]  # one version, as TorchServe describes it
+Model = dict[str, Any]  # one version, as the server describes it
 
 FAILURES = management.FAILURES
 Refused = management.Refused
@@ -29,7 +30,7 @@ class Management:
     def names(self) -> Iterator[str]:
         token = "0"
         while token:
-            page = self.request("GET", f"/models?next_page_token={token}")
+            page = self.request("GET", "/models", {"next_page_token": token})
             yield from (model["modelName"] for model in page["models"])
             token = page.get("nextPageToken")
 
@@ -61,19 +62,27 @@ class Management:
             f"the server has no model {quoted(name)}{suggestion(name, self.names())}"
         )
 
-    def make_default(self, model: Model) -> None:
-        self.request("PUT", f"{path_of(model)}/set-default")
-
-    def set_workers(self, model: Model, count: int) -> None:
-        self.request("PUT", f"{path_of(model)}?min_worker={count}&max_worker={count}", timeout=None)
-
-    def request(self, method: str, path: str, timeout: float | None = _TIMEOUT_S) -> Any:
-        return self._api.request(method, path, timeout)
+    def request(
+        self,
+        method: str,
+        path: str,
+        query: Mapping[str, object] = {},
+        timeout: float | None = _TIMEOUT_S,
+        while_waiting: Callable[[], object] | None = None,
+    ) -> Any:
+        given = {name: str(value) for name, value in query.items() if value is not None}
+        text = urllib.parse.urlencode(given, errors="surrogateescape")
+        return self._api.request(method, f"{path}?{text}" if text else path, timeout, while_waiting)
 
     def _get(self, name: str, *version: str) -> list[Model]:
         if not management.can_be_name(name):
             return []
         return list(self.request("GET", management.path(name, *version)))
+
+
+def own_facts(model: Model) -> dict[str, Any]:
+    """What the native server adds to a version's description. Empty on TorchServe."""
+    return dict(model.get("tensorferry", {}))
 
 
 def path_of(model: Model) -> str:

@@ -8,11 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from tensorferry.errors import Error, printable
-from tensorferry.files.mar import ArchiveFacts, read_archive
+from tensorferry.files.mar import ArchiveFacts
 from tensorferry.server import store
-from tensorferry.server.manage.control import Control, changing
-from tensorferry.server.manage.steps import DRAIN_S, LoadRequest
-from tensorferry.server.state import State
+from tensorferry.server.archives import read_servable
+from tensorferry.server.manage.control import DRAIN_S, Control, managing
 
 Stamps = dict[Path, tuple[int, int, int]]
 
@@ -45,34 +44,35 @@ class Reloader:
         self._handled, found = before, {}
         for path in sorted(before, key=before.__getitem__):  # the newest of a version wins
             try:
-                archive = read_archive(path)
+                archive = read_servable(path)
                 found[archive.name, archive.version] = archive
             except Error as error:
                 if path in changed:
                     self._tell(f"Not reloaded: {error}")
         for name in sorted({a.name for a in found.values() if a.path in changed}):
             try:
-                with changing(folder, self._tell) as control:
+                with managing(folder, self._tell) as control:
                     archives = [archive for archive in found.values() if archive.name == name]
-                    self._reload_model(control, archives, changed, State.read(folder))
+                    self._reload_model(control, archives, changed)
             except Error as error:
                 self._tell(f"Not reloaded, but {printable(name)} goes on serving: {error}")
 
     def _reload_model(
-        self, control: Control, archives: list[ArchiveFacts], changed: set[Path], state: State
+        self, control: Control, archives: list[ArchiveFacts], changed: set[Path]
     ) -> None:
         name, versions = archives[0].name, {archive.version for archive in archives}
         new = [a for a in archives if a.path in changed and not control.is_loaded(a)]
         if not new:
             return
         for archive in new:
-            is_outdated = functools.partial(self._has_changed, archive.path)
-            control.load(LoadRequest(archive, {}, None, is_outdated), install=self._install)
+            control.reload(
+                archive, functools.partial(self._has_changed, archive.path), self._install
+            )
             self._served.add((name, archive.version))
         loaded = control.versions(name)
         asked = {name: self._defaults[name]} if self._defaults.get(name) in versions else {}
         usable = [archive for archive in archives if archive.version in loaded]
-        default = store.default_versions(usable, asked, state.settings)[name]
+        default = store.default_versions(usable, asked, control.state.settings)[name]
         control.make_default(name, default)
         for version in loaded:
             if (name, version) in self._served and version not in versions:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 
 from tensorferry import packages
 from tensorferry.errors import Error, listed, quoted, suggestion
-from tensorferry.files import disk
+from tensorferry.front.keys import read_key
 from tensorferry.server import store
 from tensorferry.server.archives import find_archives, prepare_environment
 from tensorferry.server.ray.settings import (
@@ -30,10 +29,9 @@ _MAX_CALLS = 10_000  # per frontend. In practice, each model's own queue is the 
 
 
 def require_ray() -> None:
-    for module in ("ray", "starlette", "python_multipart"):
-        if not packages.is_installed(module):
-            advice = 'run `pip install ".[ray]"` in the repository, with Python 3.10 or later'
-            raise packages.missing(module, 'engine="ray"', advice)
+    if not packages.is_installed("ray"):
+        advice = 'run `pip install ".[ray]"` in the repository, with Python 3.10 or later'
+        raise packages.missing("ray", 'engine="ray"', advice)
 
 
 def ray_application(args: Mapping[str, Any]) -> Any:
@@ -45,7 +43,7 @@ def ray_application(args: Mapping[str, Any]) -> Any:
     require_ray()
     import ray
 
-    from tensorferry.hosts.ray.archives import on_head
+    from tensorferry.engines.ray.archives import on_head
 
     for name in args:
         if name not in _ARGUMENTS:
@@ -64,8 +62,8 @@ def bind(deployments: Sequence[Deployment], key_digest: bytes | None, *, is_loca
     import ray
     from ray import serve
 
-    from tensorferry.hosts.ray.frontend import Frontend
-    from tensorferry.hosts.ray.replica import Replica
+    from tensorferry.engines.ray.frontend import Frontend
+    from tensorferry.engines.ray.replica import Replica
 
     cluster = Cluster(int(ray.cluster_resources().get("GPU", 0)), is_local)
     quiet = {"logging_config": {"enable_access_log": False}}
@@ -90,8 +88,8 @@ def bind(deployments: Sequence[Deployment], key_digest: bytes | None, *, is_loca
 
 def _read_arguments(args: Mapping[str, Any]) -> tuple[list[Deployment], bytes | None]:
     """Runs on the head node, where the user's files are."""
-    from tensorferry.hosts.ray.archives import send
-    from tensorferry.hosts.ray.frontend import digest_of
+    from tensorferry.engines.ray.archives import send
+    from tensorferry.engines.ray.frontend import digest_of
 
     for name in ("settings", "default_versions"):
         if not isinstance(args.get(name) or {}, Mapping):
@@ -104,16 +102,7 @@ def _read_arguments(args: Mapping[str, Any]) -> tuple[list[Deployment], bytes | 
     sizes = store.choices(args.get("workers"), args.get("batch_size"))
     deployments = plan(archives, settings, sizes, args.get("default_versions") or {})
     prepare_environment(archives, {}, install=False)
-    key_digest = digest_of(_key_in(Path(key_file))) if key_file else None
+    key_digest = digest_of(read_key(Path(key_file)).encode()) if key_file else None
     for archive in archives:
         send(archive)
     return deployments, key_digest
-
-
-def _key_in(path: Path) -> str:
-    expected = 'expected JSON such as {"inference": {"key": "..."}}'
-    with disk.opened(path) as file, disk.parsing(expected):
-        key = json.loads(disk.read_whole(file))["inference"]["key"]
-    if not isinstance(key, str) or not key.strip():
-        raise Error(f"{path}: {expected}")
-    return key.strip()

@@ -55,8 +55,8 @@ def _serving(config: Config) -> Iterator[str | None]:
     import ray
     from ray import serve
 
-    from tensorferry.hosts.ray import archives
-    from tensorferry.hosts.ray.frontend import digest_of
+    from tensorferry.engines.ray import archives
+    from tensorferry.engines.ray.frontend import digest_of
 
     _connect(config)
     signal.signal(signal.SIGTERM, _exit)  # ray.init has replaced the handler
@@ -79,7 +79,7 @@ def _serving(config: Config) -> Iterator[str | None]:
             },
             logging_config={"enable_access_log": False},
         )
-        key_digest = digest_of(config.key) if config.key else None
+        key_digest = digest_of(config.key.encode()) if config.key else None
         _run(bind(config.deployments, key_digest, is_local=not config.cluster))
         deployed_at = _last_deployed()
         yield None if archives.is_head() else archives.head_node()["NodeManagerAddress"]

@@ -9,7 +9,7 @@ import pickle
 import secrets
 import shutil
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import psutil
@@ -18,10 +18,11 @@ from tensorferry.client.health import Prober
 from tensorferry.client.loopback import KEY_FILE
 from tensorferry.errors import Error, Timeout, quoted
 from tensorferry.files.mar import ArchiveFacts
+from tensorferry.protocol.keys import VARIABLE
 from tensorferry.server import machine
 from tensorferry.server import settings as server_settings
 from tensorferry.server.archives import prepare_environment
-from tensorferry.server.base import PROBE_S, Server
+from tensorferry.server.base import PROBE_S, Options, Server
 from tensorferry.server.manage.control import USE_RAY_COMMANDS
 from tensorferry.server.ray import driver
 from tensorferry.server.ray.application import require_ray
@@ -38,38 +39,30 @@ _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_COLOR_PREFIX": "0", "RAY_DEDUP_LO
 
 
 class RayServer(Server):
-    """`cluster` is the address of a Ray to join. Ray has no direct path and no shared memory."""
+    """Ray has no direct path and no shared memory."""
 
-    _engine = "Ray Serve"
+    engine = "ray"
+    _title = "Ray Serve"
 
-    def __init__(
-        self,
-        archives: Sequence[ArchiveFacts],
-        settings: Mapping[str, object],
-        *,
-        cluster: str | None,
-        install: bool,
-        sizes: Mapping[str, int],
-        default_versions: Mapping[str, str] | None,
-        shared_memory: bool,
-        direct: bool,
-        direct_ports: str | None,
-        usual_ports: bool = False,
-        on_line: Callable[[str], object] | None = None,
-    ) -> None:
+    def __init__(self, archives: Sequence[ArchiveFacts], options: Options) -> None:
+        settings, cluster, install = options.settings, options.ray_address, options.install
         own = Settings.of({key: value for key, value in settings.items() if key not in LISTENERS})
-        _check(settings, own, cluster, install, direct_ports)
+        _check(options, own)
+        key = options.inference_key()
+        assert not isinstance(key, Path)
         archives = [archive._replace(path=archive.path.absolute()) for archive in archives]
-        deployments = plan(archives, own, sizes, default_versions or {})
+        deployments = plan(archives, own, options.sizes, options.default_versions)
         require_ray()
         prepare_environment(archives, {}, install=install)
         listeners = {key: value for key, value in settings.items() if key in LISTENERS}
         # Ray binds every interface, so check them all.
         listeners["grpc_inference_address"] = "0.0.0.0"
-        chosen = server_settings.resolve(listeners, usual_ports=usual_ports)
+        chosen = server_settings.resolve(
+            listeners, usual_ports=options.usual_ports, host=options.host
+        )
         config = driver.Config(
             deployments,
-            secrets.token_urlsafe(24) if own.has_keys else None,
+            (key or secrets.token_urlsafe(32)) if own.has_keys else None,
             cluster,
             server_settings.endpoint(chosen, server_settings.GRPC_PORT)[1],
             server_settings.endpoint(chosen, server_settings.HTTP_ADDRESS),
@@ -80,13 +73,13 @@ class RayServer(Server):
 
         folder = new_folder(_MAX_FOLDER_CHARS)
         try:
-            State(chosen, os.getpid(), sys.prefix, "", None, on_ray=paths).write(folder)
+            State(self.engine, chosen, {}, on_ray=paths).write(folder)
             _write_secret(folder / driver.CONFIG_FILE, pickle.dumps(config))
             if config.key:
                 keys = json.dumps({"inference": {"key": config.key}})
                 _write_secret(folder / KEY_FILE, keys.encode())
             command = [sys.executable, "-u", "-m", driver.__name__]
-            process = _Driver(command, folder, environment | _QUIET, on_line)
+            process = _Driver(command, folder, environment | _QUIET, options.on_line)
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise
@@ -97,11 +90,11 @@ class RayServer(Server):
             self._publish_key()
 
     @property
-    def management_address(self) -> str:  # type: ignore[override]
+    def management_address(self) -> str:
         raise Error(USE_RAY_COMMANDS)
 
     @property
-    def metrics_address(self) -> str:  # type: ignore[override]
+    def metrics_address(self) -> str:
         raise Error("each node of a Ray cluster serves its own metrics; see --metrics-export-port")
 
     def _has_loaded(self) -> bool:
@@ -117,7 +110,7 @@ class RayServer(Server):
             self.http_address = self.http_address.replace("//0.0.0.0:", f"//{head}:")
         elif not self._links:
             self._publish_key()
-        return True
+        return self._answers_grpc()
 
     def _warm_up(self) -> None:
         """A frontend looks up a model's replicas during its first call to that model."""
@@ -165,16 +158,16 @@ def _environment(settings: Settings, workers: int) -> dict[str, str]:
     }
 
 
-def _check(
-    settings: Mapping[str, object],
-    own: Settings,
-    cluster: str | None,
-    install: bool,
-    direct_ports: str | None,
-) -> None:
-    if direct_ports is not None:
-        raise Error("direct ports do not carry over to Ray, which has no direct path")
-    if (bound := settings.get("grpc_inference_address")) not in (None, *_EVERY_INTERFACE):
+def _check(options: Options, own: Settings) -> None:
+    settings, cluster = options.settings, options.ray_address
+    if isinstance(options.key, os.PathLike):
+        raise Error(
+            f"Ray does not follow a key file; give the key itself, as key= or in {VARIABLE}"
+        )
+    if (bound := options.host or settings.get("grpc_inference_address")) not in (
+        None,
+        *_EVERY_INTERFACE,
+    ):
         raise Error(
             f"grpc_inference_address cannot be {quoted(bound)} on Ray, whose gRPC port listens on "
             "every interface; restrict it with a firewall"
@@ -193,7 +186,7 @@ def _check(
             f"expected the HOST:PORT of a Ray head or auto, got {quoted(cluster)}. Run this on a "
             "node of the cluster; from elsewhere, use `serve deploy`"
         )
-    if cluster is not None and install:
+    if cluster is not None and options.install:
         raise Error(
             "requirements cannot be installed on a cluster from here; add them to its image"
         )

@@ -8,13 +8,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from tensorferry.errors import Error, quoted, suggestion
-from tensorferry.files.mar import DEFAULT_DELAY, ArchiveFacts, batch_delay
-from tensorferry.hosts.ray.calls import Limits, Model
+from tensorferry.files.mar import DEFAULT_DELAY, FRONTEND_ONLY_KEYS, ArchiveFacts, batch_delay
+from tensorferry.protocol.calls import Limits, Model
 from tensorferry.protocol.notices import USUAL_LIMIT_BYTES
 from tensorferry.server import settings as server_settings
 from tensorferry.server import store
 
-KEYS_OFF = "disable_token_authorization"
+KEYS_OFF = server_settings.KEYS_OFF
 LISTENERS = (server_settings.GRPC_PORT, "grpc_inference_address", server_settings.HTTP_ADDRESS)
 
 _T = TypeVar("_T")
@@ -26,17 +26,7 @@ _NUMBERS = {  # with TorchServe's defaults, for those that config.properties lea
     "default_response_timeout": 120,
     "default_startup_timeout": 120,
 }
-_UNSUPPORTED_ARCHIVE_KEYS = (
-    "asyncCommunication",
-    "clientTimeoutInMills",
-    "continuousBatching",
-    "deviceIds",
-    "parallelType",
-    "sequenceBatching",
-    "torchrun",
-    "useJobTicket",
-    "useVenv",
-)
+_UNSUPPORTED_ARCHIVE_KEYS = (*FRONTEND_ONLY_KEYS, "deviceIds")
 _SEE = "docs/ray.md lists what does"
 # Ray looks for a free replica at growing intervals, by default of up to half a second.
 _SHORT_BACKOFF = {"initial_backoff_s": 0.002, "max_backoff_s": 0.01}

@@ -1,1 +1,1 @@
-"""Starts TorchServe, replaces the workers that it loses, and stops it."""
+"""Starts and stops stock TorchServe."""

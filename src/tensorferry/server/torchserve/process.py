@@ -6,35 +6,23 @@ import locale
 import os
 import shutil
 import sys
-import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import psutil
 
 from tensorferry import hosts
-from tensorferry.hosts.direct.registry import FOLDER_NAME, STOPPING
 from tensorferry.server import settings as server_settings
-from tensorferry.server import tree
 from tensorferry.server.logs import HOOK_FOLDER
-from tensorferry.server.manage.draining import direct_calls_finished
 from tensorferry.server.torchserve import gpus, worker_hook
 from tensorferry.server.tree import GRACE_S, ProcessTree
 
-_LEAST_GRACE_S = 5
-_MAX_FOLDER_CHARS = 80
 _PROBES = Path(hosts.__file__).with_name("probes.py")  # importing it would import torch
 _START = ["--start", "--foreground", "--ncs", "--ts-config", "config.properties"]
 
 
-def new_folder() -> Path:
-    folder = tree.new_folder(_MAX_FOLDER_CHARS)
-    (folder / "store").mkdir()
-    return folder
-
-
 class TorchServeProcess(ProcessTree):
-    """`folder` is from `new_folder`, with the models in its `store/`."""
+    """`folder` has the models in its `store/`."""
 
     def __init__(
         self,
@@ -55,11 +43,8 @@ class TorchServeProcess(ProcessTree):
     def _stop_gracefully(self, tree: Sequence[psutil.Process], *, drain: bool) -> None:
         frontends = [p for p in tree if "org.pytorch.serve.ModelServer" in p.cmdline()]
         if drain and frontends:
-            # The frontend does not know about direct calls, and would kill workers during them.
-            end = time.monotonic() + GRACE_S
-            with direct_calls_finished(self.folder.glob(f"models/*/{FOLDER_NAME}"), STOPPING, end):
-                frontends[0].terminate()
-                self._launcher.wait(max(end - time.monotonic(), _LEAST_GRACE_S))
+            frontends[0].terminate()
+            self._launcher.wait(GRACE_S)
 
 
 def _install_hook(environment: Mapping[str, str], folder: Path) -> dict[str, str]:

@@ -1,0 +1,1 @@
+"""The servers that are our own."""

@@ -1,0 +1,112 @@
+"""What the native server is started with, and what it makes of an archive's own settings."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tensorferry.files.mar import DEFAULTED, FRONTEND_ONLY_KEYS, ArchiveFacts
+from tensorferry.protocol.calls import Limits, Model
+
+NAME = "native"
+CONFIG_FILE = "config.pickle"  # in the server's folder, which is its working folder
+ERROR_FILE = "error"  # why the server could not start
+READY_LINE = "every model is ready"
+
+
+class Listener(NamedTuple):
+    host: str
+    port: int
+    uses_tls: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    archives: Sequence[ArchiveFacts]  # each model's lowest version first
+    defaults: Mapping[str, str]  # each model's default version
+    sizes: Mapping[str, int]  # the workers and the batch size, where the user has chosen them
+    per_model: Mapping[str, Mapping[str, Mapping[str, Any]]]  # the setting `models`
+    model_store: Path | None
+    has_model_api: bool
+
+    grpc: Listener
+    http: Listener
+    grpc_management: Listener
+    management: Listener
+    metrics: Listener | None
+    certificate: tuple[str, str] | None  # its file, and its private key's
+    client_ca_file: str | None
+    cors: Mapping[str, str]  # headers for every HTTP response
+    connection_age: float  # in seconds, as are the other times
+    connection_grace: float
+
+    key_file: Path | None  # to write the keys to; None if keys are off
+    key: str | Path | None  # the operator's inference key, or its file
+    key_lifetime: float
+
+    direct: bool
+    no_sharing: str | None  # why callers cannot use shared memory
+    limits: Limits
+    queue_size: int
+
+    workers: int
+    cores: int | None  # to divide among the workers; None if the user has set OMP_NUM_THREADS
+    gpus: int | None  # the most to use
+    response_timeout: float
+    startup_timeout: float
+    envelope: str
+    default_handler: str
+    limits_image_pixels: bool
+    metrics_config: str
+    hidden_variables: str  # a pattern for the environment variables that workers do not get
+
+
+class Plan(NamedTuple):
+    """How one archive is to be served."""
+
+    model: Model
+    workers: int | None  # if the user or the archive gives a number
+    queue_size: int
+    gpus: tuple[int | None, Sequence[int]]  # the most to use, and those that the archive names
+
+
+def obstacle_in(archive: ArchiveFacts) -> str | None:
+    """Why only TorchServe can run the archive, if that is so."""
+    key = next((key for key in FRONTEND_ONLY_KEYS if archive.config.get(key)), None)
+    return key and f"{archive.path} sets {key}"
+
+
+def plan(archive: ArchiveFacts, config: Config, chosen: Mapping[str, Any]) -> Plan:
+    """`chosen` overrides the archive, whose config overrides the server's settings."""
+    own = {k: v for k, v in archive.config.items() if k not in archive.config.get(DEFAULTED, ())}
+    fallback = config.per_model.get(archive.name, {}).get(archive.version, {})
+
+    def number(choice: str, key: str) -> Any:
+        """Ignores a value that is not a positive number, as TorchServe does."""
+        given = (str(values.get(key)) for values in (own, fallback))
+        numbers = (int(text) for text in given if text.isdecimal() and int(text))
+        return chosen.get(choice) or next(numbers, None)
+
+    batch_size = number("batch_size", "batchSize") or 1
+    delay_ms = number("max_batch_delay", "maxBatchDelay") if batch_size > 1 else None
+    model = Model(
+        chosen.get("model_name") or archive.name,
+        archive.version,
+        archive.checksum,
+        batch_size,
+        (delay_ms or 0) / 1000,
+        number("startup_timeout", "startupTimeout") or config.startup_timeout,
+        number("response_timeout", "responseTimeout") or config.response_timeout,
+        config.limits,
+        chosen.get("handler") or archive.handler or config.default_handler,
+        config.envelope,
+        config.limits_image_pixels,
+        config.metrics_config,
+    )
+    most_gpus = 0 if str(own.get("deviceType")).lower() == "cpu" else config.gpus
+    ids = own.get("deviceIds")
+    gpus = most_gpus, [n for n in ids if type(n) is int] if isinstance(ids, list) else []
+    queue_size = number("", "jobQueueSize") or config.queue_size
+    return Plan(model, number("workers", "minWorkers"), queue_size, gpus)

@@ -1,0 +1,271 @@
+"""One connection of the direct protocol. It carries one call at a time.
+
+No task or future is made for a call, as each would cost about as much as the hop to the worker.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import json
+import math
+import random
+import time
+from typing import Any, NamedTuple
+
+from tensorferry.engines.native.jobs import Body, Job
+from tensorferry.engines.native.models import Models
+from tensorferry.errors import DecodeError, Error
+from tensorferry.front.keys import INFERENCE, Keys
+from tensorferry.front.transfers import Transfer
+from tensorferry.protocol import calls, frames
+from tensorferry.protocol.calls import Call, Failure, Response
+from tensorferry.protocol.options import reference_in, typed
+from tensorferry.protocol.segments import Reference
+
+_PART_BYTES = 2**20  # of a large reply; the next is written once the caller has taken this one
+_LINGER_S = 10.0  # for the caller to read that the connection ends, and to hang up
+_CLOSING = frames.head(frames.CLOSING)
+_KEPT = b'{"request_kept":true}'
+
+
+class Target(NamedTuple):
+    """What a call's frame says besides its body."""
+
+    model: str
+    version: str
+    encoding: str
+    if_ready: bool  # the caller has another replica to try
+    reply_to: Reference | None
+    request_in: Reference | None
+    request_size: int
+
+
+@functools.lru_cache(maxsize=1024)
+def read_target(meta: bytes) -> Target:
+    """Raises `Failure`."""
+    try:
+        fields = json.loads(meta)
+        if not isinstance(fields, dict):
+            raise DecodeError("expected a JSON object")
+        target = Target(
+            typed(fields, "model", str) or "",
+            typed(fields, "version", str) or "",
+            typed(fields, "encoding", str) or calls.MESSAGE,
+            bool(typed(fields, "if_ready", bool)),
+            reference_in(fields, "reply_to"),
+            reference_in(fields, "request_in"),
+            typed(fields, "request_size", int) or 0,
+        )
+        if target.encoding not in (calls.MESSAGE, calls.STREAM, calls.PROTOBUF):
+            raise DecodeError("expected the encoding to be message, stream or protobuf")
+        if target.request_size < 0:
+            raise DecodeError("expected request_size to be 0 or more")
+    except (Error, ValueError, RecursionError) as error:
+        raise calls.bad_request(f"the frame's description cannot be read: {error}") from None
+    if not target.model:
+        raise calls.bad_request("Parameter model_name is required.")
+    return target
+
+
+class DirectConnection(asyncio.BufferedProtocol):
+    """`shares` says that the caller has shown that its memory is in reach."""
+
+    _job: Job | None = None
+    _arriving: Body | None = None  # the body of the frame that is being read
+    _upload: Transfer | None = None
+    _is_paused = False
+    _is_old = False  # it ends after its current call
+    _is_closing = False
+
+    def __init__(
+        self,
+        transport: Any,
+        models: Models,
+        keys: Keys,
+        key: bytes,
+        shares: bool,
+        others: set[DirectConnection],
+    ) -> None:
+        self._transport = transport
+        self._models = models
+        self._keys = keys
+        self._key = key
+        self._shares = shares
+        self._others = others
+        self._reader = frames.FrameReader(self._allocate)
+        self._unsent = memoryview(b"")
+        self._trailer = b""
+        self._is_answered = False
+        transport.set_write_buffer_limits(0)  # so that a call ends only once its reply is sent
+        # Not all at once, or connections that were opened together would all come back together.
+        age = models.config.connection_age * random.uniform(0.9, 1)
+        self._timer = asyncio.get_running_loop().call_later(age, self.retire)
+        others.add(self)
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._job or self._upload or self._transport.get_write_buffer_size())
+
+    def retire(self) -> None:
+        """End the connection gently, so that its caller finds a new replica."""
+        self._is_old = True
+        if not self._job and not self._upload:
+            self._close()
+
+    # The event loop calls these.
+
+    def get_buffer(self, size_hint: int) -> memoryview:
+        return self._reader.space
+
+    def buffer_updated(self, count: int) -> None:
+        if self._is_closing:
+            return
+        try:
+            if self._job:
+                raise DecodeError("a second call came before the first was answered")
+            frame = self._reader.advance(count)
+            if frame and self._reader.buffered:
+                raise DecodeError("a second call came with the first")
+        except (DecodeError, Failure) as error:
+            self._fail(error if isinstance(error, Failure) else calls.bad_request(str(error)))
+            self._close()
+            return
+        if frame:
+            self._start(frame[0])
+        else:
+            self._note_upload()
+
+    def pause_writing(self) -> None:
+        self._is_paused = True
+
+    def resume_writing(self) -> None:
+        self._is_paused = False
+        if self._job and self._job.unread:
+            self._job.unread.moved_at = time.monotonic()
+        self._write()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._is_closing = True
+        self._others.discard(self)
+        self._timer.cancel()
+        self._drop_call()
+
+    def _allocate(self, head: frames.Head) -> memoryview | None:
+        if head.kind != frames.CALL or math.isnan(head.seconds):
+            raise DecodeError("expected the frame of a call")
+        if head.size > self._models.max_request:
+            raise calls.too_large("request", self._models.max_request)
+        self._arriving = body = Body(head.size)
+        return body.view
+
+    def _note_upload(self) -> None:
+        if self._upload is None:
+            self._upload = Transfer(self._close, is_upload=True)
+            self._models.transfers.add(self._upload)
+        self._upload.held = self._reader.filled
+        self._upload.moved_at = time.monotonic()
+
+    def _end_upload(self) -> None:
+        if self._upload:
+            self._models.transfers.discard(self._upload)
+            self._upload = None
+
+    def _start(self, head: frames.Head) -> None:
+        self._end_upload()
+        if not self._keys.allows(INFERENCE, self._key):  # the caller will connect with its new key
+            self._close()
+            return
+        body, self._arriving = self._arriving, None
+        assert body
+        models = self._models
+        try:
+            name, number, encoding, if_ready, reply_to, request_in, size = read_target(head.meta)
+            if (reply_to or request_in) and not self._shares:
+                raise calls.bad_request("this connection was opened without shared memory")
+            if size > models.max_request:
+                raise calls.too_large("request", models.max_request)
+            if if_ready and not models.find(name, number).is_ready:
+                raise calls.still_loading(name)
+            version = models.admit(name, number, size or head.size)
+        except Failure as failure:
+            body.release()
+            self._fail(failure)
+            self._end_call()
+            return
+        call = Call(name, number, encoding, (), {}, "", time.monotonic() + head.seconds)
+        request = (*request_in, size) if request_in else body
+        job = Job(call, "direct", request, models.transfers, self._write, self._transport.abort)
+        job.reply_to = reply_to
+        self._job = job
+        version.submit(job)
+
+    def _write(self) -> None:
+        while self._job and not self._transport.is_closing():
+            if self._is_paused:
+                return
+            if self._unsent:
+                part, self._unsent = self._unsent[:_PART_BYTES], self._unsent[_PART_BYTES:]
+                self._transport.write(part)
+                if not self._unsent:
+                    self._unsent = memoryview(self._trailer)
+                    self._trailer = b""
+            elif self._is_answered:
+                self._end_call()
+            elif (response := self._job.take()) is None:
+                return
+            elif isinstance(response, Failure):
+                self._is_answered = True
+                self._fail(response)
+            else:
+                self._begin(response, self._job.is_request_kept)
+
+    def _begin(self, response: Response, is_request_kept: bool) -> None:
+        body, trailer = response.body, response.trailer
+        self._is_answered = response.is_final
+        kind = frames.REPLY if response.is_final else frames.VALUE
+        meta = _KEPT if is_request_kept else b""
+        if isinstance(body, int):
+            kind = frames.SHARED
+            meta = b'{"size":%d,"request_kept":%s}' % (body, b"true" if meta else b"false")
+            body = b""
+        head = frames.head(kind, len(body) + len(trailer), meta)
+        if isinstance(body, bytes) and len(body) <= _PART_BYTES:
+            self._transport.write(head + body + trailer)
+        else:
+            self._unsent = memoryview(body)
+            self._trailer = trailer
+            self._transport.write(head)
+
+    def _fail(self, failure: Failure) -> None:
+        if self._unsent:  # the caller could not tell this from the reply that is being sent
+            self._transport.abort()
+            return
+        text = json.dumps({"code": failure.code, "message": failure.text + failure.suffix}).encode()
+        self._transport.write(frames.head(frames.FAILURE, len(text)) + text)
+
+    def _end_call(self) -> None:
+        self._drop_call()
+        if self._is_old or self._is_paused:  # paused: it calls again without reading its errors
+            self._close()
+
+    def _drop_call(self) -> None:
+        job, self._job = self._job, None
+        self._is_answered = False
+        if job:
+            job.close()
+        if self._upload or self._arriving or self._unsent:
+            self._end_upload()
+            self._arriving = None
+            self._unsent = memoryview(b"")
+            self._reader = frames.FrameReader(self._allocate)  # the old one holds the body
+
+    def _close(self) -> None:
+        """A call may be on its way. It is read and dropped, so that the caller gets this frame."""
+        if self._is_closing or self._transport.is_closing():
+            return
+        self._is_closing = True
+        self._drop_call()
+        self._transport.write(_CLOSING)
+        self._timer.cancel()
+        self._timer = asyncio.get_running_loop().call_later(_LINGER_S, self._transport.abort)

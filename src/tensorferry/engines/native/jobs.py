@@ -1,0 +1,162 @@
+"""One call in the front, from its place in a queue until its caller has taken every response."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import time
+import uuid
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from tensorferry.front.transfers import Transfer, Transfers
+from tensorferry.protocol import calls, link
+from tensorferry.protocol.calls import Call, Failure, Response
+from tensorferry.protocol.pool import Pool
+from tensorferry.protocol.segments import SHARE_FROM_BYTES, Reference, Segment, data_of
+from tensorferry.wire.memory import aligned_empty
+
+_ID_START = str(uuid.uuid4())[:24]
+_numbers = itertools.count(1)
+_pool = Pool(lazy=True)  # so that a size which a caller only claims takes no memory
+
+
+class Body:
+    """Memory for a request. A large one is in shared memory, where the worker reads it in place."""
+
+    segment: Segment | None = None
+
+    def __init__(self, size: int) -> None:
+        if size < SHARE_FROM_BYTES:
+            self.view = memoryview(bytearray(size))
+            return
+        try:
+            self.segment = _pool.take(size)
+            self.view = data_of(self.segment.mapping).data[:size]
+        except OSError:  # it then crosses the worker's socket
+            self.view = aligned_empty(size).data
+
+    def for_worker(self, shares: bool) -> memoryview | link.Place:
+        return (*self.segment.reference, len(self.view)) if self.segment and shares else self.view
+
+    def release(self) -> None:
+        """Let another request have the memory. Without this call, it is freed."""
+        if self.segment:
+            _pool.give_back(self.segment)
+            self.segment = None
+
+
+class Holder(Protocol):
+    """The queue or the worker that has a job."""
+
+    def tell(self, job: Job, state: int) -> None:
+        """The caller's state has changed, to one of those in `link`."""
+
+
+class Job:
+    """A protocol gives `wake`, which is called for each new response, and `hang_up`."""
+
+    holder: Holder | None = None
+    reply_to: Reference | None = None  # the caller's own segment for its reply
+    is_request_kept = False  # the model may still use the request's memory
+    is_stream = False
+    is_closed = False
+    is_paused = False
+    has_ended = False  # no more responses will come
+    started_at = 0.0
+
+    def __init__(
+        self,
+        call: Call,
+        path: str,
+        body: Body | link.Place,
+        transfers: Transfers,
+        wake: Callable[[], object],
+        hang_up: Callable[[], object],
+    ) -> None:
+        self.call = call
+        self.path = path  # how the call came, for the metrics
+        self.id = f"{'direct-' if path == 'direct' else ''}{_ID_START}{next(_numbers):012x}"
+        self.body: Body | link.Place | None = body
+        self.size = len(body.view) if isinstance(body, Body) else body[3]
+        self.queued_at = time.monotonic()
+        self._transfers = transfers
+        self._wake = wake
+        self._hang_up = hang_up
+        self._responses: collections.deque[tuple[Response | Failure, int]] = collections.deque()
+        self._taken_bytes = 0  # of the response that the protocol is sending
+        self.unread: Transfer | None = None  # only for a large reply or a stream
+
+    def put(self, response: Response | Failure, most_unread: int = 0) -> None:
+        if self.has_ended:
+            return
+        self.has_ended = isinstance(response, Failure) or response.is_final
+        self.is_stream |= not self.has_ended
+        if self.is_closed:
+            return
+        size = 0 if isinstance(response, Failure) else _memory_for(response)
+        self._responses.append((response, size))
+        if size:
+            if self.unread is None:
+                self.unread = Transfer(self._hang_up, is_upload=False)
+                self._transfers.add(self.unread)
+            if not self.unread.held:
+                self.unread.moved_at = time.monotonic()
+            self.unread.held += size
+            if self.unread.held > most_unread and not self.has_ended:
+                self._set_paused(True)
+        self._wake()
+
+    def take(self) -> Response | Failure | None:
+        """The next response, if there is one yet. The one before it counts as read."""
+        if self.unread and self._taken_bytes:
+            self.unread.held -= self._taken_bytes
+            self.unread.moved_at = time.monotonic()
+            self._set_paused(False)
+        response, self._taken_bytes = self._responses.popleft() if self._responses else (None, 0)
+        return response
+
+    def cut(self, failure: Failure) -> None:
+        """End a stream whose reader is too slow. It gets what it was sent, and then the failure."""
+        self.put(failure)
+        if self.holder:
+            self.holder.tell(self, link.LEFT)
+
+    def close(self) -> None:
+        """The protocol is done with the job. If it has not ended, that cancels it."""
+        self.is_closed = True
+        self._responses.clear()
+        self._wake = self._hang_up = _nothing
+        if self.unread:
+            self._transfers.discard(self.unread)
+        if self.holder:
+            self.holder.tell(self, link.LEFT)
+
+    def release_body(self) -> None:
+        if isinstance(self.body, Body) and not self.is_request_kept:
+            self.body.release()
+        self.body = None
+
+    def for_worker(self, shares: bool) -> tuple[Any, ...]:
+        call, body = self.call, self.body
+        place = body.for_worker(shares) if isinstance(body, Body) else body
+        reply_to = self.reply_to and tuple(self.reply_to)
+        about = call.encoding, call.headers, call.query, call.deadline, self.queued_at
+        return place, self.id, *about, reply_to
+
+    def _set_paused(self, is_paused: bool) -> None:
+        if self.holder and is_paused != self.is_paused and not self.has_ended:
+            self.holder.tell(self, link.PAUSED if is_paused else link.WAITING)
+        self.is_paused = is_paused
+
+
+def _memory_for(response: Response) -> int:
+    """Zero for a small reply, which is not worth counting."""
+    size = 0 if isinstance(response.body, int) else len(response.body)
+    if response.is_final:
+        return size if size >= SHARE_FROM_BYTES else 0
+    return max(size, calls.LEAST_RESPONSE_BYTES)
+
+
+def _nothing() -> None:
+    pass

@@ -1,0 +1,262 @@
+"""The server's models: where a call goes, and the changes that the management API asks for."""
+
+from __future__ import annotations
+
+import asyncio
+import collections
+import contextlib
+import itertools
+import shutil
+import tempfile
+import time
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tensorferry.engines.native import config as native
+from tensorferry.engines.native.config import Config, Plan
+from tensorferry.engines.native.jobs import Body, Job
+from tensorferry.engines.native.metrics import Metrics
+from tensorferry.engines.native.versions import Version
+from tensorferry.engines.native.workers import Worker
+from tensorferry.engines.native.zygote import Zygote
+from tensorferry.files.mar import ArchiveFacts, unpack, without_tensorferry
+from tensorferry.front.transfers import Transfers
+from tensorferry.protocol import calls
+from tensorferry.protocol.calls import Call, Failure, Response
+from tensorferry.protocol.segments import Segment
+from tensorferry.wire.memory import copy_bytes
+
+_COPY_ON_THREAD_BYTES = 2**22
+
+
+class Model:
+    def __init__(self) -> None:
+        self.versions: dict[str, Version] = {}
+        self.default = ""
+        self.history: list[str] = []  # the versions that `rollback` returns to, the latest last
+        self.sizes: dict[str, int] = {}  # the workers and batch size that later versions keep
+
+
+class Models:
+    name = native.NAME
+    has_started = False
+    is_draining = False
+
+    def __init__(self, config: Config, zygote: Zygote) -> None:
+        self.config = config
+        self.max_request = config.limits.request
+        self.transfers = Transfers(max(config.limits))
+        self.metrics = Metrics()
+        self.by_name: dict[str, Model] = {}
+        # Held during a change. Other models can change meanwhile.
+        self.locks: dict[str, asyncio.Lock] = collections.defaultdict(asyncio.Lock)
+        self._loaded: set[Version] = set()  # also those that are still loading, or draining
+        self._zygote = zygote
+        self._threads = 0
+        self._turns = itertools.count()
+        self._endings: set[asyncio.Future[bool]] = set()
+        self._segment: Segment | None = None  # for a worker to try whether it can share memory
+        with contextlib.suppress(OSError):
+            self._segment = Segment(1)
+
+    # Calls
+
+    def find(self, name: str, version: str = "") -> Version:
+        if (model := self.by_name.get(name)) is None:
+            raise calls.no_model(name)
+        if (found := model.versions.get(version or model.default)) is None:
+            raise calls.no_version(name, version)
+        return found
+
+    def admit(self, name: str, version: str, size: int) -> Version:
+        """The version, if its queue has room for a call of that size."""
+        found = self.find(name, version)
+        try:
+            found.check_room(size)
+        except Failure as failure:
+            found.tally.count_refusal(failure)
+            raise
+        return found
+
+    def sole_model(self) -> str:
+        return next(iter(self.config.defaults)) if len(self.config.defaults) == 1 else ""
+
+    async def run(self, call: Call) -> AsyncGenerator[Response, None]:
+        size, task = sum(map(len, call.body)), asyncio.current_task()
+        assert task
+        body = Body(size)
+        if size < _COPY_ON_THREAD_BYTES:
+            _join(call.body, body.view)
+        else:
+            self.admit(call.model, call.version, size)
+            await asyncio.to_thread(_join, call.body, body.view)
+        call, arrived = call._replace(body=()), asyncio.Event()
+        path = "http" if call.encoding == calls.HTTP else "grpc"
+        job = Job(call, path, body, self.transfers, arrived.set, task.cancel)
+        del body  # the job frees it as soon as the worker is done
+        self.admit(call.model, call.version, size).submit(job)
+        try:
+            while True:
+                while (response := job.take()) is None:
+                    arrived.clear()
+                    await arrived.wait()
+                if isinstance(response, Failure):
+                    raise response
+                yield response
+                if response.is_final:
+                    return
+        finally:
+            job.close()
+
+    def is_ready(self, name: str = "", version: str = "") -> bool:
+        """Whether the model, or else the server, should be sent calls."""
+        if name:
+            return self.find(name, version).is_ready and not self.is_draining
+        is_failing = any(self.find(each).is_failing for each in self.by_name)
+        return self.has_started and not self.is_draining and not is_failing
+
+    def check(self) -> None:
+        now = time.monotonic()
+        for version in list(self._loaded):
+            version.check(now)
+            version.tally.remember(now)
+
+    # Changes
+
+    async def load_first(self) -> list[Version]:
+        """Start to load the archives that the server was given. Calls to them wait from now on."""
+        config, versions = self.config, []
+        for archive in config.archives:
+            plan = native.plan(archive, config, config.sizes)
+            versions.append(await self.unpacked(archive, plan, archive.path.name))
+            self.publish(versions[-1])
+        for name, default in config.defaults.items():
+            model = self.by_name[name]
+            model.default = default
+            model.history = list(itertools.takewhile(default.__ne__, model.versions))
+        self.share_threads({n: self.find(n).plan.workers or config.workers for n in self.by_name})
+        for version in versions:
+            version.resize(version.plan.workers or config.workers)
+        return versions
+
+    async def unpacked(self, archive: ArchiveFacts, plan: Plan, url: str) -> Version:
+        """A version with no workers, which gets no calls until `publish`."""
+        folder = Path(tempfile.mkdtemp(dir=Path.cwd() / "store"))
+        names = without_tensorferry(archive.files)
+        unpacking = asyncio.ensure_future(asyncio.to_thread(unpack, archive, folder, names))
+        try:
+            await asyncio.shield(unpacking)
+        except BaseException:
+            unpacking.add_done_callback(lambda _: shutil.rmtree(folder, ignore_errors=True))
+            raise
+        tally = self.metrics.tally(plan.model.name, plan.model.version)
+        turn = next(self._turns)
+        version = Version(plan, url, archive.path, folder, tally, turn, self._start_worker)
+        self._loaded.add(version)
+        return version
+
+    def publish(self, version: Version) -> Version | None:
+        """Let calls find the version. Returns the one of the same number that it replaces."""
+        model, number = self.by_name.setdefault(version.model.name, Model()), version.model.version
+        replaced = model.versions.get(number)
+        model.versions[number] = version
+        model.default = model.default or number
+        return replaced
+
+    def make_default(self, version: Version, *, goes_back: bool = False) -> None:
+        model, number = self.by_name[version.model.name], version.model.version
+        if number != model.default:
+            model.history = [each for each in model.history if each != number]
+            model.history += [] if goes_back else [model.default]
+            model.default = number
+        self.share_threads()
+
+    def withdraw(self, version: Version) -> None:
+        name, number = version.model.name, version.model.version
+        model = self.by_name[name]
+        del model.versions[number]
+        model.history = [each for each in model.history if each != number]
+        if not model.versions:
+            del self.by_name[name]
+
+    def resize(self, version: Version, count: int, grace: float | None) -> asyncio.Future[bool]:
+        """The future says whether calls were cut after `grace` seconds. It need not be awaited."""
+        shrinks = count < max(len(version.workers), version.wanted)
+        is_spare = self._is_published(version) and version is not self.find(version.model.name)
+        self.share_threads({version.model.name: count} if count and not is_spare else {})
+        version.resize(count)
+        return self._in_background(_settle(version, grace if shrinks else None))
+
+    def unload(self, version: Version, grace: float | None) -> asyncio.Future[bool]:
+        """As `resize`, for a version that calls no longer find."""
+
+        async def unload(stopping: asyncio.Future[bool]) -> bool:
+            try:
+                return await stopping
+            finally:
+                self._loaded.discard(version)
+                await asyncio.to_thread(shutil.rmtree, version.folder, ignore_errors=True)
+
+        return self._in_background(unload(self.resize(version, 0, grace)))
+
+    def share_threads(self, coming: Mapping[str, int] = {}) -> None:
+        """Divide the cores among the workers of default versions, as the rest are mostly idle.
+
+        `coming` has the numbers of workers that models are about to have.
+        """
+        if self.config.cores is None:
+            return
+        counts = {**{name: self.find(name).wanted for name in self.by_name}, **coming}
+        threads = max(1, self.config.cores // max(sum(counts.values()), 1))
+        if threads != self._threads:
+            self._threads = threads
+            for worker in self._workers():
+                worker.set_threads(threads)
+
+    def _is_published(self, version: Version) -> bool:
+        model = self.by_name.get(version.model.name)
+        return model is not None and model.versions.get(version.model.version) is version
+
+    def _workers(self) -> list[Worker]:
+        return [worker for version in self._loaded for worker in version.workers]
+
+    def _in_background(self, work: Any) -> asyncio.Future[bool]:
+        """Goes on even if the command that asked for it is killed."""
+        task = asyncio.ensure_future(work)
+        self._endings.add(task)
+        task.add_done_callback(self._endings.discard)
+        waiting = asyncio.shield(task)
+        waiting.add_done_callback(lambda done: done.cancelled() or done.exception())
+        return waiting
+
+    def _start_worker(self, version: Version, turn: int) -> Worker:
+        load = {
+            "model": version.model._asdict() | {"limits": tuple(version.model.limits)},
+            "folder": str(version.folder),
+            "gpus": (turn, *version.plan.gpus),
+            "threads": self._threads,
+            "hidden_variables": self.config.hidden_variables,
+            "no_sharing": self.config.no_sharing,
+            "segment": self._segment and tuple(self._segment.reference),
+        }
+        return Worker(version, self._zygote, turn, load)
+
+
+async def _settle(version: Version, grace: float | None) -> bool:
+    try:
+        await asyncio.wait_for(version.settled(), grace)
+    except asyncio.TimeoutError:
+        has_calls = any(worker.is_leaving and worker.batch for worker in version.workers)
+        has_calls |= not version.wanted and not version.is_idle
+        version.cut_calls()
+        await version.settled()
+        return has_calls
+    return False
+
+
+def _join(parts: Sequence[bytes], target: memoryview) -> None:
+    start = 0
+    for part in parts:
+        copy_bytes(target[start : start + len(part)], memoryview(part))
+        start += len(part)

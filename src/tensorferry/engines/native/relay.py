@@ -1,0 +1,142 @@
+"""Passes a connection's bytes to and from grpcio, which cannot adopt an accepted socket."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import math
+import socket
+from pathlib import Path
+from typing import Any
+
+from tensorferry.engines.native.listeners import Listeners, Peer
+
+_buffer = memoryview(bytearray(2**18))  # one serves all, as each read is copied at once
+_numbers = itertools.count()
+
+# gRPC buffers a whole request, even for a health check, which needs no key.
+_STRANGER_BYTES = 2**18
+_TO_SHOW_A_KEY_S = 2.0
+
+
+class Relays:
+    """`path` is the Unix socket of a gRPC server, in the server's private folder."""
+
+    def __init__(self, path: str, listeners: Listeners) -> None:
+        self.path = path
+        self._listeners = listeners
+        self.open: set[_End] = set()  # the callers' ends
+        self._strangers: dict[str, _Caller] = {}  # by the name under which gRPC knows them
+
+    def protocol_for(self, peer: Peer) -> asyncio.BaseProtocol:
+        """For a port that carries nothing but gRPC."""
+        return _Caller(self, peer, b"")
+
+    def adopt(self, transport: Any, peer: Peer, start: bytes) -> None:
+        caller = _Caller(self, peer, start)
+        transport.set_protocol(caller)
+        caller.connection_made(transport)
+
+    def trust(self, context: Any) -> None:
+        """The connection of this RPC has shown a key."""
+        if self._strangers and (caller := self._strangers.pop(context.peer(), None)):
+            self._listeners.trust(caller.peer)
+            caller.trust()
+
+    def connect(self, caller: _Caller) -> tuple[socket.socket, str]:
+        connection, name = socket.socket(socket.AF_UNIX), Path(f"peer-{next(_numbers)}")
+        try:
+            connection.setblocking(False)
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**20)
+            connection.bind(str(name))
+            name.unlink()
+            connection.connect(self.path)
+        except OSError:
+            connection.close()
+            raise
+        self._strangers[f"unix:{name}"] = caller
+        return connection, f"unix:{name}"
+
+    def forget(self, caller: _End, name: str) -> None:
+        self.open.discard(caller)
+        self._strangers.pop(name, None)
+
+
+class _End(asyncio.BufferedProtocol):
+    transport: Any = None
+    other: _End
+
+    def connection_made(self, transport: Any) -> None:
+        self.transport = transport
+
+    def get_buffer(self, size_hint: int) -> memoryview:
+        return _buffer
+
+    def buffer_updated(self, count: int) -> None:
+        if not self.other.transport.is_closing():
+            self.other.transport.write(_buffer[:count].tobytes())
+
+    def pause_writing(self) -> None:
+        if not self.other.transport.is_closing():
+            self.other.transport.pause_reading()
+
+    def resume_writing(self) -> None:
+        if not self.other.transport.is_closing():
+            self.other.transport.resume_reading()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        if self.other.transport:
+            self.other.transport.close()
+
+
+class _Caller(_End):
+    """`start` is what has been read from the connection already."""
+
+    def __init__(self, relays: Relays, peer: Peer, start: bytes) -> None:
+        self._relays = relays
+        self.peer = peer
+        self._allowance: float = _STRANGER_BYTES
+        self._timer: asyncio.TimerHandle | None = None
+        self._start = bytearray(start)
+        self._name = ""
+        self.other = _End()
+        self.other.other = self
+
+    def connection_made(self, transport: Any) -> None:
+        self.transport = transport
+        self._relays.open.add(self)
+        self._connecting = asyncio.ensure_future(self._connect())
+
+    def buffer_updated(self, count: int) -> None:
+        if self._connecting.done():
+            super().buffer_updated(count)
+        else:
+            self._start += _buffer[:count]
+        self._allowance -= count
+        if self._allowance < 0:
+            self.transport.pause_reading()
+            loop = asyncio.get_running_loop()
+            self._timer = self._timer or loop.call_later(_TO_SHOW_A_KEY_S, self.transport.abort)
+
+    def trust(self) -> None:
+        self._allowance = math.inf
+        if self._timer and not self.transport.is_closing():
+            self._timer.cancel()
+            self.transport.resume_reading()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._relays.forget(self, self._name)
+        super().connection_lost(error)
+
+    async def _connect(self) -> None:
+        try:
+            connection, self._name = self._relays.connect(self)
+            await asyncio.get_running_loop().connect_accepted_socket(lambda: self.other, connection)
+        except OSError:  # the server is stopping, or has no descriptor left
+            self.other.transport = self.transport
+            self.transport.abort()
+            return
+        self.other.transport.write(bytes(self._start))
+        self._start.clear()
+        if self.transport.is_closing():
+            self.connection_lost(None)

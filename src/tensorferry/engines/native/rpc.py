@@ -1,0 +1,201 @@
+"""The gRPC services: TorchServe's two, and the standard health check."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import json
+import math
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from typing import Any, Optional
+
+import grpc
+
+from tensorferry.engines.native import config as native
+from tensorferry.engines.native.health import Health
+from tensorferry.engines.native.management import Answer, Management, Parameters, as_failure
+from tensorferry.engines.native.models import Models
+from tensorferry.engines.native.relay import Relays
+from tensorferry.errors import Error
+from tensorferry.front import rpc
+from tensorferry.front.keys import INFERENCE, MANAGEMENT, Keys, key_of
+from tensorferry.interop.bounds import Budget
+from tensorferry.interop.protobuf import ProtoFields, integer_field
+from tensorferry.protocol import calls, service
+
+_HEALTH = "grpc.health.v1.Health"
+_SERVING, _NOT_SERVING, _SERVICE_UNKNOWN = 1, 2, 3
+_WATCH_S = 0.1
+_MAX_CHECK_BYTES = 2**10
+_SMALL_BYTES = 2**16
+_LONGEST_MS = 2**31 - 1  # which gRPC takes for no limit
+
+_MANAGEMENT = "org.pytorch.serve.grpc.management.ManagementAPIsService"
+_NAMES = {"model_name": str, "model_version": str}
+# Each RPC's method of `Management`, and its request's fields in the order of their numbers.
+_MANAGEMENT_RPCS: dict[str, tuple[str, dict[str, type]]] = {
+    "DescribeModel": ("describe", {**_NAMES, "customized": bool}),
+    "ListModels": ("list_models", {"limit": int, "next_page_token": int}),
+    "RegisterModel": (
+        "register",
+        {
+            "batch_size": int,
+            "handler": str,
+            "initial_workers": int,
+            "max_batch_delay": int,
+            "model_name": str,
+            "response_timeout": int,
+            "runtime": str,
+            "synchronous": bool,
+            "url": str,
+            "s3_sse_kms": bool,
+            "startup_timeout": int,
+        },
+    ),
+    "ScaleWorker": (
+        "scale",
+        {
+            **_NAMES,
+            "max_worker": int,
+            "min_worker": int,
+            "number_gpu": int,
+            "synchronous": bool,
+            "timeout": int,
+        },
+    ),
+    "SetDefault": ("set_default", _NAMES),
+    "UnregisterModel": ("unregister", _NAMES),
+}
+
+
+Method = Callable[[bytes, Any], Awaitable[Optional[bytes]]]
+
+
+def inference_server(models: Models, keys: Keys, health: Health, relays: Relays) -> grpc.aio.Server:
+    async def ping(request: bytes, context: Any) -> bytes:
+        status = "Healthy" if models.is_ready() else "Unhealthy"
+        return rpc.text_response(json.dumps({"status": status}))
+
+    async def predictions(request: bytes, context: Any) -> bytes:
+        return await rpc.predictions(models, request, context.time_remaining())
+
+    async def stream_predictions(request: bytes, context: Any) -> None:
+        messages = rpc.stream_predictions(models, request, context.time_remaining())
+        try:
+            async for message in messages:
+                await context.write(message)
+        finally:
+            await messages.aclose()
+
+    keyed = functools.partial(_keyed, keys, INFERENCE, relays)
+    methods = {
+        "Ping": grpc.stream_unary_rpc_method_handler(keyed(ping)),
+        "Predictions": grpc.stream_unary_rpc_method_handler(keyed(predictions)),
+        "StreamPredictions": grpc.stream_stream_rpc_method_handler(keyed(stream_predictions)),
+    }
+    config = models.config
+    options = {
+        "grpc.max_receive_message_length": min(config.limits.request + _SMALL_BYTES, _LONGEST_MS),
+        "grpc.max_connection_age_ms": _milliseconds(config.connection_age),
+        "grpc.max_connection_age_grace_ms": _milliseconds(config.connection_grace),
+    }
+    return _server(relays, {service.NAME: methods, _HEALTH: _health_rpcs(health, models)}, options)
+
+
+def management_server(management: Management, keys: Keys, relays: Relays) -> grpc.aio.Server:
+    def handler(method: Callable[[Parameters], Awaitable[Answer]], kinds: Any) -> Any:
+        async def answer(request: bytes, context: Any) -> bytes:
+            _, document = await method(read_parameters(request, kinds))
+            is_status = isinstance(document, dict) and "status" in document
+            return rpc.text_response(document["status"] if is_status else json.dumps(document))
+
+        return grpc.stream_unary_rpc_method_handler(_keyed(keys, MANAGEMENT, relays, answer))
+
+    methods = {
+        name: handler(getattr(management, method), kinds)
+        for name, (method, kinds) in _MANAGEMENT_RPCS.items()
+    }
+    return _server(
+        relays, {_MANAGEMENT: methods}, {"grpc.max_receive_message_length": _SMALL_BYTES}
+    )
+
+
+def _keyed(keys: Keys, kind: str, relays: Relays, method: Method) -> Any:
+    """gRPC is told that requests come as a stream, so that it reads none before the key's check."""
+
+    async def answer(requests: object, context: Any) -> bytes | None:
+        try:
+            keys.check(kind, key_of(rpc.authorization_in(context.invocation_metadata())))
+            relays.trust(context)
+            if (request := await context.read()) is grpc.aio.EOF:
+                raise calls.bad_request("the call ended without a request")
+            return await method(request, context)
+        except Error as error:
+            rpc.set_failure(context, as_failure(error), native.NAME)
+            return b""
+
+    return answer
+
+
+def read_parameters(request: bytes, kinds: Mapping[str, type]) -> Parameters:
+    """A zero or an empty text is left out, as protobuf cannot tell it from an absent field."""
+    fields, given = ProtoFields(memoryview(request), Budget()), {}
+    for number, (name, kind) in enumerate(kinds.items(), 1):
+        value = fields.text(number) if kind is str else kind(fields.integer(number))
+        if value or kind is bool:
+            given[name] = str(value)
+    return given
+
+
+def _health_rpcs(health: Health, models: Models) -> dict[str, Any]:
+    """A service's name is empty for the whole server, or else is a model's."""
+
+    def status_of(request: bytes) -> int:
+        try:
+            if len(request) > _MAX_CHECK_BYTES:
+                return _SERVICE_UNKNOWN
+            name = read_parameters(request, {"service": str}).get("service", "")
+            return (
+                _SERVING if health.is_ready("" if name == service.NAME else name) else _NOT_SERVING
+            )
+        except Error:
+            return _SERVICE_UNKNOWN
+
+    async def check(request: bytes, context: Any) -> bytes:
+        if (status := status_of(request)) == _SERVICE_UNKNOWN:
+            rpc.set_failure(context, calls.not_found("there is no such model"), native.NAME)
+        return integer_field(1, status)
+
+    async def watch(request: bytes, context: Any) -> AsyncIterator[bytes]:
+        told = None
+        while True:
+            is_last = models.is_draining  # an open stream would keep the server from stopping
+            if told != (status := status_of(request)):
+                yield integer_field(1, told := status)
+            if is_last:
+                return
+            await asyncio.sleep(_WATCH_S)
+
+    return {
+        "Check": grpc.unary_unary_rpc_method_handler(check),
+        "Watch": grpc.unary_stream_rpc_method_handler(watch),
+    }
+
+
+def _server(
+    relays: Relays, services: Mapping[str, dict[str, Any]], options: Mapping[str, int]
+) -> grpc.aio.Server:
+    options = {
+        "grpc.max_send_message_length": -1,
+        "grpc.keepalive_permit_without_calls": 1,
+        "grpc.http2.min_ping_interval_without_data_ms": 1000,
+        **options,
+    }
+    handlers = [grpc.method_handlers_generic_handler(*each) for each in services.items()]
+    server = grpc.aio.server(handlers=handlers, options=list(options.items()))
+    server.add_insecure_port(f"unix:{relays.path}")
+    return server
+
+
+def _milliseconds(seconds: float) -> int:
+    return _LONGEST_MS if math.isinf(seconds) else min(round(seconds * 1000), _LONGEST_MS)

@@ -1,0 +1,129 @@
+"""The front's life: it opens its ports, loads the models, serves, and drains."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import gc
+import logging
+import ssl
+import time
+
+from tensorferry.engines.native import config as native
+from tensorferry.engines.native import rpc
+from tensorferry.engines.native.config import Config
+from tensorferry.engines.native.health import Health
+from tensorferry.engines.native.listeners import Listeners
+from tensorferry.engines.native.management import Management
+from tensorferry.engines.native.models import Models
+from tensorferry.engines.native.port import Port
+from tensorferry.engines.native.relay import Relays
+from tensorferry.engines.native.web import HttpServer, Routes
+from tensorferry.engines.native.zygote import Zygote
+from tensorferry.errors import Error
+from tensorferry.front.keys import Keys
+
+_CHECK_S = 0.2
+_POLL_S = 0.01
+_NOTICE_S = 2.0  # for a balancer to see that the server is no longer ready
+_IN_TRANSIT_S = 0.1  # for a call that was sent just before its connection was told to end
+_log = logging.getLogger(__name__)
+
+
+class Front:
+    def __init__(self, config: Config, zygote: Zygote) -> None:
+        self._config = config
+        self._listeners = listeners = Listeners()
+        self._models = models = Models(config, zygote)
+        self._keys = keys = Keys(config.key_file, config.key_lifetime, config.key)
+        self._health = health = Health(models)
+        self._port = Port(models, keys, health, listeners, Relays("grpc.sock", listeners))
+        self._grpc = rpc.inference_server(models, keys, health, self._port.relays)
+        self._routes = Routes(models, keys, health, listeners)
+        self._http = HttpServer(self._routes.inference, config)
+        self._management_relays = Relays("management.sock", listeners)
+        self._grpc_management = rpc.management_server(
+            Management(models), keys, self._management_relays
+        )
+
+    async def serve(self) -> None:
+        """Runs until it is cancelled. Raises if a port is taken or a model cannot load."""
+        versions = await self._models.load_first()
+        await self._listen()
+        loading = asyncio.gather(*(version.settled() for version in versions))
+        while not (await asyncio.wait([loading], timeout=_CHECK_S))[0]:
+            self._check()
+        loading.result()
+        self._models.has_started = True
+        gc.freeze()  # so that a collection does not hold up calls
+        _log.info(native.READY_LINE)
+        while True:
+            await asyncio.sleep(_CHECK_S)
+            self._check()
+
+    async def drain(self, seconds: float) -> None:
+        """Take no new connections, and give the calls that have come some time to finish."""
+        deadline = time.monotonic() + seconds
+        self._models.is_draining = True
+        self._http.retire_connections()
+        if self._health.is_watched:
+            await asyncio.sleep(_NOTICE_S)
+        for place in (self._config.grpc, self._config.http):
+            self._listeners.close(place)
+        self._http.retire_connections()
+        self._port.is_closed = True
+        for connection in list(self._port.connections):
+            connection.retire()
+        await asyncio.sleep(_IN_TRANSIT_S)
+        stopping = asyncio.ensure_future(self._grpc.stop(seconds))
+        while time.monotonic() < deadline and (self._is_busy() or not stopping.done()):
+            await asyncio.sleep(_POLL_S)
+
+    def _is_busy(self) -> bool:
+        is_relaying = any(end.transport.get_write_buffer_size() for end in self._port.relays.open)
+        is_direct = any(connection.is_busy for connection in self._port.connections)
+        return is_relaying or is_direct or self._http.is_busy
+
+    def _check(self) -> None:
+        self._models.check()
+        with contextlib.suppress(OSError):  # on a full disk, only our copy of the key is stale
+            self._keys.refresh()
+
+    async def _listen(self) -> None:
+        config, listen = self._config, self._listeners.listen
+        await self._grpc.start()
+        await self._grpc_management.start()
+        listen(
+            config.grpc, _tls(config, ["h2", "http/1.1"], for_callers=True), self._port.protocol_for
+        )
+        listen(config.http, _tls(config, ["http/1.1"], for_callers=True), self._http.protocol_for)
+        listen(config.grpc_management, _tls(config, ["h2"]), self._management_relays.protocol_for)
+        for place, route in [
+            (config.management, self._routes.management),
+            (config.metrics, self._routes.metrics),
+        ]:
+            if place:
+                listen(place, _tls(config, ["http/1.1"]), HttpServer(route, config).protocol_for)
+
+
+def _tls(
+    config: Config, protocols: list[str], *, for_callers: bool = False
+) -> ssl.SSLContext | None:
+    if config.certificate is None:
+        return None
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.set_alpn_protocols(protocols)
+    try:
+        context.load_cert_chain(*config.certificate, password="")
+    except OSError as error:
+        raise Error(
+            "expected certificate_file and private_key_file to be a PEM certificate and its key, "
+            f"without a password: {error}"
+        ) from None
+    if for_callers and config.client_ca_file:
+        context.verify_mode = ssl.CERT_REQUIRED
+        try:
+            context.load_verify_locations(config.client_ca_file)
+        except OSError as error:
+            raise Error(f"expected client_ca_file to hold PEM certificates: {error}") from None
+    return context

@@ -1,0 +1,189 @@
+"""The HTTP ports: inference, management and metrics. uvicorn speaks the protocol."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import re
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import uvicorn
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+from starlette.types import Receive, Scope, Send
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.server import ServerState
+
+from tensorferry.engines.native import config as native
+from tensorferry.engines.native.health import Health
+from tensorferry.engines.native.listeners import Listeners, Peer
+from tensorferry.engines.native.management import Management, as_failure
+from tensorferry.engines.native.models import Models
+from tensorferry.errors import Error, quoted
+from tensorferry.front import http
+from tensorferry.front.keys import API, INFERENCE, MANAGEMENT, Keys, key_of
+from tensorferry.interop.media_types import JSON, media_type_of
+from tensorferry.protocol import calls, frames
+from tensorferry.protocol.calls import Failure
+
+Route = Callable[[Request, Send], Awaitable["Response | None"]]
+
+_MAX_HEAD_BYTES = 2**16
+_MAX_JSON_BYTES = 2**16
+_KEEP_ALIVE_S = 75  # longer than a balancer's usual 60, so that it hangs up first
+_MODEL = "/models/(?P<model_name>[^/]+)"
+_VERSION = "/(?P<model_version>[^/]+)"
+_MANAGEMENT_ROUTES = {  # for each path, the method of `Management` by HTTP's
+    re.compile("/models"): {"GET": "list_models", "POST": "register"},
+    re.compile("/tensorferry/deploy"): {"POST": "deploy"},
+    re.compile(f"{_MODEL}{_VERSION}/set-default"): {"PUT": "set_default"},
+    re.compile(f"{_MODEL}(?:{_VERSION})?"): {
+        "GET": "describe",
+        "PUT": "scale",
+        "DELETE": "unregister",
+    },
+}
+
+
+class Routes:
+    def __init__(self, models: Models, keys: Keys, health: Health, listeners: Listeners) -> None:
+        self._models = models
+        self._keys = keys
+        self._health = health
+        self._listeners = listeners
+        self._management = Management(models)
+
+    async def inference(self, request: Request, send: Send) -> Response | None:
+        path = request.scope["path"]
+        if answer := self._health.answer(path):
+            return JSONResponse(answer[1], answer[0])
+        self._check_key(INFERENCE, request)
+        if path == "/ping":
+            is_ready = self._health.is_ready()
+            status = "Healthy" if is_ready else "Unhealthy"
+            return JSONResponse({"status": status}, 200 if is_ready else 500)
+        await http.predict(request, send, self._models)
+        return None
+
+    async def management(self, request: Request, send: Send) -> Response:
+        path = request.scope["path"].rstrip("/")
+        if path == "/token":
+            self._check_key(API, request)
+            self._keys.replace(request.query_params.get("type", ""))
+            return Response()
+        self._check_key(MANAGEMENT, request)
+        if match := re.fullmatch("/v1/models/([^/]+)", path):  # KServe's
+            return JSONResponse({"name": match[1], "ready": self._models.is_ready(match[1])})
+        for route, methods in _MANAGEMENT_ROUTES.items():
+            if match := route.fullmatch(path):
+                if request.method not in methods:
+                    text = "Requested method is not allowed, please refer to API document."
+                    raise Failure(text, 405, "MethodNotAllowedException", "UNIMPLEMENTED")
+                names = {name: text for name, text in match.groupdict().items() if text}
+                given = {**request.query_params, **await _parameters_in(request), **names}
+                work = getattr(self._management, methods[request.method])(given)
+                if methods[request.method] == "deploy":  # a command that is killed takes it back
+                    work = http.while_connected(request, work)
+                status, document = await work
+                return JSONResponse(document, status)
+        raise calls.not_found(f"{quoted(path)} is not served; the models are under /models")
+
+    async def metrics(self, request: Request, send: Send) -> Response:
+        if answer := self._health.answer(request.scope["path"]):
+            return JSONResponse(answer[1], answer[0])
+        if request.scope["path"] != "/metrics":
+            raise calls.not_found("the metrics are under /metrics")
+        text = self._models.metrics.text(request.query_params.getlist("name[]"))
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
+
+    def _check_key(self, kind: str, request: Request) -> None:
+        self._keys.check(kind, key_of(request.headers.get("authorization", "")))
+        self._listeners.trust(tuple(request.scope["client"] or ()))
+
+
+class HttpServer:
+    def __init__(self, route: Route, config: native.Config) -> None:
+        self._route = route
+        self._config = config
+        self._uvicorn = uvicorn.Config(
+            self._answer,
+            interface="asgi3",
+            http=_Connection,
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            timeout_keep_alive=_KEEP_ALIVE_S,
+        )
+        self._state = ServerState()
+        headers = {frames.ENGINE_HEADER: native.NAME, **config.cors}
+        self._state.default_headers = [(n.encode(), text.encode()) for n, text in headers.items()]
+
+    @property
+    def is_busy(self) -> bool:
+        transports = (connection.transport for connection in self._state.connections)
+        return bool(self._state.tasks) or any(t.get_write_buffer_size() for t in transports)
+
+    def protocol_for(self, peer: Peer) -> asyncio.BaseProtocol:
+        connection = _Connection(self._uvicorn, self._state, {})
+        connection.ends_at = time.monotonic() + self._config.connection_age
+        return connection
+
+    def retire_connections(self) -> None:
+        """Each ends with its next response. Closing an idle one could cut a request on its way."""
+        for connection in self._state.connections:
+            assert isinstance(connection, _Connection)
+            connection.ends_at = 0
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        try:
+            if self._config.cors and "access-control-request-method" in request.headers:
+                response: Response | None = Response()  # a browser asks this without the key
+            else:
+                response = await self._route(request, send)
+        except Error as error:
+            response = http.write_failure(as_failure(error), native.NAME)
+        except ClientDisconnect:
+            return
+        if response:
+            await response(scope, receive, send)
+
+
+class _Connection(HttpToolsProtocol):
+    """Adds a limit on a request's head, and an age after which the connection ends."""
+
+    ends_at = 0.0
+    _head_bytes = 0  # since the last progress in a request
+
+    def data_received(self, data: bytes) -> None:
+        self._head_bytes += len(data)
+        super().data_received(data)
+        if self._head_bytes > _MAX_HEAD_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"expected a head of at most {_MAX_HEAD_BYTES:,} bytes")
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = 0
+        super().on_headers_complete()
+        if time.monotonic() > self.ends_at:
+            self.cycle.keep_alive = False
+
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        super().on_body(body)
+
+
+async def _parameters_in(request: Request) -> dict[str, str]:
+    """A request to register a model may give its parameters as JSON."""
+    body = b"".join(await http.read_body(request, _MAX_JSON_BYTES))
+    if not body or media_type_of(request.headers.get("content-type", "")).lower() != JSON:
+        return {}
+    try:
+        document: dict[str, Any] = json.loads(body)
+        return {name: str(value) for name, value in document.items() if value is not None}
+    except (ValueError, AttributeError, RecursionError):
+        raise calls.bad_request("expected the body to be a JSON object") from None

@@ -1,0 +1,1 @@
+"""What callers speak, each protocol read into a `Call`. Imports no torch."""

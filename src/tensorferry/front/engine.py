@@ -1,0 +1,19 @@
+"""What the protocols ask of the engine behind them."""
+
+from collections.abc import AsyncGenerator
+from typing import Protocol
+
+from tensorferry.front.transfers import Transfers
+from tensorferry.protocol.calls import Call, Response
+
+
+class Engine(Protocol):
+    name: str
+    max_request: int  # in bytes
+    transfers: Transfers
+
+    def run(self, call: Call) -> AsyncGenerator[Response, None]:
+        """The call's responses, or a `Failure`. Closing the generator cancels the call."""
+
+    def sole_model(self) -> str:
+        """The model for a call that names none. Empty if the server started with several."""

@@ -1,0 +1,163 @@
+"""TorchServe's HTTP routes for inference."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+import time
+from collections.abc import AsyncGenerator, Coroutine, Mapping
+from typing import Any, TypeVar
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse
+from starlette.types import Send
+
+from tensorferry.errors import quoted
+from tensorferry.front.engine import Engine
+from tensorferry.front.transfers import Transfer
+from tensorferry.protocol import calls
+from tensorferry.protocol.calls import Call, Failure, Response
+
+_T = TypeVar("_T")
+_PART_BYTES = 2**19
+_NAME, _VERSION = "(?P<name>[^/]+)", "(?P<version>[^/]*)"
+_ROUTES = [
+    re.compile(rf"/(?P<verb>predictions|explanations)/{_NAME}(/{_VERSION}(/(?P<rest>.*))?)?"),
+    re.compile(rf"/v1/models/{_NAME}:(?P<verb>predict|explain)"),
+    re.compile(rf"/v2/models/{_NAME}/(?P<verb>infer|explain)"),
+    # With no verb, the query's parameters are fields of the request.
+    re.compile("/invocations"),
+    re.compile(rf"/models/{_NAME}/invoke"),
+    re.compile(rf"/{_NAME}(/{_VERSION})?/predict"),
+]
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_UNSENDABLE = re.compile(r"[^\t -~\xa0-\xff]")
+_FRAMING = ("content-length", "transfer-encoding", "connection")
+
+
+async def predict(request: Request, send: Send, engine: Engine) -> None:
+    """Answer a request whose key has been checked. Raises `Failure` only before it sends."""
+    try:
+        responses = engine.run(await _read_call(request, engine))
+        await while_connected(request, _write(responses, send))
+    except ClientDisconnect:
+        pass
+
+
+async def while_connected(request: Request, work: Coroutine[Any, Any, _T]) -> _T:
+    """Raises `ClientDisconnect`, and cancels the work, if the caller leaves after its body."""
+
+    async def watch() -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+
+    return await _unless(asyncio.ensure_future(watch()), work, ClientDisconnect())
+
+
+def write_failure(failure: Failure, engine: str) -> JSONResponse:
+    document = {"code": failure.status, "type": failure.kind, "message": failure.text}
+    return JSONResponse({**document, "engine": engine}, _valid_status(failure.status))
+
+
+async def read_body(request: Request, limit: int, upload: Transfer | None = None) -> list[bytes]:
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise calls.too_large("request", limit)
+    parts, size = [], 0
+    async for part in request.stream():
+        if (size := size + len(part)) > limit:
+            raise calls.too_large("request", limit)
+        parts.append(part)
+        if upload:
+            upload.held = size
+            upload.moved_at = time.monotonic()
+    return parts
+
+
+async def _read_call(request: Request, engine: Engine) -> Call:
+    path = request.scope["path"].rstrip("/")
+    match = next(filter(None, (route.fullmatch(path) for route in _ROUTES)), None)
+    if match is None or request.method == "OPTIONS":
+        raise calls.not_found(
+            f"{request.method} {quoted(path)} is not served; use /predictions/NAME"
+        )
+    route = match.groupdict("")
+    name = route.get("name") or request.query_params.get("model_name") or engine.sole_model()
+    if not name:
+        raise calls.bad_request("Parameter model_name is required.")
+    verb, query = route.get("verb", ""), request.scope["query_string"].decode("latin-1")
+    headers = dict(request.headers.items())  # of a repeated header, the last one wins
+    headers |= {"url_path": route.get("rest", ""), "explain": str(verb.startswith("expla"))}
+    if verb and query:
+        headers["url_query"] = query  # so that a TensorHandler can refuse it
+    body = await _upload(request, engine, name)
+    return Call(name, route.get("version", ""), calls.HTTP, body, headers, "" if verb else query)
+
+
+async def _upload(request: Request, engine: Engine, model: str) -> list[bytes]:
+    dropped = asyncio.get_running_loop().create_future()
+    upload = Transfer(lambda: dropped.set_result(None), is_upload=True)
+    engine.transfers.add(upload)
+    try:
+        reading = read_body(request, engine.max_request, upload)
+        return await _unless(dropped, reading, calls.no_room(model))
+    finally:
+        engine.transfers.discard(upload)
+
+
+async def _unless(
+    event: asyncio.Future[Any], work: Coroutine[Any, Any, _T], error: Exception
+) -> _T:
+    """The work's result. If the event comes first, the work is cancelled and `error` is raised."""
+    task = asyncio.current_task()
+    assert task
+    is_working = True
+    event.add_done_callback(lambda _: is_working and task.cancel())
+    try:
+        return await work
+    except asyncio.CancelledError:
+        if event.done():
+            raise error from None
+        raise
+    finally:
+        is_working = False
+        event.cancel()
+
+
+async def _write(responses: AsyncGenerator[Response, None], send: Send) -> None:
+    has_begun = False
+    try:
+        async for response in responses:
+            if not has_begun:
+                has_begun = True
+                await send(_start_of(response))
+            body = memoryview(response.body)
+            for start in range(0, len(body), _PART_BYTES):  # each part waits for the caller to read
+                part = bytes(body[start : start + _PART_BYTES])
+                await send({"type": "http.response.body", "body": part, "more_body": True})
+        await send({"type": "http.response.body"})
+    except Failure:
+        if not has_begun:  # otherwise the caller sees that the body breaks off
+            raise
+    finally:
+        await responses.aclose()
+
+
+def _start_of(response: Response) -> dict[str, Any]:
+    headers = _sendable(response.headers)
+    if response.is_final:
+        headers.append((b"content-length", b"%d" % len(response.body)))
+    status = _valid_status(response.status)
+    return {"type": "http.response.start", "status": status, "headers": headers}
+
+
+def _sendable(headers: Mapping[str, str]) -> list[tuple[bytes, bytes]]:
+    """HTTP's headers are one line of Latin-1, and a handler's may be any text."""
+    return [
+        (name.encode(), _UNSENDABLE.sub("?", text).encode("latin-1"))
+        for name, text in headers.items()
+        if _HEADER_NAME.fullmatch(name) and name not in _FRAMING
+    ]
+
+
+def _valid_status(status: int) -> int:
+    return status if 200 <= status < 600 else 500

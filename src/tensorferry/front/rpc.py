@@ -1,0 +1,86 @@
+"""TorchServe's gRPC service for inference. Its messages are read and written as raw bytes."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import time
+from collections.abc import AsyncGenerator
+from typing import Any
+
+import grpc
+
+from tensorferry.errors import DecodeError
+from tensorferry.front.engine import Engine
+from tensorferry.interop.protobuf import SIZED, field_spans, sized_field
+from tensorferry.protocol import calls, service
+from tensorferry.protocol.calls import Call, Failure, Response
+from tensorferry.protocol.frames import ENGINE_HEADER
+
+_MAX_TEXT_BYTES = 2000  # gRPC drops a status of over 8 KiB, and escaping can triple it
+_MAX_NAME_BYTES = 2**12
+
+
+async def predictions(engine: Engine, request: bytes, seconds: float | None = None) -> bytes:
+    responses = engine.run(read_call(request, engine.max_request, seconds))
+    try:
+        async for response in responses:
+            if not response.is_final:
+                raise calls.streams_its_reply()
+        return _write(response)
+    finally:
+        await responses.aclose()
+
+
+async def stream_predictions(
+    engine: Engine, request: bytes, seconds: float | None = None
+) -> AsyncGenerator[bytes, None]:
+    responses = engine.run(read_call(request, engine.max_request, seconds))
+    try:
+        async for response in responses:
+            yield _write(response)
+    finally:
+        await responses.aclose()
+
+
+def text_response(text: str) -> bytes:
+    """The response of Ping, and of every management RPC."""
+    return _write(Response(text.encode()))
+
+
+def read_call(request: bytes, limit: int, seconds: float | None = None) -> Call:
+    """Reads only the names. The inputs are for the worker to read."""
+    if len(request) > limit:
+        raise calls.too_large("request", limit)
+    names = {service.MODEL_NAME: "", service.MODEL_VERSION: ""}
+    spans = field_spans(memoryview(request))
+    try:
+        for number, kind, start, end in itertools.islice(spans, calls.MAX_FIELDS):
+            if number in names and (kind != SIZED or end - start > _MAX_NAME_BYTES):
+                raise DecodeError(f"field {number} is not a name")
+            if number in names:
+                names[number] = request[start:end].decode()
+        if next(spans, None):
+            raise DecodeError(f"it has over {calls.MAX_FIELDS:,} fields")
+    except (DecodeError, UnicodeDecodeError) as error:
+        raise calls.bad_request(f"the request is not a PredictionsRequest: {error}") from None
+    name, version = names.values()
+    if not name:
+        raise calls.bad_request("Parameter model_name is required.")
+    deadline = math.inf if seconds is None else time.monotonic() + seconds
+    return Call(name, version, calls.PROTOBUF, [request], deadline=deadline)
+
+
+def authorization_in(metadata: Any) -> str:
+    return next((str(value) for name, value in metadata or () if name == "authorization"), "")
+
+
+def set_failure(context: Any, failure: Failure, engine: str) -> None:
+    context.set_code(grpc.StatusCode[failure.code])
+    text = failure.text.encode()[:_MAX_TEXT_BYTES].decode(errors="ignore")
+    context.set_details(text + failure.suffix)
+    context.set_trailing_metadata([(ENGINE_HEADER, engine)])
+
+
+def _write(response: Response) -> bytes:
+    return b"".join(sized_field(service.PREDICTION, response.body, response.trailer))

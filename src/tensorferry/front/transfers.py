@@ -1,0 +1,58 @@
+"""Bounds the memory that callers hold by sending their requests or reading their replies slowly."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable
+
+PAUSE_S = 2.0  # a caller that moves nothing for this long has paused
+
+_LEAST_CAPACITY_BYTES = 2**30
+_LARGEST_AT_ONCE = 4
+_LONGEST_PAUSE_S = 600.0
+_CHECK_S = 0.1
+
+
+class Transfer:
+    """A request that is arriving, or replies that are unread. `drop` ends it and frees them."""
+
+    def __init__(self, drop: Callable[[], object], *, is_upload: bool) -> None:
+        self.drop = drop
+        self.is_upload = is_upload
+        self.held = 0  # bytes
+        self.moved_at = time.monotonic()
+
+
+class Transfers:
+    """`largest` is the size of the largest request or reply that the server allows."""
+
+    def __init__(self, largest: int) -> None:
+        self._capacity = max(_LEAST_CAPACITY_BYTES, _LARGEST_AT_ONCE * largest)
+        self._open: set[Transfer] = set()
+        self._is_checking = False
+
+    def add(self, transfer: Transfer) -> None:
+        self._open.add(transfer)
+        if not self._is_checking:
+            self._check_later()
+
+    def discard(self, transfer: Transfer) -> None:
+        self._open.discard(transfer)
+
+    def _check_later(self) -> None:
+        self._is_checking = bool(self._open)
+        if self._is_checking:
+            asyncio.get_running_loop().call_later(_CHECK_S, self._check)
+
+    def _check(self) -> None:
+        """Drop those that have paused longest. An upload can always go: its call has not run."""
+        now, excess = time.monotonic(), sum(each.held for each in self._open) - self._capacity
+        for transfer in sorted(self._open, key=lambda each: each.moved_at):
+            pause = now - transfer.moved_at
+            may_go = transfer.is_upload or pause > PAUSE_S
+            if pause > _LONGEST_PAUSE_S or (excess > 0 and may_go):
+                excess -= transfer.held
+                self._open.discard(transfer)
+                transfer.drop()
+        self._check_later()

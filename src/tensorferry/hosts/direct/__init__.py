@@ -1,1 +1,0 @@
-"""The worker's own socket, which callers use in place of TorchServe's frontend."""

@@ -1,1 +1,0 @@
-"""Ray Serve as a host. Ray's proxy -> `frontend` -> a model's `replica` -> its `worker`."""

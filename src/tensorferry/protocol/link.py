@@ -1,0 +1,42 @@
+"""What the native server's front and one of its workers tell each other. No caller sees this.
+
+Messages cross a Unix socket as `marshal` data. A body is either bytes, or the `Place` of a large
+one in shared memory. The two also share one page, for what must not wait for a message.
+"""
+
+from __future__ import annotations
+
+import marshal
+import struct
+from typing import Any
+
+LENGTH = struct.Struct("<Q")
+Place = tuple[int, int, str, int]  # a segment's reference, and the body's size
+
+# To a worker.
+LOAD = "load"
+BATCH = "batch"
+RELEASE = "release"  # the front no longer needs these segments of the worker's
+THREADS = "threads"
+# To the front.
+READY = "ready"
+LOAD_FAILED = "load failed"
+RESPONSES = "responses"
+
+# The page. Its first byte counts the batches that the worker has begun. Each call of the running
+# batch then has a byte for its caller's state.
+BEGUN = 0
+WAITING, PAUSED, LEFT = range(3)
+
+# The zygote's socket.
+FORK = struct.Struct("<Q")  # a worker's id. Its socket, page and output come with it
+CHILD = struct.Struct("<Q?q")  # a worker's id, whether it has ended, and its pid or exit code
+
+
+def pack(*message: Any) -> bytes:
+    data = marshal.dumps(message)
+    return LENGTH.pack(len(data)) + data
+
+
+def unpack(data: bytes | bytearray | memoryview) -> Any:
+    return marshal.loads(data)

@@ -1,0 +1,108 @@
+"""A call's body, cut into the fields that TorchServe's frontend would make of it."""
+
+from __future__ import annotations
+
+import re
+import urllib.parse
+from typing import Any, NamedTuple
+
+from tensorferry.errors import Error
+from tensorferry.interop.bounds import Budget
+from tensorferry.interop.media_types import BINARY, MULTIPART, URL_ENCODED, media_type_of
+from tensorferry.interop.protobuf import ProtoFields
+from tensorferry.protocol import calls, service
+
+_FORM_START = re.compile(rb"[\w%+.*~\[\]-]+=")
+
+
+class Field(NamedTuple):
+    name: str
+    content_type: str
+    value: bytes | memoryview
+
+
+def fields_in(encoding: str, body: memoryview, content_type: str, query: str) -> list[Field]:
+    """Raises `Failure` if the body is not what it is said to be."""
+    if encoding == calls.DESCRIBE:
+        return []
+    if encoding == calls.PROTOBUF:
+        return _inputs_in(body)
+    if encoding != calls.HTTP:
+        return [Field("data", "", body)]
+    try:
+        return [*_pairs_in(query), *_http_fields_in(body, content_type)]
+    except ValueError as error:
+        raise calls.bad_request(
+            f"the body is not the form that its Content-Type says: {error}. If it is a file, send "
+            'it with -H "Content-Type: application/octet-stream"'
+        ) from None
+
+
+def _inputs_in(body: memoryview) -> list[Field]:
+    try:
+        entries = ProtoFields(body, Budget()).messages(service.INPUT)
+        inputs = {entry.text(service.KEY): entry.blob(service.VALUE) for entry in entries}
+    except Error as error:
+        raise calls.bad_request(f"the request is not a PredictionsRequest: {error}") from None
+    return [Field(name, "", value) for name, value in inputs.items()]
+
+
+def _http_fields_in(body: memoryview, content_type: str) -> list[Field]:
+    media_type = media_type_of(content_type)
+    if media_type.lower() == MULTIPART:
+        return _parts_in(body, content_type)
+    # curl gives this type to any body for which its user names none.
+    if media_type.lower() == URL_ENCODED and _FORM_START.match(body):
+        return _pairs_in(str(body, "latin-1"))
+    return [Field("body", media_type, body)]
+
+
+def _pairs_in(text: str) -> list[Field]:
+    """Latin-1 keeps each byte as it is."""
+    pairs = urllib.parse.parse_qsl(
+        text, keep_blank_values=True, encoding="latin-1", max_num_fields=calls.MAX_FIELDS
+    )
+    return [Field(_name(n.encode("latin-1")), "", value.encode("latin-1")) for n, value in pairs]
+
+
+def _parts_in(body: memoryview, content_type: str) -> list[Field]:
+    from python_multipart.multipart import MultipartParser, parse_options_header
+
+    fields: list[Field] = []
+    headers: dict[bytes, bytes] = {}
+    header_name, header_text, value = bytearray(), bytearray(), bytearray()
+    endings: list[bool] = []
+
+    def end_header() -> None:
+        headers[bytes(header_name).lower()] = bytes(header_text)
+        header_name.clear()
+        header_text.clear()
+
+    def end_part() -> None:
+        _, options = parse_options_header(headers.get(b"content-disposition"))
+        if b"name" not in options or len(fields) == calls.MAX_FIELDS:
+            raise ValueError(f"expected at most {calls.MAX_FIELDS:,} parts, each with a name")
+        given = media_type_of(headers.get(b"content-type", b"").decode("latin-1"))
+        media_type = (given or BINARY) if b"filename" in options else ""
+        fields.append(Field(_name(options[b"name"]), media_type, bytes(value)))
+        headers.clear()
+        value.clear()
+
+    callbacks: Any = {
+        "on_header_field": lambda data, start, end: header_name.extend(data[start:end]),
+        "on_header_value": lambda data, start, end: header_text.extend(data[start:end]),
+        "on_part_data": lambda data, start, end: value.extend(data[start:end]),
+        "on_header_end": end_header,
+        "on_part_end": end_part,
+        "on_end": lambda: endings.append(True),
+    }
+    if not (boundary := parse_options_header(content_type)[1].get(b"boundary")):
+        raise ValueError("that names no boundary")
+    MultipartParser(boundary, callbacks).write(bytes(body))
+    if not endings:
+        raise ValueError("it is cut short")
+    return fields
+
+
+def _name(name: bytes) -> str:
+    return name.decode(errors="replace")

@@ -1,0 +1,182 @@
+"""The host that a `TensorHandler` finds in its context. Other handlers ignore it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Generator, Mapping, Sequence
+from typing import Any
+
+import torch
+from ts.context import RequestProcessor
+
+from tensorferry.hosts.base import ENTRY_POINTS
+from tensorferry.hosts.exchange import requests_of
+from tensorferry.hosts.torchserve import foreign
+from tensorferry.hosts.torchserve.arrival import Repeated
+from tensorferry.hosts.torchserve.batches import BatchHost
+from tensorferry.hosts.torchserve.foreign import FrontendExchange
+from tensorferry.hosts.torchserve.frontend.limits import ServerLimits
+from tensorferry.protocol import calls
+from tensorferry.protocol.attachments import Attachments
+from tensorferry.protocol.calls import Model, Response
+from tensorferry.protocol.failures import write_failure
+from tensorferry.runner.request import Limit, Request
+from tensorferry.wire.encoder import Message
+from tensorferry.worker.fields import Field
+from tensorferry.worker.jobs import Job
+
+Batch = Sequence[tuple[Job, Sequence[Field]]]
+
+_GAUGE_EVERY_S = 1.0
+
+
+class Headers(dict[str, Any]):
+    """Case-insensitive lookup, as our front lower-cases header names and TorchServe does not."""
+
+    def __missing__(self, name: str) -> Any:
+        if name == name.lower():
+            raise KeyError(name)
+        return self[name.lower()]
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(name) or super().__contains__(str(name).lower())
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+
+class WorkerHost(BatchHost):
+    """`no_sharing` says why callers cannot use shared memory, if they cannot."""
+
+    is_used = False  # the handler is a TensorHandler
+    runs_batches = False  # the handler has no entry point of its own, so `run` can stand in for it
+    has_lost_device = False
+
+    def __init__(self, context: Any, model: Model, no_sharing: str | None) -> None:
+        request, whole, large = (
+            Limit(size, f"over the server's max_{name}_size of {size:,}; raise that setting")
+            for name, size in zip(("request", "response", "response"), model.limits)
+        )
+        super().__init__(context, ServerLimits(whole, large, request), model.batch_delay)
+        self._no_sharing = no_sharing
+        self._gauge_at = 0.0
+        self.jobs: Mapping[str, Job] = {}  # by id, while TorchServe's `Service` runs them
+
+    def start(self) -> None:
+        self._open_readers(Attachments(self._no_sharing), owns_process=True)
+        self.is_used = True
+        self.runs_batches = self.runner.own_hooks.isdisjoint(ENTRY_POINTS)
+        self._log_ready()
+
+    def device_failed(self) -> None:
+        self.has_lost_device = True
+
+    def run(self, batch: Batch) -> None:
+        """What `Service` and the handler's `handle` would do, without their copies of each body."""
+        context = self._context
+        started = self._batch_started = time.monotonic()
+        ids = {index: job.id for index, (job, _) in enumerate(batch)}
+        context.request_ids = context.metrics.request_ids = ids
+        context.request_processor = [RequestProcessor(_headers_of(*each)) for each in batch]
+        with torch.inference_mode():
+            exchanges = [self._take(*each, index) for index, each in enumerate(batch)]
+            self.runner.admit(requests_of(exchanges))
+            self.runner.run(requests_of(exchanges))
+            streams = []
+            for index, exchange in enumerate(exchanges):
+                if exchange.options.values:
+                    streams.append(index)
+                else:
+                    self._answer(batch[index][0], exchange, index)
+            for index in streams:
+                _stream(batch[index][0], exchanges[index])
+                self._answer(batch[index][0], exchanges[index], index)
+        if started > self._gauge_at:
+            self._gauge_at = started + _GAUGE_EVERY_S
+            context.metrics.add_time("PredictionTime", (time.monotonic() - started) * 1000)
+
+    def receive(self, data: Sequence[dict[str, Any]], context: Any) -> list[FrontendExchange]:
+        exchanges = super().receive(data, context)
+        for exchange in exchanges:
+            _note_arrival(self.jobs[exchange.request.id], exchange)
+        return exchanges
+
+    def reply(self, exchanges: Sequence[FrontendExchange], context: Any) -> list[bytes]:
+        bodies = super().reply(exchanges, context)
+        for exchange in exchanges:
+            self.jobs[exchange.request.id].count(exchange)
+        return bodies
+
+    def _send_values(self, exchange: FrontendExchange, context: Any, index: int) -> None:
+        _stream(self.jobs[exchange.request.id], exchange)
+
+    def _take(self, job: Job, fields: Sequence[Field], index: int) -> FrontendExchange:
+        if job.encoding in (calls.MESSAGE, calls.STREAM):
+            exchange = FrontendExchange(Request(job.id, self, self._limits.whole_reply), {})
+            exchange.taken_at = self._batch_started
+            with exchange.request.during("decode"):
+                self.reader.read(exchange, job.body)
+        else:
+            exchange = self._receive(_row_of(fields), self._context, index)
+        _note_arrival(job, exchange)
+        return exchange
+
+    def _answer(self, job: Job, exchange: FrontendExchange, index: int) -> None:
+        request, limit = exchange.request, self._limits.whole_reply.size
+        with request.during("encode"):
+            reply = exchange.reply(limit)
+            if exchange.translate and isinstance(reply, Message):
+                reply = exchange.translated(foreign.value_in(reply))
+            body = job.place(reply)
+        if request.error is not None:  # encoding may have failed
+            body = write_failure(request.error, limit)
+        job.count(exchange)
+        if not exchange.over_http:
+            job.send(Response(body, 200, {}, True, exchange.timing()))
+            return
+        exchange.set_http_headers(self._context, index)
+        status, _ = self._context.get_response_status(index)
+        given = self._context.get_response_headers(index)
+        headers = {str(name).lower(): str(text) for name, text in given.items()}
+        job.send(Response(body, int(status or 200), {"x-request-id": job.id, **headers}))
+
+
+def _note_arrival(job: Job, exchange: FrontendExchange) -> None:
+    request = exchange.request
+    if job.deadline < request.deadline:
+        request.deadline = job.deadline
+    if job.queued_at is not None:
+        exchange.queue_seconds = exchange.taken_at - job.queued_at
+
+
+def _stream(job: Job, exchange: FrontendExchange) -> None:
+    request, values = exchange.request, exchange.request.output
+    if not isinstance(values, Generator):
+        return
+    while request.error is None and not request.abandoned:
+        if job.has_left():
+            request.abandon()
+            break
+        value = None
+        with request.during("forward"):
+            value = next(values, None)
+        if value is None:
+            break
+        with request.during("encode"):
+            exchange.reply_size += value.size
+            job.send(Response(job.place(value, is_final=False), is_final=False))
+    with request.during("forward"):
+        values.close()
+
+
+def _headers_of(job: Job, fields: Sequence[Field]) -> dict[str, Any]:
+    """TorchServe lists each field among the headers."""
+    headers = {field.name: {"content-type": field.content_type} for field in fields}
+    return Headers({**headers, **job.headers}) if job.headers else headers
+
+
+def _row_of(fields: Sequence[Field]) -> dict[str, Any]:
+    values: dict[str, Repeated] = {}
+    for field in fields:
+        values.setdefault(field.name, Repeated()).append(field.value)
+    return {name: each if len(each) > 1 else each[0] for name, each in values.items()}

@@ -1,0 +1,43 @@
+"""One call, as a worker sees it. Each engine says how its responses get back to the front."""
+
+from __future__ import annotations
+
+import abc
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Union
+
+from tensorferry.protocol.calls import Failure, Response
+from tensorferry.wire.encoder import Message
+
+if TYPE_CHECKING:
+    from tensorferry.hosts.exchange import Exchange
+
+Body = Union[Message, bytes, memoryview]
+
+
+class Job(abc.ABC):
+    """Its attributes are those of its `Call`."""
+
+    id: str
+    encoding: str
+    body: memoryview  # writable, as the request's tensors borrow it
+    headers: Mapping[str, str]
+    query: str
+    deadline = math.inf
+    queued_at: float | None = None  # by time.monotonic, if the front is on this host
+
+    @abc.abstractmethod
+    def has_left(self) -> bool:
+        """Whether the caller has gone."""
+
+    @abc.abstractmethod
+    def send(self, response: Response | Failure) -> None:
+        """A response's body is from `place`. One that is not final may wait for a slow caller."""
+
+    def place(self, body: Body, *, is_final: bool = True) -> Any:
+        """Copy a response's body to where the front can get it."""
+        return body.to_bytes() if isinstance(body, Message) else bytes(body)
+
+    def count(self, exchange: Exchange) -> None:  # noqa: B027
+        """A TensorHandler calls this before the final response, for the metrics."""

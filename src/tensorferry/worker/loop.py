@@ -1,0 +1,274 @@
+"""A worker of the native server: receive a batch, run it, and send its responses."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import mmap
+import os
+import re
+import socket
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from ts.metrics.caching_metric import CachingMetric
+
+from tensorferry.errors import Error
+from tensorferry.hosts.exchange import Exchange
+from tensorferry.hosts.torchserve import log
+from tensorferry.protocol import calls, link
+from tensorferry.protocol.attachments import OUT_OF_REACH, Attachments
+from tensorferry.protocol.calls import Failure, Limits, Model, Response
+from tensorferry.protocol.failures import reported_kind
+from tensorferry.protocol.pool import Pool
+from tensorferry.protocol.segments import SHARE_FROM_BYTES, Reference, Segment, can_attach, data_of
+from tensorferry.wire.encoder import Message
+from tensorferry.wire.memory import copy_bytes
+from tensorferry.worker.jobs import Body, Job
+from tensorferry.worker.service import Service
+
+_MAX_LENT = 64  # each segment takes a descriptor
+_MAX_METRICS = 10_000  # that a handler may record between two responses
+_PAUSE_S = 0.002
+
+
+class Worker:
+    def __init__(self, front: socket.socket, page: mmap.mmap) -> None:
+        self._front = front
+        self._input = front.makefile("rb")
+        self._sending = threading.Lock()  # a handler may stream from a thread of its own
+        self.page = page
+        self.attachments = Attachments()
+        self.responses: list[Any] = []
+        self._metrics: list[Any] = []
+        self._requests_in_memory: dict[str, Callable[[], object]] = {}
+        self._pool = Pool()
+        self._lent: dict[int, Segment] = {}  # by descriptor
+        self._shares = False
+        self._threads = 0
+
+    def serve(self) -> None:
+        """Returns when the front hangs up, or when the process is of no more use."""
+        if not (message := self._receive()) or not self._load(**message[1]):
+            return
+        while message := self._receive():
+            if message[0] == link.THREADS:
+                self._set_threads(message[1])
+                continue
+            for descriptor in message[1]:
+                self._pool.give_back(self._lent.pop(descriptor))
+            if message[0] == link.BATCH:
+                self.page[link.BEGUN] = (self.page[link.BEGUN] + 1) % 256
+                self._run(message[2])
+                self.flush(ends_batch=True)
+                if self._service.host.has_lost_device:
+                    log.write("the device has failed; this worker ends, and another replaces it")
+                    return
+
+    def flush(self, *, ends_batch: bool = False) -> None:
+        with self._sending:
+            responses, self.responses = self.responses, []
+            metrics, self._metrics = self._metrics, []
+            ending = None
+            if ends_batch:  # if the model has kept a request's memory, nobody may reuse that
+                kept = [id for id, ref in self._requests_in_memory.items() if ref() is not None]
+                ending = kept, self._service.host.has_lost_device
+                self._requests_in_memory.clear()
+            self._front.sendall(link.pack(link.RESPONSES, responses, metrics, ending))
+
+    def lend(self, body: Body, size: int) -> link.Place | None:
+        """Put a response's body in a segment, which is the front's until it releases it."""
+        if not self._shares or len(self._lent) >= _MAX_LENT:
+            return None
+        try:
+            segment = self._pool.take(size)
+        except OSError:
+            return None
+        _write(body, data_of(segment.mapping).data)
+        self._lent[segment.reference.fd] = segment
+        return (*segment.reference, size)
+
+    def _run(self, batch: list[Any]) -> None:
+        jobs = []
+        for slot, (body, *about) in enumerate(batch, link.BEGUN + 1):
+            job = _Job(self, slot, *about)
+            if isinstance(body, bytes):
+                job.body = memoryview(bytearray(body))
+            elif mapping := self.attachments.get(Reference(*body[:3])):
+                memory = data_of(mapping)
+                self._requests_in_memory[job.id] = weakref.ref(memory)
+                job.body = memory.data[: body[3]]
+            else:
+                job.send(calls.bad_request(OUT_OF_REACH))
+                continue
+            jobs.append(job)
+        try:
+            self._service.predict(jobs)
+        except Exception as cause:  # TorchServe's worker would end, as on an unsendable header
+            log.write("the handler's reply could not be sent", cause)
+        for job in jobs:
+            job.send(calls.from_handler("Prediction failed", 503))  # if nothing has answered it
+
+    def _receive(self) -> Any:
+        with contextlib.suppress(ConnectionError):
+            if length := self._input.read(link.LENGTH.size):
+                return link.unpack(self._input.read(link.LENGTH.unpack(length)[0]))
+        return None
+
+    def _load(
+        self,
+        model: dict[str, Any],
+        folder: str,
+        gpus: list[Any],
+        threads: int,
+        hidden_variables: str,
+        no_sharing: str | None,
+        segment: list[Any] | None,
+    ) -> bool:
+        try:
+            for name in [name for name in os.environ if re.fullmatch(hidden_variables, name)]:
+                del os.environ[name]
+            importlib.invalidate_caches()  # packages may have been installed since the fork
+            self._threads = torch.get_num_threads()
+            self._set_threads(threads)
+            self._collect_metrics()
+            served = Model(**{**model, "limits": Limits(*model["limits"])})
+            gpu_id = _gpu_id(*gpus)
+            self._service = Service(served, Path(folder), gpu_id, no_sharing)
+        except BaseException as cause:
+            log.write("the model failed to load", cause)
+            self._front.sendall(link.pack(link.LOAD_FAILED, _described(cause)))
+            return False
+        self._shares = segment is not None and can_attach(Reference(*segment))
+        self._front.sendall(link.pack(link.READY, self._facts(gpu_id)))
+        return True
+
+    def _facts(self, gpu_id: int | None) -> dict[str, Any]:
+        facts = {"shares": self._shares, "device": "cpu" if gpu_id is None else f"cuda:{gpu_id}"}
+        if not self._service.host.is_used:
+            return {**facts, "shares_passes": None, "notes": []}
+        runner = self._service.host.runner
+        notes = [*runner.notes, *(f"warning: {warning}" for warning in runner.warnings)]
+        facts |= {"device": str(runner.handler.device), "shares_passes": bool(runner.batcher.plans)}
+        return {**facts, "notes": notes}
+
+    def _set_threads(self, count: int) -> None:
+        """The worker's share of the cores, unless the user or the handler has chosen."""
+        if count and torch.get_num_threads() == self._threads:
+            torch.set_num_threads(count)
+            os.environ["OMP_NUM_THREADS"] = str(count)  # for other libraries, and child processes
+            self._threads = count
+
+    def _collect_metrics(self) -> None:
+        """TorchServe would print each of a handler's metrics, for its frontend to parse."""
+
+        def collect(metric: Any, request_id: str, value: float, labels: str) -> None:
+            if len(self._metrics) < _MAX_METRICS:
+                about = str(metric.metric_name), metric.metric_type.value, str(metric.unit)
+                with contextlib.suppress(TypeError, ValueError):
+                    self._metrics.append((*about, labels, float(value)))
+
+        CachingMetric.emit_metrics = collect
+
+
+class _Job(Job):
+    """`reply_to` is the caller's own segment for its reply."""
+
+    _counts: tuple[Any, ...] | None = None
+    _is_answered = False
+
+    def __init__(
+        self,
+        worker: Worker,
+        slot: int,
+        id: str,
+        encoding: str,
+        headers: dict[str, str],
+        query: str,
+        deadline: float,
+        queued_at: float,
+        reply_to: tuple[int, int, str] | None,
+    ) -> None:
+        self._worker = worker
+        self._slot = slot
+        self.id = id
+        self.encoding = encoding
+        self.headers = headers
+        self.query = query
+        self.deadline = deadline
+        self.queued_at = queued_at
+        self._reply_to = reply_to
+
+    def has_left(self) -> bool:
+        return self._is_answered or self._worker.page[self._slot] == link.LEFT
+
+    def place(self, body: Body, *, is_final: bool = True) -> Any:
+        """Bytes, a `Place`, or just the size if the body is in the caller's own segment."""
+        size = body.size if isinstance(body, Message) else len(body)
+        if size < SHARE_FROM_BYTES:
+            return super().place(body)
+        if is_final and self._reply_to:
+            mapping = self._worker.attachments.get(Reference(*self._reply_to))
+            if mapping and len(memory := data_of(mapping).data) >= size:
+                _write(body, memory)
+                return size
+        if self.has_left():
+            return b""
+        return self._worker.lend(body, size) or super().place(body)
+
+    def count(self, exchange: Exchange) -> None:
+        request = exchange.request
+        if request.error is not None:
+            outcome = reported_kind(request.error).__name__
+        elif exchange.answer is not None:
+            outcome = "probe"
+        else:
+            outcome = "abandoned" if request.abandoned else "answered"
+        sizes = exchange.request_size, exchange.reply_size, request.batch_size
+        self._counts = outcome, *sizes, *request.seconds.values()
+
+    def send(self, response: Response | Failure) -> None:
+        if self._is_answered:
+            return
+        worker = self._worker
+        if isinstance(response, Failure):
+            self._is_answered = True
+            worker.responses.append((self.id, None, response.args, None))
+            return
+        self._is_answered = response.is_final
+        worker.responses.append((self.id, tuple(response), None, self._counts))
+        if not response.is_final:
+            worker.flush()
+            while worker.page[self._slot] == link.PAUSED:
+                time.sleep(_PAUSE_S)
+        elif self.encoding == calls.STREAM:  # the batch's other streams may take long
+            worker.flush()
+
+
+def _write(body: Body, memory: memoryview) -> None:
+    if isinstance(body, Message):
+        body.write_into(memory)
+    else:
+        copy_bytes(memory[: len(body)], memoryview(body))
+
+
+def _gpu_id(turn: int, most: int | None, chosen: list[int]) -> int | None:
+    """Workers take the GPUs in turn. `chosen` are the archive's `deviceIds`."""
+    if most == 0 or not torch.cuda.is_available():
+        return None
+    existing = range(torch.cuda.device_count())[:most]
+    if missing := [number for number in chosen if number not in existing]:
+        raise Error(f"its deviceIds name GPU {missing[0]}, but there are only {len(existing)}")
+    ids = chosen or existing
+    return ids[turn % len(ids)]
+
+
+def _described(error: BaseException) -> str:
+    kind = "" if isinstance(error, Error) else type(error).__name__
+    summary = ": ".join(filter(None, [kind, str(error)]))
+    return "\n".join([summary, *getattr(error, "__notes__", [])])

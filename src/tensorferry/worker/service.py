@@ -1,0 +1,216 @@
+"""An archive's handler, loaded and called by TorchServe's own Python code, with no frontend."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import os
+import struct
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from ts.model_loader import TsModelLoader
+
+from tensorferry.errors import Error
+from tensorferry.files.mar import MANIFEST
+from tensorferry.hosts import probes
+from tensorferry.hosts.torchserve.context import new_metrics
+from tensorferry.hosts.torchserve.streams import STREAM_HEADER
+from tensorferry.hosts.torchserve.worker import keep_freed_memory
+from tensorferry.interop.media_types import JSON
+from tensorferry.protocol import calls
+from tensorferry.protocol.calls import Failure, Model, Response
+from tensorferry.worker.fields import Field, fields_in
+from tensorferry.worker.host import Batch, Headers, WorkerHost
+from tensorferry.worker.jobs import Job
+
+_NUMBER = struct.Struct("!i")
+
+
+class Service:
+    """Runs one handler, and has the process to itself, as a TorchServe worker does."""
+
+    host: WorkerHost
+
+    def __init__(
+        self, model: Model, folder: Path, gpu_id: int | None, no_sharing: str | None
+    ) -> None:
+        def host_for(context: Any) -> WorkerHost:
+            self.host = WorkerHost(context, model, no_sharing)
+            return self.host
+
+        self._limits = model.limits
+        os.chdir(folder)
+        sys.path.insert(0, str(folder))
+        keep_freed_memory()
+        # TorchServe logs each metric for its Java frontend, which is absent here.
+        logging.getLogger("ts.metrics").setLevel(logging.WARNING)
+        metrics = new_metrics(model.name, model.metrics_config)
+        logging.basicConfig(stream=sys.stdout, format="%(message)s", level=logging.INFO, force=True)
+        manifest = json.loads((folder / MANIFEST).read_bytes())["model"]
+        self._service = _Loader(host_for).load(
+            model.name,
+            str(folder),
+            model.handler or manifest["handler"],
+            gpu_id,
+            model.batch_size,
+            model.envelope or manifest.get("envelope") or None,
+            model.limits_image_pixels,
+            metrics,
+        )
+        self._service.set_cl_socket(self)
+        self._service.context.cl_socket = self
+        probes.intercept(self._service, is_ours=lambda: self.host.is_used)
+
+    def predict(self, jobs: Sequence[Job]) -> None:
+        batch = []
+        for job in jobs:
+            try:
+                batch.append((job, self._fields_of(job)))
+            except Failure as failure:
+                job.send(failure)
+        if batch and self.host.runs_batches:
+            self.host.run(batch)
+        elif batch:
+            self._call_handle(batch)
+
+    # A handler that streams writes to its frontend's socket. These two methods stand in for it.
+
+    def sendall(self, frame: bytes) -> None:
+        self._deliver(frame, is_final=False)
+
+    def sendmsg(self, pieces: Sequence[bytes]) -> int:
+        self.sendall(frame := b"".join(pieces))
+        return len(frame)
+
+    def _fields_of(self, job: Job) -> list[Field]:
+        if job.encoding == calls.STREAM and not self.host.is_used:
+            raise calls.from_handler("only a TensorHandler can stream; use predict", 400)
+        return fields_in(job.encoding, job.body, job.headers.get("content-type", ""), job.query)
+
+    def _call_handle(self, batch: Batch) -> None:
+        self.host.jobs = {job.id: job for job, _ in batch}
+        requests = [
+            {
+                "requestId": job.id.encode(),
+                "parameters": list(map(_parameter, fields)),
+                "headers": [
+                    {"name": name.encode(), "value": text.encode()}
+                    for name, text in job.headers.items()
+                ],
+            }
+            for job, fields in batch
+        ]
+        try:
+            self._deliver(self._service.predict(requests), is_final=True)
+        finally:
+            self.host.jobs = {}
+
+    def _deliver(self, frame: bytes, *, is_final: bool) -> None:
+        """Read what TorchServe's `create_predict_response` has written."""
+        data = _FrameParts(frame)
+        limit = self._limits.large_response if self.host.is_used else self._limits.response
+        batch_status, message = data.number(), data.text()
+        while not data.is_at_end():
+            job = self.host.jobs[data.text()]
+            content_type, status, _phrase = data.text(), data.number(), data.text()
+            headers = {"x-request-id": job.id}
+            headers |= {"content-type": content_type} if content_type else {}
+            headers |= {data.text().lower(): data.text() for _ in range(data.number())}
+            headers.pop(STREAM_HEADER, None)
+            body = data.blob()
+            if batch_status != 200:
+                job.send(calls.from_handler(message, batch_status))
+            elif len(body) > limit:
+                job.send(calls.too_large("response", limit))
+            else:
+                job.send(Response(job.place(body, is_final=is_final), status, headers, is_final))
+        if not is_final and all(job.has_left() for job in self.host.jobs.values()):
+            raise ConnectionAbortedError("every caller of this batch has left")
+
+
+class _FrameParts:
+    def __init__(self, frame: bytes) -> None:
+        self._rest = memoryview(frame)
+
+    def is_at_end(self) -> bool:
+        return len(self._rest) <= _NUMBER.size
+
+    def number(self) -> int:
+        return int(_NUMBER.unpack(self._take(_NUMBER.size))[0])
+
+    def blob(self) -> memoryview:
+        return self._take(self.number())
+
+    def text(self) -> str:
+        return str(self.blob(), "utf-8")
+
+    def _take(self, size: int) -> memoryview:
+        part, self._rest = self._rest[:size], self._rest[size:]
+        return part
+
+
+class _Loader(TsModelLoader):  # type: ignore[misc]
+    """Puts a host into the context before the handler sees it."""
+
+    def __init__(self, host_for: Callable[[Any], WorkerHost]) -> None:
+        self._host_for = host_for
+
+    def _load_default_handler(self, handler: str) -> Any:
+        """TorchServe calls this after any ImportError, and would hide that error behind its own."""
+        cause = sys.exc_info()[1]
+        if not handler.isidentifier() and cause:
+            raise cause
+        return super()._load_default_handler(handler)
+
+    def _get_class_entry_point(self, *where: Any) -> tuple[Any, Any]:
+        return self._wrapped(*super()._get_class_entry_point(*where))
+
+    def _get_function_entry_point(self, *where: Any) -> tuple[Any, Any]:
+        return self._wrapped(*super()._get_function_entry_point(*where))
+
+    def _wrapped(self, handle: Any, initialize: Any) -> tuple[Any, Any]:
+        def handle_batch(data: Any, context: Any) -> Any:
+            for request in context.request_processor:
+                request._request_header = Headers(request._request_header)
+            try:
+                return handle(data, context)
+            finally:
+                for request in context.request_processor:
+                    _keep_ascii(request)
+
+        def initialize_with_host(context: Any) -> None:
+            host = context.tensorferry_host = self._host_for(context)
+            try:
+                initialize(context)
+            except SystemExit as cause:
+                raise Error(f"the handler called sys.exit({cause.code!r})") from cause
+            # Another handler may keep a TensorHandler inside it, and has to get every call.
+            if host.is_used and getattr(handle, "__self__", None) is not host.runner.handler:
+                host.runs_batches = False
+
+        return handle_batch, initialize_with_host
+
+
+def _keep_ascii(request: Any) -> None:
+    """`create_predict_response` counts the characters of these two, and then writes their bytes."""
+    request.report_status(request.get_response_status_code())
+    if content_type := request.get_response_header("content-type"):
+        request.add_response_property(
+            "content-type", content_type.encode("ascii", "replace").decode()
+        )
+
+
+def _parameter(field: Field) -> dict[str, Any]:
+    """Decode a field by its content type, as TorchServe's worker does."""
+    value: Any = bytearray(field.value)
+    if os.environ.get("TS_DECODE_INPUT_REQUEST", "true") == "true":
+        with contextlib.suppress(ValueError, RecursionError):
+            if field.content_type == JSON:
+                value = json.loads(value.decode())
+            elif field.content_type.startswith("text"):
+                value = value.decode()
+    return {"name": field.name, "contentType": field.content_type, "value": value}
