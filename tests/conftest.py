@@ -26,7 +26,7 @@ settings.load_profile("seeded")
 # TorchServe's usual ports, is the fifth.
 PARTS = {
     "first": ["served", "client"],
-    "second": ["direct", "cpp", "wire", "formats", "test_release", "test_release_code"],
+    "second": ["native", "cpp", "wire", "formats", "test_release", "test_release_code"],
     "third": ["handler", "batching", "test_formats", "test_pretrained", "test_worked_handlers"],
     "fourth": [
         *("managed", "bench", "hosts", "ray"),
@@ -35,27 +35,32 @@ PARTS = {
 }
 
 
-def pytest_addoption(parser):
-    help_text = "The engine of the servers that the callers' tests share."
-    parser.addoption(
-        "--engine", choices=["torchserve", "ray"], default="torchserve", help=help_text
-    )
+ENGINES = ["native", "torchserve", pytest.param("ray", marks=pytest.mark.ray)]
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    left_out = [item for item in items if not runs_on_its_engine(item)]
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = filter(runs_on_its_engine, items)
     part_of = {name: part for part, names in PARTS.items() for name in names}
     for item in items:
         part = part_of.get(item.path.parent.name) or part_of.get(item.path.stem, "fifth")
         item.add_marker(pytest.mark.xdist_group(part))
 
 
+def engine_of(item):
+    return getattr(item, "callspec", None) and item.callspec.params.get("engine")
+
+
+def runs_on_its_engine(item):
+    marker = item.get_closest_marker("engines")
+    return not marker or not engine_of(item) or engine_of(item) in marker.args
+
+
 def pytest_runtest_setup(item):
-    on_ray = item.config.getoption("engine") == "ray"
-    if (on_ray or item.get_closest_marker("ray")) and not has_no_way_out():
+    if item.get_closest_marker("ray") and not has_no_way_out():
         pytest.skip("Ray starts only in a network namespace with no way out; run make test-ray")
-    if on_ray and item.get_closest_marker("torchserve"):
-        pytest.skip("it needs what does not carry over to Ray")
 
 
 @functools.cache  # the cluster's tests add a route to a namespace of their own
@@ -64,9 +69,10 @@ def has_no_way_out():
     return is_ours and len(Path("/proc/net/route").read_text().splitlines()) <= 1
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package", params=ENGINES)
 def engine(request):
-    return request.config.getoption("engine")
+    """A test that uses this runs on every engine, or on those that its `engines` mark names."""
+    return request.param
 
 
 @pytest.fixture(scope="session")

@@ -90,7 +90,7 @@ def test_a_key_lying_here_goes_only_to_an_address_known_to_be_local(predict, ser
     assert predict("pose", "--address", same_server, "--key-file", "key_file.json").returncode == 0
 
 
-@pytest.mark.torchserve
+@pytest.mark.engines("native", "torchserve")
 def test_a_listener_beside_the_server_gets_no_key(predict, server):
     port = port_of(server.address)
     with stranger("[::1]", port) as (beside, keys), stranger("127.0.0.1") as (elsewhere, more):
@@ -101,7 +101,7 @@ def test_a_listener_beside_the_server_gets_no_key(predict, server):
     assert keys == more == [None]
 
 
-@pytest.mark.torchserve
+@pytest.mark.engines("native", "torchserve")
 def test_the_key_of_a_torchserve_that_has_no_link_is_found(predict, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert predict("pose").returncode == 0

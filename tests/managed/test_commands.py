@@ -17,7 +17,7 @@ from click.testing import CliRunner
 import tensorferry
 from benchmarks.archiver import archive
 from tensorferry.cli import main
-from tests.direct.helpers import go_direct, route
+from tests.native.helpers import go_direct, route
 from tests.managed.helpers import failures, steady_load, versions
 from tests.packed.test_serve import CLI, all_gone, free_port
 from tests.paths import PROBE

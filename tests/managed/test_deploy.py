@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.archiver import archive
 from tensorferry import Error, ModelNotFound, Timeout, Unavailable
-from tests.direct.helpers import go_direct, route
+from tests.native.helpers import go_direct, route
 from tests.managed.helpers import (
     await_each,
     failures,

@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.archiver import archive
 from tensorferry import InvalidInput
-from tests.direct.helpers import go_direct, route
+from tests.native.helpers import go_direct, route
 from tests.managed.helpers import over_http
 from tests.paths import TEST_HANDLERS
 from tests.served.helpers import eventually, http

@@ -5,7 +5,7 @@ import pytest
 
 from benchmarks.archiver import archive
 from tensorferry import Error
-from tests.direct.helpers import route
+from tests.native.helpers import route
 from tests.managed.helpers import await_each, failures, steady_load, worker_pids
 from tests.paths import PROBE
 from tests.served.helpers import eventually

@@ -23,7 +23,7 @@ def loaded(job, model, **options):
 def assert_only_forward_has_the_weights(model):
     """A batch would otherwise have all the layers checked after each request."""
     layers = {layer for layer in model.handler.model.modules() if list(layer.parameters())}
-    hooks = runner_of(model.handler).hooks()
+    hooks = runner_of(model.handler).state.hooks()
     assert [name for name in hooks if layers.intersection(hooks[name].layers())] == ["forward"]
 
 

@@ -28,7 +28,7 @@ def test_the_twins_take_the_same_arguments():
 @pytest.mark.parametrize(
     ("shared_memory", "rpc", "most_sent"),
     [
-        pytest.param(True, "Predictions", 1000, marks=pytest.mark.torchserve),
+        pytest.param(True, "Predictions", 1000, marks=pytest.mark.engines("native", "torchserve")),
         (False, "StreamPredictions", 4 * MIB),
     ],
 )
@@ -50,7 +50,9 @@ def test_the_same_fast_paths(server, shared_memory, rpc, most_sent):
     asyncio.run(main())
 
 
-@pytest.mark.parametrize("shared_memory", [pytest.param(True, marks=pytest.mark.torchserve), False])
+@pytest.mark.parametrize(
+    "shared_memory", [pytest.param(True, marks=pytest.mark.engines("native", "torchserve")), False]
+)
 def test_cancelling_spoils_no_other_call(server, same_worker, shared_memory):
     async def main():
         async with AsyncClient(server.address, shared_memory=shared_memory) as client:

@@ -70,7 +70,7 @@ def test_curls_default_type_is_answered_with_the_flag_that_works(server, argumen
     assert answer(server, "probe", *body, "-H", flag) == argument
 
 
-@pytest.mark.torchserve
+@pytest.mark.engines("native", "torchserve")
 def test_the_frontend_refuses_a_photo_with_curls_default_type_as_the_docs_say(server):
     with open("photo.jpg", "r+b") as photo:  # noqa: PTH123
         photo.write(b"\xff\xd8a=\r\x00")  # as nearly every photo has somewhere
@@ -84,7 +84,7 @@ def test_forms_that_worked_in_release_0_1_still_do(server, tmp_path):
     assert answer(server, "probe", "-d", "action=echo", "-d", "argument=[1,2]") == [1, 2]
 
 
-@pytest.mark.torchserve
+@pytest.mark.engines("native", "torchserve")
 def test_the_models_name_in_the_url_is_no_field_of_a_form(server, token):
     url = f"{server.http_address}/invocations?model_name=probe"
     form = "application/x-www-form-urlencoded"

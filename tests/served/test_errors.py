@@ -44,14 +44,14 @@ def test_tokens(server, token, tmp_path, monkeypatch):
         assert wrong not in "".join(traceback.format_exception(caught.value))
 
 
-@pytest.mark.torchserve
+@pytest.mark.engines("native", "torchserve")
 def test_the_key_is_found_without_a_link(server, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     with Client(server.address) as client:
         assert client.predict("probe", ("echo", 1)) == 1
 
 
-@pytest.mark.torchserve
+@pytest.mark.engines("native", "torchserve")
 def test_keys_last_for_years_and_listeners_are_on_loopback(server):
     expiry = json.loads(server.key_file.read_text())["inference"]["expiration time"]
     assert int(expiry[:4]) >= datetime.date.today().year + 9
@@ -112,7 +112,7 @@ def test_a_worker_that_only_streams_is_replaced_too(client):
     assert next(client.stream("probe", ("status",)))["pid"] != before["pid"]
 
 
-@pytest.mark.torchserve
+@pytest.mark.engines("native", "torchserve")
 def test_the_batch_mates_of_a_request_that_ruins_the_device_get_their_answers(server):
     requests = [("echo", 1), ("lose_device",), ("echo", 2), ("echo", 3)]
     loads = server.log().count("tensorferry: ready")

@@ -14,8 +14,10 @@ pytestmark = pytest.mark.usefixtures("same_worker")
     "path",
     [
         "predictions/probe",
-        pytest.param("invocations?model_name=probe", marks=pytest.mark.torchserve),
-        pytest.param("models/probe/invoke", marks=pytest.mark.torchserve),
+        pytest.param(
+            "invocations?model_name=probe", marks=pytest.mark.engines("native", "torchserve")
+        ),
+        pytest.param("models/probe/invoke", marks=pytest.mark.engines("native", "torchserve")),
     ],
 )
 def test_every_route_answers(server, token, path):
@@ -53,7 +55,7 @@ def test_explanations_are_refused(server, token):
     assert b"not explanations" in reply
 
 
-@pytest.mark.torchserve
+@pytest.mark.engines("native", "torchserve")
 def test_describing_the_model_is_harmless(server):
     key = json.loads(server.key_file.read_text())["management"]["key"]
     url = f"{server._settings['management_address']}/models/probe?customized=true"

@@ -15,7 +15,7 @@ from tests.strangers import port_of, require_ipv6, stranger
 ECHO = "probe", ("echo", 1)
 
 
-@pytest.mark.torchserve
+@pytest.mark.engines("native", "torchserve")
 @pytest.mark.parametrize("name", ["localhost", "LocalHost", "dns:///localhost"])
 def test_localhost_leads_to_the_server_and_not_to_a_listener_beside_it(server, token, name):
     async def predict():
@@ -32,7 +32,7 @@ def test_localhost_leads_to_the_server_and_not_to_a_listener_beside_it(server, t
     assert keys == []
 
 
-@pytest.mark.torchserve
+@pytest.mark.engines("native", "torchserve")
 @pytest.mark.parametrize("host", ["[::1]", "127.0.0.2", "127.0.0.1"])
 def test_a_found_key_goes_to_no_other_host_or_port(server, host, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -47,7 +47,7 @@ def test_a_found_key_goes_to_no_other_host_or_port(server, host, tmp_path, monke
     assert set(keys) == {None}
 
 
-@pytest.mark.torchserve
+@pytest.mark.engines("native", "torchserve")
 def test_a_client_follows_its_server_from_address_to_address(probe_archive, tmp_path, monkeypatch):
     require_ipv6()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))

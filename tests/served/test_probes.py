@@ -69,18 +69,18 @@ def test_a_hung_worker_is_noticed_under_serve(server):
     assert_a_hung_worker_is_noticed(server.address)
 
 
-@pytest.mark.torchserve
+@pytest.mark.engines("native", "torchserve")
 @pytest.mark.parametrize("model", ["counting", "picky"])
 def test_a_probe_fails_no_call_on_stock_torchserve(address, model):
     assert_probes_fail_no_call(address, model)
 
 
-@pytest.mark.torchserve
+@pytest.mark.engines("native", "torchserve")
 def test_a_hung_worker_is_noticed_on_stock_torchserve(address):
     assert_a_hung_worker_is_noticed(address)
 
 
-@pytest.mark.torchserve
+@pytest.mark.engines("native", "torchserve")
 def test_a_tensor_handler_answers_on_stock_torchserve(address):
     with Client(address) as client:
         assert list(client.signature("probe").inputs) == ["action", "argument"]
@@ -93,7 +93,7 @@ def test_a_tensor_handler_answers_on_stock_torchserve(address):
                 client.wait_ready(model, version=version)
 
 
-@pytest.mark.torchserve
+@pytest.mark.engines("native", "torchserve")
 def test_stock_torchserves_key_goes_only_where_it_listens(address):
     port = port_of(address)
     with stranger("[::1]", port) as (beside, keys), stranger("127.0.0.1") as (elsewhere, more):

@@ -37,7 +37,7 @@ class Tls:
     def for_grpc(self) -> grpc.ChannelCredentials | None:
         if isinstance(self._credentials, grpc.ChannelCredentials):
             return self._credentials
-        own = self._own and _pem_in(self._own)
+        own = _pem_in(self._own) if self._own else None
         return grpc.ssl_channel_credentials(self._trusted, own, own) if self.is_on else None
 
     @functools.cached_property

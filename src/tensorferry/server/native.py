@@ -102,7 +102,7 @@ class NativeServer(Server):
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise
-        process.listeners.append(lambda line: _READY.fullmatch(line) and ready.set())
+        process.listeners.append(lambda line: ready.set() if _READY.fullmatch(line) else None)
         super().__init__(archives, defaults, chosen, process)
         self._publish_key()
 

@@ -1,13 +1,15 @@
 """The process that the native server's workers fork from, so that they share one import of torch.
 
 A child cannot use CUDA or a thread pool that its parent has started. So nothing here may run a
-tensor operation or ask about GPUs.
+tensor operation or ask about GPUs. Nor may it import TorchServe's BaseHandler, which imports
+whichever accelerator libraries are installed, and those start threads and CUDA.
 """
 
 from __future__ import annotations
 
 import contextlib
 import gc
+import importlib
 import mmap
 import os
 import select
@@ -19,13 +21,22 @@ from typing import NoReturn
 import numpy as np
 import torch
 
-import tensorferry.hosts.torchserve.handler  # noqa: F401
 from tensorferry.hosts.torchserve import log
 from tensorferry.protocol import link
 from tensorferry.worker.loop import Worker
 
+# What most workers would otherwise each import for themselves.
+_SHARED_MODULES = (
+    "unittest.mock",
+    "tensorferry.hosts.torchserve.host",
+    "tensorferry.runner.loading",
+    "tensorferry.runner.startup",
+)
+
 
 def main() -> None:
+    for name in _SHARED_MODULES:
+        importlib.import_module(name)
     front = socket.socket(fileno=int(sys.argv[1]))
     woken, waker = socket.socketpair()
     waker.setblocking(False)
@@ -43,7 +54,7 @@ def main() -> None:
             if not message:
                 return
             if (pid := os.fork()) == 0:
-                _be_worker(*descriptors, inherited=[front, woken, waker])
+                _be_worker(descriptors, inherited=[front, woken, waker])
             for descriptor in descriptors:
                 os.close(descriptor)
             [children[pid]] = link.FORK.unpack(message)
@@ -62,9 +73,10 @@ def _reap(front: socket.socket, children: dict[int, int]) -> None:
             front.sendall(link.CHILD.pack(children.pop(ended[0]), True, code))
 
 
-def _be_worker(connection: int, page: int, output: int, inherited: list[socket.socket]) -> NoReturn:
+def _be_worker(descriptors: list[int], inherited: list[socket.socket]) -> NoReturn:
     code = 1
     try:
+        connection, page, output = descriptors
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         for each in inherited:

@@ -39,6 +39,6 @@ def of_running_model(address: str, name: str, version: str | None) -> list[Any]:
                 return of_archive(file)
         api = Management(state.settings, folder)
         model = api.describe(name, version)
-        unpacked = folder / "store" / own_facts(model).get("folder", model["modelUrl"])
+        unpacked = folder / "store" / str(own_facts(model).get("folder", model["modelUrl"]))
         return [unwrapped(decode(path.read_bytes())) for path in sorted(unpacked.glob(_FILES))]
     return []

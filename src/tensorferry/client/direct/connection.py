@@ -28,6 +28,7 @@ class Connection:
     """Methods raise OSError if it fails, and socket.timeout once `deadline` has passed."""
 
     deadline = 0.0
+    idle_since = 0.0
     max_request = 0
     _has_surplus = False
     no_sharing: str | None = None  # why the server cannot use this process's shared memory

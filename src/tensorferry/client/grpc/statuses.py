@@ -7,7 +7,7 @@ handler's exception looks like a dead server, and an oversized request looks lik
 from __future__ import annotations
 
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import grpc
 
@@ -40,7 +40,8 @@ class Status(NamedTuple):
 
     @classmethod
     def of(cls, error: grpc.RpcError) -> Status:
-        trailers = {name: text for name, text in error.trailing_metadata() or ()}  # noqa: C416
+        metadata: Any = error.trailing_metadata() or ()
+        trailers = dict(iter(metadata))
         return cls(error.code(), error.details() or "", str(trailers.get(ENGINE_HEADER, "")))
 
     def sender(self, address: str) -> str:

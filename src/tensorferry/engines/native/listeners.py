@@ -32,7 +32,7 @@ class Listeners:
         self._max_strangers = min(_MAX_STRANGERS, descriptors // 8)  # a relayed one takes three
         self._strangers: dict[Peer, socket.socket] = {}  # oldest first
         self._listening: dict[Listener, socket.socket] = {}
-        self._connecting: set[asyncio.Future[object]] = set()
+        self._connecting: set[asyncio.Future[None]] = set()
         self._loop = asyncio.get_running_loop()
 
     def listen(
@@ -101,7 +101,7 @@ class Listeners:
         with contextlib.suppress(OSError):  # the caller has left, or failed the TLS handshake
             sockets.tune(connection)
             await self._loop.connect_accepted_socket(
-                factory, connection, ssl=tls, ssl_handshake_timeout=tls and _HANDSHAKE_S
+                factory, connection, ssl=tls, ssl_handshake_timeout=_HANDSHAKE_S if tls else None
             )
 
     def _make_room(self) -> None:

@@ -32,6 +32,12 @@ _COUNTERS = {
     "bytes": ("Direction", ["in", "out"]),
     "batched_requests": ("BatchSize", [1]),
 }
+# TorchServe's counters for each version: which of ours each adds up, and in what unit.
+_AS_TORCHSERVE: dict[str, tuple[str, Sequence[str], float]] = {
+    "ts_inference_requests_total": ("requests", ("answered", "failed", "abandoned"), 1),
+    "ts_inference_latency_microseconds": ("request_seconds", _PATHS, 1e6),
+    "ts_queue_latency_microseconds": ("queue_seconds", _PATHS, 1e6),
+}
 _HANDLER_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10)
 _MAX_HANDLER_SERIES = 10_000
 
@@ -132,13 +138,13 @@ class Metrics:
     def text(self, names: Sequence[str] = ()) -> bytes:
         """All the metrics, or only those with these names."""
         registry = CollectorRegistry(auto_describe=bool(names))
-        registry.register(self)  # type: ignore[arg-type]
+        registry.register(self)
         return generate_latest(registry.restricted_registry(names) if names else registry)
 
     def collect(self) -> Iterator[Metric]:
         by_model: dict[str, Sums] = collections.defaultdict(collections.Counter)
         for (name, _), tally in self._tallies.items():
-            by_model[name].update(tally.sums)  # type: ignore[arg-type]
+            by_model[name].update(tally.sums)
         for counter, (label, always) in _COUNTERS.items():
             metric = Metric(f"tensorferry_{counter}", f"By {label}", "counter")
             for name, sums in by_model.items():
@@ -169,17 +175,12 @@ class Metrics:
             metric = Metric(f"Requests{digit}XX", "Calls to all models", "unknown")
             metric.add_sample(metric.name, {"Level": "Host", "Hostname": self._host}, count)
             yield metric
-        for metric_name, keys, scale in [
-            ("ts_inference_requests_total", [("requests", o) for o in _COUNTERS["requests"][1]], 1),
-            ("ts_inference_latency_microseconds", [("request_seconds", p) for p in _PATHS], 1e6),
-            ("ts_queue_latency_microseconds", [("queue_seconds", p) for p in _PATHS], 1e6),
-        ]:
+        for metric_name, (counter, values, scale) in _AS_TORCHSERVE.items():
             metric = Metric(metric_name, "Summed over a version's calls", "unknown")
             for (name, version), tally in self._tallies.items():
                 labels = {"model_name": name, "model_version": version, "hostname": self._host}
-                metric.add_sample(
-                    metric_name, labels, scale * sum(tally.sums.get(k, 0) for k in keys)
-                )
+                total = sum([tally.sums.get((counter, value), 0) for value in values])
+                metric.add_sample(metric_name, labels, scale * total)
             yield metric
 
 

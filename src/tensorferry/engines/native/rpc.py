@@ -31,7 +31,7 @@ _SMALL_BYTES = 2**16
 _LONGEST_MS = 2**31 - 1  # which gRPC takes for no limit
 
 _MANAGEMENT = "org.pytorch.serve.grpc.management.ManagementAPIsService"
-_NAMES = {"model_name": str, "model_version": str}
+_NAMES: dict[str, type] = {"model_name": str, "model_version": str}
 # Each RPC's method of `Management`, and its request's fields in the order of their numbers.
 _MANAGEMENT_RPCS: dict[str, tuple[str, dict[str, type]]] = {
     "DescribeModel": ("describe", {**_NAMES, "customized": bool}),
@@ -88,7 +88,7 @@ def inference_server(models: Models, keys: Keys, health: Health, relays: Relays)
             await messages.aclose()
 
     keyed = functools.partial(_keyed, keys, INFERENCE, relays)
-    methods = {
+    methods: dict[str, Any] = {
         "Ping": grpc.stream_unary_rpc_method_handler(keyed(ping)),
         "Predictions": grpc.stream_unary_rpc_method_handler(keyed(predictions)),
         "StreamPredictions": grpc.stream_stream_rpc_method_handler(keyed(stream_predictions)),

@@ -12,12 +12,12 @@ import torch
 
 from tensorferry.files.labels import read_labels
 
-# Importing BaseHandler warns of each accelerator library that is not installed. If it finds a GPU,
-# it starts CUDA, which a process that workers fork from must not do. It then turns on TF32 matmuls
-# for the whole process, which would change a model's results.
+# Importing BaseHandler warns of each accelerator library that is not installed. It also asks for
+# the GPU's generation, which starts CUDA even for a model on the CPU. On Ampere and later it then
+# turns on TF32 matmuls for the whole process, which would change a model's results.
 _log = logging.getLogger("ts.torch_handler.base_handler")
 _log.disabled = True
-with mock.patch.object(torch.cuda, "is_available", return_value=False):
+with mock.patch.object(torch.cuda, "get_device_capability", return_value=(0, 0)):
     from ts.torch_handler.base_handler import BaseHandler
 _log.disabled = False
 

@@ -6,7 +6,7 @@ import pytest
 
 import tensorferry
 from tensorferry.hosts.direct import listener
-from tests.direct.helpers import DECLINED, Raw, go_direct, lease_from, live_lease, manage, route
+from tests.native.helpers import DECLINED, Raw, go_direct, lease_from, live_lease, manage, route
 from tests.served.helpers import eventually, key_of, worker_pid
 
 

@@ -14,7 +14,7 @@ import torch
 
 import tensorferry
 from benchmarks.timing import DIRECT_PORTS
-from tests.direct.helpers import Raw, go_direct, live_lease, manage, route
+from tests.native.helpers import Raw, go_direct, live_lease, manage, route
 from tests.served.helpers import eventually
 
 

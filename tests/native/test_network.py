@@ -13,7 +13,7 @@ import pytest
 import tensorferry
 from benchmarks.certificates import tls_settings
 from benchmarks.timing import DIRECT_PORTS
-from tests.direct.helpers import go_direct, lease_from, live_lease, port_of, relay, route
+from tests.native.helpers import go_direct, lease_from, live_lease, port_of, relay, route
 from tests.paths import ROOT
 from tests.served.helpers import eventually
 
@@ -141,7 +141,7 @@ def test_between_two_network_namespaces(probe_archive, tmp_path, security):
     pair = "ip link add near type veth peer name far && ip rule add sport 1 blackhole"
     if subprocess.run([*own_network, "sh", "-c", pair], capture_output=True).returncode:
         pytest.skip("this user cannot join two network namespaces")
-    command = [sys.executable, "-m", "tests.direct.two_hosts", security, probe_archive, tmp_path]
+    command = [sys.executable, "-m", "tests.native.two_hosts", security, probe_archive, tmp_path]
     said = subprocess.check_output([*own_network, *command], cwd=ROOT, timeout=300)
     open_port, dropped_port = map(json.loads, said.splitlines())
     assert open_port == {"whole": True, "direct": True, "required": None}

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import tensorferry
-from tests.direct.helpers import go_direct, route
+from tests.native.helpers import go_direct, route
 from tests.paths import PROBE
 from tests.served.helpers import counters, eventually
 from tests.values import ALL_DTYPES, assert_same, noise
