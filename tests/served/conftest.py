@@ -1,4 +1,4 @@
-"""Real TorchServe, with the project's own config.properties, or with `--engine ray`, real Ray."""
+"""What every caller can rely on. The tests run against a real server of each engine."""
 
 import grpc
 import pytest
@@ -48,20 +48,31 @@ def server(store, probe_archive, pose_file, engine):
 
 
 @pytest.fixture
-def client(server):
-    with server.client(retries=0) as connected:
+def direct():
+    """The client's own choice, unless a test is marked with `each_protocol`."""
+
+
+@pytest.fixture
+def client(server, direct):
+    with server.client(direct=direct, retries=0) as connected:
+        yield spied(connected)
+
+
+@pytest.fixture
+def by_grpc(server):
+    with server.client(direct=False, retries=0) as connected:
         yield spied(connected)
 
 
 @pytest.fixture
 def wire(server):
-    with server.client(shared_memory=False, retries=0) as connected:
+    with server.client(direct=False, shared_memory=False, retries=0) as connected:
         yield spied(connected)
 
 
 @pytest.fixture
 def shared(server):
-    with server.client(shared_memory=True, retries=0) as connected:
+    with server.client(direct=False, shared_memory=True, retries=0) as connected:
         yield spied(connected)
 
 

@@ -9,6 +9,18 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+# Runs a test by gRPC, and on the native server by the direct protocol too.
+each_protocol = pytest.mark.parametrize(
+    "direct",
+    [
+        pytest.param(True, id="direct", marks=pytest.mark.engines("native")),
+        pytest.param(False, id="grpc"),
+    ],
+)
+
 _RESET_SIGNALS = """
 import os, signal, sys
 numbers = signal.SIGHUP, signal.SIGINT, signal.SIGTERM
@@ -56,7 +68,10 @@ def eventually(condition, seconds=30):
 
 
 def spied(client):
-    """Notes each of the client's real RPCs in `client.rpcs`, as (name, bytes sent, bytes back)."""
+    """Notes each of the client's real RPCs in `client.rpcs`, as (name, bytes sent, bytes back).
+
+    It sees only gRPC, so on the native server the client needs direct=False.
+    """
     client.rpcs = []
     transport = client._channels
     call, stream = transport.call, transport.stream
@@ -76,7 +91,7 @@ def spied(client):
 
 
 def route_of(client, model):
-    return client._couriers.get(client._replicas._all[0], model, "").route
+    return client._couriers.by_grpc(client._replicas._all[0], model, "").route
 
 
 def key_of(server, kind="inference"):
@@ -94,15 +109,29 @@ def health(*arguments):
         re.findall(r"\| +(\S+)\n", run.stderr),
         re.sub("import time.*\n", "", run.stderr),
     )
-    assert "grpc" in imports
+    assert "click" in imports
     assert not {"torch", "numpy"} & set(imports)
     return run.returncode, run.stdout + said
 
 
+def samples(server, name):
+    """Prometheus's samples whose name matches this pattern."""
+    text = http(f"{server.metrics_address}/metrics", "")[2].decode()
+    families = text_string_to_metric_families(text)
+    return [each for family in families for each in family.samples if re.fullmatch(name, each.name)]
+
+
 def counters(server, model):
-    text = http(f"{server._settings['metrics_address']}/metrics", "")[2].decode()
-    pattern = rf'(?m)^tensorferry_(\w+)_total{{ModelName="{model}",\w+="(\w+)",.*}} (\S+)$'
-    return collections.Counter({(a, b): float(n) for a, b, n in re.findall(pattern, text)})
+    """Each of our counters for a model, by its short name and the value of its own label."""
+    found = collections.Counter()
+    for sample in samples(server, r"tensorferry_\w+_total"):
+        labels = dict(sample.labels)
+        if labels.pop("ModelName") == model:
+            [value] = [text for label, text in labels.items() if label not in ("Level", "Hostname")]
+            found[sample.name.removeprefix("tensorferry_").removesuffix("_total"), value] = (
+                sample.value
+            )
+    return found
 
 
 def holdings(pid):
