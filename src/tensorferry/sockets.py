@@ -5,6 +5,7 @@ from __future__ import annotations
 import socket
 import ssl
 from collections.abc import Sequence
+from typing import Any
 
 WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
@@ -21,7 +22,7 @@ def tune(connection: socket.socket) -> None:
             connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
-def send_some(connection: socket.socket, pieces: Sequence[memoryview]) -> Sequence[memoryview]:
+def send_some(connection: socket.socket, pieces: Sequence[Any]) -> Sequence[memoryview]:
     """Send what the socket takes now, and return the rest."""
     try:
         if isinstance(connection, ssl.SSLSocket):

@@ -20,8 +20,10 @@ class Call:
     """What all tries of one call have in common."""
 
     tried_at: float | None = None  # when its latest try began, if that is not the first
-    alone = False  # a device failed on an earlier try, so later tries ask not to be batched
     held_by = ""  # the model version that keeps a large reply; the fetch goes to that version
+    is_cancelled = False
+    # A transport sets this while it waits, and then checks for a cancel that came earlier.
+    on_cancel: Callable[[], object] | None = None
     has_replicas = False  # another server could take it
     # For asyncio: copies the request's arrays, as other tasks may write to them while it waits.
     detach: Callable[[], None] | None = None
@@ -39,12 +41,10 @@ class Call:
             raise TypeError(f"expected timeout to be seconds or None, got {quoted(timeout)}")
         if timing is not None and not isinstance(timing, dict):
             raise TypeError(f"expected timing to be a dict to fill, got {quoted(timing)}")
-        self.model, self.version = model, str(version or "")
+        self.model = model
+        self.version = str(version) if version else ""
         self.timeout = None if timeout is None or timeout > _FOR_EVER_S else timeout
         self.timing = timing
-        self.is_cancelled = False
-        # A transport sets this while it waits, and then checks for a cancel that came earlier.
-        self.on_cancel: Callable[[], object] | None = None
         self.restart_clock()
 
     def cancel(self) -> None:

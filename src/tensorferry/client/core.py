@@ -98,6 +98,7 @@ class Core:
         tls = Tls(credentials, certificate)
         self._channels = self._channels_kind(tls)
         self._runtime = self._channels.runtime
+        self._is_async = isinstance(self._runtime, Asyncio)
         largest = min(max_reply_bytes + _ENVELOPE_BYTES, 2**31 - 1)
         options = {"grpc.max_receive_message_length": largest, **options}
         self._replicas = Replicas(self._channels, address, token, key_file, options)
@@ -128,13 +129,14 @@ class Core:
         fields: Fields | None = None,
         raw: bool = False,
     ) -> Any:
-        arguments.check_one_of(value, outputs, fields)
-        options = arguments.output_options(outputs)
+        if fields is not None or value is UNSET:
+            arguments.check_one_of(value, outputs, fields)
+        options = {} if outputs is None else arguments.output_options(outputs)
         if raw is not False:
             arguments.check_raw(raw, device)
             if fields is None:  # no `accept` option, so the reply comes in one piece
                 fields = {"data": Message(value, options).to_bytes()}
-        target = arguments.usable_device(device, self._arrays)
+        target = None if device is None else arguments.usable_device(device, self._arrays)
         if call.timing is not None:
             call.timing.clear()
             options |= {"timing": TIMING_TAG, "queue": True}
@@ -145,16 +147,16 @@ class Core:
                 lambda courier: (courier.send_raw if raw else courier.send_fields)(call, inputs),
             )
         else:
-            request = value if isinstance(value, Message) else Message(value)
+            request = value if type(value) is Message else Message(value)
             check_request_size(request.data_size)
-            if request is not value and isinstance(self._runtime, Asyncio):
+            if self._is_async and request is not value:
                 call.detach = request.detach
             result = await self._with_retries(
-                call, lambda courier: courier.call(call, request, _with_alone(call, options))
+                call, lambda courier: courier.call(call, request, options), options
             )
         if call.timing is not None:
             call.finish_timing()
-        return arguments.moved(result, target)
+        return result if target is None else arguments.moved(result, target)
 
     async def _stream(
         self, call: Call, value: Any, outputs: Iterable[str] | None, device: Device
@@ -164,17 +166,17 @@ class Core:
         options = arguments.output_options(outputs)
         request = Message(value)
         check_request_size(request.data_size)
-        if isinstance(self._runtime, Asyncio):
+        if self._is_async:
             call.detach = request.detach
 
         async def begin(courier: Courier) -> tuple[Any, AsyncGenerator[Any, None]]:
-            values = courier.values(call, request, _with_alone(call, options))
+            values = courier.values(call, request, options)
             async for first in values:
                 return first, values
             return UNSET, values
 
         # Retry only until the first value: a later retry would yield values twice.
-        first, rest = await self._with_retries(call, begin)
+        first, rest = await self._with_retries(call, begin, options)
         try:
             if first is not UNSET:
                 yield arguments.moved(first, target)
@@ -235,16 +237,19 @@ class Core:
         obstacle = "no worker answered; if the model fails to load, the server's log says why"
         retries = Retries(call, 0)
         while call.left() > 0:
+            replica = await self._replicas.pick(call)
             try:
                 # One long call, as abandoned short ones would fill a loading model's queue.
-                await self._try(call, await self._replicas.pick(call), ask)
+                await ask(await self._couriers.find(replica, call))
                 return
             except RetryNow as failure:
+                self._note(failure, replica, call)
                 retries.pause_after(failure)
             except Retryable as failure:
+                self._note(failure, replica, call)
                 obstacle = str(failure)
-            except Timeout:  # a proxy may time out before the call's own deadline
-                pass
+            except Timeout as failure:  # a proxy may time out before the call's own deadline
+                self._note(failure, replica, call)
             await self._runtime.sleep(_READY_PAUSE_S)
         raise Timeout(
             f"model {quoted(call.model)} was not ready within {call.timeout:g} s: {obstacle}"
@@ -254,48 +259,56 @@ class Core:
         await self._channels.close()
         self._couriers.close()
 
-    async def _with_retries(self, call: Call, attempt: Attempt) -> Any:
-        retries = Retries(call, self._retries)
+    async def _with_retries(
+        self, call: Call, attempt: Attempt, options: dict[str, Any] | None = None
+    ) -> Any:
+        """`options` are the call options that `attempt` sends."""
+        retries = None
         while True:
             call.raise_if_cancelled()
-            replica = None
+            replica = await self._replicas.pick(call, retries.passed_over if retries else ())
             try:
-                replica = await self._replicas.pick(call, retries.passed_over)
-                return await self._try(call, replica, attempt)
-            except (Retryable, RetryNow, ModelNotFound) as failure:
-                if isinstance(failure, ModelNotFound) and failure.request_id:
+                courier = self._couriers.direct.get(replica)
+                if courier is None or not courier.is_offered:
+                    result = await attempt(await self._couriers.find(replica, call))
+                else:
+                    result = await attempt(courier)
+                replica.timeouts = 0
+                return result
+            except Timeout as timeout:
+                self._note(timeout, replica, call)
+                raise
+            except DeviceFailed as cause:
+                if options is not None:
+                    options["alone"] = True
+                failure: Retryable | RetryNow | ModelNotFound = LostDevice(str(cause))
+            except (Retryable, RetryNow, ModelNotFound) as cause:
+                if isinstance(cause, ModelNotFound) and cause.request_id:
                     raise  # the handler raised it, so another replica would too
-                if isinstance(failure, ModelNotFound):
-                    self._replicas.use_own_channels()  # gRPC may pick the same server again
-                if not isinstance(failure, RetryNow):
-                    retries.passed_over.add(replica)
-                has_others = self._replicas.has_other_than(retries.passed_over)
+                failure = cause
+            self._note(failure, replica, call)
+            retries = retries or Retries(call, self._retries)
+            if not isinstance(failure, RetryNow):
+                retries.passed_over.add(replica)
+            has_others = self._replicas.has_other_than(retries.passed_over)
+            try:
                 pause = retries.pause_after(failure, has_others=has_others)
+            finally:
+                del failure  # its traceback holds this frame, and so the request
             await self._runtime.sleep(pause)
             call.tried_at = time.monotonic()
             if call.timing:
                 call.timing.clear()
 
-    async def _try(self, call: Call, replica: Replica, attempt: Attempt) -> Any:
-        try:
-            try:
-                courier = self._couriers.known(replica) or await self._couriers.find(replica, call)
-                result = await attempt(courier)
-            except DeviceFailed as failure:
-                call.alone = True
-                raise LostDevice(str(failure)) from None
-        except (Timeout, Retryable, RetryNow) as failure:
-            if not isinstance(failure, (Timeout, QueueFull, ReplyLost)):
-                self._couriers.forget(replica, call, failure)  # the server may have been replaced
-            if isinstance(failure, NotSent):
-                self._replicas.follow_localhost(replica)
-            if not isinstance(failure, RetryNow):
-                timed_out = isinstance(failure, (Timeout, Silent))
-                self._replicas.mark_unhealthy(replica, timed_out=timed_out)
-            raise
-        replica.timeouts = 0
-        return result
-
-
-def _with_alone(call: Call, options: dict[str, Any]) -> dict[str, Any]:
-    return {**options, "alone": True} if call.alone else options
+    def _note(self, failure: Exception, replica: Replica, call: Call) -> None:
+        """What a failed try says about its replica."""
+        if isinstance(failure, ModelNotFound):
+            self._replicas.use_own_channels()  # gRPC may pick the same server again
+            return
+        if not isinstance(failure, (Timeout, QueueFull, ReplyLost)):
+            self._couriers.forget(replica, call, failure)  # the server may have been replaced
+        if isinstance(failure, NotSent):
+            self._replicas.follow_localhost(replica)
+        if not isinstance(failure, RetryNow):
+            timed_out = isinstance(failure, (Timeout, Silent))
+            self._replicas.mark_unhealthy(replica, timed_out=timed_out)

@@ -46,21 +46,16 @@ class Couriers:
         self._arrays = arrays
         self._pool = Pool()
         self._buffers = Buffers()
-        self._by_replica: dict[Replica, DirectCourier] = {}
+        self.direct: dict[Replica, DirectCourier] = {}
         self._by_model: dict[tuple[Replica, str, str], GrpcCourier] = {}
         self._is_closed = False
-
-    def known(self, replica: Replica) -> DirectCourier | None:
-        """The replica's direct courier, if it is known to work."""
-        courier = self._by_replica.get(replica)
-        return courier if courier and courier.is_offered else None
 
     async def find(self, replica: Replica, call: Call) -> Courier:
         if self._is_closed:
             raise Unavailable("the client has been closed")
         if self._direct is not False:
             courier = self._direct_courier(replica)
-            if (refusal := await courier.try_out(call)) is None:
+            if courier.is_offered or (refusal := await courier.try_out(call)) is None:
                 return courier
             if self._direct:
                 courier.forget()
@@ -81,24 +76,24 @@ class Couriers:
     def forget(self, replica: Replica, call: Call, failure: Exception) -> None:
         if by_grpc := self._by_model.get((replica, call.model, call.version)):
             by_grpc.route.forget()
-        direct = self._by_replica.get(replica)
+        direct = self.direct.get(replica)
         if direct and not direct.is_offered and isinstance(failure, NotSent):
             direct.forget()
 
     def close(self) -> None:
         self._is_closed = True
-        known, self._by_replica, self._by_model = self._by_replica, {}, {}
+        known, self.direct, self._by_model = self.direct, {}, {}
         for courier in list(known.values()):
             courier.close()
         self._pool.close()
         self._buffers.clear()
 
     def _direct_courier(self, replica: Replica) -> DirectCourier:
-        if courier := self._by_replica.get(replica):
+        if courier := self.direct.get(replica):
             return courier
         # A name's addresses change, and each old one would keep its connections.
-        self._by_replica = {r: each for r, each in self._by_replica.copy().items() if r.is_listed}
+        self.direct = {r: each for r, each in self.direct.copy().items() if r.is_listed}
         dialer = Dialer(self._runtime, replica, self._tls)
         memory = self._pool, self._buffers, self._shared_memory
         courier = DirectCourier(dialer, *memory, self._limit, self._arrays)
-        return self._by_replica.setdefault(replica, courier)
+        return self.direct.setdefault(replica, courier)

@@ -4,7 +4,7 @@ from tensorferry.client.call import Call
 from tensorferry.errors import DecodeError, quoted
 from tensorferry.interop.replies import read_any_reply
 from tensorferry.protocol.pool import Pool
-from tensorferry.protocol.replies import Reply
+from tensorferry.protocol.replies import BORROW_FROM_BYTES, Reply
 from tensorferry.protocol.segments import Segment
 from tensorferry.wire.lookalikes import identify, looks_like_message, looks_like_tensor_proto
 from tensorferry.wire.tensors import Arrays
@@ -29,8 +29,11 @@ def read_lent(
     call: Call, pool: Pool, segment: Segment, size: int, limit: int, arrays: Arrays
 ) -> Reply:
     """A reply in one of the pool's segments. Its tensors stay there if they nearly fill it."""
-    borrow = pool.may_lend() and size >= 0.8 * segment.capacity
-    return read_any(call, pool.lend(segment).data[:size], limit, arrays, borrow=borrow)
+    if size >= max(BORROW_FROM_BYTES, 0.8 * segment.capacity) and pool.may_lend():
+        return read_any(call, pool.lend(segment).data[:size], limit, arrays, borrow=True)
+    reply = read_any(call, segment.data[:size], limit, arrays)
+    pool.give_back(segment)
+    return reply
 
 
 def _described(reply: memoryview) -> str:

@@ -30,17 +30,17 @@ class Attachments:
 
     def __init__(self, obstacle: str | None = None) -> None:
         self._enabled = obstacle is None
-        self._mapped: dict[Reference, Attachment] = {}  # least recently used first
+        self._mapped: dict[tuple[int, int, str], Attachment] = {}  # least recently used first
         self._lock = threading.Lock()
         self._sweeping = False
         self.obstacle = obstacle or OUT_OF_REACH
 
-    def get(self, reference: Reference) -> mmap.mmap | None:
+    def get(self, reference: tuple[int, int, str]) -> mmap.mmap | None:
         if not self._enabled:
             return None
         with self._lock:
             try:
-                attachment = self._mapped.pop(reference, None) or attach(reference)
+                attachment = self._mapped.pop(reference, None) or attach(Reference(*reference))
             except (OSError, ValueError):
                 return None
             self._mapped[reference] = attachment
@@ -62,8 +62,8 @@ class Attachments:
                     return
 
 
-def _is_still_open(reference: Reference, attachment: Attachment) -> bool:
+def _is_still_open(reference: tuple[int, int, str], attachment: Attachment) -> bool:
     try:
-        return os.stat(reference.path).st_ino == attachment.inode  # noqa: PTH116
+        return os.stat(Reference(*reference).path).st_ino == attachment.inode  # noqa: PTH116
     except OSError:
         return False

@@ -26,6 +26,7 @@ MAX_META_BYTES = 2**12
 
 _MAGIC = b"TFd2"
 _HEAD = struct.Struct("<4sHHQd")
+_HEAD_BYTES = _HEAD.size
 _FIRST_READ_BYTES = 2**14  # a small frame then takes one read
 
 
@@ -59,6 +60,20 @@ class FrameReader:
         self._head: Head | None = None
         self._body: memoryview | None = None
 
+    def take_whole(self, count: int) -> tuple[int, bytes, bytes, float] | None:
+        """A short cut for the usual case, that the bytes just received are exactly one frame.
+
+        Returns its kind, meta, body and seconds, without asking `allocate`. After None, `advance`.
+        """
+        magic, kind, meta_size, size, seconds = _HEAD.unpack_from(self._scratch)
+        start = _HEAD_BYTES + meta_size
+        if start + size != count or self.space is not self._scratch:
+            return None
+        if magic != _MAGIC or meta_size > MAX_META_BYTES:
+            return None
+        data = self._scratch[:count].tobytes()
+        return kind, data[_HEAD_BYTES:start], data[start:], seconds
+
     def advance(self, count: int) -> tuple[Head, memoryview | None] | None:
         """The frame, if it is now whole. Raises `DecodeError` for an invalid head."""
         if self._head is None:
@@ -77,15 +92,15 @@ class FrameReader:
 
     def _read_head(self) -> None:
         scratch, buffered = self._scratch, self.buffered
-        if buffered < _HEAD.size:
+        if buffered < _HEAD_BYTES:
             return
         magic, kind, meta_size, size, seconds = _HEAD.unpack_from(scratch)
         if magic != _MAGIC or meta_size > MAX_META_BYTES:
             raise DecodeError("expected a frame of the direct protocol, got other bytes")
-        start = _HEAD.size + meta_size
+        start = _HEAD_BYTES + meta_size
         if buffered < start:
             return
-        head = Head(kind, scratch[_HEAD.size : start].tobytes(), size, seconds)
+        head = Head(kind, scratch[_HEAD_BYTES:start].tobytes(), size, seconds)
         body = self._body = self._allocate(head)
         self._head = head
         end = min(start + size, buffered)

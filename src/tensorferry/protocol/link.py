@@ -10,7 +10,7 @@ import marshal
 import struct
 from typing import Any
 
-LENGTH = struct.Struct("<Q")
+LENGTH_BYTES = 8  # before each message
 Place = tuple[int, int, str, int]  # a segment's reference, and the body's size
 
 # To a worker.
@@ -23,8 +23,8 @@ READY = "ready"
 LOAD_FAILED = "load failed"
 RESPONSES = "responses"
 
-# The page. Its first byte counts the batches that the worker has begun. Each call of the running
-# batch then has a byte for its caller's state.
+# The page. Its first byte is the number of the latest batch that the worker has begun. Each call
+# of that batch then has a byte for its caller's state.
 BEGUN = 0
 WAITING, PAUSED, LEFT = range(3)
 
@@ -35,8 +35,7 @@ CHILD = struct.Struct("<Q?q")  # a worker's id, whether it has ended, and its pi
 
 def pack(*message: Any) -> bytes:
     data = marshal.dumps(message)
-    return LENGTH.pack(len(data)) + data
+    return len(data).to_bytes(LENGTH_BYTES, "little") + data
 
 
-def unpack(data: bytes | bytearray | memoryview) -> Any:
-    return marshal.loads(data)
+unpack = marshal.loads

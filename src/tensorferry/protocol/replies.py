@@ -13,7 +13,7 @@ from tensorferry.wire.memory import Octets, aligned_empty, copy_bytes
 from tensorferry.wire.tensors import Arrays
 
 # Smaller tensors get memory of their own, so that keeping one does not keep a whole large reply.
-_BORROW_FROM_BYTES = 2**20
+BORROW_FROM_BYTES = 2**20
 
 
 class Reply(NamedTuple):
@@ -31,13 +31,16 @@ def read_reply(
     message: memoryview, limit: int, arrays: Arrays = "torch", *, borrow: bool = False
 ) -> Reply:
     """Raises the error in an error reply. For a notice, `value` is None: it arrives separately."""
-    if failure := read_failure(message):
-        raise failure
-    header = read_header(message)
+    try:
+        header = read_header(message)
+    except DecodeError:
+        if failure := read_failure(message):
+            raise failure from None
+        raise
     notice = header.fields.get("notice")
     if notice is None and len(message) <= limit:
         value = read_value(
-            message, header, copy=not borrow, copy_below=_BORROW_FROM_BYTES, arrays=arrays
+            message, header, copy=not borrow, copy_below=BORROW_FROM_BYTES, arrays=arrays
         )
         return Reply(len(message), value)
     notice = {"size": len(message)} if notice is None else notice
@@ -57,9 +60,7 @@ def check_reply_size(size: int, limit: int) -> None:
 
 def value_in(message: memoryview, arrays: Arrays, *, borrow: bool) -> Any:
     header = read_header(message)
-    return read_value(
-        message, header, copy=not borrow, copy_below=_BORROW_FROM_BYTES, arrays=arrays
-    )
+    return read_value(message, header, copy=not borrow, copy_below=BORROW_FROM_BYTES, arrays=arrays)
 
 
 class Assembler:

@@ -29,7 +29,7 @@ SHARE_FROM_BYTES = 2**16  # below this, a socket is as fast
 _NAME = "tensorferry"
 _LINK = f"/memfd:{_NAME} (deleted)"
 _SECRET_BYTES = 16
-_DATA_START = 64
+DATA_START = 64
 _MAP_FIXED = 0x10
 _MAP_POPULATE = getattr(mmap, "MAP_POPULATE", 0x8000)  # named from Python 3.10
 # Linux's own numbers. conda builds Python against an old C library, and so without their names.
@@ -58,16 +58,20 @@ class Segment:
         self._close_fd = weakref.finalize(self, os.close, fd)
         os.fchmod(fd, 0o600)
         if lazy:
-            os.ftruncate(fd, _DATA_START + capacity)
+            os.ftruncate(fd, DATA_START + capacity)
         else:  # running out of memory on a later write would be a SIGBUS
-            os.posix_fallocate(fd, 0, _DATA_START + capacity)
+            os.posix_fallocate(fd, 0, DATA_START + capacity)
         fcntl.fcntl(fd, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW)
         # mmap.mmap(fd) would keep a second descriptor open for as long as any result lives.
-        self.mapping = mmap.mmap(-1, _DATA_START + capacity, mmap.MAP_PRIVATE)
+        self.mapping = mmap.mmap(-1, DATA_START + capacity, mmap.MAP_PRIVATE)
         _map_over(self.mapping, fd, mmap.MAP_SHARED | (0 if lazy else _MAP_POPULATE))
         self.mapping[:_SECRET_BYTES] = secret = secrets.token_bytes(_SECRET_BYTES)
         self.capacity = capacity
         self.reference = Reference(os.getpid(), fd, secret.hex())
+
+    @property
+    def data(self) -> memoryview:
+        return memoryview(self.mapping)[DATA_START:]
 
     def close(self) -> None:
         """Free the segment at once, as a traceback may keep this object alive for a long time."""
@@ -112,7 +116,7 @@ def attach(reference: Reference) -> Attachment:
         secret = os.pread(fd, _SECRET_BYTES, 0).hex()
         quoted = reference.secret.encode(errors="replace")
         if not (
-            sealed and status.st_size > _DATA_START and hmac.compare_digest(secret.encode(), quoted)
+            sealed and status.st_size > DATA_START and hmac.compare_digest(secret.encode(), quoted)
         ):
             raise PermissionError("not this caller's segment")
         return Attachment(mmap.mmap(fd, 0, mmap.MAP_SHARED | _MAP_POPULATE), status.st_ino)
@@ -130,7 +134,7 @@ def can_attach(reference: Reference) -> bool:
 
 def data_of(mapping: mmap.mmap) -> Octets:
     """A new array over a segment's data. It lives exactly as long as anything made from it."""
-    return np.frombuffer(mapping, np.uint8, offset=_DATA_START)
+    return np.frombuffer(mapping, np.uint8, offset=DATA_START)
 
 
 def _new_memfd() -> int:

@@ -77,6 +77,7 @@ class Runner:
         self.sharing = Sharing(dict, handler.device)
         self.passes_can_be_undone = True  # false if each writes to a tensor too large to copy
         self.cast = settings.dtype and Cast(settings.dtype, handler.device)
+        self._takes_value_as_it_is = not self.cast and own_hooks.isdisjoint({"prepare", "finish"})
         self._has_reported_sharing = False
         self.transfer = devices.transfer_for(handler.device)
         self._faults = Faults(self.transfer, events)
@@ -130,9 +131,11 @@ class Runner:
             except (Exception, SystemExit) as error:  # from a check, and so no request's fault
                 self.events.warn(f"batching: these requests run alone: {causes.summary(error)}")
         for request in waiting:
-            if request.pending and self._may_start(request):
+            if self._takes_value_as_it_is and request.pending and not request.is_late():
+                request.input = request.value
+            elif request.pending and self._may_start(request):
                 self._prepare(request)
-                self._complete(request, more_follow=has_streams or request is not waiting[-1])
+            self._complete(request, more_follow=has_streams or request is not waiting[-1])
         self._faults.check()
 
     def prepared(self, value: Any) -> Any:
@@ -143,6 +146,8 @@ class Runner:
         return dict(prepared) if isinstance(prepared, Mapping) else prepared
 
     def finished(self, output: Any, value: Any) -> Any:
+        if not self.cast:
+            return self.handler.finish(output, value)
         with self._precision():
             return self.handler.finish(output, value)
 
@@ -175,7 +180,9 @@ class Runner:
         if self.cast:
             value = self.cast.inputs(value)
         args, kwargs = self.records.rebuilt(*as_arguments(value))
-        return self.handler.forward(*args, **{**kwargs, **self.settings.kwargs})
+        if self.settings.kwargs:
+            kwargs = {**kwargs, **self.settings.kwargs}
+        return self.handler.forward(*args, **kwargs)
 
     def _check(self, request: Request) -> None:
         value, warnings = self.intake.admit(request.value)
@@ -261,7 +268,7 @@ class Runner:
         request.batch_size = 1 if shares is None else len(shares)
         with request.during("forward"), self._focus(request.id):
             output = self.forward(request.input) if shares is None else shares[index]
-            if isinstance(output, Iterator):
+            if type(output) is not torch.Tensor and isinstance(output, Iterator):
                 streaming.settle_as_list(request, self._replies_from(request, output))
             else:
                 reply = request.message_for(self._finish(request, output))

@@ -24,6 +24,7 @@ class Limit(NamedTuple):
 
 
 NO_LIMIT = Limit(sys.maxsize, "more than any buffer holds")
+_NO_SECONDS = dict.fromkeys(STAGES, 0.0)
 
 
 class Events(Protocol):
@@ -41,36 +42,37 @@ class Events(Protocol):
 class Request:
     """`with request.during(stage):` times a step, and makes any exception this request's error."""
 
+    # The host sets these.
+    value: Any = None
+    form: Hashable = None  # equal for values that differ only in their arrays' contents
+    outputs: list[str] | None = None  # the parts that the caller wants
+    wants_stream = False
+    alone = False  # run it by itself, as it may have caused a device fault
+    max_values: int | None = None  # the most to take from a generator, if not streamed
+    deadline = math.inf  # by time.monotonic
+
+    pending = True  # it has no output or error yet
+    shape_warning: str | None = None  # reported as the likely cause if the model fails
+    range_warning: str | None = None  # likewise, for values outside a guessed range
+    input: Any = None  # as the model takes it
+    batch_size = 0
+
+    # A finished request has an output, has an error, or is abandoned.
+    output: Message | Values | None = None
+    error: Error | None = None
+    abandoned = False
+
     def __init__(self, request_id: str, events: Events, limit: Limit = NO_LIMIT) -> None:
         self.id = request_id
         self._events = events
-
-        # The host sets these.
-        self.value: Any = None
-        self.form: Hashable = None  # equal for values that differ only in their arrays' contents
-        self.outputs: list[str] | None = None  # the parts that the caller wants
-        self.wants_stream = False
-        self.alone = False  # run it by itself, as it may have caused a device fault
-        self.max_values: int | None = None  # the most to take from a generator, if not streamed
         self.limit = limit
-        self.deadline = math.inf  # by time.monotonic
-
-        self.pending = True  # it has no output or error yet
-        self.shape_warning: str | None = None  # reported as the likely cause if the model fails
-        self.range_warning: str | None = None  # likewise, for values outside a guessed range
-        self.input: Any = None  # as the model takes it
-        self.batch_size = 0
-        self.seconds = dict.fromkeys(STAGES, 0.0)
-
-        # A finished request has an output, has an error, or is abandoned.
-        self.output: Message | Values | None = None
-        self.error: Error | None = None
-        self.abandoned = False
+        self.seconds = _NO_SECONDS.copy()
 
     def message_for(self, output: Any) -> Message:
         """Build the reply without copying its tensors. Raises `TooLarge` if it cannot be sent."""
         message = Message(outputs.sendable(output, self.outputs))
-        self.check_size(message.size)
+        if (size := message.size) > self.limit.size:
+            self.check_size(size)
         return message
 
     def check_size(self, size: int) -> None:

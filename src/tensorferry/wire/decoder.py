@@ -95,19 +95,20 @@ def read_value(
 def _tensor(octets: memoryview, entry: Entry, copy: bool) -> Any:
     import torch
 
-    dtype = to_torch(entry.dtype)
+    kind, shape, _, _ = entry
+    dtype = to_torch(kind)
     if not octets:
-        return torch.empty(entry.shape, dtype=dtype, device="cpu")
-    if entry.dtype.name == "bool" and np.asarray(octets).max() > 1:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    if dtype is torch.bool and np.asarray(octets).max() > 1:
         # torch's kernels misbehave on any other byte, and Pillow's masks hold 255.
         octets, copy = np.minimum(octets, 1).data, False
     if not copy:
         borrowed = torch.frombuffer(
             writable_alias(octets) if octets.readonly else octets, dtype=dtype
         )
-        if not borrowed.data_ptr() % entry.dtype.width:
-            return borrowed if len(entry.shape) == 1 else borrowed.view(entry.shape)
-    tensor = torch.empty(entry.shape, dtype=dtype, device="cpu")
+        if not borrowed.data_ptr() % kind.width:
+            return borrowed if len(shape) == 1 else borrowed.view(shape)
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")
     copy_bytes(tensor_bytes(tensor), octets)
     return tensor
 

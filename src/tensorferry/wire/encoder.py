@@ -23,7 +23,7 @@ from tensorferry.wire.memory import (
     tensor_bytes,
 )
 from tensorferry.wire.structure import Flattened
-from tensorferry.wire.tensors import Array, is_array, is_plain_tensor, is_tensor, own_copy
+from tensorferry.wire.tensors import Array, is_plain_tensor, is_tensor, own_copy
 
 _Form = tuple[str, DType, Sequence[int]]  # an array's name, dtype and shape
 
@@ -55,6 +55,8 @@ def encode(value: object) -> bytes:
 class _Layout:
     """The offsets of a value's arrays. Cached, as most calls repeat the same dtypes and shapes."""
 
+    plain_header = b""  # without call options, if that has been written
+
     def __init__(self, tree: Any, forms: Sequence[_Form]) -> None:
         self._tree = tree
         self._headers: dict[str, bytes] = {}
@@ -80,23 +82,38 @@ class _Layout:
 _layouts: dict[object, _Layout] = {}
 
 
+def _layout_of_array(array: Array) -> _Layout:
+    layout = _Layout(_BARE_TREE, [(BARE_NAME, _dtype_of(BARE_NAME, array), array.shape)])
+    layout.plain_header = layout.header(None)
+    remember(_layouts, (array.dtype, array.shape), layout, 0)
+    return layout
+
+
+def _layout_of(flat: Flattened) -> _Layout:
+    text = repr(flat.tree)
+    forms = [(name, _dtype_of(name, array), array.shape) for name, array in flat.arrays.items()]
+    if (layout := _layouts.get(key := (text, *forms))) is None:
+        layout = _Layout(flat.tree, forms)
+        remember(_layouts, key, layout, len(text))
+    return layout
+
+
 class Message:
     """A value, laid out and ready to be written. `call` holds a request's options."""
 
     def __init__(self, value: object, call: dict[str, Any] | None = None) -> None:
-        if is_array(value):  # the usual case, which needs no walk
-            arrays, tree, text = {BARE_NAME: value}, _BARE_TREE, ""
-            forms = [(BARE_NAME, _dtype_of(BARE_NAME, value), value.shape)]
+        # The usual case, which needs no walk. Most calls repeat the same dtype and shape.
+        if type(value) is np.ndarray or (is_plain_tensor(value) and not _tensor_obstacle(value)):
+            layout = _layouts.get((value.dtype, value.shape)) or _layout_of_array(value)
+            self._arrays: list[Array] = [value] if layout.data_size else []
         else:
             flat = Flattened(value)
-            arrays, tree, text = flat.arrays, flat.tree, repr(flat.tree)
-            forms = [(name, _dtype_of(name, array), array.shape) for name, array in arrays.items()]
-        if (layout := _layouts.get(key := (text, *forms))) is None:
-            layout = _Layout(tree, forms)
-            remember(_layouts, key, layout, len(text))
-        self._layout, self.data_size = layout, layout.data_size
-        self._arrays: list[Array] = list(map(arrays.__getitem__, layout.filled))
-        self._call, self._header = call, b""
+            layout = _layout_of(flat)
+            self._arrays = list(map(flat.arrays.__getitem__, layout.filled))
+        self._layout = layout
+        self.data_size = layout.data_size
+        self._call = call
+        self._header = b"" if call else layout.plain_header
 
     def set_call(self, call: dict[str, Any] | None) -> None:
         self._call, self._header = call, b""
@@ -117,7 +134,8 @@ class Message:
     def pieces(self) -> list[memoryview]:
         """Views of the bytes, valid while the message lives. A few dense arrays are not copied."""
         if len(self._arrays) <= _MAX_PIECES:
-            pieces: list[Any] = [memoryview(self.header), *map(_dense_bytes, self._arrays)]
+            header = memoryview(self._header or self.header)
+            pieces: list[Any] = [header, *map(_dense_bytes, self._arrays)]
             if all(pieces):
                 return pieces
         return [memoryview(self.to_bytes())]
@@ -131,7 +149,7 @@ class Message:
         pieces = list(map(_dense_bytes, self._arrays))
         is_huge = self.data_size >= _HUGE_BYTES
         if not is_huge and all(pieces):
-            return b"".join([prefix, self.header, *pieces])  # type: ignore[list-item]
+            return b"".join([prefix, self._header or self.header, *pieces])  # type: ignore[list-item]
         # A BytesIO can be filled in place, and then returns its memory as bytes without a copy.
         stream = io.BytesIO(bytes(len(prefix) + self.size))
         with stream.getbuffer() as view:
@@ -143,8 +161,9 @@ class Message:
 
     def write_into(self, target: memoryview) -> None:
         """Write the message at the start of memory that is aligned to 8 bytes."""
-        target[: len(self.header)] = self.header
-        data = target[len(self.header) : self.size]
+        header = self._header or self.header
+        target[: len(header)] = header
+        data = target[len(header) :]
         for array, entry in zip(self._arrays, self._layout.filled.values()):
             place, dense = data[entry.start : entry.stop], _dense_bytes(array)
             if dense is not None:
@@ -165,14 +184,13 @@ def _gather(target: memoryview, array: Array) -> None:
 
 def _dense_bytes(array: Array) -> memoryview | None:
     """The array's memory, if it can be sent as it is. Otherwise None."""
-    if is_plain_tensor(array):
-        if array.is_cpu and array.is_contiguous() and not (array.is_conj() or array.is_neg()):
-            return tensor_bytes(array)
-    elif type(array) is np.ndarray and array.flags.c_contiguous:
+    if type(array) is np.ndarray and array.flags.c_contiguous:
         if array.dtype in _FROM_NUMPY:
             return array.data.cast("B")
         if array.dtype.isnative:  # from ml_dtypes, whose dtypes memoryview does not support
             return array.reshape(-1).view(np.uint8).data
+    elif is_plain_tensor(array) and array.is_cpu and array.is_contiguous():
+        return None if array.is_conj() or array.is_neg() else tensor_bytes(array)
     return None
 
 

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import time
 from collections.abc import Generator, Mapping, Sequence
-from typing import Any
+from typing import Any, Optional
 
-import torch
 from ts.context import RequestProcessor
 
 from tensorferry.hosts.base import ENTRY_POINTS
-from tensorferry.hosts.exchange import requests_of
+from tensorferry.hosts.exchange import Exchange, requests_of
 from tensorferry.hosts.torchserve import foreign
 from tensorferry.hosts.torchserve.arrival import Repeated
 from tensorferry.hosts.torchserve.batches import BatchHost
 from tensorferry.hosts.torchserve.foreign import FrontendExchange
 from tensorferry.hosts.torchserve.frontend.limits import ServerLimits
-from tensorferry.protocol import calls
 from tensorferry.protocol.attachments import Attachments
 from tensorferry.protocol.calls import Model, Response
 from tensorferry.protocol.failures import write_failure
@@ -25,7 +23,7 @@ from tensorferry.wire.encoder import Message
 from tensorferry.worker.fields import Field
 from tensorferry.worker.jobs import Job
 
-Batch = Sequence[tuple[Job, Sequence[Field]]]
+Batch = Sequence[tuple[Job, Optional[Sequence[Field]]]]  # no fields: the body is a message
 
 _GAUGE_EVERY_S = 1.0
 
@@ -72,25 +70,38 @@ class WorkerHost(BatchHost):
         self.has_lost_device = True
 
     def run(self, batch: Batch) -> None:
-        """What `Service` and the handler's `handle` would do, without their copies of each body."""
-        context = self._context
-        started = self._batch_started = time.monotonic()
-        ids = {index: job.id for index, (job, _) in enumerate(batch)}
+        """What `Service` and the handler's `handle` would do, without their copies of each body.
+
+        Call it in inference mode.
+        """
+        context, ids, processors, exchanges = self._context, {}, [], []
         context.request_ids = context.metrics.request_ids = ids
-        context.request_processor = [RequestProcessor(_headers_of(*each)) for each in batch]
-        with torch.inference_mode():
-            exchanges = [self._take(*each, index) for index, each in enumerate(batch)]
-            self.runner.admit(requests_of(exchanges))
-            self.runner.run(requests_of(exchanges))
-            streams = []
-            for index, exchange in enumerate(exchanges):
-                if exchange.options.values:
-                    streams.append(index)
-                else:
-                    self._answer(batch[index][0], exchange, index)
-            for index in streams:
-                _stream(batch[index][0], exchanges[index])
-                self._answer(batch[index][0], exchanges[index], index)
+        context.request_processor = processors
+        started = self._batch_started = time.monotonic()
+        for index, (job, fields) in enumerate(batch):
+            ids[index] = job.id
+            if fields is None:
+                processors.append(RequestProcessor({"data": {"content-type": ""}}))
+                exchange = Exchange(Request(job.id, self, self.reply_limit))
+                with exchange.request.during("decode"):
+                    self.reader.read(exchange, job.body)
+            else:
+                processors.append(RequestProcessor(_headers_of(job, fields)))
+                exchange = self._receive(_row_of(fields), context, index)
+            _note_arrival(job, exchange, started)
+            exchanges.append(exchange)
+        self.runner.admit(requests_of(exchanges))
+        self.runner.run(requests_of(exchanges))
+        streams = []
+        for index, exchange in enumerate(exchanges):
+            if exchange.options.values:
+                streams.append(index)
+            else:
+                self._answer(batch[index][0], exchange, index)
+        for index in streams:
+            batch[index][0].flush()  # the earlier replies must not wait for this stream
+            _stream(batch[index][0], exchanges[index])
+            self._answer(batch[index][0], exchanges[index], index)
         if started > self._gauge_at:
             self._gauge_at = started + _GAUGE_EVERY_S
             context.metrics.add_time("PredictionTime", (time.monotonic() - started) * 1000)
@@ -98,7 +109,7 @@ class WorkerHost(BatchHost):
     def receive(self, data: Sequence[dict[str, Any]], context: Any) -> list[FrontendExchange]:
         exchanges = super().receive(data, context)
         for exchange in exchanges:
-            _note_arrival(self.jobs[exchange.request.id], exchange)
+            _note_arrival(self.jobs[exchange.request.id], exchange, exchange.taken_at)
         return exchanges
 
     def reply(self, exchanges: Sequence[FrontendExchange], context: Any) -> list[bytes]:
@@ -110,46 +121,35 @@ class WorkerHost(BatchHost):
     def _send_values(self, exchange: FrontendExchange, context: Any, index: int) -> None:
         _stream(self.jobs[exchange.request.id], exchange)
 
-    def _take(self, job: Job, fields: Sequence[Field], index: int) -> FrontendExchange:
-        if job.encoding in (calls.MESSAGE, calls.STREAM):
-            exchange = FrontendExchange(Request(job.id, self, self._limits.whole_reply), {})
-            exchange.taken_at = self._batch_started
-            with exchange.request.during("decode"):
-                self.reader.read(exchange, job.body)
-        else:
-            exchange = self._receive(_row_of(fields), self._context, index)
-        _note_arrival(job, exchange)
-        return exchange
-
-    def _answer(self, job: Job, exchange: FrontendExchange, index: int) -> None:
+    def _answer(self, job: Job, exchange: Exchange, index: int) -> None:
         request, limit = exchange.request, self._limits.whole_reply.size
+        other = exchange if isinstance(exchange, FrontendExchange) else None
         with request.during("encode"):
             reply = exchange.reply(limit)
-            if exchange.translate and isinstance(reply, Message):
-                reply = exchange.translated(foreign.value_in(reply))
+            if other and other.translate and isinstance(reply, Message):
+                reply = other.translated(foreign.value_in(reply))
             body = job.place(reply)
         if request.error is not None:  # encoding may have failed
             body = write_failure(request.error, limit)
         job.count(exchange)
-        if not exchange.over_http:
-            job.send(Response(body, 200, {}, True, exchange.timing()))
+        if other is None or not other.over_http:
+            job.reply(body, exchange.timing() if exchange.options.timing else b"")
             return
-        exchange.set_http_headers(self._context, index)
+        other.set_http_headers(self._context, index)
         status, _ = self._context.get_response_status(index)
         given = self._context.get_response_headers(index)
         headers = {str(name).lower(): str(text) for name, text in given.items()}
         job.send(Response(body, int(status or 200), {"x-request-id": job.id, **headers}))
 
 
-def _note_arrival(job: Job, exchange: FrontendExchange) -> None:
-    request = exchange.request
-    if job.deadline < request.deadline:
-        request.deadline = job.deadline
+def _note_arrival(job: Job, exchange: Exchange, now: float) -> None:
+    if job.deadline < exchange.request.deadline:
+        exchange.request.deadline = job.deadline
     if job.queued_at is not None:
-        exchange.queue_seconds = exchange.taken_at - job.queued_at
+        exchange.queue_seconds = now - job.queued_at
 
 
-def _stream(job: Job, exchange: FrontendExchange) -> None:
+def _stream(job: Job, exchange: Exchange) -> None:
     request, values = exchange.request, exchange.request.output
     if not isinstance(values, Generator):
         return

@@ -22,8 +22,8 @@ class Job(abc.ABC):
     id: str
     encoding: str
     body: memoryview  # writable, as the request's tensors borrow it
-    headers: Mapping[str, str]
-    query: str
+    headers: Mapping[str, str] = {}
+    query = ""
     deadline = math.inf
     queued_at: float | None = None  # by time.monotonic, if the front is on this host
 
@@ -35,9 +35,16 @@ class Job(abc.ABC):
     def send(self, response: Response | Failure) -> None:
         """A response's body is from `place`. One that is not final may wait for a slow caller."""
 
+    def reply(self, body: Any, trailer: bytes) -> None:
+        """Send a final response that has no HTTP status or headers of its own."""
+        self.send(Response(body, trailer=trailer))
+
     def place(self, body: Body, *, is_final: bool = True) -> Any:
         """Copy a response's body to where the front can get it."""
         return body.to_bytes() if isinstance(body, Message) else bytes(body)
+
+    def flush(self) -> None:  # noqa: B027
+        """Send the final responses of this batch now, and not at its end."""
 
     def count(self, exchange: Exchange) -> None:  # noqa: B027
         """A TensorHandler calls this before the final response, for the metrics."""

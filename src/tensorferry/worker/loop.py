@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import importlib
 import mmap
 import os
@@ -26,7 +27,14 @@ from tensorferry.protocol.attachments import OUT_OF_REACH, Attachments
 from tensorferry.protocol.calls import Failure, Limits, Model, Response
 from tensorferry.protocol.failures import reported_kind
 from tensorferry.protocol.pool import Pool
-from tensorferry.protocol.segments import SHARE_FROM_BYTES, Reference, Segment, can_attach, data_of
+from tensorferry.protocol.segments import (
+    DATA_START,
+    SHARE_FROM_BYTES,
+    Reference,
+    Segment,
+    can_attach,
+    data_of,
+)
 from tensorferry.wire.encoder import Message
 from tensorferry.wire.memory import copy_bytes
 from tensorferry.worker.jobs import Body, Job
@@ -40,7 +48,7 @@ _PAUSE_S = 0.002
 class Worker:
     def __init__(self, front: socket.socket, page: mmap.mmap) -> None:
         self._front = front
-        self._input = front.makefile("rb")
+        self._input = open(front.fileno(), "rb", closefd=False)  # noqa: SIM115
         self._sending = threading.Lock()  # a handler may stream from a thread of its own
         self.page = page
         self.attachments = Attachments()
@@ -56,29 +64,32 @@ class Worker:
         """Returns when the front hangs up, or when the process is of no more use."""
         if not (message := self._receive()) or not self._load(**message[1]):
             return
-        while message := self._receive():
-            if message[0] == link.THREADS:
-                self._set_threads(message[1])
-                continue
-            for descriptor in message[1]:
-                self._pool.give_back(self._lent.pop(descriptor))
-            if message[0] == link.BATCH:
-                self.page[link.BEGUN] = (self.page[link.BEGUN] + 1) % 256
-                self._run(message[2])
-                self.flush(ends_batch=True)
-                if self._service.host.has_lost_device:
-                    log.write("the device has failed; this worker ends, and another replaces it")
+        gc.freeze()  # so that a collection does not hold up calls
+        host = self._service.host
+        while not host.has_lost_device:
+            # Entered before the wait, so that no caller waits for it.
+            with torch.inference_mode() if host.runs_batches else contextlib.nullcontext():
+                if not (message := self._receive()):
                     return
+                if message[0] == link.BATCH:
+                    self._take_back(message[1])
+                    self.page[link.BEGUN] = message[2]
+                    self._run(message[3])
+                    self.flush(ends_batch=True)
+                elif message[0] == link.RELEASE:
+                    self._take_back(message[1])
+                else:
+                    self._set_threads(message[1])
+        log.write("the device has failed; this worker ends, and another replaces it")
 
     def flush(self, *, ends_batch: bool = False) -> None:
+        ending = None
+        if ends_batch:  # if the model has kept a request's memory, nobody may reuse that
+            kept = self._kept_requests() if self._requests_in_memory else ()
+            ending = kept, self._service.host.has_lost_device
         with self._sending:
             responses, self.responses = self.responses, []
             metrics, self._metrics = self._metrics, []
-            ending = None
-            if ends_batch:  # if the model has kept a request's memory, nobody may reuse that
-                kept = [id for id, ref in self._requests_in_memory.items() if ref() is not None]
-                ending = kept, self._service.host.has_lost_device
-                self._requests_in_memory.clear()
             self._front.sendall(link.pack(link.RESPONSES, responses, metrics, ending))
 
     def lend(self, body: Body, size: int) -> link.Place | None:
@@ -89,36 +100,55 @@ class Worker:
             segment = self._pool.take(size)
         except OSError:
             return None
-        _write(body, data_of(segment.mapping).data)
+        _write(body, segment.data)
         self._lent[segment.reference.fd] = segment
         return (*segment.reference, size)
 
+    def _take_back(self, descriptors: list[int]) -> None:
+        for descriptor in descriptors:
+            self._pool.give_back(self._lent.pop(descriptor))
+
+    def _kept_requests(self) -> list[str]:
+        requests, self._requests_in_memory = self._requests_in_memory, {}
+        return [id for id, memory in requests.items() if memory() is not None]
+
     def _run(self, batch: list[Any]) -> None:
-        jobs = []
-        for slot, (body, *about) in enumerate(batch, link.BEGUN + 1):
-            job = _Job(self, slot, *about)
-            if isinstance(body, bytes):
-                job.body = memoryview(bytearray(body))
-            elif mapping := self.attachments.get(Reference(*body[:3])):
-                memory = data_of(mapping)
-                self._requests_in_memory[job.id] = weakref.ref(memory)
-                job.body = memory.data[: body[3]]
-            else:
-                job.send(calls.bad_request(OUT_OF_REACH))
+        jobs, messages = [], []
+        for slot, about in enumerate(batch, link.BEGUN + 1):
+            job = _Job(self, slot, about)
+            if type(about[0]) is bytes:
+                job.body = memoryview(bytearray(about[0]))
+            elif not self._attach(job, about[0]):
                 continue
             jobs.append(job)
+            if job.encoding == calls.MESSAGE:
+                messages.append((job, None))
         try:
-            self._service.predict(jobs)
+            if len(messages) == len(jobs) and self._service.host.runs_batches:
+                self._service.host.run(messages)
+            else:
+                self._service.predict(jobs)
         except Exception as cause:  # TorchServe's worker would end, as on an unsendable header
             log.write("the handler's reply could not be sent", cause)
         for job in jobs:
-            job.send(calls.from_handler("Prediction failed", 503))  # if nothing has answered it
+            if not job.is_answered:
+                job.send(calls.from_handler("Prediction failed", 503))
+
+    def _attach(self, job: _Job, place: link.Place) -> bool:
+        if not (mapping := self.attachments.get(place[:3])):
+            job.send(calls.bad_request(OUT_OF_REACH))
+            return False
+        memory = data_of(mapping)
+        self._requests_in_memory[job.id] = weakref.ref(memory)
+        job.body = memory.data[: place[3]]
+        return True
 
     def _receive(self) -> Any:
-        with contextlib.suppress(ConnectionError):
-            if length := self._input.read(link.LENGTH.size):
-                return link.unpack(self._input.read(link.LENGTH.unpack(length)[0]))
-        return None
+        try:
+            length = self._input.read(link.LENGTH_BYTES)
+            return length and link.unpack(self._input.read(int.from_bytes(length, "little")))
+        except ConnectionError:
+            return None
 
     def _load(
         self,
@@ -177,44 +207,29 @@ class Worker:
 
 
 class _Job(Job):
-    """`reply_to` is the caller's own segment for its reply."""
-
     _counts: tuple[Any, ...] | None = None
-    _is_answered = False
+    is_answered = False
 
-    def __init__(
-        self,
-        worker: Worker,
-        slot: int,
-        id: str,
-        encoding: str,
-        headers: dict[str, str],
-        query: str,
-        deadline: float,
-        queued_at: float,
-        reply_to: tuple[int, int, str] | None,
-    ) -> None:
+    def __init__(self, worker: Worker, slot: int, about: tuple[Any, ...]) -> None:
         self._worker = worker
         self._slot = slot
-        self.id = id
-        self.encoding = encoding
-        self.headers = headers
-        self.query = query
-        self.deadline = deadline
-        self.queued_at = queued_at
-        self._reply_to = reply_to
+        _, self.id, self.encoding, self.deadline, self.queued_at, self._reply_to, http = about
+        if http:
+            self.headers, self.query = http
 
     def has_left(self) -> bool:
-        return self._is_answered or self._worker.page[self._slot] == link.LEFT
+        return self.is_answered or self._worker.page[self._slot] == link.LEFT
 
     def place(self, body: Body, *, is_final: bool = True) -> Any:
         """Bytes, a `Place`, or just the size if the body is in the caller's own segment."""
+        if type(body) is Message and body.data_size < SHARE_FROM_BYTES:
+            return body.to_bytes()
         size = body.size if isinstance(body, Message) else len(body)
         if size < SHARE_FROM_BYTES:
-            return super().place(body)
+            return bytes(body)  # type: ignore[arg-type]
         if is_final and self._reply_to:
-            mapping = self._worker.attachments.get(Reference(*self._reply_to))
-            if mapping and len(memory := data_of(mapping).data) >= size:
+            mapping = self._worker.attachments.get(self._reply_to)
+            if mapping and len(memory := memoryview(mapping)[DATA_START:]) >= size:
                 _write(body, memory)
                 return size
         if self.has_left():
@@ -232,22 +247,28 @@ class _Job(Job):
         sizes = exchange.request_size, exchange.reply_size, request.batch_size
         self._counts = outcome, *sizes, *request.seconds.values()
 
+    def reply(self, body: Any, trailer: bytes) -> None:
+        self._end((body, 200, {}, True, trailer), None)
+
     def send(self, response: Response | Failure) -> None:
-        if self._is_answered:
-            return
-        worker = self._worker
         if isinstance(response, Failure):
-            self._is_answered = True
-            worker.responses.append((self.id, None, response.args, None))
-            return
-        self._is_answered = response.is_final
-        worker.responses.append((self.id, tuple(response), None, self._counts))
-        if not response.is_final:
-            worker.flush()
-            while worker.page[self._slot] == link.PAUSED:
+            self._end(None, response.args)
+        elif response.is_final:
+            self._end(tuple(response), None)
+        elif not self.is_answered:
+            self._worker.responses.append((self.id, tuple(response), None, None))
+            self._worker.flush()
+            while self._worker.page[self._slot] == link.PAUSED:
                 time.sleep(_PAUSE_S)
-        elif self.encoding == calls.STREAM:  # the batch's other streams may take long
-            worker.flush()
+
+    def flush(self) -> None:
+        if self._worker.responses:
+            self._worker.flush()
+
+    def _end(self, response: tuple[Any, ...] | None, failure: tuple[Any, ...] | None) -> None:
+        if not self.is_answered:
+            self.is_answered = True
+            self._worker.responses.append((self.id, response, failure, self._counts))
 
 
 def _write(body: Body, memory: memoryview) -> None:

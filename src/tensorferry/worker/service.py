@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from ts.model_loader import TsModelLoader
 
 from tensorferry.errors import Error
@@ -24,7 +25,7 @@ from tensorferry.interop.media_types import JSON
 from tensorferry.protocol import calls
 from tensorferry.protocol.calls import Failure, Model, Response
 from tensorferry.worker.fields import Field, fields_in
-from tensorferry.worker.host import Batch, Headers, WorkerHost
+from tensorferry.worker.host import Headers, WorkerHost
 from tensorferry.worker.jobs import Job
 
 _NUMBER = struct.Struct("!i")
@@ -73,7 +74,8 @@ class Service:
             except Failure as failure:
                 job.send(failure)
         if batch and self.host.runs_batches:
-            self.host.run(batch)
+            with torch.inference_mode():
+                self.host.run(batch)
         elif batch:
             self._call_handle(batch)
 
@@ -91,7 +93,7 @@ class Service:
             raise calls.from_handler("only a TensorHandler can stream; use predict", 400)
         return fields_in(job.encoding, job.body, job.headers.get("content-type", ""), job.query)
 
-    def _call_handle(self, batch: Batch) -> None:
+    def _call_handle(self, batch: Sequence[tuple[Job, Sequence[Field]]]) -> None:
         self.host.jobs = {job.id: job for job, _ in batch}
         requests = [
             {

@@ -15,8 +15,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensorferry import sockets
-from tensorferry.client.runtimes import Runtime
+from tensorferry.client.runtimes import Blocking, Runtime
 from tensorferry.protocol import frames
+
+Frame = tuple[int, bytes, memoryview]  # its kind, meta and body
+
+MAX_IDLE_S = 60.0  # a firewall may have dropped an older connection
 
 _LONGEST_WAIT_S = 3600
 _MAX_HEAD_BYTES = 2**14
@@ -29,12 +33,14 @@ class Connection:
 
     deadline = 0.0
     idle_since = 0.0
+    is_sent = False  # the whole of the latest call
     max_request = 0
-    _has_surplus = False
+    _is_spoiled = False
     no_sharing: str | None = None  # why the server cannot use this process's shared memory
 
     def __init__(self, family: int, runtime: Runtime, allocate: frames.Allocate) -> None:
         self._runtime = runtime
+        self._blocks = isinstance(runtime, Blocking)
         self._reader = frames.FrameReader(allocate)
         self._socket = socket.socket(family)
         sockets.tune(self._socket)
@@ -55,6 +61,7 @@ class Connection:
             self._socket, server_hostname=name, do_handshake_on_connect=False
         )
         self._socket = secure
+        self._blocks = False  # TLS may hold bytes that poll cannot see
         while True:
             try:
                 return secure.do_handshake()
@@ -72,28 +79,42 @@ class Connection:
             filled += await self._receive_into(buffer[filled:])
             head, end, rest = buffer[:filled].tobytes().partition(b"\r\n\r\n")
             if end or filled == len(buffer) or not head.startswith(b"HTTP/"[:filled]):
-                self._has_surplus = bool(rest)
+                self._is_spoiled = bool(rest)
                 return head
 
     async def send(self, pieces: Sequence[Any]) -> None:
         while pieces := sockets.send_some(self._socket, pieces):
             await self._wait(to_write=True)
 
-    async def receive(self) -> tuple[frames.Head, memoryview | None]:
+    async def exchange(self, head: bytes = b"", body: Sequence[memoryview] = ()) -> Frame:
+        """Send a call's frame, if one is given, and return the next frame that comes."""
         reader = self._reader
-        if reader.buffered and (whole := reader.advance(0)):
-            return whole
-        if not isinstance(self._socket, ssl.SSLSocket):  # which may hold bytes that poll cannot see
-            await self._wait(to_write=False)
-        while (whole := reader.advance(await self._receive_into(reader.space))) is None:
-            pass
-        return whole
+        if head:
+            self.is_sent = False
+            if unsent := sockets.send_some(self._socket, [head, *body]):
+                await self.send(unsent)
+            self.is_sent = True
+        elif reader.buffered and (frame := reader.advance(0)):
+            return _plain(*frame)
+        left = self.deadline - time.monotonic()
+        if self._blocks and 0 < left < _LONGEST_WAIT_S:  # it spares the usual call three coroutines
+            self._input.poll(left * 1000)
+        while True:
+            try:
+                count = self._socket.recv_into(reader.space)
+            except sockets.WOULD_BLOCK:
+                count = 0
+            count = count or await self._receive_into(reader.space)
+            if whole := reader.take_whole(count):
+                return whole[0], whole[1], memoryview(whole[2])
+            if frame := reader.advance(count):
+                return _plain(*frame)
 
-    def is_quiet(self) -> bool:
-        """Whether it can be reused. If it is readable between calls, the server is closing it."""
-        if self._has_surplus or self._reader.buffered or self._socket.fileno() < 0:
+    def is_reusable(self) -> bool:
+        """If it is readable between calls, the server is closing it."""
+        if self._is_spoiled or self._reader.buffered or self._input.poll(0):
             return False
-        return not self._input.poll(0)
+        return time.monotonic() - self.idle_since < MAX_IDLE_S
 
     def interrupt(self) -> None:
         """Wake the call that is waiting on this connection. Any thread may call this."""
@@ -101,6 +122,7 @@ class Connection:
             socket.socket.shutdown(self._socket, socket.SHUT_RDWR)  # SSLSocket's own drops TLS
 
     def close(self) -> None:
+        self._is_spoiled = True
         self._socket.close()
 
     async def _receive_into(self, space: memoryview) -> int:
@@ -125,6 +147,11 @@ class Connection:
     def __del__(self) -> None:
         with contextlib.suppress(AttributeError):  # a client need not be closed
             self.close()
+
+
+def _plain(head: frames.Head, body: memoryview | None) -> Frame:
+    assert body is not None
+    return head.kind, head.meta, body
 
 
 def _close_inherited() -> None:

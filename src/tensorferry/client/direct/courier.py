@@ -18,7 +18,7 @@ from typing import Any
 import grpc
 
 from tensorferry.client.call import Call
-from tensorferry.client.direct.connection import Connection
+from tensorferry.client.direct.connection import MAX_IDLE_S, Connection, Frame
 from tensorferry.client.direct.dialer import Dialer, NotOffered
 from tensorferry.client.grpc import envelope, statuses
 from tensorferry.client.reading import read_any, read_lent
@@ -26,6 +26,7 @@ from tensorferry.client.retries import Retryable, RetryNow
 from tensorferry.client.route import FROM_OTHER_HANDLERS, expected_size
 from tensorferry.errors import (
     DecodeError,
+    Error,
     InvalidInput,
     ModelNotFound,
     Timeout,
@@ -35,19 +36,25 @@ from tensorferry.errors import (
 )
 from tensorferry.protocol import calls, frames, notices
 from tensorferry.protocol.pool import Pool
-from tensorferry.protocol.replies import check_reply_size, read_reply
-from tensorferry.protocol.segments import SHARE_FROM_BYTES, Reference, Segment, data_of
+from tensorferry.protocol.replies import Reply, check_reply_size, read_reply
+from tensorferry.protocol.segments import SHARE_FROM_BYTES, Reference, Segment
 from tensorferry.wire.buffers import Buffers
 from tensorferry.wire.encoder import Message
 from tensorferry.wire.tensors import Arrays
 
-Frame = tuple[frames.Head, memoryview]
-
-_MAX_IDLE_S = 60.0  # a firewall may have dropped an older connection
 _TRY_AGAIN_S = 5.0
 _TRY_GRPC_SERVER_AGAIN_S = 600.0
-_MAX_SIZES = 1024
+_MAX_HABITS = 1024
+_REPLIES = frames.REPLY, frames.SHARED
 _SLACK_BYTES = 2**16  # so that an error or a notice fits, however small max_reply_bytes is
+
+
+class _Habit:
+    """What the calls to one model, with requests of about one size, have in common."""
+
+    def __init__(self, call: Call) -> None:
+        self.meta = _meta(call, calls.MESSAGE)
+        self.reply_size = 0
 
 
 class DirectCourier:
@@ -70,7 +77,7 @@ class DirectCourier:
         self._arrays = arrays
         self._idle: collections.deque[Connection] = collections.deque()
         self._busy: set[Connection] = set()
-        self._reply_sizes: dict[object, int] = {}
+        self._habits: dict[object, _Habit] = {}
         self._refusal: NotOffered | None = None
         self._try_at = 0.0
         self._is_closed = False
@@ -90,52 +97,32 @@ class DirectCourier:
         self._try_at = 0.0
 
     async def call(self, call: Call, request: Message, options: dict[str, Any]) -> Any:
-        request.set_call({**options, "accept": self._limit})
-        key = call.model, call.version, request.data_size.bit_length(), *options.get("outputs", ())
-        expected = self._reply_sizes.get(key, 0)
+        size, outputs = request.data_size, ()
+        if options or self._limit < notices.USUAL_LIMIT_BYTES:
+            request.set_call({**options, "accept": self._limit})
+            outputs = tuple(options.get("outputs", ()))
+        key = call.model, call.version, call.has_replicas, size.bit_length(), outputs
+        habit = self._habits.get(key) or self._new_habit(key, call)
         connection = self._take_idle() or await self._connect(call)
-        inbox = outbox = None
-        if expected >= SHARE_FROM_BYTES or request.data_size >= SHARE_FROM_BYTES:
-            inbox, outbox = self._segments(connection, request, expected)
-        try:
-            if outbox:
-                meta = _meta(call, calls.MESSAGE, inbox, outbox, request.size)
-                head, body = await self._exchange(call, connection, meta, [])
-            else:
-                call.before_waiting()
-                meta = _meta(call, calls.MESSAGE, inbox)
-                head, body = await self._exchange(call, connection, meta, request.pieces())
-            said = _fields_in(head.meta) if head.meta else {}
-        except BaseException:
-            # Reuse neither: the worker may still write the reply, or its model keep the request.
-            for segment in filter(None, (inbox, outbox)):
-                segment.close()
-            raise
-        if outbox and said.get("request_kept"):
-            outbox.close()
-        elif outbox:
-            self._pool.give_back(outbox)
-        is_shared = head.kind == frames.SHARED
-        if call.timing is not None:
-            body = call.without_timing(body)
-            call.timing.update(direct=True, shared_memory=is_shared or bool(outbox))
-        if is_shared:
-            if not inbox or type(size := said.get("size")) is not int or size < 0:
-                raise DecodeError("the server names shared memory that it was not offered")
-            reply = read_lent(call, self._pool, inbox, size, self._limit, self._arrays)
+        expected = habit.reply_size
+        is_large = expected >= SHARE_FROM_BYTES or size >= SHARE_FROM_BYTES
+        if is_large and connection.no_sharing is None:
+            reply = await self._call_sharing(call, connection, request, expected)
         else:
-            if inbox:
-                self._pool.give_back(inbox)
+            if call.detach:
+                call.before_waiting()
+            _, _, body = await self._exchange(call, connection, habit.meta, request.pieces())
+            if call.timing is not None:
+                body = call.without_timing(body)
+                call.timing["direct"] = True
             reply = read_any(call, body, self._limit, self._arrays, borrow=True)
-        if reply.kind == notices.LATE:
-            raise call.timed_out()
-        if reply.kind is not None:
-            raise DecodeError(f"the server sent an unknown notice: {quoted(reply.notice)}")
-        if reply.size != expected:
-            if len(self._reply_sizes) >= _MAX_SIZES:
-                self._reply_sizes = {}
-            self._reply_sizes[key] = expected_size(expected, reply.size)
-        return reply.value
+        reply_size, value, kind, notice = reply
+        if kind is not None:
+            unknown = DecodeError(f"the server sent an unknown notice: {quoted(notice)}")
+            raise call.timed_out() if kind == notices.LATE else unknown
+        if reply_size != expected:
+            habit.reply_size = expected_size(expected, reply_size)
+        return value
 
     async def greet(self, call: Call) -> None:
         with contextlib.suppress(*FROM_OTHER_HANDLERS):
@@ -156,23 +143,24 @@ class DirectCourier:
         """Each value that the handler yields. The call's timeout starts anew with each."""
         call.before_waiting()
         request.set_call({**options, "accept": self._limit, "stream": True, "values": True})
-        meta, which, has_ended = _meta(call, calls.STREAM), "first", False
+        meta, pieces, which = _meta(call, calls.STREAM), request.pieces(), "first"
         connection = self._take_idle() or await self._connect(call)
+        is_open = False  # the stream goes on, and nothing else will close its connection
         try:
-            frame = await self._begin(call, connection, meta, request.pieces(), math.inf)
             while True:
-                if has_ended := frame[0].kind != frames.VALUE:
-                    self._end(call, connection, frame)
-                reply = read_reply(frame[1], self._limit, self._arrays, borrow=True)
+                is_open = False
+                kind, _, body = await self._exchange(call, connection, meta, pieces, is_stream=True)
+                is_open = kind == frames.VALUE
+                reply = read_reply(body, self._limit, self._arrays, borrow=True)
                 if reply.kind == notices.END:
                     return
                 if reply.has_value:
                     yield reply.value
-                if has_ended:
+                if not is_open:
                     raise Retryable("the stream broke off before its end")
                 call.restart_clock()
+                meta = b""
                 which = "next"
-                frame = await self._receive(call, connection)
         except Timeout as error:
             if error.request_id:
                 raise
@@ -181,7 +169,7 @@ class DirectCourier:
                 "raise timeout="
             ) from None
         finally:
-            if not has_ended:
+            if is_open:
                 self._discard(connection)
 
     def close(self) -> None:
@@ -192,116 +180,132 @@ class DirectCourier:
 
     async def _send_fields(self, call: Call, fields: Mapping[str, bytes]) -> memoryview:
         request = memoryview(envelope.request_of_fields("", "", fields))
+        meta = _meta(call, calls.PROTOBUF)
         connection = self._take_idle() or await self._connect(call)
-        _, reply = await self._exchange(call, connection, _meta(call, calls.PROTOBUF), [request])
+        _, _, reply = await self._exchange(call, connection, meta, [request])
         if call.timing is not None:
             call.timing["direct"] = True
         return reply
 
-    def _segments(
-        self, connection: Connection, request: Message, expected: int
-    ) -> tuple[Segment | None, Segment | None]:
-        """One for a large reply, and one with a large request written to it."""
-        if connection.no_sharing is not None or request.size > connection.max_request:
-            return None, None
+    def _new_habit(self, key: object, call: Call) -> _Habit:
+        if len(self._habits) >= _MAX_HABITS:
+            self._habits = {}
+        return self._habits.setdefault(key, _Habit(call))
+
+    async def _call_sharing(
+        self, call: Call, connection: Connection, request: Message, expected: int
+    ) -> Reply:
+        """With a segment for a large reply, and another for a large request."""
+        pool, size = self._pool, request.size
         try:
-            inbox = self._pool.take(expected) if expected >= SHARE_FROM_BYTES else None
-            outbox = self._pool.take(request.size) if request.size >= SHARE_FROM_BYTES else None
+            inbox = pool.take(expected) if expected >= SHARE_FROM_BYTES else None
+            outbox = pool.take(size) if SHARE_FROM_BYTES <= size <= connection.max_request else None
         except OSError as error:
             if self._shared_memory:
                 raise _cannot_share(f"no segment could be made: {error.strerror}") from None
-            return None, None
-        if outbox:
-            request.write_into(data_of(outbox.mapping).data)
-        return inbox, outbox
+            inbox = outbox = None
+        try:
+            if outbox:
+                request.write_into(outbox.data)
+            else:
+                call.before_waiting()
+            meta = _meta(call, calls.MESSAGE, inbox, outbox, size if outbox else 0)
+            pieces = () if outbox else request.pieces()
+            kind, meta, body = await self._exchange(call, connection, meta, pieces)
+            shared_size, is_request_kept = _memory_in(meta)
+        except BaseException:
+            # Reuse neither: the worker may still write the reply, or its model keep the request.
+            for segment in filter(None, (inbox, outbox)):
+                segment.close()
+            raise
+        if outbox and is_request_kept:
+            outbox.close()
+        elif outbox:
+            pool.give_back(outbox)
+        if call.timing is not None:
+            body = call.without_timing(body)
+            call.timing.update(direct=True, shared_memory=kind == frames.SHARED or bool(outbox))
+        if inbox and kind == frames.SHARED:
+            return read_lent(call, pool, inbox, shared_size, self._limit, self._arrays)
+        if inbox:
+            pool.give_back(inbox)
+        return read_any(call, body, self._limit, self._arrays, borrow=True)
 
     async def _exchange(
-        self, call: Call, connection: Connection, meta: bytes, body: Sequence[memoryview]
-    ) -> Frame:
-        try:
-            frame = await self._begin(call, connection, meta, body, call.deadline)
-        except BaseException:
-            self._discard(connection)
-            raise
-        if frame[0].kind == frames.VALUE:
-            self._discard(connection)
-            raise InvalidInput(
-                f"the handler of model {quoted(call.model)} streams its reply, which only HTTP and "
-                "the RPC StreamPredictions can take from a handler that is not a TensorHandler"
-            )
-        self._end(call, connection, frame)
-        return frame
-
-    async def _begin(
         self,
         call: Call,
         connection: Connection,
         meta: bytes,
         body: Sequence[memoryview],
-        deadline: float,
+        *,
+        is_stream: bool = False,
     ) -> Frame:
-        """Send a call, and return its first frame."""
-        self._busy.add(connection)
-        if (size := sum(map(len, body))) > connection.max_request:
-            raise TooLarge(
-                f"the request takes {size:,} bytes, over the max_request_size of the native server "
-                f"at {self._dialer.address}, which is {connection.max_request:,}; raise that"
-            )
-        if call.left() <= 0:
-            raise call.timed_out()
-        head = memoryview(frames.head(frames.CALL, size, meta, deadline - time.monotonic()))
-        frame = await self._receive(call, connection, [head, *body])
-        if frame[0].kind == frames.CLOSING:
-            raise self._not_started()
-        return frame
+        """Send a call, and return its first frame. With no `meta`, return a stream's next one.
 
-    async def _receive(
-        self, call: Call, connection: Connection, unsent: Sequence[memoryview] = ()
-    ) -> Frame:
+        Afterwards the connection is closed or idle, unless the frame is a stream's value.
+        """
+        self._busy.add(connection)
         connection.deadline = call.deadline
         call.on_cancel = connection.interrupt
         try:
             if self._is_closed or call.is_cancelled:
                 raise ConnectionAbortedError
-            if unsent:
-                await connection.send(unsent)
-                unsent = ()
-            return await connection.receive()  # type: ignore[return-value]
-        except OSError as error:
-            if self._is_closed:
-                raise Unavailable("the client has been closed") from None
-            call.raise_if_cancelled()
-            self._idle.clear()  # the network may have dropped them all
-            if isinstance(error, socket.timeout) and error.errno is None:
-                raise call.timed_out() from None
-            if unsent:  # a server starts a call only once it has the whole frame
-                raise self._not_started() from None
-            raise Retryable(
-                f"the connection to the native server at {self._dialer.address} was lost during "
-                f"the call: {error.strerror}"
-            ) from None
+            head = b""
+            if meta:
+                size, left = sum(map(len, body)), call.deadline - time.monotonic()
+                if size > connection.max_request or left <= 0:
+                    raise self._too_large(size, connection) if left > 0 else call.timed_out()
+                head = frames.head(frames.CALL, size, meta, math.inf if is_stream else left)
+            frame = await connection.exchange(head, body)
+        except BaseException as error:
+            self._discard(connection)
+            if isinstance(error, OSError) and not isinstance(error, Error):
+                raise self._explain(call, connection, error) from None
+            raise
         finally:
             call.on_cancel = None
+        kind = frame[0]
+        if kind in _REPLIES or kind == frames.FAILURE:
+            self._busy.discard(connection)
+            if not call.is_cancelled:  # another thread may still shut the connection down
+                self._keep(connection)
+            if kind == frames.FAILURE:
+                raise statuses.explain(_status_in(frame[2]), call, self._dialer.address, 0, "")
+        elif kind != frames.VALUE or not is_stream:
+            self._discard(connection)
+            raise self._unexpected(call, kind)
+        return frame
 
-    def _end(self, call: Call, connection: Connection, frame: Frame) -> None:
-        """Keep the connection for another call. Raises the error in a failure's frame."""
-        head, body = frame
-        self._busy.discard(connection)
-        if call.is_cancelled:  # another thread may still shut the connection down
-            connection.close()
-        else:
-            self._keep(connection)
-        if head.kind == frames.FAILURE:
-            said = _fields_in(body.tobytes())
-            code = grpc.StatusCode.__members__.get(str(said.get("code")), grpc.StatusCode.UNKNOWN)
-            status = statuses.Status(code, str(said.get("message")), "native")
-            raise statuses.explain(status, call, self._dialer.address, 0, "")
-        if head.kind == frames.CLOSING:
-            raise Retryable(f"the native server at {self._dialer.address} ended the connection")
+    def _explain(self, call: Call, connection: Connection, error: OSError) -> Exception:
+        if self._is_closed:
+            return Unavailable("the client has been closed")
+        call.raise_if_cancelled()
+        self._idle.clear()  # the network may have dropped them all
+        if isinstance(error, socket.timeout) and error.errno is None:
+            return call.timed_out()
+        if not connection.is_sent:  # a server starts a call only once it has the whole frame
+            return self._unexpected(call, frames.CLOSING)
+        return Retryable(
+            f"the connection to the native server at {self._dialer.address} was lost during "
+            f"the call: {error.strerror}"
+        )
 
-    def _not_started(self) -> RetryNow:
-        address = self._dialer.address
-        return RetryNow(Unavailable(f"the native server at {address} keeps ending its connections"))
+    def _unexpected(self, call: Call, kind: int) -> Exception:
+        server = f"the native server at {self._dialer.address}"
+        if kind == frames.CLOSING:
+            return RetryNow(Unavailable(f"{server} keeps ending its connections"))
+        if kind == frames.VALUE:
+            return InvalidInput(
+                f"the handler of model {quoted(call.model)} streams its reply, which only HTTP and "
+                "the RPC StreamPredictions can take from a handler that is not a TensorHandler"
+            )
+        return DecodeError(f"{server} sent a frame of the unknown kind {kind}")
+
+    def _too_large(self, size: int, connection: Connection) -> TooLarge:
+        return TooLarge(
+            f"the request takes {size:,} bytes, over the max_request_size of the native server "
+            f"at {self._dialer.address}, which is {connection.max_request:,}; raise that"
+        )
 
     def _discard(self, connection: Connection) -> None:
         """Closing a connection cancels its call."""
@@ -309,13 +313,16 @@ class DirectCourier:
         connection.close()
 
     def _keep(self, connection: Connection) -> None:
+        """A connection that is dropped closes itself."""
+        idle = self._idle
         now = connection.idle_since = time.monotonic()
-        self._idle.append(connection)
+        idle.append(connection)
         if self._is_closed:
-            self._idle.clear()
-        with contextlib.suppress(IndexError):  # left over from a time with more calls at once
-            if now - self._idle[0].idle_since > _MAX_IDLE_S:
-                self._idle.popleft().close()
+            idle.clear()
+        elif len(idle) > 1:
+            with contextlib.suppress(IndexError):  # left over from a time with more calls at once
+                if now - idle[0].idle_since > MAX_IDLE_S:
+                    idle.popleft()
 
     def _take_idle(self) -> Connection | None:
         while True:
@@ -323,7 +330,7 @@ class DirectCourier:
                 connection = self._idle.pop()
             except IndexError:
                 return None
-            if time.monotonic() - connection.idle_since < _MAX_IDLE_S and connection.is_quiet():
+            if connection.is_reusable():
                 return connection
             connection.close()
 
@@ -389,6 +396,21 @@ def _written_meta(
     return meta
 
 
+@functools.lru_cache(maxsize=1024)
+def _memory_in(meta: bytes) -> tuple[int, bool]:
+    """The size of a reply in shared memory, and whether the model has kept the request."""
+    fields = _fields_in(meta) if meta else {}
+    if type(size := fields.get("size", 0)) is not int or size < 0:
+        raise DecodeError(f"expected a reply's size, got {quoted(size)}")
+    return size, bool(fields.get("request_kept"))
+
+
+def _status_in(body: memoryview) -> statuses.Status:
+    fields = _fields_in(body.tobytes())
+    code = grpc.StatusCode.__members__.get(str(fields.get("code")), grpc.StatusCode.UNKNOWN)
+    return statuses.Status(code, str(fields.get("message")), "native")
+
+
 def _fields_in(text: bytes) -> dict[str, Any]:
     with contextlib.suppress(ValueError, RecursionError):
         if isinstance(fields := json.loads(text), dict):
@@ -402,8 +424,6 @@ def _cannot_share(why: str) -> Unavailable:
 
 def _allocator(buffers: Buffers, limit: int) -> frames.Allocate:
     def allocate(head: frames.Head) -> memoryview:
-        if not frames.REPLY <= head.kind <= frames.CLOSING:
-            raise DecodeError(f"the server sent a frame of the unknown kind {head.kind}")
         if head.size > limit + _SLACK_BYTES:
             check_reply_size(head.size, limit)
         return buffers.take(head.size)

@@ -18,10 +18,9 @@ from tensorferry.engines.native.models import Models
 from tensorferry.errors import DecodeError, Error
 from tensorferry.front.keys import INFERENCE, Keys
 from tensorferry.front.transfers import Transfer
-from tensorferry.protocol import calls, frames
-from tensorferry.protocol.calls import Call, Failure, Response
+from tensorferry.protocol import calls, frames, link
+from tensorferry.protocol.calls import Failure, Response
 from tensorferry.protocol.options import reference_in, typed
-from tensorferry.protocol.segments import Reference
 
 _PART_BYTES = 2**20  # of a large reply; the next is written once the caller has taken this one
 _LINGER_S = 10.0  # for the caller to read that the connection ends, and to hang up
@@ -36,8 +35,8 @@ class Target(NamedTuple):
     version: str
     encoding: str
     if_ready: bool  # the caller has another replica to try
-    reply_to: Reference | None
-    request_in: Reference | None
+    reply_to: tuple[int, int, str] | None
+    request_in: tuple[int, int, str] | None
     request_size: int
 
 
@@ -53,8 +52,8 @@ def read_target(meta: bytes) -> Target:
             typed(fields, "version", str) or "",
             typed(fields, "encoding", str) or calls.MESSAGE,
             bool(typed(fields, "if_ready", bool)),
-            reference_in(fields, "reply_to"),
-            reference_in(fields, "request_in"),
+            _plain(reference_in(fields, "reply_to")),
+            _plain(reference_in(fields, "request_in")),
             typed(fields, "request_size", int) or 0,
         )
         if target.encoding not in (calls.MESSAGE, calls.STREAM, calls.PROTOBUF):
@@ -66,6 +65,11 @@ def read_target(meta: bytes) -> Target:
     if not target.model:
         raise calls.bad_request("Parameter model_name is required.")
     return target
+
+
+def _plain(reference: tuple[int, int, str] | None) -> tuple[int, int, str] | None:
+    """`marshal` takes no named tuple."""
+    return reference and (reference[0], reference[1], reference[2])
 
 
 class DirectConnection(asyncio.BufferedProtocol):
@@ -88,6 +92,7 @@ class DirectConnection(asyncio.BufferedProtocol):
         others: set[DirectConnection],
     ) -> None:
         self._transport = transport
+        self._abort = transport.abort
         self._models = models
         self._keys = keys
         self._key = key
@@ -124,17 +129,22 @@ class DirectConnection(asyncio.BufferedProtocol):
         try:
             if self._job:
                 raise DecodeError("a second call came before the first was answered")
-            frame = self._reader.advance(count)
-            if frame and self._reader.buffered:
-                raise DecodeError("a second call came with the first")
+            if whole := self._reader.take_whole(count):
+                kind, meta, body, seconds = whole
+                self._check(kind, len(body), seconds)
+                self._start(meta, body, len(body), seconds)
+            elif frame := self._reader.advance(count):
+                if self._reader.buffered:
+                    raise DecodeError("a second call came with the first")
+                arrived, self._arriving = self._arriving, None
+                assert arrived
+                self._end_upload()
+                self._start(frame[0].meta, arrived, frame[0].size, frame[0].seconds)
+            else:
+                self._note_upload()
         except (DecodeError, Failure) as error:
             self._fail(error if isinstance(error, Failure) else calls.bad_request(str(error)))
             self._close()
-            return
-        if frame:
-            self._start(frame[0])
-        else:
-            self._note_upload()
 
     def pause_writing(self) -> None:
         self._is_paused = True
@@ -151,11 +161,14 @@ class DirectConnection(asyncio.BufferedProtocol):
         self._timer.cancel()
         self._drop_call()
 
-    def _allocate(self, head: frames.Head) -> memoryview | None:
-        if head.kind != frames.CALL or math.isnan(head.seconds):
+    def _check(self, kind: int, size: int, seconds: float) -> None:
+        if kind != frames.CALL or math.isnan(seconds):
             raise DecodeError("expected the frame of a call")
-        if head.size > self._models.max_request:
+        if size > self._models.max_request:
             raise calls.too_large("request", self._models.max_request)
+
+    def _allocate(self, head: frames.Head) -> memoryview | None:
+        self._check(head.kind, head.size, head.seconds)
         self._arriving = body = Body(head.size)
         return body.view
 
@@ -171,34 +184,42 @@ class DirectConnection(asyncio.BufferedProtocol):
             self._models.transfers.discard(self._upload)
             self._upload = None
 
-    def _start(self, head: frames.Head) -> None:
-        self._end_upload()
+    def _start(
+        self, meta: bytes, body: Body | bytes | link.Place, size: int, seconds: float
+    ) -> None:
         if not self._keys.allows(INFERENCE, self._key):  # the caller will connect with its new key
             self._close()
             return
-        body, self._arriving = self._arriving, None
-        assert body
         models = self._models
         try:
-            name, number, encoding, if_ready, reply_to, request_in, size = read_target(head.meta)
+            name, number, encoding, if_ready, reply_to, request_in, size_there = read_target(meta)
             if (reply_to or request_in) and not self._shares:
                 raise calls.bad_request("this connection was opened without shared memory")
-            if size > models.max_request:
-                raise calls.too_large("request", models.max_request)
+            if request_in:
+                size = size_there
+                body = (*request_in, size)
+                self._check(frames.CALL, size, seconds)
             if if_ready and not models.find(name, number).is_ready:
                 raise calls.still_loading(name)
-            version = models.admit(name, number, size or head.size)
+            version = models.admit(name, number, size)
         except Failure as failure:
-            body.release()
             self._fail(failure)
             self._end_call()
             return
-        call = Call(name, number, encoding, (), {}, "", time.monotonic() + head.seconds)
-        request = (*request_in, size) if request_in else body
-        job = Job(call, "direct", request, models.transfers, self._write, self._transport.abort)
+        deadline, transfers = time.monotonic() + seconds, models.transfers
+        job = Job(encoding, deadline, "direct", body, size, transfers, self._write, self._abort)
         job.reply_to = reply_to
+        if encoding != calls.STREAM and not request_in:
+            job.reply_at_once = self._reply_at_once
         self._job = job
         version.submit(job)
+
+    def _reply_at_once(self, body: bytes, trailer: bytes) -> None:
+        if not self._transport.is_closing():
+            head = frames.head(frames.REPLY, len(body) + len(trailer))
+            self._transport.write(head + body + trailer)
+            self._is_answered = True
+            self._write()
 
     def _write(self) -> None:
         while self._job and not self._transport.is_closing():

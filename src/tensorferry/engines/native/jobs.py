@@ -6,18 +6,19 @@ import collections
 import itertools
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from tensorferry.front.transfers import Transfer, Transfers
 from tensorferry.protocol import calls, link
-from tensorferry.protocol.calls import Call, Failure, Response
+from tensorferry.protocol.calls import Failure, Response
 from tensorferry.protocol.pool import Pool
-from tensorferry.protocol.segments import SHARE_FROM_BYTES, Reference, Segment, data_of
+from tensorferry.protocol.segments import SHARE_FROM_BYTES, Segment
 from tensorferry.wire.memory import aligned_empty
 
 _ID_START = str(uuid.uuid4())[:24]
-_numbers = itertools.count(1)
+_ids = map(f"{_ID_START}{{:012x}}".format, itertools.count(1))
+_direct_ids = map("direct-".__add__, _ids)
 _pool = Pool(lazy=True)  # so that a size which a caller only claims takes no memory
 
 
@@ -32,7 +33,7 @@ class Body:
             return
         try:
             self.segment = _pool.take(size)
-            self.view = data_of(self.segment.mapping).data[:size]
+            self.view = self.segment.data[:size]
         except OSError:  # it then crosses the worker's socket
             self.view = aligned_empty(size).data
 
@@ -57,41 +58,49 @@ class Job:
     """A protocol gives `wake`, which is called for each new response, and `hang_up`."""
 
     holder: Holder | None = None
-    reply_to: Reference | None = None  # the caller's own segment for its reply
+    reply_to: tuple[int, int, str] | None = None  # the caller's own segment for its reply
+    http: tuple[Mapping[str, str], str] | None = None  # its headers and query
+    # A short cut for a small final reply: it takes the body and the trailer, and ends the call.
+    reply_at_once: Callable[[bytes, bytes], object] | None = None
     is_request_kept = False  # the model may still use the request's memory
     is_stream = False
     is_closed = False
     is_paused = False
     has_ended = False  # no more responses will come
     started_at = 0.0
+    unread: Transfer | None = None  # only for a large reply or a stream
+    _taken_bytes = 0  # of the response that the protocol is sending
 
     def __init__(
         self,
-        call: Call,
+        encoding: str,
+        deadline: float,
         path: str,
-        body: Body | link.Place,
+        body: Body | bytes | link.Place,
+        size: int,
         transfers: Transfers,
         wake: Callable[[], object],
         hang_up: Callable[[], object],
     ) -> None:
-        self.call = call
+        self.encoding = encoding
+        self._deadline = deadline
         self.path = path  # how the call came, for the metrics
-        self.id = f"{'direct-' if path == 'direct' else ''}{_ID_START}{next(_numbers):012x}"
-        self.body: Body | link.Place | None = body
-        self.size = len(body.view) if isinstance(body, Body) else body[3]
+        self.id = next(_direct_ids if path == "direct" else _ids)
+        self.body: Body | bytes | link.Place | None = body
+        self.size = size
         self.queued_at = time.monotonic()
         self._transfers = transfers
         self._wake = wake
         self._hang_up = hang_up
         self._responses: collections.deque[tuple[Response | Failure, int]] = collections.deque()
-        self._taken_bytes = 0  # of the response that the protocol is sending
-        self.unread: Transfer | None = None  # only for a large reply or a stream
 
     def put(self, response: Response | Failure, most_unread: int = 0) -> None:
         if self.has_ended:
             return
         self.has_ended = isinstance(response, Failure) or response.is_final
-        self.is_stream |= not self.has_ended
+        if not self.has_ended:
+            self.is_stream = True
+            self.reply_at_once = None  # its last response has to come after the others
         if self.is_closed:
             return
         size = 0 if isinstance(response, Failure) else _memory_for(response)
@@ -127,6 +136,7 @@ class Job:
         self.is_closed = True
         self._responses.clear()
         self._wake = self._hang_up = _nothing
+        self.reply_at_once = None
         if self.unread:
             self._transfers.discard(self.unread)
         if self.holder:
@@ -138,11 +148,16 @@ class Job:
         self.body = None
 
     def for_worker(self, shares: bool) -> tuple[Any, ...]:
-        call, body = self.call, self.body
-        place = body.for_worker(shares) if isinstance(body, Body) else body
-        reply_to = self.reply_to and tuple(self.reply_to)
-        about = call.encoding, call.headers, call.query, call.deadline, self.queued_at
-        return place, self.id, *about, reply_to
+        body = self.body.for_worker(shares) if type(self.body) is Body else self.body
+        return (
+            body,
+            self.id,
+            self.encoding,
+            self._deadline,
+            self.queued_at,
+            self.reply_to,
+            self.http,
+        )
 
     def _set_paused(self, is_paused: bool) -> None:
         if self.holder and is_paused != self.is_paused and not self.has_ended:

@@ -14,7 +14,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Metric, generate_latest
 
 from tensorferry.engines.native.jobs import Job
-from tensorferry.protocol.calls import Failure, Response
+from tensorferry.protocol.calls import Failure
 from tensorferry.protocol.clocks import BUCKETS, STAGES
 from tensorferry.protocol.failures import HTTP_STATUS
 
@@ -52,12 +52,14 @@ class Tally:
         self.add_handler_metrics = handler_metrics.add
         self._earlier: collections.deque[tuple[float, Mapping[Any, float]]] = collections.deque()
 
-    def count(self, job: Job, reply: Response, counts: Sequence[Any] | None, now: float) -> None:
+    def count(
+        self, job: Job, body: Any, status: int, counts: Sequence[Any] | None, now: float
+    ) -> None:
         """`counts` are a TensorHandler's own."""
         sums = self.sums
         if counts is None:
-            outcome = "answered" if reply.status < 400 else _code_of(reply.status)
-            received, sent = job.size, reply.body if type(reply.body) is int else len(reply.body)
+            outcome = "answered" if status < 400 else _code_of(status)
+            received, sent = job.size, body if type(body) is int else len(body)
         else:
             outcome, received, sent, batch_size, decode, forward, encode = counts
             if outcome == "probe":

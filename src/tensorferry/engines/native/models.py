@@ -93,8 +93,10 @@ class Models:
             await asyncio.to_thread(_join, call.body, body.view)
         call, arrived = call._replace(body=()), asyncio.Event()
         path = "http" if call.encoding == calls.HTTP else "grpc"
-        job = Job(call, path, body, self.transfers, arrived.set, task.cancel)
-        del body  # the job frees it as soon as the worker is done
+        about = call.encoding, call.deadline, path, body, size
+        job = Job(*about, self.transfers, arrived.set, task.cancel)
+        job.http = call.headers, call.query
+        del body, about  # the job frees it as soon as the worker is done
         self.admit(call.model, call.version, size).submit(job)
         try:
             while True:

@@ -193,7 +193,7 @@ class Version:
             batch = [queue.popleft()]
             # TorchServe gives a request for a description a batch of its own.
             while queue and len(batch) < model.batch_size:
-                if calls.DESCRIBE in (batch[0].call.encoding, queue[0].call.encoding):
+                if calls.DESCRIBE in (batch[0].encoding, queue[0].encoding):
                     break
                 batch.append(queue.popleft())
             for job in batch:

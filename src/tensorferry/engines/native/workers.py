@@ -24,7 +24,7 @@ from tensorferry.errors import printable
 from tensorferry.protocol import calls, link
 from tensorferry.protocol.attachments import Attachments
 from tensorferry.protocol.calls import Failure, Model, Response
-from tensorferry.protocol.segments import Reference, data_of
+from tensorferry.protocol.segments import SHARE_FROM_BYTES, data_of
 
 _MAX_LINE_BYTES = 2**16
 _attachments = Attachments()
@@ -96,16 +96,18 @@ class Worker(asyncio.Protocol):
         return self._batches > 0
 
     def run(self, jobs: Sequence[Job]) -> None:
-        now = self.active_at = time.monotonic()
         self._batches += 1
+        batch = []
         for slot, job in enumerate(jobs, link.BEGUN + 1):
             self._page[slot] = link.WAITING
+            batch.append(job.for_worker(self.facts["shares"]))
+        released = self._released and self._take_released()
+        self._transport.write(link.pack(link.BATCH, released, self._batches % 256, batch))
+        now = self.active_at = time.monotonic()
+        for job in jobs:
             self.batch[job.id] = job
             job.holder = self
             job.started_at = now
-        shares = self.facts["shares"]
-        batch = [job.for_worker(shares) for job in jobs]
-        self._transport.write(link.pack(link.BATCH, self._take_released(), batch))
 
     def tell(self, job: Job, state: int) -> None:
         self._page[link.BEGUN + 1 + list(self.batch).index(job.id)] = state
@@ -155,26 +157,23 @@ class Worker(asyncio.Protocol):
 
     def connection_made(self, transport: Any) -> None:
         self._transport = transport
+        transport.set_write_buffer_limits(0)  # or uvloop delays a write until its next turn
         transport.write(link.pack(link.LOAD, self._load))
 
     def data_received(self, data: bytes) -> None:
+        size = int.from_bytes(data[: link.LENGTH_BYTES], "little")
+        if not self._unread and len(data) == link.LENGTH_BYTES + size:  # the usual case
+            self._handle(*link.unpack(data[link.LENGTH_BYTES :]))
+            return
         unread = self._unread
         unread += data
-        while len(unread) >= link.LENGTH.size:
-            end = link.LENGTH.size + link.LENGTH.unpack_from(unread)[0]
+        while len(unread) >= link.LENGTH_BYTES:
+            end = link.LENGTH_BYTES + int.from_bytes(unread[: link.LENGTH_BYTES], "little")
             if len(unread) < end:
                 return
-            kind, *parts = link.unpack(unread[link.LENGTH.size : end])
+            message = link.unpack(unread[link.LENGTH_BYTES : end])
             del unread[:end]
-            if kind == link.RESPONSES:
-                self._deliver(*parts)
-            elif kind == link.READY:
-                self._read_output()
-                self.is_ready = True
-                [self.facts] = parts
-                self._owner.worker_is_free(self)
-            else:
-                [self.error] = parts
+            self._handle(*message)
 
     def connection_lost(self, error: Exception | None) -> None:
         self._is_disconnected = True
@@ -204,47 +203,63 @@ class Worker(asyncio.Protocol):
         del self._released[: len(released)]
         return released
 
+    def _handle(self, kind: str, *parts: Any) -> None:
+        if kind == link.RESPONSES:
+            self._deliver(*parts)
+        elif kind == link.READY:
+            self._read_output()
+            self.is_ready = True
+            [self.facts] = parts
+            self._owner.worker_is_free(self)
+        else:
+            [self.error] = parts
+
     def _deliver(self, responses: list[Any], metrics: list[Any], ending: Any) -> None:
+        """`ending` comes with a batch's last responses. Callers come first, and counting last."""
+        jobs, answered = self.batch, []
+        kept, has_lost_device = ending or (jobs, False)
+        for job_id, response, failure, counts in responses:
+            job = jobs[job_id]
+            job.is_request_kept = job_id in kept
+            was_open = not job.has_ended
+            if response is None:
+                self._fail(job, Failure(*failure))
+            elif job.reply_at_once and was_open and _is_small_reply(response):
+                job.has_ended = True
+                job.reply_at_once(response[0], response[4])
+                answered.append((job, response, counts))
+            elif attached := self._attached(response):
+                job.put(attached, self._owner.model.limits.large_response)
+                if attached.is_final and was_open:
+                    answered.append((job, attached, counts))
+            else:
+                self._fail(job, calls.worker_died())
         now = self.active_at = time.monotonic()
-        tally, most_unread = self._owner.tally, self._owner.model.limits.large_response
-        jobs = self.batch
-        if ending:  # first, so that the worker does not wait while the responses are sent
-            kept, has_lost_device = ending
+        if ending:
             self.batch = {}
             self.has_answered = True
             for job in jobs.values():
                 job.holder = None
                 job.is_request_kept = job.id in kept
                 job.release_body()
-        attached = [self._attached(response) for _, response, _, _ in responses]
-        if ending:
             if has_lost_device:
                 self.kill("its device failed")
             self._owner.worker_is_free(self)
-        for (job_id, _, failure, counts), response in zip(responses, attached):
-            job = jobs[job_id]
-            job.is_request_kept |= not ending
-            if response is None:
-                self._fail(job, Failure(*failure) if failure else calls.worker_died())
-                continue
-            was_open = not job.has_ended
-            job.put(response, most_unread)
-            if response.is_final and was_open:
-                tally.count(job, response, counts, now)
+        for job, response, counts in answered:
+            self._owner.tally.count(job, response[0], response[1], counts, now)
         if metrics:
-            tally.add_handler_metrics(metrics)
+            self._owner.tally.add_handler_metrics(metrics)
 
-    def _attached(self, fields: tuple[Any, ...] | None) -> Response | None:
+    def _attached(self, fields: tuple[Any, ...]) -> Response | None:
         """The worker gets its segment back once the last view of the body is gone."""
-        if fields is None or type(fields[0]) is not tuple:
-            return fields and Response(*fields)  # type: ignore[return-value]
-        pid, descriptor, secret, size = fields[0]
-        if not (mapping := _attachments.get(Reference(pid, descriptor, secret))):
-            self._released.append(descriptor)
+        if type(place := fields[0]) is not tuple:
+            return Response(*fields)
+        if not (mapping := _attachments.get(place[:3])):
+            self._released.append(place[1])
             return None
         memory = data_of(mapping)
-        weakref.finalize(memory, self._released.append, descriptor)
-        return Response(memory.data[:size], *fields[1:])
+        weakref.finalize(memory, self._released.append, place[1])
+        return Response(memory.data[: place[3]], *fields[1:])
 
     def _fail(self, job: Job, failure: Failure) -> None:
         if not job.has_ended:
@@ -273,6 +288,11 @@ class Worker(asyncio.Protocol):
         source = {"source": printable(f"W-{self.id}-{model.name}_{model.version}-stdout")}
         for line in lines:
             _log.info("%s", printable(line.decode(errors="replace")), extra=source)
+
+
+def _is_small_reply(fields: tuple[Any, ...]) -> bool:
+    body, _, _, is_final, _ = fields
+    return is_final and type(body) is bytes and len(body) < SHARE_FROM_BYTES
 
 
 def _why_ended(code: int) -> str:
