@@ -6,7 +6,7 @@ import math
 import sys
 import time
 from bdb import BdbQuit
-from collections.abc import Generator, Hashable
+from collections.abc import Callable, Generator, Hashable
 from typing import Any, NamedTuple, Protocol
 
 from tensorferry.errors import Error, InferenceError, InvalidInput, TooLarge
@@ -50,6 +50,7 @@ class Request:
     alone = False  # run it by itself, as it may have caused a device fault
     max_values: int | None = None  # the most to take from a generator, if not streamed
     deadline = math.inf  # by time.monotonic
+    has_left: Callable[[], bool] | None = None  # whether its caller has hung up
 
     pending = True  # it has no output or error yet
     shape_warning: str | None = None  # reported as the likely cause if the model fails
@@ -83,7 +84,8 @@ class Request:
         self.pending, self.output = False, output
 
     def is_late(self) -> bool:
-        return time.monotonic() > self.deadline
+        """Whether nobody is waiting for its answer any more."""
+        return time.monotonic() > self.deadline or (self.has_left is not None and self.has_left())
 
     def abandon(self) -> None:
         """Drop the work of a caller that has given up."""

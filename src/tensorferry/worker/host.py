@@ -143,8 +143,10 @@ class WorkerHost(BatchHost):
 
 
 def _note_arrival(job: Job, exchange: Exchange, now: float) -> None:
-    if job.deadline < exchange.request.deadline:
-        exchange.request.deadline = job.deadline
+    for request in (exchange.request, *exchange.instances):
+        request.has_left = job.has_left
+        if job.deadline < request.deadline:
+            request.deadline = job.deadline
     if job.queued_at is not None:
         exchange.queue_seconds = now - job.queued_at
 

@@ -69,6 +69,7 @@ class Job:
     has_ended = False  # no more responses will come
     started_at = 0.0
     unread: Transfer | None = None  # only for a large reply or a stream
+    _most_unread = 0  # bytes, beyond which its stream pauses
     _taken_bytes = 0  # of the response that the protocol is sending
 
     def __init__(
@@ -112,6 +113,7 @@ class Job:
             if not self.unread.held:
                 self.unread.moved_at = time.monotonic()
             self.unread.held += size
+            self._most_unread = most_unread
             if self.unread.held > most_unread and not self.has_ended:
                 self._set_paused(True)
         self._wake()
@@ -121,7 +123,7 @@ class Job:
         if self.unread and self._taken_bytes:
             self.unread.held -= self._taken_bytes
             self.unread.moved_at = time.monotonic()
-            self._set_paused(False)
+            self._set_paused(self.unread.held > self._most_unread)
         response, self._taken_bytes = self._responses.popleft() if self._responses else (None, 0)
         return response
 
