@@ -1,4 +1,5 @@
-# make demo          everything, from a fresh clone; its steps are: make archive start predict stop
+# make demo          TorchServe and the native server, from a fresh clone
+#                    its steps on TorchServe are: make archive start predict stop
 # make test          lint and tests; make test-gpu for a GPU's tests and benchmark
 # make test-ray      the tests on a real Ray; make test-cluster for the slow ones, which CI leaves out
 # make test-runtime  the demo and the core tests on Python 3.9 and torch 2.4; needs micromamba
@@ -31,7 +32,7 @@ TORCHSERVE = TMPDIR="$$(readlink .run)" TEMP="$$(readlink .run)" torchserve
 # and spare the JVM its slow optimiser.
 BRIEF_PROCESSES = env -u PYTHONDONTWRITEBYTECODE OMP_NUM_THREADS=1 TENSORFERRY_BRIEF=1 JAVA_TOOL_OPTIONS=-XX:TieredStopAtLevel=1
 
-# The four steps
+# The four steps, on stock TorchServe
 
 archive: build/pose.pt
 	@python scripts/check_store.py pose
@@ -59,11 +60,11 @@ demo: java archive free-ports
 	@$(ARCHIVER) --model-name old_ways --serialized-file build/pose.pt --handler benchmarks/handlers/old_ways.py
 	@scripts/with-server.sh "pose.mar old_ways.mar" "$(MAKE) predict && python -m demo.compare $(ADDRESS)"
 
-dinov2: java .venv/installed-dev free-ports
+dinov2: .venv/installed-dev
 	@python scripts/check_store.py dinov2
 	python -m demo.dinov2 save build/dinov2-small
 	$(ARCHIVER) --model-name dinov2 --extra-files build/dinov2-small --handler handlers/dinov2_handler.py --archive-format zip-store
-	@scripts/with-server.sh dinov2.mar "python -m demo.dinov2 check $(ADDRESS)"
+	python -m demo.dinov2 check model_store/dinov2.mar
 
 build/pose.pt: demo/pose.py .venv/installed
 	@mkdir -p build
@@ -84,11 +85,10 @@ lint: .venv/installed-dev
 OFFLINE_PYTEST = scripts/offline.sh $(BRIEF_PROCESSES) pytest
 
 test-ray: java .venv/installed-dev build/embed.mar
-	$(OFFLINE_PYTEST) -m ray --ignore tests/ray/test_cluster.py tests/hosts tests/ray
+	$(OFFLINE_PYTEST) -m ray --ignore tests/ray/test_cluster.py tests/served tests/hosts tests/cpp tests/ray
 
 test-cluster: .venv/installed-dev
 	$(OFFLINE_PYTEST) tests/ray/test_cluster.py
-	$(OFFLINE_PYTEST) --engine ray @tests/ray/callers.txt
 
 build/embed.mar: handlers/embedding_handler.py handlers/embedding.yaml .venv/installed-dev
 	rm -f $@
@@ -112,7 +112,7 @@ bench: java .venv/installed-dev
 bench-peers: java .venv/installed-dev build/peers/installed
 	python -m benchmarks.peers
 
-soak: java .venv/installed-dev
+soak: .venv/installed-dev
 	python -m benchmarks.soak
 
 FUZZ_SECONDS ?= 600

@@ -15,11 +15,13 @@ from benchmarks.timing import seconds
 from demo.pose import network
 from tensorferry.client.grpc import envelope
 
+WARMUP_CALLS = 300
+
 
 def report(name: str, call: Callable[[], torch.Tensor], size: int, calls: int) -> None:
     torch.testing.assert_close(call(), expected)
     median = statistics.median(seconds(call) for _ in range(calls))
-    print(f"  {name:<24}{median * 1e3:>9.1f} ms{size:>12,} bytes")
+    print(f"  {name:<28}{median * 1e3:>9.1f} ms{size:>12,} bytes")
 
 
 def old_reply(form: bytes) -> bytes:
@@ -46,7 +48,7 @@ with tensorferry.Client(sys.argv[1]) as client, grpc.insecure_channel(sys.argv[1
     print("The network is untrained: its heatmaps have the real size and mean nothing.\n")
 
     print("A whole call, with the upload and the model, and the size of its reply:")
-    for _ in range(300):
+    for _ in range(WARMUP_CALLS):
         client.predict("pose", image)
         old_reply(b"bytes")
     for name, (form, read) in READERS.items():
@@ -54,5 +56,10 @@ with tensorferry.Client(sys.argv[1]) as client, grpc.insecure_channel(sys.argv[1
             calls = 3 if form == b"list" else 100
             report(name, lambda: read(old_reply(form)), len(old_reply(form)), calls)  # noqa: B023
     size = len(tensorferry.encode(heatmaps))
-    report("tensorferry", lambda: client.predict("pose", image), size, 100)
-    print("\n`make bench` times the reply alone, on a warmed server.\n")
+    report("tensorferry, TorchServe", lambda: client.predict("pose", image), size, 100)
+
+with tensorferry.serve("model_store/pose.mar") as server, server.client(direct=True) as client:
+    for _ in range(WARMUP_CALLS):
+        client.predict("pose", image)
+    report("tensorferry, native server", lambda: client.predict("pose", image), size, 100)
+print("\nAll but the last ran on stock TorchServe. `make bench` times the reply alone.\n")

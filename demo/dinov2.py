@@ -1,4 +1,4 @@
-"""`save FOLDER` downloads facebook/dinov2-small; `check ADDRESS` compares it served and local."""
+"""`save FOLDER` downloads facebook/dinov2-small; `check ARCHIVE` compares it served and local."""
 
 import sys
 
@@ -22,8 +22,7 @@ if sys.argv[1] == "save":
 
 # The US Navy's portrait of Grace Hopper, in the public domain, which Matplotlib ships.
 photograph = Image.open(matplotlib.cbook.get_sample_data("grace_hopper.jpg", asfileobj=False))
-with tensorferry.Client(sys.argv[2]) as client:
-    client.wait_ready("dinov2")
+with tensorferry.serve(sys.argv[2]) as server, server.client() as client:
     served = client.predict("dinov2", np.asarray(photograph))
 
 with torch.inference_mode():

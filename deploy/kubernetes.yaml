@@ -1,4 +1,6 @@
-# Replicas of the model "pose". Callers use tensorferry.Client("pose:7070").
+# Replicas of the model "pose". Callers use tensorferry.Client("pose:7070"), and get the same Secret
+# as TENSORFERRY_KEY. Make it first:
+#     kubectl create secret generic pose-key --from-literal=key="$(openssl rand -hex 32)"
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -24,49 +26,36 @@ spec:
       containers:
         - name: server
           image: pose:1.0
-          # One worker for each pod, or a healthy worker could answer the probes for a lost one.
           args:
             - serve
             - /models
+            - --host=0.0.0.0
             - --port=7070
-            - --set=grpc_inference_address=0.0.0.0
+            # A file, not a variable, so that a changed Secret takes effect without a restart.
+            - --key-file=/keys/key
             - --set=metrics_address=http://0.0.0.0:8082
-            # Each replica would make keys of its own. The NetworkPolicy guards the port instead.
-            - --set=disable_token_authorization=true
-            # gRPC resolves a name again only when a connection ends, so this finds new replicas.
-            - --set=grpc_inference_max_connection_age_ms=60000
-            # Callers then send their tensors straight to the worker. One port for each worker.
-            - --direct-ports=7100
-            # Shared memory helps only callers inside this container, and there are none.
-            - --no-shared-memory
           ports:
-            - {name: grpc, containerPort: 7070}
-            - {name: direct, containerPort: 7100}
+            - {name: calls, containerPort: 7070}
             - {name: metrics, containerPort: 8082}
           resources:
             requests: {cpu: "2", memory: 4Gi}
             limits: {cpu: "2", memory: 4Gi}  # torch's threads follow this CPU limit
-          # A probe waits in the model's queue, so its timeout has to allow for a full queue.
           startupProbe:
-            exec:
-              command: [tensorferry, health, pose, --address=localhost:7070, --timeout=10]
-            timeoutSeconds: 15
-            periodSeconds: 5
-            failureThreshold: 360
+            httpGet: {path: /v2/health/ready, port: calls}
+            periodSeconds: 2
+            failureThreshold: 900
           readinessProbe:
-            exec:
-              command: [tensorferry, health, pose, --address=localhost:7070, --timeout=10]
-            timeoutSeconds: 15
-            periodSeconds: 10
+            httpGet: {path: /v2/health/ready, port: calls}
+            timeoutSeconds: 5
+            periodSeconds: 5
             failureThreshold: 2
-          livenessProbe:
-            exec:
-              command: [tensorferry, health, pose, --address=localhost:7070, --timeout=30]
-            timeoutSeconds: 35
-            periodSeconds: 30
-            failureThreshold: 4
+          livenessProbe:  # the server replaces a dead or hung worker by itself
+            httpGet: {path: /v2/health/live, port: calls}
+            timeoutSeconds: 5
+            periodSeconds: 10
+            failureThreshold: 6
           lifecycle:
-            preStop:  # until the pod has left DNS
+            preStop:  # until the Service sends the pod no new connections
               exec:
                 command: [sleep, "15"]
           securityContext:
@@ -75,19 +64,20 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: scratch, mountPath: /tmp}
+            - {name: key, mountPath: /keys, readOnly: true}
       volumes:
         - {name: scratch, emptyDir: {}}
+        - {name: key, secret: {secretName: pose-key}}
 ---
-# Headless, so that DNS lists every ready pod. One virtual IP would pin a client to one pod.
+# It spreads connections. The server ends each after a minute, so new pods get their share.
 apiVersion: v1
 kind: Service
 metadata:
   name: pose
 spec:
-  clusterIP: None
   selector: {app: pose}
   ports:
-    - {name: grpc, port: 7070, targetPort: grpc}
+    - {name: calls, port: 7070, targetPort: calls, appProtocol: tcp}
 ---
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
@@ -112,7 +102,7 @@ spec:
   selector:
     matchLabels: {app: pose}
 ---
-# The only access control here. It does nothing unless the cluster's network plugin enforces it.
+# A second guard, beside the key. It does nothing unless the cluster's network plugin enforces it.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -126,8 +116,7 @@ spec:
         - podSelector:
             matchLabels: {calls-pose: "true"}
       ports:
-        - port: grpc
-        - port: direct
+        - port: calls
     - from:
         - namespaceSelector:
             matchLabels: {kubernetes.io/metadata.name: monitoring}

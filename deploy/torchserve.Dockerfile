@@ -1,5 +1,5 @@
 # Serves the archives in model_store/ on TorchServe's own image, with its Python 3.9 and torch 2.4.
-# From the repository's root:
+# It has Java, for the archives and settings that need TorchServe. From the repository's root:
 #     docker build --file deploy/torchserve.Dockerfile --tag pose:1.0 .
 ARG BASE=pytorch/torchserve:0.12.0-cpu
 FROM ${BASE}
@@ -14,7 +14,7 @@ RUN pip install --no-cache-dir "/source${EXTRAS}" "numpy<2"
 
 COPY --chown=model-server model_store/*.mar /home/model-server/model-store/
 
-EXPOSE 7070 7100-7115
+EXPOSE 7070
 # The image's own entrypoint turns keys off, and opens the management ports to the network.
 ENTRYPOINT ["tensorferry"]
-CMD ["serve", "/home/model-server/model-store", "--port=7070", "--set=grpc_inference_address=0.0.0.0", "--direct-ports=7100-7115"]
+CMD ["serve", "/home/model-server/model-store", "--host=0.0.0.0", "--port=7070"]

@@ -1,16 +1,18 @@
 """The manifests against Kubernetes' schemas, and their commands against a real server."""
 
+import json
 import re
 import subprocess
-import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 
+import kubernetes_validate
 import pytest
 import yaml
+from click.testing import CliRunner
 
 import tensorferry
 from benchmarks.archiver import archive
+from tensorferry.cli import main
 from tests.packed.test_serve import CLI, free_port
 from tests.paths import PROBE, ROOT
 from tests.served.helpers import eventually, http
@@ -18,45 +20,91 @@ from tests.served.helpers import eventually, http
 DEPLOY = ROOT / "deploy"
 
 
-def is_valid(path):
-    command = [sys.executable, "-m", "kubernetes_validate", "--strict", path]
-    run = subprocess.run(command, capture_output=True, text=True)
-    count = len(list(yaml.safe_load_all(path.read_text())))
-    return run.returncode == 0 and (run.stdout + run.stderr).count(" passed for ") == count
+def validate(text):
+    for resource in yaml.safe_load_all(text):
+        kubernetes_validate.validate(resource, kubernetes_validate.latest_version(), strict=True)
 
 
 @pytest.mark.parametrize("name", ["kubernetes.yaml", "gpu-patch.yaml"])
-def test_the_manifests_fit_the_schemas(name, tmp_path):
-    assert is_valid(DEPLOY / name)
-    (tmp_path / name).write_text((DEPLOY / name).read_text().replace("maxSurge", "maxSurg"))
-    assert not is_valid(tmp_path / name)
+def test_the_manifests_fit_the_schemas(name):
+    text = (DEPLOY / name).read_text()
+    validate(text)
+    with pytest.raises(kubernetes_validate.ValidationError):
+        validate(text.replace("maxSurge", "maxSurg"))
 
 
-def test_the_pods_commands_serve_probe_and_drain(tmp_path):
-    grpc_port, metrics_port = free_port(), free_port()
+@pytest.mark.parametrize("name", ["Dockerfile", "torchserve.Dockerfile"])
+def test_an_image_serves_on_the_one_port_that_it_exposes(name, tmp_path):
+    text = (DEPLOY / name).read_text()
+    command, _, *words = json.loads(re.search(r"(?m)^CMD (.*)", text)[1])
+    given = main.commands[command].make_context(command, [str(tmp_path), *words]).params
+    assert given["host"] == "0.0.0.0"
+    assert re.findall(r"(?m)^EXPOSE (.*)", text) == [str(given["port"])]
+
+
+def mount_secret(folder, key):
+    """As the kubelet does: the file is a link, through a link that each update replaces."""
+    (folder / f"..{key}").mkdir(parents=True)
+    (folder / f"..{key}" / "key").write_text(key)
+    (folder / "..new").symlink_to(f"..{key}")
+    (folder / "..new").replace(folder / "..data")
+    if not (folder / "key").exists():
+        (folder / "key").symlink_to("..data/key")
+
+
+def test_the_pod_serves_answers_its_probes_follows_its_secret_and_drains(tmp_path):
     text = (DEPLOY / "kubernetes.yaml").read_text().replace("0.0.0.0", "127.0.0.1")
-    text = re.sub("7070", str(grpc_port), text.replace("8082", str(metrics_port)))
-    deployment = next(yaml.safe_load_all(text.replace("- /models", f"- {tmp_path}")))
+    free = {usual: str(free_port()) for usual in ("7070", "8082")}
+    text = re.sub("7070|8082", lambda usual: free[usual[0]], text)
+    text = re.sub(r"(?<=[ =])/(models|keys)", rf"{tmp_path}/\1", text)
+    deployment = next(yaml.safe_load_all(text))
     [container] = deployment["spec"]["template"]["spec"]["containers"]
-    archive(tmp_path, "pose", PROBE)
+    ports = {port["name"]: port["containerPort"] for port in container["ports"]}
+    assert str(tmp_path / "keys") in [mount["mountPath"] for mount in container["volumeMounts"]]
+    (tmp_path / "models").mkdir()
+    archive(tmp_path / "models", "pose", PROBE)
+    mount_secret(tmp_path / "keys", "first")
 
     def passes(probe):
-        return subprocess.run([*CLI, *container[probe]["exec"]["command"][1:]]).returncode == 0
+        asked = container[probe]["httpGet"]
+        try:
+            return http(f"http://127.0.0.1:{ports[asked['port']]}{asked['path']}", "")[0] == 200
+        except OSError:
+            return False
 
+    def queued():
+        printed = CliRunner().invoke(main, ["status", "--json", "--address", address]).output
+        return json.loads(printed)["pose"]["versions"]["1.0"]["queued"]
+
+    address, go = f"localhost:{ports['calls']}", tmp_path / "go"
     assert not passes("startupProbe")
     with (
-        subprocess.Popen([*CLI, *container["args"]], stdout=subprocess.PIPE, text=True) as pod,
-        tensorferry.Client(f"localhost:{grpc_port}", retries=0) as client,
+        subprocess.Popen([*CLI, *container["args"]]) as pod,
+        tensorferry.Client(address, token="first") as old,
+        tensorferry.Client(address, token="second", retries=0, timeout=120) as new,
         ThreadPoolExecutor(3) as pool,
     ):
         try:
-            assert pod.stdout.readline().startswith("Ready")
-            assert all(map(passes, ["startupProbe", "readinessProbe", "livenessProbe"]))
-            metrics = f"http://127.0.0.1:{metrics_port}/metrics"
-            assert eventually(lambda: b"tensorferry_errors_total" in http(metrics, "")[2])
-            calls = [pool.submit(client.predict, "pose", ("fill", (1, n, 1))) for n in range(3)]
-            time.sleep(0.7)
-        finally:
+            assert eventually(lambda: passes("startupProbe"), 120)
+            assert passes("readinessProbe")
+            assert passes("livenessProbe")
+            metrics = http(f"http://127.0.0.1:{ports['metrics']}/metrics", "")[2]
+            assert b"tensorferry_errors_total" in metrics
+            assert old.predict("pose", ("echo", 1)) == 1
+
+            mount_secret(tmp_path / "keys", "second")
+            assert new.predict("pose", ("echo", 2)) == 2
+            with pytest.raises(tensorferry.Unauthorized):
+                old.predict("pose", ("echo", 3))
+
+            calls = [pool.submit(new.predict, "pose", ("await_file", str(go))) for _ in range(3)]
+            assert eventually(lambda: queued() == 2)
             pod.terminate()
-        assert [call.result() for call in calls] == [0, 1, 2]
+            assert eventually(lambda: not passes("readinessProbe"))
+        except BaseException:
+            pod.terminate()
+            raise
+        finally:
+            go.touch()
+        assert [call.result() for call in calls] == [None] * 3
     assert pod.returncode == 0

@@ -1,3 +1,4 @@
+import functools
 import subprocess
 import sys
 from pathlib import Path
@@ -7,6 +8,7 @@ import pytest
 import tensorferry
 
 
+@functools.cache
 def modules_after(code, cwd=None):
     script = f"{code}\nimport sys\nprint(*sys.modules)"
     return set(subprocess.check_output([sys.executable, "-c", script], text=True, cwd=cwd).split())

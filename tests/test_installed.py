@@ -8,7 +8,6 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import pytest
 import torch
 
 from demo.pose import network
@@ -26,46 +25,41 @@ def installed(folder, source):
     """A venv with tensorferry from `source`, and with this one's other packages."""
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
     [site] = folder.glob("lib/*/site-packages")
-    install = [
-        "-m",
-        "pip",
-        "--python",
-        folder / "bin" / "python",
-        "install",
-        "--quiet",
-        "--no-deps",
-    ]
-    subprocess.run([sys.executable, *install, source], check=True)
+    pip = [sys.executable, "-m", "pip", "--python", folder / "bin" / "python"]
+    subprocess.run([*pip, "install", "--quiet", "--no-deps", "--no-compile", source], check=True)
     # That folder's own .pth files, which lead to the checkout, are not followed.
     (site / "others.pth").write_text(str(Path(torch.__file__).parents[1]))
     return folder / "bin" / "tensorferry"
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_readmes_commands_work_installed_outside_the_checkout(source, pose_file, tmp_path):
+def files_of(command):
+    [package] = command.parents[1].glob("lib/*/site-packages/tensorferry")
+    paths = (path for path in package.rglob("*") if path.is_file())
+    return {path.relative_to(package): path.read_bytes() for path in paths}
+
+
+def test_the_readmes_commands_work_installed_outside_the_checkout_without_java(pose_file, tmp_path):
     project, work = tmp_path / "project", tmp_path / "my work"
-    shutil.copytree(ROOT / "src", project / "src", symlinks=True)
+    shutil.copytree(ROOT / "src", project / "src", symlinks=True, ignore=lambda *_: ["__pycache__"])
     for name in ("pyproject.toml", "README.md", "LICENSE", "config.properties", "log4j2.xml"):
         shutil.copy(ROOT / name, project)
-    if source == "wheel":  # by way of the sdist, as releases are built
-        subprocess.run([sys.executable, "-m", "build", "--no-isolation", project], check=True)
-        command = installed(tmp_path / "venv", *project.glob("dist/*.whl"))
-    else:
-        for words in ("init -q", "add .", "-c user.name=test -c user.email= commit -qm test"):
-            subprocess.run(["git", *words.split()], cwd=project, check=True)
-        command = installed(tmp_path / "venv", f"git+{project.as_uri()}")
+    for words in ("init -q", "add .", "-c user.name=test -c user.email= commit -qm test"):
+        subprocess.run(["git", *words.split()], cwd=project, check=True)
+    from_git = installed(tmp_path / "other", f"git+{project.as_uri()}")
+    # By way of the sdist, as releases are built.
+    subprocess.run([sys.executable, "-m", "build", "--no-isolation", project], check=True)
+    command = installed(tmp_path / "venv", *project.glob("dist/*.whl"))
     shutil.rmtree(project)
+    assert files_of(from_git) == files_of(command)
+    subprocess.run([from_git, "--version"], check=True)
 
     work.mkdir()
     shutil.copy(pose_file, work / "model.pt")
     handler, caller = blocks(ROOT / "README.md", "python")
     (work / "pose_handler.py").write_text(handler)
     pack, serve = commands(ROOT / "README.md")
-    here = {
-        "cwd": work,
-        "text": True,
-        "env": {k: v for k, v in os.environ.items() if k != "PYTHONPATH"},
-    }
+    kept = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "JAVA_HOME")}
+    here = {"cwd": work, "text": True, "env": kept | {"PATH": str(command.parent)}}
     origin = [command.with_name("python"), "-c", "import tensorferry; print(tensorferry.__file__)"]
     assert subprocess.check_output(origin, **here).startswith(str(tmp_path / "venv"))
     subprocess.run([command, *pack], check=True, **here)

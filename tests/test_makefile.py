@@ -37,6 +37,13 @@ def project(tmp_path):
     make(folder, "stop")
 
 
+@pytest.fixture
+def with_model(project, pose_file):
+    """Saves make the seconds of building it."""
+    (project / "build").mkdir()
+    shutil.copy(pose_file, project / "build" / "pose.pt")
+
+
 def make(project, *targets):
     return subprocess.run(["make", *targets], cwd=project, capture_output=True, text=True)
 
@@ -65,6 +72,7 @@ def test_the_steps_one_by_one(project):
     assert not (project / "key_file.json").exists()
 
 
+@pytest.mark.usefixtures("with_model")
 def test_the_archiver_replaces_no_other_version(project):
     other = project / "model_store" / "pose.mar"
     archive(project, "pose", TENSOR_HANDLER, "2.0").rename(other)
@@ -72,6 +80,7 @@ def test_the_archiver_replaces_no_other_version(project):
     assert read_archive(other).version == "2.0"
 
 
+@pytest.mark.usefixtures("with_model")
 def test_a_failing_demo_stops_its_server(project):
     (project / "client" / "predict.py").write_text("raise SystemExit('no luck')")
     run = make(project, "demo")
@@ -80,6 +89,7 @@ def test_a_failing_demo_stops_its_server(project):
     assert eventually(lambda: not server_processes(project))
 
 
+@pytest.mark.usefixtures("with_model")
 def test_ctrl_c_stops_the_demos_server(project):
     with subprocess.Popen(
         [*WITH_DEFAULT_SIGNALS, "make", "demo"],

@@ -1,4 +1,4 @@
-"""What is promised for good. Add to tests/data/public-api.txt; never change or drop a line."""
+"""What is promised. Add to tests/data/public-api.txt; to change a line is a break to announce."""
 
 import dataclasses
 import inspect

@@ -16,9 +16,8 @@ FOLDERS = {
     "bounded": ROOT / "tests" / "data" / "release-0.2",
 }
 X = {"dtype": "float32", "shape": ["batch", 4]}
-either_handler = pytest.mark.parametrize(
-    "version", ["1.0", "2.0"], ids=["its own handler", "this handler"]
-)
+# On TorchServe, version 1.0 runs the tensorferry that it carries, and 2.0 runs this one.
+VERSIONS = {"native": ["1.0"], "torchserve": ["1.0", "2.0"]}
 
 
 def payload(model, name):
@@ -33,47 +32,48 @@ def test_its_payloads_and_archive_open(model, spec):
     assert archive.signature["inputs"] == {"x": spec}
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    """Each archive as it is, and as version 2.0 without the tensorferry that it carries."""
+@pytest.fixture(scope="module", params=VERSIONS)
+def server(request, tmp_path_factory):
     store = tmp_path_factory.mktemp("store")
     for model, folder in FOLDERS.items():
         shutil.copy(folder / f"{model}.mar", store)
-        with (
-            zipfile.ZipFile(folder / f"{model}.mar") as old,
-            zipfile.ZipFile(store / f"{model}-2.mar", "w") as new,
-        ):
-            for name in old.namelist():
-                if name.startswith("MAR-INF/"):
-                    new.writestr(name, old.read(name).replace(b'"1.0"', b'"2.0"'))
-                elif not name.startswith("tensorferry/"):
-                    new.writestr(name, old.read(name))
-    with tensorferry.serve(store) as running:
+        if "2.0" in VERSIONS[request.param]:
+            copy_without_tensorferry(folder / f"{model}.mar", store / f"{model}-2.mar")
+    with tensorferry.serve(store, engine=request.param) as running:
         yield running
 
 
-@either_handler
+def copy_without_tensorferry(source, target):
+    with zipfile.ZipFile(source) as old, zipfile.ZipFile(target, "w") as new:
+        for name in old.namelist():
+            if name.startswith("MAR-INF/"):
+                new.writestr(name, old.read(name).replace(b'"1.0"', b'"2.0"'))
+            elif not name.startswith("tensorferry/"):
+                new.writestr(name, old.read(name))
+
+
 @pytest.mark.parametrize("model", FOLDERS)
 @pytest.mark.parametrize("shared_memory", [True, False])
-def test_its_archive_answers_this_client(server, model, version, shared_memory):
+@pytest.mark.parametrize("direct", [None, False])
+def test_its_archive_answers_this_client(server, model, shared_memory, direct):
     x, expected = payload(model, "request")["x"], payload(model, "reply")
-    with server.client(shared_memory=shared_memory) as client:
-        assert client.signature(model, version=version).inputs["x"].shape == ("batch", 4)
-        for rows in (1, 100_000, 100_000):
-            answer = client.predict(model, {"x": x.repeat(rows, 1)}, version=version)
-            torch.testing.assert_close(answer, expected.repeat(rows, 1))
-        torch.testing.assert_close(list(client.stream(model, x, version=version)), [expected])
+    with server.client(shared_memory=shared_memory, direct=direct) as client:
+        for version in VERSIONS[server.engine]:
+            assert client.signature(model, version=version).inputs["x"].shape == ("batch", 4)
+            for rows in (1, 100_000, 100_000):
+                request, timing = {"x": x.repeat(rows, 1)}, {}
+                answer = client.predict(model, request, version=version, timing=timing)
+                torch.testing.assert_close(answer, expected.repeat(rows, 1))
+                assert timing["direct"] is (server.engine == "native" and direct is None)
+            torch.testing.assert_close(list(client.stream(model, x, version=version)), [expected])
 
 
-@either_handler
-def test_an_archive_of_0_2_takes_direct_calls_and_keeps_its_range(server, version):
-    x, paths = payload("bounded", "request")["x"], [{} for _ in range(20)]
-    with server.client(direct=True) as client:
-        for timing in paths:
-            client.predict("bounded", x, version=version, timing=timing)
-        with pytest.raises(tensorferry.InvalidInput, match="0 to 2"):
-            client.predict("bounded", x + 2, version=version)
-    assert any(timing["direct"] for timing in paths)
+def test_an_archive_of_0_2_keeps_its_range(server):
+    x = payload("bounded", "request")["x"]
+    with server.client() as client:
+        for version in VERSIONS[server.engine]:
+            with pytest.raises(tensorferry.InvalidInput, match="0 to 2"):
+                client.predict("bounded", x + 2, version=version)
 
 
 def test_the_attributes_that_public_api_txt_cannot_list(server):
@@ -81,5 +81,8 @@ def test_the_attributes_that_public_api_txt_cannot_list(server):
     assert len({url for url in urls if url.startswith("http://")}) == 3
     with tensorferry.Client(server.address, key_file=server.key_file) as client:
         client.wait_ready("net")
+
+
+def test_load_gives_the_handler():
     with tensorferry.load(FOLDERS["bounded"] / "bounded.mar") as model:
         assert isinstance(model.handler, tensorferry.TensorHandler)

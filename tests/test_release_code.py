@@ -1,4 +1,4 @@
-"""Release 0.1, from git history: its client with our archive, and its archive with our client."""
+"""Earlier releases, from git history: their clients with our servers, and their archives too."""
 
 import io
 import json
@@ -11,23 +11,29 @@ import zipfile
 import pytest
 
 import tensorferry
+from benchmarks.archiver import archive
 from tensorferry.protocol.failures import DeviceFailed, write_failure
 from tensorferry.wire.signature import signature_to_plain
+from tests.every_path import call_on_every_path
 from tests.paths import PROBE, ROOT
 
-COMMIT = "16a622f"
+COMMITS = {"0.1": "16a622f", "0.2": "02208b0"}
 EVERY_PATH = ROOT / "tests" / "every_path.py"
 
 
 @pytest.fixture(scope="module")
-def release(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("release")
-    tree = subprocess.run(["git", "archive", COMMIT], cwd=ROOT, capture_output=True)
-    if tree.returncode:
-        pytest.skip(f"this copy has no git history back to {COMMIT}")
-    with tarfile.open(fileobj=io.BytesIO(tree.stdout)) as files:
-        files.extractall(folder, filter="data")
-    return folder / "src"
+def releases(tmp_path_factory):
+    """Each one's source folder."""
+    found = {}
+    for release, commit in COMMITS.items():
+        tree = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True)
+        if tree.returncode:
+            pytest.skip(f"this copy has no git history back to {commit}")
+        folder = tmp_path_factory.mktemp("release")
+        with tarfile.open(fileobj=io.BytesIO(tree.stdout)) as files:
+            files.extractall(folder, filter="data")
+        found[release] = folder / "src"
+    return found
 
 
 def python(source, *arguments):
@@ -36,34 +42,46 @@ def python(source, *arguments):
 
 
 @pytest.fixture(scope="module")
-def store(release, tmp_path_factory):
+def store(releases, tmp_path_factory):
     store = tmp_path_factory.mktemp("store")
     packing = "pack", "--handler", PROBE, "--store", store, "--name"
-    python(release, "-m", "tensorferry", *packing, "old")
-    tensorferry.pack(None, handler=PROBE, store=store, name="new")
+    python(releases["0.1"], "-m", "tensorferry", *packing, "old")
+    archive(store, "new", PROBE)
     with zipfile.ZipFile(store / "old.mar") as old:
         assert "tensorferry/handler/job.py" in old.namelist()
     return store
 
 
-@pytest.fixture(scope="module")
-def server(store):
-    with tensorferry.serve(store) as running:
+@pytest.fixture(scope="module", params=["native", "torchserve"])
+def server(request, store):
+    with tensorferry.serve(store, engine=request.param) as running:
         yield running
 
 
-def test_its_client_calls_a_new_archive(release, server):
-    assert python(release, EVERY_PATH, server.address, "new").startswith(str(release))
-    assert "healthy" in python(
-        release, "-m", "tensorferry", "health", "new", "--address", server.address
-    )
+@pytest.mark.parametrize("release", COMMITS)
+def test_its_client_calls_a_new_archive(releases, release, server):
+    source = releases[release]
+    assert python(source, EVERY_PATH, server.address, "new").startswith(str(source))
+    health = "-m", "tensorferry", "health", "new", "--address", server.address
+    assert "healthy" in python(source, *health)
 
 
-def test_the_new_client_calls_its_archive(server):
-    assert python(ROOT / "src", EVERY_PATH, server.address, "old").startswith(str(ROOT))
+def test_a_client_of_0_2_that_requires_its_direct_path_is_told_that_there_is_none(releases, server):
+    code = """
+import sys, tensorferry
+try:
+    tensorferry.Client(sys.argv[1], direct=True, arrays="numpy").predict("new", ("echo", 1))
+except tensorferry.Unavailable as error:
+    print(error)
+"""
+    assert python(releases["0.2"], "-c", code, server.address).startswith("direct=True, but")
 
 
-def test_it_reads_a_range_of_values_and_a_failed_device(release):
+def test_the_new_client_calls_an_archive_of_0_1(server):
+    call_on_every_path(server.address, "old")
+
+
+def test_0_1_reads_a_range_of_values_and_a_failed_device(releases):
     ids = tensorferry.Spec(int, values=(0, 9), values_are_guessed=True)
     signature = tensorferry.Signature({"ids": ids})
     code = """
@@ -74,9 +92,10 @@ print(*signature_from_plain(json.loads(sys.argv[1])).inputs)
 print(repr(read_failure(memoryview(sys.argv[2].encode()))))
 """
     sent = json.dumps(signature_to_plain(signature)), write_failure(DeviceFailed("again"), 999)
-    assert python(release, "-c", code, *sent).split() == ["ids", "Unavailable('again')"]
+    said = python(releases["0.1"], "-c", code, *sent)
+    assert said.split() == ["ids", "Unavailable('again')"]
 
 
-def test_load_runs_its_archive(store):
+def test_load_runs_an_archive_of_0_1(store):
     model = tensorferry.load(store / "old.mar")
     assert list(model.stream(("yield", [1, 2]))) == model.predict(("echo", [1, 2])) == [1, 2]
