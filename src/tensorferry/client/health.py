@@ -48,14 +48,15 @@ class Prober:
     def check(self, model: str, version: str | None, timeout: float | None) -> None:
         """Raises unless the model is ready. A native server says so itself, without a key."""
         call = Call(model, version, timeout)
-        self._replicas.use_own_channels()
         replica = run_now(self._replicas.pick(call))
         names = [urllib.parse.quote(name, "", errors="replace") for name in (model, call.version)]
         path = f"/v2/models/{names[0]}/versions/{names[1]}" if version else f"/v2/models/{names[0]}"
         try:
             dialer = Dialer(self._channels.runtime, replica, self._tls)
             status = run_now(dialer.status_of(call, f"{path if model else '/v2/health'}/ready"))
-        except NotOffered:
+        except NotOffered as refusal:
+            if not model and not refusal.is_certain:
+                raise Unavailable(str(refusal)) from None
             if not model:
                 raise InvalidInput(
                     "only a native server says whether it is ready; name a model"

@@ -1,9 +1,7 @@
 """Which server a call goes to.
 
-gRPC's own round robin spreads calls over a DNS name's addresses, or a list of IP addresses, and
-skips those that are down. But the client cannot see or choose which server gets a call. So each
-server gets its own channel, and this module does the round robin, when servers have different keys,
-when the direct protocol may be used, when one lacks a model, or when the list holds host names.
+Each address of a list, and each IP address of a host name, is a replica, and they take turns. gRPC
+could spread the calls too, but the client could then not see or choose which server gets a call.
 """
 
 from __future__ import annotations
@@ -18,7 +16,7 @@ from dataclasses import dataclass
 from typing import Any, Union
 
 from tensorferry.client.call import Call
-from tensorferry.client.grpc.auth import Auth, Token, is_loopback, takes_address, without_port
+from tensorferry.client.grpc.auth import Auth, Token, is_loopback, without_port
 from tensorferry.client.grpc.channels import Channels, Target
 from tensorferry.client.grpc.proxies import proxy_for
 from tensorferry.client.grpc.transport import GrpcTransport
@@ -52,7 +50,7 @@ _CHANNEL_OPTIONS = {
 
 @dataclass(eq=False)
 class Replica:
-    """One channel and its key. gRPC may spread it over several servers."""
+    """One server and its key, or several behind an address that only gRPC can resolve."""
 
     grpc: GrpcTransport
     auth: Auth
@@ -73,9 +71,7 @@ class Replicas:
         key_file: KeyFile | Sequence[KeyFile] | None,
         options: Mapping[str, Any],
     ) -> None:
-        self._addresses = addresses = _checked(
-            [address] if isinstance(address, str) else list(address)
-        )
+        addresses = _checked([address] if isinstance(address, str) else list(address))
         self._channels, self._token, self._options = channels, token, options
         self._turns = itertools.count()
         self._retired: list[Replica] = []
@@ -89,33 +85,12 @@ class Replicas:
         else:
             raise ValueError(f"expected one key file, or {len(addresses)}, got {len(key_file)}")
 
-        finds_keys = token is None and key_file is None and any(map(is_loopback, addresses))
-        one_key = not finds_keys and len(set(self._key_files.values())) == 1
-        uri = _list_uri(addresses) if one_key and not channels.is_secure else None
-        self._names: list[str] = []
-        self._has_own_channels = False
-        if uri:
-            self._given = [self._replica(", ".join(addresses), self._key_files[addresses[0]], uri)]
-        else:
-            self._given = [self._replica(a, self._key_files[a]) for a in addresses]
+        self._names = [a for a in addresses if _is_remote_name(a) and not proxy_for(a, options)]
+        self._given = [self._replica(a, a) for a in addresses if a not in self._names]
         self._all = self._given
-        if takes_address(token):
-            self.use_own_channels()
 
     def use_own_channels(self) -> None:
-        """From now on, give each server a channel of its own, and choose among them here."""
-        if not self._has_own_channels:
-            self._has_own_channels = True
-            self._names = [
-                a for a in self._addresses if _is_remote_name(a) and not proxy_for(a, self._options)
-            ]
-            known = {replica.grpc.address: replica for replica in self._given}
-            self._given = [
-                known.get(address) or self._replica(address, self._key_files[address])
-                for address in self._addresses
-                if address not in self._names
-            ]
-            self._all = self._given
+        """Every replica has its own."""
 
     def has_other_than(self, tried: Collection[object]) -> bool:
         return any(replica not in tried for replica in self._all) or (
@@ -148,7 +123,7 @@ class Replicas:
         address = replica.grpc.address
         endpoint = replica.grpc.endpoint and endpoint_of(address)
         if endpoint and endpoint != replica.grpc.endpoint and key_file_at(endpoint):
-            moved = self._replica(address, self._key_files[address])
+            moved = self._replica(address, address)
             self._given = [moved if each is replica else each for each in self._given]
             self._all = [moved if each is replica else each for each in self._all]
 
@@ -161,14 +136,12 @@ class Replicas:
                 records = await self._channels.runtime.look_up(host)
             except (OSError, UnicodeError):
                 # Keep the last known addresses. If there are none, let gRPC resolve the name.
-                self._found.setdefault(name, [self._replica(name, self._key_files[name])])
+                self._found.setdefault(name, [self._replica(name, name)])
                 continue
             ips = sorted({record[4][0] for record in records})
             known = {replica.grpc.address: replica for replica in self._found.get(name, [])}
             self._found[name] = [
-                known.pop(address)
-                if address in known
-                else self._replica(address, self._key_files[name], name=name)
+                known.pop(address) if address in known else self._replica(address, name)
                 for address in (f"[{ip}]:{port}" if ":" in ip else f"{ip}:{port}" for ip in ips)
             ]
             self._retired += known.values()
@@ -178,31 +151,29 @@ class Replicas:
         for target in {r.grpc.target for r in retired} - {r.grpc.target for r in self._all}:
             await self._channels.disconnect(target)
 
-    def _replica(
-        self, address: str, key_file: KeyFile | None, uri: str = "", name: str = ""
-    ) -> Replica:
+    def _replica(self, address: str, given: str) -> Replica:
+        """`given` is what the user wrote: the address itself, or a name that resolves to it."""
         options: dict[str, Any] = dict(_CHANNEL_OPTIONS)
-        if all(map(is_loopback, address.split(", "))):
+        authority = given.removeprefix(_DNS)
+        if is_loopback(address):
             options["grpc.enable_http_proxy"] = 0
-        if not is_loopback(address):
+        else:
             options["grpc.lb_policy_name"] = "round_robin"
-        if name:  # connect by IP address, but keep the host name for TLS and for any ingress
-            name = name.removeprefix(_DNS)
-            options |= {"grpc.default_authority": name, "grpc.enable_http_proxy": 0}
+        if given != address:  # keep the host name for TLS and for any ingress
+            options |= {"grpc.default_authority": authority, "grpc.enable_http_proxy": 0}
         # Given a name, gRPC would try both 127.0.0.1 and ::1, whoever listens there.
-        endpoint = None if uri else endpoint_of(address)
+        endpoint = endpoint_of(address)
         if endpoint and not _ip_version(address) and _NAME_OVERRIDE not in self._options:
-            options["grpc.default_authority"] = address.removeprefix(_DNS)
+            options["grpc.default_authority"] = authority
         options |= self._options
         place = str(endpoint or address)
-        target = Target(uri or place, tuple(options.items()))
+        target = Target(place, tuple(options.items()))
         find = functools.partial(key_file_at, endpoint) if endpoint else None
-        auth = Auth(address, self._token, key_file, find)
+        auth = Auth(address, self._token, self._key_files[given], find)
         grpc = GrpcTransport(self._channels, address, target, auth, endpoint)
         host, port = without_port(place), place.rpartition(":")[2]
-        is_one = not uri and _ip_version(place) and port.isdecimal() and int(port) < 2**16
+        is_one = _ip_version(place) and port.isdecimal() and int(port) < 2**16
         one = Endpoint(host, int(port)) if is_one and not proxy_for(address, options) else None
-        authority = name or address.removeprefix(_DNS)
         server_name = options.get(_NAME_OVERRIDE) or without_port(authority)
         return Replica(
             grpc, auth, one, options.get("grpc.default_authority", authority), server_name
@@ -229,11 +200,3 @@ def _is_remote_name(address: str) -> bool:
     address = address.removeprefix(_DNS)
     plain = address.count(":") == 1 and address.rpartition(":")[2].isdecimal()
     return plain and not is_loopback(address) and _ip_version(address) is None
-
-
-def _list_uri(addresses: list[str]) -> str | None:
-    """gRPC's name for several IP addresses of one kind."""
-    versions = set(map(_ip_version, addresses))
-    if len(addresses) < 2 or len(versions) > 1 or None in versions:
-        return None
-    return f"ipv{versions.pop()}:{','.join(addresses)}"

@@ -31,7 +31,7 @@ class Tls:
         is_file = isinstance(credentials, (str, os.PathLike))
         self._trusted = _pem_in(Path(credentials)) if is_file else None  # type: ignore[arg-type]
         self._own = None if certificate is None else Path(certificate).expanduser().absolute()
-        if self._own:
+        if self._own or self._trusted:
             self.context  # noqa: B018  # a bad file is an error now, and not a failed connection
 
     def for_grpc(self) -> grpc.ChannelCredentials | None:
@@ -46,7 +46,12 @@ class Tls:
         context.verify_flags |= _PARTIAL_CHAIN
         context.set_alpn_protocols(["http/1.1"])
         if self._trusted:
-            context.load_verify_locations(cadata=self._trusted.decode("ascii", "ignore"))
+            try:
+                context.load_verify_locations(cadata=self._trusted.decode("ascii", "ignore"))
+            except ssl.SSLError as error:
+                raise Error(
+                    f"expected {self._credentials} to hold PEM certificates: {error}"
+                ) from None
         else:
             context.load_default_certs()
         if self._own:

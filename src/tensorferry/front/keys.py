@@ -8,13 +8,14 @@ import json
 import logging
 import math
 import secrets
+import stat
 import time
 from pathlib import Path
 from typing import NamedTuple
 
 from tensorferry.errors import Error, Unauthorized
 from tensorferry.protocol import calls
-from tensorferry.protocol.keys import key_in
+from tensorferry.protocol.keys import VARIABLE, key_in
 
 INFERENCE, MANAGEMENT, API = "inference", "management", "API"
 
@@ -35,6 +36,10 @@ def key_of(authorization: str) -> bytes:
 
 def read_key(path: Path) -> str:
     try:
+        if not stat.S_ISREG(path.stat().st_mode):  # a pipe can be read only once, and may block
+            raise Error(
+                f"the key file {path} is not a regular file; save the key in one, or set {VARIABLE}"
+            )
         return key_in(path.read_bytes())
     except OSError as error:
         raise Error(f"the key file {path} cannot be read ({error.strerror})") from None
@@ -82,8 +87,13 @@ class Keys:
                 "the inference key was given to this server, and replicas may share it; to "
                 "replace it, change the file that --key-file names"
             )
+        old = self._keys[kind]
         self._keys[kind] = self._new_key()
-        self._write()
+        try:
+            self._write()
+        except OSError as error:  # no one could learn the new key
+            self._keys[kind] = old
+            raise Error(f"the old key stays, as no new one can be saved: {error}") from None
 
     def refresh(self) -> None:
         """Follow the operator's key file. While it is missing or half written, keep the old key."""
@@ -100,7 +110,10 @@ class Keys:
         if key != self._keys[INFERENCE]:
             self._keys[INFERENCE] = key
             _log.info("the inference key has changed")
-            self._write()
+            try:
+                self._write()
+            except OSError as error:  # as on a full disk; the new key holds all the same
+                _log.warning("%s still has the old key: %s", self._path, error.strerror)
 
     def _new_key(self) -> _Key:
         return _Key(secrets.token_urlsafe(_KEY_BYTES).encode(), time.time() + self._lifetime)

@@ -104,12 +104,17 @@ class Dialer:
                 ) from None
             if not is_connected:
                 raise statuses.unreachable(self.address, str(error.strerror)) from None
-            # A gRPC server may hang up on HTTP/1.1, and so does a balancer with no server.
-            why = f"the connection to {self.address} failed: {error.strerror or error}"
-            raise NotOffered(why, is_certain=False) from None
+            raise self._failed(error) from None
         finally:
             call.on_cancel = None
             self.dialing.discard(connection)
+
+    def _failed(self, error: OSError) -> NotOffered:
+        """A gRPC server may hang up on HTTP/1.1, and so does a balancer with no server."""
+        cause = f"The connection failed: {error.strerror or error}"
+        if self._tls.is_on:
+            return NotOffered(statuses.tls_failed(self.address, cause), is_certain=False)
+        return NotOffered(str(statuses.unreachable(self.address, cause)), is_certain=False)
 
     def _new_connection(self, allocate: frames.Allocate) -> Connection:
         if sys.platform == "win32":

@@ -46,14 +46,14 @@ class Auth:
         self._in_environment: str | None = None
         self._metadata: Metadata = ()
         if callable(token):
-            self._source = functools.partial(token, address) if takes_address(token) else token
+            self._source = functools.partial(token, address) if _takes_address(token) else token
         elif token is not None:
             self._metadata = _bearer(token)
         elif key_file is not None:
             self._path = Path(key_file).expanduser().absolute()
         else:
             self._find = find
-            self._in_environment = os.environ.get(keys.VARIABLE)
+            self._in_environment = _key_in_environment()
         self.refresh()
 
     @property
@@ -62,6 +62,8 @@ class Auth:
 
     async def metadata(self) -> Metadata:
         if self._source is None:
+            if self._find and self._path and self._metadata and not os.access(self._path, os.F_OK):
+                self.refresh()  # that server has gone, and anyone may have taken its port
             return self._metadata
         token = self._source()
         return _bearer(await token if inspect.isawaitable(token) else token)
@@ -72,7 +74,9 @@ class Auth:
         try:
             if self._find:
                 Path(os.devnull).read_bytes()  # with no descriptor left, it would find nothing
-                self._path = self._find()
+                if (found := self._find()) != self._path:
+                    self._metadata = ()
+                self._path = found
                 self._problem = None
             if self._path:
                 self._metadata = _bearer(keys.key_in(self._path.read_bytes()))
@@ -110,7 +114,7 @@ class Auth:
         return f"no token was sent; pass token= the inference key from {where}, or key_file="
 
 
-def takes_address(token: Token | None) -> bool:
+def _takes_address(token: Token | None) -> bool:
     """Whether it is a function that needs to be told which server the token is for."""
     if not callable(token):
         return False
@@ -134,6 +138,17 @@ def is_loopback(address: str) -> bool:
 
 def is_localhost(address: str) -> bool:
     return without_port(address).removeprefix("dns:///").lower() in ("localhost", "localhost.")
+
+
+def _key_in_environment() -> str | None:
+    if not (key := os.environ.get(keys.VARIABLE)):
+        return None
+    try:
+        return keys.checked_key(key)
+    except Unauthorized:
+        raise Unauthorized(
+            f"expected {keys.VARIABLE} to be printable ASCII without spaces"
+        ) from None
 
 
 def _bearer(token: object) -> Metadata:

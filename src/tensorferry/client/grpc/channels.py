@@ -70,7 +70,6 @@ class Channels:
 
     def __init__(self, tls: Tls) -> None:
         self._credentials = tls.for_grpc()
-        self.is_secure = self._credentials is not None
         self._channels: dict[Target, _Channel] = {}
         self._retired: set[_Channel] = set()
         self._in_flight: dict[Call, _Channel] = {}

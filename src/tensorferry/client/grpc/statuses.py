@@ -89,6 +89,14 @@ def unreachable(address: str, cause: str) -> NotSent:
     )
 
 
+def tls_failed(address: str, cause: str) -> str:
+    return (
+        f"TLS with the server at {address} failed; check that it uses TLS (enable_grpc_ssl=true), "
+        "that credentials= trusts its certificate, that the certificate names this host, and "
+        f"whether it needs a certificate= of yours. {cause}"
+    )
+
+
 def explain(
     status: Status, call: Call, address: str, request_size: int, auth_advice: str
 ) -> errors.Error:
@@ -156,11 +164,7 @@ def explain(
         kind = Retryable if cancelled or "RST_STREAM" in details else errors.Unavailable
         return kind(f"{server} ended the call with {code.name}: {said}")
     if _TLS_FAULT.search(details):
-        return errors.Unavailable(
-            f"TLS with {server} failed; check that it uses TLS (enable_grpc_ssl=true), "
-            "that credentials= trusts its certificate, and that the certificate "
-            f"names this host. gRPC says {said}"
-        )
+        return errors.Unavailable(tls_failed(address, f"gRPC says {said}"))
     if _NO_CONNECTION.search(details):
         return unreachable(address, f"gRPC says {said}")
     return Retryable(f"the connection to {server} was lost during the call: {said}")

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 
 _MAX_REQUEST_BYTES = 2**31 - 2**16  # protobuf's own limit, less room for the envelope
 _PROBE_S = 10.0
+IF_READY_HEADER = "tensorferry-if-ready"
 _STAMP_PREFIX = envelope.field_prefix(clocks.STAMP_FIELD, clocks.STAMP.size)
 _LATE = notices.notice(notices.LATE)
 
@@ -96,7 +97,7 @@ class GrpcTransport:
             call=call,
             is_endless=paced,
             timeout=None if paced else _seconds_left(call),
-            metadata=metadata,
+            metadata=_with_condition(call, metadata),
         )
         try:
             async for response in responses:
@@ -118,7 +119,11 @@ class GrpcTransport:
         metadata = await self._auth.metadata()
         try:
             response = await self._channels.call(
-                self.target, request, call=call, timeout=_seconds_left(call), metadata=metadata
+                self.target,
+                request,
+                call=call,
+                timeout=_seconds_left(call),
+                metadata=_with_condition(call, metadata),
             )
         except (grpc.RpcError, ValueError) as status:
             await self._explain(call, status, metadata, len(request))
@@ -184,6 +189,11 @@ def _request(call: Call, message: Message) -> bytes:
     # With the stamp, a worker can tell how long this request waited, and skip it once it is late.
     stamp = clocks.STAMP.pack(_clock_id, time.monotonic(), call.deadline)
     return message.to_bytes(_STAMP_PREFIX + stamp + prefix)
+
+
+def _with_condition(call: Call, metadata: Metadata) -> Metadata:
+    """Asks a native server that is still loading to refuse the call, if another could take it."""
+    return (*metadata, (IF_READY_HEADER, "true")) if call.has_replicas else metadata
 
 
 def _seconds_left(call: Call) -> float | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import gc
 import logging
 import ssl
@@ -86,8 +85,7 @@ class Front:
 
     def _check(self) -> None:
         self._models.check()
-        with contextlib.suppress(OSError):  # on a full disk, only our copy of the key is stale
-            self._keys.refresh()
+        self._keys.refresh()
 
     async def _listen(self) -> None:
         config, listen = self._config, self._listeners.listen
