@@ -91,12 +91,13 @@ async def call_async(client):
 
 
 def call_on_every_path(address, arrays=None):
-    for shared_memory, direct in ((False, False), (True, False), (True, True), (None, None)):
+    for shared_memory, direct in ((False, False), (True, False), (False, True), (None, None)):
         how = {"shared_memory": shared_memory, "direct": direct, "arrays": arrays}
         with tensorferry.Client(address, **how) as client:
             call_blocking(client)
-            went_direct = (client.predict("probe", ("route",))["direct"] for _ in range(20))
-            assert any(went_direct) is (direct is not False)
+            timing = {}
+            client.predict("probe", ("echo", 1), timing=timing)
+            assert timing["direct"] is (direct is not False)
         asyncio.run(call_async(tensorferry.AsyncClient(address, **how)))
     assert "torch" not in sys.modules
 

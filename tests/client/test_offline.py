@@ -103,7 +103,8 @@ def test_grpc_does_not_shut_down_with_its_last_channel(nobody):
     """It would do so in the background, and a child forked meanwhile hangs in its first call."""
     script = """
 import contextlib, psutil, sys, time, tensorferry
-client, process = tensorferry.Client(sys.argv[1], retries=0, arrays="numpy"), psutil.Process()
+client = tensorferry.Client(sys.argv[1], retries=0, arrays="numpy", direct=False)
+process = psutil.Process()
 before = process.num_threads()
 with client, contextlib.suppress(tensorferry.Unavailable):
     client.predict("m", 1)

@@ -4,8 +4,7 @@ import pytest
 import torch
 
 import tensorferry
-from tensorferry.client.courier import Courier
-from tensorferry.client.route import Send, Step, Way
+from tensorferry.client.courier import GrpcCourier
 from tensorferry.client.runtimes import run_now
 from tensorferry.protocol.notices import CHUNKS, notice
 from tensorferry.wire.encoder import Message
@@ -25,10 +24,8 @@ class Replaying:
 
 
 def assemble(*chunks):
-    courier = Courier(None, Replaying(chunks), None, None, None, limit=2000)
-    return run_now(
-        courier._in_chunks(None, Step(Send.REQUEST, Way.CHUNKS), Message(None), {})
-    ).value
+    courier = GrpcCourier(None, Replaying(chunks), None, limit=2000)
+    return run_now(courier._in_chunks(None, Message(None), {})).value
 
 
 def test_a_whole_stream():

@@ -252,7 +252,7 @@ def connections_to(port):
     """The callers' ports, of the connections that are open."""
     with open("/proc/net/tcp") as table:  # noqa: PTH123
         rows = [row.split() for row in table]
-    return {row[1] for row in rows if row[2].endswith(f":{port:04X}") and row[3] == "01"}
+    return {row[2] for row in rows if row[1].endswith(f":{port:04X}") and row[3] == "01"}
 
 
 @pytest.mark.parametrize("protocol", ["direct", "gRPC", "stub", "HTTP"])

@@ -14,6 +14,7 @@ import pytest
 import tensorferry
 from benchmarks.archiver import archive
 from tensorferry import Client
+from tensorferry.client import replicas
 from tensorferry.server.settings import reserve_port
 from tests.paths import PROBE
 from tests.served.helpers import eventually, http, key_of, worker_pid
@@ -166,16 +167,16 @@ def test_replicas_share_a_key_and_a_restart_keeps_it(following, secret, probe, m
         monkeypatch.setenv("TENSORFERRY_KEY", "shared")
         with tensorferry.serve(probe, port=port):
             assert eventually(both_answer)
-            assert "TENSORFERRY_KEY" not in psutil.Process(worker_pid(client)).environ()
-            assert "TENSORFERRY_KEY" not in psutil.Process(worker_pid(client)).environ()
+            with Client(both[1]) as single:
+                assert "TENSORFERRY_KEY" not in psutil.Process(worker_pid(single)).environ()
 
 
-def test_a_client_takes_its_key_from_the_environment(following, secret, monkeypatch, tmp_path):
+def test_a_client_takes_its_key_from_the_environment(following, secret, monkeypatch):
     secret.write_text("exported")
     monkeypatch.setenv("TENSORFERRY_KEY", "another")
     with Client(following.address) as client:  # the key of this user's own server comes first
         assert client.predict(*ECHO) == 1
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))  # as on another host
+    monkeypatch.setattr(replicas, "key_file_at", lambda _: None)  # as on another host
     with Client(following.address) as client:
         with pytest.raises(tensorferry.Unauthorized, match="TENSORFERRY_KEY is not this server's"):
             client.predict(*ECHO)

@@ -6,7 +6,7 @@ import torch
 
 import tensorferry
 from tensorferry import AsyncClient, Client
-from tests.served.helpers import spied
+from tests.served.helpers import each_protocol, spied
 from tests.values import assert_same, noise
 
 MIB = 2**20
@@ -36,7 +36,9 @@ def test_the_same_fast_paths(server, shared_memory, rpc, most_sent):
     tensors = [noise(torch.uint8, 3 * MIB, seed=seed) for seed in range(12)]
 
     async def main():
-        async with spied(AsyncClient(server.address, shared_memory=shared_memory)) as client:
+        async with spied(
+            AsyncClient(server.address, shared_memory=shared_memory, direct=False)
+        ) as client:
             await client.wait_ready("probe")
             await client.predict("probe", ("echo", tensors[0]))
             answers = await asyncio.gather(*(client.predict("probe", ("echo", x)) for x in tensors))
@@ -50,12 +52,62 @@ def test_the_same_fast_paths(server, shared_memory, rpc, most_sent):
     asyncio.run(main())
 
 
-@pytest.mark.parametrize(
-    "shared_memory", [pytest.param(True, marks=pytest.mark.engines("native", "torchserve")), False]
-)
-def test_cancelling_spoils_no_other_call(server, same_worker, shared_memory):
+@pytest.mark.engines("native")
+@pytest.mark.parametrize("shared_memory", [True, False])
+def test_the_direct_protocol_carries_every_kind_of_call(server, shared_memory):
+    tensors = [noise(torch.uint8, 3 * MIB, seed=seed) for seed in range(12)]
+    timings = [{} for _ in tensors]
+
     async def main():
-        async with AsyncClient(server.address, shared_memory=shared_memory) as client:
+        async with spied(AsyncClient(server.address, shared_memory=shared_memory)) as client:
+            await client.wait_ready("probe")
+            calls = (
+                client.predict("probe", ("echo", x), timing=t) for x, t in zip(tensors, timings)
+            )
+            assert_same(await asyncio.gather(*calls), tensors)
+            assert list((await client.signature("probe")).inputs) == ["action", "argument"]
+            assert [v async for v in client.stream("probe", ("yield", [1, 2]))] == [1, 2]
+            with pytest.raises(tensorferry.ModelNotFound):
+                await client.predict("posy", 1)
+            assert client.rpcs == []
+
+    asyncio.run(main())
+    assert {(t["direct"], t["shared_memory"]) for t in timings} == {(True, shared_memory)}
+
+
+@each_protocol
+@pytest.mark.parametrize("shared_memory", [None, False])
+@pytest.mark.parametrize("is_warm", [False, True], ids=["cold", "warm"])
+def test_a_request_is_sent_as_it_was_when_its_call_began(server, direct, shared_memory, is_warm):
+    async def main():
+        async with AsyncClient(
+            server.address, shared_memory=shared_memory, direct=direct
+        ) as client:
+            if is_warm:
+                await client.wait_ready("probe")
+            x = torch.ones(12 * MIB, dtype=torch.uint8)
+            call = asyncio.create_task(client.predict("probe", ("echo", x)))
+            await asyncio.sleep(0)
+            x.fill_(2)
+            return await call
+
+    assert asyncio.run(main()).max() == 1
+
+
+@pytest.mark.parametrize(
+    ("direct", "shared_memory"),
+    [
+        pytest.param(True, True, marks=pytest.mark.engines("native")),
+        pytest.param(True, False, marks=pytest.mark.engines("native")),
+        pytest.param(False, True, marks=pytest.mark.engines("native", "torchserve")),
+        (False, False),
+    ],
+)
+def test_cancelling_spoils_no_other_call(server, same_worker, direct, shared_memory):
+    async def main():
+        async with AsyncClient(
+            server.address, shared_memory=shared_memory, direct=direct
+        ) as client:
             kept = []
             while (number := len(kept)) < 30:
                 doomed = asyncio.create_task(client.predict("probe", ("fill", (0.03, 99, 2 * MIB))))
@@ -70,9 +122,10 @@ def test_cancelling_spoils_no_other_call(server, same_worker, shared_memory):
     assert all(bool((result == number).all()) for number, result in enumerate(asyncio.run(main())))
 
 
-def test_the_loop_runs_on_during_a_call_and_closing_is_an_error(server):
+@each_protocol
+def test_the_loop_runs_on_during_a_call_and_closing_is_an_error(server, direct):
     async def main():
-        async with AsyncClient(server.address) as client:
+        async with AsyncClient(server.address, direct=direct) as client:
             call = asyncio.create_task(client.predict("probe", ("sleep", 1)))
             await asyncio.sleep(0.1)
             assert not call.done()
@@ -82,11 +135,12 @@ def test_the_loop_runs_on_during_a_call_and_closing_is_an_error(server):
     asyncio.run(main())
 
 
-def test_one_client_in_one_loop_after_another_with_an_async_token(server, token):
+@each_protocol
+def test_one_client_in_one_loop_after_another_with_an_async_token(server, token, direct):
     async def fetch_token():
         return token
 
-    client = AsyncClient(server.address, token=fetch_token)
+    client = AsyncClient(server.address, token=fetch_token, direct=direct)
     assert [asyncio.run(client.predict("probe", ("echo", n))) for n in (1, 2)] == [1, 2]
 
 

@@ -1,40 +1,46 @@
 import gc
 import os
 
-from tests.served.helpers import eventually, holdings
+import pytest
+
+from tests.served.helpers import each_protocol, eventually, holdings
 from tests.served.test_forks import lines_of
+
+pytestmark = [pytest.mark.engines("native"), each_protocol]
 
 LARGE = ("fill", (0, 7, 2**21))
 
 
-def test_a_kept_result_holds_no_descriptor_once_its_client_has_gone(server):
+def test_a_kept_result_holds_no_descriptor_once_its_client_has_gone(server, direct):
     gc.collect()
     before, kept = holdings(os.getpid()), []
     for _ in range(5):
-        with server.client(shared_memory=True) as client:
+        with server.client(shared_memory=True, direct=direct) as client:
             kept.append(client.predict("probe", LARGE))
     assert holdings(os.getpid()) == (before[0], before[1] + 5)
-    kept.append(server.client(shared_memory=True).predict("probe", LARGE))  # never closed
+    kept.append(
+        server.client(shared_memory=True, direct=direct).predict("probe", LARGE)
+    )  # never closed
     assert eventually(lambda: gc.collect() >= 0 and holdings(os.getpid())[0] == before[0])
     assert all(bool((result == 7).all()) for result in kept)
     kept.clear()
     assert holdings(os.getpid()) == before
 
 
-def test_a_closed_clients_result_is_not_shared_with_a_child(server):
+def test_a_closed_clients_result_is_not_shared_with_a_child(server, direct):
     code = f"""
-with tensorferry.Client(sys.argv[1], shared_memory=True) as closed:
-    result = closed.predict("probe", {LARGE}).numpy()
+with Client(shared_memory=True) as closed:
+    result = closed.predict("probe", {LARGE})
 if not (child := os.fork()):
     result[:] = 0
     os._exit(0)
 os.waitpid(child, 0)
 print(result.min(), result.max())
 """
-    assert lines_of(server, code) == ["7 7"]
+    assert lines_of(server, code, direct) == ["7 7"]
 
 
-def test_running_out_of_descriptors_is_named(server):
+def test_running_out_of_descriptors_is_named(server, direct):
     code = """
 import contextlib, resource
 def use_all():
@@ -48,9 +54,9 @@ def attempt(caller):
 
 echo()
 resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
-unconnected = tensorferry.Client(sys.argv[1], retries=0)
+unconnected = Client(retries=0)
 files = use_all()
-keyless = tensorferry.Client(sys.argv[1], retries=0)
+keyless = Client(retries=0)
 files.pop().close()  # enough to connect, but not to read the key as well
 attempt(keyless)
 files += use_all()
@@ -58,7 +64,7 @@ attempt(unconnected)
 for file in files: file.close()
 attempt(keyless)
 """
-    *failures, recovered = lines_of(server, code)
+    *failures, recovered = lines_of(server, code, direct)
     assert [line.split()[0] for line in failures] == ["Unavailable"] * 2
     assert all("too many open files" in line.lower() for line in failures)
     assert recovered == "1"

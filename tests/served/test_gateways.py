@@ -1,4 +1,4 @@
-"""Real TorchServe, behind something that fails calls in its own ways."""
+"""A real server, behind something that fails calls in its own ways."""
 
 import asyncio
 import contextlib
@@ -16,8 +16,10 @@ import pytest
 
 import tensorferry
 from tensorferry.client.grpc.envelope import SERVICE
-from tests.served.helpers import eventually, key_of
+from tests.served.helpers import each_protocol, eventually, key_of
 from tests.strangers import grpc_listener, port_of
+
+pytestmark = pytest.mark.engines("native")  # the server has no part in these failures
 
 DATA, RST_STREAM, CANCEL, INTERNAL_ERROR = 0, 3, 8, 2
 
@@ -57,13 +59,13 @@ def test_a_reset_is_not_too_large_and_is_tried_again(server, token, code):
     request = ("echo", bytes(10_000))
     with (
         resetting_once(server, code) as address,
-        tensorferry.Client(address, token=token, retries=0) as client,
+        tensorferry.Client(address, token=token, retries=0, direct=False) as client,
         pytest.raises(tensorferry.Unavailable, match="RST_STREAM"),
     ):
         client.predict("probe", request)
     with (
         resetting_once(server, code) as address,
-        tensorferry.Client(address, token=token) as client,
+        tensorferry.Client(address, token=token, direct=False) as client,
     ):
         assert client.predict("probe", request) == request[1]
 
@@ -153,12 +155,13 @@ def middlebox(server):
 
 
 @pytest.mark.parametrize("way", ["predict", "stream"])
-def test_a_dropped_connection_costs_one_call(middlebox, token, way):
+@each_protocol
+def test_a_dropped_connection_costs_one_call(middlebox, token, way, direct):
     def echo(timeout):
         answer = getattr(client, way)("probe", ("echo", 1), timeout=timeout)
         return answer if way == "predict" else next(answer)
 
-    with tensorferry.Client(middlebox.address, token=token, direct=False, retries=0) as client:
+    with tensorferry.Client(middlebox.address, token=token, direct=direct, retries=0) as client:
         for _ in range(2):
             assert echo(10) == 1
             middlebox.forget()
@@ -169,7 +172,8 @@ def test_a_dropped_connection_costs_one_call(middlebox, token, way):
 
 
 @pytest.mark.parametrize("way", ["predict", "stream", "wait_for"])
-def test_a_dropped_connection_costs_one_async_call(middlebox, token, way):
+@each_protocol
+def test_a_dropped_connection_costs_one_async_call(middlebox, token, way, direct):
     async def echo(client, timeout):
         if way == "stream":
             return [x async for x in client.stream("probe", ("echo", 1), timeout=timeout)].pop()
@@ -178,7 +182,7 @@ def test_a_dropped_connection_costs_one_async_call(middlebox, token, way):
         return await client.predict("probe", ("echo", 1), timeout=timeout)
 
     async def main():
-        async with tensorferry.AsyncClient(middlebox.address, token=token, direct=False) as client:
+        async with tensorferry.AsyncClient(middlebox.address, token=token, direct=direct) as client:
             assert await echo(client, 10) == 1
             middlebox.forget()
             with pytest.raises((tensorferry.Timeout, asyncio.TimeoutError)):
@@ -189,19 +193,26 @@ def test_a_dropped_connection_costs_one_async_call(middlebox, token, way):
     asyncio.run(main())
 
 
-def test_a_timeout_leaves_the_other_calls_on_its_connection_running(middlebox, token, tmp_path):
-    go = tmp_path / "go"
+@each_protocol
+def test_a_timeout_leaves_the_other_calls_on_its_connection_running(
+    middlebox, token, tmp_path, direct
+):
+    began, go = tmp_path / "began", tmp_path / "go"
     with (
-        tensorferry.Client(middlebox.address, token=token, direct=False, retries=0) as client,
+        tensorferry.Client(middlebox.address, token=token, direct=direct, retries=0) as client,
         ThreadPoolExecutor(1) as pool,
     ):
         client.wait_ready("probe")
-        slow = pool.submit(client.predict, "probe", ("await_file", str(go)))
-        assert eventually(lambda: client._channels._in_flight)
+        slow = pool.submit(
+            client.predict,
+            "probe",
+            ("yield", [("mark", (str(began), 0, 1)), ("await_file", str(go))]),
+        )
+        assert eventually(began.exists)
         with pytest.raises(tensorferry.Timeout):
             client.predict("batched", ("echo", 1), timeout=0.2)
         assert client.predict("decoding", 1)[0] == 1
-        assert len(middlebox.open) == 2
+        assert eventually(lambda: len(middlebox.open) == 2)
         go.touch()
-        assert slow.result() is None
-        assert eventually(middlebox.has_one_connection)
+        assert slow.result()[-1] is None
+        assert direct or eventually(middlebox.has_one_connection)

@@ -47,7 +47,6 @@ def test_a_found_key_goes_to_no_other_host_or_port(server, host, tmp_path, monke
     assert set(keys) == {None}
 
 
-@pytest.mark.engines("native", "torchserve")
 def test_a_client_follows_its_server_from_address_to_address(probe_archive, tmp_path, monkeypatch):
     require_ipv6()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))

@@ -15,6 +15,8 @@ from tests.handler.asking import outcome
 from tests.paths import PROBE, TEST_HANDLERS
 from tests.served.helpers import eventually, health, http, key_of, spied, worker_pid
 
+pytestmark = pytest.mark.engines("torchserve")
+
 
 def test_a_unary_call_never_gets_an_intermediate_reply(stock_call, same_worker):
     for request in [("yield", [1, 2]), ("zeros", 9_000_000)]:
@@ -68,8 +70,9 @@ def fragile(tmp_path_factory):
         archive(store, "probe", PROBE, config_file=store / "hasty.yaml"),
         archive(store, "decoding", TEST_HANDLERS / "decoding.py"),
     ]
-    with tensorferry.serve(*archives, settings={"max_response_size": 10**6}) as running:
-        running._watch.stop()  # so that a lost worker stays lost, as under `torchserve --start`
+    with tensorferry.serve(
+        *archives, engine="torchserve", settings={"max_response_size": 10**6}
+    ) as running:
         yield running
 
 

@@ -9,22 +9,25 @@ import torch
 import tensorferry
 from benchmarks.archiver import archive
 from tensorferry.server.archives import find_archives
+from tensorferry.server.base import Options
+from tensorferry.server.launch import start
 from tensorferry.server.settings import tuned
-from tensorferry.server.torchserve.server import TorchServeServer
 from tests.handler.asking import outcome
-from tests.served.helpers import eventually, health, http
+from tests.served.helpers import each_protocol, eventually, health, http
+
+pytestmark = pytest.mark.engines("native", "torchserve")
 
 DEFAULT_LIMIT = 6_553_500
 
 
 @pytest.fixture(scope="module")
-def server(probe_archive):
+def server(probe_archive, engine):
     settings = {"max_request_size": None, "max_response_size": None}
     settings |= {"job_queue_size": 2, "enable_model_api": True}
     with pytest.MonkeyPatch.context() as patch:
         # The frontend ignores this without enable_envvars_config, and so must the handler.
         patch.setenv("TS_MAX_RESPONSE_SIZE", "99000000")
-        running = tensorferry.serve(probe_archive, settings=settings)
+        running = tensorferry.serve(probe_archive, settings=settings, engine=engine)
     with running:
         yield running
 
@@ -60,6 +63,7 @@ def test_our_client_gets_replies_past_the_default_limit(wire, client, same_worke
         wire.predict("probe", ("zeros", 2**28))
 
 
+@pytest.mark.engines("torchserve")
 def test_a_request_over_the_default_limit_passes_only_through_shared_memory(
     wire, client, same_worker
 ):
@@ -69,6 +73,16 @@ def test_a_request_over_the_default_limit_passes_only_through_shared_memory(
     assert torch.equal(client.predict("probe", ("echo", large)), large)
 
 
+@pytest.mark.engines("native")
+@pytest.mark.parametrize("shared_memory", [None, False])
+def test_a_request_over_the_default_limit_is_refused_on_the_direct_protocol(server, shared_memory):
+    with server.client(shared_memory=shared_memory, retries=0) as client:
+        with pytest.raises(tensorferry.TooLarge, match=r"6,800,\d+ bytes.*max_request_size"):
+            client.predict("probe", ("echo", torch.rand(1_700_000)))
+        assert client.predict("probe", ("echo", 1)) == 1
+
+
+@each_protocol
 def test_a_full_queue(client):
     with ThreadPoolExecutor(8) as pool:
         calls = [pool.submit(client.predict, "probe", ("sleep", 0.5)) for _ in range(8)]
@@ -92,9 +106,11 @@ def test_models_come_from_no_url_even_with_the_model_api_on(server, probe_archiv
         assert b"does not match any allowed URL" in http(register, key, method="POST")[2]
 
 
-def test_a_limit_from_the_environment(probe_archive, monkeypatch):
+def test_a_limit_from_the_environment(probe_archive, monkeypatch, engine):
     monkeypatch.setenv("TS_MAX_RESPONSE_SIZE", "100000")
-    with tensorferry.serve(probe_archive, settings={"enable_envvars_config": True}) as server:
+    with tensorferry.serve(
+        probe_archive, settings={"enable_envvars_config": True}, engine=engine
+    ) as server:
         key = json.loads(server.key_file.read_text())["inference"]["key"]
         request = tensorferry.encode(("zeros", 100_000))
         _, _, reply = http(f"{server.http_address}/predictions/probe", key, request)
@@ -107,13 +123,16 @@ def test_a_limit_from_the_environment(probe_archive, monkeypatch):
 
 def test_a_small_jvm_starts_and_says_when_a_request_is_too_much(probe_archive):
     vmargs = f"{tuned()['vmargs']} -Xmx96m -XX:MaxDirectMemorySize=400m"
-    with tensorferry.serve(probe_archive, settings={"vmargs": vmargs}) as server:
+    with tensorferry.serve(
+        probe_archive, engine="torchserve", settings={"vmargs": vmargs}
+    ) as server:
         client = server.client(shared_memory=False)
         with pytest.raises(tensorferry.Unavailable, match="JVM is out of memory"):
             client.predict("probe", ("echo", torch.zeros(2**25)))
         assert client.predict("probe", ("zeros", 2**27)).shape == (2**27,)
 
 
+@pytest.mark.engines("torchserve")
 def test_settings_edited_under_a_running_server_are_not_trusted(server, client, stock_call):
     settings = server.key_file.with_name("config.properties")
     settings.write_text(settings.read_text() + "max_response_size=99000000\n")
@@ -123,13 +142,10 @@ def test_settings_edited_under_a_running_server_are_not_trusted(server, client, 
     assert "cannot tell that max_response_size is over" in str(whole(stock_call, 6_800_000))
 
 
-def test_a_model_that_cannot_load_is_never_ready_and_the_log_says_why(tmp_path):
+def test_on_torchserve_a_model_that_cannot_load_is_never_ready_and_the_log_says_why(tmp_path):
     (tmp_path / "broken.py").write_text("raise OSError('the weights are on fire')")
-    with TorchServeServer(
-        find_archives([archive(tmp_path, "broken", tmp_path / "broken.py")]),
-        {},
-        sizes={"workers": 1},
-    ) as server:
+    archives = find_archives([archive(tmp_path, "broken", tmp_path / "broken.py")])
+    with start(archives, Options(engine="torchserve", sizes={"workers": 1})) as server:
         assert eventually(lambda: "OSError: the weights are on fire" in server.log())
         with pytest.raises(tensorferry.Timeout, match="not ready within 2 s"):
             server.client().wait_ready("broken", timeout=2)

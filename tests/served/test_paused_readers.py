@@ -1,4 +1,4 @@
-"""Streams whose readers pause or leave, which the frontend does not tell the worker."""
+"""Streams whose readers pause or leave, which TorchServe does not tell the worker."""
 
 import pytest
 
@@ -13,7 +13,9 @@ MIB = 2**20
 @pytest.fixture(scope="module")
 def small(probe_archive):
     vmargs = f"{tuned()['vmargs']} -XX:MaxRAM=2g"
-    with tensorferry.serve(probe_archive, settings={"vmargs": vmargs}) as running:
+    with tensorferry.serve(
+        probe_archive, engine="torchserve", settings={"vmargs": vmargs}
+    ) as running:
         yield running
 
 
@@ -33,7 +35,7 @@ def test_three_paused_readers_and_a_large_reply_cost_no_worker(small):
 
 def test_a_reply_that_the_jvm_could_not_hold_needs_shared_memory(probe_archive, monkeypatch):
     monkeypatch.setenv("JAVA_TOOL_OPTIONS", "-XX:MaxDirectMemorySize=100m")
-    with tensorferry.serve(probe_archive) as server:
+    with tensorferry.serve(probe_archive, engine="torchserve") as server:
         with pytest.raises(tensorferry.TooLarge, match=r"52,428,800.*MaxDirectMemorySize"):
             server.client(shared_memory=False).predict("probe", ("zeros", 60 * MIB))
         assert server.client().predict("probe", ("zeros", 60 * MIB)).shape == (60 * MIB,)
@@ -44,7 +46,9 @@ def test_an_abandoned_stream_ends_after_the_log_has_rotated(probe_archive, tmp_p
     logging.write_text((ROOT / "log4j2.xml").read_text().replace("50 MB", "20 KB"))
     vmargs = tuned()["vmargs"].replace("=log4j2.xml", f"={logging}")
     with (
-        tensorferry.serve(probe_archive, workers=2, settings={"vmargs": vmargs}) as server,
+        tensorferry.serve(
+            probe_archive, workers=2, engine="torchserve", settings={"vmargs": vmargs}
+        ) as server,
         server.client() as client,
     ):
         stream = client.stream("probe", ("endless", 0.02))

@@ -1,4 +1,4 @@
-"""Two servers on one port, at 127.0.0.1 and 127.0.0.2, and one with TLS."""
+"""Two servers on one port, at 127.0.0.1 and 127.0.0.2, and TorchServe with TLS."""
 
 import contextlib
 import socket
@@ -15,7 +15,9 @@ from cryptography.hazmat.primitives import serialization
 import tensorferry
 from tensorferry import Client
 from tensorferry.server.settings import reserve_port
-from tests.served.helpers import eventually, health, http, key_of, worker_pid
+from tests.served.helpers import each_protocol, eventually, health, http, key_of, worker_pid
+
+pytestmark = pytest.mark.engines("native", "torchserve")
 
 HOSTS = ["127.0.0.1", "127.0.0.2"]
 
@@ -64,7 +66,7 @@ def assert_balanced(client):
     assert pids.count(pids[0]) == 10
 
 
-def test_grpc_balances_a_list_or_a_name_and_fails_over(probe_archive):
+def test_calls_are_spread_over_a_list_or_a_name_and_fail_over(probe_archive):
     with (
         two_servers(probe_archive, disable_token_authorization=True) as (servers, port),
         name_server() as dns,
@@ -74,7 +76,6 @@ def test_grpc_balances_a_list_or_a_name_and_fails_over(probe_archive):
         with listed, named, ThreadPoolExecutor(4) as pool:
             for client in (listed, named):
                 assert_balanced(client)
-                assert len(client._channels._channels) == 1
             calls = [
                 pool.submit(c.predict, "probe", ("fill", (0.5, 7, 1))) for c in (listed, named) * 2
             ]
@@ -84,17 +85,19 @@ def test_grpc_balances_a_list_or_a_name_and_fails_over(probe_archive):
             assert len({worker_pid(client) for client in (listed, named) * 5}) == 1
 
 
-def test_replicas_with_different_keys(probe_archive, monkeypatch):
+@pytest.mark.parametrize("direct", [True, False], ids=["direct", "grpc"])
+def test_replicas_with_different_keys(probe_archive, monkeypatch, direct):
     with two_servers(probe_archive) as (servers, port):
         addresses = [server.address for server in servers]
         keys = {server.address: key_of(server) for server in servers}
         records = [(socket.AF_INET, socket.SOCK_STREAM, 6, "", (host, 0)) for host in HOSTS]
         monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: records)
+        options = {"retries": 0, "direct": direct}
         clients = [
-            Client(addresses, key_file=[server.key_file for server in servers], retries=0),
-            Client(addresses, token=keys.get, retries=0),
-            Client(addresses, retries=0),
-            Client(f"models.test:{port}", token=lambda address: keys[address], retries=0),
+            Client(addresses, key_file=[server.key_file for server in servers], **options),
+            Client(addresses, token=keys.get, **options),
+            Client(addresses, **options),
+            Client(f"models.test:{port}", token=lambda address: keys[address], **options),
         ]
         for client in clients:
             assert_balanced(client)
@@ -113,29 +116,39 @@ def test_replicas_with_different_keys(probe_archive, monkeypatch):
             client.close()
 
 
-def test_a_replica_that_lacks_the_model_is_passed_over(server, probe_archive):
-    with (
-        tensorferry.serve(probe_archive) as other,
-        Client([other.address, server.address]) as client,
-    ):
+@pytest.fixture(scope="module")
+def other(probe_archive):
+    """A native server, so that a list of replicas may mix engines."""
+    with tensorferry.serve(probe_archive) as running:
+        yield running
+
+
+def test_a_replica_that_lacks_the_model_is_passed_over(server, other):
+    with Client([other.address, server.address]) as client:
         assert [client.predict("decoding", n)[0] for n in range(4)] == [0, 1, 2, 3]
         with pytest.raises(tensorferry.ModelNotFound):
             client.predict("posy", 1)
 
 
-def test_a_rotated_key_is_read_again(server):
+@each_protocol
+def test_a_rotated_key_is_read_again(server, direct):
     with (
-        server.client(retries=0) as from_file,
-        Client(server.address, token=lambda: key_of(server)) as asking,
+        server.client(retries=0, direct=direct) as from_file,
+        Client(server.address, token=lambda: key_of(server), direct=direct) as asking,
     ):
         old, pid = key_of(server), worker_pid(from_file)
+        assert worker_pid(asking) == pid
         rotate = f"{server._settings['management_address']}/token?type=inference"
         assert http(rotate, key_of(server, "API"))[0] == 200
         assert worker_pid(from_file) == worker_pid(asking) == pid
-    with Client(server.address, token=old) as stale, pytest.raises(tensorferry.Unauthorized):
+    with (
+        Client(server.address, token=old, direct=direct) as stale,
+        pytest.raises(tensorferry.Unauthorized),
+    ):
         worker_pid(stale)
 
 
+@pytest.mark.engines("torchserve")
 def test_tls(probe_archive, server, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     authority = trustme.CA(key_type=trustme.KeyType.RSA)
@@ -156,7 +169,7 @@ def test_tls(probe_archive, server, tmp_path, monkeypatch):
         "private_key_file": "server.key",
     }
 
-    with tensorferry.serve(probe_archive, settings=settings) as secure:
+    with tensorferry.serve(probe_archive, engine="torchserve", settings=settings) as secure:
         trusting = grpc.ssl_channel_credentials(authority.cert_pem.bytes())
         clients = [
             secure.client(),
@@ -181,9 +194,8 @@ def test_tls(probe_archive, server, tmp_path, monkeypatch):
                 client.predict("probe", ("echo", 1))
 
 
-def test_threads_never_retry_on_the_replica_that_lacks_the_model(server, probe_archive):
+def test_threads_never_retry_on_the_replica_that_lacks_the_model(server, other):
     with (
-        tensorferry.serve(probe_archive) as other,
         Client(
             [other.address, server.address], key_file=[other.key_file, server.key_file], retries=0
         ) as client,
@@ -191,3 +203,16 @@ def test_threads_never_retry_on_the_replica_that_lacks_the_model(server, probe_a
     ):
         answers = pool.map(lambda number: client.predict("decoding", number)[0], range(200))
         assert list(answers) == list(range(200))
+
+
+@pytest.mark.engines("torchserve", "ray")
+def test_looking_for_the_direct_protocol_costs_another_engine_little(server):
+    before = server.log().count("\n")
+    with server.client(retries=0) as client:
+        assert len({worker_pid(client) for _ in range(5)}) == 1
+        [courier] = client._couriers._by_replica.values()
+        assert courier._refusal.is_certain
+    with server.client(direct=True) as client:
+        with pytest.raises(tensorferry.Unavailable, match="is not a native server"):
+            worker_pid(client)
+    print(server.log().split("\n")[before:])

@@ -6,27 +6,32 @@ import pytest
 
 import tensorferry
 from tensorferry.client.grpc import transport as link
-from tests.served.helpers import spied, worker_pid
+from tests.served.helpers import each_protocol, spied, worker_pid
+
+pytestmark = pytest.mark.engines("native", "torchserve")
 
 
 @pytest.fixture
-def patient(server):
-    with server.client(retries=50) as client:
+def patient(server, direct):
+    with server.client(retries=50, direct=direct) as client:
         yield spied(client)
 
 
+@each_protocol
 def test_a_call_outlives_its_worker(patient, tmp_path):
     before = worker_pid(patient)
     assert patient.predict("probe", ("die_once", str(tmp_path / "mark"))) != before
 
 
-def test_a_request_that_kills_its_worker_does_so_only_twice(server):
-    with server.client() as client:
+@each_protocol
+def test_a_request_that_kills_its_worker_does_so_only_twice(server, direct):
+    with server.client(direct=direct) as client:
         with pytest.raises(tensorferry.Unavailable, match="tried 2 times"):
             client.predict("probe", ("die",))
         client.wait_ready("probe")
 
 
+@each_protocol
 def test_a_stream_is_tried_again_only_before_its_first_value(patient, tmp_path):
     request = (
         "yield",
@@ -44,12 +49,16 @@ def test_a_stream_is_tried_again_only_before_its_first_value(patient, tmp_path):
     ("model", "value"),
     [("probe", ("raise", "x")), ("probe", ("refuse", "x")), ("posy", 1), ("existing", 1)],
 )
-def test_what_would_fail_again_is_tried_once(patient, model, value):
+@each_protocol
+def test_what_would_fail_again_is_tried_once(patient, model, value, direct, monkeypatch):
+    tries, try_once = [], patient._try
+    monkeypatch.setattr(patient, "_try", lambda *how: tries.append(how) or try_once(*how))
     with pytest.raises(tensorferry.Error):
         patient.predict(model, value)
-    assert len(patient.rpcs) == 1
+    assert (len(tries), len(patient.rpcs)) == (1, int(not direct))
 
 
+@each_protocol
 def test_work_whose_caller_has_given_up_is_skipped(client):
     before = client.predict("probe", ("slow_count", 0))
     with ThreadPoolExecutor(6) as pool:
@@ -63,7 +72,9 @@ def test_work_whose_caller_has_given_up_is_skipped(client):
 
 
 @pytest.mark.parametrize("jump", [-1e6, 1e6])
-def test_a_caller_whose_clock_jumps_loses_no_call(client, monkeypatch, jump):
+def test_a_caller_whose_clock_jumps_loses_no_call(by_grpc, monkeypatch, jump):
+    client = by_grpc
+
     class Clock:
         @staticmethod
         def monotonic():
@@ -76,6 +87,7 @@ def test_a_caller_whose_clock_jumps_loses_no_call(client, monkeypatch, jump):
     assert client.predict("probe", ("slow_count", 0)) == before + 2
 
 
+@each_protocol
 def test_deadlines_that_fall_on_a_reply_cost_no_answer_its_caller(patient):
     for number in range(60):
         with contextlib.suppress(tensorferry.Timeout):

@@ -10,27 +10,44 @@ import pytest
 import torch
 
 import tensorferry
-from tensorferry.client import pool
+from tensorferry.protocol import pool
 from tests.compat import zip_equal
-from tests.served.helpers import eventually, holdings, route_of, spied, worker_pid
+from tests.served.helpers import each_protocol, eventually, holdings, route_of, worker_pid
 from tests.values import assert_same, noise
 
+pytestmark = pytest.mark.engines("native", "torchserve")
+only_the_client = pytest.mark.engines("native")  # the server has no part in the outcome
+
 MIB = 2**20
+
+
+@pytest.fixture
+def shared(server, direct):
+    with server.client(direct=direct, shared_memory=True, retries=0) as connected:
+        yield connected
+
+
+@pytest.fixture(scope="module")
+def trio(probe_archive, engine):
+    with tensorferry.serve(probe_archive, workers=3, engine=engine) as running:
+        yield running
 
 
 def filled(client, number, seconds=0, **options):
     return client.predict("probe", ("fill", (seconds, number, 2 * MIB)), **options)
 
 
-def test_plain_predict_sends_only_references(client):
+def test_plain_predict_sends_only_references(by_grpc):
     large = noise(torch.float32, 2 * MIB)
     for _ in range(2):
-        assert_same(client.predict("probe", ("echo", large)), large)
-    name, sent, received = client.rpcs[-1]
+        assert_same(by_grpc.predict("probe", ("echo", large)), large)
+    name, sent, received = by_grpc.rpcs[-1]
     assert name == "Predictions"
     assert sent + received < 1000
 
 
+@only_the_client
+@each_protocol
 def test_a_result_lasts_while_any_view_does_and_is_then_reused(shared):
     result = filled(shared, 1)
     address, view = result.data_ptr(), result[5:9].numpy()[::2]
@@ -41,10 +58,12 @@ def test_a_result_lasts_while_any_view_does_and_is_then_reused(shared):
     assert filled(shared, 9).data_ptr() == address
 
 
-def test_results_outlive_the_client_and_take_few_descriptors(server):
+@only_the_client
+@each_protocol
+def test_results_outlive_the_client_and_take_few_descriptors(server, direct):
     gc.collect()
     before = holdings(os.getpid())
-    with server.client(shared_memory=True) as client:
+    with server.client(shared_memory=True, direct=direct) as client:
         results = [filled(client, number) for number in range(200)]
         assert 0 < holdings(os.getpid())[0] - before[0] <= 140
     assert all(bool((result == number).all()) for number, result in enumerate(results))
@@ -52,24 +71,27 @@ def test_results_outlive_the_client_and_take_few_descriptors(server):
     assert holdings(os.getpid()) == before
 
 
-def test_a_call_that_timed_out_cannot_write_into_a_later_result(probe_archive):
-    with tensorferry.serve(probe_archive, workers=2) as server, server.client() as client:
-        with ThreadPoolExecutor(2) as pool:
-            assert eventually(lambda: len(set(pool.map(worker_pid, [client] * 4))) == 2)
-        for number in range(4):  # both workers have mapped the one idle segment
+@each_protocol
+def test_a_call_that_timed_out_cannot_write_into_a_later_result(trio, direct):
+    def all_are_free():
+        request = ("yield", [("sleep", 0.05), ("status", None)])
+        return len({values[1]["pid"] for values in client.map("probe", [request] * 6)}) == 3
+
+    with trio.client(direct=direct) as client:
+        assert eventually(all_are_free)
+        for number in range(6):  # so that the workers have mapped the one idle segment
             filled(client, number)
         with pytest.raises(tensorferry.Timeout):
             filled(client, 66, seconds=1, timeout=0.2)
         later = filled(client, 7)
-        with ThreadPoolExecutor(2) as pool:  # until both workers are free again
-            assert eventually(lambda: len(set(pool.map(worker_pid, [client] * 4))) == 2)
+        assert eventually(all_are_free)
         assert bool((later == 7).all())
 
 
 @pytest.mark.parametrize("shared_memory", [None, False])
-def test_several_workers_and_threads_never_cross(probe_archive, shared_memory):
-    with tensorferry.serve(probe_archive, workers=3) as server:
-        client = server.client(shared_memory=shared_memory)
+@each_protocol
+def test_several_workers_and_threads_never_cross(trio, shared_memory, direct):
+    with trio.client(shared_memory=shared_memory, direct=direct) as client:
 
         def call(seed):
             x = noise(torch.uint8, [10, 70_000, MIB + 9000, 3 * MIB][seed % 4] + seed, seed=seed)
@@ -82,6 +104,7 @@ def test_several_workers_and_threads_never_cross(probe_archive, shared_memory):
     assert all(torch.equal(*pair) for pair in pairs)
 
 
+@each_protocol
 def test_an_input_that_the_model_keeps_is_not_overwritten(shared):
     first, second = noise(torch.uint8, 2 * MIB, seed=1), noise(torch.uint8, 2 * MIB, seed=2)
     shared.predict("probe", ("keep", first))
@@ -91,6 +114,7 @@ def test_an_input_that_the_model_keeps_is_not_overwritten(shared):
     shared.predict("probe", ("keep", None))
 
 
+@each_protocol
 def test_it_works_after_a_worker_restarts(shared):
     large = noise(torch.uint8, 2 * MIB)
     before = shared.predict("probe", ("echo", large))
@@ -99,6 +123,7 @@ def test_it_works_after_a_worker_restarts(shared):
     assert_same([before, shared.predict("probe", ("echo", large))], [large, large])
 
 
+@each_protocol
 def test_descriptors_and_mappings_stay_flat_over_10_000_calls(server, shared):
     processes = [psutil.Process(), psutil.Process(worker_pid(shared))]
     tensors = [noise(torch.uint8, size) for size in (70_000, 200_000, MIB + 50_000)]
@@ -113,20 +138,21 @@ def test_descriptors_and_mappings_stay_flat_over_10_000_calls(server, shared):
     assert all(0 < second <= first for first, second in zip_equal(early, late))
 
 
-def caller_process(server, code):
+def caller_process(server, direct, code):
     script = f"""
 import os, resource, sys, time, torch, tensorferry
-def connect(**options): return tensorferry.Client({server.address!r}, **options)
+def connect(**options): return tensorferry.Client({server.address!r}, direct={direct}, **options)
 x = torch.rand(2**20)
 {code}"""
     return subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, text=True)
 
 
-def test_a_killed_caller_leaves_nothing_in_the_worker(server, wire):
+@each_protocol
+def test_a_killed_caller_leaves_nothing_in_the_worker(server, wire, direct):
     worker = worker_pid(wire)
     assert eventually(lambda: not gc.collect() and holdings(worker) == (0, 0))
     code = "c = connect(shared_memory=True); y = c.predict('probe', ('echo', x))"
-    with caller_process(server, f"{code}; print(flush=True); time.sleep(60)") as caller:
+    with caller_process(server, direct, f"{code}; print(flush=True); time.sleep(60)") as caller:
         caller.stdout.readline()
         mapped = holdings(worker)
         caller.kill()
@@ -142,47 +168,51 @@ except tensorferry.Unavailable as error: print(error)
 """
 
 
-def test_without_space_it_takes_the_wire_or_says_why(server):
+@only_the_client
+@each_protocol
+def test_without_space_it_takes_the_wire_or_says_why(server, direct):
     limit = "key = {}; resource.setrlimit(resource.RLIMIT_FSIZE, (2**18, 2**18))"
-    with caller_process(server, limit + QUIET_THEN_LOUD) as caller:
+    with caller_process(server, direct, limit + QUIET_THEN_LOUD) as caller:
         assert caller.stdout.read().splitlines() == [
             "True",
             "shared_memory=True, but no segment could be made: File too large",
         ]
 
 
-def test_from_another_container_it_takes_the_wire_or_says_why(server):
+@each_protocol
+def test_from_another_container_it_takes_the_wire_or_says_why(server, direct):
     container = ["unshare", "--user", "--pid", "--fork"]
     if subprocess.run([*container, "true"], capture_output=True).returncode:
         pytest.skip("this user cannot make a pid namespace")
     script = f"""
 import torch, tensorferry
-def connect(**options): return tensorferry.Client({server.address!r}, **options)
+def connect(**options): return tensorferry.Client({server.address!r}, direct={direct}, **options)
 x, key = torch.rand(2**20), {{}}
 {QUIET_THEN_LOUD}"""
     output = subprocess.check_output([*container, sys.executable, "-c", script], text=True)
     assert output.startswith("True\nshared_memory=True, but the worker cannot reach")
 
 
-def test_the_server_can_turn_it_off(probe_archive):
+def test_the_server_can_turn_it_off(probe_archive, engine):
     large = noise(torch.uint8, 2 * MIB)
-    with tensorferry.serve(probe_archive, shared_memory=False) as server:
-        client, direct = spied(server.client(direct=False)), server.client(direct=True)
-        for _ in range(3):
-            assert_same(client.predict("probe", ("echo", large)), large)
-            assert_same(direct.predict("probe", ("echo", large)), large)
-        assert not route_of(direct, "probe")._shares
-        assert client.rpcs[-1][0] == "StreamPredictions"
-        with pytest.raises(tensorferry.Unavailable, match="the server has turned it off"):
-            server.client(shared_memory=True).predict("probe", ("echo", 1))
+    with tensorferry.serve(probe_archive, shared_memory=False, engine=engine) as server:
+        for direct in (None, False):
+            client, timing = server.client(direct=direct), {}
+            for _ in range(3):
+                assert_same(client.predict("probe", ("echo", large), timing=timing), large)
+                assert not timing["shared_memory"]
+            with pytest.raises(tensorferry.Unavailable, match="the server has turned it off"):
+                server.client(shared_memory=True, direct=direct).predict("probe", ("echo", 1))
 
         # A client that had reason to think otherwise, as behind a load balancer.
-        client = server.client()
+        client = server.client(direct=False)
         route_of(client, "probe")._shares = True
         assert_same(client.predict("probe", ("echo", large)), large)
 
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded", "ignore:gRPC may abort")
+@only_the_client
+@each_protocol
 def test_a_forked_childs_result_is_neither_written_nor_reused_under_it(shared):
     result = filled(shared, 1)
     readable, writable = os.pipe()
@@ -200,6 +230,8 @@ def test_a_forked_childs_result_is_neither_written_nor_reused_under_it(shared):
 
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded", "ignore:gRPC may abort")
+@only_the_client
+@each_protocol
 def test_a_forked_childs_write_stays_in_the_child(shared):
     result = [filled(shared, 1) for _ in range(2)][-1]
     if not (child := os.fork()):
@@ -209,6 +241,8 @@ def test_a_forked_childs_write_stays_in_the_child(shared):
     assert bool((result == 1).all())
 
 
+@only_the_client
+@each_protocol
 def test_kept_errors_keep_no_segments(shared):
     gc.collect()
     before, errors = holdings(os.getpid())[0], []
@@ -219,6 +253,8 @@ def test_kept_errors_keep_no_segments(shared):
     assert holdings(os.getpid())[0] - before <= 4
 
 
+@only_the_client
+@each_protocol
 def test_idle_segments_are_few_and_go_without_another_call(shared, monkeypatch):
     gc.collect()
     before = holdings(os.getpid())
@@ -230,7 +266,15 @@ def test_idle_segments_are_few_and_go_without_another_call(shared, monkeypatch):
     assert eventually(lambda: holdings(os.getpid()) <= before)
 
 
-def test_another_handler_that_takes_over_never_answers_the_reference(client):
+def test_another_handler_that_takes_over_never_answers_the_reference(by_grpc):
     large = noise(torch.uint8, 2 * MIB)
-    route_of(client, "decoding")._shares = True
-    assert_same(client.predict("decoding", large)[0], large)
+    route_of(by_grpc, "decoding")._shares = True
+    assert_same(by_grpc.predict("decoding", large)[0], large)
+
+
+@pytest.mark.engines("native")
+def test_on_the_direct_protocol_any_handler_gets_shared_memory(client):
+    large, timing = noise(torch.uint8, 2 * MIB), {}
+    for _ in range(2):
+        assert_same(client.predict("decoding", large, timing=timing)[0], large)
+        assert timing["shared_memory"]

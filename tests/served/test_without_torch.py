@@ -15,6 +15,8 @@ import tensorferry
 from tensorferry.interop.tensorflow.tensor_proto import write_tensor_proto
 from tests.paths import ROOT
 
+pytestmark = pytest.mark.engines("native")
+
 NUMPY_PATHS = ROOT / "tests" / "numpy_paths.py"
 BFLOAT16 = {"data": tensorferry.encode(("echo", torch.ones(2, dtype=torch.bfloat16)))}
 PROTO = {"reply": write_tensor_proto(torch.ones(2))}

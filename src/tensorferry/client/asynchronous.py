@@ -16,7 +16,7 @@ Self = TypeVar("Self", bound="AsyncClient")
 class AsyncClient(Core):
     """The asyncio version of `Client`. The tasks of one event loop can share it.
 
-    Any call can be cancelled, but only its `timeout` tells the server to skip the work.
+    Any call can be cancelled. By gRPC, only its `timeout` tells the server to skip the work.
     """
 
     _channels_kind = AsyncChannels

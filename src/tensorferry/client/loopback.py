@@ -13,7 +13,7 @@ import os
 import re
 import socket
 import struct
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,6 +23,7 @@ KEY_FILE = "key_file.json"
 ADDRESS_FILE = "address"  # beside the key file of `serve`: the IP address and port that it binds
 
 _FRONTEND = b"org.pytorch.serve.ModelServer"
+_NATIVE_FRONT = b"tensorferry.engines.native"
 _LISTEN = "0A"
 
 
@@ -40,7 +41,7 @@ class Endpoint(NamedTuple):
 
 
 class Frontend(NamedTuple):
-    """The Java process of a TorchServe."""
+    """The process that holds a server's ports."""
 
     folder: Path  # where it was started, and so writes its keys
     listeners: list[Endpoint]  # in the order in which it opened them
@@ -64,7 +65,7 @@ def key_file_at(endpoint: Endpoint) -> Path | None:
     """The key file of this user's server at the endpoint. None if no such server is found."""
     if published := published_key(endpoint):
         return published
-    frontend = frontend_at(endpoint)
+    frontend = frontend_at(endpoint, (_FRONTEND, _NATIVE_FRONT))  # as when no link can be made
     return frontend.folder / KEY_FILE if frontend else None
 
 
@@ -92,14 +93,14 @@ def bound_by(key_file: Path) -> Endpoint | None:
     return None
 
 
-def frontend_at(endpoint: Endpoint) -> Frontend | None:
-    """This user's TorchServe that listens on the endpoint."""
+def frontend_at(endpoint: Endpoint, programs: Collection[bytes] = (_FRONTEND,)) -> Frontend | None:
+    """This user's process that listens on the endpoint, if its command names one of `programs`."""
     listening = dict(_own_listeners())
     if not any(bound.takes_calls_to(endpoint) for bound in listening.values()):
         return None
     for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):  # it has ended, or is another user's
-            if _FRONTEND in (process / "cmdline").read_bytes().split(b"\0"):
+            if set(programs) & set((process / "cmdline").read_bytes().split(b"\0")):
                 bound = [listening[name] for name in _open_files(process) if name in listening]
                 if any(each.takes_calls_to(endpoint) for each in bound):
                     return Frontend(process / "cwd", bound)
