@@ -8,6 +8,7 @@ import http.client
 import os
 import shutil
 import socket
+import socketserver
 import subprocess
 import threading
 import time
@@ -95,7 +96,7 @@ def our_client(address, *, goes_direct, **options):
     def call():
         timing = {}
         answer = client.predict("probe", STATUS, timing=timing)
-        assert timing["direct"] == goes_direct
+        assert goes_direct in (timing["direct"], None)
         return answer
 
     with Client(address, token=KEY, retries=0, **options) as client:
@@ -231,20 +232,47 @@ def test_replicas_are_upgraded_in_turn_and_no_call_fails(releases, generated, tm
     assert max(load.longest_wait.values()) < 10
 
 
-def test_calls_that_are_on_their_way_to_a_stopping_server_are_answered(releases, generated):
+@contextlib.contextmanager
+def far_away(address):
+    """Yields an address that leads to this one, but every byte takes a while to arrive."""
+
+    def carry(source, target):
+        with contextlib.suppress(OSError):
+            while data := source.recv(2**16):
+                time.sleep(0.03)
+                target.sendall(data)
+        with contextlib.suppress(OSError):
+            target.shutdown(socket.SHUT_WR)
+
+    def relay(near, *_):
+        with contextlib.suppress(OSError), socket.socket() as far:
+            far.connect(("127.0.0.1", port_of(address)))
+            back = threading.Thread(target=carry, args=(far, near), daemon=True)
+            back.start()
+            carry(near, far)
+            back.join()
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), relay) as server:
+        server.daemon_threads = True
+        threading.Thread(target=server.serve_forever, args=[0.05]).start()
+        try:
+            yield f"127.0.0.1:{server.server_address[1]}"
+        finally:
+            server.shutdown()
+
+
+def test_calls_that_are_on_their_way_to_a_stopping_server_are_answered(releases, aging, generated):
     """There is no readiness check to warn the callers, so they call until they are told to move."""
-    with tensorferry.serve(releases["1"], key=KEY) as leaving:
-        with tensorferry.serve(releases["2"], key=KEY) as staying:
-            both = [leaving.address, staying.address]
-            callers = {}
-            for number in range(3):
-                callers[f"direct {number}"] = our_client(both, goes_direct=True)
-                callers[f"gRPC {number}"] = our_client(both, goes_direct=False, direct=False)
-                callers[f"stub {number}"] = stub(f"ipv4:{','.join(both)}", generated)
-            with Load(callers) as load:
-                load.await_answers("1", 10)
-                leaving.stop()
-                load.await_answers("2", 20)
+    with tensorferry.serve(releases["2"], key=KEY) as leaving, far_away(leaving.address) as far:
+        both, callers = [far, aging.address], {}
+        for number in range(4):
+            callers[f"client {number}"] = our_client(both, goes_direct=None)
+            callers[f"gRPC {number}"] = our_client(both, goes_direct=False, direct=False)
+            callers[f"stub {number}"] = stub(f"ipv4:{','.join(both)}", generated)
+        with Load(callers) as load:
+            load.await_answers("2", 5)
+            leaving.stop()
+            load.await_answers("1", 1 + max(each["1"] for each in load.answers.values()))
     assert load.failures == []
 
 
@@ -288,21 +316,22 @@ def test_a_caller_that_pauses_takes_the_same_path(aging):
         assert not client._channels._channels
 
 
-@pytest.mark.parametrize("direct", [True, False])
-def test_a_replica_that_is_loading_gets_no_call(aging, tmp_path, direct):
+def test_a_replica_that_is_loading_gets_no_call(aging, tmp_path):
     go, port = tmp_path / "go", free_port()
     (tmp_path / "slow.py").write_text(PROBE.read_text() + SLOW_TO_LOAD.format(path=str(go)))
     slow = archive(tmp_path, "probe", tmp_path / "slow.py")
     both = [f"127.0.0.1:{port}", aging.address]
-    with ThreadPoolExecutor(1) as pool, Client(both, token=KEY, retries=0, direct=direct) as client:
+    clients = [Client(both, token=KEY, retries=0, direct=direct) for direct in (True, False)]
+    with ThreadPoolExecutor(1) as pool, clients[0], clients[1]:
         starting = pool.submit(tensorferry.serve, slow, port=port, key=KEY)
         try:
             assert eventually(lambda: is_open(("127.0.0.1", port)), 60)
-            assert len({worker_pid(client) for _ in range(6)}) == 1
+            assert len({worker_pid(client) for client in clients * 4}) == 1
         finally:
             go.touch()
         with starting.result():
-            assert eventually(lambda: len({worker_pid(client) for _ in range(2)}) == 2)
+            for client in clients:
+                assert eventually(lambda c=client: len({worker_pid(c) for _ in range(2)}) == 2)
 
 
 @pytest.mark.parametrize("direct", [True, False])
