@@ -37,11 +37,16 @@ def facts(folder):
     return facts
 
 
-def test_portable_formats_answer_as_they_did_where_they_were_packed(folder, facts):
-    with tensorferry.serve(folder / "portable") as server, server.client() as client:
+def test_portable_formats_and_an_archive_of_0_1_answer_as_they_did_where_they_were_packed(folder, facts):
+    with tensorferry.serve(folder / "portable", RELEASED) as server, server.client() as client:
         for name in ("script", "class", "onnx", "bert"):
             request, expected = facts["calls"][name]
             torch.testing.assert_close(client.predict(name, request), expected)
+        request, expected = (
+            tensorferry.decode(RELEASED.with_name(f"{name}.safetensors").read_bytes())
+            for name in ("request", "reply")
+        )
+        torch.testing.assert_close(client.predict("net", request), expected)
 
 
 @before_guards
@@ -97,11 +102,11 @@ def test_inspect_says_what_each_needs(folder, facts):
 
 
 @pytest.mark.skipif(sys.version_info >= (3, 11), reason="release 0.1 runs on this Python")
-def test_an_archive_of_release_0_1_needs_a_newer_python():
+def test_an_archive_of_release_0_1_needs_a_newer_python_on_torchserve():
     said = "tensorferry 0.1, which needs Python 3.11 or later, and this is Python 3."
     assert said in CliRunner().invoke(main, ["inspect", str(RELEASED)]).output
     with pytest.raises(tensorferry.Error, match=said):
-        tensorferry.serve(RELEASED)
+        tensorferry.serve(RELEASED, engine="torchserve")
 
 
 def test_an_unzipped_archive_answers_when_torchserve_is_set_up_as_sagemaker_does(folder, facts):
