@@ -1,5 +1,6 @@
 """Timing that treats the contenders alike."""
 
+import math
 import random
 import statistics
 import threading
@@ -26,14 +27,24 @@ class Times(NamedTuple):
 
 
 def race(
-    contenders: Mapping[str, Callable[[], object]], calls: Mapping[str, int], rounds: int
+    contenders: Mapping[str, Callable[[], object]],
+    calls: Mapping[str, int],
+    rounds: int,
+    turn_s: float = math.inf,
 ) -> dict[str, Times]:
-    """Time each one's `calls` in each round, in shuffled turns, so that drift falls on all."""
+    """Time each one's `calls` in each round, in shuffled turns, so that drift falls on all.
+
+    A turn ends early once it has taken `turn_s`.
+    """
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     order = random.Random(0)
     for _ in range(rounds):
         for name in order.sample(list(contenders), len(contenders)):
-            samples[name] += (seconds(contenders[name]) for _ in range(calls[name]))
+            end = time.perf_counter() + turn_s
+            for _ in range(calls[name]):
+                samples[name].append(seconds(contenders[name]))
+                if time.perf_counter() > end:
+                    break
     return {name: Times.of(taken) for name, taken in samples.items()}
 
 

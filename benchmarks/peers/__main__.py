@@ -1,72 +1,48 @@
+"""Usage: python -m benchmarks.peers [SECTION...]
+
+The sections are: {}. Without a name, all but ray run.
+"""
+
+from __future__ import annotations
+
+import contextlib
 import sys
 import tempfile
+import time
+from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks.peers import lineup, measure, on_ray, report, targets
-from benchmarks.peers.lineup import ASYNC, FLOOR, ONE_HOST, SHARED, SOCKET, TCP, WIRE
-from benchmarks.peers.measure import LOADS, SIZES, WORKS
-from benchmarks.timing import verdict
+from benchmarks.peers import on_ray, sections, startup
+from benchmarks.peers.lineup import Lineup
 
-PROFILED = [
-    (ONE_HOST, ("reply", "1 KB")),
-    (TCP, ("reply", "1 KB")),
-    (TCP, ("reply", "348 KB")),
-    (TCP, ("reply", "4 MiB")),
-    (FLOOR, ("reply", "1 KB")),
-    (WIRE, ("reply", "1 KB")),
-    (WIRE, ("reply", "4 MiB")),
-    (SHARED, ("echo", "4 MiB")),
-]
-LARGE_MIB = [24, 60, 120, 240]
-HEATMAP = ("reply", "348 KB")
+# Each writes its part of the docs, and says whether its targets are met. The first two come before
+# the lineup has started any server, as those would take CPU from them.
+SECTIONS: dict[str, Callable[[Lineup], bool]] = {
+    "ray": lambda lineup: on_ray.section(),
+    "startup": lambda lineup: startup.section(lineup.folder / "startup"),
+    "latency": sections.latency,
+    "stub": sections.stub,
+    "pauses": sections.pauses,
+    "throughput": sections.throughput,
+    "profile": sections.profile,
+    "scaling": sections.scaling,
+}
 
 
-def main(folder: Path) -> bool:
-    ray_times, ray_rates = on_ray.figures(folder)
-    with lineup.running(folder) as (contenders, old_ways, old_sizes, server):
-        times = {
-            work: measure.latency(contenders, work, old_ways if work == HEATMAP else {})
-            | ray_times.get(work, {})
-            for work in WORKS
-        }
-        tables = [report.latency_table(times, kind) for kind in ("reply", "echo")]
-        report.write_section("latency", "\n\n".join(tables))
-        report.write_section("ratios", report.ratio_table(times))
-        report.write_section("old ways", report.old_ways_table(times[HEATMAP], old_sizes))
-        report.write_chart(times)
-
-        threaded = {n: connect for n, connect in contenders.items() if n not in (*ASYNC, SOCKET)}
-        rates = {
-            (size, callers): measure.rates(threaded, SIZES[size], callers)
-            | {n: measure.async_rate(server, o, SIZES[size], callers) for n, o in ASYNC.items()}
-            | ray_rates.get((size, callers), {})
-            for size, callers in LOADS
-        }
-        header = ["Replies a second", *(f"{size}, {callers}" for size, callers in LOADS)]
-        names = [name for name in (*contenders, lineup.RAY) if name in rates[LOADS[0]]]
-        cells = ([name, *(f"{rate[name]:,.0f}" for rate in rates.values())] for name in names)
-        report.write_section("throughput", report.table(header, cells))
-
-        header = ["ms of CPU for a call", "Caller", "Frontend (JVM)", "Worker"]
-        cells = (
-            [f"{name}, {work[1]} {work[0]}"]
-            + [report.figure(ms) for ms in measure.processor_time(contenders[name], work, server)]
-            for name, work in PROFILED
-        )
-        report.write_section("profile", report.table(header, cells))
-
-        scaled = {name: contenders[name] for name in (ONE_HOST, TCP, SHARED, WIRE)}
-        costs = measure.per_mebibyte(scaled, LARGE_MIB)
-        header = ["ms for each MiB", *(f"{size} MiB" for size in LARGE_MIB)]
-        cells = ([name, *map(report.figure, figures)] for name, figures in costs.items())
-        report.write_section("scaling", report.table(header, cells))
-    rows = [*targets.of_latency(times), *targets.of_throughput(rates)]
-    verdicts = [
-        verdict(f"{ours}, against {peer}, {bound}", figure, met)
-        for ours, peer, bound, figure, met in rows
-    ]
-    return all(verdicts)
+def main(names: list[str]) -> str | None:
+    """What went wrong, if anything."""
+    if set(names) - set(SECTIONS):
+        return __doc__.format(", ".join(SECTIONS))
+    missed = []
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
+        lineup = Lineup(Path(scratch), stack)
+        for name in filter(names.__contains__, SECTIONS):
+            started = time.monotonic()
+            if not SECTIONS[name](lineup):
+                missed.append(name)
+            print(f"The section {name} took {time.monotonic() - started:.0f} s.", flush=True)
+    return f"Targets were missed in: {', '.join(missed)}." if missed else None
 
 
-with tempfile.TemporaryDirectory() as scratch:
-    sys.exit(0 if main(Path(scratch)) else "Some targets were missed.")
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:] or [name for name in SECTIONS if name != "ray"]))

@@ -60,11 +60,19 @@ def bare_socket(port: int, capacity: int) -> Iterator[Caller]:
 
 
 @contextlib.contextmanager
-def floor(
+def bare_stub(
     server: tensorferry.Server, stubs: tuple[ModuleType, ModuleType], capacity: int
 ) -> Iterator[Caller]:
     with stock_stub(server, stubs) as fetch:
         yield lambda x: np.frombuffer(fetch("bare_ramp", {"data": x.tobytes()}), np.float32)
+
+
+@contextlib.contextmanager
+def tensor_stub(
+    server: tensorferry.Server, stubs: tuple[ModuleType, ModuleType], capacity: int
+) -> Iterator[Caller]:
+    with stock_stub(server, stubs) as fetch:
+        yield lambda x: tensorferry.decode(fetch("ramp", {"data": tensorferry.encode(x)}))
 
 
 @contextlib.contextmanager

@@ -17,8 +17,9 @@ import psutil
 from numpy.typing import NDArray
 
 import tensorferry
+from benchmarks import running
 from benchmarks.peers.callers import Caller
-from benchmarks.timing import Times, race, throughput
+from benchmarks.timing import Times, race, seconds, throughput
 
 Connect = Callable[[int], AbstractContextManager[Caller]]  # given the largest size in bytes
 Work = tuple[str, str]  # "reply" or "echo", and a size's name
@@ -27,8 +28,14 @@ Load = tuple[str, int]  # a size's name, and a number of callers
 SIZES = {"1 KB": 1024, "348 KB": 348_160, "4 MiB": 2**22, "64 MiB": 2**26}
 WORKS = [(kind, size) for kind in ("reply", "echo") for size in SIZES]
 LOADS = [(size, callers) for size in ("1 KB", "4 MiB") for callers in (1, 8, 32)]
-_TURN_S = 0.7
+PAUSE_S = 2.0
+
 _CALLS_IN_A_TURN = {"1 KB": 100, "348 KB": 50, "4 MiB": 15, "64 MiB": 3}
+_LATENCY_TURN_S = 0.1
+_ROUNDS = 10
+_PAUSED_CALLS = 7
+_TURN_S = 0.2
+_PROFILE_S = 1.0
 
 
 def request(kind: str, size: int) -> NDArray[Any]:
@@ -41,29 +48,71 @@ def check(name: str, result: Any, size: int) -> None:
         sys.exit(f"{name} gave a wrong result of {size} bytes")
 
 
-def latency(
-    contenders: Mapping[str, Connect],
-    work: Work,
-    others: Mapping[str, Callable[[], object]] | None = None,
-    rounds: int = 10,
-) -> dict[str, Times]:
-    """`others` join the race. Those that parse text are slow, and make one call a round."""
-    kind, size = work[0], SIZES[work[1]]
-    x = request(kind, size)
+def warm_up(connect: Connect, calls: int) -> None:
+    small, large = request("echo", 1024), request("echo", 2**22)
+    with connect(large.nbytes) as call:
+        for count in range(calls):
+            call(large if count % 100 == 0 else small)
+
+
+@contextlib.contextmanager
+def _checked_calls(
+    contenders: Mapping[str, Connect], work: Work
+) -> Iterator[dict[str, Callable[[], object]]]:
+    """Each contender's call. Its result is checked before and after, outside the timing."""
+    size = SIZES[work[1]]
+    x = request(work[0], size)
     with contextlib.ExitStack() as stack:
         calls: dict[str, Callable[[], object]] = {
             name: functools.partial(stack.enter_context(connect(size)), x)
             for name, connect in contenders.items()
         }
         for name, call in calls.items():
-            for _ in range(3):
-                check(name, call(), size)
-        racing = calls | dict(others or {})
-        counts = {name: 1 if "tolist" in name else _CALLS_IN_A_TURN[work[1]] for name in racing}
-        times = race(racing, counts, rounds)
+            check(name, call(), size)
+        yield calls
         for name, call in calls.items():
             check(name, call(), size)
-    return times
+
+
+def latency(
+    contenders: Mapping[str, Connect],
+    work: Work,
+    others: Mapping[str, Callable[[], object]] | None = None,
+    large_rounds: int = 5,
+) -> dict[str, Times]:
+    """`others` join the race. At 64 MiB, a round takes seconds, so there are `large_rounds`."""
+    rounds = large_rounds if work[1] == "64 MiB" else _ROUNDS
+    with _checked_calls(contenders, work) as calls:
+        racing = calls | dict(others or {})
+        counts = dict.fromkeys(racing, _CALLS_IN_A_TURN[work[1]])
+        return race(racing, counts, rounds, _LATENCY_TURN_S)
+
+
+def paused(contenders: Mapping[str, Connect], work: Work) -> dict[str, float]:
+    """The median in ms when each calls once in `PAUSE_S`. Their calls are spread over that time."""
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    with _checked_calls(contenders, work) as calls:
+        for _ in range(1 + _PAUSED_CALLS):
+            for name, call in calls.items():
+                time.sleep(PAUSE_S / len(calls))
+                samples[name].append(seconds(call))
+    # The first calls came after less than a whole pause.
+    return {name: Times.of(taken[1:]).median for name, taken in samples.items()}
+
+
+def paths(clients: Mapping[str, tensorferry.Client], work: Work) -> dict[str, tuple[str, str]]:
+    """How each client's call travels: straight after another, and then after a pause."""
+    x = request(work[0], SIZES[work[1]])
+
+    def path_of(client: tensorferry.Client) -> str:
+        timing: dict[str, float] = {}
+        client.predict("ramp", x, timing=timing)
+        protocol = "direct" if timing["direct"] else "gRPC"
+        return f"{protocol} with shared memory" if timing["shared_memory"] else protocol
+
+    steady = {name: [path_of(client) for _ in range(3)][-1] for name, client in clients.items()}
+    time.sleep(PAUSE_S)
+    return {name: (steady[name], path_of(client)) for name, client in clients.items()}
 
 
 def rates(contenders: Mapping[str, Connect], size: int, callers: int) -> dict[str, float]:
@@ -113,23 +162,21 @@ def async_rate(server: tensorferry.Server, options: dict[str, Any], size: int, t
     return statistics.median(asyncio.run(turns())[1:])  # the first one connects
 
 
-def processor_time(
-    connect: Connect, work: Work, server: tensorferry.Server, calls: int = 3000
-) -> list[float]:
-    """Milliseconds of CPU for a call: in this process, in the frontend, and in the workers."""
-    caller, launcher = psutil.Process(), psutil.Process(server._process.pid)
-    [frontend] = [p for p in launcher.children(recursive=True) if p.name() == "java"]
-    groups = [caller], [frontend], frontend.children(recursive=True)
-
-    def spent() -> list[float]:
-        return [sum(sum(process.cpu_times()[:2]) for process in group) for group in groups]
-
+def processor_time(connect: Connect, work: Work, server: tensorferry.Server) -> list[float]:
+    """Milliseconds of CPU for a call: in this process, in the front, and in the workers."""
+    front, *rest = running.processes(server)
+    groups = [psutil.Process()], [front], rest
     x = request(work[0], SIZES[work[1]])
     with connect(SIZES[work[1]]) as call:
-        before = spent()
-        for _ in range(calls):
+        call(x)
+        before = list(map(running.cpu_seconds, groups))
+        end = time.perf_counter() + _PROFILE_S
+        count = 0
+        while time.perf_counter() < end:
             call(x)
-        return [(end - start) / calls * 1e3 for start, end in zip(before, spent(), strict=True)]
+            count += 1
+        after = map(running.cpu_seconds, groups)
+        return [(last - first) / count * 1e3 for first, last in zip(before, after, strict=True)]
 
 
 def per_mebibyte(contenders: Mapping[str, Connect], sizes: list[int]) -> dict[str, list[float]]:
@@ -142,5 +189,5 @@ def per_mebibyte(contenders: Mapping[str, Connect], sizes: list[int]) -> dict[st
             for size, (key, call) in zip(sizes, calls.items(), strict=True):
                 for _ in range(2):
                     check(name, call(), size * 2**20)
-                figures[name].append(race({key: call}, {key: 9}, 1)[key].median / size)
+                figures[name].append(race({key: call}, {key: 5}, 1)[key].median / size)
     return figures

@@ -4,44 +4,41 @@ It has its turn apart from the others, as an idle Ray takes a tenth of a core fr
 """
 
 import functools
-import pickle
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import tensorferry
 from benchmarks.archiver import archive
-from benchmarks.peers import callers, measure
-from benchmarks.peers.lineup import HANDLERS, RAY
-from benchmarks.peers.measure import LOADS, SIZES, WORKS, Load, Work
-from benchmarks.timing import Times
+from benchmarks.page import write_section
+from benchmarks.peers import callers, measure, report
+from benchmarks.peers.lineup import HANDLERS
+from benchmarks.peers.measure import LOADS, SIZES, WORKS
 
-Figures = tuple[dict[Work, dict[str, Times]], dict[Load, dict[str, float]]]
-
+_RAY = "tensorferry on Ray Serve"
 _WARMUP_CALLS = 300
 
 
-def figures(folder: Path) -> Figures:
-    """Latency and throughput. Both are empty where no namespace can be made."""
-    offline, result = Path(__file__).parents[2] / "scripts" / "offline.sh", folder / "ray.pickle"
-    subprocess.run([offline, sys.executable, "-m", __name__, result], check=True)
-    found: Figures = pickle.loads(result.read_bytes()) if result.exists() else ({}, {})
-    return found
+def section() -> bool:
+    """It has no target. Where no namespace can be made, the script says so and runs nothing."""
+    offline = Path(__file__).parents[2] / "scripts" / "offline.sh"
+    subprocess.run([offline, sys.executable, "-m", __name__], check=True)
+    return True
 
 
-def _measure(folder: Path) -> Figures:
+def _measure(folder: Path) -> None:
     with (
         tensorferry.serve(archive(folder, "ramp", HANDLERS / "ramp.py"), engine="ray") as server,
         server.client() as client,
     ):
-        contender = {RAY: functools.partial(callers.ours, client)}
-        with contender[RAY](1024) as call:
-            for _ in range(_WARMUP_CALLS):
-                call(measure.request("echo", 1024))
+        contender = {_RAY: functools.partial(callers.ours, client)}
+        measure.warm_up(contender[_RAY], _WARMUP_CALLS)
         times = {work: measure.latency(contender, work) for work in WORKS}
-        return times, {load: measure.rates(contender, SIZES[load[0]], load[1]) for load in LOADS}
+        rates = {load: measure.rates(contender, SIZES[load[0]], load[1]) for load in LOADS}
+    write_section("ray", f"{report.latency_tables(times)}\n\n{report.rate_table(rates)}")
 
 
 if __name__ == "__main__":
-    result = Path(sys.argv[1])
-    result.write_bytes(pickle.dumps(_measure(result.parent)))
+    with tempfile.TemporaryDirectory() as scratch:
+        _measure(Path(scratch))

@@ -1,18 +1,17 @@
 """The tables and the chart for docs/performance.md."""
 
-import re
-from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter
 
-from benchmarks.peers import lineup
-from benchmarks.peers.measure import SIZES, Work
+from benchmarks import page
+from benchmarks.page import figure, table
+from benchmarks.peers import lineup, targets
+from benchmarks.peers.measure import SIZES, Load, Work
 from benchmarks.timing import Times
 
-DOCS = Path(__file__).parents[2] / "docs"
-
+_KINDS = "reply", "echo"
 _COLOURS = {
     lineup.ONE_HOST: "#0b4f9e",
     lineup.TCP: "#3f8ad8",
@@ -24,27 +23,42 @@ _COLOURS = {
 }
 
 
-def figure(milliseconds: float) -> str:
-    return f"{milliseconds:.{2 if milliseconds < 10 else 1 if milliseconds < 100 else 0}f}"
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    rule = ["---", *["--:"] * (len(header) - 1)]
-    return "\n".join(f"| {' | '.join(row)} |" for row in [header, rule, *rows])
-
-
-def latency_table(times: Mapping[Work, Mapping[str, Times]], kind: str) -> str:
+def latency_tables(times: Mapping[Work, Mapping[str, Times]]) -> str:
     """Median (p99), with the best median of each column in bold, the bare socket's aside."""
 
-    def cell(name: str, size: str) -> str:
-        median, p99 = times[kind, size][name]
-        is_best = median == min(
-            t.median for n, t in times[kind, size].items() if n != lineup.SOCKET
-        )
-        return f"{'**' * is_best}{figure(median)}{'**' * is_best} ({figure(p99)})"
+    def cell(name: str, work: Work) -> str:
+        if name not in times[work]:
+            return ""
+        median, p99 = times[work][name]
+        servers = [each.median for other, each in times[work].items() if other != lineup.SOCKET]
+        bold = "**" if len(servers) > 1 and median == min(servers) else ""
+        return f"{bold}{figure(median)}{bold} ({figure(p99)})"
 
-    rows = ([name, *(cell(name, size) for size in SIZES)] for name in times[kind, "1 KB"])
-    return table([kind.capitalize(), *SIZES], rows)
+    def table_of(kind: str) -> str:
+        names = times[kind, "1 KB"]
+        rows = ([name, *(cell(name, (kind, size)) for size in SIZES)] for name in names)
+        return table([kind.capitalize(), *SIZES], rows)
+
+    return "\n\n".join(map(table_of, _KINDS))
+
+
+def rate_table(rates: Mapping[Load, Mapping[str, float]]) -> str:
+    header = ["Replies a second", *(f"{size}, {callers}" for size, callers in rates)]
+    names = next(iter(rates.values()))
+    return table(header, ([n, *(f"{rate[n]:,.0f}" for rate in rates.values())] for n in names))
+
+
+def stub_table(times: Mapping[Work, Mapping[str, Times]]) -> str:
+    def cell(pair: tuple[str, str], work: Work) -> str:
+        native, stock = (times[work][name].median for name in pair)
+        return f"{figure(native)} / {figure(stock)} = {_ratio(native / stock)}"
+
+    rows = (
+        [f"{handler}: {kind}", *(cell(pair, (kind, size)) for size in SIZES)]
+        for handler, pair in targets.STUBS.items()
+        for kind in _KINDS
+    )
+    return table(["Median ms, native / TorchServe", *SIZES], rows)
 
 
 def old_ways_table(times: Mapping[str, Times], sizes: Mapping[str, int]) -> str:
@@ -54,7 +68,7 @@ def old_ways_table(times: Mapping[str, Times], sizes: Mapping[str, int]) -> str:
         shown = (f"{ratio:,.{1 if ratio < 10 else 0}f}x" for ratio in ratios)
         return [name, f"{sizes[name]:,}", figure(median), *shown]
 
-    header = ["Reply as", "Bytes", "Median ms", "Against `Predictions`", "Against one host"]
+    header = ["Reply as", "Bytes", "Median ms", "Against tensorferry there", "Against native"]
     return table(header, map(row, sizes))
 
 
@@ -62,31 +76,21 @@ def ratio_table(times: Mapping[Work, Mapping[str, Times]]) -> str:
     """Our median over that of the fastest peer that could serve the same caller."""
 
     def cell(ours: str, peers: Sequence[str], work: Work) -> str:
-        ratio = times[work][ours].median / min(times[work][peer].median for peer in peers)
-        return f"**{ratio:.2f}**" if ratio > 1 else f"{ratio:.2f}"
+        return _ratio(times[work][ours].median / min(times[work][peer].median for peer in peers))
 
     rivals = {
         lineup.ONE_HOST: lineup.PEERS,
         lineup.TCP: lineup.WIRE_PEERS,
+        lineup.TLS: lineup.WIRE_PEERS,
+        lineup.GRPC: lineup.WIRE_PEERS,
         lineup.WIRE: lineup.WIRE_PEERS,
     }
     rows = (
         [f"{ours}: {kind}", *(cell(ours, peers, (kind, size)) for size in SIZES)]
         for ours, peers in rivals.items()
-        for kind in ("reply", "echo")
+        for kind in _KINDS
     )
     return table(["Time against the fastest peer", *SIZES], rows)
-
-
-def write_section(name: str, text: str) -> None:
-    """Replace what stands between <!-- name --> and <!-- /name -->."""
-    page = DOCS / "performance.md"
-    marked = re.compile(rf"(<!-- {name} -->).*(<!-- /{name} -->)", re.DOTALL)
-    print(text, end="\n\n", flush=True)
-    written, count = marked.subn(lambda m: f"{m[1]}\n{text}\n{m[2]}", page.read_text())
-    if not count:
-        raise LookupError(f"{page} has no place marked <!-- {name} -->")
-    page.write_text(written)
 
 
 def write_chart(times: Mapping[Work, Mapping[str, Times]]) -> None:
@@ -105,4 +109,8 @@ def write_chart(times: Mapping[Work, Mapping[str, Times]]) -> None:
     chart.suptitle(
         "Median milliseconds for one caller. Shorter is better; each panel has its own scale."
     )
-    chart.savefig(DOCS / "peers.png", dpi=100)
+    chart.savefig(page.DOCS / "peers.png", dpi=100)
+
+
+def _ratio(ratio: float) -> str:
+    return f"**{ratio:.2f}**" if ratio > 1 else f"{ratio:.2f}"

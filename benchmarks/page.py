@@ -1,0 +1,45 @@
+"""Writes figures into docs/performance.md."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.timing import verdict
+
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+class Target(NamedTuple):
+    claim: str
+    figure: str
+    is_met: bool
+
+
+def figure(milliseconds: float) -> str:
+    return f"{milliseconds:.{2 if milliseconds < 10 else 1 if milliseconds < 100 else 0}f}"
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    rule = ["---", *["--:"] * (len(header) - 1)]
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, rule, *rows])
+
+
+def write_section(name: str, text: str, targets: Iterable[Target] = ()) -> bool:
+    """Replace what stands between <!-- name --> and <!-- /name -->. True if no target is missed."""
+    print(f"\n{text}\n", flush=True)
+    targets = list(targets)
+    missed = [target for target in targets if not verdict(*target)]
+    if targets:
+        text += f"\n\nTargets met: {len(targets) - len(missed)} of {len(targets)}."
+    if missed:
+        text += " **Missed:**\n" + "".join(f"\n- {t.claim}: {t.figure}" for t in missed)
+    page = DOCS / "performance.md"
+    marked = re.compile(rf"(<!-- {name} -->).*(<!-- /{name} -->)", re.DOTALL)
+    written, count = marked.subn(lambda m: f"{m[1]}\n{text}\n{m[2]}", page.read_text())
+    if not count:
+        raise LookupError(f"{page} has no place marked <!-- {name} -->")
+    page.write_text(written)
+    return not missed
