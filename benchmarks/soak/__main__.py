@@ -1,119 +1,154 @@
+"""Usage: python -m benchmarks.soak [CALLS]"""
+
 import asyncio
-import collections
 import contextlib
+import itertools
+import re
 import statistics
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Callable
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
+import psutil
 import torch
 
-import tensorferry
-from benchmarks.soak import traffic
+from benchmarks.page import Target, table, write_section
+from benchmarks.soak.callers import FAILURES, Callers
 from benchmarks.soak.fleet import Fleet
-from benchmarks.timing import verdict
 
-CALLS = int(sys.argv[1]) if len(sys.argv) > 1 else 100_000
-THREADS, TASKS = 12, 4
-RETRIES = 8
+CALLS = 1_000_000
+THREADS = 8
+TASKS = 4
+CALLS_FOR_A_FAULT = 12_000
 MAX_SECONDS = 1800
-WORKER_KILLS_AT = [0.1, 0.2, 0.3, 0.6, 0.7, 0.8]
-REPLICA_KILL_AT = 0.45
+MAX_GROWTH = 1.15
 
-outcomes: list[str] = []
-samples: dict[str, list[tuple[float, float, int]]] = collections.defaultdict(list)
-
-
-def keep_calling(client: tensorferry.Client, numbers: Iterator[int]) -> None:
-    for number in numbers:
-        outcomes.append(traffic.call(client, traffic.Request.numbered(number)))
-
-
-async def keep_calling_async(
-    clients: list[tensorferry.AsyncClient], numbers: Iterator[int]
-) -> None:
-    async def task(client: tensorferry.AsyncClient) -> None:
-        for number in numbers:
-            outcomes.append(await traffic.call_async(client, traffic.Request.numbered(number)))
-
-    await asyncio.gather(*(task(clients[n % len(clients)]) for n in range(TASKS)))
-    await asyncio.gather(*(client.close() for client in clients))
-
-
-def run(fleet: Fleet) -> int:
-    """Returns how many workers were killed."""
-    numbers, kills, due = iter(range(CALLS)), 0, sorted([*WORKER_KILLS_AT, REPLICA_KILL_AT])
-    patient: dict[str, Any] = {"token": fleet.key_for, "retries": RETRIES, "timeout": 60}
-    # A Unix socket and TCP, and then Predictions with and without shared memory.
-    ways = [
-        {**patient, "direct": d, "shared_memory": s} for d in (None, False) for s in (None, False)
-    ]
-    clients = [tensorferry.Client(fleet.addresses, **way) for way in ways]
-    twins = [tensorferry.AsyncClient(fleet.addresses, **way) for way in ways]
-    end = time.monotonic() + MAX_SECONDS
-    with contextlib.ExitStack() as stack, ThreadPoolExecutor(THREADS + 1) as pool:
-        for client in clients:
-            stack.enter_context(client)
-        callers = [
-            pool.submit(keep_calling, clients[n % len(clients)], numbers) for n in range(THREADS)
-        ]
-        callers.append(pool.submit(asyncio.run, keep_calling_async(twins, numbers)))
-        try:
-            while wait(callers, 0.5).not_done and time.monotonic() < end:
-                progress = len(outcomes) / CALLS
-                for name, process in fleet.watched.items():
-                    samples[name].append((progress, process.memory_info().rss, process.num_fds()))
-                if due and progress >= due[0]:
-                    if due.pop(0) == REPLICA_KILL_AT:
-                        fleet.replace_second_replica()
-                    else:
-                        kills += fleet.kill_worker(kills % 2)
-        finally:
-            collections.deque(numbers, maxlen=0)  # leaves the callers nothing more to do
-        for caller in callers:
-            caller.result()
-    return kills
-
-
-def levels(name: str) -> list[bool]:
-    """The median of the run's second quarter against that of its last."""
-    early, late = ([s for s in samples[name] if low <= s[0] < low + 0.25] for low in (0.25, 0.75))
-    (memory, fds), (memory_later, fds_later) = (
-        (statistics.median(s[1] for s in part) / 2**20, statistics.median(s[2] for s in part))
-        for part in (early, late)
-    )
-    return [
-        verdict(
-            f"{name}'s memory is level",
-            f"{memory:.0f} then {memory_later:.0f} MiB",
-            memory_later <= 1.15 * memory,
-        ),
-        verdict(
-            f"{name}'s descriptors are level",
-            f"{fds:.0f} then {fds_later:.0f}",
-            fds_later <= 1.15 * fds,
-        ),
-    ]
-
-
-torch.set_num_threads(1)
-with tempfile.TemporaryDirectory() as scratch, contextlib.closing(Fleet(Path(scratch))) as fleet:
-    started = time.monotonic()
-    killed = run(fleet)
-    print(f"{len(outcomes):,} calls in {time.monotonic() - started:.0f} s")
-counts = collections.Counter(outcomes)
-print(f"{killed} workers and one replica killed; {dict(counts)}")
-results = [verdict("every call was made", f"{len(outcomes):,}", len(outcomes) == CALLS)]
-direct = counts["refused directly"] / (CALLS * 0.025)  # the share of calls that raise
-results.append(
-    verdict("a quarter or more of the calls went direct", f"about {direct:.0%}", direct >= 0.25)
-)
-results += [
-    verdict(f"no call {bad}", str(counts[bad]), not counts[bad])
-    for bad in ("wrong", "hung", "lost")
+FAULTS = [
+    Fleet.kill_worker,
+    Fleet.deploy,
+    Fleet.pause_worker,
+    Fleet.scale,
+    Fleet.freeze_worker,
+    Fleet.roll_back,
+    Fleet.pause_front,
 ]
-sys.exit(not all(results + [level for name in samples for level in levels(name)]))
+REPLICA_FAULTS = [Fleet.restart_replica, Fleet.kill_replica]  # once each, as they take seconds
+
+
+class Sample(NamedTuple):
+    progress: float
+    mib: float
+    descriptors: float
+
+    @classmethod
+    def of(cls, process: psutil.Process, progress: float) -> "Sample":
+        """The pages of libraries are left out, as they would make a leak look small."""
+        status = Path(f"/proc/{process.pid}/status").read_text()
+        kib = sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s+(\d+)", status)))
+        return cls(progress, kib / 1024, process.num_fds())
+
+    @classmethod
+    def of_quarter(cls, samples: list["Sample"], start: float) -> "Sample":
+        inside = [sample for sample in samples if start <= sample.progress < start + 0.25]
+        return cls(*map(statistics.median, zip(*(inside or samples[-1:]), strict=True)))
+
+
+class Soak:
+    def __init__(self, fleet: Fleet, done: threading.Event, calls: int) -> None:
+        self._fleet = fleet
+        self._done = done
+        self._calls = calls
+        self._callers = Callers(fleet, calls)
+        self._processes = fleet.count_processes()
+        self._samples: dict[str, list[Sample]] = {name: [] for name in fleet.watched}
+        self._faults: list[Callable[[Fleet], None]] = []  # those that began under load
+        self._seconds = 0.0
+
+    def run(self) -> None:
+        callers = self._callers
+        started = time.monotonic()
+        with contextlib.closing(callers), ThreadPoolExecutor(THREADS + 2) as pool:
+            calling = [pool.submit(callers.run_thread) for _ in range(THREADS)]
+            calling.append(pool.submit(asyncio.run, callers.run_tasks(TASKS)))
+            faults = pool.submit(self._cause_faults)
+            try:
+                while self._seconds < MAX_SECONDS and wait(calling, 0.5, FIRST_EXCEPTION).not_done:
+                    self._seconds = time.monotonic() - started
+                    for future in [*calling, faults]:
+                        if future.done():
+                            future.result()
+                    for name, process in self._fleet.watched.items():
+                        self._samples[name].append(Sample.of(process, callers.made / self._calls))
+            finally:
+                callers.stop()
+                self._done.set()
+            for future in [*calling, faults]:
+                future.result()
+
+    def report(self) -> bool:
+        made, outcomes = self._callers.made, self._callers.outcomes
+        kinds, all_kinds = len(set(self._faults)), len(FAULTS + REPLICA_FAULTS)
+        extra = self._fleet.count_processes() - self._processes
+        targets = [
+            Target("every call was made", f"{made:,}", made == self._calls),
+            Target("every kind of fault happened", f"{kinds} of {all_kinds}", kinds == all_kinds),
+            Target("the server has as many processes as at first", f"{extra:+}", not extra),
+            *(
+                Target(f"no call {bad}", f"{outcomes[bad]:,}", not outcomes[bad])
+                for bad in FAILURES
+            ),
+        ]
+        rows = []
+        for name, samples in self._samples.items():
+            early, late = (Sample.of_quarter(samples, start) for start in (0.25, 0.75))
+            row = [name]
+            for what, first, last in zip(("MiB", "descriptors"), early[1:], late[1:], strict=True):
+                row.append(f"{first:,.0f}, then {last:,.0f}")
+                targets.append(Target(f"{name}: level {what}", row[-1], last <= MAX_GROWTH * first))
+            rows.append(row)
+        print(dict(self._callers.ways))
+        summary = (
+            f"{made:,} calls took {self._seconds:,.0f} s, under {len(self._faults)} faults and "
+            f"changes. {outcomes['answered']:,} got the right answer, and\n"
+            f"{outcomes['refused']:,} bad requests the right error. {outcomes['cancelled']:,} were "
+            f"cancelled by their callers. {outcomes['killed']:,} failed during a\n"
+            "kill, and were calls without retries or streams that had begun."
+        )
+        header = ["Process", "Memory without libraries, MiB", "File descriptors"]
+        return write_section("soak", f"{summary}\n\n{table(header, rows)}", targets)
+
+    def _cause_faults(self) -> None:
+        """One at a time, spread evenly over the calls."""
+        count = max(len(FAULTS), self._calls // CALLS_FOR_A_FAULT)
+        faults = list(itertools.islice(itertools.cycle(FAULTS), count))
+        faults[count // 2 : count // 2] = REPLICA_FAULTS
+        for index, fault in enumerate(faults):
+            while self._callers.made < self._calls * (index + 0.5) / (len(faults) + 1):
+                if self._done.wait(0.05):
+                    return
+            if self._done.is_set():
+                return
+            print(f"After {self._callers.made:,} calls: {fault.__name__}", flush=True)
+            self._faults.append(fault)
+            fault(self._fleet)
+
+
+def main(calls: int) -> bool:
+    torch.set_num_threads(1)
+    done = threading.Event()
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        contextlib.closing(Fleet(Path(scratch), done)) as fleet,
+    ):
+        soak = Soak(fleet, done, calls)
+        soak.run()
+        return soak.report()
+
+
+if __name__ == "__main__":
+    sys.exit(not main(int(sys.argv[1]) if len(sys.argv) > 1 else CALLS))

@@ -3,76 +3,156 @@
 from __future__ import annotations
 
 import contextlib
-import json
+import itertools
+import math
+import secrets
+import threading
 import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import psutil
 
 import tensorferry
+from benchmarks import running
 from benchmarks.archiver import archive
-from benchmarks.timing import DIRECT_PORTS
-from tensorferry.server.archives import find_archives
-from tensorferry.server.launch import overrides
-from tensorferry.server.settings import tuned
-from tensorferry.server.torchserve.server import TorchServeServer
+
+# The first replica's front and one worker of STEADY live throughout, so that a leak adds up.
+STEADY = "steady"
+CHANGING = "changing"  # it is deployed, rolled back and scaled
 
 _HANDLER = Path(__file__).parents[1] / "handlers" / "soak.py"
-# Left alone, the JVM grows its heap at will up to a quarter of the machine, which hides a leak.
-_HEAP = "-Xms512m -Xmx512m -XX:+AlwaysPreTouch -XX:MaxDirectMemorySize=512m"
+_CONFIG = "batchSize: 4\nresponseTimeout: 4\n"
+_SETTINGS = {"grpc_inference_max_connection_age_ms": 5000}
+_WORKERS = 2
+_PAUSE_S = 1
+_PATIENCE_S = 60
 
 
 class Fleet:
-    """The first replica's frontend and one of its workers live throughout, to be measured."""
+    """The replicas share a key. `done` is set when the callers have finished."""
 
-    def __init__(self, folder: Path) -> None:
-        (folder / "config.yaml").write_text("batchSize: 4\nmaxBatchDelay: 1\n")
-        self._archive = archive(folder, "soak", _HANDLER, config_file=folder / "config.yaml")
-        self._keys: dict[str, str] = {}
-        self._servers = [self._start(None), self._start(None)]
-        self.addresses = [server.address for server in self._servers]
-        frontend = self._frontend(0)
-        self._survivor = frontend.children()[0]
-        self.watched = {"caller": psutil.Process(), "frontend": frontend, "worker": self._survivor}
+    def __init__(self, folder: Path, done: threading.Event) -> None:
+        config = folder / "config.yaml"
+        config.write_text(_CONFIG)
+        self._steady = archive(folder, STEADY, _HANDLER, config_file=config)
+        self._changing = {
+            version: archive(folder, CHANGING, _HANDLER, version, config_file=config)
+            for version in ("1.0", "2.0")
+        }
+        self._default, self._other = self._changing
+        self._done = done
+        self._killing_until = -math.inf
+        self.key = secrets.token_urlsafe()
+        self._first = self._start(None)
+        self._second = self._start(None)
+        self.addresses = [self._first.address, self._second.address]
+        self.http_address = self._first.http_address
+        self._survivor = running.workers(self._first, STEADY)[0]
+        self._places = itertools.cycle(itertools.product((STEADY, CHANGING), (True, False)))
+        self.watched = {
+            "The callers": psutil.Process(),
+            "A front": running.front(self._first),
+            "A worker": self._survivor,
+        }
 
-    def key_for(self, address: str) -> str:
-        return self._keys[address]
+    def has_killed_since(self, moment: float) -> bool:
+        """Only a kill excuses a failed call. `moment` is by time.monotonic."""
+        return moment <= self._killing_until
 
-    def kill_worker(self, replica: int) -> bool:
-        for worker in self._frontend(replica).children():
-            with contextlib.suppress(psutil.Error):
-                if worker != self._survivor:
-                    worker.kill()
-                    return True
-        return False
-
-    def replace_second_replica(self) -> None:
-        """Kill it outright, and start another at its address, with other keys."""
-        self._servers[1]._process.stop(drain=False)
-        self._servers[1].stop()
-        self._servers[1] = self._start(int(self.addresses[1].rpartition(":")[2]))
+    def count_processes(self) -> int:
+        return len(running.processes(self._first))
 
     def close(self) -> None:
-        for server in self._servers:
-            server.stop()
+        self._first.stop()
+        self._second.stop()
+
+    # The faults. Each returns once the servers have recovered.
+
+    def kill_worker(self) -> None:
+        with self._victim() as worker, self._killing():
+            worker.kill()
+            self._wait_until(lambda: not worker.is_running(), "a killed worker is still there")
+
+    def freeze_worker(self) -> None:
+        """The front has to kill it, once a call has run past responseTimeout."""
+        with self._victim() as worker, self._killing(), _suspended(worker):
+            self._wait_until(
+                lambda: self._done.is_set() or not worker.is_running(),
+                "a frozen worker is still there",
+            )
+
+    def pause_worker(self) -> None:
+        with self._victim() as worker, _suspended(worker):
+            time.sleep(_PAUSE_S)
+
+    def pause_front(self) -> None:
+        with _suspended(running.front(self._first)):
+            time.sleep(_PAUSE_S)
+
+    def deploy(self) -> None:
+        self._first.deploy(self._changing[self._other])
+        self._first.remove(CHANGING, self._default)
+        self._default, self._other = self._other, self._default
+
+    def roll_back(self) -> None:
+        self._first.deploy(self._changing[self._other])
+        self._first.rollback(CHANGING)
+        self._first.remove(CHANGING, self._other)
+
+    def scale(self) -> None:
+        for count in (_WORKERS + 1, 1, _WORKERS):
+            self._first.scale(CHANGING, count)
+
+    def restart_replica(self) -> None:
+        self._second.stop()
+        self._second = self._start(int(self.addresses[1].rpartition(":")[2]))
+
+    def kill_replica(self) -> None:
+        with self._killing():
+            running.front(self._second).kill()
+            self._second.stop()
+        self.restart_replica()
 
     def _start(self, port: int | None) -> tensorferry.Server:
-        settings = {"vmargs": f"{tuned()['vmargs']} {_HEAP}"}
-        server = TorchServeServer(
-            find_archives([self._archive]),
-            overrides(port, settings),
-            sizes={"workers": 2},
-            direct_ports=DIRECT_PORTS,
+        return tensorferry.serve(
+            self._steady,
+            self._changing["1.0"],
+            engine="native",
+            workers=_WORKERS,
+            port=port,
+            key=self.key,
+            settings=_SETTINGS,
         )
-        # Callers reach it as soon as it listens, so they need its key before it is ready.
-        for _ in range(3000):
-            if server.key_file.exists() and server.key_file.read_bytes().rstrip().endswith(b"}"):
-                break
-            time.sleep(0.01)
-        self._keys[server.address] = json.loads(server.key_file.read_bytes())["inference"]["key"]
-        server._await_models(120)
-        return server
 
-    def _frontend(self, replica: int) -> psutil.Process:
-        tree = psutil.Process(self._servers[replica]._process.pid).children(recursive=True)
-        return next(process for process in tree if process.name() == "java")
+    @contextlib.contextmanager
+    def _victim(self) -> Iterator[psutil.Process]:
+        model, is_first = next(self._places)
+        server = self._first if is_first else self._second
+        yield next(each for each in running.workers(server, model) if each != self._survivor)
+        self._wait_until(
+            lambda: len(running.workers(server, model)) == _WORKERS, "a worker was not replaced"
+        )
+
+    @contextlib.contextmanager
+    def _killing(self) -> Iterator[None]:
+        self._killing_until = math.inf
+        yield
+        self._killing_until = time.monotonic()
+
+    def _wait_until(self, condition: Callable[[], bool], otherwise: str) -> None:
+        deadline = time.monotonic() + _PATIENCE_S
+        while not condition():
+            if time.monotonic() > deadline:
+                raise RuntimeError(f"after {_PATIENCE_S} s, {otherwise}")
+            time.sleep(0.05)
+
+
+@contextlib.contextmanager
+def _suspended(process: psutil.Process) -> Iterator[None]:
+    process.suspend()
+    try:
+        yield
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.resume()

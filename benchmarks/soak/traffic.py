@@ -1,99 +1,96 @@
-"""The soak's calls. Each is made from its number, and checked against that."""
+"""The soak's requests. Each is made from its number, and its outcome is checked against that."""
 
 from __future__ import annotations
 
 import random
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 import tensorferry
+from benchmarks.soak.fleet import CHANGING, STEADY
 
-MODEL = "soak"
+_T = TypeVar("_T")
 
-# The request's elements, how many times over the reply holds them, and the share of calls.
-_SIZES = [
-    (4, 1, 60),
-    (2000, 1, 20),
-    (50_000, 1, 12),
-    (4, 90_000, 2),
-    (500_000, 1, 2),
-    (700_000, 3, 0.3),
-]
+HTTP = "HTTP"
+STREAM_VALUES = 3
+# Most ways do not retry, as a retry would hide a call that the server has dropped.
+CLIENTS: dict[str, dict[str, Any]] = {
+    "direct with retries": {"retries": 8},
+    "direct, shared memory": {"retries": 0, "direct": True, "shared_memory": True},
+    "direct, TCP": {"retries": 0, "direct": True, "shared_memory": False},
+    "gRPC with retries": {"retries": 8, "direct": False},
+    "gRPC": {"retries": 0, "direct": False, "shared_memory": False},
+}
+
+# Each choice's share of the calls.
+_WAYS = dict(zip([*CLIENTS, HTTP], [25, 30, 30, 3, 5, 7], strict=True))
+_KINDS = {"plain": 96.5, "stream": 1.5, "raise": 0.5, "mistyped": 1, "cancel": 0.3, "abandon": 0.2}
+_SIZES = {  # the request's elements, and how many times over the reply holds them
+    (4, 1): 85,
+    (2000, 1): 12,
+    (50_000, 1): 2,
+    (4, 90_000): 0.5,
+    (500_000, 1): 0.2,
+    (700_000, 3): 0.02,
+}
 
 
 class Request(NamedTuple):
+    """Its caller gives up on a `cancel` at once, and on an `abandon` after some of its values."""
+
     number: int
-    kind: str  # plain, stream, raise or mistyped
+    way: str
+    model: str
+    kind: str
     value: dict[str, Any]
 
     @classmethod
     def numbered(cls, number: int) -> Request:
         dice = random.Random(number)
-        [kind] = dice.choices(["plain", "stream", "raise", "mistyped"], [92, 3, 2.5, 2.5])
-        [(length, times, _)] = dice.choices(_SIZES, [share for *_, share in _SIZES])
+        way, kind, (length, times) = _draw(dice, _WAYS), _draw(dice, _KINDS), _draw(dice, _SIZES)
+        if way == HTTP and kind in ("stream", "abandon"):
+            kind = "plain"
         x = np.arange(number, number + length + dice.randrange(length), dtype=np.int32)
         value = {
             "x": x.astype(np.float32) if kind == "mistyped" else x,
-            "times": 3 if kind == "stream" else times,
+            "times": STREAM_VALUES if kind == "stream" else times,
             "action": kind,
         }
-        return cls(number, kind, value)
+        return cls(number, way, dice.choice([STEADY, CHANGING]), kind, value)
 
-    def judge(self, outcome: Any) -> str:
-        """What became of it, given its result, a stream's list of them, or its error."""
-        x = self.value["x"]
-        if isinstance(outcome, tensorferry.Timeout):
-            return "hung"
-        if isinstance(outcome, tensorferry.Unavailable):
+    @property
+    def is_stream(self) -> bool:
+        return self.kind in ("stream", "abandon")
+
+    def judge(self, values: list[Any], error: Exception | None) -> str:
+        """What became of it, given the values that came and the error that ended it."""
+        if not all(self._is_right(step, value) for step, value in enumerate(values)):
+            return "wrong"
+        if isinstance(error, tensorferry.Timeout):
+            return "cancelled" if self.kind == "cancel" else "hung"
+        if isinstance(error, tensorferry.Unavailable):
             return "lost"
         if self.kind == "raise":
-            is_own = f"request {self.number} asked" in str(outcome)
-            if type(outcome) is not tensorferry.InferenceError or not is_own:
-                return "wrong"
-            # An error's id tells which way its call went.
-            return (
-                "refused directly" if str(outcome.request_id).startswith("direct-") else "refused"
-            )
+            return _refusal(error, tensorferry.InferenceError, f"request {self.number} asked")
         if self.kind == "mistyped":
-            is_own = f"got float32 [{len(x)}]" in str(outcome)
-            return "refused" if type(outcome) is tensorferry.InvalidInput and is_own else "wrong"
-        if isinstance(outcome, tensorferry.Error):
+            return _refusal(
+                error, tensorferry.InvalidInput, f"got float32 [{len(self.value['x'])}]"
+            )
+        if error or len(values) != (STREAM_VALUES if self.is_stream else 1):
             return "wrong"
-        if self.kind == "stream":
-            is_right = len(outcome) == 3 and self.starts_right(outcome)
-        else:
-            is_right = np.array_equal(outcome.numpy(), np.tile(x + 1, self.value["times"]))
-        return "answered" if is_right else "wrong"
+        return "cancelled" if self.kind == "abandon" else "answered"
 
-    def starts_right(self, values: list[Any]) -> bool:
-        return all(np.array_equal(v.numpy(), self.value["x"] + i) for i, v in enumerate(values))
-
-    def judge_stream(self, values: list[Any], error: tensorferry.Error | None) -> str:
-        """A stream whose worker dies after its first value is not tried again, by design."""
-        if values and isinstance(error, tensorferry.Unavailable):
-            return "stream cut off" if self.starts_right(values) else "wrong"
-        return self.judge(error or values)
+    def _is_right(self, step: int, value: Any) -> bool:
+        x = self.value["x"]
+        expected = x + step if self.is_stream else np.tile(x + 1, self.value["times"])
+        return np.array_equal(value.numpy(), expected)
 
 
-def call(client: tensorferry.Client, request: Request) -> str:
-    values: list[Any] = []
-    try:
-        if request.kind != "stream":
-            return request.judge(client.predict(MODEL, request.value))
-        values.extend(client.stream(MODEL, request.value))
-    except tensorferry.Error as error:
-        return request.judge_stream(values, error)
-    return request.judge_stream(values, None)
+def _refusal(error: Exception | None, kind: type[Exception], text: str) -> str:
+    return "refused" if type(error) is kind and text in str(error) else "wrong"
 
 
-async def call_async(client: tensorferry.AsyncClient, request: Request) -> str:
-    values: list[Any] = []
-    try:
-        if request.kind != "stream":
-            return request.judge(await client.predict(MODEL, request.value))
-        async for value in client.stream(MODEL, request.value):
-            values.append(value)
-    except tensorferry.Error as error:
-        return request.judge_stream(values, error)
-    return request.judge_stream(values, None)
+def _draw(dice: random.Random, shares: Mapping[_T, float]) -> _T:
+    return dice.choices(list(shares), list(shares.values()))[0]
