@@ -1,4 +1,4 @@
-"""One real TorchServe, whose few models each stand for several."""
+"""One real server, whose few models each stand for several."""
 
 import json
 import signal

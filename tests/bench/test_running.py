@@ -5,11 +5,13 @@ import signal
 import socket
 import subprocess
 import sys
+from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 
+import tensorferry
 from benchmarks.certificates import tls_settings
 from tests.served.helpers import WITH_DEFAULT_SIGNALS, eventually
 
@@ -59,8 +61,8 @@ def test_the_text_has_tables_and_a_chart_and_progress_stays_out_of_it(bench, tmp
     ("flag", "path"),
     [
         ("--direct", "direct+shm"),
-        ("--no-direct", "frontend+shm"),
-        ("--no-shared-memory", "frontend"),
+        ("--no-direct", "grpc+shm"),
+        ("--no-shared-memory", "direct"),
     ],
 )
 def test_it_tells_the_path(report, asking, flag, path):
@@ -126,7 +128,9 @@ def test_a_shape_makes_up_valid_token_ids(report):
 
 def test_raw_files_go_to_a_handler_of_another_kind(report, tmp_path):
     (tmp_path / "words.txt").write_text("some words")
-    [result] = report("plain", tmp_path / "words.txt", "--raw", "--callers", 2)["results"]
+    words = tmp_path / "words.txt", "--raw", "--direct"
+    [result] = report("plain", *words, "--callers", 2)["results"]
+    assert list(result["paths"]) == ["direct"]
     assert (result["errors"], result["batch_sizes"]) == (0, {})
     assert "unknown" in result["time_ms"]
 
@@ -143,7 +147,6 @@ def test_raw_files_go_to_a_handler_of_another_kind(report, tmp_path):
         (["embed", "--version", "7"], 'not in version "7"'),
         (["embed", "absent.npy"], "cannot read absent.npy"),
         (["embed", "--key-file", __file__], "pass --key-file"),
-        (["embed", "--direct", "--no-shared-memory"], "--direct was given, but the server opens"),
     ],
 )
 def test_what_cannot_be_measured_is_one_clear_error(bench, words, said):
@@ -157,6 +160,20 @@ def test_a_ca_file_turns_tls_on(bench, tmp_path):
     result = bench("embed", "--ca-file", tmp_path / "ca.pem")  # which this server does not speak
     assert result.exit_code == 1
     assert "TLS" in result.stderr
+
+
+def test_it_shows_a_certificate_and_says_why_calls_are_not_direct(
+    command, probe_archive, asking, tmp_path
+):
+    settings = tls_settings(tmp_path, "localhost") | {"client_ca_file": tmp_path / "ca.pem"}
+    parts = (Path(settings[name]).read_text() for name in ("certificate_file", "private_key_file"))
+    (own := tmp_path / "own.pem").write_text("".join(parts))
+    with tensorferry.serve(probe_archive, settings=settings, direct=False) as server:
+        words = ["probe", asking("echo"), "--address", server.address, "--callers", 1]
+        words += ["--seconds", 0.1, "--ca-file", tmp_path / "ca.pem", "--server-name", "localhost"]
+        assert command(*words).exit_code == 1
+        assert command(*words, "--certificate", own).exit_code == 0
+        assert "--direct was given, but" in command(*words, "--certificate", own, "--direct").stderr
 
 
 def test_no_server_is_a_clear_error(command):

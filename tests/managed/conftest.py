@@ -17,10 +17,11 @@ def archives(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def server(archives):
+    """It has two cores to share out. Its management API can register any of `archives`."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(machine, "usable_cores", lambda: 2)
         patch.delenv("OMP_NUM_THREADS", raising=False)
-        running = serve(archives["1.0"])
+        running = serve(archives["1.0"], settings={"model_store": archives["1.0"].parent})
     with running:
         yield running
 

@@ -2,6 +2,7 @@ import contextlib
 import json
 import threading
 import time
+import urllib.parse
 from typing import Any, NamedTuple
 
 import psutil
@@ -64,14 +65,41 @@ def over_http(server, model, body):
     return json.loads(reply)
 
 
+def route(client, model="probe", **options):
+    """Which worker and version answered, and whether the call went by the direct protocol."""
+    answer = client.predict(model, ("status",), timing=(timing := {}), **options)
+    return {**answer, "direct": bool(timing["direct"])}
+
+
+def hold_worker(client, model, mark, go):
+    """Makes the file `mark`, and then keeps a worker busy until the file `go` exists."""
+    steps = [("mark", (str(mark), 0, 0)), ("await_file", str(go)), "done"]
+    return list(client.stream(model, ("yield", steps), timeout=120))[-1]
+
+
+def manage(server, method, path, **parameters):
+    """(status, document), from the management API over HTTP."""
+    url = f"{server.management_address}{path}?{urllib.parse.urlencode(parameters)}"
+    status, _, reply = http(url, key_of(server, "management"), method=method)
+    return status, json.loads(reply)
+
+
 def worker_pids(server):
-    tree = psutil.Process(server._process.pid).children(recursive=True)
+    """The native server's workers are the processes that have forked from its zygote."""
     pids = set()
-    for process in tree:
+    for process in psutil.Process(server._process.pid).children(recursive=True):
         with contextlib.suppress(psutil.Error):
-            if "model_service_worker" in " ".join(process.cmdline()):
+            if process.ppid() != server._process.pid:
                 pids.add(process.pid)
     return pids
+
+
+def facts(server, model="probe", version="1.0"):
+    return server.status()[model]["versions"][version]
+
+
+def queued(server, model="probe"):
+    return manage(server, "GET", f"/models/{model}")[1][0]["jobQueueStatus"]["pendingRequests"]
 
 
 def versions(server, model="probe"):

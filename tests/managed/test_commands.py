@@ -1,13 +1,11 @@
-"""The commands, on a `tensorferry serve --reload` of a store with three versions."""
+"""The commands, as people type them, and what is left when one of them is killed."""
 
 import contextlib
+import itertools
 import json
 import os
-import shutil
-import signal
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -17,8 +15,15 @@ from click.testing import CliRunner
 import tensorferry
 from benchmarks.archiver import archive
 from tensorferry.cli import main
-from tests.native.helpers import go_direct, route
-from tests.managed.helpers import failures, steady_load, versions
+from tests.managed.helpers import (
+    facts,
+    failures,
+    hold_worker,
+    route,
+    steady_load,
+    versions,
+    worker_pids,
+)
 from tests.packed.test_serve import CLI, all_gone, free_port
 from tests.paths import PROBE
 from tests.served.helpers import eventually
@@ -29,7 +34,8 @@ def serving(folder, *words, **environment):
     """Gives its address, and a function for what it has printed."""
     port, output = free_port(), folder / "output"
     words += ("--port", str(port), "--set", f"grpc_management_port={free_port()}")
-    for listener in ("inference", "management", "metrics"):  # other tests use the usual ports
+    words += ("--http-port", str(free_port()))
+    for listener in ("management", "metrics"):  # other tests use the usual ports
         words += ("--set", f"{listener}_address=http://127.0.0.1:{free_port()}")
     with output.open("wb") as file:
         command = subprocess.Popen(
@@ -59,7 +65,12 @@ def run(address, *words, status=0):
 
 def test_several_versions_and_every_command(archives, tmp_path):
     store = archives["1.0"].parent
-    with serving(tmp_path, store) as (address, said), tensorferry.Client(address) as client:
+    without_java = {"PATH": str(tmp_path), "JAVA_HOME": str(tmp_path)}
+    with (
+        serving(tmp_path, store, **without_java) as (address, said),
+        tensorferry.Client(address) as client,
+    ):
+        assert "Starting the native server with probe" in said()
         assert "probe: version 10.0 is the default; also loaded: 1.0, 2.0" in said()
         for start in ("Ready: gRPC on", "Management: HTTP on http://127", "Metrics: http://127"):
             assert start in said()
@@ -92,70 +103,73 @@ def test_only_a_server_on_this_host_is_managed(address, cause):
 
 
 @contextlib.contextmanager
-def interrupted(server, words, at, signal_number):
-    """The block runs once the command has printed `at`, and the signal follows it."""
+def killed(server, *words):
+    """The command runs beside the block, and then gets SIGKILL."""
     command = [*CLI, *words, "--address", server.address]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
         try:
-            said = ""
-            while at not in said:
-                line = process.stderr.readline()
-                assert line, f"it exited with {process.wait()} before {at!r}, and said: {said}"
-                said += line
             yield
+            assert process.poll() is None
         finally:
-            process.send_signal(signal_number)
-            process.communicate()
+            process.kill()
 
 
-def test_a_model_outlives_an_interrupted_remove(server, archives, client, tmp_path):
-    server.scale("probe", 2)  # one is kept busy, and the other drains
-    for signal_number in (signal.SIGHUP, signal.SIGKILL):
-        interrupt_remove(server, archives, client, tmp_path / signal_number.name, signal_number)
-    server.scale("probe", 1)
+def slow_loader(folder, name, version):
+    """A probe whose workers make the file `loading`, and then wait for the file `go`."""
+    load = f"""
+    def load(self, _):
+        open({str(folder / "loading")!r}, "w").close()
+        self.do_await_file({str(folder / "go")!r})
+"""
+    (folder / "slow.py").write_text(PROBE.read_text() + load)
+    return archive(folder, name, folder / "slow.py", version)
 
 
-def interrupt_remove(server, archives, client, go, signal_number):
-    def is_draining():
-        return any(server._folder.glob("models/*/.tensorferry-workers/drain-leaving"))
+def test_a_killed_deploy_leaves_nothing_behind(server, client, tmp_path):
+    before, slow = worker_pids(server), slow_loader(tmp_path, "probe", "3.0")
+    with steady_load({"direct": lambda: route(client)}) as calls:
+        with killed(server, "deploy", slow, "--workers", "2"):
+            assert eventually((tmp_path / "loading").exists, 60)
+        assert eventually(lambda: worker_pids(server) == before)
+        assert eventually(lambda: len(list((server._folder / "store").iterdir())) == 1)
+    assert failures(calls) == []
+    assert {call.result["version"] for call in calls} == {"1.0"}
+    assert versions(server) == ["1.0"]
+    assert client.predict("probe", ("threads",)) == 2
 
-    for flag in server._folder.glob("models/*/.tensorferry-workers/drain-leaving"):
-        flag.unlink()
-    with ThreadPoolExecutor(1) as pool, server.client(direct=False, timeout=120) as wire:
-        call = pool.submit(wire.predict, "probe", ("await_file", str(go)))
-        with interrupted(server, ["remove", "probe"], "Waiting for the calls", signal_number):
-            assert eventually(is_draining)
-            time.sleep(0.5)
+    (tmp_path / "go").touch()
+    server.deploy(slow)
+    assert facts(server, version="3.0")["workers"] == 1  # not the killed command's number
+    server.rollback("probe")
+    server.remove("probe", "3.0")
+
+
+def test_a_killed_scale_and_a_killed_remove_complete(server, client, tmp_path):
+    before, go, mark = worker_pids(server), tmp_path / "go", tmp_path / "mark"
+    go.touch()
+    server.deploy(slow_loader(tmp_path, "other", "1.0"))
+
+    go.unlink()
+    with killed(server, "scale", "other", "2"):
+        assert eventually(lambda: facts(server, "other")["workers_wanted"] == 2, 60)
+    go.touch()
+    assert eventually(lambda: facts(server, "other")["workers"] == 2)
+
+    go.unlink()
+    with ThreadPoolExecutor(1) as pool:
+        call = pool.submit(hold_worker, client, "other", mark, go)
+        assert eventually(mark.exists)
+        with killed(server, "remove", "other"):
+            assert eventually(lambda: "other" not in server.status(), 60)
         go.touch()
-        call.result()
-    if signal_number == signal.SIGKILL:  # it could not put the default back
-        server.deploy(archives["1.0"])
-    assert versions(server) == ["1.0"]
-    with steady_load({n: lambda: route(client) for n in range(3)}) as calls:
-        assert eventually(lambda: len({c.result["pid"] for c in calls if c.result["direct"]}) == 2)
+        assert call.result() == "done"
+    assert eventually(lambda: worker_pids(server) == before)
 
 
-def test_an_interrupted_deploy_leaves_one_version_or_the_other(server, archives, client):
-    words = ["deploy", archives["2.0"]]
-    with interrupted(server, words, "Loading probe 2.0", signal.SIGHUP):
-        assert eventually(lambda: "2.0" in versions(server))
-    assert versions(server) == ["1.0"]
-
-    with interrupted(server, words, "Switched probe to 2.0", signal.SIGKILL):
-        pass
-    assert server.status()["probe"]["default"] == "2.0"
-    with interrupted(server, [*words, "--batch-size", "2"], "Loading probe 2.0 ", signal.SIGTERM):
-        pass
-    assert route(client)["version"] == "2.0+next"
-    assert server.rollback("probe") == "1.0"
-    assert versions(server) == ["1.0"]
-    go_direct(client)
-
-
-def test_reload_follows_good_archives_and_outlives_bad_ones(archives, tmp_path):
-    def save(text):
+def test_reload_follows_good_archives_and_outlives_bad_ones(tmp_path):
+    def save(text, version="1.0", target=None):
         handler.write_text(f"{PROBE.read_text()}\n    def do_which(self, _): return {text}\n")
-        archive(tmp_path, "probe", handler).replace(path)
+        archive(tmp_path, "probe", handler, version).replace(target or path)
 
     def which():
         return client.predict("probe", ("which",))
@@ -164,11 +178,12 @@ def test_reload_follows_good_archives_and_outlives_bad_ones(archives, tmp_path):
     (temporary := tmp_path.parent / "é").mkdir()
     handler, path = tmp_path / "probe.py", store / "probe.mar"
     save("'first'")
-    # A temporary folder that Java cannot name in the C locale comes along for the ride.
+    # A temporary folder whose name is not in the C locale comes along for the ride.
     with (
         serving(tmp_path, store, "--reload", LC_ALL="C", TMPDIR=str(temporary)) as (address, said),
         tensorferry.Client(address, retries=0) as client,
-        steady_load({"direct": which}) as calls,
+        tensorferry.Client(address, retries=0, direct=False) as wire,
+        steady_load({"direct": which, "by number": lambda: route(wire, version="1.0")}) as calls,
     ):
         assert list(temporary.glob("tensorferry-*"))
         path.write_bytes(b"half an archive")
@@ -183,11 +198,13 @@ def test_reload_follows_good_archives_and_outlives_bad_ones(archives, tmp_path):
         save("'second'")
         assert eventually(lambda: "Reloaded probe" in said(), 90)
         assert which() == "second"
-        shutil.copy(archives["2.0"], store / "new.mar")
+        save("'third'", "2.0", store / "new.mar")
         assert eventually(lambda: "its default version is 2.0" in said(), 90)
         models = json.loads(run(address, "status", "--json"))
     assert list(models["probe"]["versions"]) == ["1.0", "2.0"]
-    assert [call for call in failures(calls) if "do_which" not in str(call.result)] == []
+    assert failures(calls) == []
+    answers = [call.result for call in calls if call.caller == "direct"]
+    assert [text for text, _ in itertools.groupby(answers)][:2] == ["first", "second"]
 
 
 OWNER = """

@@ -1,6 +1,5 @@
 """deploy, rollback and remove, while callers that never retry keep calling."""
 
-import time
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,18 +7,20 @@ import pytest
 import torch
 
 from benchmarks.archiver import archive
-from tensorferry import Error, ModelNotFound, Timeout, Unavailable
-from tests.native.helpers import go_direct, route
+from tensorferry import Error, ModelNotFound, Timeout
 from tests.managed.helpers import (
     await_each,
     failures,
+    hold_worker,
     over_http,
+    queued,
+    route,
     steady_load,
     versions,
     worker_pids,
 )
 from tests.paths import PROBE, ROOT
-from tests.served.helpers import LOSES_OUTPUT, eventually
+from tests.served.helpers import eventually
 
 LARGE = 5_000_000
 RELEASE = ROOT / "tests" / "data" / "release-0.1"
@@ -29,7 +30,8 @@ import pathlib, time
 def handle(data, context):
     if data:
         pathlib.Path(data[0]["path"].decode()).touch()
-        time.sleep(1.5)
+        while not pathlib.Path(data[0]["path"].decode()).with_name("go").exists():
+            time.sleep(0.01)
         return ["done"]
 """
 
@@ -45,6 +47,7 @@ def test_deploy_and_rollback_drop_no_call_and_switch_every_path(server, archives
         "also direct": lambda: route(client),
         "grpc": lambda: route(wire),
         "stream": lambda: next(iter(list(wire.stream("probe", ("yield", [("route",)]))))),
+        "direct stream": lambda: next(iter(list(client.stream("probe", ("yield", [("route",)]))))),
         "http": lambda: over_http(server, "probe", {"action": "route"}),
         "large": large,
     }
@@ -65,8 +68,7 @@ def test_deploy_and_rollback_drop_no_call_and_switch_every_path(server, archives
     for version, start, end in spans:
         answers = [c.result for c in calls if start < c.started < c.ended < end and c.result]
         assert {answer["version"] for answer in answers} == {version}
-    direct = {c.result["version"] for c in calls if c.result and c.result["direct"]}
-    assert direct == {"1.0", "2.0"}
+    assert {call.result["direct"] for call in calls if call.caller == "direct"} == {True}
     assert versions(server) == ["1.0"]
 
 
@@ -93,7 +95,7 @@ def test_a_stream_in_progress_finishes_on_its_own_version(server, archives, clie
     ("load", "timeout", "kind", "cause"),
     [
         ("raise OSError('the weights are on fire')", None, Error, "OSError: the weights are on"),
-        ("os.abort()", None, Error, "Worker died"),
+        ("os.abort()", None, Error, "failed to load: it crashed with signal 6"),
         ("time.sleep(600)", 1, Timeout, "was not ready within 1 s"),
     ],
     ids=["error", "crash", "hang"],
@@ -101,14 +103,14 @@ def test_a_stream_in_progress_finishes_on_its_own_version(server, archives, clie
 def test_a_broken_archive_gives_its_error_and_changes_nothing(
     server, client, tmp_path, load, timeout, kind, cause
 ):
-    (tmp_path / "broken.py").write_text(LOSES_OUTPUT + FAILING + load)
+    (tmp_path / "broken.py").write_text(FAILING + load)
     broken, before = archive(tmp_path, "probe", tmp_path / "broken.py", "3.0"), worker_pids(server)
     with steady_load({"direct": lambda: route(client)}) as calls, pytest.raises(kind, match=cause):
         server.deploy(broken, timeout=timeout)
     assert failures(calls) == []
     assert {call.result["version"] for call in calls} == {"1.0"}
     assert versions(server) == ["1.0"]
-    time.sleep(1.5)  # TorchServe starts a failed worker again after a second
+    assert eventually(lambda: len(list((server._folder / "store").iterdir())) == 1)
     assert eventually(lambda: worker_pids(server) == before)
 
 
@@ -147,21 +149,26 @@ def test_mistakes_name_their_cause(server, archives, tmp_path):
 
 
 def test_remove_lets_running_and_queued_calls_finish(server, client, tmp_path):
-    def slow(caller):
-        return len(caller.predict("other", ("mark", (str(marks), 0.5, LARGE))))
+    def large(caller):
+        return len(caller.predict("other", ("zeros", LARGE)))
 
-    marks, before = tmp_path / "marks", worker_pids(server)
+    mark, go, before = tmp_path / "mark", tmp_path / "go", worker_pids(server)
     path = archive(tmp_path, "other", PROBE)
     server.deploy(path)
     path.unlink()  # the server has its own copy
     wire = server.client(retries=0, direct=False, shared_memory=False)
-    with wire, ThreadPoolExecutor(5) as pool:
-        route(wire, "other")
-        go_direct(client, "other")
-        calls = [pool.submit(slow, caller) for caller in (client, client, wire, wire, wire)]
-        assert eventually(lambda: marks.exists() and len(marks.read_text()) > 1)
-        server.remove("other")
+    with wire, ThreadPoolExecutor(7) as pool:
+        running = pool.submit(hold_worker, client, "other", mark, go)
+        assert eventually(mark.exists)
+        calls = [pool.submit(large, caller) for caller in (client, client, wire, wire)]
+        calls.append(pool.submit(over_http, server, "other", {"action": "echo", "argument": LARGE}))
+        assert eventually(lambda: queued(server, "other") == 5)
+        removing = pool.submit(server.remove, "other")
+        assert eventually(lambda: "other" not in server.status())
+        assert not removing.done()
+        go.touch()
         assert [call.result() for call in calls] == [LARGE] * 5
+        assert (running.result(), removing.result()) == ("done", None)
     with pytest.raises(ModelNotFound):
         route(client, "other")
     assert eventually(lambda: worker_pids(server) == before)
@@ -185,8 +192,7 @@ def test_remove_leaves_no_caller_waiting_who_keeps_calling(server, tmp_path):
             server.remove("other")
             server.remove("net")
             await_each(callers, calls)
-    assert {type(call.result) for call in failures(calls)} <= {ModelNotFound, Unavailable}
-    assert not any("died" in str(call.result) for call in failures(calls))
+    assert {type(call.result) for call in failures(calls)} == {ModelNotFound}
     assert list(server.status()) == ["probe"]
 
 
@@ -206,24 +212,30 @@ def test_remove_waits_for_a_stock_handler_too(server, client, tmp_path):
         return client.predict("tokenizer", fields={"path": str(tmp_path / name)}, raw=True)
 
     (tmp_path / "stock.py").write_text(STOCK)
-    # The name matters too: TorchServe treats a path with "/token" in it specially.
     server.deploy(archive(tmp_path, "tokenizer", tmp_path / "stock.py"))
     facts = server.status()["tokenizer"]["versions"]["1.0"]
-    assert (facts["workers"], facts["direct"], facts["recent"]) == (1, False, None)
-    with ThreadPoolExecutor(2) as pool:
+    assert (facts["workers"], facts["direct"], facts["recent"]["calls"]) == (1, True, 0)
+    with ThreadPoolExecutor(3) as pool:
         calls = [pool.submit(call, name) for name in "ab"]
-        assert eventually(lambda: any(tmp_path.glob("[ab]")))
-        server.remove("tokenizer")
+        assert eventually(lambda: queued(server, "tokenizer") == 1 and any(tmp_path.glob("[ab]")))
+        removing = pool.submit(server.remove, "tokenizer")
+        assert eventually(lambda: "tokenizer" not in server.status())
+        (tmp_path / "go").touch()
         assert [call.result() for call in calls] == [b"done"] * 2
+        removing.result()
 
 
 def test_remove_cuts_a_call_that_outlasts_its_timeout_and_says_so(server, client, tmp_path, capsys):
     server.deploy(archive(tmp_path, "other", PROBE))
-    with ThreadPoolExecutor(1) as pool:
+    with ThreadPoolExecutor(2) as pool:
         call = pool.submit(client.predict, "other", ("mark", (str(tmp_path / "mark"), 600, 0)))
         assert eventually((tmp_path / "mark").exists)
+        waiting = pool.submit(route, client, "other")
+        assert eventually(lambda: queued(server, "other") == 1)
         server.remove("other", timeout=0.5)
         with pytest.raises(Error, match="scaled down or removed") as caught:
             call.result()
+        with pytest.raises(Error, match="its workers have been stopped"):
+            waiting.result()
     assert "memory" not in str(caught.value)
     assert "other 1.0 was still busy after 0.5 s" in capsys.readouterr().err

@@ -11,8 +11,7 @@ import torch
 
 from benchmarks.archiver import archive
 from tensorferry import InvalidInput
-from tests.native.helpers import go_direct, route
-from tests.managed.helpers import over_http
+from tests.managed.helpers import hold_worker, over_http, queued, route
 from tests.paths import TEST_HANDLERS
 from tests.served.helpers import eventually, http
 
@@ -27,36 +26,20 @@ def histograms(server):
     return found
 
 
-@pytest.mark.parametrize(
-    ("direct", "seconds", "stays_direct", "is_connected"),
-    [
-        (False, 0.4, False, False),
-        (True, 0.4, True, True),
-        (True, 0.4, True, False),
-        (True, 0.8, False, True),  # a slow worker declines it
-    ],
-)
-def test_timing_tells_the_wait_for_a_busy_worker(
-    server, client, tmp_path, direct, seconds, stays_direct, is_connected
-):
-    timing, mark = {}, tmp_path / "mark"
-    with server.client(direct=direct) as waiting, ThreadPoolExecutor(1) as pool:
-
-        def waits():
-            mark.unlink(missing_ok=True)
-            go_direct(client)
-            go_direct(waiting) if direct else route(waiting)
-            if direct and not is_connected:
-                waiting._couriers.get(waiting._replicas._all[0], "probe", "").direct._peers.clear()
-            busy = pool.submit(client.predict, "probe", ("mark", (str(mark), seconds, 0)))
-            assert eventually(mark.exists)
-            route(waiting, timing=timing)
-            busy.result()
-            return timing["direct"] == stays_direct and timing["total"] > seconds / 2
-
-        assert eventually(waits)
-        assert timing["total"] / 2 < timing["queue"] <= timing["transit"]
-        assert (timing["batch_size"], timing["retries"]) == (1, 0)
+@pytest.mark.parametrize("direct", [True, False])
+def test_timing_tells_the_wait_for_a_busy_worker(server, client, tmp_path, direct):
+    timing, mark, go = {}, tmp_path / "mark", tmp_path / "go"
+    with server.client(direct=direct) as waiting, ThreadPoolExecutor(2) as pool:
+        route(waiting)
+        pool.submit(hold_worker, client, "probe", mark, go)
+        assert eventually(mark.exists)
+        call = pool.submit(waiting.predict, "probe", ("status",), timing=timing)
+        assert eventually(lambda: queued(server) == 1)
+        time.sleep(0.2)
+        go.touch()
+        call.result()
+        assert 0.2 <= timing["queue"] <= timing["transit"]
+        assert (timing["direct"], timing["batch_size"], timing["retries"]) == (direct, 1, 0)
 
         waiting.predict("probe", ("sleep", 0.3), timing=timing)
         assert timing["queue"] < timing["forward"] / 2
@@ -87,7 +70,7 @@ def test_timing_tells_the_batch_and_status_the_load(server, client, tmp_path):
 def test_status_answers_while_the_only_worker_is_busy(server, client, tmp_path):
     with server.client(direct=False) as wire, ThreadPoolExecutor(3) as pool:
         request = "await_file", str(tmp_path / "go")
-        calls = [pool.submit(wire.predict, "probe", request) for _ in range(3)]
+        calls = [pool.submit(each.predict, "probe", request) for each in (client, client, wire)]
         seen = eventually(lambda: server.status()["probe"]["versions"]["1.0"]["queued"] == 2)
         (tmp_path / "go").touch()
         assert seen
@@ -95,8 +78,6 @@ def test_status_answers_while_the_only_worker_is_busy(server, client, tmp_path):
 
 
 def test_histograms_count_every_path(server, client):
-    go_direct(client)
-    time.sleep(1.5)  # for what earlier calls have yet to report
     before = histograms(server)
     with server.client(direct=False) as wire:
         wire.predict("probe", ("sleep", 0.21))
@@ -104,18 +85,15 @@ def test_histograms_count_every_path(server, client):
             wire.predict("probe", ("refuse", "no"))
         list(wire.stream("probe", ("yield", [1, 2])))
     over_http(server, "probe", {"action": "route"})
-    go_direct(client)
+    route(client)
 
     paths = ("direct", "grpc", "stream", "http")
-    counted = lambda: histograms(server) - before  # noqa: E731
-    assert eventually(lambda: all(counted()["request_seconds_count", p, None] for p in paths))
-    time.sleep(1.2)
-    added = counted()
+    added = histograms(server) - before
+    assert [added["request_seconds_count", path, None] for path in paths] == [1, 2, 1, 1]
     for path in paths:
         count = added["request_seconds_count", path, None]
         assert added["request_seconds_bucket", path, "+Inf"] == count
-        assert added["queue_seconds_count", path, None] == (0 if path == "http" else count)
-    assert added["request_seconds_count", "stream", None] == 1
+        assert added["queue_seconds_count", path, None] == count
     assert added["request_seconds_sum", "grpc", None] >= 0.21
     assert (
         added["request_seconds_bucket", "grpc", "0.2"]

@@ -5,50 +5,79 @@ import pytest
 
 from benchmarks.archiver import archive
 from tensorferry import Error
-from tests.native.helpers import route
-from tests.managed.helpers import await_each, failures, steady_load, worker_pids
+from tests.managed.helpers import (
+    await_each,
+    facts,
+    failures,
+    manage,
+    over_http,
+    route,
+    steady_load,
+    worker_pids,
+)
 from tests.paths import PROBE
 from tests.served.helpers import eventually
 
 
-def test_scaling_under_load_loses_no_call(server):
-    def threads():
-        return direct.predict("probe", ("threads",))
+def test_scaling_under_load_loses_no_call(server, client):
+    def pids(protocol):
+        ours = (call for call in list(calls) if call.caller.startswith(protocol))
+        return {call.result["pid"] for call in ours if isinstance(call.result, dict)}
 
-    direct, wire = server.client(), server.client(direct=False)
-    callers = {f"direct {n}": lambda: route(direct) for n in range(3)}
-    callers |= {f"grpc {n}": lambda: route(wire) for n in range(4)}
-    callers["slow"] = lambda: wire.predict("probe", ("sleep", 0.05))
-    with direct, wire, steady_load(callers) as calls:
-        assert eventually(lambda: threads() == 2)
+    wire = server.client(direct=False, retries=0)
+    callers = {f"direct {n}": lambda: route(client) for n in range(2)}
+    callers |= {f"grpc {n}": lambda: route(wire) for n in range(2)}
+    callers["http"] = lambda: over_http(server, "probe", {"action": "status"})
+    callers |= {f"slow {n}": lambda: wire.predict("probe", ("sleep", 0.05)) for n in range(3)}
+    with wire, steady_load(callers) as calls:
         server.scale("probe", 3)
-        assert server.status()["probe"]["versions"]["1.0"]["workers"] == 3
-        for is_direct in (True, False):
-            assert eventually(
-                lambda is_direct=is_direct: (
-                    worker_pids(server)
-                    == {c.result["pid"] for c in list(calls) if went(c, is_direct)}
-                )
-            )
-        assert eventually(lambda: {threads() for _ in range(9)} == {1})
+        assert facts(server)["workers"] == len(worker_pids(server)) == 3
+        for protocol in ("direct", "grpc", "http"):
+            assert eventually(lambda protocol=protocol: pids(protocol) == worker_pids(server))
         server.scale("probe", 1)
+        assert len(worker_pids(server)) == 1
         await_each(callers, calls)
-        assert eventually(lambda: threads() == 2)
 
     assert failures(calls) == []
-    assert eventually(lambda: len(worker_pids(server)) == 1), server.log()[-5000:]
-    facts = server.status()["probe"]["versions"]["1.0"]
-    assert (facts["workers"], facts["workers_wanted"]) == (1, 1)
+    assert (facts(server)["workers"], facts(server)["workers_wanted"]) == (1, 1)
 
 
-def went(call, is_direct):
-    return isinstance(call.result, dict) and call.result["direct"] == is_direct
+def test_the_workers_of_default_versions_divide_the_cores(server, archives, client, tmp_path):
+    def threads():
+        return client.predict("probe", ("threads",))
+
+    assert threads() == 2
+    server.scale("probe", 2)
+    assert threads() == 1
+    server.scale("probe", 1)
+    assert threads() == 2
+    assert manage(server, "POST", "/models", url=archives["2.0"].name, initial_workers=2)[0] == 200
+    assert threads() == 2
+    server.remove("probe", "2.0")
+    server.deploy(archive(tmp_path, "other", PROBE))
+    assert threads() == client.predict("other", ("threads",)) == 1
+    server.remove("other")
+    assert threads() == 2
+
+
+def test_a_worker_that_cannot_load_leaves_the_old_number(server, client, tmp_path):
+    once = f"\n    def load(self, _): os.mkdir({str(tmp_path / 'loaded')!r})\n"
+    (tmp_path / "once.py").write_text(PROBE.read_text() + once)
+    server.deploy(archive(tmp_path, "other", tmp_path / "once.py"))
+    worker = route(client, "other")["pid"]
+    with pytest.raises(Error, match="failed to load: FileExistsError"):
+        server.scale("other", 2)
+    found = facts(server, "other")
+    assert (found["workers"], found["workers_wanted"]) == (1, 1)
+    assert "FileExistsError" in found["error"]
+    assert route(client, "other")["pid"] == worker
+    server.remove("other")
 
 
 def test_min_workers_alone_is_enough_and_choices_outlast_a_version(server, client, tmp_path):
     def sizes(version):
-        facts = server.status()["other"]["versions"][version]
-        return facts["workers"], facts["batch_size"]
+        found = facts(server, "other", version)
+        return found["workers"], found["batch_size"]
 
     (config := tmp_path / "config.yaml").write_text("minWorkers: 2\n")
     server.deploy(archive(tmp_path, "other", PROBE, "1", config_file=config), batch_size=4)
@@ -63,6 +92,9 @@ def test_min_workers_alone_is_enough_and_choices_outlast_a_version(server, clien
     assert failures(calls) == []
     assert list(server.status()["other"]["versions"]) == ["2"]
     assert sizes("2") == (1, 2)
+    for workers in (2, 1):
+        server.deploy(tmp_path / "other-2.mar", workers=workers)
+        assert sizes("2") == (workers, 2)
     server.remove("other")
 
 

@@ -12,7 +12,7 @@ from tensorferry.archive.versions import put_in_store
 from tensorferry.files.mar import read_archive, version_order
 from tensorferry.server import settings as server_settings
 from tensorferry.server.store import default_versions
-from tests.native.helpers import route
+from tests.managed.helpers import route
 from tests.paths import PROBE
 from tests.served.helpers import http, key_of
 

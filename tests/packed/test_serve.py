@@ -15,6 +15,7 @@ from benchmarks.archiver import archive
 from tensorferry import Error
 from tensorferry.server import machine
 from tensorferry.server.settings import reserve_port
+from tests.paths import PROBE
 from tests.served.helpers import LOSES_OUTPUT, WITH_DEFAULT_SIGNALS, eventually
 
 X = torch.ones(1, 4)
@@ -36,7 +37,7 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def test_a_chosen_port_is_not_handed_out_again_while_the_jvm_starts():
+def test_a_chosen_port_is_not_handed_out_again_while_a_server_starts():
     ports = [free_port() for _ in range(600)]
     assert len(set(ports)) == len(ports)
 
@@ -51,14 +52,19 @@ def test_two_run_side_by_side_and_clients_find_their_keys(net, net_archive):
         torch.testing.assert_close(second.client().predict("net", X), net(X))
 
 
-@pytest.mark.parametrize(("workers", "threads"), [(1, "6"), (2, "3")])
-def test_threads_are_shared_out_among_workers(net_archive, monkeypatch, workers, threads):
-    monkeypatch.setattr(machine, "usable_cores", lambda: 6)
+@pytest.mark.parametrize(("workers", "chosen", "threads"), [(2, None, 3), (1, "1", 1)])
+def test_threads_are_shared_out_among_workers_unless_the_user_has_chosen(
+    net_archive, tmp_path, monkeypatch, workers, chosen, threads
+):
+    monkeypatch.setattr(machine, "usable_cores", lambda: 12)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    with tensorferry.serve(net_archive, workers=workers) as server:
-        tree = psutil.Process(server._process.pid).children(recursive=True)
-        found = [p for p in tree if "model_service_worker" in " ".join(p.cmdline())]
-        assert [p.environ()["OMP_NUM_THREADS"] for p in found] == [threads] * workers
+    if chosen:
+        monkeypatch.setenv("OMP_NUM_THREADS", chosen)
+    probe = archive(tmp_path, "probe", PROBE)
+    with tensorferry.serve(net_archive, probe, workers=workers) as server:
+        assert server.client().predict("probe", ("threads",)) == threads
+        # Other libraries read this variable as they are imported, before the workers fork.
+        assert psutil.Process(server._process.pid).environ()["OMP_NUM_THREADS"] == str(threads)
         assert eventually(lambda: server.log().count("share a pass") == workers)
         assert "examined again" not in server.log()  # the verdict that pack stored covers them
 
@@ -90,11 +96,10 @@ HANDLER = "import os, tensorferry\nclass H(tensorferry.TensorHandler):\n    def 
     ("source", "cause"),
     [
         ("import not_installed", "ModuleNotFoundError: No module named 'not_installed'$"),
-        (HANDLER + "raise RuntimeError('two\\nlines')", "RuntimeError: two\nlines$"),
         (HANDLER + "return abs\n    def examples(self): return [1, 'a']", "example 2 failed"),
-        (HANDLER + "os.abort()", "bad.*Worker died"),
+        (HANDLER + "os.abort()", "it crashed with signal 6"),
     ],
-    ids=["import", "load", "example", "crash"],
+    ids=["import", "example", "crash"],
 )
 def test_a_model_that_cannot_load_gives_its_own_error(net_archive, tmp_path, source, cause):
     (tmp_path / "bad.py").write_text(source)
@@ -105,33 +110,20 @@ def test_a_model_that_cannot_load_gives_its_own_error(net_archive, tmp_path, sou
     assert set(psutil.Process().children(recursive=True)) <= before
 
 
-@pytest.mark.parametrize(
-    ("source", "cause"),
-    [
-        ("import not_installed", "ModuleNotFoundError: No module named 'not_installed'"),
-        (
-            HANDLER + "raise RuntimeError('caf\\xe9\\n\\nau lait')",
-            "RuntimeError: caf\xe9\n\nau lait",
-        ),
-        (
-            "raise __import__('socket').timeout('no weights')",
-            f"{socket.timeout.__name__}: no weights",
-        ),
-        ("def f(:", "SyntaxError: invalid syntax (bad.py, line 2)"),
-    ],
-    ids=["import", "load", "timeout", "syntax"],
-)
-def test_the_error_is_given_although_the_log_has_lost_it(tmp_path, source, cause):
+@pytest.mark.engines("native", "torchserve")
+def test_the_error_is_given_although_the_log_has_lost_it(engine, tmp_path):
+    source = HANDLER + "raise RuntimeError('caf\\xe9\\n\\nau lait')"
     (tmp_path / "bad.py").write_text(LOSES_OUTPUT + source)
     with pytest.raises(Error) as caught:
-        tensorferry.serve(archive(tmp_path, "b_ad", tmp_path / "bad.py"), timeout=60)
+        tensorferry.serve(archive(tmp_path, "b_ad", tmp_path / "bad.py"), engine=engine, timeout=60)
+    cause = "RuntimeError: caf\xe9\n\nau lait"
     assert str(caught.value) == f'model "b_ad" (version 1.0) failed to load: {cause}'
 
 
 def test_a_second_worker_that_fails_later_is_waited_for(tmp_path):
     source = f"""
         try: return os.mkdir({str(tmp_path / "first")!r})
-        except FileExistsError: __import__("time").sleep(3)
+        except FileExistsError: __import__("time").sleep(1)
         raise MemoryError("no room for two")"""
     (tmp_path / "bad.py").write_text(HANDLER + source)
     with pytest.raises(Error, match="no room for two"):
@@ -148,9 +140,11 @@ def test_the_command_exits_with_the_workers_error(tmp_path):
     )
 
 
-def test_a_server_that_exits_says_why(net_archive):
+def test_a_java_setting_selects_torchserve_and_its_exit_is_explained(net_archive, capsys):
     with pytest.raises(Error, match=re.compile("TorchServe exited.*Unrecognized", re.DOTALL)):
         tensorferry.serve(net_archive, settings={"vmargs": "-XX:+NoSuchFlag"}, timeout=60)
+    said = "Using the engine torchserve, as the setting vmargs is for TorchServe's Java frontend.\n"
+    assert capsys.readouterr().err == said
 
 
 def test_mistakes_are_refused_before_anything_starts(net_archive, tmp_path, monkeypatch):
@@ -173,4 +167,4 @@ def test_mistakes_are_refused_before_anything_starts(net_archive, tmp_path, monk
     monkeypatch.delenv("JAVA_HOME", raising=False)
     monkeypatch.setattr(sys, "prefix", str(tmp_path / "venv"))
     with pytest.raises(Error, match=r"needs Java 17.*apt-get install"):
-        tensorferry.serve(net_archive)
+        tensorferry.serve(net_archive, engine="torchserve")

@@ -30,6 +30,15 @@ def server(store):
         for name, config in [("running_total", "sequences.yaml"), ("moving_over", "batched.yaml")]
     ]
     with tensorferry.serve(*archives, timeout=60) as running:
+        assert running.engine == "torchserve"  # as only it has sequence batching
+        yield running
+
+
+@pytest.fixture(scope="module")
+def native(store):
+    config = store / "batched.yaml"
+    path = archive(store, "moving_over", TEST_HANDLERS / "moving_over.py", "2", config_file=config)
+    with tensorferry.serve(path, engine="native", timeout=60) as running:
         yield running
 
 
@@ -43,7 +52,9 @@ def test_they_start_without_a_traceback_and_a_stateful_one_keeps_its_state(serve
     assert "Exception" not in server.log()
 
 
-def test_old_and_new_callers_share_a_batch(server):
+@pytest.mark.parametrize("fixture", ["server", "native"])
+def test_old_and_new_callers_share_a_batch(request, fixture):
+    server = request.getfixturevalue(fixture)
     with ThreadPoolExecutor() as pool, server.client() as client:
         old = pool.submit(curl, server, "moving_over", "-F", "data=1 2")
         by_header = pool.submit(

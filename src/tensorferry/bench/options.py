@@ -73,6 +73,7 @@ class Options:
     address: str = "localhost:7070"
     key_file: Path | None = None
     ca_file: Path | None = None
+    certificate: Path | None = None
     server_name: str | None = None
     workers: Sequence[int] = ()
     batch_sizes: Sequence[int] = ()
@@ -194,8 +195,8 @@ _LOAD = [
         "N",
         _whole(0, 100),
     ),
-    Flag("--direct", "Fail, with the reason, if calls cannot go straight to a worker."),
-    Flag("--no-direct", "Pass every call through TorchServe's frontend."),
+    Flag("--direct", "Fail, with the reason, if calls cannot use the direct protocol."),
+    Flag("--no-direct", "Send every call by gRPC."),
     Flag("--no-shared-memory", "Never pass tensors through shared memory, as if on another host."),
 ]
 _FOR_SERVERS = [
@@ -203,8 +204,9 @@ _FOR_SERVERS = [
     Flag(
         "--address", "The server's gRPC address.  [default: localhost:7070]", "HOST:PORT", _address
     ),
-    Flag("--key-file", "TorchServe's key_file.json, if not found automatically.", "FILE", _file),
+    Flag("--key-file", "A file with the server's key, if not found automatically.", "FILE", _file),
     Flag("--ca-file", "Use TLS, and trust these PEM certificates.", "FILE", _file),
+    Flag("--certificate", "A PEM file with your certificate and its key.", "FILE", _file),
     Flag("--server-name", "The name in the certificate, if it differs from the host's.", "TEXT"),
 ]
 _FOR_ARCHIVES = [
@@ -233,7 +235,6 @@ FLAGS = [*_LOAD, *_FOR_SERVERS, *_FOR_ARCHIVES]
 _CONFLICTS = [
     ("direct", "no_direct", "--direct and --no-direct contradict each other"),
     ("raw", "dtype", "--raw sends files as they are, so it takes no --dtype"),
-    ("raw", "direct", "--raw calls always pass through TorchServe, so it takes no --direct"),
 ]
 
 

@@ -14,7 +14,7 @@ from tensorferry.client.blocking import Client
 from tensorferry.client.grpc.auth import is_loopback
 
 _CALLERS = 1, 4, 16
-_IN_FLIGHT = 64  # at a fixed rate. TorchServe's queue takes 100 by default
+_IN_FLIGHT = 64  # at a fixed rate. A server's queue takes 100 by default
 
 
 def asked_loads(options: Options) -> list[Load]:
@@ -35,6 +35,7 @@ def measure(options: Options, report: Report, progress: Progress) -> None:
         options.address,
         key_file=options.key_file,
         credentials=options.ca_file,
+        certificate=options.certificate,
         options={"grpc.ssl_target_name_override": server_name} if server_name else {},
         **options.client_options(),
     ) as client:

@@ -44,7 +44,7 @@ class Tally:
         self._seconds["transfer" if "forward" in timing else "unknown"] += rest
         if "batch_size" in timing:
             self.batch_sizes[int(timing["batch_size"])] += 1
-        path = "direct" if timing["direct"] else "frontend"
+        path = "direct" if timing["direct"] else "grpc"
         self.paths[f"{path}+shm" if timing["shared_memory"] else path] += 1
 
     def add_error(self, error: Exception) -> None:

@@ -46,7 +46,7 @@ def tune(path: Path, options: Options, report: Report, progress: Progress) -> No
         f"Trying {counted(len(plan), 'setting')} of {archive.name}, for at most "
         f"{options.time_limit:g} s. Ctrl-C ends it with the results so far."
     )
-    progress.step("Starting TorchServe ...")
+    progress.step("Starting the server ...")
     try:
         server = serve(
             path,
@@ -189,7 +189,7 @@ class _Search:
         self._served, began = None, time.monotonic()
         try:
             if served is None or served.batch_size != settings.batch_size:
-                # Remove the model first, or `deploy` would load it twice to avoid dropping calls.
+                # Remove the model first, so that there is memory for its new workers.
                 with contextlib.suppress(ModelNotFound):
                     self._server.remove(self._archive.name, timeout=_DRAIN_S)
             self._server.deploy(self._archive.path, **settings._asdict(), timeout=left)

@@ -41,4 +41,4 @@ _FOR_CALLERS = [predict, bench, health]
 @click.version_option(__version__)
 @click.option("--verbose", "-v", is_flag=True, help="With an error, show the worker's traceback.")
 def main(verbose: bool) -> None:
-    """Tensors through TorchServe as raw bytes."""
+    """Serve PyTorch models, and call them with tensors as raw bytes."""

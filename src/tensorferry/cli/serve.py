@@ -20,7 +20,7 @@ _POLL_S = 0.25
 
 
 @click.command()
-@click.argument("archives", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
+@click.argument("archives", nargs=-1, type=click.Path(exists=True, path_type=Path))
 @click.option(
     "--workers",
     type=click.IntRange(1),
@@ -36,9 +36,13 @@ _POLL_S = 0.25
 )
 @click.option("--reload", is_flag=True, help="Serve an archive again whenever it changes.")
 @click.option(
-    "--port", type=click.IntRange(1, 65535), help="The gRPC port.  [default: 7070, if free]"
+    "--port",
+    type=click.IntRange(1, 65535),
+    help="The port for gRPC and the direct protocol.  [default: 7070, if free]",
 )
-@click.option("--http-port", type=click.IntRange(1, 65535), help="[default: 8080, if free]")
+@click.option(
+    "--http-port", type=click.IntRange(1, 65535), help="The HTTP port.  [default: 8080, if free]"
+)
 @click.option("--host", help="Take calls on this address, such as 0.0.0.0.  [default: 127.0.0.1]")
 @click.option(
     "--key-file",
@@ -82,10 +86,12 @@ def serve(
     engine: str | None,
     ray_address: str | None,
 ) -> None:
-    """Serve .mar files, or folders of them, in the foreground."""
+    """Serve .mar files, or folders of them, in the foreground.
+
+    With no ARCHIVES, the settings model_store and load_models say what to serve.
+    """
     given = _pairs(settings, "KEY=VALUE", "--set")
     default_versions = _pairs(defaults, "NAME=VERSION", "--default-version")
-    from tensorferry.files.properties import read_properties
     from tensorferry.server import launch, store
     from tensorferry.server import settings as server_settings
     from tensorferry.server.archives import find_archives
@@ -93,12 +99,11 @@ def serve(
     from tensorferry.server.logs import note_in
     from tensorferry.server.manage.reloading import Reloader
 
+    from_file = server_settings.read_file(ts_config) if ts_config else {}
+    chosen = launch.overrides({**from_file, **given}, port, http_port)
     reloader = Reloader(archives, default_versions, _tell, install=install_requirements)
-    found = find_archives(archives)
+    found = find_archives(archives, chosen)
     reloader.start(found)
-    chosen = launch.overrides(
-        {**(read_properties(ts_config) if ts_config else {}), **given}, port, http_port
-    )
     ready = threading.Event()
 
     def show(line: str) -> None:
@@ -122,12 +127,15 @@ def serve(
         on_line=show,
     )
     if reload:
+        if not archives:
+            raise Error("--reload needs the archives, or their folder, on the command line")
         if engine not in (None, "native"):
             raise Error("--reload needs the native engine; or develop with tensorferry.load")
         server_settings.check_model_api(server_settings.resolve(chosen, usual_ports=False))
         options = dataclasses.replace(options, engine="native")
     with launch.start(found, options) as server:
-        click.echo(f"Starting {server._title} with {', '.join(server._defaults)} ...", err=True)
+        names = ", ".join(server._defaults) or "no models"
+        _tell(printable(f"Starting {server._title} with {names} ..."))
         server._await_models(None)
         _print_banner(server)
         ready.set()
@@ -148,12 +156,14 @@ def _print_banner(server: Server) -> None:
     from tensorferry.files.mar import version_order
 
     is_found = server._links and is_loopback(server.address)
-    key = "" if is_found else f', key_file="{server.key_file}"'
+    has_keys = server.key_file.exists()
+    key = "" if is_found or not has_keys else f', key_file="{server.key_file}"'
     key += ", credentials=..." if server._tls else ""
+    first = next((archive.name for archive in server._archives), "MODEL")
     lines = [
         f"Ready: gRPC on {server.address}, HTTP on {server.http_address}",
-        f"Keys: {server.key_file}",
-        f'    tensorferry.Client("{server.address}"{key}).predict("{server._archives[0].name}", x)',
+        f"Keys: {server.key_file if has_keys else 'off'}",
+        f'    tensorferry.Client("{server.address}"{key}).predict("{first}", x)',
         *server._banner_lines(),
     ]
     for name, default in server._defaults.items():

@@ -7,32 +7,29 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from tensorferry.errors import DecodeError, Error, add_note, printable, quoted
-from tensorferry.files.mar import ArchiveFacts, read_archive, unpack
+from tensorferry.files.mar import MANIFEST, ArchiveFacts, read_archive, unpack
 from tensorferry.files.requirements import requirements_in, unmet
 from tensorferry.server.settings import effective_value
 
 _HOW = "--install-requirements, or install_requirements=True"
 
 
-def find_archives(places: Iterable[str | os.PathLike[str]]) -> list[ArchiveFacts]:
+def find_archives(
+    places: Sequence[str | os.PathLike[str]], settings: Mapping[str, object] = {}
+) -> list[ArchiveFacts]:
+    """With no `places`, those that the setting `load_models` names, which may be none."""
     found: dict[tuple[str, str], ArchiveFacts] = {}
-    for place in map(Path, places):
-        paths = sorted(place.glob("*.mar")) if place.is_dir() else [place]
-        if not paths:
-            raise Error(f"{place} holds no .mar file; tensorferry pack makes one")
-        for archive in map(read_servable, paths):
-            other = found.setdefault((archive.name, archive.version), archive)
-            if not other.path.samefile(archive.path):
-                raise Error(
-                    f"{other.path} and {archive.path} are both {archive.name} {archive.version}; "
-                    "pack one of them with another name or version"
-                )
-    if not found:
-        raise Error("there is nothing to serve; name a .mar file, or a folder of them")
+    for archive in _at(places) if places else _in_model_store(settings):
+        other = found.setdefault((archive.name, archive.version), archive)
+        if not other.path.samefile(archive.path):
+            raise Error(
+                f"{other.path} and {archive.path} are both {archive.name} {archive.version}; "
+                "pack one of them with another name or version"
+            )
     return list(found.values())
 
 
@@ -43,13 +40,17 @@ def read_servable(path: Path) -> ArchiveFacts:
     return archive
 
 
+def check_python(archives: Iterable[ArchiveFacts]) -> None:
+    """For TorchServe, the only engine that runs an archive's own copy of tensorferry."""
+    for archive in archives:
+        if problem := archive.needs and archive.needs.python_problem():
+            raise Error(f"cannot serve {archive.path}: {problem}")
+
+
 def prepare_environment(
     archives: Iterable[ArchiveFacts], settings: Mapping[str, object], *, install: bool
 ) -> None:
     archives = list(archives)
-    for archive in archives:
-        if problem := archive.needs and archive.needs.python_problem():
-            raise Error(f"cannot serve {archive.path}: {problem}")
     if not install and effective_value(settings, "install_py_dep_per_model").lower() == "true":
         return
     for archive in archives if install else ():
@@ -71,6 +72,38 @@ def prepare_environment(
         if archive.needs and archive.needs.packed_with_torch:
             raise Error(text)
         print(f"warning: {text}", file=sys.stderr)
+
+
+def _at(places: Iterable[str | os.PathLike[str]]) -> Iterator[ArchiveFacts]:
+    for place in map(Path, places):
+        paths = sorted(place.glob("*.mar")) if place.is_dir() else [place]
+        if not paths:
+            raise Error(f"{place} holds no .mar file; tensorferry pack makes one")
+        yield from map(read_servable, paths)
+
+
+def _in_model_store(settings: Mapping[str, object]) -> Iterator[ArchiveFacts]:
+    if not (folder := effective_value(settings, "model_store")):
+        raise Error(
+            "there is nothing to serve; name a .mar file or a folder of them, "
+            "or give the setting model_store"
+        )
+    if not (store := Path(folder)).is_dir():
+        raise Error(f"expected the setting model_store to name a folder, got {quoted(folder)}")
+    wanted = effective_value(settings, "load_models").strip()
+    if wanted.lower() == "all":
+        # TorchServe would load the last two kinds as well, so they are not skipped in silence.
+        unpacked = (manifest.parents[1] for manifest in store.glob(f"*/{MANIFEST}"))
+        for path in sorted([*store.glob("*.tar.gz"), *unpacked]):
+            print(printable(f"warning: {path} is no .mar file, and is not served"), file=sys.stderr)
+        yield from map(read_servable, sorted(store.glob("*.mar")))
+    elif wanted != "standalone":
+        for entry in filter(None, map(str.strip, wanted.split(","))):
+            if "://" in entry:
+                raise Error(f"setting load_models: download {quoted(entry)} to the model_store")
+            name, _, file = entry.rpartition("=")
+            archive = read_servable(store / file)
+            yield archive._replace(name=name or archive.name)
 
 
 def _problems(archive: ArchiveFacts) -> tuple[list[str], list[str]]:

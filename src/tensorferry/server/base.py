@@ -180,10 +180,10 @@ class Server(abc.ABC):
     def _banner_lines(self) -> list[str]:
         """The lines that this engine adds to the banner of `tensorferry serve`."""
         grpc_management = server_settings.grpc_address(self._settings, "grpc_management_port")
-        return [
-            f"Management: HTTP on {self.management_address}, gRPC on {grpc_management}",
-            f"Metrics: {self.metrics_address}/metrics",
-        ]
+        lines = [f"Management: HTTP on {self.management_address}, gRPC on {grpc_management}"]
+        if self._settings.get("enable_metrics_api", "").lower() != "false":
+            lines.append(f"Metrics: {self.metrics_address}/metrics")
+        return lines
 
     def _publish_key(self) -> None:
         """Link the key where this user's clients look for it, so that they need no key_file=."""

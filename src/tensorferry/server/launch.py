@@ -12,7 +12,7 @@ from tensorferry.files.mar import ArchiveFacts
 from tensorferry.protocol import keys
 from tensorferry.server import native, store
 from tensorferry.server import settings as server_settings
-from tensorferry.server.archives import find_archives, prepare_environment
+from tensorferry.server.archives import check_python, find_archives, prepare_environment
 from tensorferry.server.base import Options, PathLike, Server
 from tensorferry.server.ray.server import RayServer
 from tensorferry.server.torchserve.server import TorchServeServer
@@ -36,9 +36,10 @@ def serve(
 ) -> Server:
     """Start a server on free ports, and return once every worker has loaded.
 
-    Each of `archives` is a .mar or a folder of them. `workers` and `batch_size` override
-    every archive's own. `port` is the gRPC port, and `settings` override config.properties. If a
-    model cannot load, this raises with the worker's own error.
+    Each of `archives` is a .mar or a folder of them. With none, the settings `model_store` and
+    `load_models` say what to serve. `workers` and `batch_size` override every archive's own.
+    `port` is the gRPC port, and `settings` override config.properties. If a model cannot load,
+    this raises with the worker's own error.
 
     A call that names no version gets a model's highest, or the one in `default_versions`.
 
@@ -63,7 +64,7 @@ def serve(
         install=install_requirements,
         ray_address=ray_address,
     )
-    server = start(find_archives(archives), options)
+    server = start(find_archives(archives, options.settings), options)
     server._await_models(timeout)
     return server
 
@@ -82,6 +83,7 @@ def start(archives: Sequence[ArchiveFacts], options: Options) -> Server:
         raise Error(printable(f"the native server cannot do what is asked: {obstacle}"))
     on_torchserve = bool(obstacle) or options.engine == "torchserve"
     if on_torchserve:
+        check_python(archives)
         _check_for_torchserve(options, f", and it is needed as {obstacle}" if obstacle else "")
     if obstacle:
         print(printable(f"Using the engine torchserve, as {obstacle}."), file=sys.stderr)

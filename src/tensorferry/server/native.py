@@ -41,7 +41,7 @@ _CORS = {
     "cors_allowed_methods": "access-control-allow-methods",
     "cors_allowed_headers": "access-control-allow-headers",
 }
-# Any other setting has to keep its value from our config.properties.
+# Any other setting has to keep its value from our config.properties, or else has to be off.
 _HONOURED = {
     *_CORS,
     *(CLIENT_CA, GRPC_PORT, HTTP_ADDRESS, KEYS_OFF),
@@ -63,6 +63,7 @@ _HONOURED = {
     "grpc_management_port",
     "job_queue_size",
     "limit_max_image_pixels",
+    "load_models",
     "management_address",
     "max_request_size",
     "max_response_size",
@@ -95,6 +96,7 @@ class NativeServer(Server):
         try:
             (folder / "store").mkdir()
             config = _config(archives, defaults, _Settings(chosen), options, folder)
+            environment.setdefault("OMP_NUM_THREADS", str(_first_threads(config)))
             (folder / native.CONFIG_FILE).write_bytes(pickle.dumps(config))
             State(self.engine, chosen, dict(options.sizes)).write(folder)
             command = [sys.executable, "-u", "-m", "tensorferry.engines.native", str(GRACE_S)]
@@ -123,18 +125,24 @@ class _Front(ProcessTree):
 
 def obstacle(archives: Sequence[ArchiveFacts], settings: Mapping[str, object]) -> str | None:
     """Why only TorchServe can do what is asked, if that is so."""
-    tuned = server_settings.tuned()
+    tuned, names = server_settings.tuned(), []
     for key, value in _with_environment(settings).items():
         server_settings.check_name(key)
-        if key not in _HONOURED and str(value).strip().lower() != str(tuned.get(key)).lower():
-            return f"the setting {key} is for TorchServe's Java frontend"
+        harmless = [tuned[key].lower()] if key in tuned else ["", "false", "none"]
+        if key not in _HONOURED and str(value).strip().lower() not in harmless:
+            names.append(key)
+    if names:
+        which = f"settings {', '.join(names)} are" if names[1:] else f"setting {names[0]} is"
+        return f"the {which} for TorchServe's Java frontend"
     return next(filter(None, map(native.obstacle_in, archives)), None)
 
 
 def _with_environment(settings: Mapping[str, object]) -> dict[str, object]:
     """With `enable_envvars_config`, the TS_* environment variables override the settings."""
-    values = {key: server_settings.effective_value(settings, key) for key in server_settings.KNOWN}
-    return {**settings, **{k: v for k, v in values.items() if v != str(settings.get(k, ""))}}
+    if str(settings.get("enable_envvars_config")).lower() != "true":
+        return dict(settings)
+    values = {key: os.environ.get(f"TS_{key.upper()}") for key in server_settings.KNOWN}
+    return {**settings, **{key: value for key, value in values.items() if value is not None}}
 
 
 class _Settings(dict[str, str]):
@@ -183,6 +191,8 @@ def _config(
         raise Error(f"setting blacklist_env_vars: expected a pattern: {error}") from None
     age = "grpc_inference_max_connection_age"
     has_metrics = settings.flag("enable_metrics_api", default=True)
+    workers = settings.count("default_workers_per_model", 0, least=0)
+    gpus = settings.count("number_of_gpu", 0, least=0) if "number_of_gpu" in settings else None
     config = Config(
         archives=[a._replace(path=a.path.absolute()) for a in in_version_order(archives)],
         defaults=defaults,
@@ -207,9 +217,10 @@ def _config(
         no_sharing=why_switched_off() if options.shared_memory else "the server has turned it off",
         limits=Limits(request, response, max(response, USUAL_LIMIT_BYTES)),
         queue_size=settings.count("job_queue_size", 100),
-        workers=settings.count("default_workers_per_model", machine.usable_cores()),
+        workers=workers or gpus or machine.usable_cores(),
+        initial_workers=workers,
         cores=None if "OMP_NUM_THREADS" in os.environ else machine.usable_cores(),
-        gpus=settings.count("number_of_gpu", 0, least=0) if "number_of_gpu" in settings else None,
+        gpus=gpus,
         response_timeout=settings.count("default_response_timeout", 120),
         startup_timeout=settings.count("default_startup_timeout", 120),
         envelope=settings.text("service_envelope"),
@@ -220,6 +231,14 @@ def _config(
     )
     _check_tls(config)
     return config
+
+
+def _first_threads(config: Config) -> int:
+    """A worker's share of the cores at the start, for libraries that read it only once."""
+    defaults = (each for each in config.archives if each.version == config.defaults[each.name])
+    plans = (native.plan(archive, config, config.sizes) for archive in defaults)
+    workers = sum(plan.workers or config.workers for plan in plans) or config.workers
+    return max(1, machine.usable_cores() // workers)
 
 
 def _certificate(settings: _Settings) -> tuple[str, str] | None:

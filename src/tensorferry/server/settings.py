@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import itertools
 import json
 import os
 import re
@@ -24,6 +25,7 @@ _MODEL_API = "enable_model_api"
 KEYS_OFF = "disable_token_authorization"
 CLIENT_CA = "client_ca_file"  # our own setting, for the native server
 _HERE = Path(__file__).parent
+_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|(.))|\t")
 _PATHS = (
     "certificate_file",
     "private_key_file",
@@ -66,6 +68,13 @@ def tuned() -> dict[str, str]:
     return read_properties(_HERE / "config.properties")
 
 
+def read_file(path: Path) -> dict[str, str]:
+    """A user's config.properties, in which Java's escapes are undone."""
+    return {
+        key: _ESCAPE.sub(_unescaped, text).strip() for key, text in read_properties(path).items()
+    }
+
+
 def resolve(
     overrides: Mapping[str, object], *, usual_ports: bool, host: str | None = None
 ) -> dict[str, str]:
@@ -90,6 +99,7 @@ def resolve(
 
     if host is not None:
         _open_inference(settings, host)
+    _check_ports_differ({key: endpoint(settings, key) for key in _LISTENERS if key in overrides})
     with contextlib.ExitStack() as held:  # until all are chosen, so that none is chosen twice
         for key in sorted(_LISTENERS, key=lambda key: key not in overrides):
             listener = _take_port(settings, key, asked=key in overrides, usual=usual_ports)
@@ -110,7 +120,7 @@ def check_name(key: str) -> None:
 
 def effective_value(settings: Mapping[str, object], key: str) -> str:
     """With `enable_envvars_config`, the TS_* environment variables override the settings."""
-    value = str(settings.get(key, ""))
+    value = "" if settings.get(key) is None else str(settings[key])
     if str(settings.get("enable_envvars_config")).lower() == "true":
         return os.environ.get(f"TS_{key.upper()}", value)
     return value
@@ -121,7 +131,8 @@ def check_model_api(settings: Mapping[str, str]) -> None:
         why = _why_model_api_is_unsafe(settings) or f"{_MODEL_API} is false"
         raise Error(
             f"models cannot be added to or removed from this server, as {why}. An archive can run "
-            "any code, so serve allows that only with keys on and both management ports on loopback"
+            "any code, so by default that needs keys on and both management ports on loopback. "
+            f"To allow it anyway, start the server with {_MODEL_API}=true"
         )
 
 
@@ -213,6 +224,12 @@ def _open_inference(settings: dict[str, str], host: str) -> None:
     settings[HTTP_ADDRESS] = f"{scheme}://{Endpoint(host, port)}"
 
 
+def _check_ports_differ(asked: Mapping[str, tuple[str, int]]) -> None:
+    for (first, one), (second, other) in itertools.combinations(asked.items(), 2):
+        if one == other and one[1]:
+            raise Error(f"{first} and {second} both have port {one[1]}; each needs its own")
+
+
 def _take_port(settings: Mapping[str, str], key: str, *, asked: bool, usual: bool) -> socket.socket:
     host, port = endpoint(settings, key)
     try:
@@ -246,6 +263,11 @@ def per_model(settings: Mapping[str, str]) -> dict[str, dict[str, dict[str, Any]
 
 def _java_escape(match: re.Match[str]) -> str:
     return "".join(f"\\u{unit}" for unit in match[0].encode("utf-16-be").hex(" ", 2).split())
+
+
+def _unescaped(match: re.Match[str]) -> str:
+    """A tab becomes a space, as a setting has to be one line of plain text."""
+    return chr(int(match[1], 16)) if match[1] else match[2] or " "
 
 
 def _reason(error: OSError | OverflowError) -> str:

@@ -7,7 +7,6 @@ and the batch size can be overridden, and the user may replace or delete the arc
 from __future__ import annotations
 
 import json
-import os
 import re
 import shutil
 import tempfile
@@ -75,12 +74,12 @@ def default_versions(
 
 
 def add(folder: Path, state: State, archive: ArchiveFacts, chosen: Mapping[str, int]) -> str:
-    """Unpack an archive for TorchServe, and return its folder's name."""
+    """Unpack an archive for TorchServe, and return the `url` by which to register it."""
     target = _new_entry(folder, archive)
     try:
         unpack(archive, target)
         manifest = json.loads((target / MANIFEST).read_bytes())
-        manifest["model"]["modelVersion"] = archive.version
+        manifest["model"] |= {"modelName": archive.name, "modelVersion": archive.version}
         if archive.config or chosen:
             config = _config(archive, chosen, state)
             (target / _CONFIG_FILE).write_text(yaml.safe_dump(config, sort_keys=False))
@@ -89,16 +88,17 @@ def add(folder: Path, state: State, archive: ArchiveFacts, chosen: Mapping[str, 
     except BaseException:
         shutil.rmtree(target, ignore_errors=True)
         raise
-    return target.name
+    return str(target) if "model_store" in state.settings else target.name
 
 
 def is_from(entry: str, archive: ArchiveFacts) -> bool:
-    return entry.startswith(_prefix_for(archive))
+    return Path(entry).name.startswith(_prefix_for(archive))
 
 
 def delete(folder: Path, entry: str) -> None:
-    if entry in os.listdir(folder / "store"):  # noqa: PTH208  # a user may register any folder
-        shutil.rmtree(folder / "store" / entry, ignore_errors=True)
+    store = folder / "store"
+    if store / entry in store.iterdir():  # a user may register any folder
+        shutil.rmtree(store / entry, ignore_errors=True)
 
 
 def _new_entry(folder: Path, archive: ArchiveFacts) -> Path:

@@ -102,7 +102,7 @@ def _budget_status(result: Result, budget_ms: float) -> str:
 
 
 def _paths(result: Result) -> str:
-    """Leaves out rare paths, as even direct callers get their leases through the frontend."""
+    """Leaves out rare paths, such as that of a first call, which has no shared memory yet."""
     shares = {path: calls / result.calls for path, calls in result.paths.items()}
     usual = {path: share for path, share in shares.items() if share >= _RARE_SHARE}
     if len(usual) <= 1:

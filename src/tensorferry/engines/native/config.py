@@ -52,6 +52,7 @@ class Config:
     queue_size: int
 
     workers: int
+    initial_workers: int  # for a model that is registered with no number of its own
     cores: int | None  # to divide among the workers; None if the user has set OMP_NUM_THREADS
     gpus: int | None  # the most to use
     response_timeout: float
@@ -81,7 +82,8 @@ def obstacle_in(archive: ArchiveFacts) -> str | None:
 def plan(archive: ArchiveFacts, config: Config, chosen: Mapping[str, Any]) -> Plan:
     """`chosen` overrides the archive, whose config overrides the server's settings."""
     own = {k: v for k, v in archive.config.items() if k not in archive.config.get(DEFAULTED, ())}
-    fallback = config.per_model.get(archive.name, {}).get(archive.version, {})
+    name = chosen.get("model_name") or archive.name
+    fallback = config.per_model.get(name, {}).get(archive.version, {})
 
     def number(choice: str, key: str) -> Any:
         """Ignores a value that is not a positive number, as TorchServe does."""
@@ -92,7 +94,7 @@ def plan(archive: ArchiveFacts, config: Config, chosen: Mapping[str, Any]) -> Pl
     batch_size = number("batch_size", "batchSize") or 1
     delay_ms = number("max_batch_delay", "maxBatchDelay") if batch_size > 1 else None
     model = Model(
-        chosen.get("model_name") or archive.name,
+        name,
         archive.version,
         archive.checksum,
         batch_size,

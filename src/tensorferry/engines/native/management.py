@@ -9,10 +9,12 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import datetime
+import functools
 import json
 import math
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +31,7 @@ from tensorferry.protocol.calls import Call, Failure
 
 Parameters = Mapping[str, str]
 Answer = tuple[int, Any]
+Method = Callable[["Management", Parameters], Coroutine[Any, Any, Answer]]
 
 _PAGE = 100
 _MAX_WORKERS = 1024
@@ -36,6 +39,47 @@ _MAX_BATCH_SIZE = 2**16
 _DRAIN_S = 60.0
 _MODEL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
 _TIMES = ("max_batch_delay", "response_timeout", "startup_timeout")
+# The gRPC status for each of HTTP's. They differ from those of the inference API.
+_CODES = {
+    400: "INVALID_ARGUMENT",
+    403: "FAILED_PRECONDITION",
+    404: "NOT_FOUND",
+    409: "ALREADY_EXISTS",
+}
+# What TorchServe says of a model that uses none of the features that only it has.
+_WITHOUT_JAVA_FEATURES = {
+    "maxRetryTimeoutInSec": 300,
+    "clientTimeoutInMills": 0,
+    "parallelType": "",
+    "parallelLevel": 0,
+    "continuousBatching": False,
+    "useJobTicket": False,
+    "useVenv": False,
+    "stateful": False,
+    "sequenceMaxIdleMSec": 0,
+    "sequenceTimeoutMSec": 0,
+    "maxNumSequence": 0,
+    "maxSequenceJobQueueSize": 0,
+}
+_unfinished: set[asyncio.Future[Answer]] = set()
+
+
+def _request(method: Method) -> Method:
+    """The request is carried out to its end, even if its caller leaves."""
+
+    @functools.wraps(method)
+    async def answer(self: Management, given: Parameters) -> Answer:
+        task = asyncio.ensure_future(method(self, given))
+        _unfinished.add(task)
+        task.add_done_callback(_unfinished.discard)
+        try:
+            return await asyncio.shield(task)
+        except Error as error:
+            failure = as_failure(error)
+            code = _CODES.get(failure.status, failure.code)
+            raise Failure(failure.text, failure.status, failure.kind, code) from None
+
+    return answer
 
 
 class Management:
@@ -43,6 +87,7 @@ class Management:
         self._models = models
         self._config = models.config
 
+    @_request
     async def list_models(self, given: Parameters) -> Answer:
         names, limit = sorted(self._models.by_name), _number(given, "limit") or _PAGE
         start = int(_number(given, "next_page_token") or 0)
@@ -50,6 +95,7 @@ class Management:
         page = [{"modelName": n, "modelUrl": self._models.find(n).url} for n in names[start:end]]
         return 200, {**({"nextPageToken": str(end)} if end <= len(names) else {}), "models": page}
 
+    @_request
     async def describe(self, given: Parameters) -> Answer:
         name, number = _names(given)
         if number == "all":
@@ -60,15 +106,17 @@ class Management:
         if _is_set(given, "customized"):
             call = Call(name, number, calls.DESCRIBE, headers={"describe": "True"})
             parts = [bytes(response.body) async for response in self._models.run(call)]
-            with contextlib.suppress(ValueError):
-                described["customizedMetadata"] = json.loads(b"".join(parts))
+            if body := b"".join(parts):
+                described["customizedMetadata"] = _json_object(body)
         return 200, [described]
 
+    @_request
     async def register(self, given: Parameters) -> Answer:
-        archive, chosen = await self._read(given)
+        archive, chosen = await self._read(self._in_store(self._url_in(given)), given)
         plan = native.plan(archive, self._config, chosen)
         name, number = plan.model.name, plan.model.version
-        workers = plan.workers or _count(given, "initial_workers") or 0
+        asked = _count(given, "initial_workers")
+        workers = plan.workers or (self._config.initial_workers if asked is None else asked)
         waits = _is_set(given, "synchronous", by_default=True)
         async with self._models.locks[name]:
             if self._loaded(name, number):
@@ -90,10 +138,11 @@ class Management:
 
         With `replace`, a version may be loaded again from a changed archive, and the default stays.
         """
-        archive, chosen = await self._read(given)
+        archive, chosen = await self._read(Path(self._url_in(given)), given)
         if workers := _count(given, "initial_workers"):
             chosen["workers"] = workers
-        name, timeout = archive.name, _number(given, "timeout")
+        name = chosen.pop("model_name", archive.name)
+        archive, timeout = archive._replace(name=name), _number(given, "timeout")
         async with self._models.locks[name]:
             model, old = self._models.by_name.get(name), self._loaded(name, archive.version)
             sizes = {**self._config.sizes, **(model.sizes if model else {}), **chosen}
@@ -107,7 +156,11 @@ class Management:
                 )
             if old and not is_changed and old.model.batch_size == plan.model.batch_size:
                 version = old
-                await self._scale(old, sizes.get("workers") or old.wanted or 1, _DRAIN_S, timeout)
+                workers = sizes.get("workers") or old.wanted or 1
+                if workers < old.wanted and old.is_ready:  # which could not be taken back
+                    self._models.resize(old, workers, _DRAIN_S)
+                else:
+                    await self._scale(old, workers, _DRAIN_S, timeout)
             else:
                 version = await self._models.unpacked(archive, plan, archive.path.name)
                 await self._load(version, plan.workers or self._config.workers, timeout)
@@ -122,6 +175,7 @@ class Management:
             "notes": notes,
         }
 
+    @_request
     async def scale(self, given: Parameters) -> Answer:
         name, number = _names(given)
         least = _count(given, "min_worker")
@@ -144,6 +198,7 @@ class Management:
         which = f"{name}, version: {number}" if number else name
         return 200, {"status": f"Workers scaled to {least} for model: {which}", **_cut(was_cut)}
 
+    @_request
     async def set_default(self, given: Parameters) -> Answer:
         """With `rollback`, the version that was the default is not one to return to."""
         name, number = _names(given)
@@ -152,6 +207,7 @@ class Management:
         text = f'Default version successfully updated for model "{name}" to "{number}"'
         return 200, {"status": text}
 
+    @_request
     async def unregister(self, given: Parameters) -> Answer:
         """With `all`, every version goes at once."""
         self._check_model_api()
@@ -163,7 +219,7 @@ class Management:
             leaving = list(loaded.values()) if _is_set(given, "all") else [version]
             if self._models.find(name) in leaving and len(leaving) < len(loaded):
                 text = f"Cannot remove default version for model {name}"
-                raise Failure(text, 500, "InvalidModelVersionException", "INTERNAL")
+                raise Failure(text, 403, "InvalidModelVersionException", "FAILED_PRECONDITION")
             for each in leaving:
                 self._models.withdraw(each)
             grace = _DRAIN_S if grace is None else grace
@@ -171,20 +227,29 @@ class Management:
         was_cut = any(await asyncio.gather(*unloading))
         return 200, {"status": f'Model "{name}" unregistered', **_cut(was_cut)}
 
-    async def _read(self, given: Parameters) -> tuple[ArchiveFacts, dict[str, Any]]:
-        """The archive that `url` names, and what the request chooses in place of its settings."""
+    def _url_in(self, given: Parameters) -> str:
         self._check_model_api()
         if not (url := given.get("url")):
             raise calls.bad_request("Parameter url is required.")
         if re.match(r"\w+://", url):
             raise calls.bad_request(f"the native server loads no model from a URL: {quoted(url)}")
+        return url
+
+    def _in_store(self, url: str) -> Path:
+        if self._config.model_store is None:
+            raise _not_found(f"Model not found at: {url}, as the setting model_store is not given")
+        if ".." in Path(url).parts:
+            raise _not_found(f"Relative path is not allowed in url: {url}")
+        return self._config.model_store / Path(url).name
+
+    async def _read(self, path: Path, given: Parameters) -> tuple[ArchiveFacts, dict[str, Any]]:
+        """The archive, and what the request chooses in place of its settings."""
         if given.get("runtime", "python").lower() not in ("python", "python3"):
             raise calls.bad_request("the native server has only the runtime python")
         if not _MODEL_NAME.fullmatch(given.get("model_name", "any")):
             raise calls.bad_request(f"Invalid model name: {quoted(given['model_name'])}")
-        path = (self._config.model_store or Path.cwd() / "store") / url
-        if not await asyncio.to_thread(_is_file, path):
-            raise Failure(f"Model not found at: {url}", 404, "ModelNotFoundException", "INTERNAL")
+        if not await asyncio.to_thread(os.path.exists, path):
+            raise _not_found(f"Model not found at: {given['url']}")
         archive = await asyncio.to_thread(read_archive, path)
         if obstacle := native.obstacle_in(archive):
             raise calls.bad_request(f"the native server cannot run this archive: {obstacle}")
@@ -238,7 +303,7 @@ class Management:
             "startupTimeout": math.ceil(model.startup_timeout),
             "loadedAtStartup": model.name in self._config.defaults,
             "deviceType": "gpu" if {*devices} - {"cpu"} else "cpu",
-            "stateful": False,
+            **_WITHOUT_JAVA_FEATURES,
             "workers": list(map(_described_worker, version.workers)),
             "jobQueueStatus": {
                 "remainingCapacity": max(version.plan.queue_size - len(version.queue), 0),
@@ -292,10 +357,12 @@ async def _within(version: Version, loading: asyncio.Future[bool], timeout: floa
         raise Failure(text, 408, "RequestTimeoutException", "DEADLINE_EXCEEDED") from None
 
 
-def _is_file(path: Path) -> bool:
-    with contextlib.suppress(OSError):  # such as a name that is too long
-        return path.is_file()
-    return False
+def _json_object(body: bytes) -> dict[str, Any]:
+    """Empty if the body holds anything else, as on TorchServe."""
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(document := json.loads(body, parse_constant=str), dict):
+            return document
+    return {}
 
 
 def _names(given: Parameters) -> tuple[str, str]:
@@ -325,8 +392,12 @@ def _count(given: Parameters, name: str, most: int = _MAX_WORKERS) -> int | None
     return int(number)
 
 
+def _not_found(text: str) -> Failure:
+    return Failure(text, 404, "ModelNotFoundException", "NOT_FOUND")
+
+
 def _conflict(text: str) -> Failure:
-    return Failure(text, 409, "ConflictStatusException", "INTERNAL")
+    return Failure(text, 409, "ConflictStatusException", "ALREADY_EXISTS")
 
 
 def _cut(was_cut: bool) -> dict[str, bool]:

@@ -164,6 +164,7 @@ class Models:
         replaced = model.versions.get(number)
         model.versions[number] = version
         model.default = model.default or number
+        self.share_threads()
         return replaced
 
     def make_default(self, version: Version, *, goes_back: bool = False) -> None:

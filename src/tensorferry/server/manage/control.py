@@ -18,7 +18,7 @@ from tensorferry.errors import Error, Timeout, Unavailable, listed, printable
 from tensorferry.files.mar import ArchiveFacts
 from tensorferry.server import settings as server_settings
 from tensorferry.server import store
-from tensorferry.server.archives import prepare_environment
+from tensorferry.server.archives import check_python, prepare_environment
 from tensorferry.server.logs import saved_errors
 from tensorferry.server.manage.api import FAILURES, Management, Model, Refused, own_facts, path_of
 from tensorferry.server.state import State
@@ -127,6 +127,8 @@ class Control:
     def _prepare(self, archive: ArchiveFacts, install: bool) -> None:
         server_settings.check_model_api(self.state.settings)
         if self.state.python == sys.prefix:  # another environment cannot be checked from here
+            if self.state.engine == "torchserve":
+                check_python([archive])
             prepare_environment([archive], self.state.settings, install=install)
         elif install:
             raise Error(f"the server runs in {self.state.python}; install the requirements there")

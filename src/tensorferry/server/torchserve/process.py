@@ -37,7 +37,8 @@ class TorchServeProcess(ProcessTree):
         inherited |= gpus.variables(inherited) | _install_hook(inherited, folder)
         if locale.nl_langinfo(locale.CODESET) == "ANSI_X3.4-1968":
             inherited["LC_ALL"] = "C.UTF-8"  # in the C locale, Java cannot name a non-ASCII path
-        torchserve = [sys.executable, "-m", "ts.model_server", *_START, "--model-store", "store"]
+        store = settings.get("model_store", "store")  # from which the API registers archives
+        torchserve = [sys.executable, "-m", "ts.model_server", *_START, "--model-store", store]
         super().__init__(torchserve, folder, {**inherited, **environment}, on_line)
 
     def _stop_gracefully(self, tree: Sequence[psutil.Process], *, drain: bool) -> None:

@@ -113,7 +113,7 @@ def _prepare_folder(
             entries.append(entry)
     settings["load_models"] = ",".join(entries)
     state.write(folder)
-    threads = max(1, machine.usable_cores() // workers)
+    threads = max(1, machine.usable_cores() // max(workers, 1))
     return {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads))}
 
 
