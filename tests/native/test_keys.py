@@ -177,9 +177,11 @@ def test_a_client_takes_its_key_from_the_environment(following, secret, monkeypa
     with Client(following.address) as client:  # the key of this user's own server comes first
         assert client.predict(*ECHO) == 1
     monkeypatch.setattr(replicas, "key_file_at", lambda _: None)  # as on another host
-    with Client(following.address) as client:
-        with pytest.raises(tensorferry.Unauthorized, match="TENSORFERRY_KEY is not this server's"):
-            client.predict(*ECHO)
+    with (
+        Client(following.address) as client,
+        pytest.raises(tensorferry.Unauthorized, match="TENSORFERRY_KEY is not this server's"),
+    ):
+        client.predict(*ECHO)
     monkeypatch.setenv("TENSORFERRY_KEY", "exported\n")
     for direct in (True, False):
         with Client(following.address, direct=direct) as client:
@@ -264,9 +266,11 @@ def test_a_key_expires_and_is_sent_nowhere_once_its_server_has_gone(probe):
             assert has_expired()
             assert not takes(server, key_of(server))
         assert eventually(lambda: not is_open(("127.0.0.1", port_of(server.address))))
-        with stranger("127.0.0.1", port_of(server.address)) as (_, keys):
-            with pytest.raises(tensorferry.Unauthorized):
-                client.predict(*ECHO)
+        with (
+            stranger("127.0.0.1", port_of(server.address)) as (_, keys),
+            pytest.raises(tensorferry.Unauthorized),
+        ):
+            client.predict(*ECHO)
     assert keys == [None]
 
 

@@ -125,9 +125,11 @@ def test_grpcs_own_credentials_take_grpc(secure, pems):
     trusting = grpc.ssl_channel_credentials(pems["ca"].read_bytes())
     with Client(secure.address, credentials=trusting) as client:
         assert client.predict(*ECHO) == 1
-    with Client(secure.address, credentials=trusting, direct=True) as client:
-        with pytest.raises(tensorferry.Unavailable, match="needs credentials= to be a file"):
-            client.predict(*ECHO)
+    with (
+        Client(secure.address, credentials=trusting, direct=True) as client,
+        pytest.raises(tensorferry.Unavailable, match="needs credentials= to be a file"),
+    ):
+        client.predict(*ECHO)
 
 
 @each_choice
@@ -139,9 +141,11 @@ def test_mistakes_with_tls_are_named(secure, pems, direct):
         ({"credentials": True}, "TLS with .* failed"),
         ({"credentials": pems["ca"], "options": other_name}, "TLS with .* failed"),
     ]:
-        with Client(secure.address, direct=direct, retries=0, **options) as client:
-            with pytest.raises(tensorferry.Unavailable, match=cause):
-                client.predict(*ECHO)
+        with (
+            Client(secure.address, direct=direct, retries=0, **options) as client,
+            pytest.raises(tensorferry.Unavailable, match=cause),
+        ):
+            client.predict(*ECHO)
 
 
 def test_host_opens_inference_alone(secure):
@@ -164,18 +168,22 @@ def test_a_caller_with_a_certificate_still_needs_the_key(mutual, pems, direct):
     options = {"certificate": pems["caller"], "direct": direct, "retries": 0}
     with mutual.client(**options) as client:
         assert client.predict(*ECHO) == 1
-    with Client(mutual.address, credentials=pems["ca"], token="wrong", **options) as client:
-        with pytest.raises(tensorferry.Unauthorized):
-            client.predict(*ECHO)
+    with (
+        Client(mutual.address, credentials=pems["ca"], token="wrong", **options) as client,
+        pytest.raises(tensorferry.Unauthorized),
+    ):
+        client.predict(*ECHO)
 
 
 @each_choice
 @pytest.mark.parametrize("certificate", [None, "outsider"])
 def test_a_caller_without_a_trusted_certificate_is_told_so(mutual, pems, direct, certificate):
     options = {"certificate": pems.get(certificate), "direct": direct, "retries": 0}
-    with Client(mutual.address, credentials=pems["ca"], **options) as client:
-        with pytest.raises(tensorferry.Unavailable, match="certificate="):
-            client.predict(*ECHO)
+    with (
+        Client(mutual.address, credentials=pems["ca"], **options) as client,
+        pytest.raises(tensorferry.Unavailable, match="certificate="),
+    ):
+        client.predict(*ECHO)
 
 
 def test_https_and_health_need_the_certificate_and_managing_does_not(mutual, pems):

@@ -212,7 +212,9 @@ def test_looking_for_the_direct_protocol_costs_another_engine_little(server):
         assert len({worker_pid(client) for _ in range(5)}) == 1
         [courier] = client._couriers._by_replica.values()
         assert courier._refusal.is_certain
-    with server.client(direct=True) as client:
-        with pytest.raises(tensorferry.Unavailable, match="is not a native server"):
-            worker_pid(client)
+    with (
+        server.client(direct=True) as client,
+        pytest.raises(tensorferry.Unavailable, match="is not a native server"),
+    ):
+        worker_pid(client)
     print(server.log().split("\n")[before:])
