@@ -24,6 +24,7 @@ class Call:
     is_cancelled = False
     # A transport sets this while it waits, and then checks for a cancel that came earlier.
     on_cancel: Callable[[], object] | None = None
+    was_turned_away = False  # by a kept connection; the others may have an old key too
     has_replicas = False  # another server could take it
     # For asyncio: copies the request's arrays, as other tasks may write to them while it waits.
     detach: Callable[[], None] | None = None

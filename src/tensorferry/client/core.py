@@ -102,8 +102,6 @@ class Core:
         largest = min(max_reply_bytes + _ENVELOPE_BYTES, 2**31 - 1)
         options = {"grpc.max_receive_message_length": largest, **options}
         self._replicas = Replicas(self._channels, address, token, key_file, options)
-        if direct is not False:
-            self._replicas.use_own_channels()
         self._couriers = Couriers(
             self._runtime, tls, shared_memory, direct, max_reply_bytes, self._arrays
         )
@@ -303,7 +301,6 @@ class Core:
     def _note(self, failure: Exception, replica: Replica, call: Call) -> None:
         """What a failed try says about its replica."""
         if isinstance(failure, ModelNotFound):
-            self._replicas.use_own_channels()  # gRPC may pick the same server again
             return
         if not isinstance(failure, (Timeout, QueueFull, ReplyLost)):
             self._couriers.forget(replica, call, failure)  # the server may have been replaced

@@ -89,9 +89,6 @@ class Replicas:
         self._given = [self._replica(a, a) for a in addresses if a not in self._names]
         self._all = self._given
 
-    def use_own_channels(self) -> None:
-        """Every replica has its own."""
-
     def has_other_than(self, tried: Collection[object]) -> bool:
         return any(replica not in tried for replica in self._all) or (
             bool(self._names) and not self._look_up_at

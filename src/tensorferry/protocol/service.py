@@ -7,3 +7,4 @@ KEY, VALUE = 1, 2  # of a map's entry
 PREDICTION = 1  # of PredictionResponse
 
 PADDING_FIELD = "padding"  # makes a probe large, and means nothing
+IF_READY = "tensorferry-if-ready", "true"  # metadata: the caller has another replica to try

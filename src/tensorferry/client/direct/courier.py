@@ -103,7 +103,7 @@ class DirectCourier:
             outputs = tuple(options.get("outputs", ()))
         key = call.model, call.version, call.has_replicas, size.bit_length(), outputs
         habit = self._habits.get(key) or self._new_habit(key, call)
-        connection = self._take_idle() or await self._connect(call)
+        connection = self._take_idle(call) or await self._connect(call)
         expected = habit.reply_size
         is_large = expected >= SHARE_FROM_BYTES or size >= SHARE_FROM_BYTES
         if is_large and connection.no_sharing is None:
@@ -144,7 +144,7 @@ class DirectCourier:
         call.before_waiting()
         request.set_call({**options, "accept": self._limit, "stream": True, "values": True})
         meta, pieces, which = _meta(call, calls.STREAM), request.pieces(), "first"
-        connection = self._take_idle() or await self._connect(call)
+        connection = self._take_idle(call) or await self._connect(call)
         is_open = False  # the stream goes on, and nothing else will close its connection
         try:
             while True:
@@ -181,7 +181,7 @@ class DirectCourier:
     async def _send_fields(self, call: Call, fields: Mapping[str, bytes]) -> memoryview:
         request = memoryview(envelope.request_of_fields("", "", fields))
         meta = _meta(call, calls.PROTOBUF)
-        connection = self._take_idle() or await self._connect(call)
+        connection = self._take_idle(call) or await self._connect(call)
         _, _, reply = await self._exchange(call, connection, meta, [request])
         if call.timing is not None:
             call.timing["direct"] = True
@@ -293,6 +293,7 @@ class DirectCourier:
     def _unexpected(self, call: Call, kind: int) -> Exception:
         server = f"the native server at {self._dialer.address}"
         if kind == frames.CLOSING:
+            call.was_turned_away = True
             return RetryNow(Unavailable(f"{server} keeps ending its connections"))
         if kind == frames.VALUE:
             return InvalidInput(
@@ -324,7 +325,9 @@ class DirectCourier:
                 if now - idle[0].idle_since > MAX_IDLE_S:
                     idle.popleft()
 
-    def _take_idle(self) -> Connection | None:
+    def _take_idle(self, call: Call) -> Connection | None:
+        if call.was_turned_away:
+            return None
         while True:
             try:
                 connection = self._idle.pop()

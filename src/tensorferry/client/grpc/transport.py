@@ -27,14 +27,13 @@ from tensorferry.errors import (
     Unavailable,
     quoted,
 )
-from tensorferry.protocol import clocks, notices
+from tensorferry.protocol import clocks, notices, service
 
 if TYPE_CHECKING:
     from tensorferry.wire.encoder import Message
 
 _MAX_REQUEST_BYTES = 2**31 - 2**16  # protobuf's own limit, less room for the envelope
 _PROBE_S = 10.0
-IF_READY_HEADER = "tensorferry-if-ready"
 _STAMP_PREFIX = envelope.field_prefix(clocks.STAMP_FIELD, clocks.STAMP.size)
 _LATE = notices.notice(notices.LATE)
 
@@ -193,7 +192,7 @@ def _request(call: Call, message: Message) -> bytes:
 
 def _with_condition(call: Call, metadata: Metadata) -> Metadata:
     """Asks a native server that is still loading to refuse the call, if another could take it."""
-    return (*metadata, (IF_READY_HEADER, "true")) if call.has_replicas else metadata
+    return (*metadata, service.IF_READY) if call.has_replicas else metadata
 
 
 def _seconds_left(call: Call) -> float | None:

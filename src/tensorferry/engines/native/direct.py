@@ -102,7 +102,8 @@ class DirectConnection(asyncio.BufferedProtocol):
         self._unsent = memoryview(b"")
         self._trailer = b""
         self._is_answered = False
-        transport.set_write_buffer_limits(0)  # so that a call ends only once its reply is sent
+        # A call ends only once its reply is sent. TLS pauses at its limit, and TCP above it.
+        transport.set_write_buffer_limits(1 if transport.get_extra_info("ssl_object") else 0, 0)
         # Not all at once, or connections that were opened together would all come back together.
         age = models.config.connection_age * random.uniform(0.9, 1)
         self._timer = asyncio.get_running_loop().call_later(age, self.retire)

@@ -76,10 +76,18 @@ def inference_server(models: Models, keys: Keys, health: Health, relays: Relays)
         status = "Healthy" if models.is_ready() else "Unhealthy"
         return rpc.text_response(json.dumps({"status": status}))
 
+    def refuse_if_loading(request: bytes, context: Any) -> None:
+        if service.IF_READY in context.invocation_metadata():
+            call = rpc.read_call(request, models.max_request)
+            if not models.find(call.model, call.version).is_ready:
+                raise calls.still_loading(call.model)
+
     async def predictions(request: bytes, context: Any) -> bytes:
+        refuse_if_loading(request, context)
         return await rpc.predictions(models, request, context.time_remaining())
 
     async def stream_predictions(request: bytes, context: Any) -> None:
+        refuse_if_loading(request, context)
         messages = rpc.stream_predictions(models, request, context.time_remaining())
         try:
             async for message in messages:
