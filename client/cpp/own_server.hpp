@@ -71,7 +71,8 @@ inline fs::path key_file(const std::string& address) {
   const std::set<fs::path> sockets = listeners(address);
   for (const fs::path& process : fs::directory_iterator("/proc", error)) {
     const std::string command = contents(process / "cmdline");
-    if (command.find("org.pytorch.serve.ModelServer") == std::string::npos) continue;
+    const auto names = [&](const char* part) { return command.find(part) != std::string::npos; };
+    if (!names("org.pytorch.serve.ModelServer") && !names("tensorferry.engines.native")) continue;
     for (const fs::path& descriptor : fs::directory_iterator(process / "fd", error)) {
       if (sockets.contains(fs::read_symlink(descriptor, error))) {
         return process / "cwd/key_file.json";

@@ -15,11 +15,15 @@ from starlette.types import Send
 from tensorferry.errors import quoted
 from tensorferry.front.engine import Engine
 from tensorferry.front.transfers import Transfer
+from tensorferry.interop.fields import fields_in
 from tensorferry.protocol import calls
 from tensorferry.protocol.calls import Call, Failure, Response
 
 _T = TypeVar("_T")
 _PART_BYTES = 2**19
+_MAX_NAMING_FORM_BYTES = 2**23  # of a form that the front reads, to find the model's name
+_MAX_NAME_BYTES = 2**12
+_WITHOUT_BODY = (204, 304)
 _NAME, _VERSION = "(?P<name>[^/]+)", "(?P<version>[^/]*)"
 _ROUTES = [
     re.compile(rf"/(?P<verb>predictions|explanations)/{_NAME}(/{_VERSION}(/(?P<rest>.*))?)?"),
@@ -82,15 +86,22 @@ async def _read_call(request: Request, engine: Engine) -> Call:
         )
     route = match.groupdict("")
     name = route.get("name") or request.query_params.get("model_name") or engine.sole_model()
-    if not name:
-        raise calls.bad_request("Parameter model_name is required.")
     verb, query = route.get("verb", ""), request.scope["query_string"].decode("latin-1")
     headers = dict(request.headers.items())  # of a repeated header, the last one wins
     headers |= {"url_path": route.get("rest", ""), "explain": str(verb.startswith("expla"))}
     if verb and query:
         headers["url_query"] = query  # so that a TensorHandler can refuse it
     body = await _upload(request, engine, name)
+    name = name or await asyncio.to_thread(_name_in_form, body, headers.get("content-type", ""))
     return Call(name, route.get("version", ""), calls.HTTP, body, headers, "" if verb else query)
+
+
+def _name_in_form(body: list[bytes], content_type: str) -> str:
+    if sum(map(len, body)) <= _MAX_NAMING_FORM_BYTES:
+        for field in fields_in(calls.HTTP, memoryview(b"".join(body)), content_type, ""):
+            if field.name == "model_name":
+                return str(field.value[:_MAX_NAME_BYTES], "utf-8", "replace")
+    raise calls.bad_request("Parameter model_name is required. Add ?model_name=NAME to the URL")
 
 
 async def _upload(request: Request, engine: Engine, model: str) -> list[bytes]:
@@ -124,19 +135,19 @@ async def _unless(
 
 
 async def _write(responses: AsyncGenerator[Response, None], send: Send) -> None:
-    has_begun = False
+    status = None  # until the first response
     try:
         async for response in responses:
-            if not has_begun:
-                has_begun = True
+            if status is None:
+                status = response.status
                 await send(_start_of(response))
-            body = memoryview(response.body)
+            body = memoryview(b"" if status in _WITHOUT_BODY else response.body)
             for start in range(0, len(body), _PART_BYTES):  # each part waits for the caller to read
                 part = bytes(body[start : start + _PART_BYTES])
                 await send({"type": "http.response.body", "body": part, "more_body": True})
         await send({"type": "http.response.body"})
     except Failure:
-        if not has_begun:  # otherwise the caller sees that the body breaks off
+        if status is None:  # otherwise the caller sees that the body breaks off
             raise
     finally:
         await responses.aclose()
@@ -144,7 +155,7 @@ async def _write(responses: AsyncGenerator[Response, None], send: Send) -> None:
 
 def _start_of(response: Response) -> dict[str, Any]:
     headers = _sendable(response.headers)
-    if response.is_final:
+    if response.is_final and response.status not in _WITHOUT_BODY:
         headers.append((b"content-length", b"%d" % len(response.body)))
     status = _valid_status(response.status)
     return {"type": "http.response.start", "status": status, "headers": headers}

@@ -15,12 +15,12 @@ from tensorferry.hosts.torchserve.arrival import Repeated
 from tensorferry.hosts.torchserve.batches import BatchHost
 from tensorferry.hosts.torchserve.foreign import FrontendExchange
 from tensorferry.hosts.torchserve.frontend.limits import ServerLimits
+from tensorferry.interop.fields import Field
 from tensorferry.protocol.attachments import Attachments
 from tensorferry.protocol.calls import Model, Response
 from tensorferry.protocol.failures import write_failure
 from tensorferry.runner.request import Limit, Request
 from tensorferry.wire.encoder import Message
-from tensorferry.worker.fields import Field
 from tensorferry.worker.jobs import Job
 
 Batch = Sequence[tuple[Job, Optional[Sequence[Field]]]]  # no fields: the body is a message

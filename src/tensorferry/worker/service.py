@@ -13,18 +13,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from ts.context import RequestProcessor
 from ts.model_loader import TsModelLoader
 
 from tensorferry.errors import Error
 from tensorferry.files.mar import MANIFEST
 from tensorferry.hosts import probes
+from tensorferry.hosts.torchserve import log
 from tensorferry.hosts.torchserve.context import new_metrics
 from tensorferry.hosts.torchserve.streams import STREAM_HEADER
 from tensorferry.hosts.torchserve.worker import keep_freed_memory
+from tensorferry.interop.fields import Field, fields_in
 from tensorferry.interop.media_types import JSON
 from tensorferry.protocol import calls
 from tensorferry.protocol.calls import Failure, Model, Response
-from tensorferry.worker.fields import Field, fields_in
 from tensorferry.worker.host import Headers, WorkerHost
 from tensorferry.worker.jobs import Job
 
@@ -108,6 +110,10 @@ class Service:
         ]
         try:
             self._deliver(self._service.predict(requests), is_final=True)
+        except Exception as cause:  # TorchServe's worker would end, as on a header that is no text
+            log.write("the handler's reply could not be sent", cause)
+            for job in self.host.jobs.values():
+                job.send(calls.from_handler("Prediction failed", 503))
         finally:
             self.host.jobs = {}
 
@@ -176,13 +182,9 @@ class _Loader(TsModelLoader):  # type: ignore[misc]
 
     def _wrapped(self, handle: Any, initialize: Any) -> tuple[Any, Any]:
         def handle_batch(data: Any, context: Any) -> Any:
-            for request in context.request_processor:
-                request._request_header = Headers(request._request_header)
-            try:
-                return handle(data, context)
-            finally:
-                for request in context.request_processor:
-                    _keep_ascii(request)
+            headers = [request.get_request_properties() for request in context.request_processor]
+            context.request_processor = [_Request(Headers(each)) for each in headers]
+            return handle(data, context)
 
         def initialize_with_host(context: Any) -> None:
             host = context.tensorferry_host = self._host_for(context)
@@ -197,13 +199,16 @@ class _Loader(TsModelLoader):  # type: ignore[misc]
         return handle_batch, initialize_with_host
 
 
-def _keep_ascii(request: Any) -> None:
-    """`create_predict_response` counts the characters of these two, and then writes their bytes."""
-    request.report_status(request.get_response_status_code())
-    if content_type := request.get_response_header("content-type"):
-        request.add_response_property(
-            "content-type", content_type.encode("ascii", "replace").decode()
-        )
+class _Request(RequestProcessor):  # type: ignore[misc]
+    """`create_predict_response` garbles a status phrase or a content type that is not ASCII."""
+
+    def get_response_status_phrase(self) -> None:
+        return None  # HTTP's usual phrase is sent
+
+    def add_response_property(self, key: str, value: str) -> None:
+        if key == "content-type" and isinstance(value, str):
+            value = value.encode("ascii", "replace").decode()
+        super().add_response_property(key, value)
 
 
 def _parameter(field: Field) -> dict[str, Any]:

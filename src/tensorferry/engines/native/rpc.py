@@ -6,7 +6,7 @@ import asyncio
 import functools
 import json
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Optional
 
 import grpc
@@ -26,6 +26,7 @@ from tensorferry.protocol import calls, service
 _HEALTH = "grpc.health.v1.Health"
 _SERVING, _NOT_SERVING, _SERVICE_UNKNOWN = 1, 2, 3
 _WATCH_S = 0.1
+_MAX_WATCHES = 256  # they need no key. A further one gets the status once, and calls again
 _MAX_CHECK_BYTES = 2**10
 _SMALL_BYTES = 2**16
 _LONGEST_MS = 2**31 - 1  # which gRPC takes for no limit
@@ -95,11 +96,16 @@ def inference_server(models: Models, keys: Keys, health: Health, relays: Relays)
         finally:
             await messages.aclose()
 
+    async def stream_predictions_2(request: bytes, context: Any) -> None:
+        text = 'StreamPredictions2 is for sequenceBatching, which needs engine="torchserve"'
+        raise calls.Failure(text, 501, "NotImplemented", "UNIMPLEMENTED")
+
     keyed = functools.partial(_keyed, keys, INFERENCE, relays)
     methods: dict[str, Any] = {
         "Ping": grpc.stream_unary_rpc_method_handler(keyed(ping)),
         "Predictions": grpc.stream_unary_rpc_method_handler(keyed(predictions)),
         "StreamPredictions": grpc.stream_stream_rpc_method_handler(keyed(stream_predictions)),
+        "StreamPredictions2": grpc.stream_stream_rpc_method_handler(keyed(stream_predictions_2)),
     }
     config = models.config
     options = {
@@ -157,6 +163,7 @@ def read_parameters(request: bytes, kinds: Mapping[str, type]) -> Parameters:
 
 def _health_rpcs(health: Health, models: Models) -> dict[str, Any]:
     """A service's name is empty for the whole server, or else is a model's."""
+    watches: set[object] = set()
 
     def status_of(request: bytes) -> int:
         try:
@@ -174,15 +181,21 @@ def _health_rpcs(health: Health, models: Models) -> dict[str, Any]:
             rpc.set_failure(context, calls.not_found("there is no such model"), native.NAME)
         return integer_field(1, status)
 
-    async def watch(request: bytes, context: Any) -> AsyncIterator[bytes]:
+    async def watch(request: bytes, context: Any) -> None:
         told = None
-        while True:
-            is_last = models.is_draining  # an open stream would keep the server from stopping
-            if told != (status := status_of(request)):
-                yield integer_field(1, told := status)
-            if is_last:
-                return
-            await asyncio.sleep(_WATCH_S)
+        is_surplus = len(watches) >= _MAX_WATCHES
+        watches.add(context)
+        try:
+            while True:
+                # An open stream would keep the server from stopping.
+                is_last = is_surplus or models.is_draining
+                if told != (status := status_of(request)):
+                    await context.write(integer_field(1, told := status))
+                if is_last:
+                    return
+                await asyncio.sleep(_WATCH_S)
+        finally:
+            watches.discard(context)
 
     return {
         "Check": grpc.unary_unary_rpc_method_handler(check),

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import json
 import re
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+import httptools
 import uvicorn
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.server import ServerState
 
@@ -32,8 +34,10 @@ from tensorferry.protocol.calls import Failure
 Route = Callable[[Request, Send], Awaitable["Response | None"]]
 
 _MAX_HEAD_BYTES = 2**16
+_MAX_PIPELINED = 32  # requests that wait behind another on its connection
 _MAX_JSON_BYTES = 2**16
 _KEEP_ALIVE_S = 75  # longer than a balancer's usual 60, so that it hangs up first
+_LINGER_S = 5  # for the rest of a refused request to arrive
 _MODEL = "/models/(?P<model_name>[^/]+)"
 _VERSION = "/(?P<model_version>[^/]+)"
 _MANAGEMENT_ROUTES = {  # for each path, the method of `Management` by HTTP's
@@ -57,7 +61,7 @@ class Routes:
         self._management = Management(models)
 
     async def inference(self, request: Request, send: Send) -> Response | None:
-        path = request.scope["path"]
+        path = request.scope["path"].rstrip("/")
         if answer := self._health.answer(path):
             return JSONResponse(answer[1], answer[0])
         self._check_key(INFERENCE, request)
@@ -120,8 +124,9 @@ class HttpServer:
             timeout_keep_alive=_KEEP_ALIVE_S,
         )
         self._state = ServerState()
-        headers = {frames.ENGINE_HEADER: native.NAME, **config.cors}
-        self._state.default_headers = [(n.encode(), text.encode()) for n, text in headers.items()]
+        self._state.default_headers = [(frames.ENGINE_HEADER.encode(), native.NAME.encode())]
+        usual = {"cache-control": "no-store", **config.cors}
+        self._usual_headers = {name.encode(): text.encode() for name, text in usual.items()}
 
     @property
     def is_busy(self) -> bool:
@@ -140,41 +145,116 @@ class HttpServer:
             connection.ends_at = 0
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = Request(scope, receive)
+        exchange = _Exchange(receive, send, self._usual_headers)
+        request = Request(scope, exchange.receive)
         try:
-            if self._config.cors and "access-control-request-method" in request.headers:
+            if self._config.cors and _is_preflight(request):
                 response: Response | None = Response()  # a browser asks this without the key
             else:
-                response = await self._route(request, send)
+                response = await self._route(request, exchange.send)
         except Error as error:
             response = http.write_failure(as_failure(error), native.NAME)
         except ClientDisconnect:
             return
         if response:
-            await response(scope, receive, send)
+            await response(scope, exchange.receive, exchange.send)
+
+
+class _Exchange:
+    """One request and its response. `usual_headers` are added unless the handler has set them."""
+
+    def __init__(self, receive: Receive, send: Send, usual_headers: dict[bytes, bytes]) -> None:
+        self._receive = receive
+        self._send = send
+        self._usual_headers = usual_headers
+        self._is_read = False
+
+    async def receive(self) -> Message:
+        message = await self._receive()
+        self._is_read = not message.get("more_body")
+        return message
+
+    async def send(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            headers = self._usual_headers | dict(message["headers"])
+            message = {**message, "headers": list(headers.items())}
+        elif not self._is_read and not message.get("more_body"):
+            # Hanging up on a caller that is still sending would lose it this response.
+            await self._send({**message, "more_body": True})
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._skip_body(), _LINGER_S)
+            message = {"type": "http.response.body"}
+        await self._send(message)
+
+    async def _skip_body(self) -> None:
+        while not self._is_read:
+            await self.receive()
 
 
 class _Connection(HttpToolsProtocol):
-    """Adds a limit on a request's head, and an age after which the connection ends."""
+    """Adds a limit on a request's head, and an age after which the connection ends.
+
+    It also ignores offers to upgrade, which Java's HttpClient makes with every request. The parser
+    would take such a request's body for the start of the new protocol.
+    """
 
     ends_at = 0.0
     _head_bytes = 0  # since the last progress in a request
 
     def data_received(self, data: bytes) -> None:
         self._head_bytes += len(data)
-        super().data_received(data)
-        if self._head_bytes > _MAX_HEAD_BYTES and not self.transport.is_closing():
-            self.send_400_response(f"expected a head of at most {_MAX_HEAD_BYTES:,} bytes")
+        self._unset_keepalive_if_required()
+        try:
+            self._parse(data)
+        except httptools.HttpParserError:
+            self._refuse("expected an HTTP/1.1 request")
+        if self._head_bytes > _MAX_HEAD_BYTES:
+            self._refuse(f"expected a head of at most {_MAX_HEAD_BYTES:,} bytes")
 
     def on_headers_complete(self) -> None:
         self._head_bytes = 0
+        if self.parser.should_upgrade():
+            return
+        if len(self.pipeline) >= _MAX_PIPELINED:
+            self.transport.abort()
+            raise httptools.HttpParserError  # which stops the parser
         super().on_headers_complete()
         if time.monotonic() > self.ends_at:
             self.cycle.keep_alive = False
 
+    def on_message_complete(self) -> None:
+        if not self.parser.should_upgrade():
+            super().on_message_complete()
+
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
         super().on_body(body)
+
+    def _refuse(self, why: str) -> None:
+        if not self.transport.is_closing():
+            self.send_400_response(why)
+
+    def _parse(self, data: bytes) -> None:
+        while data:
+            try:
+                self.parser.feed_data(data)
+                return
+            except httptools.HttpParserUpgrade as upgrade:
+                data = self._head_without_upgrade() + data[upgrade.args[0] :]
+                self.parser = httptools.HttpRequestParser(self)
+                self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
+
+    def _head_without_upgrade(self) -> bytes:
+        method = self.parser.get_method()
+        if method == b"CONNECT":  # which is an upgrade whatever its headers say
+            raise httptools.HttpParserError
+        start = b"%b %b HTTP/%b" % (method, self.url, self.parser.get_http_version().encode())
+        lines = [name + b": " + text for name, text in self.headers if name != b"upgrade"]
+        return b"\r\n".join([start, *lines, b"", b""])
+
+
+def _is_preflight(request: Request) -> bool:
+    return request.method == "OPTIONS" and "access-control-request-method" in request.headers
 
 
 async def _parameters_in(request: Request) -> dict[str, str]:

@@ -12,7 +12,8 @@ from tensorferry.interop.media_types import BINARY, MULTIPART, URL_ENCODED, medi
 from tensorferry.interop.protobuf import ProtoFields
 from tensorferry.protocol import calls, service
 
-_FORM_START = re.compile(rb"[\w%+.*~\[\]-]+=")
+# A message starts with its header's length, whose bytes may be "X=" and then zeros.
+_FORM_START = re.compile(rb"[\w%+.*~\[\]-]+=(?!\0{6})")
 
 
 class Field(NamedTuple):
