@@ -24,7 +24,7 @@ def count(client, number, model="counting"):
     return json.loads(client.predict(model, fields={"data": str(number)}, raw=True))
 
 
-def assert_probes_fail_no_call(address, model="counting"):
+def assert_probes_fail_no_call(address, model="counting", engine="torchserve"):
     """The callers keep a batch open nearly all the time, so every probe would join one."""
     done = threading.Event()
 
@@ -37,13 +37,13 @@ def assert_probes_fail_no_call(address, model="counting"):
     with tensorferry.Client(address, retries=0) as client, ThreadPoolExecutor(3) as pool:
         callers = [pool.submit(call_until_done, number) for number in range(3)]
         try:
-            probe_in_every_way(address, model)
+            probe_in_every_way(address, model, engine)
         finally:
             done.set()
         assert [caller.result() for caller in callers] == [{0}, {2}, {4}]
 
 
-def probe_in_every_way(address, model="counting"):
+def probe_in_every_way(address, model="counting", engine="torchserve"):
     async def wait_ready():
         async with tensorferry.AsyncClient(address) as client:
             await client.wait_ready(model)
@@ -55,11 +55,15 @@ def probe_in_every_way(address, model="counting"):
         client.wait_ready(model, version="1.0")
         with pytest.raises(tensorferry.Error, match="handler of model"):
             client.signature(model)
+    # By the direct protocol, the rest would be real calls, as it needs no question before them.
+    with tensorferry.Client(address, direct=False) as client:
+        with pytest.raises(tensorferry.Error, match="handler of model"):
+            client.signature(model)
         with pytest.raises(tensorferry.InvalidInput, match="only a TensorHandler can stream"):
             next(client.stream(model, 1))
-    for option in ("direct", "shared_memory"):
+    for option in ["shared_memory"] if engine == "native" else ["direct", "shared_memory"]:
         with (
-            tensorferry.Client(address, **{option: True}) as client,
+            tensorferry.Client(address, **{"direct": False, option: True}) as client,
             pytest.raises(tensorferry.Unavailable, match=f"{option}=True, but"),
         ):
             client.predict(model, 1)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import sys
 import time
 from pathlib import Path
@@ -24,6 +25,9 @@ class Stock(BaseHandler):
         action = context.get_request_header(0, "X-Action") or fields.pop("action").decode()
         return [getattr(self, f"do_{action}")(fields)]
 
+    def say(self, word):
+        send_intermediate_predict_response([word], self.context.request_ids, "", 200, self.context)
+
     def do_model(self, fields):
         x = torch.frombuffer(fields["data"], dtype=torch.float32).view(1, 3, 32, 32)
         return self.inference(x).tolist()
@@ -44,6 +48,43 @@ class Stock(BaseHandler):
     def do_path(self, _):
         return sys.path
 
+    def do_pid(self, _):
+        return os.getpid()
+
+    def do_zeros(self, fields):
+        return bytes(int(fields["size"]))
+
+    def do_measure(self, _):
+        self.context.metrics.add_counter("Cups", 2)
+        self.context.metrics.add_time("BrewTime", 180)
+        return "measured"
+
+    def do_nothing(self, _):
+        self.context.set_response_status(204, "No Content", 0)
+        return "unwanted"
+
+    def do_own_origin(self, _):
+        self.context.set_response_header(0, "Access-Control-Allow-Origin", "https://tea.example")
+        return "welcome"
+
+    def do_odd_header(self, _):
+        self.context.set_response_header(0, "X-Cups", 2)
+        return "unsent"
+
+    def do_odd_stream(self, fields):
+        self.context.set_response_status(200, "très bien", 0)
+        self.context.set_response_content_type(0, "text/thé")
+        return self.do_stream(fields)
+
+    def do_endless(self, _):
+        while True:
+            self.say("more ")
+            time.sleep(0.02)
+
+    def do_broken_stream(self, _):
+        self.say("one ")
+        raise ValueError("no more")
+
     def do_tensor(self, _):
         return torch.arange(3)
 
@@ -55,10 +96,8 @@ class Stock(BaseHandler):
         return "short and stout"
 
     def do_stream(self, _):
-        for word in ("one ", "two "):
-            send_intermediate_predict_response(
-                [word], self.context.request_ids, "", 200, self.context
-            )
+        self.say("one ")
+        self.say("two ")
         return "three"
 
     def do_refuse(self, fields):

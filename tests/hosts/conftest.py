@@ -1,4 +1,4 @@
-"""The same archives in this process, on real TorchServe and on real Ray."""
+"""The same archives in this process, and on a real server of each engine."""
 
 import contextlib
 import functools
@@ -35,7 +35,8 @@ def archives(tmp_path_factory, linear):
 
 
 @pytest.fixture(
-    scope="package", params=["load", "torchserve", pytest.param("ray", marks=pytest.mark.ray)]
+    scope="package",
+    params=["load", "native", "torchserve", pytest.param("ray", marks=pytest.mark.ray)],
 )
 def models(request, archives):
     """By name, each with `predict`, `stream`, `signature` and `together`."""

@@ -1,4 +1,4 @@
-"""One store of archives, served by both engines."""
+"""A local Ray, for what is its own. tests/served has what it shares with the other engines."""
 
 import os
 import shutil
@@ -25,19 +25,12 @@ def probe_archive(store):
 
 @pytest.fixture(scope="package")
 def archives(store, probe_archive, pose_file):
-    stock = TEST_HANDLERS / "stock.py"
     return [
         probe_archive,
-        *(archive(store, "stock", stock, v, serialized_file=pose_file) for v in ("1.0", "2.0")),
+        archive(store, "stock", TEST_HANDLERS / "stock.py", serialized_file=pose_file),
         ROOT / "tests" / "data" / "release-0.1" / "net.mar",
         ROOT / "build" / "embed.mar",  # all-MiniLM-L6-v2, which make packs while it has a network
     ]
-
-
-@pytest.fixture(scope="package")
-def torchserve(archives):
-    with tensorferry.serve(*archives, settings=SETTINGS) as server:
-        yield server
 
 
 @pytest.fixture(scope="package")

@@ -16,7 +16,7 @@ import torch
 
 import tensorferry
 from benchmarks.archiver import archive
-from tensorferry.client.grpc import envelope
+from tests.paths import ROOT
 from tests.ray.conftest import SETTINGS
 from tests.served.helpers import curl, eventually, health, key_of, worker_pid
 
@@ -32,6 +32,24 @@ def client(ray):
 def command(*arguments):
     line = [sys.executable, "-m", "tensorferry", *arguments]
     return subprocess.run(line, capture_output=True, text=True)
+
+
+def test_minilm_answers_as_it_does_in_this_process(ray, client):
+    texts = ["The ferry leaves the harbour at seven.", "It rains.", "Boats sail at 7."]
+    vectors = client.predict("embed", texts)
+    assert vectors.shape == (3, 384)
+    with tensorferry.load(ROOT / "build" / "embed.mar") as local:
+        torch.testing.assert_close(vectors, local.predict(texts))
+        assert client.signature("embed") == local.signature()
+    reply = curl(ray, "embed", "-H", "Content-Type: application/json", "-d", json.dumps(texts))[2]
+    assert torch.equal(torch.tensor(json.loads(reply)), vectors)
+
+
+def test_an_archive_of_release_0_1(client):
+    release = ROOT / "tests" / "data" / "release-0.1"
+    request, reply = (release / f"{name}.safetensors" for name in ("request", "reply"))
+    answer = client.predict("net", tensorferry.decode(request.read_bytes()))
+    torch.testing.assert_close(answer, tensorferry.decode(reply.read_bytes()))
 
 
 def test_health_and_bench(ray):
@@ -76,17 +94,6 @@ def test_size_limits(ray, client, tmp_path):
     for how in ([], ["-H", "Transfer-Encoding: chunked"]):
         assert curl(ray, "probe", "-T", tmp_path / "large", *how)[0] == 413
     assert worker_pid(client) == worker
-
-
-def test_what_is_no_request_is_refused_by_name(ray):
-    with grpc.insecure_channel(ray.address) as channel:
-        predictions = channel.unary_unary(f"{envelope.SERVICE}/Predictions")
-        with pytest.raises(grpc.RpcError, match="not a PredictionsRequest"):
-            predictions(b"\x0a\x7f", metadata=[("authorization", f"Bearer {key_of(ray)}")])
-    status, _, body = curl(ray, "probe", "-H", "Content-Type: multipart/form-data", "-d", "x")
-    assert (status, b"not the form" in body) == (400, True)
-    status, _, body = curl(ray, "../invocations")
-    assert (status, b"use /predictions/NAME" in body) == (404, True)
 
 
 def test_a_full_queue_turns_calls_away(client, tmp_path):

@@ -82,7 +82,6 @@ def test_an_archives_setting_that_does_not_carry_over_is_refused_and_listed(key)
     [
         ({"engine": "triton"}, 'expected the engine to be "torchserve" or "ray"'),
         ({"engine": "torchserve", "ray_address": "auto"}, 'only with engine="ray"'),
-        ({"direct_ports": "7100"}, "direct ports do not carry over"),
         ({"settings": {"enable_grpc_ssl": True}}, '"enable_grpc_ssl" does not carry over'),
         ({"settings": {"max_request_sise": 1}}, 'did you mean "max_request_size"'),
         ({"settings": {"job_queue_size": "many"}}, "job_queue_size: expected 1 or more"),

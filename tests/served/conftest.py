@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from benchmarks.archiver import archive
-from tensorferry import serve
+from tensorferry import pack, serve
 from tests.paths import PROBE, TENSOR_HANDLER, TEST_HANDLERS
 from tests.probing import counting_archive
 from tests.served.helpers import key_of, spied
@@ -21,11 +21,26 @@ def probe_archive(store):
     return archive(store, "probe", PROBE)
 
 
-@pytest.fixture(scope="package")
-def server(store, probe_archive, pose_file, engine):
+@pytest.fixture(scope="session")
+def stock_archive(store, pose_file):
+    return archive(store, "stock", TEST_HANDLERS / "stock.py", serialized_file=pose_file)
+
+
+@pytest.fixture(scope="session")
+def price_archive(store):
+    (store / "example.csv").write_text("rooms,area\n1.5,2.5\n3,4\n")
+    model = torch.nn.Linear(2, 1, bias=False)
+    model.weight.data = torch.tensor([[1.0, 100.0]])
+    return pack(model, name="price", examples=[store / "example.csv"], store=store)
+
+
+@pytest.fixture(scope="session")
+def archives(request, store, probe_archive, stock_archive, pose_file):
+    """Each costs 3 s on TorchServe and on Ray."""
     (store / "batched.yaml").write_text("batchSize: 4\nmaxBatchDelay: 2000\n")
     archives = [
         probe_archive,
+        stock_archive,
         archive(store, "batched", PROBE, config_file=store / "batched.yaml"),
         archive(store, "joined", TEST_HANDLERS / "joined.py", config_file=store / "batched.yaml"),
         archive(store, "vision", TEST_HANDLERS / "vision.py"),
@@ -39,6 +54,13 @@ def server(store, probe_archive, pose_file, engine):
         archive(store, "twice", PROBE, "1.0"),
         archive(store, "twice", PROBE, "2.0"),
     ]
+    if any(item.path.stem == "test_tables" for item in request.session.items):
+        archives.append(request.getfixturevalue("price_archive"))  # which is slow to pack
+    return archives
+
+
+@pytest.fixture(scope="package")
+def server(archives, engine):
     with pytest.MonkeyPatch.context() as patch:
         # Kernels, and so the last bits of a result, differ with the number of threads.
         patch.setenv("OMP_NUM_THREADS", str(torch.get_num_threads()))
@@ -94,6 +116,25 @@ def stock_call(server, token, generated):
             metadata=[("authorization", f"Bearer {token}")],
             timeout=30,
         )
+
+
+@pytest.fixture
+def rpc(server, token, generated):
+    """As `stock_call`, but gives a list of the replies, or the status and its first line."""
+    messages, services = generated
+
+    def call(method, model, version="", key=token, **fields):
+        request = messages.PredictionsRequest(model_name=model, model_version=version, input=fields)
+        metadata = [("authorization", f"Bearer {key}")] if key else []
+        try:
+            replies = getattr(stub, method)(request, metadata=metadata, timeout=120)
+            return [r.prediction for r in ([replies] if method == "Predictions" else replies)]
+        except grpc.RpcError as error:
+            return error.code().name, error.details().partition("\n")[0]
+
+    with grpc.insecure_channel(server.address) as channel:
+        stub = services.InferenceAPIsServiceStub(channel)
+        yield call
 
 
 @pytest.fixture

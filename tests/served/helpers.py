@@ -2,10 +2,12 @@ import collections
 import contextlib
 import json
 import re
+import socket
 import subprocess
 import sys
 import time
 import urllib.error
+import urllib.parse
 import urllib.request
 from pathlib import Path
 
@@ -58,6 +60,36 @@ def curl(server, model, *arguments):
     run = subprocess.run([*command, url], capture_output=True, check=True)
     status, _, content_type = run.stderr.decode().partition(" ")
     return int(status), content_type, run.stdout
+
+
+def connect(http_address):
+    url = urllib.parse.urlsplit(http_address)
+    return socket.create_connection((url.hostname, url.port), 30)
+
+
+def post_bytes(path, token, body, *headers):
+    """An HTTP request, for a test that has to hold the socket itself."""
+    lines = [f"POST /{path} HTTP/1.1", "Host: localhost", f"Authorization: Bearer {token}"]
+    lines += [f"Content-Length: {len(body)}", *headers, "", ""]
+    return "\r\n".join(lines).encode() + body
+
+
+def queued(server, model):
+    url = f"{server.management_address}/models/{model}"
+    [described] = json.loads(http(url, key_of(server, "management"))[2])
+    return described["jobQueueStatus"]["pendingRequests"]
+
+
+@contextlib.contextmanager
+def busy(client, folder):
+    """Keeps the probe's only worker in a call."""
+    values = client.stream("probe", ("yield", [1, ("await_file", str(folder / "go"))]))
+    next(values)
+    try:
+        yield
+    finally:
+        (folder / "go").touch()
+    assert list(values) == [None]
 
 
 def eventually(condition, seconds=30):

@@ -62,6 +62,19 @@ def test_a_form_with_a_number_a_repeated_field_and_a_file_that_is_json(server, f
     assert "expected bytes, got list" in twice["error"]
 
 
+@pytest.mark.engines("native", "ray")
+def test_a_body_with_curls_default_type_arrives_whole(server, files, tmp_path):
+    photo = answer(server, "photo", "--data-binary", "@photo.jpg")
+    assert photo["digests"] == [files["photo.jpg"]]
+    assert answer(server, "probe", "-d", '{"action": "echo", "argument": "a=b+c"}') == "a=b+c"
+    # This message starts with its header's length, which reads as the start of a form.
+    header = b'{"action": {"dtype": "U8", "shape": [0], "data_offsets": [0, 0]}}'.ljust(0x3D58)
+    (tmp_path / "message").write_bytes(b"X=\0\0\0\0\0\0" + header)
+    error = answer(server, "probe", "--data-binary", "@message", status=400)["error"]
+    assert 'input "action": expected str' in error
+
+
+@pytest.mark.engines("torchserve")
 @pytest.mark.parametrize("argument", ["a", "a=b+c"])
 def test_curls_default_type_is_answered_with_the_flag_that_works(server, argument):
     body = ["-d", json.dumps({"action": "echo", "argument": argument})]
@@ -70,8 +83,8 @@ def test_curls_default_type_is_answered_with_the_flag_that_works(server, argumen
     assert answer(server, "probe", *body, "-H", flag) == argument
 
 
-@pytest.mark.engines("native", "torchserve")
-def test_the_frontend_refuses_a_photo_with_curls_default_type_as_the_docs_say(server):
+@pytest.mark.engines("torchserve")
+def test_torchserve_refuses_a_photo_with_curls_default_type_as_the_docs_say(server):
     with open("photo.jpg", "r+b") as photo:  # noqa: PTH123
         photo.write(b"\xff\xd8a=\r\x00")  # as nearly every photo has somewhere
     error = answer(server, "photo", "--data-binary", "@photo.jpg", status=500)
@@ -84,11 +97,14 @@ def test_forms_that_worked_in_release_0_1_still_do(server, tmp_path):
     assert answer(server, "probe", "-d", "action=echo", "-d", "argument=[1,2]") == [1, 2]
 
 
-@pytest.mark.engines("native", "torchserve")
-def test_the_models_name_in_the_url_is_no_field_of_a_form(server, token):
+def test_the_url_or_the_form_can_name_the_model_and_that_is_no_input(server, token):
     url = f"{server.http_address}/invocations?model_name=probe"
     form = "application/x-www-form-urlencoded"
     assert http(url, token, b"action=echo&argument=hi", form)[2] == b'"hi"'
+    fields = "-F", "action=echo", "-F", "argument=hi"
+    assert answer(server, "../invocations", *fields, "-F", "model_name=probe") == "hi"
+    error = answer(server, "../invocations", *fields, status=400)
+    assert error["message"].startswith("Parameter model_name is required.")
 
 
 @pytest.mark.parametrize(("field", "name"), [("top=3", "top"), ("data=@message", "data")])
@@ -98,9 +114,15 @@ def test_a_field_beside_a_message_is_refused(server, tmp_path, field, name):
     assert f'got "{name}" beside it' in error
 
 
-def test_a_query_that_reaches_the_worker_is_refused(server, token, engine):
-    """TorchServe's frontend drops the query of /predictions, and Ray has no /invocations."""
-    path = "predictions/probe?" if engine == "ray" else "invocations?model_name=probe&"
+@pytest.mark.parametrize(
+    "path",
+    [
+        "invocations?model_name=probe&",
+        # TorchServe's frontend drops this query.
+        pytest.param("predictions/probe?", marks=pytest.mark.engines("native", "ray")),
+    ],
+)
+def test_a_query_that_reaches_the_worker_is_refused(server, token, path):
     body = b'{"action": "echo", "argument": 1}'
     status, _, reply = http(f"{server.http_address}/{path}n=3", token, body, JSON)
     assert (status, 'got "n" beside it' in json.loads(reply)["error"]) == (400, True)
@@ -118,7 +140,7 @@ def test_accept_chooses_the_reply(server, tmp_path):
 
 
 def test_bad_json_fails_alone_and_the_rest_share_a_pass(server, client, engine):
-    x, has_counters = torch.rand(1, 3), engine == "torchserve"
+    x, has_counters = torch.rand(1, 3), engine != "ray"
     before = has_counters and counters(server, "joined")["batched_requests", "2"]
     bodies = [json.dumps(x.tolist()), "[[1, 2", "[[1, null, 3]]"]
     with ThreadPoolExecutor(3) as pool:
@@ -142,7 +164,7 @@ def test_bad_json_fails_alone_and_the_rest_share_a_pass(server, client, engine):
     ],
     ids=["overflow", "duplicate", "many"],
 )
-def test_torchserve_does_not_parse_the_json_first(server, token, argument, status, cause):
+def test_the_server_does_not_parse_the_json_first(server, token, argument, status, cause):
     body = f'{{"action": "echo", "argument": {argument}}}'.encode()
     got, _, reply = http(f"{server.http_address}/predictions/probe", token, body, JSON)
     assert (got, cause in json.loads(reply)["error"]) == (status, True), reply

@@ -13,6 +13,7 @@ from ts.torch_handler.request_envelope.kservev2 import KServev2Envelope
 import tensorferry
 from benchmarks.archiver import archive
 from tensorferry.hosts.torchserve.context import describe_batch, new_metrics
+from tests.handlers import doubling
 from tests.paths import TEST_HANDLERS
 from tests.served.helpers import counters, eventually, http, key_of
 
@@ -25,14 +26,38 @@ def rows_archive(store):
     return archive(store, "rows", TEST_HANDLERS / "rows.py", config_file=store / "rows.yaml")
 
 
-@pytest.fixture(scope="module", params=STOCK)
+@pytest.fixture(scope="module")
+def doubling_archive(store):
+    return archive(store, "doubling", TEST_HANDLERS / "doubling.py")
+
+
+# The same code reads all three on every engine, and each TorchServe is slow to start.
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param("json", marks=pytest.mark.engines("native")),
+        pytest.param("kserve", marks=pytest.mark.engines("native")),
+        pytest.param("kservev2", marks=pytest.mark.engines("native", "torchserve")),
+    ],
+)
 def envelope(request):
     return request.param
 
 
 @pytest.fixture(scope="module")
-def server(envelope, rows_archive):
-    with tensorferry.serve(rows_archive, settings={"service_envelope": envelope}) as running:
+def careless_archive(store):
+    return archive(store, "careless", TEST_HANDLERS / "careless.py")
+
+
+@pytest.fixture(scope="module")
+def server(engine, envelope, rows_archive, doubling_archive, careless_archive):
+    archives = [
+        rows_archive,
+        doubling_archive,
+        *([careless_archive] if envelope != "kservev2" else []),
+    ]
+    settings = {"service_envelope": envelope}
+    with tensorferry.serve(*archives, settings=settings, engine=engine) as running:
         yield running
 
 
@@ -52,18 +77,13 @@ def post(server, document, path="predictions/rows"):
     return status, json.loads(reply)
 
 
-def stock_reply(envelope, document):
+def stock_reply(envelope, document, name="rows"):
     """From TorchServe's own envelope, around a stock handler that does the same as ours."""
 
-    def handle(rows, context):
-        rows = [row["data"] if isinstance(row, dict) else row for row in rows]
-        return list((torch.tensor(rows, dtype=torch.float32) * 2).numpy())
-
-    manifest = {"model": {"modelName": "rows", "modelVersion": "1.0"}}
-    context = Context("rows", "", manifest, 1, None, "", metrics=new_metrics("rows"))
+    manifest = {"model": {"modelName": name, "modelVersion": "1.0"}}
+    context = Context(name, "", manifest, 1, None, "", metrics=new_metrics(name))
     describe_batch(context, ["1"])
-    as_lists = envelope != "kservev2"
-    wrapped = STOCK[envelope](lambda *a: [r.tolist() if as_lists else r for r in handle(*a)])
+    wrapped = STOCK[envelope](doubling.handle)
     [reply] = wrapped.handle([{"body": json.loads(json.dumps(document))}], context)
     return json.loads(reply if isinstance(reply, str) else json.dumps(reply))
 
@@ -75,6 +95,12 @@ def test_the_reply_is_what_torchserves_own_envelope_gives(server, envelope, stoc
     assert post(server, document, path) == (200, expected)
     by_grpc = stock_call("Predictions", "rows", data=json.dumps(document).encode())
     assert json.loads(by_grpc.prediction) == expected
+
+
+def test_a_stock_handler_is_inside_torchserves_own_envelope(server, envelope):
+    document = request_of(envelope, [1, 2], [3, 4.5])
+    expected = stock_reply(envelope, document, "doubling")
+    assert post(server, document, "v1/models/doubling:predict") == (200, expected)
 
 
 def test_a_batch_shares_a_pass_and_a_bad_request_fails_alone(server, envelope):
@@ -92,7 +118,7 @@ def test_a_batch_shares_a_pass_and_a_bad_request_fails_alone(server, envelope):
 
 def test_other_callers_are_served_as_ever(server, envelope):
     x = torch.rand(2, 2)
-    with server.client(direct=True) as direct, server.client(direct=False) as plain:
+    with server.client() as direct, server.client(direct=False) as plain:
         plain.wait_ready("rows")
         assert all(direct.predict("rows", x).equal(x * 2) for _ in range(3))
         assert [value.tolist() for value in plain.stream("rows", x)] == [(x * 2).tolist()]
@@ -104,9 +130,9 @@ def test_other_callers_are_served_as_ever(server, envelope):
     assert "Traceback" not in server.log()
 
 
-def test_each_instance_gets_what_its_own_prepare_kept(tmp_path):
-    careless = archive(tmp_path, "careless", TEST_HANDLERS / "careless.py")
+@pytest.mark.engines("native")
+@pytest.mark.parametrize("envelope", ["json", "kserve"], indirect=True)
+def test_each_instance_gets_what_its_own_prepare_kept(server):
     body = {"instances": [{"x": [1.0] * 64, "user": user} for user in "abc"]}
-    with tensorferry.serve(careless, settings={"service_envelope": "kserve"}) as server:
-        _, answer = post(server, body, "v1/models/careless:predict")
+    _, answer = post(server, body, "v1/models/careless:predict")
     assert [each["user"] for each in answer["predictions"]] == ["a", "b", "c"]

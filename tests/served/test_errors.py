@@ -1,4 +1,4 @@
-"""TorchServe's statuses, as our client reports them."""
+"""A server's statuses, as our client reports them."""
 
 import datetime
 import json
@@ -10,9 +10,24 @@ import pytest
 
 import tensorferry
 from tensorferry import Client
-from tests.served.helpers import eventually
+from tests.served.helpers import each_protocol, eventually
 
 
+@each_protocol
+def test_an_error_names_its_engine(server, client, engine, direct):
+    name = {"native": "the native server", "torchserve": "TorchServe", "ray": "Ray Serve"}[engine]
+    with pytest.raises(tensorferry.ModelNotFound, match=f"^{name} at "):
+        client.predict("posy", 1)
+    with pytest.raises(tensorferry.ModelNotFound, match=f"^{name} at "):
+        next(client.stream("pose", 1, version="9"))
+    with (
+        server.client(token="wrong", direct=direct) as stranger,
+        pytest.raises(tensorferry.Unauthorized, match=f"^{name} at "),
+    ):
+        stranger.predict("probe", 1)
+
+
+@each_protocol
 def test_unknown_model_and_version(client):
     with pytest.raises(tensorferry.ModelNotFound, match='no model "posy"'):
         client.predict("posy", 1)
@@ -24,23 +39,24 @@ def test_unknown_model_and_version(client):
         client.wait_ready("posy")
 
 
-def test_tokens(server, token, tmp_path, monkeypatch):
+@each_protocol
+def test_tokens(server, token, direct, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "odd.json").write_text("[]")
-    with Client(server.address, token=token) as client:
+    (tmp_path / "odd.json").write_text("{}")
+    with Client(server.address, token=token, direct=direct) as client:
         assert client.predict("probe", ("echo", 1)) == 1
         assert token not in repr(client)
     wrong = token[::-1]
     for options, advice in [
         ({"token": wrong}, "token is wrong"),
         ({"key_file": "absent.json"}, "absent.json cannot be read"),
-        ({"key_file": "odd.json"}, "not the JSON that TorchServe writes"),
+        ({"key_file": "odd.json"}, "is neither one key"),
     ]:
         with (
-            Client(server.address, **options) as client,
+            Client(server.address, direct=direct, **options) as client,
             pytest.raises(tensorferry.Unauthorized, match=advice) as caught,
         ):
-            client.wait_ready("probe")
+            client.predict("probe", ("echo", 1))
         assert wrong not in "".join(traceback.format_exception(caught.value))
 
 
@@ -55,7 +71,8 @@ def test_the_key_is_found_without_a_link(server, monkeypatch, tmp_path):
 def test_keys_last_for_years_and_listeners_are_on_loopback(server):
     expiry = json.loads(server.key_file.read_text())["inference"]["expiration time"]
     assert int(expiry[:4]) >= datetime.date.today().year + 9
-    tree = psutil.Process(server._process.pid).children(recursive=True)
+    first = psutil.Process(server._process.pid)
+    tree = [first, *first.children(recursive=True)]
     hosts = [c.laddr.ip for p in tree for c in p.net_connections() if c.status == "LISTEN"]
     assert [host.removeprefix("::ffff:") for host in hosts] == ["127.0.0.1"] * 5
 
@@ -68,6 +85,7 @@ def test_the_wrong_port(server):
         client.predict("probe", 1)
 
 
+@each_protocol
 def test_a_deadline_is_always_a_timeout(client):
     for _ in range(30):  # TorchServe reports about one in nine as a cancellation
         with pytest.raises(tensorferry.Timeout, match=r"within 0\.02 s"):
@@ -75,6 +93,7 @@ def test_a_deadline_is_always_a_timeout(client):
 
 
 @pytest.mark.parametrize("timeout", [None, float("inf"), 1e10])
+@each_protocol
 def test_waiting_for_ever(client, timeout):
     client.wait_ready("probe", timeout)
     assert client.predict("probe", ("echo", 1), timeout=timeout) == 1
@@ -89,6 +108,7 @@ def test_an_error_is_found_in_the_log_and_success_is_not_logged(server, client, 
     assert "Backend received inference" not in server.log()
 
 
+@each_protocol
 def test_a_killed_worker(client):
     with pytest.raises(tensorferry.Unavailable, match="died during the call"):
         client.predict("probe", ("die",))
@@ -96,6 +116,7 @@ def test_a_killed_worker(client):
     assert client.predict("probe", ("echo", 1)) == 1
 
 
+@each_protocol
 def test_a_worker_that_loses_its_device_is_replaced(client):
     before = client.predict("probe", ("status",))["pid"]
     with pytest.raises((tensorferry.InferenceError, tensorferry.Unavailable)):
@@ -104,6 +125,7 @@ def test_a_worker_that_loses_its_device_is_replaced(client):
     assert client.predict("probe", ("status",))["pid"] != before
 
 
+@each_protocol
 def test_a_worker_that_only_streams_is_replaced_too(client):
     [before] = client.stream("probe", ("status",))
     with pytest.raises((tensorferry.InferenceError, tensorferry.Unavailable)):
@@ -123,14 +145,16 @@ def test_the_batch_mates_of_a_request_that_ruins_the_device_get_their_answers(se
     assert eventually(lambda: server.log().count("tensorferry: ready") == loads + 2)
 
 
-def test_closing_ends_a_call_in_flight(server):
+@each_protocol
+def test_closing_ends_a_call_in_flight(server, direct):
     with ThreadPoolExecutor(1) as pool:
-        with server.client() as client:
+        with server.client(direct=direct) as client:
             call = pool.submit(client.predict, "probe", ("sleep", 1))
             assert eventually(call.running)
         assert "closed" in str(call.exception())
 
 
+@each_protocol
 def test_an_existing_handlers_exceptions(client):
     with pytest.raises(tensorferry.InferenceError, match="cause is in the server's log"):
         client.predict("existing", fields={"data": b"no image"})
@@ -139,11 +163,13 @@ def test_an_existing_handlers_exceptions(client):
 
 
 @pytest.mark.parametrize("model", ["decoding", "existing"])
+@each_protocol
 def test_another_kind_of_handler_has_no_signature(client, model):
     with pytest.raises(tensorferry.Error, match=f'handler of (model )?"{model}"'):
         client.signature(model)
 
 
+@each_protocol
 def test_a_field_beside_the_message_is_refused(client):
     with pytest.raises(tensorferry.InvalidInput, match='got "n" beside it'):
         client.predict("probe", fields={"data": tensorferry.encode(("echo", 1)), "n": "3"})

@@ -1,10 +1,11 @@
 import json
+from http.client import HTTPResponse
 
 import pytest
 import torch
 
 from tensorferry import decode, encode
-from tests.served.helpers import http
+from tests.served.helpers import connect, http, key_of, post_bytes
 from tests.values import assert_same
 
 pytestmark = pytest.mark.usefixtures("same_worker")
@@ -14,10 +15,13 @@ pytestmark = pytest.mark.usefixtures("same_worker")
     "path",
     [
         "predictions/probe",
-        pytest.param(
-            "invocations?model_name=probe", marks=pytest.mark.engines("native", "torchserve")
-        ),
-        pytest.param("models/probe/invoke", marks=pytest.mark.engines("native", "torchserve")),
+        "predictions/probe/1.0",
+        "invocations?model_name=probe",
+        "models/probe/invoke",
+        "v1/models/probe:predict",
+        "v2/models/probe/infer",
+        "probe/predict",
+        "probe/1.0/predict",
     ],
 )
 def test_every_route_answers(server, token, path):
@@ -57,6 +61,89 @@ def test_explanations_are_refused(server, token):
 
 @pytest.mark.engines("native", "torchserve")
 def test_describing_the_model_is_harmless(server):
-    key = json.loads(server.key_file.read_text())["management"]["key"]
-    url = f"{server._settings['management_address']}/models/probe?customized=true"
+    key = key_of(server, "management")
+    url = f"{server.management_address}/models/probe?customized=true"
     assert "tensorferry" in json.loads(http(url, key)[2])[0]["customizedMetadata"]
+
+
+@pytest.mark.parametrize(
+    ("path", "key", "status", "kind", "message"),
+    [
+        ("ping", "wrong", 400, "InvalidKeyException", "Token Authorization failed. Token either"),
+        ("predictions/absent", "wrong", 400, "InvalidKeyException", "Token Authorization failed."),
+        ("predictions/absent", None, 404, "ModelNotFoundException", "Model not found: absent"),
+        ("predictions/probe/3", None, 404, "ModelVersionNotFoundException", "Model version: 3 do"),
+        ("predictions/stock", None, 503, "InternalServerException", "Prediction failed"),
+        ("nowhere", None, 404, "ResourceNotFoundException", ""),
+    ],
+)
+def test_the_servers_own_errors(server, token, engine, path, key, status, kind, message):
+    got, _, body = http(f"{server.http_address}/{path}", key or token, b"", **{"X-Action": "raise"})
+    error = json.loads(body)
+    assert (got, error["code"], error["type"]) == (status, status, kind)
+    assert error["message"].startswith(message)
+    assert error.get("engine", "torchserve") == engine
+
+
+def test_ping(server, token):
+    status, _, body = http(f"{server.http_address}/ping", token)
+    assert (status, json.loads(body)) == (200, {"status": "Healthy"})
+
+
+def response_on(connection):
+    with HTTPResponse(connection) as response:
+        response.begin()
+        return response.status, response.read()
+
+
+@pytest.mark.engines("native", "torchserve")
+def test_an_offer_to_upgrade_is_ignored(server, token):
+    """Java's HttpClient makes this offer by default."""
+    offer = "Connection: Upgrade, HTTP2-Settings", "Upgrade: h2c", "HTTP2-Settings: AAMAAABk"
+    with connect(server.http_address) as connection:
+        for x in (torch.rand(3), torch.rand(2**18)):
+            connection.sendall(post_bytes("predictions/probe", token, encode(("echo", x)), *offer))
+            status, body = response_on(connection)
+            assert status == 200, body
+            assert_same(decode(body), x)
+
+
+@pytest.mark.engines("native", "torchserve")
+def test_a_caller_that_sends_all_before_it_reads_gets_its_refusal(server):
+    status, _, body = http(f"{server.http_address}/predictions/probe", "wrong", bytes(2**25))
+    assert (status, json.loads(body)["type"]) == (400, "InvalidKeyException")
+
+
+@pytest.mark.engines("native", "torchserve")
+def test_a_status_that_has_no_body_leaves_the_connection_usable(server, token):
+    with connect(server.http_address) as connection:
+        for action, expected in [("nothing", (204, b"")), ("teapot", (418, b"short and stout"))]:
+            connection.sendall(post_bytes("predictions/stock", token, b"", f"X-Action: {action}"))
+            assert response_on(connection) == expected
+
+
+@pytest.mark.engines("native")
+def test_a_few_requests_may_be_pipelined(server, token):
+    def answers_to(count):
+        request = b"GET /v2/health/live HTTP/1.1\r\n"
+        with connect(server.http_address) as connection, connection.makefile("rb") as replies:
+            connection.sendall((request + b"\r\n") * count + request + b"Connection: close\r\n\r\n")
+            return replies.read().count(b"200 OK")
+
+    assert answers_to(7) == 8
+    assert answers_to(100) == 0
+
+
+@pytest.mark.engines("native")
+@pytest.mark.parametrize("head", [b"no request\r\n\r\n", b"CONNECT localhost:1 HTTP/1.1\r\n\r\n"])
+def test_what_is_no_request_is_refused(server, head):
+    with connect(server.http_address) as connection:
+        connection.sendall(head)
+        assert response_on(connection) == (400, b"expected an HTTP/1.1 request")
+
+
+@pytest.mark.engines("native", "ray")
+def test_a_broken_form_is_refused_by_name(server, token):
+    url = f"{server.http_address}/predictions/probe"
+    status, _, body = http(url, token, b"x", "multipart/form-data")
+    assert (status, b"not the form" in body) == (400, True)

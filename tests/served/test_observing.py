@@ -7,11 +7,14 @@ import pytest
 import torch
 
 import tensorferry
-from tests.served.helpers import counters, eventually, health
+from tests.served.helpers import counters, each_protocol, eventually, health
 
 
-def test_prometheus_counts_our_errors_bytes_and_time(server, client):
-    time.sleep(1.5)  # for what earlier calls have yet to report
+@pytest.mark.engines("native", "torchserve")
+def test_prometheus_counts_our_errors_bytes_and_time(server, client, engine):
+    client.predict("probe", ("status",))  # which waits for earlier calls
+    if engine == "torchserve":
+        time.sleep(1.5)  # for what they have yet to report
     before = counters(server, "probe")
     client.wait_ready("probe")
     client.predict("probe", ("sleep", 0.25))
@@ -32,6 +35,7 @@ def test_prometheus_counts_our_errors_bytes_and_time(server, client):
     assert min(added["seconds", "decode"], added["seconds", "encode"]) > 0
 
 
+@pytest.mark.engines("native", "torchserve")
 def test_prometheus_counts_batch_sizes(server, client):
     before = counters(server, "joined")["batched_requests", "4"]
     with ThreadPoolExecutor(4) as pool:
@@ -39,11 +43,18 @@ def test_prometheus_counts_batch_sizes(server, client):
     assert eventually(lambda: counters(server, "joined")["batched_requests", "4"] == before + 4)
 
 
-@pytest.mark.parametrize("caller", ["wire", "shared"])
-def test_one_calls_timing_on_every_path(request, caller):
-    client, timing = request.getfixturevalue(caller), {}
+@each_protocol
+@pytest.mark.parametrize("shared_memory", [False, None])
+def test_one_calls_timing_on_every_path(server, direct, shared_memory):
+    with server.client(direct=direct, shared_memory=shared_memory) as client:
+        assert_each_size_is_timed(client, direct)
+
+
+def assert_each_size_is_timed(client, direct):
+    timing = {}
     for size in (10, 3_000_000, 3_000_000):
         result = client.predict("probe", ("fill", (0.05, 7, size)), timing=timing)
+        assert timing["direct"] == direct
         assert torch.equal(result, torch.full((size,), 7, dtype=torch.uint8))
         assert list(timing)[:5] == ["decode", "forward", "encode", "transit", "total"]
         assert min(list(timing.values())[:5]) > 0
@@ -51,6 +62,7 @@ def test_one_calls_timing_on_every_path(request, caller):
         assert 0.05 <= timing["forward"] < timing["total"]
 
 
+@each_protocol
 def test_another_handlers_timing_has_no_stages(client):
     timing = {"forward": 9.0}
     assert client.predict("decoding", 1, timing=timing)[0] == 1

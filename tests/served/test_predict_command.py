@@ -1,4 +1,4 @@
-"""tensorferry predict, against real TorchServe."""
+"""tensorferry predict, against a real server."""
 
 import json
 import signal

@@ -55,32 +55,30 @@ def assert_a_hung_worker_is_noticed(address):
 
 
 @pytest.mark.parametrize("model", ["counting", "picky"])
-def test_a_probe_fails_no_call_under_serve(server, model):
-    assert_probes_fail_no_call(server.address, model)
+def test_a_probe_fails_no_call_under_serve(server, model, engine):
+    assert_probes_fail_no_call(server.address, model, engine)
 
 
-def test_a_probe_does_not_reach_the_handler_under_serve(server, client):
+def test_a_probe_does_not_reach_the_handler_under_serve(server, client, engine):
     before = count(client, 1)["batches"]
-    probe_in_every_way(server.address)
+    probe_in_every_way(server.address, "counting", engine)
     assert count(client, 1)["batches"] == before + 1
 
 
+@pytest.mark.engines("torchserve", "ray")  # the native server's readiness waits for no worker
 def test_a_hung_worker_is_noticed_under_serve(server):
     assert_a_hung_worker_is_noticed(server.address)
 
 
-@pytest.mark.engines("native", "torchserve")
 @pytest.mark.parametrize("model", ["counting", "picky"])
 def test_a_probe_fails_no_call_on_stock_torchserve(address, model):
     assert_probes_fail_no_call(address, model)
 
 
-@pytest.mark.engines("native", "torchserve")
 def test_a_hung_worker_is_noticed_on_stock_torchserve(address):
     assert_a_hung_worker_is_noticed(address)
 
 
-@pytest.mark.engines("native", "torchserve")
 def test_a_tensor_handler_answers_on_stock_torchserve(address):
     with Client(address) as client:
         assert list(client.signature("probe").inputs) == ["action", "argument"]
@@ -93,7 +91,6 @@ def test_a_tensor_handler_answers_on_stock_torchserve(address):
                 client.wait_ready(model, version=version)
 
 
-@pytest.mark.engines("native", "torchserve")
 def test_stock_torchserves_key_goes_only_where_it_listens(address):
     port = port_of(address)
     with stranger("[::1]", port) as (beside, keys), stranger("127.0.0.1") as (elsewhere, more):

@@ -11,6 +11,7 @@ import torch
 from PIL import Image
 
 import tensorferry
+from tests.served.helpers import each_protocol
 from tests.served.test_predict_command import predict  # noqa: F401
 from tests.values import assert_same
 
@@ -27,6 +28,7 @@ def fields(form):
 
 
 @pytest.mark.parametrize("form", ["number", "json", "error", "image", "nothing"])
+@each_protocol
 def test_a_reply_is_what_torchserves_own_stubs_get(client, stock_call, form):
     expected = stock_call("Predictions", "classifier", data=png(7), form=form.encode()).prediction
     assert_same(client.predict("classifier", fields=fields(form), raw=True), expected)
@@ -52,12 +54,14 @@ def test_the_async_client(server):
         ({"value": "greet"}, "it is b'hello'"),
     ],
 )
+@each_protocol
 def test_without_raw_the_error_says_what_came(client, request_, cause):
     pattern = f'model "classifier" is not a tensorferry message.*{cause}.*pass raw=True'
     with pytest.raises(tensorferry.DecodeError, match=pattern):
         client.predict("classifier", **request_)
 
 
+@each_protocol
 def test_a_value_is_sent_as_a_message_and_its_reply_comes_whole(client):
     assert client.predict("classifier", "greet", raw=True) == b"hello"
     value = {"a": 1, "b": torch.rand(2**19)}
@@ -66,10 +70,14 @@ def test_a_value_is_sent_as_a_message_and_its_reply_comes_whole(client):
         assert_same(tensorferry.decode(reply), {"b": value["b"]})
 
 
-def test_errors_and_limits_hold(server, client):
+@each_protocol
+def test_errors_and_limits_hold(server, client, direct):
     with pytest.raises(tensorferry.InferenceError, match="server's log"):
         client.predict("classifier", fields={"data": b"no image"}, raw=True)
-    with server.client(max_reply_bytes=10) as small, pytest.raises(tensorferry.TooLarge):
+    with (
+        server.client(max_reply_bytes=10, direct=direct) as small,
+        pytest.raises(tensorferry.TooLarge),
+    ):
         small.predict("classifier", fields=fields("image"), raw=True)
     with pytest.raises(TypeError, match="takes no device="):
         client.predict("classifier", fields=fields("image"), raw=True, device="cpu")

@@ -8,12 +8,12 @@ import torch
 
 import tensorferry
 from tests.compat import aclosing
-from tests.served.helpers import http
+from tests.served.helpers import each_protocol, http
 from tests.values import assert_same, noise
 
 VALUES = [1, None, {"a": noise(torch.bfloat16, 2, 3)}, noise(torch.uint8, 9_000_000), b"", "end"]
 
-pytestmark = pytest.mark.usefixtures("same_worker")
+pytestmark = [each_protocol, pytest.mark.usefixtures("same_worker")]
 
 
 @pytest.mark.parametrize("values", [VALUES, [], [None]], ids=["several", "none", "a None"])
@@ -72,9 +72,9 @@ def test_a_caller_that_leaves_frees_the_worker(client):
     assert 3 <= count < 500
 
 
-def test_an_async_caller_that_leaves_frees_the_worker(server):
+def test_an_async_caller_that_leaves_frees_the_worker(server, direct):
     async def main():
-        async with tensorferry.AsyncClient(server.address) as client:
+        async with tensorferry.AsyncClient(server.address, direct=direct) as client:
             async with aclosing(client.stream("probe", ("endless", 0.02))) as values:
                 assert (await values.__anext__())[0] == 0
             return await client.predict("probe", ("kept",), timeout=20)
@@ -88,7 +88,7 @@ def test_an_endless_list_stops_at_the_deadline(client):
     assert client.predict("probe", ("kept",))[0] == "closed"
 
 
-def test_a_streams_timeout_is_the_wait_for_each_value(server, client):
+def test_a_streams_timeout_is_the_wait_for_each_value(server, client, direct):
     request = ("yield", [("sleep", 0.3)] * 4 + [("sleep", 1.5)])
     values = client.stream("probe", request, timeout=0.9)
     time.sleep(1)
@@ -97,7 +97,7 @@ def test_a_streams_timeout_is_the_wait_for_each_value(server, client):
         next(values)
 
     async def main():
-        async with tensorferry.AsyncClient(server.address) as twin:
+        async with tensorferry.AsyncClient(server.address, direct=direct) as twin:
             await twin.wait_ready("probe")
             with pytest.raises(TimeoutError, match="no first value"):
                 await twin.stream("probe", ("sleep", 0.5), timeout=0.1).__anext__()
@@ -117,10 +117,16 @@ def test_streams_in_a_batch_do_not_share_what_forward_leaves_on_the_handler(clie
 def test_an_endless_generator_is_bounded_without_a_deadline(client):
     with pytest.raises(tensorferry.TooLarge, match=r"10,000 of them.*client\.stream"):
         client.predict("probe", ("endless", 0), timeout=None)
+
+
+def test_a_stream_is_bounded_in_bytes_only_where_the_server_would_buffer_it(client, engine):
     values = client.stream("probe", ("yield", [("zeros", 100 * 2**20)] * 3))
     assert len(list(itertools.islice(values, 2))) == 2
-    with pytest.raises(tensorferry.TooLarge, match="the stream takes"):
-        next(values)
+    if engine == "native":
+        assert [len(value) for value in values] == [100 * 2**20]
+    else:
+        with pytest.raises(tensorferry.TooLarge, match="the stream takes|max_response_size"):
+            next(values)
 
 
 def test_streams_in_a_batch_end_one_by_one(client):
@@ -141,7 +147,7 @@ def test_streams_in_a_batch_end_one_by_one(client):
         assert unary.result()["batch"] == 4
 
 
-def test_another_kind_of_handler_is_never_streamed_from(client):
+def test_another_kind_of_handler_is_never_streamed_from(client, direct):
     with pytest.raises(tensorferry.InvalidInput, match="only a TensorHandler can stream"):
         list(client.stream("decoding", 1))
-    assert {name for name, *_ in client.rpcs} == {"Predictions"}
+    assert {name for name, *_ in client.rpcs} == (set() if direct else {"Predictions"})

@@ -7,29 +7,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 import tritonclient.http as triton
 from click.testing import CliRunner
 from tritonclient.utils import InferenceServerException
 
-import tensorferry
 from tensorferry.cli import main
 from tests.served.helpers import curl, key_of
 
 pytestmark = pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
 
 AS_JSON = "-H", "Content-Type: application/json", "-d"
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory, engine):
-    folder = tmp_path_factory.mktemp("tables")
-    (folder / "example.csv").write_text("rooms,area\n1.5,2.5\n3,4\n")
-    model = torch.nn.Linear(2, 1, bias=False)
-    model.weight.data = torch.tensor([[1.0, 100.0]])
-    archive = tensorferry.pack(model, name="price", examples=[folder / "example.csv"], store=folder)
-    with tensorferry.serve(archive, engine=engine) as running:
-        yield running
 
 
 @pytest.fixture(autouse=True)

@@ -124,7 +124,7 @@ def test_it_batches_with_other_callers(server, connect, client, engine):
             .as_numpy("tensor")
         )
 
-    has_counters = engine == "torchserve"
+    has_counters = engine != "ray"
     before = has_counters and counted(server)
     with ThreadPoolExecutor(4) as pool:
         theirs = [pool.submit(through_triton, rows[n], n) for n in (0, 1)]
