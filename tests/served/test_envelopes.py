@@ -51,11 +51,9 @@ def careless_archive(store):
 
 @pytest.fixture(scope="module")
 def server(engine, envelope, rows_archive, doubling_archive, careless_archive):
-    archives = [
-        rows_archive,
-        doubling_archive,
-        *([careless_archive] if envelope != "kservev2" else []),
-    ]
+    archives = [rows_archive, doubling_archive]
+    if envelope != "kservev2":
+        archives.append(careless_archive)
     settings = {"service_envelope": envelope}
     with tensorferry.serve(*archives, settings=settings, engine=engine) as running:
         yield running

@@ -83,13 +83,13 @@ def test_it_follows_a_model_and_the_server_to_their_ends(tmp_path, engine):
         # A server with one model needs no name, as SageMaker expects.
         assert http(f"{server.http_address}/invocations", key_of(server), b"")[2] == b"loaded"
 
-        server.scale("slow", 0)
+        url = f"{server.management_address}/models/slow"
+        key = key_of(server, "management")
+        assert http(f"{url}?min_worker=0&synchronous=true", key, method="PUT")[0] == 200
         assert next(model) == NOT_SERVING
         go.unlink()
         try:
             scaling = pool.submit(server.scale, "slow", 1)
-            url = f"{server.management_address}/models/slow"
-            key = key_of(server, "management")
             assert eventually(lambda: json.loads(http(url, key)[2])[0]["workers"])
             assert status_of(server, "models/slow/ready") == 503
             assert check(channel, "slow") == NOT_SERVING

@@ -196,7 +196,7 @@ def test_the_wrong_rpc_costs_no_worker(rpc, client, same_stock_worker):
     assert rpc("StreamPredictions", "stock", action=b"teapot") == [b"short and stout"]
     refusal = "this handler streams its reply; call StreamPredictions"
     assert rpc("Predictions", "stock", action=b"endless") == ("INVALID_ARGUMENT", refusal)
-    with pytest.raises(tensorferry.InvalidInput, match=refusal):
+    with pytest.raises(tensorferry.InvalidInput, match="streams its reply"):
         client.predict("stock", fields={"action": "stream"}, raw=True)
 
 

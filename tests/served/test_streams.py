@@ -125,7 +125,7 @@ def test_a_stream_is_bounded_in_bytes_only_where_the_server_would_buffer_it(clie
     if engine == "native":
         assert [len(value) for value in values] == [100 * 2**20]
     else:
-        with pytest.raises(tensorferry.TooLarge, match="the stream takes|max_response_size"):
+        with pytest.raises(tensorferry.TooLarge, match=r"the stream takes|max_response_size"):
             next(values)
 
 

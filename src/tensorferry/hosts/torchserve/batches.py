@@ -36,7 +36,6 @@ class BatchHost(abc.ABC):
 
     def __init__(self, context: Any, limits: ServerLimits, batch_delay: float) -> None:
         self._context, self._limits, self._batch_delay = context, limits, batch_delay
-        self._envelope = arrival.bypass_envelope(context)
         self._deadlines = Deadlines()
         self.reply_limit = limits.large_reply
 
@@ -84,7 +83,8 @@ class BatchHost(abc.ABC):
     def _open_readers(self, attachments: Attachments, *, owns_process: bool) -> None:
         _, large_reply, large_request = self._limits
         self.reader = Reader(self.runner, large_request, large_reply, attachments)
-        self._foreign = foreign.ForeignReader(self.runner, large_request.size, self._envelope)
+        envelope = arrival.bypass_envelope(self._context)  # any other handler stays inside it
+        self._foreign = foreign.ForeignReader(self.runner, large_request.size, envelope)
         # A handler that reads the fields itself expects them as TorchServe gives them.
         if owns_process and not self.runner.own_hooks & {"handle", "preprocess"}:
             arrival.keep_fields_as_sent()
