@@ -19,9 +19,9 @@ from unittest import mock
 import torch
 
 import tensorferry
+from benchmarks.archiver import archive
 from benchmarks.loader import Worker
 from benchmarks.networks import resnet50
-from benchmarks.relay import relayed
 from benchmarks.timing import race, verdict
 from tensorferry import decode, encode
 from tensorferry.runner import devices
@@ -121,18 +121,24 @@ def whole_batches(folder: Path, scale: Scale) -> list[bool]:
 
 @torch.inference_mode()
 def resnet(folder: Path, scale: Scale) -> list[bool]:
-    """A lone caller's images, from the CPU and back: over the direct path, and in process."""
+    """A lone caller's images, from the CPU and back: through the native server, and in process."""
     device = devices.assigned(scale.gpu_id)
+    networks = HANDLERS.parent / "networks.py"
+    packed = archive(folder, "resnet", HANDLERS / "resnet.py", extra_files=networks)
+    gpus = {"number_of_gpu": 0 if scale.gpu_id is None else 1}
     with (
-        relayed(folder, HANDLERS / "resnet.py", scale.gpu_id) as address,
-        tensorferry.Client(address, direct=True) as client,
+        tensorferry.serve(packed, engine="native", settings=gpus) as server,
+        server.client(direct=True) as client,
     ):
+        devices_used = server.status()["resnet"]["versions"]["1.0"]["devices"]
+        if [torch.device(name).type for name in devices_used] != [device.type]:
+            sys.exit(f"expected the worker to run on {device}, got {devices_used}")
         model = resnet50().to(device)
 
         def in_process(images: torch.Tensor) -> object:
             return model(images.to(device)).cpu()
 
-        columns = "Images", "In process", "Direct path", "Added", "Ratio", "Direct calls"
+        columns = "Images", "In process", "Served", "Added", "Ratio", "Direct calls"
         _heading("ResNet-50, in ms", *columns)
         for rows in (1, 8):
             images = torch.rand(rows, 3, scale.image_side, scale.image_side)

@@ -12,37 +12,34 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import psutil
 import torch
 import transformers
 
 import tensorferry
+from benchmarks import running
 from benchmarks.networks import Convolutions, perceptron
-from benchmarks.timing import WARMUP_CALLS, race, seconds, throughput, verdict
+from benchmarks.page import Target, figure, table, write_section
+from benchmarks.timing import race, seconds, throughput
 from tensorferry.hosts.torchserve.worker import keep_freed_memory
 
 IMAGE = torch.rand(1, 3, 224, 224)
 RESNET = "microsoft/resnet-50"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 STARTS = 5  # a first request happens once for each start
+PATHS = {"The direct protocol": True, "gRPC": False}  # the client's `direct`
 
 
-def warm_frontend(client: tensorferry.Client, model: str) -> None:
-    for _ in range(WARMUP_CALLS):
-        client.wait_ready(model)
-
-
-def first_request(store: Path) -> list[bool]:
+def first_request(store: Path) -> bool:
     network = Convolutions().eval()
     scripted = torch.jit.script(network)
     pack = functools.partial(tensorferry.pack, store=store, progress=False)
     archives = {
         "TorchScript": pack(scripted, name="script", examples=[IMAGE]),
         "torch.compile": pack(network, name="compiled", examples=[IMAGE], compile=True),
-        "TorchScript, no warmup": pack(scripted, name="cold"),
+        "TorchScript, packed without an example": pack(scripted, name="cold"),
     }
     expected = network(IMAGE)
-    print("| Model | First ms | Steady ms | Median ratio | Worst ratio |\n|---|--:|--:|--:|--:|")
+    rows = []
     worst = {}
     for name, archive in archives.items():
         firsts, steadies = [], []
@@ -54,18 +51,18 @@ def first_request(store: Path) -> list[bool]:
                 steadies.append(statistics.median(seconds(call) for _ in range(200)) * 1e3)
                 torch.testing.assert_close(call(), expected)
         ratios = [first / steady for first, steady in zip(firsts, steadies, strict=True)]
-        first, steady, ratio = map(statistics.median, (firsts, steadies, ratios))
         worst[name] = max(ratios)
-        print(f"| {name} | {first:.1f} | {steady:.1f} | {ratio:.2f} | {worst[name]:.2f} |")
-    return [
-        verdict(
-            f"first request within 2x, {name}", f"{worst[name]:.2f}x at worst", worst[name] <= 2
-        )
+        medians = (figure(statistics.median(times)) for times in (firsts, steadies))
+        rows.append([name, *medians, f"{worst[name]:.2f}"])
+    header = ["Model", "First call, ms", "Later calls, ms", "Worst ratio"]
+    targets = (
+        Target(f"first request within 2x, {name}", f"{worst[name]:.2f}x", worst[name] <= 2)
         for name in ("TorchScript", "torch.compile")
-    ]
+    )
+    return write_section("first_request", table(header, rows), targets)
 
 
-def batching(store: Path) -> list[bool]:
+def batching(store: Path) -> bool:
     network, rows = perceptron(), torch.rand(8, 1, 2048)
     expected = network(rows)
     archives = [
@@ -76,12 +73,10 @@ def batching(store: Path) -> list[bool]:
     ]
     with tensorferry.serve(archives[0]) as single, tensorferry.serve(archives[1]) as batched:
         servers = {"of1": single, "of8": batched}
-        clients = {(m, d): s.client(direct=d) for d in (None, False) for m, s in servers.items()}
-        for model in servers:
-            warm_frontend(clients[model, False], model)
+        clients = {(m, d): s.client(direct=d) for d in PATHS.values() for m, s in servers.items()}
 
         def connect(
-            way: tuple[str, bool | None], caller: int
+            way: tuple[str, bool], caller: int
         ) -> contextlib.nullcontext[Callable[[], None]]:
             def call() -> None:
                 answer = clients[way].predict(way[0], rows[caller])
@@ -94,17 +89,18 @@ def batching(store: Path) -> list[bool]:
             [throughput(functools.partial(connect, way), 8, 3) for way in clients] for _ in range(5)
         ]
     rates = dict(zip(clients, map(statistics.median, zip(*rounds, strict=True)), strict=True))
-    verdicts = []
-    for path, direct in (("direct", None), ("Predictions", False)):
+    lines = []
+    targets = []
+    for path, direct in PATHS.items():
         alone, shared = rates["of1", direct], rates["of8", direct]
-        figure = f"{shared:.0f} against {alone:.0f} calls a second, {shared / alone:.2f}x"
-        verdicts.append(
-            verdict(f"8 callers gain 2x from batching, {path}", figure, shared >= 2 * alone)
-        )
-    return verdicts
+        lines.append([path, f"{alone:.0f}", f"{shared:.0f}"])
+        claim = f"{path}: 8 callers gain 2x from batching"
+        targets.append(Target(claim, f"{shared / alone:.2f}x", shared >= 2 * alone))
+    header = ["Calls a second", "Without batching", "With batching"]
+    return write_section("batching", table(header, lines), targets)
 
 
-def padding(store: Path) -> list[bool]:
+def padding(store: Path) -> bool:
     """192 texts of 3 to 200 words, most of them short, from 16 callers."""
     tokenizer, draw = transformers.AutoTokenizer.from_pretrained(MINILM), random.Random(0)
     words = [
@@ -134,22 +130,25 @@ def padding(store: Path) -> list[bool]:
     expected = [dict(model(**request)) for request in requests]
 
     def cpu_seconds(server: tensorferry.Server) -> float:
-        processes = psutil.Process(server._process.pid).children(recursive=True)
+        processes = running.processes(server)
         with server.client() as client, ThreadPoolExecutor(16) as pool:
-            before = sum(sum(process.cpu_times()[:2]) for process in processes)
+            before = running.cpu_seconds(processes)
             replies = list(pool.map(functools.partial(client.predict, "minilm"), requests))
-            after = sum(sum(process.cpu_times()[:2]) for process in processes)
+            after = running.cpu_seconds(processes)
         torch.testing.assert_close(replies, expected, rtol=0, atol=1e-4)
         return after - before
 
     with tensorferry.serve(of1) as single, tensorferry.serve(of16) as batched:
         rounds = [(cpu_seconds(single), cpu_seconds(batched)) for _ in range(6)][1:]
     alone, shared = map(statistics.median, zip(*rounds, strict=True))
-    figure = f"{shared:.2f} against {alone:.2f} CPU seconds, {shared / alone:.2f}x"
-    return [verdict("padded batches cost at most 0.9 of none", figure, shared <= 0.9 * alone)]
+    header = ["Seconds of CPU", "Without batching", "With padded batches"]
+    row = ["The whole server", f"{alone:.2f}", f"{shared:.2f}"]
+    ratio = shared / alone
+    target = Target("padded batches cost at most 0.9 of none", f"{ratio:.2f}x", ratio <= 0.9)
+    return write_section("padding", table(header, [row]), [target])
 
 
-def resnet(store: Path) -> list[bool]:
+def resnet(store: Path) -> bool:
     keep_freed_memory()  # as the worker does
     model = transformers.AutoModelForImageClassification.from_pretrained(RESNET)
     pack = functools.partial(
@@ -159,33 +158,33 @@ def resnet(store: Path) -> list[bool]:
         tensorferry.serve(pack(name="of8", batch_size=8)) as batched,
         tensorferry.serve(pack(name="of1")) as single,
     ):
-        direct, frontend = batched.client(), single.client(direct=False)
+        direct, by_grpc = batched.client(direct=True), single.client(direct=False)
         ways: dict[str, Callable[[], object]] = {
             "local": lambda: model(IMAGE).logits,
-            "direct": lambda: direct.predict("of8", IMAGE)["logits"],
-            "Predictions": lambda: frontend.predict("of1", IMAGE)["logits"],
+            "The direct protocol": lambda: direct.predict("of8", IMAGE)["logits"],
+            "gRPC": lambda: by_grpc.predict("of1", IMAGE)["logits"],
         }
         for way in ways.values():
             torch.testing.assert_close(way(), ways["local"]())
-        warm_frontend(frontend, "of1")
         times = race(ways, dict.fromkeys(ways, 10), rounds=30)
         splits: list[dict[str, float]] = [{} for _ in range(50)]
         for split in splits:
             direct.predict("of8", IMAGE, timing=split)
     stages = ("queue", "decode", "forward", "encode", "transit", "total")
     print({stage: round(statistics.median(s[stage] for s in splits) * 1e3, 2) for stage in stages})
-    local, verdicts = times["local"].median, []
-    for path, most in (("direct", 1), ("Predictions", 3)):
+    local = times["local"].median
+    rows = [["No server", figure(local), ""]]
+    targets = []
+    for path, most in zip(PATHS, (1, 3), strict=True):
         added = times[path].median - local
-        figure = f"{added:+.1f} ms on {local:.1f} in process"
-        verdicts.append(
-            verdict(f"a lone ResNet-50 call adds at most {most} ms, {path}", figure, added <= most)
-        )
-    return verdicts
+        rows.append([path, figure(times[path].median), f"{added:+.1f}"])
+        claim = f"{path}: a lone ResNet-50 call adds at most {most} ms"
+        targets.append(Target(claim, f"{added:+.1f} ms", added <= most))
+    return write_section("resnet", table(["ResNet-50", "Median ms", "Added"], rows), targets)
 
 
 if __name__ == "__main__":
     parts = {part.__name__: part for part in (first_request, batching, padding, resnet)}
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
-        results = [met for name in sys.argv[1:] or parts for met in parts[name](Path(scratch))]
+        results = [parts[name](Path(scratch)) for name in sys.argv[1:] or parts]
     sys.exit(not all(results))

@@ -1,4 +1,7 @@
-"""One [1, 17, 80, 64] float32 reply, each way, on one server. Exits 1 if a target is missed."""
+"""One [1, 17, 80, 64] float32 reply, each way. Exits 1 if a target is missed.
+
+All but the last row are on one stock TorchServe.
+"""
 
 import functools
 import sys
@@ -16,7 +19,7 @@ from tensorferry import encode, serve
 
 HANDLERS = Path(__file__).parent / "handlers"
 OURS, SHARED = "tensorferry, `Predictions`", "tensorferry, `Predictions` with shared memory"
-DIRECT = "tensorferry, direct on one host"
+DIRECT = "tensorferry, native server on one host"
 
 
 def main(folder: Path) -> bool:
@@ -26,8 +29,9 @@ def main(folder: Path) -> bool:
     tiny = torch.zeros(1)
 
     with (
-        serve(*archives) as server,
-        server.client() as direct,
+        serve(*archives, engine="torchserve") as server,
+        serve(archives[1], engine="native") as native,
+        native.client() as direct,
         server.client(shared_memory=True, direct=False) as shared,
         server.client(shared_memory=False, direct=False) as wire,
         stubs.stock_stub(server, generated) as fetch,

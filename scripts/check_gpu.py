@@ -25,6 +25,16 @@ PACKAGES = {
     "torch": "torch",
     "numpy": "numpy",
     "grpc": "grpcio",
+    "uvloop": "uvloop",
+    "uvicorn": "uvicorn",
+    "httptools": "httptools",
+    "starlette": "starlette",
+    "python_multipart": "python-multipart",
+    "prometheus_client": "prometheus-client",
+    "anyio": "anyio",  # starlette needs it, and wheels are installed without their requirements
+    "idna": "idna",  # anyio needs it
+    "click": "click",  # uvicorn needs these two
+    "h11": "h11",
     "packaging": "packaging",
     "PIL": "pillow",
     "psutil": "psutil",

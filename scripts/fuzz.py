@@ -1,8 +1,13 @@
-"""Tries what reads a stranger's bytes: python -m scripts.fuzz limits|decode|frames|files [-flag=N]
+"""Tries what reads a stranger's bytes: python -m scripts.fuzz TARGET [-flag=N]
 
-`decode` and `frames` may raise only `DecodeError`, and the readers of `files` only our errors.
-An input that fails, takes over a second (`files`: two) or needs over 2 GiB is saved under
-build/fuzz/.
+limits    times the refusal of messages that are beyond the format's limits
+decode    messages
+frames    the port's first bytes, and the direct protocol's frames and their JSON
+requests  gRPC requests for inference and management, HTTP forms, and key files
+files     the file readers
+
+Each parser may raise only the error that its callers handle. An input that fails, takes over a
+second (`files`: two) or needs over 2 GiB is saved under build/fuzz/.
 """
 
 import contextlib
@@ -17,11 +22,23 @@ from pathlib import Path
 import atheris
 
 _IS_TIMED = sys.argv[1:] == ["limits"]
-with contextlib.nullcontext() if _IS_TIMED else atheris.instrument_imports(["tensorferry"]):
-    from tensorferry import DecodeError, Error, decode, encode
+with (
+    contextlib.nullcontext()
+    if _IS_TIMED
+    else atheris.instrument_imports(["tensorferry", "python_multipart"])
+):
+    from tensorferry import DecodeError, Error, Unauthorized, decode, encode
+    from tensorferry.engines.native import rpc as native_rpc
+    from tensorferry.engines.native.direct import read_target
+    from tensorferry.engines.native.port import read_head
     from tensorferry.files.detect import Format
     from tensorferry.files.readers import read_contents
-    from tensorferry.protocol import frames, leases
+    from tensorferry.front.keys import key_of
+    from tensorferry.front.rpc import read_call
+    from tensorferry.interop.protobuf import integer_field, sized_field
+    from tensorferry.protocol import calls, frames
+    from tensorferry.protocol.keys import key_in
+    from tensorferry.worker.fields import fields_in
 
 FOLDER = Path("build/fuzz")
 _PARSERS = [functools.partial(read_contents, kind=kind) for kind in (None, *Format)]
@@ -57,25 +74,81 @@ def read_frames(data: bytes, step: int) -> list[object]:
 
 
 def try_frames(data: bytes) -> None:
-    """The direct path's parsers: frames, a client's greeting, and a lease."""
+    """The direct protocol's parsers. Bytes mean the same, however they are cut up."""
     in_pieces = read_frames(data, 1 + sum(data[-1:]) % 63)
     at_once = read_frames(data, len(data))
     assert not at_once or at_once == in_pieces
-    with contextlib.suppress(DecodeError):
-        leases.split_offer(memoryview(data + len(data).to_bytes(4, "little") + b"t" * 16), "t" * 16)
-    with contextlib.suppress(DecodeError):
-        leases.Issuer(b"secret").answer(
-            data.ljust(leases.GREETING.size)[: leases.GREETING.size], "w", 0
-        )
-        raise AssertionError("a greeting without the secret was accepted")
+    try_whole_frame(data)
+    with contextlib.suppress(calls.Failure):
+        target = read_target(data)
+        assert target.model
+        assert target.request_size >= 0
+    try:
+        request = read_head(data)
+    except ValueError:
+        return
+    if request:
+        assert read_head(data + b"more") == request
+        key_of(request[1].get("authorization", ""))
+
+
+def try_whole_frame(data: bytes) -> None:
+    """The short way for a frame that arrives in one read has to agree with the long way."""
+    reader = frames.FrameReader(lambda head: None)
+    reader.space[: len(data)] = data = data[: len(reader.space)]
+    if whole := reader.take_whole(len(data)):
+        kind, meta, body, seconds = whole
+        assert frames.head(kind, len(body), meta, seconds)[:16] == data[:16]
+        assert data.endswith(meta + body)
 
 
 def frame_seeds() -> Iterable[bytes]:
-    yield b"".join(frames.frame(frames.CALL, [memoryview(encode(1))], 30, bytes(32)))
-    yield b"".join(frames.frame(frames.REPLY, [memoryview(bytes(100))]))
-    yield leases.Handshake(bytes(32), "w").greeting
-    lease = leases.Lease(bytes(32), 1, (leases.Worker("a" * 32, 7100),), False, 2**28)
-    yield from (leases.write_offer(offer, "")[:-20] for offer in (lease, leases.NoLease("off")))
+    segment = [1, 3, "a" * 32]
+    shared = {"reply_to": segment, "request_in": segment, "request_size": 9, "if_ready": True}
+    for target in ({"model": "m"}, {"model": "m", "version": "1", "encoding": "stream", **shared}):
+        meta = json.dumps(target).encode()
+        yield meta
+        yield frames.head(frames.CALL, len(encode(1)), meta, 30) + encode(1)
+    yield frames.head(frames.REPLY, 100) + bytes(100)
+    yield b'{"model":' + b"[" * 4000
+    yield b"GET /v2/models/a%20b/ready?x HTTP/1.1\r\nhost: h\r\n\r\n"
+    upgrade = f"connection: Upgrade\r\nupgrade: {frames.UPGRADE}\r\nauthorization: Bearer k"
+    yield f"GET {frames.PATH} HTTP/1.1\r\n{upgrade}\r\n\r\n".encode()
+
+
+def try_request(data: bytes) -> None:
+    """For HTTP, the first line is the Content-Type and the second the query."""
+    with contextlib.suppress(calls.Failure):
+        assert read_call(data, 2**20).model
+    with contextlib.suppress(calls.Failure):
+        fields_in(calls.PROTOBUF, memoryview(data), "", "")
+    for _, kinds in native_rpc._MANAGEMENT_RPCS.values():
+        with contextlib.suppress(Error):
+            assert native_rpc.read_parameters(data, kinds).keys() <= kinds.keys()
+    with contextlib.suppress(Unauthorized):
+        key = key_in(data)
+        assert key_of(f"Bearer {key}") == key.encode()
+    content_type, _, rest = data.partition(b"\n")
+    query, _, body = rest.partition(b"\n")
+    with contextlib.suppress(calls.Failure):
+        fields_in(
+            calls.HTTP, memoryview(body), *(t.decode("latin-1") for t in (content_type, query))
+        )
+
+
+def request_seeds() -> Iterable[bytes]:
+    def field(number: int, value: bytes) -> bytes:
+        return b"".join(sized_field(number, value))
+
+    yield field(1, b"model") + field(2, b"1.0") + field(3, field(1, b"data") + field(2, encode(1)))
+    yield integer_field(1, 4) + field(5, b"model") + integer_field(8, 1) + field(9, b"model.mar")
+    yield b"a-key\n"
+    for encoding in ("utf-8", "utf-16"):
+        yield json.dumps({"inference": {"key": "a-key"}}).encode(encoding)
+    yield b'{"inference":' + b"[" * 4000
+    yield b"application/x-www-form-urlencoded\nmodel_name=m\na=1&b=%ff+c"
+    part = 'Content-Disposition: form-data; name="a"; filename="f"\r\nContent-Type: text/plain'
+    yield f"multipart/form-data; boundary=B\n\n--B\r\n{part}\r\n\r\nx\r\n--B--\r\n".encode()
 
 
 def try_file(data: bytes) -> None:
@@ -147,6 +220,8 @@ match sys.argv[1:2]:
         fuzz("decode", try_decode, messages(), 1)
     case ["frames"]:
         fuzz("frames", try_frames, frame_seeds(), 1)
+    case ["requests"]:
+        fuzz("requests", try_request, request_seeds(), 1)
     case ["files"]:
         fuzz("files", try_file, files(), 2)
     case _:
