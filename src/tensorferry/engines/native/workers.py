@@ -27,6 +27,7 @@ from tensorferry.protocol.calls import Failure, Model, Response
 from tensorferry.protocol.segments import SHARE_FROM_BYTES, data_of
 
 _MAX_LINE_BYTES = 2**16
+_REPLY_OUT_OF_REACH = "Worker died. Or the server is out of descriptors, and cannot get its reply."
 _attachments = Attachments()
 _log = logging.getLogger(__name__)
 
@@ -233,7 +234,8 @@ class Worker(asyncio.Protocol):
                 if attached.is_final and was_open:
                     answered.append((job, attached, counts))
             else:
-                self._fail(job, calls.worker_died())
+                self._fail(job, calls.from_handler(_REPLY_OUT_OF_REACH, 500))
+                self.tell(job, link.LEFT)
         now = self.active_at = time.monotonic()
         if ending:
             self.batch = {}
