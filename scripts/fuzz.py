@@ -13,6 +13,7 @@ second (`files`: two) or needs over 2 GiB is saved under build/fuzz/.
 import contextlib
 import functools
 import json
+import logging
 import sys
 import time
 from collections.abc import Callable, Iterable
@@ -35,10 +36,10 @@ with (
     from tensorferry.files.readers import read_contents
     from tensorferry.front.keys import key_of
     from tensorferry.front.rpc import read_call
+    from tensorferry.interop.fields import fields_in
     from tensorferry.interop.protobuf import integer_field, sized_field
     from tensorferry.protocol import calls, frames
     from tensorferry.protocol.keys import key_in
-    from tensorferry.worker.fields import fields_in
 
 FOLDER = Path("build/fuzz")
 _PARSERS = [functools.partial(read_contents, kind=kind) for kind in (None, *Format)]
@@ -209,6 +210,7 @@ def fuzz(name: str, attempt: Callable[[bytes], None], seeds: Iterable[bytes], se
         (FOLDER / name / f"seed-{number}").write_bytes(seed)
     limits = ["-rss_limit_mb=2048", f"-timeout={seconds}", "-max_len=8192"]
     flags = [*limits, f"-artifact_prefix={FOLDER}/", *sys.argv[2:], str(FOLDER / name)]
+    logging.disable()  # the parser of forms logs each bad one
     atheris.Setup([sys.argv[0], *flags], attempt)
     atheris.Fuzz()
 
