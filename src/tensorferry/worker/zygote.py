@@ -8,6 +8,7 @@ whichever accelerator libraries are installed, and those start threads and CUDA.
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import gc
 import importlib
 import mmap
@@ -19,6 +20,7 @@ import sys
 from typing import NoReturn
 
 import numpy as np
+import psutil
 import torch
 
 from tensorferry.hosts.torchserve import log
@@ -33,49 +35,80 @@ _SHARED_MODULES = (
     "tensorferry.runner.startup",
 )
 
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+
 
 def main() -> None:
     for name in _SHARED_MODULES:
         importlib.import_module(name)
+    _set_linux_option(_PR_SET_CHILD_SUBREAPER, 1)  # so that a worker's orphans can be found
     front = socket.socket(fileno=int(sys.argv[1]))
+    gc.freeze()  # or each worker's collector would write to every shared page
+    try:
+        with contextlib.suppress(ConnectionError):
+            _serve(front)
+    finally:  # the front has ended
+        for process in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+
+
+def _serve(front: socket.socket) -> None:
     woken, waker = socket.socketpair()
     waker.setblocking(False)
     signal.set_wakeup_fd(waker.fileno(), warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
-    gc.freeze()  # or each worker's collector would write to every shared page
+    events = select.poll()  # select.select fails on a descriptor above 1023, as a busy front's is
+    events.register(front, select.POLLIN)
+    events.register(woken, select.POLLIN)
     children: dict[int, int] = {}  # the workers' ids, by pid
+    while True:
+        if woken.fileno() in dict(events.poll()):
+            woken.recv(2**12)
+            _reap(front, children)
+            continue
+        message, descriptors, _, _ = socket.recv_fds(front, link.FORK.size, 3)
+        if not message:
+            return
+        [worker_id] = link.FORK.unpack(message)
+        if pid := _fork(descriptors, inherited=[front, woken, waker]):
+            children[pid] = worker_id
+            front.sendall(link.CHILD.pack(worker_id, False, pid))
+        else:
+            front.sendall(link.CHILD.pack(worker_id, True, os.EX_OSERR))
+
+
+def _fork(descriptors: list[int], inherited: list[socket.socket]) -> int | None:
+    """The worker's pid. If the system has no room for one, the other workers have to go on."""
     try:
-        while True:
-            if front not in select.select([front, woken], [], [])[0]:
-                woken.recv(2**12)
-                _reap(front, children)
-                continue
-            message, descriptors, _, _ = socket.recv_fds(front, link.FORK.size, 3)
-            if not message:
-                return
-            if (pid := os.fork()) == 0:
-                _be_worker(descriptors, inherited=[front, woken, waker])
-            for descriptor in descriptors:
-                os.close(descriptor)
-            [children[pid]] = link.FORK.unpack(message)
-            front.sendall(link.CHILD.pack(children[pid], False, pid))
-    except ConnectionError:
-        pass
-    finally:  # the front has ended
-        for pid in children:
-            os.kill(pid, signal.SIGKILL)
+        return os.fork() or _be_worker(descriptors, inherited)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            log.write(f"no process could be started for a worker: {error}")
+        return None
+    finally:
+        for descriptor in descriptors:
+            os.close(descriptor)
 
 
 def _reap(front: socket.socket, children: dict[int, int]) -> None:
-    while children and (ended := os.waitpid(-1, os.WNOHANG))[0]:
-        if ended[0] in children:
-            code = os.waitstatus_to_exitcode(ended[1])
-            front.sendall(link.CHILD.pack(children.pop(ended[0]), True, code))
+    with contextlib.suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            if ended[0] in children:
+                code = os.waitstatus_to_exitcode(ended[1])
+                front.sendall(link.CHILD.pack(children.pop(ended[0]), True, code))
+
+
+def _set_linux_option(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
 
 
 def _be_worker(descriptors: list[int], inherited: list[socket.socket]) -> NoReturn:
     code = 1
     try:
+        _set_linux_option(_PR_SET_PDEATHSIG, signal.SIGKILL)  # even if it hangs in a call
         connection, page, output = descriptors
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import asyncio
+import collections
+import contextlib
 import itertools
 import logging
+import os
 import socket
 import subprocess
 import sys
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from tensorferry.protocol import link
 
@@ -23,6 +26,12 @@ class Child(Protocol):
         """With no `code`, the zygote has ended, and the child may still be running."""
 
 
+class _Order(NamedTuple):
+    worker_id: int
+    descriptors: Sequence[int]
+    closing: contextlib.ExitStack
+
+
 class Zygote:
     """Starts at the first `fork`, and again if it has ended."""
 
@@ -30,26 +39,45 @@ class Zygote:
         self._socket: socket.socket | None = None
         self._ids = itertools.count(9000)  # where TorchServe's ids start
         self._children: dict[int, Child] = {}
+        # While the zygote imports torch, its socket takes only a few hundred.
+        self._unsent: collections.deque[_Order] = collections.deque()
 
     def start(self) -> socket.socket:
         if self._socket is None:
-            self._socket, theirs = socket.socketpair()
+            ours, theirs = socket.socketpair()
             with theirs:
                 module = ["-u", "-m", "tensorferry.worker.zygote", str(theirs.fileno())]
                 self._process = subprocess.Popen(
                     [sys.executable, *module], stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()]
                 )
-            self._socket.setblocking(False)
+            ours.setblocking(False)
+            self._socket = ours
             self._unread = b""
-            asyncio.get_running_loop().add_reader(self._socket, self._read, self._socket)
+            asyncio.get_running_loop().add_reader(ours, self._read, ours)
         return self._socket
 
     def fork(self, child: Child, descriptors: Sequence[int]) -> int:
         """Returns the worker's id. Raises OSError if the zygote cannot be asked."""
+        connection = self.start()
         worker_id = next(self._ids)
-        socket.send_fds(self.start(), [link.FORK.pack(worker_id)], descriptors)
+        with contextlib.ExitStack() as closing:
+            copies = []
+            for descriptor in descriptors:
+                copies.append(os.dup(descriptor))
+                closing.callback(os.close, copies[-1])
+            self._unsent.append(_Order(worker_id, copies, closing.pop_all()))
         self._children[worker_id] = child
+        self._send(connection)
         return worker_id
+
+    def _send(self, connection: socket.socket) -> None:
+        """What does not fit now is sent when the zygote next answers, or dropped if it ends."""
+        with contextlib.suppress(OSError):
+            while self._unsent:
+                worker_id, descriptors, closing = self._unsent[0]
+                socket.send_fds(connection, [link.FORK.pack(worker_id)], descriptors)
+                self._unsent.popleft()
+                closing.close()
 
     def _read(self, connection: socket.socket) -> None:
         try:
@@ -60,6 +88,8 @@ class Zygote:
             data = b""
         if not data:
             self._lost(connection)
+            return
+        self._send(connection)
         self._unread += data
         while len(self._unread) >= link.CHILD.size:
             worker_id, has_ended, number = link.CHILD.unpack_from(self._unread)
@@ -76,6 +106,8 @@ class Zygote:
         self._socket = None
         self._process.kill()
         self._process.wait()
+        while self._unsent:
+            self._unsent.pop().closing.close()
         children, self._children = self._children, {}
         for child in children.values():
             child.ended(None)
