@@ -60,6 +60,7 @@ class Version:
         self.max_workers = 0  # only reported, as on TorchServe
         self._kept_for_queue = 0  # workers that stay until the queue is empty, if none is wanted
         self._failures = 0  # in a row
+        self._fails_after_loading = False
         self._load_error: str | None = None
         self._backoff: asyncio.TimerHandle | None = None
         self._batch_timer: asyncio.TimerHandle | None = None
@@ -109,6 +110,7 @@ class Version:
         """Workers that are too many end once they have finished their calls."""
         self._kept_for_queue = self.wanted or self._kept_for_queue
         self.wanted = self.max_workers = count
+        self._note_recovery()
         self._load_error = None
         self._end_backoff()
 
@@ -150,11 +152,10 @@ class Version:
         if worker.is_leaving:
             worker.kill()
             return
-        if self._failures and worker.has_answered:
-            self._failures = 0
         if not worker.has_answered:
-            self.error = self._load_error = None
             self._changed.set()
+        if self.error or self._failures:
+            self._note_recovery(has_answered=worker.has_answered)
         self._free.append(worker)
         self._dispatch()
 
@@ -172,13 +173,11 @@ class Version:
 
     def worker_has_ended(self, worker: Worker) -> None:
         self.workers.remove(worker)
-        if worker.error and worker.is_ready:
-            self.error = f"a worker ended: {worker.error}"
+        is_missed = sum(not other.is_leaving for other in self.workers) < self._target()
+        if worker.error and (worker.is_ready or not is_missed):
             _log.error("%s", printable(f"a worker of {self._title()} has ended: {worker.error}"))
-            # A request that kills its worker is no reason to keep the other callers waiting.
-            self._count_failure(is_own=not worker.has_begun_a_call)
-        elif worker.error:
-            self._failed_to_load(worker.error)
+        if worker.error and is_missed:
+            self._note_failure(worker, worker.error)
         self._adjust()
         self._changed.set()
 
@@ -211,8 +210,11 @@ class Version:
         self._batch_timer = asyncio.get_running_loop().call_later(max(wait, 1e-3), self._dispatch)
         return True
 
+    def _target(self) -> int:
+        return self.wanted or (self._kept_for_queue if self.queue else 0)
+
     def _adjust(self) -> None:
-        target = self.wanted or (self._kept_for_queue if self.queue else 0)
+        target = self._target()
         staying = [worker for worker in self.workers if not worker.is_leaving]
         staying.sort(key=lambda worker: (not worker.is_ready, not worker.batch))
         for worker in staying[target:]:
@@ -241,9 +243,32 @@ class Version:
         self._adjust()
         self._changed.set()
 
-    def _count_failure(self, *, is_own: bool) -> None:
+    def _note_failure(self, worker: Worker, why: str) -> None:
+        self._fails_after_loading = worker.is_ready
+        if not worker.is_ready:
+            self._failed_to_load(why)
+            return
+        self.error = f"a worker ended: {why}"
+        if worker.has_begun_a_call:  # a request that kills its worker must not keep others waiting
+            self._failures = 0
+            self._end_backoff()
+        else:
+            self._count_failure()
+
+    def _note_recovery(self, *, has_answered: bool = False) -> None:
+        """One worker that is well says nothing about another that keeps failing."""
+        if sum(worker.is_ready and not worker.is_leaving for worker in self.workers) < self.wanted:
+            return
+        if has_answered:
+            self._failures = 0
+        # If workers keep ending after they have loaded, one more that has loaded proves nothing.
+        if self._failures <= 1 or not self._fails_after_loading:
+            self.error = None
+        self._load_error = None
+
+    def _count_failure(self) -> None:
         """The first failure is repaired at once."""
-        self._failures = self._failures + 1 if is_own else 0
+        self._failures += 1
         if self._failures > 1 and not self._backoff:
             pause = min(_FIRST_BACKOFF_S * 2 ** min(self._failures - 2, 16), _LONGEST_BACKOFF_S)
             self._backoff = asyncio.get_running_loop().call_later(pause, self._end_backoff)
@@ -251,7 +276,7 @@ class Version:
     def _failed_to_load(self, why: str) -> None:
         self.error = self._load_error = f"{self._title()} failed to load: {why}"
         _log.error("%s", printable(self.error))
-        self._count_failure(is_own=True)
+        self._count_failure()
         self._changed.set()
         if not self.is_ready:
             self._fail_queue(self._fails_to_load())
