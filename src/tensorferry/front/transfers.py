@@ -11,6 +11,7 @@ PAUSE_S = 2.0  # a caller that moves nothing for this long has paused
 _LEAST_CAPACITY_BYTES = 2**30
 _LARGEST_AT_ONCE = 4
 _LONGEST_PAUSE_S = 600.0
+_LARGE_UPLOAD_BYTES = 2**20
 _CHECK_S = 0.1
 
 
@@ -46,13 +47,16 @@ class Transfers:
             asyncio.get_running_loop().call_later(_CHECK_S, self._check)
 
     def _check(self) -> None:
-        """Drop those that have paused longest. An upload can always go: its call has not run."""
-        now, excess = time.monotonic(), sum(each.held for each in self._open) - self._capacity
-        for transfer in sorted(self._open, key=lambda each: each.moved_at):
+        """Drop those that have paused longest, and then large uploads, whose calls have not run."""
+        self._check_later()
+        now = time.monotonic()
+        excess = sum(each.held for each in self._open) - self._capacity
+        # A stream with nothing unread is waiting for its model, and not for its caller.
+        holding = [each for each in self._open if each.held or each.is_upload]
+        for transfer in sorted(holding, key=lambda each: each.moved_at):
             pause = now - transfer.moved_at
-            may_go = transfer.is_upload or pause > PAUSE_S
-            if pause > _LONGEST_PAUSE_S or (excess > 0 and may_go):
+            is_large_upload = transfer.is_upload and transfer.held >= _LARGE_UPLOAD_BYTES
+            if pause > _LONGEST_PAUSE_S or (excess > 0 and (pause > PAUSE_S or is_large_upload)):
                 excess -= transfer.held
                 self._open.discard(transfer)
                 transfer.drop()
-        self._check_later()

@@ -9,6 +9,7 @@ import resource
 import socket
 import ssl
 from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 from tensorferry import sockets
 from tensorferry.engines.native.config import Listener
@@ -23,6 +24,12 @@ _PAUSE_S = 0.1
 Peer = Hashable  # a connection's far end: its host and port
 
 
+class _Listening(NamedTuple):
+    socket: socket.socket
+    tls: ssl.SSLContext | None
+    protocol_for: Callable[[Peer], asyncio.BaseProtocol]
+
+
 class Listeners:
     def __init__(self) -> None:
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -31,7 +38,7 @@ class Listeners:
         descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         self._max_strangers = min(_MAX_STRANGERS, descriptors // 8)  # a relayed one takes three
         self._strangers: dict[Peer, socket.socket] = {}  # oldest first
-        self._listening: dict[Listener, socket.socket] = {}
+        self._listening: dict[Listener, _Listening] = {}
         self._connecting: set[asyncio.Future[None]] = set()
         self._loop = asyncio.get_running_loop()
 
@@ -49,8 +56,10 @@ class Listeners:
         except OSError as error:
             raise Error(f"cannot listen on {place.host} port {place.port}: {error}") from None
         listening.setblocking(False)
-        self._listening[place] = listening
-        self._resume(listening, tls if place.uses_tls else None, protocol_for)
+        self._listening[place] = _Listening(
+            listening, tls if place.uses_tls else None, protocol_for
+        )
+        self._resume(self._listening[place])
 
     def trust(self, peer: Peer) -> None:
         """That connection has shown a key, so it is never closed to make room."""
@@ -58,50 +67,41 @@ class Listeners:
 
     def close(self, place: Listener) -> None:
         if listening := self._listening.pop(place, None):
-            self._loop.remove_reader(listening)
-            listening.close()
+            self._accept(listening, _BACKLOG)  # closing would reset those that have connected
+            self._loop.remove_reader(listening.socket)
+            listening.socket.close()
 
-    def _resume(
-        self,
-        listening: socket.socket,
-        tls: ssl.SSLContext | None,
-        protocol_for: Callable[[Peer], asyncio.BaseProtocol],
-    ) -> None:
-        if listening.fileno() >= 0:
-            self._loop.add_reader(listening, self._accept, listening, tls, protocol_for)
+    def _resume(self, listening: _Listening) -> None:
+        if listening.socket.fileno() >= 0:
+            self._loop.add_reader(listening.socket, self._accept, listening, _ACCEPTS_AT_ONCE)
 
-    def _accept(
-        self,
-        listening: socket.socket,
-        tls: ssl.SSLContext | None,
-        protocol_for: Callable[[Peer], asyncio.BaseProtocol],
-    ) -> None:
-        for _ in range(_ACCEPTS_AT_ONCE):
+    def _accept(self, listening: _Listening, most: int) -> None:
+        for _ in range(most):
             try:
-                connection, address = listening.accept()
+                connection, address = listening.socket.accept()
             except (BlockingIOError, ConnectionError):
                 return
             except OSError:  # out of descriptors, and the loop would spin on this socket
-                self._loop.remove_reader(listening)
-                self._loop.call_later(_PAUSE_S, self._resume, listening, tls, protocol_for)
+                self._loop.remove_reader(listening.socket)
+                self._loop.call_later(_PAUSE_S, self._resume, listening)
                 return
+            peer = address[:2]
             self._make_room()
-            self._strangers[address[:2]] = connection
-            factory = functools.partial(protocol_for, address[:2])
-            connecting = asyncio.ensure_future(self._connect(connection, factory, tls))
+            if other := self._strangers.pop(peer, None):  # it may be open, to another of our ports
+                self._strangers[other] = other
+            self._strangers[peer] = connection
+            connecting = asyncio.ensure_future(self._connect(listening, connection, peer))
             self._connecting.add(connecting)
             connecting.add_done_callback(self._connecting.discard)
 
-    async def _connect(
-        self,
-        connection: socket.socket,
-        factory: Callable[[], asyncio.BaseProtocol],
-        tls: ssl.SSLContext | None,
-    ) -> None:
+    async def _connect(self, listening: _Listening, connection: socket.socket, peer: Peer) -> None:
         with contextlib.suppress(OSError):  # the caller has left, or failed the TLS handshake
             sockets.tune(connection)
             await self._loop.connect_accepted_socket(
-                factory, connection, ssl=tls, ssl_handshake_timeout=_HANDSHAKE_S if tls else None
+                functools.partial(listening.protocol_for, peer),
+                connection,
+                ssl=listening.tls,
+                ssl_handshake_timeout=_HANDSHAKE_S if listening.tls else None,
             )
 
     def _make_room(self) -> None:

@@ -4,37 +4,69 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import logging.handlers
 import queue
 import sys
+import threading
 from collections.abc import Iterator
 
-_MAX_WAITING_LINES = 20_000
+_MAX_WAITING_CHARS = 2**23
+_LAST_LINES_S = 2.0
+_FORM = "%(asctime)s,%(msecs)03d %(levelname)s %(source)s - %(message)s"
 
 
-class _Handler(logging.handlers.QueueHandler):
-    def __init__(self, lines: queue.SimpleQueue[logging.LogRecord]) -> None:
-        super().__init__(lines)
-        self._lines = lines
+class _Handler(logging.Handler):
+    """Drops lines while too many are waiting, and then says so."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.setFormatter(logging.Formatter(_FORM, "%Y-%m-%dT%H:%M:%S"))
+        self.lines: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+        # Two counts, so that no two threads change the same one.
+        self._queued_chars = 0
+        self._written_chars = 0
+        self._dropped = 0
 
     def emit(self, record: logging.LogRecord) -> None:
-        vars(record).setdefault("source", "front")
-        is_own = record.name.startswith("tensorferry") and vars(record)["source"] == "front"
-        if is_own or self._lines.qsize() < _MAX_WAITING_LINES:
-            super().emit(record)
+        source = vars(record).setdefault("source", "front")
+        is_own = source == "front" and record.name.startswith("tensorferry")
+        # The server's own lines have room left when a worker's have filled theirs.
+        if self._queued_chars - self._written_chars > _MAX_WAITING_CHARS * (2 if is_own else 1):
+            self._dropped += 1
+            return
+        if self._dropped:
+            text = f"{self._dropped:,} lines were dropped, as the log was read too slowly"
+            fields = {"msg": text, "levelname": "WARNING", "source": "front"}
+            self._put(logging.makeLogRecord(fields))
+            self._dropped = 0
+        self._put(record)
+
+    def write_lines(self) -> None:
+        for line in iter(self.lines.get, None):
+            assert line is not None
+            with contextlib.suppress(OSError, ValueError):
+                sys.stdout.write(line)
+                sys.stdout.flush()
+            self._written_chars += len(line)
+
+    def _put(self, record: logging.LogRecord) -> None:
+        try:
+            line = f"{self.format(record)}\n"
+        except Exception:
+            self.handleError(record)
+            return
+        self._queued_chars += len(line)
+        self.lines.put(line)
 
 
 @contextlib.contextmanager
 def to_stdout() -> Iterator[None]:
-    lines: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
-    output = logging.StreamHandler(sys.stdout)
-    form = "%(asctime)s,%(msecs)03d %(levelname)s %(source)s - %(message)s"
-    output.setFormatter(logging.Formatter(form, "%Y-%m-%dT%H:%M:%S"))
-    logging.root.addHandler(_Handler(lines))
+    handler = _Handler()
+    logging.root.addHandler(handler)
     logging.getLogger("tensorferry").setLevel(logging.INFO)
-    writer = logging.handlers.QueueListener(lines, output)
+    writer = threading.Thread(target=handler.write_lines, daemon=True)
     writer.start()
     try:
         yield
     finally:
-        writer.stop()
+        handler.lines.put(None)
+        writer.join(_LAST_LINES_S)

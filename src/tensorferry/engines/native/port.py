@@ -26,7 +26,10 @@ from tensorferry.protocol.calls import Failure
 from tensorferry.protocol.segments import Reference, can_attach
 
 _HTTP2_START = b"PRI "
+_END_OF_HEAD = b"\r\n\r\n"
 _MAX_HEAD_BYTES = 2**14
+_OPENING_S = 10.0
+_NO_REQUEST = "expected gRPC or HTTP/1.1, without TLS or inside it"
 _REFERENCE = re.compile(r"([0-9]{1,9}),([0-9]{1,9}),([0-9a-f]{32})")
 
 
@@ -45,13 +48,14 @@ class Port:
     def protocol_for(self, peer: Peer) -> asyncio.BaseProtocol:
         return _Opening(self, peer)
 
-    def answer(self, transport: Any, peer: Peer, path: str, headers: Mapping[str, str]) -> None:
+    def answer(
+        self, transport: Any, peer: Peer, path: str, headers: Mapping[str, str]
+    ) -> DirectConnection | None:
         """Answer an HTTP/1.1 request. Unless that opens the direct protocol, hang up."""
         if path == frames.PATH and headers.get("upgrade", "").lower() == frames.UPGRADE:
             try:
                 if self._models.config.direct:
-                    self._upgrade(transport, peer, headers)
-                    return
+                    return self._upgrade(transport, peer, headers)
                 status, document = 501, {"error": "the server has turned it off with --no-direct"}
             except Failure as failure:
                 status, document = 403, {"error": failure.text}
@@ -59,8 +63,9 @@ class Port:
             advice = "this is the gRPC port; HTTP has a port of its own, by default 8080"
             status, document = self._health.answer(path) or (404, {"error": advice})
         _answer_and_close(transport, status, document)
+        return None
 
-    def _upgrade(self, transport: Any, peer: Peer, headers: Mapping[str, str]) -> None:
+    def _upgrade(self, transport: Any, peer: Peer, headers: Mapping[str, str]) -> DirectConnection:
         key = key_of(headers.get("authorization", ""))
         self._keys.check(INFERENCE, key)
         self._listeners.trust(peer)
@@ -78,6 +83,7 @@ class Port:
         transport.set_protocol(connection)
         if self.is_closed:
             connection.retire()
+        return connection
 
     def _why_no_sharing(self, segment: str) -> str | None:
         if self._models.config.no_sharing:
@@ -98,6 +104,10 @@ class _Opening(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: Any) -> None:
         self._transport = transport
+        self._timer = asyncio.get_running_loop().call_later(_OPENING_S, self._time_out)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._timer.cancel()
 
     def get_buffer(self, size_hint: int) -> memoryview:
         return memoryview(self._buffer)[self._filled % _MAX_HEAD_BYTES :]
@@ -105,18 +115,34 @@ class _Opening(asyncio.BufferedProtocol):
     def buffer_updated(self, count: int) -> None:
         if self._transport.is_closing():
             return
+        is_first = not self._filled
         self._filled += count
         start = bytes(self._buffer[: self._filled])
         if start.startswith(_HTTP2_START):
+            self._timer.cancel()
             self._port.relays.adopt(self._transport, self._peer, start)
-            return
+        # Not after every read, or a head sent byte by byte would be parsed thousands of times.
+        elif is_first or _END_OF_HEAD in start or self._filled == _MAX_HEAD_BYTES:
+            self._answer(start)
+
+    def _answer(self, start: bytes) -> None:
+        head, end, rest = start.partition(_END_OF_HEAD)
         try:
-            request = read_head(start)
+            if (request := read_head(head + end)) is None and end:
+                raise ValueError(_NO_REQUEST)
         except ValueError as error:
             _answer_and_close(self._transport, 400, {"error": str(error)})
             return
-        if request:
-            self._port.answer(self._transport, self._peer, *request)
+        if request and (connection := self._port.answer(self._transport, self._peer, *request)):
+            self._timer.cancel()
+            if rest:  # the caller has sent its first call without waiting
+                connection.get_buffer(len(rest))[: len(rest)] = rest
+                connection.buffer_updated(len(rest))
+
+    def _time_out(self) -> None:
+        if not self._transport.is_closing():
+            text = f"expected gRPC or the whole head of a request within {_OPENING_S:g} s"
+            _answer_and_close(self._transport, 408, {"error": text})
 
 
 class _Head:
@@ -146,7 +172,7 @@ def read_head(start: bytes) -> tuple[str, dict[str, str]] | None:
             httptools.HttpRequestParser(head).feed_data(start)
     except httptools.HttpParserError:
         if not head.is_whole:
-            raise ValueError("expected gRPC or HTTP/1.1, without TLS or inside it") from None
+            raise ValueError(_NO_REQUEST) from None
     if head.is_whole:
         return urllib.parse.unquote(head.url.decode("latin-1").partition("?")[0]), head.headers
     if len(start) >= _MAX_HEAD_BYTES:
