@@ -9,6 +9,7 @@ import socket
 from pathlib import Path
 from typing import Any
 
+from tensorferry.engines.native.goaway import Frames
 from tensorferry.engines.native.listeners import Listeners, Peer
 
 _buffer = memoryview(bytearray(2**18))  # one serves all, as each read is copied at once
@@ -16,6 +17,8 @@ _numbers = itertools.count()
 
 # gRPC buffers a whole request, even for a health check, which needs no key.
 _STRANGER_BYTES = 2**18
+# For all of them together. A request keeps coming for a while after its key has been refused.
+_SPARE_BYTES = 2**24
 _TO_SHOW_A_KEY_S = 2.0
 
 
@@ -25,7 +28,9 @@ class Relays:
     def __init__(self, path: str, listeners: Listeners) -> None:
         self.path = path
         self._listeners = listeners
-        self.open: set[_End] = set()  # the callers' ends
+        self.is_closed = False
+        self.spare_bytes = _SPARE_BYTES
+        self.open: set[_Caller] = set()  # the callers' ends
         self._strangers: dict[str, _Caller] = {}  # by the name under which gRPC knows them
 
     def protocol_for(self, peer: Peer) -> asyncio.BaseProtocol:
@@ -36,6 +41,12 @@ class Relays:
         caller = _Caller(self, peer, start)
         transport.set_protocol(caller)
         caller.connection_made(transport)
+
+    def retire(self) -> None:
+        """Tell each caller to send no further call on its connection."""
+        self.is_closed = True
+        for caller in self.open:
+            caller.other.retire()
 
     def trust(self, context: Any) -> None:
         """The connection of this RPC has shown a key."""
@@ -57,7 +68,7 @@ class Relays:
         self._strangers[f"unix:{name}"] = caller
         return connection, f"unix:{name}"
 
-    def forget(self, caller: _End, name: str) -> None:
+    def forget(self, caller: _Caller, name: str) -> None:
         self.open.discard(caller)
         self._strangers.pop(name, None)
 
@@ -89,17 +100,38 @@ class _End(asyncio.BufferedProtocol):
             self.other.transport.close()
 
 
+class _Grpc(_End):
+    def __init__(self, relays: Relays) -> None:
+        self._relays = relays
+        self._frames = Frames()
+
+    def buffer_updated(self, count: int) -> None:
+        if not self.other.transport.is_closing():
+            data = _buffer[:count].tobytes()
+            self.other.transport.write(data)
+            self._frames.follow(data)
+            if self._relays.is_closed:
+                self.retire()
+
+    def retire(self) -> None:
+        if not self.other.transport.is_closing() and (notice := self._frames.notice()):
+            self.other.transport.write(notice)
+
+
 class _Caller(_End):
     """`start` is what has been read from the connection already."""
+
+    other: _Grpc
 
     def __init__(self, relays: Relays, peer: Peer, start: bytes) -> None:
         self._relays = relays
         self.peer = peer
         self._allowance: float = _STRANGER_BYTES
+        self._borrowed = 0  # of the spare bytes
         self._timer: asyncio.TimerHandle | None = None
         self._start = bytearray(start)
         self._name = ""
-        self.other = _End()
+        self.other = _Grpc(relays)
         self.other.other = self
 
     def connection_made(self, transport: Any) -> None:
@@ -112,6 +144,10 @@ class _Caller(_End):
             super().buffer_updated(count)
         else:
             self._start += _buffer[:count]
+        if self._allowance < count <= self._relays.spare_bytes:
+            self._relays.spare_bytes -= count
+            self._borrowed += count
+            return
         self._allowance -= count
         if self._allowance < 0:
             self.transport.pause_reading()
@@ -120,13 +156,21 @@ class _Caller(_End):
 
     def trust(self) -> None:
         self._allowance = math.inf
+        self._give_back()
         if self._timer and not self.transport.is_closing():
             self._timer.cancel()
             self.transport.resume_reading()
 
     def connection_lost(self, error: Exception | None) -> None:
         self._relays.forget(self, self._name)
+        self._give_back()
+        if self._timer:
+            self._timer.cancel()
         super().connection_lost(error)
+
+    def _give_back(self) -> None:
+        self._relays.spare_bytes += self._borrowed
+        self._borrowed = 0
 
     async def _connect(self) -> None:
         try:
@@ -135,8 +179,8 @@ class _Caller(_End):
         except OSError:  # the server is stopping, or has no descriptor left
             self.other.transport = self.transport
             self.transport.abort()
-            return
-        self.other.transport.write(bytes(self._start))
+        if not self.other.transport.is_closing():
+            self.other.transport.write(bytes(self._start))
         self._start.clear()
         if self.transport.is_closing():
             self.connection_lost(None)

@@ -26,6 +26,7 @@ _CHECK_S = 0.2
 _POLL_S = 0.01
 _NOTICE_S = 2.0  # for a balancer to see that the server is no longer ready
 _IN_TRANSIT_S = 0.1  # for a call that was sent just before its connection was told to end
+_TO_LEAVE_S = 1.0  # for gRPC's callers, as it cancels any call that comes once it is stopping
 _log = logging.getLogger(__name__)
 
 
@@ -73,7 +74,11 @@ class Front:
         self._port.is_closed = True
         for connection in list(self._port.connections):
             connection.retire()
+        self._port.relays.retire()
         await asyncio.sleep(_IN_TRANSIT_S)
+        stop_at = time.monotonic() + _TO_LEAVE_S
+        while self._port.relays.open and time.monotonic() < stop_at:
+            await asyncio.sleep(_POLL_S)
         stopping = asyncio.ensure_future(self._grpc.stop(seconds))
         while time.monotonic() < deadline and (self._is_busy() or not stopping.done()):
             await asyncio.sleep(_POLL_S)
