@@ -1,10 +1,10 @@
-"""The direct path, on real TorchServe."""
+"""The native server: its direct protocol, its queue, its workers and its guards."""
 
 import pytest
 
 from benchmarks.archiver import archive
-from benchmarks.timing import DIRECT_PORTS
 from tensorferry import serve
+from tests.native.helpers import MAX_REQUEST, Plain
 from tests.paths import PROBE, TEST_HANDLERS
 
 
@@ -28,22 +28,24 @@ def probe_archive(probe_with):
 
 
 @pytest.fixture(scope="package")
-def server(store, probe_with, probe_archive):
+def server(store, probe_with, probe_archive, tmp_path_factory):
     archives = [
         probe_archive,
-        probe_with("strict", "{responseTimeout: 2, jobQueueSize: 2}"),
+        probe_with("strict", "{responseTimeout: 3}"),
+        probe_with("short", "{jobQueueSize: 2}"),
+        probe_with("batching", "{batchSize: 4}"),
         probe_with("delayed", "{batchSize: 4, maxBatchDelay: 300}"),
         probe_with("pair", "{minWorkers: 2, maxWorkers: 2}"),
         probe_with("twice", version="1.0"),
         probe_with("twice", version="2.0"),
         archive(store, "wrapping", TEST_HANDLERS / "wrapping.py"),
+        Plain(tmp_path_factory.mktemp("plain"), "plain").archive,
     ]
-    settings = {"max_request_size": 50 * 2**20}
-    with serve(*archives, direct_ports=DIRECT_PORTS, settings=settings) as running:
+    with serve(*archives, engine="native", settings={"max_request_size": MAX_REQUEST}) as running:
         yield running
 
 
-@pytest.fixture(params=[None, False], ids=["Unix socket", "TCP"])
+@pytest.fixture(params=[None, False], ids=["shared memory", "socket"])
 def client(request, server):
     with server.client(direct=True, shared_memory=request.param, retries=0) as connected:
         yield connected

@@ -1,11 +1,9 @@
-"""Workers that hang, fill up, die, come, go and stop, under direct calls."""
+"""Workers that die, hang, fail to load, come and go."""
 
-import asyncio
+import contextlib
+import itertools
 import os
 import signal
-import subprocess
-import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -13,87 +11,209 @@ import pytest
 import torch
 
 import tensorferry
-from benchmarks.timing import DIRECT_PORTS
-from tests.native.helpers import Raw, go_direct, live_lease, manage, route
+from tests.native.helpers import (
+    MIB,
+    VALUE,
+    Plain,
+    await_queued,
+    busy,
+    call_frame,
+    described,
+    has_ended,
+    manage,
+    plain_call,
+    ready_workers,
+    route,
+    stream_frame,
+    upgraded,
+)
 from tests.served.helpers import eventually
 
 
-def test_torchserve_times_out_a_worker_that_hangs_in_a_direct_call(client):
-    go_direct(client, "strict")
-    before = route(client, "strict")["pid"]
-    with pytest.raises(tensorferry.Unavailable, match=r"died during the call.*responseTimeout"):
-        client.predict("strict", ("sleep", 100))
-    client.wait_ready("strict")
-    go_direct(client, "strict")
-    assert route(client, "strict")["pid"] != before
+def status_of(server, model):
+    return server.status()[model]["versions"]["1.0"]
 
 
-def test_a_full_queue(server):
-    def calls(client):
-        go_direct(client, "strict")
-        with ThreadPoolExecutor(8) as pool:
-            return [pool.submit(client.predict, "strict", ("sleep", 0.1)) for _ in range(8)]
-
-    with server.client(retries=0) as hasty, server.client() as patient:
-        errors = [call.exception() for call in calls(hasty) if call.exception()]
-        assert [call.result() for call in calls(patient)] == [None] * 8
-    assert 0 < len(errors) < 8
-    assert all(type(e) is tensorferry.Unavailable and "queue is full" in str(e) for e in errors)
+def kill(server, model, pid):
+    """Returns once the front knows."""
+    os.kill(pid, signal.SIGKILL)
+    assert eventually(lambda: pid not in {w["pid"] for w in described(server, model)["workers"]})
 
 
-def test_work_whose_caller_has_gone_is_skipped(server, tmp_path):
-    mark = ("mark", (str(tmp_path / "marks"), 0, 1))
+@pytest.fixture
+def deployed(server, tmp_path):
+    """Deploys plain_handler.py as the model "own"."""
 
-    async def main():
-        async with tensorferry.AsyncClient(server.address, direct=True) as client:
-            while not all(
-                r["direct"] for r in await asyncio.gather(*(route(client) for _ in "abc"))
-            ):
-                pass
-            busy = asyncio.create_task(client.predict("probe", ("sleep", 0.45)))
-            await asyncio.sleep(0.1)
-            cancelled = asyncio.create_task(client.predict("probe", mark))
-            with pytest.raises(tensorferry.Timeout):
-                await client.predict("probe", mark, timeout=0.05)
-            cancelled.cancel()
-            await busy
-            await route(client)
+    def deploy(**config):
+        server.deploy((plain := Plain(tmp_path, "own", **config)).archive)
+        return plain
 
-    asyncio.run(main())
-    assert not (tmp_path / "marks").exists()
+    yield deploy
+    server.remove("own")
 
 
-def test_a_call_outlives_its_worker_only_with_retries(server, client, tmp_path):
-    go_direct(client)
-    with pytest.raises(tensorferry.Unavailable, match="died during the call"):
-        client.predict("probe", ("die",))
-    with server.client() as patient:
-        go_direct(patient)
-        assert patient.predict("probe", ("die_once", str(tmp_path / "mark")))
-    go_direct(client)
+def test_a_worker_that_dies_fails_only_the_call_that_it_had_started(server, tmp_path):
+    [pid], marks = eventually(lambda: ready_workers(server, "probe")), tmp_path / "marks"
+    with contextlib.ExitStack() as stack:
+        started = stack.enter_context(busy(server))
+        call = call_frame(("mark", (str(marks), 0, 1)))
+        waiting = [stack.enter_context(upgraded(server, call)) for _ in range(3)]
+        await_queued(server, "probe", 3)
+        os.kill(pid, signal.SIGKILL)
+        assert "Worker died" in started.failure()["message"]
+        assert [raw.reply() for raw in waiting] == [b"\0"] * 3
+        assert started.call(("route",))["pid"] != pid
+    assert marks.read_text() == "xxx"
+    assert eventually(lambda: "it was killed, perhaps for lack of memory" in server.log())
+    assert status_of(server, "probe").items() >= {"workers": 1, "error": None}.items()
 
 
-def test_a_call_that_cannot_have_started_needs_no_retry(client):
-    go_direct(client, "pair")
-    orphan = client.predict("pair", ("fork",))
-    worker = psutil.Process(orphan).parent()
-    assert eventually(lambda: len({route(client, "pair")["pid"] for _ in range(4)}) == 2)
-    time.sleep(0.1)  # for a renewal to end, which could be with the worker
-    worker.kill()
-    assert eventually(lambda: not worker.is_running())
+def test_another_workers_call_goes_on(server):
+    with upgraded(server, stream_frame(("endless", 0.01), "pair")) as streaming:
+        assert streaming.frame().kind == VALUE
+        with upgraded(server) as raw:
+            other = raw.call(("route",), "pair")["pid"]
+            raw.send(call_frame(("die",), "pair"))
+            assert "Worker died" in raw.failure()["message"]
+            assert raw.call(("route",), "pair")["pid"] != other
+        assert {streaming.frame().kind for _ in range(100)} == {VALUE}
+
+
+def test_a_stream_ends_with_its_workers_death(server):
+    with upgraded(server, stream_frame(("yield", [1, ("die", None)]))) as raw:
+        assert raw.frame().value == 1
+        assert "Worker died" in raw.failure()["message"]
+
+
+@pytest.mark.parametrize("direct", [True, False])
+def test_a_call_outlives_its_worker_only_with_retries(server, tmp_path, direct):
+    dying = "yield", [("mark", (str(tmp_path / "marks"), 0, 1)), ("die", None)]
+    with server.client(direct=direct, retries=0) as once, server.client(direct=direct) as patient:
+        with pytest.raises(tensorferry.Unavailable, match="died"):
+            once.predict("probe", dying)
+        assert patient.predict("probe", ("die_once", str(tmp_path / "once")))
+    assert (tmp_path / "marks").read_text() == "x"
+
+
+def test_calls_that_kill_their_workers_cause_no_backoff(server):
+    """With one, the last worker would start after half a minute."""
+    with upgraded(server) as raw:
+        raw.socket.settimeout(25)
+        for _ in range(9):
+            raw.send(call_frame(("die",)))
+            assert "Worker died" in raw.failure()["message"]
+        assert raw.call(("echo", 7)) == 7
+
+
+def test_a_call_that_its_worker_had_not_begun_goes_to_the_next(server, tmp_path):
+    """The stopped worker is sent the call, and is killed when the responseTimeout has passed."""
+    with upgraded(server) as raw:
+        pid = raw.call(("route",), "strict")["pid"]
+        os.kill(pid, signal.SIGSTOP)
+        assert eventually(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
+        assert raw.call(("mark", (str(tmp_path / "marks"), 0, 1)), "strict") == b"\0"
+    assert (tmp_path / "marks").read_text() == "x"
+    assert pid not in ready_workers(server, "strict")
+
+
+def test_a_workers_death_is_seen_though_its_child_lives(client):
+    orphan = psutil.Process(client.predict("probe", ("fork",)))
     try:
-        assert worker.pid not in {route(client, "pair", timeout=20)["pid"] for _ in range(20)}
+        (worker := orphan.parent()).kill()
+        assert route(client, timeout=20)["pid"] != worker.pid
+        assert not has_ended(orphan)
     finally:
-        os.kill(orphan, signal.SIGKILL)  # until then, TorchServe does not see the worker's end
-    assert eventually(lambda: len({route(client, "pair")["pid"] for _ in range(4)}) == 2, 60)
+        orphan.kill()
+    assert eventually(lambda: not orphan.is_running())  # and it leaves no zombie
+
+
+def test_a_call_past_the_response_timeout_fails_alone(server):
+    [pid] = ready_workers(server, "strict")
+    with busy(server, "strict") as hung, upgraded(server, call_frame(("route",), "strict")) as raw:
+        assert "Worker died" in hung.failure()["message"]
+        assert raw.reply()["pid"] != pid
+    assert eventually(lambda: "a call ran past the responseTimeout of 3 s" in server.log())
+
+
+def test_a_stream_may_last_longer_than_the_response_timeout(server):
+    with server.client(retries=0) as client:
+        assert list(client.stream("strict", ("yield", [("sleep", 0.25)] * 14))) == [None] * 14
+
+
+def test_a_result_outlives_its_worker(client):
+    results = [client.predict("probe", ("fill", (0, number, MIB))) for number in range(3)]
+    with pytest.raises(tensorferry.Unavailable):
+        client.predict("probe", ("die",))
+    client.predict("probe", ("fill", (0, 9, MIB)))
+    assert [torch.unique(each).tolist() for each in results] == [[0], [1], [2]]
+
+
+def test_a_model_that_keeps_failing_is_retried_with_backoff_and_says_why(server, deployed):
+    plain = deployed()
+    plain.set_fate("raise")
+    kill(server, "own", plain_call(server, "own")["pid"])
+    assert eventually(lambda: len(plain.loads()) >= 5)
+    times = [load["at"] for load in plain.loads()]  # the first failed load is retried at once
+    assert times[3] - times[2] >= 0.5
+    assert times[4] - times[3] >= 1
+    assert "ValueError: no weights today" in status_of(server, "own")["error"]
+    assert "it fails to load" in plain_call(server, "own")["message"]
+    assert plain_call(server, "plain")["pid"]
+
+    plain.set_fate("")
+    assert eventually(lambda: ready_workers(server, "own"), 60)
+    assert status_of(server, "own")["error"] is None
+    assert plain_call(server, "own")["pid"]
+
+
+def test_a_worker_that_is_well_does_not_end_anothers_backoff(server, deployed):
+    plain = deployed(minWorkers=2)
+    plain.set_fate("raise")
+    kill(server, "own", min(ready_workers(server, "own")))
+    assert eventually(lambda: plain_call(server, "own")["pid"] and len(plain.loads()) >= 5)
+    times = [load["at"] for load in plain.loads()]
+    assert times[4] - times[3] >= 1
+    assert "no weights today" in status_of(server, "own")["error"]
+
+
+def test_workers_that_keep_ending_while_idle_show_in_status(server, deployed):
+    deployed()
+    for _ in range(3):
+        kill(server, "own", *eventually(lambda: ready_workers(server, "own")))
+    assert eventually(lambda: ready_workers(server, "own"))
+    assert "a worker ended: it was killed" in status_of(server, "own")["error"]
+    assert plain_call(server, "own")["pid"]
+    assert status_of(server, "own")["error"] is None
+
+
+def test_a_scale_that_fails_leaves_no_error_behind(server, deployed):
+    deployed().set_fate("raise")
+    with pytest.raises(tensorferry.Error, match="no weights today"):
+        server.scale("own", 4)
+    assert eventually(lambda: len(described(server, "own")["workers"]) == 1)
+    assert status_of(server, "own").items() >= {"workers": 1, "error": None}.items()
+
+
+def test_a_load_past_the_startup_timeout_is_ended(server, tmp_path):
+    plain = Plain(tmp_path, "slow", startupTimeout=1)
+    plain.set_fate("hang")
+    with pytest.raises(tensorferry.Error, match="longer than its startupTimeout of 1 s"):
+        server.deploy(plain.archive)
+    assert "slow" not in server.status()
+
+
+def test_forked_workers_draw_different_random_numbers(deployed):
+    draws = [load["drawn"] for load in deployed(minWorkers=3).loads()]
+    assert len(set(itertools.chain(*draws))) == 9
 
 
 def test_calls_follow_added_and_removed_workers(server):
     def pids():
-        routes = client.map("twice", [("route",)] * 12, version="2.0", in_flight=4)
-        return {r["pid"] for r in routes if r["direct"]}
+        request = "yield", [("sleep", 0.01), ("route", None)]
+        answers = client.map("twice", [request] * 12, version="2.0", in_flight=4)
+        return {about["pid"] for _, about in answers}
 
-    with server.client(timeout=60) as client, ThreadPoolExecutor(1) as pool:
+    with server.client(timeout=60, retries=0) as client, ThreadPoolExecutor(1) as pool:
         for count in (2, 1):
             scale = f"models/twice/2.0?min_worker={count}&synchronous=true"
             scaling = pool.submit(manage, server, scale)
@@ -103,134 +223,14 @@ def test_calls_follow_added_and_removed_workers(server):
             assert eventually(lambda count=count: len(pids()) == count)
 
 
-@pytest.mark.parametrize("shared_memory", [None, False])
-def test_stopping_waits_for_direct_calls(probe_archive, shared_memory):
-    with (
-        tensorferry.serve(probe_archive, direct_ports=DIRECT_PORTS) as server,
-        server.client(retries=0, shared_memory=shared_memory) as client,
-        ThreadPoolExecutor(3) as pool,
-    ):
-        assert eventually(lambda: all(r["direct"] for r in pool.map(route, [client] * 3)))
-        request = ("yield", [("sleep", 1.5), ("route", None)])
-        calls = [pool.submit(client.predict, "probe", request) for _ in range(3)]
-        time.sleep(0.3)
-        server.stop()
-        assert any([call.result()[1]["direct"] for call in calls])  # noqa: C419
-
-
-def test_a_fork_just_after_direct_calls_works_on_both_sides(server):
-    script = """
-import os, signal, sys, time, tensorferry
-client = tensorferry.Client(sys.argv[1], direct=True, retries=0)
-def calls(seconds):
-    end, direct = time.monotonic() + seconds, False
-    while time.monotonic() < end:
-        pid, about = client.predict("probe", ("yield", [os.getpid(), ("route", None)]))
-        assert pid == os.getpid()
-        direct |= about["direct"]
-    return direct
-for _ in range(4):
-    while not client.predict("probe", ("route",))["direct"]: pass
-    time.sleep(0.55)
-    client.predict("probe", ("route",))  # which starts a renewal
-    if not (child := os.fork()):
-        signal.alarm(20)
-        os._exit(not calls(1.2))
-    print(calls(1.2), os.waitpid(child, 0)[1])
-"""
-    said = subprocess.check_output([sys.executable, "-c", script, server.address], timeout=120)
-    assert said.split() == [b"True", b"0"] * 4
-
-
-def test_closing_ends_a_direct_call_in_flight(client):
-    go_direct(client)
-    with ThreadPoolExecutor(1) as pool:
-        call = pool.submit(client.predict, "probe", ("sleep", 0.45))
-        time.sleep(0.1)
-        client.close()
-    assert "closed" in str(call.exception())
-    with pytest.raises(tensorferry.Unavailable, match="closed"):
-        route(client)
-
-
-def test_a_caller_that_left_while_the_frontend_had_the_worker_is_skipped(server, client, tmp_path):
-    with server.client(direct=False) as other, ThreadPoolExecutor(1) as pool:
-        route(other), go_direct(client)
-        busy = pool.submit(other.predict, "probe", ("sleep", 0.45))
-        time.sleep(0.1)
-        with pytest.raises(tensorferry.Timeout):
-            client.predict("probe", ("mark", (str(tmp_path / "marks"), 0, 1)), timeout=0.1)
-        busy.result()
-    go_direct(client)
-    assert not (tmp_path / "marks").exists()
-
-
-def test_a_worker_that_is_out_of_descriptors_still_answers(server):
-    lease = live_lease(server)
-    with server.client(direct=False) as client:
-        worker = psutil.Process(route(client)["pid"])
+def test_a_worker_that_is_out_of_descriptors_still_answers(server, client):
+    worker = psutil.Process(route(client, "short")["pid"])
     limits = worker.rlimit(psutil.RLIMIT_NOFILE)
-    worker.rlimit(psutil.RLIMIT_NOFILE, (worker.num_fds() + 2, limits[1]))
-    crowd = [Raw(lease) for _ in range(40)]
+    worker.rlimit(psutil.RLIMIT_NOFILE, (3, limits[1]))
     try:
-        with server.client(retries=0) as client:
-            assert [client.predict("probe", ("echo", n)) for n in range(5)] == list(range(5))
+        assert client.predict("short", ("echo", 7)) == 7
+        for _ in range(2):  # the second time, the client expects a large reply
+            assert len(client.predict("short", ("zeros", 3 * MIB))) == 3 * MIB
     finally:
         worker.rlimit(psutil.RLIMIT_NOFILE, limits)
-        for raw in crowd:
-            raw.socket.close()
-    with server.client() as client:
-        go_direct(client)
-
-
-def test_a_renewal_that_waits_on_the_worker_does_not_spoil_a_fork(server):
-    script = """
-import contextlib, os, sys, tensorferry
-client = tensorferry.Client(sys.argv[1])
-while not client.predict("probe", ("route",))["direct"]: pass
-with contextlib.suppress(tensorferry.Timeout): client.predict("probe", ("sleep", 3), timeout=0.8)
-if not (child := os.fork()): os._exit(client.predict("probe", ("echo", 7)))
-print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
-"""
-    assert (
-        subprocess.check_output([sys.executable, "-c", script, server.address], timeout=60)
-        == b"7\n"
-    )
-
-
-def test_leaving_map_drops_its_waiting_calls_and_spares_the_rest(client, tmp_path):
-    marks = tmp_path / "marks"
-
-    def requests():
-        yield "echo", 0
-        yield from [("mark", (str(marks), 0.2, 1))] * 7
-
-    assert eventually(lambda: all(r["direct"] for r in client.map("probe", [("route",)] * 16)))
-    with ThreadPoolExecutor(1) as pool:
-        results = client.map("probe", requests())
-        assert next(results) == 0
-        other = pool.submit(client.predict, "probe", ("echo", 7))
-        results.close()
-        assert other.result() == 7
-    time.sleep(1.5)
-    assert not marks.exists() or len(marks.read_text()) < 7
-
-
-@pytest.mark.parametrize("shared_memory", [None, False])
-def test_cancelling_one_call_in_seven_fails_no_other(server, shared_memory):
-    async def keep_calling(client, first):
-        for number in range(first, first + 70):
-            x = torch.full((2**20,), number % 256, dtype=torch.uint8)
-            call = asyncio.create_task(client.predict("probe", ("echo", x)))
-            if number % 7:
-                assert torch.equal(await call, x)
-            else:
-                await asyncio.sleep(number % 5 / 1000)
-                call.cancel()
-
-    async def main():
-        options = {"direct": True, "retries": 0, "shared_memory": shared_memory}
-        async with tensorferry.AsyncClient(server.address, **options) as client:
-            await asyncio.gather(*(keep_calling(client, task * 100) for task in range(8)))
-
-    asyncio.run(main())
+    assert ready_workers(server, "short") == {worker.pid}

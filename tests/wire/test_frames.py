@@ -6,50 +6,87 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tensorferry import DecodeError
-from tensorferry.protocol import frames, leases
+from tensorferry.protocol import frames
 from tensorferry.wire.buffers import Buffers
 
 
-def feed(reader, data, steps):
-    whole = None
+def frame(body, meta=b"", seconds=0.0):
+    return frames.head(frames.CALL, len(body), meta, seconds) + body
+
+
+def read_all(data, steps, allocate=lambda head: Buffers().take(head.size), *, short_cut=False):
+    """Each frame's kind, meta, body and seconds. `steps` are the sizes of the first reads."""
+    reader, found = frames.FrameReader(allocate), []
     while data:
-        assert whole is None
         count = min(steps.pop() if steps else len(data), len(reader.space), len(data))
         reader.space[:count], data = data[:count], data[count:]
-        whole = reader.advance(count)
-    return whole
+        if short_cut and (whole := reader.take_whole(count)):
+            found.append(whole)
+            continue
+        while whole := reader.advance(count):
+            head, body = whole
+            assert body is None or len(body) == head.size
+            found.append(
+                (head.kind, head.meta, None if body is None else bytes(body), head.seconds)
+            )
+            count = 0
+    assert not reader.buffered
+    return found
 
 
-@given(st.lists(st.tuples(st.integers(0, 40_000), st.booleans())), st.lists(st.integers(1, 200)))
+def body_of(size):
+    return (bytes(range(251)) * (size // 251 + 1))[:size]
+
+
+SIZES = st.integers(0, 300) | st.integers(16_300, 16_400) | st.integers(0, 40_000)
+METAS = st.sampled_from([b"", b"{}", b" " * frames.MAX_META_BYTES])
+STEPS = st.lists(st.integers(1, 200))
+
+
+def test_the_head_is_as_the_docs_say():
+    head = frames.head(frames.SHARED, 5, b"{}", 1.0)
+    assert head.hex(" ") == "54 46 64 32 04 00 02 00 05" + " 00" * 13 + " f0 3f 7b 7d"
+
+
+@given(st.lists(st.tuples(METAS, SIZES, st.booleans()), max_size=6), STEPS)
 def test_frames_come_whole_however_their_bytes_arrive(plans, steps):
-    reader = frames.FrameReader(lambda head: Buffers().take(head.size) if head.seconds else None)
-    for size, is_kept in plans:
-        message = bytes(range(256)) * (size // 256) + bytes(size % 256)
-        data = b"".join(frames.frame(frames.CALL, [memoryview(message)], is_kept, b"t" * 32, 0.5))
-        head, got = feed(reader, data, steps)
-        assert (head, got) == (
-            (frames.CALL, size, is_kept, b"t" * 32, 0.5),
-            message if is_kept else None,
-        )
-        assert not reader.is_mid_frame
+    def allocate(head):
+        return Buffers().take(head.size) if head.seconds else None
+
+    data = b"".join(frame(body_of(size), meta, is_kept) for meta, size, is_kept in plans)
+    assert read_all(data, steps, allocate) == [
+        (frames.CALL, meta, body_of(size) if is_kept else None, is_kept)
+        for meta, size, is_kept in plans
+    ]
 
 
-def test_other_bytes_are_refused_before_anything_is_allocated():
+@given(st.lists(st.tuples(METAS, SIZES, st.integers(0, 40)), max_size=6))
+def test_the_short_cut_agrees(plans):
+    """Each frame comes alone, and some in two pieces."""
+    sent = [frame(body_of(size), meta, 0.5) for meta, size, _ in plans]
+    steps = []
+    for each, (_, _, first) in zip(sent, plans):
+        steps += [first, len(each) - first] if 0 < first < 24 else [len(each)]
+    expected = [(frames.CALL, meta, body_of(size), 0.5) for meta, size, _ in plans]
+    assert read_all(b"".join(sent), steps[::-1], short_cut=True) == expected
+
+
+@pytest.mark.parametrize("first", [3, 24, 30])
+def test_a_frames_rest_is_not_taken_for_a_frame(first):
+    """Not even if it is one, or is as long as the frame that was read before."""
+    inner = frame(b"inner")
+    outer = frame(bytes(max(first - 24, 0)) + inner)
+    steps = [len(outer) - first, first, len(outer) - first]
+    earlier = frame(bytes(len(outer) - first - 24))
+    found = read_all(earlier + outer, steps, short_cut=True)
+    assert [body for _, _, body, _ in found] == [earlier[24:], outer[24:]]
+
+
+@pytest.mark.parametrize("short_cut", [False, True])
+@pytest.mark.parametrize("data", [bytes(24), frame(b"", bytes(frames.MAX_META_BYTES + 1))], ids=len)
+def test_other_bytes_are_refused_before_anything_is_allocated(data, short_cut):
     with pytest.raises(DecodeError, match="expected a frame"):
-        feed(frames.FrameReader(pytest.fail), bytes(64), [])
-
-
-def test_a_reply_is_whole_though_a_farewell_follows_it():
-    reader = frames.FrameReader(lambda head: Buffers().take(head.size))
-    data = b"".join(frames.frame(frames.REPLY, [b"answer"]) + frames.frame(frames.DECLINED))
-    assert (feed(reader, data, [])[1], reader.has_surplus) == (b"answer", True)
-
-
-@pytest.mark.parametrize("worker", [("../../run/docker", None), ("a" * 32, 0), ("a" * 32, "80")])
-def test_a_lease_can_name_only_a_workers_socket(worker):
-    trailer = leases.write_offer(leases.Lease(bytes(32), 1, (worker,), False, 9), "t" * 16)
-    with pytest.raises(DecodeError, match="malformed lease"):
-        leases.split_offer(memoryview(trailer), "t" * 16)
+        read_all(data, [], pytest.fail, short_cut=short_cut)
 
 
 def test_a_buffer_is_used_again_only_after_its_last_view():
