@@ -84,7 +84,7 @@ lint: .venv/installed-dev
 # Ray starts only where it has no way out, so the model is fetched beforehand.
 OFFLINE_PYTEST = scripts/offline.sh $(BRIEF_PROCESSES) pytest
 
-test-ray: java .venv/installed-dev build/embed.mar
+test-ray: .venv/installed-dev build/embed.mar
 	$(OFFLINE_PYTEST) -m ray --ignore tests/ray/test_cluster.py tests/served tests/hosts tests/cpp tests/ray
 
 test-cluster: .venv/installed-dev
@@ -110,7 +110,7 @@ bench: java .venv/installed-dev
 	python -m benchmarks.models
 
 bench-peers: java .venv/installed-dev build/peers/installed
-	python -m benchmarks.peers
+	python -m benchmarks.peers $(SECTIONS)
 
 soak: .venv/installed-dev
 	python -m benchmarks.soak
@@ -121,6 +121,7 @@ fuzz: .venv/installed-dev
 	python -m scripts.fuzz limits
 	python -m scripts.fuzz decode -max_total_time=$(FUZZ_SECONDS)
 	python -m scripts.fuzz frames -max_total_time=$(FUZZ_SECONDS)
+	python -m scripts.fuzz requests -max_total_time=$(FUZZ_SECONDS)
 	python -m scripts.fuzz files -max_total_time=$(FUZZ_SECONDS)
 	TENSORFERRY_CPP_MUTATIONS=200000 pytest tests/cpp -k mutations
 

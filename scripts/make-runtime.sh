@@ -10,5 +10,5 @@ micromamba create --yes --quiet --prefix "$PWD/$1" --override-channels --channel
 # pip is never asked for torch, as it could fetch a build with gigabytes of CUDA.
 mapfile -t needed < <(sed -n '/^dependencies/,/^]/s/^ *"\([^"]*\)".*/\1/p' pyproject.toml | grep -v '^torch[>=]')
 install=("$1/bin/python" -m pip install --quiet --no-compile --root-user-action ignore)
-"${install[@]}" --only-binary :all: "${needed[@]}" pytest-xdist hypothesis grpcio-tools onnxruntime 'transformers<5'
+"${install[@]}" --only-binary :all: "${needed[@]}" pytest-xdist hypothesis grpcio-tools trustme onnxruntime 'transformers<5'
 "${install[@]}" --no-deps --editable .
