@@ -24,16 +24,58 @@ if spec := importlib.machinery.PathFinder.find_spec("sitecustomize", others):
     spec.loader.exec_module(importlib.util.module_from_spec(spec))
 os.environ["THEIRS"] = str(os.getpid())
 """
+# Makes torch count three GPUs in a native server's workers, and nowhere else.
+THREE_GPUS_HOOK = """
+import os
+
+def pretend():
+    import torch
+    torch.cuda.is_available = lambda: True
+    torch.cuda.device_count = lambda: 3
+
+os.register_at_fork(after_in_child=pretend)
+"""
+TELLS_ITS_GPU = """
+import os
+
+def handle(data, context):
+    if data is None:
+        gpu_id = context.system_properties["gpu_id"]
+        name = f"{context.model_name} {gpu_id} {os.environ['CUDA_VISIBLE_DEVICES']} {os.getpid()}"
+        open(os.path.join(os.environ["TOLD"], name), "x").close()
+    return data
+"""
 
 
-def test_gpus_that_are_named_reach_the_worker_and_an_unused_one_is_told(
+def test_native_workers_take_the_gpus_in_turn(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(THREE_GPUS_HOOK)
+    (tmp_path / "tells.py").write_text(TELLS_ITS_GPU)
+    (told := tmp_path / "told").mkdir()
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", NAMES)
+    monkeypatch.setenv("TOLD", str(told))
+    configs = {
+        "spread": "minWorkers: 3",
+        "pinned": "minWorkers: 2\ndeviceType: gpu\ndeviceIds: [2]",
+        "without": "deviceType: cpu",
+    }
+    for name, config in configs.items():
+        (tmp_path / "config.yaml").write_text(config)
+        archive(tmp_path, name, tmp_path / "tells.py", config_file=tmp_path / "config.yaml")
+    tensorferry.serve(tmp_path, engine="native").stop()
+    found = sorted(path.name.rpartition(" ")[0] for path in told.iterdir())
+    expected = ["pinned 2", "pinned 2", "spread 0", "spread 1", "spread 2", "without None"]
+    assert found == [f"{place} {NAMES}" for place in expected]
+
+
+def test_gpus_that_are_named_reach_torchserves_worker_and_an_unused_one_is_told(
     tmp_path, monkeypatch, capfd
 ):
     (tmp_path / "sitecustomize.py").write_text(CHAINING_HOOK)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", NAMES)
     placed = archive(tmp_path, "placed", TEST_HANDLERS / "placed.py")
-    with tensorferry.serve(placed) as server, server.client() as client:
+    with tensorferry.serve(placed, engine="torchserve") as server, server.client() as client:
         found = client.predict("placed", None)
     assert found.pop("python_path").startswith(str(tmp_path))  # our hook is no longer on it
     assert found == {"gpu_id": 1, "visible": NAMES, "ran_their_sitecustomize": True}
