@@ -4,6 +4,7 @@ import contextlib
 import functools
 import time
 from concurrent.futures import ThreadPoolExecutor
+from http.client import IncompleteRead
 
 import grpc
 import pytest
@@ -21,6 +22,7 @@ from tests.native.helpers import (
     call_frame,
     frame,
     message,
+    plain_call,
     posted,
     ready_workers,
     route,
@@ -266,3 +268,19 @@ def test_a_slow_reader_gets_its_reply_as_it_was(server, client):
         assert client.predict("probe", ("overwritten", (2, 30 * MIB))).min() == 2
         got = raw.frame()
         assert (got.kind, got.value == b"\1" * (30 * MIB)) == (REPLY, True)
+
+
+def test_a_stalled_grpc_or_http_reader_loses_its_stream_too(server, tmp_path):
+    marks, count = tmp_path / "marks", 3 * PARTS_THAT_WAIT
+    with server.client(direct=False, retries=0) as by_grpc, server.client() as other:
+        values = by_grpc.stream("probe", parts(marks, count))
+        next(values)
+        await_pause(marks)
+        assert route(other)
+        with pytest.raises(tensorferry.TooLarge, match="other calls are waiting"):
+            sum(map(len, values))
+    with posted(server, "plain", b"stream %d %d" % (count, PART)) as connection:
+        response = connection.getresponse()
+        assert plain_call(server, "plain")["pid"]
+        with pytest.raises(IncompleteRead):
+            sum(map(len, iter(lambda: response.read(PART), b"")))
