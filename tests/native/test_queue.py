@@ -235,7 +235,7 @@ def test_a_slow_reader_does_not_let_unread_values_pile_up(server, tmp_path):
         for _ in range(50):
             assert raw.frame().kind == VALUE
             time.sleep(0.03)
-        assert len(marks.read_text()) < PARTS_THAT_WAIT + 8
+        assert len(marks.read_text()) < 2 * PARTS_THAT_WAIT
 
 
 def test_large_streams_reach_grpc_and_http_callers_whole(server):

@@ -5,8 +5,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import torch
-
 import tensorferry
 from benchmarks.certificates import tls_settings
 
@@ -14,6 +12,8 @@ HOST = "10.9.0.1"
 
 
 def call(key_file, *authority):
+    import torch  # here, as the serving side has no need of it
+
     trust = {"credentials": authority[0]} if authority else {}
     how = {"options": {"grpc.enable_http_proxy": 0}, "retries": 0, "timeout": 60, **trust}
     tensors, found = [torch.rand(size) for size in (4, 90_000, 2**22)] * 2, []
