@@ -194,7 +194,12 @@ def test_a_client_takes_its_key_from_the_environment(following, secret, monkeypa
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [(None, "No such file"), ("", "neither one key"), ("top\nsecret\n", "neither one key")],
+    [
+        (None, "No such file"),
+        ("", "neither one key"),
+        ("top\nsecret\n", "neither one key"),
+        pytest.param('{"inference":' + "[" * 4000, "neither one key", id="deep"),
+    ],
 )
 def test_a_bad_key_file_is_refused_at_the_start(probe, tmp_path, content, cause):
     if content is not None:

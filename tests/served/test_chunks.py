@@ -49,6 +49,15 @@ def test_an_unexpected_large_reply_does_not_run_the_model_again(caller):
 
 
 @each_protocol
+def test_a_large_request_with_an_unexpected_large_reply_runs_once(caller, tmp_path):
+    marks, padding = tmp_path / "marks", bytes(MIB)
+    for size in (1, 1, 3 * MIB, 9 * MIB):
+        request = ("yield", [("keep", padding), ("mark", (str(marks), 0, size)), ("keep", None)])
+        assert len(caller.predict("probe", request)[1]) == size
+    assert marks.read_text() == "xxxx"
+
+
+@each_protocol
 def test_any_large_value_arrives_whole_aligned_and_writable(caller):
     many = [noise(dtype, 300, 301).T for dtype in ALL_DTYPES]
     few = {"text": "é" * MIB, "empty": torch.ones(0), "odd": noise(torch.uint8, 2 * MIB + 1)}
@@ -138,7 +147,13 @@ def test_the_client_limits_what_it_allocates(server, same_worker, shared_memory,
 
 
 @pytest.mark.parametrize("shared_memory", [False, True])
-@each_protocol
+@pytest.mark.parametrize(
+    "direct",
+    [
+        pytest.param(True, id="direct", marks=pytest.mark.engines("native")),
+        pytest.param(False, id="grpc", marks=pytest.mark.engines("torchserve")),
+    ],
+)
 def test_a_large_reply_costs_the_client_little_more_than_its_size(server, shared_memory, direct):
     script = f"""
 import pathlib, re, tensorferry

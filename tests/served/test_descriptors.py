@@ -11,16 +11,20 @@ pytestmark = [pytest.mark.engines("native"), each_protocol]
 LARGE = ("fill", (0, 7, 2**21))
 
 
+def lent(client):
+    """A result in shared memory. The first call shows how much room that takes."""
+    client.predict("probe", LARGE)
+    return client.predict("probe", LARGE)
+
+
 def test_a_kept_result_holds_no_descriptor_once_its_client_has_gone(server, direct):
     gc.collect()
     before, kept = holdings(os.getpid()), []
     for _ in range(5):
         with server.client(shared_memory=True, direct=direct) as client:
-            kept.append(client.predict("probe", LARGE))
+            kept.append(lent(client))
     assert holdings(os.getpid()) == (before[0], before[1] + 5)
-    kept.append(
-        server.client(shared_memory=True, direct=direct).predict("probe", LARGE)
-    )  # never closed
+    kept.append(lent(server.client(shared_memory=True, direct=direct)))  # never closed
     assert eventually(lambda: gc.collect() >= 0 and holdings(os.getpid())[0] == before[0])
     assert all(bool((result == 7).all()) for result in kept)
     kept.clear()
@@ -30,7 +34,7 @@ def test_a_kept_result_holds_no_descriptor_once_its_client_has_gone(server, dire
 def test_a_closed_clients_result_is_not_shared_with_a_child(server, direct):
     code = f"""
 with Client(shared_memory=True) as closed:
-    result = closed.predict("probe", {LARGE})
+    result = [closed.predict("probe", {LARGE}) for _ in range(2)].pop()
 if not (child := os.fork()):
     result[:] = 0
     os._exit(0)

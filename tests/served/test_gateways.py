@@ -159,7 +159,7 @@ def middlebox(server):
 def test_a_dropped_connection_costs_one_call(middlebox, token, way, direct):
     def echo(timeout):
         answer = getattr(client, way)("probe", ("echo", 1), timeout=timeout)
-        return answer if way == "predict" else next(answer)
+        return answer if way == "predict" else list(answer).pop()
 
     with tensorferry.Client(middlebox.address, token=token, direct=direct, retries=0) as client:
         for _ in range(2):

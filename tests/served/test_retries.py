@@ -5,7 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import tensorferry
+from tensorferry.client.call import Call
 from tensorferry.client.grpc import transport as link
+from tensorferry.client.runtimes import run_now
 from tests.served.helpers import each_protocol, spied, worker_pid
 
 pytestmark = pytest.mark.engines("native", "torchserve")
@@ -50,12 +52,11 @@ def test_a_stream_is_tried_again_only_before_its_first_value(patient, tmp_path):
     [("probe", ("raise", "x")), ("probe", ("refuse", "x")), ("posy", 1), ("existing", 1)],
 )
 @each_protocol
-def test_what_would_fail_again_is_tried_once(patient, model, value, direct, monkeypatch):
-    tries, try_once = [], patient._try
-    monkeypatch.setattr(patient, "_try", lambda *how: tries.append(how) or try_once(*how))
+def test_what_would_fail_again_is_tried_once(patient, model, value, direct):
+    call = Call(model, None, 30)
     with pytest.raises(tensorferry.Error):
-        patient.predict(model, value)
-    assert (len(tries), len(patient.rpcs)) == (1, int(not direct))
+        run_now(patient._predict(call, value, None, None))
+    assert (call.tried_at, len(patient.rpcs)) == (None, int(not direct))
 
 
 @each_protocol

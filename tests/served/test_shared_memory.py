@@ -24,6 +24,7 @@ MIB = 2**20
 @pytest.fixture
 def shared(server, direct):
     with server.client(direct=direct, shared_memory=True, retries=0) as connected:
+        filled(connected, 0)  # the first call shows how much room such a reply takes
         yield connected
 
 
@@ -39,7 +40,7 @@ def filled(client, number, seconds=0, **options):
 
 def test_plain_predict_sends_only_references(by_grpc):
     large = noise(torch.float32, 2 * MIB)
-    for _ in range(2):
+    for _ in range(3):
         assert_same(by_grpc.predict("probe", ("echo", large)), large)
     name, sent, received = by_grpc.rpcs[-1]
     assert name == "Predictions"
@@ -151,7 +152,7 @@ x = torch.rand(2**20)
 def test_a_killed_caller_leaves_nothing_in_the_worker(server, wire, direct):
     worker = worker_pid(wire)
     assert eventually(lambda: not gc.collect() and holdings(worker) == (0, 0))
-    code = "c = connect(shared_memory=True); y = c.predict('probe', ('echo', x))"
+    code = "c = connect(shared_memory=True); y = [c.predict('probe', ('echo', x)) for _ in 'ab']"
     with caller_process(server, direct, f"{code}; print(flush=True); time.sleep(60)") as caller:
         caller.stdout.readline()
         mapped = holdings(worker)

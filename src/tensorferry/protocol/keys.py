@@ -21,7 +21,7 @@ def key_in(content: bytes) -> str:
     try:
         text = content.decode(json.detect_encoding(content)).strip()
         return checked_key(json.loads(text)["inference"]["key"] if text[:1] == "{" else text)
-    except (ValueError, LookupError, TypeError, Unauthorized):
+    except (ValueError, LookupError, TypeError, RecursionError, Unauthorized):
         raise Unauthorized(
             "is neither one key of printable ASCII without spaces, nor a key_file.json with an "
             '"inference" key'
