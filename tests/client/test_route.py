@@ -72,6 +72,12 @@ def test_an_answer_to_the_reference_is_never_the_result(outcome):
     assert steps(route, MIB, outcome, Reply(100, 1)) == [BY_REFERENCE, OFFERING]
 
 
+def test_a_reply_that_outgrows_its_segment_is_not_asked_for_again():
+    route = Route(shared_memory=None)
+    steps(route, MIB, Reply(100, 1, SHARED))
+    assert steps(route, MIB, Reply(9 * MIB, 1)) == [BY_REFERENCE]
+
+
 def test_memory_that_is_refused_is_offered_again_only_after_a_minute():
     route = Route(shared_memory=None)
     steps(route, MIB, Reply(100, 1, SHARED))

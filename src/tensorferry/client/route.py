@@ -128,7 +128,7 @@ class Route:
 
     def replied(self, trip: Trip, step: Step, reply: Reply, now: float) -> bool:
         """Returns whether the reply is the trip's answer."""
-        if step.way is Way.SHARED_BOTH and reply.kind is None:
+        if step.way is Way.SHARED_BOTH and reply.kind is None and reply.size <= step.room:
             self.forget()  # the handler was replaced, and took the reference for the request
             return False
         if reply.kind is not None or step.way is Way.CHUNKS:
