@@ -8,6 +8,7 @@ import importlib
 import mmap
 import os
 import re
+import shutil
 import socket
 import threading
 import time
@@ -179,7 +180,8 @@ class Worker:
         return True
 
     def _facts(self, gpu_id: int | None) -> dict[str, Any]:
-        facts = {"shares": self._shares, "device": "cpu" if gpu_id is None else f"cuda:{gpu_id}"}
+        has_gpu = gpu_id is not None and torch.cuda.is_available()
+        facts = {"shares": self._shares, "device": f"cuda:{gpu_id}" if has_gpu else "cpu"}
         if not self._service.host.is_used:
             return {**facts, "shares_passes": None, "notes": []}
         runner = self._service.host.runner
@@ -280,8 +282,13 @@ def _write(body: Body, memory: memoryview) -> None:
 
 def _gpu_id(turn: int, most: int | None, chosen: list[int]) -> int | None:
     """Workers take the GPUs in turn. `chosen` are the archive's `deviceIds`."""
-    if most == 0 or not torch.cuda.is_available():
+    if most == 0:
         return None
+    if not torch.cuda.is_available():
+        # As on TorchServe, the worker still gets a GPU that is there, and warns that it is unused.
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        is_there = shutil.which("nvidia-smi") if visible is None else visible not in ("", "-1")
+        return 0 if is_there else None
     existing = range(torch.cuda.device_count())[:most]
     if missing := [number for number in chosen if number not in existing]:
         raise Error(f"its deviceIds name GPU {missing[0]}, but there are only {len(existing)}")
