@@ -149,7 +149,8 @@ def health(*arguments):
 def samples(server, name):
     """Prometheus's samples whose name matches this pattern."""
     text = http(f"{server.metrics_address}/metrics", "")[2].decode()
-    families = text_string_to_metric_families(text)
+    # Without their types, as the parser would add _total to the names of TorchServe's counters.
+    families = text_string_to_metric_families(re.sub("(?m)^#.*", "", text))
     return [each for family in families for each in family.samples if re.fullmatch(name, each.name)]
 
 

@@ -200,6 +200,13 @@ class _Connection(HttpToolsProtocol):
 
     ends_at = 0.0
     _head_bytes = 0  # since the last progress in a request
+    _unanswered: tuple[Any, ...] = ()  # uvicorn's cycle for each request
+
+    def connection_lost(self, error: Exception | None) -> None:
+        for cycle in self._unanswered:  # uvicorn tells only the newest
+            cycle.disconnected = not cycle.response_complete
+            cycle.message_event.set()
+        super().connection_lost(error)
 
     def data_received(self, data: bytes) -> None:
         self._head_bytes += len(data)
@@ -219,6 +226,8 @@ class _Connection(HttpToolsProtocol):
             self.transport.abort()
             raise httptools.HttpParserError  # which stops the parser
         super().on_headers_complete()
+        earlier = (cycle for cycle in self._unanswered if not cycle.response_complete)
+        self._unanswered = (*earlier, self.cycle)
         if time.monotonic() > self.ends_at:
             self.cycle.keep_alive = False
 
