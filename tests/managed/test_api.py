@@ -13,12 +13,14 @@ import zipfile
 from pathlib import Path
 
 import grpc
+import psutil
 import pytest
 import ts
 
 import tensorferry
 from benchmarks.archiver import archive
 from tensorferry import Error
+from tensorferry.server import machine
 from tests.managed.helpers import facts, manage, versions
 from tests.served.helpers import LOSES_OUTPUT, eventually, http, key_of
 
@@ -55,7 +57,11 @@ def server(engine, store):
     # With no default number of workers, registering starts none.
     settings = {"model_store": store, "default_workers_per_model": None}
     settings["load_models"] = "first=tokenizer-1.0.mar"
-    with tensorferry.serve(engine=engine, settings=settings, workers=1) as running:
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(machine, "usable_cores", lambda: 3)
+        patch.delenv("OMP_NUM_THREADS", raising=False)
+        running = tensorferry.serve(engine=engine, settings=settings, workers=1)
+    with running:
         assert running.engine == engine
         yield running
 
@@ -154,6 +160,11 @@ def test_describe(api):
     assert worker["status"] == "READY"
     [model] = api("DescribeModel", model_name="first", model_version="1.0", customized=True)
     assert model["customizedMetadata"] == {"author": "me"}
+
+
+def test_a_lone_worker_gets_every_core(server):
+    [worker] = manage(server, "GET", "/models/first")[1][0]["workers"]
+    assert psutil.Process(worker["pid"]).environ()["OMP_NUM_THREADS"] == "3"
 
 
 def test_the_list_comes_in_pages(api):

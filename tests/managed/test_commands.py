@@ -207,6 +207,18 @@ def test_reload_follows_good_archives_and_outlives_bad_ones(tmp_path):
     assert [text for text, _ in itertools.groupby(answers)][:2] == ["first", "second"]
 
 
+def test_reload_is_refused_where_it_cannot_work(archives):
+    store = archives["1.0"].parent
+    for words, cause in [
+        ([store, "--engine", "torchserve"], "--reload needs the native engine"),
+        ([store, "--set", "vmargs=-Xmx1g"], "the setting vmargs is for TorchServe"),
+        ([store, "--set", "disable_token_authorization=true"], "its keys are off"),
+        (["--set", f"model_store={store}"], "--reload needs the archives"),
+    ]:
+        result = CliRunner().invoke(main, ["serve", "--reload", *map(str, words)])
+        assert (result.exit_code, cause in result.output) == (1, True), result.output
+
+
 OWNER = """
 import os, sys, time, tensorferry
 server = tensorferry.serve(sys.argv[1])

@@ -92,6 +92,12 @@ def test_a_bad_value_is_named(archives, settings, said):
         tensorferry.serve(archives["1.0"], settings=settings)
 
 
+def test_a_files_name_is_not_taken_for_a_key(archives, tmp_path):
+    (tmp_path / "key").write_text("0123456789abcdef")
+    with pytest.raises(Error, match=r"key is a file's name.*key=Path"):
+        tensorferry.serve(archives["1.0"], key=str(tmp_path / "key"))
+
+
 def test_load_models_chooses_from_the_model_store(archives, tmp_path, capsys):
     def chosen(wanted, store=archives["1.0"].parent):
         found = find_archives([], {"model_store": store, "load_models": wanted})
@@ -204,15 +210,14 @@ def test_the_settings_for_handlers_and_for_http(configured):
 
 
 def test_the_settings_for_an_envelope_and_for_the_keys_lifetime(tmp_path):
-    (tmp_path / "doubler.py").write_text(
-        "def handle(data, _): return data and [2 * n for n in data]"
-    )
+    source = "def handle(data, context): return data and [2 * n for n in data]"
+    (tmp_path / "doubler.py").write_text(source)
     settings = {"service_envelope": "kserve", "token_expiration_min": 600}
     path = archive(tmp_path, "doubler", tmp_path / "doubler.py")
     with tensorferry.serve(path, engine="native", settings=settings) as server:
         url, body = f"{server.http_address}/v1/models/doubler:predict", b'{"instances": [1, 2]}'
         reply = http(url, key_of(server), body, "application/json")[2]
-        assert json.loads(reply) == {"predictions": [2, 4]}, (time.sleep(0.3), server.log())
+        assert json.loads(reply) == {"predictions": [2, 4]}
         expiry = json.loads(server.key_file.read_text())["inference"]["expiration time"]
     ends = datetime.datetime.fromisoformat(expiry[:19] + "+00:00").timestamp()
     assert 590 * 60 < ends - time.time() <= 600 * 60

@@ -69,7 +69,7 @@ def test_an_archive_runs_where_tensorferry_is_not_installed(pack, net, tmp_path,
     for absent in ("tensorferry", "grpc", "click"):
         assert subprocess.run([python, "-c", f"import {absent}"], capture_output=True).returncode
     monkeypatch.setattr(sys, "executable", python)
-    with tensorferry.serve(archive) as server:
+    with tensorferry.serve(archive, engine="torchserve") as server:
         y, *rest = server.client().predict("m", X + 1)
     torch.testing.assert_close(y, net(X + 1))
     assert rest == ["shallow", "deep", "a note", str(tmp_path / "venv")]

@@ -64,10 +64,15 @@ class Options:
         if isinstance(self.key, os.PathLike):
             return Path(self.key).expanduser().absolute()
         key = os.environ.get(keys.VARIABLE) or None if self.key is None else self.key
+        where = keys.VARIABLE if self.key is None else "key"
+        if key and os.path.isfile(key):  # noqa: PTH113  # Path raises for a long key
+            raise Error(
+                f"{where} is a file's name, which would be easy to guess as a key. To use the key "
+                "in that file, give key=Path(...) or --key-file"
+            )
         try:
             return None if key is None else keys.checked_key(key)
         except Unauthorized:
-            where = keys.VARIABLE if self.key is None else "key"
             raise Error(f"expected {where} to be printable ASCII without spaces") from None
 
 
