@@ -30,8 +30,9 @@ def _why_no_gpu(runner: Runner) -> str | None:
         return None
     if torch.cuda.is_available():
         return (
-            "torch finds a GPU, but the server gave this worker none. See its number_of_gpu. "
-            "TorchServe finds GPUs only if nvidia-smi is on its PATH, or CUDA_VISIBLE_DEVICES names them"
+            "torch finds a GPU, but the server gave this worker none. Check its number_of_gpu. "
+            "TorchServe finds GPUs only if nvidia-smi is on its PATH, or CUDA_VISIBLE_DEVICES "
+            "names them"
         )
     if gpu_id is None and wanted != "gpu":
         return None
