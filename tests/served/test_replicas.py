@@ -210,7 +210,7 @@ def test_looking_for_the_direct_protocol_costs_another_engine_little(server):
     before = server.log().count("\n")
     with server.client(retries=0) as client:
         assert len({worker_pid(client) for _ in range(5)}) == 1
-        [courier] = client._couriers._by_replica.values()
+        [courier] = client._couriers.direct.values()
         assert courier._refusal.is_certain
     with (
         server.client(direct=True) as client,

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
@@ -150,15 +151,18 @@ x = torch.rand(2**20)
 
 @each_protocol
 def test_a_killed_caller_leaves_nothing_in_the_worker(server, wire, direct):
+    def segments_of(pid):
+        lines = Path(f"/proc/{pid}/maps").read_text().splitlines()
+        return {line.split()[4] for line in lines if "memfd:tensorferry" in line}  # their inodes
+
     worker = worker_pid(wire)
-    assert eventually(lambda: not gc.collect() and holdings(worker) == (0, 0))
     code = "c = connect(shared_memory=True); y = [c.predict('probe', ('echo', x)) for _ in 'ab']"
     with caller_process(server, direct, f"{code}; print(flush=True); time.sleep(60)") as caller:
         caller.stdout.readline()
-        mapped = holdings(worker)
+        mapped = segments_of(worker) & segments_of(caller.pid)
         caller.kill()
-    assert mapped[1] >= 2
-    assert eventually(lambda: holdings(worker) == (0, 0))
+    assert len(mapped) >= 2
+    assert eventually(lambda: not mapped & segments_of(worker))
 
 
 QUIET_THEN_LOUD = """
