@@ -206,8 +206,7 @@ def test_threads_never_retry_on_the_replica_that_lacks_the_model(server, other):
 
 
 @pytest.mark.engines("torchserve", "ray")
-def test_looking_for_the_direct_protocol_costs_another_engine_little(server):
-    before = server.log().count("\n")
+def test_a_client_looks_for_the_direct_protocol_once_and_quietly(server):
     with server.client(retries=0) as client:
         assert len({worker_pid(client) for _ in range(5)}) == 1
         [courier] = client._couriers.direct.values()
@@ -217,4 +216,7 @@ def test_looking_for_the_direct_protocol_costs_another_engine_little(server):
         pytest.raises(tensorferry.Unavailable, match="is not a native server"),
     ):
         worker_pid(client)
-    print(server.log().split("\n")[before:])
+    with server.client() as client, pytest.raises(tensorferry.InferenceError):
+        client.predict("probe", ("raise", "the log has caught up"))
+    assert eventually(lambda: "the log has caught up" in server.log())
+    assert "/tensorferry/direct" not in server.log()

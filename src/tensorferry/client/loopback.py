@@ -69,6 +69,14 @@ def key_file_at(endpoint: Endpoint) -> Path | None:
     return frontend.folder / KEY_FILE if frontend else None
 
 
+def is_torchserve(endpoint: Endpoint) -> bool:
+    """Whether this user's TorchServe listens there."""
+    published = published_key(endpoint)
+    if published and not published.with_name("config.properties").exists():
+        return False  # another engine of `serve`, which spares us the search
+    return frontend_at(endpoint) is not None
+
+
 def key_links() -> Path:
     """The folder in which `serve` links its key files. Each link's name starts with the port."""
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111

@@ -14,6 +14,7 @@ from collections.abc import AsyncIterator, Mapping
 from tensorferry.client.call import Call
 from tensorferry.client.direct.connection import Connection
 from tensorferry.client.grpc import statuses
+from tensorferry.client.loopback import is_torchserve
 from tensorferry.client.replicas import Replica
 from tensorferry.client.retries import RetryNow, Silent
 from tensorferry.client.runtimes import Runtime
@@ -43,6 +44,7 @@ class Dialer:
         self._replica = replica
         self._tls = tls
         self.address = replica.grpc.address
+        self._is_native = False  # when it last answered
         self.dialing: set[Connection] = set()
 
     async def upgrade(self, call: Call, allocate: frames.Allocate, segment: str) -> Connection:
@@ -123,6 +125,10 @@ class Dialer:
             raise NotOffered("with TLS it needs credentials= to be a file or True")
         if (endpoint := self._replica.endpoint) is None:
             raise NotOffered("the address does not name one server, or leads through an HTTP proxy")
+        # Without TLS, TorchServe would log a stack trace for our request.
+        may_ask_proc = self._replica.grpc.endpoint and not self._is_native and not self._tls.is_on
+        if may_ask_proc and is_torchserve(endpoint):
+            raise self._not_native(is_certain=True)
         family = socket.AF_INET6 if ":" in endpoint.ip else socket.AF_INET
         try:
             return Connection(family, self._runtime, allocate)
@@ -143,11 +149,15 @@ class Dialer:
         pairs = (line.partition(":") for line in rest)
         answer = {name.lower(): printable(text.strip()) for name, _, text in pairs}
         status = _STATUS_LINE.match(first)
-        if not status or frames.ENGINE_HEADER not in answer:
-            raise NotOffered(
-                f"{self.address} is not a native server, or is behind a proxy that passes only "
-                "gRPC; only `tensorferry serve` has the direct protocol, and it takes TorchServe's "
-                "settings with --ts-config",
-                is_certain=bool(_HTTP2_SETTINGS.match(head)),
-            )
+        self._is_native = frames.ENGINE_HEADER in answer
+        if not status or not self._is_native:
+            raise self._not_native(is_certain=bool(_HTTP2_SETTINGS.match(head)))
         return int(status[1]), answer
+
+    def _not_native(self, *, is_certain: bool) -> NotOffered:
+        return NotOffered(
+            f"{self.address} is not a native server, or is behind a proxy that passes only gRPC; "
+            "only `tensorferry serve` has the direct protocol, and it takes TorchServe's settings "
+            "with --ts-config",
+            is_certain=is_certain,
+        )
