@@ -59,8 +59,20 @@ def test_a_worker_holds_no_socket_but_its_own(server):
         assert sum(link.startswith("socket:") for link in links) == 1
 
 
-def test_a_new_zygote_takes_more_orders_than_its_socket_holds():
+FAILS_THE_THIRD_FORK = """
+import itertools, os
+def fork(real=os.fork, numbers=itertools.count(1)):
+    if next(numbers) == 3:
+        raise BlockingIOError(11, "no room")
+    return real()
+os.fork = fork
+"""
+
+
+def test_a_zygote_outlasts_a_full_socket_and_a_failed_fork(tmp_path, monkeypatch, capfd):
     """Its socket also has a high number, as it has in a front with many connections."""
+    (tmp_path / "sitecustomize.py").write_text(FAILS_THE_THIRD_FORK)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
 
     class Child:
         def __init__(self):
@@ -92,7 +104,8 @@ def test_a_new_zygote_takes_more_orders_than_its_socket_holds():
             zygote._process.wait(60)
 
     with many_descriptors():
-        assert asyncio.run(main()) == [0] * 20
+        assert asyncio.run(main()) == [0, 0, os.EX_OSERR] + [0] * 17
+    assert "no process could be started for a worker: [Errno 11] no room" in capfd.readouterr().err
 
 
 def test_a_killed_zygote_is_replaced_and_a_killed_front_leaves_nothing(probe_archive, monkeypatch):
