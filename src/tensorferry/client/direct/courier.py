@@ -44,6 +44,7 @@ from tensorferry.wire.tensors import Arrays
 
 _TRY_AGAIN_S = 5.0
 _TRY_GRPC_SERVER_AGAIN_S = 600.0
+_HUGE_BYTES = 2**24
 _MAX_HABITS = 1024
 _REPLIES = frames.REPLY, frames.SHARED
 _SLACK_BYTES = 2**16  # so that an error or a notice fits, however small max_reply_bytes is
@@ -71,6 +72,7 @@ class DirectCourier:
     ) -> None:
         self._dialer = dialer
         self._pool = pool
+        self._buffers = buffers
         self._allocate = _allocator(buffers, limit)
         self._shared_memory = shared_memory
         self._limit = limit
@@ -122,6 +124,8 @@ class DirectCourier:
             raise call.timed_out() if kind == notices.LATE else unknown
         if reply_size != expected:
             habit.reply_size = expected_size(expected, reply_size)
+            if reply_size > max(expected, _HUGE_BYTES) and connection.no_sharing is None:
+                self._buffers.clear()  # the next such reply comes in a segment
         return value
 
     async def greet(self, call: Call) -> None:
