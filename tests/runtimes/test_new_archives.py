@@ -14,7 +14,8 @@ from tensorferry.cli import main
 from tensorferry.files.needs import release
 from tensorferry.runner.loading.versions import KEEPS_GUARDS
 from tensorferry.server import machine, settings
-from tensorferry.server.torchserve.process import TorchServeProcess, new_folder
+from tensorferry.server.torchserve.process import TorchServeProcess
+from tensorferry.server.tree import new_folder
 from tests.paths import ROOT
 from tests.served.helpers import eventually, http
 
