@@ -227,9 +227,8 @@ def test_replicas_are_upgraded_in_turn_and_no_call_fails(releases, generated, tm
                 start(index, "2", **{AGE: 500})  # so that connections also end of old age
                 assert eventually(has_both)
             load.await_answers("2", 100)
-    print("The longest waits, in seconds:", load.longest_wait)
     assert load.failures == []
-    assert max(load.longest_wait.values()) < 10
+    assert max(load.longest_wait.values()) < 10, load.longest_wait
 
 
 @contextlib.contextmanager

@@ -94,6 +94,19 @@ def test_a_request_is_sent_as_it_was_when_its_call_began(server, direct, shared_
     assert asyncio.run(main()).max() == 1
 
 
+@pytest.mark.engines("native")
+@pytest.mark.parametrize("way", ["predict", "stream"])
+def test_a_request_that_waits_for_a_greeting_is_sent_as_it_was(server, way):
+    async def main():
+        async with AsyncClient(server.address, shared_memory=True, direct=False) as client:
+            x = torch.ones(MIB, dtype=torch.uint8)
+            answer = getattr(client, way)("probe", ("echo", x))
+            asyncio.get_running_loop().call_soon(x.fill_, 2)
+            return await answer if way == "predict" else [value async for value in answer].pop()
+
+    assert asyncio.run(main()).max() == 1
+
+
 @pytest.mark.parametrize(
     ("direct", "shared_memory"),
     [

@@ -59,7 +59,10 @@ def test_our_client_gets_replies_past_the_default_limit(wire, client, same_worke
     for size in (6_800_000, 5_800_000, 100 * 2**20):
         for caller in (wire, client):
             assert caller.predict("probe", ("zeros", size)).shape == (size,)
-    with pytest.raises(tensorferry.TooLarge, match="268,435,456; set max_response_size"):
+    with pytest.raises(
+        tensorferry.TooLarge,
+        match="268,435,456; set max_response_size|max_response_size of 268,435,456",
+    ):
         wire.predict("probe", ("zeros", 2**28))
 
 
@@ -101,9 +104,10 @@ def test_a_default_client_and_health_wait_out_a_full_queue(server):
 
 def test_models_come_from_no_url_even_with_the_model_api_on(server, probe_archive):
     key = json.loads(server.key_file.read_text())["management"]["key"]
+    refusal = {"native": b"no model from a URL", "torchserve": b"does not match any allowed URL"}
     for url in (f"{server.http_address}/m.mar", probe_archive.as_uri()):
         register = f"{server._settings['management_address']}/models?url={url}"
-        assert b"does not match any allowed URL" in http(register, key, method="POST")[2]
+        assert refusal[server.engine] in http(register, key, method="POST")[2]
 
 
 def test_a_limit_from_the_environment(probe_archive, monkeypatch, engine):
