@@ -42,8 +42,8 @@ from tensorferry.wire.buffers import Buffers
 from tensorferry.wire.encoder import Message
 from tensorferry.wire.tensors import Arrays
 
-_TRY_AGAIN_S = 5.0
-_TRY_GRPC_SERVER_AGAIN_S = 600.0
+_FIRST_WAIT_S = 5.0  # until a replica that did not offer the direct protocol is asked again
+_LONGEST_WAIT_S = 600.0
 _HUGE_BYTES = 2**24
 _MAX_HABITS = 1024
 _REPLIES = frames.REPLY, frames.SHARED
@@ -81,7 +81,7 @@ class DirectCourier:
         self._busy: set[Connection] = set()
         self._habits: dict[object, _Habit] = {}
         self._refusal: NotOffered | None = None
-        self._try_at = 0.0
+        self._try_at = self._wait = 0.0
         self._is_closed = False
 
     async def try_out(self, call: Call) -> NotOffered | None:
@@ -96,7 +96,7 @@ class DirectCourier:
 
     def forget(self) -> None:
         """For when the server may have changed."""
-        self._try_at = 0.0
+        self._try_at = self._wait = 0.0
 
     async def call(self, call: Call, request: Message, options: dict[str, Any]) -> Any:
         size, outputs = request.data_size, ()
@@ -359,7 +359,8 @@ class DirectCourier:
             named = ",".join(map(str, segment.reference)) if segment else ""
             connection = await self._dialer.upgrade(call, self._allocate, named)
         except NotOffered as refusal:
-            wait = _TRY_GRPC_SERVER_AGAIN_S if refusal.is_certain else _TRY_AGAIN_S
+            self._wait = min(2 * self._wait or _FIRST_WAIT_S, _LONGEST_WAIT_S)
+            wait = _LONGEST_WAIT_S if refusal.is_certain else self._wait
             self._refusal = NotOffered(str(refusal), is_certain=refusal.is_certain)
             self._try_at = time.monotonic() + wait
             self.is_offered = False
@@ -368,6 +369,7 @@ class DirectCourier:
             if segment:
                 segment.close()
         self.is_offered = True
+        self._wait = 0.0
         if segment is None:
             connection.no_sharing = why
         if self._shared_memory and connection.no_sharing is not None:
