@@ -11,7 +11,6 @@ from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 WARMUP_CALLS = 5000  # the JVM compiles for that long
-DIRECT_PORTS = "17100-17131"  # each worker takes the first that is free
 
 
 class Times(NamedTuple):

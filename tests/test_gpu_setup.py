@@ -23,6 +23,8 @@ others = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
 if spec := importlib.machinery.PathFinder.find_spec("sitecustomize", others):
     spec.loader.exec_module(importlib.util.module_from_spec(spec))
 os.environ["THEIRS"] = str(os.getpid())
+# A native worker is a fork of a process that ran this.
+os.register_at_fork(after_in_child=lambda: os.environ.update(THEIRS=str(os.getpid())))
 """
 # Makes torch count three GPUs in a native server's workers, and nowhere else.
 THREE_GPUS_HOOK = """
@@ -68,18 +70,20 @@ def test_native_workers_take_the_gpus_in_turn(tmp_path, monkeypatch):
     assert found == [f"{place} {NAMES}" for place in expected]
 
 
-def test_gpus_that_are_named_reach_torchserves_worker_and_an_unused_one_is_told(
-    tmp_path, monkeypatch, capfd
+@pytest.mark.parametrize(("on", "gpu_id"), [("native", 0), ("torchserve", 1)])
+def test_gpus_that_are_named_reach_the_worker_and_an_unused_one_is_told(
+    on, gpu_id, tmp_path, monkeypatch, capfd
 ):
     (tmp_path / "sitecustomize.py").write_text(CHAINING_HOOK)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", NAMES)
     placed = archive(tmp_path, "placed", TEST_HANDLERS / "placed.py")
-    with tensorferry.serve(placed, engine="torchserve") as server, server.client() as client:
+    with tensorferry.serve(placed, engine=on) as server, server.client() as client:
         found = client.predict("placed", None)
     assert found.pop("python_path").startswith(str(tmp_path))  # our hook is no longer on it
-    assert found == {"gpu_id": 1, "visible": NAMES, "ran_their_sitecustomize": True}
-    warning = "warning: placed: the model runs on the CPU: the worker was given GPU 1, but torch"
+    assert found == {"gpu_id": gpu_id, "visible": NAMES, "ran_their_sitecustomize": True}
+    why = f"the worker was given GPU {gpu_id}, but torch"
+    warning = f"warning: placed: the model runs on the CPU: {why}"
     assert capfd.readouterr().err.count(warning) == 1
 
 

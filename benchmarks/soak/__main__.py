@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import itertools
 import re
 import statistics
@@ -38,6 +39,8 @@ FAULTS = [
     Fleet.pause_front,
 ]
 REPLICA_FAULTS = [Fleet.restart_replica, Fleet.kill_replica]  # once each, as they take seconds
+
+_LIBC = ctypes.CDLL(None)
 
 
 class Sample(NamedTuple):
@@ -77,11 +80,12 @@ class Soak:
             calling.append(pool.submit(asyncio.run, callers.run_tasks(TASKS)))
             faults = pool.submit(self._cause_faults)
             try:
-                while self._seconds < MAX_SECONDS and wait(calling, 0.5, FIRST_EXCEPTION).not_done:
+                while self._seconds < MAX_SECONDS and wait(calling, 1, FIRST_EXCEPTION).not_done:
                     self._seconds = time.monotonic() - started
                     for future in [*calling, faults]:
                         if future.done():
                             future.result()
+                    _LIBC.malloc_trim(0)  # or freed memory would count as the callers'
                     for name, process in self._fleet.watched.items():
                         self._samples[name].append(Sample.of(process, callers.made / self._calls))
             finally:

@@ -25,16 +25,20 @@ CLIENTS: dict[str, dict[str, Any]] = {
 }
 
 # Each choice's share of the calls.
-_WAYS = dict(zip([*CLIENTS, HTTP], [25, 30, 30, 3, 5, 7], strict=True))
+_WAYS = dict(zip([*CLIENTS, HTTP], [25, 32, 33, 2, 3, 5], strict=True))
 _KINDS = {"plain": 96.5, "stream": 1.5, "raise": 0.5, "mistyped": 1, "cancel": 0.3, "abandon": 0.2}
 _SIZES = {  # the request's elements, and how many times over the reply holds them
-    (4, 1): 85,
-    (2000, 1): 12,
-    (50_000, 1): 2,
-    (4, 90_000): 0.5,
+    (4, 1): 93,
+    (2000, 1): 5,
+    (50_000, 1): 1.5,
+    (1, 500_000): 0.3,
     (500_000, 1): 0.2,
-    (700_000, 3): 0.02,
+    (700_000, 6): 0.02,
 }
+# Buffers are kept by size, and pools that fill slowly would look like a leak. So large sizes vary
+# little, and in the first calls all sizes are equally common.
+_EVEN_CALLS = 500
+_MAX_EXTRA_ELEMENTS = 2000
 
 
 class Request(NamedTuple):
@@ -49,10 +53,12 @@ class Request(NamedTuple):
     @classmethod
     def numbered(cls, number: int) -> Request:
         dice = random.Random(number)
-        way, kind, (length, times) = _draw(dice, _WAYS), _draw(dice, _KINDS), _draw(dice, _SIZES)
+        way, kind = _draw(dice, _WAYS), _draw(dice, _KINDS)
+        length, times = dice.choice(list(_SIZES)) if number < _EVEN_CALLS else _draw(dice, _SIZES)
         if way == HTTP and kind in ("stream", "abandon"):
             kind = "plain"
-        x = np.arange(number, number + length + dice.randrange(length), dtype=np.int32)
+        length += dice.randrange(min(length, _MAX_EXTRA_ELEMENTS))
+        x = np.arange(number, number + length, dtype=np.int32)
         value = {
             "x": x.astype(np.float32) if kind == "mistyped" else x,
             "times": STREAM_VALUES if kind == "stream" else times,
