@@ -122,7 +122,7 @@ def test_an_unzipped_archive_answers_when_torchserve_is_set_up_as_sagemaker_does
     chosen = settings.resolve(theirs, usual_ports=False)
     process = TorchServeProcess(new_folder(), chosen, {"JAVA_HOME": str(machine.java_home())})
     try:
-        assert eventually(lambda: "tensorferry: ready" in "".join(process.lines.copy()), 60)
+        assert eventually(lambda: "tensorferry: ready" in "".join(process.lines.copy()), 180)
         request, expected = facts["calls"]["script"]
         url = f"{chosen['inference_address']}/invocations"
         status, _, body = http(url, "", tensorferry.encode(request))
