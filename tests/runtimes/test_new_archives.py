@@ -120,7 +120,9 @@ def test_an_unzipped_archive_answers_when_torchserve_is_set_up_as_sagemaker_does
         "disable_token_authorization": True,
     }
     chosen = settings.resolve(theirs, usual_ports=False)
-    process = TorchServeProcess(new_folder(), chosen, {"JAVA_HOME": str(machine.java_home())})
+    home = new_folder()
+    (home / "store").mkdir()
+    process = TorchServeProcess(home, chosen, {"JAVA_HOME": str(machine.java_home())})
     try:
         assert eventually(lambda: "tensorferry: ready" in "".join(process.lines.copy()), 180)
         request, expected = facts["calls"]["script"]
