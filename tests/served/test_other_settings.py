@@ -61,7 +61,7 @@ def test_our_client_gets_replies_past_the_default_limit(wire, client, same_worke
             assert caller.predict("probe", ("zeros", size)).shape == (size,)
     with pytest.raises(
         tensorferry.TooLarge,
-        match="268,435,456; set max_response_size|max_response_size of 268,435,456",
+        match=r"268,435,456; set max_response_size|max_response_size of 268,435,456",
     ):
         wire.predict("probe", ("zeros", 2**28))
 
