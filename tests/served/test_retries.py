@@ -6,7 +6,6 @@ import pytest
 
 import tensorferry
 from tensorferry.client.call import Call
-from tensorferry.client.grpc import transport as link
 from tensorferry.client.runtimes import run_now
 from tests.served.helpers import each_protocol, spied, worker_pid
 
@@ -83,7 +82,8 @@ def test_a_caller_whose_clock_jumps_loses_no_call(by_grpc, monkeypatch, jump):
 
     before = client.predict("probe", ("slow_count", 0))
     with monkeypatch.context() as patch:
-        patch.setattr(link, "time", Clock)
+        patch.setattr("tensorferry.client.grpc.transport.time", Clock)
+        patch.setattr("tensorferry.client.call.time", Clock)
         assert client.predict("probe", ("slow_count", 0)) == before + 1
     assert client.predict("probe", ("slow_count", 0)) == before + 2
 
