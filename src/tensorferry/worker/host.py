@@ -74,7 +74,10 @@ class WorkerHost(BatchHost):
 
         Call it in inference mode.
         """
-        context, ids, processors, exchanges = self._context, {}, [], []
+        context = self._context
+        ids: dict[int, str] = {}
+        processors: list[Any] = []
+        exchanges = []
         context.request_ids = context.metrics.request_ids = ids
         context.request_processor = processors
         started = self._batch_started = time.monotonic()
