@@ -38,7 +38,7 @@ def facts(folder):
     return facts
 
 
-def test_portable_formats_and_an_archive_of_0_1_answer_as_they_did_where_they_were_packed(folder, facts):
+def test_portable_formats_and_release_0_1_answer_as_they_did_where_they_were_packed(folder, facts):
     with tensorferry.serve(folder / "portable", RELEASED) as server, server.client() as client:
         for name in ("script", "class", "onnx", "bert"):
             request, expected = facts["calls"][name]
