@@ -222,6 +222,29 @@ def test_a_large_grpc_request_without_a_key_is_not_taken_in(server, front):
     assert front.memory("VmHWM") < before + MAX_REQUEST * 3 // 4
 
 
+@pytest.mark.parametrize("compression", [grpc.Compression.Gzip, grpc.Compression.Deflate])
+def test_a_compressed_request_is_inflated_only_with_a_key(server, front, generated, compression):
+    messages, services = generated
+    Path(f"/proc/{front.process.pid}/clear_refs").write_text("5")
+    before = front.memory("VmHWM")
+    with grpc.insecure_channel(server.address, compression=compression) as channel:
+        with pytest.raises(grpc.RpcError, match="no such model"):
+            channel.unary_unary("/grpc.health.v1.Health/Check")(bytes(MAX_REQUEST), timeout=60)
+        assert front.memory("VmHWM") < before + MAX_REQUEST // 2
+
+        def echo(value):
+            data = {"data": message(("echo", value))}
+            return services.InferenceAPIsServiceStub(channel).Predictions(
+                messages.PredictionsRequest(model_name="probe", input=data),
+                metadata=[("authorization", f"Bearer {key_of(server)}")],
+                timeout=60,
+            )
+
+        assert value_in(echo(bytes(MIB)).prediction) == bytes(MIB)
+        with pytest.raises(grpc.RpcError, match="max_request_size"):
+            echo(bytes(MAX_REQUEST))
+
+
 def test_a_large_grpc_request_with_a_wrong_key_does_not_spoil_its_channel(server, front, generated):
     messages, services = generated
     request = messages.PredictionsRequest(

@@ -16,10 +16,11 @@ from tensorferry.engines.native.health import Health
 from tensorferry.engines.native.management import Answer, Management, Parameters, as_failure
 from tensorferry.engines.native.models import Models
 from tensorferry.engines.native.relay import Relays
-from tensorferry.errors import Error
+from tensorferry.errors import Error, TooLarge
 from tensorferry.front import rpc
 from tensorferry.front.keys import INFERENCE, MANAGEMENT, Keys, key_of
 from tensorferry.interop.bounds import Budget
+from tensorferry.interop.compression import inflate
 from tensorferry.interop.protobuf import ProtoFields, integer_field
 from tensorferry.protocol import calls, service
 
@@ -28,6 +29,7 @@ _SERVING, _NOT_SERVING, _SERVICE_UNKNOWN = 1, 2, 3
 _WATCH_S = 0.1
 _MAX_WATCHES = 256  # they need no key. A further one gets the status once, and calls again
 _MAX_CHECK_BYTES = 2**10
+_COMPRESSED = b"\x1f\x8b", b"\x78"  # gzip and deflate; none of the requests starts like these
 _SMALL_BYTES = 2**16
 _LONGEST_MS = 2**31 - 1  # which gRPC takes for no limit
 
@@ -100,7 +102,7 @@ def inference_server(models: Models, keys: Keys, health: Health, relays: Relays)
         text = 'StreamPredictions2 is for sequenceBatching, which needs engine="torchserve"'
         raise calls.Failure(text, 501, "NotImplemented", "UNIMPLEMENTED")
 
-    keyed = functools.partial(_keyed, keys, INFERENCE, relays)
+    keyed = functools.partial(_keyed, keys, INFERENCE, relays, models.max_request)
     methods: dict[str, Any] = {
         "Ping": grpc.stream_unary_rpc_method_handler(keyed(ping)),
         "Predictions": grpc.stream_unary_rpc_method_handler(keyed(predictions)),
@@ -123,7 +125,9 @@ def management_server(management: Management, keys: Keys, relays: Relays) -> grp
             is_status = isinstance(document, dict) and "status" in document
             return rpc.text_response(document["status"] if is_status else json.dumps(document))
 
-        return grpc.stream_unary_rpc_method_handler(_keyed(keys, MANAGEMENT, relays, answer))
+        return grpc.stream_unary_rpc_method_handler(
+            _keyed(keys, MANAGEMENT, relays, _SMALL_BYTES, answer)
+        )
 
     methods = {
         name: handler(getattr(management, method), kinds)
@@ -134,7 +138,7 @@ def management_server(management: Management, keys: Keys, relays: Relays) -> grp
     )
 
 
-def _keyed(keys: Keys, kind: str, relays: Relays, method: Method) -> Any:
+def _keyed(keys: Keys, kind: str, relays: Relays, limit: int, method: Method) -> Any:
     """gRPC is told that requests come as a stream, so that it reads none before the key's check."""
 
     async def answer(requests: object, context: Any) -> bytes | None:
@@ -143,6 +147,11 @@ def _keyed(keys: Keys, kind: str, relays: Relays, method: Method) -> Any:
             relays.trust(context)
             if (request := await context.read()) is grpc.aio.EOF:
                 raise calls.bad_request("the call ended without a request")
+            if request.startswith(_COMPRESSED):
+                try:
+                    request = await asyncio.to_thread(inflate, request, limit)
+                except TooLarge:
+                    raise calls.too_large("request", limit) from None
             return await method(request, context)
         except Error as error:
             rpc.set_failure(context, as_failure(error), native.NAME)
@@ -169,6 +178,8 @@ def _health_rpcs(health: Health, models: Models) -> dict[str, Any]:
         try:
             if len(request) > _MAX_CHECK_BYTES:
                 return _SERVICE_UNKNOWN
+            if request.startswith(_COMPRESSED):
+                request = inflate(request, _MAX_CHECK_BYTES)
             name = read_parameters(request, {"service": str}).get("service", "")
             return (
                 _SERVING if health.is_ready("" if name == service.NAME else name) else _NOT_SERVING
@@ -208,6 +219,7 @@ def _server(
 ) -> grpc.aio.Server:
     options = {
         "grpc.max_send_message_length": -1,
+        "grpc.per_message_decompression": 0,  # it would inflate a stranger's health check too
         "grpc.keepalive_permit_without_calls": 1,
         "grpc.http2.min_ping_interval_without_data_ms": 1000,
         **options,
