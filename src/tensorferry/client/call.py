@@ -26,8 +26,6 @@ class Call:
     on_cancel: Callable[[], object] | None = None
     was_turned_away = False  # by a kept connection; the others may have an old key too
     has_replicas = False  # another server could take it
-    # For asyncio: copies the request's arrays, as other tasks may write to them while it waits.
-    detach: Callable[[], None] | None = None
 
     def __init__(
         self,
@@ -57,11 +55,6 @@ class Call:
     def raise_if_cancelled(self) -> None:
         if self.is_cancelled:
             raise Unavailable("the call was cancelled") from None
-
-    def before_waiting(self) -> None:
-        if detach := self.detach:
-            self.detach = None
-            detach()
 
     def restart_clock(self) -> None:
         self.started = time.monotonic()

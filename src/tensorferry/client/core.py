@@ -148,7 +148,7 @@ class Core:
             request = value if type(value) is Message else Message(value)
             check_request_size(request.data_size)
             if self._is_async and request is not value:
-                call.detach = request.detach
+                request.detach()  # other tasks may write to its arrays while this call waits
             result = await self._with_retries(
                 call, lambda courier: courier.call(call, request, options), options
             )
@@ -165,7 +165,7 @@ class Core:
         request = Message(value)
         check_request_size(request.data_size)
         if self._is_async:
-            call.detach = request.detach
+            request.detach()
 
         async def begin(courier: Courier) -> tuple[Any, AsyncGenerator[Any, None]]:
             values = courier.values(call, request, options)

@@ -90,7 +90,6 @@ class GrpcCourier:
             call.held_by = trip.held_by
             message, sent = request, {**options, "accept": self._limit}
             if step.send is Send.GREETING:
-                call.before_waiting()
                 message, sent = Message(None), {"ask": "ready", "accept": self._limit}
             elif step.send is Send.TICKET:
                 message, sent["ticket"] = Message(None), trip.ticket

@@ -96,7 +96,6 @@ class Replicas:
 
     async def pick(self, call: Call, tried: Collection[object] = ()) -> Replica:
         if self._names and (not self._all or time.monotonic() >= self._look_up_at):
-            call.before_waiting()
             await self._look_up()
         call.has_replicas = len(self._all) > 1
         if not call.has_replicas:

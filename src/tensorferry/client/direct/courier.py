@@ -111,8 +111,6 @@ class DirectCourier:
         if is_large and connection.no_sharing is None:
             reply = await self._call_sharing(call, connection, request, expected)
         else:
-            if call.detach:
-                call.before_waiting()
             _, _, body = await self._exchange(call, connection, habit.meta, request.pieces())
             if call.timing is not None:
                 body = call.without_timing(body)
@@ -145,7 +143,6 @@ class DirectCourier:
         self, call: Call, request: Message, options: dict[str, Any]
     ) -> AsyncGenerator[Any, None]:
         """Each value that the handler yields. The call's timeout starts anew with each."""
-        call.before_waiting()
         request.set_call({**options, "accept": self._limit, "stream": True, "values": True})
         meta, pieces, which = _meta(call, calls.STREAM), request.pieces(), "first"
         connection = self._take_idle(call) or await self._connect(call)
@@ -211,8 +208,6 @@ class DirectCourier:
         try:
             if outbox:
                 request.write_into(outbox.data)
-            else:
-                call.before_waiting()
             meta = _meta(call, calls.MESSAGE, inbox, outbox, size if outbox else 0)
             pieces = () if outbox else request.pieces()
             kind, meta, body = await self._exchange(call, connection, meta, pieces)
@@ -348,7 +343,6 @@ class DirectCourier:
             raise RetryNow(Unavailable(str(refusal))) from None
 
     async def _dial(self, call: Call) -> Connection:
-        call.before_waiting()
         segment, why = None, "it is turned off"
         if self._shared_memory is not False:
             try:
