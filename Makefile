@@ -73,7 +73,7 @@ build/pose.pt: demo/pose.py .venv/installed
 # Checks
 
 test: java lint
-	$(BRIEF_PROCESSES) pytest --numprocesses 5 --dist loadgroup
+	$(BRIEF_PROCESSES) pytest --numprocesses 4 --dist loadgroup --no-loadscope-reorder
 
 lint: .venv/installed-dev
 	ruff check

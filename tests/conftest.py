@@ -22,18 +22,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-# Folders and files in five parts that run side by side. The rest, which includes all that uses
-# TorchServe's usual ports, is the fifth.
-PARTS = {
-    "first": ["served", "client"],
-    "second": ["native", "cpp", "wire", "formats", "test_release", "test_release_code"],
-    "third": ["handler", "batching", "test_formats", "test_pretrained", "test_worked_handlers"],
-    "fourth": [
-        *("managed", "bench", "hosts", "ray"),
-        *("test_checkpoints", "test_hugging_face", "test_store", "test_text_handlers"),
-    ],
-}
-
+# `make test` runs groups side by side. A group is a folder whose tests share servers, or else a file.
+FOLDERS = ["served", "native", "managed", "bench", "hosts", "cpp", "gpu"]
+# These start servers that take the usual ports if those are free, so they are one group.
+ON_USUAL_PORTS = ["test_tutorial", "test_installed", "test_serve"]
+LONGEST_FIRST = ["usual ports", "served", "managed", "native", "bench"]
 
 ENGINES = ["native", "torchserve", pytest.param("ray", marks=pytest.mark.ray)]
 
@@ -43,10 +36,17 @@ def pytest_collection_modifyitems(config, items):
     left_out = [item for item in items if not runs_on_its_engine(item)]
     config.hook.pytest_deselected(items=left_out)
     items[:] = filter(runs_on_its_engine, items)
-    part_of = {name: part for part, names in PARTS.items() for name in names}
     for item in items:
-        part = part_of.get(item.path.parent.name) or part_of.get(item.path.stem, "fifth")
-        item.add_marker(pytest.mark.xdist_group(part))
+        item.add_marker(pytest.mark.xdist_group(group_of(item)))
+    rank = {group: index for index, group in enumerate(LONGEST_FIRST)}
+    items.sort(key=lambda item: rank.get(group_of(item), len(rank)))
+
+
+def group_of(item):
+    folder, file = item.path.parent.name, item.path.stem
+    if folder in FOLDERS:
+        return folder
+    return "usual ports" if file in ON_USUAL_PORTS else f"{folder}.{file}"
 
 
 def engine_of(item):

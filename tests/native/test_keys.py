@@ -154,6 +154,9 @@ def test_replicas_share_a_key_and_a_restart_keeps_it(following, secret, probe, m
         port = listener.getsockname()[1]
     both = [following.address, f"127.0.0.1:{port}"]
     command = [sys.executable, "-m", "tensorferry", "serve", probe, "--port", str(port)]
+    command += ["--set", "grpc_management_port=0"]  # other tests take the usual ports
+    for listener in ("inference", "management", "metrics"):
+        command += ["--set", f"{listener}_address=http://127.0.0.1:0"]
     with Client(both, token="shared", retries=0) as client:
 
         def both_answer():
