@@ -80,7 +80,7 @@ def test_an_archives_setting_that_does_not_carry_over_is_refused_and_listed(key)
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ({"engine": "triton"}, 'expected the engine to be "torchserve" or "ray"'),
+        ({"engine": "triton"}, 'expected the engine to be "native", "torchserve" or "ray"'),
         ({"engine": "torchserve", "ray_address": "auto"}, 'only with engine="ray"'),
         ({"settings": {"enable_grpc_ssl": True}}, '"enable_grpc_ssl" does not carry over'),
         ({"settings": {"max_request_sise": 1}}, 'did you mean "max_request_size"'),
