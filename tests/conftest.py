@@ -22,7 +22,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-# `make test` runs groups side by side. A group is a folder whose tests share servers, or else a file.
+# `make test` runs groups side by side: each folder whose tests share servers, and each other file.
 FOLDERS = ["served", "native", "managed", "bench", "hosts", "cpp", "gpu"]
 # These start servers that take the usual ports if those are free, so they are one group.
 ON_USUAL_PORTS = ["test_tutorial", "test_installed", "test_serve"]

@@ -94,8 +94,9 @@ def test_a_bad_value_is_named(archives, settings, said):
 
 def test_a_files_name_is_not_taken_for_a_key(archives, tmp_path):
     (tmp_path / "key").write_text("0123456789abcdef")
-    with pytest.raises(Error, match=r"key is a file's name.*key=Path"):
-        tensorferry.serve(archives["1.0"], key=str(tmp_path / "key"))
+    for name in (tmp_path / "key", tmp_path / "not-mounted", "~/inference.key", "./key"):
+        with pytest.raises(Error, match=r"key is a file's name.*key=Path"):
+            tensorferry.serve(archives["1.0"], key=str(name))
 
 
 def test_load_models_chooses_from_the_model_store(archives, tmp_path, capsys):

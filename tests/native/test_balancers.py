@@ -22,7 +22,7 @@ from benchmarks.archiver import archive
 from tensorferry import Client
 from tensorferry.server.settings import reserve_port
 from tests.paths import PROBE
-from tests.served.helpers import eventually, worker_pid
+from tests.served.helpers import eventually, http, key_of, worker_pid
 from tests.stock_server import is_open
 from tests.strangers import port_of
 
@@ -331,6 +331,21 @@ def test_a_replica_that_is_loading_gets_no_call(aging, tmp_path):
         with starting.result():
             for client in clients:
                 assert eventually(lambda c=client: len({worker_pid(c) for _ in range(2)}) == 2)
+
+
+def test_a_replica_with_no_workers_is_passed_over_and_not_waited_for(aging, tmp_path):
+    with tensorferry.serve(archive(tmp_path, "probe", PROBE), key=KEY) as empty:
+        url = f"{empty.management_address}/models/probe?min_worker=0&synchronous=true"
+        assert http(url, key_of(empty, "management"), method="PUT")[0] == 200
+        twice = [empty.address, f"localhost:{port_of(empty.address)}"]
+        for direct in (True, False):
+            with Client(
+                [empty.address, aging.address], token=KEY, retries=0, direct=direct
+            ) as both:
+                assert len({worker_pid(both) for _ in range(4)}) == 1
+            client = Client(twice, token=KEY, retries=0, direct=direct)
+            with client, pytest.raises(tensorferry.Unavailable, match="it has no workers"):
+                worker_pid(client)
 
 
 @pytest.mark.parametrize("direct", [True, False])

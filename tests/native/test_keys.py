@@ -284,3 +284,10 @@ def test_a_key_expires_and_is_sent_nowhere_once_its_server_has_gone(probe):
 
 def is_taken_by_http(server):
     return http(f"{server.http_address}/ping", key_of(server))[0] == 200
+
+
+def test_the_key_is_withdrawn_when_the_front_dies(probe):
+    with tensorferry.serve(probe, key="lasting") as server:
+        assert server.key_file.exists()
+        psutil.Process(server._process.pid).kill()
+        assert eventually(lambda: not server.key_file.exists())

@@ -87,7 +87,7 @@ class RetryNow(Exception):
 
 
 class Retries:
-    """One call's retries. Moving on from a replica that is down or lacks the model costs none."""
+    """One call's retries. Moving on from a replica that did not run it costs none."""
 
     def __init__(self, call: Call, retries: int) -> None:
         self._call = call
@@ -103,7 +103,7 @@ class Retries:
             self._retries_now += 1
             if self._retries_now <= _MAX_RETRIES_NOW:
                 return 0
-        elif isinstance(failure, (NotSent, ModelNotFound)) and has_others:
+        elif isinstance(failure, (NotSent, QueueFull, ModelNotFound)) and has_others:
             return 0
         elif isinstance(failure, Loading):
             if self._call.left() <= _LOADING_PAUSE_S:

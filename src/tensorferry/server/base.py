@@ -65,7 +65,7 @@ class Options:
             return Path(self.key).expanduser().absolute()
         key = os.environ.get(keys.VARIABLE) or None if self.key is None else self.key
         where = keys.VARIABLE if self.key is None else "key"
-        if key and os.path.isfile(key):  # noqa: PTH113  # Path raises for a long key
+        if isinstance(key, str) and _is_file_name(key):
             raise Error(
                 f"{where} is a file's name, which would be easy to guess as a key. To use the key "
                 "in that file, give key=Path(...) or --key-file"
@@ -232,6 +232,13 @@ class Server(abc.ABC):
                 client.wait_ready("", _GRPC_WAIT_S)
             return True
         return False
+
+
+def _is_file_name(text: str) -> bool:
+    """A key in base64 may start with a slash, but then it names no folder that exists."""
+    folder = os.path.dirname(text)  # noqa: PTH120  # Path raises for a long key
+    is_in_folder = folder.strip("/") != "" and os.path.isdir(folder)  # noqa: PTH112
+    return text.startswith(("~/", "./", "../")) or is_in_folder or os.path.isfile(text)  # noqa: PTH113
 
 
 def _text(version: object) -> str | None:

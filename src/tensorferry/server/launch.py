@@ -106,7 +106,10 @@ def overrides(
 def _check_for_torchserve(options: Options, why: str) -> None:
     if options.key is not None:
         raise Error(printable(f"TorchServe makes its own keys and takes none{why}"))
-    if options.settings.get(server_settings.CLIENT_CA):
+    if server_settings.effective_value(options.settings, server_settings.CLIENT_CA) not in (
+        "",
+        "None",
+    ):
         raise Error(printable(f"TorchServe cannot ask for client certificates{why}"))
     if os.environ.get(keys.VARIABLE):
         print(

@@ -107,6 +107,7 @@ class NativeServer(Server):
         process.listeners.append(lambda line: ready.set() if _READY.fullmatch(line) else None)
         super().__init__(archives, defaults, chosen, process)
         self._publish_key()
+        threading.Thread(target=process.withdraw_keys_at_exit, daemon=True).start()
 
     def _has_loaded(self) -> bool:
         if self._process.is_running():
@@ -117,6 +118,11 @@ class NativeServer(Server):
 
 
 class _Front(ProcessTree):
+    def withdraw_keys_at_exit(self) -> None:
+        """Otherwise clients would send the key to whoever takes the port next."""
+        self._launcher.wait()
+        (self.folder / KEY_FILE).unlink(missing_ok=True)
+
     def _stop_gracefully(self, tree: Sequence[psutil.Process], *, drain: bool) -> None:
         if drain:
             self._launcher.terminate()

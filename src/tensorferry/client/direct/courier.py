@@ -103,6 +103,8 @@ class DirectCourier:
         if options or self._limit < notices.USUAL_LIMIT_BYTES:
             request.set_call({**options, "accept": self._limit})
             outputs = tuple(options.get("outputs", ()))
+        elif call.tried_at:  # an earlier try may have gone by gRPC, with options of its own
+            request.set_call(None)
         key = call.model, call.version, call.has_replicas, size.bit_length(), outputs
         habit = self._habits.get(key) or self._new_habit(key, call)
         connection = self._take_idle(call) or await self._connect(call)
@@ -292,6 +294,7 @@ class DirectCourier:
     def _unexpected(self, call: Call, kind: int) -> Exception:
         server = f"the native server at {self._dialer.address}"
         if kind == frames.CLOSING:
+            self._idle.clear()  # they may have an old key too
             call.was_turned_away = True
             return RetryNow(Unavailable(f"{server} keeps ending its connections"))
         if kind == frames.VALUE:
@@ -326,6 +329,7 @@ class DirectCourier:
 
     def _take_idle(self, call: Call) -> Connection | None:
         if call.was_turned_away:
+            call.was_turned_away = False
             return None
         while True:
             try:
@@ -353,7 +357,8 @@ class DirectCourier:
             named = ",".join(map(str, segment.reference)) if segment else ""
             connection = await self._dialer.upgrade(call, self._allocate, named)
         except NotOffered as refusal:
-            self._wait = min(2 * self._wait or _FIRST_WAIT_S, _LONGEST_WAIT_S)
+            if time.monotonic() >= self._try_at:  # calls that fail together count once
+                self._wait = min(2 * self._wait or _FIRST_WAIT_S, _LONGEST_WAIT_S)
             wait = _LONGEST_WAIT_S if refusal.is_certain else self._wait
             self._refusal = NotOffered(str(refusal), is_certain=refusal.is_certain)
             self._try_at = time.monotonic() + wait
@@ -363,7 +368,7 @@ class DirectCourier:
             if segment:
                 segment.close()
         self.is_offered = True
-        self._wait = 0.0
+        self.forget()
         if segment is None:
             connection.no_sharing = why
         if self._shared_memory and connection.no_sharing is not None:

@@ -200,7 +200,7 @@ class DirectConnection(asyncio.BufferedProtocol):
                 size = size_there
                 body = (*request_in, size)
                 self._check(frames.CALL, size, seconds)
-            if if_ready and not models.find(name, number).is_ready:
+            if if_ready and models.find(name, number).is_loading:
                 raise calls.still_loading(name)
             version = models.admit(name, number, size)
         except Failure as failure:

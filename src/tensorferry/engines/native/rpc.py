@@ -82,7 +82,7 @@ def inference_server(models: Models, keys: Keys, health: Health, relays: Relays)
     def refuse_if_loading(request: bytes, context: Any) -> None:
         if service.IF_READY in context.invocation_metadata():
             call = rpc.read_call(request, models.max_request)
-            if not models.find(call.model, call.version).is_ready:
+            if models.find(call.model, call.version).is_loading:
                 raise calls.still_loading(call.model)
 
     async def predictions(request: bytes, context: Any) -> bytes:

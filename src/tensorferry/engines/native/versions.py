@@ -75,6 +75,10 @@ class Version:
         return not self.queue and not any(worker.batch for worker in self.workers)
 
     @property
+    def is_loading(self) -> bool:
+        return self.wanted > 0 and self._load_error is None and not self.is_ready
+
+    @property
     def is_failing(self) -> bool:
         return self._load_error is not None and self.wanted > 0 and not self.is_ready
 
