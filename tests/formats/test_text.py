@@ -119,7 +119,7 @@ def test_a_key_file(saved_as, file):
     metadata = run_now(Auth("localhost:1", None, file(data)).metadata())
     assert metadata == (("authorization", "Bearer secret"),)
     advice = Auth("localhost:1", None, file(data[:-13])).advice()
-    assert "is not the JSON that TorchServe writes" in advice
+    assert "is neither one key" in advice
     assert "secret" not in advice
 
 

@@ -199,12 +199,12 @@ def upgraded(server, first=b"", **headers):
     return raw
 
 
-def posted(server, model, body):
+def posted(server, model, body, route="predictions"):
     """An HTTP connection whose request has been sent."""
     connection = HTTPConnection("127.0.0.1", http_port_of(server), timeout=60)
     headers = {"Authorization": f"Bearer {key_of(server)}"}
     headers["Content-Type"] = "application/octet-stream"
-    connection.request("POST", f"/predictions/{model}", body, headers)
+    connection.request("POST", f"/{route}/{model}", body, headers)
     return contextlib.closing(connection)
 
 
@@ -251,11 +251,11 @@ def route(client, model="probe", **options):
     return client.predict(model, ("route",), **options)
 
 
-def manage(server, path, method="PUT", key="management"):
+def manage(server, path, method="PUT", key="management", expected=200):
     status, _, body = http(
         f"{server.management_address}/{path}", key_of(server, key), method=method
     )
-    assert status == 200, body
+    assert status == expected, body
     return json.loads(body or "null")
 
 

@@ -23,6 +23,11 @@ def handle(data, context):
     if data is None:
         return load(folder)
     action, *numbers = bytes(data[0]["body"]).decode().split()
+    if action == "die":
+        os._exit(3)
+    if action == "kind":  # as BaseHandler decides it
+        is_explanation = context.get_request_header(0, "explain") == "True"
+        return ["explanations" if is_explanation else "predictions"] * len(data)
     if action == "stream":
         stream(context, *map(int, numbers))
         return [b""]

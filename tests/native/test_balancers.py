@@ -4,7 +4,6 @@ import collections
 import contextlib
 import csv
 import functools
-import http.client
 import os
 import shutil
 import socket
@@ -13,6 +12,7 @@ import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPConnection
 
 import grpc
 import pytest
@@ -124,7 +124,7 @@ def kept_alive(port):
         connection.request("POST", "/predictions/probe", tensorferry.encode(STATUS), headers)
         return tensorferry.decode(connection.getresponse().read())
 
-    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, 30)) as connection:
+    with contextlib.closing(HTTPConnection("127.0.0.1", port, 30)) as connection:
         yield call
 
 

@@ -4,8 +4,10 @@ import asyncio
 import contextlib
 import json
 import math
+import os
 import random
 import socket
+import threading
 from pathlib import Path
 
 import grpc
@@ -18,6 +20,8 @@ from tests.native.helpers import (
     MAX_REQUEST,
     MIB,
     REPLY,
+    SHARED,
+    Memory,
     Raw,
     call_frame,
     frame,
@@ -275,6 +279,14 @@ def test_stalled_senders_hold_up_no_one_and_a_claimed_size_takes_no_memory(serve
             assert raw.reply() == large
 
 
+def test_a_callers_empty_segment_takes_no_memory(server, front):
+    memory = Memory(512 * MIB)
+    with upgraded(server, tensorferry_segment=memory.header) as raw:
+        raw.send(call_frame(("zeros", MIB), reply_to=memory.reference))
+        assert raw.frame().kind == SHARED
+    assert os.fstat(memory.reference[1]).st_blocks * 512 < 8 * MIB
+
+
 def test_stalled_readers_hold_up_no_one_and_their_replies_are_bounded(server, front):
     size, before = 250 * MIB, front.held()
     with contextlib.ExitStack() as stack:
@@ -293,6 +305,59 @@ def test_stalled_readers_hold_up_no_one_and_their_replies_are_bounded(server, fr
     psutil.Process(worker).kill()  # it would keep its segments for half a minute
     assert eventually(lambda: front.held() < before + 32 * MIB)
     assert eventually(lambda: ready_workers(server, "short") - {worker})
+
+
+@contextlib.contextmanager
+def stalling(server, after):
+    """A way to the server that carries only `after` bytes in each direction, and then stalls."""
+
+    def carry(source, target):
+        left = after
+        with contextlib.suppress(OSError):
+            while left > 0 and (data := source.recv(min(left, MIB))):
+                target.sendall(data)
+                left -= len(data)
+        stalled.set()
+
+    def accept():
+        near = stack.enter_context(listener.accept()[0])
+        threading.Thread(target=carry, args=(raw.socket, near), daemon=True).start()
+        carry(near, raw.socket)
+
+    def hang_up():
+        with contextlib.suppress(OSError):
+            raw.socket.shutdown(socket.SHUT_RDWR)
+
+    stalled = threading.Event()
+    with contextlib.ExitStack() as stack:
+        listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+        raw = stack.enter_context(Raw(port_of(server)))
+        stack.callback(hang_up)
+        threading.Thread(target=accept, daemon=True).start()
+        yield f"127.0.0.1:{listener.getsockname()[1]}", raw, stalled
+
+
+@pytest.mark.parametrize(
+    ("value", "count", "after"),
+    [(lambda: ("keep", bytes(49 * MIB)), 23, 48 * MIB), (lambda: ("zeros", 250 * MIB), 5, MIB)],
+    ids=["requests", "replies"],
+)
+def test_stalled_grpc_calls_are_bounded_too(server, front, generated, value, count, after):
+    key = [("authorization", f"Bearer {key_of(server)}")]
+    data = {"data": message(value(), {"accept": 2**28})}
+    request = generated[0].PredictionsRequest(model_name="short", input=data).SerializeToString()
+    with contextlib.ExitStack() as stack:
+        sockets, calls = [], []
+        for _ in range(count):
+            address, raw, stalled = stack.enter_context(stalling(server, after))
+            channel = stack.enter_context(
+                grpc.insecure_channel(address, [("grpc.max_receive_message_length", -1)])
+            )
+            calls.append(channel.unary_unary(PREDICTIONS).future(request, 120, key))
+            sockets.append(raw)
+            assert stalled.wait(30)
+        assert eventually(lambda: is_closed_by(front, sockets[0]))
+        assert not is_closed_by(front, sockets[-1])
 
 
 def is_closed_by(front, raw):

@@ -19,9 +19,9 @@ from tests.native.helpers import (
     busy,
     call_frame,
     described,
-    has_ended,
     manage,
     plain_call,
+    posted,
     ready_workers,
     route,
     stream_frame,
@@ -116,14 +116,10 @@ def test_a_call_that_its_worker_had_not_begun_goes_to_the_next(server, tmp_path)
     assert pid not in ready_workers(server, "strict")
 
 
-def test_a_workers_death_is_seen_though_its_child_lives(client):
+def test_a_workers_death_is_seen_though_it_has_a_child_which_ends_too(client):
     orphan = psutil.Process(client.predict("probe", ("fork",)))
-    try:
-        (worker := orphan.parent()).kill()
-        assert route(client, timeout=20)["pid"] != worker.pid
-        assert not has_ended(orphan)
-    finally:
-        orphan.kill()
+    (worker := orphan.parent()).kill()
+    assert route(client, timeout=20)["pid"] != worker.pid
     assert eventually(lambda: not orphan.is_running())  # and it leaves no zombie
 
 
@@ -184,6 +180,37 @@ def test_workers_that_keep_ending_while_idle_show_in_status(server, deployed):
     assert "a worker ended: it was killed" in status_of(server, "own")["error"]
     assert plain_call(server, "own")["pid"]
     assert status_of(server, "own")["error"] is None
+
+
+def test_workers_that_die_in_every_call_show_in_status(server, deployed):
+    deployed()
+    for _ in range(2):
+        with posted(server, "own", b"die") as connection:
+            assert b"Worker died" in connection.getresponse().read()
+    assert eventually(lambda: ready_workers(server, "own"))
+    assert "a worker ended: it exited with code 3" in status_of(server, "own")["error"]
+    assert plain_call(server, "own")["pid"]
+    assert status_of(server, "own")["error"] is None
+
+
+def test_a_worker_that_is_leaving_holds_up_no_other_change(server):
+    with ThreadPoolExecutor(1) as pool, busy(server, "pair"), busy(server, "pair"):
+        shrinking = pool.submit(manage, server, "models/pair?min_worker=1&synchronous=true")
+        assert eventually(lambda: len(ready_workers(server, "pair")) == 1)
+        assert "Processing" in manage(server, "models/pair?min_worker=2", expected=202)["status"]
+    assert shrinking.result()
+    assert eventually(lambda: len(ready_workers(server, "pair")) == 2)
+
+
+def test_an_explanation_shares_no_batch_with_a_prediction(server, deployed):
+    deployed(batchSize=4, maxBatchDelay=60_000)
+    routes = ["explanations", "predictions"] * 2
+    with contextlib.ExitStack() as stack:
+        sent = []
+        for each in routes:
+            sent.append(stack.enter_context(posted(server, "own", b"kind", each)))
+            await_queued(server, "own", len(sent) % 4)
+        assert [each.getresponse().read().decode() for each in sent] == routes
 
 
 def test_a_scale_that_fails_leaves_no_error_behind(server, deployed):

@@ -131,6 +131,7 @@ async def _unless(
         raise
     finally:
         is_working = False
+        del error  # its traceback would keep this frame, and with it a request's body
         event.cancel()
 
 

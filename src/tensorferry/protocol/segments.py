@@ -30,6 +30,7 @@ _NAME = "tensorferry"
 _LINK = f"/memfd:{_NAME} (deleted)"
 _SECRET_BYTES = 16
 DATA_START = 64
+_BLOCK_BYTES = 512
 _MAP_FIXED = 0x10
 _MAP_POPULATE = getattr(mmap, "MAP_POPULATE", 0x8000)  # named from Python 3.10
 # Linux's own numbers. conda builds Python against an old C library, and so without their names.
@@ -119,7 +120,10 @@ def attach(reference: Reference) -> Attachment:
             sealed and status.st_size > DATA_START and hmac.compare_digest(secret.encode(), quoted)
         ):
             raise PermissionError("not this caller's segment")
-        return Attachment(mmap.mmap(fd, 0, mmap.MAP_SHARED | _MAP_POPULATE), status.st_ino)
+        # Mapping every page at once is faster, but would allocate those that were never written.
+        is_mostly_written = status.st_blocks * _BLOCK_BYTES > status.st_size // 2
+        flags = mmap.MAP_SHARED | (_MAP_POPULATE if is_mostly_written else 0)
+        return Attachment(mmap.mmap(fd, 0, flags), status.st_ino)
     finally:
         os.close(fd)
 

@@ -82,6 +82,8 @@ class Worker:
                 else:
                     self._set_threads(message[1])
         log.write("the device has failed; this worker ends, and another replaces it")
+        while self._receive():  # the front ends it, once it has mapped the last replies
+            pass
 
     def flush(self, *, ends_batch: bool = False) -> None:
         ending = None

@@ -78,8 +78,12 @@ class Service:
         if batch and self.host.runs_batches:
             with torch.inference_mode():
                 self.host.run(batch)
-        elif batch:
-            self._call_handle(batch)
+            return
+        if predictions := [each for each in batch if _is_prediction(each[0])]:
+            self._call_handle(predictions)
+        for each in batch:
+            if not _is_prediction(each[0]):
+                self._call_handle([each])
 
     # A handler that streams writes to its frontend's socket. These two methods stand in for it.
 
@@ -209,6 +213,11 @@ class _Request(RequestProcessor):  # type: ignore[misc]
         if key == "content-type" and isinstance(value, str):
             value = value.encode("ascii", "replace").decode()
         super().add_response_property(key, value)
+
+
+def _is_prediction(job: Job) -> bool:
+    """BaseHandler reads these headers of a batch's first request, and takes them for all."""
+    return "True" not in (job.headers.get("explain"), job.headers.get("describe"))
 
 
 def _parameter(field: Field) -> dict[str, Any]:

@@ -109,6 +109,7 @@ def _be_worker(descriptors: list[int], inherited: list[socket.socket]) -> NoRetu
     code = 1
     try:
         _set_linux_option(_PR_SET_PDEATHSIG, signal.SIGKILL)  # even if it hangs in a call
+        os.setpgid(0, 0)  # so that its children can be ended with it
         connection, page, output = descriptors
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)

@@ -63,6 +63,10 @@ def to_stdout() -> Iterator[None]:
     handler = _Handler()
     logging.root.addHandler(handler)
     logging.getLogger("tensorferry").setLevel(logging.INFO)
+    # grpcio would log a traceback for each caller that leaves while its reply is being sent.
+    logging.getLogger("grpc._cython.cygrpc").addFilter(
+        lambda record: "ExecuteBatchError" not in str(record.msg)
+    )
     writer = threading.Thread(target=handler.write_lines, daemon=True)
     writer.start()
     try:

@@ -158,18 +158,19 @@ class Management:
                 version = old
                 workers = sizes.get("workers") or old.wanted or 1
                 if workers < old.wanted and old.is_ready:  # which could not be taken back
-                    self._models.resize(old, workers, _DRAIN_S)
+                    self._models.resize(old, workers, None)
                 else:
-                    await self._scale(old, workers, _DRAIN_S, timeout)
+                    await self._scale(old, workers, None, timeout)
             else:
                 version = await self._models.unpacked(archive, plan, archive.path.name)
                 await self._load(version, plan.workers or self._config.workers, timeout)
                 if replaced := self._models.publish(version):
-                    self._models.unload(replaced, _DRAIN_S)
+                    self._models.unload(replaced, None)
             self._models.by_name[name].sizes.update(chosen)
             if not _is_set(given, "replace"):
                 self._models.make_default(version)
-            notes = [] if version is old else version.workers[0].facts["notes"]
+            facts = next((worker.facts for worker in version.workers if worker.is_ready), {})
+            notes = [] if version is old else facts.get("notes", [])
         return 200, {
             "status": f'Model "{name}" Version: {archive.version} deployed',
             "notes": notes,
@@ -186,15 +187,16 @@ class Management:
         self._models.find(name, number)
         async with self._models.locks[name]:
             version, grace = self._models.find(name, number), _number(given, "timeout")
-            if waits := _is_set(given, "synchronous"):
-                was_cut = await self._scale(version, least, grace, None)
-            else:
-                self._models.resize(version, least, grace)
+            waits = _is_set(given, "synchronous")
+            if waits and least > version.wanted:  # which is taken back if a new worker fails
+                await self._scale(version, least, grace, None)
+            settling = self._models.resize(version, least, grace)
             version.max_workers = most or least
             if least and version is self._models.find(name):
                 self._models.by_name[name].sizes["workers"] = least
         if not waits:
             return 202, {"status": "Processing worker updates..."}
+        was_cut = await settling  # without the lock, as a stream may go on for hours
         which = f"{name}, version: {number}" if number else name
         return 200, {"status": f"Workers scaled to {least} for model: {which}", **_cut(was_cut)}
 
@@ -267,11 +269,11 @@ class Management:
 
     async def _scale(
         self, version: Version, workers: int, grace: float | None, timeout: float | None
-    ) -> bool:
-        """Returns whether calls were cut. If a new worker fails, the old number stays."""
+    ) -> None:
+        """If a new worker fails, the old number stays."""
         before = version.wanted
         try:
-            return await _within(version, self._models.resize(version, workers, grace), timeout)
+            await _within(version, self._models.resize(version, workers, grace), timeout)
         except BaseException:
             if workers > before:
                 self._models.resize(version, before, grace)
@@ -348,9 +350,9 @@ def _described_worker(worker: Worker) -> dict[str, Any]:
     }
 
 
-async def _within(version: Version, loading: asyncio.Future[bool], timeout: float | None) -> bool:
+async def _within(version: Version, loading: asyncio.Future[bool], timeout: float | None) -> None:
     try:
-        return await asyncio.wait_for(loading, timeout)
+        await asyncio.wait_for(loading, timeout)
     except asyncio.TimeoutError:
         which = f'model "{version.model.name}" (version {version.model.version})'
         text = f"{which} was not ready within {timeout:g} s"

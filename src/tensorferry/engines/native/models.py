@@ -109,6 +109,7 @@ class Models:
                 if response.is_final:
                     return
         finally:
+            response = None  # or a failure and this frame would keep each other alive
             job.close()
 
     def is_ready(self, name: str = "", version: str = "") -> bool:

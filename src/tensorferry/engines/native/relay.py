@@ -6,11 +6,13 @@ import asyncio
 import itertools
 import math
 import socket
+import time
 from pathlib import Path
 from typing import Any
 
 from tensorferry.engines.native.goaway import Frames
 from tensorferry.engines.native.listeners import Listeners, Peer
+from tensorferry.front.transfers import Transfer, Transfers
 
 _buffer = memoryview(bytearray(2**18))  # one serves all, as each read is copied at once
 _numbers = itertools.count()
@@ -20,18 +22,20 @@ _STRANGER_BYTES = 2**18
 # For all of them together. A request keeps coming for a while after its key has been refused.
 _SPARE_BYTES = 2**24
 _TO_SHOW_A_KEY_S = 2.0
+_MOST_CONTROL_BYTES = 2**10  # more at once is part of a reply
 
 
 class Relays:
     """`path` is the Unix socket of a gRPC server, in the server's private folder."""
 
-    def __init__(self, path: str, listeners: Listeners) -> None:
+    def __init__(self, path: str, listeners: Listeners, transfers: Transfers) -> None:
         self.path = path
+        self.transfers = transfers
         self._listeners = listeners
         self.is_closed = False
         self.spare_bytes = _SPARE_BYTES
         self.open: set[_Caller] = set()  # the callers' ends
-        self._strangers: dict[str, _Caller] = {}  # by the name under which gRPC knows them
+        self._by_name: dict[str, _Caller] = {}  # by the name under which gRPC knows them
 
     def protocol_for(self, peer: Peer) -> asyncio.BaseProtocol:
         """For a port that carries nothing but gRPC."""
@@ -48,11 +52,14 @@ class Relays:
         for caller in self.open:
             caller.other.retire()
 
-    def trust(self, context: Any) -> None:
-        """The connection of this RPC has shown a key."""
-        if self._strangers and (caller := self._strangers.pop(context.peer(), None)):
+    def trust(self, context: Any) -> _Caller:
+        """The connection of this RPC, which has shown a key."""
+        if (caller := self._by_name.get(context.peer())) is None:
+            raise asyncio.CancelledError  # it has ended, as gRPC is about to notice
+        if caller.is_stranger:
             self._listeners.trust(caller.peer)
             caller.trust()
+        return caller
 
     def connect(self, caller: _Caller) -> tuple[socket.socket, str]:
         connection, name = socket.socket(socket.AF_UNIX), Path(f"peer-{next(_numbers)}")
@@ -65,12 +72,12 @@ class Relays:
         except OSError:
             connection.close()
             raise
-        self._strangers[f"unix:{name}"] = caller
+        self._by_name[f"unix:{name}"] = caller
         return connection, f"unix:{name}"
 
     def forget(self, caller: _Caller, name: str) -> None:
         self.open.discard(caller)
-        self._strangers.pop(name, None)
+        self._by_name.pop(name, None)
 
 
 class _End(asyncio.BufferedProtocol):
@@ -101,6 +108,8 @@ class _End(asyncio.BufferedProtocol):
 
 
 class _Grpc(_End):
+    other: _Caller
+
     def __init__(self, relays: Relays) -> None:
         self._relays = relays
         self._frames = Frames()
@@ -110,6 +119,8 @@ class _Grpc(_End):
             data = _buffer[:count].tobytes()
             self.other.transport.write(data)
             self._frames.follow(data)
+            if count > _MOST_CONTROL_BYTES:
+                self.other.unread.moved_at = time.monotonic()
             if self._relays.is_closed:
                 self.retire()
 
@@ -119,9 +130,13 @@ class _Grpc(_End):
 
 
 class _Caller(_End):
-    """`start` is what has been read from the connection already."""
+    """`start` is what has been read from the connection already.
+
+    gRPC does not say how much it holds for a call, so transfers are counted by connection.
+    """
 
     other: _Grpc
+    is_stranger = True
 
     def __init__(self, relays: Relays, peer: Peer, start: bytes) -> None:
         self._relays = relays
@@ -131,6 +146,9 @@ class _Caller(_End):
         self._timer: asyncio.TimerHandle | None = None
         self._start = bytearray(start)
         self._name = ""
+        self._arriving = Transfer(self._drop, is_upload=True)
+        self._requests = 0  # that are arriving
+        self.unread = Transfer(self._drop, is_upload=False)
         self.other = _Grpc(relays)
         self.other.other = self
 
@@ -144,6 +162,9 @@ class _Caller(_End):
             super().buffer_updated(count)
         else:
             self._start += _buffer[:count]
+        if self._requests:
+            self._arriving.held += count
+            self._arriving.moved_at = time.monotonic()
         if self._allowance < count <= self._relays.spare_bytes:
             self._relays.spare_bytes -= count
             self._borrowed += count
@@ -155,11 +176,46 @@ class _Caller(_End):
             self._timer = self._timer or loop.call_later(_TO_SHOW_A_KEY_S, self.transport.abort)
 
     def trust(self) -> None:
+        self.is_stranger = False
         self._allowance = math.inf
         self._give_back()
         if self._timer and not self.transport.is_closing():
             self._timer.cancel()
             self.transport.resume_reading()
+
+    async def read(self, context: Any) -> Any:
+        """The RPC's request."""
+        arriving = self._arriving
+        if not self._requests:
+            arriving.held = 0
+            arriving.moved_at = time.monotonic()
+            self._relays.transfers.add(arriving)
+        self._requests += 1
+        try:
+            request = await context.read()
+        finally:
+            self._requests -= 1
+            if not self._requests:
+                self._relays.transfers.discard(arriving)
+        arriving.held = max(arriving.held - len(request or b""), 0)
+        return request
+
+    def count_unread(self, context: Any, size: int) -> None:
+        """Until the RPC ends, which is when its reply has been sent."""
+
+        def forget(context: Any) -> None:
+            self.unread.held -= size
+            if not self.unread.held:
+                self._relays.transfers.discard(self.unread)
+
+        if not self.unread.held:
+            self.unread.moved_at = time.monotonic()
+            self._relays.transfers.add(self.unread)
+        self.unread.held += size
+        context.add_done_callback(forget)
+
+    def _drop(self) -> None:
+        self.transport.abort()
 
     def connection_lost(self, error: Exception | None) -> None:
         self._relays.forget(self, self._name)

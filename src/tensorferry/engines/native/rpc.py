@@ -144,15 +144,18 @@ def _keyed(keys: Keys, kind: str, relays: Relays, limit: int, method: Method) ->
     async def answer(requests: object, context: Any) -> bytes | None:
         try:
             keys.check(kind, key_of(rpc.authorization_in(context.invocation_metadata())))
-            relays.trust(context)
-            if (request := await context.read()) is grpc.aio.EOF:
+            caller = relays.trust(context)
+            if (request := await caller.read(context)) is grpc.aio.EOF:
                 raise calls.bad_request("the call ended without a request")
             if request.startswith(_COMPRESSED):
                 try:
                     request = await asyncio.to_thread(inflate, request, limit)
                 except TooLarge:
                     raise calls.too_large("request", limit) from None
-            return await method(request, context)
+            reply = await method(request, context)
+            if reply and len(reply) >= _SMALL_BYTES:
+                caller.count_unread(context, len(reply))
+            return reply
         except Error as error:
             rpc.set_failure(context, as_failure(error), native.NAME)
             return b""

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import ctypes
 import gc
+import itertools
 import logging
 import ssl
 import time
@@ -23,6 +25,7 @@ from tensorferry.errors import Error
 from tensorferry.front.keys import Keys
 
 _CHECK_S = 0.2
+_CHECKS_PER_TRIM = 25
 _POLL_S = 0.01
 _NOTICE_S = 2.0  # for a balancer to see that the server is no longer ready
 _IN_TRANSIT_S = 0.1  # for a call that was sent just before its connection was told to end
@@ -37,11 +40,12 @@ class Front:
         self._models = models = Models(config, zygote)
         self._keys = keys = Keys(config.key_file, config.key_lifetime, config.key)
         self._health = health = Health(models)
-        self._port = Port(models, keys, health, listeners, Relays("grpc.sock", listeners))
-        self._grpc = rpc.inference_server(models, keys, health, self._port.relays)
+        relays = Relays("grpc.sock", listeners, models.transfers)
+        self._port = Port(models, keys, health, listeners, relays)
+        self._grpc = rpc.inference_server(models, keys, health, relays)
         self._routes = Routes(models, keys, health, listeners)
         self._http = HttpServer(self._routes.inference, config)
-        self._management_relays = Relays("management.sock", listeners)
+        self._management_relays = Relays("management.sock", listeners, models.transfers)
         self._grpc_management = rpc.management_server(
             Management(models), keys, self._management_relays
         )
@@ -57,9 +61,11 @@ class Front:
         self._models.has_started = True
         gc.freeze()  # so that a collection does not hold up calls
         _log.info(native.READY_LINE)
-        while True:
+        for turn in itertools.count(1):
             await asyncio.sleep(_CHECK_S)
             self._check()
+            if turn % _CHECKS_PER_TRIM == 0:
+                _trim_memory()
 
     async def drain(self, seconds: float) -> None:
         """Take no new connections, and give the calls that have come some time to finish."""
@@ -107,6 +113,12 @@ class Front:
         ]:
             if place:
                 listen(place, _tls(config, ["http/1.1"]), HttpServer(route, config).protocol_for)
+
+
+def _trim_memory() -> None:
+    """glibc would keep for good what a burst of large gRPC calls has taken."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _tls(

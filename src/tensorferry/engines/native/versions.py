@@ -60,7 +60,7 @@ class Version:
         self.max_workers = 0  # only reported, as on TorchServe
         self._kept_for_queue = 0  # workers that stay until the queue is empty, if none is wanted
         self._failures = 0  # in a row
-        self._fails_after_loading = False
+        self._deaths = 0  # of workers that had loaded, since the last answer
         self._load_error: str | None = None
         self._backoff: asyncio.TimerHandle | None = None
         self._batch_timer: asyncio.TimerHandle | None = None
@@ -158,7 +158,7 @@ class Version:
             return
         if not worker.has_answered:
             self._changed.set()
-        if self.error or self._failures:
+        if self.error or self._failures or self._deaths:
             self._note_recovery(has_answered=worker.has_answered)
         self._free.append(worker)
         self._dispatch()
@@ -194,10 +194,7 @@ class Version:
             if model.batch_delay and len(queue) < model.batch_size and self._waits_for_batch():
                 return
             batch = [queue.popleft()]
-            # TorchServe gives a request for a description a batch of its own.
             while queue and len(batch) < model.batch_size:
-                if calls.DESCRIBE in (batch[0].encoding, queue[0].encoding):
-                    break
                 batch.append(queue.popleft())
             for job in batch:
                 self._queued_bytes -= job.size
@@ -248,10 +245,10 @@ class Version:
         self._changed.set()
 
     def _note_failure(self, worker: Worker, why: str) -> None:
-        self._fails_after_loading = worker.is_ready
         if not worker.is_ready:
             self._failed_to_load(why)
             return
+        self._deaths += 1
         self.error = f"a worker ended: {why}"
         if worker.has_begun_a_call:  # a request that kills its worker must not keep others waiting
             self._failures = 0
@@ -264,9 +261,9 @@ class Version:
         if sum(worker.is_ready and not worker.is_leaving for worker in self.workers) < self.wanted:
             return
         if has_answered:
-            self._failures = 0
+            self._failures = self._deaths = 0
         # If workers keep ending after they have loaded, one more that has loaded proves nothing.
-        if self._failures <= 1 or not self._fails_after_loading:
+        if self._deaths <= 1:
             self.error = None
         self._load_error = None
 

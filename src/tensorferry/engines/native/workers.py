@@ -102,7 +102,7 @@ class Worker(asyncio.Protocol):
         for slot, job in enumerate(jobs, link.BEGUN + 1):
             self._page[slot] = link.WAITING
             batch.append(job.for_worker(self.facts["shares"]))
-        released = self._released and self._take_released()
+        released = self._take_released() if self._released else ()
         self._transport.write(link.pack(link.BATCH, released, self._batches % 256, batch))
         now = self.active_at = time.monotonic()
         for job in jobs:
@@ -144,6 +144,9 @@ class Worker(asyncio.Protocol):
 
     def ended(self, code: int | None) -> None:
         self._has_exited = True
+        if self.pid > 0:  # what it has started may hold a GPU's memory, or a port
+            with contextlib.suppress(OSError):
+                os.killpg(self.pid, signal.SIGKILL)
         if code is None:
             self.kill("the process that it forked from has ended; the server's log says why")
         elif self._is_unexpected():
