@@ -54,8 +54,10 @@ def engine_of(item):
 
 
 def runs_on_its_engine(item):
-    marker = item.get_closest_marker("engines")
-    return not marker or not engine_of(item) or engine_of(item) in marker.args
+    """A test's own marks, with those of its parameters, come before its file's."""
+    marks = [mark for mark in item.own_markers if mark.name == "engines"]
+    marks = marks or list(item.iter_markers("engines"))
+    return not engine_of(item) or all(engine_of(item) in mark.args for mark in marks)
 
 
 def pytest_runtest_setup(item):

@@ -260,19 +260,22 @@ def test_closing_ends_a_call_in_flight(server, client):
 def test_leaving_map_drops_its_waiting_calls_and_spares_the_rest(server, client, tmp_path):
     marks, gate = tmp_path / "marks", tmp_path / "gate"
     held = "yield", [("mark", (str(marks), 0, 1)), ("await_file", str(gate))]
+    begun, sent = tmp_path / "begun", tmp_path / "sent"
 
     def requests():
-        yield "echo", 0
-        assert eventually(lambda: counters(server, "probe")["requests", "answered"] > before)
-        yield from [held] * 7
+        yield "yield", [("mark", (str(begun), 0, 1)), ("await_file", str(sent))]
+        assert eventually(begun.exists)
+        yield from [held] * 6
+        await_queued(server, "probe", 6)
+        sent.touch()
 
-    before = counters(server, "probe")["requests", "answered"]
     with ThreadPoolExecutor(1) as pool:
         try:
             results = client.map("probe", requests())
-            assert next(results) == 0
+            next(results)
             assert eventually(marks.exists)
             other = pool.submit(client.predict, "probe", ("echo", 7))
+            await_queued(server, "probe", 6)
             results.close()
             await_queued(server, "probe", 1)
         finally:

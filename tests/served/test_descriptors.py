@@ -66,6 +66,7 @@ attempt(keyless)
 files += use_all()
 attempt(unconnected)
 for file in files: file.close()
+keyless.wait_ready("probe")  # gRPC pauses after a connection has failed
 attempt(keyless)
 """
     *failures, recovered = lines_of(server, code, direct)

@@ -54,10 +54,12 @@ class WorkerDied(Retryable):
 
     @classmethod
     def during(cls, call: Call, server: str) -> WorkerDied:
+        is_torchserve = server.startswith("TorchServe")
+        too_large = ", or its reply was over max_response_size" if is_torchserve else ""
         return cls(
             f"the worker for model {quoted(call.model)} died during the call. The model was "
             "scaled down or removed, or else the worker crashed, was killed or ran past "
-            f"responseTimeout, and {server} will restart it. The server's log says which"
+            f"responseTimeout{too_large}, and {server} will restart it. The server's log says which"
         )
 
 
