@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import mmap
+import os
 import sys
 from typing import TYPE_CHECKING, Union
 
@@ -22,7 +23,8 @@ _WRITABLE = 0x200
 _view_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )
-_UNLOCKED_COPY_BYTES = 2**17
+_UNLOCKED_COPY_BYTES = 2**20
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def tensor_bytes(tensor: torch.Tensor) -> memoryview:
@@ -64,6 +66,21 @@ def prefer_huge_pages(fresh: memoryview) -> None:
         start = address(np.frombuffer(fresh, np.uint8))
         page = ctypes.c_void_p(start - start % mmap.PAGESIZE)
         ctypes.CDLL(None).madvise(page, ctypes.c_size_t(len(fresh)), mmap.MADV_HUGEPAGE)
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning large freed blocks to the system, which costs page faults later."""
+    if any(name.startswith("MALLOC_") for name in os.environ) or sys.platform != "linux":
+        return
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        for size in (2**25, 2**28):  # an older glibc refuses the second
+            mallopt(_M_MMAP_THRESHOLD, size)
+        mallopt(_M_TRIM_THRESHOLD, 2**29)
+
+
+def return_freed_memory() -> None:
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 class _WritableAlias:

@@ -68,8 +68,7 @@ class Worker:
         gc.freeze()  # so that a collection does not hold up calls
         host = self._service.host
         while not host.has_lost_device:
-            # Entered before the wait, so that no caller waits for it.
-            with torch.inference_mode() if host.runs_batches else contextlib.nullcontext():
+            with self._service.mode():
                 if not (message := self._receive()):
                     return
                 if message[0] == link.BATCH:

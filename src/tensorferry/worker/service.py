@@ -22,11 +22,11 @@ from tensorferry.hosts import probes
 from tensorferry.hosts.torchserve import log
 from tensorferry.hosts.torchserve.context import new_metrics
 from tensorferry.hosts.torchserve.streams import STREAM_HEADER
-from tensorferry.hosts.torchserve.worker import keep_freed_memory
 from tensorferry.interop.fields import Field, fields_in
 from tensorferry.interop.media_types import JSON
 from tensorferry.protocol import calls
 from tensorferry.protocol.calls import Failure, Model, Response
+from tensorferry.wire.memory import keep_freed_memory
 from tensorferry.worker.host import Headers, WorkerHost
 from tensorferry.worker.jobs import Job
 
@@ -68,6 +68,10 @@ class Service:
         self._service.context.cl_socket = self
         probes.intercept(self._service, is_ours=lambda: self.host.is_used)
 
+    def mode(self) -> contextlib.AbstractContextManager[object]:
+        """What `predict` has to run in. A worker enters it before it waits, to save time."""
+        return torch.inference_mode() if self.host.runs_batches else contextlib.nullcontext()
+
     def predict(self, jobs: Sequence[Job]) -> None:
         batch = []
         for job in jobs:
@@ -76,8 +80,7 @@ class Service:
             except Failure as failure:
                 job.send(failure)
         if batch and self.host.runs_batches:
-            with torch.inference_mode():
-                self.host.run(batch)
+            self.host.run(batch)
             return
         if predictions := [each for each in batch if _is_prediction(each[0])]:
             self._call_handle(predictions)

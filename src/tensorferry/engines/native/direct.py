@@ -252,8 +252,8 @@ class DirectConnection(asyncio.BufferedProtocol):
             meta = b'{"size":%d,"request_kept":%s}' % (body, b"true" if meta else b"false")
             body = b""
         head = frames.head(kind, len(body) + len(trailer), meta)
-        if isinstance(body, bytes) and len(body) <= _PART_BYTES:
-            self._transport.write(head + body + trailer)
+        if len(body) <= _PART_BYTES:  # in one write, so that the caller is woken once
+            self._transport.writelines(filter(None, (head, body, trailer)))
         else:
             self._unsent = memoryview(body)
             self._trailer = trailer

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import ctypes
 import gc
 import itertools
 import logging
@@ -23,6 +22,7 @@ from tensorferry.engines.native.web import HttpServer, Routes
 from tensorferry.engines.native.zygote import Zygote
 from tensorferry.errors import Error
 from tensorferry.front.keys import Keys
+from tensorferry.wire.memory import keep_freed_memory, return_freed_memory
 
 _CHECK_S = 0.2
 _CHECKS_PER_TRIM = 25
@@ -52,6 +52,7 @@ class Front:
 
     async def serve(self) -> None:
         """Runs until it is cancelled. Raises if a port is taken or a model cannot load."""
+        keep_freed_memory()
         versions = await self._models.load_first()
         await self._listen()
         loading = asyncio.gather(*(version.settled() for version in versions))
@@ -65,7 +66,7 @@ class Front:
             await asyncio.sleep(_CHECK_S)
             self._check()
             if turn % _CHECKS_PER_TRIM == 0:
-                _trim_memory()
+                return_freed_memory()  # or it would keep for good what a burst of calls took
 
     async def drain(self, seconds: float) -> None:
         """Take no new connections, and give the calls that have come some time to finish."""
@@ -113,12 +114,6 @@ class Front:
         ]:
             if place:
                 listen(place, _tls(config, ["http/1.1"]), HttpServer(route, config).protocol_for)
-
-
-def _trim_memory() -> None:
-    """glibc would keep for good what a burst of large gRPC calls has taken."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 def _tls(

@@ -124,7 +124,8 @@ class Replica:
 
     def _predict(self, jobs: list[Job]) -> None:
         try:
-            self._service.predict(jobs)
+            with self._service.mode():
+                self._service.predict(jobs)
         except BaseException as cause:  # such as sys.exit in a handler
             _exit_replica("the handler raised an exception that TorchServe does not catch", cause)
         if self._service.host.has_lost_device:

@@ -1,7 +1,6 @@
 """Finds the TorchServe worker that this handler runs in, and cuts its overhead per call."""
 
 import contextlib
-import ctypes
 import logging
 import os
 import socket
@@ -14,10 +13,11 @@ from typing import Any
 
 from ts.protocol import otf_message_handler as protocol
 
+from tensorferry.wire.memory import keep_freed_memory
+
 _FOLDER_NAME = ".tensorferry-workers"
 _WORKER_SCRIPT = "model_service_worker.py"
 _GAUGE_INTERVAL_S = 1.0
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def is_this_process() -> bool:
@@ -44,16 +44,6 @@ def tune(context: Any) -> None:
     _thin_out_prediction_time(context.metrics)
     protocol._retrieve_buffer = _receive_exactly
     keep_freed_memory()
-
-
-def keep_freed_memory() -> None:
-    """Stop glibc from returning large freed blocks to the system, which costs page faults later."""
-    if any(name.startswith("MALLOC_") for name in os.environ) or sys.platform != "linux":
-        return
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        for size in (2**25, 2**28):  # an older glibc refuses the second
-            mallopt(_M_MMAP_THRESHOLD, size)
-        mallopt(_M_TRIM_THRESHOLD, 2**29)
 
 
 def _drop_arrival_lines() -> None:
