@@ -24,7 +24,7 @@ _view_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )
 _UNLOCKED_COPY_BYTES = 2**20
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 def tensor_bytes(tensor: torch.Tensor) -> memoryview:
@@ -68,14 +68,19 @@ def prefer_huge_pages(fresh: memoryview) -> None:
         ctypes.CDLL(None).madvise(page, ctypes.c_size_t(len(fresh)), mmap.MADV_HUGEPAGE)
 
 
-def keep_freed_memory() -> None:
-    """Stop glibc from returning large freed blocks to the system, which costs page faults later."""
+def keep_freed_memory(*, in_one_heap: bool = False) -> None:
+    """Stop glibc from returning large freed blocks to the system, which costs page faults later.
+
+    With `in_one_heap`, threads share a heap, so that `return_freed_memory` can return all of it.
+    """
     if any(name.startswith("MALLOC_") for name in os.environ) or sys.platform != "linux":
         return
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         for size in (2**25, 2**28):  # an older glibc refuses the second
             mallopt(_M_MMAP_THRESHOLD, size)
         mallopt(_M_TRIM_THRESHOLD, 2**29)
+        if in_one_heap:
+            mallopt(_M_ARENA_MAX, 1)
 
 
 def return_freed_memory() -> None:

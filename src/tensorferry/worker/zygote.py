@@ -40,6 +40,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def main() -> None:
+    os.setpgid(0, 0)  # so that it can still end what its workers started, if the front's group dies
     for name in _SHARED_MODULES:
         importlib.import_module(name)
     _set_linux_option(_PR_SET_CHILD_SUBREAPER, 1)  # so that a worker's orphans can be found

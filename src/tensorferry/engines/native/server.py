@@ -35,6 +35,7 @@ _log = logging.getLogger(__name__)
 
 class Front:
     def __init__(self, config: Config, zygote: Zygote) -> None:
+        keep_freed_memory(in_one_heap=True)  # before gRPC starts its threads
         self._config = config
         self._listeners = listeners = Listeners()
         self._models = models = Models(config, zygote)
@@ -52,7 +53,6 @@ class Front:
 
     async def serve(self) -> None:
         """Runs until it is cancelled. Raises if a port is taken or a model cannot load."""
-        keep_freed_memory()
         versions = await self._models.load_first()
         await self._listen()
         loading = asyncio.gather(*(version.settled() for version in versions))
