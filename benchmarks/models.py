@@ -20,7 +20,7 @@ from benchmarks import running
 from benchmarks.networks import Convolutions, perceptron
 from benchmarks.page import Target, figure, table, write_section
 from benchmarks.timing import race, seconds, throughput
-from tensorferry.hosts.torchserve.worker import keep_freed_memory
+from tensorferry.wire.memory import keep_freed_memory
 
 IMAGE = torch.rand(1, 3, 224, 224)
 RESNET = "microsoft/resnet-50"

@@ -15,6 +15,7 @@ import uvloop
 from tensorferry.engines.native import log
 from tensorferry.engines.native.zygote import Zygote
 from tensorferry.errors import Error
+from tensorferry.wire.memory import keep_freed_memory
 
 
 async def _run(grace: float) -> int:
@@ -41,6 +42,7 @@ async def _run(grace: float) -> int:
 
 def main() -> None:
     code = 1
+    keep_freed_memory(in_one_heap=True)  # before any thread starts
     with log.to_stdout():
         try:
             code = uvloop.new_event_loop().run_until_complete(_run(float(sys.argv[1])))

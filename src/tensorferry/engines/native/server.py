@@ -22,7 +22,7 @@ from tensorferry.engines.native.web import HttpServer, Routes
 from tensorferry.engines.native.zygote import Zygote
 from tensorferry.errors import Error
 from tensorferry.front.keys import Keys
-from tensorferry.wire.memory import keep_freed_memory, return_freed_memory
+from tensorferry.wire.memory import return_freed_memory
 
 _CHECK_S = 0.2
 _CHECKS_PER_TRIM = 25
@@ -35,7 +35,6 @@ _log = logging.getLogger(__name__)
 
 class Front:
     def __init__(self, config: Config, zygote: Zygote) -> None:
-        keep_freed_memory(in_one_heap=True)  # before gRPC starts its threads
         self._config = config
         self._listeners = listeners = Listeners()
         self._models = models = Models(config, zygote)
