@@ -66,9 +66,8 @@ class Worker:
         if not (message := self._receive()) or not self._load(**message[1]):
             return
         gc.freeze()  # so that a collection does not hold up calls
-        host = self._service.host
-        while not host.has_lost_device:
-            with self._service.mode():
+        with self._service.mode():
+            while not self._service.host.has_lost_device:
                 if not (message := self._receive()):
                     return
                 if message[0] == link.BATCH:

@@ -69,7 +69,7 @@ class Service:
         probes.intercept(self._service, is_ours=lambda: self.host.is_used)
 
     def mode(self) -> contextlib.AbstractContextManager[object]:
-        """What `predict` has to run in. A worker enters it before it waits, to save time."""
+        """What `predict` has to run in. A worker enters it once for all its calls."""
         return torch.inference_mode() if self.host.runs_batches else contextlib.nullcontext()
 
     def predict(self, jobs: Sequence[Job]) -> None:

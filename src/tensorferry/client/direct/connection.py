@@ -22,6 +22,7 @@ Frame = tuple[int, bytes, memoryview]  # its kind, meta and body
 
 MAX_IDLE_S = 60.0  # a firewall may have dropped an older connection
 
+_JUST_USED_S = 0.0005  # a call takes about as long to reach the server, which may close meanwhile
 _LONGEST_WAIT_S = 3600
 _MAX_HEAD_BYTES = 2**14
 
@@ -112,9 +113,10 @@ class Connection:
 
     def is_reusable(self) -> bool:
         """If it is readable between calls, the server is closing it."""
-        if self._is_spoiled or self._reader.buffered or self._input.poll(0):
+        idle = time.monotonic() - self.idle_since
+        if self._is_spoiled or self._reader.buffered or idle >= MAX_IDLE_S:
             return False
-        return time.monotonic() - self.idle_since < MAX_IDLE_S
+        return idle < _JUST_USED_S or not self._input.poll(0)
 
     def interrupt(self) -> None:
         """Wake the call that is waiting on this connection. Any thread may call this."""

@@ -141,7 +141,7 @@ class Job:
         self.reply_at_once = None
         if self.unread:
             self._transfers.discard(self.unread)
-        if self.holder:
+        if self.holder and not self.has_ended:
             self.holder.tell(self, link.LEFT)
 
     def release_body(self) -> None:

@@ -1,4 +1,4 @@
-"""Counts calls, for Prometheus and for `tensorferry status`. Counting one costs a few additions."""
+"""Counts calls, for Prometheus and for `tensorferry status`."""
 
 from __future__ import annotations
 
@@ -45,34 +45,27 @@ Sums = collections.Counter[tuple[Any, ...]]
 
 
 class Tally:
-    """The calls to one version. `sums` has each counter by its name and its labels' values."""
+    """The calls to one version."""
 
     def __init__(self, handler_metrics: _HandlerMetrics) -> None:
-        self.sums: dict[tuple[Any, ...], float] = collections.defaultdict(int)
+        self._sums: dict[tuple[Any, ...], float] = collections.defaultdict(int)
+        self._answers: list[tuple[Job, int, int, Sequence[Any] | None, float]] = []
         self.add_handler_metrics = handler_metrics.add
         self._earlier: collections.deque[tuple[float, Mapping[Any, float]]] = collections.deque()
+
+    @property
+    def sums(self) -> Mapping[tuple[Any, ...], float]:
+        """Each counter, by its name and its labels' values."""
+        for answer in self._answers:
+            self._add(*answer)
+        self._answers.clear()
+        return self._sums
 
     def count(
         self, job: Job, body: Any, status: int, counts: Sequence[Any] | None, now: float
     ) -> None:
-        """`counts` are a TensorHandler's own."""
-        sums = self.sums
-        if counts is None:
-            outcome = "answered" if status < 400 else _code_of(status)
-            received, sent = job.size, body if type(body) is int else len(body)
-        else:
-            outcome, received, sent, batch_size, decode, forward, encode = counts
-            if outcome == "probe":
-                return
-            sums["seconds", "decode"] += decode
-            sums["seconds", "encode"] += encode
-            if batch_size:
-                sums["seconds", "forward"] += forward / batch_size
-                sums["batched_requests", batch_size] += 1
-        sums["bytes", "in"] += received
-        sums["bytes", "out"] += sent
-        self._count_outcome(outcome)
-        self._count_times(job, now)
+        """`counts` are a TensorHandler's own. Adding up many at once is several times faster."""
+        self._answers.append((job, body if type(body) is int else len(body), status, counts, now))
 
     def count_failure(self, job: Job, failure: Failure) -> None:
         self.count_refusal(failure)
@@ -87,9 +80,10 @@ class Tally:
 
     def remember(self, now: float) -> None:
         """Keep the sums of once a second, for `recent`."""
+        sums = self.sums
         if not self._earlier or now - self._earlier[-1][0] >= 1:
-            is_same = self._earlier and self._earlier[-1][1] == self.sums
-            self._earlier.append((now, self._earlier[-1][1] if is_same else dict(self.sums)))
+            is_same = self._earlier and self._earlier[-1][1] == sums
+            self._earlier.append((now, self._earlier[-1][1] if is_same else dict(sums)))
             while now - self._earlier[0][0] > RECENT_S:
                 self._earlier.popleft()
 
@@ -113,14 +107,35 @@ class Tally:
             "queue_p99_ms": _percentile_ms(queue, 0.99),
         }
 
+    def _add(
+        self, job: Job, sent: int, status: int, counts: Sequence[Any] | None, now: float
+    ) -> None:
+        sums = self._sums
+        if counts is None:
+            outcome = "answered" if status < 400 else _code_of(status)
+            received = job.size
+        else:
+            outcome, received, sent, batch_size, decode, forward, encode = counts
+            if outcome == "probe":
+                return
+            sums["seconds", "decode"] += decode
+            sums["seconds", "encode"] += encode
+            if batch_size:
+                sums["seconds", "forward"] += forward / batch_size
+                sums["batched_requests", batch_size] += 1
+        sums["bytes", "in"] += received
+        sums["bytes", "out"] += sent
+        self._count_outcome(outcome)
+        self._count_times(job, now)
+
     def _count_outcome(self, outcome: str) -> None:
         if outcome in _STATUSES:
-            self.sums["errors", outcome] += 1
+            self._sums["errors", outcome] += 1
             outcome = "failed"
-        self.sums["requests", outcome] += 1
+        self._sums["requests", outcome] += 1
 
     def _count_times(self, job: Job, now: float) -> None:
-        sums, path = self.sums, "stream" if job.is_stream else job.path
+        sums, path = self._sums, "stream" if job.is_stream else job.path
         total, queued = now - job.queued_at, (job.started_at or now) - job.queued_at
         sums["request_seconds", path, bisect.bisect_left(BUCKETS, total)] += 1
         sums["request_seconds", path] += total

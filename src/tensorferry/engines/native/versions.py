@@ -161,7 +161,8 @@ class Version:
         if self.error or self._failures or self._deaths:
             self._note_recovery(has_answered=worker.has_answered)
         self._free.append(worker)
-        self._dispatch()
+        if self.queue or not self.wanted:
+            self._dispatch()
 
     def worker_has_failed(self, worker: Worker, unstarted: Sequence[Job]) -> None:
         if worker in self._free:
