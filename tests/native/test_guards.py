@@ -337,27 +337,35 @@ def stalling(server, after):
         yield f"127.0.0.1:{listener.getsockname()[1]}", raw, stalled
 
 
-@pytest.mark.parametrize(
-    ("value", "count", "after"),
-    [(lambda: ("keep", bytes(49 * MIB)), 23, 48 * MIB), (lambda: ("zeros", 250 * MIB), 5, MIB)],
-    ids=["requests", "replies"],
-)
-def test_stalled_grpc_calls_are_bounded_too(server, front, generated, value, count, after):
+@contextlib.contextmanager
+def stalled_calls(server, generated, value, count, after):
+    """Yields each gRPC call, with its socket to the server."""
     key = [("authorization", f"Bearer {key_of(server)}")]
-    data = {"data": message(value(), {"accept": 2**28})}
+    data = {"data": message(value, {"accept": 2**28})}
     request = generated[0].PredictionsRequest(model_name="short", input=data).SerializeToString()
     with contextlib.ExitStack() as stack:
-        sockets, calls = [], []
+        calls = []
         for _ in range(count):
             address, raw, stalled = stack.enter_context(stalling(server, after))
-            channel = stack.enter_context(
-                grpc.insecure_channel(address, [("grpc.max_receive_message_length", -1)])
-            )
-            calls.append(channel.unary_unary(PREDICTIONS).future(request, 120, key))
-            sockets.append(raw)
+            channel = grpc.insecure_channel(address, [("grpc.max_receive_message_length", -1)])
+            predictions = stack.enter_context(channel).unary_unary(PREDICTIONS)
+            calls.append((predictions.future(request, 120, key), raw))
             assert stalled.wait(30)
-        assert eventually(lambda: is_closed_by(front, sockets[0]))
-        assert not is_closed_by(front, sockets[-1])
+        yield calls
+
+
+def test_stalled_grpc_requests_are_bounded_and_their_connections_stay(server, front, generated):
+    with stalled_calls(server, generated, ("keep", bytes(49 * MIB)), 23, 48 * MIB) as calls:
+        first, connection = calls[0]
+        assert "no room for its request" in first.exception(30).details()
+        assert not is_closed_by(front, connection)
+        assert not calls[-1][0].done()
+
+
+def test_unread_grpc_replies_are_bounded(server, front, generated):
+    with stalled_calls(server, generated, ("zeros", 250 * MIB), 5, MIB) as calls:
+        assert eventually(lambda: is_closed_by(front, calls[0][1]))
+        assert not is_closed_by(front, calls[-1][1])
 
 
 def is_closed_by(front, raw):

@@ -193,11 +193,13 @@ def test_workers_that_die_in_every_call_show_in_status(server, deployed):
     assert status_of(server, "own")["error"] is None
 
 
-def test_a_worker_that_is_leaving_holds_up_no_other_change(server):
+def test_a_worker_that_is_leaving_holds_up_no_other_change(server, store):
     with ThreadPoolExecutor(1) as pool, busy(server, "pair"), busy(server, "pair"):
         shrinking = pool.submit(manage, server, "models/pair?min_worker=1&synchronous=true")
         assert eventually(lambda: len(ready_workers(server, "pair")) == 1)
         assert "Processing" in manage(server, "models/pair?min_worker=2", expected=202)["status"]
+        assert eventually(lambda: len(ready_workers(server, "pair")) == 2)
+        server.deploy(store / "pair-1.0.mar", workers=2, timeout=20)
     assert shrinking.result()
     assert eventually(lambda: len(ready_workers(server, "pair")) == 2)
 

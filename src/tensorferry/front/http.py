@@ -55,7 +55,20 @@ async def while_connected(request: Request, work: Coroutine[Any, Any, _T]) -> _T
         while (await request.receive())["type"] != "http.disconnect":
             pass
 
-    return await _unless(asyncio.ensure_future(watch()), work, ClientDisconnect())
+    task = asyncio.current_task()
+    assert task
+    is_working = True
+    watching = asyncio.ensure_future(watch())
+    watching.add_done_callback(lambda _: is_working and task.cancel())
+    try:
+        return await work
+    except asyncio.CancelledError:
+        if watching.done():
+            raise ClientDisconnect from None
+        raise
+    finally:
+        is_working = False
+        watching.cancel()
 
 
 def write_failure(failure: Failure, engine: str) -> JSONResponse:
@@ -91,7 +104,8 @@ async def _read_call(request: Request, engine: Engine) -> Call:
     headers |= {"url_path": route.get("rest", ""), "explain": str(verb.startswith("expla"))}
     if verb and query:
         headers["url_query"] = query  # so that a TensorHandler can refuse it
-    body = await _upload(request, engine, name)
+    with engine.transfers.upload(name) as upload:
+        body = await read_body(request, engine.max_request, upload)
     name = name or await asyncio.to_thread(_name_in_form, body, headers.get("content-type", ""))
     return Call(name, route.get("version", ""), calls.HTTP, body, headers, "" if verb else query)
 
@@ -102,37 +116,6 @@ def _name_in_form(body: list[bytes], content_type: str) -> str:
             if field.name == "model_name":
                 return str(field.value[:_MAX_NAME_BYTES], "utf-8", "replace")
     raise calls.bad_request("Parameter model_name is required. Add ?model_name=NAME to the URL")
-
-
-async def _upload(request: Request, engine: Engine, model: str) -> list[bytes]:
-    dropped = asyncio.get_running_loop().create_future()
-    upload = Transfer(lambda: dropped.set_result(None), is_upload=True)
-    engine.transfers.add(upload)
-    try:
-        reading = read_body(request, engine.max_request, upload)
-        return await _unless(dropped, reading, calls.no_room(model))
-    finally:
-        engine.transfers.discard(upload)
-
-
-async def _unless(
-    event: asyncio.Future[Any], work: Coroutine[Any, Any, _T], error: Exception
-) -> _T:
-    """The work's result. If the event comes first, the work is cancelled and `error` is raised."""
-    task = asyncio.current_task()
-    assert task
-    is_working = True
-    event.add_done_callback(lambda _: is_working and task.cancel())
-    try:
-        return await work
-    except asyncio.CancelledError:
-        if event.done():
-            raise error from None
-        raise
-    finally:
-        is_working = False
-        del error  # its traceback would keep this frame, and with it a request's body
-        event.cancel()
 
 
 async def _write(responses: AsyncGenerator[Response, None], send: Send) -> None:

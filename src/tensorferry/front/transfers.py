@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+
+from tensorferry.protocol import calls
 
 PAUSE_S = 2.0  # a caller that moves nothing for this long has paused
 
@@ -40,6 +43,21 @@ class Transfers:
 
     def discard(self, transfer: Transfer) -> None:
         self._open.discard(transfer)
+
+    @contextlib.contextmanager
+    def upload(self, model: str) -> Iterator[Transfer]:
+        """For a task that reads a request. Raises `Failure` if the upload is dropped."""
+        task = asyncio.current_task()
+        assert task
+        self.add(transfer := Transfer(task.cancel, is_upload=True))
+        try:
+            yield transfer
+        except asyncio.CancelledError:
+            if transfer in self._open:
+                raise
+            raise calls.no_room(model) from None
+        finally:
+            self.discard(transfer)
 
     def _check_later(self) -> None:
         self._is_checking = bool(self._open)

@@ -23,6 +23,7 @@ from tensorferry.server.logs import LOG_SETTLE_S, warning_in
 GRACE_S = 30  # for calls in flight to finish; equal to a client's default timeout
 
 _KEPT_LINES = 20_000
+_TO_CLEAN_UP_S = 0.5
 
 # The watchdog is a shell that reads stdin. That pipe closes however this process dies, even by
 # SIGKILL, and the watchdog then deletes the folder and kills the process group.
@@ -96,6 +97,7 @@ class ProcessTree:
             # The watchdog keeps the process group alive, so its id cannot have been reused.
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.pid, signal.SIGKILL)
+            self._reader.join(_TO_CLEAN_UP_S)  # the native server's zygote ends its own children
             for process in tree:  # Ray gives each of its workers a group of its own
                 with contextlib.suppress(psutil.Error):
                     process.kill()

@@ -62,26 +62,23 @@ class Worker:
         self._threads = 0
 
     def serve(self) -> None:
-        """Returns when the front hangs up, or when the process is of no more use."""
+        """Returns if the model fails to load, or when the front hangs up."""
         if not (message := self._receive()) or not self._load(**message[1]):
             return
         gc.freeze()  # so that a collection does not hold up calls
         with self._service.mode():
-            while not self._service.host.has_lost_device:
-                if not (message := self._receive()):
-                    return
+            while message := self._receive():
                 if message[0] == link.BATCH:
                     self._take_back(message[1])
                     self.page[link.BEGUN] = message[2]
                     self._run(message[3])
+                    if self._service.host.has_lost_device:
+                        log.write("the device has failed, so another worker replaces this one")
                     self.flush(ends_batch=True)
                 elif message[0] == link.RELEASE:
                     self._take_back(message[1])
                 else:
                     self._set_threads(message[1])
-        log.write("the device has failed; this worker ends, and another replaces it")
-        while self._receive():  # the front ends it, once it has mapped the last replies
-            pass
 
     def flush(self, *, ends_batch: bool = False) -> None:
         ending = None

@@ -86,6 +86,7 @@ class Service:
             self._call_handle(predictions)
         for each in batch:
             if not _is_prediction(each[0]):
+                each[0].flush()  # the earlier replies must not wait for this one
                 self._call_handle([each])
 
     # A handler that streams writes to its frontend's socket. These two methods stand in for it.

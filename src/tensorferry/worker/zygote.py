@@ -53,6 +53,7 @@ def main() -> None:
         for process in psutil.Process().children(recursive=True):
             with contextlib.suppress(psutil.Error):
                 process.kill()
+    os._exit(0)  # torch is slow to unload
 
 
 def _serve(front: socket.socket) -> None:

@@ -160,7 +160,7 @@ class Management:
                 if workers < old.wanted and old.is_ready:  # which could not be taken back
                     self._models.resize(old, workers, None)
                 else:
-                    await self._scale(old, workers, None, timeout)
+                    await self._scale(old, workers, timeout)
             else:
                 version = await self._models.unpacked(archive, plan, archive.path.name)
                 await self._load(version, plan.workers or self._config.workers, timeout)
@@ -189,7 +189,7 @@ class Management:
             version, grace = self._models.find(name, number), _number(given, "timeout")
             waits = _is_set(given, "synchronous")
             if waits and least > version.wanted:  # which is taken back if a new worker fails
-                await self._scale(version, least, grace, None)
+                await self._scale(version, least, None)
             settling = self._models.resize(version, least, grace)
             version.max_workers = most or least
             if least and version is self._models.find(name):
@@ -262,22 +262,29 @@ class Management:
 
     async def _load(self, version: Version, workers: int, timeout: float | None) -> None:
         try:
-            await _within(version, self._models.resize(version, workers, None), timeout)
+            await self._resize(version, workers, timeout)
         except BaseException:
             self._models.unload(version, 0)
             raise
 
-    async def _scale(
-        self, version: Version, workers: int, grace: float | None, timeout: float | None
-    ) -> None:
+    async def _scale(self, version: Version, workers: int, timeout: float | None) -> None:
         """If a new worker fails, the old number stays."""
         before = version.wanted
         try:
-            await _within(version, self._models.resize(version, workers, grace), timeout)
+            await self._resize(version, workers, timeout)
         except BaseException:
             if workers > before:
-                self._models.resize(version, before, grace)
+                self._models.resize(version, before, None)
             raise
+
+    async def _resize(self, version: Version, workers: int, timeout: float | None) -> None:
+        self._models.resize(version, workers, None)
+        try:
+            await asyncio.wait_for(version.warm(), timeout)
+        except asyncio.TimeoutError:
+            which = f'model "{version.model.name}" (version {version.model.version})'
+            text = f"{which} was not ready within {timeout:g} s"
+            raise Failure(text, 408, "RequestTimeoutException", "DEADLINE_EXCEEDED") from None
 
     def _loaded(self, name: str, number: str) -> Version | None:
         model = self._models.by_name.get(name)
@@ -348,15 +355,6 @@ def _described_worker(worker: Worker) -> dict[str, Any]:
         "gpu": worker.facts.get("device", "cpu") != "cpu",
         "gpuUsage": "N/A",
     }
-
-
-async def _within(version: Version, loading: asyncio.Future[bool], timeout: float | None) -> None:
-    try:
-        await asyncio.wait_for(loading, timeout)
-    except asyncio.TimeoutError:
-        which = f'model "{version.model.name}" (version {version.model.version})'
-        text = f"{which} was not ready within {timeout:g} s"
-        raise Failure(text, 408, "RequestTimeoutException", "DEADLINE_EXCEEDED") from None
 
 
 def _json_object(body: bytes) -> dict[str, Any]:

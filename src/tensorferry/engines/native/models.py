@@ -190,7 +190,7 @@ class Models:
         is_spare = self._is_published(version) and version is not self.find(version.model.name)
         self.share_threads({version.model.name: count} if count and not is_spare else {})
         version.resize(count)
-        return self._in_background(_settle(version, grace if shrinks else None))
+        return self._in_background(_settle(version, count, grace if shrinks else None))
 
     def unload(self, version: Version, grace: float | None) -> asyncio.Future[bool]:
         """As `resize`, for a version that calls no longer find."""
@@ -247,10 +247,12 @@ class Models:
         return Worker(version, self._zygote, turn, load)
 
 
-async def _settle(version: Version, grace: float | None) -> bool:
+async def _settle(version: Version, count: int, grace: float | None) -> bool:
     try:
         await asyncio.wait_for(version.settled(), grace)
     except asyncio.TimeoutError:
+        if version.wanted != count:  # a later change has taken over, with a grace of its own
+            return False
         has_calls = any(worker.is_leaving and worker.batch for worker in version.workers)
         has_calls |= not version.wanted and not version.is_idle
         version.cut_calls()

@@ -132,7 +132,8 @@ class _Grpc(_End):
 class _Caller(_End):
     """`start` is what has been read from the connection already.
 
-    gRPC does not say how much it holds for a call, so transfers are counted by connection.
+    gRPC does not say how much it holds for a call. So arriving bytes are divided evenly among the
+    requests that are being read, and unread replies are counted for the connection as a whole.
     """
 
     other: _Grpc
@@ -146,8 +147,7 @@ class _Caller(_End):
         self._timer: asyncio.TimerHandle | None = None
         self._start = bytearray(start)
         self._name = ""
-        self._arriving = Transfer(self._drop, is_upload=True)
-        self._requests = 0  # that are arriving
+        self._uploads: set[Transfer] = set()
         self.unread = Transfer(self._drop, is_upload=False)
         self.other = _Grpc(relays)
         self.other.other = self
@@ -162,9 +162,9 @@ class _Caller(_End):
             super().buffer_updated(count)
         else:
             self._start += _buffer[:count]
-        if self._requests:
-            self._arriving.held += count
-            self._arriving.moved_at = time.monotonic()
+        for upload in self._uploads:
+            upload.held += count // len(self._uploads)
+            upload.moved_at = time.monotonic()
         if self._allowance < count <= self._relays.spare_bytes:
             self._relays.spare_bytes -= count
             self._borrowed += count
@@ -185,20 +185,12 @@ class _Caller(_End):
 
     async def read(self, context: Any) -> Any:
         """The RPC's request."""
-        arriving = self._arriving
-        if not self._requests:
-            arriving.held = 0
-            arriving.moved_at = time.monotonic()
-            self._relays.transfers.add(arriving)
-        self._requests += 1
-        try:
-            request = await context.read()
-        finally:
-            self._requests -= 1
-            if not self._requests:
-                self._relays.transfers.discard(arriving)
-        arriving.held = max(arriving.held - len(request or b""), 0)
-        return request
+        with self._relays.transfers.upload("") as upload:
+            self._uploads.add(upload)
+            try:
+                return await context.read()
+            finally:
+                self._uploads.remove(upload)
 
     def count_unread(self, context: Any, size: int) -> None:
         """Until the RPC ends, which is when its reply has been sent."""

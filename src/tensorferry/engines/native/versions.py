@@ -60,7 +60,7 @@ class Version:
         self.max_workers = 0  # only reported, as on TorchServe
         self._kept_for_queue = 0  # workers that stay until the queue is empty, if none is wanted
         self._failures = 0  # in a row
-        self._deaths = 0  # of workers that had loaded, since the last answer
+        self._deaths = 0  # in a row, of workers that loaded but never answered
         self._load_error: str | None = None
         self._backoff: asyncio.TimerHandle | None = None
         self._batch_timer: asyncio.TimerHandle | None = None
@@ -68,7 +68,7 @@ class Version:
 
     @property
     def is_ready(self) -> bool:
-        return any(worker.is_ready and not worker.is_leaving for worker in self.workers)
+        return self._count_ready() > 0
 
     @property
     def is_idle(self) -> bool:
@@ -118,15 +118,13 @@ class Version:
         self._load_error = None
         self._end_backoff()
 
+    async def warm(self) -> None:
+        """Wait until as many workers as wanted take calls. Raises `LoadFailed`."""
+        await self._until(lambda: self._count_ready() >= self.wanted)
+
     async def settled(self) -> None:
-        """Wait until there are as many workers as wanted, all ready. Raises `LoadFailed`."""
-        while True:
-            if self._load_error:
-                raise LoadFailed(self._load_error)
-            if len(self.workers) == self.wanted and all(w.is_ready for w in self.workers):
-                return
-            self._changed.clear()
-            await self._changed.wait()
+        """As `warm`, but also until the workers that are too many have ended."""
+        await self._until(lambda: len(self.workers) == self._count_ready() == self.wanted)
 
     def cut_calls(self) -> None:
         """Do not wait any longer for the workers that are too many."""
@@ -185,6 +183,17 @@ class Version:
             self._note_failure(worker, worker.error)
         self._adjust()
         self._changed.set()
+
+    async def _until(self, holds: Callable[[], bool]) -> None:
+        while not self._load_error:
+            if holds():
+                return
+            self._changed.clear()
+            await self._changed.wait()
+        raise LoadFailed(self._load_error)
+
+    def _count_ready(self) -> int:
+        return sum(worker.is_ready and not worker.is_leaving for worker in self.workers)
 
     def _batch_to_fill(self) -> int:
         return self.model.batch_size if self._free else 0
@@ -249,7 +258,7 @@ class Version:
         if not worker.is_ready:
             self._failed_to_load(why)
             return
-        self._deaths += 1
+        self._deaths += not worker.has_answered
         self.error = f"a worker ended: {why}"
         if worker.has_begun_a_call:  # a request that kills its worker must not keep others waiting
             self._failures = 0
@@ -259,7 +268,7 @@ class Version:
 
     def _note_recovery(self, *, has_answered: bool = False) -> None:
         """One worker that is well says nothing about another that keeps failing."""
-        if sum(worker.is_ready and not worker.is_leaving for worker in self.workers) < self.wanted:
+        if self._count_ready() < self.wanted:
             return
         if has_answered:
             self._failures = self._deaths = 0
