@@ -11,7 +11,7 @@ SHELL := bash
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
-.PHONY: demo archive start predict stop dinov2 test lint test-ray test-cluster test-runtime test-gpu bench bench-peers soak fuzz check-tensorflow java free-ports
+.PHONY: demo archive start predict stop dinov2 test lint test-ray test-ray-served test-ray-rest test-cluster test-runtime test-gpu bench bench-peers soak fuzz check-tensorflow java free-ports
 
 PYTHON ?= python3
 # The versions in constraints.txt need Python 3.11. An older one gets the newest that it can run.
@@ -84,8 +84,13 @@ lint: .venv/installed-dev
 # Ray starts only where it has no way out, so the model is fetched beforehand.
 OFFLINE_PYTEST = scripts/offline.sh $(BRIEF_PROCESSES) pytest
 
-test-ray: .venv/installed-dev build/embed.mar
-	$(OFFLINE_PYTEST) -m ray --ignore tests/ray/test_cluster.py tests/served tests/hosts tests/cpp tests/ray
+test-ray: test-ray-served test-ray-rest
+
+test-ray-served: .venv/installed-dev
+	$(OFFLINE_PYTEST) -m ray tests/served
+
+test-ray-rest: .venv/installed-dev build/embed.mar
+	$(OFFLINE_PYTEST) -m ray --ignore tests/ray/test_cluster.py tests/hosts tests/cpp tests/ray
 
 test-cluster: .venv/installed-dev
 	$(OFFLINE_PYTEST) tests/ray/test_cluster.py

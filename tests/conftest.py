@@ -23,10 +23,23 @@ settings.load_profile("seeded")
 
 
 # `make test` runs groups side by side: each folder whose tests share servers, and each other file.
-FOLDERS = ["served", "native", "managed", "bench", "hosts", "cpp", "gpu"]
+FOLDERS = ["native", "managed", "bench", "hosts", "cpp", "gpu"]
 # These start servers that take the usual ports if those are free, so they are one group.
 ON_USUAL_PORTS = ["test_tutorial", "test_installed", "test_serve"]
-LONGEST_FIRST = ["usual ports", "served", "managed", "native", "bench"]
+LONGEST_FIRST = [
+    "served on native",
+    "served on torchserve",
+    "usual ports",
+    "native",
+    "packed.test_formats",
+    "packed.test_pack",
+    "cpp",
+    "managed",
+    "handler.test_aot",
+    "tests.test_docs",
+    "packed.test_text_handlers",
+    "packed.test_pretrained",
+]
 
 ENGINES = ["native", "torchserve", pytest.param("ray", marks=pytest.mark.ray)]
 
@@ -44,6 +57,8 @@ def pytest_collection_modifyitems(config, items):
 
 def group_of(item):
     folder, file = item.path.parent.name, item.path.stem
+    if folder == "served":
+        return f"served on {engine_of(item) or 'native'}"
     if folder in FOLDERS:
         return folder
     return "usual ports" if file in ON_USUAL_PORTS else f"{folder}.{file}"

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.cpp.codec import Codec
+from tests.paths import ROOT
 
 PACKAGES = "g++ make cmake libgrpc++-dev libprotobuf-dev protobuf-compiler-grpc"
 
@@ -28,7 +29,7 @@ def has_header(name):
 
 
 @pytest.fixture(scope="session")
-def programs(tmp_path_factory):
+def programs():
     """The folder that holds codec, embeddings and predict."""
     if missing := missing_parts():
         reason = f"C++ needs {', '.join(missing)}: apt-get install {PACKAGES}"
@@ -36,7 +37,7 @@ def programs(tmp_path_factory):
             pytest.fail(reason, pytrace=False)
         pytest.skip(reason)
 
-    build = tmp_path_factory.mktemp("cpp")
+    build = ROOT / "build" / "cpp-tests"  # kept, so that the next run builds only what has changed
     for arguments in (
         ["-S", Path(__file__).parent, "-B", build, f"-DPython3_EXECUTABLE={sys.executable}"],
         ["--build", build, "--parallel", "2"],

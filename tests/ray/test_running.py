@@ -76,9 +76,11 @@ def test_managing_points_to_rays_commands(ray, probe_archive):
     assert (run.returncode, "`serve deploy CONFIG`" in run.stderr) == (1, True)
 
 
-@pytest.mark.parametrize("option", ["direct", "shared_memory"])
-def test_a_client_that_insists_on_a_faster_way_is_told_why_not(ray, option):
-    with pytest.raises(tensorferry.Unavailable, match=f"{option}=True, but .* runs on Ray"):
+@pytest.mark.parametrize(
+    ("option", "why"), [("direct", "is not a native server"), ("shared_memory", "runs on Ray")]
+)
+def test_a_client_that_insists_on_a_faster_way_is_told_why_not(ray, option, why):
+    with pytest.raises(tensorferry.Unavailable, match=f"{option}=True, but .* {why}"):
         ray.client(**{option: True}).predict("probe", ("echo", 1))
 
 
