@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from tensorferry.archive.trial import load_service
-from tensorferry.hosts.torchserve.handler import runner_of
+from tensorferry.worker.handler import runner_of
 
 
 class Worker:

@@ -4,8 +4,8 @@ import sys
 from pathlib import Path
 
 from tensorferry import Error
+from tensorferry.engines import settings
 from tensorferry.files.properties import read_properties
-from tensorferry.server import settings
 
 try:
     settings.resolve(read_properties(Path("config.properties")), usual_ports=True)

@@ -5,7 +5,7 @@ import os
 import socket
 import sys
 
-from tensorferry.server import settings, tree
+from tensorferry.engines import settings, tree
 from tests.served.helpers import eventually
 
 

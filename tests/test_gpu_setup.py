@@ -12,7 +12,7 @@ import tensorferry
 from benchmarks import gpu, networks
 from benchmarks.archiver import archive
 from scripts import check_gpu
-from tensorferry.server.torchserve import gpus
+from tensorferry.engines.torchserve import gpus
 from tests.paths import ROOT, TEST_HANDLERS
 
 NAMES = "GPU-8932f937-d72c-4106-c12f-20bd9faed9f6,MIG-1c2f4e7a-5b1d-5c3e-9d0a-7e6f5a4b3c2d"

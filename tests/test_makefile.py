@@ -12,9 +12,9 @@ import psutil
 import pytest
 
 from benchmarks.archiver import archive
+from tensorferry.engines import settings
 from tensorferry.files.mar import read_archive
 from tensorferry.files.properties import read_properties
-from tensorferry.server import settings
 from tests.paths import ROOT, TENSOR_HANDLER
 from tests.served.helpers import WITH_DEFAULT_SIGNALS, eventually
 

@@ -8,7 +8,7 @@ import pytest
 
 import tensorferry
 from tensorferry.cli import main
-from tensorferry.hosts.local import LocalModel
+from tensorferry.worker.local import LocalModel
 from tests.paths import ROOT
 
 

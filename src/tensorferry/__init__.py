@@ -50,17 +50,17 @@ __all__ = [
 _HOMES = {
     "AsyncClient": "client.asynchronous",
     "Client": "client.blocking",
-    "Server": "server.base",
+    "Server": "engines.server",
     "Signature": "wire.signature",
     "Spec": "wire.signature",
-    "TensorHandler": "hosts.torchserve.handler",
+    "TensorHandler": "worker.handler",
     "decode": "wire.decoder",
     "encode": "wire.encoder",
     "load": "archive.loading",
     "pack": "archive.packing",
-    "ray_application": "server.ray.application",
+    "ray_application": "engines.ray.application",
     "ray_servicer": "engines.ray.rpc",
-    "serve": "server.launch",
+    "serve": "engines.launch",
 }
 _MODEL_SIDE = {name for name, home in _HOMES.items() if not home.startswith(("client.", "wire."))}
 
@@ -69,14 +69,14 @@ if TYPE_CHECKING:
     from tensorferry.archive.packing import pack
     from tensorferry.client.asynchronous import AsyncClient
     from tensorferry.client.blocking import Client
+    from tensorferry.engines.launch import serve
+    from tensorferry.engines.ray.application import ray_application
     from tensorferry.engines.ray.rpc import ray_servicer
-    from tensorferry.hosts.torchserve.handler import TensorHandler
-    from tensorferry.server.base import Server
-    from tensorferry.server.launch import serve
-    from tensorferry.server.ray.application import ray_application
+    from tensorferry.engines.server import Server
     from tensorferry.wire.decoder import decode
     from tensorferry.wire.encoder import encode
     from tensorferry.wire.signature import Signature, Spec
+    from tensorferry.worker.handler import TensorHandler
 else:
     if not packages.has_model_side():  # so that help() and `import *` work with the client alone
         __all__ = [name for name in __all__ if name not in _MODEL_SIDE]

@@ -12,7 +12,6 @@ import torch
 from tensorferry import EncodeError, InvalidInput, Signature, Spec, decode, encode
 from tensorferry.files.requests import read_requests
 from tensorferry.files.text.list_text import write_list_text
-from tensorferry.hosts.torchserve.tables import read_table
 from tensorferry.interop.casts import cast_numbers, cast_tensors
 from tensorferry.interop.plain.bodies import read_file, read_form
 from tensorferry.interop.plain.instances import read_instances
@@ -20,6 +19,7 @@ from tensorferry.interop.plain.values import Caster, Inputs
 from tensorferry.interop.triton.bodies import request_from_json
 from tensorferry.interop.triton.tensors import datatype_of
 from tensorferry.wire.dtypes import dtype_name
+from tensorferry.worker.bodies.tables import read_table
 from tests.values import ALL_DTYPES, assert_same
 
 READERS = [

@@ -10,8 +10,8 @@ import tensorferry
 from tensorferry import Error, InvalidInput, Spec, TooLarge
 from tensorferry.bench.requests import without_torch
 from tensorferry.files.requests import read_examples, read_input, read_requests
-from tensorferry.hosts.torchserve.tables import read_table
 from tensorferry.interop.plain.values import Slot
+from tensorferry.worker.bodies.tables import read_table
 from tests.formats.samples import archive, written_by
 
 NAMED = Spec(torch.float32, ("batch", 2), columns=["rooms", "living area"])

@@ -14,7 +14,7 @@ from tensorferry.archive.config import model_config, write_config
 from tensorferry.client.grpc.auth import Auth
 from tensorferry.client.runtimes import run_now
 from tensorferry.files.mar import read_archive
-from tensorferry.hosts.torchserve.stock import load_label_mapping
+from tensorferry.worker.stock import load_label_mapping
 from tests.formats.samples import archive, sample, value_in
 from tests.values import assert_same
 

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from tensorferry import decode, encode
-from tensorferry.hosts.torchserve import arrival
-from tensorferry.hosts.torchserve.context import describe_batch
-from tensorferry.hosts.torchserve.plain import PlainRoutes
 from tensorferry.interop.plain.bodies import read_form
 from tensorferry.interop.plain.replies import prefers_json
+from tensorferry.worker.bodies.plain import PlainRoutes
+from tensorferry.worker.context import describe_batch
+from tensorferry.worker.torchserve import arrival
 from tests.values import assert_same
 
 JSON, BINARY = "application/json", "application/octet-stream"

@@ -18,7 +18,7 @@ import transformers
 from torch import nn
 
 import tensorferry
-from tensorferry.hosts.torchserve.handler import runner_of
+from tensorferry.worker.handler import runner_of
 from tests.compat import TRACING_ONNX_EXPORTER
 from tests.values import assert_same
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 import tensorferry
-from tensorferry.hosts.torchserve.handler import runner_of
+from tensorferry.worker.handler import runner_of
 
 
 class Lookup(tensorferry.TensorHandler):

@@ -108,7 +108,7 @@ class Probe(tensorferry.TensorHandler):
         return self.kept
 
     def do_die_midstream(self, size):
-        from tensorferry.hosts.torchserve import streams as sending
+        from tensorferry.worker.torchserve import streams as sending
 
         send_all = sending._send_all
         sending._send_all = lambda *chunk: (send_all(*chunk), time.sleep(0.2), self.do_die(None))
@@ -149,7 +149,7 @@ class Probe(tensorferry.TensorHandler):
         os.kill(os.getpid(), signal.SIGKILL)
 
     def do_lose_device(self, _):
-        from tensorferry.hosts.torchserve.handler import runner_of
+        from tensorferry.worker.handler import runner_of
 
         def wait():
             raise RuntimeError("CUDA error: device-side assert triggered")

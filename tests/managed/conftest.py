@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks.archiver import archive
 from tensorferry import serve
-from tensorferry.server import machine
+from tensorferry.engines import machine
 from tests.paths import PROBE
 
 

@@ -20,7 +20,7 @@ import ts
 import tensorferry
 from benchmarks.archiver import archive
 from tensorferry import Error
-from tensorferry.server import machine
+from tensorferry.engines import machine
 from tests.managed.helpers import facts, manage, versions
 from tests.served.helpers import LOSES_OUTPUT, eventually, http, key_of
 

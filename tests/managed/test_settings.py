@@ -12,10 +12,10 @@ import pytest
 import tensorferry
 from benchmarks.archiver import archive
 from tensorferry import Error
+from tensorferry.engines import settings as server_settings
+from tensorferry.engines.archives import find_archives
+from tensorferry.engines.native import launcher as native
 from tensorferry.files.mar import FRONTEND_ONLY_KEYS, read_archive
-from tensorferry.server import native
-from tensorferry.server import settings as server_settings
-from tensorferry.server.archives import find_archives
 from tests.managed.helpers import manage, route
 from tests.managed.test_commands import run, serving
 from tests.packed.test_serve import free_port

@@ -9,9 +9,9 @@ import tensorferry
 from benchmarks.archiver import archive
 from tensorferry import Error
 from tensorferry.archive.versions import put_in_store
+from tensorferry.engines import settings as server_settings
+from tensorferry.engines.store import default_versions
 from tensorferry.files.mar import read_archive, version_order
-from tensorferry.server import settings as server_settings
-from tensorferry.server.store import default_versions
 from tests.managed.helpers import route
 from tests.paths import PROBE
 from tests.served.helpers import http, key_of

@@ -15,7 +15,7 @@ import tensorferry
 from benchmarks.archiver import archive
 from tensorferry import Client
 from tensorferry.client import replicas
-from tensorferry.server.settings import reserve_port
+from tensorferry.engines.settings import reserve_port
 from tests.paths import PROBE
 from tests.served.helpers import eventually, http, key_of, worker_pid
 from tests.stock_server import is_open

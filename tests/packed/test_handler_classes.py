@@ -16,7 +16,7 @@ from tensorferry import Error, TensorHandler, load
 from tensorferry.archive.classes import add_handler_class
 from tensorferry.archive.classes.excerpt import excerpt
 from tensorferry.archive.stage import Stage
-from tensorferry.hosts.local import LocalModel
+from tensorferry.worker.local import LocalModel
 
 X = torch.arange(4.0).reshape(1, 4)
 

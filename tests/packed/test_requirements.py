@@ -15,9 +15,9 @@ import tensorferry
 from benchmarks.archiver import archive
 from tensorferry import Error
 from tensorferry.cli import main
+from tensorferry.engines.archives import prepare_environment
 from tensorferry.files.mar import read_archive
 from tensorferry.files.requirements import read_requirements, requirements_in, unmet
-from tensorferry.server.archives import prepare_environment
 from tests.paths import PROBE
 
 HANDLER = """

@@ -13,8 +13,8 @@ import torch
 import tensorferry
 from benchmarks.archiver import archive
 from tensorferry import Error
-from tensorferry.server import machine
-from tensorferry.server.settings import reserve_port
+from tensorferry.engines import machine
+from tensorferry.engines.settings import reserve_port
 from tests.paths import PROBE
 from tests.served.helpers import LOSES_OUTPUT, WITH_DEFAULT_SIGNALS, eventually
 

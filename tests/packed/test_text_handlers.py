@@ -10,7 +10,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 from tensorferry import Error, InferenceError, InvalidInput
-from tensorferry.hosts.torchserve.handler import runner_of
+from tensorferry.worker.handler import runner_of
 from tests.packed import tiny
 from tests.packed.tiny import HANDLERS, loaded
 

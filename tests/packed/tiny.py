@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import tensorferry
-from tensorferry.hosts.torchserve.handler import runner_of
+from tensorferry.worker.handler import runner_of
 from tests.paths import ROOT
 
 HANDLERS = ROOT / "handlers"

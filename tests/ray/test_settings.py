@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 import tensorferry
+from tensorferry.engines.ray import settings as ray_settings
+from tensorferry.engines.ray.settings import Cluster, Settings, options_for, plan
 from tensorferry.files.mar import ArchiveFacts
-from tensorferry.server.ray import settings as ray_settings
-from tensorferry.server.ray.settings import Cluster, Settings, options_for, plan
 from tests.paths import ROOT
 
 NET = ROOT / "tests" / "data" / "release-0.1" / "net.mar"

@@ -8,7 +8,7 @@ import tensorferry
 
 def test_every_module_imports():
     names = [module.name for module in pkgutil.walk_packages(tensorferry.__path__, "tensorferry.")]
-    assert "tensorferry.server.store" in names
+    assert "tensorferry.engines.store" in names
     for name in names:
         if not name.startswith("tensorferry.engines.ray."):  # Ray itself needs a later Python
             importlib.import_module(name)

@@ -11,11 +11,11 @@ from click.testing import CliRunner
 
 import tensorferry
 from tensorferry.cli import main
+from tensorferry.engines import machine, settings
+from tensorferry.engines.torchserve.process import TorchServeProcess
+from tensorferry.engines.tree import new_folder
 from tensorferry.files.needs import release
 from tensorferry.runner.loading.versions import KEEPS_GUARDS
-from tensorferry.server import machine, settings
-from tensorferry.server.torchserve.process import TorchServeProcess
-from tensorferry.server.tree import new_folder
 from tests.paths import ROOT
 from tests.served.helpers import eventually, http
 

@@ -12,7 +12,7 @@ from ts.torch_handler.request_envelope.kservev2 import KServev2Envelope
 
 import tensorferry
 from benchmarks.archiver import archive
-from tensorferry.hosts.torchserve.context import describe_batch, new_metrics
+from tensorferry.worker.context import describe_batch, new_metrics
 from tests.handlers import doubling
 from tests.paths import TEST_HANDLERS
 from tests.served.helpers import counters, eventually, http, key_of

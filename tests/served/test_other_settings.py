@@ -8,10 +8,10 @@ import torch
 
 import tensorferry
 from benchmarks.archiver import archive
-from tensorferry.server.archives import find_archives
-from tensorferry.server.base import Options
-from tensorferry.server.launch import start
-from tensorferry.server.settings import tuned
+from tensorferry.engines.archives import find_archives
+from tensorferry.engines.launch import start
+from tensorferry.engines.server import Options
+from tensorferry.engines.settings import tuned
 from tests.handler.asking import outcome
 from tests.served.helpers import each_protocol, eventually, health, http
 

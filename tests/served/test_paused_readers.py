@@ -3,7 +3,7 @@
 import pytest
 
 import tensorferry
-from tensorferry.server.settings import tuned
+from tensorferry.engines.settings import tuned
 from tests.paths import ROOT
 from tests.served.helpers import eventually, worker_pid
 

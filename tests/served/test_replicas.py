@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives import serialization
 
 import tensorferry
 from tensorferry import Client
-from tensorferry.server.settings import reserve_port
+from tensorferry.engines.settings import reserve_port
 from tests.served.helpers import each_protocol, eventually, health, http, key_of, worker_pid
 
 pytestmark = pytest.mark.engines("native", "torchserve")

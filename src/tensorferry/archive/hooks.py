@@ -12,18 +12,18 @@ from typing import Any
 import torch
 
 from tensorferry.errors import Error
-from tensorferry.hosts.isolation import Isolation
 from tensorferry.runner import causes
 from tensorferry.wire.decoder import decode
 from tensorferry.wire.encoder import encode
 from tensorferry.wire.signature import Signature, Spec, as_arguments, bind, spec_of
+from tensorferry.worker.isolation import Isolation
 
 
 def prepare_examples(
     source: Path | type[Any], files: Path, examples: list[Any], specs: Mapping[str, Spec] | None
 ) -> tuple[list[Any], Mapping[str, Spec] | None]:
     """The examples after `prepare`, and their specs if those still apply."""
-    from tensorferry.hosts.torchserve.handler import TensorHandler
+    from tensorferry.worker.handler import TensorHandler
 
     try:
         with Isolation(files).importing():

@@ -15,8 +15,8 @@ from tensorferry.archive.sources import Model, PathLike, stage_model
 from tensorferry.archive.stage import Stage
 from tensorferry.errors import Error, quoted
 from tensorferry.files.mar import read_archive, unpack, without_tensorferry
-from tensorferry.hosts.isolation import own_environment
-from tensorferry.hosts.local import LocalModel
+from tensorferry.worker.isolation import own_environment
+from tensorferry.worker.local import LocalModel
 
 _MODEL_HINT = 'give a model as load(tensorferry.TensorHandler, model="model.pt")'
 

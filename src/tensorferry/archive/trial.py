@@ -22,9 +22,6 @@ from tensorferry.errors import Error
 from tensorferry.files.binary.state_dicts import write_state
 from tensorferry.files.checkpoints import read_checkpoint
 from tensorferry.files.mar import EXAMPLE_FILES, MANIFEST
-from tensorferry.hosts.torchserve.context import describe_batch, import_handler, new_metrics
-from tensorferry.hosts.torchserve.handler import TensorHandler, runner_of
-from tensorferry.hosts.torchserve.stock import first_gpu
 from tensorferry.runner import causes
 from tensorferry.runner.core import Runner
 from tensorferry.runner.loading.eager import builder
@@ -32,6 +29,9 @@ from tensorferry.runner.loading.weights import fill
 from tensorferry.runner.settings import SECTION, Settings
 from tensorferry.wire.decoder import decode
 from tensorferry.wire.encoder import encode
+from tensorferry.worker.context import describe_batch, import_handler, new_metrics
+from tensorferry.worker.handler import TensorHandler, runner_of
+from tensorferry.worker.stock import first_gpu
 
 
 def load_service(folder: Path, batch_size: int, gpu_id: int | None) -> Any:

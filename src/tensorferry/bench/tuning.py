@@ -19,12 +19,12 @@ from tensorferry.bench.report.contents import Report
 from tensorferry.bench.requests import examples, workload
 from tensorferry.bench.results import Load, Result, Settings, counted, figure
 from tensorferry.bench.running import asked_loads
+from tensorferry.engines.launch import serve
+from tensorferry.engines.machine import usable_cores
+from tensorferry.engines.server import Server
 from tensorferry.errors import Error, ModelNotFound, Timeout
 from tensorferry.files import disk
 from tensorferry.files.mar import ArchiveFacts, read_archive
-from tensorferry.server.base import Server
-from tensorferry.server.launch import serve
-from tensorferry.server.machine import usable_cores
 
 _WORKERS = 1, 2, 4
 _BATCH_SIZES = 1, 4, 16

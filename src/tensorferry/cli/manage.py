@@ -14,7 +14,7 @@ from tensorferry.errors import printable
 if TYPE_CHECKING:
     from contextlib import AbstractContextManager
 
-    from tensorferry.server.manage.control import Control
+    from tensorferry.engines.manage.control import Control
 
 _address = click.option(
     "--address",
@@ -49,8 +49,8 @@ def deploy(
     address: str,
 ) -> None:
     """Add a model or a version to a running server, and switch to it once it is warm."""
-    from tensorferry.server.archives import read_servable
-    from tensorferry.server.store import choices
+    from tensorferry.engines.archives import read_servable
+    from tensorferry.engines.store import choices
 
     facts = read_servable(archive)
     with _managing(address) as control:
@@ -101,8 +101,8 @@ def remove(name: str, version: str | None, timeout: float, address: str) -> None
 @_address
 def status(as_json: bool, address: str) -> None:
     """Show each model's versions, workers and load over the last minute."""
-    from tensorferry.server.manage.finding import find_server
-    from tensorferry.server.manage.status import status as read_status
+    from tensorferry.engines.manage.finding import find_server
+    from tensorferry.engines.manage.status import status as read_status
 
     models = read_status(find_server(address))
     if as_json:
@@ -149,8 +149,8 @@ def _row(name: str, version: str, facts: dict[str, Any]) -> dict[str, str]:
 
 
 def _managing(address: str) -> AbstractContextManager[Control]:
-    from tensorferry.server.manage.control import managing
-    from tensorferry.server.manage.finding import find_server
+    from tensorferry.engines.manage.control import managing
+    from tensorferry.engines.manage.finding import find_server
 
     return managing(find_server(address), lambda text: click.echo(text, err=True))
 

@@ -14,7 +14,7 @@ from tensorferry.cli.options import FILE, batch_size_option, install_option
 from tensorferry.errors import Error, printable
 
 if TYPE_CHECKING:
-    from tensorferry.server.base import Server
+    from tensorferry.engines.server import Server
 
 _POLL_S = 0.25
 
@@ -92,12 +92,12 @@ def serve(
     """
     given = _pairs(settings, "KEY=VALUE", "--set")
     default_versions = _pairs(defaults, "NAME=VERSION", "--default-version")
-    from tensorferry.server import launch, store
-    from tensorferry.server import settings as server_settings
-    from tensorferry.server.archives import find_archives
-    from tensorferry.server.base import Options
-    from tensorferry.server.logs import note_in
-    from tensorferry.server.manage.reloading import Reloader
+    from tensorferry.engines import launch, store
+    from tensorferry.engines import settings as server_settings
+    from tensorferry.engines.archives import find_archives
+    from tensorferry.engines.logs import note_in
+    from tensorferry.engines.manage.reloading import Reloader
+    from tensorferry.engines.server import Options
 
     from_file = server_settings.read_file(ts_config) if ts_config else {}
     chosen = launch.overrides({**from_file, **given}, port, http_port)

@@ -1,1 +1,1 @@
-"""A worker of the native server or of Ray: one handler in a process of its own."""
+"""`TensorHandler`, and the hosts that bring it calls: in a server's worker, or in `load`."""

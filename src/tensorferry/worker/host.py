@@ -8,20 +8,20 @@ from typing import Any, Optional
 
 from ts.context import RequestProcessor
 
-from tensorferry.hosts.base import ENTRY_POINTS
-from tensorferry.hosts.exchange import Exchange, requests_of
-from tensorferry.hosts.torchserve import foreign
-from tensorferry.hosts.torchserve.arrival import Repeated
-from tensorferry.hosts.torchserve.batches import BatchHost
-from tensorferry.hosts.torchserve.foreign import FrontendExchange
-from tensorferry.hosts.torchserve.frontend.limits import ServerLimits
 from tensorferry.interop.fields import Field
 from tensorferry.protocol.attachments import Attachments
 from tensorferry.protocol.calls import Model, Response
 from tensorferry.protocol.failures import write_failure
 from tensorferry.runner.request import Limit, Request
 from tensorferry.wire.encoder import Message
+from tensorferry.worker.batches import BatchHost
+from tensorferry.worker.bodies import foreign
+from tensorferry.worker.bodies.foreign import FrontendExchange
+from tensorferry.worker.exchange import Exchange, requests_of
+from tensorferry.worker.hosting import ENTRY_POINTS
 from tensorferry.worker.jobs import Job
+from tensorferry.worker.torchserve.arrival import Repeated
+from tensorferry.worker.torchserve.limits import ServerLimits
 
 Batch = Sequence[tuple[Job, Optional[Sequence[Field]]]]  # no fields: the body is a message
 

@@ -11,7 +11,7 @@ from tensorferry.protocol.calls import Failure, Response
 from tensorferry.wire.encoder import Message
 
 if TYPE_CHECKING:
-    from tensorferry.hosts.exchange import Exchange
+    from tensorferry.worker.exchange import Exchange
 
 Body = Union[Message, bytes, memoryview]
 

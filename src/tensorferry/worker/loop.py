@@ -21,8 +21,6 @@ import torch
 from ts.metrics.caching_metric import CachingMetric
 
 from tensorferry.errors import Error
-from tensorferry.hosts.exchange import Exchange
-from tensorferry.hosts.torchserve import log
 from tensorferry.protocol import calls, link
 from tensorferry.protocol.attachments import OUT_OF_REACH, Attachments
 from tensorferry.protocol.calls import Failure, Limits, Model, Response
@@ -38,6 +36,8 @@ from tensorferry.protocol.segments import (
 )
 from tensorferry.wire.encoder import Message
 from tensorferry.wire.memory import copy_bytes
+from tensorferry.worker import log
+from tensorferry.worker.exchange import Exchange
 from tensorferry.worker.jobs import Body, Job
 from tensorferry.worker.service import Service
 

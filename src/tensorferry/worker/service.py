@@ -18,17 +18,16 @@ from ts.model_loader import TsModelLoader
 
 from tensorferry.errors import Error
 from tensorferry.files.mar import MANIFEST
-from tensorferry.hosts import probes
-from tensorferry.hosts.torchserve import log
-from tensorferry.hosts.torchserve.context import new_metrics
-from tensorferry.hosts.torchserve.streams import STREAM_HEADER
 from tensorferry.interop.fields import Field, fields_in
 from tensorferry.interop.media_types import JSON
 from tensorferry.protocol import calls
 from tensorferry.protocol.calls import Failure, Model, Response
 from tensorferry.wire.memory import keep_freed_memory
+from tensorferry.worker import log, probes
+from tensorferry.worker.context import new_metrics
 from tensorferry.worker.host import Headers, WorkerHost
 from tensorferry.worker.jobs import Job
+from tensorferry.worker.torchserve.streams import STREAM_HEADER
 
 _NUMBER = struct.Struct("!i")
 

@@ -23,14 +23,14 @@ import numpy as np
 import psutil
 import torch
 
-from tensorferry.hosts.torchserve import log
 from tensorferry.protocol import link
+from tensorferry.worker import log
 from tensorferry.worker.loop import Worker
 
 # What most workers would otherwise each import for themselves.
 _SHARED_MODULES = (
     "unittest.mock",
-    "tensorferry.hosts.torchserve.host",
+    "tensorferry.worker.torchserve.host",
     "tensorferry.runner.loading",
     "tensorferry.runner.startup",
 )

@@ -138,7 +138,7 @@ def state():
 for choice in sys.argv[1:]:
     exec(choice)
     before = state()
-    if "tensorferry.hosts.torchserve.stock" not in sys.modules:
+    if "tensorferry.worker.stock" not in sys.modules:
         torch.cuda.is_available, torch.cuda.get_device_capability = lambda: True, lambda: (9, 0)
         from tensorferry import TensorHandler
         assert state() == before, (choice, before, state())

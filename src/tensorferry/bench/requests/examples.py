@@ -26,9 +26,9 @@ def of_running_model(address: str, name: str, version: str | None) -> list[Any]:
     """Workers do not serve their examples, so this works only for a `serve` on this host."""
     if not has_model_side():
         return []
-    from tensorferry.server.manage.api import FAILURES, Management, own_facts
-    from tensorferry.server.manage.finding import find_server
-    from tensorferry.server.state import State
+    from tensorferry.engines.manage.api import FAILURES, Management, own_facts
+    from tensorferry.engines.manage.finding import find_server
+    from tensorferry.engines.state import State
 
     with contextlib.suppress(Error, *FAILURES):
         folder = find_server(address)

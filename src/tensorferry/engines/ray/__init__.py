@@ -1,1 +1,1 @@
-"""Ray Serve as a host. Ray's proxy -> `frontend` -> a model's `replica`."""
+"""The engine for Ray Serve. A call goes from Ray's proxy to `frontend`, and on to a `replica`."""

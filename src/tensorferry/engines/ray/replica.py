@@ -16,9 +16,9 @@ from ray import serve
 
 from tensorferry.engines.ray import archives
 from tensorferry.errors import Error
-from tensorferry.hosts.torchserve import log
 from tensorferry.protocol import calls
 from tensorferry.protocol.calls import Call, Failure, Model, Response
+from tensorferry.worker import log
 from tensorferry.worker.jobs import Job as BaseJob
 
 if TYPE_CHECKING:

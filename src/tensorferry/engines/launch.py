@@ -1,0 +1,118 @@
+"""`serve`, which chooses an engine, starts a server on it, and waits until that is ready."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Mapping, Sequence
+
+from tensorferry.engines import settings as server_settings
+from tensorferry.engines import store
+from tensorferry.engines.archives import check_python, find_archives, prepare_environment
+from tensorferry.engines.native import launcher as native
+from tensorferry.engines.ray.launcher import RayServer
+from tensorferry.engines.server import Options, PathLike, Server
+from tensorferry.engines.torchserve.launcher import TorchServeServer
+from tensorferry.errors import Error, printable, quoted
+from tensorferry.files.mar import ArchiveFacts
+from tensorferry.protocol import keys
+
+
+def serve(
+    *archives: PathLike,
+    workers: int | None = None,
+    port: int | None = None,
+    settings: Mapping[str, object] | None = None,
+    shared_memory: bool = True,
+    timeout: float | None = None,
+    direct: bool = True,
+    install_requirements: bool = False,
+    batch_size: int | None = None,
+    default_versions: Mapping[str, str] | None = None,
+    engine: str | None = None,
+    ray_address: str | None = None,
+    host: str | None = None,
+    key: PathLike | None = None,
+) -> Server:
+    """Start a server on free ports, and return once every worker has loaded.
+
+    Each of `archives` is a .mar or a folder of them. With none, the settings `model_store` and
+    `load_models` say what to serve. `workers` and `batch_size` override every archive's own.
+    `port` is the gRPC port, and `settings` override config.properties. If a model cannot load,
+    this raises with the worker's own error.
+
+    A call that names no version gets a model's highest, or the one in `default_versions`.
+
+    `host` is the address on which to take calls, by default loopback. `key` is the inference key,
+    or a `Path` to a file that holds it. The default is TENSORFERRY_KEY, or else a new key.
+
+    The archives' requirements are checked first. With `install_requirements`, pip installs those
+    that are unmet, in this environment.
+
+    The `engine` is "native", "torchserve" or "ray". The default is the native one, unless an
+    archive or a setting needs TorchServe. Ray is a local one, or the cluster at `ray_address`.
+    """
+    options = Options(
+        overrides(settings or {}, port),
+        store.choices(workers, batch_size),
+        default_versions or {},
+        engine=engine,
+        host=host,
+        key=key,
+        shared_memory=shared_memory,
+        direct=direct,
+        install=install_requirements,
+        ray_address=ray_address,
+    )
+    server = start(find_archives(archives, options.settings), options)
+    server._await_models(timeout)
+    return server
+
+
+def start(archives: Sequence[ArchiveFacts], options: Options) -> Server:
+    """Start a server, without waiting for its models to load."""
+    if options.engine == "ray":
+        return RayServer(archives, options)
+    if options.engine not in (None, "native", "torchserve"):
+        engines = '"native", "torchserve" or "ray"'
+        raise Error(f"expected the engine to be {engines}, got {quoted(options.engine)}")
+    if options.ray_address is not None:
+        raise Error('the address of a Ray cluster can be used only with engine="ray"')
+    obstacle = options.engine != "torchserve" and native.obstacle(archives, options.settings)
+    if obstacle and options.engine == "native":
+        raise Error(printable(f"the native server cannot do what is asked: {obstacle}"))
+    on_torchserve = bool(obstacle) or options.engine == "torchserve"
+    if on_torchserve:
+        check_python(archives)
+        _check_for_torchserve(options, f", and it is needed as {obstacle}" if obstacle else "")
+    if obstacle:
+        print(printable(f"Using the engine torchserve, as {obstacle}."), file=sys.stderr)
+    prepare_environment(archives, options.settings, install=options.install)
+    return (TorchServeServer if on_torchserve else native.NativeServer)(archives, options)
+
+
+def overrides(
+    settings: Mapping[str, object], port: int | None, http_port: int | None = None
+) -> dict[str, object]:
+    settings = dict(settings)
+    if port is not None:
+        settings[server_settings.GRPC_PORT] = port
+    if http_port is not None:
+        url = {**server_settings.tuned(), **settings}[server_settings.HTTP_ADDRESS]
+        settings[server_settings.HTTP_ADDRESS] = re.sub(r"\d+$", str(http_port), str(url))
+    return settings
+
+
+def _check_for_torchserve(options: Options, why: str) -> None:
+    if options.key is not None:
+        raise Error(printable(f"TorchServe makes its own keys and takes none{why}"))
+    if server_settings.effective_value(options.settings, server_settings.CLIENT_CA) not in (
+        "",
+        "None",
+    ):
+        raise Error(printable(f"TorchServe cannot ask for client certificates{why}"))
+    if os.environ.get(keys.VARIABLE):
+        print(
+            f"warning: TorchServe makes its own keys, and ignores {keys.VARIABLE}", file=sys.stderr
+        )

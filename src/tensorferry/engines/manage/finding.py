@@ -1,0 +1,73 @@
+"""Finds the folder of the `serve` that listens on an address of this host."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import socket
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from tensorferry.client.loopback import key_links
+from tensorferry.engines import settings as server_settings
+from tensorferry.engines.state import State
+from tensorferry.errors import Error, Unavailable, quoted
+
+
+def find_server(address: str) -> Path:
+    """`address` may have any of the server's ports."""
+    match = re.fullmatch(r"(?:https?://)?\[?([^/\s]+?)\]?:([0-9]{1,5})/?", address.strip())
+    if match is None:
+        raise Error(f"expected an address such as localhost:7070, got {quoted(address)}")
+    if not _is_this_host(match[1]):
+        raise Error(
+            f"{quoted(match[1])} is not this host. A server is managed from its own host, as its "
+            "management port is on loopback: run the command there, with ssh or kubectl exec"
+        )
+    running = dict(_running())
+    listeners = {f: server_settings.endpoints(state.settings) for f, state in running.items()}
+    found = [f for f, each in listeners.items() if int(match[2]) in (port for _, port in each)]
+    if found:  # two servers can use one port, on different addresses
+        wanted = match[1].replace("localhost", "127.0.0.1"), int(match[2])
+        return next((folder for folder in found if wanted in listeners[folder]), found[0])
+    others = [server_settings.grpc_address(state.settings) for state in running.values()]
+    raise Unavailable(
+        f"no `tensorferry serve` of yours is on port {match[2]}. "
+        + (
+            f"Give --address, one of {', '.join(others)}"
+            if others
+            else "Start one; a plain `torchserve --start` is managed with its own REST API, and a "
+            "Ray cluster with `serve deploy`"
+        )
+    )
+
+
+def _is_this_host(host: str) -> bool:
+    try:
+        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+            probe.bind((host, 0))
+    except (OSError, TypeError):
+        return False
+    return True
+
+
+def _running() -> Iterator[tuple[Path, State]]:
+    """This user's running servers, newest first.
+
+    They are found through both their key links and the temporary folders, as a server may have
+    another TMPDIR than this process, or no home folder for its link.
+    """
+    linked = (link.resolve().parent for link in key_links().glob("*.json"))
+    nearby = (f for top in (tempfile.gettempdir(), "/tmp") for f in Path(top).glob("tensorferry-*"))
+    found = []
+    for folder in {*linked, *(folder.resolve() for folder in nearby)}:
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            if folder.stat().st_uid == os.geteuid():
+                found.append((folder, State.read(folder)))
+    for folder, state in sorted(found, key=lambda each: -each[1].started):
+        if psutil.pid_exists(state.owner):
+            yield folder, state

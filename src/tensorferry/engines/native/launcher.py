@@ -1,0 +1,266 @@
+"""A `Server` on the native engine, whose settings have TorchServe's names."""
+
+from __future__ import annotations
+
+import math
+import os
+import pickle
+import re
+import shutil
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import psutil
+
+from tensorferry.client.grpc.auth import is_loopback
+from tensorferry.client.loopback import KEY_FILE
+from tensorferry.engines import machine, store
+from tensorferry.engines import settings as server_settings
+from tensorferry.engines.native import config as native
+from tensorferry.engines.native.config import Config, Listener
+from tensorferry.engines.server import Options, Server
+from tensorferry.engines.settings import CLIENT_CA, GRPC_PORT, HTTP_ADDRESS, KEYS_OFF
+from tensorferry.engines.state import State
+from tensorferry.engines.tree import GRACE_S, ProcessTree, new_folder
+from tensorferry.errors import Error, quoted
+from tensorferry.files.mar import ArchiveFacts, in_version_order
+from tensorferry.front.keys import read_key
+from tensorferry.protocol import keys
+from tensorferry.protocol.attachments import why_switched_off
+from tensorferry.protocol.calls import Limits
+from tensorferry.protocol.notices import USUAL_LIMIT_BYTES
+
+_DIRECT_SWITCH = "TENSORFERRY_DIRECT"
+_READY = re.compile(rf"\S+ INFO front - {native.READY_LINE}")
+_EXIT_S = 5
+_STOCK_LIMIT_BYTES = 6_553_500
+_CORS = {
+    "cors_allowed_origin": "access-control-allow-origin",
+    "cors_allowed_methods": "access-control-allow-methods",
+    "cors_allowed_headers": "access-control-allow-headers",
+}
+# Any other setting has to keep its value from our config.properties, or else has to be off.
+_HONOURED = {
+    *_CORS,
+    *(CLIENT_CA, GRPC_PORT, HTTP_ADDRESS, KEYS_OFF),
+    "blacklist_env_vars",
+    "certificate_file",
+    "decode_input_request",
+    "default_response_timeout",
+    "default_service_handler",
+    "default_startup_timeout",
+    "default_workers_per_model",
+    "enable_envvars_config",
+    "enable_grpc_ssl",
+    "enable_metrics_api",
+    "enable_model_api",
+    "grpc_inference_address",
+    "grpc_inference_max_connection_age_grace_ms",
+    "grpc_inference_max_connection_age_ms",
+    "grpc_management_address",
+    "grpc_management_port",
+    "job_queue_size",
+    "limit_max_image_pixels",
+    "load_models",
+    "management_address",
+    "max_request_size",
+    "max_response_size",
+    "metrics_address",
+    "metrics_config",
+    "model_store",
+    "models",
+    "number_of_gpu",
+    "private_key_file",
+    "service_envelope",
+    "token_expiration_min",
+}
+
+
+class NativeServer(Server):
+    engine = native.NAME
+    _title = "the native server"
+
+    def __init__(self, archives: Sequence[ArchiveFacts], options: Options) -> None:
+        given = _with_environment(options.settings)
+        chosen = server_settings.resolve(given, usual_ports=options.usual_ports, host=options.host)
+        self._tls = server_settings.tls_arguments(chosen)
+        defaults = store.default_versions(archives, options.default_versions, chosen)
+        environment = {name: text for name, text in os.environ.items() if name != keys.VARIABLE}
+        decodes = _Settings(chosen).flag("decode_input_request", default=True)
+        environment["TS_DECODE_INPUT_REQUEST"] = str(decodes).lower()
+        self._ready = ready = threading.Event()
+
+        folder = new_folder()
+        try:
+            (folder / "store").mkdir()
+            config = _config(archives, defaults, _Settings(chosen), options, folder)
+            environment.setdefault("OMP_NUM_THREADS", str(_first_threads(config)))
+            (folder / native.CONFIG_FILE).write_bytes(pickle.dumps(config))
+            State(self.engine, chosen, dict(options.sizes)).write(folder)
+            command = [sys.executable, "-u", "-m", "tensorferry.engines.native", str(GRACE_S)]
+            process = _Front(command, folder, environment, options.on_line)
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+        process.listeners.append(lambda line: ready.set() if _READY.fullmatch(line) else None)
+        super().__init__(archives, defaults, chosen, process)
+        self._publish_key()
+        threading.Thread(target=process.withdraw_keys_at_exit, daemon=True).start()
+
+    def _has_loaded(self) -> bool:
+        if self._process.is_running():
+            return self._ready.is_set()
+        self._process.await_output()
+        path = self._folder / native.ERROR_FILE
+        raise self._start_failure(path.read_text("utf-8") if path.exists() else None)
+
+
+class _Front(ProcessTree):
+    def withdraw_keys_at_exit(self) -> None:
+        """Otherwise clients would send the key to whoever takes the port next."""
+        self._launcher.wait()
+        (self.folder / KEY_FILE).unlink(missing_ok=True)
+
+    def _stop_gracefully(self, tree: Sequence[psutil.Process], *, drain: bool) -> None:
+        if drain:
+            self._launcher.terminate()
+            self._launcher.wait(GRACE_S + _EXIT_S)
+
+
+def obstacle(archives: Sequence[ArchiveFacts], settings: Mapping[str, object]) -> str | None:
+    """Why only TorchServe can do what is asked, if that is so."""
+    tuned, names = server_settings.tuned(), []
+    for key, value in _with_environment(settings).items():
+        server_settings.check_name(key)
+        harmless = [tuned[key].lower()] if key in tuned else ["", "false", "none"]
+        if key not in _HONOURED and str(value).strip().lower() not in harmless:
+            names.append(key)
+    if names:
+        which = f"settings {', '.join(names)} are" if names[1:] else f"setting {names[0]} is"
+        return f"the {which} for TorchServe's Java frontend"
+    return next(filter(None, map(native.obstacle_in, archives)), None)
+
+
+def _with_environment(settings: Mapping[str, object]) -> dict[str, object]:
+    """With `enable_envvars_config`, the TS_* environment variables override the settings."""
+    if str(settings.get("enable_envvars_config")).lower() != "true":
+        return dict(settings)
+    values = {key: os.environ.get(f"TS_{key.upper()}") for key in server_settings.KNOWN}
+    return {**settings, **{key: value for key, value in values.items() if value is not None}}
+
+
+class _Settings(dict[str, str]):
+    def text(self, key: str) -> str:
+        return self.get(key, "").strip()
+
+    def flag(self, key: str, *, default: bool = False) -> bool:
+        if (text := self.text(key).lower()) not in ("true", "false", ""):
+            raise Error(f"setting {key}: expected true or false, got {quoted(text)}")
+        return text == "true" if text else default
+
+    def count(self, key: str, default: int, least: int = 1) -> int:
+        text = self.text(key) or str(default)
+        if not re.fullmatch("[0-9]{1,19}", text) or int(text) < least:
+            raise Error(f"setting {key}: expected {least} or more, got {quoted(text)}")
+        return int(text)
+
+    def amount(self, key: str, default: float) -> float:
+        if not (text := self.text(key)):
+            return default
+        if not re.fullmatch(r"[0-9]{1,19}(\.[0-9]+)?", text) or not float(text):
+            raise Error(f"setting {key}: expected a number above 0, got {quoted(text)}")
+        return float(text)
+
+    def listener(self, key: str) -> Listener:
+        is_grpc = key.startswith("grpc_")
+        uses_tls = self.flag("enable_grpc_ssl") if is_grpc else self[key].startswith("https:")
+        return Listener(*server_settings.bound_endpoint(self, key), uses_tls)
+
+
+def _config(
+    archives: Sequence[ArchiveFacts],
+    defaults: Mapping[str, str],
+    settings: _Settings,
+    options: Options,
+    folder: Path,
+) -> Config:
+    request, response = (
+        settings.count(f"max_{name}_size", _STOCK_LIMIT_BYTES) for name in ("request", "response")
+    )
+    if isinstance(key := options.inference_key(), Path):
+        read_key(key)
+    try:
+        re.compile(settings.text("blacklist_env_vars"))
+    except re.error as error:
+        raise Error(f"setting blacklist_env_vars: expected a pattern: {error}") from None
+    age = "grpc_inference_max_connection_age"
+    has_metrics = settings.flag("enable_metrics_api", default=True)
+    workers = settings.count("default_workers_per_model", 0, least=0)
+    gpus = settings.count("number_of_gpu", 0, least=0) if "number_of_gpu" in settings else None
+    config = Config(
+        archives=[a._replace(path=a.path.absolute()) for a in in_version_order(archives)],
+        defaults=defaults,
+        sizes=dict(options.sizes),
+        per_model=server_settings.per_model(settings),
+        model_store=Path(settings["model_store"]) if "model_store" in settings else None,
+        has_model_api=settings.flag("enable_model_api"),
+        grpc=settings.listener(GRPC_PORT),
+        http=settings.listener(HTTP_ADDRESS),
+        grpc_management=settings.listener("grpc_management_port"),
+        management=settings.listener("management_address"),
+        metrics=settings.listener("metrics_address") if has_metrics else None,
+        certificate=_certificate(settings),
+        client_ca_file=settings.get(CLIENT_CA),
+        cors={header: settings.text(key) for key, header in _CORS.items() if settings.text(key)},
+        connection_age=settings.amount(f"{age}_ms", 60_000) / 1000,
+        connection_grace=settings.amount(f"{age}_grace_ms", math.inf) / 1000,
+        key_file=None if settings.flag(KEYS_OFF) else folder / KEY_FILE,
+        key=key,
+        key_lifetime=min(settings.amount("token_expiration_min", 60), 10**9) * 60,
+        direct=options.direct and not why_switched_off(_DIRECT_SWITCH),
+        no_sharing=why_switched_off() if options.shared_memory else "the server has turned it off",
+        limits=Limits(request, response, max(response, USUAL_LIMIT_BYTES)),
+        queue_size=settings.count("job_queue_size", 100),
+        workers=workers or gpus or machine.usable_cores(),
+        initial_workers=workers,
+        cores=None if "OMP_NUM_THREADS" in os.environ else machine.usable_cores(),
+        gpus=gpus,
+        response_timeout=settings.count("default_response_timeout", 120),
+        startup_timeout=settings.count("default_startup_timeout", 120),
+        envelope=settings.text("service_envelope"),
+        default_handler=settings.text("default_service_handler"),
+        limits_image_pixels=settings.flag("limit_max_image_pixels", default=True),
+        metrics_config=settings.text("metrics_config"),
+        hidden_variables=settings.text("blacklist_env_vars"),
+    )
+    _check_tls(config)
+    return config
+
+
+def _first_threads(config: Config) -> int:
+    """A worker's share of the cores at the start, for libraries that read it only once."""
+    defaults = (each for each in config.archives if each.version == config.defaults[each.name])
+    plans = (native.plan(archive, config, config.sizes) for archive in defaults)
+    workers = sum(plan.workers or config.workers for plan in plans) or config.workers
+    return max(1, machine.usable_cores() // workers)
+
+
+def _certificate(settings: _Settings) -> tuple[str, str] | None:
+    certificate, key = settings.text("certificate_file"), settings.text("private_key_file")
+    return (certificate, key) if certificate and key else None
+
+
+def _check_tls(config: Config) -> None:
+    listeners = config.grpc, config.http, config.management, config.metrics
+    uses_tls = any(listener.uses_tls for listener in listeners if listener)
+    if uses_tls and not config.certificate:
+        raise Error("an https address needs certificate_file and private_key_file")
+    if config.client_ca_file:
+        is_open = not config.http.uses_tls and not is_loopback(f"[{config.http.host}]")
+        if not config.grpc.uses_tls or is_open:
+            raise Error(
+                f"{CLIENT_CA} needs enable_grpc_ssl=true, and an {HTTP_ADDRESS} that is https or "
+                "on loopback; otherwise callers could do without a certificate"
+            )

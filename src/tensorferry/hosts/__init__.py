@@ -1,1 +1,0 @@
-"""The hosts. Each turns its own traffic into requests for a runner."""

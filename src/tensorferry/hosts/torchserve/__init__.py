@@ -1,1 +1,0 @@
-"""A TorchServe worker as a host, with every workaround of TorchServe."""

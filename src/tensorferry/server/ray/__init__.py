@@ -1,1 +1,0 @@
-"""Serving on Ray Serve. These modules import Ray only when it is used, as it is an extra."""

@@ -1,0 +1,157 @@
+"""Turns a batch from TorchServe's `Service` into requests, and their outputs into replies.
+
+`Service` can call the handler on every engine, so each engine's host extends `BatchHost`.
+"""
+
+from __future__ import annotations
+
+import abc
+import json
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from tensorferry import __version__
+from tensorferry.errors import DecodeError, Error, InferenceError, InvalidInput
+from tensorferry.protocol import notices
+from tensorferry.protocol.attachments import Attachments
+from tensorferry.protocol.clocks import STAMP_FIELD
+from tensorferry.protocol.deadlines import Deadlines
+from tensorferry.protocol.failures import write_failure
+from tensorferry.runner.core import Runner
+from tensorferry.runner.request import Request
+from tensorferry.wire.encoder import Message
+from tensorferry.worker import log
+from tensorferry.worker.bodies import foreign
+from tensorferry.worker.bodies.foreign import FrontendExchange
+from tensorferry.worker.exchange import Reader, unreadable
+from tensorferry.worker.torchserve import arrival, streams
+from tensorferry.worker.torchserve.limits import ServerLimits
+
+
+class BatchHost(abc.ABC):
+    """`batch_delay` is the longest that a request waits for its batch to fill, in seconds."""
+
+    runner: Runner
+    reader: Reader
+    last_ended = 0.0
+
+    def __init__(self, context: Any, limits: ServerLimits, batch_delay: float) -> None:
+        self._context, self._limits, self._batch_delay = context, limits, batch_delay
+        self._deadlines = Deadlines()
+        self.reply_limit = limits.large_reply
+
+    def receive(self, data: Sequence[dict[str, Any]], context: Any) -> list[FrontendExchange]:
+        self._batch_started = time.monotonic()
+        return [self._receive(fields, context, index) for index, fields in enumerate(data)]
+
+    def reply(self, exchanges: Sequence[FrontendExchange], context: Any) -> list[bytes]:
+        bodies = []
+        for index, exchange in enumerate(exchanges):
+            bodies.append(self._reply(exchange, context, index))
+            if exchange.options.values and any(e.options.values for e in exchanges[index + 1 :]):
+                streams.end_early(exchange, bodies[-1], context, index)
+            if exchange.over_http:
+                exchange.set_http_headers(context, index)
+            else:
+                # Without this header, a StreamPredictions call kills the worker. With it, an HTTP
+                # call hangs.
+                context.set_response_header(index, streams.STREAM_HEADER, "false")
+        self.last_ended = time.monotonic()
+        return bodies
+
+    def failed(self, request: Request, cause: BaseException) -> None:
+        # Log the model's own exception even if the request is blamed, as the blame may be wrong.
+        is_refusal = isinstance(cause, Error) and not isinstance(request.error, InferenceError)
+        log.write(f"request {request.id} failed: {request.error}", None if is_refusal else cause)
+
+    def warn(self, text: str) -> None:
+        log.write(text)
+
+    @abc.abstractmethod
+    def device_failed(self) -> None:
+        """End the process after this batch's replies."""
+
+    @abc.abstractmethod
+    def _send_values(self, exchange: FrontendExchange, context: Any, index: int) -> None:
+        """If the output is a stream, run it, and send each value as it comes."""
+
+    def _body(self, exchange: FrontendExchange, reply: Message, context: Any, index: int) -> bytes:
+        return reply.to_bytes()
+
+    def _held_reply(self, ticket: str) -> Message | None:
+        return None
+
+    def _open_readers(self, attachments: Attachments, *, owns_process: bool) -> None:
+        _, large_reply, large_request = self._limits
+        self.reader = Reader(self.runner, large_request, large_reply, attachments)
+        envelope = arrival.bypass_envelope(self._context)  # any other handler stays inside it
+        self._foreign = foreign.ForeignReader(self.runner, large_request.size, envelope)
+        # A handler that reads the fields itself expects them as TorchServe gives them.
+        if owns_process and not self.runner.own_hooks & {"handle", "preprocess"}:
+            arrival.keep_fields_as_sent()
+
+    def _log_ready(self) -> None:
+        warnings = (f"warning: {warning}" for warning in self.runner.warnings)
+        for note in [*self.runner.notes, *warnings, "ready"]:
+            log.note(note)
+
+    def _receive(self, fields: dict[str, Any], context: Any, index: int) -> FrontendExchange:
+        request = Request(context.get_request_id(index), self, self._limits.whole_reply)
+        headers = context.get_all_request_header(index)
+        exchange = FrontendExchange(request, headers)
+        exchange.path = "http" if exchange.over_http else "grpc"
+        exchange.taken_at = self._batch_started
+        with request.during("decode"):
+            if headers.get("describe") == "True":
+                exchange.answer_with(json.dumps({"tensorferry": __version__}).encode())
+                return exchange
+            if headers.get("explain") == "True":
+                raise InvalidInput("this handler gives predictions, not explanations")
+            try:
+                if exchange.over_http:
+                    message = self._foreign.read_http(exchange, fields, headers)
+                else:
+                    message = self._foreign.read_grpc(exchange, fields)
+                if message is not None:
+                    self._read(exchange, memoryview(message))
+            except DecodeError as error:
+                raise unreadable(error) from None
+            if exchange.options.accept is not None:
+                self._read_stamp(exchange, fields.get(STAMP_FIELD))
+        return exchange
+
+    def _read_stamp(self, exchange: FrontendExchange, stamp: object) -> None:
+        sent_at, exchange.request.deadline = self._deadlines.of(stamp)
+        if exchange.options.values:
+            exchange.path = "stream"
+        if sent_at is not None:
+            # A request can only have queued while the worker was busy and while its batch filled.
+            longest = max(self.last_ended - sent_at, 0) + self._batch_delay
+            exchange.queue_seconds = max(min(exchange.taken_at - sent_at, longest), 0)
+
+    def _read(self, exchange: FrontendExchange, message: memoryview) -> None:
+        try:
+            self.reader.read(exchange, message, exchange.over_http)
+        except InvalidInput:
+            if not self._foreign.read_tensor_proto(exchange, message):
+                raise
+        if exchange.options.ticket is not None:
+            held = self._held_reply(exchange.options.ticket)
+            exchange.answer_with(held or notices.notice(notices.NOT_HERE))
+
+    def _reply(self, exchange: FrontendExchange, context: Any, index: int) -> bytes:
+        limit = self._limits.whole_reply.size
+        self._send_values(exchange, context, index)
+        with exchange.request.during("encode"):
+            reply = exchange.reply(limit)
+            if isinstance(reply, bytes):
+                body = reply
+            elif exchange.translate:
+                body = exchange.translated(foreign.value_in(reply))
+            else:
+                body = self._body(exchange, reply, context, index)
+        if exchange.request.error is not None:  # encoding may have failed
+            return write_failure(exchange.request.error, limit)
+        timing = exchange.timing()
+        return body + timing if len(body) + len(timing) <= limit else body

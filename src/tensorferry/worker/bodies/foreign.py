@@ -1,0 +1,215 @@
+"""Callers other than our client: HTTP, envelopes, Triton's bodies, and TensorFlow's TensorProto.
+
+The readers of those formats are imported on first use, as most workers never need them.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import urllib.parse
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from tensorferry.errors import EncodeError, InvalidInput, TooLarge, listed, quoted
+from tensorferry.interop.compression import inflate
+from tensorferry.interop.media_types import BINARY, JSON, MULTIPART, URL_ENCODED, media_type_of
+from tensorferry.protocol.clocks import STAMP_FIELD
+from tensorferry.protocol.failures import HTTP_STATUS, opens_as_json, reported_kind
+from tensorferry.protocol.service import PADDING_FIELD
+from tensorferry.runner.core import Runner
+from tensorferry.runner.request import Limit, Request
+from tensorferry.wire.decoder import decode
+from tensorferry.wire.encoder import Message, encode
+from tensorferry.wire.lookalikes import FileKind, looks_like_tensor_proto
+from tensorferry.worker.exchange import Exchange, body_in
+from tensorferry.worker.torchserve.arrival import Repeated
+
+if TYPE_CHECKING:
+    from tensorferry.worker.bodies.plain import PlainRoutes
+    from tensorferry.worker.bodies.triton import TritonRoutes
+
+JSON_HEADERS = {"content-type": JSON}
+_FORMS = (URL_ENCODED, MULTIPART)
+
+Translation = tuple[bytes, dict[str, str]]  # a body in the caller's format, and its HTTP headers
+
+
+class FrontendExchange(Exchange):
+    """A call that came through the frontend, so perhaps over HTTP or in another format."""
+
+    translate: Callable[[Any], Translation] | None = None
+    size_advice = ""  # added to the error if the translated reply is too large
+    reply_headers: Mapping[str, str] = {}
+
+    def __init__(self, request: Request, headers: Mapping[str, Any]) -> None:
+        super().__init__(request)
+        # gRPC calls have no headers, but each of their fields shows up here as a dict. The
+        # `explain` header is no sure sign of HTTP: /invocations lacks it.
+        self.over_http = any(
+            isinstance(text, str) and not name.startswith("ts_request_sequence")
+            for name, text in headers.items()
+        )
+
+    def split_into_instances(self, values: Sequence[Any], runner: Runner) -> None:
+        """Run each instance as a request. `translate` then gets the list of their outputs."""
+        limit, count = self.request.limit, len(values)
+        if count > 1:  # share the limit, or the outputs together could exceed it
+            limit = Limit(limit.size // count, f"so {count:,} of them would be {limit.advice}")
+        self.instances = [Request(self.request.id, runner.events, limit) for _ in values]
+        for instance, value in zip(self.instances, values):
+            instance.value = value
+        self.request.settle(None)
+
+    def reply(self, limit: int) -> Message | bytes:
+        request, outputs = self.request, []
+        for index, instance in enumerate(self.instances):
+            request.batch_size = max(request.batch_size, instance.batch_size)
+            for stage, seconds in instance.seconds.items():
+                request.seconds[stage] += seconds
+            if isinstance(instance.output, Message):
+                outputs.append(instance.output)
+            elif request.error is None and instance.error is not None:
+                request.error = type(instance.error)(f"instance {index}: {instance.error}")
+                request.error.request_id = request.id
+        if outputs and request.error is None:
+            return self.translated([value_in(output) for output in outputs])
+        return super().reply(limit)
+
+    def translated(self, output: Any) -> bytes:
+        assert self.translate
+        body, self.reply_headers = self.translate(output)
+        try:
+            self.request.check_size(len(body))
+        except TooLarge as error:
+            raise TooLarge(f"{error}{self.size_advice}") from None
+        self.reply_size = len(body)
+        return body
+
+    def set_http_headers(self, context: Any, index: int) -> None:
+        if self.request.error is None:
+            for name, text in {"content-type": BINARY, **self.reply_headers}.items():
+                context.set_response_header(index, name, text)
+        else:
+            context.set_response_content_type(index, JSON)
+            # The reason phrase must be fixed ASCII: other text can hang or restart the worker.
+            kind = reported_kind(self.request.error)
+            context.set_response_status(HTTP_STATUS[kind], kind.__name__, index)
+
+
+class ForeignReader:
+    """Reads bodies in other formats.
+
+    `read_grpc` and `read_http` return the body if it may be a message or a TensorProto. Otherwise
+    they fill in the exchange themselves, and return None.
+    """
+
+    def __init__(self, runner: Runner, max_bytes: int, envelope: str | None) -> None:
+        self._runner = runner
+        self._max_bytes = max_bytes
+        self._envelope = envelope
+
+    def read_grpc(self, exchange: FrontendExchange, fields: Mapping[str, Any]) -> Any:
+        body = body_in(fields)
+        known = ("body" if "body" in fields else "data", STAMP_FIELD, PADDING_FIELD)
+        if others := [name for name in fields if name not in known]:
+            self._refuse_other_fields(others)
+        if self._envelope and opens_as_json(body):  # KServe's wrapper can call by gRPC
+            return self._plain.read(exchange, body, JSON, {})
+        return body
+
+    def read_http(
+        self, exchange: FrontendExchange, fields: Mapping[str, Any], given: Mapping[str, Any]
+    ) -> Any:
+        headers = {name.lower(): text for name, text in given.items() if isinstance(text, str)}
+        # Only our front sets this. TorchServe's frontend drops a query, or adds it to the fields.
+        if query := urllib.parse.parse_qs(headers.get("url_query", ""), keep_blank_values=True):
+            raise _beside_the_body(list(query))
+        path = headers.get("url_path", "")
+        is_tritons = path.partition("/")[0] == "v2"
+        if is_tritons and not self._triton.is_inference(exchange, path):
+            return None
+        media_type = media_type_of(headers.get("content-type", "")).lower()
+        parts = {name: _as_sent(value, given.get(name)) for name, value in fields.items()}
+        main = "body" if "body" in parts else "data"
+        *repeats, body = parts.get(main, [b""])
+        if media_type in _FORMS and not _is_binary(body) and not (is_tritons and body):
+            return self._plain.read_form(exchange, parts, media_type, headers)
+        # /invocations takes the model's name from its query.
+        others = [name for name in parts if name not in (main, "model_name")]
+        if others or repeats:
+            self._refuse_other_fields(others or [main])
+
+        body = self._inflated(body, headers.get("content-encoding", "identity"))
+        if is_tritons or "inference-header-content-length" in headers:
+            exchange.request_size = len(body)
+            writable = bytearray(body) if type(body) is bytes else body
+            return self._triton.read(exchange, memoryview(writable), headers)
+        if not _is_binary(body):
+            return self._plain.read(exchange, body, media_type, headers)
+        if "json" in headers.get("accept", "").lower():
+            self._plain.choose_reply(exchange, headers, json_by_default=False)
+        return body
+
+    def read_tensor_proto(self, exchange: FrontendExchange, payload: memoryview) -> bool:
+        if not looks_like_tensor_proto(payload):
+            return False
+        from tensorferry.interop.tensorflow import tensor_proto
+
+        def as_tensor_proto(output: Any) -> Translation:
+            try:
+                return tensor_proto.write_tensor_proto(output), {}
+            except EncodeError:  # a TensorProto holds only one tensor, so fall back to a message
+                return encode(output), {}
+
+        exchange.request.value = tensor_proto.read_tensor_proto(payload, self._max_bytes)
+        exchange.translate = exchange.translate or as_tensor_proto
+        return True
+
+    def _refuse_other_fields(self, names: list[str]) -> None:
+        reads_fields_itself = self._runner.own_hooks & {"handle", "preprocess"}
+        if not reads_fields_itself:
+            raise _beside_the_body(names)
+
+    def _inflated(self, body: bytes, encoding: str) -> bytes:
+        encoding = encoding.strip().lower()
+        if encoding not in ("identity", "gzip", "deflate"):
+            raise InvalidInput(f"expected Content-Encoding gzip or deflate, got {quoted(encoding)}")
+        return body if encoding == "identity" else inflate(memoryview(body), self._max_bytes)
+
+    @functools.cached_property
+    def _triton(self) -> TritonRoutes:
+        from tensorferry.worker.bodies.triton import TritonRoutes
+
+        return TritonRoutes(self._runner)
+
+    @functools.cached_property
+    def _plain(self) -> PlainRoutes:
+        from tensorferry.worker.bodies.plain import PlainRoutes
+
+        return PlainRoutes(self._runner, self._envelope, lambda: self._triton)
+
+
+def value_in(reply: Message) -> Any:
+    return decode(reply.to_bytes(), copy=False)
+
+
+def _beside_the_body(names: list[str]) -> InvalidInput:
+    return InvalidInput(
+        f"expected the whole request in its body, got {listed(names)} beside it, in the URL or as "
+        "a field; send each input as a key of the JSON, a field of a form or a part of the message"
+    )
+
+
+def _is_binary(body: bytes) -> bool:
+    return bool(FileKind.SAFETENSORS.magic.match(body) or FileKind.TENSOR_PROTO.magic.match(body))
+
+
+def _as_sent(value: Any, about: object) -> list[Any]:
+    """A field's values as bytes. TorchServe decodes them for a handler with its own preprocess."""
+    if isinstance(value, Repeated):
+        return value
+    if isinstance(value, (bytes, bytearray, memoryview)):
+        return [value]
+    is_text = isinstance(value, str) and about != {"content-type": JSON}
+    return [(value if is_text else json.dumps(value)).encode()]

@@ -1,0 +1,205 @@
+"""Triton's URLs. TorchServe passes on what follows /predictions/NAME/VERSION/ in a header."""
+
+from __future__ import annotations
+
+import functools
+import gzip
+import json
+import re
+import urllib.parse
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from tensorferry import __version__
+from tensorferry.errors import InvalidInput, ModelNotFound, quoted
+from tensorferry.interop.arrays import flatten, nest
+from tensorferry.interop.bounds import Budget
+from tensorferry.interop.leaves import leaves_by_name
+from tensorferry.interop.triton import bodies as triton
+from tensorferry.interop.triton import signatures
+from tensorferry.runner.core import Runner
+from tensorferry.wire.decoder import decode
+from tensorferry.wire.header import BARE_NAME
+from tensorferry.wire.signature import BATCH, Signature, Spec, flat_specs
+from tensorferry.worker.bodies.foreign import JSON_HEADERS, FrontendExchange, Translation
+from tensorferry.worker.context import version_of
+
+_SCALARS = (bytes, str, int, float)  # Triton represents these as tensors of shape [1]
+_MODEL_PATH = re.compile(r"v2/models/([^/]+)(?:/versions/([^/]+))?(?:/(.*))?")
+_EXTENSIONS = ["binary_tensor_data", "classification", "model_configuration"]
+_ABOUT_THE_SERVER: dict[str, dict[str, Any]] = {
+    "v2": {"name": "tensorferry", "version": __version__, "extensions": _EXTENSIONS},
+    "v2/health/live": {"live": True},
+    "v2/health/ready": {"ready": True},
+}
+_COMPRESSORS: dict[str, Callable[[bytes], bytes]] = {
+    "gzip": functools.partial(gzip.compress, compresslevel=1, mtime=0),
+    "deflate": functools.partial(zlib.compress, level=1),
+}
+
+
+class TritonRoutes:
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._name = runner.handler.context.model_name
+        self._version = version_of(runner.handler.context)
+
+    def is_inference(self, exchange: FrontendExchange, path: str) -> bool:
+        """Whether the path is Triton's infer route. Any other route is answered here."""
+        if model := _MODEL_PATH.fullmatch(path):
+            self._check_model(urllib.parse.unquote(model[1]), model[2])
+            if model[3] == "infer":
+                return True
+            signature = self._full_signature
+            answers: dict[str | None, dict[str, Any]] = {
+                None: signatures.metadata(self._name, self._version, signature),
+                "config": signatures.config(self._name, signature),
+                "ready": {"name": self._name, "ready": True},
+            }
+            answer = answers.get(model[3])
+        else:
+            answer = _ABOUT_THE_SERVER.get(path)
+        if answer is None:
+            feature = "shared memory" if "sharedmemory" in path else quoted(path)
+            raise InvalidInput(
+                f"Triton's {feature} is not supported; health, metadata, config and infer are"
+            )
+        exchange.reply_headers = JSON_HEADERS
+        exchange.answer_with(json.dumps(answer).encode())
+        return False
+
+    def read(
+        self,
+        exchange: FrontendExchange,
+        body: memoryview | dict[str, Any],
+        headers: Mapping[str, str],
+    ) -> None:
+        """`headers` have lower-case names."""
+        if isinstance(body, dict):
+            request = triton.request_from_json(body)
+        else:
+            size = headers.get(triton.SIZE_HEADER.lower(), str(len(body))).strip()
+            if not re.fullmatch(r"[0-9]{1,18}", size):
+                raise InvalidInput(
+                    f"expected {triton.SIZE_HEADER} to be a size, got {quoted(size)}"
+                )
+            request = triton.read_request(body, int(size))
+        self._set_request(exchange, request, headers)
+
+    def read_kserve(
+        self,
+        exchange: FrontendExchange,
+        document: dict[str, Any],
+        headers: Mapping[str, str],
+        split: Callable[[FrontendExchange, list[Any]], Callable[[Any], list[Any]]],
+    ) -> None:
+        """Read a request as TorchServe's `kservev2` envelope would.
+
+        That envelope always replies with an id, and ignores the inputs' names. So if the names are
+        not the model's, each input runs as one instance, and its output gets the input's name.
+        """
+        request = triton.request_from_json(document)
+        request = request._replace(id=request.id or exchange.request.id)
+        names, signature = list(request.inputs), self._runner.signature
+        are_named = not dict(flat_specs(signature.inputs)).keys().isdisjoint(names)
+        if are_named or request.outputs or (len(names) > 1 and signature.takes_other_inputs):
+            self._set_request(exchange, request, headers)
+            return
+        budget = Budget()
+        instances = [_as_instance(tensor, budget) for tensor in request.inputs.values()]
+        predictions_of = split(exchange, instances)
+        asked, encodings = request._replace(inputs={}), headers.get("accept-encoding", "")
+        exchange.translate = lambda outputs: self._write(
+            asked, encodings, dict(zip(names, predictions_of(outputs)))
+        )
+
+    def _set_request(
+        self, exchange: FrontendExchange, request: triton.Request, headers: Mapping[str, str]
+    ) -> None:
+        exchange.request.value = signatures.value_of(
+            request.inputs, self._runner.signature, self._is_text
+        )
+        exchange.request.outputs = [output.name for output in request.outputs] or None
+        asked = request._replace(inputs={})
+        exchange.translate = functools.partial(
+            self._write, asked, headers.get("accept-encoding", "")
+        )
+
+    def _write(self, request: triton.Request, encodings: str, output: Any) -> Translation:
+        if request.outputs:  # asking for a nested output means asking for all of its leaves
+            parts = [(o, leaves_by_name(output[o.name], o.name)) for o in request.outputs]
+            asked = {name: o._replace(name=name) for o, found in parts for name in found}
+            request = request._replace(outputs=tuple(asked.values()))
+            output = {name: leaf for _, found in parts for name, leaf in found.items()}
+        else:
+            output = _by_name(output)
+        specs = dict(flat_specs(self._runner.signature.outputs))
+        ranked = [o.name for o in request.outputs if o.class_count]
+        body, json_size = triton.write_response(
+            self._name,
+            self._version,
+            request,
+            {name: [v] if isinstance(v, _SCALARS) else v for name, v in output.items()},
+            self._runner.handler.mapping,
+            batched=all(_has_rows(specs.get(name), output[name]) for name in ranked),
+        )
+        headers = {triton.SIZE_HEADER: str(json_size)} if json_size else JSON_HEADERS
+        for encoding in encodings.lower().replace(" ", "").split(","):
+            if encoding in _COMPRESSORS:
+                return _COMPRESSORS[encoding](body), headers | {"content-encoding": encoding}
+        return body, headers
+
+    def _check_model(self, name: str, version: str | None) -> None:
+        # Triton's versions are whole numbers, so its 1 is our 1.0.
+        versions = None, self._version, self._version.removesuffix(".0")
+        if name != self._name or version not in versions:
+            wanted = quoted(name) + (f" version {quoted(version)}" if version else "")
+            raise ModelNotFound(
+                f"this URL serves {quoted(self._name)} version {quoted(self._version)}, not "
+                f"{wanted}; a client's URL is HOST:PORT/predictions/NAME/VERSION"
+            )
+
+    def _is_text(self, name: str) -> bool:
+        """Triton's BYTES can mean str or bytes, so the examples decide."""
+        return name in self._example_inputs and self._example_inputs[name].dtype is str
+
+    @functools.cached_property
+    def _example_inputs(self) -> dict[str, Spec]:
+        examples = map(decode, self._runner.examples.values())
+        inputs = map(self._runner.intake.inputs_of, examples)
+        return {name: s for each in inputs for name, s in signatures.as_tensors(each).items()}
+
+    @functools.cached_property
+    def _full_signature(self) -> Signature:
+        """The signature, with the item types of its lists filled in from the examples."""
+        signature, outputs = self._runner.signature, {}
+        if self._runner.examples and any(s.dtype is list for s in signature.outputs.values()):
+            outputs = signatures.as_tensors(_by_name(self._runner.first_outputs))
+        return replace(
+            signature,
+            inputs=signatures.with_lists_known(signature.inputs, self._example_inputs),
+            outputs=signatures.with_lists_known(signature.outputs, outputs),
+        )
+
+
+def _as_instance(tensor: Any, budget: Budget) -> Any:
+    """A tensor as plain JSON values. BYTES become str, and a single one is not put in a list."""
+    if not isinstance(tensor, (list, bytes)):
+        return nest(tensor.reshape(-1).tolist(), tensor.shape, budget)
+    texts = [item.decode() for item in flatten(tensor)[1]]
+    return texts[0] if len(texts) == 1 else texts
+
+
+def _by_name(output: Any) -> dict[str, Any]:
+    found = leaves_by_name(output)
+    is_whole = len(found) == 1 and next(iter(found.values())) is output
+    return {BARE_NAME: output} if is_whole else found
+
+
+def _has_rows(spec: Spec | None, output: Any) -> bool:
+    """Whether the output's first axis is the batch, as is assumed unless its size is fixed."""
+    if spec is None or spec.shape is None:
+        return getattr(output, "ndim", 0) > 1
+    return spec.shape[:1] == (BATCH,) or (len(spec.shape) > 1 and type(spec.shape[0]) is not int)

@@ -1,0 +1,124 @@
+"""The handler that users subclass: its hooks, and TorchServe's entry points."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tensorferry.errors import Error
+from tensorferry.runner import causes, devices, startup
+from tensorferry.runner.core import Runner
+from tensorferry.runner.loading import load_model
+from tensorferry.runner.loading.aot import AotModel
+from tensorferry.runner.loading.versions import naming_versions
+from tensorferry.runner.settings import Settings
+from tensorferry.runner.startup.examples import example_files
+from tensorferry.wire.decoder import decode
+from tensorferry.wire.signature import Spec
+from tensorferry.worker.context import as_first, batch_size_of
+from tensorferry.worker.exchange import Exchange, requests_of
+from tensorferry.worker.hosting import ENTRY_POINTS, Host
+from tensorferry.worker.stock import BaseHandler, load_label_mapping
+from tensorferry.worker.torchserve.host import TorchServeHost
+
+_HOOKS = ("prepare", "forward", "finish", "examples", *ENTRY_POINTS)
+
+
+class TensorHandler(BaseHandler):  # type: ignore[misc]
+    """A TorchServe handler that takes and answers tensorferry messages.
+
+    An empty subclass serves a model. Override `load`, `prepare`, `forward`, `finish` or
+    `examples` to change one step. Raise `InvalidInput` in any of them to reject a bad request.
+    """
+
+    inputs: Mapping[str, Spec] | None = None
+    """The request's inputs by name, if they cannot be inferred from the model or examples."""
+
+    __host: Host  # all of our state, under a name that a subclass cannot take by accident
+
+    def load(self, model_dir: str) -> Any:
+        """Return the model, on `self.device`. The default detects the format."""
+        runner, manifest = self.__host.runner, self.manifest["model"]
+        if isinstance(runner.loaded, AotModel):  # startup resets it
+            return runner.loaded
+        try:
+            runner.loaded = load_model(Path(model_dir), manifest, runner.settings, self.device)
+        except Exception as cause:
+            if causes.advice_for(cause):
+                raise Error(causes.summary(cause)) from cause
+            raise
+        return runner.loaded
+
+    def prepare(self, value: Any) -> Any:
+        """Turn one request's value into the model's input, on the CPU, before batching."""
+        return value
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Run one batch, on the device. A dict is passed as **kwargs, and a tuple as *args.
+
+        If this is a generator, it runs for one request at a time. Each value that it yields goes
+        through `finish`, and is streamed to the caller.
+        """
+        method = self.__host.runner.settings.method
+        return (getattr(self.model, method) if method else self.model)(*args, **kwargs)
+
+    def finish(self, output: Any, value: Any) -> Any:
+        """Turn the output for the request `value`, still on the device, into its reply."""
+        return output
+
+    def examples(self) -> Iterable[Any]:
+        """Example requests, for warmup and to infer the signature and batching.
+
+        The default is the examples that were packed into the archive.
+        """
+        return (decode(path.read_bytes()) for path in example_files(self.__host.runner))
+
+    def initialize(self, context: Any) -> None:
+        folder = Path(context.system_properties["model_dir"])
+        self.context = context
+        self.manifest = context.manifest
+        self.model_yaml_config = context.model_yaml_config
+        self.mapping = load_label_mapping(folder / "index_to_name.json")
+        self.device = devices.assigned(context.system_properties.get("gpu_id"))
+        settings = Settings.from_config(context.model_yaml_config)
+        own = {h for h in _HOOKS if getattr(type(self), h) is not getattr(TensorHandler, h)}
+        host = self.__host = getattr(context, "tensorferry_host", None) or TorchServeHost(context)
+        host.runner = Runner(
+            self, own, folder, settings, host, functools.partial(as_first, context)
+        )
+        with naming_versions(folder):
+            startup.start(host.runner, batch_size_of(context))
+        host.start()
+        self.initialized = True
+
+    def handle(self, data: list[dict[str, Any]], context: Any) -> list[bytes]:
+        self.context = context
+        if len(data) == 1 and context.get_request_header(0, "describe") == "True":
+            # As in BaseHandler, a subclass's `preprocess` does not get this empty request.
+            return self.__host.reply(self.__host.receive(data, context), context)
+        with torch.inference_mode():
+            return self.postprocess(self.inference(self.preprocess(data)))
+
+    def preprocess(self, data: list[dict[str, Any]]) -> Sequence[Exchange]:
+        """Decode and check each request."""
+        exchanges = self.__host.receive(data, self.context)
+        self.__host.runner.admit(requests_of(exchanges))
+        return exchanges
+
+    def inference(self, data: Sequence[Exchange]) -> Sequence[Exchange]:
+        """Run the hooks for the requests that have not failed."""
+        self.__host.runner.run(requests_of(data))
+        return data
+
+    def postprocess(self, data: Sequence[Exchange]) -> list[bytes]:
+        """Encode each request's output or error."""
+        return self.__host.reply(data, self.context)
+
+
+def runner_of(handler: TensorHandler) -> Runner:
+    runner: Runner = vars(handler)["_TensorHandler__host"].runner
+    return runner

@@ -1,0 +1,1 @@
+"""What a handler needs inside a worker of stock TorchServe."""

@@ -1,0 +1,84 @@
+"""The host in a TorchServe worker: its frontend's limits, large replies and metrics."""
+
+from __future__ import annotations
+
+import socket
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from tensorferry.errors import Unavailable
+from tensorferry.files.mar import batch_delay
+from tensorferry.protocol import notices
+from tensorferry.protocol.attachments import Attachments, why_switched_off
+from tensorferry.wire.encoder import Message
+from tensorferry.worker import log
+from tensorferry.worker.batches import BatchHost
+from tensorferry.worker.bodies.foreign import FrontendExchange
+from tensorferry.worker.context import batch_size_of, version_of
+from tensorferry.worker.hosting import ENTRY_POINTS
+from tensorferry.worker.torchserve import arrival, frontend, streams, worker
+from tensorferry.worker.torchserve.held import HeldReplies
+from tensorferry.worker.torchserve.limits import server_limits
+from tensorferry.worker.torchserve.metrics import Metrics
+from tensorferry.worker.torchserve.settings import FrontendSettings
+
+_HELD_REPLIES = 4  # how many replies of the largest size may be held at once
+
+
+class TorchServeHost(BatchHost):
+    def __init__(self, context: Any) -> None:
+        self._version = version_of(context)
+        # Read before the model loads, as the file may be edited meanwhile.
+        limits = server_limits(FrontendSettings())
+        delay = batch_delay(context.model_yaml_config or {}, batch_size_of(context))
+        super().__init__(context, limits, delay)
+        self._streams = streams.Sender(limits.whole_reply.size, limits.large_reply)
+        worker.tune(context)
+
+    def start(self) -> None:
+        folder = worker.shared_folder(self.runner.folder)
+        self._open_readers(Attachments(why_switched_off()), owns_process=worker.is_this_process())
+        self._held = HeldReplies(folder, _HELD_REPLIES * self.reply_limit.size)
+        self._metrics = Metrics(self._context, self._version)
+        if any(name in self.runner.own_hooks for name in ENTRY_POINTS):  # these may raise
+            arrival.keep_probes_apart(self._context)
+        self._log_ready()
+
+    def reply(self, exchanges: Sequence[FrontendExchange], context: Any) -> list[bytes]:
+        bodies = super().reply(exchanges, context)
+        self._metrics.count(exchanges, self.last_ended)
+        return bodies
+
+    def device_failed(self) -> None:
+        """Let the worker send this batch's replies, then exit as if the frontend had hung up."""
+        log.write("the device has failed; this worker ends after its replies, to be restarted")
+        if connection := getattr(self._context, "cl_socket", None):
+            connection.shutdown(socket.SHUT_RD)
+
+    def _send_values(self, exchange: FrontendExchange, context: Any, index: int) -> None:
+        self._streams.send_values(exchange, context, index, frontend.watch_caller)
+
+    def _held_reply(self, ticket: str) -> Message | None:
+        return self._held.take(ticket)
+
+    def _body(self, exchange: FrontendExchange, reply: Message, context: Any, index: int) -> bytes:
+        """Send the reply whole or in chunks, or hold it until the caller fetches it by a stream."""
+        options = exchange.options
+        largest = min(self._limits.whole_reply.size, notices.LARGE_REPLY_BYTES)
+        if options.accept is None or reply.size <= largest:
+            return reply.to_bytes()
+        if options.stream:
+            return self._streams.send_chunks(reply, context, index)
+        if ticket := self._held.hold(reply, exchange.request.deadline - time.monotonic()):
+            return notices.notice(
+                notices.HELD, size=reply.size, ticket=ticket, version=self._version
+            )
+        # A caller whose request is in shared memory would conclude from a whole reply that this
+        # handler is not a TensorHandler.
+        if reply.size > self._limits.whole_reply.size or options.request_in:
+            raise Unavailable(
+                f"the worker has no room to keep a reply of {reply.size:,} bytes until it is "
+                "fetched; try again, or free some space in the server's temporary folder"
+            )
+        return reply.to_bytes()
