@@ -17,6 +17,7 @@ from torch.export.dynamic_shapes import refine_dynamic_shapes_from_suggested_fix
 
 from tensorferry.errors import Error
 from tensorferry.files.needs import GUARDS_SINCE
+from tensorferry.torch_internals import is_constraint_violation
 
 _ATTEMPTS = 12
 _VIOLATED = re.compile(r"(?m)Not all values of size(\d+) .* generated guard (.*?)\.?$")
@@ -36,16 +37,14 @@ def export_with_named_dims(
     `sizes` has the example's size for each group of free axes. `shapes_for` turns a `Dim` for each
     group into export's `dynamic_shapes`.
     """
-    from torch._dynamo.exc import UserError, UserErrorType
-
     dims = [torch.export.Dim(f"size{number}") for number in range(len(sizes))]
     for _ in range(_ATTEMPTS):
         try:
             shapes = shapes_for(dims)
             with _without_fused_attention():
                 return torch.export.export(model, (), inputs, dynamic_shapes=shapes, strict=False)
-        except UserError as error:
-            if error.error_type is not UserErrorType.CONSTRAINT_VIOLATION:
+        except Exception as error:
+            if not is_constraint_violation(error):
                 raise
             # Torch 2.8 cannot parse its own suggestions with this last paragraph after them.
             violation = str(error).partition("\n\nThe error above")[0]

@@ -13,11 +13,11 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tensorferry.errors import InvalidInput
 from tensorferry.runner import outputs
 from tensorferry.runner.loading.scripted import class_name
+from tensorferry.torch_internals import tree_leaves, tree_map_only
 from tensorferry.wire.tensors import map_tensors
 
 _ADVICE = "Scale the input, or serve the model in bfloat16, which has float32's range"

@@ -28,6 +28,7 @@ from tensorferry.runner.request import Events, Request, Values
 from tensorferry.runner.settings import Settings
 from tensorferry.runner.state.handler import HandlerState
 from tensorferry.runner.state.sharing import Sharing
+from tensorferry.torch_internals import graphs_compiled
 from tensorferry.wire.header import remember
 from tensorferry.wire.signature import Signature, as_arguments
 from tensorferry.wire.tensors import map_tensors
@@ -69,7 +70,7 @@ class Runner:
         self.examples: dict[str, bytes] = {}  # encoded as messages, by name
         self.first_outputs: Any = None  # the reply to the first example
         self.records = Records()
-        self.graphs_before_loading = adapt.graphs_compiled()
+        self.graphs_before_loading = graphs_compiled()
         self.intake = Intake(adapt.ANYTHING)
         self._checked_forms: dict[object, None] = {}  # each `Request.form` that passed the check
         self.batcher = Batcher(on_cpu=handler.device.type == "cpu")

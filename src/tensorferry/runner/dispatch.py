@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
+
+from tensorferry.torch_internals import schema_of, tree_leaves
 
 INDEX_DTYPES = (torch.int32, torch.int64)
 # Before torch 2.6, the only way to run a compiled function eagerly is to discard its code.
 KEEPS_COMPILED = hasattr(torch.compiler, "set_stance")
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
 @contextlib.contextmanager
@@ -32,40 +32,16 @@ def uncompiled() -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def unwatched() -> Iterator[None]:
-    with torch._C.DisableTorchFunction(), torch.inference_mode(), torch._C._DisableTorchDispatch():
-        yield
-
-
 def name_of(operator: Any) -> str:
     """The operator's name, without the parts that mark an in-place or backend-specific variant."""
     name: str = operator.overloadpacket.__name__.strip("_")
     return re.sub(r"^(native|cudnn|miopen|mkldnn|fused|unsafe)_", "", name)
 
 
-def schema(operator: Any) -> list[Any]:
-    arguments: list[Any] = operator._schema.arguments
-    return arguments
-
-
 def by_name(operator: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    defaults = {argument.name: argument.default_value for argument in schema(operator)}
+    defaults = {argument.name: argument.default_value for argument in schema_of(operator).arguments}
     return defaults | dict(zip(defaults, args)) | kwargs
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
-
-
-def is_composite(operator: Any) -> bool:
-    """Whether torch implements the operator by calling other operators."""
-    name = operator.name()
-    return bool(torch._C._dispatch_has_kernel(name)) and bool(
-        torch._C._dispatch_has_kernel_for_dispatch_key(name, _COMPOSITE)
-    )
-
-
-def run_decomposed(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Run a composite operator's implementation, so that a dispatch mode sees its parts."""
-    return operator._op_dk(_COMPOSITE, *args, **kwargs)

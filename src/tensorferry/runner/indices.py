@@ -12,10 +12,15 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from tensorferry.runner import dispatch
+from tensorferry.torch_internals import (
+    TorchDispatchMode,
+    is_composite,
+    run_decomposed,
+    tree_leaves,
+    unwatched,
+)
 
 Arguments = Mapping[str, Any]
 
@@ -37,12 +42,12 @@ class _Checking(TorchDispatchMode):  # type: ignore[no-untyped-call]
         if func.namespace != "aten":
             return func(*args, **kwargs)
         name = dispatch.name_of(func)
-        if dispatch.is_composite(func) and any(map(_is_index, tree_leaves((args, kwargs)))):
+        if is_composite(func) and any(map(_is_index, tree_leaves((args, kwargs)))):
             with self:  # such as cross_entropy, whose parts do the indexing
-                return dispatch.run_decomposed(func, args, kwargs)
+                return run_decomposed(func, args, kwargs)
         for pattern, check in _CHECKS.items():
             if re.fullmatch(pattern, name):
-                with dispatch.unwatched():
+                with unwatched():
                     check(dispatch.by_name(func, args, kwargs))
         return func(*args, **kwargs)
 

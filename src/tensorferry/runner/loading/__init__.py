@@ -17,6 +17,7 @@ from tensorferry.runner.loading.onnx import OnnxModel
 from tensorferry.runner.loading.scripted import load_script
 from tensorferry.runner.loading.versions import explaining_mismatch
 from tensorferry.runner.settings import Settings
+from tensorferry.torch_internals import load_aot_library
 
 _TORCH_FORMATS: dict[ModelFormat, Callable[[Path, torch.device], Any]] = {
     ModelFormat.TORCHSCRIPT: load_script,
@@ -32,7 +33,7 @@ def load_model(
     if manifest.get("modelFile"):
         return load_class(folder / manifest["modelFile"], path, settings).to(device).eval()
     if path is not None and path.suffix == ".so":  # AOTInductor before it had packages
-        return torch._export.aot_load(str(path), str(device))
+        return load_aot_library(str(path), str(device))
 
     if path is not None:
         kind = model_format(path)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import sys
 from collections.abc import Container, Mapping
 from dataclasses import replace
 from typing import Any
@@ -52,12 +51,6 @@ def compiled(model: Any, method: str | None, options: Mapping[str, Any]) -> Any:
     else:
         return torch.compile(model, **options)
     return model
-
-
-def graphs_compiled() -> int:
-    """The number of graphs that torch.compile has compiled in this process."""
-    dynamo = sys.modules.get("torch._dynamo.utils")
-    return dynamo.counters["stats"]["unique_graphs"] if dynamo else 0
 
 
 def signature_of(model: Any, method: str | None) -> Signature:

@@ -17,11 +17,11 @@ from pathlib import Path
 from typing import Any, NamedTuple, Optional
 
 import torch
-from torch.utils import _pytree as pytree
 
 from tensorferry.errors import Error, InvalidInput
 from tensorferry.runner.loading import versions
 from tensorferry.runner.loading.graph import FrozenCall, GraphModel, axis_name
+from tensorferry.torch_internals import load_aot_package, treespec_loads
 from tensorferry.wire.signature import BATCH, Signature, Size, Spec, constant_spec
 
 Shapes = tuple[tuple[int, ...], ...]
@@ -45,7 +45,7 @@ class AotModel(GraphModel):
         self.device = _device_for(path, device)
         self._path = path
         self.load_code()
-        structure = pytree.treespec_loads(self._compiled.loader.get_call_spec()[0])
+        structure = treespec_loads(self._compiled.loader.get_call_spec()[0])
         self._call = FrozenCall(structure, ())
         self._constants: dict[int, Any] = {}
         self._names: dict[Any, str] = {}
@@ -64,7 +64,7 @@ class AotModel(GraphModel):
         self._compiled: Any = None  # so that its memory is free for the new one
         index = -1 if self.device.index is None else self.device.index
         with self._path.open("rb") as file:
-            self._compiled = torch._inductor.aoti_load_package(file, device_index=index)
+            self._compiled = load_aot_package(file, index)
 
     def finish_examples(self, *, sizes_are_declared: bool) -> None:
         """Call this once the examples have run. Declared sizes are trusted without a check."""

@@ -12,6 +12,7 @@ import torch
 
 from tensorferry.files.binary.state_dicts import VERSIONS
 from tensorferry.files.binary.unpickler import Foreign, View
+from tensorferry.torch_internals import STATE_DICT_METADATA
 from tensorferry.wire.trees import children
 
 WHOLE_FILE = "."  # the name of the candidate at the top level of the file
@@ -120,7 +121,7 @@ def _candidate(place: tuple[Any, ...], state: Mapping[Any, Any], prefix: str) ->
     keys = [key for key in state if isinstance(key, str) and key != VERSIONS]
     taken = {key: state[key] for key in keys if key.startswith(prefix)}
     entries = {key.removeprefix(prefix): item for key, item in taken.items()}
-    versions = getattr(state, "_metadata", None) or state.get(VERSIONS) or {}
+    versions = getattr(state, STATE_DICT_METADATA, None) or state.get(VERSIONS) or {}
     left_out = [key for key in keys if key not in taken and not is_not_a_weight(key, state[key])]
     return Candidate(place, prefix, entries, _versions_under(prefix, versions), left_out)
 

@@ -13,6 +13,7 @@ from torch.export.graph_signature import InputKind
 from tensorferry.errors import InvalidInput
 from tensorferry.runner.loading import relocating, versions
 from tensorferry.runner.loading.graph import FrozenCall, GraphModel, axis_name
+from tensorferry.torch_internals import export_guards, is_dtype_assertion
 from tensorferry.wire.signature import Signature, Size, Spec, constant_spec, spec_of
 
 _UNBOUNDED = 2**62  # torch 2.4 writes no limit as about 2**63
@@ -62,11 +63,10 @@ class ExportedModel(GraphModel):
         self._call = FrozenCall(program.call_spec.in_spec, _parameter_names(program, nodes))
         leaves = [_spec_of(node.meta.get("val"), names) for node in nodes]
         if versions.KEEPS_GUARDS:
-            self._check_guards = getattr(self.module, "_guards_fn", None)
-            written = program._guards_code
+            written, self._check_guards = export_guards(program, self.module)
         else:
             self._check_guards = multiples = _DivisibilityGuards(nodes)
-            written = multiples.guards
+            written = list(multiples.guards)
         guards = dict.fromkeys(map(_readable, written))
         self.guards = sorted((g for g in guards if not _TRACING_ARTEFACT.search(g)), key=len)
         ranges = {}
@@ -84,7 +84,7 @@ class ExportedModel(GraphModel):
     def allow_other_dtypes(self) -> None:
         """Remove the checks that each tensor has the dtype that it had when it was traced."""
         for node in list(self.module.graph.nodes):
-            if "_assert_tensor_metadata" in str(node.target):
+            if is_dtype_assertion(node):
                 self.module.graph.erase_node(node)
         self.module.recompile()
 

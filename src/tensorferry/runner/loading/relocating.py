@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,8 +11,8 @@ from unittest import mock
 import torch
 
 from tensorferry.runner.loading.views import replace_views_with_reshapes
+from tensorferry.torch_internals import device_readers
 
-_READERS = ("torch._export.serde.serialize", "torch.export.pt2_archive._package")
 _PATCHING = threading.RLock()  # or two threads could undo their patches in the wrong order
 
 
@@ -24,18 +23,14 @@ def loading_onto(device: torch.device) -> Iterator[None]:
     Every device in the graph and its weights is read as `device`. Pickled values, such as the
     example, are loaded onto the CPU.
     """
-    readers = []
-    for name in _READERS:
-        with contextlib.suppress(ImportError):  # older versions have only the first
-            readers.append(importlib.import_module(name))
+    readers = device_readers()
 
     def read_device(original: object, saved: object) -> torch.device:
         return device
 
     with _PATCHING, contextlib.ExitStack() as patches:
-        for reader in readers:
-            if hasattr(reader, "deserialize_device"):
-                patches.enter_context(_in_this_thread(reader, "deserialize_device", read_device))
+        for module, name in readers:
+            patches.enter_context(_in_this_thread(module, name, read_device))
         patches.enter_context(_in_this_thread(torch, "load", _load_to_cpu))
         yield
 

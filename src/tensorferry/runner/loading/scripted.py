@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 
+from tensorferry.torch_internals import script_methods
+
 _PICKLED_GPU = re.compile(rb"X.\0\0\0cuda:\d", re.DOTALL)  # where a tensor was when it was saved
 
 
 def load_script(path: Path, device: torch.device) -> Any:
     model = torch.jit.load(path, map_location=device).eval()  # type: ignore[no-untyped-call]
-    graphs = [
-        m._c._get_method(name).graph for m in model.modules() for name in m._c._method_names()
-    ]
+    graphs = [method.graph for layer in model.modules() for method in script_methods(layer)]
     named = {constant.toIValue().type for graph in graphs for constant in _devices(graph)}
     # If a trace from a GPU names the CPU, the model's code asked for the CPU, so keep that.
     is_from_gpu = "cpu" in named and ("cuda" in named or _has_gpu_weights(path))

@@ -11,8 +11,7 @@ from tensorferry.runner.loading.exported import ExportedModel
 from tensorferry.runner.loading.onnx import OnnxModel
 from tensorferry.runner.loading.onnx_graph import nodes_of, scalar_flags
 from tensorferry.runner.loading.scripted import class_name
-
-_LAYERS = (torch.nn.modules.dropout._DropoutNd, torch.nn.modules.batchnorm._BatchNorm)
+from tensorferry.torch_internals import DROPOUT_AND_BATCH_NORM, parse_schema, schema_of
 
 
 def train_mode_warning(model: Any, method: str | None) -> str | None:
@@ -28,7 +27,9 @@ def train_mode_warning(model: Any, method: str | None) -> str | None:
 def _layers_in_training(model: torch.nn.Module) -> Iterator[str]:
     for layer in model.modules():
         name = class_name(layer)
-        is_kind = isinstance(layer, _LAYERS) or name.startswith(("Dropout", "BatchNorm"))
+        is_kind = isinstance(layer, DROPOUT_AND_BATCH_NORM) or name.startswith(
+            ("Dropout", "BatchNorm")
+        )
         if is_kind and getattr(layer, "training", False) and getattr(layer, "p", None) != 0:
             yield name
 
@@ -38,12 +39,12 @@ def _in_training(model: Any, method: str | None) -> Iterator[str]:
         graph = getattr(getattr(model, method or "forward", None), "inlined_graph", None)
         for node in graph.nodes() if graph else ():
             if node.kind().startswith("aten::") and node.schema().startswith("aten::"):
-                names = (a.name for a in torch._C.parse_schema(node.schema()).arguments)
+                names = (a.name for a in parse_schema(node.schema()).arguments)
                 if _trains(dict(zip(names, map(_constant, node.inputs())))):
                     yield node.kind().removeprefix("aten::")
     elif isinstance(model, ExportedModel):
         for node in model.module.graph.nodes:
-            if schema := getattr(node.target, "_schema", None):
+            if schema := schema_of(node.target):
                 names = (argument.name for argument in schema.arguments)
                 if _trains({**dict(zip(names, node.args)), **node.kwargs}):
                     yield schema.name.removeprefix("aten::")

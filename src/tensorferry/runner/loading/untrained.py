@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from tensorferry.runner.state.parts import same_bits
+from tensorferry.torch_internals import MODULE_TABLES
 from tensorferry.wire.trees import child_path, children, leaves
 
 # These have trained state that is not a parameter: packed weights, or running statistics.
@@ -52,7 +53,7 @@ def _arrays(value: Any, path: str | None, seen: set[int]) -> Iterator[tuple[str,
         seen.add(id(value))
         parts = children(value)
         if isinstance(value, torch.nn.Module):
-            registered = value._parameters, value._buffers, value._modules
+            registered = [vars(value)[table] for table in MODULE_TABLES]
             parts = [item for group in (*registered, vars(value)) for item in group.items()]
             seen.update(map(id, registered))
         for key, item in parts:

@@ -15,10 +15,12 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from tensorferry.torch_internals import UNSAFE_VIEW, HigherOrderOperator, schema_of
+
 _aten = torch.ops.aten
 _COPYING_IF_NEEDED: dict[Any, Any] = {
     _aten.view.default: _aten.reshape.default,
-    _aten._unsafe_view.default: _aten.reshape.default,
+    UNSAFE_VIEW: _aten.reshape.default,
     _aten.view_as.default: _aten.reshape_as.default,
 }
 # Any other operator may return its input's memory. Schemas do not always say so, as for dropout.
@@ -43,27 +45,23 @@ def _never_written(nodes: list[Node], *, is_nested: bool) -> Iterator[Node]:
     # The nodes that may have allocated each node's memory. None stands for inputs and weights.
     allocators: dict[Node, set[Node | None]] = {}
     for node in nodes:
+        name = getattr(schema_of(node.target), "name", "")
         if node.op in ("placeholder", "get_attr"):
             allocators[node] = {None}
-        elif _MAKES_NEW_MEMORY.fullmatch(getattr(_schema(node), "name", "")) and not _writes(node):
+        elif _MAKES_NEW_MEMORY.fullmatch(name) and not _writes(node):
             allocators[node] = {node}
         else:
-            allocators[node] = set().union(*map(allocators.__getitem__, node.all_input_nodes)) or {
-                node
-            }
+            inherited = {each for given in node.all_input_nodes for each in allocators[given]}
+            allocators[node] = inherited or {node}
     written: set[Node | None] = set()
     for node in reversed(nodes):
         if allocators[node].isdisjoint(written):
             yield node
         # Whatever enters or leaves a nested graph, such as an autocast block, may be written there.
-        enters = isinstance(node.target, torch._ops.HigherOrderOperator)
+        enters = isinstance(node.target, HigherOrderOperator)
         if _writes(node) or enters or (is_nested and node.op == "output"):
             written |= allocators[node]
 
 
-def _schema(node: Node) -> Any:
-    return getattr(node.target, "_schema", None)
-
-
 def _writes(node: Node) -> bool:
-    return bool(getattr(_schema(node), "is_mutable", False))
+    return bool(getattr(schema_of(node.target), "is_mutable", False))

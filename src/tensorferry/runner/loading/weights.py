@@ -23,6 +23,7 @@ from tensorferry.runner.loading.candidates import (
     usual_candidate,
 )
 from tensorferry.runner.loading.untrained import same_values
+from tensorferry.torch_internals import STATE_DICT_METADATA, module_version
 
 _CHOOSE = "with --weights-key or weights_key="
 
@@ -153,12 +154,12 @@ def _fill(model: torch.nn.Module, candidate: Candidate) -> dict[str, Any]:
     # A copied state dict loses its `_metadata`, and torch's quantized layers would then expect the
     # keys of their first version.
     current = {
-        path: {"version": part._version}
+        path: {"version": module_version(part)}
         for path, part in model.named_modules()
         if type(part).__module__.startswith("torch.ao.")
     }
     stored[VERSIONS] = storable({**current, **candidate.versions})
-    vars(state)["_metadata"] = restored(stored[VERSIONS])
+    vars(state)[STATE_DICT_METADATA] = restored(stored[VERSIONS])
     try:
         missing, unused = model.load_state_dict(state, strict=False)
     except KeyError as error:  # as quantized layers report it

@@ -25,6 +25,7 @@ from tensorferry.runner.startup.placement import report_device
 from tensorferry.runner.state import State
 from tensorferry.runner.state.sharing import Sharing
 from tensorferry.runner.state.snapshot import random_state
+from tensorferry.torch_internals import graphs_compiled
 from tensorferry.wire.encoder import encode
 from tensorferry.wire.signature import Signature
 
@@ -142,7 +143,7 @@ def _warm_up(runner: Runner, batch_size: int, batchable: set[str]) -> None:
 
 def _specialises(runner: Runner) -> bool:
     """Whether the model compiles or selects kernels for each new input size."""
-    has_compiled = adapt.graphs_compiled() > runner.graphs_before_loading
+    has_compiled = graphs_compiled() > runner.graphs_before_loading
     is_scripted = any(isinstance(layer, torch.jit.ScriptModule) for layer in runner.layers())
     compiles = runner.settings.compile is not None or has_compiled
     return compiles or is_scripted or runner.handler.device.type != "cpu"

@@ -24,13 +24,14 @@ from tensorferry.runner.batching.sizes import Examiner, Sizes
 from tensorferry.runner.batching.verdicts import Verdict
 from tensorferry.runner.core import Runner
 from tensorferry.runner.intake import path_in
-from tensorferry.runner.loading import adapt, hugging_face
+from tensorferry.runner.loading import hugging_face
 from tensorferry.runner.loading.aot import AotModel
 from tensorferry.runner.loading.onnx import OnnxModel
 from tensorferry.runner.precision import without_tf32
 from tensorferry.runner.startup.first_runs import other_request
 from tensorferry.runner.state import State
 from tensorferry.runner.state.sharing import PASS_DATA_ON, Sharing
+from tensorferry.torch_internals import graphs_compiled, script_methods
 from tensorferry.wire import trees
 from tensorferry.wire.decoder import decode
 from tensorferry.wire.signature import BATCH
@@ -103,7 +104,8 @@ def _why_not_examined(runner: Runner) -> str | None:
     if isinstance(runner.loaded, AotModel):
         return f"what compiled code does with the rows cannot be watched. {OVERRULE}"
     scripted = (layer for layer in runner.layers() if isinstance(layer, torch.jit.ScriptModule))
-    if any("prim::tolist" in str(module._c.dump_to_str(True, False, False)) for module in scripted):
+    methods = (method for layer in scripted for method in script_methods(layer))
+    if any("prim::tolist" in str(method.graph) for method in methods):
         return f"what TorchScript does with the result of tolist() cannot be watched. {OVERRULE}"
     return None
 
@@ -149,7 +151,7 @@ def _with_sizes(
         completed.append(Verdict(text, plan, known))
     undisturbed.forget()
     examiner.report = runner.events.warn
-    has_compiled = adapt.graphs_compiled() > runner.graphs_before_loading
+    has_compiled = graphs_compiled() > runner.graphs_before_loading
     compiles = has_compiled or runner.settings.compile is not None
     examiner.is_enabled = runner.passes_can_be_undone and (dispatch.KEEPS_COMPILED or not compiles)
     return completed

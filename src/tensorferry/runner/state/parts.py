@@ -27,6 +27,7 @@ from tensorferry.runner.state.reach import (
     slots_of,
     table_digest,
 )
+from tensorferry.torch_internals import write_count
 from tensorferry.wire.memory import as_octets
 
 # Larger tensors are probably weights, and too costly to copy. Only a checksum of each is saved.
@@ -243,7 +244,7 @@ class _Tensor:
 
     def _summary(self) -> list[Any]:
         tensor = self._tensor
-        writes = tensor._version if self._counts_writes else None
+        writes = write_count(tensor) if self._counts_writes else None
         if not _is_dense(tensor):
             return [writes]
         summary = [writes, tensor.data_ptr(), tensor.dtype, tensor.shape]

@@ -30,6 +30,7 @@ import torch
 
 from tensorferry.runner.loading.exported import ExportedModel
 from tensorferry.runner.state.uses import Use, uses_in
+from tensorferry.torch_internals import MODULE_TABLES, script_attributes
 
 PLAIN = (type(None), int, float, complex, str, bytes, np.generic, torch.dtype, torch.device)
 CONTAINERS = (dict, list, set, collections.deque)
@@ -59,7 +60,6 @@ CHANNELS = (
 )
 CACHED_FUNCTION: Any = type(functools.cache(len))
 _LARGE_TABLE = 1024  # items
-_MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 _WRITABLE = (*CONTAINERS, *CHANNELS, contextvars.ContextVar)
 _WRITING_METHODS = (
     *("append", "appendleft", "extend", "insert", "add", "update", "setdefault"),
@@ -150,7 +150,7 @@ class Reach:
     def _visit_attributes(self, label: str, namespace: dict[str, Any]) -> None:
         self.add(Place(label, namespace))
         self._waiting += (
-            (label if name in _MODULE_TABLES else f"{label}.{name}", item)
+            (label if name in MODULE_TABLES else f"{label}.{name}", item)
             for name, item in list(namespace.items())
             if not isinstance(item, PLAIN) and name != "__builtins__"
         )
@@ -239,7 +239,7 @@ class Reach:
         kinds = (owner if is_class else type(owner)).__mro__
         holders = [] if is_class else [vars(owner)]
         if isinstance(owner, torch.nn.Module):
-            holders += [vars(owner).get(table, {}) for table in _MODULE_TABLES]
+            holders += [vars(owner).get(table, {}) for table in MODULE_TABLES]
         holders += kinds
         found = next((h for h in holders if member_of(h, name) is not _ABSENT), None)
         value = _ABSENT if found is None else member_of(found, name)
@@ -332,7 +332,7 @@ def is_absent(member: Any) -> bool:
 def slots_of(value: Any) -> dict[str, Any]:
     """The attributes that an object does not keep in its `__dict__`."""
     if isinstance(value, torch.jit.ScriptModule):
-        found = torch._C._jit_debug_module_iterators(value._c)["named_attributes"]  # type: ignore[attr-defined]
+        found = script_attributes(value)
         return {name: item for name, item in found if not isinstance(item, torch.ScriptObject)}
     return {
         name: getattr(value, name) for name in _slot_names(value.__class__) if hasattr(value, name)

@@ -13,6 +13,8 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+from tensorferry.torch_internals import TO_DLPACK
+
 # Every pool, queue and future of the standard library starts, wakes or awaits a thread by these.
 _THREAD_CALLS = frozenset(
     function.__code__
@@ -33,7 +35,7 @@ def noting(note: Callable[[str], object]) -> Iterator[None]:
             if isinstance(function.__self__, _THREAD_OBJECTS):
                 if function.__name__ in _THREAD_METHODS:
                     note("another thread")
-            elif function.__name__ == "_to_dlpack" or _is_extension(function.__module__):
+            elif function.__name__ == TO_DLPACK or _is_extension(function.__module__):
                 note(f"the compiled function {function.__name__}")
 
     profiler: Any = sys.getprofile()

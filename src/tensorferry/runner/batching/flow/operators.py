@@ -11,7 +11,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Optional, Union
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tensorferry.runner.batching.flow.owners import (
     NOBODY,
@@ -23,6 +22,7 @@ from tensorferry.runner.batching.flow.owners import (
     uniform,
 )
 from tensorferry.runner.dispatch import INDEX_DTYPES, name_of, tensors_in
+from tensorferry.torch_internals import tree_leaves, tree_map_only
 
 _MASKS = (torch.bool, torch.uint8)  # dtypes that act as a mask when used as an index
 

@@ -10,14 +10,21 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from tensorferry.runner import dispatch
 from tensorferry.runner.batching.flow import escapes, onnx, operators
 from tensorferry.runner.batching.flow.operators import Operation, owners_of_results
 from tensorferry.runner.batching.flow.owners import NOBODY, SEVERAL, Shadow, overall, uniform
 from tensorferry.runner.loading.onnx import OnnxModel, run_graph
+from tensorferry.torch_internals import (
+    TorchDispatchMode,
+    is_alias_of,
+    is_composite,
+    run_decomposed,
+    schema_of,
+    tree_leaves,
+    unwatched,
+)
 
 _CONSTANTS = ("lift_fresh", "lift_fresh_copy")  # how torch.tensor(...) hands over its result
 # These read a tensor's values without calling an operator.
@@ -40,7 +47,7 @@ class Read(NamedTuple):
     trend: int  # see `Shadow`
 
 
-class Stop(IndexError, torch._C._LinAlgError):  # type: ignore[name-defined,misc]
+class Stop(IndexError, torch.linalg.LinAlgError):  # type: ignore[name-defined,misc]
     """Ends a pass at a chosen step, as a bad value would. Its traceback shows the model's line."""
 
 
@@ -101,7 +108,7 @@ class Watcher:
     def call_function(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if function is run_graph:
             self._begin_step("the ONNX graph")
-            with dispatch.unwatched():
+            with unwatched():
                 return self._follow_graph(*args)
         name = getattr(function, "__name__", "")
         taken = args[:1] if name in READERS else args[1:2] if name == "tensor_split" else ()
@@ -109,7 +116,7 @@ class Watcher:
             taken = [data for data in (*args, *kwargs.values()) if isinstance(data, (list, tuple))]
         if tensors := dispatch.tensors_in(taken):
             self._begin_step(f"{name}()")
-            with dispatch.unwatched():
+            with unwatched():
                 self._note_read(tensors, 0, None)
         return function(*args, **kwargs)
 
@@ -117,15 +124,15 @@ class Watcher:
         if not self._depth:
             self._begin_step(str(operator.overloadpacket))
         arguments = dispatch.by_name(operator, args, kwargs)
-        if dispatch.is_composite(operator) and not operators.is_followed_whole(operator, arguments):
+        if is_composite(operator) and not operators.is_followed_whole(operator, arguments):
             self._depth += 1
             try:
                 with _Operators(self):
-                    return dispatch.run_decomposed(operator, args, kwargs)
+                    return run_decomposed(operator, args, kwargs)
             finally:
                 self._depth -= 1
         result = operator(*args, **kwargs)
-        with dispatch.unwatched():
+        with unwatched():
             return self._follow(operator, arguments, result)
 
     def _begin_step(self, name: str) -> None:
@@ -140,10 +147,9 @@ class Watcher:
             fingerprint = hash((result.dtype, repr(result.tolist())))
             self._shadows[result.untyped_storage()] = Shadow(fingerprint)
             return result
-        written = dispatch.tensors_in(
-            [arguments[a.name] for a in dispatch.schema(operator) if _is_written(a)]
-        )
-        inputs = {a.name: arguments[a.name] for a in dispatch.schema(operator) if not a.is_out}
+        declared = schema_of(operator).arguments
+        written = dispatch.tensors_in([arguments[a.name] for a in declared if _is_written(a)])
+        inputs = {a.name: arguments[a.name] for a in declared if not a.is_out}
         if torch.Tag.inplace_view in operator.tags or _is_view(result, inputs, written):
             return result
         made = dispatch.tensors_in(result)
@@ -266,7 +272,7 @@ def _is_view(result: Any, inputs: dict[str, Any], written: list[torch.Tensor]) -
     made, given = dispatch.tensors_in(result), dispatch.tensors_in(inputs)
     if written or not made or not given:
         return False
-    return all(torch._C._is_alias_of(tensor, given[0]) for tensor in made)  # type: ignore[attr-defined]
+    return all(is_alias_of(tensor, given[0]) for tensor in made)
 
 
 def _asks_only_of_the_shape(name: str) -> bool:
