@@ -26,6 +26,16 @@ class Listed(nn.Module):
         return -x if max(values) > 1e30 else x
 
 
+def largest(x):
+    values: list[float] = x.flatten().tolist()
+    return max(values)
+
+
+class ListedInAFunction(nn.Module):
+    def forward(self, x):
+        return -x if largest(x) > 1e30 else x
+
+
 class Apply(nn.Module):
     def __init__(self, function):
         super().__init__()
@@ -86,8 +96,9 @@ def test_traced_arithmetic_on_sizes_shares_a_pass(serving):
     assert_as_alone(serving(traced, example), layer, list(torch.rand(2, 1, 3, 4)), passes=1)
 
 
-def test_torchscripts_tolist_is_found_in_its_graph(serving):
-    assert "tolist()" in serving(reloaded(torch.jit.script(Listed())), X).notes
+@pytest.mark.parametrize("model", [Listed, ListedInAFunction])
+def test_torchscripts_tolist_is_found_in_its_graph(serving, model):
+    assert "tolist()" in serving(reloaded(torch.jit.script(model())), X).notes
 
 
 @pytest.mark.parametrize(

@@ -105,7 +105,7 @@ def _why_not_examined(runner: Runner) -> str | None:
         return f"what compiled code does with the rows cannot be watched. {OVERRULE}"
     scripted = (layer for layer in runner.layers() if isinstance(layer, torch.jit.ScriptModule))
     methods = (method for layer in scripted for method in script_methods(layer))
-    if any("prim::tolist" in str(method.graph) for method in methods):
+    if any("prim::tolist" in str(method.inlined_graph) for method in methods):
         return f"what TorchScript does with the result of tolist() cannot be watched. {OVERRULE}"
     return None
 
