@@ -64,10 +64,12 @@ def read_frames(data: bytes, step: int) -> list[object]:
     def place(head: frames.Head) -> memoryview | None:
         return memoryview(bytearray(head.size)) if head.size < 2**16 and head.kind % 2 else None
 
-    reader, found = frames.FrameReader(place), list[object]()
+    reader = frames.FrameReader(place)
+    found = list[object]()
     with contextlib.suppress(DecodeError):
         while data and not found:
-            part, data = data[: min(step, len(reader.space))], data[min(step, len(reader.space)) :]
+            part = data[: min(step, len(reader.space))]
+            data = data[len(part) :]
             reader.space[: len(part)] = part
             if whole := reader.advance(len(part)):
                 found.append((repr(whole[0]), whole[1] and bytes(whole[1])))

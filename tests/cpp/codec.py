@@ -29,7 +29,8 @@ class Codec:
         for part in (command.encode(), data):
             self._process.stdin.write(len(part).to_bytes(8, "little") + part)
         self._process.stdin.flush()
-        outcome, output = self._read_part(), self._read_part()
+        outcome = self._read_part()
+        output = self._read_part()
         if not outcome:
             raise AssertionError(f"exit {self.close()} on {command} of {data!r:.2000}; see stderr")
         if outcome != b"ok":

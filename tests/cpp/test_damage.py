@@ -202,7 +202,8 @@ def mutated(whole, chance):
 
 
 def test_mutations_get_pythons_verdict(cpp):
-    chance, was_read = random.Random(0), Counter()
+    chance = random.Random(0)
+    was_read = Counter()
     for _ in range(MUTATIONS):
         was_read[assert_agrees(cpp, mutated(chance.choice(WHOLE), chance))] += 1
     assert was_read[False] > MUTATIONS / 2

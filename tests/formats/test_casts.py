@@ -46,7 +46,9 @@ def read(request, run):
         return read_requests(Path("file"), {"x": spec}, dtype).values[0]
 
     def read(text, dtype):
-        number, name, spec = json.loads(text), dtype_name(dtype), Spec(dtype, ("batch", 1))
+        number = json.loads(text)
+        name = dtype_name(dtype)
+        spec = Spec(dtype, ("batch", 1))
         inputs = Inputs(Signature({"x": spec}), {}, read_table)
         entry = {"name": "x", "shape": [1], "datatype": datatype_of(dtype), "data": [number]}
 

@@ -52,7 +52,8 @@ SPLICES = [b"\0", b"\xff" * 9 + b"\x01", b"-1", b"9" * 19, b"null", b"[]", b"{}"
 def mutated(data, rng):
     data = bytearray(data)
     for _ in range(rng.choice([1, 1, 2, 4])):
-        at, other = rng.randrange(len(data) + 1), rng.randrange(len(data) + 1)
+        at = rng.randrange(len(data) + 1)
+        other = rng.randrange(len(data) + 1)
         byte = bytes([rng.randrange(256)])
         piece = rng.choice([byte, byte, byte, b"", rng.choice(SPLICES), data[other : other + 8]])
         data[at : at + rng.choice([len(piece), len(piece), 0, 1, 5])] = piece
@@ -74,7 +75,8 @@ def damaged(data, rng):
 @pytest.mark.filterwarnings("ignore:invalid escape sequence")  # in a damaged pickle or header
 @pytest.mark.parametrize("name", PARSERS)
 def test_mutations(name):
-    rng, refused = random.Random(0), 0
+    rng = random.Random(0)
+    refused = 0
     seeds = [data for data in SEEDS if name in ("any", format_of(data))]
     for _ in range(600):
         try:

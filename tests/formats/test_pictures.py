@@ -28,7 +28,9 @@ def test_an_image_keeps_its_pixels():
 
 def test_heatmaps_share_one_scale():
     maps = torch.zeros(1, 4, 5, 6, dtype=torch.bfloat16)
-    maps[0, 3, 1, 2], maps[0, 1, 0, 0], maps[0, 0, 0, 0] = 8, 4, math.nan
+    maps[0, 3, 1, 2] = 8
+    maps[0, 1, 0, 0] = 4
+    maps[0, 0, 0, 0] = math.nan
     assert draw(maps)[1] == "4 heatmaps 6 by 5, from 0 (dark) to 8 (bright)"
     drawn = pixels(maps)
     light = drawn.sum(-1)

@@ -58,7 +58,8 @@ def test_torch_save_of_any_plain_value(as_zip, protocol):
 
 
 def test_torch_save_of_a_state_dict_and_parameters():
-    module, tagged = torch.nn.BatchNorm1d(2), X.clone()
+    module = torch.nn.BatchNorm1d(2)
+    tagged = X.clone()
     tagged.note = collections.Counter(a=1), collections.deque([1]), Path("an attribute")
     assert_same(value_in(saved(module.state_dict())), dict(module.state_dict()))
     assert_same(value_in(saved([module.weight, tagged, X.shape])), [torch.ones(2), X, (2, 3)])

@@ -106,7 +106,8 @@ def test_nested_and_plain_inputs(read):
 
 
 def test_a_binary_file_is_never_cast(read):
-    spec, doubles = Spec(torch.float32, ("batch", 2)), torch.ones(2).double()
+    spec = Spec(torch.float32, ("batch", 2))
+    doubles = torch.ones(2).double()
     assert_same(read(written_by(np.save, doubles), x=spec), doubles)
     assert_same(read(written_by(np.savez, doubles), named=True, x=spec), doubles)
     packed = archive(**{"example-1.safetensors": tensorferry.encode(doubles)})
@@ -114,7 +115,9 @@ def test_a_binary_file_is_never_cast(read):
 
 
 def test_arrays_saved_without_names_go_by_position(read):
-    a, b, inputs = torch.ones(2), torch.zeros(3), {"x": Spec(), "mask": Spec()}
+    a = torch.ones(2)
+    b = torch.zeros(3)
+    inputs = {"x": Spec(), "mask": Spec()}
     for known in ({}, inputs):  # pack does not know the names yet
         assert_same(read(written_by(np.savez, a), **known), a)
         assert_same(read(written_by(np.savez, a, b), **known), (a, b))

@@ -48,7 +48,8 @@ def with_bytes(datatype, shape, data, size=None):
 @pytest.mark.parametrize("knows_size", [True, False])
 @pytest.mark.parametrize("name", good("triton_"))
 def test_bodies_from_the_real_tools(name, knows_size):
-    facts, is_request = EXPECTED[name], "request" in name.partition("/")[0]
+    facts = EXPECTED[name]
+    is_request = "request" in name.partition("/")[0]
     reader = triton.read_request if is_request else triton.read_response
     values = reader(memoryview(sample(name)), facts["header_length"] if knows_size else None)[0]
     expected = facts["inputs" if is_request else "outputs"]
@@ -197,7 +198,8 @@ def test_malformed_bodies(body, cause):
 
 def test_unsupported_features_are_refused_by_name():
     plain = http.InferInput("x", [1], "INT8").set_data_from_numpy(np.zeros(1, np.int8))
-    shared, output = http.InferInput("x", [1], "INT8"), http.InferRequestedOutput("y")
+    shared = http.InferInput("x", [1], "INT8")
+    output = http.InferRequestedOutput("y")
     shared.set_shared_memory("region", 1)
     output.set_shared_memory("region", 1)
     for body, feature in [

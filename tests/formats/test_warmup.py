@@ -67,7 +67,8 @@ def example(**features):
 
 
 def test_multi_inference_with_a_context_and_uneven_features():
-    one, half = sized(3, integer_field(1, 1)), sized(2, sized(1, struct.pack("<f", 0.5)))
+    one = sized(3, integer_field(1, 1))
+    half = sized(2, sized(1, struct.pack("<f", 0.5)))
     examples = sized(1, example(n=one)) + sized(1, example(s=sized(1, sized(1, b"a"))))
     tasks = [sized(1, sized(1, sized(1, b"m"), sized(3, name))) for name in (b"c", b"r")]
     request = b"".join(tasks) + sized(2, sized(2, examples, sized(2, example(q=half))))

@@ -16,10 +16,12 @@ def frame(body, meta=b"", seconds=0.0):
 
 def read_all(data, steps, allocate=lambda head: Buffers().take(head.size), *, short_cut=False):
     """Each frame's kind, meta, body and seconds. `steps` are the sizes of the first reads."""
-    reader, found = frames.FrameReader(allocate), []
+    reader = frames.FrameReader(allocate)
+    found = []
     while data:
         count = min(steps.pop() if steps else len(data), len(reader.space), len(data))
-        reader.space[:count], data = data[:count], data[count:]
+        reader.space[:count] = data[:count]
+        data = data[count:]
         if short_cut and (whole := reader.take_whole(count)):
             found.append(whole)
             continue
@@ -92,7 +94,8 @@ def test_other_bytes_are_refused_before_anything_is_allocated(data, short_cut):
 def test_a_buffer_is_used_again_only_after_its_last_view():
     buffers = Buffers()
     first = buffers.take(2**20)
-    first[:2], view = b"ab", first[:2]
+    first[:2] = b"ab"
+    view = first[:2]
     del first
     buffers.take(2**20)[:2] = b"cd"
     assert view == b"ab"

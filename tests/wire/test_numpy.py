@@ -32,8 +32,10 @@ def test_any_value_encodes_again_to_the_same_message(value):
 
 def test_memory_is_borrowed_only_on_request_and_only_if_aligned():
     message = encode(np.arange(4.0))
-    data, shifted = bytearray(message), memoryview(bytearray(b"x" + message))[1:]
-    owned, borrowed = decode(data, arrays="numpy"), decode(data, copy=False, arrays="numpy")
+    data = bytearray(message)
+    shifted = memoryview(bytearray(b"x" + message))[1:]
+    owned = decode(data, arrays="numpy")
+    borrowed = decode(data, copy=False, arrays="numpy")
     data[-8:] = bytes(8)
     assert (owned[-1], borrowed[-1]) == (3, 0)
     assert decode(shifted, copy=False, arrays="numpy").flags.aligned

@@ -19,7 +19,8 @@ class FileValues(NamedTuple):
 
 def split_words(words: Iterable[str]) -> tuple[list[Path], dict[str, Path]]:
     """Split arguments into FILEs, each a whole request, and INPUT=FILE pairs."""
-    files, named = [], {}
+    files = []
+    named = {}
     for word in words:
         name, _, path = word.partition("=")
         # A file may be called lr=0.1.npy. Path.exists would raise on a name that is too long.

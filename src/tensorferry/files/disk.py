@@ -54,7 +54,8 @@ def check_expanded_size(value: Any) -> None:
         if not isinstance(part, CONTAINERS):
             return 1, _PART_BYTES + (len(part) if isinstance(part, (str, bytes)) else 0)
         if (id(part), depth) not in measured:
-            count, size = 1, _PART_BYTES
+            count = 1
+            size = _PART_BYTES
             for key, item in children(part):
                 inner_count, inner_size = parts_and_bytes(item, depth + 1)
                 count += inner_count

@@ -32,12 +32,15 @@ def draw(value: Any) -> tuple[bytes, str]:
         )
     tiles = _tiles(leaf)
     if leaf.dtype is torch.uint8:
-        pixels, noun, scale = tiles.numpy(), "image", ""
+        pixels = tiles.numpy()
+        noun = "image"
+        scale = ""
     else:
         pixels, low, high = _coloured(tiles.double().numpy())
         noun = "heatmap" if tiles.shape[-1] == 1 else "image"
         scale = f", from {low:.6g} (dark) to {high:.6g} (bright)"
-    grid, file = _grid(pixels), io.BytesIO()
+    grid = _grid(pixels)
+    file = io.BytesIO()
     Image.fromarray(grid[..., 0] if grid.shape[-1] == 1 else grid).save(file, "PNG")
     count, height, width, _ = tiles.shape
     return file.getvalue(), f"{count:,} {noun}{'s' * (count > 1)} {width} by {height}{scale}"

@@ -60,7 +60,8 @@ def read_contents(
 
     Fractions in a text file are rounded to the dtype `decimals`, or kept exact if that is None.
     """
-    size, outer = len(data), kind or format_of(data)
+    size = len(data)
+    outer = kind or format_of(data)
     kind, data = unpacked(data, outer)
     if kind is Format.LIST_TEXT:
         records = [Record(with_tensors(parse_list_text(data), decimals), {})]
@@ -88,7 +89,8 @@ def unpacked(data: bytes, kind: Format | None = None) -> tuple[Format, bytes]:
 
 
 def _packed_examples(file: BinaryIO) -> list[Record]:
-    archive, records = disk.open_zip(file), []
+    archive = disk.open_zip(file)
+    records = []
     for name, data in disk.read_members(archive, archive_facts(archive, Path()).examples).items():
         with within(quoted(name)):
             records += _message(data)

@@ -107,7 +107,9 @@ def _numbers(tensor: torch.Tensor) -> dict[str, Any]:
     first = [_plain(number) for number in flat[:_FIRST_VALUES].tolist()]
     if flat.is_complex():
         flat = torch.view_as_real(flat).reshape(-1)
-    ends, nans, infinities = [], 0, 0
+    ends = []
+    nans = 0
+    infinities = 0
     for chunk in torch.split(flat, _CHUNK):
         numbers = (chunk.double() if chunk.is_floating_point() else chunk).numpy()
         if chunk.is_floating_point():

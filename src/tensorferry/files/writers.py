@@ -86,7 +86,8 @@ def _triton_request(record: Record) -> bytes:
 
 def _triton_response(record: Record) -> bytes:
     request = triton.Request({}, (), True, record.facts.get("id"))
-    model, version = record.facts.get("model", "model"), str(record.facts.get("version", 1))
+    model = record.facts.get("model", "model")
+    version = str(record.facts.get("version", 1))
     return triton.write_response(model, version, request, _named(record))[0]
 
 

@@ -14,7 +14,10 @@ _STEP = 2**14  # deflate gives at most 1,032 bytes for one, so a step cannot ove
 
 def inflate(data: bytes | memoryview, max_bytes: int) -> bytes:
     """Takes HTTP's `gzip` and `deflate` alike. Raises `DecodeError` or `TooLarge`."""
-    view, result, size, position = memoryview(data), io.BytesIO(), 0, 0
+    view = memoryview(data)
+    result = io.BytesIO()
+    size = 0
+    position = 0
     for _ in range(_MAX_STREAMS):  # gzip files may be joined end to end
         stream = zlib.decompressobj(_EITHER_HEADER)
         while not stream.eof:

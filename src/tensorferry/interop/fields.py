@@ -71,7 +71,9 @@ def _parts_in(body: memoryview, content_type: str) -> list[Field]:
 
     fields: list[Field] = []
     headers: dict[bytes, bytes] = {}
-    header_name, header_text, value = bytearray(), bytearray(), bytearray()
+    header_name = bytearray()
+    header_text = bytearray()
+    value = bytearray()
     endings: list[bool] = []
 
     def end_header() -> None:

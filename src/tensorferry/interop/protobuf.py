@@ -14,7 +14,10 @@ from tensorferry.interop.bounds import Budget
 if TYPE_CHECKING:
     import numpy as np
 
-_VARINT, _FIXED64, SIZED, _FIXED32 = 0, 1, 2, 5
+_VARINT = 0
+_FIXED64 = 1
+SIZED = 2
+_FIXED32 = 5
 _FIXED_WIDTHS = {_FIXED64: 8, _FIXED32: 4}
 _MAX_VARINT_BYTES = 10
 _PACKED_BYTES_PER_ITEM = 32  # NumPy reads about this many in the time that one field takes
@@ -83,7 +86,8 @@ class ProtoFields:
         if len(octets) and (octets[-1] >= 0x80 or sizes.max() > _MAX_VARINT_BYTES):
             raise DecodeError(f"protobuf field {number} holds a malformed integer")
         values = octets[ends].astype(np.uint64)
-        longer, back = np.flatnonzero(sizes > 1), 1
+        longer = np.flatnonzero(sizes > 1)
+        back = 1
         while len(longer):  # from each one's last byte, which is its highest, to its first
             values[longer] = values[longer] << np.uint64(7) | octets[ends[longer] - back] & 0x7F
             back += 1
@@ -106,7 +110,8 @@ def field_spans(data: memoryview) -> Iterator[tuple[int, int, int, int]]:
     end = 0
     while end < len(data):
         tag, start = read_varint(data, end)
-        number, kind = tag >> 3, tag & 7
+        number = tag >> 3
+        kind = tag & 7
         if number and kind == SIZED:
             size, start = read_varint(data, start)
             end = start + size
@@ -126,7 +131,9 @@ def field_spans(data: memoryview) -> Iterator[tuple[int, int, int, int]]:
 
 def read_varint(data: memoryview, start: int) -> tuple[int, int]:
     """The number, and where it ends."""
-    value, shift, end = 0, 0, start
+    value = 0
+    shift = 0
+    end = start
     while end < len(data) and shift < 7 * _MAX_VARINT_BYTES:
         byte = data[end]
         end += 1

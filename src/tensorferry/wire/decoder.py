@@ -101,7 +101,8 @@ def _tensor(octets: memoryview, entry: Entry, copy: bool) -> Any:
         return torch.empty(shape, dtype=dtype, device="cpu")
     if dtype is torch.bool and np.asarray(octets).max() > 1:
         # torch's kernels misbehave on any other byte, and Pillow's masks hold 255.
-        octets, copy = np.minimum(octets, 1).data, False
+        octets = np.minimum(octets, 1).data
+        copy = False
     if not copy:
         borrowed = torch.frombuffer(
             writable_alias(octets) if octets.readonly else octets, dtype=dtype
@@ -118,7 +119,8 @@ def _ndarray(octets: memoryview, entry: Entry, copy: bool) -> Any:
     if not octets:
         return np.empty(entry.shape, dtype)
     if entry.dtype.name == "bool" and np.asarray(octets).max() > 1:
-        octets, copy = np.minimum(octets, 1).data, False
+        octets = np.minimum(octets, 1).data
+        copy = False
     # Unlike np.ndarray(buffer=), this keeps the view alive, so its buffer is not reused.
     borrowed = np.frombuffer(octets, dtype).reshape(entry.shape)
     return borrowed.copy() if copy or not borrowed.flags.aligned else borrowed

@@ -116,7 +116,8 @@ class Message:
         self._header = b"" if call else layout.plain_header
 
     def set_call(self, call: dict[str, Any] | None) -> None:
-        self._call, self._header = call, b""
+        self._call = call
+        self._header = b""
 
     @property
     def header(self) -> bytes:
@@ -165,7 +166,8 @@ class Message:
         target[: len(header)] = header
         data = target[len(header) :]
         for array, entry in zip(self._arrays, self._layout.filled.values()):
-            place, dense = data[entry.start : entry.stop], _dense_bytes(array)
+            place = data[entry.start : entry.stop]
+            dense = _dense_bytes(array)
             if dense is not None:
                 copy_bytes(place, dense)
             else:
@@ -197,7 +199,8 @@ def _dense_bytes(array: Array) -> memoryview | None:
 def _dtype_of(name: str, array: Array) -> DType:
     """The array's wire dtype. Refuses an array that cannot be sent."""
     if is_tensor(array):
-        problem, dtype = _tensor_obstacle(array), from_torch(array.dtype)
+        problem = _tensor_obstacle(array)
+        dtype = from_torch(array.dtype)
     else:
         is_masked = type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray)
         problem = "is a masked array; send its .filled() and its .mask" if is_masked else None

@@ -153,7 +153,9 @@ def _parse_entry(name: str, entry: object) -> Entry:
 
     if not isinstance(entry, dict):
         raise refuse("expected an object with dtype, shape and data_offsets")
-    code, shape, offsets = entry.get("dtype"), entry.get("shape"), entry.get("data_offsets")
+    code = entry.get("dtype")
+    shape = entry.get("shape")
+    offsets = entry.get("data_offsets")
     if not isinstance(code, str) or code not in BY_CODE:
         raise refuse(f"expected one of the dtypes {', '.join(BY_CODE)}, got {quoted(code)}")
     if isinstance(shape, list) and len(shape) > MAX_RANK:
@@ -163,7 +165,8 @@ def _parse_entry(name: str, entry: object) -> Entry:
     if not isinstance(offsets, list) or len(offsets) != 2 or not all(map(_is_size, offsets)):
         raise refuse(f"expected two data_offsets from 0 up, got {quoted(offsets)}")
 
-    dtype, (start, stop) = BY_CODE[code], offsets
+    dtype = BY_CODE[code]
+    start, stop = offsets
     if not has_strides(shape, dtype):
         raise refuse(f"shape {shape} is too large for any tensor")
     expected = math.prod(shape) * dtype.width

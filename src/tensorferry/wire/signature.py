@@ -225,7 +225,8 @@ def _spec_from_plain(plain: Mapping[str, Any], strict: bool, arrays: Arrays) -> 
     for key in plain if strict else ():
         if key not in known:
             raise ValueError(f"a spec has no field {quoted(key)}{suggestion(key, known)}")
-    name, parts = plain.get("dtype"), plain.get("parts")
+    name = plain.get("dtype")
+    parts = plain.get("parts")
     spec = Spec(
         shape=plain.get("shape"),
         optional=bool(plain.get("optional")),

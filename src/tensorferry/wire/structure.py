@@ -100,7 +100,8 @@ def rebuild(node: Any, leaf: Callable[[str, str], Any], depth: int = 0) -> Any:
     elif isinstance(node, dict):
         raise _malformed(node)
     elif isinstance(node, list):
-        kind, content = "list", node
+        kind = "list"
+        content = node
     else:
         return node
 

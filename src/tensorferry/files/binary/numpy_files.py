@@ -21,10 +21,12 @@ _STRUCTURED_ADVICE = "save each field as an array of its own, and bfloat16 or fl
 
 def read_npy(data: bytes, budget: FileBudget | None = None) -> Any:
     """A tensor, or nested lists if the array holds strings."""
-    file, budget = io.BytesIO(data), budget or FileBudget()
+    file = io.BytesIO(data)
+    budget = budget or FileBudget()
     with parsing("expected a whole .npy of numbers, bools or strings, and NumPy says"):
         array = np.lib.format.read_array(file, allow_pickle=False)
-        dtype, shape = array.dtype, checked_shape(array.shape)
+        dtype = array.dtype
+        shape = checked_shape(array.shape)
         if file.read(1):
             raise DecodeError("expected one array in the .npy, got more bytes after it")
         if dtype.kind in "SU":
@@ -38,7 +40,9 @@ def read_npy(data: bytes, budget: FileBudget | None = None) -> Any:
 
 
 def read_npz(data: bytes) -> dict[str, Any]:
-    archive, budget, values = open_zip(io.BytesIO(data)), FileBudget(), {}
+    archive = open_zip(io.BytesIO(data))
+    budget = FileBudget()
+    values = {}
     for name, member in read_members(archive, archive.namelist()).items():
         with within(f"member {quoted(name)}"):
             values[name.removesuffix(".npy")] = read_npy(member, budget)

@@ -14,9 +14,11 @@ def starts_with_record(data: bytes) -> bool:
 
 
 def read_records(data: bytes) -> Iterator[bytes]:
-    position, number = 0, 1
+    position = 0
+    number = 1
     while position < len(data):
-        place, start = f"record {number}, at byte {position:,},", position + _HEAD.size
+        place = f"record {number}, at byte {position:,},"
+        start = position + _HEAD.size
         if start > len(data):
             raise _cut_short(place, _HEAD.size + _TAIL.size, len(data) - position)
         size, checksum = _HEAD.unpack_from(data, position)
@@ -27,7 +29,8 @@ def read_records(data: bytes) -> Iterator[bytes]:
         record = data[start : start + size]
         _verify(place, "data", record, *_TAIL.unpack_from(data, start + size))
         yield record
-        position, number = end, number + 1
+        position = end
+        number = number + 1
 
 
 def write_records(records: Iterable[bytes]) -> bytes:

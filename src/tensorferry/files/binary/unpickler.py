@@ -58,7 +58,8 @@ class View:
         return memoryview(self.storage.data)[self.offset * width :][: self.span() * width]
 
     def applied_to(self, elements: torch.Tensor) -> torch.Tensor:
-        tensor, flags = elements.as_strided(self.shape, self.strides), self.flags or {}
+        tensor = elements.as_strided(self.shape, self.strides)
+        flags = self.flags or {}
         tensor = tensor.conj().resolve_conj() if flags.get("conj") else tensor
         return -tensor if flags.get("neg") else tensor
 
@@ -184,7 +185,8 @@ class _Unpickler(pickle._Unpickler):
     proto: int
 
     def _record_state(self: Any) -> None:
-        state, target = self.stack.pop(), self.stack[-1]
+        state = self.stack.pop()
+        target = self.stack[-1]
         if type(target) is Foreign:
             target.state = state
         elif type(target) is OrderedDict and type(state) is dict and "_metadata" in state:
@@ -268,7 +270,8 @@ def unpickle_legacy(file: Any, data: memoryview) -> Saved:
     for _ in ("magic number", "version", "the machine's sizes"):
         _Unpickler(file).load()
     unpickler = _Unpickler(file)
-    saved, keys = unpickler.saved(), _Unpickler(file).load()
+    saved = unpickler.saved()
+    keys = _Unpickler(file).load()
     rest = data[file.tell() :]
     for storage in map(unpickler.storages.__getitem__, keys):
         size = int.from_bytes(rest[:8], "little") * storage.dtype.itemsize
@@ -277,5 +280,6 @@ def unpickle_legacy(file: Any, data: memoryview) -> Saved:
             raise DecodeError(
                 f"it is cut short: expected {size:,} bytes for a storage, got {got:,}"
             )
-        storage.data, rest = rest[8 : 8 + size], rest[8 + size :]
+        storage.data = rest[8 : 8 + size]
+        rest = rest[8 + size :]
     return saved

@@ -22,8 +22,11 @@ DEFAULT_SIGNATURE = "serving_default"
 _PREDICT = 6
 _KINDS = {2: "classify", 3: "regress", 4: "multi-inference", _PREDICT: "predict"}
 _SESSION_RUN = 5
-_PLAIN, _WITH_CONTEXT = 1, 2
-_BYTES, _FLOATS, _INTS = 1, 2, 3
+_PLAIN = 1
+_WITH_CONTEXT = 2
+_BYTES = 1
+_FLOATS = 2
+_INTS = 3
 
 
 class WarmupRequest(NamedTuple):
@@ -36,7 +39,8 @@ class WarmupRequest(NamedTuple):
 
 
 def read_warmup(data: bytes) -> list[WarmupRequest]:
-    requests, budget = [], FileBudget()
+    requests = []
+    budget = FileBudget()
     for number, record in enumerate(tfrecord.read_records(data), 1):
         if number > MAX_RECORDS:
             raise _too_many("more")
@@ -61,7 +65,8 @@ def _request(log: ProtoFields) -> WarmupRequest:
     if field is None:
         got = "a session run" if _SESSION_RUN in log else "another message, perhaps training data"
         raise DecodeError(f"expected a PredictionLog of {', '.join(_KINDS.values())}, got {got}")
-    kind, entry = _KINDS[field], log.message(field)
+    kind = _KINDS[field]
+    entry = log.message(field)
     if 1 not in entry:
         raise DecodeError(f"expected a {kind} log with a request, got one without")
     request = entry.message(1)

@@ -86,7 +86,8 @@ def _decimal_mark(cells: Sequence[str], place: Locator, usual: str | None) -> st
     for mark, index in ambiguous.items():
         if mark != decimal and mark not in thousands_marks:
             cell = cells[index]
-            whole, fraction = cell.replace(mark, ""), cell.replace(mark, ".")
+            whole = cell.replace(mark, "")
+            fraction = cell.replace(mark, ".")
             raise DecodeError(
                 f"{place(index)}: {quoted(cell)} can mean {whole} or {fraction}; "
                 f"write it as {whole}, or as {cell.replace(mark, decimal or mark)}0"

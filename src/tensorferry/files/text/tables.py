@@ -139,7 +139,8 @@ def _separator(lines: list[str]) -> str:
 def _rows(lines: list[str], separator: str) -> list[Row]:
     source = (f"{line.strip() if separator == ' ' else line.rstrip(' ')}\n" for line in lines)
     reader = csv.reader(source, delimiter=separator, skipinitialspace=True, strict=True)
-    rows, line = [], 1
+    rows = []
+    line = 1
     try:
         for cells in reader:
             if any(stripped := [cell.strip() for cell in cells]):

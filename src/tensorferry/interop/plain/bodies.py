@@ -73,7 +73,8 @@ def read_file(body: bytes, media_type: str, inputs: Inputs) -> Any:
 
 def read_form(fields: Mapping[str, Sequence[bytes]], inputs: Inputs) -> Any:
     """Each field is the input of its name. One that is given several times is a list."""
-    caster, first = Caster(inputs), inputs.first()
+    caster = Caster(inputs)
+    first = inputs.first()
     if len(fields) == 1 and _takes(first, bytes) and not any(name in inputs for name in fields):
         [files] = fields.values()  # upload widgets choose their own name
         return _field(files, first, caster)

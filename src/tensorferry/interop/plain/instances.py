@@ -86,7 +86,8 @@ def read_instances(documents: Any, inputs: Inputs) -> list[Instance]:
         raise TooLarge(
             f"expected at most {MAX_INSTANCES:,} instances, got {len(documents):,}; split them"
         )
-    caster, instances = _RowCaster(inputs), []
+    caster = _RowCaster(inputs)
+    instances = []
     for index, document in enumerate(documents):
         with within(f"instance {index}"):
             instances.append(caster.instance(document))

@@ -30,7 +30,8 @@ def prefers_json(accept: str, *, default: bool) -> bool:
         quality = _QUALITY.search(entry)
         qualities[entry.partition(";")[0]] = float(quality[1]) if quality else 1.0
     others = qualities.get("application/*", qualities.get("*/*", 0.0))
-    as_json, as_binary = qualities.get(JSON, others), qualities.get(BINARY, others)
+    as_json = qualities.get(JSON, others)
+    as_binary = qualities.get(BINARY, others)
     return default if as_json == as_binary else as_json > as_binary
 
 

@@ -76,7 +76,8 @@ class Caster:
 
     def request(self, document: Any) -> Any:
         """An object holds inputs by name. Anything else is the first input."""
-        inputs, first = self.inputs, self.inputs.first()
+        inputs = self.inputs
+        first = self.inputs.first()
         if isinstance(document, dict):
             is_named = any(name in inputs for name in document)
             if not is_named and list(document) == [BARE_NAME]:

@@ -19,9 +19,23 @@ from tensorferry.interop.bounds import MAX_GROWTH_BYTES, TENSOR_ITEMS, Budget, c
 from tensorferry.interop.protobuf import Piece, ProtoFields, integer_field, read_varint, sized_field
 from tensorferry.wire.dtypes import dtype_name
 
-_DTYPE, _SHAPE, _CONTENT = 1, 2, 4
-_FLOATS, _DOUBLES, _INTS, _STRINGS, _COMPLEX64, _INT64S, _BOOLS, _COMPLEX128, _HALVES = range(5, 14)
-_UINT32S, _UINT64S, _FLOAT8S = 16, 17, 18
+# TensorProto's field numbers.
+_DTYPE = 1
+_SHAPE = 2
+_CONTENT = 4
+_FLOATS = 5
+_DOUBLES = 6
+_INTS = 7
+_STRINGS = 8
+_COMPLEX64 = 9
+_INT64S = 10
+_BOOLS = 11
+_COMPLEX128 = 12
+_HALVES = 13
+_UINT32S = 16
+_UINT64S = 17
+_FLOAT8S = 18
+
 _VALUE_FIELDS = (*range(_FLOATS, _HALVES + 1), _UINT32S, _UINT64S, _FLOAT8S)
 _FLOAT_WIDTHS = {_FLOATS: 4, _COMPLEX64: 4, _DOUBLES: 8, _COMPLEX128: 8}
 _MAX_MESSAGE_BYTES = 2**31 - 1  # protobuf's own
@@ -69,7 +83,9 @@ def write_tensor_proto(value: Any) -> bytes:
 
 
 def tensor_in(proto: ProtoFields) -> Any:
-    number, layout, budget = proto.integer(_DTYPE), proto.message(_SHAPE), proto.budget
+    number = proto.integer(_DTYPE)
+    layout = proto.message(_SHAPE)
+    budget = proto.budget
     if number != _STRING and number not in _DTYPES:
         raise DecodeError(
             "expected a TensorProto of numbers, bools or strings, got dtype "
@@ -127,7 +143,8 @@ def _listed(proto: ProtoFields, dtype: torch.dtype, field: int) -> memoryview:
 
 def _filled(listed: memoryview, dtype: torch.dtype, shape: Shape, budget: Budget) -> torch.Tensor:
     """With too few values the last one repeats, and with none the tensor is zeros."""
-    width, size = dtype.itemsize, math.prod(shape) * dtype.itemsize
+    width = dtype.itemsize
+    size = math.prod(shape) * dtype.itemsize
     if len(listed) >= size or len(listed) % width:
         return arrays.tensor_from(listed, dtype, shape, budget)
     budget.take_items(TENSOR_ITEMS)
@@ -136,12 +153,14 @@ def _filled(listed: memoryview, dtype: torch.dtype, shape: Shape, budget: Budget
     bits = np.zeros(size // width, f"u{width}" if width <= 8 else "V16")
     if listed:
         given = np.frombuffer(listed, bits.dtype)
-        bits[: len(given)], bits[len(given) :] = given, given[-1]
+        bits[: len(given)] = given
+        bits[len(given) :] = given[-1]
     return torch.frombuffer(bits.view(np.uint8).data, dtype=dtype).view(shape)
 
 
 def _strings(proto: ProtoFields, shape: Shape, budget: Budget) -> list[bytes]:
-    count, content = math.prod(shape), proto.blob(_CONTENT)
+    count = math.prod(shape)
+    content = proto.blob(_CONTENT)
     budget.take_items(count)
     listed = _split_content(content, count) if content else proto.blobs(_STRINGS)
     if len(listed) > count:
@@ -154,7 +173,8 @@ def _strings(proto: ProtoFields, shape: Shape, budget: Budget) -> list[bytes]:
 
 def _split_content(content: memoryview, count: int) -> list[memoryview]:
     """`tensor_content` holds all of the strings' lengths first, and then their bytes."""
-    sizes, start = [], 0
+    sizes = []
+    start = 0
     for _ in range(count):
         size, start = read_varint(content, start)
         sizes.append(size)

@@ -133,7 +133,8 @@ def write_response(
     """
     present = {name: value for name, value in outputs.items() if value is not None}
     everything = [RequestedOutput(name, request.binary_data_output) for name in present]
-    tensors, json_values = [], 0
+    tensors = []
+    json_values = 0
     for name, binary, class_count in request.outputs or everything:
         if name not in present:
             hint = suggestion(name, present)
@@ -248,7 +249,9 @@ def _entries(fields: dict[str, Any], role: str) -> Iterator[tuple[str, dict[str,
 
 def _read_tensors(fields: dict[str, Any], role: str, binary: memoryview) -> dict[str, Any]:
     # No tensor here can outgrow its bytes or its JSON, so only the items need counting.
-    budget, values, used = Budget(len(binary) + MAX_GROWTH_BYTES), {}, 0
+    budget = Budget(len(binary) + MAX_GROWTH_BYTES)
+    values = {}
+    used = 0
     for name, entry in _entries(fields, role):
         with within(f"{role} {quoted(name)}"):
             values[name], size = read_tensor(entry, binary[used:], budget)

@@ -64,7 +64,8 @@ def parameters_of(entry: dict[str, Any]) -> dict[str, Any]:
 def read_tensor(entry: dict[str, Any], rest: memoryview, budget: Budget) -> tuple[Any, int]:
     """The entry's value, and how many bytes it took from the start of `rest`."""
     size = parameters_of(entry).get("binary_data_size")
-    shape, datatype = checked_shape(entry.get("shape")), entry.get("datatype")
+    shape = checked_shape(entry.get("shape"))
+    datatype = entry.get("datatype")
     if not isinstance(datatype, str) or (datatype not in DATATYPES and datatype != BYTES):
         known = [*DATATYPES, BYTES]
         raise DecodeError(
@@ -100,7 +101,8 @@ def write_tensor(
                 f"Triton has no datatype for {dtype_name(array.dtype)}; use tensorferry's own "
                 "format, or for complex numbers, torch.view_as_real"
             )
-        datatype, array = found, array.to(DATATYPES[found])
+        datatype = found
+        array = array.to(DATATYPES[found])
     entry: dict[str, Any] = {"name": name, "datatype": datatype, "shape": list(array.shape)}
     if not binary:
         return entry | {"data": _to_json(array)}, b""
@@ -114,7 +116,8 @@ def write_tensor(
 
 def _read_strings(data: memoryview, count: int, budget: Budget) -> list[bytes]:
     budget.take_items(count)
-    strings, end = [], 0
+    strings = []
+    end = 0
     for index in range(count):
         start = end + _LENGTH.size
         end = start + int.from_bytes(data[end:start], "little")
