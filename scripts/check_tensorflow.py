@@ -16,7 +16,7 @@ import torch
 from tensorferry.files.binary.warmup import WarmupRequest, write_warmup
 from tensorferry.files.readers import read_file
 from tensorferry.interop.arrays import Strings, raw_bytes, to_array
-from tensorferry.interop.tensorflow.tensor_proto import write_tensor_proto
+from tensorferry.interop.tensor_proto import write_tensor_proto
 from tensorferry.wire.dtypes import DTYPES, dtype_name, to_torch
 
 OTHER_SIDE = Path(__file__).with_name("tensorflow_side.py")

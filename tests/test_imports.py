@@ -46,7 +46,7 @@ def test_a_worker_loads_no_reader_of_other_files():
             "own_code",
         )
     }
-    assert not {"interop.triton", "interop.tensorflow", "interop.plain"} & ours
+    assert not {"interop.triton", "interop.tensor_proto", "interop.plain"} & ours
     assert "charset_normalizer" not in loaded
 
 

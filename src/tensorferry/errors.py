@@ -81,3 +81,23 @@ def suggestion(mistyped: object, known: Iterable[str]) -> str:
     by_lower_case = {name.lower(): name for name in known}
     close = difflib.get_close_matches(str(mistyped)[:80].lower(), by_lower_case, n=1)
     return f" (did you mean {quoted(by_lower_case[close[0]])}?)" if close else ""
+
+
+_FLAGS = {
+    "raise timeout=": "raise --timeout",
+    "pass raw=True": "give --raw",
+    "pass key_file=": "pass --key-file",
+    ", or token=": "",
+    "pass token= the inference key from": "pass --key-file",
+    ", or key_file=": "",
+    " credentials=": " --ca-file",
+    'engine="ray"': "--engine ray",
+    "direct=True, but": "--direct was given, but",
+}
+
+
+def with_flags(text: str) -> str:
+    """The client's errors name Python's arguments. A command has to name its flags instead."""
+    for argument, flag in _FLAGS.items():
+        text = text.replace(argument, flag)
+    return text

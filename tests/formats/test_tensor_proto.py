@@ -7,7 +7,7 @@ import torch
 import tensorferry
 from tensorferry import DecodeError, EncodeError, TooLarge
 from tensorferry.interop.protobuf import integer_field
-from tensorferry.interop.tensorflow.tensor_proto import (
+from tensorferry.interop.tensor_proto import (
     read_tensor_proto,
     write_tensor_proto,
 )

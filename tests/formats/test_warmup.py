@@ -150,8 +150,7 @@ def test_a_worker_loads_no_reader_of_tensor_files():
 import sys
 sys.modules.update(dict.fromkeys(["google", "google_crc32c", "click", "charset_normalizer"]))
 from tensorferry.files import checkpoints, labels, mar, models
-from tensorferry.interop import compression, leaves
-from tensorferry.interop.tensorflow import tensor_proto
+from tensorferry.interop import compression, leaves, tensor_proto
 from tensorferry.interop.triton import bodies, signatures
 print(*sorted(name.split(".")[2] for name in sys.modules if name.startswith("tensorferry.files.")))
 """

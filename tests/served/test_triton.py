@@ -10,7 +10,7 @@ import torch
 import tritonclient.http as triton
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
-from tensorferry.interop.tensorflow.tensor_proto import write_tensor_proto
+from tensorferry.interop.tensor_proto import write_tensor_proto
 from tests.served.helpers import counters, eventually, http
 
 IMAGE = np.zeros((512, 768, 1), np.float32)

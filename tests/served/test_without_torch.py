@@ -12,7 +12,7 @@ import tomllib
 import torch
 
 import tensorferry
-from tensorferry.interop.tensorflow.tensor_proto import write_tensor_proto
+from tensorferry.interop.tensor_proto import write_tensor_proto
 from tests.paths import ROOT
 
 pytestmark = pytest.mark.engines("native")

@@ -8,10 +8,9 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from tensorferry.advice import with_flags
 from tensorferry.bench.command import run
 from tensorferry.bench.options import FLAGS, HELP, UsageError, checked
-from tensorferry.errors import Error
+from tensorferry.errors import Error, with_flags
 
 
 def main(arguments: Sequence[str]) -> NoReturn:

@@ -9,9 +9,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from tensorferry.advice import with_flags
 from tensorferry.bench.results import PARTS, Cause
-from tensorferry.errors import printable
+from tensorferry.errors import printable, with_flags
 from tensorferry.protocol.clocks import STAGES
 
 _MAX_CAUSES = 20

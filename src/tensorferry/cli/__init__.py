@@ -7,7 +7,6 @@ from typing import Any
 import click
 
 from tensorferry import Error, __version__
-from tensorferry.advice import with_flags
 from tensorferry.cli.bench import bench
 from tensorferry.cli.convert import convert
 from tensorferry.cli.health import health
@@ -16,6 +15,7 @@ from tensorferry.cli.manage import deploy, remove, rollback, scale, status
 from tensorferry.cli.pack import pack
 from tensorferry.cli.predict import predict
 from tensorferry.cli.serve import serve
+from tensorferry.errors import with_flags
 
 
 class _Commands(click.Group):

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import json
 import os
+import zipfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tensorferry.errors import InvalidInput, printable, quoted, suggestion
+from tensorferry.errors import InvalidInput, listed, printable, quoted, suggestion
+from tensorferry.files import disk
+from tensorferry.files.text.columns import Names, order_of
 from tensorferry.wire.signature import Signature, Spec, as_arguments, bind
+
+_SIGNATURE_FILE = "tensorferry-signature.json"  # as in mar.py, which needs more than NumPy
 
 
 class FileValues(NamedTuple):
@@ -71,3 +77,19 @@ def by_position(value: Any, names: list[str]) -> Any:
         return tuple(arrays) if len(arrays) > 1 else arrays[0]
     placed = dict(zip(names, arrays)) | named
     return placed if len(placed) == len(value) else value
+
+
+def packed_columns(archive: zipfile.ZipFile, expected: Names | None) -> Names | None:
+    """The column names of an archive's examples. Raises if their order is not `expected`."""
+    if _SIGNATURE_FILE not in archive.namelist():
+        return None
+    with disk.parsing("its signature is damaged"):
+        [text] = disk.read_members(archive, [_SIGNATURE_FILE]).values()
+        first: dict[str, Any] = next(iter(json.loads(text)["inputs"].values()), {})
+        names = Spec(columns=first.get("columns")).columns
+    if names and expected and order_of(names, expected) != list(range(len(expected))):
+        raise InvalidInput(
+            f"expected the columns {listed(expected)}, got examples that were packed with "
+            f"{listed(names)}; give their table instead"
+        )
+    return names

@@ -24,7 +24,7 @@ from tensorferry.interop.bounds import within
 from tensorferry.interop.compression import inflate
 from tensorferry.interop.json_text import object_end
 from tensorferry.interop.protobuf import ProtoFields
-from tensorferry.interop.tensorflow.tensor_proto import tensor_in
+from tensorferry.interop.tensor_proto import tensor_in
 from tensorferry.interop.triton import bodies as triton
 from tensorferry.wire.decoder import read_header, read_value
 from tensorferry.wire.header import METADATA, header_bytes

@@ -11,18 +11,16 @@ from pathlib import Path
 import torch
 
 from tensorferry.errors import DecodeError, Error, InvalidInput, printable
-from tensorferry.files.arguments import FileValues, by_position
+from tensorferry.files.arguments import FileValues, by_position, packed_columns
 from tensorferry.files.detect import CONTROL_CHARACTER, Format, format_of, media_name, text_at_start
 from tensorferry.files.disk import open_zip, opened, read_whole, unicode_text
 from tensorferry.files.mar import is_archive
-from tensorferry.files.packed_columns import packed_columns
 from tensorferry.files.readers import read_contents, read_file, unpacked
 from tensorferry.files.text.columns import Names
 from tensorferry.files.text.fitting import fit_lists, fit_table, matched
 from tensorferry.files.text.list_text import is_one_object, parse_list_text
 from tensorferry.files.text.tables import parse_table
-from tensorferry.interop.casts import has_fractions
-from tensorferry.interop.json_numbers import DEFAULT_FLOAT
+from tensorferry.interop.casts import DEFAULT_FLOAT, has_fractions
 from tensorferry.wire.header import BARE_NAME
 from tensorferry.wire.lookalikes import media_hint
 from tensorferry.wire.signature import Spec

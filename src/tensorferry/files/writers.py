@@ -12,7 +12,7 @@ from tensorferry.files.readers import Record, read_contents
 from tensorferry.files.text.list_text import write_list_text
 from tensorferry.interop.bounds import shown, within
 from tensorferry.interop.leaves import difference
-from tensorferry.interop.tensorflow.tensor_proto import write_tensor_proto
+from tensorferry.interop.tensor_proto import write_tensor_proto
 from tensorferry.interop.triton import bodies as triton
 from tensorferry.wire.encoder import encode
 from tensorferry.wire.header import BARE_NAME

@@ -1,4 +1,4 @@
-"""A call's body, cut into the fields that TorchServe's frontend would make of it."""
+"""A call's body: its content type, and the fields that TorchServe's frontend would make of it."""
 
 from __future__ import annotations
 
@@ -8,9 +8,14 @@ from typing import Any, NamedTuple
 
 from tensorferry.errors import Error
 from tensorferry.interop.bounds import Budget
-from tensorferry.interop.media_types import BINARY, MULTIPART, URL_ENCODED, media_type_of
 from tensorferry.interop.protobuf import ProtoFields
 from tensorferry.protocol import calls, service
+
+BINARY = "application/octet-stream"
+CSV = "text/csv"
+JSON = "application/json"
+MULTIPART = "multipart/form-data"
+URL_ENCODED = "application/x-www-form-urlencoded"
 
 # A message starts with its header's length, whose bytes may be "X=" and then zeros.
 _FORM_START = re.compile(rb"[\w%+.*~\[\]-]+=(?!\0{6})")
@@ -20,6 +25,11 @@ class Field(NamedTuple):
     name: str
     content_type: str
     value: bytes | memoryview
+
+
+def media_type_of(content_type: str) -> str:
+    """A Content-Type header without its parameters, such as the charset."""
+    return content_type.partition(";")[0].strip()
 
 
 def fields_in(encoding: str, body: memoryview, content_type: str, query: str) -> list[Field]:

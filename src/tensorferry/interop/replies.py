@@ -22,7 +22,7 @@ def read_any_reply(
             raise
     if not is_installed("torch"):
         raise DecodeError("it is a TensorFlow TensorProto, and reading one needs torch")
-    from tensorferry.interop.tensorflow.tensor_proto import read_tensor_proto  # it imports torch
+    from tensorferry.interop.tensor_proto import read_tensor_proto  # it imports torch
 
     value = read_tensor_proto(reply, limit)
     return Reply(

@@ -18,8 +18,7 @@ from ts.model_loader import TsModelLoader
 
 from tensorferry.errors import Error
 from tensorferry.files.mar import MANIFEST
-from tensorferry.interop.fields import Field, fields_in
-from tensorferry.interop.media_types import JSON
+from tensorferry.interop.fields import JSON, Field, fields_in
 from tensorferry.protocol import calls
 from tensorferry.protocol.calls import Failure, Model, Response
 from tensorferry.wire.memory import keep_freed_memory

@@ -14,8 +14,7 @@ import numpy as np
 from tensorferry.bench.requests.examples import of_archive
 from tensorferry.errors import Error, InvalidInput, printable
 from tensorferry.files import disk
-from tensorferry.files.arguments import FileValues, by_position
-from tensorferry.files.packed_columns import packed_columns
+from tensorferry.files.arguments import FileValues, by_position, packed_columns
 from tensorferry.wire.decoder import decode
 from tensorferry.wire.lookalikes import FileKind, kind_by_magic, kind_by_members
 from tensorferry.wire.signature import Spec

@@ -27,7 +27,7 @@ from tensorferry.engines.native.models import Models
 from tensorferry.errors import Error, quoted
 from tensorferry.front import http
 from tensorferry.front.keys import API, INFERENCE, MANAGEMENT, Keys, key_of
-from tensorferry.interop.media_types import JSON, media_type_of
+from tensorferry.interop.fields import JSON, media_type_of
 from tensorferry.protocol import calls, frames
 from tensorferry.protocol.calls import Failure
 

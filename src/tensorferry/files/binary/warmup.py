@@ -13,7 +13,7 @@ from tensorferry.files.disk import FileBudget
 from tensorferry.interop.arrays import tensor_from
 from tensorferry.interop.bounds import Budget, within
 from tensorferry.interop.protobuf import ProtoFields, sized_field
-from tensorferry.interop.tensorflow.tensor_proto import tensor_in, tensor_pieces
+from tensorferry.interop.tensor_proto import tensor_in, tensor_pieces
 
 MAX_RECORDS = 1000  # TF Serving's own limit
 DEFAULT_SIGNATURE = "serving_default"

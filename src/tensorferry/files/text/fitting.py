@@ -16,8 +16,14 @@ from tensorferry.files.text.columns import column_order
 from tensorferry.files.text.tables import Table
 from tensorferry.interop.arrays import Shape, flatten, nest, tensor_of_numbers
 from tensorferry.interop.bounds import Locator, shown
-from tensorferry.interop.casts import cast_numbers, cast_scalar, inferred_dtype, locator
-from tensorferry.interop.json_numbers import json_scalar, json_tensor
+from tensorferry.interop.casts import (
+    cast_numbers,
+    cast_scalar,
+    inferred_dtype,
+    json_scalar,
+    json_tensor,
+    locator,
+)
 from tensorferry.wire.header import MAX_NESTING
 from tensorferry.wire.signature import BATCH, Spec
 from tensorferry.wire.trees import child_path

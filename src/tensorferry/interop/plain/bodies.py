@@ -11,8 +11,8 @@ import torch
 
 from tensorferry.errors import DecodeError, InvalidInput, TooLarge, listed, quoted
 from tensorferry.interop.bounds import within
+from tensorferry.interop.fields import CSV, JSON
 from tensorferry.interop.json_text import parse_json
-from tensorferry.interop.media_types import CSV, JSON
 from tensorferry.interop.plain.values import Caster, Inputs, Slot
 from tensorferry.wire.lookalikes import MEDIA, identify, kind_by_magic
 

@@ -14,8 +14,8 @@ import torch
 from tensorferry.errors import InvalidInput, TooLarge
 from tensorferry.interop.arrays import count_lists
 from tensorferry.interop.casts import EXACT_BELOW
+from tensorferry.interop.fields import BINARY, JSON
 from tensorferry.interop.json_text import MAX_JSON_VALUES, dump_json, json_keys
-from tensorferry.interop.media_types import BINARY, JSON
 from tensorferry.interop.plain.values import BASE64
 
 ASK_FOR_BINARY = f"ask for the binary reply, with -H 'Accept: {BINARY}'"

@@ -15,7 +15,7 @@ import torch
 from tensorferry.errors import DecodeError, quoted
 from tensorferry.interop.arrays import flatten
 from tensorferry.interop.bounds import TENSOR_ITEMS, Budget, shown, within
-from tensorferry.interop.json_numbers import NOT_FINITE, json_scalar, json_tensor
+from tensorferry.interop.casts import NOT_FINITE, json_scalar, json_tensor
 from tensorferry.wire.header import BARE_NAME, MAX_NESTING
 from tensorferry.wire.signature import Signature, Size, Spec, items_of, spec_of
 from tensorferry.wire.trees import child_path

@@ -12,8 +12,7 @@ from tensorferry.errors import DecodeError, EncodeError, InvalidInput, quoted, s
 from tensorferry.interop import arrays
 from tensorferry.interop.arrays import Shape, Strings
 from tensorferry.interop.bounds import TENSOR_ITEMS, Budget, checked_shape, shown
-from tensorferry.interop.casts import cast_numbers, locator
-from tensorferry.interop.json_numbers import shown_json
+from tensorferry.interop.casts import cast_numbers, locator, shown_json
 from tensorferry.wire.dtypes import dtype_name
 
 BYTES = "BYTES"

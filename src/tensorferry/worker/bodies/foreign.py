@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from tensorferry.errors import EncodeError, InvalidInput, TooLarge, listed, quoted
 from tensorferry.interop.compression import inflate
-from tensorferry.interop.media_types import BINARY, JSON, MULTIPART, URL_ENCODED, media_type_of
+from tensorferry.interop.fields import BINARY, JSON, MULTIPART, URL_ENCODED, media_type_of
 from tensorferry.protocol.clocks import STAMP_FIELD
 from tensorferry.protocol.failures import HTTP_STATUS, opens_as_json, reported_kind
 from tensorferry.protocol.service import PADDING_FIELD
@@ -154,7 +154,7 @@ class ForeignReader:
     def read_tensor_proto(self, exchange: FrontendExchange, payload: memoryview) -> bool:
         if not looks_like_tensor_proto(payload):
             return False
-        from tensorferry.interop.tensorflow import tensor_proto
+        from tensorferry.interop import tensor_proto
 
         def as_tensor_proto(output: Any) -> Translation:
             try:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from tensorferry.interop.media_types import URL_ENCODED
+from tensorferry.interop.fields import URL_ENCODED
 from tensorferry.interop.plain import bodies, replies
 from tensorferry.interop.plain.instances import (
     BODY_FIELDS,

@@ -10,7 +10,7 @@ from tensorferry.files.disk import unicode_text
 from tensorferry.files.text.fitting import fit_table, matched
 from tensorferry.files.text.tables import table_in
 from tensorferry.interop.bounds import within
-from tensorferry.interop.json_numbers import DEFAULT_FLOAT
+from tensorferry.interop.casts import DEFAULT_FLOAT
 from tensorferry.interop.plain.values import Slot
 
 MAX_TABLE_BYTES = 2**18  # a table is read cell by cell, while other callers wait
