@@ -81,6 +81,20 @@ def test_is_alias_of():
     assert not internals.is_alias_of(tensor.clone(), tensor)
 
 
+def test_weights_only_globals():
+    allowed = internals.weights_only_globals()
+    assert "collections.Counter" in allowed
+    assert "argparse.Namespace" not in allowed
+
+
+@pytest.mark.filterwarnings("ignore:.*quantiz", "ignore:TypedStorage")
+def test_rebuild_quantized():
+    octets = torch.tensor([0, 3, 5], dtype=torch.uint8)
+    scheme = torch.per_tensor_affine, 0.5, 1
+    tensor = internals.rebuild_quantized(octets, torch.quint8, 1, (2,), (1,), scheme)
+    assert tensor.dequantize().tolist() == [1, 2]
+
+
 def test_tree_leaves_and_tree_map_only():
     assert internals.tree_leaves([1, {"a": ("b",)}]) == [1, "b"]
     assert internals.tree_map_only(int, str, [1, {"a": 2.0}]) == ["1", {"a": 2.0}]
@@ -231,6 +245,5 @@ def test_no_other_module_uses_a_private_name(program):
         f"{path.relative_to(SOURCE.parent)}: {use}"
         for path, source in sources.items()
         for use in private_uses(source, members if "import torch" in source else ())
-        if path.name not in ("checkpoints.py", "state_dicts.py")
     }
     assert not found, "move these into torch_internals.py"

@@ -10,6 +10,7 @@ import contextlib
 import importlib
 import operator
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
@@ -39,6 +40,24 @@ is_alias_of: Callable[[torch.Tensor, torch.Tensor], bool] = _C._is_alias_of
 def module_version(module: torch.nn.Module) -> int:
     """The version of the keys in the module's state dict."""
     return module._version
+
+
+# Checkpoints
+
+
+def weights_only_globals() -> set[str]:
+    """The import paths of what `torch.load(weights_only=True)` lets a pickle call."""
+    from torch._weights_only_unpickler import _get_allowed_globals
+
+    return set(_get_allowed_globals())
+
+
+def rebuild_quantized(octets: torch.Tensor, dtype: torch.dtype, *layout: Any) -> Any:
+    """A quantized tensor, from its storage's bytes and its offset, shape, strides and scheme."""
+    stored = octets.clone().untyped_storage()
+    storage = torch.storage.TypedStorage(wrap_storage=stored, dtype=dtype, _internal=True)  # type: ignore[no-untyped-call]
+    rebuild: Any = torch._utils._rebuild_qtensor
+    return rebuild(storage, *layout, False, OrderedDict())
 
 
 # Operators

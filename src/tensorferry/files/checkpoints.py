@@ -11,6 +11,7 @@ from typing import Any, BinaryIO, NamedTuple
 from tensorferry.errors import Error, printable
 from tensorferry.files.disk import open_zip, opened, parsing
 from tensorferry.files.models import ModelFormat, model_format
+from tensorferry.torch_internals import weights_only_globals
 from tensorferry.wire.decoder import decode
 
 # What weights_only=True allows only after torch 2.4. These count as allowed on every torch, so
@@ -26,8 +27,6 @@ class Checkpoint(NamedTuple):
 
 def read_checkpoint(path: Path) -> Checkpoint:
     # Imported late, as only a worker that loads a class and its weights needs these.
-    from torch._weights_only_unpickler import _get_allowed_globals
-
     from tensorferry.files.binary.state_dicts import with_tied_weights
     from tensorferry.files.binary.unpickler import Foreign, unpickle_legacy
 
@@ -40,7 +39,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
         saved = _unpickle_zip(file, data) if mapped[:2] == b"PK" else unpickle_legacy(mapped, data)
     if type(saved.tree) is Foreign and saved.tree.is_module and not saved.tree.contents:
         raise pickled_objects(path, saved.tree.path)
-    is_plain = saved.named <= _get_allowed_globals().keys() | _ALLOWED_AFTER_2_4
+    is_plain = saved.named <= weights_only_globals() | _ALLOWED_AFTER_2_4
     return Checkpoint(path, saved.tree, is_plain and saved.protocol in (2, 3))
 
 

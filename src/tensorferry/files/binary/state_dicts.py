@@ -16,6 +16,7 @@ import torch
 
 from tensorferry.errors import DecodeError, quoted
 from tensorferry.files.binary.unpickler import QUANTIZED, Foreign, Storage, View
+from tensorferry.torch_internals import rebuild_quantized
 from tensorferry.wire.dtypes import dtype_name, from_torch
 from tensorferry.wire.encoder import Message
 from tensorferry.wire.memory import as_octets, tensor_bytes
@@ -124,13 +125,6 @@ def _align(storage: Storage, dtype: torch.dtype) -> None:
         storage.data = memoryview(bytearray(storage.data))
 
 
-def _quantized(octets: torch.Tensor, dtype: torch.dtype, *layout: Any) -> Any:
-    stored = octets.clone().untyped_storage()
-    storage = torch.storage.TypedStorage(wrap_storage=stored, dtype=dtype, _internal=True)  # type: ignore[no-untyped-call]
-    rebuild: Any = torch._utils._rebuild_qtensor
-    return rebuild(storage, *layout, False, OrderedDict())
-
-
 def _packed_weights(state: tuple[Any, str]) -> Any:
     """A quantized LSTM or GRU keeps its weights in objects of torch's C++ classes."""
     if not state[1].startswith(_PACKED_WEIGHTS):
@@ -160,7 +154,7 @@ def _bytearray(data: Any = b"", encoding: str = "latin-1") -> bytearray:
 _MAKERS: dict[str, Callable[..., Any]] = {
     "constant": lambda name: vars(torch)[name],
     "tensor": lambda octets, dtype, shape: octets.clone().view(dtype).view(shape),
-    QUANTIZED: _quantized,
+    QUANTIZED: rebuild_quantized,
     "torch.ScriptObject": _packed_weights,
     "torch._utils._rebuild_sparse_tensor": _sparse,
     "torch._utils._rebuild_device_tensor_from_numpy": lambda array, dtype, *_: torch.tensor(

@@ -18,6 +18,7 @@ import torch
 
 from tensorferry.errors import DecodeError
 from tensorferry.interop.bounds import checked_shape
+from tensorferry.torch_internals import STATE_DICT_METADATA
 from tensorferry.wire.dtypes import dtype_name
 
 QUANTIZED = "torch._utils._rebuild_qtensor"
@@ -189,8 +190,8 @@ class _Unpickler(pickle._Unpickler):
         target = self.stack[-1]
         if type(target) is Foreign:
             target.state = state
-        elif type(target) is OrderedDict and type(state) is dict and "_metadata" in state:
-            vars(target)["_metadata"] = state["_metadata"]  # a state dict's module versions
+        elif type(target) is OrderedDict and type(state) is dict and STATE_DICT_METADATA in state:
+            vars(target)[STATE_DICT_METADATA] = state[STATE_DICT_METADATA]
 
     def _call_without_keywords(self: Any) -> None:
         self.stack.pop()
