@@ -22,15 +22,14 @@ from tensorferry.runner import axes, causes, outputs
 from tensorferry.runner.batching.agreement import agree
 from tensorferry.runner.batching.variants import Window, variant
 from tensorferry.runner.checks import check
-from tensorferry.runner.intake import as_one_input, explained
+from tensorferry.runner.intake import Records, as_one_input, explained
 from tensorferry.runner.loading import adapt
 from tensorferry.runner.loading.exported import ExportedModel
 from tensorferry.runner.loading.graph import axis_name
-from tensorferry.runner.loading.records import Records
 from tensorferry.runner.loading.versions import KEEPS_GUARDS
 from tensorferry.runner.settings import Settings
-from tensorferry.runner.state import State
 from tensorferry.runner.state.reach import Reach
+from tensorferry.runner.state.snapshot import State
 from tensorferry.wire import trees
 from tensorferry.wire.signature import (
     BATCH,

@@ -57,7 +57,8 @@ def free_axes(
     """A value's free axes, grouped by name. Each unnamed axis is a group of its own."""
     groups: dict[object, list[TensorAxis]] = {}
     for key, item in children(container):
-        spec, here = specs.get(str(key), Spec()), (*path, key)
+        spec = specs.get(str(key), Spec())
+        here = (*path, key)
         if item is None:
             continue
         for label, places in free_axes(spec.parts, item, here).items() if spec.parts else ():

@@ -16,18 +16,17 @@ from typing import Any
 import torch
 
 from tensorferry.errors import Error, InvalidInput, listed, quoted, suggestion
-from tensorferry.runner import autograd, causes, devices, streaming
+from tensorferry.runner import causes, devices, outputs, streaming
 from tensorferry.runner.batching.batcher import Batcher, Group
 from tensorferry.runner.casting import Cast
 from tensorferry.runner.faults import Faults
-from tensorferry.runner.intake import Intake
+from tensorferry.runner.intake import Intake, Records
 from tensorferry.runner.loading import adapt
 from tensorferry.runner.loading.aot import AotModel
-from tensorferry.runner.loading.records import Records
 from tensorferry.runner.request import Events, Request, Values
 from tensorferry.runner.settings import Settings
-from tensorferry.runner.state.handler import HandlerState
 from tensorferry.runner.state.sharing import Sharing
+from tensorferry.runner.state.snapshot import HandlerState
 from tensorferry.torch_internals import graphs_compiled
 from tensorferry.wire.header import remember
 from tensorferry.wire.signature import Signature, as_arguments
@@ -70,7 +69,7 @@ class Runner:
         self.examples: dict[str, bytes] = {}  # encoded as messages, by name
         self.first_outputs: Any = None  # the reply to the first example
         self.records = Records()
-        self.graphs_before_loading = graphs_compiled()
+        self._graphs_before_loading = graphs_compiled()
         self.intake = Intake(adapt.ANYTHING)
         self._checked_forms: dict[object, None] = {}  # each `Request.form` that passed the check
         self.batcher = Batcher(on_cpu=handler.device.type == "cpu")
@@ -104,6 +103,10 @@ class Runner:
                 raise Error(f'setting "kwargs": the model takes no {quoted(name)}{hint}')
         return adapt.without_inputs(signature, self.settings.kwargs)
 
+    def compiles(self) -> bool:
+        """Whether torch.compile has a part in the model, by the setting or by the user's code."""
+        return self.settings.compile is not None or graphs_compiled() > self._graphs_before_loading
+
     def layers(self) -> list[torch.nn.Module]:
         """The model's modules, and any others that the handler can reach."""
         return self.state.reach(self.loaded).layers()
@@ -119,7 +122,8 @@ class Runner:
 
     def run(self, requests: Sequence[Request]) -> None:
         """Give each admitted request its output or its error."""
-        has_streams, waiting = False, []
+        has_streams = False
+        waiting = []
         for request in requests:
             if request.pending and request.wants_stream:
                 request.settle(self._stream(request))
@@ -165,13 +169,14 @@ class Runner:
             output = self._call_hook(value)
         if isinstance(output, Iterator):
             output = streaming.stepping_in(self._modes, output)
-        return autograd.detached(output) if self.settings.gradients else output
+        return outputs.detached(output) if self.settings.gradients else output
 
     @contextlib.contextmanager
     def _modes(self) -> Iterator[None]:
         with contextlib.ExitStack() as modes:
             if self.settings.gradients:
-                modes.enter_context(autograd.allowed())
+                modes.enter_context(torch.inference_mode(False))
+                modes.enter_context(torch.enable_grad())
             if self.cast:
                 modes.enter_context(self.cast.mode(is_forward=True))
             yield

@@ -39,7 +39,8 @@ class Transfer:
     @contextlib.contextmanager
     def unpinned(self) -> Iterator[None]:
         """Do not pin inputs. Trials use odd sizes, and torch would cache their buffers forever."""
-        before, self._pins_inputs = self._pins_inputs, False
+        before = self._pins_inputs
+        self._pins_inputs = False
         try:
             yield
         finally:

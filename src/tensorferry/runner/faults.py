@@ -18,7 +18,8 @@ from tensorferry.runner.request import Events, Request
 
 class Faults:
     def __init__(self, transfer: Transfer, events: Events) -> None:
-        self._transfer, self._events = transfer, events
+        self._transfer = transfer
+        self._events = events
         self._suspects: dict[Request, None] = {}
         self._fault: str | None = None
 
@@ -39,7 +40,8 @@ class Faults:
 
     def check(self, *others: Request) -> None:
         """Synchronise the device. Each suspect then has a complete output or an error."""
-        suspects, self._suspects = self._suspects, {}
+        suspects = self._suspects
+        self._suspects = {}
         if self._transfer.is_host or self._fault is not None or not (suspects or others):
             return
         suspects.update(dict.fromkeys(others))

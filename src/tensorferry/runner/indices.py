@@ -87,7 +87,8 @@ def _check_along_axis(arguments: Arguments, *, wraps: bool = False) -> None:
 
 
 def _check_class_targets(arguments: Arguments) -> None:
-    scores, target = arguments["self"], arguments["target"]
+    scores = arguments["self"]
+    target = arguments["target"]
     _check_range(target[target != arguments["ignore_index"]], scores.size(min(scores.ndim - 1, 1)))
 
 

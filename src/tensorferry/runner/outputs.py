@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from tensorferry.errors import InvalidInput, quoted
 from tensorferry.wire.header import BARE_NAME
-from tensorferry.wire.tensors import is_array, own_copy
+from tensorferry.wire.tensors import is_array, is_tensor, own_copy
 from tensorferry.wire.trees import walk
 
 
@@ -88,3 +89,14 @@ def is_cache(item: object) -> bool:
         kind.__name__.endswith("Cache") and kind.__module__.startswith("transformers.")
         for kind in type(item).__mro__
     )
+
+
+def detached(output: Any) -> Any:
+    if isinstance(output, Generator):
+        return _detached_values(output)
+    return mapped(output, lambda leaf: leaf.detach() if is_tensor(leaf) else leaf)
+
+
+def _detached_values(values: Generator[Any, None, None]) -> Iterator[Any]:
+    with contextlib.closing(values):
+        yield from map(detached, values)

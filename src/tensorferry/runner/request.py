@@ -81,7 +81,8 @@ class Request:
             raise TooLarge(f"the reply takes {size:,} bytes, {self.limit.advice}")
 
     def settle(self, output: Message | Values | None) -> None:
-        self.pending, self.output = False, output
+        self.pending = False
+        self.output = output
 
     def is_late(self) -> bool:
         """Whether nobody is waiting for its answer any more."""
@@ -102,14 +103,18 @@ class Request:
             isinstance(cause, Error) or causes.is_out_of_memory(cause)
         ):
             warnings = "\n".join(filter(None, [self.shape_warning, self.range_warning]))
-            kind, text = InvalidInput, f"{warnings}. The model said: {text}"
+            kind = InvalidInput
+            text = f"{warnings}. The model said: {text}"
         elif self.shape_warning and causes.is_about_sizes(cause):
-            kind, text = InvalidInput, f"{self.shape_warning}. The model said: {text}"
+            kind = InvalidInput
+            text = f"{self.shape_warning}. The model said: {text}"
         elif self.shape_warning and kind is InferenceError:
             text += f"\nThe request is unlike the examples, which may matter: {self.shape_warning}"
         self.error = kind(text)
         self.error.request_id = self.id
-        self.pending, self.input, self.output = False, None, None
+        self.pending = False
+        self.input = None
+        self.output = None
         self._events.failed(self, cause)
 
     def during(self, stage: str) -> Request:

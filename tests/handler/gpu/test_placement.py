@@ -122,7 +122,7 @@ def test_load_follows_the_config_and_leaves_the_programs_gpu():
 
 PRECISIONS = """
 import os, sys, torch
-from tensorferry.runner.precision import without_tf32
+from tensorferry.runner.batching.agreement import without_tf32
 b = torch.backends
 switches = b.cuda.matmul, b.mkldnn.matmul, b.cudnn.conv, b.cudnn.rnn
 

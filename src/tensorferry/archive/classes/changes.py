@@ -19,7 +19,7 @@ import torch
 
 from tensorferry.archive.classes.bytecode import closure, fingerprint, is_same_code
 from tensorferry.archive.classes.reruns import ABSENT, Reruns
-from tensorferry.runner.loading.untrained import same_values
+from tensorferry.runner.state.parts import same_values
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes)
 

@@ -89,7 +89,8 @@ class Plan(NamedTuple):
 
     def other_sizes(self, value: Any) -> tuple[tuple[int, ...], ...]:
         """The tensors' shapes, with -1 for the rows and for the padded length."""
-        tensors, shapes = shaped_tensors(value), []
+        tensors = shaped_tensors(value)
+        shapes = []
         for path, axis in self.axes.items():
             sizes = list(tensors[path].shape)
             sizes[axis] = -1
@@ -123,7 +124,8 @@ class Plan(NamedTuple):
         extents = [self.extent(value) for value in values]
         length = max(e.length or 0 for e in extents) or None
         whole = Extent(sum(e.rows for e in extents), length)
-        shares, start = [], 0
+        shares = []
+        start = 0
         for extent in extents:
             shares.append(_slice_for(self.layout, output, start, extent, whole))
             start += extent.rows

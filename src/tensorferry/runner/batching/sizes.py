@@ -132,7 +132,8 @@ class Sizes:
 
     def may_pad(self, value: Any, deadline: float = math.inf) -> bool:
         """Whether this input may share a pass with longer and shorter ones."""
-        shape, length = self._shape(value), self._plan.extent(value).length or 0
+        shape = self._shape(value)
+        length = self._plan.extent(value).length or 0
         if length in shape.lengths:
             return True
         if not self._passes(trials.examine_length, [value], shape, length, deadline):
@@ -173,7 +174,8 @@ class Sizes:
         deadline: float,
     ) -> bool:
         def trial(run: trials.Run) -> None:
-            plan, rules = self._plan, self._rules
+            plan = self._plan
+            rules = self._rules
             examine(trials.SizeTrial(values, self._example, plan, run, rules, shape.paths))
 
         if size in shape.refused:

@@ -29,25 +29,25 @@ from tensorferry.runner.axes import Axes, shaped_tensors, with_size
 from tensorferry.runner.batching import variants
 from tensorferry.runner.batching.agreement import agree
 from tensorferry.runner.batching.flow.check import check_flow
-from tensorferry.runner.batching.flow.path import path_of
+from tensorferry.runner.batching.flow.watcher import path_of
 from tensorferry.runner.batching.plan import Padding, Plan, Unbatchable, find_layout
-from tensorferry.runner.batching.rows import Rows, outputs_vary
-from tensorferry.runner.batching.variants import Window, variant
+from tensorferry.runner.batching.variants import Rows, Window, outputs_vary, variant
 from tensorferry.wire import trees
 
 Run = Callable[[Any], Any]
 
 _ROWS = (1, 2, 3)
 _BANDS = (Window(0.3, 0.6), Window(0.0, 0.5), Window(0.4, 1.0))  # each request draws from its own
-# extreme: far outside the example's range
-_ORDINARY, _EXTREME = Window(0.0, 1.0), Window(-300.0, 1000.0)
+_ORDINARY = Window(0.0, 1.0)
+_EXTREME = Window(-300.0, 1000.0)  # far outside the example's range
 _NOT_A_NUMBER = Window(math.nan, math.nan)
 _TINY = 1e-3  # the upper bound for the trial with values close to zero
 # shapes that get every trial; examples of further shapes are only watched and joined
 MAX_SHAPES = 3
 # Callers often send a few rows where the example has one. So _MORE_ROWS times the rows are examined
 # too, if no tensor in the pass has more than _SMALL_TENSOR elements.
-_MORE_ROWS, _SMALL_TENSOR = 4, 2**16
+_MORE_ROWS = 4
+_SMALL_TENSOR = 2**16
 _MAX_RUN_ALONE = 8  # requests of a full batch that are also run alone, for comparison
 
 PACK_ON_CPU = "pack the model on the CPU, as with CUDA_VISIBLE_DEVICES set to nothing"
@@ -153,7 +153,8 @@ class _Trials:
         self.plan = plan
         self._run = run
         self._rules = rules
-        self._all_integers = self._repeatable = False
+        self._all_integers = False
+        self._repeatable = False
         self._largest = 0  # elements in the largest tensor of the last watched pass
 
     def run_all(self, examples: list[Any], rows: int) -> int:
@@ -270,7 +271,8 @@ class _Trials:
         self._watch(requests, sized[0])
 
         self._together(requests)  # TorchScript changes its kernels after the first run
-        joined, again = self._together(requests), self._together(requests)
+        joined = self._together(requests)
+        again = self._together(requests)
         if not agree(joined, again):
             raise Unbatchable("the model answers the same input differently each time")
         _expect_as_alone(joined, alone)
@@ -326,7 +328,8 @@ class _Trials:
         """For each sign, requests of those lengths that the model takes, and their answers."""
         has_floats = any(t.is_floating_point() for t in shaped_tensors(example).values())
         for sign in (1, -1) if has_floats else (1,):
-            requests, alone = [], []
+            requests = []
+            alone = []
             for length in dict.fromkeys(lengths):
                 request = self._with_sign(padding.with_length(example, length), sign, length)
                 with suppress(Inconclusive):
@@ -404,7 +407,8 @@ class _RowTrials(_Trials):
         index.
         """
         if (rows := self.plan.extent(example).rows) > 1:
-            plan, pair = self.plan, [example, self.plan.with_rows(example, 2 * rows)]
+            plan = self.plan
+            pair = [example, self.plan.with_rows(example, 2 * rows)]
             self.plan = _with_layout(plan, pair, [_output(self._run, each) for each in pair])
             try:
                 self._watch([example, example], example)

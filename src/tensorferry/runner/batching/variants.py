@@ -1,19 +1,26 @@
-"""Random inputs that resemble an example, and differ from each other.
+"""The requests for trials, which resemble an example and differ from each other.
 
-The example may be all zeros, on which any model looks safe to batch. Each variant draws from its
-own part of the example's range, so that a mean or a maximum across rows changes when the other
-requests in the batch do.
+The example may be all zeros, on which any model looks safe to batch. So each variant draws random
+values from its own part of the example's range, and a mean or a maximum across rows changes when
+the other requests in the batch do. Where random values are unsafe, `Rows` takes the examples' own.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from tensorferry.runner.axes import shaped_tensors
+from tensorferry.runner.batching.agreement import agree
+from tensorferry.runner.batching.plan import Plan
 from tensorferry.wire import trees
+from tensorferry.wire.tensors import is_array
+
+_MAX_ROWS_READ = 256
+_MAX_ROWS = 16
 
 
 class Window(NamedTuple):
@@ -100,7 +107,8 @@ def _redrawn(
     position = window.low + (window.high - window.low) * noise
     if not _is_integer(tensor):
         finite = (tensor.real if tensor.is_complex() else tensor).double().nan_to_num(0, 0, 0)
-        low, high = finite.min().item(), finite.max().item()
+        low = finite.min().item()
+        high = finite.max().item()
         return low + (high - low or 1) * position
 
     choices: torch.Tensor = torch.unique(tensor.long())
@@ -114,3 +122,58 @@ def _redrawn(
     if len(choices) == 2:
         position = noise
     return choices[(position.nan_to_num() * len(choices)).long().clamp(0, len(choices) - 1)]
+
+
+class Rows:
+    """Cycles through the examples' distinct rows, so that neighbours in a batch differ."""
+
+    def __init__(self, examples: Sequence[Any], plan: Plan) -> None:
+        self._plan = plan
+        different: list[Any] = []
+        for row in itertools.islice(_rows_of(examples, plan), _MAX_ROWS_READ):
+            if len(different) < _MAX_ROWS and not any(agree(row, r, exact=True) for r in different):
+                different.append(row)
+        self._cycle = itertools.cycle(different)
+        self.count = len(different)
+        # A single constant row, such as zeros, hides dropout and any factor that depends on the
+        # batch.
+        self.are_blank = len(different) == 1 and all(
+            map(_is_constant, shaped_tensors(different[0]).values())
+        )
+
+    def like(self, request: Any) -> Any:
+        """A request of the same sizes."""
+        count, length = self._plan.extent(request)
+        rows = list(itertools.islice(self._cycle, count))
+        if (padding := self._plan.padding) and length:
+            rows = [padding.with_length(row, length) for row in rows]
+        return self._plan.join(rows)
+
+
+def outputs_vary(answers: Iterable[Any]) -> bool:
+    """Whether every output varies between the rows' answers, or within the answer if only one.
+
+    A constant output, such as a ReLU's zeros, may hide a factor that depends on the batch.
+    """
+    first, *others = map(trees.leaves, answers)
+    given = {path: leaf for path, leaf in first.items() if leaf is not None}
+    if not others:
+        return bool(given) and not any(map(_is_constant, given.values()))
+    return bool(given) and not any(
+        all(agree(leaf, other.get(path)) for other in others) for path, leaf in given.items()
+    )
+
+
+def _is_constant(leaf: Any) -> bool:
+    if not is_array(leaf):
+        return True
+    values = leaf.reshape(-1)
+    return agree(values[1:], values[:-1], exact=True)
+
+
+def _rows_of(examples: Sequence[Any], plan: Plan) -> Iterator[Any]:
+    for example in examples:
+        tensors = shaped_tensors(example)
+        for index in range(plan.extent(example).rows):
+            row = {path: tensors[path].narrow(axis, index, 1) for path, axis in plan.axes.items()}
+            yield trees.replaced(example, row)

@@ -135,7 +135,8 @@ class AotModel(GraphModel):
             return  # the check that follows names what is missing
         leaves = self._call.leaves(example)
         shapes = _shapes_of(leaves)
-        ranks, expected = [len(shape) for shape in shapes], [len(t.sizes) for t in self._tensors]
+        ranks = [len(shape) for shape in shapes]
+        expected = [len(t.sizes) for t in self._tensors]
         if ranks != expected:
             raise InvalidInput(f"expected tensors of ranks {expected}, got {ranks}")
         self._constants = {i: leaf for i, leaf in enumerate(leaves) if not torch.is_tensor(leaf)}

@@ -31,7 +31,8 @@ def load_exported(path: Path, device: torch.device) -> "ExportedModel":
 
 def _read(file: BinaryIO) -> Any:
     """Load a program. On failure torch logs the cause and raises a vague error; raise the cause."""
-    log, held = logging.getLogger("torch.export"), logging.handlers.BufferingHandler(100)
+    log = logging.getLogger("torch.export")
+    held = logging.handlers.BufferingHandler(100)
     log.addHandler(held)
     try:
         return torch.export.load(file)

@@ -100,7 +100,8 @@ def _own_class(folder: Path, path: str) -> Any:
 def _check_version(config: dict[str, Any], running: str) -> None:
     """Refuse a newer config, as transformers ignores the settings that it does not know."""
     saved = printable(str(config.get("transformers_version")))
-    saved_major, running_major = needs.release(saved)[:1], needs.release(running)[:1]
+    saved_major = needs.release(saved)[:1]
+    running_major = needs.release(running)[:1]
     if saved_major <= running_major:
         return
     what = "its config"

@@ -1,19 +1,31 @@
-"""An ONNX model, run by ONNX Runtime."""
+"""An ONNX model: run by ONNX Runtime, and read node by node for the checks at start-up."""
 
-from collections.abc import Mapping
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.overrides import handle_torch_function, has_torch_function
 
 from tensorferry.errors import Error
+from tensorferry.interop.bounds import Budget
+from tensorferry.interop.protobuf import Piece, ProtoFields, field_spans, sized_field
 from tensorferry.runner.loading.graph import GraphModel, axis_name
 from tensorferry.wire.header import BARE_NAME
 from tensorferry.wire.signature import Signature, Size, Spec
 
 _RENAMED_DTYPES = {"float": "float32", "double": "float64"}
+
+# The graph is read without the onnx package. Its field numbers and types are from onnx.proto.
+_GRAPH = 7
+_NODE = 1
+_INITIALIZER = 5
+_OUTPUT = 12
+_FLOAT = 1
+_BOOL = 9
 
 
 class OnnxModel(GraphModel):
@@ -96,3 +108,70 @@ def _spec_of(node: Any, names: dict[Any, str]) -> Spec:
         shape.append(None if isinstance(size, str) and not size.isidentifier() else size)
     # The runtime reports an unknown rank as it does a scalar.
     return Spec(dtype, tuple(shape) or None)
+
+
+class Node(NamedTuple):
+    kind: str
+    name: str
+    inputs: list[str]  # without omitted optional inputs
+    outputs: list[str]
+    integers: dict[str, int]  # its integer attributes
+    has_subgraph: bool
+    stack: str  # the Python code that it came from, if the exporter kept that
+
+
+def nodes_of(model: bytes) -> list[Node]:
+    """The graph's nodes, in topological order."""
+    return [_node(fields) for fields in _in_graph(model, _NODE)]
+
+
+def scalar_flags(model: bytes) -> dict[str, bool]:
+    """For each scalar boolean or float constant, whether it is non-zero."""
+    tensors = {tensor.text(8): tensor for tensor in _in_graph(model, _INITIALIZER)}
+    for node in _in_graph(model, _NODE):
+        if node.text(4) == "Constant":
+            tensors[node.text(2)] = node.message(5).message(5)
+    return {
+        name: any(tensor.blob(9)) or any(tensor.blob(4)) or bool(tensor.varints(5).any())
+        for name, tensor in tensors.items()
+        if tensor.integer(2) in (_FLOAT, _BOOL) and 1 not in tensor
+    }
+
+
+def with_outputs(
+    model: bytes, values: Sequence[str], shapes_of: Sequence[str]
+) -> tuple[bytes, list[str]]:
+    """A model that also gives these values and shapes, and the names of the shapes."""
+    shapes = [f"{name}/tensorferry-shape" for name in shapes_of]
+    added: list[Piece] = []
+    for name, shape in zip(shapes_of, shapes):
+        added += sized_field(_NODE, *_text(1, name), *_text(2, shape), *_text(4, "Shape"))
+    for name in (*values, *shapes):
+        added += sized_field(_OUTPUT, *_text(1, name))
+    # Protobuf merges a second graph into the first.
+    return b"".join([model, *sized_field(_GRAPH, *added)]), shapes
+
+
+def _in_graph(model: bytes, field: int) -> Iterator[ProtoFields]:
+    graph = ProtoFields(memoryview(model), Budget()).blob(_GRAPH)
+    for number, _, start, end in field_spans(graph):
+        if number == field:
+            yield ProtoFields(graph[start:end], Budget())
+
+
+def _node(fields: ProtoFields) -> Node:
+    attributes = fields.messages(5)
+    notes = {entry.text(1): entry.text(2) for entry in fields.messages(9)}
+    return Node(
+        kind=fields.text(4),
+        name=fields.text(3),
+        inputs=list(filter(None, fields.texts(1))),
+        outputs=list(filter(None, fields.texts(2))),
+        integers={attribute.text(1): attribute.integer(3) for attribute in attributes},
+        has_subgraph=any(6 in attribute for attribute in attributes),
+        stack=notes.get("pkg.torch.onnx.stack_trace") or fields.text(6),
+    )
+
+
+def _text(number: int, text: str) -> list[Piece]:
+    return sized_field(number, text.encode())

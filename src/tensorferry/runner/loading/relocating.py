@@ -3,17 +3,30 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
 import torch
+from torch.fx import GraphModule, Node
 
-from tensorferry.runner.loading.views import replace_views_with_reshapes
-from tensorferry.torch_internals import device_readers
+from tensorferry.torch_internals import UNSAFE_VIEW, HigherOrderOperator, device_readers, schema_of
 
 _PATCHING = threading.RLock()  # or two threads could undo their patches in the wrong order
+
+_aten = torch.ops.aten
+_COPYING_IF_NEEDED: dict[Any, Any] = {
+    _aten.view.default: _aten.reshape.default,
+    UNSAFE_VIEW: _aten.reshape.default,
+    _aten.view_as.default: _aten.reshape_as.default,
+}
+# Any other operator may return its input's memory. Schemas do not always say so, as for dropout.
+_MAKES_NEW_MEMORY = re.compile(
+    r"aten::(linear|matmul|b?mm|addmm|conv\dd|(layer|batch|group)_norm|embedding|softmax|relu|gelu"
+    "|silu|scaled_dot_product_attention|add|sub|mul|div|clone|lift_fresh_copy)"
+)
 
 
 @contextlib.contextmanager
@@ -41,7 +54,8 @@ def _load_to_cpu(load: Any, f: Any, map_location: Any = None, *args: Any, **kwar
 
 def _in_this_thread(owner: object, name: str, wrapper: Callable[..., Any]) -> Any:
     """A patch that other threads do not notice. `wrapper` gets the original function first."""
-    original, thread = getattr(owner, name), threading.get_ident()
+    original = getattr(owner, name)
+    thread = threading.get_ident()
 
     def patched(*args: Any, **kwargs: Any) -> Any:
         if threading.get_ident() == thread:
@@ -61,4 +75,47 @@ def finish_moving(program: Any, device: torch.device) -> None:
                 tensors[name] = (
                     torch.nn.Parameter(moved, tensor.requires_grad) if is_parameter else moved
                 )
-    replace_views_with_reshapes(program.graph_module)
+    _replace_views_with_reshapes(program.graph_module)
+
+
+def _replace_views_with_reshapes(root: GraphModule) -> None:
+    """Tracing drops a contiguous() that did nothing, which another device may need.
+
+    There, kernels such as attention's return other strides, and a view of such a result fails. A
+    reshape copies instead, but the copy misses later in-place writes. So a view whose memory may be
+    written later is kept: an error is better than a wrong answer.
+    """
+    modules = [module for module in root.modules() if isinstance(module, GraphModule)]
+    has_writes = any(_writes(node) for module in modules for node in module.graph.nodes)
+    for module in modules:
+        nodes = list(module.graph.nodes)
+        for node in _never_written(nodes, is_nested=module is not root) if has_writes else nodes:
+            node.target = _COPYING_IF_NEEDED.get(node.target, node.target)
+        module.recompile()
+
+
+def _never_written(nodes: list[Node], *, is_nested: bool) -> Iterator[Node]:
+    """The nodes whose memory no later node can write to."""
+    # The nodes that may have allocated each node's memory. None stands for inputs and weights.
+    allocators: dict[Node, set[Node | None]] = {}
+    for node in nodes:
+        name = getattr(schema_of(node.target), "name", "")
+        if node.op in ("placeholder", "get_attr"):
+            allocators[node] = {None}
+        elif _MAKES_NEW_MEMORY.fullmatch(name) and not _writes(node):
+            allocators[node] = {node}
+        else:
+            inherited = {each for given in node.all_input_nodes for each in allocators[given]}
+            allocators[node] = inherited or {node}
+    written: set[Node | None] = set()
+    for node in reversed(nodes):
+        if allocators[node].isdisjoint(written):
+            yield node
+        # Whatever enters or leaves a nested graph, such as an autocast block, may be written there.
+        enters = isinstance(node.target, HigherOrderOperator)
+        if _writes(node) or enters or (is_nested and node.op == "output"):
+            written |= allocators[node]
+
+
+def _writes(node: Node) -> bool:
+    return bool(getattr(schema_of(node.target), "is_mutable", False))

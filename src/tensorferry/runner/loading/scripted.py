@@ -81,7 +81,8 @@ def _host_values(graph: Any) -> Iterator[Any]:
 
 def _nodes_setting_device(value: Any) -> Iterator[Any]:
     """The nearest nodes before a value that name a device."""
-    seen, waiting = set(), [value.node()]
+    seen = set()
+    waiting = [value.node()]
     while waiting:
         node = waiting.pop()
         if any(given.type().kind() == "DeviceObjType" for given in node.inputs()):

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 
 from tensorferry.runner.loading.exported import ExportedModel
-from tensorferry.runner.loading.onnx import OnnxModel
-from tensorferry.runner.loading.onnx_graph import nodes_of, scalar_flags
+from tensorferry.runner.loading.onnx import OnnxModel, nodes_of, scalar_flags
 from tensorferry.runner.loading.scripted import class_name
 from tensorferry.torch_internals import DROPOUT_AND_BATCH_NORM, parse_schema, schema_of
 

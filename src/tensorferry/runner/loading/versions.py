@@ -67,7 +67,9 @@ def naming_versions(folder: Path) -> Iterator[None]:
     try:
         yield
     except Exception as cause:
-        record, here, text = _record(folder), environment(), causes.summary(cause)
+        record = _record(folder)
+        here = environment()
+        text = causes.summary(cause)
         packed = record.get("environment", {})
         used = ["Python", "torch", *(name.partition(">")[0] for name in record.get("packages", ()))]
         changed = [n for n in used if n in packed and n in here and packed[n] != here[n]]

@@ -1,31 +1,53 @@
-"""Loads a checkpoint's weights into a class, choosing the part of the file that fits it."""
+"""Loads a checkpoint's weights into a class.
+
+The weights may be under any keys and any prefix. Each such place is a candidate, and the one that
+fits the class is chosen.
+"""
 
 from __future__ import annotations
 
-from collections import OrderedDict
-from collections.abc import Callable, Collection
+import math
+import re
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 from tensorferry.errors import Error, listed, quoted, suggestion
 from tensorferry.files.binary.state_dicts import VERSIONS, restored, storable
-from tensorferry.files.binary.unpickler import QUANTIZED, Foreign
+from tensorferry.files.binary.unpickler import QUANTIZED, Foreign, View
 from tensorferry.files.checkpoints import Checkpoint, pickled_objects
 from tensorferry.runner import causes
-from tensorferry.runner.loading.candidates import (
-    WHOLE_FILE,
-    Candidate,
-    containers_in,
-    is_metric,
-    is_not_a_weight,
-    likely_candidates,
-    usual_candidate,
-)
-from tensorferry.runner.loading.untrained import same_values
+from tensorferry.runner.state.parts import same_values
 from tensorferry.torch_internals import STATE_DICT_METADATA, module_version
+from tensorferry.wire.trees import children
 
 _CHOOSE = "with --weights-key or weights_key="
+
+_WHOLE_FILE = "."  # the name of the candidate at the top level of the file
+_USUAL_KEYS = ("state_dict", "model_state_dict", "model")  # as training loops save them
+_USUAL_PREFIXES = ("module.", "_orig_mod.")  # from DataParallel and torch.compile
+_SEPARATOR = re.compile(r"[._/:]")
+_COMPILED = re.compile(r"\._orig_mod\b")  # follows the name of a submodule that was compiled
+# Metrics are recognised by name, because a single number may be a weight, such as a temperature.
+_METRIC_WORDS = re.compile(
+    r"(?i)(?<![a-z])(loss|acc|accuracy|score|metric|error|f1|auc|m?ap|m?iou|dice|psnr|bleu|wer|ppl"
+    r"|top\d|best|val|epoch|step|iter|iteration|lr|seed|n_averaged)s?(?![a-z])"
+)
+_WEIGHT_WORDS = re.compile(r"(?i)weight|bias|scale|size|\.[a-z_]")
+
+
+class _Candidate(NamedTuple):
+    place: tuple[Any, ...]  # the keys that lead to a dict
+    prefix: str
+    entries: dict[str, Any]  # by their names without the prefix
+    versions: dict[str, Any]  # the state dict's `_metadata`, also without the prefix
+    left_out: list[str]  # the dict's other weights, which lack the prefix
+
+    @property
+    def name(self) -> str:
+        return ".".join([*map(str, self.place), self.prefix]).rstrip(".") or _WHOLE_FILE
 
 
 class Filled(NamedTuple):
@@ -35,7 +57,7 @@ class Filled(NamedTuple):
 
 
 class _Fit(NamedTuple):
-    candidate: Candidate
+    candidate: _Candidate
     state: dict[str, Any]
 
 
@@ -45,25 +67,25 @@ class _Loader:
     def __init__(self, build: Callable[[], torch.nn.Module]) -> None:
         self._build = build
         self._model: torch.nn.Module | None = build()
-        self._latest: Candidate | None = None
+        self._latest: _Candidate | None = None
         self.class_name = type(self._model).__name__
         self.names = set(self._model.state_dict())
         self.fits: list[_Fit] = []
-        self.misfits: list[tuple[Candidate, str]] = []
+        self.misfits: list[tuple[_Candidate, str]] = []
 
-    def run(self, candidate: Candidate) -> None:
+    def run(self, candidate: _Candidate) -> None:
         try:
             self.fits.append(_Fit(candidate, self._load(candidate)))
         except Error as error:
             self.misfits.append((candidate, str(error)))
 
-    def model_with(self, candidate: Candidate) -> torch.nn.Module:
+    def model_with(self, candidate: _Candidate) -> torch.nn.Module:
         if self._latest is not candidate:
             self._load(candidate)
         assert self._model is not None
         return self._model
 
-    def _load(self, candidate: Candidate) -> dict[str, Any]:
+    def _load(self, candidate: _Candidate) -> dict[str, Any]:
         if self._model is None or self._latest is not None:
             self._model = None  # so that there are never two in memory
             self._model = self._build()
@@ -74,8 +96,8 @@ class _Loader:
 def fill(build: Callable[[], torch.nn.Module], checkpoint: Checkpoint, key: str | None) -> Filled:
     """`key` is the user's choice of a candidate: its name, or the start of its name."""
     loader = _Loader(build)
-    usual = usual_candidate(checkpoint.tree, loader.names)
-    candidates = likely_candidates(checkpoint.tree, loader.names)
+    usual = _usual_candidate(checkpoint.tree, loader.names)
+    candidates = _likely_candidates(checkpoint.tree, loader.names)
     if usual:  # try it even if no key matches, as a class may rename keys while it loads
         others = [candidate for candidate in candidates if candidate.name != usual.name]
         is_likely = len(others) < len(candidates)
@@ -110,7 +132,7 @@ def fill(build: Callable[[], torch.nn.Module], checkpoint: Checkpoint, key: str 
 
 def _note(best: _Fit, alternatives: list[str], loader: _Loader, *, is_expected: bool) -> str:
     candidate = best.candidate
-    metrics = sorted(key for key in _skipped(best) if is_metric(key, candidate.entries[key]))
+    metrics = sorted(key for key in _skipped(best) if _is_metric(key, candidate.entries[key]))
     if is_expected and not alternatives and not metrics:
         return ""
     left_out = [*candidate.left_out, *metrics]
@@ -123,23 +145,21 @@ def _note(best: _Fit, alternatives: list[str], loader: _Loader, *, is_expected: 
     return note
 
 
-def _chosen(candidates: list[Candidate], key: str, checkpoint: Checkpoint) -> list[Candidate]:
+def _chosen(candidates: list[_Candidate], key: str, checkpoint: Checkpoint) -> list[_Candidate]:
     key = key.rstrip(".") or key
     exact = [candidate for candidate in candidates if candidate.name == key]
-    if chosen := exact or [
-        candidate for candidate in candidates if candidate.name.startswith(f"{key}.")
-    ]:
-        return chosen
-    names = [candidate.name for candidate in candidates if candidate.name != WHOLE_FILE] or [
-        WHOLE_FILE
-    ]
+    under = [candidate for candidate in candidates if candidate.name.startswith(f"{key}.")]
+    if exact or under:
+        return exact or under
+    names = [candidate.name for candidate in candidates if candidate.name != _WHOLE_FILE]
+    names = names or [_WHOLE_FILE]
     raise Error(
         f"{checkpoint.path} has no weights for this class under {quoted(key)}"
         f"{suggestion(key, names)}; the candidates are {listed(names)}"
     )
 
 
-def _fill(model: torch.nn.Module, candidate: Candidate) -> dict[str, Any]:
+def _fill(model: torch.nn.Module, candidate: _Candidate) -> dict[str, Any]:
     """Returns the entries that the model took. Raises `Error` if they do not fit."""
     own = model.state_dict(keep_vars=True)
     stored: dict[str, Any] = {}
@@ -149,7 +169,7 @@ def _fill(model: torch.nn.Module, candidate: Candidate) -> dict[str, Any]:
             state[key] = restored(plain := storable(item))
             stored[key] = plain
         except Exception as error:
-            if key in own or not is_not_a_weight(key, item):
+            if key in own or not _is_not_a_weight(key, item):
                 raise Error(f"cannot read {quoted(key)}: {causes.summary(error)}") from None
     # A copied state dict loses its `_metadata`, and torch's quantized layers would then expect the
     # keys of their first version.
@@ -169,7 +189,7 @@ def _fill(model: torch.nn.Module, candidate: Candidate) -> dict[str, Any]:
     # safetensors keeps one name for tied weights.
     filled = {id(own[key]) for key in state if torch.is_tensor(own.get(key))}
     missing = [key for key in missing if id(own.get(key)) not in filled]
-    surplus = [key for key in unused if not is_not_a_weight(key, state.get(key))]
+    surplus = [key for key in unused if not _is_not_a_weight(key, state.get(key))]
     if missing or surplus:
         problems = {"missing": ", ".join(missing), "surplus": ", ".join(surplus)}
         raise Error(
@@ -188,7 +208,7 @@ def _agree(one: _Fit, other: _Fit) -> bool:
 
 
 def _nothing_fits(checkpoint: Checkpoint, loader: _Loader) -> Error:
-    objects = [part for _, part in containers_in(checkpoint.tree) if type(part) is Foreign]
+    objects = [part for _, part in _containers_in(checkpoint.tree) if type(part) is Foreign]
     for part in objects:
         if part.is_module:
             return pickled_objects(checkpoint.path, part.path)
@@ -199,9 +219,104 @@ def _nothing_fits(checkpoint: Checkpoint, loader: _Loader) -> Error:
             f"{checkpoint.path} holds no state dict with the keys of {loader.class_name}{what}"
         )
     candidate, reason = loader.misfits[0]
-    where = f" under {quoted(candidate.name)}" if candidate.name != WHOLE_FILE else ""
+    where = f" under {quoted(candidate.name)}" if candidate.name != _WHOLE_FILE else ""
     if inner := [key for key, item in candidate.entries.items() if isinstance(item, dict)]:
         reason += f"; nor does anything under {listed(inner, 5)}"
     if any(part.path == QUANTIZED for part in objects):
         reason += ". The weights are quantized, so the class has to quantize itself in the same way"
     return Error(f"{checkpoint.path}{where} does not fit {loader.class_name}: {reason}")
+
+
+def _usual_candidate(tree: Any, names: Collection[str]) -> _Candidate | None:
+    """The candidate where training loops usually save. `names` are the class's state_dict keys."""
+    if not isinstance(tree, Mapping):
+        return None
+    place = next(((key,) for key in _USUAL_KEYS if isinstance(tree.get(key), Mapping)), ())
+    candidate = _candidate(place, tree[place[0]] if place else tree, "")
+    for prefix in _USUAL_PREFIXES:
+        entries = candidate.entries
+        if entries.keys().isdisjoint(names) and any(key.startswith(prefix) for key in entries):
+            candidate = candidate._replace(
+                prefix=candidate.prefix + prefix,
+                entries={key.removeprefix(prefix): item for key, item in entries.items()},
+                versions=_versions_under(prefix, candidate.versions),
+            )
+    return _uncompiled(candidate, names)
+
+
+def _likely_candidates(tree: Any, names: Collection[str]) -> list[_Candidate]:
+    """The candidates that match at least half as many of the names as the best, best first.
+
+    Only loading a candidate shows whether it fits, as a module may rename its older versions' keys.
+    """
+    found = []
+    for place, part in _containers_in(tree):
+        keys = [key for key in part if isinstance(key, str)] if isinstance(part, Mapping) else []
+        prefixes = Counter(
+            key[:end]
+            for key in keys
+            for end in (0, *(match.end() for match in _SEPARATOR.finditer(key)))
+            if key[end:] in names or _COMPILED.sub("", key[end:]) in names
+        )
+        found += [(count, place, part, prefix) for prefix, count in prefixes.items()]
+    found.sort(key=lambda item: -item[0])
+    likely = (_candidate(*item[1:]) for item in found if 2 * item[0] >= found[0][0])
+    return [_uncompiled(candidate, names) for candidate in likely]
+
+
+def _containers_in(tree: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """Yield the containers and objects in a checkpoint, outer ones first. Cycles are allowed."""
+    waiting: deque[tuple[tuple[Any, ...], Any]] = deque([((), tree)])
+    seen = set()
+    while waiting:
+        place, part = waiting.popleft()
+        if type(part) is Foreign and part.contents:
+            part = part.contents
+        yield place, part
+        if id(part) not in seen:
+            seen.add(id(part))
+            waiting += [
+                ((*place, key), item)
+                for key, item in children(part)
+                if isinstance(item, (Mapping, list, tuple, Foreign))
+            ]
+
+
+def _is_not_a_weight(key: str, item: Any) -> bool:
+    """Whether an entry is saved beside the weights but is none, such as an optimizer's state."""
+    is_torchs_own = "._" in f".{key}"  # as _extra_state and _packed_params are
+    return _is_metric(key, item) or not (is_torchs_own or isinstance(item, (View, torch.Tensor)))
+
+
+def _is_metric(key: str, item: Any) -> bool:
+    """Whether an entry is a score or a counter that training saved as a tensor."""
+    if not isinstance(item, (View, torch.Tensor)) or math.prod(item.shape) != 1:
+        return False
+    return bool(_METRIC_WORDS.search(key)) and not _WEIGHT_WORDS.search(key)
+
+
+def _uncompiled(candidate: _Candidate, names: Collection[str]) -> _Candidate:
+    """Remove torch.compile's `_orig_mod` from the keys, unless the class's own keys have it."""
+    entries = {_COMPILED.sub("", key): item for key, item in candidate.entries.items()}
+    if len(entries) < len(candidate.entries) or any(map(_COMPILED.search, names)):
+        return candidate
+    versions = {_COMPILED.sub("", path): version for path, version in candidate.versions.items()}
+    return candidate._replace(entries=entries, versions=versions)
+
+
+def _candidate(place: tuple[Any, ...], state: Mapping[Any, Any], prefix: str) -> _Candidate:
+    keys = [key for key in state if isinstance(key, str) and key != VERSIONS]
+    taken = {key: state[key] for key in keys if key.startswith(prefix)}
+    entries = {key.removeprefix(prefix): item for key, item in taken.items()}
+    versions = getattr(state, STATE_DICT_METADATA, None) or state.get(VERSIONS) or {}
+    left_out = [key for key in keys if key not in taken and not _is_not_a_weight(key, state[key])]
+    return _Candidate(place, prefix, entries, _versions_under(prefix, versions), left_out)
+
+
+def _versions_under(prefix: str, versions: Mapping[str, Any]) -> dict[str, Any]:
+    """The metadata under a prefix. Its keys are module paths, which have no final dot."""
+    return {
+        path[len(prefix) :]: version
+        for path, version in versions.items()
+        if f"{path}.".startswith(prefix)
+    }

@@ -11,21 +11,22 @@ import inspect
 import torch
 
 from tensorferry.runner.core import Runner
-from tensorferry.runner.intake import as_one_input
+from tensorferry.runner.intake import Records, as_one_input
 from tensorferry.runner.loading import adapt
 from tensorferry.runner.loading.aot import AotModel
 from tensorferry.runner.loading.exported import ExportedModel
-from tensorferry.runner.loading.records import Records
 from tensorferry.runner.loading.train_mode import train_mode_warning
 from tensorferry.runner.startup import signature
 from tensorferry.runner.startup.batching import settle_batching, usual_batch_sizes
-from tensorferry.runner.startup.examples import example_files, gather_examples, run_example
-from tensorferry.runner.startup.first_runs import run_first
+from tensorferry.runner.startup.examples import (
+    example_files,
+    gather_examples,
+    run_example,
+    run_first,
+)
 from tensorferry.runner.startup.placement import report_device
-from tensorferry.runner.state import State
 from tensorferry.runner.state.sharing import Sharing
-from tensorferry.runner.state.snapshot import random_state
-from tensorferry.torch_internals import graphs_compiled
+from tensorferry.runner.state.snapshot import State, random_state
 from tensorferry.wire.encoder import encode
 from tensorferry.wire.signature import Signature
 
@@ -67,14 +68,16 @@ def _load_again(runner: Runner, unloaded: State) -> None:
 
 
 def _compile(runner: Runner) -> None:
-    handler, settings = runner.handler, runner.settings
+    handler = runner.handler
+    settings = runner.settings
     if settings.compile is not None:
         handler.model = adapt.compiled(handler.model, settings.method, settings.compile)
 
 
 def _run_examples(runner: Runner, batch_size: int) -> bool:
     """Returns whether the handler is as it was loaded."""
-    handler, settings = runner.handler, runner.settings
+    handler = runner.handler
+    settings = runner.settings
     runner.warnings += filter(None, [train_mode_warning(handler.model, settings.method)])
     _take_examples(runner)
     loaded = runner.state.snapshot() if runner.examples else State(())
@@ -103,7 +106,8 @@ def _run_examples(runner: Runner, batch_size: int) -> bool:
 
 
 def _take_examples(runner: Runner) -> None:
-    handler, own_hooks = runner.handler, runner.own_hooks
+    handler = runner.handler
+    own_hooks = runner.own_hooks
     callee = getattr(handler.model, runner.settings.method or "forward", handler.model)
     runner.records = Records(handler.forward if "forward" in own_hooks else callee)
     examples = gather_examples(runner, use_exported_example=signature.graph_knows_inputs(runner))
@@ -117,7 +121,8 @@ def _take_examples(runner: Runner) -> None:
 def _notes_on_limits(runner: Runner, batch_size: int) -> list[str]:
     notes = []
     if isinstance(runner.loaded, ExportedModel) and (guards := runner.loaded.guards):
-        shown, more = guards[:_MAX_GUARDS_SHOWN], guards[_MAX_GUARDS_SHOWN:]
+        shown = guards[:_MAX_GUARDS_SHOWN]
+        more = guards[_MAX_GUARDS_SHOWN:]
         rest = f" (and {len(more)} more conditions)" if more else ""
         notes.append(f"the export takes only sizes for which {' and '.join(shown)}{rest}")
     if not runner.examples:
@@ -143,7 +148,5 @@ def _warm_up(runner: Runner, batch_size: int, batchable: set[str]) -> None:
 
 def _specialises(runner: Runner) -> bool:
     """Whether the model compiles or selects kernels for each new input size."""
-    has_compiled = graphs_compiled() > runner.graphs_before_loading
     is_scripted = any(isinstance(layer, torch.jit.ScriptModule) for layer in runner.layers())
-    compiles = runner.settings.compile is not None or has_compiled
-    return compiles or is_scripted or runner.handler.device.type != "cpu"
+    return runner.compiles() or is_scripted or runner.handler.device.type != "cpu"

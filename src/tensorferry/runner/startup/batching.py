@@ -18,27 +18,28 @@ from tensorferry.files.mar import BATCHING_FILE
 from tensorferry.runner import dispatch, indices
 from tensorferry.runner.axes import Axes, free_axes, shaped_tensors
 from tensorferry.runner.batching import trials, verdicts
-from tensorferry.runner.batching.decision import OVERRULE, decide
+from tensorferry.runner.batching.agreement import without_tf32
 from tensorferry.runner.batching.plan import Plan, form_of
 from tensorferry.runner.batching.sizes import Examiner, Sizes
-from tensorferry.runner.batching.verdicts import Verdict
+from tensorferry.runner.batching.verdicts import OVERRULE, Verdict, decide
 from tensorferry.runner.core import Runner
 from tensorferry.runner.intake import path_in
 from tensorferry.runner.loading import hugging_face
 from tensorferry.runner.loading.aot import AotModel
 from tensorferry.runner.loading.onnx import OnnxModel
-from tensorferry.runner.precision import without_tf32
-from tensorferry.runner.startup.first_runs import other_request
-from tensorferry.runner.state import State
+from tensorferry.runner.startup.examples import other_request
 from tensorferry.runner.state.sharing import PASS_DATA_ON, Sharing
-from tensorferry.torch_internals import graphs_compiled, script_methods
+from tensorferry.runner.state.snapshot import State
+from tensorferry.torch_internals import script_methods
 from tensorferry.wire import trees
 from tensorferry.wire.decoder import decode
 from tensorferry.wire.signature import BATCH
 
 _LIBRARIES = ("torch", "transformers", "onnxruntime")  # another version may run other operators
 # Archives store these as keys, so they cannot be reworded.
-_DEVICE, _SETTINGS, _EXAMPLES = "kind of device", "set of settings", "set of examples"
+_DEVICE = "kind of device"
+_SETTINGS = "set of settings"
+_EXAMPLES = "set of examples"
 # Raised when the examination gets stricter, so that older verdicts are not trusted.
 _EXAMINATION = {"version of the examination": 2}
 _EVERY_BATCH_SIZE_UP_TO = 8
@@ -62,7 +63,8 @@ def settle_batching(runner: Runner, batch_size: int) -> set[str]:
         by_form.setdefault(form_of(prepared), []).append(_Example(name, value, prepared))
     _check_pad(runner, [alike[0] for alike in by_form.values()])
 
-    facts, path = _facts(runner, by_form), runner.folder / BATCHING_FILE
+    facts = _facts(runner, by_form)
+    path = runner.folder / BATCHING_FILE
     found = verdicts.stored(path, batch_size, facts)
     if isinstance(found, str):
         if path.exists():
@@ -151,9 +153,8 @@ def _with_sizes(
         completed.append(Verdict(text, plan, known))
     undisturbed.forget()
     examiner.report = runner.events.warn
-    has_compiled = graphs_compiled() > runner.graphs_before_loading
-    compiles = has_compiled or runner.settings.compile is not None
-    examiner.is_enabled = runner.passes_can_be_undone and (dispatch.KEEPS_COMPILED or not compiles)
+    keeps_compiled = dispatch.KEEPS_COMPILED or not runner.compiles()
+    examiner.is_enabled = runner.passes_can_be_undone and keeps_compiled
     return completed
 
 
@@ -221,7 +222,9 @@ def _examine_rows(
     cpu_plan = on_cpu.plan if on_cpu else None
     if on_cpu and not cpu_plan:
         return on_cpu
-    fills, tensors, why = _fills(runner, alike[0]), shaped_tensors(alike[0].prepared), ""
+    fills = _fills(runner, alike[0])
+    tensors = shaped_tensors(alike[0].prepared)
+    why = ""
     if cpu_plan and not cpu_plan.padding:
         why = "padding did not hold on the CPU"
     elif not on_cpu and rules.compare and any(tensors[path].is_floating_point() for path in fills):
@@ -297,7 +300,8 @@ def _padding_advice(runner: Runner, alike: list[_Example], plan: Plan) -> list[s
         if axis != rows_axis and len(set(sizes)) > 1
     }
     if not varying and "prepare" not in runner.own_hooks:
-        intake, first = runner.intake, alike[0]
+        intake = runner.intake
+        first = alike[0]
         groups = free_axes(intake.signature.inputs, intake.inputs_of(first.value))
         free = (place for label, places in groups.items() if label != BATCH for place in places)
         names = list(intake.signature.inputs)
@@ -332,7 +336,8 @@ def _tensor_names(runner: Runner, example: _Example) -> dict[trees.Path, str]:
     """What the user calls each tensor in the model's input, such as `mask` or `batch.ids`."""
     prepares = "prepare" in runner.own_hooks
     names = list((runner.callee() if prepares else runner.intake.signature).inputs)
-    prepared, found = example.prepared, {}
+    prepared = example.prepared
+    found = {}
     for path in shaped_tensors(prepared):
         position, *rest = path if isinstance(prepared, (dict, tuple)) else (0, *path)
         is_named = isinstance(prepared, dict) or position >= len(names)

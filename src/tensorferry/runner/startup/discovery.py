@@ -46,7 +46,8 @@ def observe_outputs(
     signature: Signature, answered: Sequence[tuple[Inputs, Any]], run: Run, resize: bool
 ) -> dict[str, Spec]:
     """Infer the outputs' specs from the examples' replies, and by resizing each free axis."""
-    first, trials = answered[0][0], list(answered)
+    first = answered[0][0]
+    trials = list(answered)
     # An output's size may also depend on the contents of a JPEG or a string, which no trial varies.
     all_varied = not any(isinstance(leaf, (bytes, str)) for leaf in trees.leaves(first).values())
     for label, places in axes.free_axes(signature.inputs, first).items():

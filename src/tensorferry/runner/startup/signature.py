@@ -25,7 +25,7 @@ from tensorferry.runner.loading.onnx import OnnxModel
 from tensorferry.runner.loading.scripted import class_name
 from tensorferry.runner.startup import discovery
 from tensorferry.runner.startup.embeddings import with_ranges, without_doubtful_ranges
-from tensorferry.runner.state import State
+from tensorferry.runner.state.snapshot import State
 from tensorferry.wire.decoder import decode
 from tensorferry.wire.encoder import encode
 from tensorferry.wire.signature import (
@@ -54,7 +54,8 @@ def graph_knows_inputs(runner: Runner) -> bool:
 
 def first_intake(runner: Runner) -> Intake:
     """An intake with the signature that is known without running the model."""
-    callee, declared = runner.callee(), declared_inputs(runner)
+    callee = runner.callee()
+    declared = declared_inputs(runner)
     first = decode(next(iter(runner.examples.values()))) if runner.examples else None
     packaging = packaging_of(first) if runner.examples else None
     prepares = "prepare" in runner.own_hooks
@@ -70,18 +71,20 @@ def first_intake(runner: Runner) -> Intake:
 
 def settle_signature(runner: Runner, initial: State) -> None:
     intake = runner.intake = first_intake(runner)
-    signature, stored = intake.signature, runner.folder / SIGNATURE_FILE
+    signature = intake.signature
+    stored = runner.folder / SIGNATURE_FILE
     finishes = "finish" in runner.own_hooks
     if stored.exists():
         signature = signature_from_plain(json.loads(stored.read_bytes()))
     elif runner.examples:
         examples = _examples(runner)
-        trials = functools.partial(_trial, runner, initial), not runner.bad_index_is_fatal
+        trial = functools.partial(_trial, runner, initial)
+        resize = not runner.bad_index_is_fatal
         if not declared_inputs(runner) and not graph_knows_inputs(runner):
-            signature = discovery.guess_inputs(signature, examples, *trials)
+            signature = discovery.guess_inputs(signature, examples, trial, resize)
         if finishes or not signature.outputs:
-            answered = [(each, _trial(runner, initial, each, made_up=False)) for each in examples]
-            observed = discovery.observe_outputs(signature, answered, *trials)
+            answered = [(each, trial(each, made_up=False)) for each in examples]
+            observed = discovery.observe_outputs(signature, answered, trial, resize)
             signature = replace(signature, outputs=observed)
         if not isinstance(runner.loaded, (AotModel, OnnxModel)):  # their operators are hidden
             first_output = functools.partial(_first_output, runner)

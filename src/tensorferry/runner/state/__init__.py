@@ -3,11 +3,6 @@
 uses      the variables and attributes that a function's code names
 reach     the places that a hook can get to through those
 parts     how each kind of object is saved
-snapshot  saves such places, finds what has changed in them, and puts them back
-handler   applies those to a handler and its hooks
+snapshot  saves a handler's places, finds what has changed in them, and puts them back
 sharing   the places through which one hook can hand data to another
 """
-
-from tensorferry.runner.state.snapshot import State
-
-__all__ = ["State"]

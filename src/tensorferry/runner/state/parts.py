@@ -18,17 +18,18 @@ import numpy as np
 import torch
 
 from tensorferry.runner.state.reach import (
+    ABSENT,
     CACHED_FUNCTION,
     CONTAINERS,
     PLAIN,
     Place,
-    is_absent,
     member_of,
     slots_of,
     table_digest,
 )
 from tensorferry.torch_internals import write_count
 from tensorferry.wire.memory import as_octets
+from tensorferry.wire.trees import leaves
 
 # Larger tensors are probably weights, and too costly to copy. Only a checksum of each is saved.
 _MAX_PARAMETER_BYTES = 2**20
@@ -170,7 +171,7 @@ class Members:
                 members.pop(key, None)
             return members
         member = member_of(holder, name)
-        return {} if is_absent(member) else {name: member}
+        return {} if member is ABSENT else {name: member}
 
 
 class _Slots:
@@ -311,6 +312,21 @@ def _alike(first: Any, second: Any) -> bool:
     if isinstance(first, np.ndarray):
         return np.array_equal(first, second)
     return isinstance(first, (*PLAIN, types.MethodType)) and bool(first == second)
+
+
+def same_values(one: Any, other: Any) -> bool:
+    """Compare two nested values bit for bit, so that NaN equals itself."""
+    ones = leaves(one)
+    others = leaves(other)
+    return ones.keys() == others.keys() and all(_same(ones[key], others[key]) for key in ones)
+
+
+def _same(one: Any, other: Any) -> bool:
+    if type(one) is not type(other):
+        return False
+    if isinstance(one, np.ndarray):
+        return bool(one.dtype.hasobject or one.tobytes() == other.tobytes())
+    return same_bits(one, other) if torch.is_tensor(one) else repr(one) == repr(other)
 
 
 def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:

@@ -65,7 +65,7 @@ _WRITING_METHODS = (
     *("append", "appendleft", "extend", "insert", "add", "update", "setdefault"),
     *("pop", "popleft", "clear", "remove", "put", "set"),
 )
-_ABSENT = object()
+ABSENT = object()
 
 Key = tuple[int, Optional[str]]
 
@@ -169,7 +169,7 @@ class Reach:
                     self._waiting.append((f"{label}.{name}", member))
 
     def _visit_function(
-        self, label: str, function: Any, instance: Any = _ABSENT, *, is_called: bool = True
+        self, label: str, function: Any, instance: Any = ABSENT, *, is_called: bool = True
     ) -> None:
         if not self._is_new((id(function), id(instance), is_called), (function, instance)):
             return
@@ -181,7 +181,7 @@ class Reach:
             held = [_contents(cell) for cell in getattr(function, "__closure__", None) or ()]
             wrapped = (x for x in held if isinstance(x, torch.nn.Module) or inspect.isroutine(x))
             self._waiting += ((label, item) for item in wrapped)
-            self._waiting += [] if instance is _ABSENT else [(label, instance)]
+            self._waiting += [] if instance is ABSENT else [(label, instance)]
             return
 
         code = function.__code__
@@ -190,7 +190,7 @@ class Reach:
             for name, cell in zip(code.co_freevars, function.__closure__ or ())
         }
         own_name = code.co_varnames[0] if code.co_argcount else None
-        if instance is not _ABSENT and (own_name is None or "super" in code.co_names):
+        if instance is not ABSENT and (own_name is None or "super" in code.co_names):
             self._waiting.append((label, instance))
         defaults = (function.__defaults__, function.__kwdefaults__)
         self._waiting += ((f"a default argument of {code.co_name}", item) for item in defaults)
@@ -204,7 +204,7 @@ class Reach:
                     self._follow(use, Place(name, function.__globals__, name), None, is_called)
                 elif name in variables:
                     self._follow(use, variables[name], None, is_called)
-                elif name == own_name and instance is not _ABSENT:
+                elif name == own_name and instance is not ABSENT:
                     self._follow(use, None, instance, is_called)
                 elif self._is_own_module(name):  # imported inside the function
                     self._follow(use, None, sys.modules[name], is_called)
@@ -222,7 +222,8 @@ class Reach:
                 written = Place(label, value)
             if not _has_plain_attributes(value):
                 break
-            owner, label = value, f"{label}.{name}"
+            owner = value
+            label = f"{label}.{name}"
             place, value = self._attribute(label, owner, name)
         else:
             written = place if use.assigns else written
@@ -241,10 +242,10 @@ class Reach:
         if isinstance(owner, torch.nn.Module):
             holders += [vars(owner).get(table, {}) for table in MODULE_TABLES]
         holders += kinds
-        found = next((h for h in holders if member_of(h, name) is not _ABSENT), None)
-        value = _ABSENT if found is None else member_of(found, name)
+        found = next((h for h in holders if member_of(h, name) is not ABSENT), None)
+        value = ABSENT if found is None else member_of(found, name)
         owner_label = label.rpartition(".")[0]
-        if value is _ABSENT and not is_class and hasattr(type(owner), "__getattr__"):
+        if value is ABSENT and not is_class and hasattr(type(owner), "__getattr__"):
             self._waiting.append((owner_label, owner))
         if not self._may_be_written(owner):
             return None, _bound(value, owner, found)
@@ -302,10 +303,10 @@ class Reach:
 
 
 def member_of(holder: Any, name: str | None) -> Any:
-    """The member of a dict, a class or a closure's cell, or a marker if there is none."""
+    """The member of a dict, a class or a closure's cell, or `ABSENT` if there is none."""
     if isinstance(holder, types.CellType):
         return _contents(holder)
-    return (vars(holder) if isinstance(holder, type) else holder).get(str(name), _ABSENT)
+    return (vars(holder) if isinstance(holder, type) else holder).get(str(name), ABSENT)
 
 
 def table_digest(value: Any) -> int | None:
@@ -323,10 +324,6 @@ def table_digest(value: Any) -> int | None:
         return zlib.crc32(marshal.dumps(list(records), 2))  # later formats count references
     except ValueError:  # it holds other objects
         return None
-
-
-def is_absent(member: Any) -> bool:
-    return member is _ABSENT
 
 
 def slots_of(value: Any) -> dict[str, Any]:
@@ -409,4 +406,4 @@ def _contents(cell: types.CellType) -> Any:
     try:
         return cell.cell_contents
     except ValueError:  # a variable that is not yet set
-        return _ABSENT
+        return ABSENT

@@ -6,9 +6,8 @@ element of every tensor is labelled with its owner: the request that it was comp
 
     owners      the labels, and where they are kept
     operators   the owners of an operator's result, from those of its arguments
-    watcher     applies those rules during a pass, and notes what Python reads
+    watcher     applies those rules during a pass, or only records which operators it calls
     escapes     notices work that goes to other threads, or to extensions
-    path        a cheap record of the operators in a pass, to tell whether it is like a watched one
     onnx        the same check for an ONNX graph, whose operators torch does not see
     check       the verdict
     location    the line of the user's code to blame

@@ -72,7 +72,9 @@ def check_flow(
 
 class _Check:
     def __init__(self, requests: Sequence[Any], plan: Plan, run: Callable[[Any], Any]) -> None:
-        self._requests, self._plan, self._run = requests, plan, run
+        self._requests = requests
+        self._plan = plan
+        self._run = run
         counts = torch.tensor([plan.extent(request).rows for request in requests], device="cpu")
         numbers = torch.arange(1, len(requests) + 1, dtype=torch.int16, device="cpu")
         self._owner_of_row = numbers.repeat_interleave(counts)

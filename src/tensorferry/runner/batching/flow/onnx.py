@@ -21,10 +21,10 @@ import torch
 from tensorferry.runner.batching.flow import location
 from tensorferry.runner.batching.flow.owners import COMBINES_ROWS, along, merged, placed
 from tensorferry.runner.batching.plan import Unbatchable
-from tensorferry.runner.loading.onnx import OnnxModel
-from tensorferry.runner.loading.onnx_graph import Node, nodes_of, with_outputs
+from tensorferry.runner.loading.onnx import Node, OnnxModel, nodes_of, with_outputs
 
-_FEW, _MORE = 3, 5  # rows
+_FEW = 3  # rows
+_MORE = 5
 _ZEROS = -1  # in place of a row's number. It changes a mask too, and is a valid index
 _SHAPE_ONLY = ("Shape", "Size")
 _SIZED_BY_VALUES = ("NonZero", "Compress", "Unique", "NonMaxSuppression")
@@ -94,7 +94,8 @@ def _rows_in_graph(
 ) -> dict[str, _Rows]:
     """The batch axis of each value that is computed from the requests."""
     graph = model.path.read_bytes()
-    nodes, owned = [], set(inputs)
+    nodes = []
+    owned = set(inputs)
     for node in nodes_of(graph):
         if node.has_subgraph:
             raise _rejection(node, "holds a graph of its own, which cannot be watched")
@@ -117,7 +118,8 @@ def _rows_in_graph(
     def values(names: list[str], *chosen: int) -> dict[str, Any]:
         return dict(zip(names, session.run(names, feed(*chosen)))) if names else {}
 
-    constants, shapes = values(needed, 0, 1, 2), dict(zip(shaped, few))
+    constants = values(needed, 0, 1, 2)
+    shapes = dict(zip(shaped, few))
     for node in nodes:
         if _crosses_rows(node, rows, shapes, constants):
             raise _rejection(node, COMBINES_ROWS)
@@ -172,7 +174,8 @@ def _follow_shapes(
 def _crosses_rows(
     node: Node, rows: Mapping[str, _Rows], shapes: Mapping[str, Any], constants: Mapping[str, Any]
 ) -> bool:
-    data, result = node.inputs[0], node.outputs[0]
+    data = node.inputs[0]
+    result = node.outputs[0]
     if node.kind == "Concat":
         data = result
     if _FIRST_AXIS.fullmatch(node.kind):

@@ -73,7 +73,8 @@ def is_followed_whole(operator: Any, arguments: dict[str, Any]) -> bool:
 
 def read_by_python(call: Operation) -> list[torch.Tensor]:
     """The arguments whose values the model's code can learn from the result, or from its size."""
-    name, tags = name_of(call.operator), call.operator.tags
+    name = name_of(call.operator)
+    tags = call.operator.tags
     if name == "index":
         indices = call.arguments["indices"]
         return [index for index in indices if index is not None and index.dtype in _MASKS]
@@ -101,7 +102,8 @@ def can_fail_on_values(call: Operation) -> bool:
 
 def trend_of(call: Operation, trends: list[int], requests: int) -> int:
     """The `Shadow.trend` of the result, from those of the operator's tensors."""
-    name, first = name_of(call.operator), call.tensors[0]
+    name = name_of(call.operator)
+    first = call.tensors[0]
     owned = {trend for tensor, trend in zip(call.tensors, trends) if call.is_owned(tensor)}
     if len(owned) != 1:
         return 0
@@ -225,7 +227,8 @@ def _moved(call: Operation) -> Any:
 
 def _looked_up(call: Operation) -> torch.Tensor | None:
     """An index that comes from a request could point anywhere along its axis."""
-    table, indices = call.tensors[0], call.arguments.get("indices")
+    table = call.tensors[0]
+    indices = call.arguments.get("indices")
     if not isinstance(indices, (list, tuple)):
         indices = [None] * (call.arguments.get("dim", 0) % max(table.ndim, 1)) + [call.tensors[1]]
     given = {axis: index for axis, index in enumerate(indices) if index is not None}

@@ -26,7 +26,8 @@ def merged(all_owners: Iterable[torch.Tensor]) -> torch.Tensor:
     """The owners of an elementwise combination of tensors with these owners."""
 
     def merge(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-        low, high = torch.minimum(a, b), torch.maximum(a, b)
+        low = torch.minimum(a, b)
+        high = torch.maximum(a, b)
         return high.masked_fill((low != NOBODY) & (low != high), SEVERAL)
 
     return functools.reduce(merge, all_owners, uniform(NOBODY))
@@ -97,9 +98,11 @@ class Shadow:
         """The tensor's cells, with an extra last axis, as a wide dtype covers several cells."""
         width = tensor.element_size()
         if self._cells is None:
-            self._cells, self._width = uniform(NOBODY, 1), width
+            self._cells = uniform(NOBODY, 1)
+            self._width = width
         elif width < self._width:
-            self._cells, self._width = self._cells.repeat_interleave(self._width // width), width
+            self._cells = self._cells.repeat_interleave(self._width // width)
+            self._width = width
         missing = tensor.untyped_storage().nbytes() // self._width - len(self._cells)
         if missing > 0:
             self._cells = torch.nn.functional.pad(self._cells, (0, missing))

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import sys
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -28,7 +29,7 @@ from tensorferry.torch_internals import (
 
 _CONSTANTS = ("lift_fresh", "lift_fresh_copy")  # how torch.tensor(...) hands over its result
 # These read a tensor's values without calling an operator.
-READERS = {
+_READERS = {
     *("tolist", "numpy", "__array__", "__dlpack__", "apply_", "map_", "__repr__"),
     *("data_ptr", "storage", "untyped_storage", "__reduce_ex__"),
 }
@@ -60,7 +61,8 @@ class Watcher:
         self.reads: list[Read] = []
         self.fallible: list[int] = []  # the steps at which one request's values can cause an error
         self.escapes: list[str] = []  # the code that got work and cannot be watched
-        self.flipped, self._stop_at = set(flipped), stop_at
+        self.flipped = set(flipped)
+        self._stop_at = stop_at
         self._shadows: weakref.WeakKeyDictionary[Any, Shadow] = weakref.WeakKeyDictionary()
         self._assumed_weights: list[weakref.ref[Any]] = []  # no watched operator made them
         self._requests = 0
@@ -70,7 +72,7 @@ class Watcher:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        with intercepting(self), escapes.noting(self.escapes.append):
+        with _intercepting(self), escapes.noting(self.escapes.append):
             yield
 
     def label(self, tensor: torch.Tensor, owners: torch.Tensor, sources: Iterable[Any]) -> None:
@@ -111,7 +113,7 @@ class Watcher:
             with unwatched():
                 return self._follow_graph(*args)
         name = getattr(function, "__name__", "")
-        taken = args[:1] if name in READERS else args[1:2] if name == "tensor_split" else ()
+        taken = args[:1] if name in _READERS else args[1:2] if name == "tensor_split" else ()
         if name in _LIST_READERS:
             taken = [data for data in (*args, *kwargs.values()) if isinstance(data, (list, tuple))]
         if tensors := dispatch.tensors_in(taken):
@@ -229,20 +231,20 @@ class Watcher:
         return self.shadow(leaf).fingerprint, place
 
 
-class Interceptor(Protocol):
+class _Interceptor(Protocol):
     def call_function(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any: ...
     def call_operator(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any: ...
 
 
 @contextlib.contextmanager
-def intercepting(interceptor: Interceptor) -> Iterator[None]:
+def _intercepting(interceptor: _Interceptor) -> Iterator[None]:
     """Send torch's functions, and the operators that they call, through the interceptor."""
     with dispatch.uncompiled(), _Functions(interceptor), _Operators(interceptor):
         yield
 
 
 class _Functions(TorchFunctionMode):
-    def __init__(self, watcher: Interceptor) -> None:
+    def __init__(self, watcher: _Interceptor) -> None:
         super().__init__()
         self._watcher = watcher
 
@@ -251,7 +253,7 @@ class _Functions(TorchFunctionMode):
 
 
 class _Operators(TorchDispatchMode):  # type: ignore[no-untyped-call]
-    def __init__(self, watcher: Interceptor) -> None:
+    def __init__(self, watcher: _Interceptor) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._watcher = watcher
 
@@ -269,7 +271,8 @@ def _is_written(argument: Any) -> bool:
 
 
 def _is_view(result: Any, inputs: dict[str, Any], written: list[torch.Tensor]) -> bool:
-    made, given = dispatch.tensors_in(result), dispatch.tensors_in(inputs)
+    made = dispatch.tensors_in(result)
+    given = dispatch.tensors_in(inputs)
     if written or not made or not given:
         return False
     return all(is_alias_of(tensor, given[0]) for tensor in made)
@@ -281,3 +284,25 @@ def _asks_only_of_the_shape(name: str) -> bool:
 
 def _is_strided(tensor: torch.Tensor) -> bool:
     return tensor.layout is torch.strided and not tensor.is_nested
+
+
+def path_of(run: Callable[[], Any]) -> tuple[str, Any]:
+    """A digest of the operators that `run` calls, and its result. Far cheaper than watching."""
+    recorder = _Recorder()
+    with _intercepting(recorder), escapes.noting(recorder.steps.append):
+        result = run()
+    return hashlib.sha256(" ".join(recorder.steps).encode()).hexdigest()[:16], result
+
+
+class _Recorder:
+    def __init__(self) -> None:
+        self.steps: list[str] = []
+
+    def call_function(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if (name := getattr(function, "__name__", "")) in _READERS:
+            self.steps.append(name)
+        return function(*args, **kwargs)
+
+    def call_operator(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        self.steps.append(operator.name())
+        return operator(*args, **kwargs)
