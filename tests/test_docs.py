@@ -13,9 +13,9 @@ from PIL import Image
 
 import tensorferry
 from benchmarks.archiver import archive
-from tensorferry.cli import main
 from tests.paths import ROOT, TEST_HANDLERS
 from tests.served.helpers import key_of
+from tests.test_public_api import flags
 
 GPT = "distilbert/distilgpt2"
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
@@ -91,8 +91,10 @@ def test_fragments_compile_flags_exist_and_links_lead_somewhere(page):
     for code in blocks(page, "py"):
         ast.parse(code)
     for name, *words in commands(page):
-        flags = {word.partition("=")[0] for word in words if word.startswith("--")}
-        assert flags <= {flag for p in main.commands[name].params for flag in p.opts}
+        used = {word.partition("=")[0] for word in words if word.startswith("--")}
+        known = [line.split() for line in flags() if line.startswith(f"tensorferry {name} ")]
+        assert known
+        assert used <= {flag for line in known for flag in line}
     prose = re.sub(r"(?ms)^```.*?^```|`[^`\n]*`", "x", page.read_text())
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)(?:#([^)]*))?\)", prose):
         target = page.parent / path if path else page

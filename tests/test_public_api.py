@@ -7,6 +7,7 @@ import click
 import pytest
 
 import tensorferry
+from tensorferry.bench.options import make_parser
 from tensorferry.cli import main
 from tensorferry.worker.local import LocalModel
 from tests.paths import ROOT
@@ -37,8 +38,11 @@ def python_names():
 
 
 def flags():
+    for action in make_parser()._actions:  # bench has argparse's flags, and not click's
+        if action.dest != "help":
+            yield f"tensorferry bench {' '.join(action.option_strings) or action.dest.upper()}"
     for name, command in {"": main, **main.commands}.items():
-        for p in command.params:
+        for p in command.params if name != "bench" else ():
             spelled = p.name.upper() if isinstance(p, click.Argument) else " ".join(p.opts)
             yield " ".join(filter(None, ["tensorferry", name, spelled]))
 

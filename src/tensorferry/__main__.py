@@ -1,15 +1,21 @@
-"""Starts the `tensorferry` command, or says what to install if only the client is installed."""
+"""Starts the `tensorferry` command. With only the client installed, only bench can run."""
 
+import signal
 import sys
 
+from tensorferry.errors import Error, with_flags
 from tensorferry.packages import has_model_side, importing_model_side
 
 
 def main() -> None:
     if sys.argv[1:2] == ["bench"] and not has_model_side():
-        from tensorferry.bench import standalone
+        from tensorferry.bench import command
 
-        standalone.main(sys.argv[2:])
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+        try:
+            sys.exit(command.main(sys.argv[2:]))
+        except Error as error:
+            sys.exit(f"Error: {with_flags(str(error))}")
     try:
         with importing_model_side("the tensorferry command"):
             from tensorferry import cli

@@ -1,16 +1,14 @@
 """Requests that are made up, and files that are read without torch."""
 
-from unittest import mock
-
 import numpy as np
 import pytest
 import torch
 
 import tensorferry
 from tensorferry import Signature, Spec
-from tensorferry.bench.options import Options
-from tensorferry.bench.requests import made_up, without_torch, workload
+from tensorferry.bench import made_up
 from tensorferry.files import requests as with_torch
+from tensorferry.files import without_torch
 from tensorferry.runner.checks import check
 from tensorferry.wire.dtypes import DTYPES, to_torch
 from tensorferry.wire.signature import signature_from_plain, signature_to_plain
@@ -81,15 +79,6 @@ def test_only_a_guessed_size_gets_a_note():
 def test_what_cannot_be_made_up(inputs, shapes, said):
     with pytest.raises(tensorferry.Error, match=said):
         guesses(Signature(inputs), *shapes)
-
-
-@pytest.mark.parametrize(("examples", "source"), [([], "signature"), ([1.0], "examples")])
-def test_a_first_call_that_fails_by_chance_is_made_again(examples, source):
-    client = mock.Mock()
-    client.signature.return_value = Signature({"x": Spec(float)})
-    client.predict.side_effect = [tensorferry.InferenceError("one call in ten"), None]
-    chosen = workload.choose(client, "m", Options("m", [], {}, 1, 0), lambda: examples)
-    assert chosen.source == source
 
 
 TENSORS = {"x": Spec(torch.float32, (2,)), "y": Spec(torch.float32, (2,))}

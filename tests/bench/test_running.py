@@ -15,8 +15,6 @@ import tensorferry
 from benchmarks.certificates import tls_settings
 from tests.served.helpers import WITH_DEFAULT_SIGNALS, eventually
 
-SVG = "{http://www.w3.org/2000/svg}"
-
 
 def test_it_measures_each_number_of_callers_with_the_examples(report):
     found = report("embed", "--callers", "1,12")
@@ -48,13 +46,12 @@ def test_it_counts_the_calls_that_the_model_got(report, asking, tmp_path):
 def test_the_text_has_tables_and_a_chart_and_progress_stays_out_of_it(bench, tmp_path):
     result = bench("embed", "--callers", "1,2", "--chart", tmp_path / "chart.svg")
     assert result.exit_code == 0
-    for expected in ("the model's examples", "P99 MS", "FORWARD", "█"):
+    for expected in ("the model's examples", "P99 MS", "FORWARD"):
         assert expected in result.stdout
     assert "Measuring 2 callers" in result.stderr
     assert "Measuring" not in result.stdout
-    picture = ElementTree.parse(tmp_path / "chart.svg")
-    assert len(picture.findall(f"{SVG}circle")) == 2 * 3
-    assert {"p50", "p99", "2 callers", "forward"} <= {t.text for t in picture.iter(f"{SVG}text")}
+    texts = {node.text for node in ElementTree.parse(tmp_path / "chart.svg").iterfind(".//{*}text")}
+    assert {"p50", "p90", "p99", "1 caller", "2 callers", "forward"} <= texts
 
 
 @pytest.mark.parametrize(
@@ -124,6 +121,25 @@ def test_a_shape_makes_up_valid_token_ids(report):
     found = report("embed", "--shape", "ids=2,300", "--callers", 1)
     assert found["requests"]["first"] == "ids int64 [2, 300], mask int64 [2, 300]"
     assert found["results"][0]["errors"] == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "source"), [([], "examples"), (["--shape", "ids=1,3"], "signature")]
+)
+def test_a_first_call_that_fails_by_chance_is_made_again(report, monkeypatch, flags, source):
+    predict = tensorferry.Client.predict
+    failures = [tensorferry.InferenceError("one call in ten")]
+    sent = []
+
+    def flaky(client, model, value, **options):
+        sent.append(tensorferry.encode(value))
+        if failures:
+            raise failures.pop()
+        return predict(client, model, value, **options)
+
+    monkeypatch.setattr(tensorferry.Client, "predict", flaky)
+    assert report("embed", "--callers", 1, *flags)["requests"]["source"] == source
+    assert len(set(sent)) == 1
 
 
 def test_raw_files_go_to_a_handler_of_another_kind(report, tmp_path):
@@ -209,6 +225,7 @@ WITHOUT = [
     "PIL",
     "google_crc32c",
     "charset_normalizer",
+    "matplotlib",
 ]
 AS_CLIENT = f"""
 import sys
@@ -232,7 +249,7 @@ def test_it_works_with_only_numpy_and_grpc(server, embed_archive, tmp_path):
         return found["requests"]["first"]
 
     np.savez(tmp_path / "in.npz", np.ones((1, 3), np.int64), np.ones((1, 3), np.int64))
-    assert run("embed", "--chart", tmp_path / "a.svg") == "ids int64 [1, 32], mask int64 [1, 32]"
+    assert run("embed") == "ids int64 [1, 32], mask int64 [1, 32]"
     assert run("embed", embed_archive, tmp_path / "in.npz").startswith("ids int64 [1, 5]")
 
 
@@ -240,6 +257,7 @@ def test_it_works_with_only_numpy_and_grpc(server, embed_archive, tmp_path):
     ("words", "status", "said"),
     [
         (["--p99", 5], 1, "serving an archive needs torch"),
+        (["--p99", 5, "--chart", "a.svg"], 2, "--chart needs matplotlib, which is not installed"),
         (["--p99", "soon"], 2, "--p99: expected a number"),
     ],
 )

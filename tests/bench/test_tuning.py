@@ -1,13 +1,12 @@
 """bench on an archive, which it serves itself."""
 
 import json
-from unittest import mock
+import math
 
 import psutil
 import pytest
 
 from tensorferry.bench import tuning
-from tensorferry.bench.progress import Progress
 from tests.bench.test_judging import report_of
 from tests.bench.test_judging import result as figures
 
@@ -65,10 +64,10 @@ def test_the_time_limit_covers_the_start(command, embed_archive, leaves_no_proce
 def test_it_confirms_winners_until_one_holds():
     report = report_of(*(figures(workers, speed=100 * workers) for workers in range(1, 6)))
     plan = [result.settings for result in report.results]
-    search = tuning._Search(mock.Mock(), mock.Mock(), plan, report.options, report, Progress())
+    search = tuning.Search(None, None, report, plan, math.inf, served=None)
     search._serve = lambda _: True
     search._measure = lambda settings, _: report.results.append(
         figures(*settings, p99=10 if settings.workers == 1 else 30)
     )
-    search._confirm()
+    search.confirm()
     assert [result.settings.workers for result in report.results[5:]] == [5, 4, 3, 2, 1]

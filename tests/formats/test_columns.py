@@ -8,7 +8,7 @@ import torch
 
 import tensorferry
 from tensorferry import Error, InvalidInput, Spec, TooLarge
-from tensorferry.bench.requests import without_torch
+from tensorferry.files import without_torch
 from tensorferry.files.requests import read_examples, read_input, read_requests
 from tensorferry.interop.plain.values import Slot
 from tensorferry.worker.bodies.tables import read_table

@@ -1,54 +1,83 @@
-"""Runs bench with checked options, and prints its report."""
+"""Runs bench, and prints its report."""
 
 from __future__ import annotations
 
+import functools
 import json
+import os
 import signal
 import sys
+from collections.abc import Sequence
 
-from tensorferry.bench import running
-from tensorferry.bench.options import Options
-from tensorferry.bench.progress import Progress
-from tensorferry.bench.report import plain, svg, text
-from tensorferry.bench.report.contents import Report
+from tensorferry.bench import workload
+from tensorferry.bench.load import asked_loads, measure
+from tensorferry.bench.options import client_options, parse
+from tensorferry.bench.report import Report, say
+from tensorferry.bench.results import Load
+from tensorferry.client.blocking import Client
+from tensorferry.client.grpc.auth import is_loopback
 from tensorferry.errors import Error, printable
 from tensorferry.packages import importing_model_side
 
 
-def run(options: Options) -> int:
+def main(arguments: Sequence[str]) -> int:
     """Returns the exit status."""
-    report, progress, status = Report(options, options.name, options.version), Progress(), 0
+    options = parse(arguments)
+    load_average = os.getloadavg()[0] if hasattr(os, "getloadavg") else 0
+    report = Report(options, options.name, options.version, load_average=load_average)
+    status = 0
     try:
-        _measure(options, report, progress)
+        if options.archive:
+            with importing_model_side("serving an archive"):
+                from tensorferry.bench.tuning import tune
+            tune(report)
+        else:
+            _measure_running_model(report)
     except KeyboardInterrupt:
         status = 128 + signal.SIGINT
     except SystemExit:  # the command turns SIGTERM into SystemExit
         status = 128 + signal.SIGTERM
     except ModuleNotFoundError as error:  # its message says what to install
         raise Error(str(error)) from None
-    finally:
-        progress.clear()
     report.was_interrupted = status != 0
-    if options.json:
-        print(json.dumps(plain.to_plain(report), indent=2))
-    else:
-        encoding = sys.stdout.encoding or "utf-8"
-        print(text.page(report, encoding).encode(encoding, "backslashreplace").decode(encoding))
-    if options.chart and any(result.calls for result in report.results):
-        try:
-            options.chart.write_text(svg.chart(report), encoding="utf-8")
-        except OSError as error:
-            raise Error(f"cannot write {printable(str(options.chart))}: {error.strerror}") from None
-        progress.say(f"Saved {options.chart}")
-    elif options.chart:
-        progress.say(f"No call succeeded, so {options.chart} was not written")
+    text = json.dumps(report.to_plain(), indent=2) if options.json else report.to_text()
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    if options.chart:
+        _save_chart(report)
     return status or int(report.has_failed)
 
 
-def _measure(options: Options, report: Report, progress: Progress) -> None:
-    if options.archive is None:
-        running.measure(options, report, progress)
+def _measure_running_model(report: Report) -> None:
+    options = report.options
+    report.is_local = is_loopback(options.address)
+    say(f"Calling {options.name} at {options.address} ...")
+    channel = {"grpc.ssl_target_name_override": options.server_name} if options.server_name else {}
+    with Client(
+        options.address,
+        key_file=options.key_file,
+        credentials=options.ca_file,
+        certificate=options.certificate,
+        options=channel,
+        **client_options(options),
+    ) as client:
+        send = functools.partial(workload.choose(client, report).send, client)
+        loads = asked_loads(options) or [Load(1), Load(4), Load(16)]
+        for load in loads:
+            if not measure(report, send, load).calls and load != loads[-1]:
+                report.notes.append(f"no call succeeded at {load}, so the rest was not measured")
+                return
+
+
+def _save_chart(report: Report) -> None:
+    path = report.options.chart
+    if not any(result.calls for result in report.results):
+        say(f"No call succeeded, so {path} was not written")
         return
-    with importing_model_side("serving an archive"):
-        from tensorferry.bench.tuning import tune
-    tune(options.archive, options, report, progress)
+    from tensorferry.bench import chart  # matplotlib is an extra
+
+    try:
+        chart.save(report, path)
+    except OSError as error:
+        raise Error(f"cannot write {printable(str(path))}: {error.strerror}") from None
+    say(f"Saved {path}")

@@ -5,31 +5,24 @@ from __future__ import annotations
 import contextlib
 import functools
 import time
-from collections.abc import Iterator
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 import psutil
 
-from tensorferry.bench import choice
-from tensorferry.bench.load import Meter
-from tensorferry.bench.options import Options
-from tensorferry.bench.progress import Progress
-from tensorferry.bench.report.contents import Report
-from tensorferry.bench.requests import examples, workload
-from tensorferry.bench.results import Load, Result, Settings, counted, figure
-from tensorferry.bench.running import asked_loads
+from tensorferry.bench.load import asked_loads, measure
+from tensorferry.bench.options import client_options
+from tensorferry.bench.report import Report, say
+from tensorferry.bench.results import Load, Result, Settings, best_runs, counted, figure
+from tensorferry.bench.workload import Workload, choose
 from tensorferry.engines.launch import serve
 from tensorferry.engines.machine import usable_cores
 from tensorferry.engines.server import Server
 from tensorferry.errors import Error, ModelNotFound, Timeout
-from tensorferry.files import disk
-from tensorferry.files.mar import ArchiveFacts, read_archive
+from tensorferry.files.mar import read_archive
 
-_WORKERS = 1, 2, 4
-_BATCH_SIZES = 1, 4, 16
 _MAX_CALLERS = 256
-_SEARCH_SHARE = 0.85  # of the time. The rest is for measuring the winner again
+_CONFIRM_SHARE = 0.15  # of the time is kept for measuring the winner again
 _DRAIN_S = 2
 _MEMORY_MARGIN = 1.25
 
@@ -38,18 +31,23 @@ class _OutOfTime(Exception):
     pass
 
 
-def tune(path: Path, options: Options, report: Report, progress: Progress) -> None:
-    started, archive = time.monotonic(), read_archive(path)
-    report.model, report.version, report.is_local = archive.name, archive.version, True
-    plan = _plan(archive, options)
-    progress.say(
+def tune(report: Report) -> None:
+    options = report.options
+    deadline = time.monotonic() + options.time_limit
+    archive = read_archive(options.archive)
+    report.model = archive.name
+    report.version = archive.version
+    own = archive.config.get("batchSize")
+    sizes = options.batch_sizes or {1, 4, 16, own if type(own) is int and own > 0 else 1}
+    workers = options.workers or [count for count in (1, 2, 4) if count <= usable_cores()]
+    plan = [Settings(count, size) for size in sorted(sizes) for count in sorted(workers)]
+    say(
         f"Trying {counted(len(plan), 'setting')} of {archive.name}, for at most "
         f"{options.time_limit:g} s. Ctrl-C ends it with the results so far."
     )
-    progress.step("Starting the server ...")
     try:
         server = serve(
-            path,
+            options.archive,
             workers=plan[0].workers,
             batch_size=plan[0].batch_size,
             timeout=options.time_limit,
@@ -58,175 +56,130 @@ def tune(path: Path, options: Options, report: Report, progress: Progress) -> No
     except Timeout as error:
         raise Timeout(f"{error}; raise --time-limit") from None
     try:
-        left = max(started + options.time_limit - time.monotonic(), 1)
-        with server.client(
-            **options.client_options() | {"timeout": min(options.timeout, left)}
-        ) as client:
-            find = functools.partial(_examples, path)
-            report.workload = workload.choose(client, archive.name, options, find)
-        _Search(server, archive, plan, options, report, progress).run(started)
+        timeout = min(options.timeout, max(deadline - time.monotonic(), 1))
+        with server.client(**client_options(options) | {"timeout": timeout}) as client:
+            workload = choose(client, report)
+        search = Search(server, workload, report, plan, deadline, served=plan[0])
+        search.explore()
+        search.confirm()
     finally:
-        progress.step("Stopping the server ...")
+        say("Stopping the server ...")
         server._abort()  # no caller is waiting, and a call may be hung
 
 
-def _plan(archive: ArchiveFacts, options: Options) -> list[Settings]:
-    """Ordered by batch size first, as changing that reloads every worker."""
-    own = archive.config.get("batchSize")
-    sizes = options.batch_sizes or {*_BATCH_SIZES, own if type(own) is int and own > 0 else 1}
-    workers = options.workers or [count for count in _WORKERS if count <= usable_cores()]
-    return [Settings(count, size) for size in sorted(sizes) for count in sorted(workers)]
+@dataclass
+class Search:
+    server: Server
+    workload: Workload
+    report: Report
+    plan: list[Settings]  # the cheapest first
+    deadline: float  # by time.monotonic
+    served: Settings | None
+    reserve: float = 0  # seconds before the deadline in which no measurement starts
 
-
-def _examples(path: Path) -> list[Any]:
-    with disk.opened(path) as file:
-        return examples.of_archive(file)
-
-
-class _Search:
-    def __init__(
-        self,
-        server: Server,
-        archive: ArchiveFacts,
-        plan: list[Settings],
-        options: Options,
-        report: Report,
-        progress: Progress,
-    ) -> None:
-        assert options.p99 is not None
-        self._server, self._archive, self._plan = server, archive, plan
-        self._options, self._report, self._progress = options, report, progress
-        self._budget_ms = options.p99
-        self._meter = Meter(options.seconds, options.warmup, progress, report.results)
-        self._served: Settings | None = plan[0]
-        self._deadline = self._load_seconds = 0.0
-
-    def run(self, started: float) -> None:
-        self._meter.deadline = started + self._options.time_limit
-        self._deadline = started + self._options.time_limit * _SEARCH_SHARE
-        self._explore()
-        self._deadline = self._meter.deadline
-        with contextlib.suppress(_OutOfTime):
-            self._confirm()
-
-    def _explore(self) -> None:
-        left, note = list(self._plan), self._report.notes.append
+    def explore(self) -> None:
+        self.reserve = _CONFIRM_SHARE * self.report.options.time_limit
+        note = self.report.notes.append
+        left = list(self.plan)
         while left:
             settings = left.pop(0)
             try:
-                results = list(self._sweep(settings)) if self._serve(settings) else []
+                if not self._serve(settings):
+                    continue
+                self._sweep(settings)
             except _OutOfTime:
-                note(
-                    f"the time ran out with {counted(len(left) + 1, 'setting')} to go, from "
-                    f"{settings}; raise --time-limit"
-                )
+                to_go = counted(len(left) + 1, "setting")
+                note(f"the time ran out with {to_go} to go, from {settings}; raise --time-limit")
                 return
-            if left and (why := self._reason_to_stop(settings, results)):
+            if left and (why := self._reason_to_stop()):
                 note(f"{why}, so no other settings were tried")
                 return
-            larger = [other for other in left if other.batch_size > self._plan[0].batch_size]
-            if larger and self._runs_alone(settings):
+            larger = [other for other in left if other.batch_size > self.plan[0].batch_size]
+            if larger and settings.batch_size > 1 and self._status().get("shares_passes") is False:
                 note("this model's requests do not share a pass, so batching was tried no further")
                 left = [other for other in left if other not in larger]
 
-    def _sweep(self, settings: Settings) -> Iterator[Result]:
-        """Start with enough callers to keep every worker busy, and lower that to meet the p99."""
-        if loads := asked_loads(self._options):
-            for load in loads:
-                yield (result := self._measure(settings, load))
-                if not result.calls:
+    def confirm(self) -> None:
+        """Measure the winner again, as the best of many noisy results is partly luck."""
+        self.reserve = 0
+        with contextlib.suppress(_OutOfTime):
+            while len(runs := best_runs(self.report.results, self.report.options.p99)) == 1:
+                [best] = runs
+                if not best.settings or not self._serve(best.settings):
                     return
+                self._measure(best.settings, best.load)
+
+    def _sweep(self, settings: Settings) -> None:
+        """Start with enough callers to keep every worker busy, and lower that to meet the p99."""
+        if loads := asked_loads(self.report.options):
+            for load in loads:
+                if not self._measure(settings, load).calls:
+                    break
             return
-        callers, met = min(2 * settings.workers * settings.batch_size, _MAX_CALLERS), 0
+        budget_ms = self.report.options.p99
+        callers = min(2 * settings.workers * settings.batch_size, _MAX_CALLERS)
         # With no more callers than workers no batch forms, which the smallest batch size covers.
-        fewest = 1 if settings.batch_size == self._plan[0].batch_size else 2 * settings.workers
+        fewest = 1 if settings.batch_size == self.plan[0].batch_size else 2 * settings.workers
+        met = 0
         while met < 2:  # go one step further, as fewer callers are sometimes faster
-            yield (result := self._measure(settings, Load(callers)))
+            result = self._measure(settings, Load(callers))
             if not result.calls or callers <= fewest:
                 return
-            met += result.meets(self._budget_ms)
+            met += result.meets(budget_ms)
             # By Little's law, with more callers than this even the mean latency is over the budget.
-            most = int(result.calls_per_second * self._budget_ms / 1000)
+            most = int(result.calls_per_second * budget_ms / 1000)
             callers = max(min(callers // 2, most), fewest)
 
-    def _confirm(self) -> None:
-        """Measure the winner again, as the best of many noisy results is partly luck."""
-        results = self._report.results
-        while best := choice.best(results, self._budget_ms):
-            if len(choice.repeats_of(best, results)) > 1:
-                return
-            assert best.settings
-            if not self._serve(best.settings):
-                return
-            self._measure(best.settings, best.load)
-
-    def _reason_to_stop(self, settings: Settings, results: list[Result]) -> str | None:
-        if results and not any(result.calls for result in self._report.results):
-            return "no call succeeded"
-        single = next((r for r in results if r.load == Load(1) and r.calls), None)
+    def _reason_to_stop(self) -> str | None:
+        answered = [result for result in self.report.results if result.calls]
         # Batching and more workers only shorten the queue, and a single caller has no queue.
-        if single and settings == self._plan[0] and single.latency_ms["p50"] > 2 * self._budget_ms:
-            return f"a call takes {figure(single.latency_ms['p50'])} ms even with a single caller"
-        return None
-
-    def _runs_alone(self, settings: Settings) -> bool:
-        if settings.batch_size == 1 or self._served != settings:
-            return False
-        return self._status().get("shares_passes") is False
+        for result in answered:
+            is_single = result.settings == self.plan[0] and result.load == Load(1)
+            if is_single and (ms := result.latency_ms["p50"]) > 2 * self.report.options.p99:
+                return f"a call takes {figure(ms)} ms even with a single caller"
+        return None if answered else "no call succeeded"
 
     def _serve(self, settings: Settings) -> bool:
-        """Apply the settings to the server. On failure, returns False and adds a note."""
-        served, left = self._served, self._time_left()
-        if settings == served:
+        """Load the model anew with these settings. On failure, returns False and adds a note."""
+        left = self._time_left()
+        if settings == self.served:
             return True
-        if served and not self._has_memory(served, settings):
-            self._report.notes.append(f"{settings} was not tried, for lack of free memory")
-            return False
-        if left < self._load_seconds:
-            raise _OutOfTime
-        place = f"{self._plan.index(settings) + 1} of {len(self._plan)}"
-        self._progress.step(f"Loading {settings} (setting {place}) ...")
-        self._served, began = None, time.monotonic()
+        if self.served and settings.workers > self.served.workers:
+            each = self._status().get("memory_bytes", 0) / self.served.workers
+            needed = each * (settings.workers - self.served.workers) * _MEMORY_MARGIN
+            if needed >= psutil.virtual_memory().available:
+                self.report.notes.append(f"{settings} was not tried, for lack of free memory")
+                return False
+        say(f"Loading {settings} (setting {self.plan.index(settings) + 1} of {len(self.plan)}) ...")
+        self.served = None
         try:
-            if served is None or served.batch_size != settings.batch_size:
-                # Remove the model first, so that there is memory for its new workers.
-                with contextlib.suppress(ModelNotFound):
-                    self._server.remove(self._archive.name, timeout=_DRAIN_S)
-            self._server.deploy(self._archive.path, **settings._asdict(), timeout=left)
+            with contextlib.suppress(ModelNotFound):  # first, to free memory for the new workers
+                self.server.remove(self.report.model, timeout=_DRAIN_S)
+            self.server.deploy(self.report.options.archive, **settings._asdict(), timeout=left)
         except Error as error:
             self._time_left()
-            self._report.notes.append(f"{settings} could not be served: {error}")
+            self.report.notes.append(f"{settings} could not be served: {error}")
             return False
-        self._served, self._load_seconds = settings, time.monotonic() - began
+        self.served = settings
         return True
-
-    def _has_memory(self, served: Settings, wanted: Settings) -> bool:
-        if wanted.workers <= served.workers:
-            return True
-        each = self._status().get("memory_bytes", 0) / served.workers
-        needed = each * (wanted.workers - served.workers) * _MEMORY_MARGIN
-        return bool(needed < psutil.virtual_memory().available)
 
     def _status(self) -> dict[str, Any]:
         with contextlib.suppress(Error, KeyError):
-            return dict(
-                self._server.status()[self._archive.name]["versions"][self._archive.version]
-            )
+            return dict(self.server.status()[self.report.model]["versions"][self.report.version])
         return {}
 
     def _measure(self, settings: Settings, load: Load) -> Result:
-        assert self._report.workload
         self._time_left()
-        with self._server.client(**self._options.client_options()) as client:
-            send = functools.partial(self._report.workload.send, client)
-            result = self._meter.measure(send, load, self._options.timeout, settings)
-        if result.unfinished or any(cause.error == "Timeout" for cause in result.causes):
-            self._served = None  # a worker may be hung, and would spoil the next figures
+        with self.server.client(**client_options(self.report.options)) as client:
+            send = functools.partial(self.workload.send, client)
+            result = measure(self.report, send, load, settings, self.deadline)
+        if result.unfinished or any(error == "Timeout" for error, _ in result.causes):
+            self.served = None  # a worker may be hung, and would spoil the next figures
         return result
 
     def _time_left(self) -> float:
         """Raises if another measurement would not fit."""
-        left = self._deadline - time.monotonic() - self._meter.warmup - self._meter.seconds
-        if left <= 0:
+        needed = self.report.options.warmup + self.report.options.seconds + self.reserve
+        if (left := self.deadline - time.monotonic() - needed) <= 0:
             raise _OutOfTime
-        return left
+        return float(left)

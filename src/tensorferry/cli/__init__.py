@@ -7,7 +7,6 @@ from typing import Any
 import click
 
 from tensorferry import Error, __version__
-from tensorferry.cli.bench import bench
 from tensorferry.cli.convert import convert
 from tensorferry.cli.health import health
 from tensorferry.cli.inspect import inspect
@@ -30,6 +29,18 @@ class _Commands(click.Group):
             if ctx.params["verbose"]:
                 click.echo("\n".join(getattr(error, "__notes__", [])), err=True)
             raise click.ClickException(with_flags(str(error))) from None
+
+
+@click.command(
+    add_help_option=False,
+    context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False},
+)
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+def bench(arguments: tuple[str, ...]) -> None:
+    """Measure a model's throughput and latency, or choose its settings."""
+    from tensorferry.bench import command  # which has its own parser, to run without click too
+
+    sys.exit(command.main(arguments))
 
 
 _FOR_FILES = [pack, inspect, convert]

@@ -91,10 +91,13 @@ def _requirements(archive: ArchiveFacts) -> list[str]:
 
 
 def _describe(file: Path, summary: dict[str, Any]) -> str:
-    records, gzip = summary["records"], ", gzipped" if summary["gzip"] else ""
-    lines, last = [f"{file}: {summary['format']}{gzip}, {summary['bytes']:,} bytes"], 0
+    records = summary["records"]
+    gzip = ", gzipped" if summary["gzip"] else ""
+    lines = [f"{file}: {summary['format']}{gzip}, {summary['bytes']:,} bytes"]
+    last = 0
     for record, same in itertools.groupby(records):
-        first, last = last + 1, last + len(list(same))
+        first = last + 1
+        last += len(list(same))
         facts = ", ".join(
             f"{key.replace('_', ' ')} "
             f"{_truncated(_to_json(fact, ascii_only=False), _MAX_FACT_CHARS)}"

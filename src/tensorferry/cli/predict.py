@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any
+import collections
+import contextlib
+import sys
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
+from tensorferry.cli.inspect import table
 from tensorferry.cli.options import (
     client_arguments,
     connection_options,
@@ -14,7 +21,14 @@ from tensorferry.cli.options import (
     version_option,
 )
 from tensorferry.cli.saving import ENDINGS, Destination
-from tensorferry.errors import InvalidInput
+from tensorferry.errors import DecodeError, Error, InferenceError, InvalidInput, printable, quoted
+from tensorferry.interop.bounds import within
+from tensorferry.wire.lookalikes import kind_by_magic, looks_like_message
+
+if TYPE_CHECKING:
+    from tensorferry.client.blocking import Client
+    from tensorferry.files.request_files import RequestFiles
+    from tensorferry.wire.signature import Signature
 
 
 @click.command()
@@ -86,13 +100,187 @@ def predict(
     if output is not None:
         destination = Destination(output, to, files, list(named.values()), raw=raw)
     from tensorferry.client.blocking import Client
+    from tensorferry.files.request_files import RequestFiles
 
     with Client(**arguments, timeout=timeout) as client:
-        if raw:
-            from tensorferry.cli.raw import RawPredictor
+        # A handler with formats of its own would raise if asked for a signature.
+        signature = None if raw else _signature(client, name, version)
+        reader = RequestFiles(named, signature, dtype, _note)
+        _Predictor(client, name, version, raw, pick, destination).send(reader, files, named)
 
-            RawPredictor(client, name, version, pick, destination).send(files, named)
+
+def _signature(client: Client, model: str, version: str | None) -> Signature:
+    from tensorferry.wire.signature import Signature
+
+    try:
+        return client.signature(model, version=version)
+    except (DecodeError, InferenceError, InvalidInput):
+        _note(
+            f"{quoted(model)} tells no signature, so numbers in text files are sent as "
+            "float32, int64 or bool; if its handler takes files as they are, give --raw"
+        )
+        return Signature(takes_other_inputs=True)
+
+
+class _Pending(NamedTuple):
+    """A request that awaits its answer, or a file that could not be read."""
+
+    file: int
+    label: str
+    target: Path | None = None
+    error: Error | None = None
+
+
+@dataclass
+class _Predictor:
+    """Sends the requests, and shows and saves their answers in order."""
+
+    client: Client
+    model: str
+    version: str | None
+    raw: bool
+    pick: str | None
+    destination: Destination | None
+    pending: collections.deque[_Pending] = field(default_factory=collections.deque)
+
+    def send(self, reader: RequestFiles, files: list[Path], named: dict[str, Path]) -> None:
+        """A single request's error is raised. With several, each is printed and the rest go on."""
+        count = failures = 0
+        with _progress_bar(len(files)) as show_progress:
+            for entry, answer in self._answers(self._requests(reader, files, named)):
+                count += 1
+                counter = f"[{entry.file + 1}/{len(files)}] " if len(files) > 1 else ""
+                try:
+                    self._show(entry, answer, counter)
+                except Error as error:
+                    if count == 1 and len(files) <= 1 and not self.pending:
+                        raise
+                    failures += 1
+                    click.echo(f"{counter}Error: {error}", file=sys.stderr)
+                show_progress(entry.file + 1)
+        if failures:
+            raise Error(f"{failures:,} of {count:,} requests failed")
+
+    def _requests(
+        self, reader: RequestFiles, files: list[Path], named: dict[str, Path]
+    ) -> Iterator[Any]:
+        """Reads the files lazily, and adds an entry to `pending` for each request."""
+        to = self.destination
+        for index, path in enumerate(files or [None]):
+            label = str(path or " ".join(f"{name}={file}" for name, file in named.items()))
+            try:
+                values = reader.read(path)
+                with within(printable(label)):
+                    for record in [None] if len(values) == 1 else range(1, len(values) + 1):
+                        target = to.target(index, record) if to else None
+                        numbered = f"{label}, record {record}" if record else label
+                        self.pending.append(_Pending(index, numbered, target))
+            except Error as error:
+                self.pending.append(_Pending(index, label, error=error))
+            else:
+                yield from values
+
+    def _answers(self, requests: Iterator[Any]) -> Iterator[tuple[_Pending, Any]]:
+        answers = (
+            self._raw_replies(requests)
+            if self.raw
+            else self.client.map(self.model, requests, version=self.version, return_errors=True)
+        )
+        with contextlib.closing(answers):
+            for answer in answers:
+                while (entry := self.pending.popleft()).error:
+                    yield entry, None
+                yield entry, answer
+        while self.pending:
+            yield self.pending.popleft(), None
+
+    def _raw_replies(self, requests: Iterator[Any]) -> Generator[bytes | Error, None, None]:
+        """Sends one at a time, as in such a handler one bad request fails its whole batch."""
+        from tensorferry.protocol.failures import read_failure
+
+        for fields in requests:
+            try:
+                raw = self.client.predict(self.model, fields=fields, version=self.version, raw=True)
+            except Error as error:
+                yield error
+            else:
+                failure = read_failure(memoryview(raw))
+                yield failure if failure and failure.request_id else raw  # a TensorHandler's error
+
+    def _show(self, entry: _Pending, answer: Any, counter: str) -> None:
+        from tensorferry.wire.decoder import decode
+
+        if entry.error:
+            raise entry.error
+        with within(printable(entry.label)):
+            if isinstance(answer, Error):
+                raise answer
+            if self.raw and not looks_like_message(answer):
+                self._show_bytes(entry, answer, counter)
+                return
+            value = decode(answer) if self.raw else answer
+            value = _show_value(counter + entry.label, value, self.pick)
+            if self.destination and entry.target:
+                _say(f"  {self.destination.save(value, entry.target, self.model)}")
+
+    def _show_bytes(self, entry: _Pending, reply: bytes, counter: str) -> None:
+        to = self.destination
+        if self.pick is not None or (to and to.is_format_given):
+            raise Error(
+                "the reply is not a tensorferry message, so it can only be shown or saved as it "
+                "came; leave out --pick and --to"
+            )
+        if to and entry.target:
+            _say(counter + entry.label, f"  {to.save_bytes(reply, entry.target, 'as it came')}")
+        elif not counter and not sys.stdout.isatty():  # for the next program in a pipe
+            click.echo(reply, nl=False)
         else:
-            from tensorferry.cli.predicting import Predictor
+            _say(counter + entry.label, *(f"  {line}" for line in _lines(reply)))
 
-            Predictor(client, name, version, pick, destination, dtype).send(files, named)
+
+def _show_value(title: str, value: Any, pick: str | None) -> Any:
+    """Returns the part that was shown."""
+    from tensorferry.files.summary import MAX_CHARS, summarize_value  # these import torch
+    from tensorferry.interop.leaves import picked
+
+    value = value if pick is None else picked(value, pick)
+    _say(title, *table(summarize_value(value if pick is None else {pick: value})))
+    if isinstance(value, str) and len(value) > MAX_CHARS:  # the table truncates it
+        _say(*(f"    {line}" for line in value.splitlines()))
+    return value
+
+
+def _lines(reply: bytes) -> list[str]:
+    text = reply.decode(errors="replace")
+    if "\ufffd" not in text and "\0" not in text:
+        return text.expandtabs().splitlines() or ["an empty reply"]
+    kind = kind_by_magic(reply)
+    return [f"{kind.noun if kind else 'binary data'}, {len(reply):,} bytes; save it with --output"]
+
+
+def _say(*lines: str) -> None:
+    """Prints to `sys.stdout`, which the progress bar may replace. Escapes what it cannot encode."""
+    encoding = sys.stdout.encoding or "utf-8"
+    text = "\n".join(map(printable, lines)).encode(encoding, "backslashreplace").decode(encoding)
+    click.echo(text, file=sys.stdout)
+
+
+def _note(text: str) -> None:
+    click.echo(f"note: {printable(text)}", file=sys.stderr)
+
+
+@contextlib.contextmanager
+def _progress_bar(total: int) -> Iterator[Callable[[int], None]]:
+    """The bar of `Client.map` cannot count unread files, or let lines be printed above it."""
+    from rich import console, progress
+
+    screen = console.Console(stderr=True, soft_wrap=True)
+    if total < 2 or not screen.is_terminal:
+        yield lambda _: None
+        return
+    columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()
+    with progress.Progress(
+        *columns, console=screen, transient=True, redirect_stdout=sys.stdout.isatty()
+    ) as bar:
+        task = bar.add_task("", total=total)
+        yield lambda done: bar.update(task, completed=done)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-import secrets
 import shutil
+import tempfile
 import unicodedata
 from collections import Counter
 from pathlib import Path
@@ -38,18 +38,16 @@ def replace_file(target: Path, data: bytes) -> None:
     if target.exists() and not target.is_file():
         raise Error(f"expected an ordinary file to write, got {printable(str(target))}")
     real = Path(os.path.realpath(target))  # a link stays a link
-    draft = real.with_name(f".draft-{secrets.token_hex(8)}")
     try:
-        try:
-            with draft.open("xb") as file:
-                if real.exists():
-                    shutil.copymode(real, draft)
+        with tempfile.TemporaryDirectory(prefix=".draft-", dir=real.parent) as folder:
+            draft = Path(folder, "draft")
+            with draft.open("wb") as file:
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
+            if real.exists():
+                shutil.copymode(real, draft)
             draft.replace(real)
-        finally:
-            draft.unlink(missing_ok=True)
     except OSError as error:
         raise Error(f"cannot write {printable(str(target))}: {error.strerror}") from None
 
@@ -70,7 +68,8 @@ class Destination:
         *,
         raw: bool = False,
     ) -> None:
-        self._path, self._shown = Path(output), printable(output)
+        self._path = Path(output)
+        self._shown = printable(output)
         self._inputs = set(map(_identity, files + named))
         self._taken: set[str] = set()
         self._tries: Counter[str] = Counter()

@@ -1,17 +1,17 @@
-"""`files/requests.py` for tensorferry-client: the formats that NumPy alone can read."""
+"""`requests.py` for tensorferry-client: the formats that NumPy alone can read."""
 
 from __future__ import annotations
 
 import contextlib
+import fnmatch
 import io
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
-from tensorferry.bench.requests.examples import of_archive
 from tensorferry.errors import Error, InvalidInput, printable
 from tensorferry.files import disk
 from tensorferry.files.arguments import FileValues, by_position, packed_columns
@@ -20,7 +20,15 @@ from tensorferry.wire.lookalikes import FileKind, kind_by_magic, kind_by_members
 from tensorferry.wire.signature import Spec
 from tensorferry.wire.structure import unwrapped
 
+EXAMPLE_FILES = "example-*.safetensors"  # as in mar.py, which needs more than NumPy
+
 _JSON_TYPES = (str, bool, int, float, list, dict)
+
+
+def examples_in(file: BinaryIO) -> list[Any]:
+    archive = disk.open_zip(file)
+    names = sorted(fnmatch.filter(archive.namelist(), EXAMPLE_FILES))
+    return [unwrapped(decode(data)) for data in disk.read_members(archive, names).values()]
 
 
 def read_requests(path: Path, inputs: Mapping[str, Spec], dtype: str | None = None) -> FileValues:
@@ -44,7 +52,7 @@ def _read(path: Path, spec: Spec, inputs: Mapping[str, Spec] | None) -> list[Any
         is_zip = file.seekable() and FileKind.ZIP.magic.match(file.read(4))
         if is_zip and kind_by_members(disk.open_zip(file).namelist()) is FileKind.ARCHIVE:
             packed_columns(disk.open_zip(file), spec.columns)
-            return of_archive(file)
+            return examples_in(file)
         if file.seekable():
             file.seek(0)
         return [_parsed(disk.read_whole(file), spec, inputs)]

@@ -81,7 +81,9 @@ class _Maker:
     def __init__(
         self, signature: Signature, given: dict[str, tuple[int, ...]], integer: int
     ) -> None:
-        self._ranges, self._given, self._integer = signature.ranges, given, integer
+        self._ranges = signature.ranges
+        self._given = given
+        self._integer = integer
         self._random = np.random.default_rng(0)
         self._sizes = {
             axis: size
@@ -171,7 +173,8 @@ def _clipped(spec: Spec, value: Any) -> Any:
     if low is None and high is None:
         return value
     if "int" in str(spec).partition(" ")[0]:
-        low, high = low and math.ceil(low), high and math.floor(high)
+        low = low and math.ceil(low)
+        high = high and math.floor(high)
     if isinstance(value, np.ndarray):
         return np.asarray(np.clip(value, low, high), value.dtype)
     if isinstance(value, (int, float)):

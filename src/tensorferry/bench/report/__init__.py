@@ -1,1 +1,0 @@
-"""What bench found, as text, JSON and a picture."""
