@@ -31,7 +31,8 @@ from tensorferry.wire.memory import aligned_empty
 
 HANDLERS = Path(__file__).parent / "handlers"
 MIB = 2**20
-TARGET_SHARE, TARGET_FROM = 0.9, 4 * MIB
+TARGET_SHARE = 0.9
+TARGET_FROM = 4 * MIB
 MISSED_TARGET = 3  # as an exit status; a crash gives 1
 
 
@@ -158,7 +159,8 @@ def resnet(folder: Path, scale: Scale) -> list[bool]:
             torch.testing.assert_close(served(), in_process(images), rtol=1e-3, atol=1e-5)
             went_direct.clear()
             times = race(ways, dict.fromkeys(ways, scale.calls), 3 * scale.rounds)
-            local, direct = times["local"].median, times["served"].median
+            local = times["local"].median
+            direct = times["served"].median
             figures = f"{local:.2f}", f"{direct:.2f}", f"{direct - local:+.2f}"
             share = sum(went_direct) / len(went_direct)
             _row(rows, *figures, f"{direct / local:.2f}", f"{share:.0%}")

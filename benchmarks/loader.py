@@ -70,12 +70,16 @@ def bodies(frame: BinaryIO, count: int) -> list[bytes]:
     def blob() -> bytes:
         return frame.read(number())
 
-    code, phrase = number(), blob()
+    code = number()
+    phrase = blob()
     if code != 200:
         raise RuntimeError(f"the whole batch failed: {code} {phrase.decode()}")
     found = []
     for _ in range(count):
-        _id, _content_type, _status, _phrase = blob(), blob(), number(), blob()
+        _id = blob()
+        _content_type = blob()
+        _status = number()
+        _phrase = blob()
         for _ in range(2 * number()):
             blob()
         found.append(blob())

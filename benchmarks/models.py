@@ -42,7 +42,8 @@ def first_request(store: Path) -> bool:
     rows = []
     worst = {}
     for name, archive in archives.items():
-        firsts, steadies = [], []
+        firsts = []
+        steadies = []
         for _ in range(STARTS):
             with tensorferry.serve(archive) as server, server.client() as client:
                 client.wait_ready(archive.stem)
@@ -63,7 +64,8 @@ def first_request(store: Path) -> bool:
 
 
 def batching(store: Path) -> bool:
-    network, rows = perceptron(), torch.rand(8, 1, 2048)
+    network = perceptron()
+    rows = torch.rand(8, 1, 2048)
     expected = network(rows)
     archives = [
         tensorferry.pack(
@@ -92,7 +94,8 @@ def batching(store: Path) -> bool:
     lines = []
     targets = []
     for path, direct in PATHS.items():
-        alone, shared = rates["of1", direct], rates["of8", direct]
+        alone = rates["of1", direct]
+        shared = rates["of8", direct]
         lines.append([path, f"{alone:.0f}", f"{shared:.0f}"])
         claim = f"{path}: 8 callers gain 2x from batching"
         targets.append(Target(claim, f"{shared / alone:.2f}x", shared >= 2 * alone))
@@ -102,7 +105,8 @@ def batching(store: Path) -> bool:
 
 def padding(store: Path) -> bool:
     """192 texts of 3 to 200 words, most of them short, from 16 callers."""
-    tokenizer, draw = transformers.AutoTokenizer.from_pretrained(MINILM), random.Random(0)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MINILM)
+    draw = random.Random(0)
     words = [
         "the",
         "ferry",
@@ -158,7 +162,8 @@ def resnet(store: Path) -> bool:
         tensorferry.serve(pack(name="of8", batch_size=8)) as batched,
         tensorferry.serve(pack(name="of1")) as single,
     ):
-        direct, by_grpc = batched.client(direct=True), single.client(direct=False)
+        direct = batched.client(direct=True)
+        by_grpc = single.client(direct=False)
         ways: dict[str, Callable[[], object]] = {
             "local": lambda: model(IMAGE).logits,
             "The direct protocol": lambda: direct.predict("of8", IMAGE)["logits"],

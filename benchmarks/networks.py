@@ -42,7 +42,8 @@ def _normed(before: int, after: int, size: int, stride: int = 1) -> nn.Module:
 def resnet50() -> nn.Module:
     """Untrained, so that it needs no download. Its weights are the same each time."""
     torch.manual_seed(0)
-    layers, before = [_normed(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)], 64
+    layers = [_normed(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)]
+    before = 64
     for width, count in [(64, 3), (128, 4), (256, 6), (512, 3)]:
         for index in range(count):
             layers.append(_Bottleneck(before, width, 2 if index == 0 and width > 64 else 1))

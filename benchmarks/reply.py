@@ -18,7 +18,8 @@ from benchmarks.timing import WARMUP_CALLS, race, verdict
 from tensorferry import encode, serve
 
 HANDLERS = Path(__file__).parent / "handlers"
-OURS, SHARED = "tensorferry, `Predictions`", "tensorferry, `Predictions` with shared memory"
+OURS = "tensorferry, `Predictions`"
+SHARED = "tensorferry, `Predictions` with shared memory"
 DIRECT = "tensorferry, native server on one host"
 
 

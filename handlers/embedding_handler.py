@@ -63,7 +63,8 @@ class Embedder(tensorferry.TensorHandler):
         return model.eval()
 
     def prepare(self, value: dict[str, Any]) -> dict[str, Any]:
-        texts, name = value["texts"], value.get("prompt_name")
+        texts = value["texts"]
+        name = value.get("prompt_name")
         if not texts or not all(isinstance(text, str) for text in texts):
             raise InvalidInput("expected texts to be a list of one or more str")
         if name is not None and name not in self.model.prompts:

@@ -79,7 +79,8 @@ def to_mono(samples: torch.Tensor) -> torch.Tensor:
     samples = samples.float()
     if not (peak := samples.abs().max()) <= 2:  # decoders overshoot a little; NaN fails too
         raise InvalidInput(f"expected floats from -1 to 1, got {peak:g}; scale them, or send int16")
-    mono, loudest = samples.mean(1), samples[:, samples.square().sum(0).argmax()]
+    mono = samples.mean(1)
+    loudest = samples[:, samples.square().sum(0).argmax()]
     # Channels of opposite polarity cancel out in the mean. If so, use the loudest channel.
     return mono if mono.norm() >= loudest.norm() / MAX_CHANNELS else loudest
 
@@ -99,7 +100,9 @@ def split_at_pauses(samples: torch.Tensor, rate: int) -> Iterator[torch.Tensor]:
 
     The last piece may be shorter.
     """
-    start, end, step = 20 * rate, 30 * rate, rate // 5
+    start = 20 * rate
+    end = 30 * rate
+    step = rate // 5
     while len(samples) > end:
         quietest = int(samples[start:end].view(-1, step).square().sum(1).argmin())
         cut = start + quietest * step + step // 2
@@ -125,7 +128,8 @@ class Transcriber(tensorferry.TensorHandler):
         return model
 
     def prepare(self, value: dict[str, Any]) -> dict[str, Any]:
-        audio, rate = value["audio"], value.get("sample_rate")
+        audio = value["audio"]
+        rate = value.get("sample_rate")
         if isinstance(audio, bytes):
             audio, own_rate = read_sound(audio)
             if rate not in (None, own_rate):

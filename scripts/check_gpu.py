@@ -17,7 +17,8 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-TOTAL_S, BENCHMARK_S = 470, 150
+TOTAL_S = 470
+BENCHMARK_S = 150
 MISSED_TARGET = 3  # the benchmark's exit status; a crash gives 1
 
 # By the name to import.
@@ -66,7 +67,9 @@ class Report:
     """Written after each step, so that a run that is cut short leaves what it had."""
 
     def __init__(self, path: Path, *, is_rehearsal: bool = False) -> None:
-        self.path, self.failed, self.missed = path, list[str](), list[str]()
+        self.path = path
+        self.failed = list[str]()
+        self.missed = list[str]()
         self._is_rehearsal = is_rehearsal
         title = "Rehearsal on the CPU" if is_rehearsal else "GPU report"
         now = datetime.datetime.now(datetime.timezone.utc)

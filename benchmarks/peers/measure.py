@@ -49,7 +49,8 @@ def check(name: str, result: Any, size: int) -> None:
 
 
 def warm_up(connect: Connect, calls: int) -> None:
-    small, large = request("echo", 1024), request("echo", 2**22)
+    small = request("echo", 1024)
+    large = request("echo", 2**22)
     with connect(large.nbytes) as call:
         for count in range(calls):
             call(large if count % 100 == 0 else small)
@@ -117,7 +118,8 @@ def paths(clients: Mapping[str, tensorferry.Client], work: Work) -> dict[str, tu
 
 def rates(contenders: Mapping[str, Connect], size: int, callers: int) -> dict[str, float]:
     """Replies a second, as the median of three turns."""
-    x, last = request("reply", size), size // 4 - 1
+    x = request("reply", size)
+    last = size // 4 - 1
 
     @contextlib.contextmanager
     def checked(name: str, number: int) -> Iterator[Callable[[], None]]:
@@ -137,7 +139,8 @@ def rates(contenders: Mapping[str, Connect], size: int, callers: int) -> dict[st
 
 def async_rate(server: tensorferry.Server, options: dict[str, Any], size: int, tasks: int) -> float:
     """As `rates`, from the tasks of one event loop."""
-    x, last = request("reply", size), size // 4 - 1
+    x = request("reply", size)
+    last = size // 4 - 1
 
     async def keep_calling(client: tensorferry.AsyncClient, end: float) -> int:
         count = 0

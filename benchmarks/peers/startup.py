@@ -50,8 +50,10 @@ def section(folder: Path) -> bool:
         [title, _shown(ours), _shown(theirs), f"{ours / theirs:.2f}"]
         for title, ours, theirs in zip(_TITLES, native, stock, strict=True)
     ]
-    start, memory = native.ready_s / stock.ready_s, native.total_mib / stock.total_mib
-    idle, recovery = native.front_mib, native.recovery_s
+    start = native.ready_s / stock.ready_s
+    memory = native.total_mib / stock.total_mib
+    idle = native.front_mib
+    recovery = native.recovery_s
     targets = [
         Target("ready in a quarter of TorchServe's time", f"{start:.2f}", start <= 1 / 4),
         Target("a third of TorchServe's memory", f"{memory:.2f}", memory <= 1 / 3),

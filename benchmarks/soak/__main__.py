@@ -95,8 +95,10 @@ class Soak:
                 future.result()
 
     def report(self) -> bool:
-        made, outcomes = self._callers.made, self._callers.outcomes
-        kinds, all_kinds = len(set(self._faults)), len(FAULTS + REPLICA_FAULTS)
+        made = self._callers.made
+        outcomes = self._callers.outcomes
+        kinds = len(set(self._faults))
+        all_kinds = len(FAULTS + REPLICA_FAULTS)
         extra = self._fleet.count_processes() - self._processes
         targets = [
             Target("every call was made", f"{made:,}", made == self._calls),

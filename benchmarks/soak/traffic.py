@@ -53,7 +53,8 @@ class Request(NamedTuple):
     @classmethod
     def numbered(cls, number: int) -> Request:
         dice = random.Random(number)
-        way, kind = _draw(dice, _WAYS), _draw(dice, _KINDS)
+        way = _draw(dice, _WAYS)
+        kind = _draw(dice, _KINDS)
         length, times = dice.choice(list(_SIZES)) if number < _EVEN_CALLS else _draw(dice, _SIZES)
         if way == HTTP and kind in ("stream", "abandon"):
             kind = "plain"

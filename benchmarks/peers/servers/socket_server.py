@@ -17,7 +17,8 @@ class Bytes(socketserver.BaseRequestHandler):
     """Four bytes ask for that many floats; anything else is echoed."""
 
     def handle(self) -> None:
-        connection, buffer = self.request, np.empty(2**26, np.uint8).data
+        connection = self.request
+        buffer = np.empty(2**26, np.uint8).data
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         while length := connection.recv(8, socket.MSG_WAITALL):
             body = buffer[: int.from_bytes(length, "little")]
