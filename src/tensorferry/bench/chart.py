@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import cycle, product
 from pathlib import Path
 
-import matplotlib.style
+import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -15,13 +16,14 @@ from matplotlib.ticker import LogLocator, NullFormatter
 from tensorferry.bench.report import Report
 from tensorferry.bench.results import PARTS, Result, figure
 
-_PLAIN_TEXT = {"svg.fonttype": "none", "text.parse_math": False}
+# Okabe and Ito's palette, which colour-blind readers can tell apart.
+_COLOURS = "#0072b2", "#009e73", "#d55e00", "#cc79a7", "#56b4e9", "#f0e442", "#e69f00", "#999999"
 
 
 def save(report: Report, path: Path) -> None:
     results = [result for result in report.results if result.calls]
     heights = [4, 1.2 + 0.25 * len(results)]
-    with matplotlib.style.context(["tableau-colorblind10", _PLAIN_TEXT]):
+    with matplotlib.rc_context({"svg.fonttype": "none", "text.parse_math": False}):
         picture = Figure((10, sum(heights)), layout="constrained")
         picture.suptitle(report.title)
         above, below = picture.subfigures(2, height_ratios=heights, squeeze=False).flat
@@ -40,9 +42,11 @@ def _draw_latency(axes: Axes, results: Sequence[Result], report: Report) -> None
             lines[str(result.settings or name)].append(point)
         if result is best or not result.settings:
             label = f"best: {result.load}" if result is best else str(result.load)
-            axes.annotate(label, point, (-4, 6), textcoords="offset points", ha="right")
-    for name, points in lines.items():
-        axes.plot(*zip(*points), marker="o", label=name)
+            axes.annotate(label, point, (-4, 9), textcoords="offset points", ha="right")
+        if result is best:
+            axes.plot(*point, "ko", markersize=13, fillstyle="none")
+    for (name, points), (marker, colour) in zip(lines.items(), cycle(product("os^", _COLOURS))):
+        axes.plot(*zip(*points), marker=marker, color=colour, label=name)
     if budget := report.options.p99:
         axes.axhline(budget, color="black", linestyle="--", label=f"budget: {budget:g} ms")
     what = "p99 latency" if results[0].settings else "latency"
@@ -59,10 +63,10 @@ def _draw_time(axes: Axes, results: Sequence[Result]) -> None:
     """Drawn as shares of each total, as the latencies may differ a thousandfold."""
     rows = range(len(results))
     left = np.zeros(len(results))
-    for index, part in enumerate(PARTS):
+    for part, colour in zip(PARTS, _COLOURS):
         shares = [100 * r.time_ms.get(part, 0) / r.latency_ms["mean"] for r in results]
         if any(shares):
-            axes.barh(rows, shares, left=left, label=part, color=f"C{index}")
+            axes.barh(rows, shares, left=left, label=part, color=colour)
             left += shares
     axes.set_yticks(rows, [f"{r}: {figure(r.latency_ms['mean'])} ms" for r in results])
     axes.set(xlabel="where the mean call's time went, in %", xlim=(0, 100))

@@ -63,7 +63,7 @@ def make_parser() -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("the calls").add_argument
     add("--shape", type=_shape, action="append", metavar="INPUT=N,...", help="of a made-up input")
-    add("--dtype", type=_dtype, metavar="DTYPE", help="cast the files' tensors, as to float32")
+    add("--dtype", type=_dtype, metavar="DTYPE", help="cast the files' tensors to this dtype")
     add("--raw", action="store_true", help="send files as they are, to a handler of another kind")
     add("--timeout", type=seconds, default=30, metavar="S", help="for each call (default: 30)")
     add("--retries", type=_whole(0, 100), default=0, metavar="N", help="for each call (default: 0)")

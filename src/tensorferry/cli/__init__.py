@@ -37,7 +37,7 @@ class _Commands(click.Group):
 )
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
 def bench(arguments: tuple[str, ...]) -> None:
-    """Measure a model's throughput and latency, or choose its settings."""
+    """Measure a model's speed, or choose its settings."""
     from tensorferry.bench import command  # which has its own parser, to run without click too
 
     sys.exit(command.main(arguments))
