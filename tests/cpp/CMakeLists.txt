@@ -3,6 +3,10 @@ project(tensorferry_tests LANGUAGES CXX)
 
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${CMAKE_BINARY_DIR}/bin")
 add_compile_options(-Wall -Wextra -Werror)
+# Most of the build's time goes into torch's and protobuf's headers. So read them once for each
+# program, and let GCC collect no garbage below 1 GiB.
+set(CMAKE_UNITY_BUILD ON)
+add_compile_options($<$<CXX_COMPILER_ID:GNU>:--param=ggc-min-heapsize=1048576>)
 add_subdirectory(../../client/cpp client)
 
 # The assertions catch what AddressSanitizer cannot: a read past a view's end, inside the message.
