@@ -19,6 +19,20 @@ from tests.paths import TENSOR_HANDLER
 pytestmark = needs_torch("2.9", "AOTInductor packages")
 
 
+@pytest.fixture(scope="module", autouse=True)
+def quick_builds():
+    """Probing the CPU, precompiling headers and optimising would take most of this file's time."""
+    from torch._inductor import config
+
+    options = {
+        "cpp.vec_isa_ok": False,
+        "aot_inductor.precompile_headers": False,
+        "aot_inductor.compile_wrapper_opt_level": "O0",
+    }
+    with config.patch(options):
+        yield
+
+
 class Scaled(torch.nn.Module):
     def forward(self, image, shift, scale):
         return image * scale + shift[:, None, None, None]

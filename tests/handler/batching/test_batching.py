@@ -211,12 +211,12 @@ def tokens(count, length, *, mask=True):
 
 
 def test_padding_on_request(serving, bert):
-    worker = serving(bert, tokens(1, 8), pad={"input_ids": 0, "attention_mask": 0})
+    worker = serving(bert, tokens(1, 8), batch=3, pad={"input_ids": 0, "attention_mask": 0})
     assert_as_alone(worker, bert, [tokens(1, 3), tokens(2, 8), tokens(1, 5)], passes=1)
 
 
 def test_padding_that_changes_answers_is_not_used(serving, bert):
-    worker = serving(bert, tokens(1, 8, mask=False), pad={"input_ids": 0})
+    worker = serving(bert, tokens(1, 8, mask=False), batch=3, pad={"input_ids": 0})
     assert "only at equal lengths" in worker.notes
     requests = [tokens(1, length, mask=False) for length in (3, 5, 3)]
     assert_as_alone(worker, bert, requests, passes=2)
@@ -260,7 +260,8 @@ def test_only_requests_of_similar_length_are_padded_together(serving, bert):
 
 
 def test_padding_is_suggested_where_lengths_vary(serving, bert):
-    assert "pad={'input_ids': 0, 'attention_mask': 0}" in serving(bert, tokens(1, 8)).notes
+    notes = serving(bert, tokens(1, 8), batch=2).notes
+    assert "pad={'input_ids': 0, 'attention_mask': 0}" in notes
     assert "pad=" not in serving(nn.Conv2d(3, 2, 1), torch.rand(1, 3, 8, 8)).notes
     assert "pad=" not in serving(torch.relu, ZEROS).notes
     assert "pad={'x': 0}" in serving(lambda x: x + 1, ZEROS, torch.zeros(1, 9)).notes
