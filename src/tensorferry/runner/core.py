@@ -25,6 +25,7 @@ from tensorferry.runner.loading import adapt
 from tensorferry.runner.loading.aot import AotModel
 from tensorferry.runner.request import Events, Request, Values
 from tensorferry.runner.settings import Settings
+from tensorferry.runner.state.reach import Reach
 from tensorferry.runner.state.sharing import Sharing
 from tensorferry.runner.state.snapshot import HandlerState
 from tensorferry.torch_internals import graphs_compiled
@@ -107,9 +108,12 @@ class Runner:
         """Whether torch.compile has a part in the model, by the setting or by the user's code."""
         return self.settings.compile is not None or graphs_compiled() > self._graphs_before_loading
 
+    def reach(self) -> Reach:
+        """The model, and all else that the handler can reach."""
+        return self.state.reach(self.loaded)
+
     def layers(self) -> list[torch.nn.Module]:
-        """The model's modules, and any others that the handler can reach."""
-        return self.state.reach(self.loaded).layers()
+        return self.reach().layers()
 
     def admit(self, requests: Sequence[Request]) -> None:
         """Check each pending request."""

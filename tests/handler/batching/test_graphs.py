@@ -101,6 +101,13 @@ def test_torchscripts_tolist_is_found_in_its_graph(serving, model):
     assert "tolist()" in serving(reloaded(torch.jit.script(model())), X).notes
 
 
+def test_tolist_is_found_in_a_scripted_function_that_python_calls(serving):
+    scripted = torch.jit.script(largest)
+    assert "tolist()" in serving(lambda x: -x if scripted(x) > 1e30 else x, X).notes
+    method = torch.jit.script(Listed()).forward
+    assert "tolist()" in serving(lambda x: method(x), X).notes
+
+
 @pytest.mark.parametrize(
     ("function", "operator"),
     [

@@ -30,7 +30,6 @@ from tensorferry.runner.loading.onnx import OnnxModel
 from tensorferry.runner.startup.examples import other_request
 from tensorferry.runner.state.sharing import PASS_DATA_ON, Sharing
 from tensorferry.runner.state.snapshot import State
-from tensorferry.torch_internals import script_methods
 from tensorferry.wire import trees
 from tensorferry.wire.decoder import decode
 from tensorferry.wire.signature import BATCH
@@ -105,9 +104,7 @@ def _why_not_examined(runner: Runner) -> str | None:
         return "generate pads each answer to the longest in its batch"
     if isinstance(runner.loaded, AotModel):
         return f"what compiled code does with the rows cannot be watched. {OVERRULE}"
-    scripted = (layer for layer in runner.layers() if isinstance(layer, torch.jit.ScriptModule))
-    methods = (method for layer in scripted for method in script_methods(layer))
-    if any("prim::tolist" in str(method.inlined_graph) for method in methods):
+    if any("prim::tolist" in str(graph) for graph in runner.reach().script_graphs()):
         return f"what TorchScript does with the result of tolist() cannot be watched. {OVERRULE}"
     return None
 

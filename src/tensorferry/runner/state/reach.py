@@ -30,7 +30,7 @@ import torch
 
 from tensorferry.runner.loading.exported import ExportedModel
 from tensorferry.runner.state.uses import Use, uses_in
-from tensorferry.torch_internals import MODULE_TABLES, script_attributes
+from tensorferry.torch_internals import MODULE_TABLES, script_attributes, script_methods
 
 PLAIN = (type(None), int, float, complex, str, bytes, np.generic, torch.dtype, torch.device)
 CONTAINERS = (dict, list, set, collections.deque)
@@ -103,6 +103,14 @@ class Reach:
     def layers(self) -> list[torch.nn.Module]:
         holders = (place.holder for place in self.places.values())
         return [holder for holder in holders if isinstance(holder, torch.nn.Module)]
+
+    def script_graphs(self) -> Iterator[Any]:
+        """The graph of each TorchScript method and function, with all that it calls."""
+        for value in self._seen.values():
+            if isinstance(value, torch.jit.ScriptModule):
+                yield from (method.inlined_graph for method in script_methods(value))
+            elif isinstance(value, (torch.jit.ScriptFunction, torch.ScriptMethod)):
+                yield value.inlined_graph  # type: ignore[union-attr]
 
     def _visit(self, label: str, value: Any) -> None:
         if isinstance(value, types.MethodType):
