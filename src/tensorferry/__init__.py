@@ -78,12 +78,20 @@ if TYPE_CHECKING:
     from tensorferry.wire.signature import Signature, Spec
     from tensorferry.worker.handler import TensorHandler
 else:
+    _NOT_CARRIED = {name for name, home in _HOMES.items() if not packages.is_carried(home)}
+    __all__ = [name for name in __all__ if name not in _NOT_CARRIED]
     if not packages.has_model_side():  # so that help() and `import *` work with the client alone
         __all__ = [name for name in __all__ if name not in _MODEL_SIDE]
 
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if name in _NOT_CARRIED:
+            raise Error(
+                f"tensorferry.{name} is not in the copy of tensorferry that an archive carries for "
+                "TorchServe. Serve the archive on the native engine, or install tensorferry on "
+                "the server and make the archive with torch-model-archiver"
+            )
         explained = packages.importing_model_side if name in _MODEL_SIDE else nullcontext
         with explained(f"{__name__}.{name}"):
             globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -6,6 +6,7 @@ import contextlib
 import sys
 from collections.abc import Iterator
 from importlib.util import find_spec
+from pathlib import Path
 
 _MODEL_SIDE = ("torch", "ts")
 _GET_EVERYTHING = (
@@ -24,6 +25,11 @@ def is_installed(module: str) -> bool:
 
 def has_model_side() -> bool:
     return all(map(is_installed, _MODEL_SIDE))
+
+
+def is_carried(module: str) -> bool:
+    """Whether this copy of tensorferry has the module. An archive's has only a worker's folders."""
+    return Path(__file__).with_name(module.partition(".")[0]).is_dir()
 
 
 def missing(module: str | None, needed_by: str, advice: str) -> ModuleNotFoundError:

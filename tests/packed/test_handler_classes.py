@@ -1,21 +1,24 @@
 """A handler beside other classes, or given as a class."""
 
 import importlib
-import linecache
 import re
 import runpy
 import sys
+import tempfile
 import textwrap
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
+from click.testing import CliRunner
 
-from tensorferry import Error, TensorHandler, load
+from tensorferry import Error, TensorHandler, load, serve
 from tensorferry.archive.classes import add_handler_class
-from tensorferry.archive.classes.excerpt import excerpt
 from tensorferry.archive.stage import Stage
+from tensorferry.cli import main
+from tensorferry.worker.handler import runner_of
 from tensorferry.worker.local import LocalModel
 
 X = torch.arange(4.0).reshape(1, 4)
@@ -74,20 +77,20 @@ def test_the_handler_is_of_the_users_own_class():
     assert load("all.py", model="all.py").predict(X) == 6
 
 
-def staged(kind, *extra_files):
+def staged(kind, *extra_files, batch_size=1):
     """What `pack` would serve, without its processes."""
-    Path("work").mkdir()
-    stage = Stage(Path("work").resolve())
+    Path("all.py").write_text(CROWDED)
+    stage = Stage(Path(tempfile.mkdtemp(dir=".")).resolve())
     for path in extra_files:
         stage.add_extra(Path(path))
     stage.add_class(Path("all.py"), None)
+    stage.place("config.yaml", "config-file").write_text(f"batchSize: {batch_size}")
     add_handler_class(stage, kind)
     return LocalModel(stage.files, None, stage.make_unpacked("m", "1.0"), lambda: None)
 
 
 @pytest.mark.parametrize("extra_files", [[], ["shop"]])
 def test_a_class_from_a_module(monkeypatch, tmp_path, extra_files):
-    Path("all.py").write_text(CROWDED)
     Path("shop").mkdir()
     Path("shop/__init__.py").touch()
     Path("shop/serving.py").write_text(("from . import *" if extra_files else "") + CROWDED + LOW)
@@ -112,7 +115,6 @@ class Scale(Base):
 
 @pytest.fixture
 def scaling(monkeypatch, tmp_path):
-    Path("all.py").write_text(CROWDED)
     Path("tuning.py").write_text("GAIN, TABLE = 1, [0]")
     Path("scaling.py").write_text(SCALING)
     monkeypatch.syspath_prepend(tmp_path)
@@ -130,7 +132,38 @@ def test_a_module_that_was_changed_since_its_import_is_refused(scaling, path):
 
 def test_a_module_that_is_as_on_disk_is_packed(scaling, capsys):
     assert torch.equal(staged(scaling.Scale, "tuning.py").predict(X), X * 2)
-    assert "as it is on disk" not in capsys.readouterr().err
+    assert "on disk" not in capsys.readouterr().err
+    assert sys.modules["scaling"] is scaling
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "part"),
+    [
+        ("scaling.py", "+ SHIFT", "- SHIFT", "Scale.finish"),
+        ("scaling.py", "k = 1", "k = 2", "Base.k"),
+        ("tuning.py", "1, [0]", "1, [7]", "TABLE"),
+    ],
+)
+def test_a_file_that_was_edited_since_its_import_is_refused(scaling, file, old, new, part):
+    Path(file).write_text(Path(file).read_text().replace(old, new))
+    with pytest.raises(Error, match=f"^{part} is not what its file gives"):
+        staged(scaling.Scale, "tuning.py")
+
+
+@pytest.mark.parametrize(
+    "value", ["torch.rand(2)", "numpy.random.rand(2)", "torch.nn.Linear(1, 1)"]
+)
+def test_a_random_value_in_a_module_is_refused(scaling, value):
+    Path("scaling.py").write_text(f"import numpy, torch{SCALING}    noise = {value}")
+    with pytest.raises(Error, match=r"^Scale\.noise is not what its file gives"):
+        staged(importlib.reload(scaling).Scale, "tuning.py")
+
+
+def test_a_new_comment_or_an_unused_random_value_is_no_change(scaling):
+    Path("scaling.py").write_text(f"{SCALING}import random; k = random.random()")
+    importlib.reload(scaling)
+    Path("scaling.py").write_text("# Scales.\n" + Path("scaling.py").read_text())
+    assert torch.equal(staged(scaling.Scale, "tuning.py").predict(X), X * 2)
 
 
 def test_a_changed_base_class_from_a_module_is_refused(scaling, notebook):
@@ -142,11 +175,10 @@ def test_a_module_that_cannot_run_twice_gets_a_warning(scaling, capsys):
     Path("scaling.py").write_text(SCALING + "open('once', 'x').close()")
     importlib.reload(scaling)
     add_handler_class(Stage(Path.cwd()), scaling.Scale)
-    assert "a worker gets scaling.py as it is on disk" in capsys.readouterr().err
+    assert "a worker gets the files that Scale uses as they are on disk" in capsys.readouterr().err
 
 
 def test_the_plain_handler_as_a_class():
-    Path("all.py").write_text(CROWDED)
     assert torch.equal(staged(TensorHandler).predict(X), X * 2)
 
 
@@ -190,30 +222,67 @@ archive = tensorferry.pack(torch.jit.script(torch.nn.Identity()), name="m", hand
 """
 
 
-def test_a_class_in_the_running_script():
-    Path("train.py").write_text(SCRIPT)
-    archive = runpy.run_path("train.py", run_name="__main__")["archive"]
+@pytest.fixture(scope="module")
+def from_a_script(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("script")
+    (folder / "train.py").write_text(SCRIPT)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        return runpy.run_path("train.py", run_name="__main__")["archive"].resolve()
+
+
+def test_a_class_in_the_running_script(from_a_script):
+    archive = from_a_script
     output, *rest = load(archive).predict(X)
     assert (output.tolist(), rest) == ([[10, 10, 13, 16]], [["a&lt;b", "c"], True])
     with zipfile.ZipFile(archive) as contents:
-        assert b"trained" not in contents.read("packed_handler.py")
+        assert b"trained" not in contents.read("packed_handler.pkl")
+        assert b"tensorferry." not in contents.read("packed_handler.pkl")  # only public names
+        assert b"Copyright" in contents.read("cloudpickle/LICENSE")
+
+
+@pytest.mark.engines("native", "torchserve")
+def test_another_python_is_refused_before_any_bytecode_runs(from_a_script, engine):
+    python = "{}.{}".format(*sys.version_info)
+    shown = CliRunner().invoke(main, ["inspect", str(from_a_script)]).output
+    assert f"needs Python {python}, as the handler is bytecode;" in shown
+    with zipfile.ZipFile(from_a_script) as source, zipfile.ZipFile("other.mar", "w") as target:
+        for name in source.namelist():
+            data = source.read(name)
+            if name.startswith(("packed_handler", "tensorferry-runtime")):
+                data = data.replace(python.encode(), b"3.8")
+            target.writestr(name, b"no pickle" if name.endswith(".pkl") else data)
+    said = f"packed as bytecode for Python 3.8, and this is Python {python}. Serve it with"
+    assert said in CliRunner().invoke(main, ["inspect", "other.mar"]).output
+    with pytest.raises(Error, match=said):
+        load("other.mar")
+    with pytest.raises(Error, match=said):
+        serve("other.mar", engine=engine)
+
+
+def run_cells(*cells):
+    """Runs cells as IPython does, and gives their module."""
+    module = type(sys)("__main__")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "__main__", module)
+        for cell in ["import torch, tensorferry", *cells]:
+            exec(compile(textwrap.dedent(cell), "<ipython-input>", "exec"), vars(module))
+    return module
 
 
 @pytest.fixture
-def notebook(monkeypatch):
-    """Runs cells as IPython does, and gives the last one's class H as a worker would get it."""
+def notebook():
+    """Gives the cells' class H as a worker would get it, whose __main__ is another."""
 
-    def run(*cells):
-        scope = {"__name__": "__main__", "_ih": []}
-        for number, cell in enumerate(map(textwrap.dedent, ["import torch, tensorferry", *cells])):
-            name, lines = f"<ipython-input-{number}>", cell.splitlines(keepends=True)
-            monkeypatch.setitem(linecache.cache, name, (len(cell), None, lines, name))
-            monkeypatch.setitem(sys.modules, "__main__", module := type(sys)("__main__"))
-            scope["_ih"].append(cell)
-            exec(compile(cell, name, "exec"), scope)
-            vars(module).update(scope)
-        Path("copy_of_h.py").write_text(excerpt(scope["H"]))
-        return load("copy_of_h.py:H")
+    def run(*cells, extra_files=()):
+        module = run_cells(*cells)
+        stage = Stage(Path(tempfile.mkdtemp(dir=".")).resolve())
+        for path in extra_files:
+            stage.add_extra(Path(path))
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setitem(sys.modules, "__main__", module)
+            add_handler_class(stage, module.H)
+        return LocalModel(stage.files, None, stage.make_unpacked("m", "1.0"), lambda: None)
 
     return run
 
@@ -250,6 +319,8 @@ CALLS_F = handler("def forward(self, x): return f(x)")
     [
         ("from torch.nn.functional import gelu as f", torch.nn.functional.gelu(X)),
         ("from torch.nn.functional import logsigmoid as f", torch.nn.functional.logsigmoid(X)),
+        ("def f(x): return x + torch.backends.cudnn.enabled", X + 1),
+        ("class K: __slots__ = ['n']\nk = K()\nk.n = 2\ndef f(x): return x + k.n", X + 2),
         ("n = 3\nf = lambda x: x * n", X * 3),
         ("g, f = lambda x: x - 1, lambda x: 1 - g(x)", 2 - X),
         ("d = collections.OrderedDict(a=1, b=2)\ndef f(x): return x + d.popitem(False)[1]", X + 1),
@@ -271,40 +342,157 @@ def test_a_scripts_ordinary_variables(notebook, cell, expected):
     assert torch.equal(notebook(IMPORTS, cell, CALLS_F).predict(X), expected)
 
 
+FORWARD = "def forward(self, x): return "
+CACHED = "@functools.cached_property\n    def n(self): return 3"
+
+
 @pytest.mark.parametrize(
-    ("cells", "path"),
+    ("cells", "expected"),
     [
-        (["n = 0.1", handler("act = nn.LeakyReLU(n)"), "n = 0.9"], "H.act"),
-        ([handler("act = nn.LeakyReLU(0.1)"), "H.act = nn.LeakyReLU(0.5)"], "H.act"),
-        ([handler("head = nn.Linear(2, 2)")], "H.head"),
-        ([handler("class Config: top = 1"), "H.Config.top = 9"], "H.Config.top"),
-        ([handler("g = lambda _, x: x + 1"), "H.g = lambda _, x: x - 1"], "H.g"),
-        ([WRAPS, "def f(x): return x", "f = twice(f)", CALLS_F], "f"),
-        ([TWICE, "@twice\ndef f(x): return x", "f = twice(f)", CALLS_F], "f"),
-        ([DISPATCH, "@f.register(int)\ndef _(x): return 0", CALLS_F], "f"),
-        (["def f(x): return x * f.k", "f.k = 3", CALLS_F], "f"),
+        (
+            ["n = 0.5", handler(f"act = nn.LeakyReLU(n)\n    {FORWARD}self.act(-x)"), "n = 9"],
+            X / -2,
+        ),
+        ([handler(f"top = 1\n    {FORWARD}x + self.top"), "H.top = 2"], X + 2),
+        ([handler(f"class C: top = 1\n    {FORWARD}x + H.C.top"), "H.C.top = 9"], X + 9),
+        ([CALLS_F, "H.forward = lambda _, x: x - 1"], X - 1),
+        (["n = 1", handler("def forward(self, x, k=n): return x + k"), "n = 2"], X + 1),
+        ([WRAPS, "def f(x): return x", "f = twice(f)", CALLS_F], X * 2),
+        ([WRAPS, "f = twice(nn.functional.relu)", CALLS_F], X * 2),
+        ([DISPATCH, "@f.register(torch.Tensor)\ndef _(x): return -x", CALLS_F], -X),
+        (["def f(x): return x * f.k", "f.k = 3", CALLS_F], X * 3),
+        (["f = nn.Threshold(9, 1)", CALLS_F], torch.ones(1, 4)),
+        (["f = eval('lambda x: x')", CALLS_F], X),
+        ([CALLS_F, "f = abs", "H = type('H', (H,), {})"], X),
+        (
+            [handler(f"{CACHED}\n    {FORWARD}x + self.n")],
+            X + 3,
+        ),
+        (
+            [
+                "@functools.cache\ndef g(n): return n and n + g(n - 1)",
+                handler(f"{FORWARD}x + g(3)"),
+            ],
+            X + 6,
+        ),
     ],
 )
-def test_what_differs_from_its_source_is_refused(notebook, cells, path):
-    with pytest.raises(Error, match=f"^{path} is not what its source gives"):
-        notebook(IMPORTS, *cells)
+def test_a_class_is_packed_as_it_is_now(notebook, cells, expected):
+    assert torch.equal(notebook(IMPORTS, *cells).predict(X), expected)
+
+
+def test_a_random_value_is_the_one_that_the_program_has(notebook):
+    model = notebook(handler(f"head = torch.nn.Linear(4, 2)\n    {FORWARD}self.head(x)"))
+    torch.manual_seed(0)
+    assert torch.equal(model.predict(X), torch.nn.Linear(4, 2)(X))
+
+
+def test_two_archives_of_one_class_and_the_class_itself_stay_apart():
+    cells = run_cells("n = 1", handler(f"{FORWARD}n"))
+    first = staged(cells.H)
+    cells.n = 2
+    second = staged(cells.H)
+    cells.n = 3
+    assert (first.predict(0), second.predict(0), cells.H().forward(0)) == (1, 2, 3)
+
+
+def test_a_script_that_runpy_names():
+    Path("train.py").write_text(f"import tensorferry\n{handler(f'{FORWARD}7')}model = staged(H)")
+    assert runpy.run_path("train.py", {"staged": staged})["model"].predict(0) == 7
+
+
+def test_annotations_in_quotes_still_rebuild_a_record(notebook):
+    inner = "class Inner(typing.NamedTuple): n: int"
+    outer = "@dataclasses.dataclass\nclass Outer: inner: 'Inner'"
+    forward = handler("def forward(self, x: 'Outer'): return x.inner.n")
+    model = notebook("import dataclasses, typing", inner, outer, forward)
+    assert model.predict({"x": {"inner": {"n": 5}}}) == 5
+
+
+def test_an_extra_file_is_beside_the_scripts_file(notebook):
+    Path("word.txt").write_text("packed")
+    reads = handler(f"{FORWARD}Path(__file__).with_name('word.txt').read_text()")
+    cells = "from pathlib import Path; __file__ = '/elsewhere/train.py'", reads
+    assert notebook(*cells, extra_files=["word.txt"]).predict(0) == "packed"
+
+
+def test_only_what_the_code_names_is_packed_and_pack_says_what(notebook, monkeypatch, capsys):
+    monkeypatch.setenv("PASSWORD", "secret one")
+    model = notebook(
+        "import argparse; from os import environ; unused = 'secret two'",
+        "data = torch.ones(10**6, 4); row = data[0]; args = argparse.Namespace(n=1, token='t')",
+        handler(f"{FORWARD}x + row + args.n, environ['PASSWORD']"),
+    )
+    [pickled] = (path.read_bytes() for path in Path().rglob("packed_handler.pkl"))
+    assert b"secret" not in pickled
+    assert len(pickled) < 10_000
+    assert 'these variables: row, args (with "n", "token")\n' in capsys.readouterr().err
+    monkeypatch.setenv("PASSWORD", "the server's")
+    output, password = model.predict(X)
+    assert (output.tolist(), password) == ((X + 2).tolist(), "the server's")
+
+
+ODD_ENUM = """
+class Size(enum.Enum):
+    SMALL = 1, 2
+    def __init__(self, low, high): self.high = high
+def f(x): return Size.SMALL.high
+"""
 
 
 @pytest.mark.parametrize(
     ("cells", "cause"),
     [
-        ([handler("top = 1"), "H.top = 2"], r"H\.top is not what its source gives"),
-        (["n = 1", handler("def forward(self, x, k=n): ..."), "n = 2"], r"H\.forward is not what"),
-        (["net = torch.nn.ReLU()", handler("def forward(self, x): net(x)")], '"net", whose ReLU'),
-        (["f = eval('lambda x: x')", CALLS_F], '"f", whose <lambda> .* with a def'),
-        ([IMPORTS, WRAPS, "f = twice(nn.functional.relu)", CALLS_F], "whose relu .* with a def"),
-        (["f = [iter([])]", CALLS_F], "whose list_iterator .* load hook. Or"),
-        (["H = type('H', (tensorferry.TensorHandler,), {})"], "cannot find the source of H"),
+        (
+            ["f = [(n for n in [])]", CALLS_F],
+            r'"f", which cannot be pickled .*generator.* load hook',
+        ),
+        (["import threading", handler("lock = threading.Lock()")], '"H.lock", which cannot be'),
+        (["f = open('log.txt', 'w+')", CALLS_F], '"f", .*it is an open file'),
+        (["import enum", ODD_ENUM, CALLS_F], "does not survive pickling"),
     ],
 )
-def test_what_source_cannot_carry_is_refused(notebook, cells, cause):
+def test_what_a_pickle_cannot_carry_is_refused(notebook, cells, cause):
     with pytest.raises(Error, match=cause):
         notebook(*cells)
+
+
+KEEPING = """
+def make():
+    last = None
+    class H(tensorferry.TensorHandler):
+        def load(self, _): return torch.nn.Identity()
+        def examples(self): return [torch.rand(1, 4)]
+        def prepare(self, value):
+            {declare}
+            {place} = value
+            return value
+        def finish(self, output, value): return output + {place}
+    return H
+H = make()
+"""
+
+
+@pytest.mark.parametrize(
+    ("declare", "place"), [("", "self.kept"), ("global kept", "kept"), ("nonlocal last", "last")]
+)
+def test_data_between_the_hooks_of_a_pickled_class_stops_batching(declare, place):
+    model = staged(run_cells(KEEPING.format(declare=declare, place=place)).H, batch_size=4)
+    assert f"prepare keeps data in {place}, which finish" in " ".join(
+        runner_of(model.handler).notes
+    )
+    assert torch.equal(model.predict(X), X * 2)
+
+
+def test_callers_of_a_pickled_class_each_get_their_own_answer(pack, capsys):
+    kind = run_cells(KEEPING.format(declare="", place="self.kept")).H
+    config = {"maxBatchDelay": 5000}
+    archive = pack(None, handler=kind, batch_size=4, config=config, progress=True)
+    assert "requests run alone: prepare keeps data in self.kept" in capsys.readouterr().err
+    requests = list(torch.rand(4, 1, 4))
+    with serve(archive) as server, server.client() as client, ThreadPoolExecutor(4) as pool:
+        replies = list(pool.map(lambda x: client.predict("m", x), requests))
+    torch.testing.assert_close(replies, [x * 2 for x in requests])
 
 
 def test_load_shows_the_runners_warnings(capsys):

@@ -5,9 +5,12 @@ import sys
 import zipfile
 
 import pytest
+from click.testing import CliRunner
 
 import tensorferry
+from tensorferry.cli import main
 from tensorferry.files.needs import needs_of_pretrained
+from tests.paths import ROOT
 
 USUAL = "torch 2.4 or later; transformers"
 HANDLER = """
@@ -43,6 +46,12 @@ def test_a_hugging_face_folder(tmp_path, version, config, weights, needed):
     needs = needs_of_pretrained(tmp_path, "2.13.0")
     assert str(needs) == f"Python 3.9 or later; {needed}"
     assert needs.is_above_minimum is (needed != USUAL)
+
+
+def test_an_archive_of_0_1_needs_a_newer_python_only_on_torchserve():
+    released = ROOT / "tests" / "data" / "release-0.1" / "net.mar"
+    shown = CliRunner().invoke(main, ["inspect", str(released)]).output
+    assert "needs Python 3.9 or later; torch 2.4 or later; on TorchServe, Python 3.11 and" in shown
 
 
 def test_a_failure_names_both_versions_if_they_differ(pack, tmp_path, monkeypatch):

@@ -1,17 +1,14 @@
-import importlib.metadata
 import io
 import json
 import signal
 import subprocess
 import sys
-import venv
 import zipfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from packaging.requirements import Requirement
 from PIL import Image
 
 import tensorferry
@@ -33,54 +30,19 @@ def handler_file(folder, body, imports=""):
     return folder / "my_handler.py"
 
 
-def stock_server_python(folder):
-    """A new venv with torch, numpy, torchserve, pyyaml and what they require, and nothing else."""
-    venv.create(folder, symlinks=True)
-    [site] = folder.glob("lib/*/site-packages")
-    wanted, seen = ["torch", "numpy", "torchserve", "pyyaml"], set()
-    while wanted:
-        name = wanted.pop()
-        if name not in seen:
-            seen.add(name)
-            package = importlib.metadata.distribution(name)
-            needs = map(Requirement, package.requires or [])
-            wanted += [r.name for r in needs if not r.marker or r.marker.evaluate({"extra": ""})]
-            for top in {file.parts[0] for file in package.files} - {"..", "__pycache__"}:
-                if not (site / top).exists():
-                    (site / top).symlink_to(package.locate_file(top))
-    return str(folder / "bin" / "python")
-
-
-def test_an_archive_runs_where_tensorferry_is_not_installed(pack, net, tmp_path, monkeypatch):
-    (tmp_path / "helpers" / "deep").mkdir(parents=True)
-    (tmp_path / "helpers" / "deep" / "word.py").write_text("WORD = 'deep'")
-    (tmp_path / "helpers" / "word.py").write_text("WORD = 'shallow'")
-    (tmp_path / "note.txt").write_text("a note")
-    handler = handler_file(
-        tmp_path,
-        "def finish(self, y, _): return y, a.WORD, b.WORD, open('note.txt').read(), sys.prefix",
-        "import sys, helpers.word as a, helpers.deep.word as b",
-    )
-    extras = [tmp_path / "helpers", tmp_path / "note.txt"]
-    archive = pack(net, examples=[X], handler=handler, extra_files=extras, batch_size=2)
-
-    monkeypatch.delenv("PYTHONPATH", raising=False)
-    python = stock_server_python(tmp_path / "venv")
-    for absent in ("tensorferry", "grpc", "click"):
-        assert subprocess.run([python, "-c", f"import {absent}"], capture_output=True).returncode
-    monkeypatch.setattr(sys, "executable", python)
-    with tensorferry.serve(archive, engine="torchserve") as server:
-        y, *rest = server.client().predict("m", X + 1)
-    torch.testing.assert_close(y, net(X + 1))
-    assert rest == ["shallow", "deep", "a note", str(tmp_path / "venv")]
-
-
 def test_a_missing_import_is_the_error_even_if_the_packer_has_it(pack, tmp_path, monkeypatch):
     (tmp_path / "left_out.py").touch()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     with pytest.raises(Error, match=r"No module named 'left_out' \(at my_handler.py:2\)"):
         pack(None, handler=handler_file(tmp_path, "pass", "import left_out"))
+
+
+def test_pack_warns_of_a_name_that_the_archive_does_not_carry(pack, tmp_path, capsys):
+    imports = "from tensorferry import Client, Error, encode"
+    pack(None, handler=handler_file(tmp_path, "def load(self, _): pass", imports))
+    [warning] = capsys.readouterr().err.splitlines()
+    assert warning.startswith("warning: the handler uses tensorferry.Client, which an archive does")
 
 
 def test_pack_warns_of_training_mode_and_stores_its_verdict(pack, capsys):

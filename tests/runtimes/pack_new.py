@@ -21,6 +21,11 @@ class Hashing(torch.nn.Module):
         return torch.hash_tensor(x).to(torch.int64)  # new in torch 2.9
 
 
+class Doubling(tensorferry.TensorHandler):
+    def load(self, model_dir):
+        return lambda x: x * 2
+
+
 def main(folder):
     torch.manual_seed(0)
     net, x, ids = Net().eval(), torch.rand(3, 4), torch.randint(50, (3, 9))
@@ -53,13 +58,14 @@ def main(folder):
             pool.submit(pack, "class", Net, weights=folder / "net.pth"),
             pool.submit(pack, "onnx", folder / "net.onnx"),
             pool.submit(pack, "operator", torch.jit.script(Hashing()), store="tied"),
+            pool.submit(pack, "bytecode", None, store="tied", handler=Doubling),
         ]
     for done in packs:
         done.result()
     with torch.no_grad():
         calls = dict.fromkeys(["script", "class", "onnx"], (x, net(x)))
         calls["bert"] = ids, dict(bert(ids))
-    facts = {"calls": calls, "torch": str(torch.__version__)}
+    facts = {"calls": calls, "torch": str(torch.__version__), "python": sys.version_info[:2]}
     (folder / "facts").write_bytes(tensorferry.encode(facts))
 
 

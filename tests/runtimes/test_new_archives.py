@@ -67,6 +67,14 @@ def test_a_newer_program_never_loads_without_its_guards(folder):
         tensorferry.load(folder / "tied" / "export.mar").predict(torch.ones(1, 5))
 
 
+def test_a_pickled_handler_is_refused_on_another_python(folder, facts):
+    if facts["python"] == sys.version_info[:2]:
+        pytest.skip("this Python packed it")
+    said = "packed as bytecode for Python {}.{}, and this is".format(*facts["python"])
+    with pytest.raises(tensorferry.Error, match=said):
+        tensorferry.serve(folder / "tied" / "bytecode.mar")
+
+
 def pretrained(folder):
     return tensorferry.load(tensorferry.TensorHandler, model=folder).handler.model
 
@@ -99,6 +107,7 @@ def test_inspect_says_what_each_needs(folder, facts):
         "packages": ["transformers"],
         "format": "Hugging Face",
         "packed_with_torch": facts["torch"],
+        "has_bytecode": False,
     }
 
 

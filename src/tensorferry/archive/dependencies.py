@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
+import sys
 from pathlib import Path
 
 import torch
 
 from tensorferry.archive.stage import Stage
+from tensorferry.files.mar import PICKLED_HANDLER
 from tensorferry.files.models import ModelFormat, model_format
 from tensorferry.files.needs import RUNTIME_FILE, Needs, needs_of_model, needs_of_pretrained
 from tensorferry.files.requirements import read_requirements, requirements_in, unmet
@@ -23,6 +25,9 @@ def add_requirements(stage: Stage, path: Path) -> list[str]:
 
 def add_needs(stage: Stage) -> Needs:
     needs = _needs(stage, str(torch.__version__))
+    if (stage.files / PICKLED_HANDLER).exists():
+        python = f"{sys.version_info.major}.{sys.version_info.minor}"
+        needs = needs._replace(python=python, has_bytecode=True)
     record = {**needs._asdict(), "environment": environment()}
     stage.place(RUNTIME_FILE).write_text(json.dumps(record))
     return needs

@@ -5,6 +5,7 @@ TorchServe refuses a handler's file that defines more than one class, so it is g
 """
 
 import importlib
+import operator
 import sys
 import types
 from typing import Any
@@ -24,16 +25,19 @@ def entry_point(module_name: str, name: str, packed_with: str) -> dict[str, Any]
     try:
         module = importlib.import_module(module_name)
     except Exception as cause:
-        if packed_with == runtime():
+        if packed_with == runtime() or isinstance(cause, tensorferry.Error):
             raise
         raise tensorferry.Error(
             f"the archive was packed with {packed_with}, and this is {runtime()}. If that is the "
             "cause, serve it with those versions, or make the handler run on these. "
             f"{type(cause).__name__}: {cause}"
         ) from cause
-    if name and not hasattr(module, name):
-        raise tensorferry.Error(f"{module_name}.py has no handler {name}")
-    found = getattr(module, name or "handle", None) or _handler_in(module)
+    try:
+        found = operator.attrgetter(name or "handle")(module)
+    except AttributeError:
+        if name:
+            raise tensorferry.Error(f"{module_name}.py has no handler {name}") from None
+        found = _handler_in(module)
     if not isinstance(found, type):
         return {"handle": found}
     # This class constructs the user's own. A subclass would change type(self) inside the handler.

@@ -14,7 +14,7 @@ from typing import Any
 import tensorferry
 from tensorferry.archive import entry, hub
 from tensorferry.errors import Error, quoted
-from tensorferry.files.mar import BATCHING_FILE, MANIFEST, SIGNATURE_FILE
+from tensorferry.files.mar import BATCHING_FILE, MANIFEST, SIGNATURE_FILE, WORKER_FOLDERS
 from tensorferry.files.models import ModelFormat, model_format, onnx_side_files
 from tensorferry.runner.loading import weights_alone
 
@@ -36,8 +36,13 @@ class Stage:
         self._named.mkdir()
 
     def add_tensorferry(self) -> None:
+        """What a worker imports, for stock TorchServe. The other engines have it installed."""
         package = Path(tensorferry.__file__).parent
-        shutil.copytree(package, self.files / "tensorferry", ignore=shutil.ignore_patterns("*.pyc"))
+        copy = self.files / "tensorferry"
+        for name in WORKER_FOLDERS:
+            shutil.copytree(package / name, copy / name, ignore=shutil.ignore_patterns("*.pyc"))
+        for module in set(package.glob("*.py")) - {package / "__main__.py"}:
+            shutil.copy(module, copy)
 
     def place(self, name: str, option: str | None = None) -> Path:
         """Reserve a name in the archive, and return the path to write that file to.

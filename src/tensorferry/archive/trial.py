@@ -16,12 +16,13 @@ import yaml
 from ts.model_loader import TsModelLoader
 from ts.utils.util import list_classes_from_module
 
+import tensorferry
 from tensorferry.archive.drift import check_drift, model_outputs
-from tensorferry.archive.processes import kill_descendants
+from tensorferry.archive.processes import kill_descendants, trial_command
 from tensorferry.errors import Error
 from tensorferry.files.binary.state_dicts import write_state
 from tensorferry.files.checkpoints import read_checkpoint
-from tensorferry.files.mar import EXAMPLE_FILES, MANIFEST
+from tensorferry.files.mar import EXAMPLE_FILES, MANIFEST, PICKLED_HANDLER, WORKER_FOLDERS
 from tensorferry.runner import causes
 from tensorferry.runner.core import Runner
 from tensorferry.runner.loading.eager import builder
@@ -67,7 +68,8 @@ def _is_mentioned(folder: Path, names: dict[str, str]) -> bool:
     """Whether the user's code or config names the checkpoint, and so may need the original."""
     checkpoint = Path(names["serialized-file"])
     signs = ["serializedFile", checkpoint.name, f"*{checkpoint.suffix or '.pt'}"]
-    sources = set(folder.rglob("*.py")) - set(folder.glob("tensorferry/**/*.py"))
+    carried = {*folder.glob("tensorferry/**/*.py"), *folder.glob("cloudpickle/*.py")}
+    sources = {*folder.rglob("*.py"), *folder.glob(PICKLED_HANDLER)} - carried
     texts = (path.read_bytes() for path in [*sources, folder / names["config-file"]])
     return any(os.fsencode(sign) in text for text in texts for sign in signs)
 
@@ -83,10 +85,22 @@ def _load(folder: Path, config_file: str) -> dict[str, Any]:
             runner.warnings.append(f"the effect of dtype on the answers is not checked: {uncast}")
         elif uncast:
             runner.notes.append(check_drift(runner, uncast))
-        return {"files": runner.findings, "notes": runner.notes, "warnings": runner.warnings}
+        warnings = [*runner.warnings, *_beyond_the_copy()]
+        return {"files": runner.findings, "notes": runner.notes, "warnings": warnings}
     for path in sorted(folder.glob(EXAMPLE_FILES)):
         _try_on_other_handler(service, path)
-    return {}
+    return {"warnings": _beyond_the_copy()}
+
+
+def _beyond_the_copy() -> list[str]:
+    """A warning for each public name that the handler has used, and that the archive lacks."""
+    used = (vars(tensorferry)[name] for name in tensorferry.__all__ if name in vars(tensorferry))
+    return [
+        f"the handler uses tensorferry.{each.__name__}, which an archive does not carry. It runs "
+        "on the native server and on Ray, but not on TorchServe"
+        for each in used
+        if each.__module__.split(".")[1] not in (*WORKER_FOLDERS, "errors")
+    ]
 
 
 def _uncast_outputs(config_file: str) -> dict[str, Any] | str:
@@ -95,11 +109,11 @@ def _uncast_outputs(config_file: str) -> dict[str, Any] | str:
     They come from another process, as a handler may not bear being loaded twice in one.
     """
     with tempfile.TemporaryDirectory(dir=Path.cwd().parent) as work:
-        report, saved = Path(work, "report.json"), Path(work, "outputs")
-        task = json.dumps(["uncast", config_file, str(saved)])
+        report = Path(work, "report.json")
+        saved = Path(work, "outputs")
         written = Path(config_file).read_bytes()
         try:
-            subprocess.run([sys.executable, "-m", __spec__.name, report, task], check=False)
+            subprocess.run(trial_command(report, "uncast", config_file, str(saved)), check=False)
         finally:
             Path(config_file).write_bytes(written)
         if saved.exists():
@@ -157,7 +171,8 @@ _TASKS: dict[str, Callable[..., dict[str, Any]]] = {
     "uncast": _uncast,
 }
 
-if __name__ == "__main__":
+
+def main() -> NoReturn:
     try:
         task, *arguments = json.loads(sys.argv[2])
         report = _TASKS[task](Path.cwd(), *arguments)

@@ -49,7 +49,7 @@ def describe_archive(archive: ArchiveFacts) -> str:
     if archive.needs:
         lines.append(f"needs {archive.needs}")
         if problem := archive.needs.python_problem():
-            lines.append(f"it cannot be served here: {problem}")
+            lines.append(f"warning: {problem}")
     if facts["requirements"]:
         lines.append(f"requirements: {', '.join(facts['requirements'])}")
     if archive.signature is None:

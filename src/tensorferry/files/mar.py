@@ -26,6 +26,9 @@ MANIFEST = "MAR-INF/MANIFEST.json"
 SIGNATURE_FILE = "tensorferry-signature.json"
 BATCHING_FILE = "tensorferry-batching.json"
 EXAMPLE_FILES = "example-*.safetensors"
+PICKLED_HANDLER = "packed_handler.pkl"
+# The folders that an archive's copy of tensorferry has: worker/, and the layers below it.
+WORKER_FOLDERS = ("worker", "runner", "files", "interop", "protocol", "wire")
 
 DEFAULTED = "defaultedByPack"  # lists the config's keys that pack set, and not the user
 # TorchServe's frontend holds a request for up to this many milliseconds to fill a batch. With a
