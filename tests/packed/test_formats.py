@@ -45,7 +45,8 @@ def detector():
 def files(net, bert, detector, tmp_path_factory):
     """The names have no suffixes, as a format is detected from the content."""
     folder = tmp_path_factory.mktemp("models, [odd] é")
-    two_rows, free = (torch.zeros(2, 4),), ({0: Dim("batch")},)
+    two_rows = (torch.zeros(2, 4),)
+    free = ({0: Dim("batch")},)
     program = torch.export.export(net, two_rows, dynamic_shapes=free)
     torch.jit.script(net).save(folder / "script")
     torch.export.save(program, folder / "export.pt2")

@@ -19,7 +19,8 @@ from tensorferry.runner.loading.hugging_face import load_pretrained
 from tensorferry.runner.settings import Settings
 from tests.packed import tiny
 
-OLD, NEW = "a" * 40, "b" * 40
+OLD = "a" * 40
+NEW = "b" * 40
 TRUSTED = {"trust_remote_code": True}
 IDS = torch.tensor([[4, 5]])
 CODE = """

@@ -57,7 +57,8 @@ def test_an_archive_of_0_1_needs_a_newer_python_only_on_torchserve():
 def test_a_failure_names_both_versions_if_they_differ(pack, tmp_path, monkeypatch):
     (tmp_path / "handler.py").write_text(HANDLER)
     same = pack(None, handler=tmp_path / "handler.py", examples=[1])
-    other, python = tmp_path / "other.mar", "{}.{}".format(*sys.version_info)
+    other = tmp_path / "other.mar"
+    python = "{}.{}".format(*sys.version_info)
     with zipfile.ZipFile(same) as source, zipfile.ZipFile(other, "w") as target:
         for name in source.namelist():
             records = name in ("handler_entry.py", "tensorferry-runtime.json")

@@ -16,7 +16,8 @@ from tests.paths import ROOT
 
 pytestmark = pytest.mark.hub
 
-MINILM, RESNET = "sentence-transformers/all-MiniLM-L6-v2", "microsoft/resnet-50"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+RESNET = "microsoft/resnet-50"
 PHOTOGRAPH = Path(matplotlib.cbook.get_sample_data("grace_hopper.jpg", asfileobj=False))
 
 

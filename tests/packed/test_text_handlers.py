@@ -14,7 +14,8 @@ from tensorferry.worker.handler import runner_of
 from tests.packed import tiny
 from tests.packed.tiny import HANDLERS, loaded
 
-MINILM, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 TEXTS = ["The ferry leaves the harbour at seven every morning.", "It rains.", "Boats sail at 7."]
 SHORT = ["the ferry crosses the river", "it rains", "river"]
 AS_TENSOR = {"convert_to_tensor": True}
@@ -117,7 +118,8 @@ def assert_ranks_like(model, reference, request):
 
 @pytest.mark.hub
 def test_reranking_with_minilm():
-    reference, query = CrossEncoder(RERANKER, device="cpu"), "When does the ferry leave?"
+    reference = CrossEncoder(RERANKER, device="cpu")
+    query = "When does the ferry leave?"
     with batching("reranking", RERANKER) as model:
         assert_pads(model)
         assert_ranks_like(model, reference, {"query": query, "passages": TEXTS})

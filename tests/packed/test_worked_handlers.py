@@ -18,7 +18,8 @@ from tests.packed import tiny
 from tests.packed.tiny import HANDLERS, loaded
 from tests.paths import ROOT
 
-RESNET, VIT = transformers.ResNetForImageClassification, transformers.ViTForImageClassification
+RESNET = transformers.ResNetForImageClassification
+VIT = transformers.ViTForImageClassification
 SPEECH = ROOT / "tests" / "data" / "speech.wav"  # espeak-ng's voice, in 16 bits at 16 kHz
 SAID = "Please open the window."
 LEVELS = np.array([[0, 60, 128, 255]], np.uint8)
@@ -30,7 +31,8 @@ def png(image, **options):
 
 
 def pictures():
-    grey, deep = Image.fromarray(LEVELS), Image.fromarray(LEVELS.astype(np.uint16) * 257)
+    grey = Image.fromarray(LEVELS)
+    deep = Image.fromarray(LEVELS.astype(np.uint16) * 257)
     half_clear = Image.fromarray(np.dstack([LEVELS, np.uint8([[0, 255, 255, 255]])]))
     first_is_white = [255, 60, 128, 255]
     upside_down = Image.Exif()
@@ -111,7 +113,8 @@ def test_classification_is_the_pipelines(tmp_path, kind, options):
         tiny.assert_only_forward_has_the_weights(model)
         for pixels in (noise(), noise(3, 9), noise(9, 3)):
             data = png(Image.fromarray(pixels), exif=on_its_side)
-            answer, expected = model.predict(data), reference(Image.open(io.BytesIO(data)))
+            answer = model.predict(data)
+            expected = reference(Image.open(io.BytesIO(data)))
             assert answer["labels"] == [each["label"] for each in expected]
             np.testing.assert_allclose(answer["scores"], [each["score"] for each in expected], 1e-5)
 
@@ -259,7 +262,8 @@ def test_a_sound_file_is_read_whole_or_refused(speech, voice, container, samples
 
 @pytest.mark.hub
 def test_a_wav_file_from_a_pipe_has_no_sizes(speech, voice):
-    data, unknown = wav(voice), b"\xff" * 4
+    data = wav(voice)
+    unknown = b"\xff" * 4
     piped = data[:4] + unknown + data[8:40] + unknown + data[44:]
     assert len(speech.handler.prepare({"audio": piped})["samples"]) == len(voice)
 

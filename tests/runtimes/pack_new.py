@@ -28,7 +28,9 @@ class Doubling(tensorferry.TensorHandler):
 
 def main(folder):
     torch.manual_seed(0)
-    net, x, ids = Net().eval(), torch.rand(3, 4), torch.randint(50, (3, 9))
+    net = Net().eval()
+    x = torch.rand(3, 4)
+    ids = torch.randint(50, (3, 9))
     sizes = {"hidden_size": 8, "intermediate_size": 8, "vocab_size": 50}
     config = transformers.BertConfig(num_hidden_layers=1, num_attention_heads=1, **sizes)
     bert = transformers.BertForSequenceClassification(config).eval()

@@ -16,7 +16,8 @@ def exported(module, *examples):
 
 
 def test_a_live_module_is_packed_and_served(tmp_path, capsys):
-    model, image = nn.Conv2d(3, 17, 4, stride=4), torch.rand(1, 3, 320, 256)
+    model = nn.Conv2d(3, 17, 4, stride=4)
+    image = torch.rand(1, 3, 320, 256)
     archive = tensorferry.pack(model, name="heat", examples=[image], store=tmp_path)
     with tensorferry.serve(archive) as server:
         torch.testing.assert_close(server.client().predict("heat", image), model(image))
@@ -24,7 +25,8 @@ def test_a_live_module_is_packed_and_served(tmp_path, capsys):
 
 
 def test_a_transformer_layer_exports_with_a_free_length():
-    layer, x = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval(), torch.rand(3, 7, 8)
+    layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval()
+    x = torch.rand(3, 7, 8)
     model = exported(layer, torch.rand(1, 5, 8), torch.rand(1, 9, 8))
     torch.testing.assert_close(model.predict(x), layer(x))
     assert torch.backends.mha.get_fastpath_enabled()
@@ -39,7 +41,8 @@ def test_bert_exports_with_lengths_up_to_its_table_of_positions():
         ids = torch.randint(50, (1, length))
         return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
-    model, request = exported(bert, tokens(4), tokens(7)), tokens(31)
+    model = exported(bert, tokens(4), tokens(7))
+    request = tokens(31)
     torch.testing.assert_close(model.predict(request), dict(bert(**request)))
     with pytest.raises(tensorferry.InvalidInput):
         model.predict(tokens(33))

@@ -39,11 +39,14 @@ def model_outputs(runner: Runner) -> dict[str, Any]:
 def check_drift(runner: Runner, uncast: Mapping[str, Any]) -> str:
     """Returns a note on the largest difference, or raises if the answers have gone wrong."""
     dtype = str(runner.settings.dtype).removeprefix("torch.")
-    errors, shares, reshaped = [0.0], [0.0], False
+    errors = [0.0]
+    shares = [0.0]
+    reshaped = False
     for name, ours in model_outputs(runner).items():
         theirs = uncast[name]
         for path in ours.keys() | theirs.keys():
-            a, b = _as_tensor(ours.get(path)), _as_tensor(theirs.get(path))
+            a = _as_tensor(ours.get(path))
+            b = _as_tensor(theirs.get(path))
             if a is None or b is None or a.shape != b.shape:
                 reshaped |= a is not None or b is not None or ours.get(path) != theirs.get(path)
                 continue
@@ -88,7 +91,8 @@ def _as_tensor(leaf: Any) -> torch.Tensor | None:
 def _relative_error(ours: torch.Tensor, theirs: torch.Tensor) -> float:
     """The length of the difference, over the length of `theirs`, without its outliers."""
     wide = torch.complex128 if theirs.is_complex() else torch.float64
-    ours, theirs = ours.to(wide), theirs.to(wide)
+    ours = ours.to(wide)
+    theirs = theirs.to(wide)
     is_ordinary = theirs.abs() <= _OUTLIER * typical_magnitude(theirs)
     if not ours[is_ordinary].isfinite().all():
         return math.inf

@@ -16,7 +16,8 @@ import tensorferry
 
 
 def runtime() -> str:
-    python, (major, minor, *_) = sys.version_info, torch.__version__.split(".")
+    python = sys.version_info
+    major, minor, *_ = torch.__version__.split(".")
     return f"Python {python.major}.{python.minor} and torch {major}.{minor}"
 
 

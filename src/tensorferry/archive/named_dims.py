@@ -87,9 +87,12 @@ def _narrowed(dims: list[Any], sizes: Sequence[int], violation: str) -> list[Any
     """
     narrowed = list(dims)
     for number, guard in ((int(n), text) for n, text in _VIOLATED.findall(violation)):
-        dim, size, name = dims[number], sizes[number], f"size{number}"
+        dim = dims[number]
+        size = sizes[number]
+        name = f"size{number}"
         guard = _UNEQUAL.sub(r"\1 != \2", _SOURCE.sub("n", guard))
-        low, high = dim.min, dim.max
+        low = dim.min
+        high = dim.max
         if guard.endswith(" != 1"):  # typical of a convolution on a tiny image
             low = min(max(low * 2 - 2, 3), size)
         elif bound := _UPPER_BOUND.search(guard):  # typical of a position embedding

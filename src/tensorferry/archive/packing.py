@@ -127,7 +127,8 @@ def _convert_weights(stage: Stage, config: dict[str, Any]) -> str | None:
     This runs in a clean process, as it takes the model's class to tell which of the checkpoint's
     tensors are the weights.
     """
-    folder, target = stage.work / "unpacked", stage.work / "weights.safetensors"
+    folder = stage.work / "unpacked"
+    target = stage.work / "weights.safetensors"
     stage.linked_copy(folder)
     names = {option: path.name for option, path in stage.options.items()}
     report = in_clean_process(stage, folder, config, "convert", names, str(target))

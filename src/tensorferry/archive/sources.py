@@ -109,7 +109,8 @@ def _add_export(
 ) -> None:
     """Export the module, and remove from `config` the settings that are baked into the program."""
     settings = Settings.from_config(config)
-    examples, specs = [decode(message) for message in messages], settings.inputs
+    examples = [decode(message) for message in messages]
+    specs = settings.inputs
     if handler is not None:
         source = handler if isinstance(handler, type) else stage.options["handler"]
         examples, specs = hooks.prepare_examples(source, stage.files, examples, specs)

@@ -38,7 +38,8 @@ from tensorferry.worker.stock import first_gpu
 def load_service(folder: Path, batch_size: int, gpu_id: int | None) -> Any:
     """TorchServe's own `Service` for the model in a folder that is on `sys.path`."""
     model = json.loads((folder / MANIFEST).read_bytes())["model"]
-    name, handler = model["modelName"], model["handler"]
+    name = model["modelName"]
+    handler = model["handler"]
     # Imported first, as TorchServe's loader reports any failed import in a handler as a missing
     # ts.torch_handler module.
     import_handler(folder, handler)

@@ -103,7 +103,8 @@ def archive_facts(archive: zipfile.ZipFile, path: Path) -> ArchiveFacts:
         raise DecodeError("its config and its signature have to be mappings")
     disk.check_expanded_size(config)
     disk.check_expanded_size(signature)
-    version, handler = str(model.get("modelVersion", "1.0")), str(model.get("handler", ""))
+    version = str(model.get("modelVersion", "1.0"))
+    handler = str(model.get("handler", ""))
     with disk.parsing(f"its {RUNTIME_FILE} is damaged"):
         record = load_json(read(RUNTIME_FILE)) if RUNTIME_FILE in files else None
         needs = needs_of_archive(record, files)

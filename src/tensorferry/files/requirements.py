@@ -70,7 +70,8 @@ def requirements_in(data: bytes) -> tuple[list[Requirement], list[str]]:
 
     Such a line, for example a local path, may still install a package.
     """
-    packages, unread = [], []
+    packages = []
+    unread = []
     for _, line in _lines(data):
         option = _OPTION.fullmatch(line)
         if option and option[1] in (*_INDEX_OPTIONS, *_OTHER_OPTIONS):
@@ -84,7 +85,8 @@ def requirements_in(data: bytes) -> tuple[list[Requirement], list[str]]:
 
 def unmet(requirements: Iterable[Requirement]) -> list[str]:
     """Describe each package that is missing or has the wrong version. A URL has no version."""
-    problems, seen = [], set()
+    problems = []
+    seen = set()
     pending = [(wanted, "") for wanted in requirements if _applies(wanted, "")][::-1]
     while pending:
         wanted, why = pending.pop()
@@ -118,14 +120,16 @@ def _requirements_of_extra(
 
 def _lines(data: bytes) -> Iterator[tuple[int, str]]:
     """Each logical line, with continuations joined and comments removed, and its line number."""
-    pending, first = "", 1
+    pending = ""
+    first = 1
     for number, line in enumerate([*disk.unicode_text(data).split("\n"), ""], 1):
         if line.endswith("\\") and not line.lstrip().startswith("#"):
             pending += line[:-1]
             continue
         if whole := " ".join(_COMMENT.sub("", pending + _COMMENT.sub("", line)).split()):
             yield first, whole
-        pending, first = "", number + 1
+        pending = ""
+        first = number + 1
 
 
 def _check_option(name: str, value: str) -> None:
