@@ -12,20 +12,10 @@ import tensorferry
 from benchmarks import gpu, networks
 from benchmarks.archiver import archive
 from scripts import check_gpu
-from tensorferry.engines.torchserve import gpus
+from tensorferry.engines.torchserve.process import gpu_numbers
 from tests.paths import ROOT, TEST_HANDLERS
 
 NAMES = "GPU-8932f937-d72c-4106-c12f-20bd9faed9f6,MIG-1c2f4e7a-5b1d-5c3e-9d0a-7e6f5a4b3c2d"
-# Like a monitoring agent's sitecustomize, it first runs the one that it shadows.
-CHAINING_HOOK = """
-import importlib.machinery, importlib.util, os, sys
-others = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
-if spec := importlib.machinery.PathFinder.find_spec("sitecustomize", others):
-    spec.loader.exec_module(importlib.util.module_from_spec(spec))
-os.environ["THEIRS"] = str(os.getpid())
-# A native worker is a fork of a process that ran this.
-os.register_at_fork(after_in_child=lambda: os.environ.update(THEIRS=str(os.getpid())))
-"""
 # Makes torch count three GPUs in a native server's workers, and nowhere else.
 THREE_GPUS_HOOK = """
 import os
@@ -70,18 +60,16 @@ def test_native_workers_take_the_gpus_in_turn(tmp_path, monkeypatch):
     assert found == [f"{place} {NAMES}" for place in expected]
 
 
-@pytest.mark.parametrize(("on", "gpu_id"), [("native", 0), ("torchserve", 1)])
-def test_gpus_that_are_named_reach_the_worker_and_an_unused_one_is_told(
-    on, gpu_id, tmp_path, monkeypatch, capfd
+@pytest.mark.parametrize(
+    ("on", "visible", "gpu_id"), [("native", NAMES, 0), ("torchserve", "2,0", 1)]
+)
+def test_the_visible_gpus_reach_the_worker_and_an_unused_one_is_told(
+    on, visible, gpu_id, tmp_path, monkeypatch, capfd
 ):
-    (tmp_path / "sitecustomize.py").write_text(CHAINING_HOOK)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", NAMES)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     placed = archive(tmp_path, "placed", TEST_HANDLERS / "placed.py")
     with tensorferry.serve(placed, engine=on) as server, server.client() as client:
-        found = client.predict("placed", None)
-    assert found.pop("python_path").startswith(str(tmp_path))  # our hook is no longer on it
-    assert found == {"gpu_id": gpu_id, "visible": NAMES, "ran_their_sitecustomize": True}
+        assert client.predict("placed", None) == {"gpu_id": gpu_id, "visible": visible}
     why = f"the worker was given GPU {gpu_id}, but torch"
     warning = f"warning: placed: the model runs on the CPU: {why}"
     assert capfd.readouterr().err.count(warning) == 1
@@ -92,17 +80,20 @@ def test_gpus_that_are_named_reach_the_worker_and_an_unused_one_is_told(
     [
         ("2, 0", "2,0"),
         ("1,-1,0", "1"),
-        ("GPU-89,3", "0,1"),
         ("-1", ""),
         ("NoDevFiles", ""),
         ("", ""),
     ],
 )
 def test_the_frontend_counts_the_gpus_that_cuda_would(visible, counted):
-    environment = {"CUDA_VISIBLE_DEVICES": visible}
-    assert gpus.variables(environment)["CUDA_VISIBLE_DEVICES"] == counted
-    assert gpus.are_hidden(environment) == (not counted)
-    assert (gpus.variables({}), gpus.are_hidden({})) == ({}, False)
+    assert gpu_numbers(visible) == counted
+
+
+def test_torchserve_is_not_started_with_gpu_names(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", NAMES)
+    placed = archive(tmp_path, "placed", TEST_HANDLERS / "placed.py")
+    with pytest.raises(tensorferry.Error, match=r"only numbers in CUDA_VISIBLE_DEVICES.*native"):
+        tensorferry.serve(placed, engine="torchserve")
 
 
 def test_the_image_has_gkes_driver_on_its_paths():

@@ -8,9 +8,9 @@ import torch
 from tensorferry import decode, encode
 from tensorferry.interop.plain.bodies import read_form
 from tensorferry.interop.plain.replies import prefers_json
+from tensorferry.worker.bodies.foreign import ForeignReader
 from tensorferry.worker.bodies.plain import PlainRoutes
 from tensorferry.worker.context import describe_batch
-from tensorferry.worker.torchserve import arrival
 from tests.values import assert_same
 
 JSON, BINARY = "application/json", "application/octet-stream"
@@ -35,7 +35,7 @@ def taking(subclass):
 
 @pytest.fixture
 def enveloped(monkeypatch):
-    return lambda name: monkeypatch.setattr(arrival, "bypass_envelope", lambda _: name)
+    return lambda name: monkeypatch.setattr(ForeignReader, "envelope", name)
 
 
 def as_it_arrives(worker, document):

@@ -13,6 +13,4 @@ class Placed(tensorferry.TensorHandler):
         return {
             "gpu_id": self.context.system_properties["gpu_id"],
             "visible": os.environ["CUDA_VISIBLE_DEVICES"],
-            "python_path": os.environ["PYTHONPATH"],
-            "ran_their_sitecustomize": os.environ.get("THEIRS") == str(os.getpid()),
         }

@@ -16,7 +16,7 @@ from tensorferry import Error
 from tensorferry.engines import machine
 from tensorferry.engines.settings import reserve_port
 from tests.paths import PROBE
-from tests.served.helpers import LOSES_OUTPUT, WITH_DEFAULT_SIGNALS, eventually
+from tests.served.helpers import WITH_DEFAULT_SIGNALS, eventually
 
 X = torch.ones(1, 4)
 CLI = [*WITH_DEFAULT_SIGNALS, sys.executable, "-m", "tensorferry"]
@@ -111,13 +111,27 @@ def test_a_model_that_cannot_load_gives_its_own_error(net_archive, tmp_path, sou
 
 
 @pytest.mark.engines("native", "torchserve")
-def test_the_error_is_given_although_the_log_has_lost_it(engine, tmp_path):
-    source = HANDLER + "raise RuntimeError('caf\\xe9\\n\\nau lait')"
-    (tmp_path / "bad.py").write_text(LOSES_OUTPUT + source)
+def test_the_error_names_the_model_and_the_cause(engine, tmp_path):
+    (tmp_path / "bad.py").write_text(HANDLER + "raise RuntimeError('caf\\xe9\\n\\nau lait')")
     with pytest.raises(Error) as caught:
         tensorferry.serve(archive(tmp_path, "b_ad", tmp_path / "bad.py"), engine=engine, timeout=60)
-    cause = "RuntimeError: caf\xe9\n\nau lait"
+    cause = "RuntimeError: caf\xe9" + ("\n\nau lait" if engine == "native" else "")
     assert str(caught.value) == f'model "b_ad" (version 1.0) failed to load: {cause}'
+
+
+@pytest.mark.engines("torchserve")
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("import not_installed", "ModuleNotFoundError: No module named 'not_installed'$"),
+        ("import os; os.abort()", "it crashed"),
+    ],
+    ids=["import", "crash"],
+)
+def test_torchserves_own_errors_do_not_hide_the_cause(engine, tmp_path, source, cause):
+    (tmp_path / "bad.py").write_text(source)
+    with pytest.raises(Error, match=f'"bad" .version 1.0. failed to load: {cause}'):
+        tensorferry.serve(archive(tmp_path, "bad", tmp_path / "bad.py"), engine=engine, timeout=120)
 
 
 def test_a_second_worker_that_fails_later_is_waited_for(tmp_path):

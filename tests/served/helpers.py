@@ -35,9 +35,6 @@ os.execvp(sys.argv[1], sys.argv[1:])
 # Not preexec_fn: that restarts gRPC's threads in the child, which then sometimes aborts.
 WITH_DEFAULT_SIGNALS = [sys.executable, "-c", _RESET_SIGNALS]
 
-# Put first in a handler, this keeps its output out of the log, as can happen on a busy machine.
-LOSES_OUTPUT = "import sys; sys.stdout.write = len\n"
-
 
 def http(url, token, body=None, content_type="application/octet-stream", method=None, **headers):
     """(status, headers, body)"""

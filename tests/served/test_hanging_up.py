@@ -6,6 +6,7 @@ import grpc
 import pytest
 
 from tensorferry import encode
+from tensorferry.wire.encoder import Message
 from tests.served.helpers import busy, connect, eventually, post_bytes, queued
 
 pytestmark = [pytest.mark.engines("native", "ray"), pytest.mark.usefixtures("same_worker")]
@@ -49,6 +50,19 @@ def test_a_generator_is_closed(client, calling, tmp_path):
     marks = tmp_path / "marks"
     with calling(("yield", [("mark", (str(marks), 0.02, 0))] * 1000)):
         assert eventually(marks.exists)
+    client.predict("probe", ("status",))
+    assert len(marks.read_text()) < 1000
+
+
+def test_a_generator_is_closed_if_its_caller_leaves_while_a_value_is_being_sent(
+    client, stock_call, tmp_path
+):
+    marks = tmp_path / "marks"
+    values = [("zeros", 2**22)] * 16 + [("mark", (str(marks), 0.02, 0))] * 1000
+    data = Message(("yield", values), {"stream": True, "values": True, "accept": 2**30}).to_bytes()
+    unread = stock_call("StreamPredictions", "probe", data=data)
+    assert eventually(lambda: marks.exists() and len(marks.read_text()) > 50)
+    unread.cancel()
     client.predict("probe", ("status",))
     assert len(marks.read_text()) < 1000
 

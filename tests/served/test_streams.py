@@ -145,6 +145,7 @@ def test_streams_in_a_batch_end_one_by_one(client):
         assert "alone" in str(failing.exception(10))
         endless.close()
         assert unary.result()["batch"] == 4
+        assert list(pool.map(take, [("echo", 0)] * 4)) == [[0]] * 4  # so the endless one has ended
 
 
 def test_another_kind_of_handler_is_never_streamed_from(client, direct):

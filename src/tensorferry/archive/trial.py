@@ -33,6 +33,7 @@ from tensorferry.wire.encoder import encode
 from tensorferry.worker.context import describe_batch, import_handler, new_metrics
 from tensorferry.worker.handler import TensorHandler, runner_of
 from tensorferry.worker.stock import first_gpu
+from tensorferry.worker.ts_internals import entry_point
 
 
 def load_service(folder: Path, batch_size: int, gpu_id: int | None) -> Any:
@@ -134,7 +135,7 @@ def _uncast(folder: Path, config_file: str, target: str) -> dict[str, Any]:
 
 
 def _runner_in(service: Any) -> Runner | None:
-    handler = getattr(service._entry_point, "__self__", None)
+    handler = getattr(entry_point(service), "__self__", None)
     return runner_of(handler) if isinstance(handler, TensorHandler) else None
 
 
@@ -145,7 +146,7 @@ def _try_on_other_handler(service: Any, example: Path) -> None:
     context = service.context
     describe_batch(context, [example.stem])
     try:
-        service._entry_point(
+        entry_point(service)(
             [{"data": bytearray(value if type(value) is bytes else message)}], context
         )
     except Exception as error:

@@ -18,9 +18,10 @@ from pathlib import Path
 
 import psutil
 
-from tensorferry.engines.logs import LOG_SETTLE_S, warning_in
+from tensorferry.engines.logs import warning_in
 
 GRACE_S = 30  # for calls in flight to finish; equal to a client's default timeout
+LOG_SETTLE_S = 0.5  # for the rest of a failure's lines to reach the log
 
 _KEPT_LINES = 20_000
 _TO_CLEAN_UP_S = 0.5

@@ -21,11 +21,11 @@ from tensorferry.protocol.failures import write_failure
 from tensorferry.runner.core import Runner
 from tensorferry.runner.request import Request
 from tensorferry.wire.encoder import Message
-from tensorferry.worker import log
+from tensorferry.worker import arrival, log, ts_internals
 from tensorferry.worker.bodies import foreign
-from tensorferry.worker.bodies.foreign import FrontendExchange
+from tensorferry.worker.bodies.translation import FrontendExchange, value_in
 from tensorferry.worker.exchange import Reader, unreadable
-from tensorferry.worker.torchserve import arrival, streams
+from tensorferry.worker.torchserve import streams
 from tensorferry.worker.torchserve.limits import ServerLimits
 
 
@@ -37,9 +37,22 @@ class BatchHost(abc.ABC):
     last_ended = 0.0
 
     def __init__(self, context: Any, limits: ServerLimits, batch_delay: float) -> None:
-        self._context, self._limits, self._batch_delay = context, limits, batch_delay
+        self._context = context
+        self._limits = limits
+        self._batch_delay = batch_delay
         self._deadlines = Deadlines()
         self.reply_limit = limits.large_reply
+
+    def adopt(self, service: Any) -> None:
+        """Make TorchServe's `Service`, which has loaded the handler, leave requests as they are.
+
+        TorchServe's envelopes fail a whole batch on any body but their own, our messages included,
+        and KServe's two drop all but a batch's first request. So the handler reads those formats.
+        """
+        self._foreign.envelope = ts_internals.remove_envelope(service)
+        # A handler that reads the fields itself expects them as TorchServe gives them.
+        if not self.runner.own_hooks & {"handle", "preprocess"}:
+            arrival.keep_fields_as_sent(service)
 
     def receive(self, data: Sequence[dict[str, Any]], context: Any) -> list[FrontendExchange]:
         self._batch_started = time.monotonic()
@@ -82,14 +95,10 @@ class BatchHost(abc.ABC):
     def _held_reply(self, ticket: str) -> Message | None:
         return None
 
-    def _open_readers(self, attachments: Attachments, *, owns_process: bool) -> None:
+    def _open_readers(self, attachments: Attachments) -> None:
         _, large_reply, large_request = self._limits
         self.reader = Reader(self.runner, large_request, large_reply, attachments)
-        envelope = arrival.bypass_envelope(self._context)  # any other handler stays inside it
-        self._foreign = foreign.ForeignReader(self.runner, large_request.size, envelope)
-        # A handler that reads the fields itself expects them as TorchServe gives them.
-        if owns_process and not self.runner.own_hooks & {"handle", "preprocess"}:
-            arrival.keep_fields_as_sent()
+        self._foreign = foreign.ForeignReader(self.runner, large_request.size)
 
     def _log_ready(self) -> None:
         warnings = (f"warning: {warning}" for warning in self.runner.warnings)
@@ -148,7 +157,7 @@ class BatchHost(abc.ABC):
             if isinstance(reply, bytes):
                 body = reply
             elif exchange.translate:
-                body = exchange.translated(foreign.value_in(reply))
+                body = exchange.translated(value_in(reply))
             else:
                 body = self._body(exchange, reply, context, index)
         if exchange.request.error is not None:  # encoding may have failed

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from tensorferry import __version__
 from tensorferry.errors import DecodeError, InvalidInput, TooLarge, quoted
@@ -13,13 +13,33 @@ from tensorferry.protocol.attachments import Attachments, why_switched_off
 from tensorferry.protocol.failures import write_failure
 from tensorferry.protocol.options import CallOptions, options_in
 from tensorferry.runner.core import Runner
-from tensorferry.runner.request import Limit, Request
+from tensorferry.runner.request import Events, Limit, Request
 from tensorferry.wire.decoder import read_header, read_value
 from tensorferry.wire.encoder import Message
 from tensorferry.wire.header import MAX_CACHED_BYTES, Header
 from tensorferry.wire.memory import Octets
 from tensorferry.wire.signature import signature_to_plain
 from tensorferry.wire.structure import unwrapped
+
+ENTRY_POINTS = ("handle", "preprocess", "inference", "postprocess")  # TorchServe's own
+
+
+class Host(Events, Protocol):
+    """What brings a `TensorHandler` its calls.
+
+    `context` is TorchServe's context object, which the other hosts imitate.
+    """
+
+    runner: Runner
+
+    def start(self) -> None:
+        """Called once the runner is ready to take requests."""
+
+    def receive(self, data: Sequence[dict[str, Any]], context: Any) -> Sequence[Exchange]:
+        """Read each request of a batch."""
+
+    def reply(self, exchanges: Sequence[Any], context: Any) -> list[bytes]:
+        """Write each request's output or error."""
 
 
 class Exchange:

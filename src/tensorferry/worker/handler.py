@@ -20,8 +20,7 @@ from tensorferry.runner.startup.examples import example_files
 from tensorferry.wire.decoder import decode
 from tensorferry.wire.signature import Spec
 from tensorferry.worker.context import as_first, batch_size_of
-from tensorferry.worker.exchange import Exchange, requests_of
-from tensorferry.worker.hosting import ENTRY_POINTS, Host
+from tensorferry.worker.exchange import ENTRY_POINTS, Exchange, Host, requests_of
 from tensorferry.worker.stock import BaseHandler, load_label_mapping
 from tensorferry.worker.torchserve.host import TorchServeHost
 

@@ -14,13 +14,11 @@ from tensorferry.protocol.calls import Model, Response
 from tensorferry.protocol.failures import write_failure
 from tensorferry.runner.request import Limit, Request
 from tensorferry.wire.encoder import Message
+from tensorferry.worker.arrival import by_name
 from tensorferry.worker.batches import BatchHost
-from tensorferry.worker.bodies import foreign
-from tensorferry.worker.bodies.foreign import FrontendExchange
-from tensorferry.worker.exchange import Exchange, requests_of
-from tensorferry.worker.hosting import ENTRY_POINTS
+from tensorferry.worker.bodies.translation import FrontendExchange, value_in
+from tensorferry.worker.exchange import ENTRY_POINTS, Exchange, requests_of
 from tensorferry.worker.jobs import Job
-from tensorferry.worker.torchserve.arrival import Repeated
 from tensorferry.worker.torchserve.limits import ServerLimits
 
 Batch = Sequence[tuple[Job, Optional[Sequence[Field]]]]  # no fields: the body is a message
@@ -61,7 +59,7 @@ class WorkerHost(BatchHost):
         self.jobs: Mapping[str, Job] = {}  # by id, while TorchServe's `Service` runs them
 
     def start(self) -> None:
-        self._open_readers(Attachments(self._no_sharing), owns_process=True)
+        self._open_readers(Attachments(self._no_sharing))
         self.is_used = True
         self.runs_batches = self.runner.own_hooks.isdisjoint(ENTRY_POINTS)
         self._log_ready()
@@ -90,7 +88,8 @@ class WorkerHost(BatchHost):
                     self.reader.read(exchange, job.body)
             else:
                 processors.append(RequestProcessor(_headers_of(job, fields)))
-                exchange = self._receive(_row_of(fields), context, index)
+                row = by_name((field.name, field.value) for field in fields)
+                exchange = self._receive(row, context, index)
             _note_arrival(job, exchange, started)
             exchanges.append(exchange)
         self.runner.admit(requests_of(exchanges))
@@ -130,7 +129,7 @@ class WorkerHost(BatchHost):
         with request.during("encode"):
             reply = exchange.reply(limit)
             if other and other.translate and isinstance(reply, Message):
-                reply = other.translated(foreign.value_in(reply))
+                reply = other.translated(value_in(reply))
             body = job.place(reply)
         if request.error is not None:  # encoding may have failed
             body = write_failure(request.error, limit)
@@ -178,10 +177,3 @@ def _headers_of(job: Job, fields: Sequence[Field]) -> dict[str, Any]:
     """TorchServe lists each field among the headers."""
     headers = {field.name: {"content-type": field.content_type} for field in fields}
     return Headers({**headers, **job.headers}) if job.headers else headers
-
-
-def _row_of(fields: Sequence[Field]) -> dict[str, Any]:
-    values: dict[str, Repeated] = {}
-    for field in fields:
-        values.setdefault(field.name, Repeated()).append(field.value)
-    return {name: each if len(each) > 1 else each[0] for name, each in values.items()}

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import logging
 import os
 import struct
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from ts.context import RequestProcessor
-from ts.model_loader import TsModelLoader
 
 from tensorferry.errors import Error
 from tensorferry.files.mar import MANIFEST
@@ -22,7 +22,7 @@ from tensorferry.interop.fields import JSON, Field, fields_in
 from tensorferry.protocol import calls
 from tensorferry.protocol.calls import Failure, Model, Response
 from tensorferry.wire.memory import keep_freed_memory
-from tensorferry.worker import log, probes
+from tensorferry.worker import arrival, log, ts_internals
 from tensorferry.worker.context import new_metrics
 from tensorferry.worker.host import Headers, WorkerHost
 from tensorferry.worker.jobs import Job
@@ -39,10 +39,7 @@ class Service:
     def __init__(
         self, model: Model, folder: Path, gpu_id: int | None, no_sharing: str | None
     ) -> None:
-        def host_for(context: Any) -> WorkerHost:
-            self.host = WorkerHost(context, model, no_sharing)
-            return self.host
-
+        self._host_for = functools.partial(WorkerHost, model=model, no_sharing=no_sharing)
         self._limits = model.limits
         os.chdir(folder)
         sys.path.insert(0, str(folder))
@@ -52,7 +49,7 @@ class Service:
         metrics = new_metrics(model.name, model.metrics_config)
         logging.basicConfig(stream=sys.stdout, format="%(message)s", level=logging.INFO, force=True)
         manifest = json.loads((folder / MANIFEST).read_bytes())["model"]
-        self._service = _Loader(host_for).load(
+        self._service = ts_internals.Loader(self._wrapped).load(
             model.name,
             str(folder),
             model.handler or manifest["handler"],
@@ -64,7 +61,9 @@ class Service:
         )
         self._service.set_cl_socket(self)
         self._service.context.cl_socket = self
-        probes.intercept(self._service, is_ours=lambda: self.host.is_used)
+        if self.host.is_used:
+            self.host.adopt(self._service)
+        arrival.keep_probes_apart(self._service, is_ours=lambda: self.host.is_used)
 
     def mode(self) -> contextlib.AbstractContextManager[object]:
         """What `predict` has to run in. A worker enters it once for all its calls."""
@@ -95,6 +94,26 @@ class Service:
     def sendmsg(self, pieces: Sequence[bytes]) -> int:
         self.sendall(frame := b"".join(pieces))
         return len(frame)
+
+    def _wrapped(self, handle: Any, initialize: Any) -> ts_internals.EntryPoints:
+        """Put a host into the context before the handler sees it."""
+
+        def handle_batch(data: Any, context: Any) -> Any:
+            headers = [request.get_request_properties() for request in context.request_processor]
+            context.request_processor = [_Request(Headers(each)) for each in headers]
+            return handle(data, context)
+
+        def initialize_with_host(context: Any) -> None:
+            host = self.host = context.tensorferry_host = self._host_for(context)
+            try:
+                initialize(context)
+            except SystemExit as cause:
+                raise Error(f"the handler called sys.exit({cause.code!r})") from cause
+            # Another handler may keep a TensorHandler inside it, and has to get every call.
+            if host.is_used and getattr(handle, "__self__", None) is not host.runner.handler:
+                host.runs_batches = False
+
+        return handle_batch, initialize_with_host
 
     def _fields_of(self, job: Job) -> list[Field]:
         if job.encoding == calls.STREAM and not self.host.is_used:
@@ -165,44 +184,6 @@ class _FrameParts:
     def _take(self, size: int) -> memoryview:
         part, self._rest = self._rest[:size], self._rest[size:]
         return part
-
-
-class _Loader(TsModelLoader):  # type: ignore[misc]
-    """Puts a host into the context before the handler sees it."""
-
-    def __init__(self, host_for: Callable[[Any], WorkerHost]) -> None:
-        self._host_for = host_for
-
-    def _load_default_handler(self, handler: str) -> Any:
-        """TorchServe calls this after any ImportError, and would hide that error behind its own."""
-        cause = sys.exc_info()[1]
-        if not handler.isidentifier() and cause:
-            raise cause
-        return super()._load_default_handler(handler)
-
-    def _get_class_entry_point(self, *where: Any) -> tuple[Any, Any]:
-        return self._wrapped(*super()._get_class_entry_point(*where))
-
-    def _get_function_entry_point(self, *where: Any) -> tuple[Any, Any]:
-        return self._wrapped(*super()._get_function_entry_point(*where))
-
-    def _wrapped(self, handle: Any, initialize: Any) -> tuple[Any, Any]:
-        def handle_batch(data: Any, context: Any) -> Any:
-            headers = [request.get_request_properties() for request in context.request_processor]
-            context.request_processor = [_Request(Headers(each)) for each in headers]
-            return handle(data, context)
-
-        def initialize_with_host(context: Any) -> None:
-            host = context.tensorferry_host = self._host_for(context)
-            try:
-                initialize(context)
-            except SystemExit as cause:
-                raise Error(f"the handler called sys.exit({cause.code!r})") from cause
-            # Another handler may keep a TensorHandler inside it, and has to get every call.
-            if host.is_used and getattr(handle, "__self__", None) is not host.runner.handler:
-                host.runs_batches = False
-
-        return handle_batch, initialize_with_host
 
 
 class _Request(RequestProcessor):  # type: ignore[misc]

@@ -17,7 +17,6 @@ from typing import Any
 from tensorferry.engines import settings as server_settings
 from tensorferry.engines import store
 from tensorferry.engines.archives import check_python, prepare_environment
-from tensorferry.engines.logs import saved_errors
 from tensorferry.engines.manage.api import FAILURES, Management, Model, Refused, own_facts, path_of
 from tensorferry.engines.state import State
 from tensorferry.errors import Error, Timeout, Unavailable, listed, printable
@@ -170,8 +169,6 @@ class Control:
         entry = store.add(self._folder, self.state, archive, sizes)
         workers = store.workers_for(archive, sizes, self.state) or 1
         which = f'model "{archive.name}" (version {archive.version})'
-        for path in saved_errors(self._folder).values():
-            path.unlink()
         try:
             query = {"url": entry, "initial_workers": workers, "synchronous": True}
             self.api.request("POST", "/models", query, timeout)
@@ -182,8 +179,8 @@ class Control:
             store.delete(self._folder, entry)
             if isinstance(error, socket.timeout):
                 raise Timeout(f"{which} was not ready within {timeout:g} s") from None
-            for path in saved_errors(self._folder).values() if isinstance(error, Refused) else ():
-                raise Error(f"{which} failed to load: {path.read_text('utf-8')}") from None
+            if isinstance(error, Refused):
+                raise Error(f"{which} failed to load; see the server's log. {error}") from None
             raise
 
     def _resize(self, model: Model, workers: int, timeout: float) -> None:

@@ -12,12 +12,12 @@ from pathlib import Path
 from tensorferry.client.health import Prober
 from tensorferry.engines import machine, store
 from tensorferry.engines import settings as server_settings
-from tensorferry.engines.logs import LOG_SETTLE_S, load_failure
 from tensorferry.engines.manage.api import FAILURES, Management
 from tensorferry.engines.server import PROBE_S, Options, Server
 from tensorferry.engines.state import State
+from tensorferry.engines.torchserve.failures import load_failure
 from tensorferry.engines.torchserve.process import TorchServeProcess
-from tensorferry.engines.tree import new_folder
+from tensorferry.engines.tree import LOG_SETTLE_S, new_folder
 from tensorferry.errors import ModelNotFound, Timeout, TooLarge
 from tensorferry.files.mar import ArchiveFacts, in_version_order
 from tensorferry.protocol import segments
@@ -33,9 +33,7 @@ class TorchServeServer(Server):
     def __init__(self, archives: Sequence[ArchiveFacts], options: Options) -> None:
         chosen = options.resolved_settings()
         self._tls = server_settings.tls_arguments(chosen)
-        environment = {"JAVA_HOME": str(machine.java_home())}
-        if not options.shared_memory:
-            environment[segments.SWITCH] = "off"
+        environment = {} if options.shared_memory else {segments.SWITCH: "off"}
         defaults = store.default_versions(archives, options.default_versions, chosen)
 
         folder = new_folder()
@@ -83,13 +81,9 @@ class TorchServeServer(Server):
         return statuses.count("READY") >= max(len(statuses), found["minWorkers"])
 
     def _raise_if_failed(self) -> None:
-        exited = not self._process.is_running()
-        if exited or self._load_failure():
+        if not self._process.is_running() or load_failure(self.log()):
             time.sleep(LOG_SETTLE_S)
-            raise self._start_failure(self._load_failure())
-
-    def _load_failure(self) -> str | None:
-        return load_failure(list(self._process.lines.copy()), self._folder)
+            raise self._start_failure(load_failure(self.log()))
 
 
 def _prepare_folder(

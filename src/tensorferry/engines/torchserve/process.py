@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import itertools
 import locale
 import os
+import re
 import shutil
+import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import psutil
 
-from tensorferry import worker
 from tensorferry.engines import settings as server_settings
-from tensorferry.engines.logs import HOOK_FOLDER
-from tensorferry.engines.torchserve import gpus, worker_hook
 from tensorferry.engines.tree import GRACE_S, ProcessTree
+from tensorferry.errors import Error, quoted
 
-_PROBES = Path(worker.__file__).with_name("probes.py")  # importing it would import torch
+_JAVA = 17
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
+_GPU = re.compile(r"[0-9]+|(GPU|MIG)-.+")
 _START = ["--start", "--foreground", "--ncs", "--ts-config", "config.properties"]
 
 
@@ -32,9 +35,12 @@ class TorchServeProcess(ProcessTree):
         on_line: Callable[[str], object] | None = None,
     ) -> None:
         inherited = {key: value for key, value in os.environ.items() if key != "TS_CONFIG_FILE"}
-        no_gpus = {"number_of_gpu": "0"} if gpus.are_hidden(inherited) else {}
-        server_settings.write({**settings, **no_gpus}, folder)
-        inherited |= gpus.variables(inherited) | _install_hook(inherited, folder)
+        inherited["JAVA_HOME"] = str(_java_home())
+        if _VISIBLE in inherited:
+            inherited[_VISIBLE] = gpu_numbers(inherited[_VISIBLE])
+            if not inherited[_VISIBLE]:  # which the frontend would take for all of them
+                settings = {**settings, "number_of_gpu": "0"}
+        server_settings.write(settings, folder)
         if locale.nl_langinfo(locale.CODESET) == "ANSI_X3.4-1968":
             inherited["LC_ALL"] = "C.UTF-8"  # in the C locale, Java cannot name a non-ASCII path
         store = settings.get("model_store", "store")  # from which the API registers archives
@@ -48,9 +54,30 @@ class TorchServeProcess(ProcessTree):
             self._launcher.wait(GRACE_S)
 
 
-def _install_hook(environment: Mapping[str, str], folder: Path) -> dict[str, str]:
-    """Returns the environment variable that makes each worker run `worker_hook`."""
-    (site := folder / HOOK_FOLDER).mkdir()
-    shutil.copy(worker_hook.__file__, site / "sitecustomize.py")
-    shutil.copy(_PROBES, site / worker_hook.PROBES_FILE)
-    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(site), environment.get("PYTHONPATH")]))}
+def gpu_numbers(visible: str) -> str:
+    """The GPUs that CUDA reads in that list, which ends at the first entry that names none."""
+    gpus = list(itertools.takewhile(_GPU.fullmatch, map(str.strip, visible.split(","))))
+    if not all(map(str.isdecimal, gpus)):
+        raise Error(
+            f"TorchServe takes only numbers in {_VISIBLE}, and got {quoted(visible)}; give the "
+            "numbers that `nvidia-smi -L` lists, or use the native server"
+        )
+    return ",".join(gpus)
+
+
+def _java_home() -> Path:
+    """The first Java that is new enough, from JAVA_HOME, PATH, or the .java that make installs."""
+    on_path = shutil.which("java")
+    homes = [os.environ.get("JAVA_HOME"), on_path and Path(on_path).parents[1]]
+    for home in (Path(home) for home in [*homes, Path(sys.prefix).parent / ".java"] if home):
+        try:
+            said = subprocess.run([home / "bin" / "java", "-version"], capture_output=True).stderr
+        except OSError:
+            continue
+        if (version := re.search(rb'version "(\d+)', said)) and int(version[1]) >= _JAVA:
+            return home
+    raise Error(
+        f"TorchServe needs Java {_JAVA}, and none was found. Install it with: "
+        f"sudo apt-get install openjdk-{_JAVA}-jre-headless "
+        f"(or: conda install -c conda-forge openjdk={_JAVA})"
+    )

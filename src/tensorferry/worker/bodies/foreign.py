@@ -8,93 +8,27 @@ from __future__ import annotations
 import functools
 import json
 import urllib.parse
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from tensorferry.errors import EncodeError, InvalidInput, TooLarge, listed, quoted
+from tensorferry.errors import EncodeError, InvalidInput, listed, quoted
 from tensorferry.interop.compression import inflate
-from tensorferry.interop.fields import BINARY, JSON, MULTIPART, URL_ENCODED, media_type_of
+from tensorferry.interop.fields import JSON, MULTIPART, URL_ENCODED, media_type_of
 from tensorferry.protocol.clocks import STAMP_FIELD
-from tensorferry.protocol.failures import HTTP_STATUS, opens_as_json, reported_kind
+from tensorferry.protocol.failures import opens_as_json
 from tensorferry.protocol.service import PADDING_FIELD
 from tensorferry.runner.core import Runner
-from tensorferry.runner.request import Limit, Request
-from tensorferry.wire.decoder import decode
-from tensorferry.wire.encoder import Message, encode
+from tensorferry.wire.encoder import encode
 from tensorferry.wire.lookalikes import FileKind, looks_like_tensor_proto
-from tensorferry.worker.exchange import Exchange, body_in
-from tensorferry.worker.torchserve.arrival import Repeated
+from tensorferry.worker.arrival import Repeated
+from tensorferry.worker.bodies.translation import FrontendExchange, Translation
+from tensorferry.worker.exchange import body_in
 
 if TYPE_CHECKING:
     from tensorferry.worker.bodies.plain import PlainRoutes
     from tensorferry.worker.bodies.triton import TritonRoutes
 
-JSON_HEADERS = {"content-type": JSON}
 _FORMS = (URL_ENCODED, MULTIPART)
-
-Translation = tuple[bytes, dict[str, str]]  # a body in the caller's format, and its HTTP headers
-
-
-class FrontendExchange(Exchange):
-    """A call that came through the frontend, so perhaps over HTTP or in another format."""
-
-    translate: Callable[[Any], Translation] | None = None
-    size_advice = ""  # added to the error if the translated reply is too large
-    reply_headers: Mapping[str, str] = {}
-
-    def __init__(self, request: Request, headers: Mapping[str, Any]) -> None:
-        super().__init__(request)
-        # gRPC calls have no headers, but each of their fields shows up here as a dict. The
-        # `explain` header is no sure sign of HTTP: /invocations lacks it.
-        self.over_http = any(
-            isinstance(text, str) and not name.startswith("ts_request_sequence")
-            for name, text in headers.items()
-        )
-
-    def split_into_instances(self, values: Sequence[Any], runner: Runner) -> None:
-        """Run each instance as a request. `translate` then gets the list of their outputs."""
-        limit, count = self.request.limit, len(values)
-        if count > 1:  # share the limit, or the outputs together could exceed it
-            limit = Limit(limit.size // count, f"so {count:,} of them would be {limit.advice}")
-        self.instances = [Request(self.request.id, runner.events, limit) for _ in values]
-        for instance, value in zip(self.instances, values):
-            instance.value = value
-        self.request.settle(None)
-
-    def reply(self, limit: int) -> Message | bytes:
-        request, outputs = self.request, []
-        for index, instance in enumerate(self.instances):
-            request.batch_size = max(request.batch_size, instance.batch_size)
-            for stage, seconds in instance.seconds.items():
-                request.seconds[stage] += seconds
-            if isinstance(instance.output, Message):
-                outputs.append(instance.output)
-            elif request.error is None and instance.error is not None:
-                request.error = type(instance.error)(f"instance {index}: {instance.error}")
-                request.error.request_id = request.id
-        if outputs and request.error is None:
-            return self.translated([value_in(output) for output in outputs])
-        return super().reply(limit)
-
-    def translated(self, output: Any) -> bytes:
-        assert self.translate
-        body, self.reply_headers = self.translate(output)
-        try:
-            self.request.check_size(len(body))
-        except TooLarge as error:
-            raise TooLarge(f"{error}{self.size_advice}") from None
-        self.reply_size = len(body)
-        return body
-
-    def set_http_headers(self, context: Any, index: int) -> None:
-        if self.request.error is None:
-            for name, text in {"content-type": BINARY, **self.reply_headers}.items():
-                context.set_response_header(index, name, text)
-        else:
-            context.set_response_content_type(index, JSON)
-            # The reason phrase must be fixed ASCII: other text can hang or restart the worker.
-            kind = reported_kind(self.request.error)
-            context.set_response_status(HTTP_STATUS[kind], kind.__name__, index)
 
 
 class ForeignReader:
@@ -104,17 +38,18 @@ class ForeignReader:
     they fill in the exchange themselves, and return None.
     """
 
-    def __init__(self, runner: Runner, max_bytes: int, envelope: str | None) -> None:
+    envelope: str | None = None  # the server's `service_envelope`
+
+    def __init__(self, runner: Runner, max_bytes: int) -> None:
         self._runner = runner
         self._max_bytes = max_bytes
-        self._envelope = envelope
 
     def read_grpc(self, exchange: FrontendExchange, fields: Mapping[str, Any]) -> Any:
         body = body_in(fields)
         known = ("body" if "body" in fields else "data", STAMP_FIELD, PADDING_FIELD)
         if others := [name for name in fields if name not in known]:
             self._refuse_other_fields(others)
-        if self._envelope and opens_as_json(body):  # KServe's wrapper can call by gRPC
+        if self.envelope and opens_as_json(body):  # KServe's wrapper can call by gRPC
             return self._plain.read(exchange, body, JSON, {})
         return body
 
@@ -187,11 +122,7 @@ class ForeignReader:
     def _plain(self) -> PlainRoutes:
         from tensorferry.worker.bodies.plain import PlainRoutes
 
-        return PlainRoutes(self._runner, self._envelope, lambda: self._triton)
-
-
-def value_in(reply: Message) -> Any:
-    return decode(reply.to_bytes(), copy=False)
+        return PlainRoutes(self._runner, self.envelope, lambda: self._triton)
 
 
 def _beside_the_body(names: list[str]) -> InvalidInput:

@@ -19,8 +19,8 @@ from tensorferry.interop.plain.values import Caster, Inputs
 from tensorferry.runner.core import Runner
 from tensorferry.wire.decoder import decode
 from tensorferry.wire.trees import Path
-from tensorferry.worker.bodies.foreign import JSON_HEADERS, FrontendExchange, Translation
 from tensorferry.worker.bodies.tables import read_table
+from tensorferry.worker.bodies.translation import JSON_HEADERS, FrontendExchange, Translation
 
 if TYPE_CHECKING:
     from tensorferry.worker.bodies.triton import TritonRoutes

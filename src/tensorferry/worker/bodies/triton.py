@@ -23,7 +23,7 @@ from tensorferry.runner.core import Runner
 from tensorferry.wire.decoder import decode
 from tensorferry.wire.header import BARE_NAME
 from tensorferry.wire.signature import BATCH, Signature, Spec, flat_specs
-from tensorferry.worker.bodies.foreign import JSON_HEADERS, FrontendExchange, Translation
+from tensorferry.worker.bodies.translation import JSON_HEADERS, FrontendExchange, Translation
 from tensorferry.worker.context import version_of
 
 _SCALARS = (bytes, str, int, float)  # Triton represents these as tensors of shape [1]

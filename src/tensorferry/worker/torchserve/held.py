@@ -10,6 +10,7 @@ import mmap
 import os
 import re
 import secrets
+import tempfile
 import threading
 import time
 from pathlib import Path
@@ -17,6 +18,7 @@ from pathlib import Path
 from tensorferry.wire.decoder import decode
 from tensorferry.wire.encoder import Message
 
+_FOLDER_NAME = ".tensorferry-workers"
 _LONGEST_S = 600.0  # for a caller that has no deadline
 _SWEEP_S = 5.0
 
@@ -24,8 +26,9 @@ _SWEEP_S = 5.0
 class HeldReplies:
     """Each file's modification time is set to the time at which its reply expires."""
 
-    def __init__(self, folder: Path, capacity: int) -> None:
-        self._folder, self._capacity = folder, capacity
+    def __init__(self, model_dir: Path, capacity: int) -> None:
+        self._folder = _shared_folder(model_dir)
+        self._capacity = capacity
         self._sweeper: threading.Thread | None = None
 
     def hold(self, reply: Message, seconds: float) -> str | None:
@@ -51,9 +54,6 @@ class HeldReplies:
         if not re.fullmatch("[0-9a-f]{32}", ticket):
             return None
         path = self._folder / f"held-{ticket}"
-        if not path.exists():  # release 0.1's client asks whichever version is now the default
-            models = self._folder.parent.parent
-            path = next(models.glob(f"*/{self._folder.name}/{path.name}"), path)
         try:
             with path.open("rb") as file:
                 contents = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
@@ -77,3 +77,16 @@ class HeldReplies:
                 else:
                     size += status.st_size
         return size
+
+
+def _shared_folder(model_dir: Path) -> Path:
+    """A folder for this version's workers alone, which TorchServe deletes with the model."""
+    # For a model that is served from a plain folder, model_dir is a link in a folder of its own.
+    folder = (model_dir.parent if model_dir.is_symlink() else model_dir) / _FOLDER_NAME
+    with contextlib.suppress(OSError):
+        folder.mkdir(mode=0o700, exist_ok=True)
+        status = folder.lstat()
+        if status.st_uid == os.geteuid() and not status.st_mode & 0o077:
+            return folder
+    # A fallback that other workers cannot find.
+    return Path(tempfile.mkdtemp(prefix="tensorferry-"))

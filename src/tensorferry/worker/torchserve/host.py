@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import socket
+import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
+
+from ts.service import Service
 
 from tensorferry.errors import Unavailable
 from tensorferry.files.mar import batch_delay
 from tensorferry.protocol import notices
 from tensorferry.protocol.attachments import Attachments, why_switched_off
 from tensorferry.wire.encoder import Message
-from tensorferry.worker import log
+from tensorferry.wire.memory import keep_freed_memory
+from tensorferry.worker import arrival, log, ts_internals
 from tensorferry.worker.batches import BatchHost
-from tensorferry.worker.bodies.foreign import FrontendExchange
+from tensorferry.worker.bodies.translation import FrontendExchange
 from tensorferry.worker.context import batch_size_of, version_of
-from tensorferry.worker.hosting import ENTRY_POINTS
-from tensorferry.worker.torchserve import arrival, frontend, streams, worker
+from tensorferry.worker.exchange import ENTRY_POINTS
+from tensorferry.worker.torchserve import frontend, streams
 from tensorferry.worker.torchserve.held import HeldReplies
 from tensorferry.worker.torchserve.limits import server_limits
 from tensorferry.worker.torchserve.metrics import Metrics
@@ -34,16 +38,22 @@ class TorchServeHost(BatchHost):
         delay = batch_delay(context.model_yaml_config or {}, batch_size_of(context))
         super().__init__(context, limits, delay)
         self._streams = streams.Sender(limits.whole_reply.size, limits.large_reply)
-        worker.tune(context)
+        if _is_torchserves_worker():
+            keep_freed_memory()
+            ts_internals.receive_without_copies()
 
     def start(self) -> None:
-        folder = worker.shared_folder(self.runner.folder)
-        self._open_readers(Attachments(why_switched_off()), owns_process=worker.is_this_process())
-        self._held = HeldReplies(folder, _HELD_REPLIES * self.reply_limit.size)
+        self._open_readers(Attachments(why_switched_off()))
+        self._held = HeldReplies(self.runner.folder, _HELD_REPLIES * self.reply_limit.size)
         self._metrics = Metrics(self._context, self._version)
-        if any(name in self.runner.own_hooks for name in ENTRY_POINTS):  # these may raise
-            arrival.keep_probes_apart(self._context)
+        if _is_torchserves_worker():
+            _once_loaded(self.adopt)
         self._log_ready()
+
+    def adopt(self, service: Service) -> None:
+        super().adopt(service)
+        if not self.runner.own_hooks.isdisjoint(ENTRY_POINTS):  # these may raise
+            arrival.keep_probes_apart(service, is_ours=lambda: True)
 
     def reply(self, exchanges: Sequence[FrontendExchange], context: Any) -> list[bytes]:
         bodies = super().reply(exchanges, context)
@@ -82,3 +92,20 @@ class TorchServeHost(BatchHost):
                 "fetched; try again, or free some space in the server's temporary folder"
             )
         return reply.to_bytes()
+
+
+def _is_torchserves_worker() -> bool:
+    """False in `pack`'s trial, and in a test."""
+    script = getattr(sys.modules["__main__"], "__file__", None) or ""
+    return script.endswith("model_service_worker.py")
+
+
+def _once_loaded(callback: Callable[[Service], None]) -> None:
+    """A handler is not given its `Service`, but the worker hands that its socket after loading."""
+    set_socket = Service.set_cl_socket
+
+    def set_socket_and_tell(service: Service, connection: socket.socket) -> None:
+        set_socket(service, connection)
+        callback(service)
+
+    Service.set_cl_socket = set_socket_and_tell

@@ -1,37 +1,57 @@
-"""Keeps a client's probes out of other callers' batches.
-
-A probe asks whether the handler is ready, or for its signature. A handler with formats of its own
-raises on it, which fails every request in the same batch.
-
-`serve` copies this file into TorchServe's workers. It must not import tensorferry, as an archive
-carries a copy of its own.
-"""
+"""Steps between TorchServe's `Service` and a batch, where the handler would be too late."""
 
 from __future__ import annotations
 
 import json
+import os
 import struct
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from ts.protocol.otf_message_handler import create_predict_response
+from ts.service import Service
 
 Batch = list[dict[str, Any]]
 
-# The modules that define TensorHandler: in this release, and in an archive of 0.1.
-_HANDLER_MODULES = "tensorferry.worker.handler", "tensorferry.handler.base"
 _MAX_HEADER_BYTES = 4096
 _START = struct.Struct("!ii")  # of a response: its status, and the length of its message
 _END_BYTES = 4  # of the mark after a response's last reply
 
 
-def _has_imported_ours() -> bool:
-    return any(module in sys.modules for module in _HANDLER_MODULES)
+class Repeated(list[Any]):
+    """The values of a form's field that was given more than once."""
 
 
-def intercept(service: Any, is_ours: Callable[[], bool] = _has_imported_ours) -> None:
-    """`service` is TorchServe's wrapper around the handler. `is_ours`: it is a TensorHandler."""
+def keep_fields_as_sent(service: Service) -> None:
+    """Stop the worker from parsing JSON without limits, and from dropping repeated form fields."""
+    os.environ["TS_DECODE_INPUT_REQUEST"] = "false"
+    predict = service.predict
+
+    def predict_with_repeats(batch: Batch) -> Any:
+        for request in batch:
+            fields = request["parameters"]
+            values = by_name((field["name"], field["value"]) for field in fields)
+            for field in fields:
+                field["value"] = values[field["name"]]
+        return predict(batch)
+
+    service.predict = predict_with_repeats
+
+
+def by_name(fields: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """Each field's value, or its `Repeated` values."""
+    values: dict[str, Repeated] = {}
+    for name, value in fields:
+        values.setdefault(name, Repeated()).append(value)
+    return {name: each if len(each) > 1 else each[0] for name, each in values.items()}
+
+
+def keep_probes_apart(service: Service, is_ours: Callable[[], bool]) -> None:
+    """`is_ours` says whether the handler is a TensorHandler.
+
+    A probe asks whether the handler is ready, or for its signature. A handler with formats of its
+    own raises on it, which would fail every request in the same batch.
+    """
     predict = service.predict
     handler = f"the handler of model {json.dumps(service.context.model_name)}"
 

@@ -1,0 +1,65 @@
+"""Every use of a private name of TorchServe's. tests/test_ts_internals.py checks each."""
+
+from __future__ import annotations
+
+import socket
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from ts.model_loader import TsModelLoader
+from ts.protocol import otf_message_handler
+from ts.service import Service
+from ts.torch_handler.request_envelope.base import BaseEnvelope
+
+EntryPoints = tuple[Any, Any]  # the handler's `handle` and `initialize`
+
+
+class Loader(TsModelLoader):  # type: ignore[misc]
+    """TorchServe's loader, with the handler's entry points passed through `wrap`."""
+
+    def __init__(self, wrap: Callable[[Any, Any], EntryPoints]) -> None:
+        self._wrap = wrap
+
+    def _load_default_handler(self, handler: str) -> Any:
+        """TorchServe calls this after any ImportError, and would hide that error behind its own."""
+        cause = sys.exc_info()[1]
+        if not handler.isidentifier() and cause:
+            raise cause
+        return super()._load_default_handler(handler)
+
+    def _get_class_entry_point(self, *where: Any) -> EntryPoints:
+        return self._wrap(*super()._get_class_entry_point(*where))
+
+    def _get_function_entry_point(self, *where: Any) -> EntryPoints:
+        return self._wrap(*super()._get_function_entry_point(*where))
+
+
+def entry_point(service: Service) -> Any:
+    """What the service calls with each batch."""
+    return service._entry_point
+
+
+def remove_envelope(service: Service) -> str | None:
+    """Take the `service_envelope` from around the handler, and return its name."""
+    envelope = getattr(service._entry_point, "__self__", None)
+    if not isinstance(envelope, BaseEnvelope):
+        return None
+    service._entry_point = envelope._handle_fn
+    return str(type(envelope).__module__.rpartition(".")[2])
+
+
+def receive_without_copies() -> None:
+    """Replace the worker's receive loop, which copies a large request twice more as it grows."""
+    otf_message_handler._retrieve_buffer = _receive_exactly
+
+
+def _receive_exactly(connection: socket.socket, size: int) -> bytearray:
+    data = bytearray(size)
+    filled = connection.recv_into(data, size, socket.MSG_WAITALL) if size else 0
+    while filled < size:
+        received = connection.recv_into(memoryview(data)[filled:], 0, socket.MSG_WAITALL)
+        if not received:
+            sys.exit(0)  # the frontend has gone
+        filled += received
+    return data
