@@ -133,7 +133,6 @@ def test_values(text, expected):
         ("1,2\n" + "1.5,7.5\n" * 3, "can be data, or a header"),
         ("[1, 2, 3]\n[4, 5, 6]", "expected valid JSON"),
         ("1,5 200,5", 'column 2: expected a number, got "5 200"'),
-        ("1,2\n3,4\n\x1a", "line 3: expected 2 numbers"),
         ("1,2,3\n4,5", "line 2: expected 3 numbers"),
         ("1,2\n4,5,6", "line 2: expected 2 numbers"),
         ("1,2,\n4,5,6", "line 1, column 3: .* an empty cell"),

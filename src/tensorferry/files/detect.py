@@ -9,7 +9,7 @@ import re
 
 from tensorferry.errors import DecodeError, quoted
 from tensorferry.files.binary.tfrecord import starts_with_record
-from tensorferry.files.disk import open_zip, unicode_text
+from tensorferry.files.disk import normalize_newlines, open_zip, unicode_text
 from tensorferry.files.text.tables import looks_like_table
 from tensorferry.interop.json_text import MAX_JSON_BYTES, object_end
 from tensorferry.wire.lookalikes import MEDIA, FileKind, identify, kind_by_magic, kind_by_members
@@ -45,7 +45,7 @@ _BY_KIND = {
     FileKind.GZIP: Format.GZIP,
     **dict.fromkeys(MEDIA, Format.MEDIA),
 }
-CONTROL_CHARACTER = re.compile(r"[\0-\x08\x0e-\x19\x1c-\x1f]")  # marks a file as binary
+CONTROL_CHARACTER = re.compile(r"[\0-\x08\x0e-\x1a\x1c-\x1f]")  # marks a file as binary
 _PRINTED = re.compile(r"(tensor|array)\((?![^\W\d]\w*\))")  # but not a column named array(x)
 _NAME_IN_BRACKETS = re.compile(r"""[\[{][^\n"'\[\]{}]*[\]}]""")
 _TABLE_SAMPLE_BYTES = 2**24  # a header can name every pixel of an image
@@ -83,7 +83,7 @@ def format_of(data: bytes) -> Format:
 
 def text_at_start(data: bytes, size: int = 2**16) -> str:
     """The first `size` bytes as text. The default is enough to detect a format."""
-    return unicode_text(data[:size], "replace").lstrip()
+    return normalize_newlines(data[:size].decode(json.detect_encoding(data), "replace")).lstrip()
 
 
 def with_utf8_json(body: bytes) -> bytes:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import json
 import os
+import re
 import zipfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -100,16 +100,21 @@ def parsing(problem: str) -> Iterator[None]:
         raise DecodeError(f"{problem}: {printable(cause)}") from None
 
 
-def unicode_text(data: bytes, errors: str = "strict") -> str:
+def unicode_text(data: bytes) -> str:
     """Decode UTF-8, -16 or -32. A code page is refused, as a wrong guess would change letters."""
     try:
-        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors).read()
+        return normalize_newlines(data.decode(json.detect_encoding(data)))
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise DecodeError(
             f"line {line:,}: expected {error.encoding.upper()} text, got the byte "
             f"0x{error.object[error.start]:02x}; save the file as UTF-8"
         ) from None
+
+
+def normalize_newlines(text: str) -> str:
+    # On Windows, Python's csv module can write \r\r\n, and `copy` appends a Ctrl-Z.
+    return re.sub(r"\r\r?\n|\r", "\n", text.lstrip("\ufeff").removesuffix("\x1a"))
 
 
 def open_zip(file: BinaryIO) -> zipfile.ZipFile:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import codecs
 import csv
-import io
 import json
 import math
 import re
@@ -15,6 +14,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tensorferry.errors import DecodeError, quoted
+from tensorferry.files.disk import normalize_newlines
 from tensorferry.files.text.cells import is_number, numbers_of
 from tensorferry.files.text.columns import Heading, heading_of
 from tensorferry.files.text.headers import (
@@ -121,8 +121,7 @@ def _decoded(data: bytes) -> str:
     readings = charset_normalizer.from_bytes(data, cp_isolation=encodings, threshold=math.inf)
     if not readings:
         raise DecodeError(f"expected {unicode[:6].upper()} text, got other bytes; is it cut short?")
-    reading = max(readings, key=lambda reading: reading.encoding.startswith("utf"))
-    return io.StringIO(str(reading), newline=None).read()
+    return normalize_newlines(str(max(readings, key=lambda r: r.encoding.startswith("utf"))))
 
 
 def _separator(lines: list[str]) -> str:
