@@ -91,8 +91,11 @@ class Server(abc.ABC):
         settings: Mapping[str, str],
         process: ProcessTree,
     ) -> None:
-        self._archives, self._defaults = archives, defaults  # as they were at the start
-        self._settings, self._process, self._folder = settings, process, process.folder
+        self._archives = archives  # as they were at the start
+        self._defaults = defaults
+        self._settings = settings
+        self._process = process
+        self._folder = process.folder
         self.address = server_settings.grpc_address(settings)
         self.http_address = settings[server_settings.HTTP_ADDRESS]
         self.key_file = self._folder / KEY_FILE
@@ -133,7 +136,8 @@ class Server(abc.ABC):
         fails, or `timeout` seconds pass, this raises and the old version goes on serving. Either
         way, the old version stays loaded until `remove`.
         """
-        facts, sizes = read_servable(Path(archive)), store.choices(workers, batch_size)
+        facts = read_servable(Path(archive))
+        sizes = store.choices(workers, batch_size)
         with managing(self._folder) as control:
             control.deploy(facts, sizes, timeout, install=install_requirements)
 

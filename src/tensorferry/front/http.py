@@ -24,7 +24,8 @@ _PART_BYTES = 2**19
 _MAX_NAMING_FORM_BYTES = 2**23  # of a form that the front reads, to find the model's name
 _MAX_NAME_BYTES = 2**12
 _WITHOUT_BODY = (204, 304)
-_NAME, _VERSION = "(?P<name>[^/]+)", "(?P<version>[^/]*)"
+_NAME = "(?P<name>[^/]+)"
+_VERSION = "(?P<version>[^/]*)"
 _ROUTES = [
     re.compile(rf"/(?P<verb>predictions|explanations)/{_NAME}(/{_VERSION}(/(?P<rest>.*))?)?"),
     re.compile(rf"/v1/models/{_NAME}:(?P<verb>predict|explain)"),
@@ -79,7 +80,8 @@ def write_failure(failure: Failure, engine: str) -> JSONResponse:
 async def read_body(request: Request, limit: int, upload: Transfer | None = None) -> list[bytes]:
     if int(request.headers.get("content-length", 0)) > limit:
         raise calls.too_large("request", limit)
-    parts, size = [], 0
+    parts = []
+    size = 0
     async for part in request.stream():
         if (size := size + len(part)) > limit:
             raise calls.too_large("request", limit)
@@ -99,7 +101,8 @@ async def _read_call(request: Request, engine: Engine) -> Call:
         )
     route = match.groupdict("")
     name = route.get("name") or request.query_params.get("model_name") or engine.sole_model()
-    verb, query = route.get("verb", ""), request.scope["query_string"].decode("latin-1")
+    verb = route.get("verb", "")
+    query = request.scope["query_string"].decode("latin-1")
     headers = dict(request.headers.items())  # of a repeated header, the last one wins
     headers |= {"url_path": route.get("rest", ""), "explain": str(verb.startswith("expla"))}
     if verb and query:

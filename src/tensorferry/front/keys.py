@@ -17,7 +17,9 @@ from tensorferry.errors import Error, Unauthorized
 from tensorferry.protocol import calls
 from tensorferry.protocol.keys import VARIABLE, key_in
 
-INFERENCE, MANAGEMENT, API = "inference", "management", "API"
+INFERENCE = "inference"
+MANAGEMENT = "management"
+API = "API"
 
 _KEY_BYTES = 32
 _log = logging.getLogger(__name__)

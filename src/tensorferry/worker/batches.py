@@ -9,7 +9,7 @@ import abc
 import json
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorferry import __version__
 from tensorferry.errors import DecodeError, Error, InferenceError, InvalidInput
@@ -19,14 +19,21 @@ from tensorferry.protocol.clocks import STAMP_FIELD
 from tensorferry.protocol.deadlines import Deadlines
 from tensorferry.protocol.failures import write_failure
 from tensorferry.runner.core import Runner
-from tensorferry.runner.request import Request
+from tensorferry.runner.request import Limit, Request
 from tensorferry.wire.encoder import Message
 from tensorferry.worker import arrival, log, ts_internals
 from tensorferry.worker.bodies import foreign
 from tensorferry.worker.bodies.translation import FrontendExchange, value_in
 from tensorferry.worker.exchange import Reader, unreadable
 from tensorferry.worker.torchserve import streams
-from tensorferry.worker.torchserve.limits import ServerLimits
+
+
+class ServerLimits(NamedTuple):
+    whole_reply: Limit
+    # Chunks and shared memory bypass the frontend's limits, but must not exhaust its memory or the
+    # worker's.
+    large_reply: Limit
+    large_request: Limit
 
 
 class BatchHost(abc.ABC):

@@ -112,11 +112,13 @@ class Reader:
 
     def read(self, exchange: Exchange, message: memoryview, over_http: bool = False) -> None:
         """Raises if the request is invalid. The tensors borrow `message` if it is writable."""
-        request, exchange.request_size = exchange.request, len(message)
+        request = exchange.request
+        exchange.request_size = len(message)
         try:
             header = read_header(message)
             options = exchange.options = options_in(header, over_http)
-            request.outputs, request.wants_stream = options.outputs, options.values
+            request.outputs = options.outputs
+            request.wants_stream = options.values
             request.alone = options.alone
             if options.accept is not None:
                 request.limit = self._reply_limit

@@ -41,7 +41,8 @@ class TensorHandler(BaseHandler):  # type: ignore[misc]
 
     def load(self, model_dir: str) -> Any:
         """Return the model, on `self.device`. The default detects the format."""
-        runner, manifest = self.__host.runner, self.manifest["model"]
+        runner = self.__host.runner
+        manifest = self.manifest["model"]
         if isinstance(runner.loaded, AotModel):  # startup resets it
             return runner.loaded
         try:

@@ -15,11 +15,10 @@ from tensorferry.protocol.failures import write_failure
 from tensorferry.runner.request import Limit, Request
 from tensorferry.wire.encoder import Message
 from tensorferry.worker.arrival import by_name
-from tensorferry.worker.batches import BatchHost
+from tensorferry.worker.batches import BatchHost, ServerLimits
 from tensorferry.worker.bodies.translation import FrontendExchange, value_in
 from tensorferry.worker.exchange import ENTRY_POINTS, Exchange, requests_of
 from tensorferry.worker.jobs import Job
-from tensorferry.worker.torchserve.limits import ServerLimits
 
 Batch = Sequence[tuple[Job, Optional[Sequence[Field]]]]  # no fields: the body is a message
 
@@ -124,7 +123,8 @@ class WorkerHost(BatchHost):
         _stream(self.jobs[exchange.request.id], exchange)
 
     def _answer(self, job: Job, exchange: Exchange, index: int) -> None:
-        request, limit = exchange.request, self._limits.whole_reply.size
+        request = exchange.request
+        limit = self._limits.whole_reply.size
         other = exchange if isinstance(exchange, FrontendExchange) else None
         with request.during("encode"):
             reply = exchange.reply(limit)
@@ -154,7 +154,8 @@ def _note_arrival(job: Job, exchange: Exchange, now: float) -> None:
 
 
 def _stream(job: Job, exchange: Exchange) -> None:
-    request, values = exchange.request, exchange.request.output
+    request = exchange.request
+    values = exchange.request.output
     if not isinstance(values, Generator):
         return
     while request.error is None and not request.abandoned:

@@ -75,7 +75,8 @@ class LocalModel:
     ) -> Any:
         """Like `Client.predict`. An error raised in a hook keeps the hook's traceback."""
         arguments.check_one_of(value, outputs, fields)
-        target, options = arguments.usable_device(device), arguments.output_options(outputs)
+        target = arguments.usable_device(device)
+        options = arguments.output_options(outputs)
         raw = _fields_of(value, options) if fields is None else arguments.raw_fields(fields)
         return arguments.moved(self._call(raw)[0], target)
 
@@ -84,7 +85,8 @@ class LocalModel:
     ) -> Generator[Any, None, None]:
         """Like `Client.stream`. The handler runs only as you iterate."""
         self._require_tensor_handler("only a TensorHandler can stream")
-        target, options = arguments.usable_device(device), arguments.output_options(outputs)
+        target = arguments.usable_device(device)
+        options = arguments.output_options(outputs)
         _, request = self._call(_fields_of(value, {**options, "stream": True, "values": True}))
         if request is None or not isinstance(values := request.output, Generator):
             raise InferenceError(
@@ -226,7 +228,8 @@ class _LocalHost:
         """Attach the hook's exception, so that tracebacks and debuggers lead to the hook."""
         cause, self.cause = self.cause, None
         if cause is not None:
-            error.__cause__, error.__traceback__ = cause, cause.__traceback__
+            error.__cause__ = cause
+            error.__traceback__ = cause.__traceback__
         return error  # type: ignore[no-any-return]
 
 

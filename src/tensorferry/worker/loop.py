@@ -111,7 +111,8 @@ class Worker:
         return [id for id, memory in requests.items() if memory() is not None]
 
     def _run(self, batch: list[Any]) -> None:
-        jobs, messages = [], []
+        jobs = []
+        messages = []
         for slot, about in enumerate(batch, link.BEGUN + 1):
             job = _Job(self, slot, about)
             if type(about[0]) is bytes:

@@ -146,10 +146,13 @@ class Service:
         """Read what TorchServe's `create_predict_response` has written."""
         data = _FrameParts(frame)
         limit = self._limits.large_response if self.host.is_used else self._limits.response
-        batch_status, message = data.number(), data.text()
+        batch_status = data.number()
+        message = data.text()
         while not data.is_at_end():
             job = self.host.jobs[data.text()]
-            content_type, status, _phrase = data.text(), data.number(), data.text()
+            content_type = data.text()
+            status = data.number()
+            _phrase = data.text()
             headers = {"x-request-id": job.id}
             headers |= {"content-type": content_type} if content_type else {}
             headers |= {data.text().lower(): data.text() for _ in range(data.number())}

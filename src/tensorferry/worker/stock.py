@@ -28,7 +28,8 @@ def configured_gpu(config: Mapping[str, Any], default: Callable[[], int]) -> int
     """The first of a model's `deviceIds`, which TorchServe ignores unless all of them exist."""
     if not torch.cuda.is_available() or str(config.get("deviceType")).lower() == "cpu":
         return None
-    ids, existing = config.get("deviceIds"), range(torch.cuda.device_count())
+    ids = config.get("deviceIds")
+    existing = range(torch.cuda.device_count())
     are_valid = isinstance(ids, list) and all(type(n) is int and n in existing for n in ids)
     return int(ids[0]) if ids and are_valid else default()
 

@@ -75,7 +75,8 @@ class Control:
         self.api.request("PUT", path, {"rollback": goes_back})
 
     def rollback(self, name: str, version: str | None = None) -> str:
-        default, loaded = self.api.describe(name), self.versions(name)
+        default = self.api.describe(name)
+        loaded = self.versions(name)
         current = default["modelVersion"]
         earlier = own_facts(default).get("earlier_defaults", loaded[: loaded.index(current)])
         if version is None and not earlier:
@@ -106,7 +107,8 @@ class Control:
 
     def remove(self, name: str, version: str | None, timeout: float) -> None:
         server_settings.check_model_api(self.state.settings)
-        default, loaded = self.api.describe(name), self.api.all_of(name)
+        default = self.api.describe(name)
+        loaded = self.api.all_of(name)
         if version == default["modelVersion"] and len(loaded) > 1:
             raise Error(
                 f"{name} {version} is the default version; roll back or deploy another first, "

@@ -27,7 +27,9 @@ class Reloader:
         *,
         install: bool,
     ) -> None:
-        self._places, self._defaults, self._install = places, defaults, install
+        self._places = places
+        self._defaults = defaults
+        self._install = install
         self._tell = tell
         self._handled = self._last_seen = self._stamps()
         self._served: set[tuple[str, str]] = set()  # the versions that came from these places
@@ -41,7 +43,8 @@ class Reloader:
         if self._last_seen != before or before == self._handled:
             return
         changed = {path for path, stamp in before.items() if self._handled.get(path) != stamp}
-        self._handled, found = before, {}
+        self._handled = before
+        found = {}
         for path in sorted(before, key=before.__getitem__):  # the newest of a version wins
             try:
                 archive = read_servable(path)
@@ -60,7 +63,8 @@ class Reloader:
     def _reload_model(
         self, control: Control, archives: list[ArchiveFacts], changed: set[Path]
     ) -> None:
-        name, versions = archives[0].name, {archive.version for archive in archives}
+        name = archives[0].name
+        versions = {archive.version for archive in archives}
         new = [a for a in archives if a.path in changed and not control.is_loaded(a)]
         if not new:
             return

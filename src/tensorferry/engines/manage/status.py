@@ -56,7 +56,8 @@ def _describe(model: Model, usage: dict[int, tuple[float, int]]) -> dict[str, An
 
 def _usage(pids: Sequence[int]) -> dict[int, tuple[float, int]]:
     """For each live process, its CPU use in percent of one core, and its memory in bytes."""
-    processes, usage = [], {}
+    processes = []
+    usage = {}
     for pid in pids:
         with contextlib.suppress(psutil.Error):
             processes.append(psutil.Process(pid))

@@ -207,7 +207,8 @@ class DirectConnection(asyncio.BufferedProtocol):
             self._fail(failure)
             self._end_call()
             return
-        deadline, transfers = time.monotonic() + seconds, models.transfers
+        deadline = time.monotonic() + seconds
+        transfers = models.transfers
         job = Job(encoding, deadline, "direct", body, size, transfers, self._write, self._abort)
         job.reply_to = reply_to
         if encoding != calls.STREAM and not request_in:
@@ -243,7 +244,8 @@ class DirectConnection(asyncio.BufferedProtocol):
                 self._begin(response, self._job.is_request_kept)
 
     def _begin(self, response: Response, is_request_kept: bool) -> None:
-        body, trailer = response.body, response.trailer
+        body = response.body
+        trailer = response.trailer
         self._is_answered = response.is_final
         kind = frames.REPLY if response.is_final else frames.VALUE
         meta = _KEPT if is_request_kept else b""

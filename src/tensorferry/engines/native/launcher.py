@@ -131,7 +131,8 @@ class _Front(ProcessTree):
 
 def obstacle(archives: Sequence[ArchiveFacts], settings: Mapping[str, object]) -> str | None:
     """Why only TorchServe can do what is asked, if that is so."""
-    tuned, names = server_settings.tuned(), []
+    tuned = server_settings.tuned()
+    names = []
     for key, value in _with_environment(settings).items():
         server_settings.check_name(key)
         harmless = [tuned[key].lower()] if key in tuned else ["", "false", "none"]
@@ -248,7 +249,8 @@ def _first_threads(config: Config) -> int:
 
 
 def _certificate(settings: _Settings) -> tuple[str, str] | None:
-    certificate, key = settings.text("certificate_file"), settings.text("private_key_file")
+    certificate = settings.text("certificate_file")
+    key = settings.text("private_key_file")
     return (certificate, key) if certificate and key else None
 
 

@@ -89,7 +89,8 @@ class Management:
 
     @_request
     async def list_models(self, given: Parameters) -> Answer:
-        names, limit = sorted(self._models.by_name), _number(given, "limit") or _PAGE
+        names = sorted(self._models.by_name)
+        limit = _number(given, "limit") or _PAGE
         start = int(_number(given, "next_page_token") or 0)
         end = start + int(min(limit, _PAGE))
         page = [{"modelName": n, "modelUrl": self._models.find(n).url} for n in names[start:end]]
@@ -114,7 +115,8 @@ class Management:
     async def register(self, given: Parameters) -> Answer:
         archive, chosen = await self._read(self._in_store(self._url_in(given)), given)
         plan = native.plan(archive, self._config, chosen)
-        name, number = plan.model.name, plan.model.version
+        name = plan.model.name
+        number = plan.model.version
         asked = _count(given, "initial_workers")
         workers = plan.workers or (self._config.initial_workers if asked is None else asked)
         waits = _is_set(given, "synchronous", by_default=True)
@@ -142,9 +144,11 @@ class Management:
         if workers := _count(given, "initial_workers"):
             chosen["workers"] = workers
         name = chosen.pop("model_name", archive.name)
-        archive, timeout = archive._replace(name=name), _number(given, "timeout")
+        archive = archive._replace(name=name)
+        timeout = _number(given, "timeout")
         async with self._models.locks[name]:
-            model, old = self._models.by_name.get(name), self._loaded(name, archive.version)
+            model = self._models.by_name.get(name)
+            old = self._loaded(name, archive.version)
             sizes = {**self._config.sizes, **(model.sizes if model else {}), **chosen}
             plan = native.plan(archive, self._config, sizes)
             is_changed = old is not None and old.model.checksum != archive.checksum
@@ -186,7 +190,8 @@ class Management:
             raise calls.bad_request("max_worker cannot be less than min_worker.")
         self._models.find(name, number)
         async with self._models.locks[name]:
-            version, grace = self._models.find(name, number), _number(given, "timeout")
+            version = self._models.find(name, number)
+            grace = _number(given, "timeout")
             waits = _is_set(given, "synchronous")
             if waits and least > version.wanted:  # which is taken back if a new worker fails
                 await self._scale(version, least, None)
@@ -217,7 +222,8 @@ class Management:
         grace = _number(given, "timeout")
         self._models.find(name, number)
         async with self._models.locks[name]:
-            version, loaded = self._models.find(name, number), self._models.by_name[name].versions
+            version = self._models.find(name, number)
+            loaded = self._models.by_name[name].versions
             leaving = list(loaded.values()) if _is_set(given, "all") else [version]
             if self._models.find(name) in leaving and len(leaving) < len(loaded):
                 text = f"Cannot remove default version for model {name}"
@@ -296,7 +302,8 @@ class Management:
             raise Failure(text, 405, "MethodNotAllowedException", "PERMISSION_DENIED")
 
     def _described(self, version: Version) -> dict[str, Any]:
-        model, entry = version.model, self._models.by_name[version.model.name]
+        model = version.model
+        entry = self._models.by_name[version.model.name]
         ready = [worker.facts for worker in version.workers if worker.is_ready]
         devices = sorted({facts["device"] for facts in ready})
         return {

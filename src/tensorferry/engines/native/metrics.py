@@ -95,7 +95,8 @@ class Tally:
         sums = collections.Counter({key: n - first.get(key, 0) for key, n in self.sums.items()})
         seconds, queue = (_buckets(sums, name, _PATHS) for name in _HISTOGRAMS)
         sizes = {key[1]: count for key, count in sums.items() if key[0] == "batched_requests"}
-        ran, batched = sum(sizes.values()), sum(size * count for size, count in sizes.items())
+        ran = sum(sizes.values())
+        batched = sum(size * count for size, count in sizes.items())
         return {
             "seconds": RECENT_S,
             "calls": sum(seconds),
@@ -135,8 +136,10 @@ class Tally:
         self._sums["requests", outcome] += 1
 
     def _count_times(self, job: Job, now: float) -> None:
-        sums, path = self._sums, "stream" if job.is_stream else job.path
-        total, queued = now - job.queued_at, (job.started_at or now) - job.queued_at
+        sums = self._sums
+        path = "stream" if job.is_stream else job.path
+        total = now - job.queued_at
+        queued = (job.started_at or now) - job.queued_at
         sums["request_seconds", path, bisect.bisect_left(BUCKETS, total)] += 1
         sums["request_seconds", path] += total
         sums["queue_seconds", path, bisect.bisect_left(BUCKETS, queued)] += 1
@@ -263,7 +266,8 @@ def _add_histogram(
 
 def _percentile_ms(counts: Sequence[float], share: float) -> float | None:
     """Interpolates linearly within a histogram's bucket, as Prometheus does."""
-    rank, bounds = sum(counts) * share, (0, *BUCKETS, BUCKETS[-1])
+    rank = sum(counts) * share
+    bounds = (0, *BUCKETS, BUCKETS[-1])
     for index, total in enumerate(itertools.accumulate(counts)):
         if counts[index] and total >= rank:
             low, high = bounds[index : index + 2]

@@ -83,7 +83,8 @@ class Models:
         return next(iter(self.config.defaults)) if len(self.config.defaults) == 1 else ""
 
     async def run(self, call: Call) -> AsyncGenerator[Response, None]:
-        size, task = sum(map(len, call.body)), asyncio.current_task()
+        size = sum(map(len, call.body))
+        task = asyncio.current_task()
         assert task
         body = Body(size)
         if size < _COPY_ON_THREAD_BYTES:
@@ -91,7 +92,8 @@ class Models:
         else:
             self.admit(call.model, call.version, size)
             await asyncio.to_thread(_join, call.body, body.view)
-        call, arrived = call._replace(body=()), asyncio.Event()
+        call = call._replace(body=())
+        arrived = asyncio.Event()
         path = "http" if call.encoding == calls.HTTP else "grpc"
         about = call.encoding, call.deadline, path, body, size
         job = Job(*about, self.transfers, arrived.set, task.cancel)
@@ -129,7 +131,8 @@ class Models:
 
     async def load_first(self) -> list[Version]:
         """Start to load the archives that the server was given. Calls to them wait from now on."""
-        config, versions = self.config, []
+        config = self.config
+        versions = []
         for archive in config.archives:
             plan = native.plan(archive, config, config.sizes)
             versions.append(await self.unpacked(archive, plan, archive.path.name))
@@ -161,7 +164,8 @@ class Models:
 
     def publish(self, version: Version) -> Version | None:
         """Let calls find the version. Returns the one of the same number that it replaces."""
-        model, number = self.by_name.setdefault(version.model.name, Model()), version.model.version
+        model = self.by_name.setdefault(version.model.name, Model())
+        number = version.model.version
         replaced = model.versions.get(number)
         model.versions[number] = version
         model.default = model.default or number
@@ -169,7 +173,8 @@ class Models:
         return replaced
 
     def make_default(self, version: Version, *, goes_back: bool = False) -> None:
-        model, number = self.by_name[version.model.name], version.model.version
+        model = self.by_name[version.model.name]
+        number = version.model.version
         if number != model.default:
             model.history = [each for each in model.history if each != number]
             model.history += [] if goes_back else [model.default]
@@ -177,7 +182,8 @@ class Models:
         self.share_threads()
 
     def withdraw(self, version: Version) -> None:
-        name, number = version.model.name, version.model.version
+        name = version.model.name
+        number = version.model.version
         model = self.by_name[name]
         del model.versions[number]
         model.history = [each for each in model.history if each != number]

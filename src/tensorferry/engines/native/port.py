@@ -56,9 +56,11 @@ class Port:
             try:
                 if self._models.config.direct:
                     return self._upgrade(transport, peer, headers)
-                status, document = 501, {"error": "the server has turned it off with --no-direct"}
+                status = 501
+                document = {"error": "the server has turned it off with --no-direct"}
             except Failure as failure:
-                status, document = 403, {"error": failure.text}
+                status = 403
+                document = {"error": failure.text}
         else:
             advice = "this is the gRPC port; HTTP has a port of its own, by default 8080"
             status, document = self._health.answer(path) or (404, {"error": advice})

@@ -62,7 +62,8 @@ class Relays:
         return caller
 
     def connect(self, caller: _Caller) -> tuple[socket.socket, str]:
-        connection, name = socket.socket(socket.AF_UNIX), Path(f"peer-{next(_numbers)}")
+        connection = socket.socket(socket.AF_UNIX)
+        name = Path(f"peer-{next(_numbers)}")
         try:
             connection.setblocking(False)
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**20)

@@ -25,7 +25,9 @@ from tensorferry.interop.protobuf import ProtoFields, integer_field
 from tensorferry.protocol import calls, service
 
 _HEALTH = "grpc.health.v1.Health"
-_SERVING, _NOT_SERVING, _SERVICE_UNKNOWN = 1, 2, 3
+_SERVING = 1
+_NOT_SERVING = 2
+_SERVICE_UNKNOWN = 3
 _WATCH_S = 0.1
 _MAX_WATCHES = 256  # they need no key. A further one gets the status once, and calls again
 _MAX_CHECK_BYTES = 2**10
@@ -165,7 +167,8 @@ def _keyed(keys: Keys, kind: str, relays: Relays, limit: int, method: Method) ->
 
 def read_parameters(request: bytes, kinds: Mapping[str, type]) -> Parameters:
     """A zero or an empty text is left out, as protobuf cannot tell it from an absent field."""
-    fields, given = ProtoFields(memoryview(request), Budget()), {}
+    fields = ProtoFields(memoryview(request), Budget())
+    given = {}
     for number, (name, kind) in enumerate(kinds.items(), 1):
         value = fields.text(number) if kind is str else kind(fields.integer(number))
         if value or kind is bool:

@@ -99,7 +99,8 @@ class Front:
         self._keys.refresh()
 
     async def _listen(self) -> None:
-        config, listen = self._config, self._listeners.listen
+        config = self._config
+        listen = self._listeners.listen
         await self._grpc.start()
         await self._grpc_management.start()
         listen(

@@ -199,7 +199,8 @@ class Version:
         return self.model.batch_size if self._free else 0
 
     def _dispatch(self) -> None:
-        queue, model = self.queue, self.model
+        queue = self.queue
+        model = self.model
         while queue and self._free:
             if model.batch_delay and len(queue) < model.batch_size and self._waits_for_batch():
                 return

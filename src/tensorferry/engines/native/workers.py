@@ -220,7 +220,8 @@ class Worker(asyncio.Protocol):
 
     def _deliver(self, responses: list[Any], metrics: list[Any], ending: Any) -> None:
         """`ending` comes with a batch's last responses. Callers come first, and counting last."""
-        jobs, answered = self.batch, []
+        jobs = self.batch
+        answered = []
         kept, has_lost_device = ending or (jobs, False)
         for job_id, response, failure, counts in responses:
             job = jobs[job_id]

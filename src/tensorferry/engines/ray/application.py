@@ -94,7 +94,8 @@ def _read_arguments(args: Mapping[str, Any]) -> tuple[list[Deployment], bytes | 
     for name in ("settings", "default_versions"):
         if not isinstance(args.get(name) or {}, Mapping):
             raise Error(f"expected {name} to be a mapping, got {quoted(args[name])}")
-    settings, key_file = Settings.of(args.get("settings") or {}), args.get("key_file")
+    settings = Settings.of(args.get("settings") or {})
+    key_file = args.get("key_file")
     if bool(key_file) != settings.has_keys:
         raise Error(f"give either key_file, or {KEYS_OFF}: true under settings")
     places = args.get("archives") or []

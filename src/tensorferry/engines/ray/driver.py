@@ -22,7 +22,8 @@ from tensorferry.engines.ray.application import bind
 from tensorferry.engines.ray.settings import Deployment
 from tensorferry.errors import Error, listed, quoted
 
-CONFIG_FILE, OUTCOME_FILE = "driver.pickle", "outcome.json"
+CONFIG_FILE = "driver.pickle"
+OUTCOME_FILE = "outcome.json"
 
 _APPLICATION = "tensorferry"
 _LOAD_FAILURE = re.compile(r'^tensorferry\.errors\.Error: (model ".*)', re.MULTILINE | re.DOTALL)

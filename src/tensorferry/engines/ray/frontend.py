@@ -94,7 +94,8 @@ class Frontend:
             raise calls.no_model(call.model)
         if call.version not in self._models[call.model]:
             raise calls.no_version(call.model, call.version)
-        stream, has_ended = self._models[call.model][call.version].remote(call), False
+        stream = self._models[call.model][call.version].remote(call)
+        has_ended = False
         try:
             async for response in stream:
                 if isinstance(response, Failure):

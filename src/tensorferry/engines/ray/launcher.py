@@ -51,7 +51,9 @@ class RayServer(Server):
     _title = "Ray Serve"
 
     def __init__(self, archives: Sequence[ArchiveFacts], options: Options) -> None:
-        settings, cluster, install = options.settings, options.ray_address, options.install
+        settings = options.settings
+        cluster = options.ray_address
+        install = options.install
         own = Settings.of({key: value for key, value in settings.items() if key not in LISTENERS})
         _check(options, own)
         key = options.inference_key()
@@ -104,7 +106,8 @@ class RayServer(Server):
         raise Error("each node of a Ray cluster serves its own metrics; see --metrics-export-port")
 
     def _has_loaded(self) -> bool:
-        is_running, path = self._process.is_running(), self._folder / driver.OUTCOME_FILE
+        is_running = self._process.is_running()
+        path = self._folder / driver.OUTCOME_FILE
         if is_running and not path.exists():
             return False
         outcome = json.loads(path.read_bytes()) if path.exists() else {}
@@ -165,7 +168,8 @@ def _environment(settings: Settings, workers: int) -> dict[str, str]:
 
 
 def _check(options: Options, own: Settings) -> None:
-    settings, cluster = options.settings, options.ray_address
+    settings = options.settings
+    cluster = options.ray_address
     if isinstance(options.key, os.PathLike):
         raise Error(
             f"Ray does not follow a key file; give the key itself, as key= or in {VARIABLE}"

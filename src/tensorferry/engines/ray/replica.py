@@ -64,7 +64,8 @@ class Job(BaseJob):
 
 class Replica:
     async def __init__(self, model: Model) -> None:  # type: ignore[misc]
-        self._model, self._thread = model, ThreadPoolExecutor(1, initializer=_set_event_loop)
+        self._model = model
+        self._thread = ThreadPoolExecutor(1, initializer=_set_event_loop)
         self._run_batch.set_max_batch_size(model.batch_size)
         self._run_batch.set_batch_wait_timeout_s(model.batch_delay)
         try:
@@ -99,7 +100,8 @@ class Replica:
 
     @serve.batch  # type: ignore[untyped-decorator]
     async def _run_batch(self, jobs: list[Job]) -> list[None]:
-        started, running = time.monotonic(), self._on_thread(lambda: self._predict(jobs))
+        started = time.monotonic()
+        running = self._on_thread(lambda: self._predict(jobs))
         while not running.done():
             # As on TorchServe, each response of a stream restarts the timeout.
             latest = max(started, *(job.answered_at for job in jobs))

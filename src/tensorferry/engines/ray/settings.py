@@ -136,7 +136,8 @@ def options_for(each: Deployment, together: Sequence[Deployment], where: Cluster
 def _deployment(
     archive: ArchiveFacts, settings: Settings, sizes: Mapping[str, int], is_default: bool
 ) -> Deployment:
-    config, numbers = archive.config, settings.numbers
+    config = archive.config
+    numbers = settings.numbers
     if key := next((key for key in _UNSUPPORTED_ARCHIVE_KEYS if config.get(key)), None):
         raise Error(f"{archive.path} sets {key}, which does not carry over to Ray; {_SEE}")
 

@@ -39,7 +39,9 @@ class PlainRoutes:
     def read(
         self, exchange: FrontendExchange, body: bytes, media_type: str, headers: Mapping[str, str]
     ) -> None:
-        exchange.request_size, body, inputs = len(body), bytes(body), self._inputs
+        exchange.request_size = len(body)
+        body = bytes(body)
+        inputs = self._inputs
         document = bodies.document_in(body, media_type, inputs)
         has_instances = isinstance(document, dict) and "instances" in document
         if has_instances and self._envelope in ("json", "kserve"):
@@ -91,7 +93,8 @@ class PlainRoutes:
 
     def _split(self, exchange: FrontendExchange, documents: Any) -> Callable[[Any], list[Any]]:
         """Split the call into instances. The returned function turns outputs into predictions."""
-        instances, specs = read_instances(documents, self._inputs), self._runner.signature.outputs
+        instances = read_instances(documents, self._inputs)
+        specs = self._runner.signature.outputs
         exchange.split_into_instances([instance.value for instance in instances], self._runner)
         lists = self._row_lists
         return lambda outputs: [i.prediction(o, specs, lists) for i, o in zip(instances, outputs)]

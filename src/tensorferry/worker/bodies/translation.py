@@ -37,7 +37,8 @@ class FrontendExchange(Exchange):
 
     def split_into_instances(self, values: Sequence[Any], runner: Runner) -> None:
         """Run each instance as a request. `translate` then gets the list of their outputs."""
-        limit, count = self.request.limit, len(values)
+        limit = self.request.limit
+        count = len(values)
         if count > 1:  # share the limit, or the outputs together could exceed it
             limit = Limit(limit.size // count, f"so {count:,} of them would be {limit.advice}")
         self.instances = [Request(self.request.id, runner.events, limit) for _ in values]
@@ -46,7 +47,8 @@ class FrontendExchange(Exchange):
         self.request.settle(None)
 
     def reply(self, limit: int) -> Message | bytes:
-        request, outputs = self.request, []
+        request = self.request
+        outputs = []
         for index, instance in enumerate(self.instances):
             request.batch_size = max(request.batch_size, instance.batch_size)
             for stage, seconds in instance.seconds.items():

@@ -102,7 +102,8 @@ class TritonRoutes:
         """
         request = triton.request_from_json(document)
         request = request._replace(id=request.id or exchange.request.id)
-        names, signature = list(request.inputs), self._runner.signature
+        names = list(request.inputs)
+        signature = self._runner.signature
         are_named = not dict(flat_specs(signature.inputs)).keys().isdisjoint(names)
         if are_named or request.outputs or (len(names) > 1 and signature.takes_other_inputs):
             self._set_request(exchange, request, headers)
@@ -110,7 +111,8 @@ class TritonRoutes:
         budget = Budget()
         instances = [_as_instance(tensor, budget) for tensor in request.inputs.values()]
         predictions_of = split(exchange, instances)
-        asked, encodings = request._replace(inputs={}), headers.get("accept-encoding", "")
+        asked = request._replace(inputs={})
+        encodings = headers.get("accept-encoding", "")
         exchange.translate = lambda outputs: self._write(
             asked, encodings, dict(zip(names, predictions_of(outputs)))
         )
@@ -174,7 +176,8 @@ class TritonRoutes:
     @functools.cached_property
     def _full_signature(self) -> Signature:
         """The signature, with the item types of its lists filled in from the examples."""
-        signature, outputs = self._runner.signature, {}
+        signature = self._runner.signature
+        outputs = {}
         if self._runner.examples and any(s.dtype is list for s in signature.outputs.values()):
             outputs = signatures.as_tensors(_by_name(self._runner.first_outputs))
         return replace(

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
+import re
+import subprocess
 from collections.abc import Callable
 from pathlib import Path
 
@@ -12,11 +15,40 @@ import psutil
 _MAIN_CLASS = "org.pytorch.serve.ModelServer"
 _LOG_NAME = "ts_log.log"
 _CANCELLED = "already cancelled, not able to send this response for requestId: "
+_OPTION_VARIABLES = ("JAVA_TOOL_OPTIONS", "JDK_JAVA_OPTIONS", "_JAVA_OPTIONS")
+_MEMORY_OPTION = re.compile(
+    r"-Xmx\w+|-XX:(M(ax|in)RAM\w*|MaxHeapSize|MaxDirectMemorySize)=\S+|-XX:[+-]UseContainerSupport"
+)
+_JAVA_TIMEOUT_S = 10
 
 
 def process() -> psutil.Process | None:
     """The frontend's process. None in a test, or inside a sandbox. May raise psutil.Error."""
     return next((p for p in psutil.Process().parents() if _MAIN_CLASS in p.cmdline()), None)
+
+
+@functools.cache
+def buffer_memory() -> int | None:
+    """The JVM's limit for direct buffers, in bytes, or None if it cannot be found.
+
+    The limit depends on the JVM's options, the machine and the container, so we ask Java for it.
+    """
+    # Other options could start an agent or open a port, so Java gets only those about memory.
+    environment = dict(os.environ)
+    tool, launcher, last = (environment.pop(name, "").split() for name in _OPTION_VARIABLES)
+    try:
+        frontend = process()
+        if frontend is None:
+            return None
+        options = filter(_MEMORY_OPTION.fullmatch, [*tool, *launcher, *frontend.cmdline(), *last])
+        command = [frontend.exe(), *options, "-XX:+PrintFlagsFinal", "-version"]
+        flags = subprocess.run(
+            command, env=environment, capture_output=True, timeout=_JAVA_TIMEOUT_S
+        )
+    except (OSError, psutil.Error, subprocess.TimeoutExpired):
+        return None
+    sizes = dict(re.findall(rb" (MaxDirectMemorySize|MaxHeapSize) +:?= (\d+)", flags.stdout))
+    return int(sizes.get(b"MaxDirectMemorySize", 0)) or int(sizes.get(b"MaxHeapSize", 0)) or None
 
 
 def watch_caller(request_id: str) -> Callable[[], bool]:
@@ -36,7 +68,8 @@ def watch_caller(request_id: str) -> Callable[[], bool]:
         nonlocal inode, read_to
         current, size = _inode_and_size(path)
         if current != inode or size < read_to:  # rotated, or emptied in place
-            inode, read_to = current, 0
+            inode = current
+            read_to = 0
         if size == read_to:
             return False
         start, read_to = max(read_to - len(sign), 0), size

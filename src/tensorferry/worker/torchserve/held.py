@@ -35,7 +35,8 @@ class HeldReplies:
         """Returns the ticket, or None if there is no room. Unexpired replies are never evicted."""
         if self._sweep() + reply.size > self._capacity:
             return None
-        ticket, expiry = secrets.token_hex(16), time.time() + min(seconds, _LONGEST_S)
+        ticket = secrets.token_hex(16)
+        expiry = time.time() + min(seconds, _LONGEST_S)
         draft = self._folder / f"draft-{os.getpid()}"
         try:
             with draft.open("wb") as file:

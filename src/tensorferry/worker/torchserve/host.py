@@ -21,11 +21,10 @@ from tensorferry.worker.batches import BatchHost
 from tensorferry.worker.bodies.translation import FrontendExchange
 from tensorferry.worker.context import batch_size_of, version_of
 from tensorferry.worker.exchange import ENTRY_POINTS
-from tensorferry.worker.torchserve import frontend, streams
+from tensorferry.worker.torchserve import streams
 from tensorferry.worker.torchserve.held import HeldReplies
 from tensorferry.worker.torchserve.limits import server_limits
 from tensorferry.worker.torchserve.metrics import Metrics
-from tensorferry.worker.torchserve.settings import FrontendSettings
 
 _HELD_REPLIES = 4  # how many replies of the largest size may be held at once
 
@@ -34,7 +33,7 @@ class TorchServeHost(BatchHost):
     def __init__(self, context: Any) -> None:
         self._version = version_of(context)
         # Read before the model loads, as the file may be edited meanwhile.
-        limits = server_limits(FrontendSettings())
+        limits = server_limits()
         delay = batch_delay(context.model_yaml_config or {}, batch_size_of(context))
         super().__init__(context, limits, delay)
         self._streams = streams.Sender(limits.whole_reply.size, limits.large_reply)
@@ -67,7 +66,7 @@ class TorchServeHost(BatchHost):
             connection.shutdown(socket.SHUT_RD)
 
     def _send_values(self, exchange: FrontendExchange, context: Any, index: int) -> None:
-        self._streams.send_values(exchange, context, index, frontend.watch_caller)
+        self._streams.send_values(exchange, context, index)
 
     def _held_reply(self, ticket: str) -> Message | None:
         return self._held.take(ticket)

@@ -1,28 +1,66 @@
 """The frontend's size limits. TorchServe kills a worker whose reply is over its limit.
 
-If the frontend's settings are uncertain, we assume no more than TorchServe's default.
+The frontend does not tell its workers, so this reads its settings where it did: from the file on
+its command line, and from its environment. If they are uncertain, we assume at most the default.
 """
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import os
+from pathlib import Path
 
+import psutil
+
+from tensorferry.files.properties import read_properties
 from tensorferry.protocol.notices import USUAL_LIMIT_BYTES
 from tensorferry.runner.request import Limit
-from tensorferry.worker.torchserve.settings import FrontendSettings
+from tensorferry.worker.batches import ServerLimits
+from tensorferry.worker.torchserve import frontend
 
 _DEFAULT = 6_553_500
+_CLOCK_SLACK_S = 2  # a process's start time is known only to about a second
 
 
-class ServerLimits(NamedTuple):
-    whole_reply: Limit
-    # Chunks and shared memory bypass the frontend's limits, but must not exhaust its memory or the
-    # worker's.
-    large_reply: Limit
-    large_request: Limit
+class FrontendSettings:
+    def __init__(self) -> None:
+        self.from_file: dict[str, str] = {}
+        self.are_certain = True  # the frontend surely read this file, and it has not changed since
+        self.folder = Path()  # the frontend's working folder
+        try:
+            if process := frontend.process():
+                self._read(process)
+            else:  # loaded by a test, or from inside a sandbox
+                self.from_file = {"enable_envvars_config": "true"}
+        except (psutil.Error, OSError):
+            self.are_certain = False
+
+    def get(self, name: str) -> str | None:
+        """The setting's value, which may be wrong unless `are_certain` is true."""
+        takes_environment = self.from_file.get("enable_envvars_config", "").lower() == "true"
+        return (takes_environment and self.from_environment(name)) or self.from_file.get(name)
+
+    @staticmethod
+    def from_environment(name: str) -> str | None:
+        return os.environ.get(f"TS_{name.upper()}")
+
+    def _read(self, process: psutil.Process) -> None:
+        arguments = process.cmdline()
+        self.folder = Path(process.cwd())
+        named = os.environ.get("TS_CONFIG_FILE")
+        if named is None and "-f" in arguments:
+            named = arguments[arguments.index("-f") + 1]
+        path = self.folder / (named or "config.properties")
+        if path.exists():
+            self.from_file = read_properties(path)
+            self.are_certain = path.stat().st_ctime < process.create_time() + _CLOCK_SLACK_S
+        else:
+            self.are_certain = named is None
+        if named is None and "-ncs" not in arguments:
+            self.are_certain = False  # a snapshot may have taken the file's place
 
 
-def server_limits(settings: FrontendSettings) -> ServerLimits:
+def server_limits() -> ServerLimits:
+    settings = FrontendSettings()
     reply, request = (frontend_limit(settings, f"max_{n}_size") for n in ("response", "request"))
     return ServerLimits(
         reply, _large(reply, "max_response_size"), _large(request, "max_request_size")

@@ -37,7 +37,8 @@ _BOUNDS = [*(f"{bound:g}" for bound in BUCKETS), "+Inf"]
 
 class _Histogram:
     def __init__(self) -> None:
-        self.counts, self.sum = [0] * len(_BOUNDS), 0.0
+        self.counts = [0] * len(_BOUNDS)
+        self.sum = 0.0
 
     def add(self, seconds: float) -> None:
         self.counts[bisect.bisect_left(BUCKETS, seconds)] += 1
@@ -84,7 +85,8 @@ class Metrics:
                 timer.start()
 
     def _count(self, exchange: Exchange, now: float) -> None:
-        sums, request = self._sums, exchange.request
+        sums = self._sums
+        request = exchange.request
         if exchange.answer is not None and request.error is None:
             return
         if request.error is not None:
@@ -116,7 +118,8 @@ class Metrics:
             self._print(*key, histogram)
 
     def _print(self, name: str, path: str, histogram: _Histogram) -> None:
-        labels, is_new = [self._model, self._version, path], (name, path) not in self._printed
+        labels = [self._model, self._version, path]
+        is_new = (name, path) not in self._printed
         self._printed.add((name, path))
         for bound, count in zip(_BOUNDS, itertools.accumulate(histogram.counts)):
             if count or is_new:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from typing import Any
 
 from ts.protocol.otf_message_handler import create_predict_response
@@ -13,7 +13,7 @@ from tensorferry.protocol import notices
 from tensorferry.runner.request import Limit
 from tensorferry.wire.encoder import Message
 from tensorferry.worker.exchange import Exchange
-from tensorferry.worker.torchserve import jvm
+from tensorferry.worker.torchserve import frontend
 
 STREAM_HEADER = "ts_stream_next"  # tells the frontend whether more responses follow
 
@@ -43,20 +43,16 @@ class Sender:
             responses.send(chunk)
         return b"".join(last)
 
-    def send_values(
-        self,
-        exchange: Exchange,
-        context: Any,
-        index: int,
-        watch_caller: Callable[[str], Callable[[], bool]],
-    ) -> None:
+    def send_values(self, exchange: Exchange, context: Any, index: int) -> None:
         """If the output is a stream, run it, and send each value as it comes."""
-        request, values = exchange.request, exchange.request.output
+        request = exchange.request
+        values = exchange.request.output
         if not isinstance(values, Generator):
             return
-        responses, buffered = _IntermediateResponses(context, index), 0
+        responses = _IntermediateResponses(context, index)
+        buffered = 0
         limit = _within_memory(self._stream_limit, _STREAM_SHARE)
-        has_left = watch_caller(request.id)
+        has_left = frontend.watch_caller(request.id)
         while request.error is None and not request.abandoned:
             value = None
             with request.during("forward"):
@@ -89,7 +85,7 @@ class Sender:
 
 
 def _within_memory(limit: Limit, share: int) -> Limit:
-    memory = jvm.buffer_memory()
+    memory = frontend.buffer_memory()
     if memory is None or memory // share >= limit.size:
         return limit
     return Limit(
@@ -113,7 +109,8 @@ class _IntermediateResponses:
         # Split TorchServe's frame for an empty reply around the body, to avoid copying the body.
         ids = {index: context.get_request_id(index)}
         frame = create_predict_response({index: b""}, ids, "", 200, context, True)
-        self._head, self._tail = frame[:-8], frame[-4:]
+        self._head = frame[:-8]
+        self._tail = frame[-4:]
         self._connection = context.cl_socket
 
     def send(self, pieces: list[memoryview]) -> None:
