@@ -1,7 +1,8 @@
 # make demo          TorchServe and the native server, from a fresh clone
 #                    its steps on TorchServe are: make archive start predict stop
 # make test          lint and tests; make test-gpu for a GPU's tests and benchmark
-# make test-ray      the tests on a real Ray; make test-cluster for the slow ones, which CI leaves out
+# make test-torchserve  the callers' tests on stock TorchServe
+# make test-ray      the same on a real Ray; make test-cluster for the slow ones, which CI leaves out
 # make test-runtime  the demo and the core tests on Python 3.9 and torch 2.4; needs micromamba
 # make dinov2        a pretrained model on a photograph
 # make bench         against the old ways; make bench-peers against Triton and mosec
@@ -11,7 +12,7 @@ SHELL := bash
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
-.PHONY: demo archive start predict stop dinov2 test lint test-ray test-ray-served test-ray-rest test-cluster test-runtime test-gpu bench bench-peers soak fuzz check-tensorflow java free-ports
+.PHONY: demo archive start predict stop dinov2 test lint test-torchserve test-ray test-cluster test-runtime test-gpu bench bench-peers soak fuzz check-tensorflow java free-ports
 
 PYTHON ?= python3
 # The versions in constraints.txt need Python 3.11. An older one gets the newest that it can run.
@@ -72,8 +73,13 @@ build/pose.pt: demo/pose.py .venv/installed
 
 # Checks
 
+IN_GROUPS = --dist loadgroup --no-loadscope-reorder
+
 test: java lint
-	$(BRIEF_PROCESSES) pytest --numprocesses 4 --dist loadgroup --no-loadscope-reorder
+	$(BRIEF_PROCESSES) pytest --numprocesses 4 $(IN_GROUPS) -m "not torchserve and not ray"
+
+test-torchserve: java .venv/installed-dev
+	$(BRIEF_PROCESSES) pytest --numprocesses 2 $(IN_GROUPS) -m torchserve
 
 lint: .venv/installed-dev
 	ruff check
@@ -84,13 +90,8 @@ lint: .venv/installed-dev
 # Ray starts only where it has no way out, so the model is fetched beforehand.
 OFFLINE_PYTEST = scripts/offline.sh $(BRIEF_PROCESSES) pytest
 
-test-ray: test-ray-served test-ray-rest
-
-test-ray-served: .venv/installed-dev
-	$(OFFLINE_PYTEST) -m ray tests/served
-
-test-ray-rest: .venv/installed-dev build/embed.mar
-	$(OFFLINE_PYTEST) -m ray --ignore tests/ray/test_cluster.py tests/hosts tests/cpp tests/ray
+test-ray: .venv/installed-dev build/embed.mar
+	$(OFFLINE_PYTEST) -m ray --ignore tests/ray/test_cluster.py
 
 test-cluster: .venv/installed-dev
 	$(OFFLINE_PYTEST) tests/ray/test_cluster.py
@@ -104,7 +105,7 @@ build/embed.mar: handlers/embedding_handler.py handlers/embedding.yaml .venv/ins
 RUNTIME ?= python3.9-torch2.4.1
 test-runtime: java .venv/installed-dev build/$(RUNTIME)/installed
 	$(MAKE) demo VENV=build/$(RUNTIME) --assume-new=demo/pose.py
-	env -u PYTHONDONTWRITEBYTECODE OMP_NUM_THREADS=1 GRPC_POLL_STRATEGY=poll build/$(RUNTIME)/bin/python -m pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder @tests/runtimes/core.txt
+	env -u PYTHONDONTWRITEBYTECODE OMP_NUM_THREADS=1 GRPC_POLL_STRATEGY=poll build/$(RUNTIME)/bin/python -m pytest --numprocesses 2 $(IN_GROUPS) @tests/runtimes/core.txt
 
 # With the Python at hand, as a GPU machine may have its own torch and no network.
 test-gpu:

@@ -41,7 +41,11 @@ LONGEST_FIRST = [
     "packed.test_pretrained",
 ]
 
-ENGINES = ["native", "torchserve", pytest.param("ray", marks=pytest.mark.ray)]
+ENGINES = [
+    "native",
+    pytest.param("torchserve", marks=pytest.mark.torchserve),
+    pytest.param("ray", marks=pytest.mark.ray),
+]
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -76,14 +80,16 @@ def runs_on_its_engine(item):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("ray") and not has_no_way_out():
+    if not item.get_closest_marker("ray"):
+        return
+    if "TENSORFERRY_OFFLINE" not in os.environ:  # from scripts/offline.sh
         pytest.skip("Ray starts only in a network namespace with no way out; run make test-ray")
+    assert has_no_way_out(), "this network namespace has a route"
 
 
 @functools.cache  # the cluster's tests add a route to a namespace of their own
 def has_no_way_out():
-    is_ours = "TENSORFERRY_OFFLINE" in os.environ  # from scripts/offline.sh
-    return is_ours and len(Path("/proc/net/route").read_text().splitlines()) <= 1
+    return len(Path("/proc/net/route").read_text().splitlines()) <= 1
 
 
 @pytest.fixture(scope="package", params=ENGINES)

@@ -1,13 +1,10 @@
 """Each private name of TorchServe that tensorferry uses still does what the code relies on."""
 
 import re
-import socket
-import struct
 from pathlib import Path
 
 import pytest
 from ts.model_loader import TsModelLoader
-from ts.protocol import otf_message_handler
 from ts.service import Service
 from ts.torch_handler.request_envelope.base import BaseEnvelope
 
@@ -50,20 +47,8 @@ def test_remove_envelope(load, envelope):
     assert ts_internals.entry_point(service)([b"bare"], service.context) == [b"bare"]
 
 
-def test_receive_without_copies(monkeypatch):
-    monkeypatch.setattr(otf_message_handler, "_retrieve_buffer", None)
-    ts_internals.receive_without_copies()
-    frontend, worker = socket.socketpair()
-    with frontend, worker:
-        frontend.sendall(b"I" + struct.pack("!i", -1))
-        assert otf_message_handler.retrieve_msg(worker) == (b"I", [])
-        frontend.close()
-        with pytest.raises(SystemExit):
-            otf_message_handler.retrieve_msg(worker)
-
-
 def test_no_other_module_uses_a_private_name_of_torchserve_or_ray():
-    owners = TsModelLoader, Service("m", "", None, None, None, 1), otf_message_handler
+    owners = TsModelLoader, Service("m", "", None, None, None, 1)
     names = {name for owner in owners for name in dir(owner) if re.match("_[^_]", name)}
     names |= set(BaseEnvelope.__init__.__code__.co_names) - {"context"}
     private = re.compile(

@@ -10,6 +10,7 @@ import torch
 
 import tensorferry
 from benchmarks.archiver import archive
+from tests.conftest import ENGINES
 from tests.paths import PROBE, TEST_HANDLERS
 
 BATCH = 4
@@ -34,10 +35,7 @@ def archives(tmp_path_factory, linear):
     }
 
 
-@pytest.fixture(
-    scope="package",
-    params=["load", "native", "torchserve", pytest.param("ray", marks=pytest.mark.ray)],
-)
+@pytest.fixture(scope="package", params=["load", *ENGINES])
 def models(request, archives):
     """By name, each with `predict`, `stream`, `signature` and `together`."""
     with contextlib.ExitStack() as stack:

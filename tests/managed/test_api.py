@@ -299,13 +299,9 @@ def test_a_change_goes_on_past_its_callers_deadline(server, by_grpc, store, tmp_
     waits += f"while not os.path.exists({str(go)!r}): time.sleep(0.01)"
     (tmp_path / "slow.py").write_text(waits + HANDLER)
     url = archive(store, "slow", tmp_path / "slow.py").name
-    fields = {"url": url, "initial_workers": 1, "synchronous": True, "timeout": 0.5}
-
-    def is_left_loading():
-        assert refusal(by_grpc, "RegisterModel", **fields)[0] == "DEADLINE_EXCEEDED"
-        return loading.exists()
-
-    assert eventually(is_left_loading)
+    fields = {"url": url, "initial_workers": 1, "synchronous": True, "timeout": 3}
+    assert refusal(by_grpc, "RegisterModel", **fields)[0] == "DEADLINE_EXCEEDED"
+    assert eventually(loading.exists)
     go.touch()
     assert eventually(lambda: "slow" in server.status())
     assert answer(server, "slow") == "1.0"
@@ -330,7 +326,7 @@ def test_deploy_rollback_scale_remove_and_status(server, store):
         server.remove("tokenizer", "1.0")
     server.remove("tokenizer")
     assert list(server.status()) == ["first"]
-    assert eventually(lambda: len(list((server._folder / "store").iterdir())) == 1)
+    assert eventually(lambda: len(list((server.key_file.parent / "store").iterdir())) == 1)
     assert (store / "tokenizer-1.0.mar").exists()
 
 

@@ -131,7 +131,7 @@ def test_a_killed_deploy_leaves_nothing_behind(server, client, tmp_path):
         with killed(server, "deploy", slow, "--workers", "2"):
             assert eventually((tmp_path / "loading").exists, 60)
         assert eventually(lambda: worker_pids(server) == before)
-        assert eventually(lambda: len(list((server._folder / "store").iterdir())) == 1)
+        assert eventually(lambda: len(list((server.key_file.parent / "store").iterdir())) == 1)
     assert failures(calls) == []
     assert {call.result["version"] for call in calls} == {"1.0"}
     assert versions(server) == ["1.0"]

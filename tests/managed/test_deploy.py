@@ -110,7 +110,7 @@ def test_a_broken_archive_gives_its_error_and_changes_nothing(
     assert failures(calls) == []
     assert {call.result["version"] for call in calls} == {"1.0"}
     assert versions(server) == ["1.0"]
-    assert eventually(lambda: len(list((server._folder / "store").iterdir())) == 1)
+    assert eventually(lambda: len(list((server.key_file.parent / "store").iterdir())) == 1)
     assert eventually(lambda: worker_pids(server) == before)
 
 

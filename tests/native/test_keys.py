@@ -1,7 +1,6 @@
 """The operator's key, and the keys that the server makes."""
 
 import base64
-import contextlib
 import json
 import os
 import subprocess
@@ -259,17 +258,11 @@ def test_a_key_expires_and_is_sent_nowhere_once_its_server_has_gone(probe):
             return "expired" in str(error)
         return False
 
-    def renew():
-        replace(server, "inference")
-        with contextlib.suppress(tensorferry.Unauthorized):  # a busy machine can be too slow
-            open_connections(client)
-            return True
-        return False
-
-    server = tensorferry.serve(probe, settings={"token_expiration_min": 0.03})
+    server = tensorferry.serve(probe, settings={"token_expiration_min": 0.1})
     with Client(server.address, retries=0) as client:
         with server:
-            assert eventually(renew)
+            replace(server, "inference")
+            open_connections(client)
             assert eventually(lambda: not is_taken_by_http(server))
             assert has_expired()
             assert not takes(server, key_of(server))

@@ -5,10 +5,15 @@ import pkgutil
 
 import tensorferry
 
+NEED_AN_EXTRA = [
+    "tensorferry.bench.chart",
+    *(f"tensorferry.engines.ray.{name}" for name in ("archives", "frontend", "replica")),
+]
+
 
 def test_every_module_imports():
     names = [module.name for module in pkgutil.walk_packages(tensorferry.__path__, "tensorferry.")]
     assert "tensorferry.engines.store" in names
     for name in names:
-        if not name.startswith("tensorferry.engines.ray."):  # Ray itself needs a later Python
+        if name not in NEED_AN_EXTRA:
             importlib.import_module(name)

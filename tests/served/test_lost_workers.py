@@ -15,7 +15,7 @@ from tests.handler.asking import outcome
 from tests.paths import PROBE, TEST_HANDLERS
 from tests.served.helpers import eventually, health, http, key_of, spied, worker_pid
 
-pytestmark = pytest.mark.engines("torchserve")
+pytestmark = [pytest.mark.torchserve, pytest.mark.engines("torchserve")]
 
 
 def test_a_unary_call_never_gets_an_intermediate_reply(stock_call, same_worker):
@@ -101,13 +101,13 @@ def test_health_catches_a_dead_worker_that_torchserve_calls_ready(fragile, gener
         )
     status, said = health("probe", "--address", fragile.address, "--timeout", "8")
     assert (status, "no worker" in said) == (1, True)
-    describe = f"{fragile._settings['management_address']}/models/probe"
+    describe = f"{fragile.management_address}/models/probe"
     assert b'"READY"' in http(describe, key_of(fragile, "management"))[2]
     assert b"Healthy" in http(f"{fragile.http_address}/ping", key_of(fragile))[2]
 
 
 def test_a_model_with_no_workers_is_tried_again_until_it_has_one(fragile):
-    scale = f"{fragile._settings['management_address']}/models/decoding?min_worker="
+    scale = f"{fragile.management_address}/models/decoding?min_worker="
     key = key_of(fragile, "management")
     assert http(f"{scale}0&synchronous=true", key, method="PUT")[0] == 200
     with spied(fragile.client(retries=50)) as client, ThreadPoolExecutor(1) as pool:

@@ -9,6 +9,8 @@ from tests.served.helpers import eventually, worker_pid
 
 MIB = 2**20
 
+pytestmark = pytest.mark.torchserve
+
 
 @pytest.fixture(scope="module")
 def small(probe_archive):

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import socket
 import sys
 from collections.abc import Callable
 from typing import Any
 
 from ts.model_loader import TsModelLoader
-from ts.protocol import otf_message_handler
 from ts.service import Service
 from ts.torch_handler.request_envelope.base import BaseEnvelope
 
@@ -47,19 +45,3 @@ def remove_envelope(service: Service) -> str | None:
         return None
     service._entry_point = envelope._handle_fn
     return str(type(envelope).__module__.rpartition(".")[2])
-
-
-def receive_without_copies() -> None:
-    """Replace the worker's receive loop, which copies a large request twice more as it grows."""
-    otf_message_handler._retrieve_buffer = _receive_exactly
-
-
-def _receive_exactly(connection: socket.socket, size: int) -> bytearray:
-    data = bytearray(size)
-    filled = connection.recv_into(data, size, socket.MSG_WAITALL) if size else 0
-    while filled < size:
-        received = connection.recv_into(memoryview(data)[filled:], 0, socket.MSG_WAITALL)
-        if not received:
-            sys.exit(0)  # the frontend has gone
-        filled += received
-    return data

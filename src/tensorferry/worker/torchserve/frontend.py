@@ -19,7 +19,7 @@ _OPTION_VARIABLES = ("JAVA_TOOL_OPTIONS", "JDK_JAVA_OPTIONS", "_JAVA_OPTIONS")
 _MEMORY_OPTION = re.compile(
     r"-Xmx\w+|-XX:(M(ax|in)RAM\w*|MaxHeapSize|MaxDirectMemorySize)=\S+|-XX:[+-]UseContainerSupport"
 )
-_JAVA_TIMEOUT_S = 10
+_JAVA_S = 10
 
 
 def process() -> psutil.Process | None:
@@ -42,9 +42,7 @@ def buffer_memory() -> int | None:
             return None
         options = filter(_MEMORY_OPTION.fullmatch, [*tool, *launcher, *frontend.cmdline(), *last])
         command = [frontend.exe(), *options, "-XX:+PrintFlagsFinal", "-version"]
-        flags = subprocess.run(
-            command, env=environment, capture_output=True, timeout=_JAVA_TIMEOUT_S
-        )
+        flags = subprocess.run(command, env=environment, capture_output=True, timeout=_JAVA_S)
     except (OSError, psutil.Error, subprocess.TimeoutExpired):
         return None
     sizes = dict(re.findall(rb" (MaxDirectMemorySize|MaxHeapSize) +:?= (\d+)", flags.stdout))

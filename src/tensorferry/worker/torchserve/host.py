@@ -16,7 +16,7 @@ from tensorferry.protocol import notices
 from tensorferry.protocol.attachments import Attachments, why_switched_off
 from tensorferry.wire.encoder import Message
 from tensorferry.wire.memory import keep_freed_memory
-from tensorferry.worker import arrival, log, ts_internals
+from tensorferry.worker import arrival, log
 from tensorferry.worker.batches import BatchHost
 from tensorferry.worker.bodies.translation import FrontendExchange
 from tensorferry.worker.context import batch_size_of, version_of
@@ -39,7 +39,6 @@ class TorchServeHost(BatchHost):
         self._streams = streams.Sender(limits.whole_reply.size, limits.large_reply)
         if _is_torchserves_worker():
             keep_freed_memory()
-            ts_internals.receive_without_copies()
 
     def start(self) -> None:
         self._open_readers(Attachments(why_switched_off()))
