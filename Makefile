@@ -1,12 +1,12 @@
-# make demo          TorchServe and the native server, from a fresh clone
-#                    its steps on TorchServe are: make archive start predict stop
-# make test          lint and tests; make test-gpu for a GPU's tests and benchmark
+# make demo             TorchServe and the native server, from a fresh clone
+#                       its steps on TorchServe are: make archive start predict stop
+# make test             lint and tests; make test-gpu for a GPU's tests and benchmark
 # make test-torchserve  the callers' tests on stock TorchServe
-# make test-ray      the same on a real Ray; make test-cluster for the slow ones, which CI leaves out
-# make test-runtime  the demo and the core tests on Python 3.9 and torch 2.4; needs micromamba
-# make dinov2        a pretrained model on a photograph
-# make bench         against the old ways; make bench-peers against Triton and mosec
-# make soak          a long run with faults; like make fuzz and make check-tensorflow, not in CI
+# make test-ray         the same on a real Ray; make test-cluster for the slow ones, not in CI
+# make test-runtime     the demo and the core tests on Python 3.9 and torch 2.4; needs micromamba
+# make dinov2           a pretrained model on a photograph
+# make bench            against the old ways; make bench-peers against Triton and mosec
+# make soak             a long run with faults; like make fuzz and make check-tensorflow, not in CI
 
 SHELL := bash
 MAKEFLAGS += --no-print-directory

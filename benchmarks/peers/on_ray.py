@@ -21,7 +21,7 @@ _WARMUP_CALLS = 300
 
 
 def section() -> bool:
-    """It has no target. Where no namespace can be made, the script says so and runs nothing."""
+    """It has no target."""
     offline = Path(__file__).parents[2] / "scripts" / "offline.sh"
     subprocess.run([offline, sys.executable, "-m", __name__], check=True)
     return True

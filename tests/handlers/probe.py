@@ -108,7 +108,7 @@ class Probe(tensorferry.TensorHandler):
         return self.kept
 
     def do_die_midstream(self, size):
-        from tensorferry.worker.torchserve import streams as sending
+        from tensorferry.worker import intermediate as sending
 
         send_all = sending._send_all
         sending._send_all = lambda *chunk: (send_all(*chunk), time.sleep(0.2), self.do_die(None))

@@ -106,7 +106,7 @@ def test_models_come_from_no_url_even_with_the_model_api_on(server, probe_archiv
     key = json.loads(server.key_file.read_text())["management"]["key"]
     refusal = {"native": b"no model from a URL", "torchserve": b"does not match any allowed URL"}
     for url in (f"{server.http_address}/m.mar", probe_archive.as_uri()):
-        register = f"{server._settings['management_address']}/models?url={url}"
+        register = f"{server.management_address}/models?url={url}"
         assert refusal[server.engine] in http(register, key, method="POST")[2]
 
 

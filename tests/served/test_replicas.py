@@ -138,7 +138,7 @@ def test_a_rotated_key_is_read_again(server, direct):
     ):
         old, pid = key_of(server), worker_pid(from_file)
         assert worker_pid(asking) == pid
-        rotate = f"{server._settings['management_address']}/token?type=inference"
+        rotate = f"{server.management_address}/token?type=inference"
         assert http(rotate, key_of(server, "API"))[0] == 200
         assert worker_pid(from_file) == worker_pid(asking) == pid
     with (

@@ -16,7 +16,6 @@ from torch.overrides import TorchFunctionMode
 
 from tensorferry.errors import InvalidInput
 from tensorferry.runner import outputs
-from tensorferry.runner.loading.scripted import class_name
 from tensorferry.torch_internals import tree_leaves, tree_map_only
 from tensorferry.wire.tensors import map_tensors
 
@@ -144,3 +143,8 @@ def _overflows(tensor: torch.Tensor, dtype: torch.dtype) -> bool:
     if not tensor.is_floating_point() or torch.finfo(tensor.dtype).max < 2 * torch.finfo(dtype).max:
         return False
     return bool((tensor.to(dtype).isinf() & tensor.isfinite()).any())
+
+
+def class_name(layer: torch.nn.Module) -> str:
+    """The name of a layer's class. For a scripted layer, the class that it was made from."""
+    return getattr(layer, "original_name", type(layer).__name__)

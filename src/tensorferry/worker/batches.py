@@ -25,7 +25,7 @@ from tensorferry.worker import arrival, log, ts_internals
 from tensorferry.worker.bodies import foreign
 from tensorferry.worker.bodies.translation import FrontendExchange, value_in
 from tensorferry.worker.exchange import Reader, unreadable
-from tensorferry.worker.torchserve import streams
+from tensorferry.worker.intermediate import STREAM_HEADER, end_early
 
 
 class ServerLimits(NamedTuple):
@@ -70,13 +70,13 @@ class BatchHost(abc.ABC):
         for index, exchange in enumerate(exchanges):
             bodies.append(self._reply(exchange, context, index))
             if exchange.options.values and any(e.options.values for e in exchanges[index + 1 :]):
-                streams.end_early(exchange, bodies[-1], context, index)
+                end_early(exchange, bodies[-1], context, index)
             if exchange.over_http:
                 exchange.set_http_headers(context, index)
             else:
                 # Without this header, a StreamPredictions call kills the worker. With it, an HTTP
                 # call hangs.
-                context.set_response_header(index, streams.STREAM_HEADER, "false")
+                context.set_response_header(index, STREAM_HEADER, "false")
         self.last_ended = time.monotonic()
         return bodies
 

@@ -25,8 +25,8 @@ from tensorferry.wire.memory import keep_freed_memory
 from tensorferry.worker import arrival, log, ts_internals
 from tensorferry.worker.context import new_metrics
 from tensorferry.worker.host import Headers, WorkerHost
+from tensorferry.worker.intermediate import STREAM_HEADER
 from tensorferry.worker.jobs import Job
-from tensorferry.worker.torchserve.streams import STREAM_HEADER
 
 _NUMBER = struct.Struct("!i")
 

@@ -15,8 +15,8 @@ import torch
 
 from tensorferry.errors import Error, printable, quoted, suggestion
 from tensorferry.files.checkpoints import read_checkpoint
+from tensorferry.runner.equality import same_values
 from tensorferry.runner.settings import Settings
-from tensorferry.runner.state.parts import same_values
 from tensorferry.torch_internals import MODULE_TABLES
 from tensorferry.wire.trees import child_path, children
 

@@ -27,11 +27,6 @@ def load_script(path: Path, device: torch.device) -> Any:
     return model
 
 
-def class_name(layer: torch.nn.Module) -> str:
-    """The name of a layer's class. For a scripted layer, the class that it was made from."""
-    return getattr(layer, "original_name", type(layer).__name__)
-
-
 def _devices(graph: Any) -> list[Any]:
     constants = (node.output() for node in graph.findAllNodes("prim::Constant"))
     return [constant for constant in constants if constant.type().kind() == "DeviceObjType"]

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from tensorferry.runner.casting import class_name
 from tensorferry.runner.loading.exported import ExportedModel
 from tensorferry.runner.loading.onnx import OnnxModel, nodes_of, scalar_flags
-from tensorferry.runner.loading.scripted import class_name
 from tensorferry.torch_internals import DROPOUT_AND_BATCH_NORM, parse_schema, schema_of
 
 

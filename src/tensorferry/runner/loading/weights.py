@@ -19,7 +19,7 @@ from tensorferry.files.binary.state_dicts import VERSIONS, restored, storable
 from tensorferry.files.binary.unpickler import QUANTIZED, Foreign, View
 from tensorferry.files.checkpoints import Checkpoint, pickled_objects
 from tensorferry.runner import causes
-from tensorferry.runner.state.parts import same_values
+from tensorferry.runner.equality import same_values
 from tensorferry.torch_internals import STATE_DICT_METADATA, module_version
 from tensorferry.wire.trees import children
 

@@ -16,13 +16,13 @@ import torch
 from tensorferry.errors import Error, listed
 from tensorferry.files.mar import SIGNATURE_FILE
 from tensorferry.runner import indices, outputs
+from tensorferry.runner.casting import class_name
 from tensorferry.runner.core import Runner
 from tensorferry.runner.intake import Intake, packaging_of
 from tensorferry.runner.loading import adapt, hugging_face
 from tensorferry.runner.loading.aot import AotModel
 from tensorferry.runner.loading.graph import GraphModel
 from tensorferry.runner.loading.onnx import OnnxModel
-from tensorferry.runner.loading.scripted import class_name
 from tensorferry.runner.startup import discovery
 from tensorferry.runner.startup.embeddings import with_ranges, without_doubtful_ranges
 from tensorferry.runner.state.snapshot import State

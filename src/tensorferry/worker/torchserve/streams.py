@@ -1,21 +1,17 @@
-"""Responses before the final one, over StreamPredictions: a generator's values, and chunks."""
+"""A generator's values and a large reply's chunks, over TorchServe's StreamPredictions."""
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Generator
 from typing import Any
-
-from ts.protocol.otf_message_handler import create_predict_response
 
 from tensorferry.errors import TooLarge
 from tensorferry.protocol import notices
 from tensorferry.runner.request import Limit
 from tensorferry.wire.encoder import Message
 from tensorferry.worker.exchange import Exchange
+from tensorferry.worker.intermediate import IntermediateResponses
 from tensorferry.worker.torchserve import frontend
-
-STREAM_HEADER = "ts_stream_next"  # tells the frontend whether more responses follow
 
 _CHUNK_BYTES = 2**19 - 2**8  # so that a chunk and its framing fit a 512 KiB frontend buffer
 _MIN_BUFFER_BYTES = 2**12  # the least memory that the frontend uses for an unread response
@@ -38,7 +34,7 @@ class Sender:
         if reply.size > limit.size:
             raise TooLarge(f"the reply takes {reply.size:,} bytes, {limit.advice}")
         *early, last = self._chunks(reply)
-        responses = _IntermediateResponses(context, index)
+        responses = IntermediateResponses(context, index)
         for chunk in early:
             responses.send(chunk)
         return b"".join(last)
@@ -49,7 +45,7 @@ class Sender:
         values = exchange.request.output
         if not isinstance(values, Generator):
             return
-        responses = _IntermediateResponses(context, index)
+        responses = IntermediateResponses(context, index)
         buffered = 0
         limit = _within_memory(self._stream_limit, _STREAM_SHARE)
         has_left = frontend.watch_caller(request.id)
@@ -95,29 +91,6 @@ def _within_memory(limit: Limit, share: int) -> Limit:
     )
 
 
-def end_early(exchange: Exchange, final: bytes, context: Any, index: int) -> None:
-    """End one stream now, as its final response is sent only after the batch's other streams."""
-    is_complete = exchange.request.error is None and not exchange.request.abandoned
-    body = notices.notice(notices.END, early=True) if is_complete else final
-    _IntermediateResponses(context, index).send([memoryview(body)])
-
-
-class _IntermediateResponses:
-    """Sends the responses that come before a request's final one."""
-
-    def __init__(self, context: Any, index: int) -> None:
-        # Split TorchServe's frame for an empty reply around the body, to avoid copying the body.
-        ids = {index: context.get_request_id(index)}
-        frame = create_predict_response({index: b""}, ids, "", 200, context, True)
-        self._head = frame[:-8]
-        self._tail = frame[-4:]
-        self._connection = context.cl_socket
-
-    def send(self, pieces: list[memoryview]) -> None:
-        length = struct.pack("!i", sum(map(len, pieces)))
-        _send_all(self._connection, [self._head + length, *pieces, self._tail])
-
-
 def _cut(pieces: list[memoryview], size: int) -> list[list[memoryview]]:
     """The same bytes, in runs of `size`."""
     chunks: list[list[memoryview]] = []
@@ -130,11 +103,3 @@ def _cut(pieces: list[memoryview], size: int) -> list[list[memoryview]]:
             chunks[-1].append(piece[:room])
             piece, room = piece[room:], max(room - len(piece), 0)
     return chunks
-
-
-def _send_all(connection: Any, buffers: list[Any]) -> None:
-    sent = connection.sendmsg(buffers)
-    for buffer in buffers:  # a signal can cut sendmsg short
-        if sent < len(buffer):
-            connection.sendall(memoryview(buffer)[max(sent, 0) :])
-        sent -= len(buffer)
