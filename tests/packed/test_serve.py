@@ -130,7 +130,7 @@ def test_the_error_names_the_model_and_the_cause(engine, tmp_path):
 )
 def test_torchserves_own_errors_do_not_hide_the_cause(engine, tmp_path, source, cause):
     (tmp_path / "bad.py").write_text(source)
-    with pytest.raises(Error, match=f'"bad" .version 1.0. failed to load: {cause}'):
+    with pytest.raises(Error, match=f'(?m)^model "bad" .version 1.0. failed to load: {cause}'):
         tensorferry.serve(archive(tmp_path, "bad", tmp_path / "bad.py"), engine=engine, timeout=120)
 
 
