@@ -1,10 +1,13 @@
-"""Finds a model's notes for the user in a server's log."""
+"""Finds in a server's log that it is ready, and a model's notes for the user."""
 
 from __future__ import annotations
 
 import re
 from typing import NamedTuple
 
+READY_LINE = "every model is ready"
+
+_READY = re.compile(rf"\S+ INFO front - {READY_LINE}")
 _NOTES = [
     re.compile(r"\S+ \w+ +W-\d+-(\S+)_\S+-stdout - tensorferry: (.*)"),  # from a worker
     re.compile(r"\(ServeReplica:tensorferry:(\S+) pid=[^)]*\) tensorferry: (.*)"),  # from a replica
@@ -17,6 +20,10 @@ _WARNING = "warning: "
 class Note(NamedTuple):
     model: str
     text: str
+
+
+def says_ready(line: str) -> bool:
+    return bool(_READY.fullmatch(line))
 
 
 def note_in(line: str) -> Note | None:

@@ -13,7 +13,6 @@ from tensorferry.protocol.calls import Limits, Model
 NAME = "native"
 CONFIG_FILE = "config.pickle"  # in the server's folder, which is its working folder
 ERROR_FILE = "error"  # why the server could not start
-READY_LINE = "every model is ready"
 
 
 class Listener(NamedTuple):

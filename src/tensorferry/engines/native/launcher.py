@@ -18,6 +18,7 @@ from tensorferry.client.grpc.auth import is_loopback
 from tensorferry.client.loopback import KEY_FILE
 from tensorferry.engines import machine, store
 from tensorferry.engines import settings as server_settings
+from tensorferry.engines.logs import says_ready
 from tensorferry.engines.native import config as native
 from tensorferry.engines.native.config import Config, Listener
 from tensorferry.engines.server import Options, Server
@@ -33,7 +34,6 @@ from tensorferry.protocol.calls import Limits
 from tensorferry.protocol.notices import USUAL_LIMIT_BYTES
 
 _DIRECT_SWITCH = "TENSORFERRY_DIRECT"
-_READY = re.compile(rf"\S+ INFO front - {native.READY_LINE}")
 _EXIT_S = 5
 _STOCK_LIMIT_BYTES = 6_553_500
 _CORS = {
@@ -104,7 +104,7 @@ class NativeServer(Server):
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise
-        process.listeners.append(lambda line: ready.set() if _READY.fullmatch(line) else None)
+        process.listeners.append(lambda line: ready.set() if says_ready(line) else None)
         super().__init__(archives, defaults, chosen, process)
         self._publish_key()
         threading.Thread(target=process.withdraw_keys_at_exit, daemon=True).start()

@@ -9,14 +9,14 @@ import itertools
 import shutil
 import tempfile
 import time
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Mapping
 from pathlib import Path
 from typing import Any
 
 from tensorferry.engines.native import config as native
 from tensorferry.engines.native.config import Config, Plan
-from tensorferry.engines.native.jobs import Body, Job
 from tensorferry.engines.native.metrics import Metrics
+from tensorferry.engines.native.submitting import run_call
 from tensorferry.engines.native.versions import Version
 from tensorferry.engines.native.workers import Worker
 from tensorferry.engines.native.zygote import Zygote
@@ -25,9 +25,6 @@ from tensorferry.front.transfers import Transfers
 from tensorferry.protocol import calls
 from tensorferry.protocol.calls import Call, Failure, Response
 from tensorferry.protocol.segments import Segment
-from tensorferry.wire.memory import copy_bytes
-
-_COPY_ON_THREAD_BYTES = 2**22
 
 
 class Model:
@@ -82,37 +79,8 @@ class Models:
     def sole_model(self) -> str:
         return next(iter(self.config.defaults)) if len(self.config.defaults) == 1 else ""
 
-    async def run(self, call: Call) -> AsyncGenerator[Response, None]:
-        size = sum(map(len, call.body))
-        task = asyncio.current_task()
-        assert task
-        body = Body(size)
-        if size < _COPY_ON_THREAD_BYTES:
-            _join(call.body, body.view)
-        else:
-            self.admit(call.model, call.version, size)
-            await asyncio.to_thread(_join, call.body, body.view)
-        call = call._replace(body=())
-        arrived = asyncio.Event()
-        path = "http" if call.encoding == calls.HTTP else "grpc"
-        about = call.encoding, call.deadline, path, body, size
-        job = Job(*about, self.transfers, arrived.set, task.cancel)
-        job.http = call.headers, call.query
-        del body, about  # the job frees it as soon as the worker is done
-        self.admit(call.model, call.version, size).submit(job)
-        try:
-            while True:
-                while (response := job.take()) is None:
-                    arrived.clear()
-                    await arrived.wait()
-                if isinstance(response, Failure):
-                    raise response
-                yield response
-                if response.is_final:
-                    return
-        finally:
-            response = None  # or a failure and this frame would keep each other alive
-            job.close()
+    def run(self, call: Call) -> AsyncGenerator[Response, None]:
+        return run_call(call, self.admit, self.transfers)
 
     def is_ready(self, name: str = "", version: str = "") -> bool:
         """Whether the model, or else the server, should be sent calls."""
@@ -265,10 +233,3 @@ async def _settle(version: Version, count: int, grace: float | None) -> bool:
         await version.settled()
         return has_calls
     return False
-
-
-def _join(parts: Sequence[bytes], target: memoryview) -> None:
-    start = 0
-    for part in parts:
-        copy_bytes(target[start : start + len(part)], memoryview(part))
-        start += len(part)

@@ -9,16 +9,18 @@ import logging
 import ssl
 import time
 
-from tensorferry.engines.native import config as native
+from tensorferry.engines.logs import READY_LINE
 from tensorferry.engines.native import rpc
 from tensorferry.engines.native.config import Config
 from tensorferry.engines.native.health import Health
 from tensorferry.engines.native.listeners import Listeners
 from tensorferry.engines.native.management import Management
+from tensorferry.engines.native.management_routes import ManagementRoutes
 from tensorferry.engines.native.models import Models
 from tensorferry.engines.native.port import Port
 from tensorferry.engines.native.relay import Relays
-from tensorferry.engines.native.web import HttpServer, Routes
+from tensorferry.engines.native.routes import Routes
+from tensorferry.engines.native.web import HttpServer
 from tensorferry.engines.native.zygote import Zygote
 from tensorferry.errors import Error
 from tensorferry.front.keys import Keys
@@ -60,7 +62,7 @@ class Front:
         loading.result()
         self._models.has_started = True
         gc.freeze()  # so that a collection does not hold up calls
-        _log.info(native.READY_LINE)
+        _log.info(READY_LINE)
         for turn in itertools.count(1):
             await asyncio.sleep(_CHECK_S)
             self._check()
@@ -109,7 +111,7 @@ class Front:
         listen(config.http, _tls(config, ["http/1.1"], for_callers=True), self._http.protocol_for)
         listen(config.grpc_management, _tls(config, ["h2"]), self._management_relays.protocol_for)
         for place, route in [
-            (config.management, self._routes.management),
+            (config.management, ManagementRoutes(self._models, self._keys, self._listeners).answer),
             (config.metrics, self._routes.metrics),
         ]:
             if place:

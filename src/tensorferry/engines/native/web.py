@@ -1,111 +1,34 @@
-"""The HTTP ports: inference, management and metrics. uvicorn speaks the protocol."""
+"""The server behind each HTTP port. uvicorn speaks the protocol."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-import json
-import re
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 import httptools
 import uvicorn
-from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.server import ServerState
 
 from tensorferry.engines.native import config as native
-from tensorferry.engines.native.health import Health
-from tensorferry.engines.native.listeners import Listeners, Peer
-from tensorferry.engines.native.management import Management, as_failure
-from tensorferry.engines.native.models import Models
-from tensorferry.errors import Error, quoted
+from tensorferry.engines.native.listeners import Peer
+from tensorferry.engines.native.management import as_failure
+from tensorferry.errors import Error
 from tensorferry.front import http
-from tensorferry.front.keys import API, INFERENCE, MANAGEMENT, Keys, key_of
-from tensorferry.interop.fields import JSON, media_type_of
-from tensorferry.protocol import calls, frames
-from tensorferry.protocol.calls import Failure
+from tensorferry.protocol import frames
 
 Route = Callable[[Request, Send], Awaitable["Response | None"]]
 
 _MAX_HEAD_BYTES = 2**16
 _MAX_PIPELINED = 32  # requests that wait behind another on its connection
-_MAX_JSON_BYTES = 2**16
 _KEEP_ALIVE_S = 75  # longer than a balancer's usual 60, so that it hangs up first
 _LINGER_S = 5  # for the rest of a refused request to arrive
-_MODEL = "/models/(?P<model_name>[^/]+)"
-_VERSION = "/(?P<model_version>[^/]+)"
-_MANAGEMENT_ROUTES = {  # for each path, the method of `Management` by HTTP's
-    re.compile("/models"): {"GET": "list_models", "POST": "register"},
-    re.compile("/tensorferry/deploy"): {"POST": "deploy"},
-    re.compile(f"{_MODEL}{_VERSION}/set-default"): {"PUT": "set_default"},
-    re.compile(f"{_MODEL}(?:{_VERSION})?"): {
-        "GET": "describe",
-        "PUT": "scale",
-        "DELETE": "unregister",
-    },
-}
-
-
-class Routes:
-    def __init__(self, models: Models, keys: Keys, health: Health, listeners: Listeners) -> None:
-        self._models = models
-        self._keys = keys
-        self._health = health
-        self._listeners = listeners
-        self._management = Management(models)
-
-    async def inference(self, request: Request, send: Send) -> Response | None:
-        path = request.scope["path"].rstrip("/")
-        if answer := self._health.answer(path):
-            return JSONResponse(answer[1], answer[0])
-        self._check_key(INFERENCE, request)
-        if path == "/ping":
-            is_ready = self._health.is_ready()
-            status = "Healthy" if is_ready else "Unhealthy"
-            return JSONResponse({"status": status}, 200 if is_ready else 500)
-        await http.predict(request, send, self._models)
-        return None
-
-    async def management(self, request: Request, send: Send) -> Response:
-        path = request.scope["path"].rstrip("/")
-        if path == "/token":
-            self._check_key(API, request)
-            self._keys.replace(request.query_params.get("type", ""))
-            return Response()
-        self._check_key(MANAGEMENT, request)
-        if match := re.fullmatch("/v1/models/([^/]+)", path):  # KServe's
-            return JSONResponse({"name": match[1], "ready": self._models.is_ready(match[1])})
-        for route, methods in _MANAGEMENT_ROUTES.items():
-            if match := route.fullmatch(path):
-                if request.method not in methods:
-                    text = "Requested method is not allowed, please refer to API document."
-                    raise Failure(text, 405, "MethodNotAllowedException", "UNIMPLEMENTED")
-                names = {name: text for name, text in match.groupdict().items() if text}
-                given = {**request.query_params, **await _parameters_in(request), **names}
-                work = getattr(self._management, methods[request.method])(given)
-                if methods[request.method] == "deploy":  # a command that is killed takes it back
-                    work = http.while_connected(request, work)
-                status, document = await work
-                return JSONResponse(document, status)
-        raise calls.not_found(f"{quoted(path)} is not served; the models are under /models")
-
-    async def metrics(self, request: Request, send: Send) -> Response:
-        if answer := self._health.answer(request.scope["path"]):
-            return JSONResponse(answer[1], answer[0])
-        if request.scope["path"] != "/metrics":
-            raise calls.not_found("the metrics are under /metrics")
-        text = self._models.metrics.text(request.query_params.getlist("name[]"))
-        return Response(text, media_type=CONTENT_TYPE_LATEST)
-
-    def _check_key(self, kind: str, request: Request) -> None:
-        self._keys.check(kind, key_of(request.headers.get("authorization", "")))
-        self._listeners.trust(tuple(request.scope["client"] or ()))
 
 
 class HttpServer:
@@ -264,15 +187,3 @@ class _Connection(HttpToolsProtocol):
 
 def _is_preflight(request: Request) -> bool:
     return request.method == "OPTIONS" and "access-control-request-method" in request.headers
-
-
-async def _parameters_in(request: Request) -> dict[str, str]:
-    """A request to register a model may give its parameters as JSON."""
-    body = b"".join(await http.read_body(request, _MAX_JSON_BYTES))
-    if not body or media_type_of(request.headers.get("content-type", "")).lower() != JSON:
-        return {}
-    try:
-        document: dict[str, Any] = json.loads(body)
-        return {name: str(value) for name, value in document.items() if value is not None}
-    except (ValueError, AttributeError, RecursionError):
-        raise calls.bad_request("expected the body to be a JSON object") from None

@@ -1,0 +1,79 @@
+"""The management API over HTTP."""
+
+from __future__ import annotations
+
+import json
+import re
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.types import Send
+
+from tensorferry.engines.native.listeners import Listeners
+from tensorferry.engines.native.management import Management
+from tensorferry.engines.native.models import Models
+from tensorferry.engines.native.routes import check_key
+from tensorferry.errors import quoted
+from tensorferry.front import http
+from tensorferry.front.keys import API, MANAGEMENT, Keys
+from tensorferry.interop.fields import JSON, media_type_of
+from tensorferry.protocol import calls
+from tensorferry.protocol.calls import Failure
+
+_MAX_JSON_BYTES = 2**16
+_MODEL = "/models/(?P<model_name>[^/]+)"
+_VERSION = "/(?P<model_version>[^/]+)"
+_MANAGEMENT_ROUTES = {  # for each path, the method of `Management` by HTTP's
+    re.compile("/models"): {"GET": "list_models", "POST": "register"},
+    re.compile("/tensorferry/deploy"): {"POST": "deploy"},
+    re.compile(f"{_MODEL}{_VERSION}/set-default"): {"PUT": "set_default"},
+    re.compile(f"{_MODEL}(?:{_VERSION})?"): {
+        "GET": "describe",
+        "PUT": "scale",
+        "DELETE": "unregister",
+    },
+}
+
+
+class ManagementRoutes:
+    def __init__(self, models: Models, keys: Keys, listeners: Listeners) -> None:
+        self._models = models
+        self._keys = keys
+        self._listeners = listeners
+        self._management = Management(models)
+
+    async def answer(self, request: Request, send: Send) -> Response:
+        path = request.scope["path"].rstrip("/")
+        if path == "/token":
+            check_key(request, API, self._keys, self._listeners)
+            self._keys.replace(request.query_params.get("type", ""))
+            return Response()
+        check_key(request, MANAGEMENT, self._keys, self._listeners)
+        if match := re.fullmatch("/v1/models/([^/]+)", path):  # KServe's
+            return JSONResponse({"name": match[1], "ready": self._models.is_ready(match[1])})
+        for route, methods in _MANAGEMENT_ROUTES.items():
+            if match := route.fullmatch(path):
+                if request.method not in methods:
+                    text = "Requested method is not allowed, please refer to API document."
+                    raise Failure(text, 405, "MethodNotAllowedException", "UNIMPLEMENTED")
+                names = {name: text for name, text in match.groupdict().items() if text}
+                given = {**request.query_params, **await _parameters_in(request), **names}
+                work = getattr(self._management, methods[request.method])(given)
+                if methods[request.method] == "deploy":  # a command that is killed takes it back
+                    work = http.while_connected(request, work)
+                status, document = await work
+                return JSONResponse(document, status)
+        raise calls.not_found(f"{quoted(path)} is not served; the models are under /models")
+
+
+async def _parameters_in(request: Request) -> dict[str, str]:
+    """A request to register a model may give its parameters as JSON."""
+    body = b"".join(await http.read_body(request, _MAX_JSON_BYTES))
+    if not body or media_type_of(request.headers.get("content-type", "")).lower() != JSON:
+        return {}
+    try:
+        document: dict[str, Any] = json.loads(body)
+        return {name: str(value) for name, value in document.items() if value is not None}
+    except (ValueError, AttributeError, RecursionError):
+        raise calls.bad_request("expected the body to be a JSON object") from None

@@ -1,0 +1,57 @@
+"""Queues a call that came by gRPC or HTTP, and gives its responses as they come."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Sequence
+
+from tensorferry.engines.native.jobs import Body, Job
+from tensorferry.engines.native.versions import Version
+from tensorferry.front.transfers import Transfers
+from tensorferry.protocol import calls
+from tensorferry.protocol.calls import Call, Failure, Response
+from tensorferry.wire.memory import copy_bytes
+
+_COPY_ON_THREAD_BYTES = 2**22
+
+
+async def run_call(
+    call: Call, admit: Callable[[str, str, int], Version], transfers: Transfers
+) -> AsyncGenerator[Response, None]:
+    size = sum(map(len, call.body))
+    task = asyncio.current_task()
+    assert task
+    body = Body(size)
+    if size < _COPY_ON_THREAD_BYTES:
+        _join(call.body, body.view)
+    else:
+        admit(call.model, call.version, size)
+        await asyncio.to_thread(_join, call.body, body.view)
+    call = call._replace(body=())
+    arrived = asyncio.Event()
+    path = "http" if call.encoding == calls.HTTP else "grpc"
+    about = call.encoding, call.deadline, path, body, size
+    job = Job(*about, transfers, arrived.set, task.cancel)
+    job.http = call.headers, call.query
+    del body, about  # the job frees it as soon as the worker is done
+    admit(call.model, call.version, size).submit(job)
+    try:
+        while True:
+            while (response := job.take()) is None:
+                arrived.clear()
+                await arrived.wait()
+            if isinstance(response, Failure):
+                raise response
+            yield response
+            if response.is_final:
+                return
+    finally:
+        response = None  # or a failure and this frame would keep each other alive
+        job.close()
+
+
+def _join(parts: Sequence[bytes], target: memoryview) -> None:
+    start = 0
+    for part in parts:
+        copy_bytes(target[start : start + len(part)], memoryview(part))
+        start += len(part)
