@@ -396,6 +396,15 @@ def test_two_archives_of_one_class_and_the_class_itself_stay_apart():
     assert (first.predict(0), second.predict(0), cells.H().forward(0)) == (1, 2, 3)
 
 
+def test_classes_can_be_packed_side_by_side():
+    kinds = [run_cells(handler(f"{FORWARD}{n}")).H for n in range(8)]
+    stages = [Stage(Path(tempfile.mkdtemp(dir=".")).resolve()) for _ in kinds]
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(add_handler_class, stages, kinds))
+    models = [LocalModel(s.files, None, s.make_unpacked("m", "1.0"), lambda: None) for s in stages]
+    assert [model.predict(0) for model in models] == list(range(8))
+
+
 def test_a_script_that_runpy_names():
     Path("train.py").write_text(f"import tensorferry\n{handler(f'{FORWARD}7')}model = staged(H)")
     assert runpy.run_path("train.py", {"staged": staged})["model"].predict(0) == 7

@@ -53,6 +53,7 @@ def main(folder):
 
     timed = {"x": tensorferry.Spec(torch.float32, ("batch", "time"))}
     pack("export", Framed(), store="tied", inputs=timed)
+    pack("bytecode", None, store="tied", handler=Doubling)
     with ThreadPoolExecutor(2) as pool:
         packs = [
             pool.submit(pack, "bert", folder / "bert", ids, dtype="float32"),
@@ -60,7 +61,6 @@ def main(folder):
             pool.submit(pack, "class", Net, weights=folder / "net.pth"),
             pool.submit(pack, "onnx", folder / "net.onnx"),
             pool.submit(pack, "operator", torch.jit.script(Hashing()), store="tied"),
-            pool.submit(pack, "bytecode", None, store="tied", handler=Doubling),
         ]
     for done in packs:
         done.result()

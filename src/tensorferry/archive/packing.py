@@ -15,7 +15,6 @@ from typing import Any
 
 import torch
 
-from tensorferry.archive.classes import add_handler_class
 from tensorferry.archive.config import write_config
 from tensorferry.archive.dependencies import add_needs, add_requirements
 from tensorferry.archive.pretrained import complete_pretrained
@@ -92,6 +91,8 @@ def pack(
             config = stage_model(stage, *contents, batch_size, config, settings, progress=progress)
             complete_pretrained(stage, config, progress=progress)
             if isinstance(handler, type):
+                from tensorferry.archive.classes import add_handler_class  # it needs cloudpickle
+
                 add_handler_class(stage, handler)
             needs = add_needs(stage)
             if weights and _is_pickled(Path(weights)):

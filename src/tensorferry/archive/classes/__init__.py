@@ -13,6 +13,7 @@ import inspect
 import pickle
 import shutil
 import sys
+import threading
 from argparse import Namespace
 from pathlib import Path
 from types import SimpleNamespace
@@ -30,10 +31,17 @@ from tensorferry.errors import Error, listed
 from tensorferry.files.mar import PICKLED_HANDLER
 from tensorferry.runner import causes
 
+_lock = threading.Lock()  # one pack's fresh imports would hide the modules that another pickles
+
 
 def add_handler_class(stage: Stage, kind: type[Any]) -> None:
     if not hasattr(kind, "handle"):
         raise Error(f"expected a handler, such as a TensorHandler subclass, got {kind.__name__}")
+    with _lock:
+        _add_class(stage, kind)
+
+
+def _add_class(stage: Stage, kind: type[Any]) -> None:
     pickled = pickle_class(kind)  # only its name, if it is from a file
     _check_copy(kind, pickled)
     if not is_importable(kind):

@@ -8,7 +8,6 @@ import os
 import sys
 import sysconfig
 import tempfile
-import threading
 from collections.abc import Iterator
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
@@ -19,7 +18,6 @@ from tensorferry.runner.state.uses import uses_in
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _GENERATED = ("_abc_impl", "_fields", "_field_defaults")
-_lock = threading.Lock()
 
 
 def is_importable(definition: Any) -> bool:
@@ -71,7 +69,7 @@ def fresh_imports() -> Iterator[None]:
 
     So does one of cloudpickle, which would otherwise hand back the classes that it pickled.
     """
-    with _lock, tempfile.TemporaryDirectory() as no_bytecode:
+    with tempfile.TemporaryDirectory() as no_bytecode:
         hidden = {name: sys.modules.pop(name) for name in _reloadable()}
         specs = {name: module.__spec__ for name, module in hidden.items()}
         finder = SimpleNamespace(find_spec=lambda name, *_: specs.get(name))
