@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from tensorferry.cli.options import FILE, batch_size_option, install_option
+from tensorferry.cli.options import FILE, WORKERS, batch_size_option, install_option
 from tensorferry.errors import Error, printable
 
 if TYPE_CHECKING:
@@ -23,8 +23,27 @@ _POLL_S = 0.25
 @click.argument("archives", nargs=-1, type=click.Path(exists=True, path_type=Path))
 @click.option(
     "--workers",
-    type=click.IntRange(1),
-    help="Workers for each model.  [default: the archive's, or 1]",
+    type=WORKERS,
+    help="Workers for each model. With a range such as 0-4 they follow the load, and from 0 a "
+    "model loads at its first call.  [default: the archive's, or 1]",
+)
+@click.option(
+    "--idle-timeout",
+    type=click.FloatRange(0, min_open=True),
+    metavar="SECONDS",
+    help="With a range of workers, how long a spare one stays.  [default: 300]",
+)
+@click.option(
+    "--state-file",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Keep deploys, rollbacks and the like in this file.  [default: beside the archives]",
+)
+@click.option(
+    "--log-format",
+    type=click.Choice(["text", "json"]),
+    default="text",
+    show_default=True,
+    help="With json, each line of the log is one object.",
 )
 @batch_size_option
 @click.option(
@@ -70,7 +89,10 @@ _POLL_S = 0.25
 )
 def serve(
     archives: tuple[Path, ...],
-    workers: int | None,
+    workers: int | tuple[int, int] | None,
+    idle_timeout: float | None,
+    state_file: Path | None,
+    log_format: str,
     batch_size: int | None,
     defaults: tuple[str, ...],
     reload: bool,
@@ -123,6 +145,10 @@ def serve(
         direct=not no_direct,
         install=install_requirements,
         ray_address=ray_address,
+        idle_timeout=idle_timeout,
+        state_file=state_file,
+        state_beside=None if reload else archives,
+        log_format=log_format,
         usual_ports=True,
         on_line=show,
     )

@@ -21,7 +21,7 @@ from tensorferry.protocol import keys
 
 def serve(
     *archives: PathLike,
-    workers: int | None = None,
+    workers: int | tuple[int, int] | None = None,
     port: int | None = None,
     settings: Mapping[str, object] | None = None,
     shared_memory: bool = True,
@@ -34,6 +34,9 @@ def serve(
     ray_address: str | None = None,
     host: str | None = None,
     key: PathLike | None = None,
+    idle_timeout: float | None = None,
+    state_file: PathLike | None = None,
+    log_format: str = "text",
 ) -> Server:
     """Start a server on free ports, and return once every worker has loaded.
 
@@ -41,6 +44,12 @@ def serve(
     `load_models` say what to serve. `workers` and `batch_size` override every archive's own.
     `port` is the gRPC port, and `settings` override config.properties. If a model cannot load,
     this raises with the worker's own error.
+
+    With a range such as `workers=(0, 4)`, workers follow the load, and a spare one ends after
+    `idle_timeout` seconds, by default 300. With none left, a model loads at its next call.
+
+    With a `state_file`, what `deploy`, `rollback`, `scale` and `remove` do holds after a restart.
+    With `log_format="json"`, each line of the log is one object.
 
     A call that names no version gets a model's highest, or the one in `default_versions`.
 
@@ -64,6 +73,9 @@ def serve(
         direct=direct,
         install=install_requirements,
         ray_address=ray_address,
+        idle_timeout=idle_timeout,
+        state_file=state_file,
+        log_format=log_format,
     )
     server = start(find_archives(archives, options.settings), options)
     server._await_models(timeout)
@@ -72,7 +84,9 @@ def serve(
 
 def start(archives: Sequence[ArchiveFacts], options: Options) -> Server:
     """Start a server, without waiting for its models to load."""
+    _check_values(options)
     if options.engine == "ray":
+        _refuse_native_options(options, "")
         return RayServer(archives, options)
     if options.engine not in (None, "native", "torchserve"):
         engines = '"native", "torchserve" or "ray"'
@@ -104,7 +118,28 @@ def overrides(
     return settings
 
 
+def _check_values(options: Options) -> None:
+    if options.log_format not in ("text", "json"):
+        raise Error(f'expected log_format to be "text" or "json", got {quoted(options.log_format)}')
+    seconds = options.idle_timeout
+    if seconds is not None and not (isinstance(seconds, (int, float)) and seconds > 0):
+        raise Error(f"expected idle_timeout to be seconds above 0, got {quoted(seconds)}")
+
+
+def _refuse_native_options(options: Options, why: str) -> None:
+    is_given = {
+        "a range of workers": "max_workers" in options.sizes,
+        "an idle timeout": options.idle_timeout is not None,
+        "a state file": options.state_file is not None,
+        "a log format": options.log_format != "text",
+    }
+    if name := next(filter(is_given.get, is_given), None):
+        other = "Ray" if options.engine == "ray" else "TorchServe"
+        raise Error(printable(f"only the native engine takes {name}. {other} does not{why}"))
+
+
 def _check_for_torchserve(options: Options, why: str) -> None:
+    _refuse_native_options(options, why)
     if options.key is not None:
         raise Error(printable(f"TorchServe makes its own keys and takes none{why}"))
     if server_settings.effective_value(options.settings, server_settings.CLIENT_CA) not in (

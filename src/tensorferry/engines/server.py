@@ -46,6 +46,12 @@ class Options:
     direct: bool = True
     install: bool = False
     ray_address: str | None = None
+    idle_timeout: float | None = None
+    state_file: PathLike | None = None
+    # The command's archives and folders, beside which the native server keeps its state if there
+    # is no `state_file`. If empty, that is in the setting model_store. If None, it keeps none.
+    state_beside: Sequence[Path] | None = None
+    log_format: str = "text"
     usual_ports: bool = False
     on_line: Callable[[str], object] | None = None  # gets each line of the log
 

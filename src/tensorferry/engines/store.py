@@ -10,7 +10,7 @@ import json
 import re
 import shutil
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,12 +34,26 @@ _TIMEOUTS = {
 }
 
 
-def choices(workers: int | None, batch_size: int | None) -> dict[str, int]:
+def choices(workers: int | Sequence[int] | None, batch_size: int | None) -> dict[str, int]:
+    """For a range of workers, `workers` is the least and `max_workers` the most."""
     given = {"workers": workers, "batch_size": batch_size}
+    sizes = {}
     for name, count in given.items():
-        if count is not None and (type(count) is not int or count < 1):
+        if name == "workers" and isinstance(count, (tuple, list)):
+            sizes |= _range_of(count)
+        elif type(count) is int and count >= 1:
+            sizes[name] = count
+        elif count is not None:
             raise Error(f"expected {name} to be 1 or more, got {quoted(count)}")
-    return {name: count for name, count in given.items() if count is not None}
+    return sizes
+
+
+def _range_of(workers: Sequence[int]) -> dict[str, int]:
+    is_pair = [type(count) for count in workers] == [int, int]
+    if not is_pair or not 0 <= workers[0] <= workers[1] or workers[1] < 1:
+        raise Error(f"expected a range of workers such as (0, 4), got {quoted(workers)}")
+    least, most = workers
+    return {"workers": least} if least == most else {"workers": least, "max_workers": most}
 
 
 def workers_for(archive: ArchiveFacts, chosen: Mapping[str, int], state: State) -> int | None:

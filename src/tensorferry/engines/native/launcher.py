@@ -99,7 +99,8 @@ class NativeServer(Server):
             environment.setdefault("OMP_NUM_THREADS", str(_first_threads(config)))
             (folder / native.CONFIG_FILE).write_bytes(pickle.dumps(config))
             State(self.engine, chosen, dict(options.sizes)).write(folder)
-            command = [sys.executable, "-u", "-m", "tensorferry.engines.native", str(GRACE_S)]
+            module = ["-u", "-m", "tensorferry.engines.native"]
+            command = [sys.executable, *module, str(GRACE_S), options.log_format]
             process = _Front(command, folder, environment, options.on_line)
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
