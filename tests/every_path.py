@@ -13,7 +13,7 @@ def same(first, second):
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
-def call_blocking(client, model, tensors):
+def call_blocking(client, model, tensors, has_stages):
     client.wait_ready(model)
     assert list(client.signature(model).inputs) == ["action", "argument"]
     for x in tensors * 2:  # first by surprise, and then as expected
@@ -26,7 +26,8 @@ def call_blocking(client, model, tensors):
     assert client.predict(model, ("echo", {"a": 1, "b": 2}), outputs=["b"], timing=timing) == {
         "b": 2
     }
-    assert timing["forward"] > 0
+    assert 0 < timing["transit"] <= timing["total"]
+    assert timing["forward"] > 0 if has_stages else "forward" not in timing
     assert client.predict(model, fields={"data": tensorferry.encode(("echo", 3))}) == 3
     with pytest.raises(tensorferry.InvalidInput, match="no luck"):
         client.predict(model, ("refuse", "no luck"))
@@ -46,15 +47,16 @@ async def call_async(client, model, tensors):
         same([x async for x in client.stream(model, ("yield", tensors))], tensors)
 
 
-def call_on_every_path(address, model):
+def call_on_every_path(address, model, *, has_stages=True):
+    """A handler reports its stages' timing only to a client that asks in its release's way."""
     tensors = [torch.rand(size) for size in (4, 50_000, 2**20)]
     for shared_memory in (None, True, False):
         with tensorferry.Client(address, shared_memory=shared_memory) as client:
-            call_blocking(client, model, tensors)
+            call_blocking(client, model, tensors, has_stages)
         twin = tensorferry.AsyncClient(address, shared_memory=shared_memory)
         asyncio.run(call_async(twin, model, tensors))
 
 
 if __name__ == "__main__":
-    call_on_every_path(*sys.argv[1:])
+    call_on_every_path(*sys.argv[1:], has_stages=False)  # it runs under an earlier release
     print(tensorferry.__file__)

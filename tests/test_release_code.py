@@ -18,6 +18,7 @@ from tests.every_path import call_on_every_path
 from tests.paths import PROBE, ROOT
 
 COMMITS = {"0.1": "16a622f", "0.2": "02208b0"}
+ARCHIVES = {"0.1": "old", "0.2": "recent"}
 EVERY_PATH = ROOT / "tests" / "every_path.py"
 
 
@@ -45,7 +46,8 @@ def python(source, *arguments):
 def store(releases, tmp_path_factory):
     store = tmp_path_factory.mktemp("store")
     packing = "pack", "--handler", PROBE, "--store", store, "--name"
-    python(releases["0.1"], "-m", "tensorferry", *packing, "old")
+    for release, name in ARCHIVES.items():
+        python(releases[release], "-m", "tensorferry", *packing, name)
     archive(store, "new", PROBE)
     with zipfile.ZipFile(store / "old.mar") as old:
         assert "tensorferry/handler/job.py" in old.namelist()
@@ -77,8 +79,10 @@ except tensorferry.Unavailable as error:
     assert python(releases["0.2"], "-c", code, server.address).startswith("direct=True, but")
 
 
-def test_the_new_client_calls_an_archive_of_0_1(server):
-    call_on_every_path(server.address, "old")
+@pytest.mark.parametrize("release", COMMITS)
+def test_the_new_client_calls_its_archive(release, server):
+    """On TorchServe, an archive runs its own copy of tensorferry."""
+    call_on_every_path(server.address, ARCHIVES[release], has_stages=server.engine == "native")
 
 
 def test_0_1_reads_a_range_of_values_and_a_failed_device(releases):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import secrets
-import struct
 import time
 from collections.abc import Callable
 
@@ -72,15 +71,17 @@ class Call:
 
     def without_timing(self, reply: memoryview) -> memoryview:
         """If the worker has put its timing after the reply, move that into `timing`."""
-        if self.timing is None:
+        end = len(reply) - clocks.TIMING.size
+        if self.timing is None or end < 0:
             return reply
-        reply, seconds = _split_trailer(reply, clocks.TIMING)
-        reply, queue = _split_trailer(reply, clocks.QUEUE)
-        for key, spent in [*zip(clocks.STAGES, seconds), *zip(["queue"], queue)]:
+        tag, *seconds, batch_size = clocks.TIMING.unpack(reply[end:])
+        if tag != TIMING_TAG.encode():
+            return reply
+        for key, spent in zip((*clocks.STAGES, "queue"), seconds):
             self.timing[key] = self.timing.get(key, 0.0) + spent
-        if queue and queue[1]:
-            self.timing["batch_size"] = queue[1]
-        return reply
+        if batch_size:
+            self.timing["batch_size"] = batch_size
+        return reply[:end]
 
     def finish_timing(self) -> None:
         """Complete `timing`. Every value has to be a number, because callers loop over them."""
@@ -97,11 +98,3 @@ class Call:
         if "batch_size" in told:
             self.timing["batch_size"] = told["batch_size"]
         self.timing.update({way: told.get(way, False) for way in ("direct", "shared_memory")})
-
-
-def _split_trailer(reply: memoryview, layout: struct.Struct) -> tuple[memoryview, list[float]]:
-    if len(reply) >= layout.size:
-        tag, *values = layout.unpack(reply[-layout.size :])
-        if tag == TIMING_TAG.encode():
-            return reply[: -layout.size], values
-    return reply, []

@@ -137,7 +137,7 @@ class Core:
         target = None if device is None else arguments.usable_device(device, self._arrays)
         if call.timing is not None:
             call.timing.clear()
-            options |= {"timing": TIMING_TAG, "queue": True}
+            options["timing_tag"] = TIMING_TAG
         if fields is not None:
             inputs = arguments.raw_fields(fields)
             result = await self._with_retries(

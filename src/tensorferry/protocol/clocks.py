@@ -14,8 +14,8 @@ STAMP = struct.Struct(f"<{CLOCK_ID_BYTES}sdd")  # a clock's id, the send time, t
 THIS_HOST = struct.pack("<I", zlib.crc32(os.fsencode(platform.node())))  # starts a clock's id
 
 STAGES = ("decode", "forward", "encode")
-TIMING = struct.Struct(f"<16s{len(STAGES)}d")  # the request's `timing` tag; each stage's seconds
-QUEUE = struct.Struct("<16sdQ")  # before TIMING: the tag, the seconds queued, and the batch's size
+# The request's `timing_tag`, each stage's seconds, the seconds queued, and the batch's size.
+TIMING = struct.Struct(f"<16s{len(STAGES)}ddQ")
 
 # The upper bounds of the metrics' histograms, in seconds. One more bucket has no bound.
 BUCKETS = tuple(float(f"{digit}e{power}") for power in range(-4, 2) for digit in (1, 2, 5))[2:]

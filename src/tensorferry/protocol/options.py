@@ -21,7 +21,6 @@ class CallOptions(NamedTuple):
     request_size: int = 0
     values: bool = False  # on a stream: send each value that `forward` yields
     timing: str | None = None  # the tag to put before the timing, at the reply's end
-    queue: bool = False  # with `timing`: also report the time queued and the batch size
     alone: bool = False  # a device failed on an earlier try, so do not batch this request
 
 
@@ -50,8 +49,7 @@ def _parse(header: Header, over_http: bool) -> CallOptions:
         reference_in(call, "request_in"),
         typed(call, "request_size", int) or 0,
         stream and bool(typed(call, "values", bool)) and not call.keys() & {"ask", "ticket"},
-        typed(call, "timing", str),
-        bool(typed(call, "queue", bool)),
+        typed(call, "timing_tag", str),
         bool(typed(call, "alone", bool)),
     )
 

@@ -86,10 +86,8 @@ class Exchange:
         if not self.options.timing or self.request.error is not None:
             return b""
         tag = self.options.timing.encode(errors="replace")
-        timing = clocks.TIMING.pack(tag, *self.request.seconds.values())
-        if not self.options.queue:
-            return timing
-        return clocks.QUEUE.pack(tag, self.queue_seconds or 0, self.request.batch_size) + timing
+        stages = self.request.seconds.values()
+        return clocks.TIMING.pack(tag, *stages, self.queue_seconds or 0, self.request.batch_size)
 
 
 class Reader:
