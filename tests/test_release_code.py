@@ -56,7 +56,11 @@ def store(releases, tmp_path_factory):
 
 @pytest.fixture(scope="module", params=["native", "torchserve"])
 def server(request, store):
-    with tensorferry.serve(store, engine=request.param) as running:
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param == "torchserve":  # it puts this path before an archive's own copy
+            patch.delenv("PYTHONPATH", raising=False)
+        running = tensorferry.serve(store, engine=request.param)
+    with running:
         yield running
 
 

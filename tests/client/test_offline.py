@@ -11,7 +11,7 @@ import torch
 import tensorferry
 from tensorferry import Client
 from tensorferry.client import loopback
-from tensorferry.client.grpc.auth import Auth
+from tensorferry.client.auth import Auth
 from tensorferry.client.runtimes import run_now
 
 

@@ -1,15 +1,12 @@
 """A proxy on loopback that refuses everything, so no call gets further."""
 
-import contextlib
 import socket
 import socketserver
 import threading
 
-import grpc
 import pytest
 
 import tensorferry
-from tensorferry.client.grpc.proxies import proxy_for
 
 
 class Refusing(socketserver.BaseRequestHandler):
@@ -54,37 +51,48 @@ def test_the_error_names_the_proxy_and_the_way_out(proxy, closed_port, monkeypat
 
 
 @pytest.mark.parametrize(
-    ("host", "variables", "options"),
+    ("host", "variables", "options", "is_proxied"),
     [
-        ("localhost", {}, {}),
-        ("localhost", {"https_proxy": ""}, {}),
-        ("localhost", {"grpc_proxy": ""}, {}),
-        ("localhost", {"https_proxy": "http://me:secret@PROXY/"}, {}),
-        ("localhost", {"https_proxy": "http://me:se@cret@PROXY"}, {}),
-        ("localhost", {"https_proxy": "https://PROXY"}, {}),
-        ("localhost", {"https_proxy": "PROXY"}, {}),
-        ("localhost", {"NO_PROXY": "localhost"}, {}),
-        ("localhost", {"no_proxy": "other, LOCALHOST"}, {}),
-        ("localhost", {"no_proxy": ".localhost"}, {}),
-        ("localhost", {"no_proxy": "*,,"}, {}),
-        ("localhost", {"no_proxy": "localhost", "no_grpc_proxy": ""}, {}),
-        ("dns:///localhost", {"no_proxy": "localhost"}, {}),
-        ("127.0.0.1", {"no_proxy": "127.0.0.0/8"}, {}),
-        ("127.0.0.1", {"no_proxy": "127.0.1.0/24"}, {}),
-        ("ipv4:127.0.0.1", {}, {}),
-        ("[::1]", {"no_proxy": "::1"}, {}),
-        ("localhost", {}, {"grpc.enable_http_proxy": 0}),
-        ("localhost", {"grpc_proxy": ""}, {"grpc.http_proxy": "http://PROXY"}),
+        ("models.test", {}, {}, True),
+        ("models.test", {"https_proxy": ""}, {}, False),
+        ("models.test", {"grpc_proxy": ""}, {}, False),
+        ("models.test", {"https_proxy": "http://me:secret@PROXY/"}, {}, True),
+        ("models.test", {"https_proxy": "https://PROXY"}, {}, False),
+        ("models.test", {"https_proxy": "PROXY"}, {}, False),
+        ("models.test", {"NO_PROXY": "models.test"}, {}, True),
+        ("models.test", {"no_proxy": "other, MODELS.test"}, {}, False),
+        ("models.test", {"no_proxy": ".test"}, {}, False),
+        ("models.test", {"no_proxy": "*,,"}, {}, True),
+        ("models.test", {"no_proxy": "*"}, {}, False),
+        ("models.test", {"no_proxy": "models.test", "no_grpc_proxy": ""}, {}, True),
+        ("dns:///models.test", {"no_proxy": "models.test"}, {}, False),
+        ("0.0.0.0", {"no_proxy": "0.0.0.0/8"}, {}, False),
+        ("0.0.0.0", {"no_proxy": "0.0.1.0/24"}, {}, True),
+        ("ipv4:127.0.0.1", {}, {}, True),
+        ("models.test", {}, {"grpc.enable_http_proxy": 0}, False),
+        ("models.test", {"grpc_proxy": ""}, {"grpc.http_proxy": "http://PROXY"}, True),
+        # A key that the client finds is for a loopback address, so nothing sends that to a proxy.
+        ("localhost", {}, {}, False),
+        ("[::1]", {}, {}, False),
+        ("127.0.0.1", {}, {"grpc.enable_http_proxy": 1, "grpc.http_proxy": "http://PROXY"}, False),
     ],
 )
-def test_the_rules_are_those_of_grpc(proxy, closed_port, monkeypatch, host, variables, options):
+def test_which_calls_go_through_it(
+    proxy, closed_port, monkeypatch, host, variables, options, is_proxied
+):
     for name, value in {"http_proxy": "http://PROXY", **variables}.items():
         monkeypatch.setenv(name, value.replace("PROXY", proxy.address))
-    options = {k: v.replace("PROXY", proxy.address) if v else v for k, v in options.items()}
-    address = f"{host}:{closed_port}"
-    with (
-        grpc.insecure_channel(address, list(options.items())) as channel,
-        contextlib.suppress(grpc.RpcError),
-    ):
-        channel.unary_unary("/any/method")(b"", timeout=10)
-    assert proxy_for(address, options) == (proxy.address if proxy.requests else None)
+    options = {
+        k: v.replace("PROXY", proxy.address) if type(v) is str else v for k, v in options.items()
+    }
+    records = [(socket.AF_INET, socket.SOCK_STREAM, 6, "", ("127.0.0.1", 0))]
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: records)
+    for direct in (None, False):
+        proxy.requests.clear()
+        client = tensorferry.Client(
+            f"{host}:{closed_port}", retries=0, direct=direct, options=options
+        )
+        with client, pytest.raises(tensorferry.Unavailable) as caught:
+            client.predict("pose", 1)
+        assert bool(proxy.requests) == is_proxied
+        assert (f"proxy {proxy.address}," in str(caught.value)) == is_proxied

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import tensorferry
-from tensorferry.client.courier import GrpcCourier
+from tensorferry.client.grpc.transport import GrpcTransport
+from tensorferry.client.memory import Memory
 from tensorferry.client.runtimes import run_now
 from tensorferry.protocol.notices import CHUNKS, notice
 from tensorferry.wire.encoder import Message
@@ -18,14 +19,14 @@ class Replaying:
     def __init__(self, chunks):
         self.chunks = chunks
 
-    async def stream(self, call, message):
+    async def stream(self, call, message, version):
         for chunk in self.chunks:
             yield memoryview(chunk)
 
 
 def assemble(*chunks):
-    courier = GrpcCourier(None, Replaying(chunks), None, limit=2000)
-    return run_now(courier._in_chunks(None, Message(None), {})).value
+    transport = GrpcTransport(Replaying(chunks), Memory(False, 2000, "torch"))
+    return run_now(transport._in_chunks(None, Message(None), {}, "")).value
 
 
 def test_a_whole_stream():

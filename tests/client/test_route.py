@@ -3,8 +3,8 @@
 import pytest
 
 from tensorferry import DecodeError, InferenceError, TooLarge, Unavailable
+from tensorferry.client.grpc.route import Route, Send, Trip, Way
 from tensorferry.client.retries import ReplyLost, refused
-from tensorferry.client.route import Route, Send, Trip, Way
 from tensorferry.protocol.notices import CHUNKS, HELD, NOT_HERE, SHARED, UNREAD
 from tensorferry.protocol.replies import Reply
 

@@ -11,7 +11,7 @@ from ts.utils import util
 
 from tensorferry import DecodeError, Error
 from tensorferry.archive.config import model_config, write_config
-from tensorferry.client.grpc.auth import Auth
+from tensorferry.client.auth import Auth
 from tensorferry.client.runtimes import run_now
 from tensorferry.files.mar import read_archive
 from tensorferry.worker.stock import load_label_mapping
@@ -125,7 +125,7 @@ def test_a_key_file(saved_as, file):
 
 def test_reading_a_key_and_framing_a_call_need_no_torch():
     script = (
-        "import sys, tensorferry.client.grpc.auth, tensorferry.client.grpc.envelope\n"
+        "import sys, tensorferry.client.auth, tensorferry.client.grpc.envelope\n"
         "print({'torch', 'numpy'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"

@@ -13,7 +13,7 @@ import pytest
 import tensorferry
 from benchmarks.archiver import archive
 from tensorferry import Client
-from tensorferry.client import replicas
+from tensorferry.client import addresses
 from tensorferry.engines.settings import reserve_port
 from tests.paths import PROBE
 from tests.served.helpers import eventually, http, key_of, worker_pid
@@ -178,7 +178,7 @@ def test_a_client_takes_its_key_from_the_environment(following, secret, monkeypa
     monkeypatch.setenv("TENSORFERRY_KEY", "another")
     with Client(following.address) as client:  # the key of this user's own server comes first
         assert client.predict(*ECHO) == 1
-    monkeypatch.setattr(replicas, "key_file_at", lambda _: None)  # as on another host
+    monkeypatch.setattr(addresses, "key_file_at", lambda _: None)  # as on another host
     with (
         Client(following.address) as client,
         pytest.raises(tensorferry.Unauthorized, match="TENSORFERRY_KEY is not this server's"),

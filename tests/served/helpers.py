@@ -14,6 +14,8 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from tensorferry.client.call import Call
+
 # Runs a test by gRPC, and on the native server by the direct protocol too.
 each_protocol = pytest.mark.parametrize(
     "direct",
@@ -120,7 +122,7 @@ def spied(client):
 
 
 def route_of(client, model):
-    return client._couriers.by_grpc(client._replicas._all[0], model, "").route
+    return client._replicas._all[0].grpc.route(Call(model, None, None))
 
 
 def key_of(server, kind="inference"):

@@ -150,7 +150,7 @@ def test_any_thread_can_cancel_a_call_and_it_is_not_retried(server, direct):
         )
         canceller.start()
         with pytest.raises(Unavailable, match="cancelled"):
-            run_now(client._predict(call, ("sleep", 2), None, None))
+            run_now(client._predict(call, ("sleep", 2)))
         canceller.join()
         assert (len(client.rpcs), call.on_cancel, call.tried_at) == (int(not direct), None, None)
         assert client.predict("probe", ("echo", 1)) == 1

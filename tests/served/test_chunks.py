@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import tensorferry
-from tensorferry.client import route
+from tensorferry.client.grpc import route
 from tensorferry.wire.encoder import Message
 from tests.served.helpers import each_protocol, http, route_of
 from tests.values import ALL_DTYPES, assert_same, noise

@@ -4,7 +4,9 @@ import contextlib
 import socket
 import struct
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import grpc
 import psutil
@@ -14,6 +16,7 @@ from cryptography.hazmat.primitives import serialization
 
 import tensorferry
 from tensorferry import Client
+from tensorferry.client import replicas
 from tensorferry.engines.settings import reserve_port
 from tests.served.helpers import each_protocol, eventually, health, http, key_of, worker_pid
 
@@ -205,17 +208,24 @@ def test_threads_never_retry_on_the_replica_that_lacks_the_model(server, other):
         assert list(answers) == list(range(200))
 
 
+def nine_minutes_on():
+    return time.monotonic() + 540
+
+
 @pytest.mark.engines("torchserve", "ray")
-def test_a_client_looks_for_the_direct_protocol_once_and_quietly(server):
-    with server.client(retries=0) as client:
+def test_a_client_looks_for_the_direct_protocol_once_and_quietly(server, monkeypatch):
+    asked = []  # for the key: by each look for the direct protocol, and by each RPC
+    with Client(
+        server.address, retries=0, token=lambda: asked.append(1) or key_of(server)
+    ) as client:
         assert len({worker_pid(client) for _ in range(5)}) == 1
-        [courier] = client._couriers.direct.values()
-        assert courier._refusal.is_certain
-    with (
-        server.client(direct=True) as client,
-        pytest.raises(tensorferry.Unavailable, match="is not a native server"),
-    ):
+        monkeypatch.setattr(replicas, "time", SimpleNamespace(monotonic=nine_minutes_on))
         worker_pid(client)
+    assert len(asked) == 1 + 6
+    with server.client(direct=True) as client, pytest.raises(tensorferry.Unavailable) as caught:
+        worker_pid(client)
+    assert "is not a native server" in str(caught.value)
+    assert "tensorferry serve --ts-config config.properties" in str(caught.value)
     with server.client() as client, pytest.raises(tensorferry.InferenceError):
         client.predict("probe", ("raise", "the log has caught up"))
     assert eventually(lambda: "the log has caught up" in server.log())

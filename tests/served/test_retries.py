@@ -54,7 +54,7 @@ def test_a_stream_is_tried_again_only_before_its_first_value(patient, tmp_path):
 def test_what_would_fail_again_is_tried_once(patient, model, value, direct):
     call = Call(model, None, 30)
     with pytest.raises(tensorferry.Error):
-        run_now(patient._predict(call, value, None, None))
+        run_now(patient._predict(call, value))
     assert (call.tried_at, len(patient.rpcs)) == (None, int(not direct))
 
 
@@ -82,7 +82,7 @@ def test_a_caller_whose_clock_jumps_loses_no_call(by_grpc, monkeypatch, jump):
 
     before = client.predict("probe", ("slow_count", 0))
     with monkeypatch.context() as patch:
-        patch.setattr("tensorferry.client.grpc.transport.time", Clock)
+        patch.setattr("tensorferry.client.grpc.rpcs.time", Clock)
         patch.setattr("tensorferry.client.call.time", Clock)
         assert client.predict("probe", ("slow_count", 0)) == before + 1
     assert client.predict("probe", ("slow_count", 0)) == before + 2

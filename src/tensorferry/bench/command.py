@@ -15,7 +15,7 @@ from tensorferry.bench.options import client_options, parse
 from tensorferry.bench.report import Report, say
 from tensorferry.bench.results import Load
 from tensorferry.client.blocking import Client
-from tensorferry.client.grpc.auth import is_loopback
+from tensorferry.client.loopback import is_loopback
 from tensorferry.errors import Error, printable
 from tensorferry.packages import importing_model_side
 

@@ -178,7 +178,7 @@ def serve(
 
 
 def _print_banner(server: Server) -> None:
-    from tensorferry.client.grpc.auth import is_loopback
+    from tensorferry.client.loopback import is_loopback
     from tensorferry.files.mar import version_order
 
     is_found = server._links and is_loopback(server.address)

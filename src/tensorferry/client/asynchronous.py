@@ -35,8 +35,8 @@ class AsyncClient(Core):
         raw: bool = False,
     ) -> Any:
         """As `Client.predict`."""
-        call = self._call(model, version, timeout, timing)
-        return await self._predict(call, value, outputs, device, fields, raw)
+        call = self._call(model, version, timeout, outputs, timing)
+        return await self._predict(call, value, device, fields, raw)
 
     def stream(
         self,
@@ -49,7 +49,7 @@ class AsyncClient(Core):
         timeout: float | None = UNSET,
     ) -> AsyncGenerator[Any, None]:
         """As `Client.stream`, for `async for`."""
-        return self._stream(self._call(model, version, timeout), value, outputs, device)
+        return self._stream(self._call(model, version, timeout, outputs), value, device)
 
     def map(
         self,
@@ -65,8 +65,8 @@ class AsyncClient(Core):
         progress: bool = False,
     ) -> AsyncGenerator[Any, None]:
         """As `Client.map`, for `async for`."""
-        how = {"in_flight": in_flight, "return_errors": return_errors, "progress": progress}
-        return self._map(model, values, version, outputs, device, timeout, **how)
+        new_call = self._calls(model, version, timeout, outputs)
+        return self._map(new_call, values, device, in_flight, return_errors, progress)
 
     async def signature(
         self, model: str, *, version: str | None = None, timeout: float | None = UNSET

@@ -36,8 +36,8 @@ class Client(Core):
         in each stage. For a handler with its own input format, pass `fields` in place of `value`.
         For one with its own reply format, `raw=True` returns the reply's bytes undecoded.
         """
-        call = self._call(model, version, timeout, timing)
-        return run_now(self._predict(call, value, outputs, device, fields, raw))
+        call = self._call(model, version, timeout, outputs, timing)
+        return run_now(self._predict(call, value, device, fields, raw))
 
     def stream(
         self,
@@ -50,8 +50,8 @@ class Client(Core):
         timeout: float | None = UNSET,
     ) -> Generator[Any, None, None]:
         """Each value that the model's `forward` yields, as it arrives. `timeout` is per value."""
-        call = self._call(model, version, timeout)
-        return _blocking(self._stream(call, value, outputs, device))
+        call = self._call(model, version, timeout, outputs)
+        return _blocking(self._stream(call, value, device))
 
     def map(
         self,
@@ -72,8 +72,8 @@ class Client(Core):
         """
         if not isinstance(values, Iterable) and hasattr(values, "__aiter__"):
             raise TypeError("an async iterable needs AsyncClient.map")
-        how = {"in_flight": in_flight, "return_errors": return_errors, "progress": progress}
-        return _blocking(self._map(model, values, version, outputs, device, timeout, **how))
+        new_call = self._calls(model, version, timeout, outputs)
+        return _blocking(self._map(new_call, values, device, in_flight, return_errors, progress))
 
     def signature(
         self, model: str, *, version: str | None = None, timeout: float | None = UNSET

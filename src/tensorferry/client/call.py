@@ -1,4 +1,4 @@
-"""One call's deadline, cancellation and timing."""
+"""One call's options, deadline, cancellation and timing."""
 
 from __future__ import annotations
 
@@ -6,20 +6,22 @@ import math
 import secrets
 import time
 from collections.abc import Callable
+from typing import Any
 
 from tensorferry.errors import Timeout, Unavailable, quoted
 from tensorferry.protocol import clocks
 
-TIMING_TAG = secrets.token_hex(8)
-
+_TIMING_TAG = secrets.token_hex(8)
 _FOR_EVER_S = 10**8  # gRPC overflows on a longer timeout, and times out at once
 
 
 class Call:
-    """What all tries of one call have in common."""
+    """What all tries of one call have in common.
+
+    Whatever a caller sets for one call belongs here. Both transports send `options` to the handler.
+    """
 
     tried_at: float | None = None  # when its latest try began, if that is not the first
-    held_by = ""  # the model version that keeps a large reply; the fetch goes to that version
     is_cancelled = False
     # A transport sets this while it waits, and then checks for a cancel that came earlier.
     on_cancel: Callable[[], object] | None = None
@@ -43,6 +45,10 @@ class Call:
         self.version = str(version) if version else ""
         self.timeout = None if timeout is None or timeout > _FOR_EVER_S else timeout
         self.timing = timing
+        self.options: dict[str, Any] = {}  # the call options of docs/protocol.md
+        if timing is not None:
+            timing.clear()
+            self.options["timing_tag"] = _TIMING_TAG
         self.restart_clock()
 
     def cancel(self) -> None:
@@ -69,13 +75,19 @@ class Call:
             "or look in the server's log for a model that fails to load"
         )
 
+    def stream_timed_out(self, which: str) -> Timeout:
+        return Timeout(
+            f"model {quoted(self.model)} sent no {which} value within {self.timeout:g} s; "
+            "raise timeout="
+        )
+
     def without_timing(self, reply: memoryview) -> memoryview:
         """If the worker has put its timing after the reply, move that into `timing`."""
         end = len(reply) - clocks.TIMING.size
         if self.timing is None or end < 0:
             return reply
         tag, *seconds, batch_size = clocks.TIMING.unpack(reply[end:])
-        if tag != TIMING_TAG.encode():
+        if tag != _TIMING_TAG.encode():
             return reply
         for key, spent in zip((*clocks.STAGES, "queue"), seconds):
             self.timing[key] = self.timing.get(key, 0.0) + spent
@@ -86,7 +98,8 @@ class Call:
     def finish_timing(self) -> None:
         """Complete `timing`. Every value has to be a number, because callers loop over them."""
         assert self.timing is not None
-        told, total = dict(self.timing), time.monotonic() - self.started
+        told = dict(self.timing)
+        total = time.monotonic() - self.started
         self.timing.clear()
         self.timing.update({stage: told[stage] for stage in clocks.STAGES if stage in told})
         transit = total - sum(self.timing.values())

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import http
 import time
 import urllib.parse
 from collections.abc import Mapping
 from typing import Any
 
+from tensorferry.client.addresses import KeyFile, Peer, Resolver
 from tensorferry.client.call import Call
 from tensorferry.client.direct.dialer import Dialer, NotOffered
 from tensorferry.client.grpc.channels import Channels
-from tensorferry.client.replicas import KeyFile, Replicas
+from tensorferry.client.grpc.rpcs import Rpcs
 from tensorferry.client.retries import QueueFull, RetryNow
 from tensorferry.client.runtimes import run_now
 from tensorferry.client.tls import Credentials, Tls
@@ -43,16 +45,20 @@ class Prober:
     ) -> None:
         self._tls = Tls(credentials, certificate)
         self._channels = Channels(self._tls)
-        self._replicas = Replicas(self._channels, address, None, key_file, options or {})
+        self._resolver = Resolver(address, None, key_file, options or {})
+
+    @functools.cached_property
+    def _peer(self) -> Peer:
+        run_now(self._resolver.look_up(self._channels.runtime))
+        return self._resolver.peers[0]
 
     def check(self, model: str, version: str | None, timeout: float | None) -> None:
         """Raises unless the model is ready. A native server says so itself, without a key."""
         call = Call(model, version, timeout)
-        replica = run_now(self._replicas.pick(call))
         names = [urllib.parse.quote(name, "", errors="replace") for name in (model, call.version)]
         path = f"/v2/models/{names[0]}/versions/{names[1]}" if version else f"/v2/models/{names[0]}"
         try:
-            dialer = Dialer(self._channels.runtime, replica, self._tls)
+            dialer = Dialer(self._channels.runtime, self._peer, self._tls)
             status = run_now(dialer.status_of(call, f"{path if model else '/v2/health'}/ready"))
         except NotOffered as refusal:
             if not model and not refusal.is_certain:
@@ -63,7 +69,7 @@ class Prober:
                 ) from None
             self.ask(model, version, timeout)
             return
-        server = f"the native server at {replica.grpc.address}"
+        server = f"the native server at {self._peer.address}"
         if status == http.HTTPStatus.NOT_FOUND:
             which = f" in version {quoted(version)}" if version else ""
             raise ModelNotFound(f"{server} has no model {quoted(model)}{which}")
@@ -74,14 +80,14 @@ class Prober:
     def ask(self, model: str, version: str | None, timeout: float | None, padding: int = 0) -> None:
         """Return if the handler answers, in whatever way. `padding` adds bytes to the request."""
         call = Call(model, version, timeout)
-        transport = run_now(self._replicas.pick(call)).grpc
+        rpcs = Rpcs(self._channels, self._peer)
         fields = {"data": _QUESTION, **({PADDING_FIELD: bytes(padding)} if padding else {})}
         # Retry on a full queue: it drains if the workers are busy, but not if they are dead.
         while call.left() > 0:
             try:
                 with contextlib.suppress(InferenceError, InvalidInput):  # another kind of handler
-                    run_now(transport.before_probe(call))
-                    run_now(transport.send_fields(call, fields))
+                    run_now(rpcs.before_probe(call))
+                    run_now(rpcs.send_fields(call, fields))
                 return
             except (RetryNow, QueueFull):
                 time.sleep(_PAUSE_S)

@@ -17,8 +17,6 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from tensorferry.client.grpc.auth import is_localhost, is_loopback, without_port
-
 KEY_FILE = "key_file.json"
 ADDRESS_FILE = "address"  # beside the key file of `serve`: the IP address and port that it binds
 
@@ -47,6 +45,21 @@ class Frontend(NamedTuple):
     listeners: list[Endpoint]  # in the order in which it opened them
 
 
+def without_port(address: str) -> str:
+    return re.sub(r":\d+$", "", address).strip("[]")
+
+
+def is_loopback(address: str) -> bool:
+    try:
+        return ipaddress.ip_address(without_port(address)).is_loopback
+    except ValueError:
+        return is_localhost(address)
+
+
+def is_localhost(address: str) -> bool:
+    return without_port(address).removeprefix("dns:///").lower() in ("localhost", "localhost.")
+
+
 def endpoint_of(address: str) -> Endpoint | None:
     """Where calls to a loopback address go. None for any other address.
 
@@ -69,12 +82,12 @@ def key_file_at(endpoint: Endpoint) -> Path | None:
     return frontend.folder / KEY_FILE if frontend else None
 
 
-def is_torchserve(endpoint: Endpoint) -> bool:
-    """Whether this user's TorchServe listens there."""
+def torchserve_at(endpoint: Endpoint) -> Frontend | None:
+    """This user's TorchServe, if it listens there."""
     published = published_key(endpoint)
     if published and not published.with_name("config.properties").exists():
-        return False  # another engine of `serve`, which spares us the search
-    return frontend_at(endpoint) is not None
+        return None  # another engine of `serve`, which spares us the search
+    return frontend_at(endpoint)
 
 
 def key_links() -> Path:

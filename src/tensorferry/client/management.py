@@ -68,7 +68,8 @@ class Api(NamedTuple):
             return http.client.HTTPConnection(ip, self.bound.port, timeout=timeout)
         # The server is known by its address. Its certificate may have any name or be self-signed.
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        context.check_hostname = False
+        context.verify_mode = ssl.CERT_NONE
         return http.client.HTTPSConnection(ip, self.bound.port, timeout=timeout, context=context)
 
 

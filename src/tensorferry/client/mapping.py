@@ -19,7 +19,7 @@ from collections.abc import (
 from typing import Any, Union
 
 from tensorferry.client.call import Call
-from tensorferry.client.grpc.transport import check_request_size
+from tensorferry.client.grpc.rpcs import check_request_size
 from tensorferry.client.runtimes import Asyncio, Runtime
 from tensorferry.errors import Error, add_note
 from tensorferry.packages import is_installed, missing
@@ -40,7 +40,8 @@ async def in_order(
     progress: bool,
 ) -> AsyncGenerator[Any, None]:
     waiting: collections.deque[tuple[Call, Any]] = collections.deque()  # with their futures
-    source, index = _Source(values, isinstance(runtime, Asyncio)), 0
+    source = _Source(values, isinstance(runtime, Asyncio))
+    index = 0
     try:
         with _progress_bar(values, shown=progress) as advance:
             while waiting or not source.has_ended:
@@ -91,7 +92,8 @@ class _Source:
         await asyncio.wait(filter(None, [self.reading, result]), return_when="FIRST_COMPLETED")
         if not self.reading.done():
             return None
-        request, self.reading = self.reading.result(), None
+        request = self.reading.result()
+        self.reading = None
         return request
 
     async def _next(self) -> Message | Error | None:

@@ -70,7 +70,8 @@ class Asyncio:
         return await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
 
     async def is_ready(self, connection: socket.socket, seconds: float, *, to_write: bool) -> bool:
-        loop, fd = asyncio.get_running_loop(), connection.fileno()
+        loop = asyncio.get_running_loop()
+        fd = connection.fileno()
         outcome: asyncio.Future[bool] = loop.create_future()
 
         def settle(is_ready: bool) -> None:

@@ -1,8 +1,8 @@
-"""Whether a model on this user's plain `torchserve --start` can be sent a probe.
+"""Whether a model on this user's TorchServe can be sent a probe.
 
 A probe is a request that only a TensorHandler understands. Any other handler fails on it, and
-with it on every request in the same batch. The workers of `serve` keep probes from such a handler.
-Plain TorchServe does not, but its management API can tell what kind of handler a model has.
+with it on every request in the same batch. The other engines keep probes from such a handler.
+TorchServe does not, but its management API can tell what kind of handler a model has.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import time
 
 from tensorferry.client import loopback, management
 from tensorferry.client.call import Call
-from tensorferry.client.loopback import ADDRESS_FILE, KEY_FILE, Endpoint, Frontend
+from tensorferry.client.loopback import KEY_FILE, Endpoint, Frontend
 
 _NOT_RUN = re.compile("Worker died|has no worker")
 _POLL_S = 0.1
@@ -24,10 +24,8 @@ _IDENTIFY_S = 5.0
 def takes_probes(endpoint: Endpoint, call: Call) -> bool:
     """False once a worker of another kind of handler has answered in place of the probe."""
     names = [call.model, call.version] if call.version else [call.model]
-    if loopback.published_key(endpoint) or not all(map(management.can_be_name, names)):
-        return True
-    frontend = loopback.frontend_at(endpoint)
-    if frontend is None or (frontend.folder / ADDRESS_FILE).exists():
+    frontend = loopback.torchserve_at(endpoint)
+    if frontend is None or not all(map(management.can_be_name, names)):
         return True
     try:
         if (api := _management_of(frontend, endpoint, call)) is None:

@@ -14,8 +14,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tensorferry.client.grpc.auth import is_loopback
-from tensorferry.client.loopback import Endpoint
+from tensorferry.client.loopback import Endpoint, is_loopback
 from tensorferry.errors import Error, Unavailable, quoted, suggestion
 from tensorferry.files.properties import read_properties
 

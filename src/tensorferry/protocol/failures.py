@@ -32,7 +32,8 @@ def reported_kind(error: errors.Error) -> type[errors.Error]:
 
 def write_failure(error: errors.Error, size_limit: int) -> bytes:
     """The error as ASCII JSON, its text cut until it fits."""
-    message, keep = str(error), _MAX_MESSAGE_CHARS
+    message = str(error)
+    keep = _MAX_MESSAGE_CHARS
     while True:
         text = message if len(message) <= keep else message[:keep] + "..."
         fields = {"error": text, "code": reported_kind(error).__name__}

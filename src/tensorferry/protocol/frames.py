@@ -81,7 +81,8 @@ class FrameReader:
             self._read_head()
         else:
             self.filled += count
-        head, body = self._head, self._body
+        head = self._head
+        body = self._body
         if head is None or self.filled == head.size:
             self._head = self._body = None
             self.space = self._scratch[self.buffered :] if self.buffered else self._scratch
@@ -91,7 +92,8 @@ class FrameReader:
         return None
 
     def _read_head(self) -> None:
-        scratch, buffered = self._scratch, self.buffered
+        scratch = self._scratch
+        buffered = self.buffered
         if buffered < _HEAD_BYTES:
             return
         magic, kind, meta_size, size, seconds = _HEAD.unpack_from(scratch)

@@ -140,7 +140,8 @@ def _before_fork() -> None:
 def _in_child() -> None:
     _retire_segments()
     for pool in _pools:
-        pool._lock, pool._sweeping = threading.Lock(), False  # the other threads are gone
+        pool._lock = threading.Lock()  # the other threads are gone
+        pool._sweeping = False
 
 
 if hasattr(os, "register_at_fork"):

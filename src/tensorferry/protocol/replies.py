@@ -67,7 +67,8 @@ class Assembler:
     """Joins the responses of one stream. `feed` returns a reply once it is complete."""
 
     def __init__(self, limit: int, arrays: Arrays) -> None:
-        self._limit, self._arrays = limit, arrays
+        self._limit = limit
+        self._arrays = arrays
         self._memory: Octets | None = None
         self._filled = 0
 
@@ -78,11 +79,14 @@ class Assembler:
         if self._memory is None:
             header = header_at_start(chunk)
             end = header.message_size if "notice" in header.fields else len(chunk)
-            first, chunk = read_reply(chunk[:end], self._limit, self._arrays), chunk[end:]
+            first = read_reply(chunk[:end], self._limit, self._arrays)
+            chunk = chunk[end:]
             if first.kind != notices.CHUNKS:
                 return first
-            self._memory, self._filled = aligned_empty(first.size), 0
-        memory, stop = self._memory, self._filled + len(chunk)
+            self._memory = aligned_empty(first.size)
+            self._filled = 0
+        memory = self._memory
+        stop = self._filled + len(chunk)
         if stop > memory.size:
             raise DecodeError(f"the stream goes on past its reply of {memory.size:,} bytes")
         copy_bytes(memory.data[self._filled : stop], chunk)

@@ -34,9 +34,12 @@ _BLOCK_BYTES = 512
 _MAP_FIXED = 0x10
 _MAP_POPULATE = getattr(mmap, "MAP_POPULATE", 0x8000)  # named from Python 3.10
 # Linux's own numbers. conda builds Python against an old C library, and so without their names.
-_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
-_F_ADD_SEALS, _F_GET_SEALS = 1033, 1034
-_F_SEAL_SHRINK, _F_SEAL_GROW = 2, 4
+_MFD_CLOEXEC = 1
+_MFD_ALLOW_SEALING = 2
+_F_ADD_SEALS = 1033
+_F_GET_SEALS = 1034
+_F_SEAL_SHRINK = 2
+_F_SEAL_GROW = 4
 
 
 class Reference(NamedTuple):
@@ -155,7 +158,8 @@ def _new_memfd() -> int:
 def _map_over(mapping: mmap.mmap, fd: int, flags: int) -> None:
     """Map the file over the mapping's address range. Closing the mapping then unmaps the file."""
     start = ctypes.c_void_p(address(np.frombuffer(mapping, np.uint8)))
-    size, access = ctypes.c_size_t(len(mapping)), mmap.PROT_READ | mmap.PROT_WRITE
+    size = ctypes.c_size_t(len(mapping))
+    access = mmap.PROT_READ | mmap.PROT_WRITE
     libc = ctypes.CDLL(None, use_errno=True)
     if libc.mmap(start, size, access, flags | _MAP_FIXED, fd, ctypes.c_long(0)) == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

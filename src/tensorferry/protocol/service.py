@@ -2,9 +2,15 @@
 
 NAME = "org.pytorch.serve.grpc.inference.InferenceAPIsService"
 
-MODEL_NAME, MODEL_VERSION, INPUT = 1, 2, 3  # of PredictionsRequest
-KEY, VALUE = 1, 2  # of a map's entry
-PREDICTION = 1  # of PredictionResponse
+# Of PredictionsRequest.
+MODEL_NAME = 1
+MODEL_VERSION = 2
+INPUT = 3
+# Of a map's entry.
+KEY = 1
+VALUE = 2
+# Of PredictionResponse.
+PREDICTION = 1
 
 PADDING_FIELD = "padding"  # makes a probe large, and means nothing
 IF_READY = "tensorferry-if-ready", "true"  # metadata: the caller has another replica to try

@@ -70,12 +70,14 @@ class Connection:
                 await self._wait(to_write=isinstance(blocked, ssl.SSLWantWriteError))
 
     def is_local(self) -> bool:
-        own, other = self._socket.getsockname()[0], self._socket.getpeername()[0]
+        own = self._socket.getsockname()[0]
+        other = self._socket.getpeername()[0]
         return bool(own == other) or ipaddress.ip_address(other).is_loopback
 
     async def receive_head(self) -> bytes:
         """An HTTP response's head, or the first bytes of whatever else comes."""
-        buffer, filled = memoryview(bytearray(_MAX_HEAD_BYTES)), 0
+        buffer = memoryview(bytearray(_MAX_HEAD_BYTES))
+        filled = 0
         while True:
             filled += await self._receive_into(buffer[filled:])
             head, end, rest = buffer[:filled].tobytes().partition(b"\r\n\r\n")

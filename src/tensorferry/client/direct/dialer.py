@@ -1,4 +1,4 @@
-"""Opens connections to one replica, and finds out whether it is a native server."""
+"""Opens connections to one server, and finds out whether it is a native server."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ import sys
 import time
 from collections.abc import AsyncIterator, Mapping
 
+from tensorferry.client import statuses
+from tensorferry.client.addresses import Peer
 from tensorferry.client.call import Call
 from tensorferry.client.direct.connection import Connection
-from tensorferry.client.grpc import statuses
-from tensorferry.client.loopback import is_torchserve
-from tensorferry.client.replicas import Replica
+from tensorferry.client.loopback import torchserve_at
 from tensorferry.client.retries import RetryNow, Silent
 from tensorferry.client.runtimes import Runtime
 from tensorferry.client.tls import Tls
@@ -39,17 +39,17 @@ class NotOffered(Exception):
 class Dialer:
     """Its methods raise `NotOffered`, or an error for the call."""
 
-    def __init__(self, runtime: Runtime, replica: Replica, tls: Tls) -> None:
+    def __init__(self, runtime: Runtime, peer: Peer, tls: Tls) -> None:
         self._runtime = runtime
-        self._replica = replica
+        self._peer = peer
         self._tls = tls
-        self.address = replica.grpc.address
+        self.address = peer.address
         self._is_native = False  # when it last answered
         self.dialing: set[Connection] = set()
 
     async def upgrade(self, call: Call, allocate: frames.Allocate, segment: str) -> Connection:
         """`segment` names one of ours, for a server on this host to try."""
-        auth = self._replica.auth
+        auth = self._peer.auth
         key = await auth.metadata()
         async with self._connected(call, allocate) as connection:
             headers = {"connection": "Upgrade", "upgrade": frames.UPGRADE, **dict(key)}
@@ -81,17 +81,18 @@ class Dialer:
 
     @contextlib.asynccontextmanager
     async def _connected(self, call: Call, allocate: frames.Allocate) -> AsyncIterator[Connection]:
-        connection, is_connected = self._new_connection(allocate), False
+        connection = self._new_connection(allocate)
+        is_connected = False
         longest = _WITH_REPLICAS_S if call.has_replicas else _CONNECT_S
         connection.deadline = min(call.deadline, time.monotonic() + longest)
         self.dialing.add(connection)
         call.on_cancel = connection.interrupt
         try:
             call.raise_if_cancelled()
-            await connection.connect(self._replica.endpoint)
+            await connection.connect(self._peer.endpoint)
             is_connected = True
             if self._tls.is_on:
-                await connection.start_tls(self._tls.context, self._replica.server_name)
+                await connection.start_tls(self._tls.context, self._peer.server_name)
             yield connection
         except BaseException as error:
             connection.close()
@@ -123,11 +124,11 @@ class Dialer:
             raise NotOffered("it does not work on Windows")
         if self._tls.is_only_for_grpc:
             raise NotOffered("with TLS it needs credentials= to be a file or True")
-        if (endpoint := self._replica.endpoint) is None:
+        if (endpoint := self._peer.endpoint) is None:
             raise NotOffered("the address does not name one server, or leads through an HTTP proxy")
         # Without TLS, TorchServe would log a stack trace for our request.
-        may_ask_proc = self._replica.grpc.endpoint and not self._is_native and not self._tls.is_on
-        if may_ask_proc and is_torchserve(endpoint):
+        may_ask_proc = self._peer.loopback and not self._is_native and not self._tls.is_on
+        if may_ask_proc and torchserve_at(endpoint):
             raise self._not_native(is_certain=True)
         family = socket.AF_INET6 if ":" in endpoint.ip else socket.AF_INET
         try:
@@ -141,7 +142,7 @@ class Dialer:
         self, connection: Connection, path: str, headers: Mapping[str, str]
     ) -> tuple[int, dict[str, str]]:
         """A native server's status and headers."""
-        lines = [f"GET {path} HTTP/1.1", f"host: {printable(self._replica.authority)}"]
+        lines = [f"GET {path} HTTP/1.1", f"host: {printable(self._peer.authority)}"]
         lines += [f"{name}: {text}" for name, text in headers.items()]
         await connection.send([memoryview("\r\n".join([*lines, "", ""]).encode())])
         head = await connection.receive_head()
@@ -157,7 +158,7 @@ class Dialer:
     def _not_native(self, *, is_certain: bool) -> NotOffered:
         return NotOffered(
             f"{self.address} is not a native server, or is behind a proxy that passes only gRPC; "
-            "only `tensorferry serve` has the direct protocol, and it takes TorchServe's settings "
-            "with --ts-config",
+            "only the native engine has the direct protocol. In place of TorchServe, run "
+            "`tensorferry serve --ts-config config.properties`, or else leave out direct=True",
             is_certain=is_certain,
         )

@@ -98,7 +98,8 @@ class Channels:
         `is_endless` says that the stream may go on until it is reset.
         """
         with self._using(target, call) as channel:
-            responses, generation = channel.streaming(request, **how), forks.generation
+            responses = channel.streaming(request, **how)
+            generation = forks.generation
             try:
                 while (response := _next_within(responses, seconds_left())) is not None:
                     channel.answered_at = time.monotonic()
@@ -218,7 +219,9 @@ class Channels:
             _inherited.append((self._channels, self._retired))
             self._in_flight = {}
             self._retired = set()
-            self._channels, self._lock, self._generation = {}, threading.Lock(), forks.generation
+            self._channels = {}
+            self._lock = threading.Lock()
+            self._generation = forks.generation
 
 
 class AsyncChannels(Channels):
@@ -233,7 +236,8 @@ class AsyncChannels(Channels):
 
     async def call(self, target: Target, request: bytes, *, call: Call, **how: Any) -> bytes:
         call.raise_if_cancelled()
-        made, began = self._channel(target), time.monotonic()
+        made = self._channel(target)
+        began = time.monotonic()
         waiting = asyncio.ensure_future(made.unary(request, **how))
         self._hold(made, waiting)
         try:
@@ -257,11 +261,13 @@ class AsyncChannels(Channels):
     ) -> AsyncGenerator[bytes, None]:
         call.raise_if_cancelled()
         made = self._channel(target)
-        rpc, is_abandoned = made.streaming(request, **how), False
+        rpc = made.streaming(request, **how)
+        is_abandoned = False
         made.rpcs += 1
         try:
             while True:
-                reading, began = asyncio.ensure_future(rpc.read()), time.monotonic()
+                reading = asyncio.ensure_future(rpc.read())
+                began = time.monotonic()
                 if (response := await _within(reading, seconds_left())) is grpc.aio.EOF:
                     return
                 made.answered_at = time.monotonic()
@@ -333,8 +339,11 @@ class AsyncChannels(Channels):
             if self._loop and not self._loop.is_closed() and self._generation == forks.generation:
                 raise Error("an AsyncClient serves one event loop; make one for each")
             self._leave_inherited()
-            self._loop, self._channels, self._abandoned = loop, {}, {}
-            self._retired, self._closing = set(), {}
+            self._loop = loop
+            self._channels = {}
+            self._abandoned = {}
+            self._retired = set()
+            self._closing = {}
         return super()._channel(target)
 
 

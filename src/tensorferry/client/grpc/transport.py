@@ -1,209 +1,174 @@
-"""RPCs to one replica: its key, the call's deadline, and what a failure means."""
+"""One try of a call by gRPC: carries out the steps that the model's route chooses."""
 
 from __future__ import annotations
 
-import asyncio
-import contextlib
-import functools
 import time
 from collections.abc import AsyncGenerator, Mapping
-from typing import TYPE_CHECKING, NoReturn
+from typing import Any
 
-import grpc
-
-from tensorferry.client import stock
 from tensorferry.client.call import Call
-from tensorferry.client.grpc import envelope, proxies, statuses
-from tensorferry.client.grpc.auth import Auth, Metadata
-from tensorferry.client.grpc.channels import Channels, Target
-from tensorferry.client.loopback import Endpoint
-from tensorferry.client.retries import QueueFull, RetryNow, WorkerDied
-from tensorferry.errors import (
-    Error,
-    InvalidInput,
-    ModelNotFound,
-    Timeout,
-    TooLarge,
-    Unavailable,
-    quoted,
-)
-from tensorferry.protocol import clocks, notices, service
+from tensorferry.client.grpc.route import Route, Send, Step, Trip, Way
+from tensorferry.client.grpc.rpcs import Rpcs
+from tensorferry.client.memory import Memory, abandon, no_segment
+from tensorferry.client.retries import Retryable, RetryNow
+from tensorferry.errors import DecodeError, Error, InvalidInput, quoted
+from tensorferry.protocol import notices
+from tensorferry.protocol.replies import Assembler, Reply
+from tensorferry.protocol.segments import Segment, data_of
+from tensorferry.wire.encoder import Message
 
-if TYPE_CHECKING:
-    from tensorferry.wire.encoder import Message
-
-_MAX_REQUEST_BYTES = 2**31 - 2**16  # protobuf's own limit, less room for the envelope
-_PROBE_S = 10.0
-_STAMP_PREFIX = envelope.field_prefix(clocks.STAMP_FIELD, clocks.STAMP.size)
-_LATE = notices.notice(notices.LATE)
-
-_clock_id = clocks.new_clock_id()
+_MAX_ROUTES = 1024
 
 
-def check_request_size(size: int) -> None:
-    if size > _MAX_REQUEST_BYTES:
-        raise TooLarge(f"the request takes {size:,} bytes, and gRPC carries under 2 GiB; split it")
+class _NoSegment(Exception):
+    """Nothing was sent, so the step can be taken another way."""
 
 
 class GrpcTransport:
-    def __init__(
-        self,
-        channels: Channels,
-        address: str,
-        target: Target,
-        auth: Auth,
-        endpoint: Endpoint | None,
-    ) -> None:
-        self._channels = channels
-        self.address = address
-        self.target = target
-        self.endpoint = endpoint  # if the address is on loopback
-        self._auth = auth
+    """A `Transport`."""
 
-    async def before_probe(self, call: Call) -> None:
-        """Raises `InvalidInput`, as the handler would, if a probe could fail others' calls."""
-        if self.endpoint is None:
-            return
-        check = functools.partial(stock.takes_probes, self.endpoint, call)
-        try:
-            takes_probes = await self._channels.runtime.run_blocking(check)
-        except asyncio.CancelledError:
-            call.cancel()  # ends the thread
-            raise
-        if not takes_probes:
-            await self._check_key(call)
-            raise InvalidInput(f"the handler of model {quoted(call.model)} is not a TensorHandler")
+    def __init__(self, rpcs: Rpcs, memory: Memory) -> None:
+        self._rpcs = rpcs
+        self._memory = memory
+        self._routes: dict[tuple[str, str], Route] = {}
 
-    async def send(self, call: Call, message: Message) -> memoryview:
-        """Predictions."""
-        return await self._predictions(call, _request(call, message))
+    def route(self, call: Call) -> Route:
+        if route := self._routes.get(key := (call.model, call.version)):
+            return route
+        if len(self._routes) >= _MAX_ROUTES:
+            self._routes = {}  # one call rebuilds what a route knew
+        return self._routes.setdefault(key, Route(self._memory.shared))
+
+    async def send(self, call: Call, request: Message) -> Any:
+        if call.options.get("ask") == "ready":
+            return await self._travel(call, Trip(), request)
+        trip = Trip(request.data_size, call.options.get("outputs", ()))
+        return await self._travel(call, trip, request)
 
     async def send_fields(self, call: Call, fields: Mapping[str, bytes]) -> memoryview:
-        """Predictions, with any inputs."""
-        check_request_size(sum(map(len, fields.values())))
-        request = envelope.request_of_fields(call.model, call.version, fields)
-        return await self._predictions(call, request)
+        return await self._rpcs.send_fields(call, fields)
 
-    async def stream(
-        self, call: Call, message: Message, *, paced: bool = False
-    ) -> AsyncGenerator[memoryview, None]:
-        """StreamPredictions. If `paced`, the call's timeout starts anew with each response."""
-        request, metadata, which = _request(call, message), await self._auth.metadata(), "first"
-        responses = self._channels.stream(
-            self.target,
-            request,
-            lambda: _seconds_left(call) if paced else None,
-            call=call,
-            is_endless=paced,
-            timeout=None if paced else _seconds_left(call),
-            metadata=_with_condition(call, metadata),
-        )
-        try:
-            async for response in responses:
-                yield _prediction_in(call, response)
-                if paced:
-                    call.restart_clock()
-                    which = "next"
-        except TimeoutError:
-            raise Timeout(
-                f"model {quoted(call.model)} sent no {which} value within {call.timeout:g} s; "
-                "raise timeout="
-            ) from None
-        except (grpc.RpcError, ValueError) as status:
-            await self._explain(call, status, metadata, len(request))
-        finally:
-            await responses.aclose()
-
-    async def _predictions(self, call: Call, request: bytes) -> memoryview:
-        metadata = await self._auth.metadata()
-        try:
-            response = await self._channels.call(
-                self.target,
-                request,
-                call=call,
-                timeout=_seconds_left(call),
-                metadata=_with_condition(call, metadata),
+    async def stream(self, call: Call, request: Message) -> AsyncGenerator[Any, None]:
+        route = self.route(call)
+        now = time.monotonic()
+        if not route.may_stream(now):
+            await self._travel(call, Trip(), request)
+        if not route.may_stream(now):
+            raise InvalidInput(
+                f"only a TensorHandler can stream, and the handler of {quoted(call.model)} "
+                "is not one; use predict"
             )
-        except (grpc.RpcError, ValueError) as status:
-            await self._explain(call, status, metadata, len(request))
-        return _prediction_in(call, response)
+        limit = self._memory.limit
+        request.set_call({**call.options, "accept": limit, "stream": True, "values": True})
+        assembler = Assembler(limit, self._memory.arrays)
+        has_ended = False
+        chunks = self._rpcs.stream(call, request, call.version, paced=True)
+        try:
+            async for chunk in chunks:
+                reply = assembler.feed(chunk)
+                if reply and reply.has_value:
+                    yield reply.value
+                elif reply and reply.kind == notices.END:
+                    has_ended = True
+                    if reply.notice.get("early"):  # the RPC stays open until its whole batch ends
+                        break
+        finally:
+            await chunks.aclose()
+        if not has_ended:
+            raise Retryable(assembler.broken_off())
 
-    async def _check_key(self, call: Call) -> None:
-        """A request that names no model reaches no handler."""
-        with contextlib.suppress(ModelNotFound):
-            await self._predictions(call, b"")
-
-    async def _explain(
-        self, call: Call, status: grpc.RpcError | ValueError, sent: Metadata, request_size: int
-    ) -> NoReturn:
-        call.raise_if_cancelled()
-        if self._channels.closed:
-            raise Unavailable("the client has been closed") from None
-        if isinstance(status, ValueError):
-            raise status
-        said = statuses.Status.of(status)
-        is_refused = statuses.refuses_key(said)
-        has_new_key = is_refused and await self._auth.has_new_key(sent, self._channels.runtime)
-        if is_refused and self._auth.lacks_descriptors:
-            raise statuses.out_of_descriptors(self.address) from None
-        if statuses.may_be_too_large(said) and await self._refuses_size(call, sent, request_size):
-            raise statuses.too_large(self.address, request_size) from None
-        error = statuses.explain(said, call, self.address, request_size, self._auth.advice())
-        raise (RetryNow(error) if has_new_key else self._naming_proxy(error)) from None
-
-    async def _refuses_size(self, call: Call, metadata: Metadata, size: int) -> bool:
-        """Whether the size caused a reset. Sends an empty and a padded request, for no model."""
-
-        async def status_of(request: bytes) -> grpc.RpcError | None:
-            timeout = min(call.left(), _PROBE_S)
+    async def _travel(self, call: Call, trip: Trip, request: Message) -> Any:
+        route = self.route(call)
+        while True:
+            step = route.next_step(trip, time.monotonic())
             try:
-                await self._channels.call(
-                    self.target, request, call=call, timeout=timeout, metadata=metadata
-                )
-            except grpc.RpcError as status:
-                return status
-            except ValueError:  # the client has been closed
-                pass
-            return None
+                reply = await self._take_step(call, route, trip, step, request)
+            except _NoSegment as why:
+                route.cannot_share(str(why), time.monotonic())
+            except RetryNow:
+                if step.send is not Send.TICKET:
+                    raise  # otherwise the model has run, and only the fetch is repeated
+            except Error as error:
+                if route.failed(trip, step, error, time.monotonic()):
+                    return None
+            else:
+                if route.replied(trip, step, reply, time.monotonic()):
+                    if call.timing is not None:
+                        is_shared = reply.kind == notices.SHARED or step.way is Way.SHARED_BOTH
+                        call.timing.update(shared_memory=is_shared)
+                    return reply.value
 
-        empty = await status_of(b"")
-        if empty is None or empty.code() is not grpc.StatusCode.INTERNAL:  # TorchServe's answer
-            return False
-        padding = max(size - len(envelope.field_prefix("data", size)), 0)
-        padded = await status_of(envelope.field_prefix("data", padding) + bytes(padding))
-        return padded is not None and statuses.may_be_too_large(statuses.Status.of(padded))
+    async def _take_step(
+        self, call: Call, route: Route, trip: Trip, step: Step, request: Message
+    ) -> Reply:
+        message = request if step.send is Send.REQUEST else Message(None)
+        asked = {"ask": "ready"} if step.send is Send.GREETING else call.options
+        options = {**asked, "accept": self._memory.limit}
+        if step.send is Send.TICKET:
+            options["ticket"] = trip.ticket
+        if "ask" in options and not route.has_tensor_handler:
+            await self._rpcs.before_probe(call)
+        version = trip.held_by or call.version
+        if step.way is Way.WHOLE:
+            return await self._whole(call, message, options, version)
+        if step.way is Way.CHUNKS:
+            return await self._in_chunks(call, message, options, version)
+        return await self._shared(call, message, options, version, step)
 
-    def _naming_proxy(self, error: Error) -> Error:
-        if isinstance(error, (QueueFull, WorkerDied)) or not isinstance(
-            error, (Unavailable, Timeout)
-        ):
-            return error  # the server has answered
-        proxy = proxies.proxy_for(self.target.uri, dict(self.target.options))
-        return type(error)(f"{error}. {proxies.advice(proxy)}") if proxy else error
+    async def _whole(
+        self, call: Call, message: Message, options: dict[str, Any], version: str
+    ) -> Reply:
+        message.set_call(options)
+        return self._memory.read(call, await self._rpcs.send(call, message, version))
 
+    async def _in_chunks(
+        self, call: Call, message: Message, options: dict[str, Any], version: str
+    ) -> Reply:
+        message.set_call({**options, "stream": True})
+        assembler = Assembler(self._memory.limit, self._memory.arrays)
+        reply = None
+        chunks = self._rpcs.stream(call, message, version)
+        try:
+            async for chunk in chunks:
+                if reply:
+                    raise DecodeError(f"the stream goes on past its reply of {reply.size:,} bytes")
+                reply = assembler.feed(chunk)
+        finally:
+            await chunks.aclose()
+        if reply is None:
+            raise Retryable(assembler.broken_off())
+        return reply
 
-def _request(call: Call, message: Message) -> bytes:
-    check_request_size(message.size)
-    prefix = envelope.request_prefix(call.model, call.held_by or call.version, message.size)
-    # With the stamp, a worker can tell how long this request waited, and skip it once it is late.
-    stamp = clocks.STAMP.pack(_clock_id, time.monotonic(), call.deadline)
-    return message.to_bytes(_STAMP_PREFIX + stamp + prefix)
+    async def _shared(
+        self, call: Call, message: Message, options: dict[str, Any], version: str, step: Step
+    ) -> Reply:
+        """With a segment for the reply and, for SHARED_BOTH, another for the request."""
+        inbox = self._segment(step.room)
+        outbox = None
+        options["reply_to"] = inbox.reference
+        if step.way is Way.SHARED_BOTH:
+            message.set_call(None)
+            outbox = self._segment(message.size)
+            message.write_into(data_of(outbox.mapping).data)
+            options |= {"request_in": outbox.reference, "request_size": message.size}
+            message = Message(None)
+        try:
+            reply = await self._whole(call, message, options, version)
+        except BaseException:
+            abandon(inbox, outbox)
+            raise
+        is_shared = reply.kind == notices.SHARED
+        if outbox and is_shared and not reply.notice.get("request_kept"):
+            self._memory.pool.give_back(outbox)
+        elif outbox:
+            outbox.close()
+        if not is_shared:
+            self._memory.pool.give_back(inbox)
+            return reply
+        return reply._replace(value=self._memory.read_segment(call, inbox, reply.size).value)
 
-
-def _with_condition(call: Call, metadata: Metadata) -> Metadata:
-    """Asks a native server that is still loading to refuse the call, if another could take it."""
-    return (*metadata, service.IF_READY) if call.has_replicas else metadata
-
-
-def _seconds_left(call: Call) -> float | None:
-    return None if call.timeout is None else call.left()
-
-
-def _prediction_in(call: Call, response: bytes) -> memoryview:
-    prediction = call.without_timing(envelope.prediction_in(response))
-    if len(prediction) == len(_LATE) and prediction == _LATE:
-        # The call has not timed out here, so this clock must have jumped, as after a suspend.
-        global _clock_id
-        _clock_id = clocks.new_clock_id()
-        raise RetryNow(Timeout("the worker dropped the call, as its deadline had passed"))
-    return prediction
+    def _segment(self, size: int) -> Segment:
+        try:
+            return self._memory.pool.take(size)
+        except OSError as error:
+            raise _NoSegment(no_segment(error)) from None

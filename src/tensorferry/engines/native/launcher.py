@@ -14,8 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from tensorferry.client.grpc.auth import is_loopback
-from tensorferry.client.loopback import KEY_FILE
+from tensorferry.client.loopback import KEY_FILE, is_loopback
 from tensorferry.engines import machine, store
 from tensorferry.engines import settings as server_settings
 from tensorferry.engines.logs import says_ready

@@ -5,9 +5,7 @@ from __future__ import annotations
 import errno
 import functools
 import inspect
-import ipaddress
 import os
-import re
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Union
@@ -123,21 +121,6 @@ def _takes_address(token: Token | None) -> bool:
     except (TypeError, ValueError):
         return True
     return False
-
-
-def without_port(address: str) -> str:
-    return re.sub(r":\d+$", "", address).strip("[]")
-
-
-def is_loopback(address: str) -> bool:
-    try:
-        return ipaddress.ip_address(without_port(address)).is_loopback
-    except ValueError:
-        return is_localhost(address)
-
-
-def is_localhost(address: str) -> bool:
-    return without_port(address).removeprefix("dns:///").lower() in ("localhost", "localhost.")
 
 
 def _key_in_environment() -> str | None:

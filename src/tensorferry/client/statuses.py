@@ -100,8 +100,9 @@ def tls_failed(address: str, cause: str) -> str:
 def explain(
     status: Status, call: Call, address: str, request_size: int, auth_advice: str
 ) -> errors.Error:
-    code, details = status.code, status.details
-    model, server = f"model {quoted(call.model)}", status.sender(address)
+    code, details, _ = status
+    model = f"model {quoted(call.model)}"
+    server = status.sender(address)
 
     if _came_from_handler(status):
         said = quoted(details.removesuffix(_FROM_WORKER), 1000)

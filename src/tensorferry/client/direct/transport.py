@@ -1,6 +1,6 @@
 """One try of a call to a native server, over connections that are kept between calls.
 
-Threads share a courier without a lock: each change is one atomic operation.
+Threads share a transport without a lock: each change is one atomic operation.
 """
 
 from __future__ import annotations
@@ -17,13 +17,13 @@ from typing import Any
 
 import grpc
 
+from tensorferry.client import statuses
 from tensorferry.client.call import Call
 from tensorferry.client.direct.connection import MAX_IDLE_S, Connection, Frame
-from tensorferry.client.direct.dialer import Dialer, NotOffered
-from tensorferry.client.grpc import envelope, statuses
-from tensorferry.client.reading import read_any, read_lent
+from tensorferry.client.direct.dialer import Dialer
+from tensorferry.client.grpc import envelope
+from tensorferry.client.memory import Memory, abandon, cannot_share, expected_size, no_segment
 from tensorferry.client.retries import Retryable, RetryNow
-from tensorferry.client.route import FROM_OTHER_HANDLERS, expected_size
 from tensorferry.errors import (
     DecodeError,
     Error,
@@ -35,15 +35,11 @@ from tensorferry.errors import (
     quoted,
 )
 from tensorferry.protocol import calls, frames, notices
-from tensorferry.protocol.pool import Pool
 from tensorferry.protocol.replies import Reply, check_reply_size, read_reply
 from tensorferry.protocol.segments import SHARE_FROM_BYTES, Reference, Segment
 from tensorferry.wire.buffers import Buffers
 from tensorferry.wire.encoder import Message
-from tensorferry.wire.tensors import Arrays
 
-_FIRST_WAIT_S = 5.0  # until a replica that did not offer the direct protocol is asked again
-_LONGEST_WAIT_S = 600.0
 _HUGE_BYTES = 2**24
 _MAX_HABITS = 1024
 _REPLIES = frames.REPLY, frames.SHARED
@@ -58,51 +54,25 @@ class _Habit:
         self.reply_size = 0
 
 
-class DirectCourier:
-    is_offered = False
+class DirectTransport:
+    """A `Transport`. With another kind of server, it raises `NotOffered` and sends no call."""
 
-    def __init__(
-        self,
-        dialer: Dialer,
-        pool: Pool,
-        buffers: Buffers,
-        shared_memory: bool | None,
-        limit: int,
-        arrays: Arrays,
-    ) -> None:
+    def __init__(self, dialer: Dialer, memory: Memory) -> None:
         self._dialer = dialer
-        self._pool = pool
-        self._buffers = buffers
-        self._allocate = _allocator(buffers, limit)
-        self._shared_memory = shared_memory
-        self._limit = limit
-        self._arrays = arrays
+        self._memory = memory
+        self._limit = memory.limit
+        self._allocate = _allocator(memory.buffers, memory.limit)
         self._idle: collections.deque[Connection] = collections.deque()
         self._busy: set[Connection] = set()
         self._habits: dict[object, _Habit] = {}
-        self._refusal: NotOffered | None = None
-        self._try_at = self._wait = 0.0
         self._is_closed = False
 
-    async def try_out(self, call: Call) -> NotOffered | None:
-        """Why the replica does not offer the direct protocol, if it does not."""
-        if time.monotonic() < self._try_at:
-            return self._refusal
-        try:
-            self._keep(await self._dial(call))
-        except NotOffered as refusal:
-            return refusal
-        return None
-
-    def forget(self) -> None:
-        """For when the server may have changed."""
-        self._try_at = self._wait = 0.0
-
-    async def call(self, call: Call, request: Message, options: dict[str, Any]) -> Any:
-        size, outputs = request.data_size, ()
-        if options or self._limit < notices.USUAL_LIMIT_BYTES:
-            request.set_call({**options, "accept": self._limit})
-            outputs = tuple(options.get("outputs", ()))
+    async def send(self, call: Call, request: Message) -> Any:
+        size = request.data_size
+        outputs = ()
+        if call.options or self._limit < notices.USUAL_LIMIT_BYTES:
+            request.set_call({**call.options, "accept": self._limit})
+            outputs = tuple(call.options.get("outputs", ()))
         elif call.tried_at:  # an earlier try may have gone by gRPC, with options of its own
             request.set_call(None)
         key = call.model, call.version, call.has_replicas, size.bit_length(), outputs
@@ -117,7 +87,7 @@ class DirectCourier:
             if call.timing is not None:
                 body = call.without_timing(body)
                 call.timing["direct"] = True
-            reply = read_any(call, body, self._limit, self._arrays, borrow=True)
+            reply = self._memory.read(call, body, borrow=True)
         reply_size, value, kind, notice = reply
         if kind is not None:
             unknown = DecodeError(f"the server sent an unknown notice: {quoted(notice)}")
@@ -125,28 +95,23 @@ class DirectCourier:
         if reply_size != expected:
             habit.reply_size = expected_size(expected, reply_size)
             if reply_size > max(expected, _HUGE_BYTES) and connection.no_sharing is None:
-                self._buffers.clear()  # the next such reply comes in a segment
+                self._memory.buffers.clear()  # the next such reply comes in a segment
         return value
 
-    async def greet(self, call: Call) -> None:
-        with contextlib.suppress(*FROM_OTHER_HANDLERS):
-            await self.call(call, Message(None), {"ask": "ready"})
+    async def send_fields(self, call: Call, fields: Mapping[str, bytes]) -> memoryview:
+        meta = _meta(call, calls.PROTOBUF)
+        connection = self._take_idle(call) or await self._connect(call)
+        request = memoryview(envelope.request_of_fields("", "", fields))
+        _, _, reply = await self._exchange(call, connection, meta, [request])
+        if call.timing is not None:
+            call.timing["direct"] = True
+        return reply
 
-    async def send_fields(self, call: Call, fields: Mapping[str, bytes]) -> Any:
-        reply = await self._send_fields(call, fields)
-        return read_any(call, reply, self._limit, self._arrays, borrow=True).value
-
-    async def send_raw(self, call: Call, fields: Mapping[str, bytes]) -> bytes:
-        reply = await self._send_fields(call, fields)
-        check_reply_size(len(reply), self._limit)
-        return reply.tobytes()
-
-    async def values(
-        self, call: Call, request: Message, options: dict[str, Any]
-    ) -> AsyncGenerator[Any, None]:
-        """Each value that the handler yields. The call's timeout starts anew with each."""
-        request.set_call({**options, "accept": self._limit, "stream": True, "values": True})
-        meta, pieces, which = _meta(call, calls.STREAM), request.pieces(), "first"
+    async def stream(self, call: Call, request: Message) -> AsyncGenerator[Any, None]:
+        request.set_call({**call.options, "accept": self._limit, "stream": True, "values": True})
+        meta = _meta(call, calls.STREAM)
+        pieces = request.pieces()
+        which = "first"
         connection = self._take_idle(call) or await self._connect(call)
         is_open = False  # the stream goes on, and nothing else will close its connection
         try:
@@ -154,7 +119,7 @@ class DirectCourier:
                 is_open = False
                 kind, _, body = await self._exchange(call, connection, meta, pieces, is_stream=True)
                 is_open = kind == frames.VALUE
-                reply = read_reply(body, self._limit, self._arrays, borrow=True)
+                reply = read_reply(body, self._limit, self._memory.arrays, borrow=True)
                 if reply.kind == notices.END:
                     return
                 if reply.has_value:
@@ -167,10 +132,7 @@ class DirectCourier:
         except Timeout as error:
             if error.request_id:
                 raise
-            raise Timeout(
-                f"model {quoted(call.model)} sent no {which} value within {call.timeout:g} s; "
-                "raise timeout="
-            ) from None
+            raise call.stream_timed_out(which) from None
         finally:
             if is_open:
                 self._discard(connection)
@@ -181,15 +143,6 @@ class DirectCourier:
         for connection in self._busy.copy() | self._dialer.dialing.copy():
             connection.interrupt()
 
-    async def _send_fields(self, call: Call, fields: Mapping[str, bytes]) -> memoryview:
-        request = memoryview(envelope.request_of_fields("", "", fields))
-        meta = _meta(call, calls.PROTOBUF)
-        connection = self._take_idle(call) or await self._connect(call)
-        _, _, reply = await self._exchange(call, connection, meta, [request])
-        if call.timing is not None:
-            call.timing["direct"] = True
-        return reply
-
     def _new_habit(self, key: object, call: Call) -> _Habit:
         if len(self._habits) >= _MAX_HABITS:
             self._habits = {}
@@ -199,13 +152,14 @@ class DirectCourier:
         self, call: Call, connection: Connection, request: Message, expected: int
     ) -> Reply:
         """With a segment for a large reply, and another for a large request."""
-        pool, size = self._pool, request.size
+        pool = self._memory.pool
+        size = request.size
         try:
             inbox = pool.take(expected) if expected >= SHARE_FROM_BYTES else None
             outbox = pool.take(size) if SHARE_FROM_BYTES <= size <= connection.max_request else None
         except OSError as error:
-            if self._shared_memory:
-                raise _cannot_share(f"no segment could be made: {error.strerror}") from None
+            if self._memory.shared:
+                raise cannot_share(no_segment(error)) from None
             inbox = outbox = None
         try:
             if outbox:
@@ -215,9 +169,7 @@ class DirectCourier:
             kind, meta, body = await self._exchange(call, connection, meta, pieces)
             shared_size, is_request_kept = _memory_in(meta)
         except BaseException:
-            # Reuse neither: the worker may still write the reply, or its model keep the request.
-            for segment in filter(None, (inbox, outbox)):
-                segment.close()
+            abandon(inbox, outbox)
             raise
         if outbox and is_request_kept:
             outbox.close()
@@ -227,10 +179,10 @@ class DirectCourier:
             body = call.without_timing(body)
             call.timing.update(direct=True, shared_memory=kind == frames.SHARED or bool(outbox))
         if inbox and kind == frames.SHARED:
-            return read_lent(call, pool, inbox, shared_size, self._limit, self._arrays)
+            return self._memory.read_segment(call, inbox, shared_size)
         if inbox:
             pool.give_back(inbox)
-        return read_any(call, body, self._limit, self._arrays, borrow=True)
+        return self._memory.read(call, body, borrow=True)
 
     async def _exchange(
         self,
@@ -253,7 +205,8 @@ class DirectCourier:
                 raise ConnectionAbortedError
             head = b""
             if meta:
-                size, left = sum(map(len, body)), call.deadline - time.monotonic()
+                size = sum(map(len, body))
+                left = call.deadline - time.monotonic()
                 if size > connection.max_request or left <= 0:
                     raise self._too_large(size, connection) if left > 0 else call.timed_out()
                 head = frames.head(frames.CALL, size, meta, math.inf if is_stream else left)
@@ -341,38 +294,24 @@ class DirectCourier:
             connection.close()
 
     async def _connect(self, call: Call) -> Connection:
-        try:
-            return await self._dial(call)
-        except NotOffered as refusal:  # another kind of server is there now, or none
-            raise RetryNow(Unavailable(str(refusal))) from None
-
-    async def _dial(self, call: Call) -> Connection:
-        segment, why = None, "it is turned off"
-        if self._shared_memory is not False:
+        if self._is_closed:
+            raise Unavailable("the client has been closed")
+        segment = None  # for the server to try whether it can share memory
+        why = "it is turned off"
+        if self._memory.shared is not False:
             try:
-                segment = self._pool.take(1)
+                segment = self._memory.pool.take(1)
             except OSError as error:
-                why = f"no segment could be made: {error.strerror}"
+                why = no_segment(error)
         try:
             named = ",".join(map(str, segment.reference)) if segment else ""
             connection = await self._dialer.upgrade(call, self._allocate, named)
-        except NotOffered as refusal:
-            if time.monotonic() >= self._try_at:  # calls that fail together count once
-                self._wait = min(2 * self._wait or _FIRST_WAIT_S, _LONGEST_WAIT_S)
-            wait = _LONGEST_WAIT_S if refusal.is_certain else self._wait
-            self._refusal = NotOffered(str(refusal), is_certain=refusal.is_certain)
-            self._try_at = time.monotonic() + wait
-            self.is_offered = False
-            raise
         finally:
-            if segment:
-                segment.close()
-        self.is_offered = True
-        self.forget()
+            abandon(segment)
         if segment is None:
             connection.no_sharing = why
-        if self._shared_memory and connection.no_sharing is not None:
-            raise _cannot_share(connection.no_sharing)
+        if self._memory.shared and connection.no_sharing is not None:
+            raise cannot_share(connection.no_sharing)
         return connection
 
 
@@ -424,10 +363,6 @@ def _fields_in(text: bytes) -> dict[str, Any]:
         if isinstance(fields := json.loads(text), dict):
             return fields
     raise DecodeError("the server sent a frame with malformed JSON")
-
-
-def _cannot_share(why: str) -> Unavailable:
-    return Unavailable(f"shared_memory=True, but {why}")
 
 
 def _allocator(buffers: Buffers, limit: int) -> frames.Allocate:
