@@ -261,7 +261,6 @@ class Core:
     async def _with_retries(self, call: Call, attempt: Attempt[T]) -> T:
         retries = None
         while True:
-            call.raise_if_cancelled()
             replica = await self._replicas.pick(call, retries.passed_over if retries else ())
             try:
                 result = await replica.make(attempt)
@@ -282,6 +281,7 @@ class Core:
                 has_others = self._replicas.has_other_than(retries.passed_over)
                 pause = retries.pause_after(failure, has_others=has_others)
             await self._runtime.sleep(pause)
+            call.raise_if_cancelled()
             call.tried_at = time.monotonic()
             if call.timing:
                 call.timing.clear()
