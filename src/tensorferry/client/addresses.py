@@ -152,7 +152,7 @@ def _proxy_for(address: str, options: Mapping[str, Any]) -> str | None:
     """The host and port of the HTTP proxy that gRPC is to use, without its user or password."""
     if not options.get(_USE_PROXY, 1) or is_loopback(address) or address.startswith(_LOCAL_SCHEMES):
         return None
-    url = options.get("grpc.http_proxy", _first_set("grpc_proxy", "https_proxy", "http_proxy"))
+    url = str(options.get("grpc.http_proxy", _first_set("grpc_proxy", "https_proxy", "http_proxy")))
     if not url.startswith("http://"):  # gRPC has no other kind
         return None
     host = without_port(address.removeprefix(_DNS))

@@ -46,6 +46,7 @@ class Prober:
         self._tls = Tls(credentials, certificate)
         self._channels = Channels(self._tls)
         self._resolver = Resolver(address, None, key_file, options or {})
+        self._takes_probes: set[tuple[str, str]] = set()  # finding that out is slow
 
     @functools.cached_property
     def _peer(self) -> Peer:
@@ -86,7 +87,9 @@ class Prober:
         while call.left() > 0:
             try:
                 with contextlib.suppress(InferenceError, InvalidInput):  # another kind of handler
-                    run_now(rpcs.before_probe(call))
+                    if (model, call.version) not in self._takes_probes:
+                        run_now(rpcs.before_probe(call))
+                        self._takes_probes.add((model, call.version))
                     run_now(rpcs.send_fields(call, fields))
                 return
             except (RetryNow, QueueFull):
