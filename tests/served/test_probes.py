@@ -59,6 +59,7 @@ def test_a_probe_fails_no_call_under_serve(server, model, engine):
     assert_probes_fail_no_call(server.address, model, engine)
 
 
+@pytest.mark.engines("native", "ray")  # TorchServe's management API asks the handler itself
 def test_a_probe_does_not_reach_the_handler_under_serve(server, client, engine):
     before = count(client, 1)["batches"]
     probe_in_every_way(server.address, "counting", engine)
@@ -89,6 +90,22 @@ def test_a_tensor_handler_answers_on_stock_torchserve(address):
         for model, version in [("absent", None), ("counting", "9"), ("a/b", None), ("", None)]:
             with pytest.raises(tensorferry.ModelNotFound):
                 client.wait_ready(model, version=version)
+
+
+@pytest.mark.parametrize("is_found", [True, False], ids=["on this host", "as on another"])
+def test_requiring_the_direct_protocol_of_stock_torchserve_says_what_to_do(
+    address, monkeypatch, is_found
+):
+    if not is_found:
+        monkeypatch.setattr("tensorferry.client.direct.dialer.torchserve_at", lambda _: None)
+    advice = "is not a native server.*tensorferry serve --ts-config config.properties"
+    with (
+        Client(address, direct=True) as client,
+        pytest.raises(tensorferry.Unavailable, match=advice),
+    ):
+        client.predict("probe", ("echo", 1))
+    with Client(address, retries=0) as client:
+        assert client.predict("probe", ("echo", 1)) == 1
 
 
 def test_stock_torchserves_key_goes_only_where_it_listens(address):

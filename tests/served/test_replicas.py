@@ -192,6 +192,7 @@ def test_tls(probe_archive, server, tmp_path, monkeypatch):
                 "TLS with .* failed",
             ),
             (Client(server.address, credentials="ca.pem"), "TLS with .* failed"),
+            (Client(secure.address, credentials="ca.pem", direct=True), "serve --ts-config"),
         ]:
             with client, pytest.raises(tensorferry.Unavailable, match=cause):
                 client.predict("probe", ("echo", 1))

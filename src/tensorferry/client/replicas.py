@@ -82,7 +82,11 @@ class Replica:
     def _fall_back(self, refusal: NotOffered) -> None:
         if self._use_direct:
             kind = Unavailable if refusal.is_certain else NotSent
-            raise kind(f"direct=True, but {refusal}") from None
+            raise kind(
+                f"direct=True, but {refusal}. Leave out direct=True to use gRPC. In place of "
+                "TorchServe, which has no direct protocol, run "
+                "`tensorferry serve --ts-config config.properties`"
+            ) from None
         if not self._grpc_until:  # calls that fail together count once
             self._fallback_s = min(2 * self._fallback_s or _FIRST_FALLBACK_S, _LONGEST_FALLBACK_S)
         seconds = _LONGEST_FALLBACK_S if refusal.is_certain else self._fallback_s

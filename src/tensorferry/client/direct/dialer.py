@@ -157,8 +157,6 @@ class Dialer:
 
     def _not_native(self, *, is_certain: bool) -> NotOffered:
         return NotOffered(
-            f"{self.address} is not a native server, or is behind a proxy that passes only gRPC; "
-            "only the native engine has the direct protocol. In place of TorchServe, run "
-            "`tensorferry serve --ts-config config.properties`, or else leave out direct=True",
+            f"{self.address} is not a native server, or is behind a proxy that passes only gRPC",
             is_certain=is_certain,
         )
