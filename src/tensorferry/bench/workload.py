@@ -126,18 +126,18 @@ def _examples(options: Options) -> list[Any]:
             return without_torch.examples_in(file)
     if not has_model_side():
         return []
+    from tensorferry.engines.info import ServerInfo
     from tensorferry.engines.manage.api import FAILURES, Management, own_facts
     from tensorferry.engines.manage.finding import find_server
-    from tensorferry.engines.state import State
 
     with contextlib.suppress(Error, *FAILURES):
         folder = find_server(options.address)
-        state = State.read(folder)
-        if state.on_ray:
-            path = state.on_ray.get(options.name, {}).get(options.version or "", "")
+        info = ServerInfo.read(folder)
+        if info.on_ray:
+            path = info.on_ray.get(options.name, {}).get(options.version or "", "")
             with disk.opened(Path(path)) as file:
                 return without_torch.examples_in(file)
-        model = Management(state.settings, folder).describe(options.name, options.version)
+        model = Management(info.settings, folder).describe(options.name, options.version)
         unpacked = folder / "store" / str(own_facts(model).get("folder", model["modelUrl"]))
         paths = sorted(unpacked.glob(without_torch.EXAMPLE_FILES))
         return [unwrapped(decode(path.read_bytes())) for path in paths]

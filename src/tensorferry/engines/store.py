@@ -17,7 +17,7 @@ from typing import Any
 import yaml
 
 from tensorferry.engines import settings as server_settings
-from tensorferry.engines.state import State
+from tensorferry.engines.info import ServerInfo
 from tensorferry.errors import Error, listed, quoted
 from tensorferry.files.mar import (
     DEFAULT_DELAY,
@@ -56,13 +56,13 @@ def _range_of(workers: Sequence[int]) -> dict[str, int]:
     return {"workers": least} if least == most else {"workers": least, "max_workers": most}
 
 
-def workers_for(archive: ArchiveFacts, chosen: Mapping[str, int], state: State) -> int | None:
+def workers_for(archive: ArchiveFacts, chosen: Mapping[str, int], info: ServerInfo) -> int | None:
     """The number of workers. With None, TorchServe starts one for each GPU or core."""
     counts = [
         chosen.get("workers"),
         archive.config.get("minWorkers"),
-        server_settings.of_version(state.settings, archive.name, archive.version).get("minWorkers"),
-        state.settings.get("default_workers_per_model"),
+        server_settings.of_version(info.settings, archive.name, archive.version).get("minWorkers"),
+        info.settings.get("default_workers_per_model"),
     ]
     return next((int(str(n)) for n in counts if re.fullmatch("[1-9][0-9]*", str(n))), None)
 
@@ -87,7 +87,7 @@ def default_versions(
     return defaults
 
 
-def add(folder: Path, state: State, archive: ArchiveFacts, chosen: Mapping[str, int]) -> str:
+def add(folder: Path, info: ServerInfo, archive: ArchiveFacts, chosen: Mapping[str, int]) -> str:
     """Unpack an archive for TorchServe, and return the `url` by which to register it."""
     target = _new_entry(folder, archive)
     try:
@@ -95,14 +95,14 @@ def add(folder: Path, state: State, archive: ArchiveFacts, chosen: Mapping[str, 
         manifest = json.loads((target / MANIFEST).read_bytes())
         manifest["model"] |= {"modelName": archive.name, "modelVersion": archive.version}
         if archive.config or chosen:
-            config = _config(archive, chosen, state)
+            config = _config(archive, chosen, info)
             (target / _CONFIG_FILE).write_text(yaml.safe_dump(config, sort_keys=False))
             manifest["model"]["configFile"] = _CONFIG_FILE
         (target / MANIFEST).write_text(json.dumps(manifest))
     except BaseException:
         shutil.rmtree(target, ignore_errors=True)
         raise
-    return str(target) if "model_store" in state.settings else target.name
+    return str(target) if "model_store" in info.settings else target.name
 
 
 def is_from(entry: str, archive: ArchiveFacts) -> bool:
@@ -123,14 +123,14 @@ def _prefix_for(archive: ArchiveFacts) -> str:
     return f"{re.sub(r'[^A-Za-z0-9_-]', '_', archive.name)[:40]}-{archive.checksum[:16]}-"
 
 
-def _config(archive: ArchiveFacts, chosen: Mapping[str, int], state: State) -> dict[str, Any]:
-    own = server_settings.of_version(state.settings, archive.name, archive.version)
+def _config(archive: ArchiveFacts, chosen: Mapping[str, int], info: ServerInfo) -> dict[str, Any]:
+    own = server_settings.of_version(info.settings, archive.name, archive.version)
     config = dict(archive.config)
     if not config:  # TorchServe ignores the server's timeouts for an archive that has a config
         for key, setting in _TIMEOUTS.items():
-            if re.fullmatch("[0-9]+", seconds := str(own.get(key, state.settings.get(setting)))):
+            if re.fullmatch("[0-9]+", seconds := str(own.get(key, info.settings.get(setting)))):
                 config[key] = int(seconds)
-    if workers := workers_for(archive, chosen, state):
+    if workers := workers_for(archive, chosen, info):
         config |= {"minWorkers": workers, "maxWorkers": workers}  # TorchServe needs both
     if "batch_size" in chosen:
         config["batchSize"] = chosen["batch_size"]

@@ -17,8 +17,8 @@ from typing import Any
 from tensorferry.engines import settings as server_settings
 from tensorferry.engines import store
 from tensorferry.engines.archives import check_python, prepare_environment
+from tensorferry.engines.info import ServerInfo
 from tensorferry.engines.manage.api import FAILURES, Management, Model, Refused, own_facts, path_of
-from tensorferry.engines.state import State
 from tensorferry.errors import Error, Timeout, Unavailable, listed, printable
 from tensorferry.files.mar import ArchiveFacts
 
@@ -33,17 +33,17 @@ USE_RAY_COMMANDS = (
 class Control:
     """Get one from `managing`. `tell` is called with a progress message for each slow step."""
 
-    def __init__(self, folder: Path, state: State, tell: Callable[[str], object]) -> None:
+    def __init__(self, folder: Path, info: ServerInfo, tell: Callable[[str], object]) -> None:
         self._folder = folder
-        self.state = state
+        self.info = info
         self._tell = tell
-        self.api = Management(state.settings, folder)
+        self.api = Management(info.settings, folder)
 
     def deploy(
         self, archive: ArchiveFacts, sizes: Mapping[str, int], timeout: float | None, install: bool
     ) -> None:
         self._prepare(archive, install)
-        if self.state.engine == "torchserve":
+        if self.info.engine == "torchserve":
             self._deploy_on_torchserve(archive, sizes, timeout)
         else:
             chosen = {
@@ -106,7 +106,7 @@ class Control:
         return str(model["modelVersion"])
 
     def remove(self, name: str, version: str | None, timeout: float) -> None:
-        server_settings.check_model_api(self.state.settings)
+        server_settings.check_model_api(self.info.settings)
         default = self.api.describe(name)
         loaded = self.api.all_of(name)
         if version == default["modelVersion"] and len(loaded) > 1:
@@ -116,7 +116,7 @@ class Control:
             )
         if version is not None:
             self._unload(self.api.describe(name, version), timeout)
-        elif self.state.engine == "torchserve":  # which refuses the default while there are others
+        elif self.info.engine == "torchserve":  # which refuses the default while there are others
             for model in sorted(loaded, key=lambda m: m["modelUrl"] == default["modelUrl"]):
                 self._unload(model, timeout)
         else:
@@ -126,13 +126,13 @@ class Control:
         return self.api.versions(name)
 
     def _prepare(self, archive: ArchiveFacts, install: bool) -> None:
-        server_settings.check_model_api(self.state.settings)
-        if self.state.python == sys.prefix:  # another environment cannot be checked from here
-            if self.state.engine == "torchserve":
+        server_settings.check_model_api(self.info.settings)
+        if self.info.python == sys.prefix:  # another environment cannot be checked from here
+            if self.info.engine == "torchserve":
                 check_python([archive])
-            prepare_environment([archive], self.state.settings, install=install)
+            prepare_environment([archive], self.info.settings, install=install)
         elif install:
-            raise Error(f"the server runs in {self.state.python}; install the requirements there")
+            raise Error(f"the server runs in {self.info.python}; install the requirements there")
         self._tell(f"Loading {archive.name} {archive.version} ...")
 
     def _load(
@@ -151,7 +151,7 @@ class Control:
     ) -> None:
         loaded = self.api.find(archive.name, archive.version)
         if loaded is None:
-            self._register(archive, {**self.state.sizes, **sizes}, timeout)
+            self._register(archive, {**self.info.sizes, **sizes}, timeout)
         elif not self.is_loaded(archive) or sizes.get("batch_size") not in (
             None,
             loaded["batchSize"],
@@ -168,8 +168,8 @@ class Control:
     def _register(
         self, archive: ArchiveFacts, sizes: Mapping[str, int], timeout: float | None
     ) -> None:
-        entry = store.add(self._folder, self.state, archive, sizes)
-        workers = store.workers_for(archive, sizes, self.state) or 1
+        entry = store.add(self._folder, self.info, archive, sizes)
+        workers = store.workers_for(archive, sizes, self.info) or 1
         which = f'model "{archive.name}" (version {archive.version})'
         try:
             query = {"url": entry, "initial_workers": workers, "synchronous": True}
@@ -195,7 +195,7 @@ class Control:
         self._tell(f"Waiting for the calls of {_title(model)} ...")
         query = {"timeout": timeout, "all": every_version}
         _note_cut_calls(self.api.request("DELETE", path_of(model), query, None), model, timeout)
-        if self.state.engine == "torchserve":
+        if self.info.engine == "torchserve":
             store.delete(self._folder, model["modelUrl"])
 
 
@@ -203,9 +203,9 @@ class Control:
 def managing(folder: Path, tell: Callable[[str], object] = lambda _: None) -> Iterator[Control]:
     """Refuses a server on Ray, and turns a failed management call into one of our errors."""
     try:
-        if (state := State.read(folder)).engine == "ray":
+        if (info := ServerInfo.read(folder)).engine == "ray":
             raise Error(USE_RAY_COMMANDS)
-        yield Control(folder, state, lambda text: tell(printable(text)))
+        yield Control(folder, info, lambda text: tell(printable(text)))
     except Refused as refusal:
         kind = Timeout if refusal.status == http.HTTPStatus.REQUEST_TIMEOUT else Error
         raise kind(str(refusal)) from None

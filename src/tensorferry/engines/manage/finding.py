@@ -14,7 +14,7 @@ import psutil
 
 from tensorferry.client.loopback import key_links
 from tensorferry.engines import settings as server_settings
-from tensorferry.engines.state import State
+from tensorferry.engines.info import ServerInfo
 from tensorferry.errors import Error, Unavailable, quoted
 
 
@@ -29,12 +29,12 @@ def find_server(address: str) -> Path:
             "management port is on loopback: run the command there, with ssh or kubectl exec"
         )
     running = dict(_running())
-    listeners = {f: server_settings.endpoints(state.settings) for f, state in running.items()}
+    listeners = {f: server_settings.endpoints(info.settings) for f, info in running.items()}
     found = [f for f, each in listeners.items() if int(match[2]) in (port for _, port in each)]
     if found:  # two servers can use one port, on different addresses
         wanted = match[1].replace("localhost", "127.0.0.1"), int(match[2])
         return next((folder for folder in found if wanted in listeners[folder]), found[0])
-    others = [server_settings.grpc_address(state.settings) for state in running.values()]
+    others = [server_settings.grpc_address(info.settings) for info in running.values()]
     raise Unavailable(
         f"no `tensorferry serve` of yours is on port {match[2]}. "
         + (
@@ -55,7 +55,7 @@ def _is_this_host(host: str) -> bool:
     return True
 
 
-def _running() -> Iterator[tuple[Path, State]]:
+def _running() -> Iterator[tuple[Path, ServerInfo]]:
     """This user's running servers, newest first.
 
     They are found through both their key links and the temporary folders, as a server may have
@@ -67,7 +67,7 @@ def _running() -> Iterator[tuple[Path, State]]:
     for folder in {*linked, *(folder.resolve() for folder in nearby)}:
         with contextlib.suppress(OSError, ValueError, TypeError):
             if folder.stat().st_uid == os.geteuid():
-                found.append((folder, State.read(folder)))
-    for folder, state in sorted(found, key=lambda each: -each[1].started):
-        if psutil.pid_exists(state.owner):
-            yield folder, state
+                found.append((folder, ServerInfo.read(folder)))
+    for folder, info in sorted(found, key=lambda each: -each[1].started):
+        if psutil.pid_exists(info.owner):
+            yield folder, info

@@ -76,7 +76,7 @@ class Reloader:
         loaded = control.versions(name)
         asked = {name: self._defaults[name]} if self._defaults.get(name) in versions else {}
         usable = [archive for archive in archives if archive.version in loaded]
-        default = store.default_versions(usable, asked, control.state.settings)[name]
+        default = store.default_versions(usable, asked, control.info.settings)[name]
         control.make_default(name, default)
         for version in loaded:
             if (name, version) in self._served and version not in versions:

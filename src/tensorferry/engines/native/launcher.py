@@ -17,12 +17,12 @@ import psutil
 from tensorferry.client.loopback import KEY_FILE, is_loopback
 from tensorferry.engines import machine, store
 from tensorferry.engines import settings as server_settings
+from tensorferry.engines.info import ServerInfo
 from tensorferry.engines.logs import says_ready
 from tensorferry.engines.native import config as native
 from tensorferry.engines.native.config import Config, Listener
 from tensorferry.engines.server import Options, Server
 from tensorferry.engines.settings import CLIENT_CA, GRPC_PORT, HTTP_ADDRESS, KEYS_OFF
-from tensorferry.engines.state import State
 from tensorferry.engines.tree import GRACE_S, ProcessTree, new_folder
 from tensorferry.errors import Error, quoted
 from tensorferry.files.mar import ArchiveFacts, in_version_order
@@ -97,7 +97,7 @@ class NativeServer(Server):
             config = _config(archives, defaults, _Settings(chosen), options, folder)
             environment.setdefault("OMP_NUM_THREADS", str(_first_threads(config)))
             (folder / native.CONFIG_FILE).write_bytes(pickle.dumps(config))
-            State(self.engine, chosen, dict(options.sizes)).write(folder)
+            ServerInfo(self.engine, chosen, dict(options.sizes)).write(folder)
             module = ["-u", "-m", "tensorferry.engines.native"]
             command = [sys.executable, *module, str(GRACE_S), options.log_format]
             process = _Front(command, folder, environment, options.on_line)

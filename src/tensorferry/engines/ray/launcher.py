@@ -19,6 +19,7 @@ from tensorferry.client.loopback import KEY_FILE
 from tensorferry.engines import machine
 from tensorferry.engines import settings as server_settings
 from tensorferry.engines.archives import prepare_environment
+from tensorferry.engines.info import ServerInfo
 from tensorferry.engines.manage.control import USE_RAY_COMMANDS
 from tensorferry.engines.ray import driver
 from tensorferry.engines.ray.application import require_ray
@@ -30,7 +31,6 @@ from tensorferry.engines.ray.settings import (
     plan,
 )
 from tensorferry.engines.server import PROBE_S, Options, Server
-from tensorferry.engines.state import State
 from tensorferry.engines.tree import GRACE_S, ProcessTree, new_folder
 from tensorferry.errors import Error, Timeout, quoted
 from tensorferry.files.mar import ArchiveFacts
@@ -81,7 +81,7 @@ class RayServer(Server):
 
         folder = new_folder(_MAX_FOLDER_CHARS)
         try:
-            State(self.engine, chosen, {}, on_ray=paths).write(folder)
+            ServerInfo(self.engine, chosen, {}, on_ray=paths).write(folder)
             _write_secret(folder / driver.CONFIG_FILE, pickle.dumps(config))
             if config.key:
                 keys = json.dumps({"inference": {"key": config.key}})

@@ -12,9 +12,9 @@ from pathlib import Path
 from tensorferry.client.health import Prober
 from tensorferry.engines import machine, store
 from tensorferry.engines import settings as server_settings
+from tensorferry.engines.info import ServerInfo
 from tensorferry.engines.manage.api import FAILURES, Management
 from tensorferry.engines.server import PROBE_S, Options, Server
-from tensorferry.engines.state import State
 from tensorferry.engines.torchserve.failures import load_failure
 from tensorferry.engines.torchserve.process import TorchServeProcess
 from tensorferry.engines.tree import LOG_SETTLE_S, new_folder
@@ -93,20 +93,20 @@ def _prepare_folder(
     defaults: Mapping[str, str],
     sizes: Mapping[str, int],
 ) -> dict[str, str]:
-    """Write the store and the state. Returns the variable that sets the workers' thread count."""
+    """Write the store and server.json. Returns the variable that sets the workers' thread count."""
     (folder / "store").mkdir()
-    state = State(TorchServeServer.engine, settings, dict(sizes))
+    info = ServerInfo(TorchServeServer.engine, settings, dict(sizes))
     entries: list[str] = []
     workers = 0
     for archive in in_version_order(archives):
-        entry = store.add(folder, state, archive, sizes)
+        entry = store.add(folder, info, archive, sizes)
         if archive.version == defaults[archive.name]:
             entries.insert(0, entry)  # the version that loads first becomes the default
-            workers += store.workers_for(archive, sizes, state) or os.cpu_count() or 1
+            workers += store.workers_for(archive, sizes, info) or os.cpu_count() or 1
         else:
             entries.append(entry)
     settings["load_models"] = ",".join(entries)
-    state.write(folder)
+    info.write(folder)
     threads = max(1, machine.usable_cores() // max(workers, 1))
     return {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads))}
 

@@ -9,11 +9,11 @@ import sys
 import time
 from pathlib import Path
 
-_STATE_FILE = "state.json"
+_FILE = "server.json"
 
 
 @dataclasses.dataclass
-class State:
+class ServerInfo:
     engine: str
     settings: dict[str, str]
     sizes: dict[str, int]  # the workers and the batch size, where the user has chosen them
@@ -24,8 +24,8 @@ class State:
     started: float = dataclasses.field(default_factory=time.time)
 
     @classmethod
-    def read(cls, folder: Path) -> State:
-        return cls(**json.loads((folder / _STATE_FILE).read_bytes()))
+    def read(cls, folder: Path) -> ServerInfo:
+        return cls(**json.loads((folder / _FILE).read_bytes()))
 
     def write(self, folder: Path) -> None:
-        (folder / _STATE_FILE).write_text(json.dumps(dataclasses.asdict(self)))
+        (folder / _FILE).write_text(json.dumps(dataclasses.asdict(self)))
