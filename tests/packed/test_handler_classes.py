@@ -86,7 +86,12 @@ def staged(kind, *extra_files, batch_size=1):
     stage.add_class(Path("all.py"), None)
     stage.place("config.yaml", "config-file").write_text(f"batchSize: {batch_size}")
     add_handler_class(stage, kind)
-    return LocalModel(stage.files, None, stage.make_unpacked("m", "1.0"), lambda: None)
+    return loaded(stage)
+
+
+def loaded(stage):
+    stage.add_manifest("m", "1.0")
+    return LocalModel(stage.files, None, stage.copy_links(), lambda: None)
 
 
 @pytest.mark.parametrize("extra_files", [[], ["shop"]])
@@ -282,7 +287,7 @@ def notebook():
         with pytest.MonkeyPatch.context() as patch:
             patch.setitem(sys.modules, "__main__", module)
             add_handler_class(stage, module.H)
-        return LocalModel(stage.files, None, stage.make_unpacked("m", "1.0"), lambda: None)
+        return loaded(stage)
 
     return run
 
@@ -401,7 +406,7 @@ def test_classes_can_be_packed_side_by_side():
     stages = [Stage(Path(tempfile.mkdtemp(dir=".")).resolve()) for _ in kinds]
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(add_handler_class, stages, kinds))
-    models = [LocalModel(s.files, None, s.make_unpacked("m", "1.0"), lambda: None) for s in stages]
+    models = [loaded(stage) for stage in stages]
     assert [model.predict(0) for model in models] == list(range(8))
 
 

@@ -49,7 +49,8 @@ def load(
         with own_environment({}):  # torch.export sets environment variables
             config = stage_model(stage, *contents, batch_size, config, settings, progress=False)
         complete_pretrained(stage, config, progress=False)
-        originals = stage.make_unpacked(name, str(version))
+        stage.add_manifest(name, str(version))
+        originals = stage.copy_links()
         kind = handler if isinstance(handler, type) else None
         try:
             return LocalModel(stage.files, kind, originals, remove)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import re
 import sys
 import tempfile
 import zipfile
@@ -20,10 +19,10 @@ from tensorferry.archive.dependencies import add_needs, add_requirements
 from tensorferry.archive.pretrained import complete_pretrained
 from tensorferry.archive.processes import in_clean_process, last_line, run_command
 from tensorferry.archive.progress import say, step
-from tensorferry.archive.sources import Model, PathLike, stage_model
+from tensorferry.archive.sources import Model, PathLike, check_names, stage_model
 from tensorferry.archive.stage import Stage
 from tensorferry.archive.versions import check_store, put_in_store
-from tensorferry.errors import Error, quoted
+from tensorferry.errors import Error
 from tensorferry.files.mar import without_tensorferry
 from tensorferry.files.models import ModelFormat, model_format
 from tensorferry.runner.settings import SECTION
@@ -68,10 +67,7 @@ def pack(
     TorchServe's model YAML, and the arguments from `inputs` to `weights_key` are the settings in
     its `tensorferry:` section. `requirements` is a pip requirements file, which `serve` checks.
     """
-    if not re.fullmatch(r"[A-Za-z0-9][\w.-]*", name, re.ASCII):
-        raise Error(f"expected a name of letters, digits, _, - and ., got {quoted(name)}")
-    if not re.fullmatch(r"\w[\w.+-]*", str(version), re.ASCII):
-        raise Error(f'expected a version such as "1.0", got {quoted(version)}')
+    check_names(name, str(version))
     settings: dict[str, Any] = {"inputs": inputs, "method": method, "kwargs": kwargs}
     settings |= {"dtype": dtype, "compile": compile, "batching": batching, "pad": pad, "init": init}
     settings |= {"gradients": gradients, "weights_key": weights_key}

@@ -16,7 +16,7 @@ from tensorferry.archive.config import model_config, write_config
 from tensorferry.archive.export import export_module
 from tensorferry.archive.progress import say, step
 from tensorferry.archive.stage import Stage, source_of
-from tensorferry.errors import EncodeError, Error
+from tensorferry.errors import EncodeError, Error, quoted
 from tensorferry.files.models import ModelFormat, model_format
 from tensorferry.files.needs import GUARDS_SINCE, release
 from tensorferry.files.requests import read_examples
@@ -33,6 +33,13 @@ Handler = Union[Path, type[Any], None]
 
 _BAKED_IN_BY_EXPORT = ("method", "kwargs")
 _AUTOMATIC_DIMS_SINCE = (2, 5)
+
+
+def check_names(name: str, version: str) -> None:
+    if not re.fullmatch(r"[A-Za-z0-9][\w.-]*", name, re.ASCII):
+        raise Error(f"expected a name of letters, digits, _, - and ., got {quoted(name)}")
+    if not re.fullmatch(r"\w[\w.+-]*", version, re.ASCII):
+        raise Error(f'expected a version such as "1.0", got {quoted(version)}')
 
 
 def stage_model(

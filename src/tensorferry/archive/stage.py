@@ -132,16 +132,16 @@ class Stage:
         for name, message in examples.items():
             self.place(f"{name}.safetensors").write_bytes(message)
 
-    def make_unpacked(self, name: str, version: str) -> dict[Path, Path]:
-        """Turn `files` into an unpacked archive, without writing the archive itself.
-
-        Links become copies, as a handler may write to its files. Returns each copy's original path.
-        """
+    def add_manifest(self, name: str, version: str) -> None:
+        """Make `files` an unpacked archive, in place of the archiver."""
         about = {"modelName": name, "modelVersion": version}
         for option, path in self.options.items():
             about[option.replace("-file", "File")] = path.rename(self.files / path.name).name
         (self.files / MANIFEST).parent.mkdir()
         (self.files / MANIFEST).write_text(json.dumps({"runtime": "python", "model": about}))
+
+    def copy_links(self) -> dict[Path, Path]:
+        """For a handler that may write to its files. Returns each copy's original path."""
         originals = {path: path.resolve() for path in self.files.rglob("*") if path.is_symlink()}
         for path, original in originals.items():
             path.unlink()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +42,50 @@ _CONNECTION = [
         "--server-name", help="The name in the certificate, if it differs from the host's."
     ),
 ]
+_MODEL = [
+    click.option(
+        "--example",
+        "examples",
+        multiple=True,
+        type=FILE,
+        help="Example requests: an image, a TF Serving warmup file, or any other file that inspect "
+        "reads. Repeatable.",
+    ),
+    click.option(
+        "--weights", type=FILE, help="A state dict or safetensors, for a MODEL in a .py file."
+    ),
+    click.option(
+        "--weights-key", help="Where in a checkpoint the weights are, if several would fit."
+    ),
+    click.option(
+        "--extra-file",
+        "extra_files",
+        multiple=True,
+        type=click.Path(exists=True, path_type=Path),
+        help="A file or folder that the handler or the model needs. Repeatable.",
+    ),
+    click.option("--requirements", type=FILE, help="A pip requirements file, which serve checks."),
+    click.option(
+        "--batching",
+        type=click.Choice(["auto", "always", "never"]),
+        help="Whether requests share a forward pass. With auto, they do if a test finds it safe.",
+    ),
+    click.option("--method", help="Call this method instead of forward."),
+    click.option(
+        "--dtype",
+        type=click.Choice(["float16", "bfloat16", "float32"]),
+        help="Run the model in this dtype.",
+    ),
+    click.option("--compile", is_flag=True, default=None, help="Use torch.compile."),
+    click.option(
+        "--gradients",
+        is_flag=True,
+        default=None,
+        help="Let the model use autograd during inference.",
+    ),
+    click.option("--config", type=FILE, help="The model's YAML, for every other setting."),
+    click.option("--version", help="The model's version.  [default: 1.0]"),
+]
 dtype_option = click.option(
     "--dtype",
     type=click.Choice(list(BY_NAME)),
@@ -64,6 +108,18 @@ def connection_options(command: Callable[..., None]) -> Callable[..., None]:
     for option in reversed(_CONNECTION):
         command = option(command)
     return command
+
+
+def model_options(command: Callable[..., None]) -> Callable[..., None]:
+    """What goes into an archive, for `pack` and for `serve handler.py`."""
+    for option in reversed(_MODEL):
+        command = option(command)
+    return command
+
+
+def chosen(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that the user has given."""
+    return {name: value for name, value in options.items() if value not in (None, ())}
 
 
 def client_arguments(

@@ -3,24 +3,33 @@
 from __future__ import annotations
 
 import dataclasses
+import tempfile
 import threading
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
+from tensorferry.cli import options as shared
+from tensorferry.cli.handler_file import HandlerFile, file_of
 from tensorferry.cli.options import FILE, WORKERS, batch_size_option, install_option
 from tensorferry.errors import Error, printable
 
 if TYPE_CHECKING:
     from tensorferry.engines.server import Server
 
-_POLL_S = 0.25
+_POLL_S = 0.2
+
+
+class _Place(click.Path):
+    def convert(self, value: Any, param: Any, ctx: Any) -> Path:
+        super().convert(file_of(value), param, ctx)
+        return Path(value)
 
 
 @click.command()
-@click.argument("archives", nargs=-1, type=click.Path(exists=True, path_type=Path))
+@click.argument("archives", nargs=-1, type=_Place(exists=True))
 @click.option(
     "--workers",
     type=WORKERS,
@@ -53,7 +62,7 @@ _POLL_S = 0.25
     metavar="NAME=VERSION",
     help="The version for calls that name none. Repeatable.  [default: the highest]",
 )
-@click.option("--reload", is_flag=True, help="Serve an archive again whenever it changes.")
+@click.option("--reload", is_flag=True, help="Load a model again whenever its files change.")
 @click.option(
     "--port",
     type=click.IntRange(1, 65535),
@@ -87,6 +96,9 @@ _POLL_S = 0.25
 @click.option(
     "--ray-address", metavar="HOST:PORT", help="Join this Ray cluster; auto finds a running one."
 )
+@click.option("--model", help="With a handler's file: the model, as pack takes it.")
+@click.option("--name", help="With a handler's file: the model's name.  [default: the file's]")
+@shared.model_options
 def serve(
     archives: tuple[Path, ...],
     workers: int | tuple[int, int] | None,
@@ -107,10 +119,12 @@ def serve(
     install_requirements: bool,
     engine: str | None,
     ray_address: str | None,
+    **model_options: Any,
 ) -> None:
     """Serve .mar files, or folders of them, in the foreground.
 
-    With no ARCHIVES, the settings model_store and load_models say what to serve.
+    With no ARCHIVES, the settings model_store and load_models say what to serve. A handler's file
+    (my.py or my.py:Class) is served without packing, and takes the options from --model on.
     """
     given = _pairs(settings, "KEY=VALUE", "--set")
     default_versions = _pairs(defaults, "NAME=VERSION", "--default-version")
@@ -118,14 +132,23 @@ def serve(
     from tensorferry.engines import settings as server_settings
     from tensorferry.engines.archives import find_archives
     from tensorferry.engines.logs import note_in
-    from tensorferry.engines.manage.reloading import Reloader
+    from tensorferry.engines.manage.reloading import HandlerReloader, StoreReloader
     from tensorferry.engines.server import Options
 
     from_file = server_settings.read_file(ts_config) if ts_config else {}
     chosen = launch.overrides({**from_file, **given}, port, http_port)
-    reloader = Reloader(archives, default_versions, _tell, install=install_requirements)
-    found = find_archives(archives, chosen)
-    reloader.start(found)
+    reloader: HandlerReloader | StoreReloader
+    if handler := _handler_file(archives, shared.chosen(model_options)):
+        if state_file:
+            raise Error("--state-file needs archives, as a handler's file has no lasting one")
+        reloader = HandlerReloader(
+            handler.sources, handler.write, _tell, install=install_requirements
+        )
+        found = find_archives([handler.write()])
+    else:
+        reloader = StoreReloader(archives, default_versions, _tell, install=install_requirements)
+        found = find_archives(archives, chosen)
+        reloader.start(found)
     ready = threading.Event()
 
     def show(line: str) -> None:
@@ -147,7 +170,7 @@ def serve(
         ray_address=ray_address,
         idle_timeout=idle_timeout,
         state_file=state_file,
-        state_beside=None if reload else archives,
+        state_beside=None if reload or handler else archives,
         log_format=log_format,
         usual_ports=True,
         on_line=show,
@@ -175,6 +198,18 @@ def serve(
             click.echo("Stopping ...", err=True)
         else:
             raise Error(f"{server._title} has exited by itself")
+
+
+def _handler_file(places: tuple[Path, ...], options: dict[str, Any]) -> HandlerFile | None:
+    context = click.get_current_context()
+    if not any(file_of(place).suffix == ".py" for place in places):
+        for flag in (each.opts[0] for each in context.command.params if each.name in options):
+            raise click.UsageError(f"{flag} goes with a handler's file; an archive has its own")
+        return None
+    if len(places) > 1:
+        raise click.UsageError("a handler's file is served alone; pack it to serve it with others")
+    folder = context.with_resource(tempfile.TemporaryDirectory(prefix="tensorferry-draft-"))
+    return HandlerFile(places[0], options, Path(folder))
 
 
 def _print_banner(server: Server) -> None:

@@ -1,10 +1,10 @@
-"""`serve --reload`: deploys each archive again when its file changes."""
+"""`serve --reload`: deploys a model again when its files change."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from tensorferry.engines import store
@@ -16,8 +16,67 @@ from tensorferry.files.mar import ArchiveFacts
 Stamps = dict[Path, tuple[int, int, int]]
 
 
-class Reloader:
-    """Create one before the archives are first read, so that no change is missed."""
+class Watcher:
+    """Create one before the files are first read, so that no change is missed."""
+
+    def __init__(self, files: Callable[[], Iterable[Path]]) -> None:
+        self._files = files
+        self.handled = self._last_seen = self._stamps()
+
+    def poll(self) -> set[Path]:
+        """The files that have changed or gone, once all are the same in two polls in a row."""
+        before, self._last_seen = self._last_seen, self._stamps()
+        if self._last_seen != before:
+            return set()
+        changed = {path for path, _ in before.items() ^ self.handled.items()}
+        self.handled = before
+        return changed
+
+    def has_changed(self, path: Path | None = None) -> bool:
+        """Whether that file, or any, has changed since the last poll that reported changes."""
+        now = self._stamps()
+        return now.get(path) != self.handled[path] if path else now != self.handled
+
+    def _stamps(self) -> Stamps:
+        stamps = {}
+        for path in self._files():
+            with contextlib.suppress(OSError):
+                status = path.stat()
+                stamps[path] = status.st_mtime_ns, status.st_size, status.st_ino
+        return stamps
+
+
+class HandlerReloader:
+    """For one model, whose archive `write` makes from `sources`."""
+
+    def __init__(
+        self,
+        sources: Callable[[], Iterable[Path]],
+        write: Callable[[], Path],
+        tell: Callable[[str], object],
+        *,
+        install: bool,
+    ) -> None:
+        self._watcher = Watcher(sources)
+        self._write = write
+        self._tell = tell
+        self._install = install
+
+    def poll(self, folder: Path) -> None:
+        if not self._watcher.poll():
+            return
+        try:
+            archive = read_servable(self._write())
+            with managing(folder) as control:
+                control.reload(archive, self._watcher.has_changed, self._install)
+        except Error as error:
+            self._tell(f"Not reloaded, but the last good one goes on serving: {error}")
+        else:
+            self._tell(f"Reloaded {archive.name}")
+
+
+class StoreReloader:
+    """For archives, and folders of them."""
 
     def __init__(
         self,
@@ -31,21 +90,18 @@ class Reloader:
         self._defaults = defaults
         self._install = install
         self._tell = tell
-        self._handled = self._last_seen = self._stamps()
+        self._watcher = Watcher(self._archives)
         self._served: set[tuple[str, str]] = set()  # the versions that came from these places
 
     def start(self, archives: Sequence[ArchiveFacts]) -> None:
         self._served = {(archive.name, archive.version) for archive in archives}
 
     def poll(self, folder: Path) -> None:
-        """Reload the files that have changed, once they are the same in two polls in a row."""
-        before, self._last_seen = self._last_seen, self._stamps()
-        if self._last_seen != before or before == self._handled:
+        if not (changed := self._watcher.poll()):
             return
-        changed = {path for path, stamp in before.items() if self._handled.get(path) != stamp}
-        self._handled = before
+        stamps = self._watcher.handled
         found = {}
-        for path in sorted(before, key=before.__getitem__):  # the newest of a version wins
+        for path in sorted(stamps, key=stamps.__getitem__):  # the newest of a version wins
             try:
                 archive = read_servable(path)
                 found[archive.name, archive.version] = archive
@@ -70,7 +126,7 @@ class Reloader:
             return
         for archive in new:
             control.reload(
-                archive, functools.partial(self._has_changed, archive.path), self._install
+                archive, functools.partial(self._watcher.has_changed, archive.path), self._install
             )
             self._served.add((name, archive.version))
         loaded = control.versions(name)
@@ -83,14 +139,6 @@ class Reloader:
                 control.remove(name, version, DRAIN_S)
         self._tell(f"Reloaded {printable(name)}; its default version is {printable(default)}")
 
-    def _has_changed(self, path: Path) -> bool:
-        return self._stamps().get(path) != self._handled[path]
-
-    def _stamps(self) -> Stamps:
-        stamps = {}
+    def _archives(self) -> Iterator[Path]:
         for place in self._places:
-            for path in place.glob("*.mar") if place.is_dir() else [place]:
-                with contextlib.suppress(OSError):
-                    status = path.stat()
-                    stamps[path] = status.st_mtime_ns, status.st_size, status.st_ino
-        return stamps
+            yield from place.glob("*.mar") if place.is_dir() else [place]
