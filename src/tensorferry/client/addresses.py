@@ -14,10 +14,9 @@ import os
 import urllib.request
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Union
+from typing import Any, NamedTuple, Union
 
 from tensorferry.client.auth import Auth, Token
-from tensorferry.client.grpc.channels import Target
 from tensorferry.client.loopback import (
     Endpoint,
     endpoint_of,
@@ -51,6 +50,13 @@ _CHANNEL_OPTIONS = {
     "grpc.keepalive_time_ms": 360_000,
     "grpc.keepalive_timeout_ms": 20_000,
 }
+
+
+class Target(NamedTuple):
+    """What a gRPC channel is made from."""
+
+    uri: str
+    options: tuple[tuple[str, Any], ...]
 
 
 @dataclass(frozen=True, eq=False)

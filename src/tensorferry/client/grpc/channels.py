@@ -19,10 +19,11 @@ import threading
 import time
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Optional
+from typing import Any, Optional
 
 import grpc
 
+from tensorferry.client.addresses import Target
 from tensorferry.client.call import Call
 from tensorferry.client.grpc import envelope, forks
 from tensorferry.client.runtimes import Asyncio, Blocking, Runtime
@@ -38,13 +39,6 @@ _CONNECT_S = 2.0
 _SENDING = 1  # gRPC's number for the operation that sends a message
 
 _inherited: list[object] = []  # closing or freeing these would disturb the parent's connections
-
-
-class Target(NamedTuple):
-    """What a gRPC channel is made from."""
-
-    uri: str
-    options: tuple[tuple[str, Any], ...]
 
 
 @dataclass(eq=False)
