@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
+from tensorferry.cli.folders import sources_in
 from tensorferry.cli.inspect import table
 from tensorferry.cli.options import (
     client_arguments,
@@ -44,6 +45,9 @@ if TYPE_CHECKING:
     type=click.Choice(list(ENDINGS), case_sensitive=False),
     help="The format to save in, if --output's name does not show it.  [default: safetensors]",
 )
+@click.option(
+    "--overwrite", is_flag=True, help="Also send a folder's files whose answers are already saved."
+)
 @pick_option
 @dtype_option
 @version_option
@@ -63,6 +67,7 @@ def predict(
     words: tuple[str, ...],
     output: str | None,
     to: str | None,
+    overwrite: bool,
     pick: str | None,
     dtype: str | None,
     version: str | None,
@@ -76,6 +81,9 @@ def predict(
     several of these make one request, or go with each FILE. Numbers in JSON and CSV take the
     model's dtypes, and other files keep theirs unless --dtype is given. A model that takes bytes
     or text gets the file itself.
+
+    A FILE may be a folder, which stands for all the files under it but hidden ones. Those that
+    already have an answer in --output are skipped, so the same command finishes a run that was cut.
 
     The output's format comes from its name: .safetensors, .npy, .npz, .pt, .pb, .json, or .png
     to draw an image or heatmaps.
@@ -96,9 +104,15 @@ def predict(
         raise click.UsageError("--raw sends files as they are, so it takes no --dtype")
     if raw and files and "data" in named:
         raise click.UsageError("--raw sends each FILE as the field data, so leave out data=")
+    if overwrite and output is None:
+        raise click.UsageError("--overwrite is for the answers in --output; give that too")
+    sources = sources_in(files, output)
+    files = [source.path for source in sources]
     destination = None
     if output is not None:
-        destination = Destination(output, to, files, list(named.values()), raw=raw)
+        destination = Destination(
+            output, to, sources, list(named.values()), raw=raw, overwrite=overwrite
+        )
     from tensorferry.client.blocking import Client
     from tensorferry.files.request_files import RequestFiles
 
@@ -142,10 +156,12 @@ class _Predictor:
     pick: str | None
     destination: Destination | None
     pending: collections.deque[_Pending] = field(default_factory=collections.deque)
+    skipped: int = 0  # requests whose answers an earlier run saved
 
     def send(self, reader: RequestFiles, files: list[Path], named: dict[str, Path]) -> None:
         """A single request's error is raised. With several, each is printed and the rest go on."""
-        count = failures = 0
+        count = 0
+        failures = 0
         with _progress_bar(len(files)) as show_progress:
             for entry, answer in self._answers(self._requests(reader, files, named)):
                 count += 1
@@ -153,11 +169,13 @@ class _Predictor:
                 try:
                     self._show(entry, answer, counter)
                 except Error as error:
-                    if count == 1 and len(files) <= 1 and not self.pending:
+                    if count == 1 and len(files) <= 1 and not self.pending and not self.skipped:
                         raise
                     failures += 1
                     click.echo(f"{counter}Error: {error}", file=sys.stderr)
                 show_progress(entry.file + 1)
+        if self.skipped:
+            _note(f"skipped {self.skipped:,} already answered; --overwrite sends them again")
         if failures:
             raise Error(f"{failures:,} of {count:,} requests failed")
 
@@ -167,18 +185,36 @@ class _Predictor:
         """Reads the files lazily, and adds an entry to `pending` for each request."""
         to = self.destination
         for index, path in enumerate(files or [None]):
+            if to and to.is_done(index, to.target(index, None)):
+                self.skipped += 1
+                continue
             label = str(path or " ".join(f"{name}={file}" for name, file in named.items()))
             try:
                 values = reader.read(path)
                 with within(printable(label)):
-                    for record in [None] if len(values) == 1 else range(1, len(values) + 1):
-                        target = to.target(index, record) if to else None
-                        numbered = f"{label}, record {record}" if record else label
-                        self.pending.append(_Pending(index, numbered, target))
+                    entries = self._entries(index, label, len(values))
             except Error as error:
                 self.pending.append(_Pending(index, label, error=error))
-            else:
-                yield from values
+                continue
+            due = [pair for pair in zip(entries, values) if not self._is_done(pair[0])]
+            self.skipped += len(entries) - len(due)
+            self.pending.extend(entry for entry, _ in due)
+            yield from (value for _, value in due)
+
+    def _is_done(self, entry: _Pending) -> bool:
+        to = self.destination
+        return bool(to and entry.target and to.is_done(entry.file, entry.target))
+
+    def _entries(self, file: int, label: str, count: int) -> list[_Pending]:
+        to = self.destination
+        return [
+            _Pending(
+                file,
+                f"{label}, record {record}" if record else label,
+                to.target(file, record) if to else None,
+            )
+            for record in ([None] if count == 1 else range(1, count + 1))
+        ]
 
     def _answers(self, requests: Iterator[Any]) -> Iterator[tuple[_Pending, Any]]:
         answers = (

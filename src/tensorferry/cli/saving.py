@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import os
 import shutil
+import stat
 import tempfile
 import unicodedata
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from tensorferry.cli.folders import Source
 from tensorferry.errors import Error, printable, quoted
 from tensorferry.files.detect import Format
 from tensorferry.interop.bounds import within
@@ -35,7 +37,8 @@ _RAW_ENDING = ".reply"
 
 def replace_file(target: Path, data: bytes) -> None:
     """Write beside the target and then rename, so that a failure leaves the old one whole."""
-    if target.exists() and not target.is_file():
+    # Path.exists would raise on a name that is too long.
+    if os.path.exists(target) and not target.is_file():  # noqa: PTH110
         raise Error(f"expected an ordinary file to write, got {printable(str(target))}")
     real = Path(os.path.realpath(target))  # a link stays a link
     try:
@@ -63,26 +66,33 @@ class Destination:
         self,
         output: str,
         to: str | None,
-        files: list[Path],
+        sources: list[Source],
         named: list[Path],
         *,
         raw: bool = False,
+        overwrite: bool = False,
     ) -> None:
+        files = [source.path for source in sources]
+        self._sources = sources
+        self._named = named
+        self._overwrite = overwrite
         self._path = Path(output)
         self._shown = printable(output)
         self._inputs = set(map(_identity, files + named))
         self._taken: set[str] = set()
         self._tries: Counter[str] = Counter()
+        self._numbered: set[Path] = set()  # whose names depend on the other inputs
         by_name = _KINDS.get(self._path.suffix.lower())
         is_folder = output.endswith(os.sep) or os.path.isdir(output)  # noqa: PTH112
-        self._is_folder = is_folder or len(files) > 1
+        self._is_folder = is_folder or len(files) > 1 or any(each.name for each in sources)
         self._kind = to or (None if self._is_folder else by_name) or Format.SAFETENSORS.value
         self.is_format_given = to is not None
         self._ending = _RAW_ENDING if raw and not to else ENDINGS[self._kind]
         if not is_folder:
             self._check_name(to, by_name, len(files), raw)
         # Names are assigned in advance, so that they do not depend on which files fail.
-        self._targets = [self._claim(_stem(path)) for path in files or named[:1]]
+        stems = [str(name or _stem(path)) for path, name in sources or [Source(named[0])]]
+        self._targets = [self._claim(stem) for stem in stems]
 
     def target(self, file: int, record: int | None) -> Path:
         """The path for the answer to the input file at that index, or to one of its records."""
@@ -90,7 +100,30 @@ class Destination:
             return self._targets[file]
         if not self._is_folder:
             raise self._not_a_folder("a file of several requests")
-        return self._claim(f"{self._targets[file].stem}-record-{record}")
+        whole = self._targets[file]
+        target = self._claim(f"{whole.relative_to(self._path).with_suffix('')}-record-{record}")
+        if whole in self._numbered:
+            self._numbered.add(target)
+        return target
+
+    def is_done(self, file: int, target: Path) -> bool:
+        """Whether an earlier run answered this file of a folder, as the file now is.
+
+        Only those have names that cannot have been another input's. An answer appears by a rename,
+        so it is never half written.
+        """
+        if self._overwrite or not self._sources or target in self._numbered:
+            return False
+        path, name = self._sources[file]
+        try:
+            answer = target.stat()
+            inputs = [each.stat() for each in (path, *self._named)]
+        except OSError:
+            return False
+        # A file that was moved or unpacked into place has an old mtime, but a new ctime.
+        changed = max(max(each.st_mtime_ns, each.st_ctime_ns) for each in inputs)
+        is_whole = stat.S_ISREG(answer.st_mode) and answer.st_size > 0
+        return name is not None and is_whole and answer.st_mtime_ns > changed
 
     def save(self, value: Any, target: Path, model: str) -> str:
         """Returns a line that says what was saved."""
@@ -122,7 +155,7 @@ class Destination:
     def _check_name(self, to: str | None, by_name: str | None, count: int, raw: bool) -> None:
         if self._is_folder:
             if by_name or os.path.lexists(self._path):
-                raise self._not_a_folder(f"{count:,} files")
+                raise self._not_a_folder(f"{count:,} files" if count > 1 else "a folder")
         elif _identity(self._path) in self._inputs:
             raise Error(f"expected a new file for --output, got the input {self._shown}")
         elif not (to or by_name or raw):
@@ -148,6 +181,8 @@ class Destination:
             path = self._path / f"{stem}{number}{self._ending}"
             if _folded(path) not in self._taken and _identity(path) not in self._inputs:
                 self._taken.add(_folded(path))
+                if number:
+                    self._numbered.add(path)
                 return path
 
 

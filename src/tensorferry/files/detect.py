@@ -9,7 +9,8 @@ import re
 
 from tensorferry.errors import DecodeError, quoted
 from tensorferry.files.binary.tfrecord import starts_with_record
-from tensorferry.files.disk import normalize_newlines, open_zip, unicode_text
+from tensorferry.files.disk import open_zip, unicode_text
+from tensorferry.files.text.prose import CONTROL_CHARACTER, text_at_start
 from tensorferry.files.text.tables import looks_like_table
 from tensorferry.interop.json_text import MAX_JSON_BYTES, object_end
 from tensorferry.wire.lookalikes import MEDIA, FileKind, identify, kind_by_magic, kind_by_members
@@ -45,7 +46,6 @@ _BY_KIND = {
     FileKind.GZIP: Format.GZIP,
     **dict.fromkeys(MEDIA, Format.MEDIA),
 }
-CONTROL_CHARACTER = re.compile(r"[\0-\x08\x0e-\x1a\x1c-\x1f]")  # marks a file as binary
 _PRINTED = re.compile(r"(tensor|array)\((?![^\W\d]\w*\))")  # but not a column named array(x)
 _NAME_IN_BRACKETS = re.compile(r"""[\[{][^\n"'\[\]{}]*[\]}]""")
 _TABLE_SAMPLE_BYTES = 2**24  # a header can name every pixel of an image
@@ -81,20 +81,9 @@ def format_of(data: bytes) -> Format:
     raise _unsupported(_guess(data))
 
 
-def text_at_start(data: bytes, size: int = 2**16) -> str:
-    """The first `size` bytes as text. The default is enough to detect a format."""
-    return normalize_newlines(data[:size].decode(json.detect_encoding(data), "replace")).lstrip()
-
-
 def with_utf8_json(body: bytes) -> bytes:
     """Convert a UTF-16 or UTF-32 Triton body to UTF-8. One with binary data is UTF-8 already."""
     return body if json.detect_encoding(body).startswith("utf-8") else unicode_text(body).encode()
-
-
-def media_name(data: bytes) -> str | None:
-    """A name such as "a JPEG image", or None if the bytes are no image or sound."""
-    kind = kind_by_magic(data)
-    return kind.noun if kind in MEDIA else None
 
 
 def is_table(data: bytes, *, below_brackets: bool = False) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -12,20 +11,29 @@ import torch
 
 from tensorferry.errors import DecodeError, Error, InvalidInput, printable
 from tensorferry.files.arguments import FileValues, by_position, packed_columns
-from tensorferry.files.detect import CONTROL_CHARACTER, Format, format_of, media_name, text_at_start
-from tensorferry.files.disk import open_zip, opened, read_whole, unicode_text
+from tensorferry.files.detect import Format, format_of, is_table
+from tensorferry.files.disk import open_zip, opened, read_whole
 from tensorferry.files.mar import is_archive
 from tensorferry.files.readers import read_contents, read_file, unpacked
 from tensorferry.files.text.columns import Names
 from tensorferry.files.text.fitting import fit_lists, fit_table, matched
 from tensorferry.files.text.list_text import is_one_object, parse_list_text
+from tensorferry.files.text.prose import (
+    as_one_item,
+    is_text,
+    media_name,
+    opens_as_list,
+    read_text,
+    text_at_start,
+)
 from tensorferry.files.text.tables import parse_table
 from tensorferry.interop.casts import DEFAULT_FLOAT, has_fractions
 from tensorferry.wire.header import BARE_NAME
-from tensorferry.wire.lookalikes import media_hint
+from tensorferry.wire.lookalikes import FileKind, kind_by_magic, media_hint
 from tensorferry.wire.signature import Spec
 from tensorferry.wire.structure import unwrapped
 
+_TEXT_ENDINGS = (".txt", ".md")
 _BY_POSITION = "the model has no names for its columns, so they are taken in the file's order"
 
 
@@ -74,16 +82,32 @@ def _read(path: Path, spec: Spec, by_name: Spec | None, dtype: str | None) -> Fi
     is_model = is_archive(path)
     with opened(path) as file:
         if not is_model:
-            return _parsed(read_whole(file), spec, by_name, dtype)
+            data = read_whole(file)
+            if spec.dtype is None and not _is_tensor(spec) and path.suffix.lower() in _TEXT_ENDINGS:
+                return _values_or_text(data, spec, by_name, dtype)
+            return _parsed(data, spec, by_name, dtype)
         columns = packed_columns(open_zip(file), spec.columns)
     if examples := [unwrapped(record.value) for record in read_file(path).records]:
         return FileValues(examples, [], columns)
     raise Error(f"expected an example in {path}, got none")
 
 
+def _values_or_text(data: bytes, spec: Spec, by_name: Spec | None, dtype: str | None) -> FileValues:
+    """For an input of no known type. np.savetxt writes .txt too, so numbers come first."""
+    try:
+        return _parsed(data, spec, by_name, dtype)
+    except DecodeError as error:
+        if not data or not is_text(data) or opens_as_list(data) or _holds_values(data):
+            raise
+        notes = [f"it is sent as text, as it is no table ({error})"] if is_table(data) else []
+        return FileValues([read_text(data)], notes)
+
+
 def _parsed(data: bytes, spec: Spec, by_name: Spec | None, dtype: str | None) -> FileValues:
     if spec.dtype in (bytes, str) and not (by_name and _holds_values(data)):
-        return FileValues([data if spec.dtype is bytes else _text(data)], [])
+        return FileValues([data if spec.dtype is bytes else read_text(data)], [])
+    if spec.dtype is list and not spec.parts and not _holds_a_list(data):
+        return FileValues([as_one_item(data)], [])
     kind, inner = unpacked(data)
     if kind is Format.TABLE:
         table = matched(parse_table(inner), spec)
@@ -118,6 +142,15 @@ def _is_tensor(spec: Spec) -> bool:
     return not isinstance(spec.dtype, type) and (spec.dtype, spec.shape) != (None, None)
 
 
+def _holds_a_list(data: bytes) -> bool:
+    """Whether the file should be parsed for a list, rather than sent as its one item."""
+    if _holds_values(data) or opens_as_list(data) or kind_by_magic(data) is FileKind.GZIP:
+        return True
+    with contextlib.suppress(DecodeError):
+        return isinstance(parse_list_text(data), list)
+    return False
+
+
 def _holds_values(data: bytes) -> bool:
     """Whether the file should be parsed for values, rather than sent as text or bytes."""
     with contextlib.suppress(DecodeError):
@@ -126,13 +159,3 @@ def _holds_values(data: bytes) -> bool:
             return is_one_object(text_at_start(data, len(data)))
         return kind not in (Format.TABLE, Format.MEDIA, Format.GZIP)
     return False
-
-
-def _text(data: bytes) -> str:
-    start = text_at_start(data)
-    # Without a byte-order mark, UTF-16's byte order is certain only if the text starts in ASCII.
-    is_unsure = json.detect_encoding(data).endswith(("-le", "-be")) and not start[:2].isascii()
-    if is_unsure or CONTROL_CHARACTER.search(start):
-        got = media_name(data) or "a binary file; if it is text, save it as UTF-8"
-        raise InvalidInput(f"expected text, got {got}")
-    return unicode_text(data).rstrip("\n")  # editors add a final newline

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from tensorferry.files.detect import Format, media_name
+from tensorferry.files.detect import Format
 from tensorferry.files.readers import Contents, Record
+from tensorferry.files.text.prose import media_name
 from tensorferry.interop.arrays import flatten, tensor_of_numbers
 from tensorferry.interop.bounds import shown
 from tensorferry.interop.leaves import named_leaves

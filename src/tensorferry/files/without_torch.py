@@ -6,6 +6,7 @@ import contextlib
 import fnmatch
 import io
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -15,6 +16,7 @@ import numpy as np
 from tensorferry.errors import Error, InvalidInput, printable
 from tensorferry.files import disk
 from tensorferry.files.arguments import FileValues, by_position, packed_columns
+from tensorferry.files.text import prose
 from tensorferry.wire.decoder import decode
 from tensorferry.wire.lookalikes import FileKind, kind_by_magic, kind_by_members
 from tensorferry.wire.signature import Spec
@@ -75,14 +77,22 @@ def _parsed(data: bytes, spec: Spec, inputs: Mapping[str, Spec] | None) -> Any:
     if spec.dtype is bytes:
         return data
     if spec.dtype is str:
-        return disk.unicode_text(data).rstrip("\n")
+        return prose.read_text(data)
+    if spec.dtype is list and not spec.parts and not _opens_as_json(data):
+        return prose.as_one_item(data)
     raise Error(
         "tensorferry-client reads tensors only from .npy, .npz, .safetensors and .mar files; "
         "tensorferry convert, in the complete tensorferry, makes one"
     )
 
 
+def _opens_as_json(data: bytes) -> bool:
+    return prose.opens_as_list(data) or re.match(r'\{\s*"', prose.text_at_start(data)) is not None
+
+
 def _needs_no_tensor(value: Any, first: Spec, inputs: Mapping[str, Spec]) -> bool:
     if isinstance(value, dict) and inputs:
         return all(inputs[name].dtype in _JSON_TYPES for name in value if name in inputs)
+    if first.dtype is list:  # a text such as 1984 is JSON too
+        return isinstance(value, list)
     return first.dtype in _JSON_TYPES and first.dtype is not str
