@@ -19,7 +19,7 @@ from tests.served.helpers import eventually, http
 def histograms(server):
     """By (name, path, le), for probe 1.0."""
     text, found = http(f"{server.metrics_address}/metrics", "")[2].decode(), collections.Counter()
-    for name, labels, value in re.findall(r"(?m)^tensorferry_(\w+){(.*)} (\S+)$", text):
+    for name, labels, value in re.findall(r"(?m)^tensorferry_(\w+_seconds_\w+){(.*)} (\S+)$", text):
         labels = dict(re.findall(r'(\w+)="([^"]*)"', labels))
         if (labels["ModelName"], labels.get("ModelVersion")) == ("probe", "1.0"):
             found[name, labels["Path"], labels.get("le")] = float(value)

@@ -159,8 +159,9 @@ def counters(server, model):
     for sample in samples(server, r"tensorferry_\w+_total"):
         labels = dict(sample.labels)
         if labels.pop("ModelName") == model:
-            [value] = [text for label, text in labels.items() if label not in ("Level", "Hostname")]
-            found[sample.name.removeprefix("tensorferry_").removesuffix("_total"), value] = (
+            common = ("Level", "Hostname", "ModelVersion")
+            [value] = [text for label, text in labels.items() if label not in common]
+            found[sample.name.removeprefix("tensorferry_").removesuffix("_total"), value] += (
                 sample.value
             )
     return found

@@ -6,48 +6,39 @@ import bisect
 import collections
 import itertools
 import re
-import socket
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
-
-from prometheus_client import CollectorRegistry, Metric, generate_latest
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from tensorferry.engines.native.jobs import Job
 from tensorferry.protocol.calls import Failure
-from tensorferry.protocol.clocks import BUCKETS, STAGES
+from tensorferry.protocol.clocks import BUCKETS
 from tensorferry.protocol.failures import HTTP_STATUS
 
 RECENT_S = 60
+STATUSES = {kind.__name__: status for kind, status in HTTP_STATUS.items()}
+HISTOGRAMS = ("request_seconds", "queue_seconds")
+PATHS = ("direct", "grpc", "stream", "http")
+HANDLER_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10)
 
-_CODES = {status: kind.__name__ for kind, status in HTTP_STATUS.items()}
-_STATUSES = {name: status for status, name in _CODES.items()}
-_HISTOGRAMS = ("request_seconds", "queue_seconds")
-_PATHS = ("direct", "grpc", "stream", "http")
-# Each counter's label, and the label's values that are reported as 0 from the start.
-_COUNTERS = {
-    "requests": ("Outcome", ["answered", "failed", "abandoned"]),
-    "errors": ("Code", list(_STATUSES)),
-    "seconds": ("Stage", STAGES),
-    "bytes": ("Direction", ["in", "out"]),
-    "batched_requests": ("BatchSize", [1]),
-}
-# TorchServe's counters for each version: which of ours each adds up, and in what unit.
-_AS_TORCHSERVE: dict[str, tuple[str, Sequence[str], float]] = {
-    "ts_inference_requests_total": ("requests", ("answered", "failed", "abandoned"), 1),
-    "ts_inference_latency_microseconds": ("request_seconds", _PATHS, 1e6),
-    "ts_queue_latency_microseconds": ("queue_seconds", _PATHS, 1e6),
-}
-_HANDLER_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10)
+_CODES = {status: name for name, status in STATUSES.items()}
 _MAX_HANDLER_SERIES = 10_000
 
-Sums = collections.Counter[tuple[Any, ...]]
+
+class Metrics:
+    def __init__(self) -> None:
+        self.tallies: dict[tuple[str, str], Tally] = {}  # a removed version's stays
+        self.of_handlers = HandlerMetrics()
+        self.strays = 0  # HTTP requests with a wrong key, model or path, which no version counts
+
+    def tally(self, name: str, version: str) -> Tally:
+        return self.tallies.setdefault((name, version), Tally(self.of_handlers))
 
 
 class Tally:
     """The calls to one version."""
 
-    def __init__(self, handler_metrics: _HandlerMetrics) -> None:
+    def __init__(self, handler_metrics: HandlerMetrics) -> None:
         self._sums: dict[tuple[Any, ...], float] = collections.defaultdict(int)
         self._answers: list[tuple[Job, int, int, Sequence[Any] | None, float]] = []
         self.add_handler_metrics = handler_metrics.add
@@ -93,7 +84,7 @@ class Tally:
         first = self._earlier[0][1] if self._earlier else {}
         since = max((at for at, sums in self._earlier if sums == first), default=now)
         sums = collections.Counter({key: n - first.get(key, 0) for key, n in self.sums.items()})
-        seconds, queue = (_buckets(sums, name, _PATHS) for name in _HISTOGRAMS)
+        seconds, queue = (buckets(sums, name, PATHS) for name in HISTOGRAMS)
         sizes = {key[1]: count for key, count in sums.items() if key[0] == "batched_requests"}
         ran = sum(sizes.values())
         batched = sum(size * count for size, count in sizes.items())
@@ -130,7 +121,7 @@ class Tally:
         self._count_times(job, now)
 
     def _count_outcome(self, outcome: str) -> None:
-        if outcome in _STATUSES:
+        if outcome in STATUSES:
             self._sums["errors", outcome] += 1
             outcome = "failed"
         self._sums["requests", outcome] += 1
@@ -146,122 +137,52 @@ class Tally:
         sums["queue_seconds", path] += queued
 
 
-class Metrics:
-    def __init__(self) -> None:
-        self._tallies: dict[tuple[str, str], Tally] = {}  # a removed version's stays
-        self._of_handlers = _HandlerMetrics()
-        self._host = socket.gethostname()
+class Series(NamedTuple):
+    """One of a handler's metrics, with one set of labels."""
 
-    def tally(self, name: str, version: str) -> Tally:
-        return self._tallies.setdefault((name, version), Tally(self._of_handlers))
-
-    def text(self, names: Sequence[str] = ()) -> bytes:
-        """All the metrics, or only those with these names."""
-        registry = CollectorRegistry(auto_describe=bool(names))
-        registry.register(self)
-        return generate_latest(registry.restricted_registry(names) if names else registry)
-
-    def collect(self) -> Iterator[Metric]:
-        by_model: dict[str, Sums] = collections.defaultdict(collections.Counter)
-        for (name, _), tally in self._tallies.items():
-            by_model[name].update(tally.sums)
-        for counter, (label, always) in _COUNTERS.items():
-            metric = Metric(f"tensorferry_{counter}", f"By {label}", "counter")
-            for name, sums in by_model.items():
-                for value in dict.fromkeys([*always, *(k[1] for k in sums if k[0] == counter)]):
-                    labels = {"ModelName": name, label: str(value), "Hostname": self._host}
-                    metric.add_sample(f"{metric.name}_total", labels, sums[counter, value])
-            yield metric
-        yield from map(self._histogram, _HISTOGRAMS)
-        yield from self._as_torchserve(sum(by_model.values(), collections.Counter()))
-        yield from self._of_handlers.collect(self._host)
-
-    def _histogram(self, histogram: str) -> Metric:
-        metric = Metric(f"tensorferry_{histogram}", "By how the call came", "histogram")
-        for ((name, version), tally), path in itertools.product(self._tallies.items(), _PATHS):
-            if path == "grpc" or (histogram, path) in tally.sums:
-                labels = {"ModelName": name, "ModelVersion": version, "Path": path}
-                counts = _buckets(tally.sums, histogram, [path])
-                total = tally.sums.get((histogram, path), 0)
-                _add_histogram(metric, labels | {"Hostname": self._host}, BUCKETS, counts, total)
-        return metric
-
-    def _as_torchserve(self, everything: Sums) -> Iterator[Metric]:
-        """TorchServe's own counters. They have no type here, or `_total` would be added."""
-        by_class = collections.Counter({2: everything["requests", "answered"]})
-        for code, status in _STATUSES.items():
-            by_class[status // 100] += everything["errors", code]
-        for digit, count in by_class.items():
-            metric = Metric(f"Requests{digit}XX", "Calls to all models", "unknown")
-            metric.add_sample(metric.name, {"Level": "Host", "Hostname": self._host}, count)
-            yield metric
-        for metric_name, (counter, values, scale) in _AS_TORCHSERVE.items():
-            metric = Metric(metric_name, "Summed over a version's calls", "unknown")
-            for (name, version), tally in self._tallies.items():
-                labels = {"model_name": name, "model_version": version, "hostname": self._host}
-                total = sum([tally.sums.get((counter, value), 0) for value in values])
-                metric.add_sample(metric_name, labels, scale * total)
-            yield metric
+    name: str
+    kind: str
+    unit: str
+    labels: dict[str, str]
+    numbers: list[float]  # the value, then a histogram's count in each bucket
 
 
-class _HandlerMetrics:
+class HandlerMetrics:
     """What handlers record through `context.metrics`."""
 
     def __init__(self) -> None:
-        self._kinds: dict[str, tuple[str, str]] = {}  # each metric's type and unit, by its name
-        self._series: dict[tuple[str, str], list[float]] = {}  # the value, then any buckets
+        self._series: dict[tuple[str, str, str], Series] = {}
 
     def add(self, records: Iterable[tuple[str, str, str, str, float]]) -> None:
         for name, kind, unit, labels, value in records:
-            if (series := self._series.get((name, labels))) is None:
+            if (series := self._series.get((name, kind, labels))) is None:
                 if len(self._series) >= _MAX_HANDLER_SERIES:
                     continue
-                series = self._series[name, labels] = [0] * (len(_HANDLER_BUCKETS) + 2)
-                self._kinds.setdefault(name, (kind, unit))
-            series[0] = value if kind == "gauge" else series[0] + value
+                zeros = [0.0] * (len(HANDLER_BUCKETS) + 2)
+                series = Series(name, kind, unit, _labels_in(labels), zeros)
+                self._series[name, kind, labels] = series
+            numbers = series.numbers
+            numbers[0] = value if kind == "gauge" else numbers[0] + value
             if kind == "histogram":
-                series[1 + bisect.bisect_left(_HANDLER_BUCKETS, value)] += 1
+                numbers[1 + bisect.bisect_left(HANDLER_BUCKETS, value)] += 1
 
-    def collect(self, host: str) -> Iterable[Metric]:
-        metrics = {
-            name: Metric(_valid_name(name), f"In {unit}", "unknown" if kind == "counter" else kind)
-            for name, (kind, unit) in self._kinds.items()
-        }
-        for (name, text), (value, *counts) in self._series.items():
-            pairs = (pair.partition(":") for pair in text.split(",") if pair)
-            labels = {_valid_name(label): given for label, _, given in pairs} | {"Hostname": host}
-            if (metric := metrics[name]).type == "histogram":
-                _add_histogram(metric, labels, _HANDLER_BUCKETS, counts, value)
-            else:
-                metric.add_sample(metric.name, labels, value)
-        return metrics.values()
+    def copy(self) -> list[Series]:
+        return [each._replace(numbers=each.numbers.copy()) for each in self._series.values()]
 
 
-def _valid_name(name: str) -> str:
-    return re.sub(r"\W|^(?=\d)|^$", "_", name, flags=re.ASCII)
-
-
-def _code_of(status: int) -> str:
-    return _CODES.get(status) or _CODES[400 if status < 500 else 500]
-
-
-def _buckets(sums: Mapping[Any, float], histogram: str, paths: Sequence[str]) -> list[float]:
+def buckets(sums: Mapping[Any, float], histogram: str, paths: Sequence[str]) -> list[float]:
     indices = range(len(BUCKETS) + 1)
     return [sum(sums.get((histogram, path, index), 0) for path in paths) for index in indices]
 
 
-def _add_histogram(
-    metric: Metric,
-    labels: dict[str, str],
-    bounds: Sequence[float],
-    counts: Sequence[float],
-    total: float,
-) -> None:
-    texts = [*(f"{bound:g}" for bound in bounds), "+Inf"]
-    for bound, count in zip(texts, itertools.accumulate(counts)):
-        metric.add_sample(f"{metric.name}_bucket", {**labels, "le": bound}, count)
-    metric.add_sample(f"{metric.name}_count", labels, sum(counts))
-    metric.add_sample(f"{metric.name}_sum", labels, total)
+def _labels_in(text: str) -> dict[str, str]:
+    """TorchServe writes them as Name:value,Name:value, though a value may have commas too."""
+    pairs = (pair.partition(":") for pair in re.split(r",(?=[^,:]*:)", text) if pair)
+    return {label: value for label, _, value in pairs}
+
+
+def _code_of(status: int) -> str:
+    return _CODES.get(status) or _CODES[400 if status < 500 else 500]
 
 
 def _percentile_ms(counts: Sequence[float], share: float) -> float | None:
