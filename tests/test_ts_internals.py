@@ -1,14 +1,18 @@
 """Each private name of TorchServe that tensorferry uses still does what the code relies on."""
 
 import re
+import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
+from ts import model_service_worker
 from ts.model_loader import TsModelLoader
 from ts.service import Service
 from ts.torch_handler.request_envelope.base import BaseEnvelope
 
 from tensorferry.worker import ts_internals
+from tensorferry.worker.context import new_metrics
 
 SOURCE = Path(ts_internals.__file__)
 FUNCTION = "def handle(data, context): return data"
@@ -45,6 +49,25 @@ def test_remove_envelope(load, envelope):
     service = load(CLASS, envelope)
     assert ts_internals.remove_envelope(service) == envelope
     assert ts_internals.entry_point(service)([b"bare"], service.context) == [b"bare"]
+
+
+def test_the_worker_hands_its_service_to_once_loaded(tmp_path, monkeypatch):
+    (tmp_path / "loaded_once.py").write_text(FUNCTION)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(Service, "set_cl_socket", Service.set_cl_socket)  # to undo the patch
+    assert not ts_internals.is_torchserves_worker()
+    monkeypatch.setitem(sys.modules, "__main__", model_service_worker)
+    assert ts_internals.is_torchserves_worker()
+    names = []
+    ts_internals.once_loaded(lambda service: names.append(service.context.model_name))
+    command = {"modelPath": bytes(tmp_path), "modelName": b"m", "handler": b"loaded_once.py"}
+    commands = mock.Mock(side_effect=[(b"L", {**command, "batchSize": 1}), SystemExit])
+    monkeypatch.setattr(model_service_worker, "retrieve_msg", commands)
+    worker = object.__new__(model_service_worker.TorchModelServiceWorker)  # which would listen
+    worker.metrics_cache = new_metrics("m")
+    with pytest.raises(SystemExit):
+        worker.handle_connection(mock.Mock())
+    assert names == ["m"]
 
 
 def test_no_other_module_uses_a_private_name_of_torchserve_or_ray():

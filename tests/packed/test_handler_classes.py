@@ -296,6 +296,32 @@ def handler(body):
     return f"class H(tensorferry.TensorHandler):\n    def load(self, _): pass\n    {body}\n"
 
 
+def test_a_modules_variable_is_the_one_that_it_changes(notebook, monkeypatch, tmp_path):
+    Path("shelf.py").write_text("TABLE = {}\ndef fill(): TABLE['k'] = 5")
+    monkeypatch.syspath_prepend(tmp_path)
+    code = handler("def forward(self, x): fill(); return TABLE.get('k')")
+    try:
+        model = notebook("from shelf import TABLE, fill", code, extra_files=["shelf.py"])
+    finally:
+        del sys.modules["shelf"]
+    assert model.predict(0) == 5
+
+
+@pytest.mark.parametrize("zeros", ["torch.zeros", "__import__('numpy').zeros"])
+def test_an_array_and_its_view_are_not_pickled_apart(notebook, zeros):
+    code = handler("def forward(self, x): whole[0] = x; return head[0]")
+    with pytest.raises(Error, match="both an array and a view of it"):
+        notebook(f"whole = {zeros}(4); head = whole[:2]", code)
+
+
+def test_the_note_names_a_default_and_an_objects_attributes(notebook, capsys):
+    settings = "class Settings: pass\nours = Settings(); ours.password = 'a'; TOKEN = 'b'"
+    notebook(settings, handler("def forward(self, x, key=TOKEN): return ours and x"))
+    note = capsys.readouterr().err
+    assert "forward(key=)" in note
+    assert 'ours (with "password")' in note
+
+
 def test_a_notebooks_latest_cells_count(notebook):
     model = notebook(
         "class Limits: top = 1",

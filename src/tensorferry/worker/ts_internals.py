@@ -1,7 +1,8 @@
-"""Every use of a private name of TorchServe's. tests/test_ts_internals.py checks each."""
+"""All that relies on TorchServe's private parts. tests/test_ts_internals.py checks each."""
 
 from __future__ import annotations
 
+import socket
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -45,3 +46,20 @@ def remove_envelope(service: Service) -> str | None:
         return None
     service._entry_point = envelope._handle_fn
     return str(type(envelope).__module__.rpartition(".")[2])
+
+
+def is_torchserves_worker() -> bool:
+    """False in `pack`'s trial, and in a test."""
+    script = getattr(sys.modules["__main__"], "__file__", None) or ""
+    return script.endswith("model_service_worker.py")
+
+
+def once_loaded(callback: Callable[[Service], None]) -> None:
+    """A handler is not given its `Service`, but the worker hands that its socket after loading."""
+    set_socket = Service.set_cl_socket
+
+    def set_socket_and_tell(service: Service, connection: socket.socket) -> None:
+        set_socket(service, connection)
+        callback(service)
+
+    Service.set_cl_socket = set_socket_and_tell

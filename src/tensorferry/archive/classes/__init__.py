@@ -6,17 +6,14 @@ or pack again in every worker.
 
 from __future__ import annotations
 
-import dataclasses
 import importlib
 import importlib.metadata
 import inspect
-import pickle
+import io
 import shutil
 import sys
 import threading
-from argparse import Namespace
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import cloudpickle
@@ -62,7 +59,7 @@ def _check_copy(kind: type[Any], pickled: Pickled) -> None:
         with fresh_imports():
             for name in pickled.submodules:
                 importlib.import_module(name)
-            copy = pickle.loads(pickled.data)
+            copy = packed_handler.Unpickler(io.BytesIO(pickled.data)).load()
     except (Exception, SystemExit) as error:  # such as registering an operator twice
         say(
             f"warning: a worker gets the files that {kind.__name__} uses as they are on disk, "
@@ -110,6 +107,6 @@ def _add_cloudpickle(folder: Path) -> None:
 
 def _described(name: str, value: Any) -> str:
     """Settings are copied whole, so show whether a password is among them."""
-    if isinstance(value, (Namespace, SimpleNamespace)) or dataclasses.is_dataclass(value):
-        value = getattr(value, "__dict__", None)
-    return f"{name} (with {listed(map(str, value))})" if isinstance(value, dict) else name
+    members = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+    shown = [str(key) for key in members if not str(key).startswith("_")]
+    return f"{name} (with {listed(shown)})" if shown else name

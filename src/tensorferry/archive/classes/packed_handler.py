@@ -12,6 +12,12 @@ from typing import Any
 import tensorferry
 
 
+class Unpickler(pickle.Unpickler):
+    def persistent_load(self, variable: tuple[str, str]) -> Any:
+        module, name = variable
+        return getattr(importlib.import_module(module), name)
+
+
 def unpickle(python: str, submodules: list[str]) -> Any:
     """The pickle holds bytecode, which could crash another Python or do something else there."""
     running = f"{sys.version_info.major}.{sys.version_info.minor}"
@@ -23,4 +29,5 @@ def unpickle(python: str, submodules: list[str]) -> Any:
         )
     for name in submodules:
         importlib.import_module(name)
-    return pickle.loads(Path(__file__).with_suffix(".pkl").read_bytes())
+    with Path(__file__).with_suffix(".pkl").open("rb") as file:
+        return Unpickler(file).load()

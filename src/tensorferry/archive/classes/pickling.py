@@ -10,13 +10,14 @@ import contextlib
 import dataclasses
 import functools
 import importlib
+import inspect
 import io
 import os
 import random
 import sys
 import typing
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from types import BuiltinFunctionType, CellType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -40,6 +41,7 @@ _FILE_IN_A_WORKER = "./packed_handler.py"  # a worker runs in the archive's fold
 # A worker has to use its own objects from these modules. A copy of os.environ would hold every
 # secret, and a copy of random.random would give each worker the same numbers.
 _NOT_COPIED = (os, random, np.random, dataclasses)
+_CONSTANT = (type(None), int, float, complex, str, bytes, tuple, frozenset)
 
 
 class Pickled(NamedTuple):
@@ -50,9 +52,11 @@ class Pickled(NamedTuple):
 
 def pickle_class(kind: type[Any]) -> Pickled:
     file = io.BytesIO()
-    pickler = _Pickler(file)
+    pickler = _Pickler(io.BytesIO())
     try:
         with _by_value_if_a_script(kind.__module__):
+            pickler.dump(kind)  # which shows the modules that a worker imports
+            pickler = _Pickler(file, _objects_in(pickler.imported))
             pickler.dump(kind)
     except Exception as cause:
         failing = (name for name, value in pickler.variables.items() if not _can_pickle(value))
@@ -61,6 +65,11 @@ def pickle_class(kind: type[Any]) -> Pickled:
             f"({causes.summary(cause)}). Make it in the handler's load hook, or put the handler "
             "in a .py file and pack that"
         ) from cause
+    if pickler.viewed & pickler.arrays:
+        raise Error(
+            "the handler uses both an array and a view of it, whose copies would not share their "
+            "memory. Take the view in a hook, clone it, or put the handler in a .py file"
+        )
     return Pickled(file.getvalue(), pickler.variables, sorted(pickler.submodules))
 
 
@@ -74,6 +83,17 @@ def _by_value_if_a_script(name: str) -> Iterator[None]:
         yield
 
 
+def _objects_in(modules: Iterable[str]) -> dict[int, tuple[str, str]]:
+    """The variables that the user's modules may change, so that a copy would go stale."""
+    return {
+        id(value): (module, name)
+        for module in sorted(modules)
+        if not is_installed(module)
+        for name, value in vars(sys.modules[module]).items()
+        if not name.startswith("__") and not isinstance(value, _CONSTANT) and not _is_code(value)
+    }
+
+
 def _can_pickle(value: Any) -> bool:
     with contextlib.suppress(Exception):
         _Pickler(io.BytesIO()).dump(value)
@@ -82,8 +102,13 @@ def _can_pickle(value: Any) -> bool:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: io.BytesIO, by_name: Mapping[int, tuple[str, str]] = {}) -> None:
         super().__init__(file)
+        self._by_name = by_name
+        self.imported: set[str] = set()
+        # The memory of the whole arrays that are copied, and that of the views.
+        self.arrays: set[int] = set()
+        self.viewed: set[int] = set()
         self.variables: dict[str, Any] = {}
         self.submodules: set[str] = set()
         self._cells: dict[int, CellType] = {}
@@ -94,7 +119,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if not name.startswith("_") and not isinstance(value, ModuleType)
         }
 
+    def persistent_id(self, value: Any) -> tuple[str, str] | None:
+        return self._by_name.get(id(value))
+
     def reducer_override(self, value: Any) -> Any:
+        self._note_use(value)
         if id(value) in self._references:
             return getattr, self._references[id(value)]
         if isinstance(value, ModuleType) and sys.modules.get(value.__name__) is value:
@@ -120,6 +149,19 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._amend_class(value, *recipe[1:3])
         return recipe
 
+    def _note_use(self, value: Any) -> None:
+        if isinstance(value, ModuleType) and sys.modules.get(value.__name__) is value:
+            self.imported.add(value.__name__)
+        elif isinstance(value, (type, FunctionType, CACHED_FUNCTION)) and is_importable(value):
+            self.imported.add(value.__module__)
+        elif isinstance(value, np.ndarray) and isinstance(value.base, np.ndarray):
+            self.viewed.add(id(value.base))
+        elif isinstance(value, np.ndarray):
+            self.arrays.add(id(value))
+        elif type(value) is torch.Tensor and value.layout is torch.strided:
+            kind = self.viewed if _is_a_part(value) else self.arrays
+            kind.add(value.untyped_storage().data_ptr())
+
     def _amend_class(self, kind: type[Any], arguments: Any, state: Any) -> None:
         attributes, _ = state
         _resolve_annotations(kind, attributes)
@@ -143,7 +185,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             # cloudpickle would give each function its own copy of a variable that they share.
             closure = tuple(self._cells.setdefault(id(cell), CellType()) for cell in cells)
         if not is_installed(function.__globals__.get("__name__", "")):
-            for label, value in variables_of(function).items():
+            for label, value in (variables_of(function) | _defaults_of(function)).items():
                 if isinstance(value, ModuleType) and sys.modules.get(value.__name__) is value:
                     self.submodules.add(value.__name__)
                 elif "." not in label:
@@ -151,10 +193,23 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return make, (code, shared_globals, name, defaults, closure), state, *rest
 
     def _record(self, label: str, value: Any) -> None:
-        is_code = isinstance(value, (type, ModuleType)) or hasattr(type(value), "__get__")
-        is_named = isinstance(value, BuiltinFunctionType) or value is os.environ
-        if not is_code and not is_named:
+        if not _is_code(value) and value is not os.environ and id(value) not in self._by_name:
             self.variables[label] = value
+
+
+def _is_code(value: Any) -> bool:
+    is_definition = isinstance(value, (type, ModuleType, BuiltinFunctionType))
+    return is_definition or hasattr(type(value), "__get__")
+
+
+def _defaults_of(function: FunctionType) -> dict[str, Any]:
+    """Those that could hold a secret, unlike None or a number."""
+    parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
+    return {
+        f"{function.__name__}({each.name}=)": each.default
+        for each in parameters
+        if not isinstance(each.default, (type(None), int, float))
+    }
 
 
 def _is_public(value: Any) -> bool:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import socket
-import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from ts.service import Service
@@ -16,7 +15,7 @@ from tensorferry.protocol import notices
 from tensorferry.protocol.attachments import Attachments, why_switched_off
 from tensorferry.wire.encoder import Message
 from tensorferry.wire.memory import keep_freed_memory
-from tensorferry.worker import arrival, log
+from tensorferry.worker import arrival, log, ts_internals
 from tensorferry.worker.batches import BatchHost
 from tensorferry.worker.bodies.translation import FrontendExchange
 from tensorferry.worker.context import batch_size_of, version_of
@@ -37,15 +36,15 @@ class TorchServeHost(BatchHost):
         delay = batch_delay(context.model_yaml_config or {}, batch_size_of(context))
         super().__init__(context, limits, delay)
         self._streams = streams.Sender(limits.whole_reply.size, limits.large_reply)
-        if _is_torchserves_worker():
+        if ts_internals.is_torchserves_worker():
             keep_freed_memory()
 
     def start(self) -> None:
         self._open_readers(Attachments(why_switched_off()))
         self._held = HeldReplies(self.runner.folder, _HELD_REPLIES * self.reply_limit.size)
         self._metrics = Metrics(self._context, self._version)
-        if _is_torchserves_worker():
-            _once_loaded(self.adopt)
+        if ts_internals.is_torchserves_worker():
+            ts_internals.once_loaded(self.adopt)
         self._log_ready()
 
     def adopt(self, service: Service) -> None:
@@ -90,20 +89,3 @@ class TorchServeHost(BatchHost):
                 "fetched; try again, or free some space in the server's temporary folder"
             )
         return reply.to_bytes()
-
-
-def _is_torchserves_worker() -> bool:
-    """False in `pack`'s trial, and in a test."""
-    script = getattr(sys.modules["__main__"], "__file__", None) or ""
-    return script.endswith("model_service_worker.py")
-
-
-def _once_loaded(callback: Callable[[Service], None]) -> None:
-    """A handler is not given its `Service`, but the worker hands that its socket after loading."""
-    set_socket = Service.set_cl_socket
-
-    def set_socket_and_tell(service: Service, connection: socket.socket) -> None:
-        set_socket(service, connection)
-        callback(service)
-
-    Service.set_cl_socket = set_socket_and_tell
