@@ -173,3 +173,9 @@ def test_of_an_example_that_is_left_out_the_shape_remains(tmp_path, image):
     request = request_of(api, "m")[JSON]
     assert "example" not in request
     assert request["schema"]["properties"]["image"]["x-example-shape"] == list(image.shape)
+
+
+def test_an_example_that_is_the_whole_of_one_input_gets_its_name(tmp_path):
+    inputs = {"batch": Spec(dict, parts={"a": Spec(int), "b": Spec(int)})}
+    request = request_of(described_alone(tmp_path, inputs, {"a": 1, "b": 2}), "m")[JSON]
+    assert request["example"] == {"batch": {"a": 1, "b": 2}}

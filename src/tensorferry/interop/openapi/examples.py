@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import json
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -32,9 +33,14 @@ class LeftOut:
 class Example(NamedTuple):
     value: Any
 
-    def by_name(self, names: list[str]) -> dict[str, Any]:
+    def by_name(self, signature: Mapping[str, Any]) -> dict[str, Any]:
+        names = list(signature["inputs"])
         args, kwargs = as_arguments(self.value)
-        return dict(zip(names, args)) | {str(name): item for name, item in kwargs.items()}
+        named = {str(name): item for name, item in kwargs.items()}
+        fits = named.keys() <= set(names) and len(args) <= len(names)
+        if names and not fits and not signature["takes_other_inputs"]:
+            return {names[0]: self.value}  # the whole dict or tuple, as for forward(batch)
+        return dict(zip(names, args)) | named
 
 
 def read_example(path: Path) -> Example | None:

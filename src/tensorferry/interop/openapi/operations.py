@@ -36,7 +36,7 @@ UNKNOWN_YET = OWN_FORMATS._replace(
 def operation(signature: Plain, example: Example | None) -> Operation:
     schemas = Schemas(signature)
     inputs = signature["inputs"]
-    values = example.by_name(list(inputs)) if example else {}
+    values = example.by_name(signature) if example else {}
     as_object = {"schema": schemas.request(values)}
     if values:
         with contextlib.suppress(ValueError):
