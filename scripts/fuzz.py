@@ -38,7 +38,7 @@ with (
     from tensorferry.front.rpc import read_call
     from tensorferry.interop.fields import fields_in
     from tensorferry.interop.protobuf import integer_field, sized_field
-    from tensorferry.protocol import calls, frames
+    from tensorferry.protocol import calls, frames, ids
     from tensorferry.protocol.keys import key_in
 
 FOLDER = Path("build/fuzz")
@@ -122,7 +122,7 @@ def frame_seeds() -> Iterable[bytes]:
 def try_request(data: bytes) -> None:
     """For HTTP, the first line is the Content-Type and the second the query."""
     with contextlib.suppress(calls.Failure):
-        assert read_call(data, 2**20).model
+        assert read_call(data, 2**20, ids.Origin("fuzz")).model
     with contextlib.suppress(calls.Failure):
         fields_in(calls.PROTOBUF, memoryview(data), "", "")
     for _, kinds in native_rpc._MANAGEMENT_RPCS.values():

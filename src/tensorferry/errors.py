@@ -13,7 +13,7 @@ class Error(Exception):
     """The base of every tensorferry error."""
 
     request_id: str | None = None
-    """For an error that a handler reported: the id to search for in the server's log."""
+    """The id of the call that failed, to search for in the server's log."""
 
 
 class EncodeError(Error):

@@ -35,8 +35,8 @@ class Probe(tensorferry.TensorHandler):
         }
 
     def do_route(self, _):
-        """Who answered, and whether the call came directly."""
-        is_direct = self.context.get_request_id(0).startswith("direct-")
+        """Who answered, and whether the call came directly: by gRPC, our client adds a field."""
+        is_direct = set(self.context.get_all_request_header(0)) == {"data"}
         return self.do_status(None) | {"direct": is_direct}
 
     def do_fork(self, _):

@@ -68,7 +68,7 @@ def test_errors_options_and_the_context(client):
     ):
         with pytest.raises(kind, match="no luck") as caught:
             client.predict("probe", (action, "no luck"))
-        assert caught.value.request_id.startswith("direct-")
+        assert caught.value.request_id
 
 
 @pytest.mark.parametrize("shared_memory", [None, False])

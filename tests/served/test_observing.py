@@ -66,7 +66,7 @@ def assert_each_size_is_timed(client, direct):
 def test_another_handlers_timing_has_no_stages(client):
     timing = {"forward": 9.0}
     assert client.predict("decoding", 1, timing=timing)[0] == 1
-    assert list(timing) == ["transit", "total", "retries", "direct", "shared_memory"]
+    assert list(timing) == ["transit", "total", "retries", "direct", "shared_memory", "request_id"]
 
 
 def test_health(server):

@@ -30,12 +30,13 @@ class AsyncClient(Core):
         outputs: Iterable[str] | None = None,
         device: Device = None,
         timeout: float | None = UNSET,
-        timing: dict[str, float] | None = None,
+        timing: dict[str, Any] | None = None,
         fields: Fields | None = None,
         raw: bool = False,
+        request_id: str | None = None,
     ) -> Any:
         """As `Client.predict`."""
-        call = self._call(model, version, timeout, outputs, timing)
+        call = self._call(model, version, timeout, outputs, timing, request_id)
         return await self._predict(call, value, device, fields, raw)
 
     def stream(
@@ -47,9 +48,11 @@ class AsyncClient(Core):
         outputs: Iterable[str] | None = None,
         device: Device = None,
         timeout: float | None = UNSET,
+        request_id: str | None = None,
     ) -> AsyncGenerator[Any, None]:
         """As `Client.stream`, for `async for`."""
-        return self._stream(self._call(model, version, timeout, outputs), value, device)
+        call = self._call(model, version, timeout, outputs, request_id=request_id)
+        return self._stream(call, value, device)
 
     def map(
         self,
@@ -63,9 +66,10 @@ class AsyncClient(Core):
         in_flight: int = 8,
         return_errors: bool = False,
         progress: bool = False,
+        request_id: str | None = None,
     ) -> AsyncGenerator[Any, None]:
         """As `Client.map`, for `async for`."""
-        new_call = self._calls(model, version, timeout, outputs)
+        new_call = self._calls(model, version, timeout, outputs, request_id)
         return self._map(new_call, values, device, in_flight, return_errors, progress)
 
     async def signature(

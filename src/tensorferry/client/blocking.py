@@ -25,9 +25,10 @@ class Client(Core):
         outputs: Iterable[str] | None = None,
         device: Device = None,
         timeout: float | None = UNSET,
-        timing: dict[str, float] | None = None,
+        timing: dict[str, Any] | None = None,
         fields: Fields | None = None,
         raw: bool = False,
+        request_id: str | None = None,
     ) -> Any:
         """The model's answer to `value`.
 
@@ -35,8 +36,10 @@ class Client(Core):
         tensors are moved to `device`. A dict passed as `timing` is filled with the seconds spent
         in each stage. For a handler with its own input format, pass `fields` in place of `value`.
         For one with its own reply format, `raw=True` returns the reply's bytes undecoded.
+
+        `request_id` names the call in errors, in `timing` and on the server, or else one is made.
         """
-        call = self._call(model, version, timeout, outputs, timing)
+        call = self._call(model, version, timeout, outputs, timing, request_id)
         return run_now(self._predict(call, value, device, fields, raw))
 
     def stream(
@@ -48,9 +51,10 @@ class Client(Core):
         outputs: Iterable[str] | None = None,
         device: Device = None,
         timeout: float | None = UNSET,
+        request_id: str | None = None,
     ) -> Generator[Any, None, None]:
         """Each value that the model's `forward` yields, as it arrives. `timeout` is per value."""
-        call = self._call(model, version, timeout, outputs)
+        call = self._call(model, version, timeout, outputs, request_id=request_id)
         return _blocking(self._stream(call, value, device))
 
     def map(
@@ -65,14 +69,16 @@ class Client(Core):
         in_flight: int = 8,
         return_errors: bool = False,
         progress: bool = False,
+        request_id: str | None = None,
     ) -> Generator[Any, None, None]:
         """The answer to each of `values`, in order, reading at most `in_flight` ahead.
 
         An item's error is raised when its result is due. With `return_errors` it is yielded.
+        With `request_id="job"`, the items' ids are "job-0", "job-1" and so on.
         """
         if not isinstance(values, Iterable) and hasattr(values, "__aiter__"):
             raise TypeError("an async iterable needs AsyncClient.map")
-        new_call = self._calls(model, version, timeout, outputs)
+        new_call = self._calls(model, version, timeout, outputs, request_id)
         return _blocking(self._map(new_call, values, device, in_flight, return_errors, progress))
 
     def signature(

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 import secrets
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from tensorferry.errors import Timeout, Unavailable, quoted
-from tensorferry.protocol import clocks
+from tensorferry.client.tracing import API_MODULE, current_trace
+from tensorferry.errors import Error, Timeout, Unavailable, quoted
+from tensorferry.protocol import clocks, frames, ids
 
 _TIMING_TAG = secrets.token_hex(8)
 _FOR_EVER_S = 10**8  # gRPC overflows on a longer timeout, and times out at once
@@ -27,13 +29,16 @@ class Call:
     on_cancel: Callable[[], object] | None = None
     was_turned_away = False  # by a kept connection; the others may have an old key too
     has_replicas = False  # another server could take it
+    trace: Mapping[str, str] = {}  # the caller's current span, as headers
+    _has_callers_id = False
 
     def __init__(
         self,
         model: str,
         version: str | None,
         timeout: float | None,
-        timing: dict[str, float] | None = None,
+        timing: dict[str, Any] | None = None,
+        request_id: str | None = None,
     ) -> None:
         if not isinstance(model, str):
             raise TypeError(f"expected the model's name first, got {type(model).__name__}")
@@ -45,6 +50,15 @@ class Call:
         self.version = str(version) if version else ""
         self.timeout = None if timeout is None or timeout > _FOR_EVER_S else timeout
         self.timing = timing
+        if request_id is None:
+            request_id = ids.new()
+        else:
+            request_id = ids.checked(request_id)
+            self._has_callers_id = True
+        self.id = self.label = request_id  # the label is its id and trace, for a direct call
+        if API_MODULE in sys.modules and (trace := current_trace()):
+            self.trace = trace
+            self.label = frames.SEPARATOR.join([request_id, *trace.values()])
         self.options: dict[str, Any] = {}  # the call options of docs/protocol.md
         if timing is not None:
             timing.clear()
@@ -67,6 +81,14 @@ class Call:
 
     def left(self) -> float:
         return self.deadline - time.monotonic()
+
+    def failed(self, error: Error) -> None:
+        """Call this last. Until then, an error has an id only if the handler has reported it."""
+        if error.request_id and not self._has_callers_id:
+            self.id = error.request_id  # TorchServe makes ids of its own, and logs those
+        error.request_id = self.id
+        if self.timing is not None:
+            self.finish_timing()
 
     def timed_out(self) -> Timeout:
         within = "in time" if self.timeout is None else f"within {self.timeout:g} s"
@@ -96,7 +118,6 @@ class Call:
         return reply[:end]
 
     def finish_timing(self) -> None:
-        """Complete `timing`. Every value has to be a number, because callers loop over them."""
         assert self.timing is not None
         told = dict(self.timing)
         total = time.monotonic() - self.started
@@ -111,3 +132,4 @@ class Call:
         if "batch_size" in told:
             self.timing["batch_size"] = told["batch_size"]
         self.timing.update({way: told.get(way, False) for way in ("direct", "shared_memory")})
+        self.timing["request_id"] = self.id

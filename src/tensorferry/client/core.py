@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import time
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -20,8 +21,8 @@ from tensorferry.client.retries import Retries, Retryable, RetryNow, final
 from tensorferry.client.runtimes import Asyncio
 from tensorferry.client.tls import Credentials, Tls
 from tensorferry.client.transport import FROM_OTHER_HANDLERS, Transport
-from tensorferry.errors import InvalidInput, ModelNotFound, Timeout, quoted
-from tensorferry.protocol import arguments
+from tensorferry.errors import Error, InvalidInput, ModelNotFound, Timeout, quoted
+from tensorferry.protocol import arguments, ids
 from tensorferry.protocol.arguments import UNSET, Device, Fields
 from tensorferry.protocol.failures import DeviceFailed
 from tensorferry.protocol.replies import check_reply_size
@@ -32,6 +33,7 @@ from tensorferry.wire.tensors import Arrays, chosen_arrays, is_tensor
 T = TypeVar("T")
 
 _READY_PAUSE_S = 0.05
+_INDEX_CHARS = 16  # that `map` may add to a request id
 _ENVELOPE_BYTES = 2**16  # with room for the timing
 
 
@@ -109,19 +111,32 @@ class Core:
         version: str | None,
         timeout: float | None,
         outputs: Iterable[str] | None = None,
-        timing: dict[str, float] | None = None,
+        timing: dict[str, Any] | None = None,
+        request_id: str | None = None,
     ) -> Call:
         """Every public method turns its arguments into a `Call` here."""
-        call = Call(model, version, self._timeout if timeout is UNSET else timeout, timing)
+        call = Call(
+            model, version, self._timeout if timeout is UNSET else timeout, timing, request_id
+        )
         if outputs is not None:
             call.options |= arguments.output_options(outputs)
         return call
 
     def _calls(
-        self, model: str, version: str | None, timeout: float | None, outputs: Iterable[str] | None
+        self,
+        model: str,
+        version: str | None,
+        timeout: float | None,
+        outputs: Iterable[str] | None,
+        request_id: str | None,
     ) -> Callable[[], Call]:
         names = arguments.output_options(outputs).get("outputs")  # it may be an iterator
-        return functools.partial(self._call, model, version, timeout, names)
+        new_call = functools.partial(self._call, model, version, timeout, names, None)
+        if request_id is None:
+            return new_call
+        start = ids.checked(request_id, ids.MAX_CHARS - _INDEX_CHARS)
+        indices = itertools.count()
+        return lambda: new_call(f"{start}-{next(indices)}")
 
     async def _predict(
         self,
@@ -133,19 +148,23 @@ class Core:
     ) -> Any:
         if fields is not None or value is UNSET:
             arguments.check_one_of(value, call.options.get("outputs"), fields)
-        if raw is not False:
-            arguments.check_raw(raw, device)
-            if fields is None:  # no `accept` option, so the reply comes in one piece
-                fields = {"data": Message(value, call.options).to_bytes()}
-        target = None if device is None else arguments.usable_device(device, self._arrays)
-        if fields is not None:
-            result = await self._predict_fields(call, arguments.raw_fields(fields), raw)
-        else:
-            request = value if type(value) is Message else Message(value)
-            check_request_size(request.data_size)
-            if self._is_async and request is not value:
-                request.detach()  # other tasks may write to its arrays while this call waits
-            result = await self._with_retries(call, lambda transport: transport.send(call, request))
+        try:
+            if raw is not False:
+                arguments.check_raw(raw, device)
+                if fields is None:  # no `accept` option, so the reply comes in one piece
+                    fields = {"data": Message(value, call.options).to_bytes()}
+            target = None if device is None else arguments.usable_device(device, self._arrays)
+            if fields is not None:
+                result = await self._predict_fields(call, arguments.raw_fields(fields), raw)
+            else:
+                request = value if type(value) is Message else Message(value)
+                check_request_size(request.data_size)
+                if self._is_async and request is not value:
+                    request.detach()  # other tasks may write to its arrays while this call waits
+                result = await self._with_retries(call, lambda way: way.send(call, request))
+        except Error as error:
+            call.failed(error)
+            raise
         if call.timing is not None:
             call.finish_timing()
         return result if target is None else arguments.moved(result, target)
@@ -161,6 +180,17 @@ class Core:
         return await self._with_retries(call, attempt)
 
     async def _stream(self, call: Call, value: Any, device: Device) -> AsyncGenerator[Any, None]:
+        values = self._values(call, value, device)
+        try:
+            async for each in values:
+                yield each
+        except Error as error:
+            call.failed(error)
+            raise
+        finally:
+            await values.aclose()
+
+    async def _values(self, call: Call, value: Any, device: Device) -> AsyncGenerator[Any, None]:
         call.restart_clock()  # the timeout starts when the caller first iterates
         target = arguments.usable_device(device, self._arrays)
         request = Message(value)

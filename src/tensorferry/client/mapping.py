@@ -120,8 +120,11 @@ def _snapshot(value: Any) -> Message | Error:
 
 
 async def _try(predict: Predict, call: Call, request: Message | Error) -> Any:
+    if isinstance(request, Error):
+        call.failed(request)
+        return request
     try:
-        return request if isinstance(request, Error) else await predict(call, request)
+        return await predict(call, request)
     except Error as error:
         return error
 

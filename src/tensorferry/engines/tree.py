@@ -18,7 +18,7 @@ from pathlib import Path
 
 import psutil
 
-from tensorferry.engines.logs import warning_in
+from tensorferry.engines.logs import as_json, warning_in
 
 GRACE_S = 30  # for calls in flight to finish; equal to a client's default timeout
 LOG_SETTLE_S = 0.5  # for the rest of a failure's lines to reach the log
@@ -50,7 +50,9 @@ class ProcessTree:
         folder: Path,
         environment: Mapping[str, str],
         on_line: Callable[[str], object] | None = None,
+        log_format: str = "text",
     ) -> None:
+        self._is_json = log_format == "json"
         self.folder = folder
         self.is_stopping = False
         self.lines: collections.deque[str] = collections.deque(maxlen=_KEPT_LINES)
@@ -109,6 +111,7 @@ class ProcessTree:
             shutil.rmtree(self.folder, ignore_errors=True)
 
     def log(self, line: str) -> None:
+        line = as_json(line) if self._is_json else line
         self.lines.append(line)
         for listener in self.listeners:
             # A closed terminal must not stall the server.

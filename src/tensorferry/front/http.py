@@ -16,8 +16,9 @@ from tensorferry.errors import quoted
 from tensorferry.front.engine import Engine
 from tensorferry.front.transfers import Transfer
 from tensorferry.interop.fields import fields_in
-from tensorferry.protocol import calls
+from tensorferry.protocol import calls, ids
 from tensorferry.protocol.calls import Call, Failure, Response
+from tensorferry.protocol.ids import Origin
 
 _T = TypeVar("_T")
 _PART_BYTES = 2**19
@@ -40,10 +41,10 @@ _UNSENDABLE = re.compile(r"[^\t -~\xa0-\xff]")
 _FRAMING = ("content-length", "transfer-encoding", "connection")
 
 
-async def predict(request: Request, send: Send, engine: Engine) -> None:
+async def predict(request: Request, send: Send, engine: Engine, origin: Origin) -> None:
     """Answer a request whose key has been checked. Raises `Failure` only before it sends."""
     try:
-        responses = engine.run(await _read_call(request, engine))
+        responses = engine.run(await _read_call(request, engine, origin))
         await while_connected(request, _write(responses, send))
     except ClientDisconnect:
         pass
@@ -74,7 +75,11 @@ async def while_connected(request: Request, work: Coroutine[Any, Any, _T]) -> _T
 
 def write_failure(failure: Failure, engine: str) -> JSONResponse:
     document = {"code": failure.status, "type": failure.kind, "message": failure.text}
-    return JSONResponse({**document, "engine": engine}, _valid_status(failure.status))
+    document["engine"] = engine
+    headers = {}
+    if failure.request_id:
+        document["request_id"] = headers[ids.HEADER] = failure.request_id
+    return JSONResponse(document, _valid_status(failure.status), headers)
 
 
 async def read_body(request: Request, limit: int, upload: Transfer | None = None) -> list[bytes]:
@@ -92,7 +97,7 @@ async def read_body(request: Request, limit: int, upload: Transfer | None = None
     return parts
 
 
-async def _read_call(request: Request, engine: Engine) -> Call:
+async def _read_call(request: Request, engine: Engine, origin: Origin) -> Call:
     path = request.scope["path"].rstrip("/")
     match = next(filter(None, (route.fullmatch(path) for route in _ROUTES)), None)
     if match is None or request.method == "OPTIONS":
@@ -110,7 +115,8 @@ async def _read_call(request: Request, engine: Engine) -> Call:
     with engine.transfers.upload(name) as upload:
         body = await read_body(request, engine.max_request, upload)
     name = name or await asyncio.to_thread(_name_in_form, body, headers.get("content-type", ""))
-    return Call(name, route.get("version", ""), calls.HTTP, body, headers, "" if verb else query)
+    version = route.get("version", "")
+    return Call(name, version, calls.HTTP, body, headers, "" if verb else query, origin=origin)
 
 
 def _name_in_form(body: list[bytes], content_type: str) -> str:

@@ -13,16 +13,19 @@ import grpc
 from tensorferry.errors import DecodeError
 from tensorferry.front.engine import Engine
 from tensorferry.interop.protobuf import SIZED, field_spans, sized_field
-from tensorferry.protocol import calls, service
+from tensorferry.protocol import calls, ids, service
 from tensorferry.protocol.calls import Call, Failure, Response
 from tensorferry.protocol.frames import ENGINE_HEADER
+from tensorferry.protocol.ids import Origin
 
 _MAX_TEXT_BYTES = 2000  # gRPC drops a status of over 8 KiB, and escaping can triple it
 _MAX_NAME_BYTES = 2**12
 
 
-async def predictions(engine: Engine, request: bytes, seconds: float | None = None) -> bytes:
-    responses = engine.run(read_call(request, engine.max_request, seconds))
+async def predictions(
+    engine: Engine, request: bytes, origin: Origin, seconds: float | None = None
+) -> bytes:
+    responses = engine.run(read_call(request, engine.max_request, origin, seconds))
     try:
         async for response in responses:
             if not response.is_final:
@@ -33,9 +36,9 @@ async def predictions(engine: Engine, request: bytes, seconds: float | None = No
 
 
 async def stream_predictions(
-    engine: Engine, request: bytes, seconds: float | None = None
+    engine: Engine, request: bytes, origin: Origin, seconds: float | None = None
 ) -> AsyncGenerator[bytes, None]:
-    responses = engine.run(read_call(request, engine.max_request, seconds))
+    responses = engine.run(read_call(request, engine.max_request, origin, seconds))
     try:
         async for response in responses:
             yield _write(response)
@@ -48,7 +51,7 @@ def text_response(text: str) -> bytes:
     return _write(Response(text.encode()))
 
 
-def read_call(request: bytes, limit: int, seconds: float | None = None) -> Call:
+def read_call(request: bytes, limit: int, origin: Origin, seconds: float | None = None) -> Call:
     """Reads only the names. The inputs are for the worker to read."""
     if len(request) > limit:
         raise calls.too_large("request", limit)
@@ -68,18 +71,26 @@ def read_call(request: bytes, limit: int, seconds: float | None = None) -> Call:
     if not name:
         raise calls.bad_request("Parameter model_name is required.")
     deadline = math.inf if seconds is None else time.monotonic() + seconds
-    return Call(name, version, calls.PROTOBUF, [request], deadline=deadline)
+    return Call(name, version, calls.PROTOBUF, [request], deadline=deadline, origin=origin)
 
 
 def authorization_in(metadata: Any) -> str:
     return next((str(value) for name, value in metadata or () if name == "authorization"), "")
 
 
+def origin_of(context: Any) -> Origin:
+    """Also puts the call's id among the trailers of its reply."""
+    origin = ids.origin_in(dict(context.invocation_metadata() or ()))
+    context.set_trailing_metadata([(ids.HEADER, origin.id)])
+    return origin
+
+
 def set_failure(context: Any, failure: Failure, engine: str) -> None:
     context.set_code(grpc.StatusCode[failure.code])
     text = failure.text.encode()[:_MAX_TEXT_BYTES].decode(errors="ignore")
     context.set_details(text + failure.suffix)
-    context.set_trailing_metadata([(ENGINE_HEADER, engine)])
+    trailers = {ENGINE_HEADER: engine, ids.HEADER: failure.request_id}
+    context.set_trailing_metadata([(name, text) for name, text in trailers.items() if text])
 
 
 def _write(response: Response) -> bytes:

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tensorferry.errors import Error
+from tensorferry.protocol.ids import Origin
 
 # A call's encoding: what its body is.
 MESSAGE = "message"
@@ -18,6 +19,7 @@ DESCRIBE = "describe"  # nothing: the management API asks the handler about itse
 MAX_FIELDS = 10_000  # of a form or a PredictionsRequest
 LEAST_RESPONSE_BYTES = 2**12  # what an unread response counts as, however small it is
 STILL_LOADING = "it is still loading"
+BAD_REQUEST = "BadRequestException"
 
 _INTERNAL = "InternalServerException"
 
@@ -48,6 +50,7 @@ class Call(NamedTuple):
     headers: Mapping[str, str] = {}  # of HTTP, with names in lower case
     query: str = ""  # a URL's query, on a route that adds it to the fields
     deadline: float = math.inf  # by the front's time.monotonic
+    origin: Origin | None = None  # none for the server's own calls
 
 
 class Response(NamedTuple):
@@ -89,6 +92,8 @@ class Failure(Error):
     `status` and `kind` are for HTTP. `code` is the gRPC status, and `suffix` is added to its text.
     """
 
+    version = ""  # of the model, if one has refused the call
+
     def __init__(self, text: str, status: int, kind: str, code: str, suffix: str = "") -> None:
         super().__init__(text, status, kind, code, suffix)
         self.text = text.encode(errors="replace").decode()
@@ -97,6 +102,12 @@ class Failure(Error):
         self.code = code
         self.suffix = suffix
 
+    def of_call(self, request_id: str) -> Failure:
+        """A copy with that id, as one failure may end many calls."""
+        copy = Failure(*self.args)
+        copy.request_id = request_id
+        return copy
+
 
 def no_key() -> Failure:
     text = "Token Authorization failed. Token either incorrect, expired, or not provided correctly"
@@ -104,7 +115,7 @@ def no_key() -> Failure:
 
 
 def bad_request(text: str) -> Failure:
-    return Failure(text, 400, "BadRequestException", "INTERNAL")
+    return Failure(text, 400, BAD_REQUEST, "INTERNAL")
 
 
 def no_model(name: str) -> Failure:

@@ -30,6 +30,12 @@ def reported_kind(error: errors.Error) -> type[errors.Error]:
     return next((kind for kind in HTTP_STATUS if isinstance(error, kind)), errors.InferenceError)
 
 
+def code_for(status: int) -> str:
+    """The name of the error that an HTTP status of 400 or more stands for."""
+    other = errors.InvalidInput if status < 500 else errors.InferenceError
+    return next((kind for kind, own in HTTP_STATUS.items() if own == status), other).__name__
+
+
 def write_failure(error: errors.Error, size_limit: int) -> bytes:
     """The error as ASCII JSON, its text cut until it fits."""
     message = str(error)

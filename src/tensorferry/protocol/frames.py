@@ -23,6 +23,8 @@ FAILURE = 5  # ends the call with the server's own error
 CLOSING = 6  # no further call on this connection will start
 
 MAX_META_BYTES = 2**12
+# In a call's meta, this comes before the request id and before each header of its trace.
+SEPARATOR = "\0"
 
 _MAGIC = b"TFd2"
 _HEAD = struct.Struct("<4sHHQd")
@@ -32,7 +34,7 @@ _FIRST_READ_BYTES = 2**14  # a small frame then takes one read
 
 class Head(NamedTuple):
     kind: int
-    meta: bytes  # a JSON object, or nothing
+    meta: bytes  # a JSON object or nothing, and in a call perhaps its id and trace
     size: int  # of the body
     seconds: float  # how long the caller will wait for the reply
 

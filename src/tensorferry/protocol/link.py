@@ -8,10 +8,14 @@ from __future__ import annotations
 
 import marshal
 import struct
+from collections.abc import Mapping
 from typing import Any
 
 LENGTH_BYTES = 8  # before each message
 Place = tuple[int, int, str, int]  # a segment's reference, and the body's size
+# When each hook began and ended, by time.monotonic, and whether it raised.
+Steps = Mapping[str, tuple[float, float, bool]]
+Details = tuple[str, list[str], Steps]  # a failure's text and traceback, and the call's steps
 
 # To a worker.
 LOAD = "load"

@@ -45,7 +45,7 @@ class Runner:
     """One model. `startup.start` makes it ready; then call `admit` and `run` in inference mode.
 
     `own_hooks` are the names of those hooks that the handler's class overrides. `focus` takes a
-    request's id, and is entered while a hook runs for that request alone.
+    request's index, and is entered while a hook runs for that request alone.
     """
 
     def __init__(
@@ -55,7 +55,7 @@ class Runner:
         folder: Path,
         settings: Settings,
         events: Events,
-        focus: Callable[[str], contextlib.AbstractContextManager[object]],
+        focus: Callable[[int], contextlib.AbstractContextManager[object]],
     ) -> None:
         self._focus = focus
         self.handler = handler
@@ -247,7 +247,7 @@ class Runner:
     def _prepare(
         self, request: Request, *, may_repeat: bool = False, more_follow: bool = False
     ) -> None:
-        with request.during("decode"), self._focus(request.id):
+        with request.during("decode"), self._focus(request.index):
             request.input = self._input_for(request, may_repeat=may_repeat)
             if more_follow and "prepare" in self.own_hooks:
                 # `prepare` may reuse its output buffer for the next request.
@@ -276,7 +276,7 @@ class Runner:
         if not request.pending or not self._faults.before(request):
             return
         request.batch_size = 1 if shares is None else len(shares)
-        with request.during("forward"), self._focus(request.id):
+        with request.during("forward"), self._focus(request.index):
             output = self.forward(request.input) if shares is None else shares[index]
             if type(output) is not torch.Tensor and isinstance(output, Iterator):
                 streaming.settle_as_list(request, self._replies_from(request, output))
@@ -304,7 +304,7 @@ class Runner:
             return
         request.batch_size = 1
         try:
-            with self._focus(request.id):
+            with self._focus(request.index):
                 request.input = self._input_for(request)
                 output = self.forward(request.input)
                 values = output if isinstance(output, Iterator) else iter([output])

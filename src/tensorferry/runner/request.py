@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol
 from tensorferry.errors import Error, InferenceError, InvalidInput, TooLarge
 from tensorferry.protocol.clocks import STAGES
 from tensorferry.protocol.failures import DeviceFailed, reported_kind
+from tensorferry.protocol.link import Steps
 from tensorferry.runner import causes, outputs
 from tensorferry.wire.encoder import Message
 
@@ -43,6 +44,8 @@ class Request:
     """`with request.during(stage):` times a step, and makes any exception this request's error."""
 
     # The host sets these.
+    index = 0  # its call's place in the batch, as ids may repeat
+    for_log: tuple[str, list[str]] | None = None  # its failure's text and traceback
     value: Any = None
     form: Hashable = None  # equal for values that differ only in their arrays' contents
     outputs: list[str] | None = None  # the parts that the caller wants
@@ -57,6 +60,7 @@ class Request:
     range_warning: str | None = None  # likewise, for values outside a guessed range
     input: Any = None  # as the model takes it
     batch_size = 0
+    steps: Steps = {}  # only a TimingRunner notes them
 
     # A finished request has an output, has an error, or is abandoned.
     output: Message | Values | None = None

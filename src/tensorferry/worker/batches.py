@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tensorferry import __version__
-from tensorferry.errors import DecodeError, Error, InferenceError, InvalidInput
+from tensorferry.errors import DecodeError, InvalidInput
 from tensorferry.protocol import notices
 from tensorferry.protocol.attachments import Attachments
 from tensorferry.protocol.clocks import STAMP_FIELD
@@ -21,7 +21,7 @@ from tensorferry.protocol.failures import write_failure
 from tensorferry.runner.core import Runner
 from tensorferry.runner.request import Limit, Request
 from tensorferry.wire.encoder import Message
-from tensorferry.worker import arrival, log, ts_internals
+from tensorferry.worker import arrival, log, reporting, ts_internals
 from tensorferry.worker.bodies import foreign
 from tensorferry.worker.bodies.translation import FrontendExchange, value_in
 from tensorferry.worker.exchange import Reader, unreadable
@@ -81,9 +81,7 @@ class BatchHost(abc.ABC):
         return bodies
 
     def failed(self, request: Request, cause: BaseException) -> None:
-        # Log the model's own exception even if the request is blamed, as the blame may be wrong.
-        is_refusal = isinstance(cause, Error) and not isinstance(request.error, InferenceError)
-        log.write(f"request {request.id} failed: {request.error}", None if is_refusal else cause)
+        log.failure(request.id, *reporting.described(request, cause))
 
     def warn(self, text: str) -> None:
         log.write(text)
@@ -114,6 +112,7 @@ class BatchHost(abc.ABC):
 
     def _receive(self, fields: dict[str, Any], context: Any, index: int) -> FrontendExchange:
         request = Request(context.get_request_id(index), self, self._limits.whole_reply)
+        request.index = index
         headers = context.get_all_request_header(index)
         exchange = FrontendExchange(request, headers)
         exchange.path = "http" if exchange.over_http else "grpc"
@@ -168,6 +167,6 @@ class BatchHost(abc.ABC):
             else:
                 body = self._body(exchange, reply, context, index)
         if exchange.request.error is not None:  # encoding may have failed
-            return write_failure(exchange.request.error, limit)
+            body = write_failure(exchange.request.error, limit)
         timing = exchange.timing()
         return body + timing if len(body) + len(timing) <= limit else body

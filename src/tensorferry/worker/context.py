@@ -44,12 +44,8 @@ def describe_batch(context: Any, ids: Sequence[str], fields: Iterable[str] = ("d
     ]
 
 
-def as_first(context: Any, request_id: str) -> contextlib.AbstractContextManager[object]:
+def as_first(context: Any, index: int) -> contextlib.AbstractContextManager[object]:
     """Put a request at index 0 of the context. A hook is not told its request's own index."""
-    ids = context.request_ids or {}
-    if len(ids) < 2:
-        return _UNCHANGED
-    index = next((index for index, found in ids.items() if found == request_id), 0)
     return _swapped(context, index) if index else _UNCHANGED
 
 

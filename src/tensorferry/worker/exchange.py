@@ -83,7 +83,7 @@ class Exchange:
 
     def timing(self) -> bytes:
         """The bytes to append to the reply, if the caller asked for timing."""
-        if not self.options.timing or self.request.error is not None:
+        if not self.options.timing:
             return b""
         tag = self.options.timing.encode(errors="replace")
         stages = self.request.seconds.values()

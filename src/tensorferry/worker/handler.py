@@ -17,6 +17,7 @@ from tensorferry.runner.loading.aot import AotModel
 from tensorferry.runner.loading.versions import naming_versions
 from tensorferry.runner.settings import Settings
 from tensorferry.runner.startup.examples import example_files
+from tensorferry.runner.steps import TimingRunner
 from tensorferry.wire.decoder import decode
 from tensorferry.wire.signature import Spec
 from tensorferry.worker.context import as_first, batch_size_of
@@ -87,9 +88,8 @@ class TensorHandler(BaseHandler):  # type: ignore[misc]
         settings = Settings.from_config(context.model_yaml_config)
         own = {h for h in _HOOKS if getattr(type(self), h) is not getattr(TensorHandler, h)}
         host = self.__host = getattr(context, "tensorferry_host", None) or TorchServeHost(context)
-        host.runner = Runner(
-            self, own, folder, settings, host, functools.partial(as_first, context)
-        )
+        kind = TimingRunner if getattr(context, "tensorferry_notes_steps", False) else Runner
+        host.runner = kind(self, own, folder, settings, host, functools.partial(as_first, context))
         with naming_versions(folder):
             startup.start(host.runner, batch_size_of(context))
         host.start()

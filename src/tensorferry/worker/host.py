@@ -12,8 +12,10 @@ from tensorferry.interop.fields import Field
 from tensorferry.protocol.attachments import Attachments
 from tensorferry.protocol.calls import Model, Response
 from tensorferry.protocol.failures import write_failure
+from tensorferry.protocol.ids import HEADER as ID_HEADER
 from tensorferry.runner.request import Limit, Request
 from tensorferry.wire.encoder import Message
+from tensorferry.worker import reporting
 from tensorferry.worker.arrival import by_name
 from tensorferry.worker.batches import BatchHost, ServerLimits
 from tensorferry.worker.bodies.translation import FrontendExchange, value_in
@@ -66,6 +68,12 @@ class WorkerHost(BatchHost):
     def device_failed(self) -> None:
         self.has_lost_device = True
 
+    def failed(self, request: Request, cause: BaseException) -> None:
+        if self.is_used:  # `Job.count` passes it on
+            request.for_log = reporting.described(request, cause)
+        else:  # an example, at start-up
+            super().failed(request, cause)
+
     def run(self, batch: Batch) -> None:
         """What `Service` and the handler's `handle` would do, without their copies of each body.
 
@@ -82,8 +90,10 @@ class WorkerHost(BatchHost):
             ids[index] = job.id
             if fields is None:
                 processors.append(RequestProcessor({"data": {"content-type": ""}}))
-                exchange = Exchange(Request(job.id, self, self.reply_limit))
-                with exchange.request.during("decode"):
+                request = Request(job.id, self, self.reply_limit)
+                request.index = index
+                exchange = Exchange(request)
+                with request.during("decode"):
                     self.reader.read(exchange, job.body)
             else:
                 processors.append(RequestProcessor(_headers_of(job, fields)))
@@ -141,7 +151,7 @@ class WorkerHost(BatchHost):
         status, _ = self._context.get_response_status(index)
         given = self._context.get_response_headers(index)
         headers = {str(name).lower(): str(text) for name, text in given.items()}
-        job.send(Response(body, int(status or 200), {"x-request-id": job.id, **headers}))
+        job.send(Response(body, int(status or 200), {ID_HEADER: job.id, **headers}))
 
 
 def _note_arrival(job: Job, exchange: Exchange, now: float) -> None:

@@ -19,7 +19,7 @@ Body = Union[Message, bytes, memoryview]
 class Job(abc.ABC):
     """Its attributes are those of its `Call`."""
 
-    id: str
+    id: str  # the caller may have chosen it, so another job may have the same
     encoding: str
     body: memoryview  # writable, as the request's tensors borrow it
     headers: Mapping[str, str] = {}
@@ -46,5 +46,6 @@ class Job(abc.ABC):
     def flush(self) -> None:  # noqa: B027
         """Send the final responses of this batch now, and not at its end."""
 
-    def count(self, exchange: Exchange) -> None:  # noqa: B027
-        """A TensorHandler calls this before the final response, for the metrics."""
+    @abc.abstractmethod
+    def count(self, exchange: Exchange) -> None:
+        """A TensorHandler calls this before the final response, for the metrics and the log."""

@@ -18,7 +18,7 @@ from ts.utils.util import PredictionException, list_classes_from_module
 from tensorferry.errors import Error, InferenceError, InvalidInput, TooLarge, Unavailable, printable
 from tensorferry.files.mar import MANIFEST
 from tensorferry.interop.replies import read_any_reply
-from tensorferry.protocol import arguments
+from tensorferry.protocol import arguments, ids
 from tensorferry.protocol.arguments import UNSET, Device, Fields
 from tensorferry.protocol.notices import USUAL_LIMIT_BYTES
 from tensorferry.runner import causes
@@ -52,7 +52,7 @@ class LocalModel:
         self._on_close = on_close
         self._isolation = Isolation(folder, originals, shares_modules=kind is not None)
         self._host = _LocalHost()
-        self._ids = itertools.count(1)
+        self._ids = map("local-{}".format, itertools.count(1))
         self._open_stream: _Stream | None = None
         with self._isolation.running():
             self._context = context = _new_context(folder)
@@ -72,38 +72,47 @@ class LocalModel:
         outputs: Iterable[str] | None = None,
         device: Device = None,
         fields: Fields | None = None,
+        request_id: str | None = None,
     ) -> Any:
         """Like `Client.predict`. An error raised in a hook keeps the hook's traceback."""
         arguments.check_one_of(value, outputs, fields)
-        target = arguments.usable_device(device)
-        options = arguments.output_options(outputs)
-        raw = _fields_of(value, options) if fields is None else arguments.raw_fields(fields)
-        return arguments.moved(self._call(raw)[0], target)
+        with self._named(request_id) as request_id:
+            target = arguments.usable_device(device)
+            options = arguments.output_options(outputs)
+            raw = _fields_of(value, options) if fields is None else arguments.raw_fields(fields)
+            return arguments.moved(self._call(raw, request_id)[0], target)
 
     def stream(
-        self, value: Any, *, outputs: Iterable[str] | None = None, device: Device = None
+        self,
+        value: Any,
+        *,
+        outputs: Iterable[str] | None = None,
+        device: Device = None,
+        request_id: str | None = None,
     ) -> Generator[Any, None, None]:
         """Like `Client.stream`. The handler runs only as you iterate."""
-        self._require_tensor_handler("only a TensorHandler can stream")
-        target = arguments.usable_device(device)
-        options = arguments.output_options(outputs)
-        _, request = self._call(_fields_of(value, {**options, "stream": True, "values": True}))
-        if request is None or not isinstance(values := request.output, Generator):
-            raise InferenceError(
-                "the handler overrides handle or inference, and did not run the model"
-            )
-        stream = self._open_stream = _Stream(request, values, self._step)
-        try:
-            while message := stream.next_message():
-                yield arguments.moved(decode(message), target)
-        finally:
-            if self.handler is not None:
-                self._step(request, values.close)
+        with self._named(request_id) as request_id:
+            self._require_tensor_handler("only a TensorHandler can stream")
+            target = arguments.usable_device(device)
+            options = {**arguments.output_options(outputs), "stream": True, "values": True}
+            _, request = self._call(_fields_of(value, options), request_id)
+            if request is None or not isinstance(values := request.output, Generator):
+                raise InferenceError(
+                    "the handler overrides handle or inference, and did not run the model"
+                )
+            stream = self._open_stream = _Stream(request, values, self._step)
+            try:
+                while message := stream.next_message():
+                    yield arguments.moved(decode(message), target)
+            finally:
+                if self.handler is not None:
+                    self._step(request, values.close)
 
     def signature(self) -> Signature:
         """Like `Client.signature`."""
         self._require_tensor_handler("only a TensorHandler has a signature")
-        return signature_from_plain(self._call(_fields_of(None, {"ask": "signature"}))[0])
+        question = _fields_of(None, {"ask": "signature"})
+        return signature_from_plain(self._call(question, next(self._ids))[0])
 
     def close(self) -> None:
         """Release the model and delete its unpacked files now, not at garbage collection."""
@@ -117,14 +126,24 @@ class LocalModel:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _call(self, fields: Mapping[str, bytes]) -> tuple[Any, Request | None]:
+    @contextlib.contextmanager
+    def _named(self, request_id: str | None) -> Iterator[str]:
+        """Gives the call's id, and puts it on an error."""
+        request_id = next(self._ids) if request_id is None else ids.checked(request_id)
+        try:
+            yield request_id
+        except Error as error:
+            error.request_id = request_id
+            raise
+
+    def _call(self, fields: Mapping[str, bytes], request_id: str) -> tuple[Any, Request | None]:
         """Calls `handle`, as TorchServe does, because a handler may override it."""
         batch = [{name: bytearray(data) for name, data in fields.items()}]
         stream, self._open_stream = self._open_stream, None
         if stream:
             # A stream may keep its state on the handler, so no call runs until it has ended.
             stream.run_to_its_end()
-        with self._running(f"local-{next(self._ids)}", fields):
+        with self._running(request_id, fields):
             try:
                 [body] = self.handler.handle(batch, self._context)
             except Exception as cause:

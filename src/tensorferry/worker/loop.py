@@ -36,7 +36,7 @@ from tensorferry.protocol.segments import (
 )
 from tensorferry.wire.encoder import Message
 from tensorferry.wire.memory import copy_bytes
-from tensorferry.worker import log
+from tensorferry.worker import log, reporting
 from tensorferry.worker.exchange import Exchange
 from tensorferry.worker.jobs import Body, Job
 from tensorferry.worker.service import Service
@@ -55,7 +55,7 @@ class Worker:
         self.attachments = Attachments()
         self.responses: list[Any] = []
         self._metrics: list[Any] = []
-        self._requests_in_memory: dict[str, Callable[[], object]] = {}
+        self._requests_in_memory: dict[int, Callable[[], object]] = {}  # by slot
         self._pool = Pool()
         self._lent: dict[int, Segment] = {}  # by descriptor
         self._shares = False
@@ -106,9 +106,9 @@ class Worker:
         for descriptor in descriptors:
             self._pool.give_back(self._lent.pop(descriptor))
 
-    def _kept_requests(self) -> list[str]:
+    def _kept_requests(self) -> list[int]:
         requests, self._requests_in_memory = self._requests_in_memory, {}
-        return [id for id, memory in requests.items() if memory() is not None]
+        return [slot for slot, memory in requests.items() if memory() is not None]
 
     def _run(self, batch: list[Any]) -> None:
         jobs = []
@@ -138,7 +138,7 @@ class Worker:
             job.send(calls.bad_request(OUT_OF_REACH))
             return False
         memory = data_of(mapping)
-        self._requests_in_memory[job.id] = weakref.ref(memory)
+        self._requests_in_memory[job.slot] = weakref.ref(memory)
         job.body = memory.data[: place[3]]
         return True
 
@@ -158,6 +158,7 @@ class Worker:
         hidden_variables: str,
         no_sharing: str | None,
         segment: list[Any] | None,
+        notes_steps: bool,
     ) -> bool:
         try:
             for name in [name for name in os.environ if re.fullmatch(hidden_variables, name)]:
@@ -168,7 +169,9 @@ class Worker:
             self._collect_metrics()
             served = Model(**{**model, "limits": Limits(*model["limits"])})
             gpu_id = _gpu_id(*gpus)
-            self._service = Service(served, Path(folder), gpu_id, no_sharing)
+            self._service = Service(
+                served, Path(folder), gpu_id, no_sharing, notes_steps=notes_steps
+            )
         except BaseException as cause:
             log.write("the model failed to load", cause)
             self._front.sendall(link.pack(link.LOAD_FAILED, _described(cause)))
@@ -208,17 +211,18 @@ class Worker:
 
 class _Job(Job):
     _counts: tuple[Any, ...] | None = None
+    _details: link.Details | None = None  # with these, the front reports the call
     is_answered = False
 
     def __init__(self, worker: Worker, slot: int, about: tuple[Any, ...]) -> None:
         self._worker = worker
-        self._slot = slot
+        self.slot = slot  # on the page. The front knows the call by it
         _, self.id, self.encoding, self.deadline, self.queued_at, self._reply_to, http = about
         if http:
             self.headers, self.query = http
 
     def has_left(self) -> bool:
-        return self.is_answered or self._worker.page[self._slot] == link.LEFT
+        return self.is_answered or self._worker.page[self.slot] == link.LEFT
 
     def place(self, body: Body, *, is_final: bool = True) -> Any:
         """Bytes, a `Place`, or just the size if the body is in the caller's own segment."""
@@ -244,6 +248,8 @@ class _Job(Job):
             outcome = "probe"
         else:
             outcome = "abandoned" if request.abandoned else "answered"
+        if outcome != "answered" or request.steps or exchange.instances:
+            self._details = *reporting.failure_of(exchange), reporting.steps_of(exchange)
         sizes = exchange.request_size, exchange.reply_size, request.batch_size
         self._counts = outcome, *sizes, *request.seconds.values()
 
@@ -254,11 +260,13 @@ class _Job(Job):
         if isinstance(response, Failure):
             self._end(None, response.args)
         elif response.is_final:
+            if response.status >= 400:
+                self._details = self._details or ("", [], {})
             self._end(tuple(response), None)
         elif not self.is_answered:
-            self._worker.responses.append((self.id, tuple(response), None, None))
+            self._worker.responses.append((self.slot, tuple(response), None, None, None))
             self._worker.flush()
-            while self._worker.page[self._slot] == link.PAUSED:
+            while self._worker.page[self.slot] == link.PAUSED:
                 time.sleep(_PAUSE_S)
 
     def flush(self) -> None:
@@ -268,7 +276,9 @@ class _Job(Job):
     def _end(self, response: tuple[Any, ...] | None, failure: tuple[Any, ...] | None) -> None:
         if not self.is_answered:
             self.is_answered = True
-            self._worker.responses.append((self.id, response, failure, self._counts))
+            self._worker.responses.append(
+                (self.slot, response, failure, self._counts, self._details)
+            )
 
 
 def _write(body: Body, memory: memoryview) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import json
@@ -19,7 +20,7 @@ from ts.context import RequestProcessor
 from tensorferry.errors import Error
 from tensorferry.files.mar import MANIFEST
 from tensorferry.interop.fields import JSON, Field, fields_in
-from tensorferry.protocol import calls
+from tensorferry.protocol import calls, ids
 from tensorferry.protocol.calls import Failure, Model, Response
 from tensorferry.wire.memory import keep_freed_memory
 from tensorferry.worker import arrival, log, ts_internals
@@ -29,6 +30,7 @@ from tensorferry.worker.intermediate import STREAM_HEADER
 from tensorferry.worker.jobs import Job
 
 _NUMBER = struct.Struct("!i")
+_Entry = tuple[Job, Sequence[Field]]
 
 
 class Service:
@@ -37,8 +39,15 @@ class Service:
     host: WorkerHost
 
     def __init__(
-        self, model: Model, folder: Path, gpu_id: int | None, no_sharing: str | None
+        self,
+        model: Model,
+        folder: Path,
+        gpu_id: int | None,
+        no_sharing: str | None,
+        *,
+        notes_steps: bool = False,
     ) -> None:
+        self._notes_steps = notes_steps
         self._host_for = functools.partial(WorkerHost, model=model, no_sharing=no_sharing)
         self._limits = model.limits
         os.chdir(folder)
@@ -79,8 +88,9 @@ class Service:
         if batch and self.host.runs_batches:
             self.host.run(batch)
             return
-        if predictions := [each for each in batch if _is_prediction(each[0])]:
-            self._call_handle(predictions)
+        for part in _without_repeated_ids([each for each in batch if _is_prediction(each[0])]):
+            part[0][0].flush()
+            self._call_handle(part)
         for each in batch:
             if not _is_prediction(each[0]):
                 each[0].flush()  # the earlier replies must not wait for this one
@@ -105,6 +115,7 @@ class Service:
 
         def initialize_with_host(context: Any) -> None:
             host = self.host = context.tensorferry_host = self._host_for(context)
+            context.tensorferry_notes_steps = self._notes_steps
             try:
                 initialize(context)
             except SystemExit as cause:
@@ -120,7 +131,7 @@ class Service:
             raise calls.from_handler("only a TensorHandler can stream; use predict", 400)
         return fields_in(job.encoding, job.body, job.headers.get("content-type", ""), job.query)
 
-    def _call_handle(self, batch: Sequence[tuple[Job, Sequence[Field]]]) -> None:
+    def _call_handle(self, batch: Sequence[_Entry]) -> None:
         self.host.jobs = {job.id: job for job, _ in batch}
         requests = [
             {
@@ -153,7 +164,7 @@ class Service:
             content_type = data.text()
             status = data.number()
             _phrase = data.text()
-            headers = {"x-request-id": job.id}
+            headers = {ids.HEADER: job.id}
             headers |= {"content-type": content_type} if content_type else {}
             headers |= {data.text().lower(): data.text() for _ in range(data.number())}
             headers.pop(STREAM_HEADER, None)
@@ -199,6 +210,16 @@ class _Request(RequestProcessor):  # type: ignore[misc]
         if key == "content-type" and isinstance(value, str):
             value = value.encode("ascii", "replace").decode()
         super().add_response_property(key, value)
+
+
+def _without_repeated_ids(batch: Sequence[_Entry]) -> list[list[_Entry]]:
+    """TorchServe's code tells replies apart by their ids, and many handlers keep state by them."""
+    parts: dict[int, list[_Entry]] = {}
+    seen: collections.Counter[str] = collections.Counter()
+    for job, fields in batch:
+        parts.setdefault(seen[job.id], []).append((job, fields))
+        seen[job.id] += 1
+    return list(parts.values())
 
 
 def _is_prediction(job: Job) -> bool:

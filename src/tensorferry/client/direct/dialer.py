@@ -20,7 +20,7 @@ from tensorferry.client.retries import RetryNow, Silent
 from tensorferry.client.runtimes import Runtime
 from tensorferry.client.tls import Tls
 from tensorferry.errors import Unauthorized, printable
-from tensorferry.protocol import frames
+from tensorferry.protocol import frames, ids
 
 _CONNECT_S = 20.0  # as long as gRPC waits
 _WITH_REPLICAS_S = 2.0
@@ -53,6 +53,7 @@ class Dialer:
         key = await auth.metadata()
         async with self._connected(call, allocate) as connection:
             headers = {"connection": "Upgrade", "upgrade": frames.UPGRADE, **dict(key)}
+            headers[ids.HEADER] = call.id  # for the server's log, if it refuses the key
             if segment and connection.is_local():
                 headers[frames.SEGMENT_HEADER] = segment
             status, answer = await self._ask(connection, frames.PATH, headers)

@@ -34,7 +34,7 @@ from tensorferry.errors import (
     Unavailable,
     quoted,
 )
-from tensorferry.protocol import calls, frames, notices
+from tensorferry.protocol import calls, frames, ids, notices
 from tensorferry.protocol.replies import Reply, check_reply_size, read_reply
 from tensorferry.protocol.segments import SHARE_FROM_BYTES, Reference, Segment
 from tensorferry.wire.buffers import Buffers
@@ -42,6 +42,7 @@ from tensorferry.wire.encoder import Message
 
 _HUGE_BYTES = 2**24
 _MAX_HABITS = 1024
+_MAX_LABEL_BYTES = ids.MAX_CHARS + len(ids.TRACE_HEADERS) * (1 + ids.MAX_TRACE_CHARS)
 _REPLIES = frames.REPLY, frames.SHARED
 _SLACK_BYTES = 2**16  # so that an error or a notice fits, however small max_reply_bytes is
 
@@ -86,7 +87,6 @@ class DirectTransport:
             _, _, body = await self._exchange(call, connection, habit.meta, request.pieces())
             if call.timing is not None:
                 body = call.without_timing(body)
-                call.timing["direct"] = True
             reply = self._memory.read(call, body, borrow=True)
         reply_size, value, kind, notice = reply
         if kind is not None:
@@ -103,8 +103,6 @@ class DirectTransport:
         connection = self._take_idle(call) or await self._connect(call)
         request = memoryview(envelope.request_of_fields("", "", fields))
         _, _, reply = await self._exchange(call, connection, meta, [request])
-        if call.timing is not None:
-            call.timing["direct"] = True
         return reply
 
     async def stream(self, call: Call, request: Message) -> AsyncGenerator[Any, None]:
@@ -177,7 +175,7 @@ class DirectTransport:
             pool.give_back(outbox)
         if call.timing is not None:
             body = call.without_timing(body)
-            call.timing.update(direct=True, shared_memory=kind == frames.SHARED or bool(outbox))
+            call.timing.update(shared_memory=kind == frames.SHARED or bool(outbox))
         if inbox and kind == frames.SHARED:
             return self._memory.read_segment(call, inbox, shared_size)
         if inbox:
@@ -200,6 +198,8 @@ class DirectTransport:
         self._busy.add(connection)
         connection.deadline = call.deadline
         call.on_cancel = connection.interrupt
+        if call.timing is not None:
+            call.timing["direct"] = True
         try:
             if self._is_closed or call.is_cancelled:
                 raise ConnectionAbortedError
@@ -209,6 +209,7 @@ class DirectTransport:
                 left = call.deadline - time.monotonic()
                 if size > connection.max_request or left <= 0:
                     raise self._too_large(size, connection) if left > 0 else call.timed_out()
+                meta += call.label.encode()
                 head = frames.head(frames.CALL, size, meta, math.inf if is_stream else left)
             frame = await connection.exchange(head, body)
         except BaseException as error:
@@ -337,8 +338,8 @@ def _written_meta(
     request_size: int,
 ) -> bytes:
     fields = {name: value for name, value in locals().items() if value}
-    meta = json.dumps(fields, separators=(",", ":")).encode()
-    if len(meta) > frames.MAX_META_BYTES:
+    meta = (json.dumps(fields, separators=(",", ":")) + frames.SEPARATOR).encode()
+    if len(meta) > frames.MAX_META_BYTES - _MAX_LABEL_BYTES:
         raise ModelNotFound(f"no model has so long a name and version as {quoted(model)}")
     return meta
 

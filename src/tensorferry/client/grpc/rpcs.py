@@ -27,7 +27,7 @@ from tensorferry.errors import (
     Unavailable,
     quoted,
 )
-from tensorferry.protocol import clocks, notices, service
+from tensorferry.protocol import clocks, ids, notices, service
 
 if TYPE_CHECKING:
     from tensorferry.wire.encoder import Message
@@ -89,7 +89,7 @@ class Rpcs:
             call=call,
             is_endless=paced,
             timeout=None if paced else _seconds_left(call),
-            metadata=_with_condition(call, metadata),
+            metadata=_metadata_of(call, metadata),
         )
         try:
             async for response in responses:
@@ -112,7 +112,7 @@ class Rpcs:
                 request,
                 call=call,
                 timeout=_seconds_left(call),
-                metadata=_with_condition(call, metadata),
+                metadata=_metadata_of(call, metadata),
             )
         except (grpc.RpcError, ValueError) as status:
             await self._explain(call, status, metadata, len(request))
@@ -182,8 +182,9 @@ def _request(call: Call, message: Message, version: str) -> bytes:
     return message.to_bytes(_STAMP_PREFIX + stamp + prefix)
 
 
-def _with_condition(call: Call, metadata: Metadata) -> Metadata:
-    """Asks a native server that is still loading to refuse the call, if another could take it."""
+def _metadata_of(call: Call, key: Metadata) -> Metadata:
+    metadata = (*key, (ids.HEADER, call.id), *call.trace.items())
+    # Ask a native server that is still loading to refuse the call, if another could take it.
     return (*metadata, service.IF_READY) if call.has_replicas else metadata
 
 

@@ -22,12 +22,14 @@ async def _run(grace: float) -> int:
     zygote = Zygote()
     zygote.start()  # first, so that it imports torch while this process imports the rest
     from tensorferry.engines.native import config as native
+    from tensorferry.engines.native import reports
     from tensorferry.engines.native.server import Front
 
     stop = asyncio.get_running_loop().create_future()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.cancel)
     try:
         config = pickle.loads(Path(native.CONFIG_FILE).read_bytes())  # from a private folder
+        reports.start()
         front = Front(config, zygote)
         serving = asyncio.ensure_future(front.serve())
         await asyncio.wait([serving, stop], return_when=asyncio.FIRST_COMPLETED)
@@ -37,13 +39,14 @@ async def _run(grace: float) -> int:
         Path(native.ERROR_FILE).write_text(str(error), "utf-8", "backslashreplace")
         return 1
     await front.drain(grace)
+    reports.stop()
     return 0
 
 
 def main() -> None:
     code = 1
     keep_freed_memory(in_one_heap=True)  # before any thread starts
-    with log.to_stdout():
+    with log.to_stdout(sys.argv[2]):
         try:
             code = uvloop.new_event_loop().run_until_complete(_run(float(sys.argv[1])))
         except Exception:

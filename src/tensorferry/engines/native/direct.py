@@ -6,6 +6,7 @@ No task or future is made for a call, as each would cost about as much as the ho
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 import json
 import math
@@ -13,18 +14,21 @@ import random
 import time
 from typing import Any, NamedTuple
 
+from tensorferry.engines.native import reports
 from tensorferry.engines.native.jobs import Body, Job
 from tensorferry.engines.native.models import Models
 from tensorferry.errors import DecodeError, Error
 from tensorferry.front.keys import INFERENCE, Keys
 from tensorferry.front.transfers import Transfer
-from tensorferry.protocol import calls, frames, link
+from tensorferry.protocol import calls, frames, ids, link
 from tensorferry.protocol.calls import Failure, Response
+from tensorferry.protocol.ids import Origin
 from tensorferry.protocol.options import reference_in, typed
 
 _PART_BYTES = 2**20  # of a large reply; the next is written once the caller has taken this one
 _LINGER_S = 10.0  # for the caller to read that the connection ends, and to hang up
 _CLOSING = frames.head(frames.CLOSING)
+_SEPARATOR = frames.SEPARATOR.encode()
 _KEPT = b'{"request_kept":true}'
 
 
@@ -65,6 +69,16 @@ def read_target(meta: bytes) -> Target:
     if not target.model:
         raise calls.bad_request("Parameter model_name is required.")
     return target
+
+
+def _read_origin(text: str) -> Origin:
+    """What follows a frame's description. Raises `Failure`."""
+    request_id, *trace = text.split(frames.SEPARATOR)
+    try:
+        request_id = ids.checked(request_id) if request_id else ids.new()
+    except ValueError as error:
+        raise calls.bad_request(str(error)) from None
+    return Origin(request_id, ids.trace_in(dict(zip(ids.TRACE_HEADERS, trace))))
 
 
 def _plain(reference: tuple[int, int, str] | None) -> tuple[int, int, str] | None:
@@ -144,7 +158,7 @@ class DirectConnection(asyncio.BufferedProtocol):
             else:
                 self._note_upload()
         except (DecodeError, Failure) as error:
-            self._fail(error if isinstance(error, Failure) else calls.bad_request(str(error)))
+            self._refuse(error if isinstance(error, Failure) else calls.bad_request(str(error)))
             self._close()
 
     def pause_writing(self) -> None:
@@ -192,8 +206,14 @@ class DirectConnection(asyncio.BufferedProtocol):
             self._close()
             return
         models = self._models
+        description, _, rest = meta.partition(_SEPARATOR)
+        request_id = rest.decode("latin-1")
+        trace = None
         try:
-            name, number, encoding, if_ready, reply_to, request_in, size_there = read_target(meta)
+            target = read_target(description)
+            name, number, encoding, if_ready, reply_to, request_in, size_there = target
+            if not ids.is_valid(request_id):  # the usual call has an id, and no trace
+                request_id, trace = _read_origin(request_id)
             if (reply_to or request_in) and not self._shares:
                 raise calls.bad_request("this connection was opened without shared memory")
             if request_in:
@@ -204,12 +224,24 @@ class DirectConnection(asyncio.BufferedProtocol):
                 raise calls.still_loading(name)
             version = models.admit(name, number, size)
         except Failure as failure:
-            self._fail(failure)
+            self._refuse(failure, meta)
             self._end_call()
             return
         deadline = time.monotonic() + seconds
-        transfers = models.transfers
-        job = Job(encoding, deadline, "direct", body, size, transfers, self._write, self._abort)
+        job = Job(
+            request_id,
+            version.model,
+            encoding,
+            deadline,
+            "direct",
+            body,
+            size,
+            models.transfers,
+            self._write,
+            self._abort,
+        )
+        if trace:
+            job.trace = trace
         job.reply_to = reply_to
         if encoding != calls.STREAM and not request_in:
             job.reply_at_once = self._reply_at_once
@@ -239,7 +271,7 @@ class DirectConnection(asyncio.BufferedProtocol):
                 return
             elif isinstance(response, Failure):
                 self._is_answered = True
-                self._fail(response)
+                self._fail(response.of_call(self._job.id))
             else:
                 self._begin(response, self._job.is_request_kept)
 
@@ -261,11 +293,22 @@ class DirectConnection(asyncio.BufferedProtocol):
             self._trailer = trailer
             self._transport.write(head)
 
+    def _refuse(self, failure: Failure, meta: bytes = b"") -> None:
+        description, _, rest = meta.partition(_SEPARATOR)
+        origin = Origin(ids.new())
+        model = ""
+        with contextlib.suppress(Failure):
+            origin = _read_origin(rest.decode("latin-1"))
+        with contextlib.suppress(Failure):
+            model = read_target(description).model
+        self._fail(reports.refused(origin, "direct", failure, model))
+
     def _fail(self, failure: Failure) -> None:
         if self._unsent:  # the caller could not tell this from the reply that is being sent
             self._transport.abort()
             return
-        text = json.dumps({"code": failure.code, "message": failure.text + failure.suffix}).encode()
+        fields = {"code": failure.code, "message": failure.text + failure.suffix}
+        text = json.dumps({**fields, "request_id": failure.request_id}).encode()
         self._transport.write(frames.head(frames.FAILURE, len(text)) + text)
 
     def _end_call(self) -> None:

@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import collections
-import itertools
 import time
-import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
+from tensorferry.engines.native import reports
+from tensorferry.engines.native.records import ABANDONED, Record
 from tensorferry.front.transfers import Transfer, Transfers
 from tensorferry.protocol import calls, link
-from tensorferry.protocol.calls import Failure, Response
+from tensorferry.protocol.calls import Failure, Model, Response
+from tensorferry.protocol.failures import code_for
+from tensorferry.protocol.ids import Origin
 from tensorferry.protocol.pool import Pool
 from tensorferry.protocol.segments import SHARE_FROM_BYTES, Segment
 from tensorferry.wire.memory import aligned_empty
 
-_ID_START = str(uuid.uuid4())[:24]
-_ids = map(f"{_ID_START}{{:012x}}".format, itertools.count(1))
-_direct_ids = map("direct-".__add__, _ids)
 _pool = Pool(lazy=True)  # so that a size which a caller only claims takes no memory
 
 
@@ -62,18 +61,23 @@ class Job:
     http: tuple[Mapping[str, str], str] | None = None  # its headers and query
     # A short cut for a small final reply: it takes the body and the trailer, and ends the call.
     reply_at_once: Callable[[bytes, bytes], object] | None = None
+    trace: Mapping[str, str] = {}  # the caller's, as headers
     is_request_kept = False  # the model may still use the request's memory
     is_stream = False
     is_closed = False
+    is_abandoned = False  # it was closed before it had ended
     is_paused = False
     has_ended = False  # no more responses will come
     started_at = 0.0
+    _first_value_at = 0.0
     unread: Transfer | None = None  # only for a large reply or a stream
     _most_unread = 0  # bytes, beyond which its stream pauses
     _taken_bytes = 0  # of the response that the protocol is sending
 
     def __init__(
         self,
+        request_id: str,
+        model: Model,
         encoding: str,
         deadline: float,
         path: str,
@@ -83,10 +87,11 @@ class Job:
         wake: Callable[[], object],
         hang_up: Callable[[], object],
     ) -> None:
+        self.id = request_id
+        self._model = model
         self.encoding = encoding
         self._deadline = deadline
         self.path = path  # how the call came, for the metrics
-        self.id = next(_direct_ids if path == "direct" else _ids)
         self.body: Body | bytes | link.Place | None = body
         self.size = size
         self.queued_at = time.monotonic()
@@ -99,8 +104,12 @@ class Job:
         if self.has_ended:
             return
         self.has_ended = isinstance(response, Failure) or response.is_final
-        if not self.has_ended:
+        if isinstance(response, Failure):
+            reports.ended(self._record().failed_with(response))
+        elif not self.has_ended:
             self.is_stream = True
+            if not self._first_value_at and not self.is_closed:
+                self._first_value_at = time.monotonic()
             self.reply_at_once = None  # its last response has to come after the others
         if self.is_closed:
             return
@@ -142,7 +151,32 @@ class Job:
         if self.unread:
             self._transfers.discard(self.unread)
         if self.holder and not self.has_ended:
+            self.is_abandoned = True
             self.holder.tell(self, link.LEFT)
+            if not self.started_at:  # otherwise its worker's answer ends it
+                self.report()
+
+    def report(
+        self,
+        status: int = 200,
+        counts: Sequence[Any] | None = None,
+        details: link.Details | None = None,
+    ) -> None:
+        """It has ended, but not with a `Failure`. Only a TensorHandler gives `counts`."""
+        record = self._record()
+        if counts:
+            outcome, _, _, batch_size, *_ = counts
+            if outcome == "probe":
+                return
+            record = record._replace(code=outcome, batch_size=batch_size)
+        elif status >= 400:
+            record = record._replace(code=code_for(status))
+        if details:
+            error, traceback, steps = details
+            record = record._replace(error=error, traceback=traceback, steps=steps)
+        if self.is_abandoned and not record.is_failure:
+            record = record._replace(code=ABANDONED)
+        reports.ended(record)
 
     def release_body(self) -> None:
         if isinstance(self.body, Body) and not self.is_request_kept:
@@ -159,6 +193,18 @@ class Job:
             self.queued_at,
             self.reply_to,
             self.http,
+        )
+
+    def _record(self) -> Record:
+        return Record(
+            Origin(self.id, self.trace),
+            self._model.name,
+            self._model.version,
+            self.path,
+            self.queued_at,
+            time.monotonic(),
+            self.started_at,
+            self._first_value_at,
         )
 
     def _set_paused(self, is_paused: bool) -> None:

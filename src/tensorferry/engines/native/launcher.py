@@ -100,7 +100,7 @@ class NativeServer(Server):
             ServerInfo(self.engine, chosen, dict(options.sizes)).write(folder)
             module = ["-u", "-m", "tensorferry.engines.native"]
             command = [sys.executable, *module, str(GRACE_S), options.log_format]
-            process = _Front(command, folder, environment, options.on_line)
+            process = _Front(command, folder, environment, options.on_line, options.log_format)
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise

@@ -5,13 +5,49 @@ from __future__ import annotations
 import contextlib
 import logging
 import queue
+import re
 import sys
 import threading
 from collections.abc import Iterator
 
+from tensorferry.engines.logs import json_line
+from tensorferry.errors import printable, quoted
+
 _MAX_WAITING_CHARS = 2**23
 _LAST_LINES_S = 2.0
-_FORM = "%(asctime)s,%(msecs)03d %(levelname)s %(source)s - %(message)s"
+_PLAIN = re.compile(r"[\w.:/-]+", re.ASCII)
+
+
+class _Text(logging.Formatter):
+    """A record may have `fields`, and a `traceback` as a list of lines."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        extra = vars(record)
+        moment = f"{self.formatTime(record, '%Y-%m-%dT%H:%M:%S')},{int(record.msecs):03d}"
+        start = f"{moment} {record.levelname} {extra['source']} - "
+        pairs = [f"{name}={_word(value)}" for name, value in extra.get("fields", {}).items()]
+        lines = [" ".join([super().format(record), *pairs])]
+        lines += [f"  {printable(line)}" for line in extra.get("traceback", ())]
+        return "\n".join(start + line for line in lines)
+
+
+class _Json(logging.Formatter):
+    """Also has the fields `about` a worker, which in text its source gives."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        extra = vars(record)
+        fields = {**extra.get("about", {}), **extra.get("fields", {})}
+        if record.exc_info:
+            fields["traceback"] = self.formatException(record.exc_info)
+        elif lines := extra.get("traceback"):
+            fields["traceback"] = "\n".join(lines)
+        return json_line(record.getMessage(), record.levelname, extra["source"], fields)
+
+
+def _word(value: object) -> str:
+    """In quotes unless it is plain, so that a caller's text cannot pass for another field."""
+    text = str(value)
+    return text if _PLAIN.fullmatch(text) else quoted(text, len(text))
 
 
 class _Handler(logging.Handler):
@@ -19,7 +55,6 @@ class _Handler(logging.Handler):
 
     def __init__(self) -> None:
         super().__init__()
-        self.setFormatter(logging.Formatter(_FORM, "%Y-%m-%dT%H:%M:%S"))
         self.lines: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         # Two counts, so that no two threads change the same one.
         self._queued_chars = 0
@@ -29,6 +64,7 @@ class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         source = vars(record).setdefault("source", "front")
         is_own = source == "front" and record.name.startswith("tensorferry")
+        is_own &= "fields" not in vars(record)  # callers can cause a flood of those
         # The server's own lines have room left when a worker's have filled theirs.
         if self._queued_chars - self._written_chars > _MAX_WAITING_CHARS * (2 if is_own else 1):
             self._dropped += 1
@@ -59,8 +95,9 @@ class _Handler(logging.Handler):
 
 
 @contextlib.contextmanager
-def to_stdout() -> Iterator[None]:
+def to_stdout(log_format: str) -> Iterator[None]:
     handler = _Handler()
+    handler.setFormatter(_Json() if log_format == "json" else _Text())
     logging.root.addHandler(handler)
     logging.getLogger("tensorferry").setLevel(logging.INFO)
     # grpcio would log a traceback for each caller that leaves while its reply is being sent.

@@ -73,6 +73,7 @@ class Models:
             found.check_room(size)
         except Failure as failure:
             found.tally.count_refusal(failure)
+            failure.version = found.model.version
             raise
         return found
 

@@ -14,13 +14,14 @@ from typing import Any
 import httptools
 
 from tensorferry.engines.native import config as native
+from tensorferry.engines.native import reports
 from tensorferry.engines.native.direct import DirectConnection
 from tensorferry.engines.native.health import Health
 from tensorferry.engines.native.listeners import Listeners, Peer
 from tensorferry.engines.native.models import Models
 from tensorferry.engines.native.relay import Relays
 from tensorferry.front.keys import INFERENCE, Keys, key_of
-from tensorferry.protocol import frames
+from tensorferry.protocol import frames, ids
 from tensorferry.protocol.attachments import OUT_OF_REACH
 from tensorferry.protocol.calls import Failure
 from tensorferry.protocol.segments import Reference, can_attach
@@ -59,6 +60,7 @@ class Port:
                 status = 501
                 document = {"error": "the server has turned it off with --no-direct"}
             except Failure as failure:
+                reports.refused(ids.origin_in(headers), "direct", failure)
                 status = 403
                 document = {"error": failure.text}
         else:

@@ -14,6 +14,7 @@ from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.types import Send
 
 from tensorferry import __version__
+from tensorferry.engines.native import reports
 from tensorferry.engines.native.health import Health
 from tensorferry.engines.native.listeners import Listeners
 from tensorferry.engines.native.models import Models
@@ -22,7 +23,7 @@ from tensorferry.engines.native.signatures import Signatures
 from tensorferry.front import http
 from tensorferry.front.keys import INFERENCE, Keys, key_of
 from tensorferry.interop.openapi.document import document
-from tensorferry.protocol import calls
+from tensorferry.protocol import calls, ids
 from tensorferry.protocol.calls import Failure
 
 _PAGE = Path(__file__).with_name("docs.html")
@@ -50,18 +51,25 @@ class Routes:
             return JSONResponse(answer[1], answer[0])
         if path == "/docs":  # it names no model, and a browser cannot send the key for it
             return HTMLResponse(self._page, headers=_page_headers(self._page))
+        origin = ids.origin_in(request.headers)
         try:
-            check_key(request, INFERENCE, self._keys, self._listeners)
-            if path == "/openapi.json":
-                return await self._openapi()
-            if path == "/ping":
-                is_ready = self._health.is_ready()
-                status = "Healthy" if is_ready else "Unhealthy"
-                return JSONResponse({"status": status}, 200 if is_ready else 500)
-            await http.predict(request, send, self._models)
+            with reports.refusals(origin, "http"):
+                return await self._with_key(request, send, path, origin)
         except Failure as failure:
             self._models.metrics.strays += failure.kind in _STRAYS
             raise
+
+    async def _with_key(
+        self, request: Request, send: Send, path: str, origin: ids.Origin
+    ) -> Response | None:
+        check_key(request, INFERENCE, self._keys, self._listeners)
+        if path == "/openapi.json":
+            return await self._openapi()
+        if path == "/ping":
+            is_ready = self._health.is_ready()
+            status = "Healthy" if is_ready else "Unhealthy"
+            return JSONResponse({"status": status}, 200 if is_ready else 500)
+        await http.predict(request, send, self._models, origin)
         return None
 
     async def metrics(self, request: Request, send: Send) -> Response:

@@ -12,6 +12,7 @@ from typing import Any, Optional
 import grpc
 
 from tensorferry.engines.native import config as native
+from tensorferry.engines.native import reports
 from tensorferry.engines.native.health import Health
 from tensorferry.engines.native.management import Answer, Management, Parameters, as_failure
 from tensorferry.engines.native.models import Models
@@ -23,6 +24,7 @@ from tensorferry.interop.bounds import Budget
 from tensorferry.interop.compression import inflate
 from tensorferry.interop.protobuf import ProtoFields, integer_field
 from tensorferry.protocol import calls, service
+from tensorferry.protocol.ids import Origin
 
 _HEALTH = "grpc.health.v1.Health"
 _SERVING = 1
@@ -73,34 +75,35 @@ _MANAGEMENT_RPCS: dict[str, tuple[str, dict[str, type]]] = {
 }
 
 
-Method = Callable[[bytes, Any], Awaitable[Optional[bytes]]]
+Method = Callable[[bytes, Any, Origin], Awaitable[Optional[bytes]]]
 
 
 def inference_server(models: Models, keys: Keys, health: Health, relays: Relays) -> grpc.aio.Server:
-    async def ping(request: bytes, context: Any) -> bytes:
+    async def ping(request: bytes, context: Any, origin: Origin) -> bytes:
         status = "Healthy" if models.is_ready() else "Unhealthy"
         return rpc.text_response(json.dumps({"status": status}))
 
-    def refuse_if_loading(request: bytes, context: Any) -> None:
+    def refuse_if_loading(request: bytes, context: Any, origin: Origin) -> None:
         if service.IF_READY in context.invocation_metadata():
-            call = rpc.read_call(request, models.max_request)
-            if models.find(call.model, call.version).is_loading:
-                raise calls.still_loading(call.model)
+            call = rpc.read_call(request, models.max_request, origin)
+            with reports.refusals(origin, "grpc", call.model):
+                if models.find(call.model, call.version).is_loading:
+                    raise calls.still_loading(call.model)
 
-    async def predictions(request: bytes, context: Any) -> bytes:
-        refuse_if_loading(request, context)
-        return await rpc.predictions(models, request, context.time_remaining())
+    async def predictions(request: bytes, context: Any, origin: Origin) -> bytes:
+        refuse_if_loading(request, context, origin)
+        return await rpc.predictions(models, request, origin, context.time_remaining())
 
-    async def stream_predictions(request: bytes, context: Any) -> None:
-        refuse_if_loading(request, context)
-        messages = rpc.stream_predictions(models, request, context.time_remaining())
+    async def stream_predictions(request: bytes, context: Any, origin: Origin) -> None:
+        refuse_if_loading(request, context, origin)
+        messages = rpc.stream_predictions(models, request, origin, context.time_remaining())
         try:
             async for message in messages:
                 await context.write(message)
         finally:
             await messages.aclose()
 
-    async def stream_predictions_2(request: bytes, context: Any) -> None:
+    async def stream_predictions_2(request: bytes, context: Any, origin: Origin) -> None:
         text = 'StreamPredictions2 is for sequenceBatching, which needs engine="torchserve"'
         raise calls.Failure(text, 501, "NotImplemented", "UNIMPLEMENTED")
 
@@ -122,7 +125,7 @@ def inference_server(models: Models, keys: Keys, health: Health, relays: Relays)
 
 def management_server(management: Management, keys: Keys, relays: Relays) -> grpc.aio.Server:
     def handler(method: Callable[[Parameters], Awaitable[Answer]], kinds: Any) -> Any:
-        async def answer(request: bytes, context: Any) -> bytes:
+        async def answer(request: bytes, context: Any, origin: Origin) -> bytes:
             _, document = await method(read_parameters(request, kinds))
             is_status = isinstance(document, dict) and "status" in document
             return rpc.text_response(document["status"] if is_status else json.dumps(document))
@@ -143,24 +146,33 @@ def management_server(management: Management, keys: Keys, relays: Relays) -> grp
 def _keyed(keys: Keys, kind: str, relays: Relays, limit: int, method: Method) -> Any:
     """gRPC is told that requests come as a stream, so that it reads none before the key's check."""
 
+    async def reply_to(context: Any, origin: Origin) -> bytes | None:
+        keys.check(kind, key_of(rpc.authorization_in(context.invocation_metadata())))
+        caller = relays.trust(context)
+        if (request := await caller.read(context)) is grpc.aio.EOF:
+            raise calls.bad_request("the call ended without a request")
+        if request.startswith(_COMPRESSED):
+            try:
+                request = await asyncio.to_thread(inflate, request, limit)
+            except TooLarge:
+                raise calls.too_large("request", limit) from None
+        reply = await method(request, context, origin)
+        if reply and len(reply) >= _SMALL_BYTES:
+            caller.count_unread(context, len(reply))
+        return reply
+
     async def answer(requests: object, context: Any) -> bytes | None:
+        origin = rpc.origin_of(context)
         try:
-            keys.check(kind, key_of(rpc.authorization_in(context.invocation_metadata())))
-            caller = relays.trust(context)
-            if (request := await caller.read(context)) is grpc.aio.EOF:
-                raise calls.bad_request("the call ended without a request")
-            if request.startswith(_COMPRESSED):
-                try:
-                    request = await asyncio.to_thread(inflate, request, limit)
-                except TooLarge:
-                    raise calls.too_large("request", limit) from None
-            reply = await method(request, context)
-            if reply and len(reply) >= _SMALL_BYTES:
-                caller.count_unread(context, len(reply))
-            return reply
+            return await reply_to(context, origin)
         except Error as error:
-            rpc.set_failure(context, as_failure(error), native.NAME)
+            fail(context, origin, as_failure(error))
             return b""
+
+    def fail(context: Any, origin: Origin, failure: calls.Failure) -> None:
+        if kind == INFERENCE and not failure.request_id:  # with its id, it has been reported
+            failure = reports.refused(origin, "grpc", failure)
+        rpc.set_failure(context, failure, native.NAME)
 
     return answer
 

@@ -5,11 +5,13 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Sequence
 
+from tensorferry.engines.native import reports
 from tensorferry.engines.native.jobs import Body, Job
 from tensorferry.engines.native.versions import Version
 from tensorferry.front.transfers import Transfers
-from tensorferry.protocol import calls
+from tensorferry.protocol import calls, ids
 from tensorferry.protocol.calls import Call, Failure, Response
+from tensorferry.protocol.ids import Origin
 from tensorferry.wire.memory import copy_bytes
 
 _COPY_ON_THREAD_BYTES = 2**22
@@ -21,32 +23,35 @@ async def run_call(
     size = sum(map(len, call.body))
     task = asyncio.current_task()
     assert task
+    origin = call.origin or Origin(ids.new())
+    path = "http" if call.encoding == calls.HTTP else "grpc"
     body = Body(size)
-    if size < _COPY_ON_THREAD_BYTES:
-        _join(call.body, body.view)
-    else:
-        admit(call.model, call.version, size)
-        await asyncio.to_thread(_join, call.body, body.view)
+    with reports.refusals(origin, path, call.model):
+        if size < _COPY_ON_THREAD_BYTES:
+            _join(call.body, body.view)
+        else:
+            admit(call.model, call.version, size)
+            await asyncio.to_thread(_join, call.body, body.view)
+        version = admit(call.model, call.version, size)
     call = call._replace(body=())
     arrived = asyncio.Event()
-    path = "http" if call.encoding == calls.HTTP else "grpc"
-    about = call.encoding, call.deadline, path, body, size
+    about = origin.id, version.model, call.encoding, call.deadline, path, body, size
     job = Job(*about, transfers, arrived.set, task.cancel)
     job.http = call.headers, call.query
+    job.trace = origin.trace
     del body, about  # the job frees it as soon as the worker is done
-    admit(call.model, call.version, size).submit(job)
+    version.submit(job)
     try:
         while True:
             while (response := job.take()) is None:
                 arrived.clear()
                 await arrived.wait()
             if isinstance(response, Failure):
-                raise response
+                raise response.of_call(origin.id)
             yield response
             if response.is_final:
                 return
     finally:
-        response = None  # or a failure and this frame would keep each other alive
         job.close()
 
 

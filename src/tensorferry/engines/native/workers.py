@@ -17,6 +17,7 @@ from typing import Any, Protocol
 
 import psutil
 
+from tensorferry.engines.native import reports
 from tensorferry.engines.native.jobs import Job
 from tensorferry.engines.native.metrics import Tally
 from tensorferry.engines.native.zygote import Zygote
@@ -67,8 +68,8 @@ class Worker(asyncio.Protocol):
     def __init__(self, owner: Owner, zygote: Zygote, turn: int, load: Mapping[str, Any]) -> None:
         self._owner = owner
         self.turn = turn  # which decides its GPU
-        self._load = load
-        self.batch: dict[str, Job] = {}  # by id
+        self._load = {**load, "notes_steps": reports.spans is not None}
+        self.batch: dict[int, Job] = {}  # by slot on the page
         self.started = time.time()
         self.active_at = float("inf")  # when it was forked, got a batch or last sent a response
         self._released: list[int] = []
@@ -99,19 +100,20 @@ class Worker(asyncio.Protocol):
     def run(self, jobs: Sequence[Job]) -> None:
         self._batches += 1
         batch = []
-        for slot, job in enumerate(jobs, link.BEGUN + 1):
+        self.batch = dict(enumerate(jobs, link.BEGUN + 1))
+        for slot, job in self.batch.items():
             self._page[slot] = link.WAITING
             batch.append(job.for_worker(self.facts["shares"]))
+        # Before the write, after which the worker may run ahead of this process.
+        now = self.active_at = time.monotonic()
         released = self._take_released() if self._released else ()
         self._transport.write(link.pack(link.BATCH, released, self._batches % 256, batch))
-        now = self.active_at = time.monotonic()
         for job in jobs:
-            self.batch[job.id] = job
             job.holder = self
             job.started_at = now
 
     def tell(self, job: Job, state: int) -> None:
-        self._page[link.BEGUN + 1 + list(self.batch).index(job.id)] = state
+        self._page[link.BEGUN + 1 + list(self.batch.values()).index(job)] = state
         if job.is_paused:  # the pause was the caller's, and does not count against the worker
             self.active_at = time.monotonic()
 
@@ -191,6 +193,10 @@ class Worker(asyncio.Protocol):
                 job.is_request_kept = True  # the process may not be gone yet
                 job.release_body()
                 self._fail(job, calls.worker_died())
+            else:
+                job.started_at = 0
+                if job.is_abandoned:
+                    job.report()
         self._owner.worker_has_failed(self, [] if has_begun else jobs)
         if self._has_exited:
             self._finish()
@@ -223,20 +229,20 @@ class Worker(asyncio.Protocol):
         jobs = self.batch
         answered = []
         kept, has_lost_device = ending or (jobs, False)
-        for job_id, response, failure, counts in responses:
-            job = jobs[job_id]
-            job.is_request_kept = job_id in kept
+        for slot, response, failure, counts, details in responses:
+            job = jobs[slot]
+            job.is_request_kept = slot in kept
             was_open = not job.has_ended
             if response is None:
                 self._fail(job, Failure(*failure))
             elif job.reply_at_once and was_open and _is_small_reply(response):
                 job.has_ended = True
                 job.reply_at_once(response[0], response[4])
-                answered.append((job, response, counts))
+                answered.append((job, response, counts, details))
             elif attached := self._attached(response):
                 job.put(attached, self._owner.model.limits.large_response)
                 if attached.is_final and was_open:
-                    answered.append((job, attached, counts))
+                    answered.append((job, attached, counts, details))
             else:
                 self._fail(job, calls.from_handler(_REPLY_OUT_OF_REACH, 500))
                 self.tell(job, link.LEFT)
@@ -244,15 +250,17 @@ class Worker(asyncio.Protocol):
         if ending:
             self.batch = {}
             self.has_answered = True
-            for job in jobs.values():
+            for slot, job in jobs.items():
                 job.holder = None
-                job.is_request_kept = job.id in kept
+                job.is_request_kept = slot in kept
                 job.release_body()
             if has_lost_device:
                 self.kill("its device failed")
             self._owner.worker_is_free(self)
-        for job, response, counts in answered:
+        for job, response, counts, details in answered:
             self._owner.tally.count(job, response[0], response[1], counts, now)
+            if details or job.is_abandoned or now - job.queued_at >= reports.from_seconds:
+                job.report(response[1], counts, details)
         if metrics:
             self._owner.tally.add_handler_metrics(metrics)
 
@@ -291,9 +299,10 @@ class Worker(asyncio.Protocol):
             lines.append(self._line)
             self._line = b""
         model = self._owner.model
-        source = {"source": printable(f"W-{self.id}-{model.name}_{model.version}-stdout")}
+        source = printable(f"W-{self.id}-{model.name}_{model.version}-stdout")
+        extra = {"source": source, "about": {"model": model.name, "version": model.version}}
         for line in lines:
-            _log.info("%s", printable(line.decode(errors="replace")), extra=source)
+            _log.info("%s", printable(line.decode(errors="replace")), extra=extra)
 
 
 def _is_small_reply(fields: tuple[Any, ...]) -> bool:

@@ -20,7 +20,7 @@ from tensorferry.errors import Error
 from tensorferry.front import http, rpc
 from tensorferry.front.keys import key_of
 from tensorferry.front.transfers import Transfers
-from tensorferry.protocol import calls
+from tensorferry.protocol import calls, ids
 from tensorferry.protocol.calls import Call, Failure, Limits, Response
 
 _HEALTHY = {"status": "Healthy"}
@@ -57,21 +57,23 @@ class Frontend:
         return Answer(rpc.text_response(json.dumps(_HEALTHY)))
 
     async def Predictions(self, request: bytes, grpc_context: Any) -> Answer:
+        origin = rpc.origin_of(grpc_context)
         try:
             self.check_key(rpc.authorization_in(grpc_context.invocation_metadata()))
-            return Answer(await rpc.predictions(self, request))
+            return Answer(await rpc.predictions(self, request, origin))
         except Failure as failure:
-            rpc.set_failure(grpc_context, failure, self.name)
+            rpc.set_failure(grpc_context, failure.of_call(origin.id), self.name)
             return Answer()
 
     async def StreamPredictions(self, request: bytes, grpc_context: Any) -> AsyncIterator[Answer]:
-        messages = rpc.stream_predictions(self, request)
+        origin = rpc.origin_of(grpc_context)
+        messages = rpc.stream_predictions(self, request, origin)
         try:
             self.check_key(rpc.authorization_in(grpc_context.invocation_metadata()))
             async for message in messages:
                 yield Answer(message)
         except Failure as failure:
-            rpc.set_failure(grpc_context, failure, self.name)
+            rpc.set_failure(grpc_context, failure.of_call(origin.id), self.name)
             # Ray's proxy sends a stream's status only after an exception, and logs its text.
             raise Error(f"a stream ended with {failure.code}") from None
         finally:
@@ -123,11 +125,13 @@ class _HttpAnswer(responses.Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
+        origin = ids.origin_in(request.headers)
         try:
             self._frontend.check_key(request.headers.get("authorization", ""))
             if scope["path"] == "/ping":
                 await responses.JSONResponse(_HEALTHY)(scope, receive, send)
             else:
-                await http.predict(request, send, self._frontend)
+                await http.predict(request, send, self._frontend, origin)
         except Failure as failure:
-            await http.write_failure(failure, self._frontend.name)(scope, receive, send)
+            response = http.write_failure(failure.of_call(origin.id), self._frontend.name)
+            await response(scope, receive, send)

@@ -6,7 +6,6 @@ import asyncio
 import functools
 import os
 import time
-import uuid
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, NoReturn, TypeVar
@@ -16,12 +15,13 @@ from ray import serve
 
 from tensorferry.engines.ray import archives
 from tensorferry.errors import Error
-from tensorferry.protocol import calls
+from tensorferry.protocol import calls, ids
 from tensorferry.protocol.calls import Call, Failure, Model, Response
 from tensorferry.worker import log
 from tensorferry.worker.jobs import Job as BaseJob
 
 if TYPE_CHECKING:
+    from tensorferry.worker.exchange import Exchange
     from tensorferry.worker.service import Service
 
 _T = TypeVar("_T")
@@ -36,7 +36,7 @@ class Job(BaseJob):
     """
 
     def __init__(self, call: Call, limit: int) -> None:
-        self.id = str(uuid.uuid4())
+        self.id = call.origin.id if call.origin else ids.new()
         self.encoding = call.encoding
         self.body = memoryview(bytearray().join(call.body))
         self.headers = call.headers
@@ -50,6 +50,12 @@ class Job(BaseJob):
 
     def has_left(self) -> bool:
         return self.is_over
+
+    def count(self, exchange: Exchange) -> None:
+        from tensorferry.worker import reporting  # only a replica needs torch
+
+        if exchange.request.error is not None:
+            log.failure(self.id, *reporting.failure_of(exchange))
 
     def send(self, response: Response | Failure) -> None:
         self.answered_at = time.monotonic()

@@ -44,6 +44,7 @@ class FrontendExchange(Exchange):
         self.instances = [Request(self.request.id, runner.events, limit) for _ in values]
         for instance, value in zip(self.instances, values):
             instance.value = value
+            instance.index = self.request.index
         self.request.settle(None)
 
     def reply(self, limit: int) -> Message | bytes:

@@ -1,0 +1,1 @@
+"""Following one call: its id, its line in the log, and its trace."""
