@@ -62,12 +62,13 @@ def test_it_is_valid_and_has_every_version(api, server):
     assert "libtorch" not in Path(f"/proc/{front_of(server).pid}/maps").read_text()
 
 
-def test_the_example_gets_an_answer_that_fits_the_schema(api, server):
+def test_a_request_that_fits_the_schema_gets_an_answer_that_does(api, server):
     request = request_of(api, "price")[JSON]
-    assert request["example"] == {"input": [[1.5, 0.1], [3, 4]]}
+    sent = {"input": [[1.5, 0.1], [3, 4]]}  # as the archive's example, which is not shown
+    assert "1.5" not in json.dumps(request)
     assert request["schema"]["properties"]["input"]["x-columns"] == ["rooms", "<b>area</b>"]
-    assert fits(api, request["schema"], request["example"])
-    status, answer = posted(server, "price", request["example"])
+    assert fits(api, request["schema"], sent)
+    status, answer = posted(server, "price", sent)
     assert (status, answer) == (200, [[11.5], [403]])
     assert fits(api, reply_of(api, "price")[JSON]["schema"], answer)
     assert not fits(api, reply_of(api, "price")[JSON]["schema"], [11.5])
@@ -102,7 +103,7 @@ def test_describing_loads_no_model(server):
             query = f"url={path}&model_name=cold-{name}&initial_workers=0"
             manage(server, f"models?{query}", "POST")
         api = fetched(server)
-        assert "example" in request_of(api, "cold-price")[JSON]
+        assert request_of(api, "cold-price") == request_of(api, "price")
         assert "Ask again" in api["paths"]["/predictions/cold-texts"]["post"]["description"]
         assert [described(server, f"cold-{name}")["workers"] for name in archives] == [[], []]
     finally:
@@ -149,26 +150,21 @@ def test_every_kind_of_input(tmp_path):
         torch.tensor(torch.nan).half(),
         b"a",
         {"pair": (True,)},
-        ["t"],
+        ["private"],
     )
     api = described_alone(tmp_path, inputs, example, "a {b}/")
     request = request_of(api, "a%20%7Bb%7D%2F")[JSON]
-    assert list(request["example"].values()) == [
-        [[str(2**60)]],
-        "NaN",
-        {"b64": "YQ=="},
-        {"pair": [True]},
-        ["t"],
-    ]
-    assert fits(api, request["schema"], request["example"])
+    sent = dict(zip(inputs, [[[str(2**60)]], "NaN", {"b64": "YQ=="}, {"pair": [True]}, ["t"]]))
+    assert "private" not in json.dumps(api)
+    assert fits(api, request["schema"], sent)
     for change in [{"ids": [[-1]]}, {"texts": [1]}, {"mode": "slow"}, {"options": {"pair": []}}]:
-        assert not fits(api, request["schema"], request["example"] | change)
+        assert not fits(api, request["schema"], sent | change)
     assert fits(api, reply_of(api, "a%20%7Bb%7D%2F")[JSON]["schema"], [1, "a"])
     assert "security" not in api
 
 
 @pytest.mark.parametrize("image", [torch.ones(1, 300, 200), torch.ones(1, 3, 2).bfloat16()])
-def test_of_an_example_that_is_left_out_the_shape_remains(tmp_path, image):
+def test_of_an_example_only_the_shape_is_shown(tmp_path, image):
     api = described_alone(tmp_path, {"image": Spec(image.dtype, (1, None, None))}, image)
     request = request_of(api, "m")[JSON]
     assert "example" not in request
@@ -176,6 +172,7 @@ def test_of_an_example_that_is_left_out_the_shape_remains(tmp_path, image):
 
 
 def test_an_example_that_is_the_whole_of_one_input_gets_its_name(tmp_path):
-    inputs = {"batch": Spec(dict, parts={"a": Spec(int), "b": Spec(int)})}
-    request = request_of(described_alone(tmp_path, inputs, {"a": 1, "b": 2}), "m")[JSON]
-    assert request["example"] == {"batch": {"a": 1, "b": 2}}
+    inputs = {"batch": Spec(dict, parts={"a": Spec(torch.int64, (None,)), "b": Spec(int)})}
+    api = described_alone(tmp_path, inputs, {"a": torch.arange(3), "b": 2})
+    batch = request_of(api, "m")[JSON]["schema"]["properties"]["batch"]
+    assert batch["properties"]["a"]["x-example-shape"] == [3]

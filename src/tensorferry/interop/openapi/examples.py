@@ -1,25 +1,18 @@
-"""An archive's example, and how a JSON request writes it."""
+"""The structure of an archive's example. Its values may be private, and are never shown."""
 
 from __future__ import annotations
 
-import base64
-import json
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from tensorferry.errors import Error
-from tensorferry.wire.decoder import decode, header_at_start
+from tensorferry.wire.decoder import header_at_start
 from tensorferry.wire.signature import as_arguments
 from tensorferry.wire.structure import rebuild, unwrapped
 
-_MAX_EXAMPLE_BYTES = 2**13
 _MAX_HEADER_BYTES = 2**16
-_EXACT_BELOW = 2**53  # JavaScript rounds larger integers
 
 
 @dataclass(frozen=True)
@@ -44,7 +37,7 @@ class Example(NamedTuple):
 
 
 def read_example(path: Path) -> Example | None:
-    """Of a large example, only the header is read, which has its structure and shapes."""
+    """Only the header is read."""
     try:
         with path.open("rb") as file:
             start = file.read(_MAX_HEADER_BYTES)
@@ -52,11 +45,6 @@ def read_example(path: Path) -> Example | None:
     except (OSError, Error):
         return None
     entries = header.entries
-    has_numpy_dtypes = not any(
-        e.dtype.name.startswith(("bfloat", "float8")) for e in entries.values()
-    )
-    if header.message_size <= _MAX_EXAMPLE_BYTES and has_numpy_dtypes:
-        return Example(unwrapped(decode(start, arrays="numpy")))
 
     def left_out(kind: str, name: str) -> LeftOut:
         return LeftOut(kind, entries[name].shape)
@@ -64,22 +52,3 @@ def read_example(path: Path) -> Example | None:
     if "value" in header.fields:
         return Example(unwrapped(rebuild(header.fields["value"], left_out)))
     return Example(unwrapped({name: left_out("tensor", name) for name in entries}))
-
-
-def as_json(value: Any) -> Any:
-    """Raises ValueError for what was left out, and for what JSON cannot hold."""
-    if isinstance(value, (LeftOut, complex)):
-        raise ValueError("no JSON for this value")
-    if isinstance(value, np.ndarray):
-        if value.dtype.kind == "f":  # by the shortest digits: 0.1, and not 0.10000000149011612
-            value = value.astype(str).astype(np.float64)
-        return as_json(value.tolist())
-    if isinstance(value, dict):
-        return {str(key): as_json(item) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        return [as_json(item) for item in value]
-    if isinstance(value, bytes):
-        return {"b64": base64.b64encode(value).decode()}
-    if isinstance(value, float) and not math.isfinite(value):
-        return json.dumps(value)
-    return str(value) if isinstance(value, int) and abs(value) >= _EXACT_BELOW else value

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from tensorferry.interop.fields import BINARY, CSV, JSON, MULTIPART
-from tensorferry.interop.openapi.examples import Example, as_json
+from tensorferry.interop.openapi.examples import Example
 from tensorferry.interop.openapi.schemas import Plain, Schema, Schemas, item_kind, kind_of
 
 _FILE = {"type": "string", "format": "binary"}
@@ -38,9 +37,6 @@ def operation(signature: Plain, example: Example | None) -> Operation:
     inputs = signature["inputs"]
     values = example.by_name(signature) if example else {}
     as_object = {"schema": schemas.request(values)}
-    if values:
-        with contextlib.suppress(ValueError):
-            as_object["example"] = as_json(values)
     request = {JSON: as_object, BINARY: {"schema": _FILE}, **_other_bodies(inputs, values)}
     reply = {JSON: {"schema": schemas.reply()}, BINARY: {"schema": _FILE}}
     about = "Send each input by its name. A tensor is nested lists, with its batch axis."

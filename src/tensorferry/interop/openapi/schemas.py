@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from tensorferry.interop.openapi.examples import LeftOut, as_json
+from tensorferry.interop.openapi.examples import LeftOut
 from tensorferry.wire.dtypes import BY_NAME
 from tensorferry.wire.header import BARE_NAME
 from tensorferry.wire.signature import items_of
@@ -82,7 +83,7 @@ class Schemas:
 
     def _value(self, spec: Plain, example: Any) -> Schema:
         if spec.get("frozen"):
-            return {"const": as_json(spec["frozen"][0]), "description": "fixed by tracing"}
+            return {"const": _as_json(spec["frozen"][0]), "description": "fixed by tracing"}
         kind = kind_of(spec)
         parts = spec.get("parts")
         if kind == "tensor":
@@ -138,6 +139,13 @@ def _element(dtype: str) -> Schema:
         limits = np.iinfo(dtype)
         return {"type": "integer", "minimum": limits.min, "maximum": limits.max}
     return shared("Float") if "float" in dtype else {}
+
+
+def _as_json(value: Any) -> Any:
+    """JSON writes as a string a number that it lacks, or that JavaScript would round."""
+    is_large = isinstance(value, int) and abs(value) >= 2**53
+    is_special = isinstance(value, float) and not math.isfinite(value)
+    return json.dumps(value) if is_large or is_special else value
 
 
 def _limits(spec: Plain) -> Schema:
