@@ -12,14 +12,15 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks.peers import on_ray, sections, startup
+from benchmarks.peers import many, on_ray, sections, startup
 from benchmarks.peers.lineup import Lineup
 
-# Each writes its part of the docs, and says whether its targets are met. The first two come before
+# Each shows its figures, and says whether its targets are met. The first three come before
 # the lineup has started any server, as those would take CPU from them.
 SECTIONS: dict[str, Callable[[Lineup], bool]] = {
     "ray": lambda lineup: on_ray.section(),
     "startup": lambda lineup: startup.section(lineup.folder / "startup"),
+    "many": lambda lineup: many.section(lineup.folder / "many"),
     "latency": sections.latency,
     "stub": sections.stub,
     "pauses": sections.pauses,

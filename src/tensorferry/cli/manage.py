@@ -3,25 +3,34 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from tensorferry.cli.options import FILE, batch_size_option, install_option, version_option
+from tensorferry.cli.options import FILE, WORKERS, batch_size_option, install_option, version_option
 from tensorferry.errors import printable
 
 if TYPE_CHECKING:
     from contextlib import AbstractContextManager
 
     from tensorferry.engines.manage.control import Control
+    from tensorferry.engines.manage.remote import Remote
 
-_address = click.option(
-    "--address",
-    default="localhost:7070",
-    show_default=True,
-    help="The address of a `tensorferry serve` on this host.",
-)
+_SERVER = [
+    click.option(
+        "--address",
+        help="Any address of a `tensorferry serve` on this host, or with --key-file the management "
+        "address of one on any host.  [default: localhost:7070]",
+    ),
+    click.option("--key-file", type=FILE, help="A file with the server's management key."),
+    click.option("--ca-file", type=FILE, help="Use TLS, and trust these PEM certificates."),
+    click.option("--certificate", type=FILE, help="A PEM file with your certificate and its key."),
+    click.option(
+        "--server-name", help="The name in the certificate, if it differs from the host's."
+    ),
+]
 _drain = click.option(
     "--timeout",
     type=click.FloatRange(0),
@@ -31,29 +40,35 @@ _drain = click.option(
 )
 
 
+def _server_options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in reversed(_SERVER):
+        command = option(command)
+    return command
+
+
 @click.command()
 @click.argument("archive", type=FILE)
-@click.option("--workers", type=click.IntRange(1), help="Override the archive's number of workers.")
+@click.option("--workers", type=WORKERS, help="Override the archive's workers, such as 2 or 0-4.")
 @batch_size_option
 @click.option(
     "--timeout", type=click.FloatRange(0, min_open=True), help="Seconds to wait for loading."
 )
 @install_option
-@_address
+@_server_options
 def deploy(
     archive: Path,
-    workers: int | None,
+    workers: int | tuple[int, int] | None,
     batch_size: int | None,
     timeout: float | None,
     install_requirements: bool,
-    address: str,
+    **server: Any,
 ) -> None:
     """Add a model or a version to a running server, and switch to it once it is warm."""
     from tensorferry.engines.archives import read_servable
     from tensorferry.engines.store import choices
 
     facts = read_servable(archive)
-    with _managing(address) as control:
+    with _managing(server) as control:
         control.deploy(facts, choices(workers, batch_size), timeout, install=install_requirements)
         others = [version for version in control.versions(facts.name) if version != facts.version]
     _say(f"{facts.name} {facts.version} now gets every new call.")
@@ -64,47 +79,49 @@ def deploy(
 @click.command()
 @click.argument("name")
 @click.option("--version", help="Switch to this loaded version instead.")
-@_address
-def rollback(name: str, version: str | None, address: str) -> None:
+@_server_options
+def rollback(name: str, version: str | None, **server: Any) -> None:
     """Return the model NAME to the version that was its default before."""
-    with _managing(address) as control:
+    with _managing(server) as control:
         _say(f"{name} {control.rollback(name, version)} now gets every new call.")
 
 
 @click.command()
 @click.argument("name")
-@click.argument("workers", type=click.IntRange(1))
+@click.argument("workers", type=WORKERS, metavar="WORKERS")
 @version_option
 @_drain
-@_address
-def scale(name: str, workers: int, version: str | None, timeout: float, address: str) -> None:
-    """Give the model NAME this number of WORKERS."""
-    with _managing(address) as control:
+@_server_options
+def scale(
+    name: str, workers: int | tuple[int, int], version: str | None, timeout: float, **server: Any
+) -> None:
+    """Give the model NAME this number of WORKERS, or a range such as 0-4."""
+    with _managing(server) as control:
         version = control.scale(name, workers, version, timeout)
-    _say(f"{name} {version} has {workers} worker{'s' * (workers > 1)}.")
+    count = workers if isinstance(workers, int) else f"{workers[0]} to {workers[1]}"
+    _say(f"{name} {version} has {count} worker{'s' * (count != 1)}.")
 
 
 @click.command()
 @click.argument("name")
 @click.option("--version", help="Remove only this version.")
 @_drain
-@_address
-def remove(name: str, version: str | None, timeout: float, address: str) -> None:
-    """Unload the model NAME, once its calls have finished. The .mar file is kept."""
-    with _managing(address) as control:
+@_server_options
+def remove(name: str, version: str | None, timeout: float, **server: Any) -> None:
+    """Unload the model NAME, once its calls have finished. Your .mar file is kept."""
+    with _managing(server) as control:
         control.remove(name, version, timeout)
     _say(f"Removed {name}{f' {version}' if version else ''}.")
 
 
 @click.command()
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with more detail.")
-@_address
-def status(as_json: bool, address: str) -> None:
+@_server_options
+def status(as_json: bool, **server: Any) -> None:
     """Show each model's versions, workers and load over the last minute."""
-    from tensorferry.engines.manage.finding import find_server
     from tensorferry.engines.manage.status import status as read_status
 
-    models = read_status(find_server(address))
+    models = read_status(_place(**server))
     if as_json:
         click.echo(json.dumps(models, indent=2))
         return
@@ -130,11 +147,13 @@ def _row(name: str, version: str, facts: dict[str, Any]) -> dict[str, str]:
         value = (facts["recent"] or {}).get(key)
         return "-" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
+    has_range = facts["min_workers"] < facts["max_workers"]
+    bounds = f" ({facts['min_workers']}-{facts['max_workers']})"
     runs_alone = facts["batch_size"] > 1 and facts["shares_passes"] is False
     return {
         "MODEL": name,
         "VERSION": version,
-        "WORKERS": f"{facts['workers']}/{facts['workers_wanted']}",
+        "WORKERS": f"{facts['workers']}/{facts['workers_wanted']}{bounds * has_range}",
         "DEVICE": ",".join(facts["devices"]) or "-",
         "BATCH SIZE": f"{facts['batch_size']}{' (runs alone)' * runs_alone}",
         "MEAN BATCH": figure("mean_batch_size"),
@@ -143,16 +162,26 @@ def _row(name: str, version: str, facts: dict[str, Any]) -> dict[str, str]:
         "P50 MS": figure("p50_ms"),
         "P99 MS": figure("p99_ms"),
         "QUEUED": str(facts["queued"]),
-        "CPU": f"{facts['cpu_percent']}%",
+        "CPU": "-" if facts["cpu_percent"] is None else f"{facts['cpu_percent']}%",
         "MEMORY": f"{facts['memory_bytes'] / 2**20:,.0f} MiB",
     }
 
 
-def _managing(address: str) -> AbstractContextManager[Control]:
+def _managing(server: dict[str, Any]) -> AbstractContextManager[Control]:
     from tensorferry.engines.manage.control import managing
-    from tensorferry.engines.manage.finding import find_server
 
-    return managing(find_server(address), lambda text: click.echo(text, err=True))
+    return managing(_place(**server), lambda text: click.echo(text, err=True))
+
+
+def _place(address: str | None, key_file: Path | None, **tls: Any) -> Path | Remote:
+    from tensorferry.engines.manage.finding import find_server
+    from tensorferry.engines.manage.remote import Remote
+
+    if key_file:
+        return Remote("localhost:8081" if address is None else address, key_file, **tls)
+    if any(tls.values()):
+        raise click.UsageError("the options for TLS need --key-file, with the management key")
+    return find_server("localhost:7070" if address is None else address)
 
 
 def _say(text: str) -> None:

@@ -14,21 +14,18 @@ from tensorferry.wire.dtypes import BY_NAME
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
-class _Workers(click.ParamType):
+def _workers(text: object) -> int | tuple[int, int]:
     """A number of workers, or the least and the most, such as 0-4."""
-
-    name = "N|MIN-MAX"
-
-    def convert(self, value: Any, param: Any, ctx: Any) -> int | tuple[int, int]:
-        if match := re.fullmatch("([0-9]{1,9})(?:-([0-9]{1,9}))?", str(value)):
-            least = int(match[1])
-            most = int(match[2] or least)
-            if most >= max(least, 1):
-                return (least, most) if match[2] else least
-        raise click.BadParameter(f"expected 1 or more, or a range such as 0-4, got {value}")
+    if match := re.fullmatch("([0-9]{1,9})(?:-([0-9]{1,9}))?", str(text)):
+        least = int(match[1])
+        most = int(match[2] or least)
+        if most >= max(least, 1):
+            return (least, most) if match[2] else least
+    raise click.BadParameter(f"expected 1 or more, or a range such as 0-4, got {text}")
 
 
-WORKERS = _Workers()
+WORKERS = click.types.FuncParamType(_workers)
+WORKERS.name = "N|MIN-MAX"
 _CONNECTION = [
     click.option(
         "--address", default="localhost:7070", show_default=True, help="The server's gRPC address."

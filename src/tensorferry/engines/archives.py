@@ -7,7 +7,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from tensorferry.engines.settings import effective_value
@@ -47,14 +47,23 @@ def check_python(archives: Iterable[ArchiveFacts]) -> None:
             raise Error(f"cannot serve {archive.path}: {problem}")
 
 
+def _to_stderr(text: str) -> None:
+    print(text, file=sys.stderr)
+
+
 def prepare_environment(
-    archives: Iterable[ArchiveFacts], settings: Mapping[str, object], *, install: bool
+    archives: Iterable[ArchiveFacts],
+    settings: Mapping[str, object],
+    *,
+    install: bool,
+    tell: Callable[[str], object] = _to_stderr,
 ) -> None:
     archives = list(archives)
     if not install and effective_value(settings, "install_py_dep_per_model").lower() == "true":
         return
     for archive in archives if install else ():
         if any(_problems(archive)):
+            tell(printable(f"Installing the requirements of {archive.name} ..."))
             _install(archive)
     # Check only after all installs, as one archive's packages may replace another's.
     for archive in archives:
@@ -71,7 +80,7 @@ def prepare_environment(
         # model may run without them.
         if archive.needs and archive.needs.packed_with_torch:
             raise Error(text)
-        print(f"warning: {text}", file=sys.stderr)
+        tell(f"warning: {text}")
 
 
 def _at(places: Iterable[str | os.PathLike[str]]) -> Iterator[ArchiveFacts]:
@@ -116,7 +125,6 @@ def _problems(archive: ArchiveFacts) -> tuple[list[str], list[str]]:
 
 
 def _install(archive: ArchiveFacts) -> None:
-    print(printable(f"Installing the requirements of {archive.name} ..."), file=sys.stderr)
     with tempfile.TemporaryDirectory() as folder:
         # The requirements may refer to wheels and other requirements files in the archive.
         names = [n for n in archive.files if n.endswith((".txt", ".whl", ".tar.gz", ".zip"))]

@@ -96,14 +96,14 @@ def start(archives: Sequence[ArchiveFacts], options: Options) -> Server:
     obstacle = options.engine != "torchserve" and native.obstacle(archives, options.settings)
     if obstacle and options.engine == "native":
         raise Error(printable(f"the native server cannot do what is asked: {obstacle}"))
-    on_torchserve = bool(obstacle) or options.engine == "torchserve"
-    if on_torchserve:
-        check_python(archives)
-        _check_for_torchserve(options, f", and it is needed as {obstacle}" if obstacle else "")
+    if not obstacle and options.engine != "torchserve":
+        return native.NativeServer(archives, options)
+    check_python(archives)
+    _check_for_torchserve(options, f", and it is needed as {obstacle}" if obstacle else "")
     if obstacle:
         print(printable(f"Using the engine torchserve, as {obstacle}."), file=sys.stderr)
     prepare_environment(archives, options.settings, install=options.install)
-    return (TorchServeServer if on_torchserve else native.NativeServer)(archives, options)
+    return TorchServeServer(archives, options)
 
 
 def overrides(
@@ -136,6 +136,8 @@ def _refuse_native_options(options: Options, why: str) -> None:
     if name := next(filter(is_given.get, is_given), None):
         other = "Ray" if options.engine == "ray" else "TorchServe"
         raise Error(printable(f"only the native engine takes {name}. {other} does not{why}"))
+    if (path := native.state_path(options)) and path.exists():
+        print(printable(f"warning: only the native engine restores {path}"), file=sys.stderr)
 
 
 def _check_for_torchserve(options: Options, why: str) -> None:

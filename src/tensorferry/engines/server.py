@@ -131,7 +131,7 @@ class Server(abc.ABC):
         self,
         archive: PathLike,
         *,
-        workers: int | None = None,
+        workers: int | tuple[int, int] | None = None,
         batch_size: int | None = None,
         timeout: float | None = None,
         install_requirements: bool = False,
@@ -153,9 +153,14 @@ class Server(abc.ABC):
             return control.rollback(name, _text(version))
 
     def scale(
-        self, name: str, workers: int, version: str | None = None, *, timeout: float = DRAIN_S
+        self,
+        name: str,
+        workers: int | tuple[int, int],
+        version: str | None = None,
+        *,
+        timeout: float = DRAIN_S,
     ) -> None:
-        """Set a model's number of workers, and return once it has them.
+        """Set a model's number of workers, or a range such as (0, 4), and return once it has them.
 
         When scaling down, calls in flight get `timeout` seconds to finish.
         """

@@ -37,7 +37,7 @@ _TIMEOUTS = {
 def choices(workers: int | Sequence[int] | None, batch_size: int | None) -> dict[str, int]:
     """For a range of workers, `workers` is the least and `max_workers` the most."""
     given = {"workers": workers, "batch_size": batch_size}
-    sizes = {}
+    sizes: dict[str, int] = {}
     for name, count in given.items():
         if name == "workers" and isinstance(count, (tuple, list)):
             sizes |= _range_of(count)
@@ -46,6 +46,16 @@ def choices(workers: int | Sequence[int] | None, batch_size: int | None) -> dict
         elif count is not None:
             raise Error(f"expected {name} to be 1 or more, got {quoted(count)}")
     return sizes
+
+
+def overridden(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Choices, of which later ones win. A number of workers replaces a whole range."""
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        if "workers" in layer:
+            merged.pop("max_workers", None)
+        merged |= layer
+    return merged
 
 
 def _range_of(workers: Sequence[int]) -> dict[str, int]:

@@ -35,6 +35,9 @@ WAITING, PAUSED, LEFT = range(3)
 # The zygote's socket.
 FORK = struct.Struct("<Q")  # a worker's id. Its socket, page and output come with it
 CHILD = struct.Struct("<Q?q")  # a worker's id, whether it has ended, and its pid or exit code
+# In place of a worker's id, these ask the zygote to answer once it has imported what workers need.
+IMPORT_USUAL = 0
+IMPORT_EXPORT = 1  # also what a .pt2 needs
 
 
 def pack(*message: Any) -> bytes:

@@ -18,6 +18,7 @@ import signal
 import socket
 import sys
 from typing import NoReturn
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -29,10 +30,17 @@ from tensorferry.worker.loop import Worker
 
 # What most workers would otherwise each import for themselves.
 _SHARED_MODULES = (
-    "unittest.mock",
     "tensorferry.worker.torchserve.host",
     "tensorferry.runner.loading",
     "tensorferry.runner.startup",
+)
+# What torch imports to load a .pt2, which takes a worker over a second and 100 MiB.
+_EXPORT_MODULES = (
+    "torch._export.serde.serialize",
+    "torch._inductor.sizevars",
+    "torch.export._trace",
+    "torch.export._unlift",
+    "torch.export.pt2_archive._package",
 )
 
 _PR_SET_PDEATHSIG = 1
@@ -74,11 +82,24 @@ def _serve(front: socket.socket) -> None:
         if not message:
             return
         [worker_id] = link.FORK.unpack(message)
-        if pid := _fork(descriptors, inherited=[front, woken, waker]):
+        if worker_id == link.IMPORT_EXPORT:
+            _import_export()
+        if worker_id in (link.IMPORT_USUAL, link.IMPORT_EXPORT):
+            front.sendall(link.CHILD.pack(worker_id, False, 0))
+        elif pid := _fork(descriptors, inherited=[front, woken, waker]):
             children[pid] = worker_id
             front.sendall(link.CHILD.pack(worker_id, False, pid))
         else:
             front.sendall(link.CHILD.pack(worker_id, True, os.EX_OSERR))
+
+
+def _import_export() -> None:
+    # If one of the modules asks whether there is a GPU, this keeps that from starting CUDA.
+    with mock.patch.dict(os.environ, PYTORCH_NVML_BASED_CUDA_CHECK="1"):
+        for name in _EXPORT_MODULES:
+            with contextlib.suppress(Exception):  # a worker that needs it reports the error
+                importlib.import_module(name)
+    gc.freeze()
 
 
 def _fork(descriptors: list[int], inherited: list[socket.socket]) -> int | None:

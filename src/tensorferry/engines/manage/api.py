@@ -1,11 +1,11 @@
-"""A client of the management API of a server that `serve` started on this host."""
+"""A client of a server's management API."""
 
 from __future__ import annotations
 
 import urllib.parse
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from tensorferry.client import management
 from tensorferry.client.loopback import KEY_FILE
@@ -22,6 +22,8 @@ _TIMEOUT_S = 10
 
 
 class Management:
+    """Of the server that `serve` has started in `folder`, on this host."""
+
     def __init__(self, settings: Mapping[str, str], folder: Path) -> None:
         bound = server_settings.bound_endpoint(settings, "management_address")
         uses_tls = settings["management_address"].startswith("https:")
@@ -69,15 +71,24 @@ class Management:
         query: Mapping[str, object] = {},
         timeout: float | None = _TIMEOUT_S,
         while_waiting: Callable[[], object] | None = None,
+        body: BinaryIO | None = None,
     ) -> Any:
         given = {name: str(value) for name, value in query.items() if value is not None}
         text = urllib.parse.urlencode(given, errors="surrogateescape")
-        return self._api.request(method, f"{path}?{text}" if text else path, timeout, while_waiting)
+        target = f"{path}?{text}" if text else path
+        return self._api.request(method, target, timeout, while_waiting, body)
 
     def _get(self, name: str, *version: str) -> list[Model]:
         if not management.can_be_name(name):
             return []
         return list(self.request("GET", management.path(name, *version)))
+
+
+class RemoteManagement(Management):
+    """Of a server on any host."""
+
+    def __init__(self, api: management.RemoteApi) -> None:
+        self._api = api
 
 
 def own_facts(model: Model) -> dict[str, Any]:

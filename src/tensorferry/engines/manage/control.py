@@ -12,13 +12,14 @@ import socket
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from tensorferry.engines import settings as server_settings
 from tensorferry.engines import store
 from tensorferry.engines.archives import check_python, prepare_environment
 from tensorferry.engines.info import ServerInfo
 from tensorferry.engines.manage.api import FAILURES, Management, Model, Refused, own_facts, path_of
+from tensorferry.engines.manage.remote import Remote
 from tensorferry.errors import Error, Timeout, Unavailable, listed, printable
 from tensorferry.files.mar import ArchiveFacts
 
@@ -33,24 +34,32 @@ USE_RAY_COMMANDS = (
 class Control:
     """Get one from `managing`. `tell` is called with a progress message for each slow step."""
 
-    def __init__(self, folder: Path, info: ServerInfo, tell: Callable[[str], object]) -> None:
-        self._folder = folder
-        self.info = info
+    def __init__(self, place: Path | Remote, tell: Callable[[str], object]) -> None:
+        self._place = place
         self._tell = tell
-        self.api = Management(info.settings, folder)
+        if isinstance(place, Remote):
+            self.api, self.info = place.connect()
+            return
+        self.info = ServerInfo.read(place)
+        if self.info.engine == "ray":
+            raise Error(USE_RAY_COMMANDS)
+        self.api = Management(self.info.settings, place)
 
     def deploy(
         self, archive: ArchiveFacts, sizes: Mapping[str, int], timeout: float | None, install: bool
     ) -> None:
-        self._prepare(archive, install)
+        server_settings.check_model_api(self.info.settings)
         if self.info.engine == "torchserve":
-            self._deploy_on_torchserve(archive, sizes, timeout)
-        else:
-            chosen = {
-                "initial_workers": sizes.get("workers"),
-                "batch_size": sizes.get("batch_size"),
-            }
-            self._load(archive, {**chosen, "timeout": timeout})
+            self._deploy_on_torchserve(archive, sizes, timeout, install)
+            return
+        query = {
+            "initial_workers": sizes.get("workers"),
+            "max_worker": sizes.get("max_workers"),
+            "batch_size": sizes.get("batch_size"),
+            "timeout": timeout,
+            "install": install,
+        }
+        self._upload(archive, query)
 
     def reload(self, archive: ArchiveFacts, has_changed: Callable[[], bool], install: bool) -> None:
         """Serve the archive's version from this archive, even if that version is loaded."""
@@ -59,8 +68,8 @@ class Control:
             if has_changed():
                 raise Error(f"the archive of {archive.name} changed again while it was loading")
 
-        self._prepare(archive, install)
-        self._load(archive, {"replace": True}, check)
+        server_settings.check_model_api(self.info.settings)
+        self._upload(archive, {"replace": True, "install": install}, check)
 
     def is_loaded(self, archive: ArchiveFacts) -> bool:
         """Whether the loaded version came from an archive with the same checksum."""
@@ -72,7 +81,7 @@ class Control:
 
     def make_default(self, name: str, version: str, *, goes_back: bool = False) -> None:
         path = f"{path_of(self.api.describe(name, version))}/set-default"
-        self.api.request("PUT", path, {"rollback": goes_back})
+        _show_warnings(self.api.request("PUT", path, {"rollback": goes_back, "load": True}, None))
 
     def rollback(self, name: str, version: str | None = None) -> str:
         default = self.api.describe(name)
@@ -87,22 +96,26 @@ class Control:
             )
         model = self.api.describe(name, earlier[-1] if version is None else version)
         target: str = model["modelVersion"]
-        wanted = own_facts(default).get("workers_chosen") or 1
-        if not any(worker["status"] == "READY" for worker in model["workers"]):
-            self._resize(model, model["minWorkers"] or 1, DRAIN_S)
+        if not _has_workers(model) and not _loads_on_demand(model):
+            self._resize(model, model["minWorkers"] or 1, model["maxWorkers"], DRAIN_S)
         self.make_default(name, target, goes_back=version is None)
         # Scale up last, as the bad version may be using the memory that more workers need.
-        if wanted > max(model["minWorkers"], 1):
+        least = own_facts(default).get("workers_chosen") or 0
+        most = own_facts(default).get("max_workers_chosen") or least
+        if least > max(model["minWorkers"], 1) or most > max(model["maxWorkers"], 1):
             try:
-                self._resize(model, wanted, DRAIN_S)
+                self._resize(model, least, most, DRAIN_S)
             except Error as error:
-                _warn(f"{name} {target} could not be given {wanted} workers: {error}")
+                _warn(f"{name} {target} could not be given {most} workers: {error}")
         return target
 
-    def scale(self, name: str, workers: int, version: str | None, timeout: float) -> str:
-        store.choices(workers, None)
+    def scale(
+        self, name: str, workers: int | tuple[int, int], version: str | None, timeout: float
+    ) -> str:
+        sizes = store.choices(workers, None)
+        self._check_range(sizes)
         model = self.api.describe(name, version)
-        self._resize(model, workers, timeout)
+        self._resize(model, sizes["workers"], sizes.get("max_workers", 0), timeout)
         return str(model["modelVersion"])
 
     def remove(self, name: str, version: str | None, timeout: float) -> None:
@@ -125,30 +138,41 @@ class Control:
     def versions(self, name: str) -> list[str]:
         return self.api.versions(name)
 
-    def _prepare(self, archive: ArchiveFacts, install: bool) -> None:
-        server_settings.check_model_api(self.info.settings)
-        if self.info.python == sys.prefix:  # another environment cannot be checked from here
-            if self.info.engine == "torchserve":
-                check_python([archive])
-            prepare_environment([archive], self.info.settings, install=install)
-        elif install:
-            raise Error(f"the server runs in {self.info.python}; install the requirements there")
-        self._tell(f"Loading {archive.name} {archive.version} ...")
+    @property
+    def _folder(self) -> Path:
+        """Only a native server can be remote."""
+        assert isinstance(self._place, Path)
+        return self._place
 
-    def _load(
+    def _check_range(self, sizes: Mapping[str, int]) -> None:
+        if "max_workers" in sizes and self.info.engine == "torchserve":
+            raise Error("only the native engine takes a range of workers. TorchServe does not")
+
+    def _upload(
         self,
         archive: ArchiveFacts,
         query: Mapping[str, object],
         while_waiting: Callable[[], object] | None = None,
     ) -> None:
-        query = {"url": archive.path.absolute(), **query}
-        answer = self.api.request("POST", "/tensorferry/deploy", query, None, while_waiting)
+        self._tell(f"Loading {archive.name} {archive.version} ...")
+        query = {"origin": archive.path.absolute(), "checksum": archive.checksum, **query}
+        with _opened(archive.path) as file:
+            path = "/tensorferry/deploy"
+            answer = self.api.request("POST", path, query, None, while_waiting, file)
         for note in answer["notes"]:
             self._tell(f"{archive.name}: {note}")
+        _show_warnings(answer)
 
     def _deploy_on_torchserve(
-        self, archive: ArchiveFacts, sizes: Mapping[str, int], timeout: float | None
+        self, archive: ArchiveFacts, sizes: Mapping[str, int], timeout: float | None, install: bool
     ) -> None:
+        self._check_range(sizes)
+        if self.info.python == sys.prefix:  # another environment cannot be checked from here
+            check_python([archive])
+            prepare_environment([archive], self.info.settings, install=install)
+        elif install:
+            raise Error(f"the server runs in {self.info.python}; install the requirements there")
+        self._tell(f"Loading {archive.name} {archive.version} ...")
         loaded = self.api.find(archive.name, archive.version)
         if loaded is None:
             self._register(archive, {**self.info.sizes, **sizes}, timeout)
@@ -162,7 +186,7 @@ class Control:
                 "with a new --version, or remove that version first"
             )
         elif "workers" in sizes:
-            self._resize(loaded, sizes["workers"], DRAIN_S)
+            self._resize(loaded, sizes["workers"], 0, DRAIN_S)
         self.make_default(archive.name, archive.version)
 
     def _register(
@@ -185,34 +209,46 @@ class Control:
                 raise Error(f"{which} failed to load; see the server's log. {error}") from None
             raise
 
-    def _resize(self, model: Model, workers: int, timeout: float) -> None:
-        if workers > model["minWorkers"]:
-            self._tell(f"Scaling {_title(model)} up to {workers} workers ...")
-        query = {"min_worker": workers, "synchronous": True, "timeout": timeout}
-        _note_cut_calls(self.api.request("PUT", path_of(model), query, None), model, timeout)
+    def _resize(self, model: Model, least: int, most: int, timeout: float) -> None:
+        """`most` counts only if it is the greater."""
+        if least > model["minWorkers"]:
+            self._tell(f"Scaling {_title(model)} up to {least} workers ...")
+        bounds = {"min_worker": least, "max_worker": most if most > least else None}
+        self._change("PUT", model, {**bounds, "synchronous": True}, timeout)
+
+    def _change(
+        self, method: str, model: Model, query: Mapping[str, object], timeout: float
+    ) -> None:
+        answer = self.api.request(method, path_of(model), {**query, "timeout": timeout}, None)
+        if answer.get("callsWereCut"):
+            busy = f"{_title(model)} was still busy after {timeout:g} s"
+            _warn(f"{busy}; its remaining calls were aborted")
+        _show_warnings(answer)
 
     def _unload(self, model: Model, timeout: float, *, every_version: bool = False) -> None:
         self._tell(f"Waiting for the calls of {_title(model)} ...")
-        query = {"timeout": timeout, "all": every_version}
-        _note_cut_calls(self.api.request("DELETE", path_of(model), query, None), model, timeout)
+        self._change("DELETE", model, {"all": every_version}, timeout)
         if self.info.engine == "torchserve":
             store.delete(self._folder, model["modelUrl"])
 
 
 @contextlib.contextmanager
-def managing(folder: Path, tell: Callable[[str], object] = lambda _: None) -> Iterator[Control]:
-    """Refuses a server on Ray, and turns a failed management call into one of our errors."""
+def managing(
+    place: Path | Remote, tell: Callable[[str], object] = lambda _: None
+) -> Iterator[Control]:
+    """`place` is the folder of a server on this host, or else says how to reach one.
+
+    Refuses a server on Ray, and turns a failed management call into one of our errors.
+    """
     try:
-        if (info := ServerInfo.read(folder)).engine == "ray":
-            raise Error(USE_RAY_COMMANDS)
-        yield Control(folder, info, lambda text: tell(printable(text)))
+        yield Control(place, lambda text: tell(printable(text)))
     except Refused as refusal:
         kind = Timeout if refusal.status == http.HTTPStatus.REQUEST_TIMEOUT else Error
         raise kind(str(refusal)) from None
     except Error:
         raise
     except FAILURES as error:
-        if not folder.exists():
+        if isinstance(place, Path) and not place.exists():
             raise Unavailable("the server has stopped") from None
         raise Unavailable(f"the server could not be managed: {printable(str(error))}") from error
 
@@ -221,11 +257,24 @@ def _title(model: Model) -> str:
     return f"{model['modelName']} {model['modelVersion']}"
 
 
-def _note_cut_calls(answer: Mapping[str, Any], model: Model, seconds: float) -> None:
-    if answer.get("callsWereCut"):
-        _warn(
-            f"{_title(model)} was still busy after {seconds:g} s; its remaining calls were aborted"
-        )
+def _has_workers(model: Model) -> bool:
+    return any(worker["status"] == "READY" for worker in model["workers"])
+
+
+def _loads_on_demand(model: Model) -> bool:
+    return bool(own_facts(model)) and model["minWorkers"] == 0 < model["maxWorkers"]
+
+
+def _opened(path: Path) -> BinaryIO:
+    try:
+        return path.open("rb")
+    except OSError as error:
+        raise Error(printable(f"cannot read {path}: {error.strerror}")) from None
+
+
+def _show_warnings(answer: Mapping[str, Any]) -> None:
+    for text in answer.get("warnings", ()):
+        _warn(text)
 
 
 def _warn(text: str) -> None:

@@ -25,8 +25,8 @@ def find_server(address: str) -> Path:
         raise Error(f"expected an address such as localhost:7070, got {quoted(address)}")
     if not _is_this_host(match[1]):
         raise Error(
-            f"{quoted(match[1])} is not this host. A server is managed from its own host, as its "
-            "management port is on loopback: run the command there, with ssh or kubectl exec"
+            f"{quoted(match[1])} is not this host. To manage a server there, give the address of "
+            "its management port, such as HOST:8081, and its management key with --key-file"
         )
     running = dict(_running())
     listeners = {f: server_settings.endpoints(info.settings) for f, info in running.items()}
@@ -62,7 +62,10 @@ def _running() -> Iterator[tuple[Path, ServerInfo]]:
     another TMPDIR than this process, or no home folder for its link.
     """
     linked = (link.resolve().parent for link in key_links().glob("*.json"))
-    nearby = (f for top in (tempfile.gettempdir(), "/tmp") for f in Path(top).glob("tensorferry-*"))
+    tops = ["/tmp", os.environ.get("TMPDIR") or "/tmp"]
+    with contextlib.suppress(OSError):  # it finds no folder if the disk is full
+        tops.append(tempfile.gettempdir())
+    nearby = (f for top in tops for f in Path(top).glob("tensorferry-*"))
     found = []
     for folder in {*linked, *(folder.resolve() for folder in nearby)}:
         with contextlib.suppress(OSError, ValueError, TypeError):

@@ -12,16 +12,20 @@ import psutil
 
 from tensorferry.engines.manage.api import Model, own_facts
 from tensorferry.engines.manage.control import managing
+from tensorferry.engines.manage.remote import Remote
 
 _CPU_SAMPLE_S = 0.2
 
 
-def status(folder: Path) -> dict[str, Any]:
-    with managing(folder) as control:
+def status(place: Path | Remote) -> dict[str, Any]:
+    with managing(place) as control:
         api = control.api
         defaults = {name: api.find(name) for name in api.names()}
         models = list(api.models())
-    usage = _usage([w["pid"] for m in models for w in m["workers"] if w["status"] == "READY"])
+    ready = [w for model in models for w in model["workers"] if w["status"] == "READY"]
+    is_remote = isinstance(place, Remote)  # where processes cannot be watched from here
+    reported = {worker["pid"]: (0.0, worker["memoryUsage"]) for worker in ready}
+    usage = reported if is_remote else _usage(list(reported))
     found: dict[str, Any] = {
         name: {"default": model["modelVersion"], "versions": {}}
         for name, model in defaults.items()
@@ -29,7 +33,8 @@ def status(folder: Path) -> dict[str, Any]:
     }
     for model in models:
         if entry := found.get(model["modelName"]):
-            entry["versions"][model["modelVersion"]] = _describe(model, usage)
+            unknown = {"cpu_percent": None} if is_remote else {}
+            entry["versions"][model["modelVersion"]] = _describe(model, usage) | unknown
     return found
 
 
@@ -40,7 +45,9 @@ def _describe(model: Model, usage: dict[int, tuple[float, int]]) -> dict[str, An
     return {
         "archive": own.get("archive"),
         "workers": len(ready),
-        "workers_wanted": model["minWorkers"],
+        "workers_wanted": own.get("workers_wanted", model["minWorkers"]),
+        "min_workers": model["minWorkers"],
+        "max_workers": model["maxWorkers"] if own else model["minWorkers"],
         "error": own.get("error"),
         "devices": own.get("devices") or sorted(assigned),
         "batch_size": model["batchSize"],

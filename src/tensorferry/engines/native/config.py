@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tensorferry.files.mar import DEFAULTED, FRONTEND_ONLY_KEYS, ArchiveFacts
+from tensorferry.engines.native.state.restoring import Start
+from tensorferry.files.mar import DEFAULTED, FRONTEND_ONLY_KEYS, ArchiveFacts, without_tensorferry
 from tensorferry.protocol.calls import Limits, Model
 
 NAME = "native"
@@ -21,10 +22,29 @@ class Listener(NamedTuple):
     uses_tls: bool
 
 
+class Bounds(NamedTuple):
+    """A version's workers. Between the two numbers, they follow the load."""
+
+    least: int
+    most: int
+
+    @property
+    def is_on_demand(self) -> bool:
+        """With no worker, the version loads at its next call. (0, 0) refuses calls instead."""
+        return self.least == 0 < self.most
+
+    def as_choice(self) -> dict[str, int]:
+        """In the form of `store.choices`."""
+        has_range = self.most > self.least
+        return {"workers": self.least, **({"max_workers": self.most} if has_range else {})}
+
+
+STOPPED = Bounds(0, 0)
+
+
 @dataclasses.dataclass(frozen=True)
 class Config:
-    archives: Sequence[ArchiveFacts]  # each model's lowest version first
-    defaults: Mapping[str, str]  # each model's default version
+    start: Start
     sizes: Mapping[str, int]  # the workers and the batch size, where the user has chosen them
     per_model: Mapping[str, Mapping[str, Mapping[str, Any]]]  # the setting `models`
     model_store: Path | None
@@ -52,6 +72,7 @@ class Config:
 
     workers: int
     initial_workers: int  # for a model that is registered with no number of its own
+    idle_timeout: float  # after which a spare worker ends
     cores: int | None  # to divide among the workers; None if the user has set OMP_NUM_THREADS
     gpus: int | None  # the most to use
     response_timeout: float
@@ -67,7 +88,10 @@ class Plan(NamedTuple):
     """How one archive is to be served."""
 
     model: Model
-    workers: int | None  # if the user or the archive gives a number
+    workers: Bounds
+    has_own_workers: bool  # the user or the archive gives a number
+    is_exported: bool  # it holds a .pt2
+    size: int  # the bytes of the archive's files
     queue_size: int
     gpus: tuple[int | None, Sequence[int]]  # the most to use, and those that the archive names
 
@@ -81,7 +105,7 @@ def obstacle_in(archive: ArchiveFacts) -> str | None:
 def plan(archive: ArchiveFacts, config: Config, chosen: Mapping[str, Any]) -> Plan:
     """`chosen` overrides the archive, whose config overrides the server's settings."""
     own = {k: v for k, v in archive.config.items() if k not in archive.config.get(DEFAULTED, ())}
-    name = chosen.get("model_name") or archive.name
+    name = archive.name
     fallback = config.per_model.get(name, {}).get(archive.version, {})
 
     def number(choice: str, key: str) -> Any:
@@ -110,4 +134,26 @@ def plan(archive: ArchiveFacts, config: Config, chosen: Mapping[str, Any]) -> Pl
     ids = own.get("deviceIds")
     gpus = most_gpus, [n for n in ids if type(n) is int] if isinstance(ids, list) else []
     queue_size = number("", "jobQueueSize") or config.queue_size
-    return Plan(model, number("workers", "minWorkers"), queue_size, gpus)
+    workers = _chosen_workers(chosen) or _own_workers(own, fallback, config.workers)
+    usual = Bounds(config.workers, config.workers)
+    is_exported = any(name.endswith(".pt2") for name in archive.files)
+    size = sum(archive.files[name] for name in without_tensorferry(archive.files))
+    return Plan(model, workers or usual, workers is not None, is_exported, size, queue_size, gpus)
+
+
+def _chosen_workers(chosen: Mapping[str, Any]) -> Bounds | None:
+    if (least := chosen.get("workers")) is None:
+        return None
+    return Bounds(least, chosen.get("max_workers", least))
+
+
+def _own_workers(own: Mapping[str, Any], fallback: Mapping[str, Any], usual: int) -> Bounds | None:
+    def count(key: str) -> int | None:
+        given = (str(values.get(key)) for values in (own, fallback))
+        return next((int(text) for text in given if text.isdecimal()), None)
+
+    least = count("minWorkers")
+    most = count("maxWorkers") or 1
+    if least is None:
+        return Bounds(usual, most) if most > usual else None
+    return Bounds(least, max(least, most))

@@ -15,17 +15,19 @@ from pathlib import Path
 import psutil
 
 from tensorferry.client.loopback import KEY_FILE, is_loopback
-from tensorferry.engines import machine, store
+from tensorferry.engines import machine
 from tensorferry.engines import settings as server_settings
+from tensorferry.engines.archives import prepare_environment
 from tensorferry.engines.info import ServerInfo
 from tensorferry.engines.logs import says_ready
 from tensorferry.engines.native import config as native
 from tensorferry.engines.native.config import Config, Listener
+from tensorferry.engines.native.state import restoring
 from tensorferry.engines.server import Options, Server
 from tensorferry.engines.settings import CLIENT_CA, GRPC_PORT, HTTP_ADDRESS, KEYS_OFF
 from tensorferry.engines.tree import GRACE_S, ProcessTree, new_folder
 from tensorferry.errors import Error, quoted
-from tensorferry.files.mar import ArchiveFacts, in_version_order
+from tensorferry.files.mar import ArchiveFacts
 from tensorferry.front.keys import read_key
 from tensorferry.protocol import keys
 from tensorferry.protocol.attachments import why_switched_off
@@ -34,6 +36,7 @@ from tensorferry.protocol.notices import USUAL_LIMIT_BYTES
 
 _DIRECT_SWITCH = "TENSORFERRY_DIRECT"
 _EXIT_S = 5
+_IDLE_S = 300
 _STOCK_LIMIT_BYTES = 6_553_500
 _CORS = {
     "cors_allowed_origin": "access-control-allow-origin",
@@ -85,7 +88,12 @@ class NativeServer(Server):
         given = _with_environment(options.settings)
         chosen = server_settings.resolve(given, usual_ports=options.usual_ports, host=options.host)
         self._tls = server_settings.tls_arguments(chosen)
-        defaults = store.default_versions(archives, options.default_versions, chosen)
+        archives = [archive._replace(path=archive.path.absolute()) for archive in archives]
+        path = state_path(options)
+        start = restoring.restore(archives, path, options.sizes, options.default_versions, chosen)
+        if start.lines and options.log_format == "text":  # the front logs them too
+            print("\n".join(start.lines), file=sys.stderr)
+        prepare_environment(start.archives, options.settings, install=options.install)
         environment = {name: text for name, text in os.environ.items() if name != keys.VARIABLE}
         decodes = _Settings(chosen).flag("decode_input_request", default=True)
         environment["TS_DECODE_INPUT_REQUEST"] = str(decodes).lower()
@@ -94,7 +102,7 @@ class NativeServer(Server):
         folder = new_folder()
         try:
             (folder / "store").mkdir()
-            config = _config(archives, defaults, _Settings(chosen), options, folder)
+            config = _config(start, _Settings(chosen), options, folder)
             environment.setdefault("OMP_NUM_THREADS", str(_first_threads(config)))
             (folder / native.CONFIG_FILE).write_bytes(pickle.dumps(config))
             ServerInfo(self.engine, chosen, dict(options.sizes)).write(folder)
@@ -105,7 +113,7 @@ class NativeServer(Server):
             shutil.rmtree(folder, ignore_errors=True)
             raise
         process.listeners.append(lambda line: ready.set() if says_ready(line) else None)
-        super().__init__(archives, defaults, chosen, process)
+        super().__init__(start.archives, start.defaults, chosen, process)
         self._publish_key()
         threading.Thread(target=process.withdraw_keys_at_exit, daemon=True).start()
 
@@ -144,6 +152,14 @@ def obstacle(archives: Sequence[ArchiveFacts], settings: Mapping[str, object]) -
     return next(filter(None, map(native.obstacle_in, archives)), None)
 
 
+def state_path(options: Options) -> Path | None:
+    if options.state_file is not None:
+        return Path(options.state_file)
+    if options.state_beside is not None:
+        return restoring.usual_path(options.state_beside, options.settings)
+    return None
+
+
 def _with_environment(settings: Mapping[str, object]) -> dict[str, object]:
     """With `enable_envvars_config`, the TS_* environment variables override the settings."""
     if str(settings.get("enable_envvars_config")).lower() != "true":
@@ -180,13 +196,7 @@ class _Settings(dict[str, str]):
         return Listener(*server_settings.bound_endpoint(self, key), uses_tls)
 
 
-def _config(
-    archives: Sequence[ArchiveFacts],
-    defaults: Mapping[str, str],
-    settings: _Settings,
-    options: Options,
-    folder: Path,
-) -> Config:
+def _config(start: restoring.Start, settings: _Settings, options: Options, folder: Path) -> Config:
     request, response = (
         settings.count(f"max_{name}_size", _STOCK_LIMIT_BYTES) for name in ("request", "response")
     )
@@ -201,8 +211,7 @@ def _config(
     workers = settings.count("default_workers_per_model", 0, least=0)
     gpus = settings.count("number_of_gpu", 0, least=0) if "number_of_gpu" in settings else None
     config = Config(
-        archives=[a._replace(path=a.path.absolute()) for a in in_version_order(archives)],
-        defaults=defaults,
+        start=start,
         sizes=dict(options.sizes),
         per_model=server_settings.per_model(settings),
         model_store=Path(settings["model_store"]) if "model_store" in settings else None,
@@ -226,6 +235,7 @@ def _config(
         queue_size=settings.count("job_queue_size", 100),
         workers=workers or gpus or machine.usable_cores(),
         initial_workers=workers,
+        idle_timeout=options.idle_timeout or _IDLE_S,
         cores=None if "OMP_NUM_THREADS" in os.environ else machine.usable_cores(),
         gpus=gpus,
         response_timeout=settings.count("default_response_timeout", 120),
@@ -242,9 +252,13 @@ def _config(
 
 def _first_threads(config: Config) -> int:
     """A worker's share of the cores at the start, for libraries that read it only once."""
-    defaults = (each for each in config.archives if each.version == config.defaults[each.name])
-    plans = (native.plan(archive, config, config.sizes) for archive in defaults)
-    workers = sum(plan.workers or config.workers for plan in plans) or config.workers
+    plans = (
+        native.plan(archive, config, model.chosen[archive.version])
+        for model in config.start.models.values()
+        for archive in model.archives
+        if archive.version == model.default
+    )
+    workers = sum(plan.workers.most for plan in plans) or config.workers
     return max(1, machine.usable_cores() // workers)
 
 

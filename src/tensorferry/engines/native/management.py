@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import datetime
 import functools
 import json
 import math
@@ -18,14 +17,16 @@ from collections.abc import Callable, Coroutine, Mapping
 from pathlib import Path
 from typing import Any
 
-import psutil
-
+from tensorferry.engines import store
+from tensorferry.engines.archives import prepare_environment, read_servable
 from tensorferry.engines.native import config as native
+from tensorferry.engines.native.config import Bounds
+from tensorferry.engines.native.describing import described
 from tensorferry.engines.native.models import Models
+from tensorferry.engines.native.state.file import MAX_BATCH_SIZE, MAX_WORKERS, TIMES
 from tensorferry.engines.native.versions import LoadFailed, Version
-from tensorferry.engines.native.workers import Worker
-from tensorferry.errors import Error, quoted
-from tensorferry.files.mar import ArchiveFacts, read_archive, version_order
+from tensorferry.errors import Error, printable, quoted
+from tensorferry.files.mar import ArchiveFacts, version_order
 from tensorferry.protocol import calls
 from tensorferry.protocol.calls import Call, Failure
 
@@ -34,32 +35,15 @@ Answer = tuple[int, Any]
 Method = Callable[["Management", Parameters], Coroutine[Any, Any, Answer]]
 
 _PAGE = 100
-_MAX_WORKERS = 1024
-_MAX_BATCH_SIZE = 2**16
 _DRAIN_S = 60.0
+_SIZES = ("workers", "max_workers", "batch_size")
 _MODEL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
-_TIMES = ("max_batch_delay", "response_timeout", "startup_timeout")
 # The gRPC status for each of HTTP's. They differ from those of the inference API.
 _CODES = {
     400: "INVALID_ARGUMENT",
     403: "FAILED_PRECONDITION",
     404: "NOT_FOUND",
     409: "ALREADY_EXISTS",
-}
-# What TorchServe says of a model that uses none of the features that only it has.
-_WITHOUT_JAVA_FEATURES = {
-    "maxRetryTimeoutInSec": 300,
-    "clientTimeoutInMills": 0,
-    "parallelType": "",
-    "parallelLevel": 0,
-    "continuousBatching": False,
-    "useJobTicket": False,
-    "useVenv": False,
-    "stateful": False,
-    "sequenceMaxIdleMSec": 0,
-    "sequenceTimeoutMSec": 0,
-    "maxNumSequence": 0,
-    "maxSequenceJobQueueSize": 0,
 }
 _unfinished: set[asyncio.Future[Answer]] = set()
 
@@ -86,6 +70,7 @@ class Management:
     def __init__(self, models: Models) -> None:
         self._models = models
         self._config = models.config
+        self._keeper = models.keeper
 
     @_request
     async def list_models(self, given: Parameters) -> Answer:
@@ -102,122 +87,111 @@ class Management:
         if number == "all":
             self._models.find(name)
             versions = self._models.by_name[name].versions
-            return 200, [self._described(versions[v]) for v in sorted(versions, key=version_order)]
-        described = self._described(self._models.find(name, number))
+            return 200, [
+                described(versions[v], self._models) for v in sorted(versions, key=version_order)
+            ]
+        found = described(self._models.find(name, number), self._models)
         if _is_set(given, "customized"):
             call = Call(name, number, calls.DESCRIBE, headers={"describe": "True"})
             parts = [bytes(response.body) async for response in self._models.run(call)]
             if body := b"".join(parts):
-                described["customizedMetadata"] = _json_object(body)
-        return 200, [described]
+                found["customizedMetadata"] = _json_object(body)
+        return 200, [found]
 
     @_request
     async def register(self, given: Parameters) -> Answer:
-        archive, chosen = await self._read(self._in_store(self._url_in(given)), given)
+        path = self._in_store(self._url_in(given))
+        if not await asyncio.to_thread(os.path.exists, path):
+            raise _not_found(f"Model not found at: {given['url']}")
+        archive, chosen = await self._read(path, given)
+        if not native.plan(archive, self._config, chosen).has_own_workers:
+            asked = _count(given, "initial_workers")
+            chosen["workers"] = self._config.initial_workers if asked is None else asked
         plan = native.plan(archive, self._config, chosen)
-        name = plan.model.name
-        number = plan.model.version
-        asked = _count(given, "initial_workers")
-        workers = plan.workers or (self._config.initial_workers if asked is None else asked)
+        name = archive.name
+        number = archive.version
         waits = _is_set(given, "synchronous", by_default=True)
         async with self._models.locks[name]:
             if self._loaded(name, number):
                 raise _conflict(f"Model version {number} is already registered for model {name}")
-            version = await self._models.unpacked(archive, plan, given["url"])
+            version = await self._models.unpacked(archive, plan, given["url"], path)
             if waits:
-                await self._load(version, workers, None)
+                await self._load(version, None)
             self._models.publish(version)
             if not waits:
-                self._models.resize(version, workers, None)
+                self._models.resize(version, plan.workers, None)
+            workers = version.wanted
+            self._keeper.added(plan.model, chosen)
+            self._keep_default(name)
+            warnings = await self._save(name, archive)
         if workers and not waits:
-            return 202, {"status": "Processing worker updates..."}
+            return 202, {"status": "Processing worker updates...", **warnings}
         text = f'Model "{name}" Version: {number} registered with {workers} initial workers'
-        advice = "" if workers else ". Use scale workers API to add workers for the model."
-        return 200, {"status": text + advice}
+        advice = (
+            "" if plan.workers.most else ". Use scale workers API to add workers for the model."
+        )
+        return 200, {"status": text + advice, **warnings}
 
-    async def deploy(self, given: Parameters) -> Answer:
+    async def deploy(self, upload: Path, given: Parameters) -> Answer:
         """Load a version, and make it the default in the same step. Cancelling changes nothing.
 
         With `replace`, a version may be loaded again from a changed archive, and the default stays.
         """
-        archive, chosen = await self._read(Path(self._url_in(given)), given)
-        if workers := _count(given, "initial_workers"):
-            chosen["workers"] = workers
-        name = chosen.pop("model_name", archive.name)
-        archive = archive._replace(name=name)
-        timeout = _number(given, "timeout")
-        async with self._models.locks[name]:
-            model = self._models.by_name.get(name)
-            old = self._loaded(name, archive.version)
-            sizes = {**self._config.sizes, **(model.sizes if model else {}), **chosen}
-            plan = native.plan(archive, self._config, sizes)
-            is_changed = old is not None and old.model.checksum != archive.checksum
-            if is_changed and not _is_set(given, "replace"):
-                raise _conflict(
-                    f"{name} {archive.version} is being served already, and {archive.path} differs "
-                    "from it. Pack it with a new --version, or remove that version first; or while "
-                    "you develop, use serve --reload"
-                )
-            if old and not is_changed and old.model.batch_size == plan.model.batch_size:
-                version = old
-                workers = sizes.get("workers") or old.wanted or 1
-                if workers < old.wanted and old.is_ready:  # which could not be taken back
-                    self._models.resize(old, workers, None)
-                else:
-                    await self._scale(old, workers, timeout)
-            else:
-                version = await self._models.unpacked(archive, plan, archive.path.name)
-                await self._load(version, plan.workers or self._config.workers, timeout)
-                if replaced := self._models.publish(version):
-                    self._models.unload(replaced, None)
-            self._models.by_name[name].sizes.update(chosen)
-            if not _is_set(given, "replace"):
-                self._models.make_default(version)
-            facts = next((worker.facts for worker in version.workers if worker.is_ready), {})
-            notes = [] if version is old else facts.get("notes", [])
-        return 200, {
-            "status": f'Model "{name}" Version: {archive.version} deployed',
-            "notes": notes,
-        }
+        origin = Path(given.get("origin") or "upload.mar")  # never opened
+        shown = printable(str(origin))
+        try:
+            document = await self._deploy(upload, origin, given)
+        except Error as error:
+            failure = as_failure(error)
+            text = failure.text.replace(str(upload), shown)
+            raise Failure(text, failure.status, failure.kind, failure.code) from None
+        warnings = [text.replace(str(upload), shown) for text in document["warnings"]]
+        return 200, {**document, "warnings": warnings}
 
     @_request
     async def scale(self, given: Parameters) -> Answer:
         name, number = _names(given)
-        least = _count(given, "min_worker")
-        least = 1 if least is None else least
-        most = _count(given, "max_worker")
-        if most is not None and most < least:
-            raise calls.bad_request("max_worker cannot be less than min_worker.")
+        bounds = _bounds(given, "min_worker", 1)
         self._models.find(name, number)
         async with self._models.locks[name]:
             version = self._models.find(name, number)
             grace = _number(given, "timeout")
             waits = _is_set(given, "synchronous")
-            if waits and least > version.wanted:  # which is taken back if a new worker fails
-                await self._scale(version, least, None)
-            settling = self._models.resize(version, least, grace)
-            version.max_workers = most or least
-            if least and version is self._models.find(name):
-                self._models.by_name[name].sizes["workers"] = least
+            if waits and bounds.least > version.wanted:  # which is taken back if a new worker fails
+                await self._scale(version, bounds, None)
+            settling = self._models.resize(version, bounds, grace)
+            self._keeper.resized(version.model, bounds.as_choice())
+            if bounds.most and version is self._models.find(name):
+                self._keep_for_later(name, bounds.as_choice())
+            warnings = await self._save(name)
         if not waits:
-            return 202, {"status": "Processing worker updates..."}
+            return 202, {"status": "Processing worker updates...", **warnings}
         was_cut = await settling  # without the lock, as a stream may go on for hours
         which = f"{name}, version: {number}" if number else name
-        return 200, {"status": f"Workers scaled to {least} for model: {which}", **_cut(was_cut)}
+        text = f"Workers scaled to {bounds.least} for model: {which}"
+        return 200, {"status": text, **_cut(was_cut), **warnings}
 
     @_request
     async def set_default(self, given: Parameters) -> Answer:
-        """With `rollback`, the version that was the default is not one to return to."""
+        """With `rollback`, the version that was the default is not one to return to.
+
+        With `load`, a version that loads on demand has to load first.
+        """
         name, number = _names(given)
         version = self._models.find(name, number)
+        if _is_set(given, "load") and version.bounds.is_on_demand and not version.is_ready:
+            async with self._models.locks[name]:
+                version = self._models.find(name, number)
+                await self._resize(version, version.bounds, None)
         self._models.make_default(version, goes_back=_is_set(given, "rollback"))
+        self._keep_default(name)
         text = f'Default version successfully updated for model "{name}" to "{number}"'
-        return 200, {"status": text}
+        return 200, {"status": text, **await self._save(name)}
 
     @_request
     async def unregister(self, given: Parameters) -> Answer:
         """With `all`, every version goes at once."""
-        self._check_model_api()
+        self.check_model_api()
         name, number = _names(given)
         grace = _number(given, "timeout")
         self._models.find(name, number)
@@ -230,13 +204,93 @@ class Management:
                 raise Failure(text, 403, "InvalidModelVersionException", "FAILED_PRECONDITION")
             for each in leaving:
                 self._models.withdraw(each)
+                self._keeper.removed(each.model, was_last=name not in self._models.by_name)
             grace = _DRAIN_S if grace is None else grace
             unloading = [self._models.unload(each, grace) for each in leaving]
+            warnings = await self._save(name)
         was_cut = any(await asyncio.gather(*unloading))
-        return 200, {"status": f'Model "{name}" unregistered', **_cut(was_cut)}
+        return 200, {"status": f'Model "{name}" unregistered', **_cut(was_cut), **warnings}
+
+    def check_model_api(self) -> None:
+        if not self._config.has_model_api:
+            text = "Requested method is not allowed, as enable_model_api is false"
+            raise Failure(text, 405, "MethodNotAllowedException", "PERMISSION_DENIED")
+
+    async def _deploy(self, upload: Path, origin: Path, given: Parameters) -> dict[str, Any]:
+        archive, chosen = await self._read(upload, given)
+        if given.get("checksum", archive.checksum) != archive.checksum:
+            raise calls.bad_request(f"{upload} changed while it was sent; try again")
+        if "initial_workers" in given and (bounds := _bounds(given, "initial_workers", 0)).most:
+            chosen |= bounds.as_choice()
+        timeout = _number(given, "timeout")
+        replaces = _is_set(given, "replace")
+        name = archive.name
+        warnings = await _check_requirements(archive, install=_is_set(given, "install"))
+        async with self._models.locks[name]:
+            old = self._loaded(name, archive.version)
+            if old and old.model.checksum != archive.checksum and not replaces:
+                raise _conflict(
+                    f"{name} {archive.version} is being served already, and {upload} differs "
+                    "from it. Pack it with a new --version, or remove that version first; or while "
+                    "you develop, use serve --reload"
+                )
+            was_stopped = old is not None and not old.bounds.most
+            version = await self._bring_up(archive, origin, chosen, timeout)
+            self._keep_for_later(name, {key: chosen[key] for key in _SIZES if key in chosen})
+            facts = next((worker.facts for worker in version.workers if worker.is_ready), {})
+            if not replaces:  # which only follows the server's own archives
+                self._models.make_default(version)
+                revived = version.bounds.as_choice() if was_stopped else {}
+                kept = store.overridden(revived, self._keeper.sizes_of(name), chosen)
+                self._keeper.added(version.model, kept, was_loaded=version is old)
+                self._keep_default(name)
+                warnings += await self._keeper.save(name, archive)
+        return {
+            "status": f'Model "{name}" Version: {archive.version} deployed',
+            "notes": [] if version is old else facts.get("notes", []),
+            "warnings": warnings,
+        }
+
+    async def _bring_up(
+        self, archive: ArchiveFacts, origin: Path, chosen: Mapping[str, Any], timeout: float | None
+    ) -> Version:
+        """The archive's version, warm and published. One that is loaded stays if it can."""
+        model = self._models.by_name.get(archive.name)
+        sizes = store.overridden(self._config.sizes, model.sizes if model else {}, chosen)
+        plan = native.plan(archive, self._config, sizes)
+        old = self._loaded(archive.name, archive.version)
+        is_same = old is not None and old.model.checksum == archive.checksum
+        if old and is_same and old.model.batch_size == plan.model.batch_size:
+            bounds = plan.workers if "workers" in sizes or not old.bounds.most else old.bounds
+            if bounds.most < old.wanted and old.is_ready:  # which could not be taken back
+                self._models.resize(old, bounds, None)
+            else:
+                await self._scale(old, bounds, timeout)
+            return old
+        version = await self._models.unpacked(archive, plan, origin.name, origin)
+        await self._load(version, timeout)
+        if replaced := self._models.publish(version):
+            self._models.unload(replaced, None)
+        return version
+
+    def _keep_default(self, name: str) -> None:
+        model = self._models.by_name[name]
+        loaded = (version.model for version in model.versions.values())
+        self._keeper.switched(name, model.default, model.history, loaded)
+
+    def _keep_for_later(self, name: str, sizes: Mapping[str, int]) -> None:
+        model = self._models.by_name[name]
+        model.sizes = store.overridden(model.sizes, sizes)
+        if sizes:
+            self._keeper.keep_for_later(name, sizes)
+
+    async def _save(self, name: str, added: ArchiveFacts | None = None) -> dict[str, list[str]]:
+        """What to add to the answer."""
+        warnings = await self._keeper.save(name, added)
+        return {"warnings": warnings} if warnings else {}
 
     def _url_in(self, given: Parameters) -> str:
-        self._check_model_api()
+        self.check_model_api()
         if not (url := given.get("url")):
             raise calls.bad_request("Parameter url is required.")
         if re.match(r"\w+://", url):
@@ -256,88 +310,45 @@ class Management:
             raise calls.bad_request("the native server has only the runtime python")
         if not _MODEL_NAME.fullmatch(given.get("model_name", "any")):
             raise calls.bad_request(f"Invalid model name: {quoted(given['model_name'])}")
-        if not await asyncio.to_thread(os.path.exists, path):
-            raise _not_found(f"Model not found at: {given['url']}")
-        archive = await asyncio.to_thread(read_archive, path)
+        archive = await asyncio.to_thread(read_servable, path)
+        archive = archive._replace(name=given.get("model_name") or archive.name)
         if obstacle := native.obstacle_in(archive):
             raise calls.bad_request(f"the native server cannot run this archive: {obstacle}")
-        chosen = {name: given.get(name) for name in ("model_name", "handler")}
-        numbers = {name: _number(given, name) for name in _TIMES}
-        sizes = {"batch_size": _count(given, "batch_size", _MAX_BATCH_SIZE)}
+        chosen = {"handler": given.get("handler")}
+        numbers = {name: _number(given, name) for name in TIMES}
+        sizes = {"batch_size": _count(given, "batch_size", MAX_BATCH_SIZE)}
         return archive, {k: v for k, v in {**chosen, **numbers, **sizes}.items() if v}
 
-    async def _load(self, version: Version, workers: int, timeout: float | None) -> None:
+    async def _load(self, version: Version, timeout: float | None) -> None:
         try:
-            await self._resize(version, workers, timeout)
+            await self._resize(version, version.plan.workers, timeout)
         except BaseException:
             self._models.unload(version, 0)
             raise
 
-    async def _scale(self, version: Version, workers: int, timeout: float | None) -> None:
-        """If a new worker fails, the old number stays."""
-        before = version.wanted
+    async def _scale(self, version: Version, bounds: Bounds, timeout: float | None) -> None:
+        """If a new worker fails, the old bounds stay."""
+        before = version.bounds
         try:
-            await self._resize(version, workers, timeout)
+            await self._resize(version, bounds, timeout)
         except BaseException:
-            if workers > before:
+            if bounds != before:
                 self._models.resize(version, before, None)
             raise
 
-    async def _resize(self, version: Version, workers: int, timeout: float | None) -> None:
-        self._models.resize(version, workers, None)
+    async def _resize(self, version: Version, bounds: Bounds, timeout: float | None) -> None:
+        """Even a version that loads on demand gets a worker, which shows that it can load."""
+        await self._models.scaler.make_room(version, max(bounds.least, 1) - version.wanted)
+        self._models.resize(version, bounds, None, at_least=1)
         try:
             await asyncio.wait_for(version.warm(), timeout)
         except asyncio.TimeoutError:
-            which = f'model "{version.model.name}" (version {version.model.version})'
-            text = f"{which} was not ready within {timeout:g} s"
+            text = f"{version.title} was not ready within {timeout:g} s"
             raise Failure(text, 408, "RequestTimeoutException", "DEADLINE_EXCEEDED") from None
 
     def _loaded(self, name: str, number: str) -> Version | None:
         model = self._models.by_name.get(name)
         return model.versions.get(number) if model else None
-
-    def _check_model_api(self) -> None:
-        if not self._config.has_model_api:
-            text = "Requested method is not allowed, as enable_model_api is false"
-            raise Failure(text, 405, "MethodNotAllowedException", "PERMISSION_DENIED")
-
-    def _described(self, version: Version) -> dict[str, Any]:
-        model = version.model
-        entry = self._models.by_name[version.model.name]
-        ready = [worker.facts for worker in version.workers if worker.is_ready]
-        devices = sorted({facts["device"] for facts in ready})
-        return {
-            "modelName": model.name,
-            "modelVersion": model.version,
-            "modelUrl": version.url,
-            "runtime": "python",
-            "minWorkers": version.wanted,
-            "maxWorkers": version.max_workers,
-            "batchSize": model.batch_size,
-            "maxBatchDelay": round(model.batch_delay * 1000),
-            "responseTimeout": math.ceil(model.response_timeout),
-            "startupTimeout": math.ceil(model.startup_timeout),
-            "loadedAtStartup": model.name in self._config.defaults,
-            "deviceType": "gpu" if {*devices} - {"cpu"} else "cpu",
-            **_WITHOUT_JAVA_FEATURES,
-            "workers": list(map(_described_worker, version.workers)),
-            "jobQueueStatus": {
-                "remainingCapacity": max(version.plan.queue_size - len(version.queue), 0),
-                "pendingRequests": len(version.queue),
-            },
-            "tensorferry": {
-                "archive": str(version.archive),
-                "checksum": model.checksum,
-                "folder": str(version.folder),
-                "devices": devices,
-                "shares_passes": ready[0]["shares_passes"] if ready else None,
-                "direct": self._config.direct,
-                "error": version.error,
-                "recent": version.tally.recent(),
-                "earlier_defaults": entry.history,
-                "workers_chosen": {**self._config.sizes, **entry.sizes}.get("workers"),
-            },
-        }
 
 
 def as_failure(error: Error) -> Failure:
@@ -348,20 +359,11 @@ def as_failure(error: Error) -> Failure:
     return Failure(str(error), 400, "InvalidModelException", "INTERNAL")
 
 
-def _described_worker(worker: Worker) -> dict[str, Any]:
-    started = datetime.datetime.fromtimestamp(worker.started, datetime.timezone.utc)
-    memory = 0
-    with contextlib.suppress(psutil.Error, ValueError):
-        memory = psutil.Process(worker.pid).memory_info().rss
-    return {
-        "id": str(worker.id),
-        "startTime": started.isoformat(timespec="milliseconds").replace("+00:00", "Z"),
-        "status": "READY" if worker.is_ready and not worker.is_leaving else "UNLOADING",
-        "memoryUsage": memory,
-        "pid": worker.pid,
-        "gpu": worker.facts.get("device", "cpu") != "cpu",
-        "gpuUsage": "N/A",
-    }
+async def _check_requirements(archive: ArchiveFacts, *, install: bool) -> list[str]:
+    """Returns the warnings."""
+    said: list[str] = []
+    await asyncio.to_thread(prepare_environment, [archive], {}, install=install, tell=said.append)
+    return [text.removeprefix("warning: ") for text in said if text.startswith("warning: ")]
 
 
 def _json_object(body: bytes) -> dict[str, Any]:
@@ -391,12 +393,21 @@ def _number(given: Parameters, name: str) -> float | None:
     return number if number >= 0 else None
 
 
-def _count(given: Parameters, name: str, most: int = _MAX_WORKERS) -> int | None:
+def _count(given: Parameters, name: str, most: int = MAX_WORKERS) -> int | None:
     if (number := _number(given, name)) is None:
         return None
     if number > most or number % 1:
         raise calls.bad_request(f"expected {name} to be a whole number up to {most:,}")
     return int(number)
+
+
+def _bounds(given: Parameters, least_name: str, default: int) -> Bounds:
+    least = _count(given, least_name)
+    least = default if least is None else least
+    most = _count(given, "max_worker")
+    if most is not None and most < least:
+        raise calls.bad_request(f"max_worker cannot be less than {least_name}.")
+    return Bounds(least, most or least)
 
 
 def _not_found(text: str) -> Failure:

@@ -10,6 +10,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import Send
 
+from tensorferry.engines.native import uploads
 from tensorferry.engines.native.listeners import Listeners
 from tensorferry.engines.native.management import Management
 from tensorferry.engines.native.models import Models
@@ -26,7 +27,6 @@ _MODEL = "/models/(?P<model_name>[^/]+)"
 _VERSION = "/(?P<model_version>[^/]+)"
 _MANAGEMENT_ROUTES = {  # for each path, the method of `Management` by HTTP's
     re.compile("/models"): {"GET": "list_models", "POST": "register"},
-    re.compile("/tensorferry/deploy"): {"POST": "deploy"},
     re.compile(f"{_MODEL}{_VERSION}/set-default"): {"PUT": "set_default"},
     re.compile(f"{_MODEL}(?:{_VERSION})?"): {
         "GET": "describe",
@@ -52,6 +52,11 @@ class ManagementRoutes:
         check_key(request, MANAGEMENT, self._keys, self._listeners)
         if match := re.fullmatch("/v1/models/([^/]+)", path):  # KServe's
             return JSONResponse({"name": match[1], "ready": self._models.is_ready(match[1])})
+        if path == "/tensorferry" and request.method == "GET":
+            has_model_api = self._models.config.has_model_api
+            return JSONResponse({"engine": self._models.name, "enable_model_api": has_model_api})
+        if path == "/tensorferry/deploy" and request.method == "POST":
+            return await self._deploy(request)
         for route, methods in _MANAGEMENT_ROUTES.items():
             if match := route.fullmatch(path):
                 if request.method not in methods:
@@ -59,12 +64,18 @@ class ManagementRoutes:
                     raise Failure(text, 405, "MethodNotAllowedException", "UNIMPLEMENTED")
                 names = {name: text for name, text in match.groupdict().items() if text}
                 given = {**request.query_params, **await _parameters_in(request), **names}
-                work = getattr(self._management, methods[request.method])(given)
-                if methods[request.method] == "deploy":  # a command that is killed takes it back
-                    work = http.while_connected(request, work)
-                status, document = await work
+                status, document = await getattr(self._management, methods[request.method])(given)
                 return JSONResponse(document, status)
         raise calls.not_found(f"{quoted(path)} is not served; the models are under /models")
+
+    async def _deploy(self, request: Request) -> Response:
+        self._management.check_model_api()
+        async with uploads.received(request) as upload:
+            work = self._management.deploy(upload, request.query_params)
+            status, document = await http.while_connected(
+                request, work
+            )  # a killed command undoes it
+        return JSONResponse(document, status)
 
 
 async def _parameters_in(request: Request) -> dict[str, str]:

@@ -14,15 +14,18 @@ from pathlib import Path
 from typing import Any
 
 from tensorferry.engines.native import config as native
-from tensorferry.engines.native.config import Config, Plan
+from tensorferry.engines.native.config import STOPPED, Bounds, Config, Plan
 from tensorferry.engines.native.metrics import Metrics
+from tensorferry.engines.native.scaling import Scaler
+from tensorferry.engines.native.state.keeper import Keeper
 from tensorferry.engines.native.submitting import run_call
 from tensorferry.engines.native.versions import Version
 from tensorferry.engines.native.workers import Worker
 from tensorferry.engines.native.zygote import Zygote
+from tensorferry.errors import Error
 from tensorferry.files.mar import ArchiveFacts, unpack, without_tensorferry
 from tensorferry.front.transfers import Transfers
-from tensorferry.protocol import calls
+from tensorferry.protocol import calls, link
 from tensorferry.protocol.calls import Call, Failure, Response
 from tensorferry.protocol.segments import Segment
 
@@ -50,7 +53,9 @@ class Models:
         self.locks: dict[str, asyncio.Lock] = collections.defaultdict(asyncio.Lock)
         self._loaded: set[Version] = set()  # also those that are still loading, or draining
         self._zygote = zygote
-        self._threads = 0
+        self.threads = 0
+        self.keeper = Keeper(config.start)
+        self.scaler = Scaler(self._loaded, self._is_published, zygote, config.idle_timeout)
         self._turns = itertools.count()
         self._endings: set[asyncio.Future[bool]] = set()
         self._segment: Segment | None = None  # for a worker to try whether it can share memory
@@ -78,7 +83,8 @@ class Models:
         return found
 
     def sole_model(self) -> str:
-        return next(iter(self.config.defaults)) if len(self.config.defaults) == 1 else ""
+        first = self.config.start.models
+        return next(iter(first)) if len(first) == 1 else ""
 
     def run(self, call: Call) -> AsyncGenerator[Response, None]:
         return run_call(call, self.admit, self.transfers)
@@ -86,8 +92,9 @@ class Models:
     def is_ready(self, name: str = "", version: str = "") -> bool:
         """Whether the model, or else the server, should be sent calls."""
         if name:
-            return self.find(name, version).is_ready and not self.is_draining
-        is_failing = any(self.find(each).is_failing for each in self.by_name)
+            return self.find(name, version).takes_calls and not self.is_draining
+        defaults = map(self.find, self.by_name)
+        is_failing = any(each.is_failing and each.bounds.least for each in defaults)
         return self.has_started and not self.is_draining and not is_failing
 
     def check(self) -> None:
@@ -95,27 +102,35 @@ class Models:
         for version in list(self._loaded):
             version.check(now)
             version.tally.remember(now)
+        if self.has_started:
+            self.scaler.check(now)
 
     # Changes
 
     async def load_first(self) -> list[Version]:
         """Start to load the archives that the server was given. Calls to them wait from now on."""
-        config = self.config
         versions = []
-        for archive in config.archives:
-            plan = native.plan(archive, config, config.sizes)
-            versions.append(await self.unpacked(archive, plan, archive.path.name))
-            self.publish(versions[-1])
-        for name, default in config.defaults.items():
+        for name, start in self.config.start.models.items():
+            for archive in start.archives:
+                plan = native.plan(archive, self.config, start.chosen[archive.version])
+                versions.append(await self.unpacked(archive, plan, archive.path.name, archive.path))
+                self.publish(versions[-1])
             model = self.by_name[name]
-            model.default = default
-            model.history = list(itertools.takewhile(default.__ne__, model.versions))
-        self.share_threads({n: self.find(n).plan.workers or config.workers for n in self.by_name})
+            model.default = start.default
+            model.history = list(start.earlier_defaults)
+            model.sizes = dict(start.sizes)
+        self.share_threads({name: self.find(name).plan.workers.least for name in self.by_name})
         for version in versions:
-            version.resize(version.plan.workers or config.workers)
+            version.resize(version.plan.workers, version.plan.workers.least)
         return versions
 
-    async def unpacked(self, archive: ArchiveFacts, plan: Plan, url: str) -> Version:
+    async def preload(self) -> None:
+        """Wait for the zygote's imports, or a first call would have to."""
+        imports = {self._preload_for(version) for version in self._loaded}
+        if not all(await asyncio.gather(*map(asyncio.shield, imports))):
+            raise Error("the process that workers fork from has ended; the server's log says why")
+
+    async def unpacked(self, archive: ArchiveFacts, plan: Plan, url: str, origin: Path) -> Version:
         """A version with no workers, which gets no calls until `publish`."""
         folder = Path(tempfile.mkdtemp(dir=Path.cwd() / "store"))
         names = without_tensorferry(archive.files)
@@ -127,7 +142,7 @@ class Models:
             raise
         tally = self.metrics.tally(plan.model.name, plan.model.version)
         turn = next(self._turns)
-        version = Version(plan, url, archive.path, folder, tally, turn, self._start_worker)
+        version = Version(plan, url, origin, folder, tally, turn, self)
         self._loaded.add(version)
         return version
 
@@ -159,12 +174,18 @@ class Models:
         if not model.versions:
             del self.by_name[name]
 
-    def resize(self, version: Version, count: int, grace: float | None) -> asyncio.Future[bool]:
-        """The future says whether calls were cut after `grace` seconds. It need not be awaited."""
+    def resize(
+        self, version: Version, bounds: Bounds, grace: float | None, at_least: int = 0
+    ) -> asyncio.Future[bool]:
+        """The version keeps its workers if their number is within the bounds, and `at_least`.
+
+        The future says whether calls were cut after `grace` seconds. It need not be awaited.
+        """
+        count = min(max(version.wanted, bounds.least, at_least), bounds.most)
         shrinks = count < max(len(version.workers), version.wanted)
         is_spare = self._is_published(version) and version is not self.find(version.model.name)
         self.share_threads({version.model.name: count} if count and not is_spare else {})
-        version.resize(count)
+        version.resize(bounds, count)
         return self._in_background(_settle(version, count, grace if shrinks else None))
 
     def unload(self, version: Version, grace: float | None) -> asyncio.Future[bool]:
@@ -177,7 +198,25 @@ class Models:
                 self._loaded.discard(version)
                 await asyncio.to_thread(shutil.rmtree, version.folder, ignore_errors=True)
 
-        return self._in_background(unload(self.resize(version, 0, grace)))
+        return self._in_background(unload(self.resize(version, STOPPED, grace)))
+
+    # Its versions call these.
+
+    def load_on_demand(self, version: Version) -> None:
+        self.scaler.load(version)
+
+    def start_worker(self, version: Version, turn: int) -> Worker:
+        self._preload_for(version)
+        load = {
+            "model": version.model._asdict() | {"limits": tuple(version.model.limits)},
+            "folder": str(version.folder),
+            "gpus": (turn, *version.plan.gpus),
+            "threads": self.threads,
+            "hidden_variables": self.config.hidden_variables,
+            "no_sharing": self.config.no_sharing,
+            "segment": self._segment and tuple(self._segment.reference),
+        }
+        return Worker(version, self._zygote, turn, load)
 
     def share_threads(self, coming: Mapping[str, int] = {}) -> None:
         """Divide the cores among the workers of default versions, as the rest are mostly idle.
@@ -188,10 +227,15 @@ class Models:
             return
         counts = {**{name: self.find(name).wanted for name in self.by_name}, **coming}
         threads = max(1, self.config.cores // max(sum(counts.values()), 1))
-        if threads != self._threads:
-            self._threads = threads
+        if threads != self.threads:
+            self.threads = threads
             for worker in self._workers():
                 worker.set_threads(threads)
+
+    def _preload_for(self, version: Version) -> asyncio.Future[bool]:
+        """Workers that come and go should not each import what their model needs."""
+        shares = version.plan.is_exported and version.bounds.least < version.bounds.most
+        return self._zygote.preload(link.IMPORT_EXPORT if shares else link.IMPORT_USUAL)
 
     def _is_published(self, version: Version) -> bool:
         model = self.by_name.get(version.model.name)
@@ -209,18 +253,6 @@ class Models:
         waiting.add_done_callback(lambda done: done.cancelled() or done.exception())
         return waiting
 
-    def _start_worker(self, version: Version, turn: int) -> Worker:
-        load = {
-            "model": version.model._asdict() | {"limits": tuple(version.model.limits)},
-            "folder": str(version.folder),
-            "gpus": (turn, *version.plan.gpus),
-            "threads": self._threads,
-            "hidden_variables": self.config.hidden_variables,
-            "no_sharing": self.config.no_sharing,
-            "segment": self._segment and tuple(self._segment.reference),
-        }
-        return Worker(version, self._zygote, turn, load)
-
 
 async def _settle(version: Version, count: int, grace: float | None) -> bool:
     try:
@@ -229,7 +261,7 @@ async def _settle(version: Version, count: int, grace: float | None) -> bool:
         if version.wanted != count:  # a later change has taken over, with a grace of its own
             return False
         has_calls = any(worker.is_leaving and worker.batch for worker in version.workers)
-        has_calls |= not version.wanted and not version.is_idle
+        has_calls |= not version.bounds.most and not version.is_idle
         version.cut_calls()
         await version.settled()
         return has_calls

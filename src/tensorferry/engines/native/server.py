@@ -54,12 +54,15 @@ class Front:
 
     async def serve(self) -> None:
         """Runs until it is cancelled. Raises if a port is taken or a model cannot load."""
+        for line in self._config.start.lines:
+            _log.info("%s", line)
         versions = await self._models.load_first()
         await self._listen()
-        loading = asyncio.gather(*(version.settled() for version in versions))
+        loading = asyncio.gather(*(each.settled() for each in versions if each.bounds.least))
         while not (await asyncio.wait([loading], timeout=_CHECK_S))[0]:
             self._check()
         loading.result()
+        await self._models.preload()
         self._models.has_started = True
         gc.freeze()  # so that a collection does not hold up calls
         _log.info(READY_LINE)

@@ -6,11 +6,13 @@ import asyncio
 import collections
 import itertools
 import logging
+import math
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Protocol
 
-from tensorferry.engines.native.config import Plan
+from tensorferry.engines.native.config import STOPPED, Bounds, Plan
 from tensorferry.engines.native.jobs import Job
 from tensorferry.engines.native.metrics import Tally
 from tensorferry.engines.native.workers import Worker
@@ -28,10 +30,25 @@ class LoadFailed(Error):
     pass
 
 
+class Host(Protocol):
+    """The server that a version belongs to."""
+
+    threads: int  # each worker's share of the cores
+
+    def start_worker(self, version: Version, turn: int) -> Worker: ...
+
+    def load_on_demand(self, version: Version) -> None:
+        """A call waits for the version, which has no workers."""
+
+    def share_threads(self) -> None:
+        """The number of workers has changed."""
+
+
 class Version:
     """Its workers have turns from `first_turn` on, and so take different GPUs where they can."""
 
     error: str | None = None  # why its workers fail, until one works again
+    failed_at = -math.inf  # when a worker last failed
 
     def __init__(
         self,
@@ -41,23 +58,24 @@ class Version:
         folder: Path,
         tally: Tally,
         first_turn: int,
-        start_worker: Callable[[Version, int], Worker],
+        host: Host,
     ) -> None:
         self.plan = plan
         self.model = plan.model
+        self.title = f'model "{plan.model.name}" (version {plan.model.version})'
         self.url = url  # as it was registered
-        self.archive = archive
+        self.archive = archive  # only to show; it may be a path on the host that deployed it
         self.folder = folder
         self.tally = tally
         self._first_turn = first_turn
-        self._start_worker = start_worker
+        self._host = host
         self.queue: collections.deque[Job] = collections.deque()
         self._queued_bytes = 0
         self._most_bytes = max(_LEAST_QUEUE_BYTES, plan.model.limits.request)
         self.workers: list[Worker] = []
         self._free: list[Worker] = []
-        self.wanted = 0
-        self.max_workers = 0  # only reported, as on TorchServe
+        self.bounds = STOPPED
+        self.wanted = 0  # within the bounds
         self._kept_for_queue = 0  # workers that stay until the queue is empty, if none is wanted
         self._failures = 0  # in a row
         self._deaths = 0  # in a row, of workers that loaded but never answered
@@ -76,16 +94,32 @@ class Version:
 
     @property
     def is_loading(self) -> bool:
-        return self.wanted > 0 and self._load_error is None and not self.is_ready
+        """Never true of one that loads on demand, whose calls are meant to wait."""
+        return self.bounds.least > 0 and self._load_error is None and not self.is_ready
 
     @property
     def is_failing(self) -> bool:
-        return self._load_error is not None and self.wanted > 0 and not self.is_ready
+        """One that loads on demand fails only until a call may try it again."""
+        is_tried = self._backoff is not None if self.bounds.is_on_demand else self.wanted > 0
+        return self._load_error is not None and is_tried and not self.is_ready
+
+    @property
+    def takes_calls(self) -> bool:
+        return self.is_ready or (self.bounds.is_on_demand and not self.is_failing)
+
+    @property
+    def is_warm(self) -> bool:
+        return self._count_ready() >= self.wanted
+
+    @property
+    def lacks_workers(self) -> bool:
+        """Whether calls wait for a worker, and not just for their batch to fill."""
+        return bool(self.queue) and not self._free
 
     def check_room(self, size: int) -> None:
         if self._free and not self.queue:
             return
-        if not self.wanted:
+        if not self.bounds.most:
             raise calls.no_worker(self.model.name, "it has no workers; scale it up")
         if self.is_failing:
             raise self._fails_to_load()
@@ -110,17 +144,25 @@ class Version:
         if not self.wanted:
             self._adjust()
 
-    def resize(self, count: int) -> None:
+    def resize(self, bounds: Bounds, count: int) -> None:
         """Workers that are too many end once they have finished their calls."""
-        self._kept_for_queue = self.wanted or self._kept_for_queue
-        self.wanted = self.max_workers = count
-        self._note_recovery()
+        self._kept_for_queue = self.wanted or min(self.bounds.most, 1) or self._kept_for_queue
+        self.bounds = bounds
+        self.wanted = count
+        if count or not bounds.is_on_demand:  # unloading does not show that it can load
+            self._note_recovery()
         self._load_error = None
         self._end_backoff()
 
+    def want(self, count: int) -> None:
+        """Change the number of workers, within the bounds."""
+        self.wanted = count
+        self._host.share_threads()  # first, as a new worker loads with its share
+        self.resize(self.bounds, count)
+
     async def warm(self) -> None:
         """Wait until as many workers as wanted take calls. Raises `LoadFailed`."""
-        await self._until(lambda: self._count_ready() >= self.wanted)
+        await self._until(lambda: self.is_warm)
 
     async def settled(self) -> None:
         """As `warm`, but also until the workers that are too many have ended."""
@@ -128,12 +170,21 @@ class Version:
 
     def cut_calls(self) -> None:
         """Do not wait any longer for the workers that are too many."""
-        if not self.wanted:
-            self._fail_queue(calls.no_worker(self.model.name, "its workers have been stopped"))
+        if not self.bounds.most:
+            self.fail_queue(calls.no_worker(self.model.name, "its workers have been stopped"))
             self._adjust()
         for worker in self.workers:
             if worker.is_leaving:
                 worker.kill()
+
+    def fail_queue(self, failure: calls.Failure) -> None:
+        jobs, self.queue = self.queue, collections.deque()
+        self._queued_bytes = 0
+        for job in jobs:
+            job.holder = None
+            job.release_body()
+            self.tally.count_failure(job, failure)
+            job.put(failure)
 
     def check(self, now: float) -> None:
         """Called several times a second, to end what has taken too long."""
@@ -155,6 +206,8 @@ class Version:
             worker.kill()
             return
         if not worker.has_answered:
+            worker.active_at = time.monotonic()  # its time to load is no idle time
+            worker.set_threads(self._host.threads)  # which may have changed as it started
             self._changed.set()
         if self.error or self._failures or self._deaths:
             self._note_recovery(has_answered=worker.has_answered)
@@ -176,9 +229,11 @@ class Version:
 
     def worker_has_ended(self, worker: Worker) -> None:
         self.workers.remove(worker)
+        if worker.error:
+            self.failed_at = time.monotonic()
         is_missed = sum(not other.is_leaving for other in self.workers) < self._target()
         if worker.error and (worker.is_ready or not is_missed):
-            _log.error("%s", printable(f"a worker of {self._title()} has ended: {worker.error}"))
+            _log.error("%s", printable(f"a worker of {self.title} has ended: {worker.error}"))
         if worker.error and is_missed:
             self._note_failure(worker, worker.error)
         self._adjust()
@@ -212,6 +267,8 @@ class Version:
             self._free.pop().run(batch)
         if not self.wanted:
             self._adjust()
+            if queue and self.bounds.is_on_demand:
+                self._host.load_on_demand(self)
 
     def _waits_for_batch(self) -> bool:
         if self._batch_timer:
@@ -223,12 +280,12 @@ class Version:
         return True
 
     def _target(self) -> int:
-        return self.wanted or (self._kept_for_queue if self.queue else 0)
+        return self._kept_for_queue if self.queue and not self.bounds.most else self.wanted
 
     def _adjust(self) -> None:
         target = self._target()
         staying = [worker for worker in self.workers if not worker.is_leaving]
-        staying.sort(key=lambda worker: (not worker.is_ready, not worker.batch))
+        staying.sort(key=lambda worker: (not worker.is_ready, not worker.batch, -worker.active_at))
         for worker in staying[target:]:
             worker.is_leaving = True
             if worker in self._free:
@@ -237,12 +294,12 @@ class Version:
                 worker.kill()
         # One that has failed counts until its process is gone, as it may fill a GPU.
         coming = len(staying) + sum(w.is_leaving and not w.batch for w in self.workers)
-        while coming < target and not self._backoff:
+        while coming < self._target() and not self._backoff:
             coming += 1
             taken = {worker.turn for worker in self.workers}
             turn = next(n for n in itertools.count(self._first_turn) if n not in taken)
             try:
-                self.workers.append(self._start_worker(self, turn))
+                self.workers.append(self._host.start_worker(self, turn))
             except OSError as error:
                 self._failures += 1  # so that the next try waits
                 self._failed_to_load(f"no process could be started: {error}")
@@ -286,24 +343,18 @@ class Version:
             self._backoff = asyncio.get_running_loop().call_later(pause, self._end_backoff)
 
     def _failed_to_load(self, why: str) -> None:
-        self.error = self._load_error = f"{self._title()} failed to load: {why}"
+        self.error = self._load_error = f"{self.title} failed to load: {why}"
         _log.error("%s", printable(self.error))
         self._count_failure()
         self._changed.set()
         if not self.is_ready:
-            self._fail_queue(self._fails_to_load())
+            self.fail_queue(self._fails_to_load())
+        if self.wanted > self.bounds.least:  # only more calls lead to another try
+            self.wanted -= 1
+            self._host.share_threads()
 
     def _fails_to_load(self) -> calls.Failure:
         return calls.no_worker(self.model.name, "it fails to load; tensorferry status says why")
-
-    def _fail_queue(self, failure: calls.Failure) -> None:
-        jobs, self.queue = self.queue, collections.deque()
-        self._queued_bytes = 0
-        for job in jobs:
-            job.holder = None
-            job.release_body()
-            self.tally.count_failure(job, failure)
-            job.put(failure)
 
     def _cut_stalled_streams(self, worker: Worker, paused: Sequence[Job], now: float) -> None:
         """A stream may wait for its reader, but not while other calls wait for its worker."""
@@ -313,6 +364,3 @@ class Version:
                 failure = calls.unread_stream(self.model.limits.large_response)
                 self.tally.count_failure(job, failure)
                 job.cut(failure)
-
-    def _title(self) -> str:
-        return f'model "{self.model.name}" (version {self.model.version})'

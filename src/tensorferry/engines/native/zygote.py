@@ -35,10 +35,13 @@ class _Order(NamedTuple):
 class Zygote:
     """Starts at the first `fork`, and again if it has ended."""
 
+    pid = -1
+
     def __init__(self) -> None:
         self._socket: socket.socket | None = None
         self._ids = itertools.count(9000)  # where TorchServe's ids start
         self._children: dict[int, Child] = {}
+        self._imports: dict[int, asyncio.Future[bool]] = {}  # those that this zygote was asked for
         # While the zygote imports torch, its socket takes only a few hundred.
         self._unsent: collections.deque[_Order] = collections.deque()
 
@@ -50,11 +53,21 @@ class Zygote:
                 self._process = subprocess.Popen(
                     [sys.executable, *module], stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()]
                 )
+            self.pid = self._process.pid
             ours.setblocking(False)
             self._socket = ours
             self._unread = b""
             asyncio.get_running_loop().add_reader(ours, self._read, ours)
         return self._socket
+
+    def preload(self, what: int) -> asyncio.Future[bool]:
+        """Have it import one of `link.IMPORT_*`, before any later fork. False if it has ended."""
+        if what not in self._imports:
+            connection = self.start()
+            self._imports[what] = asyncio.get_running_loop().create_future()
+            self._unsent.append(_Order(what, [], contextlib.ExitStack()))
+            self._send(connection)
+        return self._imports[what]
 
     def fork(self, child: Child, descriptors: Sequence[int]) -> int:
         """Returns the worker's id. Raises OSError if the zygote cannot be asked."""
@@ -94,7 +107,9 @@ class Zygote:
         while len(self._unread) >= link.CHILD.size:
             worker_id, has_ended, number = link.CHILD.unpack_from(self._unread)
             self._unread = self._unread[link.CHILD.size :]
-            if has_ended:
+            if worker_id in self._imports:
+                self._imports[worker_id].set_result(True)
+            elif has_ended:
                 self._children.pop(worker_id).ended(number)
             else:
                 self._children[worker_id].forked(number)
@@ -108,6 +123,10 @@ class Zygote:
         self._process.wait()
         while self._unsent:
             self._unsent.pop().closing.close()
+        imports, self._imports = self._imports, {}
+        for waiting in imports.values():
+            if not waiting.done():
+                waiting.set_result(False)
         children, self._children = self._children, {}
         for child in children.values():
             child.ended(None)

@@ -1,0 +1,197 @@
+"""Decides what a server starts with, from its archives, its flags and its state file."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import hashlib
+import itertools
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tensorferry.engines import store
+from tensorferry.engines.archives import read_servable
+from tensorferry.engines.native.state.file import ModelState, State, StateFile, short
+from tensorferry.engines.settings import effective_value
+from tensorferry.errors import Error, printable
+from tensorferry.files.mar import ArchiveFacts, in_version_order
+
+_STEM = "tensorferry-state"
+
+
+@dataclasses.dataclass
+class ModelStart:
+    archives: list[ArchiveFacts]  # the lowest version first
+    default: str
+    earlier_defaults: list[str]
+    chosen: dict[str, dict[str, Any]]  # for each version, what overrides its archive
+    sizes: dict[str, int]  # for versions that are deployed later
+
+
+@dataclasses.dataclass
+class Start:
+    models: dict[str, ModelStart]
+    path: Path | None  # of the state file, if the server keeps one
+    state: State  # as it was read
+    given: set[tuple[str, str]]  # the name and checksum of each archive that needs no copy
+    lines: list[str]  # for the operator
+
+    @property
+    def archives(self) -> list[ArchiveFacts]:
+        return [archive for model in self.models.values() for archive in model.archives]
+
+    @property
+    def defaults(self) -> dict[str, str]:
+        return {name: model.default for name, model in self.models.items()}
+
+
+def usual_path(places: Sequence[Path], settings: Mapping[str, object]) -> Path:
+    """Each list of archives has its own file, so that no server gets another's models."""
+    if not places:
+        folder = Path(effective_value(settings, "model_store"))
+        wanted = effective_value(settings, "load_models").strip()
+        return _named(folder, ["."] if wanted.lower() == "all" else re.split(r"\s*,\s*", wanted))
+    first = min(places, key=os.path.abspath)
+    folder = first if first.is_dir() else first.parent
+    return _named(folder, [os.path.relpath(place, folder) for place in places])
+
+
+def restore(
+    found: Sequence[ArchiveFacts],
+    path: Path | None,
+    sizes: Mapping[str, int],
+    default_versions: Mapping[str, object],
+    settings: Mapping[str, str],
+) -> Start:
+    """`sizes` and `default_versions` are the flags, which win over the file."""
+    asked = {name: str(version) for name, version in default_versions.items()}
+    path = path and path.expanduser().resolve()
+    state = StateFile(path).read() if path else {}
+    restorers = {}
+    for name in dict.fromkeys([*(archive.name for archive in found), *state]):
+        own = [archive for archive in found if archive.name == name]
+        restorers[name] = _Restorer(name, own, state.get(name, ModelState()), asked.get(name))
+        if path:
+            restorers[name].add_deployed(StateFile(path).copies)
+    archives = [archive for each in restorers.values() for archive in each.archives.values()]
+    store.default_versions(archives, asked, settings)  # which refuses a version that is not there
+    models = {n: each.start(sizes, settings) for n, each in restorers.items() if each.archives}
+    lines = [f"{name}: {note}" for name, each in restorers.items() for note in each.notes]
+    if lines:
+        lines = [f"Restored from {path}:", *(f"  {line}" for line in lines)]
+    elif path and not path.exists():
+        lines = list(_about_other_files(path, set(models)))
+    given = {(archive.name, archive.checksum) for archive in found}
+    return Start(models, path, state, given, list(map(printable, lines)))
+
+
+class _Restorer:
+    """For one model. `asked` is the default version that a flag names."""
+
+    def __init__(
+        self, name: str, found: Sequence[ArchiveFacts], kept: ModelState, asked: str | None
+    ) -> None:
+        self._name = name
+        self._kept = kept
+        self._asked = asked
+        self.notes: list[str] = []
+        self.archives: dict[str, ArchiveFacts] = {}  # by version
+        for archive in found:
+            if short(archive.checksum) in kept.removed and archive.version != asked:
+                self.notes.append(f"{archive.version} stays removed; deploy it to bring it back")
+            else:
+                self.archives[archive.version] = archive
+
+    def add_deployed(self, copies: Path) -> None:
+        for version, kept in self._kept.versions.items():
+            if not kept.archive:
+                continue
+            if found := self.archives.get(version):
+                if short(found.checksum) != kept.checksum:
+                    self.notes.append(f"{found.path} replaces the {version} that was deployed")
+                continue
+            try:
+                archive = read_servable(copies / kept.archive)
+                if (archive.version, short(archive.checksum)) != (version, kept.checksum):
+                    raise Error(f"{archive.path} is another archive")
+            except Error as error:
+                self.notes.append(f"warning: {version} is missing, so deploy it again: {error}")
+            else:
+                self.archives[version] = archive._replace(name=self._name)
+                self.notes.append(f"{version} is loaded, as it was deployed")
+
+    def start(self, sizes: Mapping[str, int], settings: Mapping[str, str]) -> ModelStart:
+        archives = in_version_order(self.archives.values())
+        default, earlier = self._defaults(archives, settings)
+        chosen = {archive.version: self._chosen(archive, sizes) for archive in archives}
+        later = store.overridden(self._kept.sizes, sizes)
+        return ModelStart(archives, default, earlier, chosen, later)
+
+    def _defaults(
+        self, archives: Sequence[ArchiveFacts], settings: Mapping[str, str]
+    ) -> tuple[str, list[str]]:
+        """The kept default competes only with archives that have come since it was chosen."""
+        kept = self._kept
+        past = [each for each in [*kept.earlier_defaults, kept.default] if each in self.archives]
+        new = [archive for archive in archives if short(archive.checksum) not in kept.seen]
+        rivals = [a for a in archives if not past or a in new or a.version == past[-1]]
+        default = self._asked or store.default_versions(rivals, {}, settings)[self._name]
+        if kept.default:
+            self.notes.append(self._about_default(default))
+        order = [archive.version for archive in archives]
+        lower = itertools.takewhile(default.__ne__, order)
+        unranked = [each for each in lower if self.archives[each] in rivals and each not in past]
+        earlier = [*unranked, *past] if default in past else [*past, *unranked]
+        return default, [each for each in earlier if each != default]
+
+    def _about_default(self, default: str) -> str:
+        kept = self._kept.default
+        if default == kept:
+            return f"the default is {default}"
+        if self._asked:
+            return f"the default is {default}, as you ask, and not {kept}"
+        if kept not in self.archives:
+            return f"warning: the default was {kept}, whose archive has gone; now it is {default}"
+        return f"{default} is new, and takes over from {kept} as the default"
+
+    def _chosen(self, archive: ArchiveFacts, sizes: Mapping[str, int]) -> dict[str, Any]:
+        kept = self._kept.versions.get(archive.version)
+        if kept is None or kept.checksum != short(archive.checksum):
+            return dict(sizes)
+        chosen = store.overridden(kept.chosen, sizes)
+        if (before := _in_words(kept.chosen)) and _in_words(chosen) == before:
+            self.notes.append(f"{archive.version} has {before}")
+        elif before:
+            now = _in_words(chosen)
+            self.notes.append(f"{archive.version} had {before}, and with your flags has {now}")
+        return chosen
+
+
+def _in_words(chosen: Mapping[str, Any]) -> str:
+    count = "-".join(str(chosen[key]) for key in ("workers", "max_workers") if key in chosen)
+    parts = [f"{count} worker{'s' * (count != '1')}"] if count else []
+    parts += [f"a batch size of {chosen['batch_size']}"] if "batch_size" in chosen else []
+    return " and ".join(parts)
+
+
+def _named(folder: Path, entries: Sequence[str]) -> Path:
+    entries = sorted(set(entries))
+    if entries == ["."]:
+        return folder / f"{_STEM}.json"
+    digest = hashlib.sha256(ascii(entries).encode()).hexdigest()[:8]
+    label = re.sub(r"[^A-Za-z0-9_]+", "-", Path(entries[0]).stem)[:40]
+    return folder / f"{'-'.join(filter(None, [_STEM, label, digest]))}.json"
+
+
+def _about_other_files(path: Path, names: set[str]) -> Iterator[str]:
+    """An operator who has changed the list of archives should not lose a rollback unawares."""
+    for other in sorted(path.parent.glob(f"{_STEM}*.json")):
+        with contextlib.suppress(Error):
+            if shared := sorted(names & set(StateFile(other).read())):
+                yield (
+                    f"Not restored: {other} has changes to {', '.join(shared)} from a server with "
+                    "other archives. To use them, give that file as --state-file"
+                )
