@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import hashlib
 import hmac
 import json
@@ -13,7 +14,7 @@ from ray.exceptions import ObjectLostError, OutOfMemoryError, RayActorError
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from starlette import responses
 from starlette.requests import Request
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from tensorferry.engines.ray.rpc import Answer
 from tensorferry.errors import Error
@@ -126,6 +127,7 @@ class _HttpAnswer(responses.Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         origin = ids.origin_in(request.headers)
+        send = functools.partial(_send_without_id, send)
         try:
             self._frontend.check_key(request.headers.get("authorization", ""))
             if scope["path"] == "/ping":
@@ -135,3 +137,11 @@ class _HttpAnswer(responses.Response):
         except Failure as failure:
             response = http.write_failure(failure.of_call(origin.id), self._frontend.name)
             await response(scope, receive, send)
+
+
+async def _send_without_id(send: Send, message: Message) -> None:
+    """Ray's proxy adds the request's id to each response, which would then have it twice."""
+    if message["type"] == "http.response.start":
+        headers = [pair for pair in message["headers"] if pair[0] != ids.HEADER.encode()]
+        message = {**message, "headers": headers}
+    await send(message)
