@@ -177,7 +177,7 @@ def test_a_log_that_nobody_reads_is_dropped_and_says_so(source):
     script = """
 import logging, sys
 from tensorferry.engines.native import log
-with log.to_stdout():
+with log.to_stdout("text"):
     own = logging.getLogger("tensorferry")
     for _ in range(1000):
         own.info("x" * 2**16, extra={"source": sys.argv[1]})
