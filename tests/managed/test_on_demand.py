@@ -36,7 +36,9 @@ def server(tmp_path_factory, moody):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(machine, "usable_cores", lambda: 2)
         patch.delenv("OMP_NUM_THREADS", raising=False)
-        started = tensorferry.serve(probe, moody.archive, idle_timeout=IDLE_S)
+        started = tensorferry.serve(
+            probe, moody.archive, idle_timeout=IDLE_S, state_file=os.devnull
+        )
     with started:
         yield started
 

@@ -75,7 +75,12 @@ def test_a_change_that_cannot_be_saved_holds_and_says_so(archives, tmp_path, cap
         assert (saved["probe"].default, saved["theirs"].default) == ("1.0", "7")
         assert not saved["probe"].sizes  # the flag's workers are not the operator's change
 
-        file.update(saved, {"probe": ModelState(default="9")})
+        file.copies.touch()
+        server.deploy(archives["10.0"])
+        server.scale("probe", 1)
+        assert capsys.readouterr().err.count("10.0 is loaded, but could not be saved") == 2
+
+        file.update(file.read(), {"probe": ModelState(default="9")})
         server.scale("probe", (0, 2))
         assert "another server has changed probe" in capsys.readouterr().err
         assert file.read()["probe"] == ModelState(default="9")

@@ -154,7 +154,8 @@ def obstacle(archives: Sequence[ArchiveFacts], settings: Mapping[str, object]) -
 
 def state_path(options: Options) -> Path | None:
     if options.state_file is not None:
-        return Path(options.state_file)
+        path = Path(options.state_file)
+        return None if path.resolve() == Path(os.devnull) else path
     if options.state_beside is not None:
         return restoring.usual_path(options.state_beside, options.settings)
     return None

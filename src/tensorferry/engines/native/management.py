@@ -338,7 +338,8 @@ class Management:
 
     async def _resize(self, version: Version, bounds: Bounds, timeout: float | None) -> None:
         """Even a version that loads on demand gets a worker, which shows that it can load."""
-        await self._models.scaler.make_room(version, max(bounds.least, 1) - version.wanted)
+        count = bounds.least or min(bounds.most, 1)
+        await self._models.scaler.make_room(version, count - version.wanted)
         self._models.resize(version, bounds, None, at_least=1)
         try:
             await asyncio.wait_for(version.warm(), timeout)

@@ -33,6 +33,7 @@ class Keeper:
         self._given = start.given
         self._saved = start.state
         self._state = copy.deepcopy(start.state)
+        self._not_copied: dict[str, str] = {}  # why, by the name that the copy should have
         self._writing = asyncio.Lock()
         self._saves: set[asyncio.Future[list[str]]] = set()
 
@@ -92,24 +93,41 @@ class Keeper:
     async def _save(
         self, file: StateFile, name: str, added: ArchiveFacts | None, source: BinaryIO | None
     ) -> list[str]:
+        if added and source:
+            await self._copy(file, copy_name(name, added.version, added.checksum), source)
+        warnings = [
+            f"{name} {number} is loaded, but could not be saved in {file.copies}, so it would be "
+            f"missing after a restart: {self._not_copied[version.archive]}"
+            for number, version in self._model(name).versions.items()
+            if version.archive in self._not_copied
+        ]
+        if why := await self._why_not_written(file, name):
+            warnings = [
+                f"the change to {name} is in effect, but could not be saved in {file.path}, so a "
+                f"restart would undo it: {why}"
+            ]
+        warnings = list(map(printable, warnings))
+        for warning in warnings:
+            _log.warning("%s", warning)
+        return warnings
+
+    async def _copy(self, file: StateFile, target: str, source: BinaryIO) -> None:
+        self._not_copied.pop(target, None)
         try:
-            if added and source:
-                with source:
-                    target = copy_name(name, added.version, added.checksum)
-                    await asyncio.to_thread(file.add_copy, target, source)
-            if name not in await self._write(file):
-                return []
-            why = f"another server has changed {name} there; give each its own --state-file"
+            with source:
+                await asyncio.to_thread(file.add_copy, target, source)
         except OSError as error:
-            why = error.strerror or str(error)
+            self._not_copied[target] = error.strerror or str(error)
+
+    async def _why_not_written(self, file: StateFile, name: str) -> str | None:
+        try:
+            if name in await self._write(file):
+                return f"another server has changed {name} there; give each its own --state-file"
+        except OSError as error:
+            return error.strerror or str(error)
         except Error as error:
-            why = str(error)
-        warning = printable(
-            f"the change to {name} is in effect, but could not be saved in {file.path}, so a "
-            f"restart would undo it: {why}"
-        )
-        _log.warning("%s", warning)
-        return [warning]
+            return str(error)
+        return None
 
     async def _write(self, file: StateFile) -> list[str]:
         """Includes earlier changes that could not be saved. Returns the models that it left out."""
