@@ -91,9 +91,7 @@ class NativeServer(Server):
         archives = [archive._replace(path=archive.path.absolute()) for archive in archives]
         path = state_path(options)
         start = restoring.restore(archives, path, options.sizes, options.default_versions, chosen)
-        if start.lines and options.log_format == "text":  # the front logs them too
-            print("\n".join(start.lines), file=sys.stderr)
-        prepare_environment(start.archives, options.settings, install=options.install)
+        _prepare(start, options)
         environment = {name: text for name, text in os.environ.items() if name != keys.VARIABLE}
         decodes = _Settings(chosen).flag("decode_input_request", default=True)
         environment["TS_DECODE_INPUT_REQUEST"] = str(decodes).lower()
@@ -159,6 +157,19 @@ def state_path(options: Options) -> Path | None:
     if options.state_beside is not None:
         return restoring.usual_path(options.state_beside, options.settings)
     return None
+
+
+def _prepare(start: restoring.Start, options: Options) -> None:
+    """Say what was restored, and check the requirements. The front logs `start.lines` too."""
+    install = options.install
+    if options.log_format == "json":  # so that nothing but the log is printed
+        prepare_environment(
+            start.archives, options.settings, install=install, tell=start.lines.append
+        )
+        return
+    for line in start.lines:
+        print(line, file=sys.stderr)
+    prepare_environment(start.archives, options.settings, install=install)
 
 
 def _with_environment(settings: Mapping[str, object]) -> dict[str, object]:
