@@ -131,9 +131,13 @@ def serve(
     from tensorferry.engines import launch, store
     from tensorferry.engines import settings as server_settings
     from tensorferry.engines.archives import find_archives
-    from tensorferry.engines.logs import note_in
+    from tensorferry.engines.logs import as_json, note_in
     from tensorferry.engines.manage.reloading import HandlerReloader, StoreReloader
     from tensorferry.engines.server import Options
+
+    def tell(text: str, *, err: bool = True) -> None:
+        for line in text.splitlines():
+            click.echo(as_json(line) if log_format == "json" else line, err=err)
 
     from_file = server_settings.read_file(ts_config) if ts_config else {}
     chosen = launch.overrides({**from_file, **given}, port, http_port)
@@ -142,17 +146,17 @@ def serve(
         if state_file:
             raise Error("--state-file needs archives, as a handler's file has no lasting one")
         reloader = HandlerReloader(
-            handler.sources, handler.write, _tell, install=install_requirements
+            handler.sources, handler.write, tell, install=install_requirements
         )
         found = find_archives([handler.write()])
     else:
-        reloader = StoreReloader(archives, default_versions, _tell, install=install_requirements)
+        reloader = StoreReloader(archives, default_versions, tell, install=install_requirements)
         found = find_archives(archives, chosen)
         reloader.start(found)
     ready = threading.Event()
 
     def show(line: str) -> None:
-        if ready.is_set():
+        if ready.is_set() or log_format == "json":
             click.echo(line, err=True)
         elif note := note_in(line):
             click.echo(f"{note.model}: {note.text}", err=True)
@@ -184,9 +188,9 @@ def serve(
         options = dataclasses.replace(options, engine="native")
     with launch.start(found, options) as server:
         names = ", ".join(server._defaults) or "no models"
-        _tell(printable(f"Starting {server._title} with {names} ..."))
+        tell(printable(f"Starting {server._title} with {names} ..."))
         server._await_models(None)
-        _print_banner(server)
+        tell(_banner(server), err=False)
         ready.set()
         try:
             while server._process.is_running():
@@ -195,7 +199,7 @@ def serve(
                     reloader.poll(server._folder)
         except (KeyboardInterrupt, SystemExit):
             ready.clear()
-            click.echo("Stopping ...", err=True)
+            tell("Stopping ...")
         else:
             raise Error(f"{server._title} has exited by itself")
 
@@ -212,7 +216,7 @@ def _handler_file(places: tuple[Path, ...], options: dict[str, Any]) -> HandlerF
     return HandlerFile(places[0], options, Path(folder))
 
 
-def _print_banner(server: Server) -> None:
+def _banner(server: Server) -> str:
     from tensorferry.client.loopback import is_loopback
     from tensorferry.files.mar import version_order
 
@@ -232,14 +236,10 @@ def _print_banner(server: Server) -> None:
         listed = ", ".join(sorted(others - {default}, key=version_order))
         rest = f"; also loaded: {listed}" if listed else ""
         lines.append(f"{name}: version {default} is the default{rest}")
-    click.echo("\n".join(map(printable, lines)))
+    return "\n".join(map(printable, lines))
 
 
 def _pairs(words: tuple[str, ...], form: str, option: str) -> dict[str, str]:
     if malformed := [word for word in words if "=" not in word]:
         raise click.BadParameter(f"expected {form}, got {malformed[0]}", param_hint=option)
     return dict(word.split("=", 1) for word in words)
-
-
-def _tell(text: str) -> None:
-    click.echo(text, err=True)

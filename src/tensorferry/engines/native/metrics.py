@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from tensorferry.engines.native.jobs import Job
 from tensorferry.protocol.calls import Failure
 from tensorferry.protocol.clocks import BUCKETS
-from tensorferry.protocol.failures import HTTP_STATUS
+from tensorferry.protocol.failures import HTTP_STATUS, code_for
 
 RECENT_S = 60
 STATUSES = {kind.__name__: status for kind, status in HTTP_STATUS.items()}
@@ -21,7 +21,6 @@ HISTOGRAMS = ("request_seconds", "queue_seconds")
 PATHS = ("direct", "grpc", "stream", "http")
 HANDLER_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10)
 
-_CODES = {status: name for name, status in STATUSES.items()}
 _MAX_HANDLER_SERIES = 10_000
 
 
@@ -63,7 +62,7 @@ class Tally:
         self._count_times(job, time.monotonic())
 
     def count_refusal(self, failure: Failure) -> None:
-        self._count_outcome(_code_of(failure.status))
+        self._count_outcome(code_for(failure.status))
 
     def count_abandoned(self, job: Job) -> None:
         self._count_outcome("abandoned")
@@ -104,7 +103,7 @@ class Tally:
     ) -> None:
         sums = self._sums
         if counts is None:
-            outcome = "answered" if status < 400 else _code_of(status)
+            outcome = "answered" if status < 400 else code_for(status)
             received = job.size
         else:
             outcome, received, sent, batch_size, decode, forward, encode = counts
@@ -179,10 +178,6 @@ def _labels_in(text: str) -> dict[str, str]:
     """TorchServe writes them as Name:value,Name:value, though a value may have commas too."""
     pairs = (pair.partition(":") for pair in re.split(r",(?=[^,:]*:)", text) if pair)
     return {label: value for label, _, value in pairs}
-
-
-def _code_of(status: int) -> str:
-    return _CODES.get(status) or _CODES[400 if status < 500 else 500]
 
 
 def _percentile_ms(counts: Sequence[float], share: float) -> float | None:
