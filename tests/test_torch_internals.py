@@ -1,6 +1,7 @@
 """Each private name of torch that tensorferry uses still does what the code relies on."""
 
 import ast
+import importlib.util
 import inspect
 import io
 import re
@@ -196,6 +197,11 @@ def test_load_aot_package():
 def test_load_aot_library():
     with mock.patch("torch._export.aot_load", autospec=True) as load:
         assert internals.load_aot_library("model.so", "cpu") is load.return_value
+
+
+@since_guards
+def test_export_modules():
+    assert all(map(importlib.util.find_spec, internals.EXPORT_MODULES))
 
 
 def test_each_name_has_a_test():

@@ -15,8 +15,7 @@ import torch
 
 import tensorferry
 from benchmarks import running
-from benchmarks.page import Target, table
-from benchmarks.timing import verdict
+from benchmarks.page import Target, table, write_section
 
 MODELS = 200
 IDLE_S = 3
@@ -53,13 +52,11 @@ def section(folder: Path) -> bool:
         ["Seconds for a first call, at worst", f"{max(seconds):.2f}"],
     ]
     header = [f"{MODELS} small models, `--workers 0-1 --idle-timeout {IDLE_S}`", "Native"]
-    print(f"\n{table(header, rows)}\n", flush=True)
     targets = [
         Target("all stay under 2 GiB", f"{max(memory):,.0f} MiB", max(memory) < 2048),
         Target("a first call takes under 0.5 s", f"{max(seconds):.2f} s", max(seconds) < 0.5),
     ]
-    missed = [target for target in targets if not verdict(*target)]
-    return not missed
+    return write_section("many", table(header, rows), targets)
 
 
 @torch.no_grad()

@@ -23,6 +23,15 @@ from torch.utils._pytree import treespec_loads as treespec_loads
 
 _C: Any = torch._C
 
+# What torch imports to load a .pt2, which takes a worker over a second and 100 MiB.
+EXPORT_MODULES = (
+    "torch._export.serde.serialize",
+    "torch._inductor.sizevars",
+    "torch.export._trace",
+    "torch.export._unlift",
+    "torch.export.pt2_archive._package",
+)
+
 # Tensors and modules
 
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")  # the dicts in a module's `__dict__`

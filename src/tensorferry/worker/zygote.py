@@ -25,6 +25,7 @@ import psutil
 import torch
 
 from tensorferry.protocol import link
+from tensorferry.torch_internals import EXPORT_MODULES
 from tensorferry.worker import log
 from tensorferry.worker.loop import Worker
 
@@ -33,14 +34,6 @@ _SHARED_MODULES = (
     "tensorferry.worker.torchserve.host",
     "tensorferry.runner.loading",
     "tensorferry.runner.startup",
-)
-# What torch imports to load a .pt2, which takes a worker over a second and 100 MiB.
-_EXPORT_MODULES = (
-    "torch._export.serde.serialize",
-    "torch._inductor.sizevars",
-    "torch.export._trace",
-    "torch.export._unlift",
-    "torch.export.pt2_archive._package",
 )
 
 _PR_SET_PDEATHSIG = 1
@@ -58,6 +51,7 @@ def main() -> None:
         with contextlib.suppress(ConnectionError):
             _serve(front)
     finally:  # the front has ended
+        signal.set_wakeup_fd(-1)  # its socket is closed
         for process in psutil.Process().children(recursive=True):
             with contextlib.suppress(psutil.Error):
                 process.kill()
@@ -96,7 +90,7 @@ def _serve(front: socket.socket) -> None:
 def _import_export() -> None:
     # If one of the modules asks whether there is a GPU, this keeps that from starting CUDA.
     with mock.patch.dict(os.environ, PYTORCH_NVML_BASED_CUDA_CHECK="1"):
-        for name in _EXPORT_MODULES:
+        for name in EXPORT_MODULES:
             with contextlib.suppress(Exception):  # a worker that needs it reports the error
                 importlib.import_module(name)
     gc.freeze()

@@ -28,6 +28,7 @@ from tensorferry.protocol.calls import Failure, Model, Response
 from tensorferry.protocol.segments import SHARE_FROM_BYTES, data_of
 
 _MAX_LINE_BYTES = 2**16
+_IN_MEMORY = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None  # as the disk may be full
 _REPLY_OUT_OF_REACH = "Worker died. Or the server is out of descriptors, and cannot get its reply."
 _attachments = Attachments()
 _log = logging.getLogger(__name__)
@@ -83,7 +84,7 @@ class Worker(asyncio.Protocol):
             self._output, output = os.pipe()
             ours.callback(os.close, self._output)
             theirs.callback(os.close, output)
-            page = theirs.enter_context(tempfile.TemporaryFile(buffering=0))
+            page = theirs.enter_context(tempfile.TemporaryFile(buffering=0, dir=_IN_MEMORY))
             page.write(bytes(1 + owner.model.batch_size))
             self._page = mmap.mmap(page.fileno(), 0)
             self.id = zygote.fork(self, [far_end.fileno(), page.fileno(), output])
