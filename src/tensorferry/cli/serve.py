@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import sys
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +17,7 @@ import click
 from tensorferry.cli import options as shared
 from tensorferry.cli.handler_file import HandlerFile, file_of
 from tensorferry.cli.options import FILE, WORKERS, batch_size_option, install_option
-from tensorferry.errors import Error, printable
+from tensorferry.errors import Error, printable, with_flags
 
 if TYPE_CHECKING:
     from tensorferry.engines.server import Server
@@ -26,6 +29,22 @@ class _Place(click.Path):
     def convert(self, value: Any, param: Any, ctx: Any) -> Path:
         super().convert(file_of(value), param, ctx)
         return Path(value)
+
+
+def _errors_in_log_format(command: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(command)
+    def run(**options: Any) -> None:
+        from tensorferry.engines.logs import json_line
+
+        try:
+            command(**options)
+        except Error as error:
+            if options["log_format"] != "json":
+                raise
+            click.echo(json_line(with_flags(str(error)), "ERROR"), err=True)
+            sys.exit(1)
+
+    return run
 
 
 @click.command()
@@ -99,6 +118,7 @@ class _Place(click.Path):
 @click.option("--model", help="With a handler's file: the model, as pack takes it.")
 @click.option("--name", help="With a handler's file: the model's name.  [default: the file's]")
 @shared.model_options
+@_errors_in_log_format
 def serve(
     archives: tuple[Path, ...],
     workers: int | tuple[int, int] | None,
@@ -156,7 +176,7 @@ def serve(
     ready = threading.Event()
 
     def show(line: str) -> None:
-        if ready.is_set() or log_format == "json":
+        if ready.is_set() or log_format == "json" or " WARNING front - " in line:
             click.echo(line, err=True)
         elif note := note_in(line):
             click.echo(f"{note.model}: {note.text}", err=True)
@@ -198,7 +218,8 @@ def serve(
                 if reload:
                     reloader.poll(server._folder)
         except (KeyboardInterrupt, SystemExit):
-            ready.clear()
+            if server.engine != "native":  # the others say much as they stop
+                ready.clear()
             tell("Stopping ...")
         else:
             raise Error(f"{server._title} has exited by itself")
