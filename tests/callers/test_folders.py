@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from tensorferry.cli.saving import Destination
 from tensorferry.files.detect import Format
 from tensorferry.files.readers import Record
 from tensorferry.files.writers import write_checked
@@ -19,7 +20,7 @@ def write(files):
     for name, text in files.items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(text)
-    time.sleep(0.02)  # a file's time moves in ticks, and an answer has to be newer
+    time.sleep(0.02)  # a file's time moves in ticks, and the next change has to differ
 
 
 def answers():
@@ -55,15 +56,75 @@ def test_a_second_run_sends_only_what_is_missing_or_changed(predict):
     assert len(sent(predict("price", "in", *TO_JSON, "--overwrite"))) == 5
 
 
-def test_a_run_that_is_cut_while_saving_leaves_nothing_done(predict, monkeypatch):
-    def interrupt(_):
-        raise KeyboardInterrupt
+def test_a_cut_run_with_overwrite_leaves_no_old_answer_done(predict, monkeypatch):
+    def save_one(self, value, target, model):
+        if target.name != "a.txt.json":
+            raise KeyboardInterrupt
+        return save(self, value, target, model)
 
+    save = Destination.save
+    write({"in/a.txt": "a", "in/b.txt": "b", "in/c.txt": "c"})
+    predict("texts", "in", *TO_JSON)
+    with monkeypatch.context() as patch:
+        patch.setattr(Destination, "save", save_one)
+        predict("texts", "in", *TO_JSON, "--pick", "count", "--overwrite", status=1)
+    with Path("out/in/.tensorferry-answers").open("a") as record:
+        record.write('{"b.txt.js')
+    assert sent(predict("texts", "in", *TO_JSON, "--pick", "count")) == ["in/b.txt", "in/c.txt"]
+    assert list(answers().values()) == [1, 1, 1]
+    assert sent(predict("texts", "in", *TO_JSON, "--pick", "count")) == []
+
+
+def test_an_input_that_changes_during_its_call_is_sent_again(predict, monkeypatch):
+    def edit_and_save(*arguments):
+        write({"in/a.csv": "2,2"})
+        return save(*arguments)
+
+    save = Destination.save
     write({"in/a.csv": "1,1"})
     with monkeypatch.context() as patch:
-        patch.setattr(os, "fsync", interrupt)
-        predict("price", "in", *TO_JSON, status=1)
-    assert sent(predict("price", "in", *TO_JSON)) == ["in/a.csv"]
+        patch.setattr(Destination, "save", edit_and_save)
+        predict("price", "in", *TO_JSON)
+    predict("price", "in", *TO_JSON)
+    assert answers() == {"in/a.csv.json": [[202]]}
+
+
+def test_so_is_an_older_one_of_the_same_size_and_time(predict):
+    write({"in/a.csv": "1,1", "older/a.csv": "2,2"})
+    for path in ("in/a.csv", "older/a.csv"):
+        os.utime(path, (0, 0))
+    write({})
+    predict("price", "in", *TO_JSON)
+    Path("in").rename("newer")
+    Path("older").rename("in")
+    predict("price", "in", *TO_JSON)
+    assert answers() == {"in/a.csv.json": [[202]]}
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("texts day2/in", 'day1/in", not "'),
+        ("untyped day1/in", 'model "texts", not "untyped"'),
+        ("texts day1/in --version 1.0", '--version (none), not "1.0"'),
+        ("texts day1/in --pick count", "--pick"),
+        ("texts day1/in top=top.json", "INPUT=FILE"),
+    ],
+)
+def test_another_runs_answers_are_neither_taken_nor_replaced(predict, words, message):
+    write({"day1/in/a.txt": "one", "day2/in/a.txt": "two", "top.json": "1"})
+    predict("texts", "day1/in", *TO_JSON)
+    assert message in predict(*words.split(), *TO_JSON, status=1).stderr
+    assert answers() == {"in/a.txt.json": {"texts": ["one"], "count": 1}}
+    assert "the default then" in predict("texts", "day1/in", *TO_JSON).stderr
+
+
+def test_nor_are_the_users_own_files(predict):
+    write({"in/a.csv": "1,1", "out/in/a.csv.json": '"mine"'})
+    assert "no record" in predict("price", "in", *TO_JSON, status=1).stderr
+    assert answers() == {"in/a.csv.json": "mine"}
+    predict("price", "in", *TO_JSON, "--overwrite")
+    assert answers() == {"in/a.csv.json": [[101]]}
 
 
 def test_no_input_takes_anothers_answer_for_its_own(predict):

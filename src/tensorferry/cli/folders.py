@@ -17,6 +17,7 @@ class Source(NamedTuple):
 
     path: Path
     name: Path | None = None
+    folder: Path | None = None
 
 
 def sources_in(paths: Sequence[Path], output: str | None) -> list[Source]:
@@ -27,7 +28,7 @@ def sources_in(paths: Sequence[Path], output: str | None) -> list[Source]:
         if not os.path.isdir(path):  # noqa: PTH112
             sources.append(Source(path))
             continue
-        name = os.path.basename(os.path.abspath(path))  # noqa: PTH100, PTH119
+        name = name_of(path)
         skipped = set()
         if output is not None:
             _check_apart(path, Path(output), name, folders.get(name.casefold()))
@@ -36,8 +37,13 @@ def sources_in(paths: Sequence[Path], output: str | None) -> list[Source]:
         files = list(_files_under(path, skipped))
         if not files:
             raise Error(f"expected files in the folder {printable(str(path))}, got none")
-        sources += [Source(file, name / file.relative_to(path)) for file in files]
+        sources += [Source(file, name / file.relative_to(path), path) for file in files]
     return sources
+
+
+def name_of(folder: Path) -> str:
+    """Its answers go to a folder of this name, under --output."""
+    return os.path.basename(os.path.abspath(folder))  # noqa: PTH100, PTH119
 
 
 def _check_apart(folder: Path, output: Path, name: str, namesake: Path | None) -> None:

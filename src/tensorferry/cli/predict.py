@@ -21,6 +21,7 @@ from tensorferry.cli.options import (
     pick_option,
     version_option,
 )
+from tensorferry.cli.resuming import Answered
 from tensorferry.cli.saving import ENDINGS, Destination
 from tensorferry.errors import DecodeError, Error, InferenceError, InvalidInput, printable, quoted
 from tensorferry.interop.bounds import within
@@ -46,7 +47,7 @@ if TYPE_CHECKING:
     help="The format to save in, if --output's name does not show it.  [default: safetensors]",
 )
 @click.option(
-    "--overwrite", is_flag=True, help="Also send a folder's files whose answers are already saved."
+    "--overwrite", is_flag=True, help="Send all of a folder's files, and replace what is saved."
 )
 @pick_option
 @dtype_option
@@ -84,6 +85,7 @@ def predict(
 
     A FILE may be a folder, which stands for all the files under it but hidden ones. Those that
     already have an answer in --output are skipped, so the same command finishes a run that was cut.
+    After a new version of the model has become the default, give --overwrite.
 
     The output's format comes from its name: .safetensors, .npy, .npz, .pt, .pb, .json, or .png
     to draw an image or heatmaps.
@@ -109,10 +111,18 @@ def predict(
     sources = sources_in(files, output)
     files = [source.path for source in sources]
     destination = None
+    answered = None
     if output is not None:
-        destination = Destination(
-            output, to, sources, list(named.values()), raw=raw, overwrite=overwrite
-        )
+        destination = Destination(output, to, sources, list(named.values()), raw=raw)
+        settings = {
+            "model": name,
+            "--version": version,
+            "--address": arguments["address"],
+            "--pick": pick,
+            "--dtype": dtype,
+            "--raw": raw,
+        }
+        answered = Answered(Path(output), sources, named, settings, overwrite=overwrite)
     from tensorferry.client.blocking import Client
     from tensorferry.files.request_files import RequestFiles
 
@@ -120,7 +130,10 @@ def predict(
         # A handler with formats of its own would raise if asked for a signature.
         signature = None if raw else _signature(client, name, version)
         reader = RequestFiles(named, signature, dtype, _note)
-        _Predictor(client, name, version, raw, pick, destination).send(reader, files, named)
+        if answered:
+            answered.start()
+        predictor = _Predictor(client, name, version, raw, pick, destination, answered)
+        predictor.send(reader, files, named)
 
 
 def _signature(client: Client, model: str, version: str | None) -> Signature:
@@ -155,6 +168,7 @@ class _Predictor:
     raw: bool
     pick: str | None
     destination: Destination | None
+    answered: Answered | None
     pending: collections.deque[_Pending] = field(default_factory=collections.deque)
     skipped: int = 0  # requests whose answers an earlier run saved
 
@@ -168,6 +182,8 @@ class _Predictor:
                 counter = f"[{entry.file + 1}/{len(files)}] " if len(files) > 1 else ""
                 try:
                     self._show(entry, answer, counter)
+                    if self.answered and entry.target:
+                        self.answered.add(entry.file, entry.target)
                 except Error as error:
                     if count == 1 and len(files) <= 1 and not self.pending and not self.skipped:
                         raise
@@ -175,7 +191,9 @@ class _Predictor:
                     click.echo(f"{counter}Error: {error}", file=sys.stderr)
                 show_progress(entry.file + 1)
         if self.skipped:
-            _note(f"skipped {self.skipped:,} already answered; --overwrite sends them again")
+            # No reply says which version made it.
+            by = "" if self.version else ", by the version that was the default then"
+            _note(f"skipped {self.skipped:,} already answered{by}; --overwrite sends them again")
         if failures:
             raise Error(f"{failures:,} of {count:,} requests failed")
 
@@ -185,7 +203,7 @@ class _Predictor:
         """Reads the files lazily, and adds an entry to `pending` for each request."""
         to = self.destination
         for index, path in enumerate(files or [None]):
-            if to and to.is_done(index, to.target(index, None)):
+            if to and self._is_done(index, to.target(index, None)):
                 self.skipped += 1
                 continue
             label = str(path or " ".join(f"{name}={file}" for name, file in named.items()))
@@ -196,14 +214,17 @@ class _Predictor:
             except Error as error:
                 self.pending.append(_Pending(index, label, error=error))
                 continue
-            due = [pair for pair in zip(entries, values) if not self._is_done(pair[0])]
+            due = [
+                (entry, value)
+                for entry, value in zip(entries, values)
+                if not self._is_done(index, entry.target)
+            ]
             self.skipped += len(entries) - len(due)
             self.pending.extend(entry for entry, _ in due)
             yield from (value for _, value in due)
 
-    def _is_done(self, entry: _Pending) -> bool:
-        to = self.destination
-        return bool(to and entry.target and to.is_done(entry.file, entry.target))
+    def _is_done(self, file: int, target: Path | None) -> bool:
+        return bool(self.answered and target and self.answered.has(file, target))
 
     def _entries(self, file: int, label: str, count: int) -> list[_Pending]:
         to = self.destination

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import shutil
-import stat
 import tempfile
 import unicodedata
 from collections import Counter
@@ -70,18 +69,13 @@ class Destination:
         named: list[Path],
         *,
         raw: bool = False,
-        overwrite: bool = False,
     ) -> None:
         files = [source.path for source in sources]
-        self._sources = sources
-        self._named = named
-        self._overwrite = overwrite
         self._path = Path(output)
         self._shown = printable(output)
         self._inputs = set(map(_identity, files + named))
         self._taken: set[str] = set()
         self._tries: Counter[str] = Counter()
-        self._numbered: set[Path] = set()  # whose names depend on the other inputs
         by_name = _KINDS.get(self._path.suffix.lower())
         is_folder = output.endswith(os.sep) or os.path.isdir(output)  # noqa: PTH112
         self._is_folder = is_folder or len(files) > 1 or any(each.name for each in sources)
@@ -91,7 +85,7 @@ class Destination:
         if not is_folder:
             self._check_name(to, by_name, len(files), raw)
         # Names are assigned in advance, so that they do not depend on which files fail.
-        stems = [str(name or _stem(path)) for path, name in sources or [Source(named[0])]]
+        stems = [str(name or _stem(path)) for path, name, _ in sources or [Source(named[0])]]
         self._targets = [self._claim(stem) for stem in stems]
 
     def target(self, file: int, record: int | None) -> Path:
@@ -101,29 +95,7 @@ class Destination:
         if not self._is_folder:
             raise self._not_a_folder("a file of several requests")
         whole = self._targets[file]
-        target = self._claim(f"{whole.relative_to(self._path).with_suffix('')}-record-{record}")
-        if whole in self._numbered:
-            self._numbered.add(target)
-        return target
-
-    def is_done(self, file: int, target: Path) -> bool:
-        """Whether an earlier run answered this file of a folder, as the file now is.
-
-        Only those have names that cannot have been another input's. An answer appears by a rename,
-        so it is never half written.
-        """
-        if self._overwrite or not self._sources or target in self._numbered:
-            return False
-        path, name = self._sources[file]
-        try:
-            answer = target.stat()
-            inputs = [each.stat() for each in (path, *self._named)]
-        except OSError:
-            return False
-        # A file that was moved or unpacked into place has an old mtime, but a new ctime.
-        changed = max(max(each.st_mtime_ns, each.st_ctime_ns) for each in inputs)
-        is_whole = stat.S_ISREG(answer.st_mode) and answer.st_size > 0
-        return name is not None and is_whole and answer.st_mtime_ns > changed
+        return self._claim(f"{whole.relative_to(self._path).with_suffix('')}-record-{record}")
 
     def save(self, value: Any, target: Path, model: str) -> str:
         """Returns a line that says what was saved."""
@@ -181,8 +153,6 @@ class Destination:
             path = self._path / f"{stem}{number}{self._ending}"
             if _folded(path) not in self._taken and _identity(path) not in self._inputs:
                 self._taken.add(_folded(path))
-                if number:
-                    self._numbered.add(path)
                 return path
 
 
