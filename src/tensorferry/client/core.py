@@ -152,7 +152,8 @@ class Core:
             if raw is not False:
                 arguments.check_raw(raw, device)
                 if fields is None:  # no `accept` option, so the reply comes in one piece
-                    fields = {"data": Message(value, call.options).to_bytes()}
+                    options = arguments.output_options(call.options.get("outputs"))
+                    fields = {"data": Message(value, options).to_bytes()}
             target = None if device is None else arguments.usable_device(device, self._arrays)
             if fields is not None:
                 result = await self._predict_fields(call, arguments.raw_fields(fields), raw)
