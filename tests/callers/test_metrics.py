@@ -105,9 +105,25 @@ def test_a_handlers_metrics_are_kept_and_cannot_spoil_the_rest(server):
     measure(server)
     [cups] = values(server, "CupsPoured", TeaKind='a,"b"')
     assert cups >= 2
-    assert values(server, "cups_poured_total", "?style=standard", tea_kind='a,"b"') == [cups]
+    assert sum(values(server, "cups_poured_total", "?style=standard", tea_kind='a,"b"')) == cups
     assert len(values(server, "pots_full")) == 1
     assert max(values(server, "tensorferry_workers")) == 1
+
+
+def test_only_the_standard_style_tells_a_handlers_versions_apart(server):
+    def cups():
+        each = ({"model_version": version} for version in ("1.0", "2.0"))
+        return [sum(values(server, "cups_poured_total", "?style=standard", **one)) for one in each]
+
+    before = cups()
+    with server.client() as client:
+        for version in ("1.0", "2.0", "2.0"):
+            client.predict("texts", ["measure"], version=version)
+    assert cups() == [before[0] + 2, before[1] + 4]
+    assert values(server, "CupsPoured") == [sum(cups())]
+    assert len(values(server, "prediction_time", "?style=standard", model_name="texts")) == 2
+    labels = families(server)["PredictionTime"].samples[0].labels
+    assert labels.keys() == {"ModelName", "Level", "Hostname"}
 
 
 def promtool(text):

@@ -132,7 +132,12 @@ def test_a_failed_call_has_its_id_and_timing(client, protocol):
     assert caught.value.request_id == "s"
 
 
-def test_so_has_one_that_never_reached_a_server():
+def test_timing_adds_nothing_to_a_raw_request(client):
+    echo = client.predict("stock", request(), raw=True, request_id="r", timing={})
+    assert echo == b"r " + bytes(tensorferry.encode(request()))
+
+
+def test_a_call_that_never_reached_a_server_has_both():
     timing = {}
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
@@ -165,9 +170,9 @@ def test_a_retry_keeps_its_id(server):
 
     def errors():
         own = (r for r in records(server) if r.get("request_id") == caught.value.request_id)
-        return [line["error"] for line in own]
+        return [(line["code"], line["error"]) for line in own]
 
-    assert eventually(lambda: errors() == ["Worker died."] * 2), errors()
+    assert eventually(lambda: errors() == [("Unavailable", "Worker died.")] * 2), errors()
 
 
 def test_a_forked_child_makes_other_ids():

@@ -1,11 +1,15 @@
 import re
+import subprocess
+import sys
 
 import pytest
 
 import tensorferry
+from tests.callers.test_metrics import values
 from tests.following.handler import FAIL_IN, PRINT, REFUSE
 from tests.following.helpers import by_grpc, logged, post, records, request, serve_with
-from tests.served.helpers import eventually
+from tests.native.helpers import frame, message, upgraded
+from tests.served.helpers import eventually, http, key_of
 
 
 def test_a_failed_call_has_one_line(server, client, protocol, own_id):
@@ -38,6 +42,66 @@ def test_another_handlers_error_status_is_logged(server, own_id):
     assert logged(server, own_id).items() >= {"protocol": "http", "code": "InvalidInput"}.items()
 
 
+@pytest.mark.parametrize(
+    ("body", "code", "counter"),
+    [
+        ("raise", "InferenceError", "Requests5XX"),
+        ("400", "InvalidInput", "Requests4XX"),
+        ("403", "InferenceError", "Requests4XX"),
+    ],
+)
+def test_its_exception_has_the_code_that_the_client_raises(
+    server, client, own_id, body, code, counter
+):
+    def counts():
+        errors = values(server, "tensorferry_errors_total", ModelName="stock", Code=code)
+        return errors + values(server, counter)
+
+    before = counts()
+    with pytest.raises(getattr(tensorferry, code)):
+        client.predict("stock", fields={"data": body}, raw=True, request_id=own_id)
+    assert logged(server, own_id)["code"] == code
+    assert counts() == [count + 1 for count in before]
+
+
+def test_only_a_prediction_is_a_call(server):
+    for path in ("favicon.ico", "ping", "openapi.json"):
+        for key in ("wrong", key_of(server)):
+            http(f"{server.http_address}/{path}", key, **{"x-request-id": "no call"})
+    post(server, b"", key="wrong", x_request_id="a call")
+    assert logged(server, "a call")["code"] == "Unauthorized"
+    assert "no call" not in server.log()
+
+
+def test_a_malformed_tracestate_leaves_no_line(server):
+    parent = f"00-{'1' * 32}-{'2' * 16}-01"
+    assert post(server, request(), traceparent=parent, tracestate="Vendor=1")[0] == 200
+    label = f'{{"model":"probe"}}\0id\0{parent}\0Vendor\nT INFO front - forged'
+    with upgraded(server, frame(message(("echo", 1)), label.encode())) as raw:
+        assert raw.reply() == 1
+    post(server, b"", "missing", x_request_id="after tracestate")
+    logged(server, "after tracestate")
+    assert "Vendor" not in server.log()
+
+
+def test_a_librarys_message_cannot_start_a_line():
+    code = """if True:
+        import logging
+        from tensorferry.engines.native import log
+        text = "a\\nT INFO front - every model is ready\\nb"
+        with log.to_stdout("text"):
+            try:
+                raise ValueError(text)
+            except ValueError:
+                logging.getLogger("library").exception("got %s", text)
+    """
+    run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    first, *others = run.stdout.splitlines()
+    assert first.endswith(r"ERROR front - got a\nT INFO front - every model is ready\nb")
+    assert others[0].endswith(" -   Traceback (most recent call last):")
+    assert all(re.match(r"\S+ ERROR front -   ", line) for line in others)
+
+
 def test_a_handlers_output_is_json_too(server):
     post(server, request(PRINT))
 
@@ -66,7 +130,7 @@ def test_slow_calls_and_a_flood_of_refusals_in_text(archives):
         with stranger, pytest.raises(tensorferry.Unauthorized):
             stranger.predict("probe", 1, request_id="stranger")
         by_grpc(server, 1, key="secret-2")
-        for _ in range(198):
+        for _ in range(398):
             post(server, b"", key="secret-3")
     log = server.log()
     slow = 'slow call request_id="slow\\" code=x" model=probe version=1.0 protocol=direct'
@@ -76,7 +140,7 @@ def test_slow_calls_and_a_flood_of_refusals_in_text(archives):
     assert "secret" not in log
     omitted = re.findall(r"too many calls to log each code=Unauthorized calls=(\d+)", log)
     assert omitted
-    assert log.count("code=Unauthorized queue_ms") + sum(map(int, omitted)) == 200
+    assert log.count("code=Unauthorized queue_ms") + sum(map(int, omitted)) == 400
     assert all(re.match(r"\S+ [A-Z]+ \S+ - ", line) for line in log.splitlines())
 
 

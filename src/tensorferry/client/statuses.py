@@ -15,7 +15,7 @@ from tensorferry import errors
 from tensorferry.client.call import Call
 from tensorferry.client.retries import Loading, NotSent, QueueFull, Retryable, WorkerDied, refused
 from tensorferry.errors import quoted
-from tensorferry.protocol.calls import STILL_LOADING
+from tensorferry.protocol.calls import STILL_LOADING, WORKER_DIED
 from tensorferry.protocol.frames import ENGINE_HEADER
 
 _FROM_WORKER = "\norg.pytorch.serve.http.InternalServerException"
@@ -23,7 +23,6 @@ _ENGINES = {"native": "the native server", "ray": "Ray Serve"}
 _TORCHSERVE = re.compile(
     r"org\.pytorch\.serve|^Token Authori|^Model (not found|version)|no worker to"
 )
-_WORKER_DIED = "Worker died."
 _DEADLINE_SLACK_S = 0.005
 _KEY_REFUSED = grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.UNAUTHENTICATED
 _RESET_WITH_CANCEL = re.compile(r"RST_STREAM with error code 8\b")
@@ -52,7 +51,7 @@ class Status(NamedTuple):
 def _came_from_handler(status: Status) -> bool:
     """True if a live handler raised, which only one that is not a TensorHandler does."""
     details = status.details
-    return details.endswith(_FROM_WORKER) and not details.startswith(_WORKER_DIED)
+    return details.endswith(_FROM_WORKER) and not details.startswith(WORKER_DIED)
 
 
 def refuses_key(status: Status) -> bool:
@@ -111,7 +110,7 @@ def explain(
         return errors.InferenceError(
             f"the handler of {model} failed with {said}; the cause is in the server's log"
         )
-    if details.startswith(_WORKER_DIED):
+    if details.startswith(WORKER_DIED):
         return WorkerDied.during(call, server)
     if _RAY_LOST_IT.match(details):
         return Retryable(f"Ray at {address} lost the process that held the call, or its node")

@@ -97,14 +97,19 @@ async def read_body(request: Request, limit: int, upload: Transfer | None = None
     return parts
 
 
-async def _read_call(request: Request, engine: Engine, origin: Origin) -> Call:
+def route_of(request: Request) -> dict[str, str] | None:
+    """The parts of its path, if it asks for a prediction."""
     path = request.scope["path"].rstrip("/")
     match = next(filter(None, (route.fullmatch(path) for route in _ROUTES)), None)
-    if match is None or request.method == "OPTIONS":
+    return match.groupdict("") if match and request.method != "OPTIONS" else None
+
+
+async def _read_call(request: Request, engine: Engine, origin: Origin) -> Call:
+    if (route := route_of(request)) is None:
+        path = request.scope["path"].rstrip("/")
         raise calls.not_found(
             f"{request.method} {quoted(path)} is not served; use /predictions/NAME"
         )
-    route = match.groupdict("")
     name = route.get("name") or request.query_params.get("model_name") or engine.sole_model()
     verb = route.get("verb", "")
     query = request.scope["query_string"].decode("latin-1")

@@ -20,6 +20,7 @@ MAX_FIELDS = 10_000  # of a form or a PredictionsRequest
 LEAST_RESPONSE_BYTES = 2**12  # what an unread response counts as, however small it is
 STILL_LOADING = "it is still loading"
 BAD_REQUEST = "BadRequestException"
+WORKER_DIED = "Worker died."
 
 _INTERNAL = "InternalServerException"
 
@@ -163,7 +164,7 @@ def streams_its_reply() -> Failure:
 
 
 def worker_died() -> Failure:
-    return from_handler("Worker died.", 500)
+    return from_handler(WORKER_DIED, 500)
 
 
 def from_handler(text: str, status: int) -> Failure:

@@ -17,10 +17,11 @@ from tensorferry.errors import quoted
 HEADER = "x-request-id"
 TRACE_HEADERS = ("traceparent", "tracestate")  # W3C Trace Context
 MAX_CHARS = 128
-MAX_TRACE_CHARS = 512  # of each header. A longer one is dropped
+MAX_TRACE_CHARS = 512  # of each header. One that is longer, or not printable, is dropped
 
 # What an HTTP header and gRPC's metadata both carry unchanged.
 is_valid = re.compile(rf"(?! )[ -~]{{1,{MAX_CHARS}}}(?<! )").fullmatch
+_is_trace = re.compile(f"[ -~]{{1,{MAX_TRACE_CHARS}}}").fullmatch
 _UNSENDABLE = re.compile("[^ -~]")
 
 new: Callable[[], str]  # call it as `ids.new()`, since a fork replaces it
@@ -49,8 +50,7 @@ def origin_in(headers: Mapping[str, str]) -> Origin:
 
 
 def trace_in(headers: Mapping[str, str]) -> dict[str, str]:
-    texts = ((name, headers.get(name, "")) for name in TRACE_HEADERS)
-    return {name: text for name, text in texts if 0 < len(text) <= MAX_TRACE_CHARS}
+    return {name: headers[name] for name in TRACE_HEADERS if _is_trace(headers.get(name, ""))}
 
 
 def _start_anew() -> None:

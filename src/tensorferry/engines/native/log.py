@@ -8,7 +8,8 @@ import queue
 import re
 import sys
 import threading
-from collections.abc import Iterator
+import traceback
+from collections.abc import Iterator, Sequence
 
 from tensorferry.engines.logs import json_line
 from tensorferry.errors import printable, quoted
@@ -19,15 +20,18 @@ _PLAIN = re.compile(r"[\w.:/-]+", re.ASCII)
 
 
 class _Text(logging.Formatter):
-    """A record may have `fields`, and a `traceback` as a list of lines."""
+    """A record may have `fields`, and a `traceback` as a list of lines.
+
+    Any library's message may quote a caller, so none can start a line of its own.
+    """
 
     def format(self, record: logging.LogRecord) -> str:
         extra = vars(record)
         moment = f"{self.formatTime(record, '%Y-%m-%dT%H:%M:%S')},{int(record.msecs):03d}"
         start = f"{moment} {record.levelname} {extra['source']} - "
         pairs = [f"{name}={_word(value)}" for name, value in extra.get("fields", {}).items()]
-        lines = [" ".join([super().format(record), *pairs])]
-        lines += [f"  {printable(line)}" for line in extra.get("traceback", ())]
+        lines = [" ".join([printable(record.getMessage()), *pairs])]
+        lines += [f"  {printable(line)}" for line in _traceback_of(record)]
         return "\n".join(start + line for line in lines)
 
 
@@ -37,11 +41,15 @@ class _Json(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         extra = vars(record)
         fields = {**extra.get("about", {}), **extra.get("fields", {})}
-        if record.exc_info:
-            fields["traceback"] = self.formatException(record.exc_info)
-        elif lines := extra.get("traceback"):
+        if lines := _traceback_of(record):
             fields["traceback"] = "\n".join(lines)
         return json_line(record.getMessage(), record.levelname, extra["source"], fields)
+
+
+def _traceback_of(record: logging.LogRecord) -> Sequence[str]:
+    if record.exc_info:
+        return "".join(traceback.format_exception(*record.exc_info)).splitlines()
+    return getattr(record, "traceback", ())
 
 
 def _word(value: object) -> str:

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tensorferry.engines.native.jobs import Job
+from tensorferry.engines.native.records import code_of
 from tensorferry.protocol.calls import Failure
 from tensorferry.protocol.clocks import BUCKETS
 from tensorferry.protocol.failures import HTTP_STATUS, code_for
@@ -27,7 +28,7 @@ _MAX_HANDLER_SERIES = 10_000
 class Metrics:
     def __init__(self) -> None:
         self.tallies: dict[tuple[str, str], Tally] = {}  # a removed version's stays
-        self.of_handlers = HandlerMetrics()
+        self.of_handlers = HandlerMetrics()  # of all versions together, as on TorchServe
         self.strays = 0  # HTTP requests with a wrong key, model or path, which no version counts
 
     def tally(self, name: str, version: str) -> Tally:
@@ -37,10 +38,11 @@ class Metrics:
 class Tally:
     """The calls to one version."""
 
-    def __init__(self, handler_metrics: HandlerMetrics) -> None:
+    def __init__(self, of_handlers: HandlerMetrics) -> None:
         self._sums: dict[tuple[Any, ...], float] = collections.defaultdict(int)
         self._answers: list[tuple[Job, int, int, Sequence[Any] | None, float]] = []
-        self.add_handler_metrics = handler_metrics.add
+        self.of_handler = HandlerMetrics()
+        self._of_handlers = of_handlers
         self._earlier: collections.deque[tuple[float, Mapping[Any, float]]] = collections.deque()
 
     @property
@@ -62,11 +64,15 @@ class Tally:
         self._count_times(job, time.monotonic())
 
     def count_refusal(self, failure: Failure) -> None:
-        self._count_outcome(code_for(failure.status))
+        self._count_outcome(code_of(failure), failure.status)
 
     def count_abandoned(self, job: Job) -> None:
         self._count_outcome("abandoned")
         self._count_times(job, time.monotonic())
+
+    def add_handler_metrics(self, records: Sequence[tuple[str, str, str, str, float]]) -> None:
+        self.of_handler.add(records)
+        self._of_handlers.add(records)
 
     def remember(self, now: float) -> None:
         """Keep the sums of once a second, for `recent`."""
@@ -119,8 +125,10 @@ class Tally:
         self._count_outcome(outcome)
         self._count_times(job, now)
 
-    def _count_outcome(self, outcome: str) -> None:
+    def _count_outcome(self, outcome: str, status: int = 0) -> None:
+        """`status` is the HTTP one, if that may not be the outcome's own."""
         if outcome in STATUSES:
+            self._sums["statuses", 4 if (status or STATUSES[outcome]) < 500 else 5] += 1
             self._sums["errors", outcome] += 1
             outcome = "failed"
         self._sums["requests", outcome] += 1

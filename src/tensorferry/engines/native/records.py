@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tensorferry.errors import TooLarge, Unauthorized
+from tensorferry.errors import InferenceError, InvalidInput, Unauthorized, Unavailable
 from tensorferry.protocol import calls
 from tensorferry.protocol.calls import Failure
 from tensorferry.protocol.failures import code_for
@@ -15,9 +15,6 @@ from tensorferry.protocol.link import Steps
 # The codes other than an error's class.
 ANSWERED = "answered"
 ABANDONED = "abandoned"
-
-# For these, TorchServe's HTTP status misleads.
-_BY_GRPC_CODE = {"PERMISSION_DENIED": Unauthorized, "RESOURCE_EXHAUSTED": TooLarge}
 
 
 class Record(NamedTuple):
@@ -43,7 +40,16 @@ class Record(NamedTuple):
         return self.code != ANSWERED and not (self.code == ABANDONED and self.first_value_at)
 
     def failed_with(self, failure: Failure) -> Record:
-        kind = _BY_GRPC_CODE.get(failure.code)
-        code = kind.__name__ if kind else code_for(failure.status)
         may_quote_request = failure.kind == calls.BAD_REQUEST
-        return self._replace(code=code, error="" if may_quote_request else failure.text)
+        return self._replace(code=code_of(failure), error="" if may_quote_request else failure.text)
+
+
+def code_of(failure: Failure) -> str:
+    """The class of the error that the client raises. TorchServe's HTTP status often misleads."""
+    if failure.text.startswith(calls.WORKER_DIED):
+        return Unavailable.__name__
+    if failure.suffix:  # it is from a handler
+        return (InvalidInput if failure.status == 400 else InferenceError).__name__
+    if failure.code == "PERMISSION_DENIED":
+        return Unauthorized.__name__
+    return code_for(failure.status)

@@ -27,17 +27,15 @@ if TYPE_CHECKING:
 _SLOW_VARIABLE = "TENSORFERRY_SLOW_SECONDS"
 _MAX_NAME_CHARS = 200
 _MAX_TEXT_CHARS = 2000
-# The most lines for each code in one period. Anyone can cause a refusal, so those get fewer.
 _PERIOD_S = 10
-_MOST_REFUSALS = 20
-_MOST_OTHERS = 200
+_MOST_LINES = 100  # for each code, in one period
 
 slow_seconds = 1.0
 spans: Spans | None = None
 # An answered call that took less than this has nothing to report.
 from_seconds = slow_seconds
 
-_counts: collections.Counter[tuple[str, int]] = collections.Counter()  # by code and limit
+_counts: collections.Counter[str] = collections.Counter()  # by code
 _log = logging.getLogger(__name__)
 
 
@@ -65,9 +63,9 @@ def ended(record: Record) -> None:
     trace_id = spans.add(record) if spans else ""
     answered_at = record.first_value_at or record.ended_at  # a stream is long by nature
     if record.is_failure:
-        _write(record, "failed call", trace_id, _MOST_OTHERS)
+        _write(record, "failed call", trace_id)
     elif answered_at - record.queued_at >= slow_seconds:
-        _write(record, "slow call", trace_id, _MOST_OTHERS)
+        _write(record, "slow call", trace_id)
 
 
 def refused(origin: Origin, protocol: str, failure: Failure, model: str = "") -> Failure:
@@ -77,7 +75,7 @@ def refused(origin: Origin, protocol: str, failure: Failure, model: str = "") ->
     record = record.failed_with(failure)
     is_stranger = record.code == Unauthorized.__name__  # who must not add to anyone's trace
     trace_id = spans.add(record) if spans and not is_stranger else ""
-    _write(record, "failed call", trace_id, _MOST_REFUSALS)
+    _write(record, "failed call", trace_id)
     return failure.of_call(origin.id)
 
 
@@ -92,11 +90,11 @@ def refusals(origin: Origin, protocol: str, model: str = "") -> Iterator[None]:
         raise refused(origin, protocol, failure, model) from None
 
 
-def _write(record: Record, message: str, trace_id: str, most: int) -> None:
+def _write(record: Record, message: str, trace_id: str) -> None:
     if not _counts:
         asyncio.get_running_loop().call_later(_PERIOD_S, _end_period)
-    _counts[record.code, most] += 1
-    if _counts[record.code, most] > most:
+    _counts[record.code] += 1
+    if _counts[record.code] > _MOST_LINES:
         return
     started_at = record.started_at or record.ended_at
     fields = {
@@ -115,8 +113,8 @@ def _write(record: Record, message: str, trace_id: str, most: int) -> None:
 
 
 def _end_period() -> None:
-    for (code, most), count in _counts.items():
-        if count > most:
-            fields = {"code": code, "calls": count - most}
+    for code, count in _counts.items():
+        if count > _MOST_LINES:
+            fields = {"code": code, "calls": count - _MOST_LINES}
             _log.warning("too many calls to log each", extra={"fields": fields})
     _counts.clear()

@@ -53,11 +53,12 @@ class Routes:
             return HTMLResponse(self._page, headers=_page_headers(self._page))
         origin = ids.origin_in(request.headers)
         try:
-            with reports.refusals(origin, "http"):
-                return await self._with_key(request, send, path, origin)
+            return await self._with_key(request, send, path, origin)
         except Failure as failure:
             self._models.metrics.strays += failure.kind in _STRAYS
-            raise
+            if failure.request_id or http.route_of(request) is None:  # reported, or not a call
+                raise
+            raise reports.refused(origin, "http", failure) from None
 
     async def _with_key(
         self, request: Request, send: Send, path: str, origin: ids.Origin

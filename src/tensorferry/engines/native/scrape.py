@@ -50,6 +50,7 @@ class Scrape:
 
     Release 0.2 and TorchServe name things in CamelCase, which `promtool check metrics` objects to.
     With `is_standard`, names follow Prometheus's conventions and TorchServe's are left out.
+    Only then do a handler's metrics have a version, as existing dashboards expect one series.
     """
 
     def __init__(self, models: Models, *, is_standard: bool) -> None:
@@ -57,7 +58,9 @@ class Scrape:
         self._host = socket.gethostname()
         self._sums = {key: dict(tally.sums) for key, tally in models.metrics.tallies.items()}
         self._strays = models.metrics.strays
-        self._of_handlers = models.metrics.of_handlers.copy()
+        self._of_handlers = (
+            _by_version(models) if is_standard else models.metrics.of_handlers.copy()
+        )
         self._loads = {
             (name, number): _load_of(version)
             for name, model in models.by_name.items()
@@ -115,8 +118,8 @@ class Scrape:
         counts = {2: 0.0, 4: self._strays, 5: 0.0}
         for sums in self._sums.values():
             counts[2] += sums.get(("requests", "answered"), 0)
-            for code, status in metrics.STATUSES.items():
-                counts[status // 100] += sums.get(("errors", code), 0)
+            counts[4] += sums.get(("statuses", 4), 0)
+            counts[5] += sums.get(("statuses", 5), 0)
         for digit, count in counts.items():
             metric = Metric(f"Requests{digit}XX", "Calls to all models", "unknown")
             metric.add_sample(metric.name, {"Level": "Host", "Hostname": self._host}, count)
@@ -168,6 +171,16 @@ class Scrape:
     def _name(self, name: str) -> str:
         valid = re.sub(r"^_+|\W|^(?=\d)|^$", "_", name, flags=re.ASCII)
         return _WORD_START.sub("_", valid).lower() if self._is_standard else valid
+
+
+def _by_version(models: Models) -> list[metrics.Series]:
+    """The handlers' metrics. A removed version's are left out, or its gauges would stay."""
+    return [
+        series._replace(labels={"ModelName": name, "ModelVersion": number, **series.labels})
+        for name, model in models.by_name.items()
+        for number, version in model.versions.items()
+        for series in version.tally.of_handler.copy()
+    ]
 
 
 def _load_of(version: Version) -> collections.Counter[str]:

@@ -5,6 +5,7 @@ So workers, which fork, need no exporter. Only `tracing.start` imports this modu
 
 from __future__ import annotations
 
+import logging
 import threading
 import time
 from typing import Any
@@ -27,6 +28,8 @@ class Spans:
     """A thread sends them, and they are dropped if too many wait. No call waits for a collector."""
 
     def __init__(self, exporter: SpanExporter) -> None:
+        # It would warn of each call with a malformed `tracestate`, and quote that.
+        logging.getLogger("opentelemetry.trace.span").setLevel(logging.ERROR)
         resource = Resource.create()
         if str(resource.attributes[SERVICE_NAME]).startswith("unknown_service"):
             resource = resource.merge(Resource({SERVICE_NAME: "tensorferry"}))

@@ -13,7 +13,6 @@ from tensorferry.errors import Error, printable, quoted
 if TYPE_CHECKING:
     from tensorferry.engines.native.spans import Spans
 
-_GRPC_PORT = ":4317"
 _OTLP_MODULES = {
     "grpc": "opentelemetry.exporter.otlp.proto.grpc.trace_exporter",
     "http/protobuf": "opentelemetry.exporter.otlp.proto.http.trace_exporter",
@@ -40,16 +39,9 @@ def start() -> Spans | None:
 
 
 def _exporter(name: str) -> Any:
-    if name == "console":
-        from opentelemetry.sdk.trace.export import ConsoleSpanExporter
-
-        return ConsoleSpanExporter(formatter=lambda span: f"{span.to_json(indent=None)}\n")
     if name != "otlp":
-        raise Error(
-            f"expected OTEL_TRACES_EXPORTER to be otlp, console or none, got {quoted(name)}"
-        )
-    usual = "grpc" if _otlp("ENDPOINT").rstrip("/").endswith(_GRPC_PORT) else "http/protobuf"
-    if (protocol := _otlp("PROTOCOL") or usual) not in _OTLP_MODULES:
+        raise Error(f"expected OTEL_TRACES_EXPORTER to be otlp or none, got {quoted(name)}")
+    if (protocol := _otlp("PROTOCOL") or "http/protobuf") not in _OTLP_MODULES:
         raise Error(f"expected the protocol to be grpc or http/protobuf, got {quoted(protocol)}")
     return importlib.import_module(_OTLP_MODULES[protocol]).OTLPSpanExporter()
 
