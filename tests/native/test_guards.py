@@ -83,13 +83,13 @@ def front(server):
         front.descriptors(),
         front.memory(),
     )
-    tracebacks = server.log().count("\nTraceback")  # a worker's lines have a prefix
+    tracebacks = server.log().count("ERROR front -   Traceback")  # a handler's is a WARNING
     yield front
     front.assert_serves()
     assert ready_workers(server, "probe") == workers
     assert eventually(lambda: front.descriptors() <= descriptors)
     assert eventually(lambda: front.memory() < memory + 32 * MIB)
-    assert server.log().count("\nTraceback") <= tracebacks
+    assert server.log().count("ERROR front -   Traceback") <= tracebacks
 
 
 @pytest.fixture(scope="module")
