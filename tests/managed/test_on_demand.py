@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import time
 import types
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,7 +14,7 @@ import tensorferry
 from benchmarks import running
 from benchmarks.archiver import archive
 from tensorferry.engines import machine
-from tests.managed.helpers import hold_worker, manage, route
+from tests.managed.helpers import hold_worker, manage, queued, route
 from tests.managed.test_commands import slow_loader
 from tests.native.helpers import Plain, busy, plain_call
 from tests.paths import PROBE
@@ -99,13 +100,10 @@ def test_a_first_call_keeps_its_deadline_and_outlasts_a_removal(server, client, 
     with pytest.raises(tensorferry.Timeout):
         route(client, "slow", timeout=0.3)
 
-    def queued():
-        return server.status()["slow"]["versions"]["1.0"]["queued"]
-
-    assert eventually(lambda: not queued())
+    assert eventually(lambda: not queued(server, "slow"))
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(route, client, "slow")
-        assert eventually(queued)
+        assert eventually(lambda: queued(server, "slow"))
         removing = pool.submit(server.remove, "slow")
         assert eventually(lambda: manage(server, "GET", "/models/slow")[0] == 404)
         go.touch()
@@ -120,6 +118,39 @@ def test_only_a_maximum_makes_no_workers_mean_on_demand(server, client):
     assert not is_ready(server, "probe")
     manage(server, "PUT", "/models/probe", min_worker=0, max_worker=2, synchronous=True)
     assert route(client)["version"] == "1.0"
+
+
+ACCUMULATOR = """
+import time
+
+import tensorferry
+
+
+class Accumulator(tensorferry.TensorHandler):
+    def load(self, _):
+        self.total = 0
+
+    def examples(self):
+        return [0.0]
+
+    def forward(self, seconds):
+        time.sleep(seconds)
+        self.total += 1
+        return self.total
+"""
+
+
+def test_a_model_that_keeps_state_keeps_its_one_worker(server, client, tmp_path):
+    (handler := tmp_path / "accumulator.py").write_text(ACCUMULATOR)
+    server.deploy(archive(tmp_path, "sum", handler), workers=(0, 2))
+    with ThreadPoolExecutor() as pool:
+        totals = pool.map(lambda seconds: client.predict("sum", seconds), [0.9, 0.9, 0.9])
+        assert sorted(totals) == [1, 2, 3]
+    route(client)
+    assert eventually(lambda: not workers(server))  # so the idle timeout has passed
+    assert client.predict("sum", 0.0) == 4
+    assert server.log().count("so its workers do not follow the load") == 1
+    server.remove("sum")
 
 
 @contextlib.contextmanager
@@ -149,10 +180,11 @@ def test_within_a_containers_limit_the_idle_model_used_least_recently_goes(tmp_p
     load = '\n    def load(self, _):\n        self.weights = open("weights.bin", "rb").read()\n'
     (handler := tmp_path / "heavy.py").write_text(PROBE.read_text() + load)
     heavy = archive(tmp_path, "heavy", handler, extra_files=weights)
+    small = archive(tmp_path, "small", PROBE)
     names = ["a", "b", "c"]
     settings = {
         "model_store": tmp_path,
-        "load_models": ",".join(f"{n}={heavy.name}" for n in names),
+        "load_models": ",".join([small.name, *(f"{n}={heavy.name}" for n in names)]),
     }
     with (
         child_cgroup() as limit,
@@ -173,8 +205,10 @@ def test_within_a_containers_limit_the_idle_model_used_least_recently_goes(tmp_p
             route(client, "a")
 
         limit.write_text(str(450 * MIB))  # two workers, and the room to load the second
+        started = time.monotonic()
         assert loaded_after("a", "b", "a") == "ab"
         assert loaded_after("c") == "ac"
+        assert time.monotonic() - started > 2  # which a model stays for, at least
 
         mark, go = tmp_path / "mark", tmp_path / "go"
         held = pool.submit(hold_worker, client, "a", mark, go)
@@ -185,8 +219,31 @@ def test_within_a_containers_limit_the_idle_model_used_least_recently_goes(tmp_p
             go.touch()
         assert held.result() == "done"
 
-        server.scale("a", 1)
+        server.scale("a", (1, 2))
         assert loaded_after("b", "c") == "ac"
+
+        mark.unlink()
+        go.unlink()
+        held = pool.submit(hold_worker, client, "a", mark, go)
+        try:
+            assert eventually(mark.exists)
+            with pytest.raises(tensorferry.Timeout):  # as only unloading c would give it a worker
+                route(client, "a", timeout=3)
+            assert loaded_after() == "ac"
+
+            mark.unlink()
+            pool.submit(hold_worker, client, "c", mark, go)
+            assert eventually(mark.exists)
+            limit.write_text(str(330 * MIB))  # no room for a third
+            waiting = pool.submit(route, client, "b")
+            assert eventually(lambda: queued(server, "b"))
+            with pytest.raises(tensorferry.Timeout):  # it would fit, but b came first
+                route(client, "small", timeout=1)
+            assert not workers(server, "small")
+        finally:
+            go.touch()
+        assert held.result() == "done"
+        assert waiting.result()["version"] == "1.0"
         assert "killed" not in server.log()
 
 

@@ -1,13 +1,19 @@
 """Managing a server by its address and key, as from another host."""
 
 import json
+import shutil
 import subprocess
 import sys
 import urllib.parse
+import zipfile
 
 import pytest
+from click.testing import CliRunner
 
 from benchmarks.archiver import archive
+from tensorferry import Error
+from tensorferry.cli import main
+from tensorferry.engines.manage.remote import Remote
 from tests.managed.helpers import versions
 from tests.managed.test_commands import run
 from tests.native.helpers import Raw
@@ -63,6 +69,25 @@ def test_a_cut_or_bad_upload_changes_nothing(server, archives, tmp_path):
     assert not origin.exists()
     assert eventually(lambda: not uploads(server))
     assert versions(server) == before
+
+
+def test_an_archive_that_would_fill_the_disk_is_not_unpacked(server, archives, tmp_path):
+    with zipfile.ZipFile(shutil.copy(archives["2.0"], tmp_path / "big.mar"), "a") as big:
+        big.writestr("weights.bin", b"0", zipfile.ZIP_DEFLATED)
+        big.getinfo("weights.bin").file_size = 2**60
+    with pytest.raises(Error, match="no room for the archive: it needs 1,152,921"):
+        server.deploy(tmp_path / "big.mar")
+
+
+def test_the_key_goes_only_where_and_how_the_user_says(server, monkeypatch):
+    address = server.management_address.replace("http://127.0.0.1", "0.0.0.0")  # still this server
+    assert "unencrypted" in run(address, "status", "--key-file", server.key_file, status=1)
+    for allowed in (f"http://{address}", address.replace("0.0.0.0", "localhost")):
+        assert "probe" in run(allowed, "status", "--key-file", server.key_file)
+
+    monkeypatch.delattr(Remote, "connect")  # so that a failure sends nothing to the usual port
+    result = CliRunner().invoke(main, ["status", "--key-file", str(server.key_file)])
+    assert "--key-file needs --address" in result.output
 
 
 def test_the_server_checks_the_requirements(server, tmp_path):

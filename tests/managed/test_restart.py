@@ -1,7 +1,9 @@
 """What a restart keeps."""
 
 import json
+import os
 import shutil
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -9,9 +11,11 @@ import pytest
 import tensorferry
 from benchmarks.archiver import archive
 from tensorferry import Error
+from tensorferry.archive.versions import put_in_store
+from tensorferry.engines.archives import find_archives
 from tensorferry.engines.native.state.file import ModelState, StateFile
 from tensorferry.engines.native.state.restoring import restore, usual_path
-from tensorferry.files.mar import ArchiveFacts
+from tensorferry.files.mar import MANIFEST, ArchiveFacts
 from tests.managed.helpers import route
 from tests.managed.test_commands import run, serving
 from tests.paths import PROBE
@@ -55,6 +59,68 @@ def test_the_command_comes_back_as_the_operator_left_it(archives, tmp_path):
         assert "probe 1.0 now gets" in run(address, "rollback", "probe")
         run(address, "remove", "probe", "--version", "2.0")
     assert not list((store / "tensorferry-state.json.archives").iterdir())
+
+    with serving(tmp_path, store, "--reload", "--workers", "0-1") as (_, said):
+        assert f"only a server without --reload restores {store}/tensorferry-state.json" in said()
+        assert "10.0 is the default" in said()
+
+
+def repacked(source, target, **more_files):
+    """As if at another time, and on a file system that lists the files in another order."""
+    with zipfile.ZipFile(source) as old:
+        files = {name: old.read(name) for name in reversed(old.namelist())}
+    files[MANIFEST] = json.dumps(json.loads(files[MANIFEST]) | {"createdOn": "later"})
+    with zipfile.ZipFile(target, "w") as new:
+        for name, content in (files | more_files).items():
+            new.writestr(name, content)
+    return target
+
+
+def test_a_restart_follows_what_happens_to_a_store_of_one_archive(archives, tmp_path):
+    file = StateFile(tmp_path / "state.json")
+    file.copies.mkdir()
+    (notes := file.copies / "notes.txt").touch()
+    os.utime(notes, (0, 0))
+    served = tmp_path / "probe.mar"
+
+    def pack(version):
+        draft = shutil.copy(archives[version], tmp_path / "draft")
+        put_in_store(draft, tmp_path, force=False, progress=False)
+
+    def restart(places=(served,), **asked):
+        """The default's archive, and what the server would say."""
+        start = restore(find_archives(places), file.path, {}, asked, {})
+        [default] = (a for a in start.archives if a.version == start.defaults["probe"])
+        return default, "\n".join(start.lines)
+
+    pack("1.0")
+    with tensorferry.serve(served, state_file=file.path, workers=(0, 1)) as server:
+        pack("2.0")
+        server.deploy(served)
+        server.rollback("probe")
+        assert restart()[0].path == tmp_path / "probe@1.0.mar"
+        repacked(served, served)
+        assert restart()[0].version == "1.0"
+
+        server.remove("probe", "2.0")
+        assert restart()[0].version == "1.0"
+        default, said = restart(probe="2.0")
+        assert default.path == served
+        assert "2.0 was removed, but is loaded, as you ask" in said
+
+        fixed = repacked(served, tmp_path / "fixed.mar", fix="")
+        default, said = restart([fixed, archives["1.0"]])
+        assert default.path == fixed
+        assert "warning: 2.0 was removed, but is loaded again" in said
+        assert "2.0 is new, and takes over from 1.0" in said
+
+        server.deploy(fixed)
+        assert "fix" in restart(probe="2.0")[0].files
+
+        server.deploy(tmp_path / "probe@1.0.mar")  # which the server was started with
+        (tmp_path / "probe@1.0.mar").unlink()
+        assert restart()[0].version == "1.0"
+    assert notes.exists()
 
 
 def test_a_change_that_cannot_be_saved_holds_and_says_so(archives, tmp_path, capsys):
@@ -128,6 +194,8 @@ def test_a_default_whose_archive_has_gone_is_named():
     model, said = restored({"2.0": "b2"})
     assert model.default == "2.0"
     assert "warning: the default was 1.0, whose archive has gone" in said
+    said = "\n".join(restore([], FORMAT_1, {}, {}, {}).lines)
+    assert "probe: warning: it is not served, as the archive of its default, 1.0, has gone" in said
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ _SERVER = [
     click.option(
         "--address",
         help="Any address of a `tensorferry serve` on this host, or with --key-file the management "
-        "address of one on any host.  [default: localhost:7070]",
+        "address of one on any host.  [default without --key-file: localhost:7070]",
     ),
     click.option("--key-file", type=FILE, help="A file with the server's management key."),
     click.option("--ca-file", type=FILE, help="Use TLS, and trust these PEM certificates."),
@@ -178,7 +178,9 @@ def _place(address: str | None, key_file: Path | None, **tls: Any) -> Path | Rem
     from tensorferry.engines.manage.remote import Remote
 
     if key_file:
-        return Remote("localhost:8081" if address is None else address, key_file, **tls)
+        if address is None:  # or the key would go to whoever holds the usual port
+            raise click.UsageError("--key-file needs --address, with the management address")
+        return Remote(address, key_file, **tls)
     if any(tls.values()):
         raise click.UsageError("the options for TLS need --key-file, with the management key")
     return find_server("localhost:7070" if address is None else address)

@@ -51,6 +51,7 @@ class Options:
     # The command's archives and folders, beside which the native server keeps its state if there
     # is no `state_file`. If empty, that is in the setting model_store. If None, it keeps none.
     state_beside: Sequence[Path] | None = None
+    reloads: bool = False  # so it follows the archives, and not the state beside them
     log_format: str = "text"
     usual_ports: bool = False
     on_line: Callable[[str], object] | None = None  # gets each line of the log

@@ -60,7 +60,7 @@ class ArchiveFacts(NamedTuple):
     files: dict[str, int]  # each file's size, by its name
     needs: Needs | None = None  # known only if `pack` made it
     requirements: bytes = b""  # the content of its requirements file
-    checksum: str = ""  # of its files
+    checksum: str = ""  # of its files, whenever they were packed
 
     @property
     def examples(self) -> list[str]:
@@ -110,10 +110,16 @@ def archive_facts(archive: zipfile.ZipFile, path: Path) -> ArchiveFacts:
         needs = needs_of_archive(record, files)
     listed = str(model.get("requirementsFile"))
     wanted = read(listed) if listed in files else b""
-    listing = [(member.filename, member.file_size, member.CRC) for member in archive.infolist()]
-    checksum = hashlib.sha256(ascii(listing).encode()).hexdigest()
-    facts = config or {}, signature, files, needs, wanted, checksum
+    facts = config or {}, signature, files, needs, wanted, _checksum(archive, manifest)
     return ArchiveFacts(path, name, version, handler, *facts)
+
+
+def _checksum(archive: zipfile.ZipFile, manifest: Mapping[str, Any]) -> str:
+    """Packing the same files again changes their order and `createdOn`, which do not count."""
+    members = sorted(archive.infolist(), key=lambda member: member.filename)
+    listing = [(m.filename, m.file_size, m.CRC) for m in members if m.filename != MANIFEST]
+    undated = {key: value for key, value in manifest.items() if key != "createdOn"}
+    return hashlib.sha256(ascii([listing, undated]).encode()).hexdigest()
 
 
 def unpack(archive: ArchiveFacts, folder: Path, names: Iterable[str] | None = None) -> None:

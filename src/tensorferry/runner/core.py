@@ -66,6 +66,7 @@ class Runner:
         self.loaded: Any = None  # the default `load`'s result, which a handler may wrap
         self.notes: list[str] = []  # information for the user on how the model is run
         self.warnings: list[str] = []  # likely mistakes in the model or its setup
+        self.keeps_state = False  # between calls, as far as the examples show
         self.findings: dict[str, Any] = {}  # files for `pack` to store, as plain data
         self.examples: dict[str, bytes] = {}  # encoded as messages, by name
         self.first_outputs: Any = None  # the reply to the first example

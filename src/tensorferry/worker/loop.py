@@ -188,7 +188,7 @@ class Worker:
         runner = self._service.host.runner
         notes = [*runner.notes, *(f"warning: {warning}" for warning in runner.warnings)]
         facts |= {"device": str(runner.handler.device), "shares_passes": bool(runner.batcher.plans)}
-        return {**facts, "notes": notes}
+        return {**facts, "notes": notes, "keeps_state": runner.keeps_state}
 
     def _set_threads(self, count: int) -> None:
         """The worker's share of the cores, unless the user or the handler has chosen."""

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from tensorferry.client.loopback import Endpoint
+from tensorferry.client.loopback import Endpoint, is_loopback
 from tensorferry.client.management import RemoteApi
 from tensorferry.client.tls import Tls
 from tensorferry.engines.info import ServerInfo
@@ -55,4 +55,10 @@ class Remote(NamedTuple):
         uses_tls = asks_for_tls or match[1] == "https"
         context = Tls(self.ca_file or True, self.certificate).context if uses_tls else None
         place = Endpoint(match[2], int(match[3]))
+        if not (uses_tls or match[1] or is_loopback(str(place))):
+            text = (
+                f"the management key would go to {place} unencrypted. Give https://{place}, "
+                f"or on a network that you trust, http://{place}"
+            )
+            raise Error(printable(text))
         return RemoteApi(place, self.key_file, context, self.server_name)

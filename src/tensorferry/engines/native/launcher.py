@@ -26,7 +26,7 @@ from tensorferry.engines.native.state import restoring
 from tensorferry.engines.server import Options, Server
 from tensorferry.engines.settings import CLIENT_CA, GRPC_PORT, HTTP_ADDRESS, KEYS_OFF
 from tensorferry.engines.tree import GRACE_S, ProcessTree, new_folder
-from tensorferry.errors import Error, quoted
+from tensorferry.errors import Error, printable, quoted
 from tensorferry.files.mar import ArchiveFacts
 from tensorferry.front.keys import read_key
 from tensorferry.protocol import keys
@@ -89,8 +89,7 @@ class NativeServer(Server):
         chosen = server_settings.resolve(given, usual_ports=options.usual_ports, host=options.host)
         self._tls = server_settings.tls_arguments(chosen)
         archives = [archive._replace(path=archive.path.absolute()) for archive in archives]
-        path = state_path(options)
-        start = restoring.restore(archives, path, options.sizes, options.default_versions, chosen)
+        start = _restored(archives, options, chosen)
         _prepare(start, options)
         environment = {name: text for name, text in os.environ.items() if name != keys.VARIABLE}
         decodes = _Settings(chosen).flag("decode_input_request", default=True)
@@ -157,6 +156,18 @@ def state_path(options: Options) -> Path | None:
     if options.state_beside is not None:
         return restoring.usual_path(options.state_beside, options.settings)
     return None
+
+
+def _restored(
+    archives: Sequence[ArchiveFacts], options: Options, settings: Mapping[str, str]
+) -> restoring.Start:
+    path = state_path(options)
+    is_ignored = options.reloads and options.state_file is None
+    used = None if is_ignored else path
+    start = restoring.restore(archives, used, options.sizes, options.default_versions, settings)
+    if is_ignored and path and path.exists():
+        start.lines.append(printable(f"warning: only a server without --reload restores {path}"))
+    return start
 
 
 def _prepare(start: restoring.Start, options: Options) -> None:

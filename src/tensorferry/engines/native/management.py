@@ -20,6 +20,7 @@ from typing import Any
 from tensorferry.engines import store
 from tensorferry.engines.archives import prepare_environment, read_servable
 from tensorferry.engines.native import config as native
+from tensorferry.engines.native import uploads
 from tensorferry.engines.native.config import Bounds
 from tensorferry.engines.native.describing import described
 from tensorferry.engines.native.models import Models
@@ -314,6 +315,7 @@ class Management:
         archive = archive._replace(name=given.get("model_name") or archive.name)
         if obstacle := native.obstacle_in(archive):
             raise calls.bad_request(f"the native server cannot run this archive: {obstacle}")
+        uploads.check_room(sum(archive.files.values()))  # unpacked, it may be far larger
         chosen = {"handler": given.get("handler")}
         numbers = {name: _number(given, name) for name in TIMES}
         sizes = {"batch_size": _count(given, "batch_size", MAX_BATCH_SIZE)}

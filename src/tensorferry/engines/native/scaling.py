@@ -8,7 +8,7 @@ import logging
 import math
 import time
 import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 
 import psutil
 
@@ -20,6 +20,7 @@ from tensorferry.protocol import calls
 
 _LONG_WAIT_S = 1.0  # of calls waiting without a break, after which a worker is added
 _AFTER_FAILURE_S = 60.0  # in which none is added, as it would probably fail too
+_LEAST_STAY_S = 2.0  # before a model makes room for another, so that those in use take turns
 _WORKER_BYTES = 2**24  # of a worker's own, whatever its model
 _POLL_S = 0.02
 _MIB = 2**20
@@ -46,13 +47,18 @@ class Scaler:
         self._idle_timeout = idle_timeout
         self._waiting_since: dict[Version, float] = {}
         self._measured: weakref.WeakKeyDictionary[Version, int] = weakref.WeakKeyDictionary()
+        self._left_alone: weakref.WeakSet[Version] = weakref.WeakSet()  # as the log has said
         self._loads: dict[Version, asyncio.Future[None]] = {}  # those that wait for memory
         self._turn = asyncio.Lock()  # so that they get it in the order in which they came
 
     def check(self, now: float) -> None:
         """Called several times a second."""
         ranged = [each for each in self._versions if each.bounds.least < each.bounds.most]
-        running = [each for each in ranged if each.wanted and self._is_published(each)]
+        for version in ranged:
+            if version.keeps_state and version not in self._left_alone:
+                self._left_alone.add(version)
+                _say(version, "keeps state between calls, so its workers do not follow the load")
+        running = list(filter(self._may_change, ranged))
         short = [each for each in running if _could_use_a_worker(each, now)]
         self._waiting_since = {each: self._waiting_since.get(each, now) for each in short}
         for version in running:
@@ -61,13 +67,13 @@ class Scaler:
             elif version.wanted > version.bounds.least:
                 self._end_idle_worker(version, now)
         if running and machine.spare_memory() < 0:
-            self._free_some()
+            self._free_some(least_stay=0)
 
     def load(self, version: Version) -> None:
         """Start the first worker of a version that loads on demand, as soon as it fits."""
         if version in self._loads:
             return
-        if self._spare() >= self._peak(version):
+        if self._fits_now(version):
             self._start(version)
             return
         self._loads[version] = asyncio.ensure_future(self._load_in_turn(version))
@@ -77,13 +83,20 @@ class Scaler:
         while workers > 0 and self._spare() < workers * self._peak(version) and self._free_some():
             await asyncio.sleep(_POLL_S)
 
+    def _may_change(self, version: Version) -> bool:
+        """A new worker would lack the state that the model keeps, and no caller would be told."""
+        return version.wanted > 0 and self._is_published(version) and not version.keeps_state
+
+    def _fits_now(self, version: Version) -> bool:
+        """Whether one more worker fits, in memory that no other model is waiting for."""
+        return not self._loads and self._spare() >= self._peak(version)
+
     def _add_worker(self, version: Version) -> None:
+        """It never unloads another model, whose calls would wait far longer than these."""
         self._measure(version)
-        if self._spare() >= self._peak(version):
+        if self._fits_now(version):
             _say(version, f"gets worker {version.wanted + 1}, as its calls are waiting")
             version.want(version.wanted + 1)
-        else:
-            self._free_some()
 
     def _end_idle_worker(self, version: Version, now: float) -> None:
         """Calls go to the worker that was busy last, so one that is not needed stays idle."""
@@ -125,22 +138,19 @@ class Scaler:
         _say(version, "loads for a call")
         version.want(1)
 
-    def _free_some(self) -> bool:
+    def _free_some(self, least_stay: float = _LEAST_STAY_S) -> bool:
         """Unload the idle model that was used least recently. False if no memory is on its way."""
         if any(w.is_leaving and not w.batch for each in self._versions for w in each.workers):
             return True
-        idle = (each for each in self._on_demand() if each.is_idle and each.is_warm)
+        on_demand = (each for each in self._versions if each.bounds.is_on_demand)
+        idle = (v for v in on_demand if self._may_change(v) and v.is_idle and v.is_warm)
         if (version := min(idle, key=_last_used, default=None)) is None:
             return False
-        _say(version, "unloads, as memory is short")
-        self._measure(version)
-        version.want(0)
+        if time.monotonic() - min(w.ready_at for w in version.workers) >= least_stay:
+            _say(version, "unloads, as memory is short")
+            self._measure(version)
+            version.want(0)
         return True
-
-    def _on_demand(self) -> Iterator[Version]:
-        """Those that have workers now."""
-        running = (each for each in self._versions if each.bounds.is_on_demand and each.wanted)
-        return filter(self._is_published, running)
 
     def _spare(self) -> int:
         """Without what the workers that are still loading are about to take."""
@@ -154,7 +164,8 @@ class Scaler:
         """The most memory that could come free, once other models have loaded or fallen idle."""
         held = sum(map(self._about_to_take, self._versions))
         for version in self._versions:
-            going = [w for w in version.workers if w.is_leaving or version.bounds.is_on_demand]
+            may_unload = version.bounds.is_on_demand and not version.keeps_state
+            going = [w for w in version.workers if w.is_leaving or may_unload]
             held += sum(self._taken_by(worker.pid) + _WORKER_BYTES for worker in going)
         return held
 

@@ -21,7 +21,7 @@ _WRITE_BYTES = 2**22
 @contextlib.asynccontextmanager
 async def received(request: Request) -> AsyncIterator[Path]:
     """Check the request's key first. The file is deleted at the end of the block."""
-    _check_room(request.headers.get("content-length", ""))
+    _check_length(request.headers.get("content-length", ""))
     with contextlib.ExitStack() as cleanup:
         try:
             folder = tempfile.mkdtemp(prefix="upload-", dir=Path.cwd())
@@ -34,13 +34,17 @@ async def received(request: Request) -> AsyncIterator[Path]:
         yield path
 
 
-def _check_room(length: str) -> None:
+def check_room(size: int) -> None:
+    free = shutil.disk_usage(Path.cwd()).free
+    if size > free:
+        raise _no_room(f"it needs {size:,} bytes, and {free:,} are free")
+
+
+def _check_length(length: str) -> None:
     if not length.isdecimal() or not int(length):
         text = "expected the body to be a .mar file, with a Content-Length"
         raise Failure(text, 411, "BadRequestException", "INVALID_ARGUMENT")
-    free = shutil.disk_usage(Path.cwd()).free
-    if 2 * int(length) > free:  # it is unpacked too
-        raise _no_room(f"it needs {2 * int(length):,} bytes, and {free:,} are free")
+    check_room(2 * int(length))  # it is unpacked too
 
 
 async def _copy(request: Request, file: BinaryIO) -> None:

@@ -112,6 +112,11 @@ class Version:
         return self._count_ready() >= self.wanted
 
     @property
+    def keeps_state(self) -> bool:
+        """Whether its answers may depend on the calls that a worker has had before."""
+        return any(w.facts.get("keeps_state") and not w.is_leaving for w in self.workers)
+
+    @property
     def lacks_workers(self) -> bool:
         """Whether calls wait for a worker, and not just for their batch to fill."""
         return bool(self.queue) and not self._free

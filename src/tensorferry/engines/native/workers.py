@@ -54,6 +54,7 @@ class Worker(asyncio.Protocol):
 
     pid = -1
     is_ready = False  # it has loaded the model
+    ready_at = 0.0
     is_leaving = False  # it takes no more batches
     has_answered = False
     error: str | None = None  # why it ended, unless it was asked to
@@ -220,6 +221,7 @@ class Worker(asyncio.Protocol):
         elif kind == link.READY:
             self._read_output()
             self.is_ready = True
+            self.ready_at = time.monotonic()
             [self.facts] = parts
             self._owner.worker_is_free(self)
         else:

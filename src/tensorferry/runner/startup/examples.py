@@ -126,6 +126,7 @@ def _report_state(runner: Runner, loaded: State, after_one: State, first: Any) -
             run_example(runner, name, other_request(runner))
     kept = after_one.changes() or (loaded.changes() if affects_answers else [])
     runner.passes_can_be_undone = after_one.restore()
+    runner.keeps_state = bool(kept)
     if kept:
         (runner.warnings if affects_answers else runner.notes).append(
             f"the model keeps state between calls, in {listed(kept, 3)}. It is reset after "

@@ -12,7 +12,6 @@ import os
 import re
 import secrets
 import shutil
-import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -26,13 +25,12 @@ TIMES = ("max_batch_delay", "response_timeout", "startup_timeout")
 
 _COUNTS = {"workers": MAX_WORKERS, "max_workers": MAX_WORKERS, "batch_size": MAX_BATCH_SIZE}
 _COPY_NAME = re.compile(r"[\w.-]+\.mar", re.ASCII)
-_ABANDONED_S = 24 * 3600  # after which no server can still be about to record a copy
 
 
 @dataclasses.dataclass
 class VersionState:
     checksum: str
-    archive: str = ""  # the name of its copy, unless the server's own archives include it
+    archive: str = ""  # the name of its copy, if it was deployed
     chosen: dict[str, Any] = dataclasses.field(default_factory=dict)  # as `plan` takes them
 
 
@@ -86,21 +84,18 @@ class StateFile:
             new = old | {name: model for name, model in changed.items() if name not in taken}
             if new != old:
                 _replace(self.path, io.BytesIO(_text(new).encode()), "")
-                self._delete_copies(_copies_in(old), _copies_in(new))
+                self._delete_copies(_copies_in(old) - _copies_in(new))
         return taken
 
     def add_copy(self, name: str, archive: BinaryIO) -> None:
-        if not (self.copies / name).exists():
-            self.copies.mkdir(parents=True, exist_ok=True)
-            _replace(self.copies / name, archive, secrets.token_hex(4))
+        self.copies.mkdir(parents=True, exist_ok=True)
+        _replace(self.copies / name, archive, secrets.token_hex(4))
 
-    def _delete_copies(self, were_needed: set[str], needed: set[str]) -> None:
-        """Those of removed versions, and any that a killed server has left."""
-        with contextlib.suppress(OSError):
-            for path in self.copies.iterdir():
-                is_abandoned = time.time() - path.stat().st_mtime > _ABANDONED_S
-                if path.name not in needed and (path.name in were_needed or is_abandoned):
-                    path.unlink()
+    def _delete_copies(self, names: set[str]) -> None:
+        """Any other file there may be the user's, or the last copy from a lost state file."""
+        for name in filter(None, names):
+            with contextlib.suppress(OSError):
+                (self.copies / name).unlink()
 
 
 def copy_name(name: str, version: str, checksum: str) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import copy
 import logging
 from collections.abc import Iterable, Mapping, Sequence
@@ -30,7 +29,6 @@ class Keeper:
 
     def __init__(self, start: Start) -> None:
         self._file = StateFile(start.path) if start.path else None
-        self._given = start.given
         self._saved = start.state
         self._state = copy.deepcopy(start.state)
         self._not_copied: dict[str, str] = {}  # why, by the name that the copy should have
@@ -43,8 +41,7 @@ class Keeper:
         kept.removed.pop(short(model.checksum), None)
         version = self._version(model)
         version.chosen = store.overridden(version.chosen if was_loaded else {}, chosen)
-        if (model.name, model.checksum) not in self._given:
-            version.archive = copy_name(model.name, model.version, model.checksum)
+        version.archive = copy_name(model.name, model.version, model.checksum)
 
     def resized(self, model: Model, sizes: Mapping[str, int]) -> None:
         version = self._version(model)
@@ -81,20 +78,22 @@ class Keeper:
         """Returns warnings for the operator. It goes on even if the request is cancelled."""
         if self._file is None:
             return []
+        target = copy_name(name, added.version, added.checksum) if added else ""
         source = None
-        if added and (name, added.checksum) not in self._given:
-            with contextlib.suppress(OSError):  # now, as an upload is deleted with its request
-                source = added.path.open("rb")
-        saving = asyncio.ensure_future(self._save(self._file, name, added, source))
+        try:  # now, as an upload is deleted with its request
+            source = added.path.open("rb") if added else None
+        except OSError as error:
+            self._not_copied[target] = error.strerror or str(error)
+        saving = asyncio.ensure_future(self._save(self._file, name, target, source))
         self._saves.add(saving)
         saving.add_done_callback(self._saves.discard)
         return await asyncio.shield(saving)
 
     async def _save(
-        self, file: StateFile, name: str, added: ArchiveFacts | None, source: BinaryIO | None
+        self, file: StateFile, name: str, target: str, source: BinaryIO | None
     ) -> list[str]:
-        if added and source:
-            await self._copy(file, copy_name(name, added.version, added.checksum), source)
+        if source:
+            await self._copy(file, target, source)
         warnings = [
             f"{name} {number} is loaded, but could not be saved in {file.copies}, so it would be "
             f"missing after a restart: {self._not_copied[version.archive]}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import glob
 import hashlib
 import itertools
 import os
@@ -36,7 +37,6 @@ class Start:
     models: dict[str, ModelStart]
     path: Path | None  # of the state file, if the server keeps one
     state: State  # as it was read
-    given: set[tuple[str, str]]  # the name and checksum of each archive that needs no copy
     lines: list[str]  # for the operator
 
     @property
@@ -73,9 +73,8 @@ def restore(
     restorers = {}
     for name in dict.fromkeys([*(archive.name for archive in found), *state]):
         own = [archive for archive in found if archive.name == name]
-        restorers[name] = _Restorer(name, own, state.get(name, ModelState()), asked.get(name))
-        if path:
-            restorers[name].add_deployed(StateFile(path).copies)
+        restorers[name] = _Restorer(name, state.get(name, ModelState()), asked.get(name))
+        restorers[name].gather(own, path and StateFile(path).copies)
     archives = [archive for each in restorers.values() for archive in each.archives.values()]
     store.default_versions(archives, asked, settings)  # which refuses a version that is not there
     models = {n: each.start(sizes, settings) for n, each in restorers.items() if each.archives}
@@ -84,28 +83,44 @@ def restore(
         lines = [f"Restored from {path}:", *(f"  {line}" for line in lines)]
     elif path and not path.exists():
         lines = list(_about_other_files(path, set(models)))
-    given = {(archive.name, archive.checksum) for archive in found}
-    return Start(models, path, state, given, list(map(printable, lines)))
+    return Start(models, path, state, list(map(printable, lines)))
 
 
 class _Restorer:
     """For one model. `asked` is the default version that a flag names."""
 
-    def __init__(
-        self, name: str, found: Sequence[ArchiveFacts], kept: ModelState, asked: str | None
-    ) -> None:
+    def __init__(self, name: str, kept: ModelState, asked: str | None) -> None:
         self._name = name
         self._kept = kept
         self._asked = asked
         self.notes: list[str] = []
         self.archives: dict[str, ArchiveFacts] = {}  # by version
-        for archive in found:
-            if short(archive.checksum) in kept.removed and archive.version != asked:
-                self.notes.append(f"{archive.version} stays removed; deploy it to bring it back")
-            else:
-                self.archives[archive.version] = archive
 
-    def add_deployed(self, copies: Path) -> None:
+    def gather(self, found: Sequence[ArchiveFacts], copies: Path | None) -> None:
+        """Of two archives with the same version, the one from the earlier step is served."""
+        removed = [archive for archive in found if short(archive.checksum) in self._kept.removed]
+        self._add_found([archive for archive in found if archive not in removed])
+        if copies:
+            self._add_deployed(copies)
+        self._add_moved(found)
+        self._add_if_asked(removed)
+        if self._kept.default and not self.archives:
+            self.notes.append(
+                f"warning: it is not served, as the archive of its default, {self._kept.default}, "
+                "has gone, and it has no other"
+            )
+
+    def _add_found(self, found: Sequence[ArchiveFacts]) -> None:
+        for archive in found:
+            self.archives[archive.version] = archive
+            is_new = short(archive.checksum) not in self._kept.seen
+            if is_new and archive.version in self._kept.removed.values():
+                self.notes.append(
+                    f"warning: {archive.version} was removed, but is loaded again, as "
+                    f"{archive.path} has other contents"
+                )
+
+    def _add_deployed(self, copies: Path) -> None:
         for version, kept in self._kept.versions.items():
             if not kept.archive:
                 continue
@@ -122,6 +137,25 @@ class _Restorer:
             else:
                 self.archives[version] = archive._replace(name=self._name)
                 self.notes.append(f"{version} is loaded, as it was deployed")
+
+    def _add_moved(self, found: Sequence[ArchiveFacts]) -> None:
+        """Versions that were loaded, and that `pack` has since moved to NAME@VERSION.mar."""
+        if not set(self._kept.seen) - {short(each.checksum) for each in self.archives.values()}:
+            return
+        for archive in _kept_by_pack(found):
+            if archive.version not in self.archives and short(archive.checksum) in self._kept.seen:
+                self.archives[archive.version] = archive._replace(name=self._name)
+                self.notes.append(f"{archive.version} is loaded from {archive.path}")
+
+    def _add_if_asked(self, removed: Sequence[ArchiveFacts]) -> None:
+        for archive in removed:
+            if archive.version in self.archives:
+                self.notes.append(f"the {archive.version} in {archive.path} stays removed")
+            elif archive.version == self._asked:
+                self.archives[archive.version] = archive
+                self.notes.append(f"{archive.version} was removed, but is loaded, as you ask")
+            else:
+                self.notes.append(f"{archive.version} stays removed; deploy it to bring it back")
 
     def start(self, sizes: Mapping[str, int], settings: Mapping[str, str]) -> ModelStart:
         archives = in_version_order(self.archives.values())
@@ -168,6 +202,13 @@ class _Restorer:
             now = _in_words(chosen)
             self.notes.append(f"{archive.version} had {before}, and with your flags has {now}")
         return chosen
+
+
+def _kept_by_pack(found: Sequence[ArchiveFacts]) -> Iterator[ArchiveFacts]:
+    for archive in found:
+        for path in archive.path.parent.glob(f"{glob.escape(archive.path.stem)}@*.mar"):
+            with contextlib.suppress(Error):
+                yield read_servable(path)
 
 
 def _in_words(chosen: Mapping[str, Any]) -> str:
