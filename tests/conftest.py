@@ -23,22 +23,24 @@ settings.load_profile("seeded")
 
 
 # `make test` runs groups side by side: each folder whose tests share servers, and each other file.
-FOLDERS = ["callers", "native", "managed", "bench", "hosts", "cpp", "gpu"]
+FOLDERS = ["callers", "following", "native", "managed", "bench", "hosts", "cpp", "gpu"]
 # These start servers that take the usual ports if those are free, so they are one group.
 ON_USUAL_PORTS = ["test_tutorial", "test_installed", "test_serve"]
 LONGEST_FIRST = [
     "served on native",
     "served on torchserve",
     "usual ports",
+    "managed",
     "native",
     "packed.test_formats",
     "packed.test_pack",
     "cpp",
-    "managed",
     "handler.test_aot",
     "tests.test_docs",
     "packed.test_text_handlers",
     "packed.test_pretrained",
+    "following",
+    "callers",
 ]
 
 ENGINES = [

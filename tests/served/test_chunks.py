@@ -127,10 +127,14 @@ def test_a_stream_that_breaks_off_is_an_error(wire):
 @each_protocol
 def test_a_caller_that_leaves_midstream_costs_no_worker(server, same_worker, direct):
     with server.client(direct=direct, shared_memory=False, retries=0) as client:
-        for timeout in (0.01, 0.03, 0.05):
+        timeouts = 0
+        for seconds in (0.002, 0.01, 0.03, 0.05):  # a fast machine may need less than the last
             client.predict("probe", ("zeros", 200 * MIB))
-            with pytest.raises(tensorferry.Timeout):
-                client.predict("probe", ("zeros", 200 * MIB), timeout=timeout)
+            try:
+                client.predict("probe", ("zeros", 200 * MIB), timeout=seconds)
+            except tensorferry.Timeout:
+                timeouts += 1
+    assert timeouts
 
 
 @pytest.mark.parametrize("shared_memory", [False, None])
