@@ -36,6 +36,7 @@ PACKAGES = {
     "idna": "idna",  # anyio needs it
     "click": "click",  # uvicorn needs these two
     "h11": "h11",
+    "cloudpickle": "cloudpickle",
     "packaging": "packaging",
     "PIL": "pillow",
     "psutil": "psutil",

@@ -7,6 +7,7 @@ import tensorferry
 
 NEED_AN_EXTRA = [
     "tensorferry.bench.chart",
+    "tensorferry.engines.native.spans",
     *(f"tensorferry.engines.ray.{name}" for name in ("archives", "frontend", "replica")),
 ]
 

@@ -11,7 +11,7 @@ from click.testing import CliRunner
 
 import tensorferry
 from tensorferry.cli import main
-from tensorferry.engines import machine, settings
+from tensorferry.engines import settings
 from tensorferry.engines.torchserve.process import TorchServeProcess
 from tensorferry.engines.tree import new_folder
 from tensorferry.files.needs import release
@@ -131,7 +131,7 @@ def test_an_unzipped_archive_answers_when_torchserve_is_set_up_as_sagemaker_does
     chosen = settings.resolve(theirs, usual_ports=False)
     home = new_folder()
     (home / "store").mkdir()
-    process = TorchServeProcess(home, chosen, {"JAVA_HOME": str(machine.java_home())})
+    process = TorchServeProcess(home, chosen, {})
     try:
         assert eventually(lambda: "tensorferry: ready" in "".join(process.lines.copy()), 180)
         request, expected = facts["calls"]["script"]
