@@ -7,8 +7,7 @@ from pathlib import Path
 
 import tensorferry
 from benchmarks.certificates import tls_settings
-
-HOST = "10.9.0.1"
+from tests.namespaces import HOST, other_host
 
 
 def call(key_file, *authority):
@@ -29,17 +28,8 @@ def call(key_file, *authority):
 def serve(security, archive, folder):
     settings = tls_settings(Path(folder), HOST) if security == "tls" else {}
     authority = [Path(folder, "ca.pem")] if settings else []
-    holder = ["unshare", "--net", "sh", "-c", "echo; read _"]
-    with subprocess.Popen(holder, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
-        other.stdout.readline()
-        there = f"nsenter --target {other.pid} --net"
+    with other_host() as there:
         for command in [
-            "ip link set lo up",
-            f"ip link add near type veth peer name far netns {other.pid}",
-            f"ip address add {HOST}/24 dev near",
-            "ip link set near up",
-            f"{there} ip address add 10.9.0.2/24 dev far",
-            f"{there} ip link set far up",
             f"{there} ip rule add priority 10 dport 7070 lookup main",
             f"{there} ip rule add priority 20 ipproto tcp blackhole",  # no other port is open
         ]:

@@ -151,7 +151,7 @@ def serve(
     from tensorferry.engines import launch, store
     from tensorferry.engines import settings as server_settings
     from tensorferry.engines.archives import find_archives
-    from tensorferry.engines.logs import as_json, note_in
+    from tensorferry.engines.logs import as_json, is_front_warning, note_in
     from tensorferry.engines.manage.reloading import HandlerReloader, StoreReloader
     from tensorferry.engines.server import Options
 
@@ -176,7 +176,7 @@ def serve(
     ready = threading.Event()
 
     def show(line: str) -> None:
-        if ready.is_set() or log_format == "json" or " WARNING front - " in line:
+        if ready.is_set() or log_format == "json" or is_front_warning(line):
             click.echo(line, err=True)
         elif note := note_in(line):
             click.echo(f"{note.model}: {note.text}", err=True)
@@ -229,8 +229,8 @@ def serve(
 def _handler_file(places: tuple[Path, ...], options: dict[str, Any]) -> HandlerFile | None:
     context = click.get_current_context()
     if not any(file_of(place).suffix == ".py" for place in places):
-        for flag in (each.opts[0] for each in context.command.params if each.name in options):
-            raise click.UsageError(f"{flag} goes with a handler's file; an archive has its own")
+        if flags := [each.opts[0] for each in context.command.params if each.name in options]:
+            raise click.UsageError(f"{flags[0]} goes with a handler's file; an archive has its own")
         return None
     if len(places) > 1:
         raise click.UsageError("a handler's file is served alone; pack it to serve it with others")

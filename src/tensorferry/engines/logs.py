@@ -13,6 +13,7 @@ READY_LINE = "every model is ready"
 TRACING = "tracing"  # the source of a warning that traces are not sent
 
 _READY = re.compile(rf"\S+ INFO front - {READY_LINE}")
+_FRONT_WARNING = re.compile(r"\S+ WARNING front - ")
 _NOTES = [
     re.compile(r"\S+ \w+ +W-\d+-(\S+)_\S+-stdout - tensorferry: (.*)"),  # from a worker
     re.compile(r"\(ServeReplica:tensorferry:(\S+) pid=[^)]*\) tensorferry: (.*)"),  # from a replica
@@ -43,6 +44,11 @@ def as_json(line: str) -> str:
 
 def says_ready(line: str) -> bool:
     return bool(_READY.fullmatch(_as_text(line)))
+
+
+def is_front_warning(line: str) -> bool:
+    """Such as the line of a failed or slow call."""
+    return bool(_FRONT_WARNING.match(_as_text(line)))
 
 
 def note_in(line: str) -> Note | None:

@@ -1,4 +1,4 @@
-"""Steps between TorchServe's `Service` and a batch, where the handler would be too late."""
+"""Keeps TorchServe's `Service` from dropping fields, and from mixing probes into a batch."""
 
 from __future__ import annotations
 
