@@ -50,6 +50,7 @@ class Request:
     form: Hashable = None  # equal for values that differ only in their arrays' contents
     outputs: list[str] | None = None  # the parts that the caller wants
     wants_stream = False
+    runs_alone = False  # nothing else may run between the values of its stream
     alone = False  # run it by itself, as it may have caused a device fault
     max_values: int | None = None  # the most to take from a generator, if not streamed
     deadline = math.inf  # by time.monotonic

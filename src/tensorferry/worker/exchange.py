@@ -54,6 +54,9 @@ class Exchange:
     taken_at = 0.0  # when the worker started on the call, by time.monotonic
     queue_seconds: float | None = None  # None if the caller did not say when it sent the call
     instances: Sequence[Request] = ()  # if the call holds several instances, a request for each
+    reply_headers: Mapping[str, str] = {}  # of HTTP
+    state: Any = None  # its session's, if the front holds that
+    next_state: Any = None  # for the front to hold, if the call succeeds
 
     def __init__(self, request: Request) -> None:
         self.request = request
@@ -80,6 +83,11 @@ class Exchange:
         # If the model has kept its input, the caller must not reuse that segment.
         kept = self.request_memory is not None and self.request_memory() is not None
         return notices.notice(notices.SHARED, size=size, request_kept=kept)
+
+    def streamed(self, value: Message) -> Message | bytes:
+        """The body for one value of a stream."""
+        self.reply_size += value.size
+        return value
 
     def timing(self) -> bytes:
         """The bytes to append to the reply, if the caller asked for timing."""

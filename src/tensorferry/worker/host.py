@@ -159,6 +159,8 @@ def _note_arrival(job: Job, exchange: Exchange, now: float) -> None:
         request.has_left = job.has_left
         if job.deadline < request.deadline:
             request.deadline = job.deadline
+    if job.state is not None:
+        exchange.state = job.state
     if job.queued_at is not None:
         exchange.queue_seconds = now - job.queued_at
 
@@ -178,8 +180,8 @@ def _stream(job: Job, exchange: Exchange) -> None:
         if value is None:
             break
         with request.during("encode"):
-            exchange.reply_size += value.size
-            job.send(Response(job.place(value, is_final=False), is_final=False))
+            body = job.place(exchange.streamed(value), is_final=False)
+            job.send(Response(body, headers=exchange.reply_headers, is_final=False))
     with request.during("forward"):
         values.close()
 

@@ -25,6 +25,7 @@ class Job(abc.ABC):
     headers: Mapping[str, str] = {}
     query = ""
     deadline = math.inf
+    state: Any = None  # its session's, if the front holds that
     queued_at: float | None = None  # by time.monotonic, if the front is on this host
 
     @abc.abstractmethod

@@ -8,7 +8,6 @@ import importlib
 import mmap
 import os
 import re
-import shutil
 import socket
 import threading
 import time
@@ -38,6 +37,7 @@ from tensorferry.wire.encoder import Message
 from tensorferry.wire.memory import copy_bytes
 from tensorferry.worker import log, reporting
 from tensorferry.worker.exchange import Exchange
+from tensorferry.worker.gpus import gpu_for
 from tensorferry.worker.jobs import Body, Job
 from tensorferry.worker.service import Service
 
@@ -168,7 +168,7 @@ class Worker:
             self._set_threads(threads)
             self._collect_metrics()
             served = Model(**{**model, "limits": Limits(*model["limits"])})
-            gpu_id = _gpu_id(*gpus)
+            gpu_id = gpu_for(*gpus)
             self._service = Service(
                 served, Path(folder), gpu_id, no_sharing, notes_steps=notes_steps
             )
@@ -212,12 +212,14 @@ class Worker:
 class _Job(Job):
     _counts: tuple[Any, ...] | None = None
     _details: link.Details | None = None  # with these, the front reports the call
+    _next_state: Any = None
     is_answered = False
 
     def __init__(self, worker: Worker, slot: int, about: tuple[Any, ...]) -> None:
         self._worker = worker
         self.slot = slot  # on the page. The front knows the call by it
-        _, self.id, self.encoding, self.deadline, self.queued_at, self._reply_to, http = about
+        _, self.id, self.encoding, self.deadline, self.queued_at, self._reply_to, *more = about
+        http, self.state = more
         if http:
             self.headers, self.query = http
 
@@ -248,6 +250,8 @@ class _Job(Job):
             outcome = "probe"
         else:
             outcome = "abandoned" if request.abandoned else "answered"
+        if outcome == "answered":
+            self._next_state = exchange.next_state
         if outcome != "answered" or request.steps or exchange.instances:
             self._details = *reporting.failure_of(exchange), reporting.steps_of(exchange)
         sizes = exchange.request_size, exchange.reply_size, request.batch_size
@@ -264,7 +268,7 @@ class _Job(Job):
                 self._details = self._details or ("", [], {})
             self._end(tuple(response), None)
         elif not self.is_answered:
-            self._worker.responses.append((self.slot, tuple(response), None, None, None))
+            self._worker.responses.append((self.slot, tuple(response), None, None, None, None))
             self._worker.flush()
             while self._worker.page[self.slot] == link.PAUSED:
                 time.sleep(_PAUSE_S)
@@ -277,7 +281,7 @@ class _Job(Job):
         if not self.is_answered:
             self.is_answered = True
             self._worker.responses.append(
-                (self.slot, response, failure, self._counts, self._details)
+                (self.slot, response, failure, self._counts, self._details, self._next_state)
             )
 
 
@@ -286,22 +290,6 @@ def _write(body: Body, memory: memoryview) -> None:
         body.write_into(memory)
     else:
         copy_bytes(memory[: len(body)], memoryview(body))
-
-
-def _gpu_id(turn: int, most: int | None, chosen: list[int]) -> int | None:
-    """Workers take the GPUs in turn. `chosen` are the archive's `deviceIds`."""
-    if most == 0:
-        return None
-    if not torch.cuda.is_available():
-        # As on TorchServe, the worker still gets a GPU that is there, and warns that it is unused.
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        is_there = shutil.which("nvidia-smi") if visible is None else visible not in ("", "-1")
-        return 0 if is_there else None
-    existing = range(torch.cuda.device_count())[:most]
-    if missing := [number for number in chosen if number not in existing]:
-        raise Error(f"its deviceIds name GPU {missing[0]}, but there are only {len(existing)}")
-    ids = chosen or existing
-    return ids[turn % len(ids)]
 
 
 def _described(error: BaseException) -> str:

@@ -61,6 +61,8 @@ class Job:
     http: tuple[Mapping[str, str], str] | None = None  # its headers and query
     # A short cut for a small final reply: it takes the body and the trailer, and ends the call.
     reply_at_once: Callable[[bytes, bytes], object] | None = None
+    state: Any = None  # its session's, for the worker
+    keep_state: Callable[[Any], object] | None = None  # takes the next state, before the reply
     trace: Mapping[str, str] = {}  # the caller's, as headers
     is_request_kept = False  # the model may still use the request's memory
     is_stream = False
@@ -193,6 +195,7 @@ class Job:
             self.queued_at,
             self.reply_to,
             self.http,
+            self.state,
         )
 
     def _record(self) -> Record:

@@ -232,10 +232,12 @@ class Worker(asyncio.Protocol):
         jobs = self.batch
         answered = []
         kept, has_lost_device = ending or (jobs, False)
-        for slot, response, failure, counts, details in responses:
+        for slot, response, failure, counts, details, state in responses:
             job = jobs[slot]
             job.is_request_kept = slot in kept
             was_open = not job.has_ended
+            if state is not None and was_open and job.keep_state:
+                job.keep_state(state)
             if response is None:
                 self._fail(job, Failure(*failure))
             elif job.reply_at_once and was_open and _is_small_reply(response):

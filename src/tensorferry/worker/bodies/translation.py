@@ -24,7 +24,6 @@ class FrontendExchange(Exchange):
 
     translate: Callable[[Any], Translation] | None = None
     size_advice = ""  # added to the error if the translated reply is too large
-    reply_headers: Mapping[str, str] = {}
 
     def __init__(self, request: Request, headers: Mapping[str, Any]) -> None:
         super().__init__(request)
@@ -63,6 +62,9 @@ class FrontendExchange(Exchange):
             return self.translated([value_in(output) for output in outputs])
         return super().reply(limit)
 
+    def streamed(self, value: Message) -> Message | bytes:
+        return self.translated(value_in(value)) if self.translate else super().streamed(value)
+
     def translated(self, output: Any) -> bytes:
         assert self.translate
         body, self.reply_headers = self.translate(output)
@@ -70,7 +72,7 @@ class FrontendExchange(Exchange):
             self.request.check_size(len(body))
         except TooLarge as error:
             raise TooLarge(f"{error}{self.size_advice}") from None
-        self.reply_size = len(body)
+        self.reply_size = len(body) + (self.reply_size if self.options.values else 0)
         return body
 
     def set_http_headers(self, context: Any, index: int) -> None:
