@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tracemalloc
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -13,6 +14,8 @@ import torch
 from hypothesis import given
 
 from tensorferry import EncodeError, decode, encode
+from tensorferry.wire.decoder import read_parts
+from tensorferry.wire.encoder import Message
 from tests.values import ALL_DTYPES, assert_same, noise, values
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -237,3 +240,18 @@ def test_refusals_give_the_path_and_a_hint(make, message):
 def test_a_header_over_the_limit_is_refused():
     with pytest.raises(EncodeError, match="over the limit of 16,777,216"):
         encode(["x" * 1000] * 17_000)
+
+
+@given(values)
+def test_a_messages_parts_hold_its_value(value):
+    assert_same(read_parts(*Message(value).parts()), value)
+
+
+def test_parts_borrow_a_dense_tensor_and_keep_it_alive():
+    tensor = torch.arange(2.0**20)
+    address = tensor.data_ptr()
+    alive = weakref.ref(tensor)
+    [borrowed] = read_parts(*Message([tensor]).parts())
+    del tensor
+    assert borrowed.data_ptr() == address
+    assert alive() is not None

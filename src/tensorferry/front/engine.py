@@ -1,6 +1,6 @@
 """What the protocols ask of the engine behind them."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Collection
 from typing import Protocol
 
 from tensorferry.front.transfers import Transfers
@@ -17,3 +17,11 @@ class Engine(Protocol):
 
     def sole_model(self) -> str:
         """The model for a call that names none. Empty if the server started with several."""
+
+    def model_names(self) -> Collection[str]: ...
+
+    def versions_of(self, name: str) -> Collection[str]:
+        """Raises `Failure` for an unknown model."""
+
+    def is_ready(self, name: str = "", version: str = "") -> bool:
+        """Whether the model, or else the server, should be sent calls. Raises as `versions_of`."""

@@ -21,11 +21,20 @@ _CHECK_S = 0.1
 class Transfer:
     """A request that is arriving, or replies that are unread. `drop` ends it and frees them."""
 
+    may_idle = False  # it awaits the next request of a stream, and there need not be one
+
     def __init__(self, drop: Callable[[], object], *, is_upload: bool) -> None:
         self.drop = drop
         self.is_upload = is_upload
         self.held = 0  # bytes
         self.moved_at = time.monotonic()
+
+    @property
+    def awaits_caller(self) -> bool:
+        """A stream with nothing unread is waiting for its model, and not for its caller."""
+        if self.may_idle:
+            return self.held >= _LARGE_UPLOAD_BYTES
+        return bool(self.held) or self.is_upload
 
 
 class Transfers:
@@ -69,8 +78,7 @@ class Transfers:
         self._check_later()
         now = time.monotonic()
         excess = sum(each.held for each in self._open) - self._capacity
-        # A stream with nothing unread is waiting for its model, and not for its caller.
-        holding = [each for each in self._open if each.held or each.is_upload]
+        holding = [each for each in self._open if each.awaits_caller]
         for transfer in sorted(holding, key=lambda each: each.moved_at):
             pause = now - transfer.moved_at
             is_large_upload = transfer.is_upload and transfer.held >= _LARGE_UPLOAD_BYTES

@@ -13,6 +13,8 @@ from tensorferry.protocol.ids import Origin
 MESSAGE = "message"
 STREAM = "stream"  # a message that asks for a stream of values
 PROTOBUF = "protobuf"  # TorchServe's PredictionsRequest
+TRITON = "triton"  # Triton's ModelInferRequest
+TRITON_ABOUT = "triton about"  # nothing: a caller of Triton's asks for a model's metadata
 HTTP = "http"  # whatever its Content-Type says
 DESCRIBE = "describe"  # nothing: the management API asks the handler about itself
 

@@ -70,6 +70,7 @@ class Runner:
         self.findings: dict[str, Any] = {}  # files for `pack` to store, as plain data
         self.examples: dict[str, bytes] = {}  # encoded as messages, by name
         self.first_outputs: Any = None  # the reply to the first example
+        self.yields = False  # whether `forward` gave an iterator for an example
         self.records = Records()
         self._graphs_before_loading = graphs_compiled()
         self.intake = Intake(adapt.ANYTHING)
@@ -280,6 +281,7 @@ class Runner:
         with request.during("forward"), self._focus(request.index):
             output = self.forward(request.input) if shares is None else shares[index]
             if type(output) is not torch.Tensor and isinstance(output, Iterator):
+                request.yields = True
                 streaming.settle_as_list(request, self._replies_from(request, output))
             else:
                 reply = request.message_for(self._finish(request, output))
@@ -308,7 +310,8 @@ class Runner:
             with self._focus(request.index):
                 request.input = self._input_for(request)
                 output = self.forward(request.input)
-                values = output if isinstance(output, Iterator) else iter([output])
+                request.yields = isinstance(output, Iterator)
+                values = output if request.yields else iter([output])
                 yield from self._replies_from(request, values)
         finally:
             self._faults.check(request)

@@ -61,6 +61,7 @@ class Request:
     range_warning: str | None = None  # likewise, for values outside a guessed range
     input: Any = None  # as the model takes it
     batch_size = 0
+    yields = False  # `forward` gave it an iterator
     steps: Steps = {}  # only a TimingRunner notes them
 
     # A finished request has an output, has an error, or is abandoned.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -90,6 +91,18 @@ def read_value(
     if unused:
         raise DecodeError(f"tensor {quoted(next(iter(unused)))} has no place in the value")
     return value
+
+
+def read_parts(tree: Any, parts: Mapping[str, tuple[Entry, memoryview]]) -> Any:
+    """The value of `Message.parts`, as `decode` would give it. Its tensors borrow their memory."""
+
+    def leaf(kind: str, name: str) -> Any:
+        entry, octets = parts[name]
+        if kind == "tensor":
+            return _tensor(octets, entry, False)
+        return octets.tobytes() if kind == "bytes" else _text(name, octets)
+
+    return rebuild(tree, leaf)
 
 
 def _tensor(octets: memoryview, entry: Entry, copy: bool) -> Any:

@@ -18,9 +18,11 @@ from tensorferry.errors import EncodeError, quoted
 from tensorferry.wire.dtypes import BY_NAME, DType, dtype_name, from_torch
 from tensorferry.wire.header import BARE_NAME, MAX_RANK, Entry, has_strides, remember, write_header
 from tensorferry.wire.memory import (
+    aligned_empty,
     copy_bytes,
     prefer_huge_pages,
     tensor_bytes,
+    writable_alias,
 )
 from tensorferry.wire.structure import Flattened
 from tensorferry.wire.tensors import Array, is_plain_tensor, is_tensor, own_copy
@@ -58,9 +60,9 @@ class _Layout:
     plain_header = b""  # without call options, if that has been written
 
     def __init__(self, tree: Any, forms: Sequence[_Form]) -> None:
-        self._tree = tree
+        self.tree = tree
         self._headers: dict[str, bytes] = {}
-        self._entries: dict[str, Entry] = {}
+        self.entries: dict[str, Entry] = {}
         self.data_size = 0
         # The format allows no padding, so the widest dtypes go first to keep every tensor aligned.
         for name, dtype, shape in sorted(forms, key=lambda form: -form[1].width):
@@ -68,13 +70,13 @@ class _Layout:
                 raise EncodeError(f"{quoted(name)} is empty, but its other sizes are too large")
             start = self.data_size
             self.data_size += math.prod(shape) * dtype.width
-            self._entries[name] = Entry(dtype, tuple(shape), start, self.data_size)
-        self.filled = {name: e for name, e in self._entries.items() if e.stop > e.start}
+            self.entries[name] = Entry(dtype, tuple(shape), start, self.data_size)
+        self.filled = {name: e for name, e in self.entries.items() if e.stop > e.start}
 
     def header(self, call: dict[str, Any] | None) -> bytes:
         if (header := self._headers.get(key := repr(call))) is None:
-            fields = {"value": self._tree, "call": call} if call else {"value": self._tree}
-            header = write_header(self._entries, fields)
+            fields = {"value": self.tree, "call": call} if call else {"value": self.tree}
+            header = write_header(self.entries, fields)
             remember(self._headers, key, header, len(header), _MAX_HEADERS_FOR_A_LAYOUT)
         return header
 
@@ -140,6 +142,16 @@ class Message:
             if all(pieces):
                 return pieces
         return [memoryview(self.to_bytes())]
+
+    def parts(self) -> tuple[Any, dict[str, tuple[Entry, memoryview]]]:
+        """The value's structure, and each array's bytes. A dense array is not copied."""
+        parts = {name: (entry, memoryview(b"")) for name, entry in self._layout.entries.items()}
+        for array, (name, entry) in zip(self._arrays, self._layout.filled.items()):
+            if (octets := _dense_bytes(array)) is None:
+                octets = aligned_empty(entry.stop - entry.start).data
+                _gather(octets, array)
+            parts[name] = entry, writable_alias(octets, array)
+        return self._layout.tree, parts
 
     def move_arrays(self, move: Callable[[Array], Array]) -> None:
         """Replace each array with an equal one that lives elsewhere."""

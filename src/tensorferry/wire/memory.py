@@ -93,16 +93,20 @@ def return_freed_memory() -> None:
 class _WritableAlias:
     """Shows NumPy read-only memory as writable, and keeps the memory's owner alive."""
 
-    def __init__(self, view: memoryview) -> None:
+    def __init__(self, view: memoryview, source: object) -> None:
         self.owner = np.frombuffer(view, np.uint8)
+        self.source = source
         self.__array_interface__ = self.owner.__array_interface__ | {
             "data": (address(self.owner), False)
         }
 
 
-def writable_alias(view: memoryview) -> memoryview:
-    """The same memory marked as writable, because torch warns about read-only buffers."""
-    return np.asarray(_WritableAlias(view)).data
+def writable_alias(view: memoryview, source: object = None) -> memoryview:
+    """The same memory marked as writable, because torch warns about read-only buffers.
+
+    `source` is kept alive with it.
+    """
+    return np.asarray(_WritableAlias(view, source)).data
 
 
 def address(octets: Octets) -> int:

@@ -9,7 +9,7 @@ import itertools
 import shutil
 import tempfile
 import time
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -85,6 +85,14 @@ class Models:
     def sole_model(self) -> str:
         first = self.config.start.models
         return next(iter(first)) if len(first) == 1 else ""
+
+    def model_names(self) -> Collection[str]:
+        return self.by_name.keys()
+
+    def versions_of(self, name: str) -> Collection[str]:
+        if name not in self.by_name:
+            raise calls.no_model(name)
+        return self.by_name[name].versions.keys()
 
     def run(self, call: Call) -> AsyncGenerator[Response, None]:
         return run_call(call, self.admit, self.transfers)

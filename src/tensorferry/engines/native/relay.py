@@ -184,14 +184,18 @@ class _Caller(_End):
             self._timer.cancel()
             self.transport.resume_reading()
 
-    async def read(self, context: Any) -> Any:
-        """The RPC's request."""
+    async def read(self, context: Any, *, may_idle: bool = False) -> Any:
+        """The RPC's next request."""
         with self._relays.transfers.upload("") as upload:
+            upload.may_idle = may_idle
             self._uploads.add(upload)
             try:
                 return await context.read()
             finally:
                 self._uploads.remove(upload)
+                for other in self._uploads:
+                    if other.may_idle:  # its share was probably of this request
+                        other.held = 0
 
     def count_unread(self, context: Any, size: int) -> None:
         """Until the RPC ends, which is when its reply has been sent."""

@@ -7,7 +7,7 @@ import functools
 import hashlib
 import hmac
 import json
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Collection, Mapping
 from typing import Any
 
 from ray.exceptions import ObjectLostError, OutOfMemoryError, RayActorError
@@ -91,6 +91,19 @@ class Frontend:
 
     def sole_model(self) -> str:
         return next(iter(self._models)) if len(self._models) == 1 else ""
+
+    def model_names(self) -> Collection[str]:
+        return self._models.keys()
+
+    def versions_of(self, name: str) -> Collection[str]:
+        if name not in self._models:
+            raise calls.no_model(name)
+        return [version for version in self._models[name] if version]
+
+    def is_ready(self, name: str = "", version: str = "") -> bool:
+        if name and version not in ("", *self.versions_of(name)):
+            raise calls.no_version(name, version)
+        return True
 
     async def run(self, call: Call) -> AsyncGenerator[Response, None]:
         if call.model not in self._models:

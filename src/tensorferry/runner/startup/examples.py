@@ -75,6 +75,7 @@ def run_example(runner: Runner, name: str, message: bytes, copies: int = 1) -> M
     runner.run(requests)
     if error := next((request.error for request in requests if request.error), None):
         raise Error(f"{name} failed: {explained(str(error), decode(message))}")
+    runner.yields |= requests[0].yields
     reply = requests[0].output
     return reply if isinstance(reply, Message) else None
 

@@ -16,6 +16,7 @@ from tensorferry.interop.plain.instances import (
     row_lists_in,
 )
 from tensorferry.interop.plain.values import Caster, Inputs
+from tensorferry.interop.triton.headers import KSERVE_HEADER
 from tensorferry.runner.core import Runner
 from tensorferry.wire.decoder import decode
 from tensorferry.wire.trees import Path
@@ -44,7 +45,8 @@ class PlainRoutes:
         inputs = self._inputs
         document = bodies.document_in(body, media_type, inputs)
         has_instances = isinstance(document, dict) and "instances" in document
-        if has_instances and self._envelope in ("json", "kserve"):
+        is_kserves = headers.get(KSERVE_HEADER) == "v1" and "instances" not in inputs
+        if has_instances and (is_kserves or self._envelope in ("json", "kserve")):
             outputs_of = self._split(exchange, instances_in(document))
             exchange.translate = lambda outputs: _write_predictions(outputs_of(outputs))
         elif not bodies.is_tritons(document, inputs):

@@ -8,9 +8,10 @@ from typing import Any
 from tensorferry.errors import TooLarge
 from tensorferry.interop.fields import BINARY, JSON
 from tensorferry.protocol.failures import HTTP_STATUS, reported_kind
+from tensorferry.protocol.segments import SHARE_FROM_BYTES
 from tensorferry.runner.core import Runner
 from tensorferry.runner.request import Limit, Request
-from tensorferry.wire.decoder import decode
+from tensorferry.wire.decoder import decode, read_parts
 from tensorferry.wire.encoder import Message
 from tensorferry.worker.exchange import Exchange
 
@@ -87,4 +88,7 @@ class FrontendExchange(Exchange):
 
 
 def value_in(reply: Message) -> Any:
-    return decode(reply.to_bytes(), copy=False)
+    """Its tensors may share the model's memory, so they are valid as long as the reply is."""
+    if reply.data_size < SHARE_FROM_BYTES:
+        return decode(reply.to_bytes(), copy=False)
+    return read_parts(*reply.parts())
