@@ -48,6 +48,10 @@ class Unavailable(Error):
     """The server, or a worker for the model, cannot be reached now."""
 
 
+class SessionLost(Error):
+    """A session's state is gone, so its calls would have to be made again in a new one."""
+
+
 class Timeout(Error, TimeoutError):
     """No answer came in time."""
 

@@ -131,6 +131,9 @@ def _refuse_native_options(options: Options, why: str) -> None:
         "a range of workers": "max_workers" in options.sizes,
         "an idle timeout": options.idle_timeout is not None,
         "a state file": options.state_file is not None,
+        "limits on sessions": any(
+            key in options.settings for key in server_settings.SESSION_LIMITS
+        ),
         "a log format": options.log_format != "text",
     }
     if name := next(filter(is_given.get, is_given), None):

@@ -23,6 +23,7 @@ HTTP_ADDRESS = "inference_address"
 _MODEL_API = "enable_model_api"
 KEYS_OFF = "disable_token_authorization"
 CLIENT_CA = "client_ca_file"  # our own setting, for the native server
+SESSION_LIMITS = ("max_sessions", "max_session_memory", "session_timeout")  # likewise
 _HERE = Path(__file__).parent
 _ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|(.))|\t")
 _PATHS = (
@@ -60,7 +61,7 @@ token_expiration_min ts_header_key_sequence_end ts_header_key_sequence_id
 ts_header_key_sequence_start ts_open_inference_protocol unregister_model_timeout
 use_env_allowed_urls use_native_io vmargs workflow_store
 """
-KNOWN = [*_NAMES.split(), CLIENT_CA]
+KNOWN = [*_NAMES.split(), CLIENT_CA, *SESSION_LIMITS]
 
 
 def tuned() -> dict[str, str]:

@@ -17,15 +17,21 @@ from tensorferry.protocol import calls, ids, service
 from tensorferry.protocol.calls import Call, Failure, Response
 from tensorferry.protocol.frames import ENGINE_HEADER
 from tensorferry.protocol.ids import Origin
+from tensorferry.protocol.sessions import Turn
 
 _MAX_TEXT_BYTES = 2000  # gRPC drops a status of over 8 KiB, and escaping can triple it
 _MAX_NAME_BYTES = 2**12
 
 
 async def predictions(
-    engine: Engine, request: bytes, origin: Origin, seconds: float | None = None
+    engine: Engine,
+    request: bytes,
+    origin: Origin,
+    seconds: float | None = None,
+    session: Turn | None = None,
 ) -> bytes:
-    responses = engine.run(read_call(request, engine.max_request, origin, seconds))
+    call = read_call(request, engine.max_request, origin, seconds)
+    responses = engine.run(call._replace(session=session) if session else call)
     try:
         async for response in responses:
             if not response.is_final:
@@ -36,9 +42,14 @@ async def predictions(
 
 
 async def stream_predictions(
-    engine: Engine, request: bytes, origin: Origin, seconds: float | None = None
+    engine: Engine,
+    request: bytes,
+    origin: Origin,
+    seconds: float | None = None,
+    session: Turn | None = None,
 ) -> AsyncGenerator[bytes, None]:
-    responses = engine.run(read_call(request, engine.max_request, origin, seconds))
+    call = read_call(request, engine.max_request, origin, seconds)
+    responses = engine.run(call._replace(session=session) if session else call)
     try:
         async for response in responses:
             yield _write(response)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from tensorferry.errors import Error
 from tensorferry.protocol.ids import Origin
+from tensorferry.protocol.sessions import Turn
 
 # A call's encoding: what its body is.
 MESSAGE = "message"
@@ -54,6 +55,7 @@ class Call(NamedTuple):
     query: str = ""  # a URL's query, on a route that adds it to the fields
     deadline: float = math.inf  # by the front's time.monotonic
     origin: Origin | None = None  # none for the server's own calls
+    session: Turn | None = None  # on the native server, HTTP's headers may also name one
 
 
 class Response(NamedTuple):

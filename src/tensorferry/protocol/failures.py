@@ -14,6 +14,7 @@ HTTP_STATUS: dict[type[errors.Error], int] = {
     errors.InvalidInput: 400,
     errors.Unauthorized: 403,
     errors.ModelNotFound: 404,
+    errors.SessionLost: 410,
     errors.TooLarge: 413,
     errors.InferenceError: 500,
     errors.Unavailable: 503,

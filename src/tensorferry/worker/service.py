@@ -129,6 +129,8 @@ class Service:
     def _fields_of(self, job: Job) -> list[Field]:
         if job.encoding == calls.STREAM and not self.host.is_used:
             raise calls.from_handler("only a TensorHandler can stream; use predict", 400)
+        if job.state is not None and not self.host.is_used:
+            raise calls.from_handler("only a TensorHandler has sessions", 400)
         return fields_in(job.encoding, job.body, job.headers.get("content-type", ""), job.query)
 
     def _call_handle(self, batch: Sequence[_Entry]) -> None:

@@ -42,6 +42,12 @@ class Bounds(NamedTuple):
 STOPPED = Bounds(0, 0)
 
 
+class SessionLimits(NamedTuple):
+    most: int
+    memory: int  # in bytes, for all of their state
+    idle_seconds: float
+
+
 @dataclasses.dataclass(frozen=True)
 class Config:
     start: Start
@@ -68,6 +74,7 @@ class Config:
     direct: bool
     no_sharing: str | None  # why callers cannot use shared memory
     limits: Limits
+    sessions: SessionLimits
     queue_size: int
 
     workers: int

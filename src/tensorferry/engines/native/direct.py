@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from tensorferry.engines.native import reports
 from tensorferry.engines.native.jobs import Body, Job
 from tensorferry.engines.native.models import Models
+from tensorferry.engines.native.sessions import Visit
 from tensorferry.errors import DecodeError, Error
 from tensorferry.front.keys import INFERENCE, Keys
 from tensorferry.front.transfers import Transfer
@@ -42,6 +43,7 @@ class Target(NamedTuple):
     reply_to: tuple[int, int, str] | None
     request_in: tuple[int, int, str] | None
     request_size: int
+    session: bool  # its id, step and end come between this description and the request id
 
 
 @functools.lru_cache(maxsize=1024)
@@ -59,6 +61,7 @@ def read_target(meta: bytes) -> Target:
             _plain(reference_in(fields, "reply_to")),
             _plain(reference_in(fields, "request_in")),
             typed(fields, "request_size", int) or 0,
+            bool(typed(fields, "session", bool)),
         )
         if target.encoding not in (calls.MESSAGE, calls.STREAM, calls.PROTOBUF):
             raise DecodeError("expected the encoding to be message, stream or protobuf")
@@ -90,6 +93,7 @@ class DirectConnection(asyncio.BufferedProtocol):
     """`shares` says that the caller has shown that its memory is in reach."""
 
     _job: Job | None = None
+    _visit: Visit | None = None  # the job's, if it is in a session
     _arriving: Body | None = None  # the body of the frame that is being read
     _upload: Transfer | None = None
     _is_paused = False
@@ -208,10 +212,13 @@ class DirectConnection(asyncio.BufferedProtocol):
         models = self._models
         description, _, rest = meta.partition(_SEPARATOR)
         request_id = rest.decode("latin-1")
-        trace = None
+        trace = turn = None
         try:
             target = read_target(description)
-            name, number, encoding, if_ready, reply_to, request_in, size_there = target
+            name, number, encoding, if_ready, reply_to, request_in, size_there, in_session = target
+            if in_session:
+                about, _, request_id = request_id.partition(frames.SEPARATOR)
+                turn = models.sessions.turn_of(*about.split(" ", 2))
             if not ids.is_valid(request_id):  # the usual call has an id, and no trace
                 request_id, trace = _read_origin(request_id)
             if (reply_to or request_in) and not self._shares:
@@ -222,7 +229,17 @@ class DirectConnection(asyncio.BufferedProtocol):
                 self._check(frames.CALL, size, seconds)
             if if_ready and models.find(name, number).is_loading:
                 raise calls.still_loading(name)
-            version = models.admit(name, number, size)
+            if turn is None:
+                version = models.admit(name, number, size)
+            elif size and turn.runs:
+                self._visit = models.sessions.enter(name, number, turn, size)
+                version = self._visit.version
+            else:
+                models.sessions.start_or_end(name, number, turn)
+                named = turn.id.encode() if turn.starts else b""
+                self._transport.write(frames.head(frames.REPLY, len(named)) + named)
+                self._end_call()
+                return
         except Failure as failure:
             self._refuse(failure, meta)
             self._end_call()
@@ -246,7 +263,7 @@ class DirectConnection(asyncio.BufferedProtocol):
         if encoding != calls.STREAM and not request_in:
             job.reply_at_once = self._reply_at_once
         self._job = job
-        version.submit(job)
+        (self._visit or version).submit(job)
 
     def _reply_at_once(self, body: bytes, trailer: bytes) -> None:
         if not self._transport.is_closing():
@@ -298,9 +315,12 @@ class DirectConnection(asyncio.BufferedProtocol):
         origin = Origin(ids.new())
         model = ""
         with contextlib.suppress(Failure):
-            origin = _read_origin(rest.decode("latin-1"))
+            target = read_target(description)
+            model = target.model
+            if target.session:  # its id is a secret, and must stay out of the log
+                rest = rest.partition(_SEPARATOR)[2]
         with contextlib.suppress(Failure):
-            model = read_target(description).model
+            origin = _read_origin(rest.decode("latin-1"))
         self._fail(reports.refused(origin, "direct", failure, model))
 
     def _fail(self, failure: Failure) -> None:
@@ -321,6 +341,9 @@ class DirectConnection(asyncio.BufferedProtocol):
         self._is_answered = False
         if job:
             job.close()
+        if self._visit:
+            visit, self._visit = self._visit, None
+            visit.leave()
         if self._upload or self._arriving or self._unsent:
             self._end_upload()
             self._arriving = None

@@ -46,6 +46,7 @@ _CORS = {
 # Any other setting has to keep its value from our config.properties, or else has to be off.
 _HONOURED = {
     *_CORS,
+    *server_settings.SESSION_LIMITS,
     *(CLIENT_CA, GRPC_PORT, HTTP_ADDRESS, KEYS_OFF),
     "blacklist_env_vars",
     "certificate_file",
@@ -255,6 +256,11 @@ def _config(start: restoring.Start, settings: _Settings, options: Options, folde
         direct=options.direct and not why_switched_off(_DIRECT_SWITCH),
         no_sharing=why_switched_off() if options.shared_memory else "the server has turned it off",
         limits=Limits(request, response, max(response, USUAL_LIMIT_BYTES)),
+        sessions=native.SessionLimits(
+            settings.count("max_sessions", 10_000),
+            settings.count("max_session_memory", 2**30),
+            settings.amount("session_timeout", 600),
+        ),
         queue_size=settings.count("job_queue_size", 100),
         workers=workers or gpus or machine.usable_cores(),
         initial_workers=workers,

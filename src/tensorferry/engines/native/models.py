@@ -17,6 +17,7 @@ from tensorferry.engines.native import config as native
 from tensorferry.engines.native.config import STOPPED, Bounds, Config, Plan
 from tensorferry.engines.native.metrics import Metrics
 from tensorferry.engines.native.scaling import Scaler
+from tensorferry.engines.native.sessions import Sessions
 from tensorferry.engines.native.state.keeper import Keeper
 from tensorferry.engines.native.submitting import run_call
 from tensorferry.engines.native.versions import Version
@@ -55,7 +56,8 @@ class Models:
         self._zygote = zygote
         self.threads = 0
         self.keeper = Keeper(config.start)
-        self.scaler = Scaler(self._loaded, self._is_published, zygote, config.idle_timeout)
+        self.scaler = Scaler(self._loaded, self.is_published, zygote, config.idle_timeout)
+        self.sessions = Sessions(config.sessions, self)
         self._turns = itertools.count()
         self._endings: set[asyncio.Future[bool]] = set()
         self._segment: Segment | None = None  # for a worker to try whether it can share memory
@@ -82,6 +84,10 @@ class Models:
             raise
         return found
 
+    def is_published(self, version: Version) -> bool:
+        model = self.by_name.get(version.model.name)
+        return model is not None and model.versions.get(version.model.version) is version
+
     def sole_model(self) -> str:
         first = self.config.start.models
         return next(iter(first)) if len(first) == 1 else ""
@@ -95,7 +101,7 @@ class Models:
         return self.by_name[name].versions.keys()
 
     def run(self, call: Call) -> AsyncGenerator[Response, None]:
-        return run_call(call, self.admit, self.transfers)
+        return run_call(call, self.admit, self.sessions, self.transfers)
 
     def is_ready(self, name: str = "", version: str = "") -> bool:
         """Whether the model, or else the server, should be sent calls."""
@@ -110,6 +116,7 @@ class Models:
         for version in list(self._loaded):
             version.check(now)
             version.tally.remember(now)
+        self.sessions.check(now)
         if self.has_started:
             self.scaler.check(now)
 
@@ -191,7 +198,7 @@ class Models:
         """
         count = min(max(version.wanted, bounds.least, at_least), bounds.most)
         shrinks = count < max(len(version.workers), version.wanted)
-        is_spare = self._is_published(version) and version is not self.find(version.model.name)
+        is_spare = self.is_published(version) and version is not self.find(version.model.name)
         self.share_threads({version.model.name: count} if count and not is_spare else {})
         version.resize(bounds, count)
         return self._in_background(_settle(version, count, grace if shrinks else None))
@@ -206,6 +213,7 @@ class Models:
                 self._loaded.discard(version)
                 await asyncio.to_thread(shutil.rmtree, version.folder, ignore_errors=True)
 
+        self.sessions.end_all_of(version)
         return self._in_background(unload(self.resize(version, STOPPED, grace)))
 
     # Its versions call these.
@@ -244,10 +252,6 @@ class Models:
         """Workers that come and go should not each import what their model needs."""
         shares = version.plan.is_exported and version.bounds.least < version.bounds.most
         return self._zygote.preload(link.IMPORT_EXPORT if shares else link.IMPORT_USUAL)
-
-    def _is_published(self, version: Version) -> bool:
-        model = self.by_name.get(version.model.name)
-        return model is not None and model.versions.get(version.model.version) is version
 
     def _workers(self) -> list[Worker]:
         return [worker for version in self._loaded for worker in version.workers]

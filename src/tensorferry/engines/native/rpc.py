@@ -23,7 +23,7 @@ from tensorferry.front.keys import INFERENCE, MANAGEMENT, Keys, key_of
 from tensorferry.interop.bounds import Budget
 from tensorferry.interop.compression import inflate
 from tensorferry.interop.protobuf import ProtoFields, integer_field
-from tensorferry.protocol import calls, service
+from tensorferry.protocol import calls, ids, service, sessions
 from tensorferry.protocol.ids import Origin
 
 _HEALTH = "grpc.health.v1.Health"
@@ -90,13 +90,21 @@ def inference_server(models: Models, keys: Keys, health: Health, relays: Relays)
                 if models.find(call.model, call.version).is_loading:
                     raise calls.still_loading(call.model)
 
+    def session_of(context: Any, origin: Origin) -> sessions.Turn | None:
+        if turn := models.sessions.turn_in(dict(context.invocation_metadata())):
+            named = [(sessions.ID_HEADER, turn.id)] if turn.starts else []
+            context.set_trailing_metadata([(ids.HEADER, origin.id), *named])
+        return turn
+
     async def predictions(request: bytes, context: Any, origin: Origin) -> bytes:
         refuse_if_loading(request, context, origin)
-        return await rpc.predictions(models, request, origin, context.time_remaining())
+        turn = session_of(context, origin)
+        return await rpc.predictions(models, request, origin, context.time_remaining(), turn)
 
     async def stream_predictions(request: bytes, context: Any, origin: Origin) -> None:
         refuse_if_loading(request, context, origin)
-        messages = rpc.stream_predictions(models, request, origin, context.time_remaining())
+        turn = session_of(context, origin)
+        messages = rpc.stream_predictions(models, request, origin, context.time_remaining(), turn)
         try:
             async for message in messages:
                 await context.write(message)

@@ -7,18 +7,20 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 
 from tensorferry.engines.native import reports
 from tensorferry.engines.native.jobs import Body, Job
+from tensorferry.engines.native.sessions import Sessions
 from tensorferry.engines.native.versions import Version
 from tensorferry.front.transfers import Transfers
 from tensorferry.protocol import calls, ids
 from tensorferry.protocol.calls import Call, Failure, Response
 from tensorferry.protocol.ids import Origin
+from tensorferry.protocol.sessions import ID_HEADER
 from tensorferry.wire.memory import copy_bytes
 
 _COPY_ON_THREAD_BYTES = 2**22
 
 
 async def run_call(
-    call: Call, admit: Callable[[str, str, int], Version], transfers: Transfers
+    call: Call, admit: Callable[[str, str, int], Version], sessions: Sessions, transfers: Transfers
 ) -> AsyncGenerator[Response, None]:
     size = sum(map(len, call.body))
     task = asyncio.current_task()
@@ -27,12 +29,19 @@ async def run_call(
     path = "http" if call.encoding == calls.HTTP else "grpc"
     body = Body(size)
     with reports.refusals(origin, path, call.model):
+        turn = call.session or sessions.turn_in(call.headers)
+        if turn and not turn.runs:
+            sessions.start_or_end(call.model, call.version, turn)
+            yield Response(b"", 204)
+            return
         if size < _COPY_ON_THREAD_BYTES:
             _join(call.body, body.view)
         else:
-            admit(call.model, call.version, size)
+            if not turn:  # a session may be on another version
+                admit(call.model, call.version, size)
             await asyncio.to_thread(_join, call.body, body.view)
-        version = admit(call.model, call.version, size)
+        visit = sessions.enter(call.model, call.version, turn, size) if turn else None
+        version = visit.version if visit else admit(call.model, call.version, size)
     call = call._replace(body=())
     arrived = asyncio.Event()
     about = origin.id, version.model, call.encoding, call.deadline, path, body, size
@@ -40,7 +49,7 @@ async def run_call(
     job.http = call.headers, call.query
     job.trace = origin.trace
     del body, about  # the job frees it as soon as the worker is done
-    version.submit(job)
+    (visit or version).submit(job)
     try:
         while True:
             while (response := job.take()) is None:
@@ -48,11 +57,15 @@ async def run_call(
                 await arrived.wait()
             if isinstance(response, Failure):
                 raise response.of_call(origin.id)
+            if turn and not turn.is_chosen:
+                response = response._replace(headers={**response.headers, ID_HEADER: turn.id})
             yield response
             if response.is_final:
                 return
     finally:
         job.close()
+        if visit:
+            visit.leave()
 
 
 def _join(parts: Sequence[bytes], target: memoryview) -> None:
