@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch.overrides import handle_torch_function, has_torch_function
 
@@ -14,10 +13,9 @@ from tensorferry.errors import Error
 from tensorferry.interop.bounds import Budget
 from tensorferry.interop.protobuf import Piece, ProtoFields, field_spans, sized_field
 from tensorferry.runner.loading.graph import GraphModel, axis_name
+from tensorferry.runner.loading.onnx_session import Session, dtype_of
 from tensorferry.wire.header import BARE_NAME
 from tensorferry.wire.signature import Signature, Size, Spec
-
-_RENAMED_DTYPES = {"float": "float32", "double": "float64"}
 
 # The graph is read without the onnx package. Its field numbers and types are from onnx.proto.
 _GRAPH = 7
@@ -42,13 +40,13 @@ class OnnxModel(GraphModel):
         if device.type == "cuda" and gpu in onnxruntime.get_available_providers():
             # TF32 is on by default, and cannot be turned off just for the batching trials.
             self._providers.insert(0, (gpu, {"device_id": device.index, "use_tf32": 0}))
-        self._session = onnxruntime.InferenceSession(path, _options(), self._providers)
+        self._session = Session(path, _options(), self._providers)
         # ONNX Runtime falls back to the CPU if CUDA does not load.
-        self.uses_gpu = gpu in self._session.get_providers()
+        self.uses_gpu = gpu in self._session.providers
 
         names: dict[Any, str] = {}
-        inputs = {node.name: _spec_of(node, names) for node in self._session.get_inputs()}
-        outputs = {node.name: _spec_of(node, names) for node in self._session.get_outputs()}
+        inputs = {node.name: _spec_of(node, names) for node in self._session.inputs}
+        outputs = {node.name: _spec_of(node, names) for node in self._session.outputs}
         self.output_names = list(outputs)
         if len(outputs) == 1:
             outputs = {BARE_NAME: next(iter(outputs.values()))}
@@ -58,12 +56,7 @@ class OnnxModel(GraphModel):
         results = run_graph(self, inputs)
         return results[0] if len(results) == 1 else dict(zip(self.output_names, results))
 
-    def feed_of(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        return {
-            name: x.numpy(force=True) if torch.is_tensor(x) else x for name, x in inputs.items()
-        }
-
-    def plain_session(self, graph: bytes) -> Any:
+    def plain_session(self, graph: bytes) -> Session:
         """A session for a modified copy of the graph, with no optimisations, so no node fuses."""
         import onnxruntime
 
@@ -71,7 +64,7 @@ class OnnxModel(GraphModel):
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         setting = "session.model_external_initializers_file_folder_path"
         options.add_session_config_entry(setting, str(self.path.parent))
-        return onnxruntime.InferenceSession(graph, options, self._providers)
+        return Session(graph, options, self._providers)
 
 
 def run_graph(model: OnnxModel, inputs: Mapping[str, Any]) -> list[Any]:
@@ -79,7 +72,7 @@ def run_graph(model: OnnxModel, inputs: Mapping[str, Any]) -> list[Any]:
     tensors = [value for value in inputs.values() if torch.is_tensor(value)]
     if has_torch_function(tensors):
         return list(handle_torch_function(run_graph, tensors, model, inputs))
-    return [_value_of(result) for result in model._session.run(None, model.feed_of(inputs))]
+    return model._session.run(model.output_names, inputs)
 
 
 def _options() -> Any:
@@ -90,16 +83,8 @@ def _options() -> Any:
     return options
 
 
-def _value_of(result: Any) -> Any:
-    if not isinstance(result, np.ndarray):
-        return result
-    return result.tolist() if result.dtype == object else torch.from_numpy(result)
-
-
 def _spec_of(node: Any, names: dict[Any, str]) -> Spec:
-    name = node.type.removeprefix("tensor(").removesuffix(")")
-    dtype = getattr(torch, _RENAMED_DTYPES.get(name, name), None)
-    if not isinstance(dtype, torch.dtype):
+    if (dtype := dtype_of(node.type)) is None:
         return Spec()
     shape: list[Size] = []
     for axis, size in enumerate(node.shape):

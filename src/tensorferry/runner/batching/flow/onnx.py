@@ -75,12 +75,13 @@ def owners_of_outputs(
         chosen = torch.tensor(rows, device="cpu")
         parts = {}
         for name, [axis] in axes.items():
-            part = inputs[name].cpu().index_select(axis, chosen % len(vector))
-            parts[name] = part.masked_fill(placed(chosen == _ZEROS, axis, part.ndim), 0)
-        return model.feed_of({**inputs, **parts})
+            part = _widened(inputs[name].cpu()).index_select(axis, chosen % len(vector))
+            part = part.masked_fill(placed(chosen == _ZEROS, axis, part.ndim), 0)
+            parts[name] = part.to(inputs[name].dtype)
+        return {**inputs, **parts}
 
     known = _examined.setdefault(model, {})
-    key = repr([axes, *(x.shape if np.ndim(x) else x for x in feed(0).values())])
+    key = repr([axes, *(np.shape(x) or _as_array(x).item() for x in feed(0).values())])
     rows = known[key] = known.get(key) or _rows_in_graph(model, feed, set(axes))
 
     def at_rank(found: _Rows) -> Callable[[int], torch.Tensor]:
@@ -112,12 +113,13 @@ def _rows_in_graph(
     extended, shape_names = with_outputs(graph, [*kept, *needed], shapes_of=shaped)
     del graph
     session = model.plain_session(extended)
-    few, more = (session.run(shape_names, feed(*range(count))) for count in (_FEW, _MORE))
-    rows = _follow_shapes(nodes, owned, dict(zip(shaped, zip(few, more))))
 
     def values(names: list[str], *chosen: int) -> dict[str, Any]:
-        return dict(zip(names, session.run(names, feed(*chosen)))) if names else {}
+        results = session.run(names, feed(*chosen)) if names else []
+        return dict(zip(names, map(_as_array, results)))
 
+    few, more = (values(shape_names, *range(count)).values() for count in (_FEW, _MORE))
+    rows = _follow_shapes(nodes, owned, dict(zip(shaped, zip(few, more))))
     constants = values(needed, 0, 1, 2)
     shapes = dict(zip(shaped, few))
     for node in nodes:
@@ -142,6 +144,15 @@ def _rows_in_graph(
         if not any(len(at) for _, at, _ in found):
             raise _rejection(node, "gave the same values in every trial, so it may mix rows unseen")
     return rows
+
+
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    """NumPy lacks bfloat16, and most of torch's operators lack float8."""
+    return tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
+
+
+def _as_array(value: Any) -> Any:
+    return _widened(value).numpy(force=True) if torch.is_tensor(value) else np.asarray(value)
 
 
 def _is_known(node: Node, owned: set[str]) -> bool:
