@@ -214,6 +214,11 @@ def _recurrent(call: Operation) -> list[torch.Tensor] | None:
     return [placed(vector, 1 if number else axis, 3) for number in range(len(call.results))]
 
 
+def _fused_cell(call: Operation) -> torch.Tensor:
+    """What LSTMCell and GRUCell call on a GPU. Each row of the gates gives a row of the state."""
+    return merged(reduced(call.owners(tensor), [-1]) for tensor in call.tensors)
+
+
 def _moved(call: Operation) -> Any:
     """An operator that only copies elements does the same to their owners."""
     arguments = tree_map_only(
@@ -330,9 +335,9 @@ _RULES: dict[str, Rule] = {
     "one_hot": lambda call: call.owners_of_first()[..., None],
     "linear(_relu)?|layer_norm|rms_norm": _last_axes,
     r"(\w+pool|upsample_\w+|reflection_pad|replication_pad)\dd(_with_indices|_aa)?": _spatial,
-    r"convolution|conv(_transpose)?\dd(_relu)?|group_norm|(pixel|channel)_(un)?shuffle|im2col"
-    r"|col2im|grid_sampler\w*|affine_grid_generator|transformer_encoder_layer_fwd"
-    r"|multi_head_attention": _first_axis,
+    r"convolution((_add)?_relu)?|conv(_transpose)?\dd(_relu)?|group_norm|im2col|col2im"
+    r"|(pixel|channel)_(un)?shuffle|grid_sampler\w*|affine_grid_generator"
+    r"|transformer_encoder_layer_fwd|multi_head_attention": _first_axis,
     r"batch_norm(_legit(_no_training)?|_no_update)?": _batch_norm,
     "(add)?m[mv]|bmm|baddbmm": _product,
     "bilinear": _bilinear,
@@ -342,6 +347,7 @@ _RULES: dict[str, Rule] = {
     "cdist_forward|euclidean_dist": _distances,
     _ATTENTION: _attention,
     _RECURRENT: _recurrent,
+    "thnn_fused_(lstm|gru)_cell": _fused_cell,
     "cat|stack|repeat|constant_pad_nd|diag_embed|(slice|select|diagonal)_scatter": _moved,
     "index|index_select|embedding": _looked_up,
     "index_put(_impl)?": _assigned,
