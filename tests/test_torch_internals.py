@@ -177,6 +177,20 @@ def test_is_dtype_assertion(program):
     assert sum(map(internals.is_dtype_assertion, program.graph.nodes)) == 1
 
 
+class Mixed(nn.Module):
+    def forward(self, x):
+        with torch.autocast("cpu", torch.float16):
+            return x @ x
+
+
+@since_guards
+def test_is_autocast_block():
+    graph = torch.export.export(Mixed(), (torch.ones(2, 2),)).graph
+    [block] = filter(internals.is_autocast_block, graph.nodes)
+    assert block.args[:3] == ("cpu", torch.float16, True)
+    assert block.args[4].op == "get_attr"
+
+
 def test_device_readers(program):
     saved = io.BytesIO()
     torch.export.save(program, saved)

@@ -143,6 +143,12 @@ def is_dtype_assertion(node: torch.fx.Node) -> bool:
     return "_assert_tensor_metadata" in str(node.target)
 
 
+def is_autocast_block(node: torch.fx.Node) -> bool:
+    """Its arguments are those of `torch.autocast`, then a nested graph and that graph's inputs."""
+    is_nesting = isinstance(node.target, HigherOrderOperator)
+    return is_nesting and str(node.target) == "wrap_with_autocast"
+
+
 def device_readers() -> list[tuple[Any, str]]:
     """The module and name of each function with which `torch.export.load` reads a device."""
     modules = []

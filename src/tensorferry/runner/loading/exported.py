@@ -11,7 +11,7 @@ import torch
 from torch.export.graph_signature import InputKind
 
 from tensorferry.errors import InvalidInput
-from tensorferry.runner.loading import relocating, versions
+from tensorferry.runner.loading import autocast, relocating, versions
 from tensorferry.runner.loading.graph import FrozenCall, GraphModel, axis_name
 from tensorferry.torch_internals import export_guards, is_dtype_assertion
 from tensorferry.wire.signature import Signature, Size, Spec, constant_spec, spec_of
@@ -23,9 +23,10 @@ _TRACING_ARTEFACT = re.compile(r"(!= 1|>= [12])$")  # guards that a size is not 
 
 def load_exported(path: Path, device: torch.device) -> "ExportedModel":
     # Pass a file, because torch requires a path to end in .pt2.
-    with path.open("rb") as file, relocating.loading_onto(device):
+    with path.open("rb") as file, relocating.loading_onto(device) as saved_on:
         program = _read(file)
     relocating.finish_moving(program, device)
+    autocast.move_blocks(program.graph_module, saved_on, device)
     return ExportedModel(program)
 
 
@@ -84,10 +85,10 @@ class ExportedModel(GraphModel):
 
     def allow_other_dtypes(self) -> None:
         """Remove the checks that each tensor has the dtype that it had when it was traced."""
-        for node in list(self.module.graph.nodes):
-            if is_dtype_assertion(node):
-                self.module.graph.erase_node(node)
-        self.module.recompile()
+        for module in relocating.graphs_in(self.module):
+            for node in list(filter(is_dtype_assertion, module.graph.nodes)):
+                module.graph.erase_node(node)
+            module.recompile()
 
     def run(self, inputs: Mapping[str, Any]) -> Any:
         leaves = self._call.leaves(inputs)

@@ -30,22 +30,24 @@ _MAKES_NEW_MEMORY = re.compile(
 
 
 @contextlib.contextmanager
-def loading_onto(device: torch.device) -> Iterator[None]:
+def loading_onto(device: torch.device) -> Iterator[set[str]]:
     """Give `torch.export.load` a `map_location`, so that it never uses the GPU it was saved on.
 
     Every device in the graph and its weights is read as `device`. Pickled values, such as the
-    example, are loaded onto the CPU.
+    example, are loaded onto the CPU. The set that this gives collects the saved kinds of device.
     """
     readers = device_readers()
+    kinds: set[str] = set()
 
-    def read_device(original: object, saved: object) -> torch.device:
+    def read_device(original: object, saved: Any) -> torch.device:
+        kinds.add(saved.type)
         return device
 
     with _PATCHING, contextlib.ExitStack() as patches:
         for module, name in readers:
             patches.enter_context(_in_this_thread(module, name, read_device))
         patches.enter_context(_in_this_thread(torch, "load", _load_to_cpu))
-        yield
+        yield kinds
 
 
 def _load_to_cpu(load: Any, f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -78,6 +80,11 @@ def finish_moving(program: Any, device: torch.device) -> None:
     _replace_views_with_reshapes(program.graph_module)
 
 
+def graphs_in(root: torch.nn.Module) -> list[GraphModule]:
+    """A graph, and those nested in it, such as an autocast block's."""
+    return [module for module in root.modules() if isinstance(module, GraphModule)]
+
+
 def _replace_views_with_reshapes(root: GraphModule) -> None:
     """Tracing drops a contiguous() that did nothing, which another device may need.
 
@@ -85,7 +92,7 @@ def _replace_views_with_reshapes(root: GraphModule) -> None:
     reshape copies instead, but the copy misses later in-place writes. So a view whose memory may be
     written later is kept: an error is better than a wrong answer.
     """
-    modules = [module for module in root.modules() if isinstance(module, GraphModule)]
+    modules = graphs_in(root)
     has_writes = any(_writes(node) for module in modules for node in module.graph.nodes)
     for module in modules:
         nodes = list(module.graph.nodes)

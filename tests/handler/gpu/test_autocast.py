@@ -1,0 +1,109 @@
+"""An exported autocast block does on any device what it did in the trace."""
+
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+from tensorferry.runner.casting import Cast, cast_weights
+from tensorferry.runner.loading import autocast
+from tensorferry.runner.loading.exported import ExportedModel
+from tests.compat import needs_torch
+from tests.handler.gpu.marks import on_gpu
+from tests.handler.gpu.test_loading import CPU, X, as_if_from_gpu_7, edited, loaded
+
+pytestmark = needs_torch("2.9", "exports of autocast blocks")
+
+
+class Mixed(nn.Linear):
+    """Its block is for its input's device, unless it is given a `kind`."""
+
+    def __init__(self, kind=None):
+        super().__init__(3, 3)
+        self.kind = kind
+
+    def forward(self, x):
+        kind = self.kind or x.device.type
+        with torch.autocast(kind, torch.bfloat16):
+            low = super().forward(x)
+            shares = low.softmax(-1)  # bfloat16 on the CPU, and float32 on a GPU
+            with torch.autocast(kind, enabled=False):
+                high = super().forward(shares.float())
+            again = super().forward(high)
+        return low, shares, high, again.float()
+
+
+def saved(model, x, folder):
+    torch.export.save(torch.export.export(model, (x,)), path := folder / "m.pt2")
+    return path
+
+
+def as_if_traced_on_a_gpu(name, data):
+    return as_if_from_gpu_7(name, data).replace(b'"as_string": "cpu"', b'"as_string": "cuda"')
+
+
+def test_a_block_from_a_gpu_runs_on_the_cpu(tmp_path):
+    model = Mixed()
+    served = loaded(edited(saved(model, X, tmp_path), as_if_traced_on_a_gpu), CPU)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        torch.testing.assert_close(served(X), model(X), rtol=0, atol=0)
+
+
+def test_a_block_that_did_nothing_in_the_trace_still_does_nothing(tmp_path):
+    class OnlyOnTheCpu(nn.Linear):
+        def forward(self, x):
+            with torch.autocast("cpu", torch.bfloat16):
+                return super().forward(x)
+
+    model = OnlyOnTheCpu(3, 3)
+    served = loaded(edited(saved(model, X, tmp_path), as_if_from_gpu_7), CPU)
+    torch.testing.assert_close(served(X), nn.Linear.forward(model, X), rtol=0, atol=0)
+
+
+def test_results_keep_their_dtypes_where_autocast_differs(tmp_path, monkeypatch):
+    """The CPU's autocast, in float16, stands in for one that gives other dtypes than the trace."""
+    model = Mixed()
+    program = torch.export.load(saved(model, X, tmp_path))
+    autocast.move_blocks(program.graph_module, {"cuda"}, CPU)  # which turns its blocks off
+    with pytest.raises(RuntimeError, match="dtype mismatch"):
+        program.module()(X)
+
+    program = torch.export.load(tmp_path / "m.pt2")
+    autocast.move_blocks(program.graph_module, {"cpu"}, torch.device("cuda:0"))
+    kinds, real = [], torch.autocast
+
+    def on_the_cpu(kind, dtype, enabled, caches):
+        kinds.append(kind)
+        return real("cpu", torch.float16, enabled)
+
+    monkeypatch.setattr(torch, "autocast", on_the_cpu)
+    answer = program.module()(X)
+    monkeypatch.undo()
+    assert kinds == ["cuda", "cuda"]
+    torch.testing.assert_close(answer, model(X), rtol=0.02, atol=0.02)
+
+
+def test_the_dtype_setting_reaches_into_a_block(tmp_path):
+    class Exact(nn.Linear):
+        def forward(self, x):
+            y = super().forward(x)
+            with torch.autocast("cpu", enabled=False):
+                return y.double().sum(-1)
+
+    model = Exact(3, 3)
+    served = ExportedModel(torch.export.load(saved(model, X, tmp_path)))
+    served.allow_other_dtypes()
+    cast_weights(served.module, torch.bfloat16)
+    with Cast(torch.bfloat16, CPU).mode():
+        torch.testing.assert_close(served(X), model(X), rtol=0.02, atol=0.02)
+
+
+@on_gpu
+@pytest.mark.parametrize("kind", [None, "cpu", "cuda"])
+@pytest.mark.parametrize(("made_on", "served_on"), [("cpu", "cuda:0"), ("cuda:0", "cpu")])
+def test_a_block_moves_between_real_devices(tmp_path, made_on, served_on, kind):
+    model, x = Mixed(kind).to(made_on), X.to(made_on)
+    answer = loaded(saved(model, x, tmp_path), torch.device(served_on))(X.to(served_on))
+    torch.testing.assert_close(answer, model(x), rtol=0.02, atol=0.02, check_device=False)
