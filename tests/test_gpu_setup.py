@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -13,17 +14,23 @@ from benchmarks import gpu, networks
 from benchmarks.archiver import archive
 from scripts import check_gpu
 from tensorferry.engines.torchserve.process import gpu_numbers
+from tensorferry.worker.gpus import gpu_for
+from tensorferry.worker.stock import configured_gpu
 from tests.paths import ROOT, TEST_HANDLERS
 
-NAMES = "GPU-8932f937-d72c-4106-c12f-20bd9faed9f6,MIG-1c2f4e7a-5b1d-5c3e-9d0a-7e6f5a4b3c2d"
-# Makes torch count three GPUs in a native server's workers, and nowhere else.
-THREE_GPUS_HOOK = """
-import os
+VISIBLE = "CUDA_VISIBLE_DEVICES"
+UUIDS = [f"{n}932f937-d72c-4106-c12f-20bd9faed9f6" for n in "abc"]
+NAMES = ",".join(f"GPU-{uuid}" for uuid in UUIDS)
+MIGS = [f"MIG-{uuid}" for uuid in UUIDS]
+# Makes torch find three GPUs in a native server's workers, and nowhere else.
+THREE_GPUS_HOOK = f"""
+import os, types
 
 def pretend():
     import torch
     torch.cuda.is_available = lambda: True
     torch.cuda.device_count = lambda: 3
+    torch.cuda.get_device_properties = lambda n: types.SimpleNamespace(uuid={UUIDS}[n])
 
 os.register_at_fork(after_in_child=pretend)
 """
@@ -58,6 +65,66 @@ def test_native_workers_take_the_gpus_in_turn(tmp_path, monkeypatch):
     found = sorted(path.name.rpartition(" ")[0] for path in told.iterdir())
     expected = ["pinned 2", "pinned 2", "spread 0", "spread 1", "spread 2", "without None"]
     assert found == [f"{place} {NAMES}" for place in expected]
+
+
+@pytest.fixture
+def three_gpus(monkeypatch):
+    monkeypatch.setattr(os, "environ", {"PATH": ""})
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda n: Mock(uuid=UUIDS[n]))
+
+
+def place_of(turn, visible, most, ids):
+    """The number of a worker's GPU, or the name of the only one that it is shown."""
+    os.environ.pop(VISIBLE, None)
+    os.environ.update({VISIBLE: visible} if visible else {})
+    number = gpu_for(turn, most, ids)
+    if os.environ.get(VISIBLE) == visible:
+        return number
+    assert number == 0
+    return os.environ[VISIBLE]
+
+
+@pytest.mark.parametrize(
+    ("visible", "most", "ids", "places"),
+    [
+        (None, 2, [], [0, 1, 0]),
+        (None, None, ["GPU-c932", 0], [2, 0, 2]),
+        ("4,5,6", None, [f"GPU-{UUIDS[1]}"], [1, 1, 1]),
+        (", ".join(MIGS), None, [], MIGS),
+        (",".join(MIGS), 2, [], [*MIGS[:2], MIGS[0]]),
+        (",".join(MIGS), None, [2, "MIG-a9"], [MIGS[2], MIGS[0], MIGS[2]]),
+        (f"{MIGS[0]},-1,{MIGS[1]}", None, [], [MIGS[0]] * 3),
+        (None, None, MIGS[1:], [*MIGS[1:], MIGS[1]]),
+        (",".join(MIGS), 0, [], [None] * 3),
+    ],
+)
+def test_gpus_go_by_number_or_by_name(three_gpus, visible, most, ids, places):
+    assert [place_of(turn, visible, most, ids) for turn in range(3)] == places
+
+
+@pytest.mark.parametrize(
+    ("visible", "most", "ids", "error"),
+    [
+        (None, None, [0, 3], "name GPU 3, but there are only 3"),
+        (None, 2, ["GPU-c932"], "name GPU-c932, which is not one of the server's 2 GPUs"),
+        (None, None, ["GPU-f"], "name GPU-f, which is not one"),
+        ("0,1,2", None, ["MIG-f"], "name MIG-f, which is not one"),
+        (",".join(MIGS[:2]), None, MIGS[2:], "which is not one of the server's 2 GPUs"),
+        (",".join(MIGS), None, [3], "name GPU 3, but there are only 3"),
+        (None, None, ["cuda:0"], "expected its deviceIds to be numbers, or names.*cuda:0"),
+        (None, None, [-1], "expected its deviceIds"),
+    ],
+)
+def test_a_gpu_that_the_server_may_not_use_is_refused(three_gpus, visible, most, ids, error):
+    with pytest.raises(tensorferry.Error, match=error):
+        place_of(0, visible, most, ids)
+
+
+def test_load_and_pack_find_a_gpu_by_its_name(three_gpus):
+    assert configured_gpu({"deviceIds": ["GPU-c932", 0]}, default=lambda: 1) == 2
+    assert configured_gpu({"deviceIds": ["GPU-f"]}, default=lambda: 1) == 1
 
 
 @pytest.mark.parametrize(

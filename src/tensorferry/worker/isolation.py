@@ -115,7 +115,7 @@ class Isolation:
         try:
             with contextlib.ExitStack() as modes:
                 modes.enter_context(torch.inference_mode(False))  # which restores the grad mode too
-                for device in ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]:
+                for device in ("cpu", "cuda"):  # asking whether there is a GPU would start CUDA
                     modes.enter_context(torch.autocast(device, enabled=False))
                 yield
         finally:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -11,27 +13,45 @@ from unittest import mock
 import torch
 
 from tensorferry.files.labels import read_labels
+from tensorferry.worker import gpus
 
-# Importing BaseHandler warns of each accelerator library that is not installed. It also asks for
-# the GPU's generation, which starts CUDA even for a model on the CPU. On Ampere and later it then
-# turns on TF32 matmuls for the whole process, which would change a model's results.
-_log = logging.getLogger("ts.torch_handler.base_handler")
-_log.disabled = True
-with mock.patch.object(torch.cuda, "get_device_capability", return_value=(0, 0)):
+_BASE_HANDLER = "ts.torch_handler.base_handler"
+
+
+@contextlib.contextmanager
+def _without_side_effects() -> Iterator[None]:
+    """Importing BaseHandler warns of each accelerator library that is not installed.
+
+    It also asks whether there is a GPU, which starts CUDA, so that no process forked later can use
+    it. On Ampere and later it then turns on TF32 matmuls, which would change a model's results.
+    """
+    is_available = torch.cuda.is_available
+
+    def hides_gpus() -> bool:
+        if sys._getframe(1).f_globals.get("__name__") != _BASE_HANDLER:
+            return is_available()
+        torch.cuda.is_available = is_available  # for the libraries that it imports next
+        return False
+
+    log = logging.getLogger(_BASE_HANDLER)
+    hiding = mock.patch.object(torch.cuda, "is_available", hides_gpus)
+    with hiding, mock.patch.object(log, "disabled", True):
+        yield
+
+
+with _without_side_effects():
     from ts.torch_handler.base_handler import BaseHandler
-_log.disabled = False
 
 __all__ = ["BaseHandler", "configured_gpu", "first_gpu", "load_label_mapping"]
 
 
 def configured_gpu(config: Mapping[str, Any], default: Callable[[], int]) -> int | None:
     """The first of a model's `deviceIds`, which TorchServe ignores unless all of them exist."""
-    if not torch.cuda.is_available() or str(config.get("deviceType")).lower() == "cpu":
+    if str(config.get("deviceType")).lower() == "cpu" or not torch.cuda.is_available():
         return None
     ids = config.get("deviceIds")
-    existing = range(torch.cuda.device_count())
-    are_valid = isinstance(ids, list) and all(type(n) is int and n in existing for n in ids)
-    return int(ids[0]) if ids and are_valid else default()
+    numbers = [gpus.number_of(str(each)) for each in ids] if isinstance(ids, list) else []
+    return numbers[0] if numbers and None not in numbers else default()
 
 
 def first_gpu(config: Mapping[str, Any]) -> int | None:

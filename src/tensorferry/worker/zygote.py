@@ -42,8 +42,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 def main() -> None:
     os.setpgid(0, 0)  # so that it can still end what its workers started, if the front's group dies
-    for name in _SHARED_MODULES:
-        importlib.import_module(name)
+    import_usual()
     _set_linux_option(_PR_SET_CHILD_SUBREAPER, 1)  # so that a worker's orphans can be found
     front = socket.socket(fileno=int(sys.argv[1]))
     gc.freeze()  # or each worker's collector would write to every shared page
@@ -77,7 +76,7 @@ def _serve(front: socket.socket) -> None:
             return
         [worker_id] = link.FORK.unpack(message)
         if worker_id == link.IMPORT_EXPORT:
-            _import_export()
+            import_export()
         if worker_id in (link.IMPORT_USUAL, link.IMPORT_EXPORT):
             front.sendall(link.CHILD.pack(worker_id, False, 0))
         elif pid := _fork(descriptors, inherited=[front, woken, waker]):
@@ -87,7 +86,12 @@ def _serve(front: socket.socket) -> None:
             front.sendall(link.CHILD.pack(worker_id, True, os.EX_OSERR))
 
 
-def _import_export() -> None:
+def import_usual() -> None:
+    for name in _SHARED_MODULES:
+        importlib.import_module(name)
+
+
+def import_export() -> None:
     # If one of the modules asks whether there is a GPU, this keeps that from starting CUDA.
     with mock.patch.dict(os.environ, PYTORCH_NVML_BASED_CUDA_CHECK="1"):
         for name in EXPORT_MODULES:

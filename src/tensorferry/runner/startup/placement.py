@@ -15,11 +15,23 @@ _IF_MEANT = "If you want the CPU, put deviceType: cpu in the model's config"
 
 def report_device(runner: Runner) -> None:
     device = runner.handler.device
-    name = f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""
+    name = f" ({_described(device)})" if device.type == "cuda" else ""
     runner.notes.append(f"device: {device}{name}")
     why = _why_no_gpu(runner) if device.type == "cpu" else _why_unused(runner)
     if why:
         runner.warnings.append(f"the model runs on the CPU: {why}. {_IF_MEANT}")
+
+
+def _described(gpu: torch.device) -> str:
+    """A worker that is shown one MIG instance calls it cuda:0, whichever it is."""
+    kind = torch.cuda.get_device_name(gpu)
+    name = _only_name()
+    return f"{kind}, {name}" if name else kind
+
+
+def _only_name() -> str | None:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "")
+    return visible if visible.startswith("MIG-") and "," not in visible else None
 
 
 def _why_no_gpu(runner: Runner) -> str | None:
@@ -36,7 +48,8 @@ def _why_no_gpu(runner: Runner) -> str | None:
         )
     if gpu_id is None and wanted != "gpu":
         return None
-    meant = "deviceType is gpu" if gpu_id is None else f"the worker was given GPU {gpu_id}"
+    given = _only_name() or f"GPU {gpu_id}"
+    meant = "deviceType is gpu" if gpu_id is None else f"the worker was given {given}"
     if are_hidden:
         return f"{meant}, but CUDA_VISIBLE_DEVICES hides every GPU"
     if not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
