@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import mmap
 import weakref
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, Optional
 
 import torch
 
 from tensorferry.errors import Error
+from tensorferry.protocol.segments import DATA_START, SHARE_FROM_BYTES, data_of
+from tensorferry.runner.pinning import PinnedSegments
 from tensorferry.wire.encoder import Message
 from tensorferry.wire.tensors import Array, map_tensors, own_copy
+
+# From the size of a reply to the shared segment that the host will write it into, if there is one.
+SegmentFor = Callable[[int], Optional[mmap.mmap]]
 
 
 def assigned(gpu_id: int | None) -> torch.device:
@@ -49,27 +55,41 @@ class Transfer:
     def to_device(self, value: Any) -> Any:
         return value if self.is_host else map_tensors(value, self._upload)
 
-    def to_host(self, reply: Message, *, snapshot: bool) -> None:
+    def to_host(
+        self, reply: Message, *, snapshot: bool, segment_for: SegmentFor | None = None
+    ) -> None:
         """Bring the reply's tensors to the host; they are complete once `wait` returns.
 
         With `snapshot`, the reply then shares no memory with the model.
         """
-
-        def move(array: Array) -> Array:
-            if isinstance(array, torch.Tensor) and not array.is_cpu:
-                return self._download(array)
-            return own_copy(array) if snapshot else array
-
         if snapshot or not self.is_host:
-            reply.move_arrays(move)
+            self._move(reply, snapshot, segment_for)
 
     def wait(self) -> None:
         """Block until every copy has arrived."""
 
+    def _move(self, reply: Message, snapshot: bool, segment_for: SegmentFor | None) -> None:
+        places = self._places(reply, segment_for) if segment_for else iter(())
+
+        def move(array: Array) -> Array:
+            place = next(places, None)
+            if isinstance(array, torch.Tensor) and self._is_away(array):
+                return self._download(array, place)
+            return own_copy(array) if snapshot else array
+
+        reply.move_arrays(move)
+
+    def _places(self, reply: Message, segment_for: SegmentFor) -> Iterator[memoryview]:
+        """Where each of the reply's arrays will be sent from, if the device can write there."""
+        return iter(())
+
+    def _is_away(self, tensor: torch.Tensor) -> bool:
+        return not tensor.is_cpu
+
     def _upload(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self._device)
 
-    def _download(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _download(self, tensor: torch.Tensor, place: memoryview | None = None) -> torch.Tensor:
         return tensor.cpu()
 
 
@@ -78,14 +98,19 @@ class CudaTransfer(Transfer):
 
     The pinned buffers come from torch's caching host allocator. It hands a buffer out again
     only after the copy that used it has finished, so steady traffic allocates none.
+
+    A reply that goes into a pinned segment needs no buffer. Its copy starts at the same moment
+    either way, so the model cannot change it later, and a fault has the same suspects.
     """
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self._held: list[torch.Tensor] = []
+        self._segments = PinnedSegments()
 
     def wait(self) -> None:
         torch.cuda.synchronize(self._device.index)  # an index is faster to pass than a device
+        self._segments.release()
         # Freeing a pinned buffer after a device fault aborts the process before the replies are
         # sent. So buffers are freed only here, and one that a reply still uses is kept until a
         # later wait.
@@ -93,18 +118,32 @@ class CudaTransfer(Transfer):
         self._held.clear()
         self._held += (held for buffer in buffers if (held := buffer()) is not None)
 
+    def _places(self, reply: Message, segment_for: SegmentFor) -> Iterator[memoryview]:
+        size = reply.size
+        segment = segment_for(size) if reply.data_size >= SHARE_FROM_BYTES else None
+        if segment and len(segment) >= DATA_START + size and self._segments.take(segment, size):
+            return reply.places_in(data_of(segment).data)
+        return iter(())
+
     def _upload(self, tensor: torch.Tensor) -> torch.Tensor:
         if self._pins_inputs and tensor.is_cpu and tensor.layout is torch.strided:
             return self._pinned_like(tensor).copy_(tensor).to(self._device, non_blocking=True)
         return tensor.to(self._device)
 
-    def _download(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _download(self, tensor: torch.Tensor, place: memoryview | None = None) -> torch.Tensor:
         if tensor.device != self._device:
             return tensor.cpu()
         if tensor.is_conj() or tensor.is_neg():
             # Resolve on the device: copy_ would do so on the host, before the data has arrived.
             tensor = tensor.resolve_conj().resolve_neg()
-        return self._pinned_like(tensor).copy_(tensor, non_blocking=True)
+        if place is None:
+            target = self._pinned_like(tensor)
+        else:
+            target = torch.frombuffer(place, dtype=tensor.dtype).view(tensor.shape)
+        return self._start_copy(target, tensor)
+
+    def _start_copy(self, target: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+        return target.copy_(tensor, non_blocking=True)
 
     def _pinned_like(self, tensor: torch.Tensor) -> torch.Tensor:
         pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import io
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -157,6 +157,11 @@ class Message:
         """Replace each array with an equal one that lives elsewhere."""
         self._arrays = list(map(move, self._arrays))
 
+    def places_in(self, target: memoryview) -> Iterator[memoryview]:
+        """Where `write_into` puts each array, in the order of `move_arrays`."""
+        data = target[len(self.header) :]
+        return (data[entry.start : entry.stop] for entry in self._layout.filled.values())
+
     def to_bytes(self, prefix: bytes = b"") -> bytes:
         """The message, after a prefix whose length is a multiple of 8."""
         pieces = list(map(_dense_bytes, self._arrays))
@@ -173,7 +178,10 @@ class Message:
         return stream.getvalue()
 
     def write_into(self, target: memoryview) -> None:
-        """Write the message at the start of memory that is aligned to 8 bytes."""
+        """Write the message at the start of memory that is aligned to 8 bytes.
+
+        An array that has been moved to its place there is not copied again.
+        """
         header = self._header or self.header
         target[: len(header)] = header
         data = target[len(header) :]

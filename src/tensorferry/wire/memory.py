@@ -48,7 +48,10 @@ def as_octets(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def copy_bytes(target: memoryview, source: memoryview) -> None:
-    """A plain memcpy. torch's copy would wake its thread pool, which then wastes CPU spinning."""
+    """A plain memcpy. torch's copy would wake its thread pool, which then wastes CPU spinning.
+
+    If the two are the same memory, both memmove and NumPy return at once.
+    """
     if len(source) < _UNLOCKED_COPY_BYTES:
         target[:] = source
     else:  # NumPy releases the GIL

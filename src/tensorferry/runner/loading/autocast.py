@@ -14,7 +14,7 @@ from tensorferry.torch_internals import is_autocast_block
 def move_blocks(root: GraphModule, saved_on: Set[str], device: torch.device) -> None:
     """Each block does on `device` what it did in the trace, even if that was nothing."""
     traced = min(saved_on - {"cpu"}, default="cpu")
-    if traced == device.type or not torch.amp.is_autocast_available(device.type):  # type: ignore[attr-defined]
+    if traced == device.type or not torch.amp.is_autocast_available(device.type):
         return
     casting: dict[GraphModule, None] = {}
     for module in graphs_in(root):
