@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import importlib
 import mmap
@@ -17,13 +16,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from ts.metrics.caching_metric import CachingMetric
 
 from tensorferry.errors import Error
 from tensorferry.protocol import calls, link
 from tensorferry.protocol.attachments import OUT_OF_REACH, Attachments
 from tensorferry.protocol.calls import Failure, Limits, Model, Response
-from tensorferry.protocol.failures import reported_kind
 from tensorferry.protocol.pool import Pool
 from tensorferry.protocol.segments import (
     DATA_START,
@@ -42,7 +39,6 @@ from tensorferry.worker.jobs import Body, Job
 from tensorferry.worker.service import Service
 
 _MAX_LENT = 64  # each segment takes a descriptor
-_MAX_METRICS = 10_000  # that a handler may record between two responses
 _PAUSE_S = 0.002
 
 
@@ -166,7 +162,7 @@ class Worker:
             importlib.invalidate_caches()  # packages may have been installed since the fork
             self._threads = torch.get_num_threads()
             self._set_threads(threads)
-            self._collect_metrics()
+            reporting.collect_metrics(lambda: self._metrics)
             served = Model(**{**model, "limits": Limits(*model["limits"])})
             gpu_id = gpu_for(*gpus)
             self._service = Service(
@@ -196,17 +192,6 @@ class Worker:
             torch.set_num_threads(count)
             os.environ["OMP_NUM_THREADS"] = str(count)  # for other libraries, and child processes
             self._threads = count
-
-    def _collect_metrics(self) -> None:
-        """TorchServe would print each of a handler's metrics, for its frontend to parse."""
-
-        def collect(metric: Any, request_id: str, value: float, labels: str) -> None:
-            if len(self._metrics) < _MAX_METRICS:
-                about = str(metric.metric_name), metric.metric_type.value, str(metric.unit)
-                with contextlib.suppress(TypeError, ValueError):
-                    self._metrics.append((*about, labels, float(value)))
-
-        CachingMetric.emit_metrics = collect
 
 
 class _Job(Job):
@@ -243,19 +228,9 @@ class _Job(Job):
         return self._worker.lend(body, size) or super().place(body)
 
     def count(self, exchange: Exchange) -> None:
-        request = exchange.request
-        if request.error is not None:
-            outcome = reported_kind(request.error).__name__
-        elif exchange.answer is not None:
-            outcome = "probe"
-        else:
-            outcome = "abandoned" if request.abandoned else "answered"
-        if outcome == "answered":
+        self._counts, self._details = reporting.report_of(exchange)
+        if self._counts[0] == "answered":
             self._next_state = exchange.next_state
-        if outcome != "answered" or request.steps or exchange.instances:
-            self._details = *reporting.failure_of(exchange), reporting.steps_of(exchange)
-        sizes = exchange.request_size, exchange.reply_size, request.batch_size
-        self._counts = outcome, *sizes, *request.seconds.values()
 
     def reply(self, body: Any, trailer: bytes) -> None:
         self._end((body, 200, {}, True, trailer), None)
