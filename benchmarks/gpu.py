@@ -11,7 +11,7 @@ import functools
 import os
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -24,10 +24,10 @@ from benchmarks.loader import Worker
 from benchmarks.networks import resnet50
 from benchmarks.timing import race, verdict
 from tensorferry import decode, encode
+from tensorferry.protocol.segments import Segment, data_of
 from tensorferry.runner import devices
 from tensorferry.runner.request import Request
 from tensorferry.wire.encoder import Message
-from tensorferry.wire.memory import aligned_empty
 
 HANDLERS = Path(__file__).parent / "handlers"
 MIB = 2**20
@@ -54,22 +54,32 @@ def device_to_reply(folder: Path, scale: Scale) -> list[bool]:
     device = runner.handler.device
     request = Request("timed", runner.events)  # which is made as it arrives, before the model runs
 
-    def reply_of(output: torch.Tensor) -> Message:
+    def reply_of(output: torch.Tensor, segment_for: devices.SegmentFor | None = None) -> Message:
         """The steps of `Runner.run` that follow `finish`."""
         reply = request.message_for(output)
-        runner.transfer.to_host(reply, snapshot=False)
+        runner.transfer.to_host(reply, snapshot=False, segment_for=segment_for)
         runner.transfer.wait()
         return reply
 
     def ways_for(output: torch.Tensor) -> dict[str, Callable[[], object]]:
         pinned = torch.empty(output.shape, pin_memory=output.is_cuda)
-        segment = aligned_empty(reply_of(output).size).data
-        reply_of(output).write_into(segment)
-        torch.testing.assert_close(decode(segment), output.cpu(), rtol=0, atol=0)
+        size = reply_of(output).size
+        segment = Segment(size)
+
+        def straight() -> None:
+            reply_of(output, lambda _: segment.mapping).write_into(segment.data)
+
+        for _ in range(2):  # the second pins the segment
+            segment.data[:] = bytes(size)
+            straight()
+            torch.testing.assert_close(decode(segment.data), output.cpu(), rtol=0, atol=0)
+        if output.is_cuda and not torch.from_numpy(data_of(segment.mapping)).is_pinned():
+            print(f"CUDA did not pin the segment for {_named(output.nbytes)}", file=sys.stderr)
         return {
             "Bare pinned copy": lambda: pinned.copy_(output),  # which waits for it
-            "Reply, ready for a socket": lambda: reply_of(output).pieces(),
-            "Reply, in the caller's memory": lambda: reply_of(output).write_into(segment),
+            "Reply, straight into a segment": straight,
+            "Through a buffer into a segment": lambda: reply_of(output).write_into(segment.data),
+            "Ready for a socket": lambda: reply_of(output).pieces(),
             "`.cpu()`": output.cpu,
         }
 
@@ -91,7 +101,7 @@ def device_to_reply(folder: Path, scale: Scale) -> list[bool]:
 
 def judged(shares: dict[int, float]) -> list[bool]:
     print()
-    claim = f"device to reply has {TARGET_SHARE:.0%} of a bare pinned copy's speed"
+    claim = f"device to segment has {TARGET_SHARE:.0%} of a bare pinned copy's speed"
     return [
         verdict(f"{claim}, {_named(size)}", f"{share:.1%}", share >= TARGET_SHARE)
         for size, share in shares.items()
@@ -126,14 +136,7 @@ def resnet(folder: Path, scale: Scale) -> list[bool]:
     device = devices.assigned(scale.gpu_id)
     networks = HANDLERS.parent / "networks.py"
     packed = archive(folder, "resnet", HANDLERS / "resnet.py", extra_files=networks)
-    gpus = {"number_of_gpu": 0 if scale.gpu_id is None else 1}
-    with (
-        tensorferry.serve(packed, engine="native", settings=gpus) as server,
-        server.client(direct=True) as client,
-    ):
-        devices_used = server.status()["resnet"]["versions"]["1.0"]["devices"]
-        if [torch.device(name).type for name in devices_used] != [device.type]:
-            sys.exit(f"expected the worker to run on {device}, got {devices_used}")
+    with _served(packed, "resnet", scale) as server, server.client(direct=True) as client:
         model = resnet50().to(device)
 
         def in_process(images: torch.Tensor) -> object:
@@ -167,6 +170,40 @@ def resnet(folder: Path, scale: Scale) -> list[bool]:
     return []
 
 
+def served_replies(folder: Path, scale: Scale) -> list[bool]:
+    """Whole calls to the native server, from a small request to the reply in the caller."""
+    packed = archive(folder, "resident", HANDLERS / "resident.py")
+    with (
+        _served(packed, "resident", scale) as server,
+        server.client() as sharing,
+        server.client(shared_memory=False) as by_socket,
+    ):
+        clients = {"Shared memory": sharing, "Socket": by_socket}
+        _heading("A reply through the native server, in ms", "Tensor", *clients)
+        for size in scale.sizes:
+            ways = {
+                name: functools.partial(client.predict, "resident", size)
+                for name, client in clients.items()
+            }
+            race(ways, dict.fromkeys(ways, 5), rounds=1)
+            for way in ways.values():
+                torch.testing.assert_close(way(), torch.arange(size // 4).float(), rtol=0, atol=0)
+            times = race(ways, dict.fromkeys(ways, scale.calls), scale.rounds)
+            _row(_named(size), *(f"{t.median:.2f}" for t in times.values()))
+    return []
+
+
+@contextlib.contextmanager
+def _served(packed: Path, name: str, scale: Scale) -> Iterator[tensorferry.Server]:
+    kind = "cpu" if scale.gpu_id is None else "cuda"
+    settings = {"number_of_gpu": int(kind == "cuda"), "max_response_size": 2**28}
+    with tensorferry.serve(packed, engine="native", settings=settings) as server:
+        used = server.status()[name]["versions"]["1.0"]["devices"]
+        if [torch.device(device).type for device in used] != [kind]:
+            sys.exit(f"expected the worker to run on {kind}, got {used}")
+        yield server
+
+
 def _doubling(folder: Path, scale: Scale) -> Worker:
     with contextlib.redirect_stdout(None):  # its log would land among the tables
         return Worker(folder, HANDLERS / "double.py", scale.gpu_id)
@@ -189,7 +226,7 @@ def _named(size: int) -> str:
 def main(scale: Scale) -> bool:
     """Whether every target is met."""
     verdicts = []
-    for part in (device_to_reply, resnet, whole_batches):
+    for part in (device_to_reply, served_replies, resnet, whole_batches):
         with tempfile.TemporaryDirectory() as folder:
             verdicts += part(Path(folder), scale)
     return all(verdicts)

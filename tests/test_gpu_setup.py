@@ -184,18 +184,19 @@ def test_the_benchmarks_code_runs(capsys):
     shown = capsys.readouterr().out
     assert not re.search(r"(?m)^(met|MISSED) ", shown)
     [row] = re.findall(
-        r"(?m)^\| 4 MiB \| (\S+) \| (\S+) \| \S+ \| \S+ \| ([+-]\S+) \| \d+% \|$", shown
+        r"(?m)^\| 4 MiB \| (\S+) \| (\S+) \|(?: \S+ \|){3} ([+-]\S+) \| \d+% \|$", shown
     )
     bare, reply, added = map(float, row)
     assert added == pytest.approx((reply - bare) * 1000, abs=1.1)  # as printed, they are rounded
     assert len(re.findall(r"(?m)^\| [18] \|( [+-]?[\d.]+ \|){4} [1-9]\d*% \|$", shown)) == 2
+    assert re.search(r"(?m)^\| 4 MiB \| [\d.]+ \| [\d.]+ \|$", shown)
     with torch.device("meta"):
         assert sum(weight.numel() for weight in networks.resnet50().parameters()) == 25_557_032
 
 
 def test_the_target_is_nine_tenths_from_4_mib_up(capsys):
     assert gpu.judged({gpu.MIB: 0.1, 4 * gpu.MIB: 0.899, 16 * gpu.MIB: 0.9}) == [False, True]
-    claim = "device to reply has 90% of a bare pinned copy's speed"
+    claim = "device to segment has 90% of a bare pinned copy's speed"
     shown = capsys.readouterr().out
     assert shown == f"\nMISSED  {claim}, 4 MiB: 89.9%\nmet     {claim}, 16 MiB: 90.0%\n"
 
