@@ -60,6 +60,17 @@ def number_of(gpu: str) -> int | None:
     return _position(gpu, [f"{gpu[:4]}{uuid}" for uuid in uuids])
 
 
+def has_failed(gpu_id: int | None) -> bool:
+    """Whether a fault, such as a bad index, has left this process unable to use its GPU."""
+    if gpu_id is None or not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        return False
+    try:
+        torch.cuda.synchronize(gpu_id)
+    except RuntimeError:
+        return True
+    return False
+
+
 def _visible() -> list[str] | None:
     """CUDA's list ends at the first entry that is no GPU. None if there is no list."""
     if _VISIBLE not in os.environ:

@@ -34,7 +34,7 @@ from tensorferry.wire.encoder import Message
 from tensorferry.wire.memory import copy_bytes
 from tensorferry.worker import log, reporting
 from tensorferry.worker.exchange import Exchange
-from tensorferry.worker.gpus import gpu_for
+from tensorferry.worker.gpus import gpu_for, has_failed
 from tensorferry.worker.jobs import Body, Job
 from tensorferry.worker.service import Service
 
@@ -65,14 +65,14 @@ class Worker:
         with self._service.mode():
             while message := self._receive():
                 if message[0] == link.BATCH:
-                    self._take_back(message[1])
+                    self.take_back(message[1])
                     self.page[link.BEGUN] = message[2]
                     self._run(message[3])
                     if self._service.host.has_lost_device:
                         log.write("the device has failed, so another worker replaces this one")
                     self.flush(ends_batch=True)
                 elif message[0] == link.RELEASE:
-                    self._take_back(message[1])
+                    self.take_back(message[1])
                 else:
                     self._set_threads(message[1])
 
@@ -86,19 +86,23 @@ class Worker:
             metrics, self._metrics = self._metrics, []
             self._front.sendall(link.pack(link.RESPONSES, responses, metrics, ending))
 
-    def lend(self, body: Body, size: int) -> link.Place | None:
-        """Put a response's body in a segment, which is the front's until it releases it."""
+    def lend(self, size: int) -> Segment | None:
+        """A segment for a response's body, which is the front's until it releases it."""
         if not self._shares or len(self._lent) >= _MAX_LENT:
             return None
         try:
             segment = self._pool.take(size)
         except OSError:
             return None
-        _write(body, segment.data)
         self._lent[segment.reference.fd] = segment
-        return (*segment.reference, size)
+        return segment
 
-    def _take_back(self, descriptors: list[int]) -> None:
+    def check_device(self) -> None:
+        """Call after a failure. A TensorHandler has checked for itself."""
+        if not self._service.host.is_used and has_failed(self._gpu_id):
+            self._service.host.device_failed()
+
+    def take_back(self, descriptors: list[int]) -> None:
         for descriptor in descriptors:
             self._pool.give_back(self._lent.pop(descriptor))
 
@@ -164,7 +168,7 @@ class Worker:
             self._set_threads(threads)
             reporting.collect_metrics(lambda: self._metrics)
             served = Model(**{**model, "limits": Limits(*model["limits"])})
-            gpu_id = gpu_for(*gpus)
+            gpu_id = self._gpu_id = gpu_for(*gpus)
             self._service = Service(
                 served, Path(folder), gpu_id, no_sharing, notes_steps=notes_steps
             )
@@ -198,6 +202,7 @@ class _Job(Job):
     _counts: tuple[Any, ...] | None = None
     _details: link.Details | None = None  # with these, the front reports the call
     _next_state: Any = None
+    _reserved: Segment | None = None  # for its final response, which a GPU may have written there
     is_answered = False
 
     def __init__(self, worker: Worker, slot: int, about: tuple[Any, ...]) -> None:
@@ -218,14 +223,39 @@ class _Job(Job):
         size = body.size if isinstance(body, Message) else len(body)
         if size < SHARE_FROM_BYTES:
             return bytes(body)  # type: ignore[arg-type]
-        if is_final and self._reply_to:
-            mapping = self._worker.attachments.get(self._reply_to)
-            if mapping and len(memory := memoryview(mapping)[DATA_START:]) >= size:
-                _write(body, memory)
-                return size
+        if is_final and (mapping := self._callers_segment(size)):
+            _write(body, memoryview(mapping)[DATA_START:])
+            return size
         if self.has_left():
             return b""
-        return self._worker.lend(body, size) or super().place(body)
+        segment = self._own_segment(size) if is_final else self._worker.lend(size)
+        if not segment:
+            return super().place(body)
+        _write(body, segment.data)
+        if is_final:
+            self._reserved = None
+        return (*segment.reference, size)
+
+    def segment_for(self, size: int) -> mmap.mmap | None:
+        if mapping := self._callers_segment(size):
+            return mapping
+        segment = self._own_segment(size)
+        return segment.mapping if segment else None
+
+    def _callers_segment(self, size: int) -> mmap.mmap | None:
+        mapping = self._reply_to and self._worker.attachments.get(self._reply_to)
+        return mapping if mapping and len(mapping) >= DATA_START + size else None
+
+    def _own_segment(self, size: int) -> Segment | None:
+        if not self._reserved or self._reserved.capacity < size:
+            self._end_reservation()
+            self._reserved = self._worker.lend(size)
+        return self._reserved
+
+    def _end_reservation(self) -> None:
+        if self._reserved:
+            self._worker.take_back([self._reserved.reference.fd])
+            self._reserved = None
 
     def count(self, exchange: Exchange) -> None:
         self._counts, self._details = reporting.report_of(exchange)
@@ -237,9 +267,11 @@ class _Job(Job):
 
     def send(self, response: Response | Failure) -> None:
         if isinstance(response, Failure):
+            self._worker.check_device()
             self._end(None, response.args)
         elif response.is_final:
             if response.status >= 400:
+                self._worker.check_device()
                 self._details = self._details or ("", [], {})
             self._end(tuple(response), None)
         elif not self.is_answered:
@@ -255,6 +287,8 @@ class _Job(Job):
     def _end(self, response: tuple[Any, ...] | None, failure: tuple[Any, ...] | None) -> None:
         if not self.is_answered:
             self.is_answered = True
+            if self._reserved:
+                self._end_reservation()
             self._worker.responses.append(
                 (self.slot, response, failure, self._counts, self._details, self._next_state)
             )
