@@ -177,7 +177,7 @@ def test_errors_read_properly(connect, request_for, cause):
 
 def test_what_is_unsupported_is_refused_by_name(connect, same_worker):
     client = connect("probe")
-    with pytest.raises(InferenceServerException, match="sequences"):
+    with pytest.raises(InferenceServerException, match=r"sequences|sequence 3 is not open"):
         client.infer("probe", echoing(np.ones(1)), sequence_id=3)
     with pytest.raises(InferenceServerException, match="shared memory is not supported"):
         client.register_system_shared_memory("region", "/key", 4)

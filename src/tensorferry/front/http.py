@@ -1,8 +1,9 @@
-"""TorchServe's HTTP routes for inference."""
+"""The HTTP routes for inference: TorchServe's, and those of Triton and KServe."""
 
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import re
 import time
 from collections.abc import AsyncGenerator, Coroutine, Mapping
@@ -15,11 +16,14 @@ from starlette.types import Send
 from tensorferry.errors import quoted
 from tensorferry.front.engine import Engine
 from tensorferry.front.transfers import Transfer
+from tensorferry.front.triton import rest, sequences
+from tensorferry.front.triton.health import version_meant
 from tensorferry.interop import events
 from tensorferry.interop.fields import fields_in
 from tensorferry.protocol import calls, ids
 from tensorferry.protocol.calls import Call, Failure, Response
 from tensorferry.protocol.ids import Origin
+from tensorferry.protocol.triton import KSERVE_HEADER
 
 _T = TypeVar("_T")
 _PART_BYTES = 2**19
@@ -30,8 +34,8 @@ _NAME = "(?P<name>[^/]+)"
 _VERSION = "(?P<version>[^/]*)"
 _ROUTES = [
     re.compile(rf"/(?P<verb>predictions|explanations)/{_NAME}(/{_VERSION}(/(?P<rest>.*))?)?"),
-    re.compile(rf"/v1/models/{_NAME}:(?P<verb>predict|explain)"),
-    re.compile(rf"/v2/models/{_NAME}/(?P<verb>infer|explain)"),
+    re.compile(rf"/(?P<protocol>v1)/models/{_NAME}:(?P<verb>predict|explain)"),
+    re.compile(rf"/(?P<protocol>v2)/models/{_NAME}(/versions/{_VERSION})?/(?P<verb>infer|explain)"),
     # With no verb, the query's parameters are fields of the request.
     re.compile("/invocations"),
     re.compile(rf"/models/{_NAME}/invoke"),
@@ -44,11 +48,15 @@ _FRAMING = ("content-length", "transfer-encoding", "connection")
 
 async def predict(request: Request, send: Send, engine: Engine, origin: Origin) -> None:
     """Answer a request whose key has been checked. Raises `Failure` only before it sends."""
-    try:
-        responses = engine.run(await _read_call(request, engine, origin))
-        await while_connected(request, _write(responses, send, engine.name))
-    except ClientDisconnect:
-        pass
+    with contextlib.suppress(ClientDisconnect):
+        if (route := route_of(request)) is None:
+            await _answer_question(request, send, engine, origin)
+            return
+        call = await _read_call(request, route, engine, origin)
+        try:
+            await while_connected(request, _write(engine.run(call), send, engine.name))
+        except Failure as failure:
+            raise sequences.explained(failure, call) from None
 
 
 async def while_connected(request: Request, work: Coroutine[Any, Any, _T]) -> _T:
@@ -76,6 +84,7 @@ async def while_connected(request: Request, work: Coroutine[Any, Any, _T]) -> _T
 
 def write_failure(failure: Failure, engine: str) -> JSONResponse:
     document = {"code": failure.status, "type": failure.kind, "message": failure.text}
+    document["error"] = failure.text  # where Triton's and KServe's clients look
     document["engine"] = engine
     headers = {}
     if failure.request_id:
@@ -105,12 +114,21 @@ def route_of(request: Request) -> dict[str, str] | None:
     return match.groupdict("") if match and request.method != "OPTIONS" else None
 
 
-async def _read_call(request: Request, engine: Engine, origin: Origin) -> Call:
-    if (route := route_of(request)) is None:
-        path = request.scope["path"].rstrip("/")
+async def _answer_question(request: Request, send: Send, engine: Engine, origin: Origin) -> None:
+    path = request.scope["path"].rstrip("/")
+    if request.method == "OPTIONS" or not rest.PATH.fullmatch(path):
         raise calls.not_found(
             f"{request.method} {quoted(path)} is not served; use /predictions/NAME"
         )
+    rest.check_offered(request.method, path)
+    body = b"".join(await read_body(request, rest.MAX_BODY_BYTES))
+    status, document = await while_connected(request, rest.answer(engine, path, body, origin))
+    await JSONResponse(document, status)(request.scope, request.receive, send)
+
+
+async def _read_call(
+    request: Request, route: Mapping[str, str], engine: Engine, origin: Origin
+) -> Call:
     name = route.get("name") or request.query_params.get("model_name") or engine.sole_model()
     verb = route.get("verb", "")
     query = request.scope["query_string"].decode("latin-1")
@@ -122,7 +140,14 @@ async def _read_call(request: Request, engine: Engine, origin: Origin) -> Call:
         body = await read_body(request, engine.max_request, upload)
     name = name or await asyncio.to_thread(_name_in_form, body, headers.get("content-type", ""))
     version = route.get("version", "")
-    return Call(name, version, calls.HTTP, body, headers, "" if verb else query, origin=origin)
+    call = Call(name, version, calls.HTTP, body, headers, "" if verb else query, origin=origin)
+    if route.get("protocol") == "v1":
+        headers[KSERVE_HEADER] = "v1"
+    elif route.get("protocol") == "v2" or route.get("rest", "").startswith("v2/"):
+        call = call._replace(version=version_meant(engine, name, version))
+        caller = sequences.caller_at(request.scope.get("client") or (), headers)
+        call = sequences.in_sequence(engine, call, await sequences.parameters_in(call), caller)
+    return call
 
 
 def _name_in_form(body: list[bytes], content_type: str) -> str:

@@ -1,12 +1,13 @@
-"""Protocol buffers, as far as TensorFlow's and TorchServe's messages need.
+"""Protocol buffers, as far as TensorFlow's, TorchServe's and Triton's messages need.
 
 A worker has no protobuf package. NumPy is imported late, so that `tensorferry health` starts fast.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Union
+import struct
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Union
 
 from tensorferry.errors import DecodeError
 from tensorferry.interop.bounds import Budget
@@ -23,6 +24,8 @@ _MAX_VARINT_BYTES = 10
 _PACKED_BYTES_PER_ITEM = 32  # NumPy reads about this many in the time that one field takes
 
 Piece = Union[bytes, memoryview]
+Schema = Mapping[str, Union[int, tuple[int, Any]]]
+"""Each field's number by its name. A message's comes with its schema, an enum's with its values."""
 
 
 class ProtoFields:
@@ -44,6 +47,21 @@ class ProtoFields:
         found = self._of_kind(number, _VARINT)
         value = read_varint(found[-1], 0)[0] if found else 0
         return value - 2**64 if value >= 2**63 else value
+
+    def integers(self, number: int) -> list[int]:
+        """A few repeated integers, packed or not. `varints` is faster for many."""
+        data = _joined(self._of_kind(number, SIZED, _VARINT))
+        self.budget.take_items(len(data))
+        values = []
+        end = 0
+        while end < len(data):
+            value, end = read_varint(data, end)
+            values.append(value - 2**64 if value >= 2**63 else value)
+        return values
+
+    def double(self, number: int) -> float:
+        found = self._of_kind(number, _FIXED64)
+        return float(struct.unpack("<d", found[-1])[0]) if found else 0.0
 
     def blobs(self, number: int) -> list[memoryview]:
         return self._of_kind(number, SIZED)
@@ -142,6 +160,25 @@ def read_varint(data: memoryview, start: int) -> tuple[int, int]:
         value |= (byte & 0x7F) << shift
         shift += 7
     raise DecodeError(f"the protobuf integer at byte {start:,} is cut short or too long")
+
+
+def write_message(schema: Schema, document: Mapping[str, Any]) -> bytes:
+    """A small message of texts, integers and messages. What the schema lacks is left out."""
+    pieces: list[Piece] = []
+    for name, field in schema.items():
+        number, inner = (field, {}) if isinstance(field, int) else field
+        value = document.get(name)
+        if isinstance(value, list) and value and isinstance(value[0], int):
+            pieces += sized_field(number, _varints(*(each % 2**64 for each in value)))
+        elif isinstance(value, (list, dict)):
+            for each in value if isinstance(value, list) else [value]:
+                data = write_message(inner, each) if isinstance(each, dict) else each.encode()
+                pieces += sized_field(number, data)
+        elif isinstance(value, str) and value and not inner:
+            pieces += sized_field(number, value.encode())
+        elif value:
+            pieces.append(integer_field(number, inner[value] if inner else value))
+    return b"".join(pieces)
 
 
 def integer_field(number: int, value: int) -> bytes:

@@ -14,6 +14,7 @@ END_NOW = "now"
 LOST = "Session lost: "
 ELSEWHERE = f"{LOST}it began on another server, or on this one before a restart"
 FULL = "No room for sessions: "
+TAKEN = "Session taken: its id has been chosen twice"
 
 
 class Turn(NamedTuple):
@@ -29,3 +30,5 @@ class Turn(NamedTuple):
     # server has, the last reply was lost, and this call takes the place of that one.
     step: int | None = None
     attempt: int = 0  # grows with each try, so that one which was held up on its way cannot count
+    # Set if other callers may choose the same id. A session that is in use is then never replaced.
+    connection: str = ""

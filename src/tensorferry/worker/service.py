@@ -22,7 +22,9 @@ from tensorferry.files.mar import MANIFEST
 from tensorferry.interop.fields import JSON, Field, fields_in
 from tensorferry.protocol import calls, ids
 from tensorferry.protocol.calls import Failure, Model, Response
+from tensorferry.protocol.triton import OWN_FORMATS
 from tensorferry.wire.memory import keep_freed_memory
+from tensorferry.wire.signature import Signature
 from tensorferry.worker import arrival, log, ts_internals
 from tensorferry.worker.context import new_metrics
 from tensorferry.worker.host import Headers, WorkerHost
@@ -49,6 +51,7 @@ class Service:
     ) -> None:
         self._notes_steps = notes_steps
         self._host_for = functools.partial(WorkerHost, model=model, no_sharing=no_sharing)
+        self._model = model
         self._limits = model.limits
         os.chdir(folder)
         sys.path.insert(0, str(folder))
@@ -82,7 +85,10 @@ class Service:
         batch = []
         for job in jobs:
             try:
-                batch.append((job, self._fields_of(job)))
+                if job.encoding == calls.TRITON_ABOUT:
+                    self._describe_for_triton(job)
+                else:
+                    batch.append((job, self._fields_of(job)))
             except Failure as failure:
                 job.send(failure)
         if batch and self.host.runs_batches:
@@ -131,7 +137,22 @@ class Service:
             raise calls.from_handler("only a TensorHandler can stream; use predict", 400)
         if job.state is not None and not self.host.is_used:
             raise calls.from_handler("only a TensorHandler has sessions", 400)
+        if job.encoding == calls.TRITON and not self.host.is_used:
+            raise calls.from_handler(OWN_FORMATS, 501)
         return fields_in(job.encoding, job.body, job.headers.get("content-type", ""), job.query)
+
+    def _describe_for_triton(self, job: Job) -> None:
+        """No handler sees this question, as it could fail the other calls of its batch."""
+        if self.host.is_used:
+            self.host.run([(job, [])])
+            return
+        from tensorferry.interop.triton import signatures  # which most workers never need
+
+        if job.headers["url_path"].split("/")[3:] == ["config"]:
+            document = signatures.config(self._model.name, Signature())
+        else:
+            document = signatures.metadata(self._model.name, self._model.version, Signature())
+        job.send(Response(job.place(json.dumps(document).encode())))
 
     def _call_handle(self, batch: Sequence[_Entry]) -> None:
         self.host.jobs = {job.id: job for job, _ in batch}

@@ -1,4 +1,4 @@
-"""The gRPC services: TorchServe's two, and the standard health check."""
+"""The gRPC services: TorchServe's two, Triton's, and the standard health check."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import asyncio
 import functools
 import json
 import math
-from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, Optional
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from typing import Any, Optional, cast
 
 import grpc
 
@@ -20,6 +20,8 @@ from tensorferry.engines.native.relay import Relays
 from tensorferry.errors import Error, TooLarge
 from tensorferry.front import rpc
 from tensorferry.front.keys import INFERENCE, MANAGEMENT, Keys, key_of
+from tensorferry.front.triton import rpc as triton
+from tensorferry.front.triton.sequences import caller_at
 from tensorferry.interop.bounds import Budget
 from tensorferry.interop.compression import inflate
 from tensorferry.interop.protobuf import ProtoFields, integer_field
@@ -31,6 +33,7 @@ _SERVING = 1
 _NOT_SERVING = 2
 _SERVICE_UNKNOWN = 3
 _WATCH_S = 0.1
+_IDLE_CHECK_S = 0.5
 _MAX_WATCHES = 256  # they need no key. A further one gets the status once, and calls again
 _MAX_CHECK_BYTES = 2**10
 _COMPRESSED = b"\x1f\x8b", b"\x78"  # gzip and deflate; none of the requests starts like these
@@ -128,7 +131,66 @@ def inference_server(models: Models, keys: Keys, health: Health, relays: Relays)
         "grpc.max_connection_age_ms": _milliseconds(config.connection_age),
         "grpc.max_connection_age_grace_ms": _milliseconds(config.connection_grace),
     }
-    return _server(relays, {service.NAME: methods, _HEALTH: _health_rpcs(health, models)}, options)
+    services = {
+        service.NAME: methods,
+        triton.NAME: _triton_rpcs(models, keys, health, relays),
+        _HEALTH: _health_rpcs(health, models),
+    }
+    return _server(relays, services, options)
+
+
+def _triton_rpcs(models: Models, keys: Keys, health: Health, relays: Relays) -> dict[str, Any]:
+    async def check(method: str, request: bytes, context: Any) -> bytes:
+        try:
+            return triton.health(health, method, _small(request))
+        except Error:
+            return b""
+
+    async def answer(method: str, request: bytes, context: Any, origin: Origin) -> bytes:
+        peer = cast("tuple[Any, ...]", relays.trust(context).peer)
+        caller = caller_at(peer, dict(context.invocation_metadata()))
+        return await triton.answer(
+            models, method, request, origin, context.time_remaining(), caller
+        )
+
+    async def stream(_: bytes, context: Any, origin: Origin) -> None:
+        requests = _requests_of(context, relays, models)
+        metadata = dict(context.invocation_metadata())
+        messages = triton.stream(models, requests, origin, context.time_remaining(), metadata)
+        try:
+            async for message in messages:
+                await context.write(message)
+        finally:
+            await messages.aclose()
+
+    keyed = functools.partial(
+        _keyed, keys, INFERENCE, relays, models.max_request, restated=triton.restated
+    )
+    methods: dict[str, Any] = {
+        triton.STREAM_METHOD: grpc.stream_stream_rpc_method_handler(keyed(stream, reads=False))
+    }
+    for name in triton.HEALTH_METHODS:
+        methods[name] = grpc.unary_unary_rpc_method_handler(functools.partial(check, name))
+    for name in triton.METHODS:
+        methods[name] = grpc.stream_unary_rpc_method_handler(keyed(functools.partial(answer, name)))
+    return methods
+
+
+async def _requests_of(context: Any, relays: Relays, models: Models) -> AsyncIterator[bytes]:
+    """A stream may stay open for good, so it is ended when the server stops."""
+    caller = relays.trust(context)
+    while True:
+        reading = asyncio.ensure_future(caller.read(context, may_idle=True))
+        try:
+            while not (reading.done() or models.is_draining):
+                await asyncio.wait([reading], timeout=_IDLE_CHECK_S)
+            if not reading.done():
+                raise calls.from_handler("the server is stopping; open a new stream", 503)
+        finally:
+            reading.cancel()
+        if reading.result() is grpc.aio.EOF:
+            return
+        yield await _inflated(reading.result(), models.max_request)
 
 
 def management_server(management: Management, keys: Keys, relays: Relays) -> grpc.aio.Server:
@@ -151,19 +213,28 @@ def management_server(management: Management, keys: Keys, relays: Relays) -> grp
     )
 
 
-def _keyed(keys: Keys, kind: str, relays: Relays, limit: int, method: Method) -> Any:
-    """gRPC is told that requests come as a stream, so that it reads none before the key's check."""
+def _keyed(
+    keys: Keys,
+    kind: str,
+    relays: Relays,
+    limit: int,
+    method: Method,
+    *,
+    reads: bool = True,
+    restated: Callable[[calls.Failure], calls.Failure] = lambda failure: failure,
+) -> Any:
+    """gRPC is told that requests come as a stream, so that it reads none before the key's check.
+
+    Without `reads`, the method reads its requests itself.
+    """
 
     async def reply_to(context: Any, origin: Origin) -> bytes | None:
         keys.check(kind, key_of(rpc.authorization_in(context.invocation_metadata())))
         caller = relays.trust(context)
-        if (request := await caller.read(context)) is grpc.aio.EOF:
+        if (request := await caller.read(context) if reads else b"") is grpc.aio.EOF:
             raise calls.bad_request("the call ended without a request")
         if request.startswith(_COMPRESSED):
-            try:
-                request = await asyncio.to_thread(inflate, request, limit)
-            except TooLarge:
-                raise calls.too_large("request", limit) from None
+            request = await _inflated(request, limit)
         reply = await method(request, context, origin)
         if reply and len(reply) >= _SMALL_BYTES:
             caller.count_unread(context, len(reply))
@@ -180,9 +251,25 @@ def _keyed(keys: Keys, kind: str, relays: Relays, limit: int, method: Method) ->
     def fail(context: Any, origin: Origin, failure: calls.Failure) -> None:
         if kind == INFERENCE and not failure.request_id:  # with its id, it has been reported
             failure = reports.refused(origin, "grpc", failure)
-        rpc.set_failure(context, failure, native.NAME)
+        rpc.set_failure(context, restated(failure), native.NAME)
 
     return answer
+
+
+async def _inflated(request: bytes, limit: int) -> bytes:
+    if not request.startswith(_COMPRESSED):
+        return request
+    try:
+        return await asyncio.to_thread(inflate, request, limit)
+    except TooLarge:
+        raise calls.too_large("request", limit) from None
+
+
+def _small(request: bytes) -> bytes:
+    """A health check, which comes without a key. Raises `Error` for one that is large."""
+    if len(request) > _MAX_CHECK_BYTES:
+        raise calls.too_large("request", _MAX_CHECK_BYTES)
+    return inflate(request, _MAX_CHECK_BYTES) if request.startswith(_COMPRESSED) else request
 
 
 def read_parameters(request: bytes, kinds: Mapping[str, type]) -> Parameters:
@@ -202,14 +289,9 @@ def _health_rpcs(health: Health, models: Models) -> dict[str, Any]:
 
     def status_of(request: bytes) -> int:
         try:
-            if len(request) > _MAX_CHECK_BYTES:
-                return _SERVICE_UNKNOWN
-            if request.startswith(_COMPRESSED):
-                request = inflate(request, _MAX_CHECK_BYTES)
-            name = read_parameters(request, {"service": str}).get("service", "")
-            return (
-                _SERVING if health.is_ready("" if name == service.NAME else name) else _NOT_SERVING
-            )
+            name = read_parameters(_small(request), {"service": str}).get("service", "")
+            model = "" if name in (service.NAME, triton.NAME) else name
+            return _SERVING if health.is_ready(model) else _NOT_SERVING
         except Error:
             return _SERVICE_UNKNOWN
 

@@ -36,6 +36,8 @@ class Session:
     steps = 0
     latest = 0, 0  # the highest step and attempt that have come
     held_bytes = 0
+    connection = ""  # on which it began
+    is_contested = False  # another caller has chosen its id, and may go on in spite of the refusal
 
     def __init__(self, key: _Key, version: Version) -> None:
         self.key = key
@@ -86,7 +88,11 @@ class Sessions:
     def enter(self, name: str, number: str, turn: Turn, size: int) -> Visit:
         """A call's place in its session. Raises `Failure`, and then nothing has changed."""
         key = name, turn.is_chosen, turn.id
+        if turn.connection and key in self._by_key:
+            _check_caller(self._by_key[key], turn)
         session = self._start(key, number, size) if turn.starts else self._find(key, number, size)
+        if turn.starts:
+            session.connection = turn.connection
         if turn.ends:
             self.forget(session)  # the calls that have come so far still run
         return Visit(self, session, turn)
@@ -261,6 +267,16 @@ class Visit:
             self._job.put(failure)
         else:
             session.steps += 1
+
+
+def _check_caller(session: Session, turn: Turn) -> None:
+    if turn.starts:
+        is_taken = bool(session.steps or session.visits)  # otherwise its first call has failed
+        session.is_contested |= is_taken
+    else:
+        is_taken = session.is_contested and turn.connection != session.connection
+    if is_taken:
+        raise Failure(sessions.TAKEN, 409, "SessionTaken", "ABORTED")
 
 
 def _lost(text: str) -> Failure:

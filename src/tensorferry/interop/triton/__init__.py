@@ -1,1 +1,1 @@
-"""The Open Inference Protocol over HTTP, as Triton's client and curl speak it."""
+"""The Open Inference Protocol, which Triton and KServe speak, over HTTP and gRPC."""

@@ -22,17 +22,20 @@ from tensorferry.errors import (
 from tensorferry.interop.arrays import to_array
 from tensorferry.interop.bounds import MAX_GROWTH_BYTES, Budget, shown, within
 from tensorferry.interop.json_text import MAX_JSON_VALUES, dump_json, object_end, parse_json
+from tensorferry.interop.protobuf import Piece
 from tensorferry.interop.triton.classes import Labels, top_classes
+from tensorferry.interop.triton.messages import WANTS_FINAL
 from tensorferry.interop.triton.tensors import parameters_of, read_tensor, write_tensor
-
-SIZE_HEADER = "Inference-Header-Content-Length"
+from tensorferry.protocol.triton import SIZE_HEADER
 
 _NO_BYTES = memoryview(b"")
 _SEQUENCE = ("sequence_id", "sequence_start", "sequence_end")
 # The parameters that the protocol defines. It lets a server ignore `priority` and `timeout`.
-_OF_A_REQUEST = (*_SEQUENCE, "binary_data_output", "priority", "timeout")
+_OF_A_REQUEST = (*_SEQUENCE, "binary_data_output", "priority", "timeout", WANTS_FINAL)
 _OF_A_TENSOR = {"input": ("binary_data_size",), "output": ("binary_data", "classification")}
 _REQUEST_FIELDS = ("id", "inputs", "outputs", "parameters", "model_name", "model_version")
+
+Written = tuple[dict[str, Any], Piece]  # a tensor's entry, and its bytes
 
 
 class RequestedOutput(NamedTuple):
@@ -55,12 +58,13 @@ class Response(NamedTuple):
     id: str | None
 
 
-def read_request(body: memoryview, json_size: int | None) -> Request:
+def read_request(body: memoryview, json_size: int | None, *, in_session: bool = False) -> Request:
     """Tensors borrow the body's memory where it is writable and aligned.
 
+    A request may name a sequence only `in_session`, that is, if the front has seen to it.
     Raises `DecodeError`, `TooLarge`, or `InvalidInput` for a feature that is not supported.
     """
-    return request_from_json(*_split(body, json_size))
+    return request_from_json(*_split(body, json_size), in_session=in_session)
 
 
 def read_saved_request(
@@ -77,15 +81,23 @@ def read_saved_request(
     return request_from_json(document, binary), sequence, custom
 
 
-def request_from_json(document: object, binary: memoryview = _NO_BYTES) -> Request:
+def request_from_json(
+    document: object, binary: memoryview = _NO_BYTES, *, in_session: bool = False
+) -> Request:
     """The request in JSON that is already parsed, with any bytes that followed it."""
     fields = _fields(document, "inputs")
+    request = without_tensors(fields, in_session=in_session)
+    return request._replace(inputs=_read_tensors(fields, "input", binary))
+
+
+def without_tensors(fields: dict[str, Any], *, in_session: bool) -> Request:
+    """What a request asks for, with no inputs."""
     parameters = parameters_of(fields)
-    for name in _SEQUENCE:
+    for name in () if in_session else _SEQUENCE:
         if parameters.get(name):  # 0, "" and false all mean that there is no sequence
             raise InvalidInput(
-                f"Triton's sequences ({quoted(name)}) are not supported; "
-                "send the model's state as an input, and take it back as an output"
+                f"Triton's sequences ({quoted(name)}) are not supported here; they need a "
+                "sequence_id, the native engine, a /v2/ route and at most 8 MiB of JSON"
             )
     if custom := _take_custom(fields):
         raise InvalidInput(
@@ -103,7 +115,7 @@ def request_from_json(document: object, binary: memoryview = _NO_BYTES) -> Reque
             is_binary = _typed(asked, "binary_data", bool, all_binary)
             outputs.append(RequestedOutput(name, is_binary, count))
     request_id = _typed(fields, "id", str, None)
-    return Request(_read_tensors(fields, "input", binary), tuple(outputs), all_binary, request_id)
+    return Request({}, tuple(outputs), all_binary, request_id)
 
 
 def read_response(body: memoryview, json_size: int | None) -> Response:
@@ -124,11 +136,29 @@ def write_response(
     *,
     batched: bool = False,
 ) -> tuple[bytes, int | None]:
-    """The body, and its `json_size`, which is None if no output is binary.
+    """The body, and its `json_size`, which is None if no output is binary."""
+    tensors = write_outputs(request, outputs, labels, batched=batched)
+    pieces, json_size = response_pieces(model_name, model_version, request.id, tensors)
+    return b"".join(pieces), json_size
 
-    With `batched`, `class_count` ranks each row of the first axis. An output that is None is
-    absent. float8 is widened to FP32. In JSON, floats that are not finite are written NaN,
-    Infinity and -Infinity, which Triton's client reads and a strict parser refuses.
+
+def response_pieces(
+    model_name: str, model_version: str, request_id: str | None, tensors: list[Written]
+) -> tuple[list[Piece], int | None]:
+    """In JSON, floats that are not finite are written NaN, Infinity and -Infinity.
+
+    Triton's client reads those, and a strict parser refuses them.
+    """
+    fields = {"model_name": model_name, "model_version": model_version}
+    return _pieces(request_id, fields, "outputs", tensors)
+
+
+def write_outputs(
+    request: Request, outputs: Mapping[str, Any], labels: Labels, *, batched: bool
+) -> list[Written]:
+    """With `batched`, `class_count` ranks each row of the first axis.
+
+    An output that is None is absent. float8 is widened to FP32.
     Raises `InvalidInput` for an output that cannot be given as asked, or `TooLarge`.
     """
     present = {name: value for name, value in outputs.items() if value is not None}
@@ -155,8 +185,7 @@ def write_response(
                 tensors.append(write_tensor(name, array, binary=binary))
             except EncodeError as error:  # asking for other outputs, or another form, would work
                 raise InvalidInput(str(error)) from None
-    fields = {"model_name": model_name, "model_version": model_version}
-    return _join(request.id, fields, "outputs", tensors)
+    return tensors
 
 
 def write_request(request: Request) -> tuple[bytes, int | None]:
@@ -171,7 +200,8 @@ def write_request(request: Request) -> tuple[bytes, int | None]:
         fields.setdefault("outputs", []).append({"name": name, "parameters": asked})
     if request.binary_data_output:
         fields["parameters"] = {"binary_data_output": True}
-    return _join(request.id, fields, "inputs", tensors)
+    pieces, json_size = _pieces(request.id, fields, "inputs", tensors)
+    return b"".join(pieces), json_size
 
 
 def _take_custom(fields: dict[str, Any]) -> dict[str, Any]:
@@ -205,17 +235,14 @@ def _split(body: memoryview, json_size: int | None) -> tuple[Any, memoryview]:
     return parse_json(body[:json_size]), body[json_size:]
 
 
-def _join(
-    request_id: str | None,
-    fields: dict[str, Any],
-    key: str,
-    tensors: list[tuple[dict[str, Any], bytes | memoryview]],
-) -> tuple[bytes, int | None]:
+def _pieces(
+    request_id: str | None, fields: dict[str, Any], key: str, tensors: list[Written]
+) -> tuple[list[Piece], int | None]:
     entries = [entry for entry, _ in tensors]
     document = ({} if request_id is None else {"id": request_id}) | fields | {key: entries}
     head = dump_json(document, allow_nan=True)
     has_binary = any("data" not in entry for entry in entries)
-    return b"".join([head, *(data for _, data in tensors)]), len(head) if has_binary else None
+    return [head, *(data for _, data in tensors)], len(head) if has_binary else None
 
 
 def _fields(document: object, key: str) -> dict[str, Any]:

@@ -32,25 +32,32 @@ def metadata(name: str, version: str, signature: Signature) -> dict[str, Any]:
     return about | {"inputs": tensors(signature.inputs), "outputs": tensors(signature.outputs)}
 
 
-def config(name: str, signature: Signature) -> dict[str, Any]:
+def config(
+    name: str, signature: Signature, *, yields: bool = False, keeps_state: bool = False
+) -> dict[str, Any]:
     """For a batching model, Triton leaves the batch axis out of `dims`."""
     batches = _has_batch_axis(signature)
 
     def tensor(path: str, spec: Spec) -> dict[str, Any]:
         data_type = f"TYPE_{_datatype(spec).replace('BYTES', 'STRING')}"
-        return {"name": path, "data_type": data_type, "dims": _shape(spec)[batches:]}
+        dims = _shape(spec)[batches:]
+        return {"name": path, "data_type": data_type, "dims": dims, "is_shape_tensor": False}
 
-    extra = {"format": "FORMAT_NONE"}
+    of_input = {"format": "FORMAT_NONE", "allow_ragged_batch": False}
+    of_output = {"label_filename": ""}
     return {
         "name": name,
         "platform": "pytorch",
         "backend": "tensorferry",
         "max_batch_size": batches * (signature.ranges.get(BATCH, (0, None))[1] or _ANY_BATCH),
         "input": [
-            tensor(path, spec) | extra | {"optional": spec.optional}
+            tensor(path, spec) | of_input | {"optional": spec.optional}
             for path, spec in _described(signature.inputs)
         ],
-        "output": [tensor(path, spec) for path, spec in _described(signature.outputs)],
+        "output": [tensor(path, spec) | of_output for path, spec in _described(signature.outputs)],
+        "parameters": {},
+        **({"model_transaction_policy": {"decoupled": True}} if yields else {}),
+        **({"sequence_batching": {}} if keeps_state else {}),
     }
 
 

@@ -45,6 +45,16 @@ def datatype_of(dtype: torch.dtype) -> str | None:
     return "FP32" if is_float8 else _BY_DTYPE.get(dtype)
 
 
+def checked_datatype(datatype: object) -> str:
+    if not isinstance(datatype, str) or (datatype not in DATATYPES and datatype != BYTES):
+        known = [*DATATYPES, BYTES]
+        raise DecodeError(
+            f"expected one of the datatypes {', '.join(known)}, got {shown(datatype)}"
+            + (suggestion(datatype, known) if isinstance(datatype, str) else "")
+        )
+    return datatype
+
+
 def parameters_of(entry: dict[str, Any]) -> dict[str, Any]:
     parameters = entry.get("parameters")
     if parameters is None:
@@ -64,13 +74,7 @@ def read_tensor(entry: dict[str, Any], rest: memoryview, budget: Budget) -> tupl
     """The entry's value, and how many bytes it took from the start of `rest`."""
     size = parameters_of(entry).get("binary_data_size")
     shape = checked_shape(entry.get("shape"))
-    datatype = entry.get("datatype")
-    if not isinstance(datatype, str) or (datatype not in DATATYPES and datatype != BYTES):
-        known = [*DATATYPES, BYTES]
-        raise DecodeError(
-            f"expected one of the datatypes {', '.join(known)}, got {shown(datatype)}"
-            + (suggestion(datatype, known) if isinstance(datatype, str) else "")
-        )
+    datatype = checked_datatype(entry.get("datatype"))
     if entry.get("data") is not None:
         if size is not None:
             raise DecodeError('expected "data" or "binary_data_size", got both')

@@ -17,6 +17,7 @@ from tensorferry.interop.fields import JSON, MULTIPART, URL_ENCODED, media_type_
 from tensorferry.protocol.clocks import STAMP_FIELD
 from tensorferry.protocol.failures import opens_as_json
 from tensorferry.protocol.service import PADDING_FIELD
+from tensorferry.protocol.triton import METHOD_HEADER
 from tensorferry.runner.core import Runner
 from tensorferry.wire.encoder import encode
 from tensorferry.wire.lookalikes import FileKind, looks_like_tensor_proto
@@ -57,6 +58,8 @@ class ForeignReader:
         self, exchange: FrontendExchange, fields: Mapping[str, Any], given: Mapping[str, Any]
     ) -> Any:
         headers = {name.lower(): text for name, text in given.items() if isinstance(text, str)}
+        if method := headers.get(METHOD_HEADER):
+            return self._triton.read_rpc(exchange, memoryview(body_in(fields)), method, headers)
         # Only our front sets this. TorchServe's frontend drops a query, or adds it to the fields.
         if query := urllib.parse.parse_qs(headers.get("url_query", ""), keep_blank_values=True):
             raise _beside_the_body(list(query))

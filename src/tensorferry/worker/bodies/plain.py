@@ -16,7 +16,7 @@ from tensorferry.interop.plain.instances import (
     row_lists_in,
 )
 from tensorferry.interop.plain.values import Caster, Inputs
-from tensorferry.interop.triton.headers import KSERVE_HEADER
+from tensorferry.protocol.triton import KSERVE_HEADER
 from tensorferry.runner.core import Runner
 from tensorferry.wire.decoder import decode
 from tensorferry.wire.trees import Path

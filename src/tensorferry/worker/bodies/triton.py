@@ -1,4 +1,7 @@
-"""Triton's URLs. TorchServe passes on what follows /predictions/NAME/VERSION/ in a header."""
+"""Triton's requests, by gRPC and by HTTP.
+
+TorchServe has none of Triton's URLs, but passes on what follows /predictions/NAME/VERSION/.
+"""
 
 from __future__ import annotations
 
@@ -12,14 +15,22 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from tensorferry import __version__
 from tensorferry.errors import InvalidInput, ModelNotFound, quoted
 from tensorferry.interop.arrays import flatten, nest
 from tensorferry.interop.bounds import Budget
 from tensorferry.interop.leaves import leaves_by_name
 from tensorferry.interop.triton import bodies as triton
-from tensorferry.interop.triton import signatures
+from tensorferry.interop.triton import rpc_bodies, signatures
+from tensorferry.interop.triton.server import METADATA
+from tensorferry.protocol.triton import (
+    PROTOBUF,
+    SEQUENCE_HEADER,
+    SIZE_HEADER,
+    STREAM_INFER,
+    YIELDED_HEADER,
+)
 from tensorferry.runner.core import Runner
+from tensorferry.runner.request import Request
 from tensorferry.wire.decoder import decode
 from tensorferry.wire.header import BARE_NAME
 from tensorferry.wire.signature import BATCH, Signature, Spec, flat_specs
@@ -28,9 +39,8 @@ from tensorferry.worker.context import version_of
 
 _SCALARS = (bytes, str, int, float)  # Triton represents these as tensors of shape [1]
 _MODEL_PATH = re.compile(r"v2/models/([^/]+)(?:/versions/([^/]+))?(?:/(.*))?")
-_EXTENSIONS = ["binary_tensor_data", "classification", "model_configuration"]
 _ABOUT_THE_SERVER: dict[str, dict[str, Any]] = {
-    "v2": {"name": "tensorferry", "version": __version__, "extensions": _EXTENSIONS},
+    "v2": METADATA,
     "v2/health/live": {"live": True},
     "v2/health/ready": {"ready": True},
 }
@@ -55,7 +65,12 @@ class TritonRoutes:
             signature = self._full_signature
             answers: dict[str | None, dict[str, Any]] = {
                 None: signatures.metadata(self._name, self._version, signature),
-                "config": signatures.config(self._name, signature),
+                "config": signatures.config(
+                    self._name,
+                    signature,
+                    yields=self._runner.yields,
+                    keeps_state=self._runner.keeps_state,
+                ),
                 "ready": {"name": self._name, "ready": True},
             }
             answer = answers.get(model[3])
@@ -77,16 +92,29 @@ class TritonRoutes:
         headers: Mapping[str, str],
     ) -> None:
         """`headers` have lower-case names."""
+        in_session = SEQUENCE_HEADER in headers
         if isinstance(body, dict):
-            request = triton.request_from_json(body)
+            request = triton.request_from_json(body, in_session=in_session)
         else:
-            size = headers.get(triton.SIZE_HEADER.lower(), str(len(body))).strip()
+            size = headers.get(SIZE_HEADER.lower(), str(len(body))).strip()
             if not re.fullmatch(r"[0-9]{1,18}", size):
-                raise InvalidInput(
-                    f"expected {triton.SIZE_HEADER} to be a size, got {quoted(size)}"
-                )
-            request = triton.read_request(body, int(size))
+                raise InvalidInput(f"expected {SIZE_HEADER} to be a size, got {quoted(size)}")
+            request = triton.read_request(body, int(size), in_session=in_session)
         self._set_request(exchange, request, headers)
+
+    def read_rpc(
+        self, exchange: FrontendExchange, body: memoryview, method: str, headers: Mapping[str, str]
+    ) -> None:
+        """Read a ModelInferRequest."""
+        exchange.request_size = len(body)
+        request = rpc_bodies.read_request(body, in_session=SEQUENCE_HEADER in headers)
+        self._set_inputs(exchange, request)
+        # A streamed call shares no pass. A model that can share one has been seen not to yield.
+        if method == STREAM_INFER and not self._runner.batcher.plans:
+            exchange.options = exchange.options._replace(values=True)
+            exchange.request.wants_stream = True
+        asked = request._replace(inputs={})
+        exchange.translate = functools.partial(self._write_rpc, asked, exchange.request)
 
     def read_kserve(
         self,
@@ -100,7 +128,7 @@ class TritonRoutes:
         That envelope always replies with an id, and ignores the inputs' names. So if the names are
         not the model's, each input runs as one instance, and its output gets the input's name.
         """
-        request = triton.request_from_json(document)
+        request = triton.request_from_json(document, in_session=SEQUENCE_HEADER in headers)
         request = request._replace(id=request.id or exchange.request.id)
         names = list(request.inputs)
         signature = self._runner.signature
@@ -120,16 +148,37 @@ class TritonRoutes:
     def _set_request(
         self, exchange: FrontendExchange, request: triton.Request, headers: Mapping[str, str]
     ) -> None:
-        exchange.request.value = signatures.value_of(
-            request.inputs, self._runner.signature, self._is_text
-        )
-        exchange.request.outputs = [output.name for output in request.outputs] or None
+        self._set_inputs(exchange, request)
         asked = request._replace(inputs={})
         exchange.translate = functools.partial(
             self._write, asked, headers.get("accept-encoding", "")
         )
 
+    def _set_inputs(self, exchange: FrontendExchange, request: triton.Request) -> None:
+        exchange.request.value = signatures.value_of(
+            request.inputs, self._runner.signature, self._is_text
+        )
+        exchange.request.outputs = [output.name for output in request.outputs] or None
+
     def _write(self, request: triton.Request, encodings: str, output: Any) -> Translation:
+        tensors = self._tensors_of(request, output)
+        pieces, json_size = triton.response_pieces(self._name, self._version, request.id, tensors)
+        body = b"".join(pieces)
+        headers = {SIZE_HEADER: str(json_size)} if json_size else JSON_HEADERS
+        for encoding in encodings.lower().replace(" ", "").split(","):
+            if encoding in _COMPRESSORS:
+                return _COMPRESSORS[encoding](body), headers | {"content-encoding": encoding}
+        return body, headers
+
+    def _write_rpc(self, request: triton.Request, running: Request, output: Any) -> Translation:
+        tensors = self._tensors_of(request, output)
+        pieces = rpc_bodies.write_response(self._name, self._version, request.id, tensors)
+        headers = {"content-type": PROTOBUF}
+        if running.wants_stream and running.yields:
+            headers[YIELDED_HEADER] = "true"
+        return b"".join(pieces), headers
+
+    def _tensors_of(self, request: triton.Request, output: Any) -> list[triton.Written]:
         if request.outputs:  # asking for a nested output means asking for all of its leaves
             parts = [(o, leaves_by_name(output[o.name], o.name)) for o in request.outputs]
             asked = {name: o._replace(name=name) for o, found in parts for name in found}
@@ -139,19 +188,12 @@ class TritonRoutes:
             output = _by_name(output)
         specs = dict(flat_specs(self._runner.signature.outputs))
         ranked = [o.name for o in request.outputs if o.class_count]
-        body, json_size = triton.write_response(
-            self._name,
-            self._version,
+        return triton.write_outputs(
             request,
             {name: [v] if isinstance(v, _SCALARS) else v for name, v in output.items()},
             self._runner.handler.mapping,
             batched=all(_has_rows(specs.get(name), output[name]) for name in ranked),
         )
-        headers = {triton.SIZE_HEADER: str(json_size)} if json_size else JSON_HEADERS
-        for encoding in encodings.lower().replace(" ", "").split(","):
-            if encoding in _COMPRESSORS:
-                return _COMPRESSORS[encoding](body), headers | {"content-encoding": encoding}
-        return body, headers
 
     def _check_model(self, name: str, version: str | None) -> None:
         # Triton's versions are whole numbers, so its 1 is our 1.0.
@@ -179,7 +221,10 @@ class TritonRoutes:
         signature = self._runner.signature
         outputs = {}
         if self._runner.examples and any(s.dtype is list for s in signature.outputs.values()):
-            outputs = signatures.as_tensors(_by_name(self._runner.first_outputs))
+            first = self._runner.first_outputs
+            if self._runner.yields and isinstance(first, list) and first:
+                first = first[0]
+            outputs = signatures.as_tensors(_by_name(first))
         return replace(
             signature,
             inputs=signatures.with_lists_known(signature.inputs, self._example_inputs),

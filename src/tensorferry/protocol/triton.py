@@ -12,3 +12,8 @@ SEQUENCE_HEADER = "triton:sequence"  # set if the front has made the call a part
 # Of a response.
 PROTOBUF = "application/x-protobuf"  # the Content-Type of a ModelInferResponse
 YIELDED_HEADER = "triton:yielded"  # set on each value of a generator
+
+OWN_FORMATS = (
+    "this model's handler has formats of its own, and only a TensorHandler's answer Triton's gRPC "
+    "calls; use HTTP, or TorchServe's Predictions"
+)
