@@ -78,6 +78,19 @@ def test_multi_inference_with_a_context_and_uneven_features():
     assert_same(value, {"n": uneven, "s": [[], [b"a"]], "q": torch.full((2, 1), 0.5)})
 
 
+def test_each_request_of_a_streamed_log_is_a_record():
+    def request(byte):
+        x = sized(2, sized(1, b"x"), sized(2, proto(4, [1], sized(4, byte))))
+        return sized(1, sized(1, sized(1, b"m")), x)
+
+    log = sized(7, request(b"\1"), request(b"\2"), sized(2, b""))
+    records = read_contents(write_records([log])).records
+    assert [value["x"].tolist() for value, _ in records] == [[1], [2]]
+    assert (records[0].facts["model"], records[0].facts["kind"]) == ("m", "predict")
+    with pytest.raises(TooLarge, match="at most 1,000"):
+        read_contents(write_records([sized(7, request(b"\1") * 1001)]))
+
+
 def flipped(data, index):
     return data[:index] + bytes([data[index] ^ 1]) + data[index + 1 :]
 

@@ -20,7 +20,9 @@ DEFAULT_SIGNATURE = "serving_default"
 
 # Protobuf field numbers, in PredictionLog, Input and Feature.
 _PREDICT = 6
+_STREAMED = 7
 _KINDS = {2: "classify", 3: "regress", 4: "multi-inference", _PREDICT: "predict"}
+_KINDS[_STREAMED] = "streamed predict"
 _SESSION_RUN = 5
 _PLAIN = 1
 _WITH_CONTEXT = 2
@@ -45,7 +47,9 @@ def read_warmup(data: bytes) -> list[WarmupRequest]:
         if number > MAX_RECORDS:
             raise _too_many("more")
         with within(f"record {number}"):
-            requests.append(_request(ProtoFields(memoryview(record), budget)))
+            requests += _requests(ProtoFields(memoryview(record), budget))
+        if len(requests) > MAX_RECORDS:
+            raise _too_many("more requests")
     return requests
 
 
@@ -60,7 +64,8 @@ def write_warmup(requests: Sequence[WarmupRequest]) -> bytes:
     return tfrecord.write_records(records)
 
 
-def _request(log: ProtoFields) -> WarmupRequest:
+def _requests(log: ProtoFields) -> list[WarmupRequest]:
+    """One, or each of a stream's."""
     field = next((field for field in _KINDS if field in log), None)
     if field is None:
         got = "a session run" if _SESSION_RUN in log else "another message, perhaps training data"
@@ -69,17 +74,22 @@ def _request(log: ProtoFields) -> WarmupRequest:
     entry = log.message(field)
     if 1 not in entry:
         raise DecodeError(f"expected a {kind} log with a request, got one without")
-    request = entry.message(1)
+    if field == _STREAMED:
+        return [_request(request, "predict") for request in entry.messages(1)]
+    return [_request(entry.message(1), kind)]
+
+
+def _request(request: ProtoFields, kind: str) -> WarmupRequest:
     tasks = request.messages(1) if kind == "multi-inference" else []
     specs = [task.message(1) for task in tasks or [request]]
     spec = specs[0]
     return WarmupRequest(
-        _inputs(request) if field == _PREDICT else _examples(request.message(2)),
+        _inputs(request) if kind == "predict" else _examples(request.message(2)),
         spec.text(1),
         ", ".join(spec.text(3) or DEFAULT_SIGNATURE for spec in specs),
         kind,
         spec.message(2).integer(1) if 2 in spec else spec.text(4) or None,
-        request.texts(3) if field == _PREDICT else (),
+        request.texts(3) if kind == "predict" else (),
     )
 
 
