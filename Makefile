@@ -6,13 +6,13 @@
 # make test-runtime     the demo and the core tests on Python 3.9 and torch 2.4; needs micromamba
 # make dinov2           a pretrained model on a photograph
 # make bench            against the old ways; make bench-peers against Triton and mosec
-# make soak             a long run with faults; like make fuzz and make check-tensorflow, not in CI
+# make soak             a long run with faults; like make fuzz, check-tensorflow and check-kserve, not in CI
 
 SHELL := bash
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
-.PHONY: demo archive start predict stop dinov2 test lint test-torchserve test-ray test-cluster test-runtime test-gpu bench bench-peers soak fuzz check-tensorflow java free-ports
+.PHONY: demo archive start predict stop dinov2 test lint test-torchserve test-ray test-cluster test-runtime test-gpu bench bench-peers soak fuzz check-tensorflow check-kserve java free-ports
 
 PYTHON ?= python3
 # The versions in constraints.txt need Python 3.11. An older one gets the newest that it can run.
@@ -134,6 +134,9 @@ fuzz: .venv/installed-dev
 check-tensorflow: .venv/installed build/tensorflow/installed
 	python scripts/check_tensorflow.py build/tensorflow/bin/python
 
+check-kserve: .venv/installed-dev build/kserve/installed
+	pytest tests/triton/check_kserve.py
+
 # Set-up
 
 java:
@@ -163,6 +166,12 @@ build/peers/installed:
 	build/peers/triton/bin/pip install --quiet --no-deps nvidia-pytriton==0.7.0 numpy==1.26.4
 	$(PYTHON) -m venv build/peers/mosec
 	build/peers/mosec/bin/pip install --quiet mosec==0.9.8 numpy
+	@touch $@
+
+# KServe's client comes with its whole server, and with pins of its own.
+build/kserve/installed:
+	$(PYTHON) -m venv build/kserve
+	build/kserve/bin/pip install --quiet kserve==0.21.0
 	@touch $@
 
 # Without --no-deps, the serving API asks for the full tensorflow as well.
