@@ -140,6 +140,9 @@ inline constexpr std::pair<std::string_view, at::ScalarType> kDtypes[] = {
     {"F8_E4M3", at::kFloat8_e4m3fn},
     {"F8_E4M3FNUZ", at::kFloat8_e4m3fnuz},
     {"F8_E5M2", at::kFloat8_e5m2},
+#if __has_include(<c10/util/Float8_e8m0fnu.h>)
+    {"F8_E8M0", at::kFloat8_e8m0fnu},
+#endif
     {"F8_E5M2FNUZ", at::kFloat8_e5m2fnuz}};
 
 // Text and numbers

@@ -210,7 +210,7 @@ def test_the_limits_themselves_are_allowed():
     ("make", "message"),
     [
         (lambda: torch.ones(1, dtype=torch.complex128), "has dtype complex128.*complex64"),
-        (lambda: torch.empty(1, dtype=torch.float8_e8m0fnu), "float8_e8m0fnu.*one of bool"),
+        (lambda: torch.empty(1, dtype=torch.float4_e2m1fn_x2), "float4_e2m1fn_x2.*one of bool"),
         (lambda: torch.eye(2).to_sparse(), "sparse_coo.*to_dense"),
         (lambda: torch.eye(2).to_sparse_csr(), "sparse_csr.*to_dense"),
         (lambda: torch.quantize_per_tensor(torch.ones(1), 1, 0, torch.qint8), "dequantize"),

@@ -195,6 +195,8 @@ def _rounded(
         step = np.ldexp(eps, exponent - 1)
         rounded: np.ndarray = np.rint(wide / step) * step
     overflows = np.abs(rounded) > limits.max
+    if limits.min > 0:  # float8_e8m0fnu has no sign and no zero
+        overflows |= rounded < limits.min
     if overflows.any():
         if torch.tensor(math.inf).to(dtype.to_real()).double().isinf():  # some float8 have none
             overflows &= np.isfinite(wide)
@@ -247,8 +249,8 @@ def _range_of(dtype: torch.dtype) -> tuple[int, int]:
 
 def _out_of_range(place: str, dtype: torch.dtype, got: Number) -> InvalidInput:
     if has_fractions(dtype):
-        largest = torch.finfo(dtype).max
-        expected = f"a number from {-largest:.6g} to {largest:.6g}"
+        limits = torch.finfo(dtype)
+        expected = f"a number from {limits.min:.6g} to {limits.max:.6g}"
     else:
         low, high = _range_of(dtype)
         expected = f"a whole number from {low:,} to {high:,}"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from tensorferry.errors import DecodeError
 from tensorferry.packages import missing
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ DTYPES = (
     DType("F8_E4M3FNUZ", "float8_e4m3fnuz", 1),
     DType("F8_E5M2", "float8_e5m2", 1),
     DType("F8_E5M2FNUZ", "float8_e5m2fnuz", 1),
+    DType("F8_E8M0", "float8_e8m0fnu", 1),
 )
 BY_CODE = {dtype.code: dtype for dtype in DTYPES}
 BY_NAME = {dtype.name: dtype for dtype in DTYPES}
@@ -46,6 +48,8 @@ BY_NAME = {dtype.name: dtype for dtype in DTYPES}
 def to_torch(dtype: DType) -> torch.dtype:
     import torch
 
+    if not hasattr(torch, dtype.name):
+        raise DecodeError(f"torch {torch.__version__} has no {dtype.name}; upgrade it")
     found: torch.dtype = getattr(torch, dtype.name)
     return found
 
@@ -61,6 +65,8 @@ def to_numpy(name: str) -> np.dtype[Any]:
     except ModuleNotFoundError:
         advice = "pip install ml_dtypes, or have the model use float32 instead"
         raise missing("ml_dtypes", f"a NumPy array of {name}", advice) from None
+    if not hasattr(ml_dtypes, name):
+        raise DecodeError(f"ml_dtypes {ml_dtypes.__version__} has no {name}; upgrade it")
     found: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
     return found
 
