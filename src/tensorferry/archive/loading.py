@@ -15,6 +15,7 @@ from tensorferry.archive.sources import Model, PathLike, stage_model
 from tensorferry.archive.stage import Stage
 from tensorferry.errors import Error, quoted
 from tensorferry.files.mar import read_archive, unpack, without_tensorferry
+from tensorferry.files.members import top_folder
 from tensorferry.worker.isolation import own_environment
 from tensorferry.worker.local import LocalModel
 
@@ -73,7 +74,7 @@ def _handler_named(source: object) -> Path | type[Any] | None:
     suffix = path.suffix.partition(":")[0] if path else ""
     if suffix == ".py":
         return path
-    if suffix.lower() == ".mar":
+    if suffix.lower() in (".mar", ".gz", ".tgz") or (path and top_folder(path)):
         return None
     got = quoted(str(path), 200) if path else getattr(source, "__name__", type(source).__name__)
     raise Error(

@@ -8,25 +8,25 @@ from typing import Any
 
 import click
 
-from tensorferry.cli.options import FILE
 from tensorferry.errors import DecodeError, printable, quoted
 from tensorferry.files.mar import ArchiveFacts, is_archive, read_archive
+from tensorferry.files.members import is_tar_gz
 
 _MAX_NAME_CHARS = 120
 _MAX_FACT_CHARS = 300
 
 
 @click.command()
-@click.argument("file", type=FILE)
+@click.argument("file", type=click.Path(exists=True, path_type=Path))
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 def inspect(file: Path, as_json: bool) -> None:
     """Say what a file holds, without running any of it.
 
     FILE is a tensorferry message or other safetensors, .npy, .npz, torch.save tensors, a
     TensorProto, a TF Serving warmup file, a Triton request or response, list text, CSV, or a
-    model archive. The format is detected from the contents, not the name.
+    model archive: a .mar, a .tar.gz or a folder. The format is detected from the contents.
     """
-    if is_archive(file):
+    if file.is_dir() or is_archive(file) or is_tar_gz(file):
         archive = read_archive(file)
         click.echo(_to_json(_facts(archive)) if as_json else describe_archive(archive))
         return

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tensorferry.cli.options import FILE, WORKERS, batch_size_option, install_option, version_option
+from tensorferry.cli.options import FILE, PLACE, WORKERS, batch_size_option, install_option, version_option
 from tensorferry.errors import printable
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ def _server_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 @click.command()
-@click.argument("archive", type=FILE)
+@click.argument("archive", metavar="[NAME=]ARCHIVE", type=PLACE)
 @click.option("--workers", type=WORKERS, help="Override the archive's workers, such as 2 or 0-4.")
 @batch_size_option
 @click.option(
@@ -64,10 +64,11 @@ def deploy(
     **server: Any,
 ) -> None:
     """Add a model or a version to a running server, and switch to it once it is warm."""
-    from tensorferry.engines.archives import read_servable
+    from tensorferry.engines.archives import Place
     from tensorferry.engines.store import choices
 
-    facts = read_servable(archive)
+    place = Place.of(archive)
+    facts = place.read(place.path)
     with _managing(server) as control:
         control.deploy(facts, choices(workers, batch_size), timeout, install=install_requirements)
         others = [version for version in control.versions(facts.name) if version != facts.version]

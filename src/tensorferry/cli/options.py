@@ -9,9 +9,23 @@ from typing import Any
 
 import click
 
+from tensorferry.cli.handler_file import file_of
 from tensorferry.wire.dtypes import BY_NAME
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+class _Place(click.Path):
+    """[NAME=]PATH, or FILE.py[:CLASS]. The value keeps those parts."""
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> Path:
+        from tensorferry.engines.archives import Place
+
+        super().convert(Place.of(file_of(value)).path, param, ctx)
+        return Path(value)
+
+
+PLACE = _Place(exists=True)
 
 
 def _workers(text: object) -> int | tuple[int, int]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import os
 import sys
 import tempfile
 import threading
@@ -16,19 +17,14 @@ import click
 
 from tensorferry.cli import options as shared
 from tensorferry.cli.handler_file import HandlerFile, file_of
-from tensorferry.cli.options import FILE, WORKERS, batch_size_option, install_option
+from tensorferry.cli.options import FILE, PLACE, WORKERS, batch_size_option, install_option
 from tensorferry.errors import Error, printable, with_flags
 
 if TYPE_CHECKING:
     from tensorferry.engines.server import Server
 
+_CONFIG_VARIABLE = "TS_CONFIG_FILE"
 _POLL_S = 0.2
-
-
-class _Place(click.Path):
-    def convert(self, value: Any, param: Any, ctx: Any) -> Path:
-        super().convert(file_of(value), param, ctx)
-        return Path(value)
 
 
 def _errors_in_log_format(command: Callable[..., None]) -> Callable[..., None]:
@@ -48,7 +44,7 @@ def _errors_in_log_format(command: Callable[..., None]) -> Callable[..., None]:
 
 
 @click.command()
-@click.argument("archives", nargs=-1, type=_Place(exists=True))
+@click.argument("archives", metavar="[[NAME=]ARCHIVE]...", nargs=-1, type=PLACE)
 @click.option(
     "--workers",
     type=WORKERS,
@@ -141,10 +137,11 @@ def serve(
     ray_address: str | None,
     **model_options: Any,
 ) -> None:
-    """Serve .mar files, or folders of them, in the foreground.
+    """Serve archives, or folders of them, in the foreground.
 
-    With no ARCHIVES, the settings model_store and load_models say what to serve. A handler's file
-    (my.py or my.py:Class) is served without packing, and takes the options from --model on.
+    An ARCHIVE is a .mar, a .tar.gz or an unpacked one, and NAME= serves it under another name.
+    With none, the settings say what to serve. A handler's file (my.py or my.py:Class) is served
+    without packing, and takes the options from --model on.
     """
     given = _pairs(settings, "KEY=VALUE", "--set")
     default_versions = _pairs(defaults, "NAME=VERSION", "--default-version")
@@ -159,6 +156,8 @@ def serve(
         for line in text.splitlines():
             click.echo(as_json(line) if log_format == "json" else line, err=err)
 
+    if not (ts_config or archives or "model_store" in given) and os.environ.get(_CONFIG_VARIABLE):
+        ts_config = FILE(os.environ[_CONFIG_VARIABLE])
     from_file = server_settings.read_file(ts_config) if ts_config else {}
     chosen = launch.overrides({**from_file, **given}, port, http_port)
     reloader: HandlerReloader | StoreReloader
@@ -203,11 +202,13 @@ def serve(
     if reload:
         if not archives:
             raise Error("--reload needs the archives, or their folder, on the command line")
+        if chosen.get("model_snapshot"):
+            raise Error("--reload follows the archives, so it takes no setting model_snapshot")
         if engine not in (None, "native"):
             raise Error("--reload needs the native engine; or develop with tensorferry.load")
         server_settings.check_model_api(server_settings.resolve(chosen, usual_ports=False))
         options = dataclasses.replace(options, engine="native")
-    with launch.start(found, options) as server:
+    with launch.start(found, launch.with_workflows(archives, options)) as server:
         names = ", ".join(server._defaults) or "no models"
         tell(printable(f"Starting {server._title} with {names} ..."))
         server._await_models(None)
@@ -232,6 +233,8 @@ def _handler_file(places: tuple[Path, ...], options: dict[str, Any]) -> HandlerF
         if flags := [each.opts[0] for each in context.command.params if each.name in options]:
             raise click.UsageError(f"{flags[0]} goes with a handler's file; an archive has its own")
         return None
+    if not file_of(places[0]).exists():
+        raise click.UsageError("give the name for a handler's file as --name")
     if len(places) > 1:
         raise click.UsageError("a handler's file is served alone; pack it to serve it with others")
     folder = context.with_resource(tempfile.TemporaryDirectory(prefix="tensorferry-draft-"))

@@ -4,33 +4,88 @@ from __future__ import annotations
 
 import importlib
 import os
+import re
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
+from tensorferry.engines import snapshots
 from tensorferry.engines.settings import effective_value
 from tensorferry.errors import DecodeError, Error, add_note, printable, quoted
-from tensorferry.files.mar import MANIFEST, ArchiveFacts, read_archive, unpack
+from tensorferry.files.mar import MANIFEST, ArchiveFacts, NoManifest, read_archive, unpack
+from tensorferry.files.members import top_folder
 from tensorferry.files.requirements import requirements_in, unmet
 
+MODEL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
+
 _HOW = "--install-requirements, or install_requirements=True"
+_ENDINGS = (".mar", ".model", ".tar.gz", ".tgz")
+
+
+class Place(NamedTuple):
+    """An archive, or a store: a folder of them. `name` replaces the name of the model there."""
+
+    path: Path
+    name: str = ""
+
+    @classmethod
+    def of(cls, given: str | os.PathLike[str]) -> Place:
+        """Reads NAME=PATH, unless a file has that whole name."""
+        name, is_named, path = os.fspath(given).partition("=")
+        if is_named and path and MODEL_NAME.fullmatch(name) and not os.path.lexists(given):
+            return cls(Path(path), name)
+        return cls(Path(given))
+
+    @property
+    def is_store(self) -> bool:
+        return self.path.is_dir() and not (self.path / MANIFEST).exists()
+
+    def paths(self) -> list[Path]:
+        """Of the archives that are there now."""
+        if not self.is_store:
+            return [self.path]
+        try:
+            inside = sorted(path for path in self.path.iterdir() if not path.name.startswith("."))
+        except OSError as error:
+            raise Error(printable(f"cannot read {self.path}: {error.strerror}")) from None
+        return [p for p in inside if top_folder(p) or (p.name.endswith(_ENDINGS) and not p.is_dir())]
+
+    def read(self, path: Path) -> ArchiveFacts:
+        archive = read_servable(path)
+        return archive._replace(name=self.name or archive.name)
 
 
 def find_archives(
     places: Sequence[str | os.PathLike[str]], settings: Mapping[str, object] = {}
 ) -> list[ArchiveFacts]:
-    """With no `places`, those that the setting `load_models` names, which may be none."""
+    """With no `places`, those that the settings name, which may be none."""
+    given = list(map(Place.of, places))
+    if snapshot := effective_value(settings, snapshots.SETTING):
+        archives = _in_snapshot(snapshot, given, settings)
+    else:
+        archives = _at(given) if given else _in_load_models(settings)
     found: dict[tuple[str, str], ArchiveFacts] = {}
-    for archive in _at(places) if places else _in_model_store(settings):
+    for archive in archives:
         other = found.setdefault((archive.name, archive.version), archive)
-        if not other.path.samefile(archive.path):
+        is_unpacked_copy = other.checksum == archive.checksum and (
+            other.path.suffix != archive.path.suffix
+        )
+        if not other.path.samefile(archive.path) and not is_unpacked_copy:
             raise Error(
                 f"{other.path} and {archive.path} are both {archive.name} {archive.version}; "
-                "pack one of them with another name or version"
+                "pack one of them with another name or version, or serve it as NAME=ARCHIVE"
             )
     return list(found.values())
+
+
+def workflow_store(places: Sequence[Place], settings: Mapping[str, object]) -> Path | None:
+    """The store that holds workflows, as TorchServe looks for them beside the models."""
+    named = effective_value(settings, "model_store")
+    stores = [place.path for place in places if place.is_store] + ([Path(named)] if named else [])
+    return next((store for store in stores if any(store.glob("*.war"))), None)
 
 
 def read_servable(path: Path) -> ArchiveFacts:
@@ -83,36 +138,67 @@ def prepare_environment(
         tell(f"warning: {text}")
 
 
-def _at(places: Iterable[str | os.PathLike[str]]) -> Iterator[ArchiveFacts]:
-    for place in map(Path, places):
-        paths = sorted(place.glob("*.mar")) if place.is_dir() else [place]
-        if not paths:
-            raise Error(f"{place} holds no .mar file; tensorferry pack makes one")
-        yield from map(read_servable, paths)
+def _at(places: Iterable[Place]) -> Iterator[ArchiveFacts]:
+    for place in places:
+        archives = list(_all_in(place))
+        if not archives:
+            raise Error(f"{place.path} holds no .mar file or other archive; tensorferry pack makes one")
+        yield from archives
 
 
-def _in_model_store(settings: Mapping[str, object]) -> Iterator[ArchiveFacts]:
+def _all_in(place: Place) -> Iterator[ArchiveFacts]:
+    for path in place.paths():
+        try:
+            yield place.read(path)
+        except NoManifest:
+            if not place.is_store or path.suffix == ".mar":  # a .tar.gz may hold anything
+                raise
+            _to_stderr(printable(f"warning: {path} has no {MANIFEST}, and is not served"))
+
+
+def _in_load_models(settings: Mapping[str, object]) -> Iterator[ArchiveFacts]:
+    store = _model_store(settings)
+    wanted = effective_value(settings, "load_models").strip()
+    if wanted.lower() == "all":
+        yield from _all_in(Place(store))
+    elif wanted != "standalone":
+        for entry in filter(None, map(str.strip, wanted.split(","))):
+            if "://" in entry:
+                raise Error(f"setting load_models: download {quoted(entry)} to the model_store")
+            name, is_named, file = entry.partition("=")
+            place = Place(store / file, name) if is_named else Place(store / entry)
+            yield place.read(place.path)
+
+
+def _in_snapshot(
+    snapshot: str, places: Sequence[Place], settings: Mapping[str, object]
+) -> Iterator[ArchiveFacts]:
+    """A store among `places` only says where its archives are. Any other place is served too."""
+    stores = [place.path for place in places if place.is_store]
+    if not places or effective_value(settings, "model_store"):
+        stores.append(_model_store(settings))
+    singles = [place for place in places if not place.is_store]
+    used = set()
+    for entry in snapshots.entries_in(snapshot):
+        paths = [place.path for place in singles if place.path.name == entry.file]
+        paths += [store / entry.file for store in stores]
+        if (path := next(filter(os.path.exists, paths), None)) is None:
+            where = ", ".join(map(str, [*(place.path for place in singles), *stores]))
+            raise Error(printable(f"{entry} has the marName {quoted(entry.file)}, which is not in {where}"))
+        used.add(Place(path))
+        yield entry.applied_to(read_servable(path))
+    yield from _at(place for place in singles if place not in used)
+
+
+def _model_store(settings: Mapping[str, object]) -> Path:
     if not (folder := effective_value(settings, "model_store")):
         raise Error(
             "there is nothing to serve; name a .mar file or a folder of them, "
             "or give the setting model_store"
         )
-    if not (store := Path(folder)).is_dir():
+    if not Path(folder).is_dir():
         raise Error(f"expected the setting model_store to name a folder, got {quoted(folder)}")
-    wanted = effective_value(settings, "load_models").strip()
-    if wanted.lower() == "all":
-        # TorchServe would load the last two kinds as well, so they are not skipped in silence.
-        unpacked = (manifest.parents[1] for manifest in store.glob(f"*/{MANIFEST}"))
-        for path in sorted([*store.glob("*.tar.gz"), *unpacked]):
-            print(printable(f"warning: {path} is no .mar file, and is not served"), file=sys.stderr)
-        yield from map(read_servable, sorted(store.glob("*.mar")))
-    elif wanted != "standalone":
-        for entry in filter(None, map(str.strip, wanted.split(","))):
-            if "://" in entry:
-                raise Error(f"setting load_models: download {quoted(entry)} to the model_store")
-            name, _, file = entry.rpartition("=")
-            archive = read_servable(store / file)
-            yield archive._replace(name=name or archive.name)
+    return Path(folder)
 
 
 def _problems(archive: ArchiveFacts) -> tuple[list[str], list[str]]:

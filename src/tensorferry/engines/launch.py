@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import re
 import sys
@@ -9,14 +10,17 @@ from collections.abc import Mapping, Sequence
 
 from tensorferry.engines import settings as server_settings
 from tensorferry.engines import store
-from tensorferry.engines.archives import check_python, find_archives, prepare_environment
+from tensorferry.engines.archives import Place, check_python, find_archives, prepare_environment, workflow_store
 from tensorferry.engines.native import launcher as native
 from tensorferry.engines.ray.launcher import RayServer
 from tensorferry.engines.server import Options, PathLike, Server
+from tensorferry.engines.settings import WORKFLOW_STORE
 from tensorferry.engines.torchserve.launcher import TorchServeServer
 from tensorferry.errors import Error, printable, quoted
 from tensorferry.files.mar import ArchiveFacts
 from tensorferry.protocol import keys
+
+_HTTP_ADDRESSES = ("inference_address", "management_address", "metrics_address")
 
 
 def serve(
@@ -40,8 +44,9 @@ def serve(
 ) -> Server:
     """Start a server on free ports, and return once every worker has loaded.
 
-    Each of `archives` is a .mar or a folder of them. With none, the settings `model_store` and
-    `load_models` say what to serve. `workers` and `batch_size` override every archive's own.
+    Each of `archives` is an archive (a .mar, a .tar.gz or an unpacked one) or a folder of them.
+    "NAME=ARCHIVE" serves one under another name. With none, the settings say what to serve.
+    `workers` and `batch_size` override every archive's own.
     `port` is the gRPC port, and `settings` override config.properties. If a model cannot load,
     this raises with the worker's own error.
 
@@ -77,6 +82,7 @@ def serve(
         state_file=state_file,
         log_format=log_format,
     )
+    options = with_workflows(archives, options)
     server = start(find_archives(archives, options.settings), options)
     server._await_models(timeout)
     return server
@@ -109,13 +115,23 @@ def start(archives: Sequence[ArchiveFacts], options: Options) -> Server:
 def overrides(
     settings: Mapping[str, object], port: int | None, http_port: int | None = None
 ) -> dict[str, object]:
-    settings = dict(settings)
+    """The settings in the form that the engines read. The two ports override them all."""
+    settings = server_settings.in_plain_form(settings)
     if port is not None:
         settings[server_settings.GRPC_PORT] = port
     if http_port is not None:
         url = {**server_settings.tuned(), **settings}[server_settings.HTTP_ADDRESS]
         settings[server_settings.HTTP_ADDRESS] = re.sub(r"\d+$", str(http_port), str(url))
     return settings
+
+
+def with_workflows(places: Sequence[PathLike], options: Options) -> Options:
+    """Unless another engine is asked for, a store with workflows is the `workflow_store`."""
+    if options.engine not in (None, "torchserve") or WORKFLOW_STORE in options.settings:
+        return options
+    if (folder := workflow_store(list(map(Place.of, places)), options.settings)) is None:
+        return options
+    return dataclasses.replace(options, settings={**options.settings, WORKFLOW_STORE: folder})
 
 
 def _check_values(options: Options) -> None:
@@ -152,6 +168,11 @@ def _check_for_torchserve(options: Options, why: str) -> None:
         "None",
     ):
         raise Error(printable(f"TorchServe cannot ask for client certificates{why}"))
+    for key in _HTTP_ADDRESSES:
+        if "[" in str(options.settings.get(key)):
+            raise Error(printable(f"TorchServe takes no IPv6 address in {key}{why}"))
+    if ":" in (options.host or ""):
+        raise Error(printable(f"TorchServe takes no IPv6 address as its host{why}"))
     if os.environ.get(keys.VARIABLE):
         print(
             f"warning: TorchServe makes its own keys, and ignores {keys.VARIABLE}", file=sys.stderr

@@ -16,7 +16,7 @@ from tensorferry.client.blocking import Client
 from tensorferry.client.loopback import ADDRESS_FILE, KEY_FILE, Endpoint, bound_by, key_links
 from tensorferry.engines import settings as server_settings
 from tensorferry.engines import store
-from tensorferry.engines.archives import read_servable
+from tensorferry.engines.archives import Place
 from tensorferry.engines.manage.control import DRAIN_S, managing
 from tensorferry.engines.manage.status import status
 from tensorferry.engines.tree import ProcessTree
@@ -143,7 +143,8 @@ class Server(abc.ABC):
         fails, or `timeout` seconds pass, this raises and the old version goes on serving. Either
         way, the old version stays loaded until `remove`.
         """
-        facts = read_servable(Path(archive))
+        place = Place.of(archive)
+        facts = place.read(place.path)
         sizes = store.choices(workers, batch_size)
         with managing(self._folder) as control:
             control.deploy(facts, sizes, timeout, install=install_requirements)

@@ -15,30 +15,52 @@ from pathlib import Path
 from typing import Any
 
 from tensorferry.client.loopback import Endpoint, is_loopback
-from tensorferry.errors import Error, Unavailable, quoted, suggestion
+from tensorferry.errors import Error, Unavailable, printable, quoted, suggestion
 from tensorferry.files.properties import read_properties
 
 GRPC_PORT = "grpc_inference_port"
 HTTP_ADDRESS = "inference_address"
+MANAGEMENT_ADDRESS = "management_address"
+WORKFLOW_STORE = "workflow_store"
 _MODEL_API = "enable_model_api"
 KEYS_OFF = "disable_token_authorization"
 CLIENT_CA = "client_ca_file"  # our own setting, for the native server
 SESSION_LIMITS = ("max_sessions", "max_session_memory", "session_timeout")  # likewise
 _HERE = Path(__file__).parent
-_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|(.))|\t")
+_USES_VARIABLES = "enable_envvars_config"
+_URL = re.compile(r"(https?)://(\[[^/\]]+\]|[^:/]+)(?::([0-9]+))?/?", re.IGNORECASE)
+# TorchServe's ports for an address that has none: with http, and with https.
+_IMPLIED_PORTS = {
+    HTTP_ADDRESS: (80, 443),
+    MANAGEMENT_ADDRESS: (8081, 8444),
+    "metrics_address": (8082, 8445),
+}
+# The variables whose names are not TS_ and the setting's.
+_ODD_VARIABLES = {
+    "token_expiration_min": "TS_TOKEN_EXPIRATION_TIME_MIN",
+    "ts_header_key_sequence_end": "TS_HEADER_KEY_SEQUENCE_END",
+    "ts_header_key_sequence_id": "TS_HEADER_KEY_SEQUENCE_ID",
+    "ts_header_key_sequence_start": "TS_HEADER_KEY_SEQUENCE_START",
+    "ts_open_inference_protocol": "TS_OPEN_INFERENCE_PROTOCOL",
+}
+# TorchServe writes these into its snapshot files, and sets them anew at each start.
+_NOTES_OF_A_RUN = ("python", "tsConfigFile", "version")
 _PATHS = (
     "certificate_file",
     "private_key_file",
+    "cpp_log_config",
     "keystore",
     "metrics_config",
     "model_store",
+    "plugins_path",
+    WORKFLOW_STORE,
     CLIENT_CA,
 )
 _LISTENERS = {  # each setting that has a port, and the separate setting for its host, if any
     GRPC_PORT: "grpc_inference_address",
     "grpc_management_port": "grpc_management_address",
     HTTP_ADDRESS: None,
-    "management_address": None,
+    MANAGEMENT_ADDRESS: None,
     "metrics_address": None,
 }
 # The settings that TorchServe 0.12 reads. It silently ignores any other.
@@ -69,10 +91,32 @@ def tuned() -> dict[str, str]:
 
 
 def read_file(path: Path) -> dict[str, str]:
-    """A user's config.properties, in which Java's escapes are undone."""
+    """A user's config.properties, or one of the snapshot files that TorchServe saves."""
+
+    def variable(name: str) -> str:
+        if name not in os.environ:
+            raise Error(printable(f"{path} uses the variable {name}, which is not set"))
+        return os.environ[name]
+
     return {
-        key: _ESCAPE.sub(_unescaped, text).strip() for key, text in read_properties(path).items()
+        key: re.sub(r"[\t\n\r\f]", " ", text).strip()  # a setting is one line of plain text
+        for key, text in read_properties(path, variable).items()
+        if key not in _NOTES_OF_A_RUN
     }
+
+
+def in_plain_form(given: Mapping[str, object]) -> dict[str, object]:
+    """With the TS_* variables applied, JSON as text, and a port in each address."""
+    settings = dict(given)
+    if effective_value(given, _USES_VARIABLES).lower() == "true":
+        settings |= _from_variables(given)
+        del settings[_USES_VARIABLES]  # or Java would apply them again, over what we choose
+    for key, value in list(settings.items()):
+        if isinstance(value, Mapping):
+            settings[key] = json.dumps(value)
+        elif key in _LISTENERS and value is not None:
+            settings |= _listener(key, str(value).strip())
+    return settings
 
 
 def resolve(
@@ -90,18 +134,18 @@ def resolve(
             raise Error(f"setting {quoted(key)}: expected a plain name and one line of text")
         if value is None:
             settings.pop(key, None)
-        elif key in _PATHS:  # the server runs in a folder of its own
+        elif key in _PATHS and value != "":  # the server runs in a folder of its own
             settings[key] = ",".join(str(Path(p).absolute()) for p in str(value).split(","))
-        elif isinstance(value, Mapping):
-            settings[key] = json.dumps(value)
         else:
             settings[key] = str(value).lower() if isinstance(value, bool) else str(value)
 
     if host is not None:
         _open_inference(settings, host)
-    _check_ports_differ({key: endpoint(settings, key) for key in _LISTENERS if key in overrides})
+    is_shared = {HTTP_ADDRESS, MANAGEMENT_ADDRESS} <= {*overrides} and shares_port(settings)
+    listeners = [key for key in _LISTENERS if key != MANAGEMENT_ADDRESS or not is_shared]
+    _check_ports_differ({key: endpoint(settings, key) for key in listeners if key in overrides})
     with contextlib.ExitStack() as held:  # until all are chosen, so that none is chosen twice
-        for key in sorted(_LISTENERS, key=lambda key: key not in overrides):
+        for key in sorted(listeners, key=lambda key: key not in overrides):
             listener = _take_port(settings, key, asked=key in overrides, usual=usual_ports)
             chosen = held.enter_context(listener).getsockname()[1]
             settings[key] = re.sub(r"\d+$", str(chosen), settings[key])
@@ -119,11 +163,14 @@ def check_name(key: str) -> None:
 
 
 def effective_value(settings: Mapping[str, object], key: str) -> str:
-    """With `enable_envvars_config`, the TS_* environment variables override the settings."""
-    value = "" if settings.get(key) is None else str(settings[key])
-    if str(settings.get("enable_envvars_config")).lower() == "true":
-        return os.environ.get(f"TS_{key.upper()}", value)
-    return value
+    """As text, which is empty for a setting that is not given."""
+    return "" if settings.get(key) is None else str(settings[key])
+
+
+def shares_port(settings: Mapping[str, str]) -> bool:
+    """Whether calls and management come to one HTTP address, as under KServe and SageMaker."""
+    is_chosen = endpoint(settings, HTTP_ADDRESS)[1] != 0
+    return is_chosen and settings[HTTP_ADDRESS] == settings[MANAGEMENT_ADDRESS]
 
 
 def check_model_api(settings: Mapping[str, str]) -> None:
@@ -214,6 +261,27 @@ def write(settings: Mapping[str, str], folder: Path) -> None:
     (folder / "log4j2.xml").write_bytes((_HERE / "log4j2.xml").read_bytes())
 
 
+def _from_variables(settings: Mapping[str, object]) -> dict[str, str]:
+    names = [*((key, f"TS_{key.upper()}") for key in KNOWN), *_ODD_VARIABLES.items()]
+    values = {key: os.environ[name] for key, name in names if name in os.environ}
+    if effective_value(settings, "use_env_allowed_urls").lower() != "true":
+        values.pop("allowed_urls", None)
+    return values
+
+
+def _listener(key: str, text: str) -> dict[str, str]:
+    url = _URL.fullmatch(text)
+    if host_key := _LISTENERS[key]:
+        return {host_key: url[2].strip("[]"), key: url[3]} if url and url[3] else {key: text}
+    if url is None:
+        raise Error(
+            f"expected {key} to be a URL such as http://127.0.0.1:8080, got {quoted(text)}"
+            + ("; a Unix socket cannot be used" if text.startswith("unix:") else "")
+        )
+    scheme = url[1].lower()
+    return {key: f"{scheme}://{url[2]}:{url[3] or _IMPLIED_PORTS[key][scheme == 'https']}"}
+
+
 def _open_inference(settings: dict[str, str], host: str) -> None:
     """With TLS on the gRPC port, HTTP gets it too, or it would carry the key in the clear."""
     settings["grpc_inference_address"] = host = host.strip("[]")
@@ -226,7 +294,8 @@ def _open_inference(settings: dict[str, str], host: str) -> None:
 
 def _check_ports_differ(asked: Mapping[str, tuple[str, int]]) -> None:
     for (first, one), (second, other) in itertools.combinations(asked.items(), 2):
-        if one == other and one[1]:
+        overlap = one[0] == other[0] or {one[0], other[0]} & {"0.0.0.0", "::"}
+        if overlap and one[1] == other[1] != 0:
             raise Error(f"{first} and {second} both have port {one[1]}; each needs its own")
 
 
@@ -246,7 +315,7 @@ def _take_port(settings: Mapping[str, str], key: str, *, asked: bool, usual: boo
 def _why_model_api_is_unsafe(settings: Mapping[str, str]) -> str | None:
     if effective_value(settings, KEYS_OFF).lower() == "true":
         return "its keys are off"
-    for key in ("management_address", "grpc_management_address"):
+    for key in (MANAGEMENT_ADDRESS, "grpc_management_address"):
         if not is_loopback(effective_value(settings, key).rpartition("//")[2] or "127.0.0.1"):
             return f"its {key} is not on loopback"
     return None
@@ -263,11 +332,6 @@ def per_model(settings: Mapping[str, str]) -> dict[str, dict[str, dict[str, Any]
 
 def _java_escape(match: re.Match[str]) -> str:
     return "".join(f"\\u{unit}" for unit in match[0].encode("utf-16-be").hex(" ", 2).split())
-
-
-def _unescaped(match: re.Match[str]) -> str:
-    """A tab becomes a space, as a setting has to be one line of plain text."""
-    return chr(int(match[1], 16)) if match[1] else match[2] or " "
 
 
 def _reason(error: OSError | OverflowError) -> str:

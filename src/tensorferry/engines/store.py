@@ -7,6 +7,7 @@ and the batch size can be overridden, and the user may replace or delete the arc
 from __future__ import annotations
 
 import json
+import os
 import re
 import shutil
 import tempfile
@@ -83,18 +84,19 @@ def default_versions(
     """For each model: the one asked for, the one marked in the settings, or the highest."""
     asked = {name: str(version) for name, version in given.items()}  # 2.0 may come as a number
     versions: dict[str, list[str]] = {}
+    marked: dict[str, str] = {}
     for archive in in_version_order(archives):
         versions.setdefault(archive.name, []).append(archive.version)
+        if archive.is_default or server_settings.marks_default(
+            settings, archive.name, archive.version
+        ):
+            marked[archive.name] = archive.version
     for name, version in asked.items():
         if name not in versions:
             raise Error(f"there is no model {quoted(name)} to serve, only {listed(versions)}")
         if version not in versions[name]:
             raise Error(f"{name} has no version {quoted(version)}, only {listed(versions[name])}")
-    defaults = {}
-    for name, each in versions.items():
-        marked = [v for v in each if server_settings.marks_default(settings, name, v)]
-        defaults[name] = asked.get(name) or (marked or each)[-1]
-    return defaults
+    return {name: each[-1] for name, each in versions.items()} | marked | asked
 
 
 def add(folder: Path, info: ServerInfo, archive: ArchiveFacts, chosen: Mapping[str, int]) -> str:
@@ -112,6 +114,7 @@ def add(folder: Path, info: ServerInfo, archive: ArchiveFacts, chosen: Mapping[s
     except BaseException:
         shutil.rmtree(target, ignore_errors=True)
         raise
+    _link_for_workflows(folder, archive)
     return str(target) if "model_store" in info.settings else target.name
 
 
@@ -123,6 +126,14 @@ def delete(folder: Path, entry: str) -> None:
     store = folder / "store"
     if store / entry in store.iterdir():  # a user may register any folder
         shutil.rmtree(store / entry, ignore_errors=True)
+
+
+def _link_for_workflows(folder: Path, archive: ArchiveFacts) -> None:
+    """A workflow names its models by their files, which TorchServe looks for in its store."""
+    path = Path(os.path.abspath(archive.path))  # noqa: PTH100  # which keeps a link's own name
+    link = folder / "store" / path.name
+    link.unlink(missing_ok=True)
+    link.symlink_to(path)
 
 
 def _new_entry(folder: Path, archive: ArchiveFacts) -> Path:
@@ -141,7 +152,9 @@ def _config(archive: ArchiveFacts, chosen: Mapping[str, int], info: ServerInfo) 
             if re.fullmatch("[0-9]+", seconds := str(own.get(key, info.settings.get(setting)))):
                 config[key] = int(seconds)
     if workers := workers_for(archive, chosen, info):
-        config |= {"minWorkers": workers, "maxWorkers": workers}  # TorchServe needs both
+        most = None if "workers" in chosen else config.get("maxWorkers", own.get("maxWorkers"))
+        most = max(most, workers) if type(most) is int else workers
+        config |= {"minWorkers": workers, "maxWorkers": most}  # TorchServe needs both
     if "batch_size" in chosen:
         config["batchSize"] = chosen["batch_size"]
         if "maxBatchDelay" not in {**own, **config}:

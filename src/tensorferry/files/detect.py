@@ -49,6 +49,7 @@ _BY_KIND = {
 _PRINTED = re.compile(r"(tensor|array)\((?![^\W\d]\w*\))")  # but not a column named array(x)
 _NAME_IN_BRACKETS = re.compile(r"""[\[{][^\n"'\[\]{}]*[\]}]""")
 _TABLE_SAMPLE_BYTES = 2**24  # a header can name every pixel of an image
+_TAR_MAGIC = (b"ustar\0", b"ustar ")
 _TRITON = {
     Format.TRITON_REQUEST: re.compile(rb'"inputs"\s*:\s*\[\s*\{'),
     Format.TRITON_RESPONSE: re.compile(rb'"outputs"\s*:\s*\[\s*\{'),
@@ -64,6 +65,8 @@ def format_of(data: bytes) -> Format:
         return _zip_format(open_zip(io.BytesIO(data)).namelist())
     if kind in _BY_KIND:
         return _BY_KIND[kind]
+    if data[257:263] in _TAR_MAGIC and b"\0" in data[:257]:
+        raise _unsupported("a tar file, which holds no values that can be read; unpack it")
     text = text_at_start(data)
     if _NAME_IN_BRACKETS.match(text) and is_table(data, below_brackets=True):
         return Format.TABLE

@@ -7,22 +7,25 @@ import fnmatch
 import hashlib
 import math
 import re
+import shutil
+import tempfile
 import zipfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import yaml
 from packaging.version import InvalidVersion, Version
 
 from tensorferry.errors import DecodeError, Error
 from tensorferry.files import disk
+from tensorferry.files.members import MANIFEST as MANIFEST
+from tensorferry.files.members import NOT_WHOLE, Members, members_of
 from tensorferry.files.needs import RUNTIME_FILE, Needs, needs_of_archive
 from tensorferry.interop.bounds import within
 from tensorferry.interop.json_text import load_json
 from tensorferry.wire.lookalikes import FileKind
 
-MANIFEST = "MAR-INF/MANIFEST.json"
 SIGNATURE_FILE = "tensorferry-signature.json"
 BATCHING_FILE = "tensorferry-batching.json"
 EXAMPLE_FILES = "example-*.safetensors"
@@ -50,6 +53,10 @@ FRONTEND_ONLY_KEYS = (
 )
 
 
+class NoManifest(DecodeError):
+    """The file is whole, but holds no model."""
+
+
 class ArchiveFacts(NamedTuple):
     path: Path
     name: str
@@ -60,7 +67,8 @@ class ArchiveFacts(NamedTuple):
     files: dict[str, int]  # each file's size, by its name
     needs: Needs | None = None  # known only if `pack` made it
     requirements: bytes = b""  # the content of its requirements file
-    checksum: str = ""  # of its files, whenever they were packed
+    checksum: str = ""  # of its files, whenever and in whatever format they were packed
+    is_default: bool = False  # a snapshot has made it its model's default version
 
     @property
     def examples(self) -> list[str]:
@@ -68,7 +76,7 @@ class ArchiveFacts(NamedTuple):
 
 
 def is_archive(path: Path) -> bool:
-    """Reads only the zip's directory, as an archive may be larger than the size limit."""
+    """Whether it is a .mar. Reads only its directory, as it may be larger than the size limit."""
     if not path.is_file():  # a pipe can be read only once
         return False
     with disk.opened(path) as file:
@@ -77,18 +85,16 @@ def is_archive(path: Path) -> bool:
 
 
 def read_archive(path: Path) -> ArchiveFacts:
-    problem = "not a whole model archive, such as tensorferry pack makes"
-    with disk.opened(path) as file, within(problem):
-        return archive_facts(disk.open_zip(file), path)
+    """Of a .mar, a .tar.gz or an unpacked folder."""
+    with members_of(path) as members, within(NOT_WHOLE):
+        return archive_facts(members, path)
 
 
-def archive_facts(archive: zipfile.ZipFile, path: Path) -> ArchiveFacts:
-    def read(name: str) -> bytes:
-        return disk.read_members(archive, [name])[name]
-
-    files = {member.filename: member.file_size for member in archive.infolist()}
+def archive_facts(archive: Members, path: Path) -> ArchiveFacts:
+    read = archive.read
+    files = {member.name: member.size for member in archive.listing}
     if MANIFEST not in files:
-        raise DecodeError(f"it has no {MANIFEST}. If it is a model, pack it first")
+        raise NoManifest(f"it has no {MANIFEST}. If it is a model, pack it first")
     manifest = load_json(read(MANIFEST))
     model = manifest.get("model") if isinstance(manifest, dict) else None
     if not isinstance(model, dict) or not isinstance(name := model.get("modelName"), str):
@@ -114,22 +120,36 @@ def archive_facts(archive: zipfile.ZipFile, path: Path) -> ArchiveFacts:
     return ArchiveFacts(path, name, version, handler, *facts)
 
 
-def _checksum(archive: zipfile.ZipFile, manifest: Mapping[str, Any]) -> str:
+def _checksum(archive: Members, manifest: Mapping[str, Any]) -> str:
     """Packing the same files again changes their order and `createdOn`, which do not count."""
-    members = sorted(archive.infolist(), key=lambda member: member.filename)
-    listing = [(m.filename, m.file_size, m.CRC) for m in members if m.filename != MANIFEST]
+    members = sorted(archive.listing, key=lambda member: member.name)
+    listing = [tuple(member) for member in members if member.name != MANIFEST]
     undated = {key: value for key, value in manifest.items() if key != "createdOn"}
     return hashlib.sha256(ascii([listing, undated]).encode()).hexdigest()
 
 
 def unpack(archive: ArchiveFacts, folder: Path, names: Iterable[str] | None = None) -> None:
     """Extract the named files, or all of them. Fails if the archive changed since it was read."""
-    with disk.opened(archive.path) as file:
-        contents = disk.open_zip(file)
-        if archive_facts(contents, archive.path).checksum != archive.checksum:
+    with members_of(archive.path) as members:
+        if archive_facts(members, archive.path).checksum != archive.checksum:
             raise Error("it changed while it was read; try again")
         with disk.parsing("it cannot be unpacked"):
-            contents.extractall(folder, names)
+            members.extract(folder, names)
+
+
+def open_as_file(archive: ArchiveFacts) -> BinaryIO:
+    """To send or to keep. A folder comes as a temporary .mar, which has the same checksum."""
+    if not archive.path.is_dir():
+        return archive.path.open("rb")
+    with contextlib.ExitStack() as on_error:
+        file = on_error.enter_context(tempfile.TemporaryFile())
+        with members_of(archive.path) as members, zipfile.ZipFile(file, "w") as mar:
+            for name, _, _ in members.listing:
+                with members.open(name) as source, mar.open(name, "w", force_zip64=True) as target:
+                    shutil.copyfileobj(source, target)
+        file.seek(0)
+        on_error.pop_all()
+    return file
 
 
 def without_tensorferry(names: Iterable[str]) -> list[str]:

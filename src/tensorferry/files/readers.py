@@ -17,6 +17,7 @@ from tensorferry.files.binary.saved_tensors import read_saved
 from tensorferry.files.binary.warmup import read_warmup
 from tensorferry.files.detect import Format, format_of, with_utf8_json
 from tensorferry.files.mar import archive_facts, is_archive
+from tensorferry.files.members import Zip
 from tensorferry.files.text.fitting import table_tensor, with_tensors
 from tensorferry.files.text.list_text import parse_list_text
 from tensorferry.files.text.tables import parse_table
@@ -89,9 +90,9 @@ def unpacked(data: bytes, kind: Format | None = None) -> tuple[Format, bytes]:
 
 
 def _packed_examples(file: BinaryIO) -> list[Record]:
-    archive = disk.open_zip(file)
+    names = archive_facts(Zip(file), Path()).examples
     records = []
-    for name, data in disk.read_members(archive, archive_facts(archive, Path()).examples).items():
+    for name, data in disk.read_members(disk.open_zip(file), names).items():
         with within(quoted(name)):
             records += _message(data)
     return records

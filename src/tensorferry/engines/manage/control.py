@@ -16,12 +16,12 @@ from typing import Any, BinaryIO
 
 from tensorferry.engines import settings as server_settings
 from tensorferry.engines import store
-from tensorferry.engines.archives import check_python, prepare_environment
+from tensorferry.engines.archives import MODEL_NAME, check_python, prepare_environment
 from tensorferry.engines.info import ServerInfo
 from tensorferry.engines.manage.api import FAILURES, Management, Model, Refused, own_facts, path_of
 from tensorferry.engines.manage.remote import Remote
 from tensorferry.errors import Error, Timeout, Unavailable, listed, printable
-from tensorferry.files.mar import ArchiveFacts
+from tensorferry.files.mar import ArchiveFacts, open_as_file
 
 DRAIN_S = 60.0
 USE_RAY_COMMANDS = (
@@ -156,7 +156,9 @@ class Control:
     ) -> None:
         self._tell(f"Loading {archive.name} {archive.version} ...")
         query = {"origin": archive.path.absolute(), "checksum": archive.checksum, **query}
-        with _opened(archive.path) as file:
+        if MODEL_NAME.fullmatch(archive.name):  # it may differ from the manifest's
+            query["model_name"] = archive.name
+        with _opened(archive) as file:
             path = "/tensorferry/deploy"
             answer = self.api.request("POST", path, query, None, while_waiting, file)
         for note in answer["notes"]:
@@ -265,11 +267,11 @@ def _loads_on_demand(model: Model) -> bool:
     return bool(own_facts(model)) and model["minWorkers"] == 0 < model["maxWorkers"]
 
 
-def _opened(path: Path) -> BinaryIO:
+def _opened(archive: ArchiveFacts) -> BinaryIO:
     try:
-        return path.open("rb")
+        return open_as_file(archive)
     except OSError as error:
-        raise Error(printable(f"cannot read {path}: {error.strerror}")) from None
+        raise Error(printable(f"cannot read {archive.path}: {error.strerror}")) from None
 
 
 def _show_warnings(answer: Mapping[str, Any]) -> None:

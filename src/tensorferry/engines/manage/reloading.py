@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from tensorferry.engines import store
-from tensorferry.engines.archives import read_servable
+from tensorferry.engines.archives import Place, read_servable
 from tensorferry.engines.manage.control import DRAIN_S, Control, managing
 from tensorferry.errors import Error, printable
 from tensorferry.files.mar import ArchiveFacts
@@ -41,8 +41,7 @@ class Watcher:
         stamps = {}
         for path in self._files():
             with contextlib.suppress(OSError):
-                status = path.stat()
-                stamps[path] = status.st_mtime_ns, status.st_size, status.st_ino
+                stamps[path] = _stamp(path)
         return stamps
 
 
@@ -86,11 +85,11 @@ class StoreReloader:
         *,
         install: bool,
     ) -> None:
-        self._places = places
+        self._places = list(map(Place.of, places))
         self._defaults = defaults
         self._install = install
         self._tell = tell
-        self._watcher = Watcher(self._archives)
+        self._watcher = Watcher(lambda: (path for _, path in self._archives()))
         self._served: set[tuple[str, str]] = set()  # the versions that came from these places
 
     def start(self, archives: Sequence[ArchiveFacts]) -> None:
@@ -101,9 +100,10 @@ class StoreReloader:
             return
         stamps = self._watcher.handled
         found = {}
-        for path in sorted(stamps, key=stamps.__getitem__):  # the newest of a version wins
+        pairs = [(place, path) for place, path in self._archives() if path in stamps]
+        for place, path in sorted(pairs, key=lambda pair: stamps[pair[1]]):  # the newest one wins
             try:
-                archive = read_servable(path)
+                archive = place.read(path)
                 found[archive.name, archive.version] = archive
             except Error as error:
                 if path in changed:
@@ -139,6 +139,14 @@ class StoreReloader:
                 control.remove(name, version, DRAIN_S)
         self._tell(f"Reloaded {printable(name)}; its default version is {printable(default)}")
 
-    def _archives(self) -> Iterator[Path]:
+    def _archives(self) -> Iterator[tuple[Place, Path]]:
         for place in self._places:
-            yield from place.glob("*.mar") if place.is_dir() else [place]
+            with contextlib.suppress(Error):
+                yield from ((place, path) for path in place.paths())
+
+
+def _stamp(path: Path) -> tuple[int, int, int]:
+    """An unpacked archive changes with any file in it."""
+    statuses = [each.stat() for each in [path, *(path.rglob("*") if path.is_dir() else ())]]
+    changed = max(status.st_mtime_ns for status in statuses)
+    return changed, sum(status.st_size for status in statuses), statuses[0].st_ino

@@ -24,7 +24,7 @@ from tensorferry.engines.native import config as native
 from tensorferry.engines.native.config import Config, Listener
 from tensorferry.engines.native.state import restoring
 from tensorferry.engines.server import Options, Server
-from tensorferry.engines.settings import CLIENT_CA, GRPC_PORT, HTTP_ADDRESS, KEYS_OFF
+from tensorferry.engines.settings import CLIENT_CA, GRPC_PORT, HTTP_ADDRESS, KEYS_OFF, WORKFLOW_STORE
 from tensorferry.engines.tree import GRACE_S, ProcessTree, new_folder
 from tensorferry.errors import Error, printable, quoted
 from tensorferry.files.mar import ArchiveFacts
@@ -72,6 +72,7 @@ _HONOURED = {
     "max_response_size",
     "metrics_address",
     "metrics_config",
+    "model_snapshot",
     "model_store",
     "models",
     "number_of_gpu",
@@ -86,8 +87,7 @@ class NativeServer(Server):
     _title = "the native server"
 
     def __init__(self, archives: Sequence[ArchiveFacts], options: Options) -> None:
-        given = _with_environment(options.settings)
-        chosen = server_settings.resolve(given, usual_ports=options.usual_ports, host=options.host)
+        chosen = options.resolved_settings()
         self._tls = server_settings.tls_arguments(chosen)
         archives = [archive._replace(path=archive.path.absolute()) for archive in archives]
         start = _restored(archives, options, chosen)
@@ -139,9 +139,11 @@ def obstacle(archives: Sequence[ArchiveFacts], settings: Mapping[str, object]) -
     """Why only TorchServe can do what is asked, if that is so."""
     tuned = server_settings.tuned()
     names = []
-    for key, value in _with_environment(settings).items():
+    for key, value in server_settings.in_plain_form(settings).items():
         server_settings.check_name(key)
         harmless = [tuned[key].lower()] if key in tuned else ["", "false", "none"]
+        if key == WORKFLOW_STORE and _holds_no_workflow(settings):
+            continue
         if key not in _HONOURED and str(value).strip().lower() not in harmless:
             names.append(key)
     if names:
@@ -184,12 +186,10 @@ def _prepare(start: restoring.Start, options: Options) -> None:
     prepare_environment(start.archives, options.settings, install=install)
 
 
-def _with_environment(settings: Mapping[str, object]) -> dict[str, object]:
-    """With `enable_envvars_config`, the TS_* environment variables override the settings."""
-    if str(settings.get("enable_envvars_config")).lower() != "true":
-        return dict(settings)
-    values = {key: os.environ.get(f"TS_{key.upper()}") for key in server_settings.KNOWN}
-    return {**settings, **{key: value for key, value in values.items() if value is not None}}
+def _holds_no_workflow(settings: Mapping[str, object]) -> bool:
+    """TorchServe's snapshot files name the model store as the workflow store, used or not."""
+    store = str(settings[WORKFLOW_STORE])
+    return store == str(settings.get("model_store")) and not any(Path(store).glob("*.war"))
 
 
 class _Settings(dict[str, str]):
@@ -303,6 +303,8 @@ def _check_tls(config: Config) -> None:
     if uses_tls and not config.certificate:
         raise Error("an https address needs certificate_file and private_key_file")
     if config.client_ca_file:
+        if config.management == config.http:
+            raise Error(f"{CLIENT_CA} needs a management_address of its own")
         is_open = not config.http.uses_tls and not is_loopback(f"[{config.http.host}]")
         if not config.grpc.uses_tls or is_open:
             raise Error(

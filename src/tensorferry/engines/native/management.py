@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorferry.engines import store
-from tensorferry.engines.archives import prepare_environment, read_servable
+from tensorferry.engines.archives import MODEL_NAME, prepare_environment, read_servable
 from tensorferry.engines.native import config as native
 from tensorferry.engines.native import uploads
 from tensorferry.engines.native.config import Bounds
@@ -38,7 +38,6 @@ Method = Callable[["Management", Parameters], Coroutine[Any, Any, Answer]]
 _PAGE = 100
 _DRAIN_S = 60.0
 _SIZES = ("workers", "max_workers", "batch_size")
-_MODEL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
 # The gRPC status for each of HTTP's. They differ from those of the inference API.
 _CODES = {
     400: "INVALID_ARGUMENT",
@@ -309,7 +308,7 @@ class Management:
         """The archive, and what the request chooses in place of its settings."""
         if given.get("runtime", "python").lower() not in ("python", "python3"):
             raise calls.bad_request("the native server has only the runtime python")
-        if not _MODEL_NAME.fullmatch(given.get("model_name", "any")):
+        if not MODEL_NAME.fullmatch(given.get("model_name", "any")):
             raise calls.bad_request(f"Invalid model name: {quoted(given['model_name'])}")
         archive = await asyncio.to_thread(read_servable, path)
         archive = archive._replace(name=given.get("model_name") or archive.name)

@@ -15,6 +15,7 @@ from tensorferry.engines.native.listeners import Listeners
 from tensorferry.engines.native.management import Management
 from tensorferry.engines.native.models import Models
 from tensorferry.engines.native.routes import check_key
+from tensorferry.engines.native.web import Route
 from tensorferry.errors import quoted
 from tensorferry.front import http
 from tensorferry.front.keys import API, MANAGEMENT, Keys
@@ -25,6 +26,7 @@ from tensorferry.protocol.calls import Failure
 _MAX_JSON_BYTES = 2**16
 _MODEL = "/models/(?P<model_name>[^/]+)"
 _VERSION = "/(?P<model_version>[^/]+)"
+_OWN_PATHS = re.compile("/token|/(tensorferry|models)(/(?!.*/invoke$).*)?")
 _MANAGEMENT_ROUTES = {  # for each path, the method of `Management` by HTTP's
     re.compile("/models"): {"GET": "list_models", "POST": "register"},
     re.compile(f"{_MODEL}{_VERSION}/set-default"): {"PUT": "set_default"},
@@ -67,6 +69,15 @@ class ManagementRoutes:
                 status, document = await getattr(self._management, methods[request.method])(given)
                 return JSONResponse(document, status)
         raise calls.not_found(f"{quoted(path)} is not served; the models are under /models")
+
+    def beside(self, inference: Route) -> Route:
+        """For one address that takes both calls and management. Each keeps its own key."""
+
+        async def answer(request: Request, send: Send) -> Response | None:
+            is_ours = _OWN_PATHS.fullmatch(request.scope["path"].rstrip("/"))
+            return await (self.answer if is_ours else inference)(request, send)
+
+        return answer
 
     async def _deploy(self, request: Request) -> Response:
         self._management.check_model_api()

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from tensorferry.client.health import Prober
-from tensorferry.engines import machine, store
+from tensorferry.engines import machine, snapshots, store
 from tensorferry.engines import settings as server_settings
 from tensorferry.engines.info import ServerInfo
 from tensorferry.engines.manage.api import FAILURES, Management
@@ -22,6 +22,7 @@ from tensorferry.errors import ModelNotFound, Timeout, TooLarge
 from tensorferry.files.mar import ArchiveFacts, in_version_order
 from tensorferry.protocol import segments
 
+_LOG_OPTION = "-Dlog4j.configurationFile="
 _FRONTEND_WARMUP_CALLS = 300
 _FRONTEND_WARMUP_S = 2
 
@@ -106,6 +107,9 @@ def _prepare_folder(
         else:
             entries.append(entry)
     settings["load_models"] = ",".join(entries)
+    settings.pop(snapshots.SETTING, None)  # it has been applied, and would replace load_models
+    if _LOG_OPTION not in settings.get("vmargs", ""):  # a failure to load is read from our log
+        settings["vmargs"] = f"{_LOG_OPTION}log4j2.xml {settings.get('vmargs', '')}".strip()
     info.write(folder)
     threads = max(1, machine.usable_cores() // max(workers, 1))
     return {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads))}

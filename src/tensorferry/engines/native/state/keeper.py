@@ -18,7 +18,7 @@ from tensorferry.engines.native.state.file import (
 )
 from tensorferry.engines.native.state.restoring import Start
 from tensorferry.errors import Error, printable
-from tensorferry.files.mar import ArchiveFacts
+from tensorferry.files.mar import ArchiveFacts, open_as_file
 from tensorferry.protocol.calls import Model
 
 _log = logging.getLogger(__name__)
@@ -81,9 +81,12 @@ class Keeper:
         target = copy_name(name, added.version, added.checksum) if added else ""
         source = None
         try:  # now, as an upload is deleted with its request
-            source = added.path.open("rb") if added else None
-        except OSError as error:
-            self._not_copied[target] = error.strerror or str(error)
+            if added and added.path.is_dir():  # which is slow to pack, and is no upload
+                source = await asyncio.to_thread(open_as_file, added)
+            elif added:
+                source = open_as_file(added)
+        except (OSError, Error) as error:
+            self._not_copied[target] = getattr(error, "strerror", None) or str(error)
         saving = asyncio.ensure_future(self._save(self._file, name, target, source))
         self._saves.add(saving)
         saving.add_done_callback(self._saves.discard)

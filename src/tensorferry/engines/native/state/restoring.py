@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorferry.engines import store
-from tensorferry.engines.archives import read_servable
+from tensorferry.engines.archives import Place, read_servable
 from tensorferry.engines.native.state.file import ModelState, State, StateFile, short
 from tensorferry.engines.settings import effective_value
 from tensorferry.errors import Error, printable
@@ -54,9 +54,11 @@ def usual_path(places: Sequence[Path], settings: Mapping[str, object]) -> Path:
         folder = Path(effective_value(settings, "model_store"))
         wanted = effective_value(settings, "load_models").strip()
         return _named(folder, ["."] if wanted.lower() == "all" else re.split(r"\s*,\s*", wanted))
-    first = min(places, key=os.path.abspath)
-    folder = first if first.is_dir() else first.parent
-    return _named(folder, [os.path.relpath(place, folder) for place in places])
+    given = list(map(Place.of, places))
+    first = min(given, key=lambda place: os.path.abspath(place.path))  # noqa: PTH100
+    folder = first.path if first.is_store else _folder_around(first.path)
+    entries = (f"{name}={os.path.relpath(path, folder)}" for path, name in given)
+    return _named(folder, [entry.removeprefix("=") for entry in entries])
 
 
 def restore(
@@ -216,6 +218,11 @@ def _in_words(chosen: Mapping[str, Any]) -> str:
     parts = [f"{count} worker{'s' * (count != '1')}"] if count else []
     parts += [f"a batch size of {chosen['batch_size']}"] if "batch_size" in chosen else []
     return " and ".join(parts)
+
+
+def _folder_around(archive: Path) -> Path:
+    """An unpacked archive may be given as "." or "..", and must not get the file itself."""
+    return archive.resolve().parent if archive.name in ("", "..") else archive.parent
 
 
 def _named(folder: Path, entries: Sequence[str]) -> Path:
