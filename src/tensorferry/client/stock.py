@@ -1,4 +1,4 @@
-"""Whether a model on this user's TorchServe can be sent a probe.
+"""What stock TorchServe cannot be sent: fields of JSON, and for some models a probe.
 
 A probe is a request that only a TensorHandler understands. Any other handler fails on it, and
 with it on every request in the same batch. The other engines keep probes from such a handler.
@@ -15,10 +15,23 @@ import time
 from tensorferry.client import loopback, management
 from tensorferry.client.call import Call
 from tensorferry.client.loopback import KEY_FILE, Endpoint, Frontend
+from tensorferry.errors import InvalidInput
 
 _NOT_RUN = re.compile("Worker died|has no worker")
 _POLL_S = 0.1
 _IDENTIFY_S = 5.0
+
+
+class NoJson(InvalidInput):
+    """TorchServe gives a gRPC input no content type, so its worker would not parse the JSON."""
+
+    @classmethod
+    def at(cls, address: str) -> NoJson:
+        return cls(
+            f"the server at {address} is TorchServe, which cannot give a handler parsed JSON over "
+            "gRPC; serve the archive on the native engine, post the JSON over HTTP, or send it as "
+            "text if the handler parses that itself"
+        )
 
 
 def takes_probes(endpoint: Endpoint, call: Call) -> bool:

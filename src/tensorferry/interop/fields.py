@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
 import re
 import urllib.parse
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from tensorferry.errors import Error
@@ -17,6 +20,7 @@ JSON = "application/json"
 MULTIPART = "multipart/form-data"
 URL_ENCODED = "application/x-www-form-urlencoded"
 
+_MAX_LISTING_BYTES = 2**16
 # A message starts with its header's length, whose bytes may be "X=" and then zeros.
 _FORM_START = re.compile(rb"[\w%+.*~\[\]-]+=(?!\0{6})")
 
@@ -55,7 +59,25 @@ def _inputs_in(body: memoryview) -> list[Field]:
         inputs = {entry.text(service.KEY): entry.blob(service.VALUE) for entry in entries}
     except Error as error:
         raise calls.bad_request(f"the request is not a PredictionsRequest: {error}") from None
-    return [Field(name, "", value) for name, value in inputs.items()]
+    return typed_fields(inputs)
+
+
+def typed_fields(inputs: Mapping[str, bytes | memoryview]) -> list[Field]:
+    """gRPC's inputs have no content types, so one more input says which of them are JSON."""
+    names = _names_in(inputs[service.JSON_FIELD]) if service.JSON_FIELD in inputs else ()
+    return [
+        Field(name, JSON if name in names else "", value)
+        for name, value in inputs.items()
+        if name != service.JSON_FIELD
+    ]
+
+
+def _names_in(listing: bytes | memoryview) -> set[str]:
+    with contextlib.suppress(ValueError, RecursionError):
+        names = json.loads(bytes(listing[:_MAX_LISTING_BYTES]))
+        if isinstance(names, list) and all(isinstance(name, str) for name in names):
+            return set(names)
+    raise calls.bad_request(f"expected the input {service.JSON_FIELD} to be a JSON list of names")
 
 
 def _http_fields_in(body: memoryview, content_type: str) -> list[Field]:

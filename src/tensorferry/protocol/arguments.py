@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Union
 
 from tensorferry.errors import EncodeError, InvalidInput, quoted
+from tensorferry.protocol.service import JSON_FIELD
 from tensorferry.wire.tensors import Arrays, map_tensors
 
 if TYPE_CHECKING:
     import torch
 
 Device = Union["torch.device", str, None]
-Fields = Mapping[str, Union[bytes, str]]
+Fields = Mapping[str, Union[bytes, str, dict[str, Any], list[Any]]]
+
+
+class Json(bytes):
+    """A field that is JSON already, and that the handler is to get parsed."""
 
 
 class _Unset:
@@ -36,13 +42,25 @@ def check_raw(raw: object, device: Device) -> None:
 
 
 def raw_fields(fields: Fields) -> dict[str, bytes]:
-    for name, data in fields.items():
-        if not isinstance(name, str) or not isinstance(data, (bytes, bytearray, str)):
-            raise EncodeError(
-                f"field {quoted(name)}: expected a str name with bytes or str, got "
-                f"{type(data).__name__}; fields go as they are, so encode the value first"
-            )
-    return {name: data.encode() if isinstance(data, str) else data for name, data in fields.items()}
+    raw = {name: _raw_field(name, data) for name, data in fields.items()}
+    if names := [name for name, data in raw.items() if type(data) is Json]:
+        raw[JSON_FIELD] = json.dumps(names).encode()
+    return raw
+
+
+def _raw_field(name: object, data: Any) -> bytes:
+    if not isinstance(name, str) or not isinstance(data, (bytes, bytearray, str, dict, list)):
+        raise EncodeError(
+            f"field {quoted(name)}: expected a str name with bytes, str, a dict or a list, got "
+            f"{type(data).__name__}; fields go as they are, so encode the value first"
+        )
+    if isinstance(data, (dict, list)):
+        try:
+            return Json(json.dumps(data).encode())
+        except (TypeError, ValueError, RecursionError) as error:
+            raise EncodeError(f"field {quoted(name)} is sent as JSON: {error}") from None
+    raw: bytes = data.encode() if isinstance(data, str) else data
+    return raw
 
 
 def output_options(outputs: Iterable[str] | None) -> dict[str, Any]:

@@ -13,4 +13,5 @@ VALUE = 2
 PREDICTION = 1
 
 PADDING_FIELD = "padding"  # makes a probe large, and means nothing
+JSON_FIELD = "tensorferry-json"  # lists, as JSON, the inputs that a handler is to get parsed
 IF_READY = "tensorferry-if-ready", "true"  # metadata: the caller has another replica to try

@@ -46,6 +46,8 @@ def check_request_size(size: int) -> None:
 
 
 class Rpcs:
+    _takes_json = False  # known only once the server has said which engine it is
+
     def __init__(self, channels: Channels, peer: Peer) -> None:
         self._channels = channels
         self._peer = peer
@@ -72,6 +74,8 @@ class Rpcs:
     async def send_fields(self, call: Call, fields: Mapping[str, bytes]) -> memoryview:
         """Predictions, with any inputs."""
         check_request_size(sum(map(len, fields.values())))
+        if service.JSON_FIELD in fields and not self._takes_json:
+            await self._check_takes_json(call)
         request = envelope.request_of_fields(call.model, call.version, fields)
         return await self._predictions(call, request)
 
@@ -122,6 +126,23 @@ class Rpcs:
         """A request that names no model reaches no handler."""
         with contextlib.suppress(ModelNotFound):
             await self._predictions(call, b"")
+
+    async def _check_takes_json(self, call: Call) -> None:
+        """Asks for no model. Only our own engines put their name on the refusal."""
+        metadata = await self._auth.metadata()
+        try:
+            await self._channels.call(
+                self._peer.target, b"", call=call, timeout=_seconds_left(call), metadata=metadata
+            )
+        except (grpc.RpcError, ValueError) as status:
+            self._takes_json = isinstance(status, grpc.RpcError) and bool(
+                statuses.Status.of(status).engine
+            )
+            if self._takes_json:
+                return
+            with contextlib.suppress(ModelNotFound):
+                await self._explain(call, status, metadata, 0)
+        raise stock.NoJson.at(self._peer.address)
 
     async def _explain(
         self, call: Call, status: grpc.RpcError | ValueError, sent: Metadata, request_size: int
