@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import functools
 import sys
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
@@ -259,26 +258,12 @@ class _Predictor:
 
         for fields in requests:
             try:
-                raw = self._raw_reply(fields)
+                raw = self.client.predict(self.model, fields=fields, version=self.version, raw=True)
             except Error as error:
                 yield error
             else:
                 failure = read_failure(memoryview(raw))
                 yield failure if failure and failure.request_id else raw  # a TensorHandler's error
-
-    def _raw_reply(self, fields: dict[str, bytes]) -> bytes:
-        """TorchServe parses no JSON that comes by gRPC, so there it is a file like any other."""
-        from tensorferry.client.stock import NoJson
-
-        send = functools.partial(self.client.predict, self.model, version=self.version, raw=True)
-        try:
-            return bytes(send(fields=fields))
-        except NoJson as refusal:
-            others = {name: data for name, data in fields.items() if name != "body"}
-            try:
-                return bytes(send(fields={"data": bytes(fields["body"]), **others}))
-            except InferenceError as error:
-                raise InferenceError(f'{error}. It got bytes in "data", as {refusal}') from None
 
     def _show(self, entry: _Pending, answer: Any, counter: str) -> None:
         from tensorferry.wire.decoder import decode

@@ -11,27 +11,33 @@ import contextlib
 import itertools
 import re
 import time
+from collections.abc import Mapping
 
 from tensorferry.client import loopback, management
 from tensorferry.client.call import Call
 from tensorferry.client.loopback import KEY_FILE, Endpoint, Frontend
-from tensorferry.errors import InvalidInput
+from tensorferry.protocol.arguments import Json, JsonFile
+from tensorferry.protocol.service import JSON_FIELD
+
+NO_JSON = (
+    "TorchServe cannot give a handler parsed JSON over gRPC; serve the archive on the native "
+    "engine, or post the JSON over HTTP"
+)
 
 _NOT_RUN = re.compile("Worker died|has no worker")
 _POLL_S = 0.1
 _IDENTIFY_S = 5.0
 
 
-class NoJson(InvalidInput):
-    """TorchServe gives a gRPC input no content type, so its worker would not parse the JSON."""
-
-    @classmethod
-    def at(cls, address: str) -> NoJson:
-        return cls(
-            f"the server at {address} is TorchServe, which cannot give a handler parsed JSON over "
-            "gRPC; serve the archive on the native engine, post the JSON over HTTP, or send it as "
-            "text if the handler parses that itself"
-        )
+def unparsed(fields: Mapping[str, bytes]) -> dict[str, bytes] | None:
+    """The fields with a JSON file's bytes in `data`. None if any has to reach the handler parsed."""
+    if any(type(data) is Json for data in fields.values()):
+        return None
+    return {
+        "data" if type(data) is JsonFile else name: data
+        for name, data in fields.items()
+        if name != JSON_FIELD
+    }
 
 
 def takes_probes(endpoint: Endpoint, call: Call) -> bool:

@@ -11,7 +11,7 @@ from tensorferry.files.arguments import joined, named_spec
 from tensorferry.files.disk import opened, read_whole
 from tensorferry.interop.bounds import within
 from tensorferry.packages import has_model_side
-from tensorferry.protocol.arguments import Json
+from tensorferry.protocol.arguments import JsonFile
 from tensorferry.wire.signature import Signature
 
 
@@ -42,7 +42,7 @@ class RequestFiles:
             return [self._cast(self._shared)]
         if self._signature is None:
             is_body = path.suffix.lower() == ".json" and "body" not in self._shared
-            field = {"body": Json(_whole(path))} if is_body else {"data": _whole(path)}
+            field = {"body": JsonFile(_whole(path))} if is_body else {"data": _whole(path)}
             return [field | self._shared]
         others = {n: spec for n, spec in self._signature.inputs.items() if n not in self._shared}
         values, notes, _ = _reader().read_requests(path, others, self._dtype)

@@ -18,7 +18,11 @@ Fields = Mapping[str, Union[bytes, str, dict[str, Any], list[Any]]]
 
 
 class Json(bytes):
-    """A field that is JSON already, and that the handler is to get parsed."""
+    """A field that the handler is to get parsed."""
+
+
+class JsonFile(Json):
+    """Where the server cannot parse it, it is sent like any other file."""
 
 
 class _Unset:
@@ -43,7 +47,7 @@ def check_raw(raw: object, device: Device) -> None:
 
 def raw_fields(fields: Fields) -> dict[str, bytes]:
     raw = {name: _raw_field(name, data) for name, data in fields.items()}
-    if names := [name for name, data in raw.items() if type(data) is Json]:
+    if names := [name for name, data in raw.items() if isinstance(data, Json)]:
         raw[JSON_FIELD] = json.dumps(names).encode()
     return raw
 

@@ -20,6 +20,7 @@ from tensorferry.client.grpc.channels import Channels
 from tensorferry.client.retries import QueueFull, RetryNow, WorkerDied
 from tensorferry.errors import (
     Error,
+    InferenceError,
     InvalidInput,
     ModelNotFound,
     Timeout,
@@ -46,7 +47,7 @@ def check_request_size(size: int) -> None:
 
 
 class Rpcs:
-    _takes_json = False  # known only once the server has said which engine it is
+    _parses_json: bool | None = None  # not known until a call needs it
 
     def __init__(self, channels: Channels, peer: Peer) -> None:
         self._channels = channels
@@ -74,8 +75,11 @@ class Rpcs:
     async def send_fields(self, call: Call, fields: Mapping[str, bytes]) -> memoryview:
         """Predictions, with any inputs."""
         check_request_size(sum(map(len, fields.values())))
-        if service.JSON_FIELD in fields and not self._takes_json:
-            await self._check_takes_json(call)
+        if service.JSON_FIELD in fields:
+            if self._parses_json is None:
+                self._parses_json = await self._is_our_engine(call)
+            if not self._parses_json:
+                return await self._send_unparsed(call, fields)
         request = envelope.request_of_fields(call.model, call.version, fields)
         return await self._predictions(call, request)
 
@@ -127,24 +131,30 @@ class Rpcs:
         with contextlib.suppress(ModelNotFound):
             await self._predictions(call, b"")
 
-    async def _check_takes_json(self, call: Call) -> None:
-        """Asks for no model. Only our own engines put their name on the refusal."""
+    async def _is_our_engine(self, call: Call) -> bool:
+        """Asks for no model. TorchServe puts no engine's name on its refusal."""
         metadata = await self._auth.metadata()
         try:
             await self._channels.call(
                 self._peer.target, b"", call=call, timeout=_seconds_left(call), metadata=metadata
             )
         except (grpc.RpcError, ValueError) as status:
-            self._takes_json = isinstance(status, grpc.RpcError) and bool(
-                statuses.Status.of(status).engine
-            )
-            if self._takes_json:
-                return
+            if isinstance(status, grpc.RpcError) and statuses.Status.of(status).engine:
+                return True
             with contextlib.suppress(ModelNotFound):
                 await self._explain(call, status, metadata, 0)
-        raise stock.NoJson.at(self._peer.address)
+        return False
 
-    async def _explain(
+    async def _send_unparsed(self, call: Call, fields: Mapping[str, bytes]) -> memoryview:
+        if (files := stock.unparsed(fields)) is None:
+            self._parses_json = None  # the user may now start another engine at this address
+            raise InvalidInput(f"{stock.NO_JSON}. If the handler parses it itself, send it as a str")
+        try:
+            return await self.send_fields(call, files)
+        except InferenceError as error:
+            raise InferenceError(f'{error}. It got bytes in "data", as {stock.NO_JSON}') from None
+
+    async def _explain(    async def _explain(
         self, call: Call, status: grpc.RpcError | ValueError, sent: Metadata, request_size: int
     ) -> NoReturn:
         call.raise_if_cancelled()
