@@ -4,6 +4,7 @@ import datetime
 import json
 import re
 import socket
+import tarfile
 import time
 import zipfile
 
@@ -107,9 +108,9 @@ def test_load_models_chooses_from_the_model_store(archives, tmp_path, capsys):
     assert chosen("ALL") == [("probe", version) for version in sorted(archives)]
     assert chosen("probe-2.0.mar, twin=probe-2.0.mar,") == [("probe", "2.0"), ("twin", "2.0")]
     assert chosen("standalone") == chosen(None) == []
-    (tmp_path / "old.tar.gz").touch()
+    tarfile.open(tmp_path / "data.tar.gz", "w:gz").close()
     assert chosen("all", tmp_path) == []
-    assert "old.tar.gz is no .mar file, and is not served" in capsys.readouterr().err
+    assert "data.tar.gz has no MAR-INF/MANIFEST.json, and is not" in capsys.readouterr().err
     with pytest.raises(Error, match=r"cannot read .*absent\.mar"):
         chosen("absent.mar")
     with pytest.raises(Error, match=r"download .* to the model_store"):

@@ -48,6 +48,13 @@ _SWITCHES = (
 )
 _OTHERS = ("batchSize", "deviceType", "deviceIds", "parallelType", "torchrun")
 _TOP_LEVEL = (*_NUMBERS, *_SWITCHES, *_OTHERS, SECTION)
+# TorchServe's modes that a TensorHandler cannot run in: what goes wrong, and what to do instead.
+_OTHER_MODES = {
+    "asyncCommunication": "every call would fail; add workers to run calls side by side",
+    "continuousBatching": "its streams would hang; write forward as a generator, which needs no key",
+    "sequenceBatching": "the client's calls would fail; use client.session to keep state",
+    "micro_batching": "callers would get each other's headers and streams; set batchSize",
+}
 _CASE_INSENSITIVE = ("dtype", "batching")  # settings whose values are read in lower case
 _YAML_SCALARS = (str, int, float, bool, type(None), bytes, datetime.date, datetime.datetime)
 _TYPO_SIMILARITY = 0.85  # high enough to match a typo, but not a handler's own key
@@ -74,6 +81,13 @@ def model_config(
     config.setdefault("startupTimeout", _STARTUP_TIMEOUT_S)
     plain: dict[str, Any] = _plain(config)
     return plain
+
+
+def check_modes(config: Mapping[str, Any]) -> None:
+    """For a TensorHandler. A handler of another kind may be written for these modes."""
+    for key, outcome in _OTHER_MODES.items():
+        if config.get(key):
+            raise Error(f"a TensorHandler cannot run with TorchServe's {key}, as {outcome}")
 
 
 def write_config(config: Mapping[str, Any], path: Path) -> None:

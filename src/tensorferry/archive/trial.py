@@ -17,6 +17,7 @@ from ts.model_loader import TsModelLoader
 from ts.utils.util import list_classes_from_module
 
 import tensorferry
+from tensorferry.archive.config import check_modes
 from tensorferry.archive.drift import check_drift, model_outputs
 from tensorferry.archive.processes import kill_descendants, trial_command
 from tensorferry.errors import Error
@@ -82,6 +83,8 @@ def _load(folder: Path, config_file: str) -> dict[str, Any]:
     is_cast = (config.get(SECTION) or {}).get("dtype")
     uncast = _uncast_outputs(config_file) if is_cast else None
     service = load_service(folder, config["batchSize"], first_gpu(config))
+    if _has_tensor_handler(folder):
+        check_modes(config)
     if runner := _runner_in(service):
         if isinstance(uncast, str):
             runner.warnings.append(f"the effect of dtype on the answers is not checked: {uncast}")
@@ -132,6 +135,13 @@ def _uncast(folder: Path, config_file: str, target: str) -> dict[str, Any]:
     runner = _runner_in(load_service(folder, 1, None))
     Path(target).write_bytes(encode(model_outputs(runner) if runner else {}))
     return {}
+
+
+def _has_tensor_handler(folder: Path) -> bool:
+    """By its class, as micro batching replaces the entry point."""
+    handler = json.loads((folder / MANIFEST).read_bytes())["model"]["handler"]
+    kinds = list_classes_from_module(import_handler(folder, handler))
+    return any(issubclass(getattr(kind, "stands_for", kind), TensorHandler) for kind in kinds)
 
 
 def _runner_in(service: Any) -> Runner | None:

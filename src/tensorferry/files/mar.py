@@ -20,7 +20,7 @@ from packaging.version import InvalidVersion, Version
 from tensorferry.errors import DecodeError, Error
 from tensorferry.files import disk
 from tensorferry.files.members import MANIFEST as MANIFEST
-from tensorferry.files.members import NOT_WHOLE, Members, members_of
+from tensorferry.files.members import NOT_WHOLE, Members, is_tar_gz, members_of
 from tensorferry.files.needs import RUNTIME_FILE, Needs, needs_of_archive
 from tensorferry.interop.bounds import within
 from tensorferry.interop.json_text import load_json
@@ -137,9 +137,9 @@ def unpack(archive: ArchiveFacts, folder: Path, names: Iterable[str] | None = No
             members.extract(folder, names)
 
 
-def open_as_file(archive: ArchiveFacts) -> BinaryIO:
-    """To send or to keep. A folder comes as a temporary .mar, which has the same checksum."""
-    if not archive.path.is_dir():
+def open_as_mar(archive: ArchiveFacts) -> BinaryIO:
+    """To send or to keep. Another format comes as a temporary .mar, with the same checksum."""
+    if not archive.path.is_dir() and not is_tar_gz(archive.path):
         return archive.path.open("rb")
     with contextlib.ExitStack() as on_error:
         file = on_error.enter_context(tempfile.TemporaryFile())

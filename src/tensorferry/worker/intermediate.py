@@ -27,11 +27,14 @@ class IntermediateResponses:
         # Split TorchServe's frame for an empty reply around the body, to avoid copying the body.
         ids = {index: context.get_request_id(index)}
         frame = create_predict_response({index: b""}, ids, "", 200, context, True)
+        frame = frame or b""  # of a model that spans several processes, only one responds
         self._head = frame[:-8]
         self._tail = frame[-4:]
         self._connection = context.cl_socket
 
     def send(self, pieces: list[memoryview]) -> None:
+        if not self._head:
+            return
         length = struct.pack("!i", sum(map(len, pieces)))
         _send_all(self._connection, [self._head + length, *pieces, self._tail])
 

@@ -21,6 +21,7 @@ from tensorferry.interop.replies import read_any_reply
 from tensorferry.protocol import arguments, ids
 from tensorferry.protocol.arguments import UNSET, Device, Fields
 from tensorferry.protocol.notices import USUAL_LIMIT_BYTES
+from tensorferry.protocol.service import JSON_FIELD
 from tensorferry.runner import causes
 from tensorferry.runner.core import Runner
 from tensorferry.runner.request import Limit, Request, Values
@@ -138,7 +139,8 @@ class LocalModel:
 
     def _call(self, fields: Mapping[str, bytes], request_id: str) -> tuple[Any, Request | None]:
         """Calls `handle`, as TorchServe does, because a handler may override it."""
-        batch = [{name: bytearray(data) for name, data in fields.items()}]
+        fields = {name: data for name, data in fields.items() if name != JSON_FIELD}
+        batch = [{name: self._as_given(data) for name, data in fields.items()}]
         stream, self._open_stream = self._open_stream, None
         if stream:
             # A stream may keep its state on the handler, so no call runs until it has ended.
@@ -157,6 +159,11 @@ class LocalModel:
             except Error as error:
                 vars(error).pop("__notes__", None)  # the notes refer to a server's log
                 raise self._host.with_cause(error)  # noqa: B904
+
+    def _as_given(self, data: bytes) -> Any:
+        """A TensorHandler reads each field's bytes itself."""
+        is_parsed = isinstance(data, arguments.Json) and not hasattr(self._host, "runner")
+        return json.loads(data) if is_parsed else bytearray(data)
 
     def _step(self, request: Request, step: Callable[[], bytes | None]) -> bytes | None:
         with self._running(request.id, ["data"]):

@@ -21,7 +21,7 @@ from tensorferry.engines.info import ServerInfo
 from tensorferry.engines.manage.api import FAILURES, Management, Model, Refused, own_facts, path_of
 from tensorferry.engines.manage.remote import Remote
 from tensorferry.errors import Error, Timeout, Unavailable, listed, printable
-from tensorferry.files.mar import ArchiveFacts, open_as_file
+from tensorferry.files.mar import ArchiveFacts, open_as_mar
 
 DRAIN_S = 60.0
 USE_RAY_COMMANDS = (
@@ -269,7 +269,7 @@ def _loads_on_demand(model: Model) -> bool:
 
 def _opened(archive: ArchiveFacts) -> BinaryIO:
     try:
-        return open_as_file(archive)
+        return open_as_mar(archive)
     except OSError as error:
         raise Error(printable(f"cannot read {archive.path}: {error.strerror}")) from None
 

@@ -22,7 +22,7 @@ import ray
 
 from tensorferry.errors import Error, printable
 from tensorferry.files import disk
-from tensorferry.files.mar import ArchiveFacts, read_archive, without_tensorferry
+from tensorferry.files.mar import ArchiveFacts, open_as_mar, read_archive, without_tensorferry
 
 _T = TypeVar("_T")
 _HEAD = "node:__internal_head__"  # the resource that Ray gives only its head node
@@ -56,7 +56,9 @@ def send(archive: ArchiveFacts) -> None:
     if _in_head_worker(_is_kept, archive.checksum):
         return
     draft = f"draft-{secrets.token_hex(8)}"
-    with disk.opened(archive.path) as file:
+    with disk.parsing(f"cannot read {printable(str(archive.path))}"):
+        file = open_as_mar(archive)
+    with file:
         while part := file.read(_PART_BYTES):
             _in_head_worker(_append, draft, part)
     if not _in_head_worker(_keep, draft, archive.checksum):

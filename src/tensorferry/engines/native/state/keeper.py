@@ -18,7 +18,7 @@ from tensorferry.engines.native.state.file import (
 )
 from tensorferry.engines.native.state.restoring import Start
 from tensorferry.errors import Error, printable
-from tensorferry.files.mar import ArchiveFacts, open_as_file
+from tensorferry.files.mar import ArchiveFacts, open_as_mar
 from tensorferry.protocol.calls import Model
 
 _log = logging.getLogger(__name__)
@@ -82,9 +82,9 @@ class Keeper:
         source = None
         try:  # now, as an upload is deleted with its request
             if added and added.path.is_dir():  # which is slow to pack, and is no upload
-                source = await asyncio.to_thread(open_as_file, added)
+                source = await asyncio.to_thread(open_as_mar, added)
             elif added:
-                source = open_as_file(added)
+                source = added.path.open("rb")
         except (OSError, Error) as error:
             self._not_copied[target] = getattr(error, "strerror", None) or str(error)
         saving = asyncio.ensure_future(self._save(self._file, name, target, source))
