@@ -1,4 +1,4 @@
-"""A store as a team on TorchServe may have it, with an archive in each of the archiver's formats."""
+"""A store with an archive in each of the archiver's formats."""
 
 import subprocess
 import sys

@@ -22,7 +22,7 @@ from tests.served.helpers import http, key_of
 # As Java's Properties.store writes TorchServe's snapshots.
 SAVED = r"""#Saving snapshot
 python=/usr/bin/python3
-model_snapshot={\n  "name"\: "startup.cfg",\n  "models"\: {\n    "scorer"\: {"1.0"\: {"marName"\: "a.mar"}}}\n}
+model_snapshot={\n  "models"\: {\n    "scorer"\: {"1.0"\: {"marName"\: "a.mar"}}}\n}
 tsConfigFile=config.properties
 version=0.12.0
 model_store=$$STORE$$
@@ -79,7 +79,9 @@ def test_a_snapshot_says_what_to_serve_and_a_folder_says_where(store, tmp_path):
     later = shutil.copytree(store / "c", tmp_path / "later")
     (later / MANIFEST).write_text((later / MANIFEST).read_text().replace('"1.0"', '"2.0"'))
     versions = {"1.0": {**first, "defaultVersion": True}, "2.0": {"marName": "later"}}
-    found = find_archives([store, later], {"model_snapshot": json.dumps({"models": {"x": versions}})})
+    found = find_archives(
+        [store, later], {"model_snapshot": json.dumps({"models": {"x": versions}})}
+    )
     assert [each.version for each in found] == ["1.0", "2.0"]
     assert default_versions(found, {}, {}) == {"x": "1.0"}
 

@@ -51,7 +51,9 @@ def test_deployed_and_registered_formats_are_kept_for_a_restart(server, store):
     with server.client() as client:
         answers = [score(client, name)["y"] for name in ("from_folder", "from_tar", "registered")]
     assert answers == [28, 21, 28]
-    kept = {each.name: each.checksum for each in restore([], server.state_file, {}, {}, {}).archives}
+    kept = {
+        each.name: each.checksum for each in restore([], server.state_file, {}, {}, {}).archives
+    }
     folder, tar = (read_archive(store / file).checksum for file in ("c", "b.tar.gz"))
     assert kept == {"from_folder": folder, "from_tar": tar, "registered": folder}
 

@@ -24,7 +24,9 @@ def test_a_dict_reaches_it_parsed(server, direct):
         assert score(client, "a", ["é"])["y"] == ["é", "é"]
         with pytest.raises(tensorferry.InferenceError):  # text stays bytes
             client.predict("a", fields={"body": '{"x": 21}'}, raw=True)
-        with pytest.raises(tensorferry.EncodeError, match='field "body" is sent as JSON: .*Tensor'):
+        with pytest.raises(
+            tensorferry.EncodeError, match=r'field "body" is sent as JSON: .*Tensor'
+        ):
             score(client, "a", torch.ones(1))
         with pytest.raises(tensorferry.Error, match="tensorferry-json to be a JSON list"):
             client.predict("a", fields={"tensorferry-json": "7"}, raw=True)

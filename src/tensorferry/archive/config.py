@@ -51,7 +51,7 @@ _TOP_LEVEL = (*_NUMBERS, *_SWITCHES, *_OTHERS, SECTION)
 # TorchServe's modes that a TensorHandler cannot run in: what goes wrong, and what to do instead.
 _OTHER_MODES = {
     "asyncCommunication": "every call would fail; add workers to run calls side by side",
-    "continuousBatching": "its streams would hang; write forward as a generator, which needs no key",
+    "continuousBatching": "its streams would hang; a generator as forward needs no such key",
     "sequenceBatching": "the client's calls would fail; use client.session to keep state",
     "micro_batching": "callers would get each other's headers and streams; set batchSize",
 }

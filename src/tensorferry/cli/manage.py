@@ -9,7 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tensorferry.cli.options import FILE, PLACE, WORKERS, batch_size_option, install_option, version_option
+from tensorferry.cli.options import (
+    FILE,
+    PLACE,
+    WORKERS,
+    batch_size_option,
+    install_option,
+    version_option,
+)
 from tensorferry.errors import printable
 
 if TYPE_CHECKING:

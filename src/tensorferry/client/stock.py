@@ -30,7 +30,7 @@ _IDENTIFY_S = 5.0
 
 
 def unparsed(fields: Mapping[str, bytes]) -> dict[str, bytes] | None:
-    """The fields with a JSON file's bytes in `data`. None if any has to reach the handler parsed."""
+    """With a JSON file's bytes in `data`. None if a field has to reach the handler parsed."""
     if any(type(data) is Json for data in fields.values()):
         return None
     return {

@@ -51,7 +51,9 @@ class Place(NamedTuple):
             inside = sorted(path for path in self.path.iterdir() if not path.name.startswith("."))
         except OSError as error:
             raise Error(printable(f"cannot read {self.path}: {error.strerror}")) from None
-        return [p for p in inside if top_folder(p) or (p.name.endswith(_ENDINGS) and not p.is_dir())]
+        return [
+            p for p in inside if top_folder(p) or (p.name.endswith(_ENDINGS) and not p.is_dir())
+        ]
 
     def read(self, path: Path) -> ArchiveFacts:
         archive = read_servable(path)
@@ -142,7 +144,9 @@ def _at(places: Iterable[Place]) -> Iterator[ArchiveFacts]:
     for place in places:
         archives = list(_all_in(place))
         if not archives:
-            raise Error(f"{place.path} holds no .mar file or other archive; tensorferry pack makes one")
+            raise Error(
+                f"{place.path} holds no .mar file or other archive; tensorferry pack makes one"
+            )
         yield from archives
 
 
@@ -184,7 +188,9 @@ def _in_snapshot(
         paths += [store / entry.file for store in stores]
         if (path := next(filter(os.path.exists, paths), None)) is None:
             where = ", ".join(map(str, [*(place.path for place in singles), *stores]))
-            raise Error(printable(f"{entry} has the marName {quoted(entry.file)}, which is not in {where}"))
+            raise Error(
+                printable(f"{entry} has the marName {quoted(entry.file)}, which is not in {where}")
+            )
         used.add(Place(path))
         yield entry.applied_to(read_servable(path))
     yield from _at(place for place in singles if place not in used)

@@ -10,7 +10,13 @@ from collections.abc import Mapping, Sequence
 
 from tensorferry.engines import settings as server_settings
 from tensorferry.engines import store
-from tensorferry.engines.archives import Place, check_python, find_archives, prepare_environment, workflow_store
+from tensorferry.engines.archives import (
+    Place,
+    check_python,
+    find_archives,
+    prepare_environment,
+    workflow_store,
+)
 from tensorferry.engines.native import launcher as native
 from tensorferry.engines.ray.launcher import RayServer
 from tensorferry.engines.server import Options, PathLike, Server
@@ -131,6 +137,7 @@ def with_workflows(places: Sequence[PathLike], options: Options) -> Options:
         return options
     if (folder := workflow_store(list(map(Place.of, places)), options.settings)) is None:
         return options
+    print(printable(f"{folder} holds a workflow, so it is the {WORKFLOW_STORE}."), file=sys.stderr)
     return dataclasses.replace(options, settings={**options.settings, WORKFLOW_STORE: folder})
 
 

@@ -61,4 +61,6 @@ def entries_in(snapshot: str) -> list[Entry]:
         ]
     except (ValueError, TypeError, AttributeError, LookupError, RecursionError) as error:
         cause = f" ({error})" if isinstance(error, ValueError) else ""
-        raise Error(f"expected the setting {SETTING} to be JSON such as {_EXAMPLE}{cause}") from None
+        raise Error(
+            f"expected the setting {SETTING} to be JSON such as {_EXAMPLE}{cause}"
+        ) from None

@@ -157,9 +157,9 @@ def top_folder(folder: Path) -> Path | None:
 def is_tar_gz(path: Path) -> bool:
     if not path.is_file():  # a pipe can be read only once
         return False
-    with disk.opened(path) as file, contextlib.suppress(tarfile.TarError, zlib.error, EOFError):
-        with tarfile.open(fileobj=file, mode="r:gz") as tar:
-            return tar.next() is not None
+    not_tar = contextlib.suppress(tarfile.TarError, zlib.error, EOFError)
+    with disk.opened(path) as file, not_tar, tarfile.open(fileobj=file, mode="r:gz") as tar:
+        return tar.next() is not None
     return False
 
 

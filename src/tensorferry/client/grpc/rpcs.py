@@ -148,13 +148,15 @@ class Rpcs:
     async def _send_unparsed(self, call: Call, fields: Mapping[str, bytes]) -> memoryview:
         if (files := stock.unparsed(fields)) is None:
             self._parses_json = None  # the user may now start another engine at this address
-            raise InvalidInput(f"{stock.NO_JSON}. If the handler parses it itself, send it as a str")
+            raise InvalidInput(
+                f"{stock.NO_JSON}. If the handler parses it itself, send it as a str"
+            )
         try:
             return await self.send_fields(call, files)
         except InferenceError as error:
             raise InferenceError(f'{error}. It got bytes in "data", as {stock.NO_JSON}') from None
 
-    async def _explain(    async def _explain(
+    async def _explain(
         self, call: Call, status: grpc.RpcError | ValueError, sent: Metadata, request_size: int
     ) -> NoReturn:
         call.raise_if_cancelled()

@@ -10,7 +10,8 @@ from typing import Any, BinaryIO
 from tensorferry.client import management
 from tensorferry.client.loopback import KEY_FILE
 from tensorferry.engines import settings as server_settings
-from tensorferry.errors import ModelNotFound, listed, quoted, suggestion
+from tensorferry.engines.info import ServerInfo
+from tensorferry.errors import Error, ModelNotFound, listed, quoted, suggestion
 from tensorferry.files.mar import version_order
 
 Model = dict[str, Any]  # one version, as the server describes it
@@ -24,10 +25,14 @@ _TIMEOUT_S = 10
 class Management:
     """Of the server that `serve` has started in `folder`, on this host."""
 
+    sees_versions = True
+
     def __init__(self, settings: Mapping[str, str], folder: Path) -> None:
         bound = server_settings.bound_endpoint(settings, "management_address")
         uses_tls = settings["management_address"].startswith("https:")
         self._api = management.Api(bound, uses_tls, folder / KEY_FILE)
+        is_torchserve = ServerInfo.read(folder).engine == "torchserve"
+        self.sees_versions = not (is_torchserve and server_settings.shares_port(settings))
 
     def names(self) -> Iterator[str]:
         token = "0"
@@ -42,6 +47,11 @@ class Management:
             yield from self.all_of(name)
 
     def all_of(self, name: str) -> list[Model]:
+        if not self.sees_versions:
+            raise Error(
+                "on its inference_address, TorchServe takes a path with a version for a call; to "
+                "manage this server, give it a management_address of its own"
+            )
         found = self._get(name, "all")
         return sorted(found, key=lambda model: version_order(model["modelVersion"]))
 

@@ -24,7 +24,13 @@ from tensorferry.engines.native import config as native
 from tensorferry.engines.native.config import Config, Listener
 from tensorferry.engines.native.state import restoring
 from tensorferry.engines.server import Options, Server
-from tensorferry.engines.settings import CLIENT_CA, GRPC_PORT, HTTP_ADDRESS, KEYS_OFF, WORKFLOW_STORE
+from tensorferry.engines.settings import (
+    CLIENT_CA,
+    GRPC_PORT,
+    HTTP_ADDRESS,
+    KEYS_OFF,
+    WORKFLOW_STORE,
+)
 from tensorferry.engines.tree import GRACE_S, ProcessTree, new_folder
 from tensorferry.errors import Error, printable, quoted
 from tensorferry.files.mar import ArchiveFacts

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import shutil
+import sys
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -15,6 +17,7 @@ from tensorferry.engines import settings as server_settings
 from tensorferry.engines.info import ServerInfo
 from tensorferry.engines.manage.api import FAILURES, Management
 from tensorferry.engines.server import PROBE_S, Options, Server
+from tensorferry.engines.settings import MANAGEMENT_ADDRESS
 from tensorferry.engines.torchserve.failures import load_failure
 from tensorferry.engines.torchserve.process import TorchServeProcess
 from tensorferry.engines.tree import LOG_SETTLE_S, new_folder
@@ -32,7 +35,7 @@ class TorchServeServer(Server):
     _title = "TorchServe"
 
     def __init__(self, archives: Sequence[ArchiveFacts], options: Options) -> None:
-        chosen = options.resolved_settings()
+        chosen = _settings_for(options)
         self._tls = server_settings.tls_arguments(chosen)
         environment = {} if options.shared_memory else {segments.SWITCH: "off"}
         defaults = store.default_versions(archives, options.default_versions, chosen)
@@ -47,7 +50,11 @@ class TorchServeServer(Server):
         super().__init__(archives, defaults, chosen, process)
         self._publish_key()
         self._management = Management(chosen, folder)
-        self._loading = list(archives)
+        self._loading = [
+            archive
+            for archive in archives
+            if self._management.sees_versions or archive.version == defaults[archive.name]
+        ]
 
     def _has_loaded(self) -> bool:
         """Asks the frontend, as no one request suits every handler, and some would never reply."""
@@ -70,8 +77,9 @@ class TorchServeServer(Server):
                     prober.ask(archive.name, archive.version, PROBE_S, padding)
 
     def _has_workers(self, archive: ArchiveFacts) -> bool:
+        version = archive.version if self._management.sees_versions else None
         try:
-            found = self._management.find(archive.name, archive.version)
+            found = self._management.find(archive.name, version)
         except FAILURES:
             return False
         if not found:  # the frontend reads the whole store before it listens
@@ -85,6 +93,22 @@ class TorchServeServer(Server):
         if not self._process.is_running() or load_failure(self.log()):
             time.sleep(LOG_SETTLE_S)
             raise self._start_failure(load_failure(self.log()))
+
+
+def _settings_for(options: Options) -> dict[str, str]:
+    """On one address, TorchServe wants both keys for management, so no request could pass."""
+    chosen = options.resolved_settings()
+    has_keys = chosen.get(server_settings.KEYS_OFF, "").lower() != "true"
+    if not (has_keys and server_settings.shares_port(chosen)):
+        return chosen
+    others = {key: value for key, value in options.settings.items() if key != MANAGEMENT_ADDRESS}
+    chosen = dataclasses.replace(options, settings=others).resolved_settings()
+    print(
+        "warning: with keys on, TorchServe cannot be managed on its inference_address, so the "
+        f"{MANAGEMENT_ADDRESS} is {chosen[MANAGEMENT_ADDRESS]}",
+        file=sys.stderr,
+    )
+    return chosen
 
 
 def _prepare_folder(
