@@ -70,7 +70,10 @@ def test_no_setting_is_accepted_and_dropped(archives, monkeypatch):
         assert f"`{key}`" in page
         assert key in native.obstacle([read_archive(archives["1.0"])._replace(config={key: 1})], {})
     monkeypatch.setenv("TS_IPEX_ENABLE", "true")
-    assert "ipex_enable" in native.obstacle([], {"enable_envvars_config": True})
+    with pytest.raises(Error, match="the setting ipex_enable is"):
+        tensorferry.serve(
+            archives["1.0"], engine="native", settings={"enable_envvars_config": True}
+        )
 
 
 def test_a_setting_that_asks_for_nothing_selects_no_engine():

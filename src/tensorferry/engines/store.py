@@ -114,7 +114,8 @@ def add(folder: Path, info: ServerInfo, archive: ArchiveFacts, chosen: Mapping[s
     except BaseException:
         shutil.rmtree(target, ignore_errors=True)
         raise
-    _link_for_workflows(folder, archive)
+    if server_settings.WORKFLOW_STORE in info.settings:
+        _link_for_workflows(folder, archive)
     return str(target) if "model_store" in info.settings else target.name
 
 

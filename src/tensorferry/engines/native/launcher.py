@@ -145,7 +145,7 @@ def obstacle(archives: Sequence[ArchiveFacts], settings: Mapping[str, object]) -
     """Why only TorchServe can do what is asked, if that is so."""
     tuned = server_settings.tuned()
     names = []
-    for key, value in server_settings.in_plain_form(settings).items():
+    for key, value in settings.items():
         server_settings.check_name(key)
         harmless = [tuned[key].lower()] if key in tuned else ["", "false", "none"]
         if key == WORKFLOW_STORE and _holds_no_workflow(settings):
