@@ -40,6 +40,7 @@ def test_a_worker_loads_no_reader_of_other_files():
             "disk",
             "labels",
             "mar",
+            "members",
             "models",
             "needs",
             "properties",

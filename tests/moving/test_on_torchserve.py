@@ -33,8 +33,9 @@ def torchserve(store, tmp_path_factory):
     folder = shutil.copytree(store, tmp_path_factory.mktemp("flows") / "store")
     (folder / "c" / "scorer.py").write_text(ECHO)
     about = {"workflowName": "flow", "specFile": "flow.yaml", "handler": "nodes.py"}
+    manifest = {"createdOn": "01/01/2024 00:00:00", "archiverVersion": "0.2", "workflow": about}
     with zipfile.ZipFile(folder / "flow.war", "w") as war:
-        war.writestr("WAR-INF/MANIFEST.json", json.dumps({"workflow": about}))
+        war.writestr("WAR-INF/MANIFEST.json", json.dumps(manifest))
         war.writestr("flow.yaml", FLOW)
         war.writestr("nodes.py", NODES)
     scorer = {"marName": "b.tar.gz", "minWorkers": 1, "maxWorkers": 3, "responseTimeout": 61}
