@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Union
+from typing import TYPE_CHECKING, Any, Union, cast
 
 from tensorferry.errors import EncodeError, InvalidInput, quoted
 from tensorferry.protocol.service import JSON_FIELD
@@ -63,8 +63,7 @@ def _raw_field(name: object, data: Any) -> bytes:
             return Json(json.dumps(data).encode())
         except (TypeError, ValueError, RecursionError) as error:
             raise EncodeError(f"field {quoted(name)} is sent as JSON: {error}") from None
-    raw: bytes = data.encode() if isinstance(data, str) else data
-    return raw
+    return data.encode() if isinstance(data, str) else cast(bytes, data)
 
 
 def output_options(outputs: Iterable[str] | None) -> dict[str, Any]:
