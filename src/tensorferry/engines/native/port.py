@@ -13,7 +13,6 @@ from typing import Any
 
 import httptools
 
-from tensorferry.engines.native import config as native
 from tensorferry.engines.native import reports
 from tensorferry.engines.native.direct import DirectConnection
 from tensorferry.engines.native.health import Health
@@ -39,6 +38,7 @@ class Port:
         self, models: Models, keys: Keys, health: Health, listeners: Listeners, relays: Relays
     ) -> None:
         self._models = models
+        self.engine = models.name
         self._keys = keys
         self._health = health
         self._listeners = listeners
@@ -66,7 +66,7 @@ class Port:
         else:
             advice = "this is the gRPC port; HTTP has a port of its own, by default 8080"
             status, document = self._health.answer(path) or (404, {"error": advice})
-        _answer_and_close(transport, status, document)
+        _answer_and_close(self.engine, transport, status, document)
         return None
 
     def _upgrade(self, transport: Any, peer: Peer, headers: Mapping[str, str]) -> DirectConnection:
@@ -80,7 +80,7 @@ class Port:
             frames.MAX_REQUEST_HEADER: str(self._models.max_request),
             **({frames.NO_SHARING_HEADER: no_sharing} if no_sharing else {}),
         }
-        transport.write(_response_head(101, welcome))
+        transport.write(_response_head(self.engine, 101, welcome))
         connection = DirectConnection(
             transport, self._models, self._keys, key, not no_sharing, self.connections
         )
@@ -135,7 +135,7 @@ class _Opening(asyncio.BufferedProtocol):
             if (request := read_head(head + end)) is None and end:
                 raise ValueError(_NO_REQUEST)
         except ValueError as error:
-            _answer_and_close(self._transport, 400, {"error": str(error)})
+            _answer_and_close(self._port.engine, self._transport, 400, {"error": str(error)})
             return
         if request and (connection := self._port.answer(self._transport, self._peer, *request)):
             self._timer.cancel()
@@ -146,7 +146,7 @@ class _Opening(asyncio.BufferedProtocol):
     def _time_out(self) -> None:
         if not self._transport.is_closing():
             text = f"expected gRPC or the whole head of a request within {_OPENING_S:g} s"
-            _answer_and_close(self._transport, 408, {"error": text})
+            _answer_and_close(self._port.engine, self._transport, 408, {"error": text})
 
 
 class _Head:
@@ -184,14 +184,16 @@ def read_head(start: bytes) -> tuple[str, dict[str, str]] | None:
     return None
 
 
-def _answer_and_close(transport: Any, status: int, document: Mapping[str, Any]) -> None:
+def _answer_and_close(
+    engine: str, transport: Any, status: int, document: Mapping[str, Any]
+) -> None:
     body = json.dumps(document).encode()
     headers = {"content-type": "application/json", "content-length": str(len(body))}
-    transport.write(_response_head(status, {**headers, "connection": "close"}) + body)
+    transport.write(_response_head(engine, status, {**headers, "connection": "close"}) + body)
     transport.close()
 
 
-def _response_head(status: int, headers: Mapping[str, str]) -> bytes:
+def _response_head(engine: str, status: int, headers: Mapping[str, str]) -> bytes:
     lines = [f"HTTP/1.1 {status} {http.HTTPStatus(status).phrase}"]
     lines += [f"{name}: {text}" for name, text in headers.items()]
-    return "\r\n".join([*lines, f"{frames.ENGINE_HEADER}: {native.NAME}", "", ""]).encode()
+    return "\r\n".join([*lines, f"{frames.ENGINE_HEADER}: {engine}", "", ""]).encode()

@@ -118,7 +118,7 @@ def inference_server(models: Models, keys: Keys, health: Health, relays: Relays)
         text = 'StreamPredictions2 is for sequenceBatching, which needs engine="torchserve"'
         raise calls.Failure(text, 501, "NotImplemented", "UNIMPLEMENTED")
 
-    keyed = functools.partial(_keyed, keys, INFERENCE, relays, models.max_request)
+    keyed = functools.partial(_keyed, models.name, keys, INFERENCE, relays, models.max_request)
     methods: dict[str, Any] = {
         "Ping": grpc.stream_unary_rpc_method_handler(keyed(ping)),
         "Predictions": grpc.stream_unary_rpc_method_handler(keyed(predictions)),
@@ -164,7 +164,7 @@ def _triton_rpcs(models: Models, keys: Keys, health: Health, relays: Relays) -> 
             await messages.aclose()
 
     keyed = functools.partial(
-        _keyed, keys, INFERENCE, relays, models.max_request, restated=triton.restated
+        _keyed, models.name, keys, INFERENCE, relays, models.max_request, restated=triton.restated
     )
     methods: dict[str, Any] = {
         triton.STREAM_METHOD: grpc.stream_stream_rpc_method_handler(keyed(stream, reads=False))
@@ -201,7 +201,7 @@ def management_server(management: Management, keys: Keys, relays: Relays) -> grp
             return rpc.text_response(document["status"] if is_status else json.dumps(document))
 
         return grpc.stream_unary_rpc_method_handler(
-            _keyed(keys, MANAGEMENT, relays, _SMALL_BYTES, answer)
+            _keyed(native.NAME, keys, MANAGEMENT, relays, _SMALL_BYTES, answer)
         )
 
     methods = {
@@ -214,6 +214,7 @@ def management_server(management: Management, keys: Keys, relays: Relays) -> grp
 
 
 def _keyed(
+    engine: str,
     keys: Keys,
     kind: str,
     relays: Relays,
@@ -251,7 +252,7 @@ def _keyed(
     def fail(context: Any, origin: Origin, failure: calls.Failure) -> None:
         if kind == INFERENCE and not failure.request_id:  # with its id, it has been reported
             failure = reports.refused(origin, "grpc", failure)
-        rpc.set_failure(context, restated(failure), native.NAME)
+        rpc.set_failure(context, restated(failure), engine)
 
     return answer
 
@@ -297,7 +298,7 @@ def _health_rpcs(health: Health, models: Models) -> dict[str, Any]:
 
     async def check(request: bytes, context: Any) -> bytes:
         if (status := status_of(request)) == _SERVICE_UNKNOWN:
-            rpc.set_failure(context, calls.not_found("there is no such model"), native.NAME)
+            rpc.set_failure(context, calls.not_found("there is no such model"), models.name)
         return integer_field(1, status)
 
     async def watch(request: bytes, context: Any) -> None:
