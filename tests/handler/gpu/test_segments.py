@@ -71,9 +71,10 @@ def test_any_value_arrives_whole(transfer):
     ways(transfer, segment, 2)
     value = {str(dtype): noise(dtype, 5, 7) for dtype in ALL_DTYPES}
     value |= {"large": torch.rand(SIZE // 32, 8), "scalar": torch.rand(()), "none": torch.rand(0)}
+    value["z"] = torch.randn(4, dtype=torch.complex64)
     given = {name: x if x.dtype is torch.int16 else x.to(device) for name, x in value.items()}
     for each in (value, given):
-        z = each["torch.complex64"]
+        z = each["z"]
         each |= {"large": each["large"].T, "conj": z.conj(), "wide": each["scalar"].expand(3, 2)}
     answer, is_direct = sent(transfer, {**given, "bytes": b"abc"}, segment)
     assert is_direct
