@@ -5,9 +5,10 @@ import warnings
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
 
 from tensorferry.runner.casting import Cast, cast_weights
-from tensorferry.runner.loading import autocast
+from tensorferry.runner.loading import autocast, relocating
 from tensorferry.runner.loading.exported import ExportedModel
 from tests.compat import needs_torch
 from tests.handler.gpu.marks import on_gpu
@@ -62,27 +63,21 @@ def test_a_block_that_did_nothing_in_the_trace_still_does_nothing(tmp_path):
     torch.testing.assert_close(served(X), nn.Linear.forward(model, X), rtol=0, atol=0)
 
 
-def test_results_keep_their_dtypes_where_autocast_differs(tmp_path, monkeypatch):
-    """The CPU's autocast, in float16, stands in for one that gives other dtypes than the trace."""
-    model = Mixed()
-    program = torch.export.load(saved(model, X, tmp_path))
-    autocast.move_blocks(program.graph_module, {"cuda"}, CPU)  # which turns its blocks off
-    with pytest.raises(RuntimeError, match="dtype mismatch"):
-        program.module()(X)
-
-    program = torch.export.load(tmp_path / "m.pt2")
-    autocast.move_blocks(program.graph_module, {"cpu"}, torch.device("cuda:0"))
-    kinds, real = [], torch.autocast
-
-    def on_the_cpu(kind, dtype, enabled, caches):
-        kinds.append(kind)
-        return real("cpu", torch.float16, enabled)
-
-    monkeypatch.setattr(torch, "autocast", on_the_cpu)
-    answer = program.module()(X)
-    monkeypatch.undo()
-    assert kinds == ["cuda", "cuda"]
-    torch.testing.assert_close(answer, model(X), rtol=0.02, atol=0.02)
+def test_a_block_from_the_cpu_keeps_its_dtypes_under_cudas_autocast(tmp_path, monkeypatch):
+    """Fake tensors have no values, but CUDA's own autocast takes them for a GPU's."""
+    model, gpu = Mixed(), torch.device("cuda:0")
+    graph = torch.export.load(saved(model, X, tmp_path)).graph_module
+    for module in relocating.graphs_in(graph):
+        for node in module.graph.nodes:
+            if "device" in node.kwargs:  # as loading does, which would need a GPU
+                node.update_kwarg("device", gpu)
+    autocast.move_blocks(graph, {"cpu"}, gpu)
+    monkeypatch.setattr(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda: True)
+    shapes = [x.shape for x in (model.weight, model.bias, X)]
+    with FakeTensorMode():
+        answer = graph(*(torch.empty(shape, device=gpu) for shape in shapes))
+    assert [x.dtype for x in answer] == [x.dtype for x in model(X)]
 
 
 def test_the_dtype_setting_reaches_into_a_block(tmp_path):
