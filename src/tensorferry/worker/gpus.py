@@ -56,7 +56,9 @@ def number_of(gpu: str) -> int | None:
         return None
     if gpu.isdecimal():
         return int(gpu) if int(gpu) in numbers else None
-    uuids = (getattr(torch.cuda.get_device_properties(n), "uuid", None) for n in numbers)
+    uuids = [getattr(torch.cuda.get_device_properties(n), "uuid", None) for n in numbers]
+    if None in uuids:
+        raise Error(f"torch {torch.__version__} does not know GPUs' names; give {gpu} by number")
     return _position(gpu, [f"{gpu[:4]}{uuid}" for uuid in uuids])
 
 
