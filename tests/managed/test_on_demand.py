@@ -14,6 +14,7 @@ import tensorferry
 from benchmarks import running
 from benchmarks.archiver import archive
 from tensorferry.engines import machine
+from tensorferry.files import cgroups
 from tests.managed.helpers import hold_worker, manage, queued, route
 from tests.managed.test_commands import slow_loader
 from tests.native.helpers import Plain, busy, plain_call
@@ -266,8 +267,8 @@ def test_a_cgroups_page_cache_is_spare(tmp_path, monkeypatch, membership, files)
         usage = "memory.usage_in_bytes" if prefix else "memory.current"
         path.with_name(usage).write_text(f"{900 * MIB}\n")
     (tmp_path / "own").write_text(f"{membership}\n")
-    monkeypatch.setattr(machine, "_MEMBERSHIP", tmp_path / "own")
-    monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(cgroups, "_MEMBERSHIP", tmp_path / "own")
+    monkeypatch.setattr(cgroups, "_CGROUPS", tmp_path)
     host = types.SimpleNamespace(total=2**36, available=2**35)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: host)
     assert machine.spare_memory() == (1000 - 600 - 100) * MIB

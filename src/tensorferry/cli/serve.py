@@ -111,6 +111,12 @@ def _errors_in_log_format(command: Callable[..., None]) -> Callable[..., None]:
 @click.option(
     "--ray-address", metavar="HOST:PORT", help="Join this Ray cluster; auto finds a running one."
 )
+@click.option(
+    "--cloud",
+    type=click.Choice(["sagemaker", "vertex"]),
+    help="Run as that platform's container: its port, routes and model, on every address, and "
+    "with no key.",
+)
 @click.option("--model", help="With a handler's file: the model, as pack takes it.")
 @click.option("--name", help="With a handler's file: the model's name.  [default: the file's]")
 @shared.model_options
@@ -135,6 +141,7 @@ def serve(
     install_requirements: bool,
     engine: str | None,
     ray_address: str | None,
+    cloud: str | None,
     **model_options: Any,
 ) -> None:
     """Serve archives, or folders of them, in the foreground.
@@ -145,7 +152,7 @@ def serve(
     """
     given = _pairs(settings, "KEY=VALUE", "--set")
     default_versions = _pairs(defaults, "NAME=VERSION", "--default-version")
-    from tensorferry.engines import launch, store
+    from tensorferry.engines import clouds, launch, store
     from tensorferry.engines import settings as server_settings
     from tensorferry.engines.archives import find_archives
     from tensorferry.engines.logs import as_json, is_front_warning, note_in
@@ -160,6 +167,9 @@ def serve(
         ts_config = FILE(os.environ[_CONFIG_VARIABLE])
     from_file = server_settings.read_file(ts_config) if ts_config else {}
     chosen = launch.overrides({**from_file, **given}, port, http_port)
+    contract = clouds.contract_of(cloud) if cloud else None
+    if contract and not archives:
+        archives = (click.get_current_context().with_resource(contract.model_folder(host)),)
     reloader: HandlerReloader | StoreReloader
     if handler := _handler_file(archives, shared.chosen(model_options)):
         if state_file:
@@ -199,6 +209,8 @@ def serve(
         usual_ports=True,
         on_line=show,
     )
+    if contract:
+        options = contract.applied(options, found)
     if reload:
         if not archives:
             raise Error("--reload needs the archives, or their folder, on the command line")

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import math
-import os
-from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
-_MEMBERSHIP = Path("/proc/self/cgroup")
-_CGROUPS = Path("/sys/fs/cgroup")
+from tensorferry.files.cgroups import groups, usable_cores, words
+
+__all__ = ["spare_memory", "usable_cores"]
+
 _MOST_RESERVE_BYTES = 2**29
 # The files of a limit and of the usage, and the prefix of the totals in memory.stat.
 _MEMORY_FILES = [
@@ -19,21 +18,6 @@ _MEMORY_FILES = [
     ("memory.high", "memory.current", ""),  # where the kernel starts to throttle
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),  # cgroup v1
 ]
-_CPU_FILES = [["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]]
-
-
-def usable_cores() -> int:
-    """Physical cores, within this process's affinity and its container's quota."""
-    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
-    if hasattr(os, "sched_getaffinity"):
-        limits.append(len(os.sched_getaffinity(0)))
-    for group in _groups("cpu"):
-        for names in _CPU_FILES:
-            with contextlib.suppress(OSError, ValueError):
-                quota, period = (int(n) for name in names for n in _words(group / name))
-                if quota > 0:
-                    limits.append(math.ceil(quota / period))
-    return min(limits)
 
 
 def spare_memory() -> int:
@@ -44,7 +28,7 @@ def spare_memory() -> int:
     """
     machine = psutil.virtual_memory()
     spare: list[int] = [machine.available - _reserve(machine.total)]
-    for group in _groups("memory"):
+    for group in groups("memory"):
         for limit_file, usage_file, prefix in _MEMORY_FILES:
             with contextlib.suppress(OSError, ValueError, LookupError):  # it has no such limit
                 limit = int((group / limit_file).read_text())
@@ -60,24 +44,6 @@ def _reserve(limit: int) -> int:
 
 def _page_cache(group: Path, prefix: str) -> int:
     """Without shared memory and tmpfs, which the kernel cannot drop."""
-    words = _words(group / "memory.stat")
-    counts = dict(zip(words[::2], words[1::2]))
+    cells = words(group / "memory.stat")
+    counts = dict(zip(cells[::2], cells[1::2]))
     return int(counts[f"{prefix}active_file"]) + int(counts[f"{prefix}inactive_file"])
-
-
-def _groups(controller: str) -> Iterator[Path]:
-    """The folders of this process's cgroup and of those above it. A container sees only some."""
-    try:
-        lines = _MEMBERSHIP.read_text().splitlines()
-    except OSError:
-        return
-    for line in lines:
-        _, controllers, path = line.split(":", 2)
-        if not controllers or controller in controllers.split(","):
-            top = _CGROUPS / controller if controllers else _CGROUPS
-            own = Path(path.lstrip("/"))
-            yield from (top / each for each in [own, *own.parents])
-
-
-def _words(path: Path) -> list[str]:
-    return path.read_text().split()

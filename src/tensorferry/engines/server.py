@@ -54,6 +54,8 @@ class Options:
     reloads: bool = False  # so it follows the archives, and not the state beside them
     log_format: str = "text"
     usual_ports: bool = False
+    # For a method and a path that a cloud's platform calls, the path of ours that answers.
+    aliases: Mapping[tuple[str, str], str] = dataclasses.field(default_factory=dict)
     on_line: Callable[[str], object] | None = None  # gets each line of the log
 
     def resolved_settings(self) -> dict[str, str]:

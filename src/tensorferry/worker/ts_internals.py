@@ -13,6 +13,8 @@ from ts.torch_handler.request_envelope.base import BaseEnvelope
 
 EntryPoints = tuple[Any, Any]  # the handler's `handle` and `initialize`
 
+WORKER_SCRIPT = "model_service_worker.py"
+
 
 class Loader(TsModelLoader):  # type: ignore[misc]
     """TorchServe's loader, with the handler's entry points passed through `wrap`."""
@@ -51,7 +53,7 @@ def remove_envelope(service: Service) -> str | None:
 def is_torchserves_worker() -> bool:
     """False in `pack`'s trial, and in a test."""
     script = getattr(sys.modules["__main__"], "__file__", None) or ""
-    return script.endswith("model_service_worker.py")
+    return script.endswith(WORKER_SCRIPT)
 
 
 def once_loaded(callback: Callable[[Service], None]) -> None:

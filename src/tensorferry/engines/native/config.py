@@ -64,6 +64,7 @@ class Config:
     certificate: tuple[str, str] | None  # its file, and its private key's
     client_ca_file: str | None
     cors: Mapping[str, str]  # headers for every HTTP response
+    aliases: Mapping[tuple[str, str], str]  # as in `Options`
     connection_age: float  # in seconds, as are the other times
     connection_grace: float
 

@@ -254,6 +254,7 @@ def _config(start: restoring.Start, settings: _Settings, options: Options, folde
         certificate=_certificate(settings),
         client_ca_file=settings.get(CLIENT_CA),
         cors={header: settings.text(key) for key, header in _CORS.items() if settings.text(key)},
+        aliases=options.aliases,
         connection_age=settings.amount(f"{age}_ms", 60_000) / 1000,
         connection_grace=settings.amount(f"{age}_grace_ms", math.inf) / 1000,
         key_file=None if settings.flag(KEYS_OFF) else folder / KEY_FILE,

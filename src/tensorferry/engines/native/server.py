@@ -46,7 +46,7 @@ class Front:
         self._port = Port(models, keys, health, listeners, relays)
         self._grpc = rpc.inference_server(models, keys, health, relays)
         self._routes = Routes(models, keys, health, listeners)
-        self._http = HttpServer(self._routes.inference, config)
+        self._http = HttpServer(self._routes.inference, config, config.aliases)
         self._management_relays = Relays("management.sock", listeners, models.transfers)
         self._grpc_management = rpc.management_server(
             Management(models), keys, self._management_relays

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 import httptools
@@ -32,8 +32,11 @@ _LINGER_S = 5  # for the rest of a refused request to arrive
 
 
 class HttpServer:
-    def __init__(self, route: Route, config: native.Config) -> None:
+    def __init__(
+        self, route: Route, config: native.Config, aliases: Mapping[tuple[str, str], str] = {}
+    ) -> None:
         self._route = route
+        self._aliases = aliases
         self._config = config
         self._uvicorn = uvicorn.Config(
             self._answer,
@@ -68,6 +71,8 @@ class HttpServer:
             connection.ends_at = 0
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._aliases:
+            scope["path"] = self._aliases.get((scope["method"], scope["path"]), scope["path"])
         exchange = _Exchange(receive, send, self._usual_headers)
         request = Request(scope, exchange.receive)
         try:

@@ -12,6 +12,8 @@ from pathlib import Path
 
 import psutil
 
+from tensorferry.worker.ts_internals import WORKER_SCRIPT
+
 _MAIN_CLASS = "org.pytorch.serve.ModelServer"
 _LOG_NAME = "ts_log.log"
 _CANCELLED = "already cancelled, not able to send this response for requestId: "
@@ -25,6 +27,17 @@ _JAVA_S = 10
 def process() -> psutil.Process | None:
     """The frontend's process. None in a test, or inside a sandbox. May raise psutil.Error."""
     return next((p for p in psutil.Process().parents() if _MAIN_CLASS in p.cmdline()), None)
+
+
+def worker_count() -> int:
+    """The workers of all its models, with those that are still starting."""
+    count = 0
+    with contextlib.suppress(psutil.Error):
+        frontend = process()
+        for child in frontend.children() if frontend else ():
+            with contextlib.suppress(psutil.Error):
+                count += any(word.endswith(WORKER_SCRIPT) for word in child.cmdline())
+    return max(count, 1)
 
 
 @functools.cache

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import os
 import socket
 import time
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from ts.service import Service
 
 from tensorferry.errors import Unavailable
+from tensorferry.files import cgroups
 from tensorferry.files.mar import batch_delay
 from tensorferry.protocol import notices
 from tensorferry.protocol.attachments import Attachments, why_switched_off
@@ -20,7 +23,7 @@ from tensorferry.worker.batches import BatchHost
 from tensorferry.worker.bodies.translation import FrontendExchange
 from tensorferry.worker.context import batch_size_of, version_of
 from tensorferry.worker.exchange import ENTRY_POINTS
-from tensorferry.worker.torchserve import streams
+from tensorferry.worker.torchserve import frontend, streams
 from tensorferry.worker.torchserve.held import HeldReplies
 from tensorferry.worker.torchserve.limits import server_limits
 from tensorferry.worker.torchserve.metrics import Metrics
@@ -38,6 +41,7 @@ class TorchServeHost(BatchHost):
         self._streams = streams.Sender(limits.whole_reply.size, limits.large_reply)
         if ts_internals.is_torchserves_worker():
             keep_freed_memory()
+            _share_cores()
 
     def start(self) -> None:
         self._open_readers(Attachments(why_switched_off()))
@@ -89,3 +93,13 @@ class TorchServeHost(BatchHost):
                 "fetched; try again, or free some space in the server's temporary folder"
             )
         return reply.to_bytes()
+
+
+def _share_cores() -> None:
+    """By default TorchServe starts a worker for each core, and torch a thread for each in each."""
+    cores = cgroups.usable_cores()
+    is_chosen = "OMP_NUM_THREADS" in os.environ or torch.get_num_threads() < cores
+    if not is_chosen:
+        threads = max(1, cores // frontend.worker_count())
+        torch.set_num_threads(threads)
+        os.environ["OMP_NUM_THREADS"] = str(threads)  # for other libraries, and child processes
