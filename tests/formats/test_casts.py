@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from tensorferry import EncodeError, InvalidInput, Signature, Spec, decode, encode
+from tensorferry.files.binary.numpy_files import read_npy
 from tensorferry.files.requests import read_requests
 from tensorferry.files.text.list_text import write_list_text
 from tensorferry.interop.casts import cast_numbers, cast_tensors
@@ -49,7 +50,7 @@ def read(request, run):
         number = json.loads(text)
         name = dtype_name(dtype)
         spec = Spec(dtype, ("batch", 1))
-        inputs = Inputs(Signature({"x": spec}), {}, read_table)
+        inputs = Inputs(Signature({"x": spec}), {}, read_table, read_npy)
         entry = {"name": "x", "shape": [1], "datatype": datatype_of(dtype), "data": [number]}
 
         def converted(data):
@@ -158,7 +159,7 @@ def test_json_is_read_alike_from_a_file_and_over_http(tmp_path):
     sent = {"x": [True, "NaN", "16777217.0", "2"], "on": [0, True], "n": 2.0, "f": 3}
     x = torch.tensor([1, math.nan, 16777216, 2])
     expected = {"x": x, "on": torch.tensor([False, True]), "n": 2, "f": 3.0}
-    assert_same(Caster(Inputs(Signature(specs), {}, read_table)).request(sent), expected)
+    assert_same(Caster(Inputs(Signature(specs), {}, read_table, read_npy)).request(sent), expected)
     (tmp_path / "file").write_text(json.dumps(sent))
     assert_same(read_requests(tmp_path / "file", specs).values, [expected])
 

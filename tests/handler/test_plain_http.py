@@ -7,7 +7,7 @@ import torch
 
 from tensorferry import decode, encode
 from tensorferry.interop.plain.bodies import read_form
-from tensorferry.interop.plain.replies import prefers_json
+from tensorferry.interop.plain.replies import preferred_type
 from tensorferry.worker.bodies.foreign import ForeignReader
 from tensorferry.worker.bodies.plain import PlainRoutes
 from tensorferry.worker.context import describe_batch
@@ -178,7 +178,8 @@ def test_a_reply_that_json_cannot_carry_can_be_had_in_binary(subclass, output, c
 )
 def test_accept(accept, choice):
     for default in (True, False):
-        assert prefers_json(accept, default=default) is (default if choice is None else choice)
+        is_json = preferred_type(accept, JSON if default else BINARY) == JSON
+        assert is_json is (default if choice is None else choice)
 
 
 def test_instances_lose_only_the_axis_that_they_gained(serving, enveloped):

@@ -13,13 +13,13 @@ import torch
 from tensorferry.errors import DecodeError, EncodeError, quoted
 from tensorferry.files.disk import FileBudget, check_size, open_zip, parsing, read_members
 from tensorferry.interop import arrays
-from tensorferry.interop.bounds import checked_shape, shown, within
+from tensorferry.interop.bounds import Budget, checked_shape, shown, within
 from tensorferry.wire.dtypes import BY_NAME, dtype_name
 
 _STRUCTURED_ADVICE = "save each field as an array of its own, and bfloat16 or float8 as safetensors"
 
 
-def read_npy(data: bytes, budget: FileBudget | None = None) -> Any:
+def read_npy(data: bytes, budget: Budget | None = None) -> Any:
     """A tensor, or nested lists if the array holds strings."""
     file = io.BytesIO(data)
     budget = budget or FileBudget()
@@ -39,9 +39,9 @@ def read_npy(data: bytes, budget: FileBudget | None = None) -> Any:
     return arrays.tensor_from(octets, getattr(torch, dtype.name), shape, budget)
 
 
-def read_npz(data: bytes) -> dict[str, Any]:
+def read_npz(data: bytes, budget: Budget | None = None) -> dict[str, Any]:
     archive = open_zip(io.BytesIO(data))
-    budget = FileBudget()
+    budget = budget or FileBudget()
     values = {}
     for name, member in read_members(archive, archive.namelist()).items():
         with within(f"member {quoted(name)}"):

@@ -14,7 +14,7 @@ from tensorferry.interop.bounds import within
 from tensorferry.interop.fields import CSV, JSON
 from tensorferry.interop.json_text import parse_json
 from tensorferry.interop.plain.values import Caster, Inputs, Slot
-from tensorferry.wire.lookalikes import MEDIA, identify, kind_by_magic
+from tensorferry.wire.lookalikes import MEDIA, FileKind, identify, kind_by_magic
 
 NOT_JSON: Any = object()
 
@@ -56,6 +56,8 @@ def is_tritons(document: Any, inputs: Inputs) -> bool:
 def read_file(body: bytes, media_type: str, inputs: Inputs) -> Any:
     """A body that is neither JSON nor a message, as the model's first input."""
     first = inputs.first()
+    if _is_array(body, first):
+        return Caster(inputs).npy(body, first)
     if body and (_takes(first, bytes) or _takes(first, str)):
         return _field([body], first, Caster(inputs))
     if kind_by_magic(body) in MEDIA:  # if a tensor is needed, the signature's check says so
@@ -100,7 +102,14 @@ def _takes_a_tensor(slot: Slot) -> bool:
     return isinstance(slot.spec.dtype, torch.dtype)
 
 
+def _is_array(data: bytes, slot: Slot) -> bool:
+    """An input that takes a file gets a .npy as it is."""
+    return kind_by_magic(data) is FileKind.NPY and not _takes(slot, bytes)
+
+
 def _field(parts: Sequence[bytes], slot: Slot, caster: Caster) -> Any:
+    if len(parts) == 1 and _is_array(parts[0], slot):
+        return caster.npy(parts[0], slot)
     if slot.spec.dtype is list:
         opening = _LIST_OF_TEXTS if _takes(slot, str) else _LIST
         if len(parts) == 1 and not _takes(slot, bytes) and opening.match(parts[0]):
@@ -112,6 +121,8 @@ def _field(parts: Sequence[bytes], slot: Slot, caster: Caster) -> Any:
 
 def _part(data: bytes, slot: Slot, caster: Caster) -> Any:
     kind = slot.spec.dtype
+    if _is_array(data, slot):
+        return caster.npy(data, slot)
     if kind is str:
         return _text(data, slot)
     if kind is bytes or kind_by_magic(data) in MEDIA:

@@ -1,8 +1,10 @@
-"""A reply as JSON that any parser reads, and that JavaScript reads without loss."""
+"""A reply as text: JSON that any parser reads, and JavaScript without loss, or CSV."""
 
 from __future__ import annotations
 
 import base64
+import csv
+import io
 import json
 import math
 import re
@@ -12,32 +14,52 @@ import numpy as np
 import torch
 
 from tensorferry.errors import InvalidInput, TooLarge
-from tensorferry.interop.arrays import count_lists
+from tensorferry.interop.arrays import count_lists, flatten
 from tensorferry.interop.casts import EXACT_BELOW
-from tensorferry.interop.fields import BINARY, JSON
+from tensorferry.interop.fields import BINARY, CSV, JSON
 from tensorferry.interop.json_text import MAX_JSON_VALUES, dump_json, json_keys
 from tensorferry.interop.plain.values import BASE64
 
+NPY = "application/x-npy"
+NPZ = "application/x-npz"
 ASK_FOR_BINARY = f"ask for the binary reply, with -H 'Accept: {BINARY}'"
 
 _QUALITY = re.compile(r";q=([01]?\.[0-9]+|[01])")
 
 
-def prefers_json(accept: str, *, default: bool) -> bool:
-    """Read an Accept header. If it ranks JSON and binary equally, as most do, use the default."""
+def preferred_type(accept: str, default: str) -> str:
+    """Read an Accept header. If it ranks the formats equally, as most do, use the default."""
     qualities = {}
     for entry in accept.lower().replace(" ", "").split(","):
         quality = _QUALITY.search(entry)
         qualities[entry.partition(";")[0]] = float(quality[1]) if quality else 1.0
     others = qualities.get("application/*", qualities.get("*/*", 0.0))
-    as_json = qualities.get(JSON, others)
-    as_binary = qualities.get(BINARY, others)
-    return default if as_json == as_binary else as_json > as_binary
+    offered = {kind: qualities.get(kind, others) for kind in (default, JSON, BINARY)}
+    # These cannot hold every value, so a caller gets one only by naming it.
+    offered |= {kind: qualities.get(kind, 0.0) for kind in (NPY, NPZ, CSV)}
+    return max(offered, key=offered.__getitem__)
 
 
 def write_json(value: Any, advice: str = ASK_FOR_BINARY) -> bytes:
     """Raises `TooLarge`, or `InvalidInput` for what JSON cannot hold. Both end in `advice`."""
     return dump_json(_Writer(advice).plain(value), allow_nan=False)
+
+
+def write_csv(value: Any) -> bytes:
+    """A line for each row of the batch, and no header."""
+    advice = f"ask for JSON, or {ASK_FOR_BINARY}"
+    shape, cells = flatten(_Writer(advice).plain(value))
+    is_table = len(shape) <= 2 and not any(isinstance(cell, (dict, list)) for cell in cells)
+    if isinstance(value, tuple) or not is_table:
+        raise InvalidInput(f"CSV holds one output of up to two axes, unlike this reply; {advice}")
+    width = shape[1] if len(shape) == 2 else 1
+    rows = (cells[row * width : (row + 1) * width] for row in range(shape[0] if shape else 1))
+    text = io.StringIO()
+    csv.writer(text).writerows(rows)
+    try:
+        return text.getvalue().encode()
+    except UnicodeEncodeError:
+        raise InvalidInput(f"the reply has text that UTF-8 cannot hold; {advice}") from None
 
 
 class _Writer:

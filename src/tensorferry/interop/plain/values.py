@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import torch
 
 from tensorferry.errors import DecodeError, quoted
-from tensorferry.interop.arrays import flatten
+from tensorferry.interop.arrays import count_lists, flatten
 from tensorferry.interop.bounds import TENSOR_ITEMS, Budget, shown, within
-from tensorferry.interop.casts import NOT_FINITE, json_scalar, json_tensor
+from tensorferry.interop.casts import NOT_FINITE, cast_tensors, json_scalar, json_tensor
 from tensorferry.wire.header import BARE_NAME, MAX_NESTING
 from tensorferry.wire.signature import Signature, Size, Spec, items_of, spec_of
 from tensorferry.wire.trees import child_path
@@ -23,6 +23,7 @@ from tensorferry.wire.trees import child_path
 BASE64 = "b64"  # the key for bytes in TensorFlow Serving, and in TorchServe's envelope
 
 _SHOWN_CHARS = 100
+_NUMPYS_DEFAULTS = (torch.float64, torch.int64)  # what a list of Python's numbers becomes
 
 
 class Slot(NamedTuple):
@@ -55,6 +56,7 @@ class Inputs:
     signature: Signature
     example: Mapping[str, Any]
     read_table: Callable[[bytes, Slot], Any]  # gives None for what is not CSV
+    read_npy: Callable[[bytes, Budget], Any]
 
     def __contains__(self, name: object) -> bool:
         return name in self.signature.inputs
@@ -90,6 +92,24 @@ class Caster:
 
     def input(self, value: Any, slot: Slot) -> Any:
         return self._cast(value, slot, 0)
+
+    def npy(self, data: bytes, slot: Slot) -> Any:
+        with within(f"input {quoted(slot.path)}"):
+            array = self.inputs.read_npy(data, self._budget)
+        return self.array(array, slot)
+
+    def array(self, array: Any, slot: Slot) -> Any:
+        """A tensor from NumPy, or its strings. Only a dtype that nobody chose is cast."""
+        kind = slot.spec.dtype
+        if not isinstance(array, torch.Tensor):
+            return array
+        if kind in (bool, int, float, list):
+            self._budget.take_items(array.numel() + count_lists(array.shape))
+            return self.input(array.tolist(), slot)
+        if isinstance(kind, torch.dtype) and array.dtype in _NUMPYS_DEFAULTS:
+            with within(f"input {quoted(slot.path)}"):
+                return cast_tensors(array, kind)
+        return array
 
     def without_batch_axis(self, tensor: torch.Tensor, slot: Slot) -> torch.Tensor:
         raise DecodeError(

@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from tensorferry.interop.fields import URL_ENCODED
+from tensorferry.files.binary.numpy_files import read_npy
+from tensorferry.interop.fields import BINARY, CSV, JSON, URL_ENCODED
 from tensorferry.interop.plain import bodies, replies
 from tensorferry.interop.plain.instances import (
     BODY_FIELDS,
@@ -20,11 +21,19 @@ from tensorferry.protocol.triton import KSERVE_HEADER
 from tensorferry.runner.core import Runner
 from tensorferry.wire.decoder import decode
 from tensorferry.wire.trees import Path
+from tensorferry.worker.bodies.numpy_files import read_named_arrays, write_arrays
 from tensorferry.worker.bodies.tables import read_table
 from tensorferry.worker.bodies.translation import JSON_HEADERS, FrontendExchange, Translation
 
 if TYPE_CHECKING:
     from tensorferry.worker.bodies.triton import TritonRoutes
+
+_WRITERS: dict[str, Callable[[Any], Translation]] = {
+    JSON: lambda output: (replies.write_json(output), JSON_HEADERS),
+    CSV: lambda output: (replies.write_csv(output), {"content-type": CSV}),
+    replies.NPY: write_arrays,
+    replies.NPZ: write_arrays,
+}
 
 
 class PlainRoutes:
@@ -50,7 +59,9 @@ class PlainRoutes:
             outputs_of = self._split(exchange, instances_in(document))
             exchange.translate = lambda outputs: _write_predictions(outputs_of(outputs))
         elif not bodies.is_tritons(document, inputs):
-            if document is bodies.NOT_JSON:
+            if media_type == replies.NPZ:
+                exchange.request.value = read_named_arrays(body, inputs)
+            elif document is bodies.NOT_JSON:
                 exchange.request.value = bodies.read_file(body, media_type, inputs)
             else:
                 exchange.request.value = Caster(inputs).request(document)
@@ -89,8 +100,9 @@ class PlainRoutes:
     def choose_reply(
         self, exchange: FrontendExchange, headers: Mapping[str, str], json_by_default: bool = True
     ) -> None:
-        if replies.prefers_json(headers.get("accept", ""), default=json_by_default):
-            exchange.translate = lambda output: (replies.write_json(output), JSON_HEADERS)
+        default = JSON if json_by_default else BINARY
+        if writer := _WRITERS.get(replies.preferred_type(headers.get("accept", ""), default)):
+            exchange.translate = writer
             exchange.size_advice = f", or {replies.ASK_FOR_BINARY}"
 
     def _split(self, exchange: FrontendExchange, documents: Any) -> Callable[[Any], list[Any]]:
@@ -120,7 +132,7 @@ class PlainRoutes:
             name: replace(spec, dtype=spec.dtype or kinds.get(name))
             for name, spec in signature.inputs.items()
         }
-        return Inputs(replace(signature, inputs=specs), example, read_table)
+        return Inputs(replace(signature, inputs=specs), example, read_table, read_npy)
 
 
 def _write_predictions(predictions: list[Any]) -> Translation:
