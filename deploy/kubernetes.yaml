@@ -87,7 +87,13 @@ spec:
   scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: pose}
   minReplicas: 2
   maxReplicas: 10
-  metrics:
+  metrics:  # the one that asks for more pods wins
+    # It needs Prometheus and an adapter for custom metrics; see docs/production.md.
+    - type: Pods
+      pods:
+        metric: {name: tensorferry_queued_requests}
+        target: {type: AverageValue, averageValue: "2"}
+    # An empty queue does not show that fewer pods would do.
     - type: Resource
       resource:
         name: cpu

@@ -4,17 +4,28 @@
 ARG BASE=pytorch/torchserve:0.12.0-cpu
 FROM ${BASE}
 
+USER root
+# TorchServe ends a worker by running `kill`, which is in procps.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends procps \
+    && rm -rf /var/lib/apt/lists/*
+
 # "[transformers]" or "[onnx]" if a model needs it.
 ARG EXTRAS=""
-# The image runs as model-server, who owns its environment. pip keeps the torch that is there,
-# and the image's other packages were installed beside NumPy 1.
-COPY --chown=model-server pyproject.toml README.md LICENSE config.properties log4j2.xml /source/
-COPY --chown=model-server src /source/src
+COPY pyproject.toml README.md LICENSE config.properties log4j2.xml /source/
+COPY src /source/src
+# pip keeps the torch that is there, and the image's other packages were installed beside NumPy 1.
 RUN pip install --no-cache-dir "/source${EXTRAS}" "numpy<2"
 
-COPY --chown=model-server model_store/*.mar /home/model-server/model-store/
+COPY --chmod=644 model_store/*.mar /models/
+RUN chmod 755 /models && useradd --uid 10001 --home-dir /tmp tensorferry
+# A number, as Kubernetes cannot tell from a name that the user is not root.
+USER 10001
+# The image's own two are in the home of its user.
+WORKDIR /
+ENV TEMP=/tmp
 
 EXPOSE 7070
 # The image's own entrypoint turns keys off, and opens the management ports to the network.
 ENTRYPOINT ["tensorferry"]
-CMD ["serve", "/home/model-server/model-store", "--host=0.0.0.0", "--port=7070"]
+CMD ["serve", "/models", "--host=0.0.0.0", "--port=7070"]
