@@ -1,7 +1,9 @@
 """The manifests against Kubernetes' schemas, and their commands against a real server."""
 
 import json
+import os
 import re
+import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -35,11 +37,23 @@ def test_the_manifests_fit_the_schemas(name):
 
 @pytest.mark.parametrize("name", ["Dockerfile", "torchserve.Dockerfile"])
 def test_an_image_serves_on_the_one_port_that_it_exposes(name, tmp_path):
-    text = (DEPLOY / name).read_text()
-    command, _, *words = json.loads(re.search(r"(?m)^CMD (.*)", text)[1])
+    text = (DEPLOY / name).read_text().rpartition("\nFROM ")[2]
+    command, folder, *words = json.loads(re.search(r"(?m)^CMD (.*)", text)[1])
     given = main.commands[command].make_context(command, [str(tmp_path), *words]).params
     assert given["host"] == "0.0.0.0"
     assert re.findall(r"(?m)^EXPOSE (.*)", text) == [str(given["port"])]
+    # The manifest names this folder too, and its runAsNonRoot needs a user that is a number.
+    assert folder == "/models"
+    assert f"model_store/*.mar {folder}/" in text
+    assert int(re.findall(r"(?m)^USER (.*)", text)[-1]) > 0
+
+
+def test_sagemakers_argument_does_not_reach_the_command_as_an_archive(tmp_path):
+    stage = (DEPLOY / "Dockerfile").read_text().partition(" AS sagemaker")[2]
+    entrypoint = json.loads(re.search(r"(?m)^ENTRYPOINT (.*)", stage)[1])
+    (tmp_path / "tensorferry").symlink_to(shutil.which("echo"))
+    command = ["env", f"PATH={tmp_path}:{os.defpath}", *entrypoint, "serve"]
+    assert subprocess.check_output(command).split() == [b"serve", b"--cloud=sagemaker"]
 
 
 def mount_secret(folder, key):
@@ -57,7 +71,7 @@ def test_the_pod_serves_answers_its_probes_follows_its_secret_and_drains(tmp_pat
     free = {usual: str(free_port()) for usual in ("7070", "8082")}
     text = re.sub("7070|8082", lambda usual: free[usual[0]], text)
     text = re.sub(r"(?<=[ =])/(models|keys)", rf"{tmp_path}/\1", text)
-    deployment = next(yaml.safe_load_all(text))
+    deployment, _, autoscaler, *_ = yaml.safe_load_all(text)
     [container] = deployment["spec"]["template"]["spec"]["containers"]
     ports = {port["name"]: port["containerPort"] for port in container["ports"]}
     assert str(tmp_path / "keys") in [mount["mountPath"] for mount in container["volumeMounts"]]
@@ -99,6 +113,9 @@ def test_the_pod_serves_answers_its_probes_follows_its_secret_and_drains(tmp_pat
 
             calls = [pool.submit(new.predict, "pose", ("await_file", str(go))) for _ in range(3)]
             assert eventually(lambda: queued() == 2)
+            scaled_by = autoscaler["spec"]["metrics"][0]["pods"]["metric"]["name"]
+            metrics = http(f"http://127.0.0.1:{ports['metrics']}/metrics", "")[2]
+            assert re.search(rf"(?m)^{scaled_by}\{{.*\}} 2\.0$", metrics.decode())
             pod.terminate()
             assert eventually(lambda: not passes("readinessProbe"))
         except BaseException:

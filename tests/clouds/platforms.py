@@ -27,6 +27,7 @@ VERTEX = {
 SAGEMAKER = {
     "SAGEMAKER_BIND_TO_PORT": "9000",
     "SAGEMAKER_MODEL_SERVER_WORKERS": "2",
+    "TS_MANAGEMENT_ADDRESS": "http://127.0.0.1:9001",
     "TS_MAX_REQUEST_SIZE": "1000",
 }
 
@@ -88,14 +89,13 @@ def takes_connections(port):
 
 
 def sagemaker(archive):
-    with container(SAGEMAKER, "--cloud=sagemaker", "--port=7070", archive.parent):
+    with container(SAGEMAKER, "--cloud=sagemaker", archive.parent):
         await_health(9000, "/ping")
         assert open_ports() == [9000]
-        assert not takes_connections(8081)  # another container of the pipeline may want it
+        assert not takes_connections(8082)  # another container of the pipeline may want it
         assert call(9000, "/invocations", [[1, 2]]) == (200, [[2, 4]])
         assert call(9000, "/invocations", [[1, 2]] * 500)[0] == 413
-        status = subprocess.check_output([*SERVE[:-1], "status", "--json"])
-        assert json.loads(status)["affine"]["versions"]["1.0"]["workers"] == 2
+        assert len(call(9001, "/models/affine")[1][0]["workers"]) == 2
 
 
 def vertex(archive):

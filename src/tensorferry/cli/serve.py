@@ -166,8 +166,9 @@ def serve(
     if not (ts_config or archives or "model_store" in given) and os.environ.get(_CONFIG_VARIABLE):
         ts_config = FILE(os.environ[_CONFIG_VARIABLE])
     from_file = server_settings.read_file(ts_config) if ts_config else {}
-    chosen = launch.overrides({**from_file, **given}, port, http_port)
     contract = clouds.contract_of(cloud) if cloud else None
+    from_cloud = contract.settings() if contract else {}
+    chosen = launch.overrides({**from_cloud, **from_file, **given}, port, http_port)
     if contract and not archives:
         archives = (click.get_current_context().with_resource(contract.model_folder(host)),)
     reloader: HandlerReloader | StoreReloader

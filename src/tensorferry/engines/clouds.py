@@ -15,8 +15,9 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from tensorferry.engines import settings, store
+from tensorferry.engines import store
 from tensorferry.engines.server import Options
+from tensorferry.engines.settings import HTTP_ADDRESS, KEYS_OFF
 from tensorferry.errors import Error, listed, printable, quoted
 from tensorferry.files.mar import ArchiveFacts
 from tensorferry.protocol import keys
@@ -47,6 +48,14 @@ class Contract:
     choices: Mapping[str, int] = dataclasses.field(default_factory=dict)
     shares_network: bool = False  # with other containers, which may want our usual ports
 
+    def settings(self) -> dict[str, object]:
+        return {
+            HTTP_ADDRESS: f"http://{_EVERY_ADDRESS}:{self.port}",
+            KEYS_OFF: "true",
+            "service_envelope": self.envelope,
+            "enable_envvars_config": "true",  # as variables are how a platform's users set things
+        }
+
     @contextlib.contextmanager
     def model_folder(self, host: str | None) -> Iterator[Path]:
         if not self.model_place:
@@ -64,15 +73,9 @@ class Contract:
             yield Path(folder)
 
     def applied(self, options: Options, archives: Sequence[ArchiveFacts]) -> Options:
-        """The command's own flags and settings win."""
+        """The command's own flags win."""
         if options.engine not in (None, "native"):
             raise Error("--cloud needs the native engine")
-        ours = {
-            settings.HTTP_ADDRESS: f"http://{_EVERY_ADDRESS}:{self.port}",
-            settings.KEYS_OFF: "true",
-            "service_envelope": self.envelope,
-            "enable_envvars_config": "true",  # as variables are how a platform's users set things
-        }
         aliases = {
             ("GET", self.health_route): "/v2/health/ready",
             ("POST", self.predict_route): f"/predictions/{self._model_among(archives)}",
@@ -80,7 +83,6 @@ class Contract:
         return dataclasses.replace(
             options,
             engine="native",
-            settings={**ours, **options.settings},
             sizes=store.overridden(self.choices, options.sizes),
             aliases=aliases,
             state_beside=None,
