@@ -56,6 +56,7 @@ def test_native_workers_take_the_gpus_in_turn(tmp_path, monkeypatch):
     configs = {
         "spread": "minWorkers: 3",
         "pinned": "minWorkers: 2\ndeviceType: gpu\ndeviceIds: [2]",
+        "named": "deviceIds: [GPU-b932]",
         "without": "deviceType: cpu",
     }
     for name, config in configs.items():
@@ -63,7 +64,8 @@ def test_native_workers_take_the_gpus_in_turn(tmp_path, monkeypatch):
         archive(tmp_path, name, tmp_path / "tells.py", config_file=tmp_path / "config.yaml")
     tensorferry.serve(tmp_path, engine="native").stop()
     found = sorted(path.name.rpartition(" ")[0] for path in told.iterdir())
-    expected = ["pinned 2", "pinned 2", "spread 0", "spread 1", "spread 2", "without None"]
+    spread = ["spread 0", "spread 1", "spread 2"]
+    expected = ["named 1", "pinned 2", "pinned 2", *spread, "without None"]
     assert found == [f"{place} {NAMES}" for place in expected]
 
 
@@ -79,7 +81,7 @@ def place_of(turn, visible, most, ids):
     """The number of a worker's GPU, or the name of the only one that it is shown."""
     os.environ.pop(VISIBLE, None)
     os.environ.update({VISIBLE: visible} if visible else {})
-    number = gpu_for(turn, most, ids)
+    number = gpu_for(turn, most, list(map(str, ids)))
     if os.environ.get(VISIBLE) == visible:
         return number
     assert number == 0

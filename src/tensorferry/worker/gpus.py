@@ -16,15 +16,14 @@ _VISIBLE = "CUDA_VISIBLE_DEVICES"
 _GPU = re.compile(r"[0-9]+|(GPU|MIG)-[^,\s]+")
 
 
-def gpu_for(turn: int, most: int | None, device_ids: Sequence[object]) -> int | None:
-    """The native server's workers take the GPUs in turn, or those of the archive's `deviceIds`.
+def gpu_for(turn: int, most: int | None, chosen: Sequence[str]) -> int | None:
+    """The native server's workers take the GPUs in turn. `chosen` are the archive's `deviceIds`.
 
     Call it before CUDA starts. CUDA may show a process just one of several MIG instances, so a
     worker that takes one is shown only that, as its GPU 0.
     """
     if most == 0:
         return None
-    chosen = list(map(str, device_ids))
     if wrong := [gpu for gpu in chosen if not _GPU.fullmatch(gpu)]:
         raise Error(
             "expected its deviceIds to be numbers, or names that start with GPU- or MIG-, "

@@ -101,7 +101,7 @@ class Plan(NamedTuple):
     is_exported: bool  # it holds a .pt2
     size: int  # the bytes of the archive's files
     queue_size: int
-    gpus: tuple[int | None, Sequence[int]]  # the most to use, and those that the archive names
+    gpus: tuple[int | None, Sequence[str]]  # the most to use, and those that the archive names
 
 
 def obstacle_in(archive: ArchiveFacts) -> str | None:
@@ -140,7 +140,7 @@ def plan(archive: ArchiveFacts, config: Config, chosen: Mapping[str, Any]) -> Pl
     )
     most_gpus = 0 if str(own.get("deviceType")).lower() == "cpu" else config.gpus
     ids = own.get("deviceIds")
-    gpus = most_gpus, [n for n in ids if type(n) is int] if isinstance(ids, list) else []
+    gpus = most_gpus, [str(n) for n in (ids if isinstance(ids, list) else [ids]) if n is not None]
     queue_size = number("", "jobQueueSize") or config.queue_size
     workers = _chosen_workers(chosen) or _own_workers(own, fallback, config.workers)
     usual = Bounds(config.workers, config.workers)
