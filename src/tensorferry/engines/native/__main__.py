@@ -23,14 +23,17 @@ async def _run(grace: float) -> int:
     zygote.start()  # first, so that it imports torch while this process imports the rest
     from tensorferry.engines.native import config as native
     from tensorferry.engines.native import reports
+    from tensorferry.engines.native.models import Models
     from tensorferry.engines.native.server import Front
+    from tensorferry.front.keys import Keys
 
     stop = asyncio.get_running_loop().create_future()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.cancel)
     try:
         config = pickle.loads(Path(native.CONFIG_FILE).read_bytes())  # from a private folder
         reports.start()
-        front = Front(config, zygote)
+        keys = Keys(config.key_file, config.key_lifetime, config.key)
+        front = Front(Models(config, zygote), keys)
         serving = asyncio.ensure_future(front.serve())
         await asyncio.wait([serving, stop], return_when=asyncio.FIRST_COMPLETED)
         if serving.done():

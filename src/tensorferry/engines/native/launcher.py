@@ -158,6 +158,13 @@ def obstacle(archives: Sequence[ArchiveFacts], settings: Mapping[str, object]) -
     return next(filter(None, map(native.obstacle_in, archives)), None)
 
 
+def bare_config(settings: Mapping[str, str]) -> Config:
+    """For a front that gets its models and its key from elsewhere, as on Ray."""
+    start = restoring.Start({}, None, {}, [])
+    keyless = {**settings, KEYS_OFF: "true"}
+    return _config(start, _Settings(keyless), Options(keyless), Path())
+
+
 def state_path(options: Options) -> Path | None:
     if options.state_file is not None:
         path = Path(options.state_file)

@@ -11,7 +11,7 @@ import time
 
 from tensorferry.engines.logs import READY_LINE
 from tensorferry.engines.native import rpc
-from tensorferry.engines.native.config import Config
+from tensorferry.engines.native.config import Config, Listener
 from tensorferry.engines.native.health import Health
 from tensorferry.engines.native.listeners import Listeners
 from tensorferry.engines.native.management import Management
@@ -20,8 +20,7 @@ from tensorferry.engines.native.models import Models
 from tensorferry.engines.native.port import Port
 from tensorferry.engines.native.relay import Relays
 from tensorferry.engines.native.routes import Routes
-from tensorferry.engines.native.web import HttpServer
-from tensorferry.engines.native.zygote import Zygote
+from tensorferry.engines.native.web import HttpServer, Route
 from tensorferry.errors import Error
 from tensorferry.front.keys import Keys
 from tensorferry.wire.memory import return_freed_memory
@@ -36,17 +35,20 @@ _log = logging.getLogger(__name__)
 
 
 class Front:
-    def __init__(self, config: Config, zygote: Zygote) -> None:
-        self._config = config
+    """On Ray it is not `is_managed`, and opens no port for the management API."""
+
+    def __init__(self, models: Models, keys: Keys, *, is_managed: bool = True) -> None:
+        self._config = config = models.config
+        self._is_managed = is_managed
         self._listeners = listeners = Listeners()
-        self._models = models = Models(config, zygote)
-        self._keys = keys = Keys(config.key_file, config.key_lifetime, config.key)
+        self._models = models
+        self._keys = keys
         self._health = health = Health(models)
         relays = Relays("grpc.sock", listeners, models.transfers)
         self._port = Port(models, keys, health, listeners, relays)
         self._grpc = rpc.inference_server(models, keys, health, relays)
         self._routes = Routes(models, keys, health, listeners)
-        self._http = HttpServer(self._routes.inference, config, config.aliases)
+        self._http = HttpServer(self._routes.inference, models.name, config, config.aliases)
         self._management_relays = Relays("management.sock", listeners, models.transfers)
         self._grpc_management = rpc.management_server(
             Management(models), keys, self._management_relays
@@ -107,18 +109,21 @@ class Front:
         config = self._config
         listen = self._listeners.listen
         await self._grpc.start()
-        await self._grpc_management.start()
         listen(
             config.grpc, _tls(config, ["h2", "http/1.1"], for_callers=True), self._port.protocol_for
         )
         listen(config.http, _tls(config, ["http/1.1"], for_callers=True), self._http.protocol_for)
-        listen(config.grpc_management, _tls(config, ["h2"]), self._management_relays.protocol_for)
-        for place, route in [
-            (config.management, ManagementRoutes(self._models, self._keys, self._listeners).answer),
-            (config.metrics, self._routes.metrics),
-        ]:
+        routes: list[tuple[Listener | None, Route]] = [(config.metrics, self._routes.metrics)]
+        if self._is_managed:
+            await self._grpc_management.start()
+            relays = self._management_relays
+            listen(config.grpc_management, _tls(config, ["h2"]), relays.protocol_for)
+            management = ManagementRoutes(self._models, self._keys, self._listeners)
+            routes.append((config.management, management.answer))
+        for place, route in routes:
             if place:
-                listen(place, _tls(config, ["http/1.1"]), HttpServer(route, config).protocol_for)
+                server = HttpServer(route, self._models.name, config)
+                listen(place, _tls(config, ["http/1.1"]), server.protocol_for)
 
 
 def _tls(

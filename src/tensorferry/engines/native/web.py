@@ -33,9 +33,14 @@ _LINGER_S = 5  # for the rest of a refused request to arrive
 
 class HttpServer:
     def __init__(
-        self, route: Route, config: native.Config, aliases: Mapping[tuple[str, str], str] = {}
+        self,
+        route: Route,
+        engine: str,
+        config: native.Config,
+        aliases: Mapping[tuple[str, str], str] = {},
     ) -> None:
         self._route = route
+        self._engine = engine
         self._aliases = aliases
         self._config = config
         self._uvicorn = uvicorn.Config(
@@ -50,7 +55,7 @@ class HttpServer:
             timeout_keep_alive=_KEEP_ALIVE_S,
         )
         self._state = ServerState()
-        self._state.default_headers = [(frames.ENGINE_HEADER.encode(), native.NAME.encode())]
+        self._state.default_headers = [(frames.ENGINE_HEADER.encode(), engine.encode())]
         usual = {"cache-control": "no-store", **config.cors}
         self._usual_headers = {name.encode(): text.encode() for name, text in usual.items()}
 
@@ -81,7 +86,7 @@ class HttpServer:
             else:
                 response = await self._route(request, exchange.send)
         except Error as error:
-            response = http.write_failure(as_failure(error), native.NAME)
+            response = http.write_failure(as_failure(error), self._engine)
         except ClientDisconnect:
             return
         if response:
