@@ -11,11 +11,7 @@ A prompt goes to the model as it is. To talk to a chat model through its chat te
 
 from __future__ import annotations
 
-import contextlib
-import queue
-import threading
-from collections.abc import Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from typing import Any
 
 import jinja2
@@ -26,32 +22,30 @@ import tensorferry
 from tensorferry import InvalidInput
 
 GREEDY = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1}
+CACHES = ("cache", "past_key_values")  # its name depends on the version of transformers
 
 
-def generated(model: Any, prompt: list[int], **options: Any) -> Generator[int, None, None]:
-    """Each new token of `model.generate`, which runs in a thread until this generator is closed."""
-    tokens: queue.SimpleQueue[int | None] = queue.SimpleQueue()
-    closed = threading.Event()
+def greedy(
+    model: Any, input_ids: torch.Tensor, logits_processor: Any, stopping_criteria: Any, **given: Any
+) -> Iterator[int]:
+    """Each new token. `generate` prepares the arguments, and would run its own loop to the end.
 
-    def after_each_token(ids: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
-        tokens.put(int(ids[0, -1]))
-        return torch.tensor([closed.is_set()], device=ids.device)
-
-    @torch.inference_mode()
-    def run() -> None:
-        ids = torch.tensor([prompt], device=model.device)
-        mask = torch.ones_like(ids)
-        model.generate(ids, attention_mask=mask, stopping_criteria=[after_each_token], **options)
-
-    with ThreadPoolExecutor(1) as pool:
-        running = pool.submit(run)
-        running.add_done_callback(lambda _: tokens.put(None))
-        try:
-            while (token := tokens.get()) is not None:
-                yield token
-        finally:
-            closed.set()
-        running.result()
+    The cache is this generator's own, so a worker can step several of them in turn.
+    """
+    is_paired = model.config.is_encoder_decoder
+    fixed = ("encoder_outputs", "attention_mask") if is_paired else ("logits_to_keep",)
+    inputs = {name: given[name] for name in (*fixed, *CACHES) if given.get(name) is not None}
+    has_cache = not inputs.keys().isdisjoint(CACHES)
+    unseen = input_ids
+    while True:
+        inputs["decoder_input_ids" if is_paired else "input_ids"] = unseen
+        output = model(**inputs, use_cache=has_cache)
+        scores = logits_processor(input_ids, output.logits[:, -1].float())
+        input_ids = torch.cat([input_ids, scores.argmax(-1, keepdim=True)], -1)
+        unseen = input_ids[:, -1:] if has_cache else input_ids
+        yield int(input_ids[0, -1])
+        if stopping_criteria(input_ids, scores).all():
+            return
 
 
 def is_message(message: Any) -> bool:
@@ -91,17 +85,18 @@ class TextStream(tensorferry.TensorHandler):
         continues = prompt is not None and not self.model.config.is_encoder_decoder
         so_far = list(ids) if continues else []
         sent = len(self.decode(so_far))
-        options = {"max_new_tokens": max_tokens, "eos_token_id": self.end_tokens or None}
-        tokens = generated(self.model, ids, **GREEDY, **options)
-        with contextlib.closing(tokens):
-            for token in tokens:
-                if token in self.end_tokens:
-                    return
-                so_far.append(token)
-                # An incomplete character waits for its other tokens.
-                text = self.decode(so_far).rstrip("\ufffd")[sent:]
-                sent += len(text)
-                yield {"id": token, "text": text}
+        options: dict[str, Any] = {"max_new_tokens": max_tokens}
+        options["eos_token_id"] = self.end_tokens or None
+        start = torch.tensor([ids], device=self.device)
+        options["attention_mask"] = torch.ones_like(start)
+        for token in self.model.generate(start, custom_generate=greedy, **GREEDY, **options):
+            if token in self.end_tokens:
+                return
+            so_far.append(token)
+            # An incomplete character waits for its other tokens.
+            text = self.decode(so_far).rstrip("\ufffd")[sent:]
+            sent += len(text)
+            yield {"id": token, "text": text}
 
     def encode(self, prompt: str | None, messages: list[Any] | None) -> list[int]:
         if (prompt is None) == (messages is None):

@@ -69,7 +69,7 @@ def test_no_call_waits_while_a_worker_is_free(server, sent):
                 assert answer() == 7
 
 
-def test_a_worker_in_a_stream_gets_no_other_calls(client):
+def test_calls_go_to_the_worker_that_has_no_stream(client):
     with contextlib.closing(client.stream("pair", ("endless", 0.02))) as values:
         next(values)
         assert len({route(client, "pair")["pid"] for _ in range(20)}) == 1
@@ -209,6 +209,11 @@ def parts(marks, count):
     return "yield", [("mark", (str(marks), 0, PART))] * count
 
 
+def parts_alone(marks, count):
+    """It first changes the handler, and so has its worker to itself."""
+    return "yield", [("count", 0), *parts(marks, count)[1]]
+
+
 def await_pause(marks):
     assert eventually(lambda: marks.exists() and len(marks.read_text()) >= PARTS_THAT_WAIT, 60)
 
@@ -251,7 +256,7 @@ def test_large_streams_reach_grpc_and_http_callers_whole(server):
 
 def test_a_stalled_reader_loses_its_stream_once_others_wait(server, tmp_path):
     marks, count, before = tmp_path / "marks", 3 * PARTS_THAT_WAIT, ready_workers(server, "probe")
-    with upgraded(server, stream_frame(parts(marks, count))) as raw, server.client() as other:
+    with upgraded(server, stream_frame(parts_alone(marks, count))) as raw, server.client() as other:
         await_pause(marks)
         assert {route(other)["pid"]} == before
         kinds = []
@@ -273,7 +278,7 @@ def test_a_slow_reader_gets_its_reply_as_it_was(server, client):
 def test_a_stalled_grpc_or_http_reader_loses_its_stream_too(server, tmp_path):
     marks, count = tmp_path / "marks", 3 * PARTS_THAT_WAIT
     with server.client(direct=False, retries=0) as by_grpc, server.client() as other:
-        values = by_grpc.stream("probe", parts(marks, count))
+        values = by_grpc.stream("probe", parts_alone(marks, count))
         next(values)
         await_pause(marks)
         assert route(other)

@@ -15,10 +15,10 @@ from starlette.types import Send
 
 from tensorferry.errors import quoted
 from tensorferry.front.engine import Engine
+from tensorferry.front.events import as_events
 from tensorferry.front.transfers import Transfer
 from tensorferry.front.triton import rest, sequences
 from tensorferry.front.triton.health import version_meant
-from tensorferry.interop import events
 from tensorferry.interop.fields import fields_in
 from tensorferry.protocol import calls, ids
 from tensorferry.protocol.calls import Call, Failure, Response
@@ -53,8 +53,11 @@ async def predict(request: Request, send: Send, engine: Engine, origin: Origin) 
             await _answer_question(request, send, engine, origin)
             return
         call = await _read_call(request, route, engine, origin)
+        responses = engine.run(call)
+        if calls.EVENTS in call.headers.get("accept", "").lower():
+            responses = as_events(responses, lambda f: bytes(write_failure(f, engine.name).body))
         try:
-            await while_connected(request, _write(engine.run(call), send, engine.name))
+            await while_connected(request, _write(responses, send))
         except Failure as failure:
             raise sequences.explained(failure, call) from None
 
@@ -158,26 +161,21 @@ def _name_in_form(body: list[bytes], content_type: str) -> str:
     raise calls.bad_request("Parameter model_name is required. Add ?model_name=NAME to the URL")
 
 
-async def _write(responses: AsyncGenerator[Response, None], send: Send, engine: str) -> None:
+async def _write(responses: AsyncGenerator[Response, None], send: Send) -> None:
     status = None  # until the first response
-    sends_events = False
     try:
         async for response in responses:
             if status is None:
                 status = response.status
-                sends_events = response.headers.get("content-type") == events.MEDIA_TYPE
                 await send(_start_of(response))
             body = memoryview(b"" if status in _WITHOUT_BODY else response.body)
             for start in range(0, len(body), _PART_BYTES):  # each part waits for the caller to read
                 part = bytes(body[start : start + _PART_BYTES])
                 await send({"type": "http.response.body", "body": part, "more_body": True})
         await send({"type": "http.response.body"})
-    except Failure as failure:
-        if status is None:  # otherwise the caller sees an event, or that the body breaks off
+    except Failure:
+        if status is None:  # otherwise the caller sees that the body breaks off
             raise
-        if sends_events:
-            event = events.event(bytes(write_failure(failure, engine).body), events.ERROR)
-            await send({"type": "http.response.body", "body": event})
     finally:
         await responses.aclose()
 

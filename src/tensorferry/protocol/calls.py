@@ -19,6 +19,10 @@ TRITON_ABOUT = "triton about"  # nothing: a caller of Triton's asks for a model'
 HTTP = "http"  # whatever its Content-Type says
 DESCRIBE = "describe"  # nothing: the management API asks the handler about itself
 
+# In a response's headers, this asks the front to send it as a server-sent event. No caller sees it.
+AS_EVENT = ":event"
+EVENTS = "text/event-stream"
+
 MAX_FIELDS = 10_000  # of a form or a PredictionsRequest
 LEAST_RESPONSE_BYTES = 2**12  # what an unread response counts as, however small it is
 STILL_LOADING = "it is still loading"

@@ -22,14 +22,20 @@ LOAD = "load"
 BATCH = "batch"
 RELEASE = "release"  # the front no longer needs these segments of the worker's
 THREADS = "threads"
+ANSWER = "answer"  # to its CALL
 # To the front.
 READY = "ready"
 LOAD_FAILED = "load failed"
 RESPONSES = "responses"
+CALL = "call"  # to another model
 
-# The page. Its first byte is the number of the latest batch that the worker has begun. Each call
-# of that batch then has a byte for its caller's state.
+# The page. Its first byte is the number of the latest batch that the worker has begun, and its
+# second says whether the worker is held up by a slow reader. Each call that the worker has then has
+# a byte, its slot, for its caller's state.
 BEGUN = 0
+HELD_UP = 1
+FIRST_SLOT = 2
+MAX_STREAMS = 256  # in one worker
 WAITING, PAUSED, LEFT = range(3)
 
 # The zygote's socket.
@@ -45,4 +51,22 @@ def pack(*message: Any) -> bytes:
     return len(data).to_bytes(LENGTH_BYTES, "little") + data
 
 
-unpack = marshal.loads
+class Unpacker:
+    """Cuts what arrives on the socket into messages."""
+
+    def __init__(self) -> None:
+        self._unread = bytearray()
+
+    def feed(self, data: bytes) -> list[Any]:
+        unread = self._unread
+        if not unread and len(data) - LENGTH_BYTES == int.from_bytes(data[:LENGTH_BYTES], "little"):
+            return [marshal.loads(data[LENGTH_BYTES:])]  # the usual case
+        unread += data
+        messages = []
+        while len(unread) >= LENGTH_BYTES:
+            end = LENGTH_BYTES + int.from_bytes(unread[:LENGTH_BYTES], "little")
+            if len(unread) < end:
+                break
+            messages.append(marshal.loads(unread[LENGTH_BYTES:end]))
+            del unread[:end]
+        return messages

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import time
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, Optional
 
 from ts.context import RequestProcessor
 
 from tensorferry.interop.fields import Field
 from tensorferry.protocol.attachments import Attachments
-from tensorferry.protocol.calls import Model, Response
+from tensorferry.protocol.calls import EVENTS, Model, Response
 from tensorferry.protocol.failures import write_failure
 from tensorferry.protocol.ids import HEADER as ID_HEADER
 from tensorferry.runner.request import Limit, Request
@@ -21,6 +22,7 @@ from tensorferry.worker.batches import BatchHost, ServerLimits
 from tensorferry.worker.bodies.translation import FrontendExchange, value_in
 from tensorferry.worker.exchange import ENTRY_POINTS, Exchange, requests_of
 from tensorferry.worker.jobs import Job
+from tensorferry.worker.streams import Stream
 
 Batch = Sequence[tuple[Job, Optional[Sequence[Field]]]]  # no fields: the body is a message
 
@@ -57,6 +59,7 @@ class WorkerHost(BatchHost):
         super().__init__(context, ServerLimits(whole, large, request), model.batch_delay)
         self._no_sharing = no_sharing
         self._gauge_at = 0.0
+        self.take_stream: Callable[[Stream], object] = Stream.run_to_its_end
         self.jobs: Mapping[str, Job] = {}  # by id, while TorchServe's `Service` runs them
 
     def start(self) -> None:
@@ -105,14 +108,14 @@ class WorkerHost(BatchHost):
         self.runner.run(requests_of(exchanges))
         streams = []
         for index, exchange in enumerate(exchanges):
+            job = batch[index][0]
             if exchange.options.values:
-                streams.append(index)
+                end = functools.partial(self._answer, job, exchange, index)
+                streams.append(Stream(job, exchange, context, end))
             else:
-                self._answer(batch[index][0], exchange, index)
-        for index in streams:
-            batch[index][0].flush()  # the earlier replies must not wait for this stream
-            _stream(batch[index][0], exchanges[index])
-            self._answer(batch[index][0], exchanges[index], index)
+                self._answer(job, exchange, index)
+        for stream in streams:
+            self.take_stream(stream)
         if started > self._gauge_at:
             self._gauge_at = started + _GAUGE_EVERY_S
             context.metrics.add_time("PredictionTime", (time.monotonic() - started) * 1000)
@@ -129,8 +132,17 @@ class WorkerHost(BatchHost):
             self.jobs[exchange.request.id].count(exchange)
         return bodies
 
+    def _receive(self, fields: dict[str, Any], context: Any, index: int) -> FrontendExchange:
+        exchange = super()._receive(fields, context, index)
+        accept = exchange.over_http and context.get_request_header(index, "accept")
+        if isinstance(accept, str) and EVENTS in accept.lower() and exchange.request.pending:
+            exchange.send_as_events()
+        return exchange
+
     def _send_values(self, exchange: FrontendExchange, context: Any, index: int) -> None:
-        _stream(self.jobs[exchange.request.id], exchange)
+        if isinstance(exchange.request.output, Generator):
+            job = self.jobs[exchange.request.id]
+            Stream(job, exchange, context, lambda: None).run_to_its_end()
 
     def _answer(self, job: Job, exchange: Exchange, index: int) -> None:
         request = exchange.request
@@ -163,27 +175,6 @@ def _note_arrival(job: Job, exchange: Exchange, now: float) -> None:
         exchange.state = job.state
     if job.queued_at is not None:
         exchange.queue_seconds = now - job.queued_at
-
-
-def _stream(job: Job, exchange: Exchange) -> None:
-    request = exchange.request
-    values = exchange.request.output
-    if not isinstance(values, Generator):
-        return
-    while request.error is None and not request.abandoned:
-        if job.has_left():
-            request.abandon()
-            break
-        value = None
-        with request.during("forward"):
-            value = next(values, None)
-        if value is None:
-            break
-        with request.during("encode"):
-            body = job.place(exchange.streamed(value), is_final=False)
-            job.send(Response(body, headers=exchange.reply_headers, is_final=False))
-    with request.during("forward"):
-        values.close()
 
 
 def _headers_of(job: Job, fields: Sequence[Field]) -> dict[str, Any]:

@@ -25,6 +25,7 @@ class Job(abc.ABC):
     headers: Mapping[str, str] = {}
     query = ""
     deadline = math.inf
+    is_stream = False  # it is answered step by step, perhaps after its batch
     state: Any = None  # its session's, if the front holds that
     queued_at: float | None = None  # by time.monotonic, if the front is on this host
 
@@ -35,6 +36,17 @@ class Job(abc.ABC):
     @abc.abstractmethod
     def send(self, response: Response | Failure) -> None:
         """A response's body is from `place`. One that is not final may wait for a slow caller."""
+
+    def send_value(self, response: Response) -> None:
+        """As `send`, for a response that is not final, but without waiting."""
+        self.send(response)
+
+    def is_paused(self) -> bool:
+        """Whether the caller has fallen too far behind its stream."""
+        return False
+
+    def wait_for_reader(self) -> None:  # noqa: B027
+        """Return once it is not paused."""
 
     def reply(self, body: Any, trailer: bytes) -> None:
         """Send a final response that has no HTTP status or headers of its own."""

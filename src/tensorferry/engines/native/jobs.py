@@ -65,6 +65,7 @@ class Job:
     keep_state: Callable[[Any], object] | None = None  # takes the next state, before the reply
     trace: Mapping[str, str] = {}  # the caller's, as headers
     is_request_kept = False  # the model may still use the request's memory
+    holds_up_a_worker = False  # another model has made this call
     is_stream = False
     is_closed = False
     is_abandoned = False  # it was closed before it had ended
@@ -92,7 +93,7 @@ class Job:
         self.id = request_id
         self._model = model
         self.encoding = encoding
-        self._deadline = deadline
+        self.deadline = deadline
         self.path = path  # how the call came, for the metrics
         self.body: Body | bytes | link.Place | None = body
         self.size = size
@@ -191,7 +192,7 @@ class Job:
             body,
             self.id,
             self.encoding,
-            self._deadline,
+            self.deadline,
             self.queued_at,
             self.reply_to,
             self.http,

@@ -19,7 +19,7 @@ from tensorferry.protocol.failures import HTTP_STATUS, code_for
 RECENT_S = 60
 STATUSES = {kind.__name__: status for kind, status in HTTP_STATUS.items()}
 HISTOGRAMS = ("request_seconds", "queue_seconds")
-PATHS = ("direct", "grpc", "stream", "http")
+PATHS = ("direct", "grpc", "stream", "http", "model")
 HANDLER_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10)
 
 _MAX_HANDLER_SERIES = 10_000

@@ -232,7 +232,7 @@ class Models:
             "no_sharing": self.config.no_sharing,
             "segment": self._segment and tuple(self._segment.reference),
         }
-        return Worker(version, self._zygote, turn, load)
+        return Worker(version, self, self._zygote, turn, load)
 
     def share_threads(self, coming: Mapping[str, int] = {}) -> None:
         """Divide the cores among the workers of default versions, as the rest are mostly idle.
@@ -272,7 +272,7 @@ async def _settle(version: Version, count: int, grace: float | None) -> bool:
     except asyncio.TimeoutError:
         if version.wanted != count:  # a later change has taken over, with a grace of its own
             return False
-        has_calls = any(worker.is_leaving and worker.batch for worker in version.workers)
+        has_calls = any(worker.is_leaving and worker.jobs for worker in version.workers)
         has_calls |= not version.bounds.most and not version.is_idle
         version.cut_calls()
         await version.settled()

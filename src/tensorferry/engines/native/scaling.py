@@ -102,7 +102,7 @@ class Scaler:
         """Calls go to the worker that was busy last, so one that is not needed stays idle."""
         if version.queue or not version.is_warm:
             return
-        idle = [w.active_at for w in version.workers if not w.batch and not w.is_leaving]
+        idle = [w.active_at for w in version.workers if not w.jobs and not w.is_leaving]
         if now - min(idle, default=now) > self._idle_timeout:
             what = "ends a worker" if version.wanted > 1 else "unloads"
             _say(version, f"{what} after {self._idle_timeout:g} s without a call for it")
@@ -140,7 +140,7 @@ class Scaler:
 
     def _free_some(self, least_stay: float = _LEAST_STAY_S) -> bool:
         """Unload the idle model that was used least recently. False if no memory is on its way."""
-        if any(w.is_leaving and not w.batch for each in self._versions for w in each.workers):
+        if any(w.is_leaving and not w.jobs for each in self._versions for w in each.workers):
             return True
         on_demand = (each for each in self._versions if each.bounds.is_on_demand)
         idle = (v for v in on_demand if self._may_change(v) and v.is_idle and v.is_warm)

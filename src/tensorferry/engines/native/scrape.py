@@ -187,7 +187,7 @@ def _load_of(version: Version) -> collections.Counter[str]:
     """Each gauge by its name, and the number of workers by their state."""
     load = collections.Counter(map(_state_of, version.workers))
     load["queued_requests"] = len(version.queue)
-    load["running_requests"] = sum(len(worker.batch) for worker in version.workers)
+    load["running_requests"] = sum(len(worker.jobs) for worker in version.workers)
     return load
 
 
@@ -196,7 +196,7 @@ def _state_of(worker: Worker) -> str:
         return "stopping"
     if not worker.is_ready:
         return "loading"
-    return "busy" if worker.batch else "idle"
+    return "busy" if worker.jobs else "idle"
 
 
 def _add_histogram(

@@ -90,7 +90,7 @@ class Version:
 
     @property
     def is_idle(self) -> bool:
-        return not self.queue and not any(worker.batch for worker in self.workers)
+        return not self.queue and not any(worker.jobs for worker in self.workers)
 
     @property
     def is_loading(self) -> bool:
@@ -124,13 +124,16 @@ class Version:
     def check_room(self, size: int) -> None:
         if self._free and not self.queue:
             return
+        self.check_running()
+        has_bytes = self._queued_bytes + size <= self._most_bytes
+        if len(self.queue) >= max(self.plan.queue_size, self._batch_to_fill()) or not has_bytes:
+            raise calls.no_worker(self.model.name, "its queue is full")
+
+    def check_running(self) -> None:
         if not self.bounds.most:
             raise calls.no_worker(self.model.name, "it has no workers; scale it up")
         if self.is_failing:
             raise self._fails_to_load()
-        has_bytes = self._queued_bytes + size <= self._most_bytes
-        if len(self.queue) >= max(self.plan.queue_size, self._batch_to_fill()) or not has_bytes:
-            raise calls.no_worker(self.model.name, "its queue is full")
 
     def submit(self, job: Job) -> None:
         """Call `check_room` first."""
@@ -196,10 +199,12 @@ class Version:
         for worker in self.workers:
             worker.release_segments()
             waited = now - worker.active_at
-            paused = [job for job in worker.batch.values() if job.is_paused and not job.has_ended]
-            if paused:
-                self._cut_stalled_streams(worker, paused, now)
-            elif worker.batch and waited > (limit := self.model.response_timeout):
+            is_running = any(not job.is_paused for job in worker.jobs.values())
+            if worker.inner_call:
+                pass  # the other model has timeouts of its own
+            elif worker.is_held_up:
+                self._cut_stalled_stream(worker, now)
+            elif is_running and waited > (limit := self.model.response_timeout):
                 worker.kill(f"a call ran past the responseTimeout of {limit:g} s")
             elif not worker.is_ready and waited > (limit := self.model.startup_timeout):
                 worker.kill(f"loading took longer than its startupTimeout of {limit:g} s")
@@ -207,8 +212,10 @@ class Version:
     # Its workers call these.
 
     def worker_is_free(self, worker: Worker) -> None:
+        """It takes a batch, though it may have open streams."""
         if worker.is_leaving:
-            worker.kill()
+            if not worker.jobs:
+                worker.kill()
             return
         if not worker.has_answered:
             worker.active_at = time.monotonic()  # its time to load is no idle time
@@ -269,6 +276,8 @@ class Version:
                 batch.append(queue.popleft())
             for job in batch:
                 self._queued_bytes -= job.size
+            if self._free[-1].jobs:  # it has open streams, and another may have fewer
+                self._free.sort(key=lambda worker: -len(worker.jobs))
             self._free.pop().run(batch)
         if not self.wanted:
             self._adjust()
@@ -290,15 +299,15 @@ class Version:
     def _adjust(self) -> None:
         target = self._target()
         staying = [worker for worker in self.workers if not worker.is_leaving]
-        staying.sort(key=lambda worker: (not worker.is_ready, not worker.batch, -worker.active_at))
+        staying.sort(key=lambda worker: (not worker.is_ready, not worker.jobs, -worker.active_at))
         for worker in staying[target:]:
             worker.is_leaving = True
             if worker in self._free:
                 self._free.remove(worker)
-            if not worker.batch:
+            if not worker.jobs:
                 worker.kill()
         # One that has failed counts until its process is gone, as it may fill a GPU.
-        coming = len(staying) + sum(w.is_leaving and not w.batch for w in self.workers)
+        coming = len(staying) + sum(w.is_leaving and not w.jobs for w in self.workers)
         while coming < self._target() and not self._backoff:
             coming += 1
             taken = {worker.turn for worker in self.workers}
@@ -361,11 +370,14 @@ class Version:
     def _fails_to_load(self) -> calls.Failure:
         return calls.no_worker(self.model.name, "it fails to load; tensorferry status says why")
 
-    def _cut_stalled_streams(self, worker: Worker, paused: Sequence[Job], now: float) -> None:
+    def _cut_stalled_stream(self, worker: Worker, now: float) -> None:
         """A stream may wait for its reader, but not while other calls wait for its worker."""
-        others = [job for job in worker.batch.values() if not job.has_ended and not job.is_paused]
-        for job in paused:
-            if (self.queue or others) and job.unread and now - job.unread.moved_at > PAUSE_S:
+        waiting = [job for job in worker.jobs.values() if not job.has_ended]
+        if not self.queue and all(job.is_paused for job in waiting):
+            return
+        for job in waiting:
+            if job.is_paused and job.unread and now - job.unread.moved_at > PAUSE_S:
                 failure = calls.unread_stream(self.model.limits.large_response)
                 self.tally.count_failure(job, failure)
                 job.cut(failure)
+                return

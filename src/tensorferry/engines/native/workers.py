@@ -1,4 +1,4 @@
-"""The front's end of one worker: its process, its output, and the batch that it is running."""
+"""The front's end of one worker: its process, its output, and the calls that it has."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import socket
 import tempfile
 import time
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Protocol
 
 import psutil
@@ -20,6 +20,7 @@ import psutil
 from tensorferry.engines.native import reports
 from tensorferry.engines.native.jobs import Job
 from tensorferry.engines.native.metrics import Tally
+from tensorferry.engines.native.pipelines import InnerCall, Server
 from tensorferry.engines.native.zygote import Zygote
 from tensorferry.errors import printable
 from tensorferry.protocol import calls, link
@@ -59,6 +60,7 @@ class Worker(asyncio.Protocol):
     has_answered = False
     error: str | None = None  # why it ended, unless it was asked to
     facts: Mapping[str, Any] = {}
+    inner_call: InnerCall | None = None  # which it is waiting for
 
     _transport: Any = None
     _process: psutil.Process | None = None
@@ -66,16 +68,20 @@ class Worker(asyncio.Protocol):
     _has_crashed = False
     _has_exited = False
     _batches = 0
+    _batch: Collection[int] = ()  # the slots of the latest
 
-    def __init__(self, owner: Owner, zygote: Zygote, turn: int, load: Mapping[str, Any]) -> None:
+    def __init__(
+        self, owner: Owner, server: Server, zygote: Zygote, turn: int, load: Mapping[str, Any]
+    ) -> None:
         self._owner = owner
+        self._server = server
         self.turn = turn  # which decides its GPU
         self._load = {**load, "notes_steps": reports.spans is not None}
-        self.batch: dict[int, Job] = {}  # by slot on the page
+        self.jobs: dict[int, Job] = {}  # its batch and its open streams, by slot on the page
         self.started = time.time()
         self.active_at = float("inf")  # when it was forked, got a batch or last sent a response
         self._released: list[int] = []
-        self._unread = bytearray()
+        self._unpacker = link.Unpacker()
         self._line = b""
         self._loop = asyncio.get_running_loop()
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
@@ -86,7 +92,7 @@ class Worker(asyncio.Protocol):
             ours.callback(os.close, self._output)
             theirs.callback(os.close, output)
             page = theirs.enter_context(tempfile.TemporaryFile(buffering=0, dir=_IN_MEMORY))
-            page.write(bytes(1 + owner.model.batch_size))
+            page.write(bytes(link.FIRST_SLOT + link.MAX_STREAMS + owner.model.batch_size))
             self._page = mmap.mmap(page.fileno(), 0)
             self.id = zygote.fork(self, [far_end.fileno(), page.fileno(), output])
             ours.pop_all()
@@ -99,13 +105,22 @@ class Worker(asyncio.Protocol):
     def has_begun_a_call(self) -> bool:
         return self._batches > 0
 
+    @property
+    def is_held_up(self) -> bool:
+        """Whether it can do nothing until a stream's reader has caught up."""
+        return bool(self.jobs) and bool(self._page[link.HELD_UP])
+
     def run(self, jobs: Sequence[Job]) -> None:
         self._batches += 1
-        batch = []
-        self.batch = dict(enumerate(jobs, link.BEGUN + 1))
-        for slot, job in self.batch.items():
+        batch = {}
+        slot = link.FIRST_SLOT
+        for job in jobs:
+            while slot in self.jobs:
+                slot += 1
+            self.jobs[slot] = job
             self._page[slot] = link.WAITING
-            batch.append(job.for_worker(self.facts["shares"]))
+            batch[slot] = job.for_worker(self.facts["shares"])
+        self._batch = [*batch]
         # Before the write, after which the worker may run ahead of this process.
         now = self.active_at = time.monotonic()
         released = self._take_released() if self._released else ()
@@ -115,7 +130,9 @@ class Worker(asyncio.Protocol):
             job.started_at = now
 
     def tell(self, job: Job, state: int) -> None:
-        self._page[link.BEGUN + 1 + list(self.batch.values()).index(job)] = state
+        self._page[next(slot for slot, each in self.jobs.items() if each is job)] = state
+        if state == link.LEFT and self.inner_call and self.inner_call.parent is job:
+            self.inner_call.cancel()
         if job.is_paused:  # the pause was the caller's, and does not count against the worker
             self.active_at = time.monotonic()
 
@@ -124,8 +141,8 @@ class Worker(asyncio.Protocol):
             self._transport.write(link.pack(link.THREADS, count))
 
     def release_segments(self) -> None:
-        """A batch does this too, so it matters only for an idle worker."""
-        if self._released and not self.batch and self._is_connected():
+        """A batch does this too, so it matters only for a worker that is idle or streams."""
+        if self._released and self._is_connected():
             self._transport.write(link.pack(link.RELEASE, self._take_released()))
 
     def kill(self, why: str | None = None) -> None:
@@ -169,37 +186,30 @@ class Worker(asyncio.Protocol):
         transport.write(link.pack(link.LOAD, self._load))
 
     def data_received(self, data: bytes) -> None:
-        size = int.from_bytes(data[: link.LENGTH_BYTES], "little")
-        if not self._unread and len(data) == link.LENGTH_BYTES + size:  # the usual case
-            self._handle(*link.unpack(data[link.LENGTH_BYTES :]))
-            return
-        unread = self._unread
-        unread += data
-        while len(unread) >= link.LENGTH_BYTES:
-            end = link.LENGTH_BYTES + int.from_bytes(unread[: link.LENGTH_BYTES], "little")
-            if len(unread) < end:
-                return
-            message = link.unpack(unread[link.LENGTH_BYTES : end])
-            del unread[:end]
+        for message in self._unpacker.feed(data):
             self._handle(*message)
 
     def connection_lost(self, error: Exception | None) -> None:
         self._is_disconnected = True
-        self._has_crashed = not self.is_leaving or bool(self.batch)
+        self._has_crashed = not self.is_leaving or bool(self.jobs)
         self.kill()
-        jobs, self.batch = list(self.batch.values()), {}
+        if self.inner_call:
+            self.inner_call.cancel()
+        jobs, self.jobs = self.jobs, {}
         has_begun = self._page[link.BEGUN] == self._batches % 256
-        for job in jobs:
+        unstarted = []
+        for slot, job in jobs.items():
             job.holder = None
-            if has_begun:
+            if has_begun or slot not in self._batch:
                 job.is_request_kept = True  # the process may not be gone yet
                 job.release_body()
                 self._fail(job, calls.worker_died())
             else:
+                unstarted.append(job)
                 job.started_at = 0
                 if job.is_abandoned:
                     job.report()
-        self._owner.worker_has_failed(self, [] if has_begun else jobs)
+        self._owner.worker_has_failed(self, unstarted)
         if self._has_exited:
             self._finish()
 
@@ -218,6 +228,8 @@ class Worker(asyncio.Protocol):
     def _handle(self, kind: str, *parts: Any) -> None:
         if kind == link.RESPONSES:
             self._deliver(*parts)
+        elif kind == link.CALL:
+            self._call_model(*parts)
         elif kind == link.READY:
             self._read_output()
             self.is_ready = True
@@ -227,11 +239,27 @@ class Worker(asyncio.Protocol):
         else:
             [self.error] = parts
 
+    def _call_model(self, slot: int | None, *call: Any) -> None:
+        parent = None if slot is None else self.jobs[slot]
+        self.inner_call = InnerCall(self._server, parent, self._answer_inner_call)
+        if parent and (parent.is_closed or parent.has_ended):
+            self.inner_call.cancel()
+        else:
+            self.inner_call.start(*call)
+
+    def _answer_inner_call(self, *answer: Any) -> None:
+        assert self.inner_call
+        # The other model has timeouts of its own.
+        self.active_at += max(time.monotonic() - max(self.inner_call.started_at, self.active_at), 0)
+        self.inner_call = None
+        if self._is_connected():
+            self._transport.write(link.pack(link.ANSWER, *answer))
+
     def _deliver(self, responses: list[Any], metrics: list[Any], ending: Any) -> None:
-        """`ending` comes with a batch's last responses. Callers come first, and counting last."""
-        jobs = self.batch
+        """`ending` has the slots that it is done with. Callers come first, and counting last."""
+        jobs = self.jobs
         answered = []
-        kept, has_lost_device = ending or (jobs, False)
+        ended, kept, is_free, has_lost_device = ending or ((), jobs, False, False)
         for slot, response, failure, counts, details, state in responses:
             job = jobs[slot]
             job.is_request_kept = slot in kept
@@ -252,16 +280,18 @@ class Worker(asyncio.Protocol):
                 self._fail(job, calls.from_handler(_REPLY_OUT_OF_REACH, 500))
                 self.tell(job, link.LEFT)
         now = self.active_at = time.monotonic()
-        if ending:
-            self.batch = {}
+        for slot in ended:
+            job = jobs.pop(slot)
+            job.holder = None
+            job.is_request_kept = slot in kept
+            job.release_body()
+        if has_lost_device:
+            self.kill("its device failed")
+        if is_free:
             self.has_answered = True
-            for slot, job in jobs.items():
-                job.holder = None
-                job.is_request_kept = slot in kept
-                job.release_body()
-            if has_lost_device:
-                self.kill("its device failed")
             self._owner.worker_is_free(self)
+        if self.is_leaving and not jobs:
+            self.kill()
         for job, response, counts, details in answered:
             self._owner.tally.count(job, response[0], response[1], counts, now)
             if details or job.is_abandoned or now - job.queued_at >= reports.from_seconds:

@@ -7,6 +7,7 @@ from typing import Any
 
 from tensorferry.errors import TooLarge
 from tensorferry.interop.fields import BINARY, JSON
+from tensorferry.protocol.calls import AS_EVENT, EVENTS
 from tensorferry.protocol.failures import HTTP_STATUS, reported_kind
 from tensorferry.protocol.segments import SHARE_FROM_BYTES
 from tensorferry.runner.core import Runner
@@ -16,6 +17,8 @@ from tensorferry.wire.encoder import Message
 from tensorferry.worker.exchange import Exchange
 
 JSON_HEADERS = {"content-type": JSON}
+# The last of these keeps nginx from holding events back.
+_EVENT_HEADERS = {AS_EVENT: "", "content-type": EVENTS, "x-accel-buffering": "no"}
 
 Translation = tuple[bytes, dict[str, str]]  # a body in the caller's format, and its HTTP headers
 
@@ -46,6 +49,17 @@ class FrontendExchange(Exchange):
             instance.value = value
             instance.index = self.request.index
         self.request.settle(None)
+
+    def send_as_events(self) -> None:
+        """Stream each value as JSON, which the front makes into server-sent events."""
+        from tensorferry.interop.plain.replies import write_json
+
+        advice = "take this stream with tensorferry's client"
+        self.options = self.options._replace(values=True)
+        self.request.wants_stream = True
+        self.reply_headers = _EVENT_HEADERS
+        self.translate = lambda value: (write_json(value, advice), _EVENT_HEADERS)
+        self.size_advice = ""
 
     def reply(self, limit: int) -> Message | bytes:
         request = self.request

@@ -11,6 +11,7 @@ from tensorferry.runner.request import Limit
 from tensorferry.wire.encoder import Message
 from tensorferry.worker.exchange import Exchange
 from tensorferry.worker.intermediate import IntermediateResponses
+from tensorferry.worker.streams import send_next
 from tensorferry.worker.torchserve import frontend
 
 _CHUNK_BYTES = 2**19 - 2**8  # so that a chunk and its framing fit a 512 KiB frontend buffer
@@ -48,29 +49,24 @@ class Sender:
         responses = IntermediateResponses(context, index)
         buffered = 0
         limit = _within_memory(self._stream_limit, _STREAM_SHARE)
-        has_left = frontend.watch_caller(request.id)
-        while request.error is None and not request.abandoned:
-            value = None
-            with request.during("forward"):
-                value = next(values, None)
-            if value is None:
-                break
-            with request.during("encode"):
-                exchange.reply_size += value.size
-                # TorchServe has no backpressure: it buffers all that the caller has not read.
-                buffered += max(value.size, _MIN_BUFFER_BYTES)
-                if buffered > limit.size:
-                    raise TooLarge(
-                        f"the stream takes {buffered:,} bytes so far, counting each value as "
-                        f"{_MIN_BUFFER_BYTES:,} or more, {limit.advice}"
-                    )
-                is_small = value.size <= self._chunk_size
-                for chunk in [value.pieces()] if is_small else self._chunks(value):
-                    responses.send(chunk)
-                if has_left():
-                    request.abandon()
-        with request.during("forward"):
-            values.close()
+        request.has_left = frontend.watch_caller(request.id)
+
+        def send(value: Message) -> None:
+            nonlocal buffered
+            exchange.reply_size += value.size
+            # TorchServe has no backpressure: it buffers all that the caller has not read.
+            buffered += max(value.size, _MIN_BUFFER_BYTES)
+            if buffered > limit.size:
+                raise TooLarge(
+                    f"the stream takes {buffered:,} bytes so far, counting each value as "
+                    f"{_MIN_BUFFER_BYTES:,} or more, {limit.advice}"
+                )
+            is_small = value.size <= self._chunk_size
+            for chunk in [value.pieces()] if is_small else self._chunks(value):
+                responses.send(chunk)
+
+        while send_next(request, values, send):
+            pass
 
     def _chunks(self, reply: Message) -> list[list[memoryview]]:
         """The CHUNKS notice and the reply's bytes, cut into chunks of equal size."""

@@ -1,0 +1,64 @@
+"""A native worker's calls to other models, which the front queues like any others."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from tensorferry.errors import Error, InferenceError, Timeout, TooLarge, Unavailable
+from tensorferry.interop.replies import read_any_reply
+from tensorferry.protocol import arguments, calls
+from tensorferry.protocol.pool import Pool
+from tensorferry.protocol.segments import SHARE_FROM_BYTES, Segment
+from tensorferry.wire.encoder import Message
+
+_KINDS: dict[int, type[Error]] = {413: TooLarge, 503: Unavailable, 504: Timeout, 507: TooLarge}
+
+
+class Callees:
+    """`ask` sends the front a CALL, and returns its ANSWER. `limit` is for a reply, in bytes."""
+
+    def __init__(self, ask: Callable[..., Any], limit: int, *, shares: bool) -> None:
+        self._ask = ask
+        self._limit = limit
+        self._shares = shares
+        self._requests = Pool()
+        self._for_reply: Segment | None = None
+        self._lock = threading.Lock()  # a hook may have threads
+
+    def call(self, slot: int | None, name: str, value: Any, outputs: Iterable[str] | None) -> Any:
+        """`slot` is that of the call which is being answered."""
+        message = Message(value, {**arguments.output_options(outputs), "accept": self._limit})
+        with self._lock:
+            request, reply = self._segments_for(message.size)
+            if request:
+                message.write_into(request.data)
+            body = (*request.reference, message.size) if request else message.to_bytes()
+            # After a failure, the other worker may still use the segments, so they are dropped.
+            self._for_reply = None
+            answer, failure, is_free = self._ask(slot, name, body, reply and (*reply.reference,))
+            if failure:
+                raise _error_for(*failure)
+            self._for_reply = reply
+            if request and is_free:
+                self._requests.give_back(request)
+            memory = reply.data[:answer] if reply and type(answer) is int else memoryview(answer)
+            result = read_any_reply(memory, self._limit)
+        if result.kind is not None:  # the only notice that such a call can get
+            raise Timeout("the caller's deadline has passed")
+        return result.value
+
+    def _segments_for(self, size: int) -> tuple[Segment | None, Segment | None]:
+        """The one for the reply takes memory only as far as it has been written."""
+        if self._shares:
+            with contextlib.suppress(OSError):
+                reply = self._for_reply or Segment(self._limit, lazy=True)
+                return self._requests.take(size) if size >= SHARE_FROM_BYTES else None, reply
+        return None, None
+
+
+def _error_for(status: int, text: str) -> Error:
+    """A missing model is no `ModelNotFound`, which the caller would take to be about its own."""
+    return (Unavailable if text == calls.WORKER_DIED else _KINDS.get(status, InferenceError))(text)
