@@ -26,6 +26,8 @@ def archives(tmp_path_factory):
         "total": archive(store, "total", HANDLERS / "total.py"),
         "probe": archive(store, "probe", PROBE, "1.0"),
         "newer": archive(store, "probe", PROBE, "2.0"),
+        "picky": archive(store, "picky", TEST_HANDLERS / "picky.py"),
+        "wrapping": archive(store, "wrapping", TEST_HANDLERS / "wrapping.py"),
         "stock": archive(store, "stock", TEST_HANDLERS / "counting.py"),
     }
 

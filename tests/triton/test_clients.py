@@ -58,7 +58,7 @@ def test_the_server_and_its_models_are_described(client):
     assert {"classification", "sequence"} < {*about["extensions"]}
     index = ask(client, "get_model_repository_index")
     assert {"name": "probe", "version": "2.0", "state": "READY"} in index
-    assert len(index) == 6
+    assert len(index) == 8
 
     metadata = ask(client, "get_model_metadata", "pair")
     assert described(metadata["inputs"], "datatype", "shape") == [("x", "FP32", [-1, 3])]
@@ -87,6 +87,10 @@ def test_a_stock_handler_is_described_without_being_called(server, client):
         assert not ask(client, "get_model_metadata", "stock").get("inputs")
         assert ask(client, "get_model_config", "stock")["backend"] == "tensorferry"
         assert count(ours, 1, "stock")["batches"] == before + 1
+
+
+def test_a_handlers_own_preprocess_does_not_get_the_question(client):
+    assert ask(client, "get_model_metadata", "picky")["inputs"][0]["name"] == "number"
 
 
 @pytest.mark.parametrize("dtype", [*"?bBhHiIlLefd", ml_dtypes.bfloat16, object])

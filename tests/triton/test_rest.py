@@ -8,7 +8,7 @@ from tests.served.helpers import http
 from tests.triton.helpers import KEY
 
 X = {"name": "x", "datatype": "FP32", "shape": [1, 3], "data": [1, 2, -3]}
-NAMES = ["count", "pair", "probe", "stock", "total"]
+NAMES = ["count", "pair", "picky", "probe", "stock", "total", "wrapping"]
 
 
 def call(server, path, document=None, key=KEY):
@@ -39,7 +39,7 @@ def test_json_in_and_out(server, version):
 
 def test_listing(server):
     assert call(server, "/v2/models") == (200, {"models": NAMES})
-    assert len(call(server, "/v2/repository/index", {"ready": True})[1]) == 6
+    assert len(call(server, "/v2/repository/index", {"ready": True})[1]) == 8
 
 
 @pytest.mark.parametrize(

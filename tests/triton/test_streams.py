@@ -141,3 +141,10 @@ def test_an_open_stream_is_told_when_the_server_stops(archives):
     client.close()
     assert error.status() == "StatusCode.UNAVAILABLE"
     assert "the server is stopping" in error.message()
+
+
+def test_a_handler_with_its_own_preprocess(stub):
+    tensors = action("any"), typed("value", "INT32", [1], int_contents=[7])
+    sent = request("wrapping", *tensors, **WITH_END)
+    assert np.frombuffer(stub.ModelInfer(sent).raw_output_contents[0], np.int32) == 7
+    assert list(map(outline, stub.ModelStreamInfer(iter([sent] * 2)))) == [("", [7], True)] * 2

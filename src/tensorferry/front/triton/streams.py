@@ -5,10 +5,12 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import secrets
+import time
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Union
 
 from tensorferry.front.engine import Engine
+from tensorferry.front.transfers import Transfer
 from tensorferry.front.triton import inference
 from tensorferry.front.triton.sequences import Caller
 from tensorferry.interop.triton import messages
@@ -30,7 +32,7 @@ class Stream:
     A request's failure is one of the replies, unless `ends_on_error`.
     """
 
-    _writing: asyncio.Task[None] | None = None
+    _reading: asyncio.Task[None]
 
     def __init__(
         self, engine: Engine, origin: Origin, deadline: float, *, ends_on_error: bool
@@ -41,6 +43,7 @@ class Stream:
         self._ends_on_error = ends_on_error
         self._caller = Caller(secrets.token_hex(16))
         self._items: asyncio.Queue[_Item] = asyncio.Queue(1)
+        self._unread = Transfer(self._hang_up, is_upload=False)
         self._running: dict[asyncio.Task[None], int] = {}  # with their requests' sizes
         # Sequences, by model and session.
         self._latest: dict[tuple[str, str], asyncio.Task[None]] = {}  # the last of their requests
@@ -51,18 +54,24 @@ class Stream:
 
     async def replies(self, requests: AsyncIterator[bytes]) -> AsyncGenerator[bytes, None]:
         """A `Failure` from `requests` is raised after the replies to those that came before."""
-        self._writing = asyncio.current_task()
-        reading = asyncio.ensure_future(self._read(requests))
+        self._engine.transfers.add(self._unread)
+        self._reading = asyncio.ensure_future(self._read(requests))
         try:
             while (item := await self._items.get()) is not None:
                 if isinstance(item, Exception):
                     raise item
                 yield item
+                self._unread.held -= len(item)
+                self._unread.moved_at = time.monotonic()
         finally:
-            self._is_closed = True
-            for task in (reading, *self._running):
-                task.cancel()
+            self._close()
             await self._end_sequences()
+
+    def _close(self) -> None:
+        self._is_closed = True
+        self._engine.transfers.discard(self._unread)
+        for task in (self._reading, *self._running):
+            task.cancel()
 
     async def _read(self, requests: AsyncIterator[bytes]) -> None:
         ending = None
@@ -83,7 +92,7 @@ class Stream:
         return len(self._running) >= _MAX_RUNNING or held > self._engine.max_request
 
     def _start(self, request: bytes) -> None:
-        replies = _Replies(self._items, self._last_begun)
+        replies = _Replies(self._items, self._unread, self._last_begun)
         self._last_begun = replies.begun
         task = asyncio.ensure_future(self._answer(request, replies))
         self._running[task] = len(request)
@@ -91,8 +100,17 @@ class Stream:
 
     def _forget(self, task: asyncio.Task[None]) -> None:
         del self._running[task]
-        if task.cancelled() and not self._is_closed and self._writing:
-            self._writing.cancel()  # the server has dropped replies that went unread
+        if task.cancelled():
+            self._hang_up()
+
+    def _hang_up(self) -> None:
+        """Drop the replies that went unread. The caller learns why if it reads on."""
+        if not self._is_closed:
+            self._close()
+            if self._items.full():
+                self._items.get_nowait()
+            text = "the stream's replies went unread for too long, and the server has dropped them"
+            self._items.put_nowait(calls.from_handler(text, 429))
 
     async def _answer(self, request: bytes, replies: _Replies) -> None:
         head = Head()
@@ -163,12 +181,19 @@ class Stream:
 class _Replies:
     """One request's. They wait until the request before it has had one."""
 
-    def __init__(self, items: asyncio.Queue[_Item], earlier: asyncio.Event) -> None:
+    def __init__(
+        self, items: asyncio.Queue[_Item], unread: Transfer, earlier: asyncio.Event
+    ) -> None:
         self._items = items
+        self._unread = unread
         self._earlier = earlier
         self.begun = asyncio.Event()
 
     async def put(self, item: _Item) -> None:
+        if isinstance(item, bytes):
+            if not self._unread.held:
+                self._unread.moved_at = time.monotonic()
+            self._unread.held += len(item)
         await self._earlier.wait()
         await self._items.put(item)
         self.begun.set()
