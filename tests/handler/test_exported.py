@@ -137,7 +137,7 @@ def test_a_module_may_be_random_or_keep_state(exported):
         def forward(self, x):
             return x + torch.randn_like(x) + self.calls.add_(1)
 
-    first, second = ask(exported(Noisy(), TEN), TEN, TEN)
+    first, second = ask(exported(Noisy(), TEN, state="shared"), TEN, TEN)
     assert not torch.equal(first, second)
 
 

@@ -111,8 +111,8 @@ def said(loaded):
 def assert_starts_fresh(loaded):
     assert loaded.predict(ONES).tolist() == [0, 0, 0, 0, 1, 1]
     assert loaded.predict(ONES * 2).tolist() == [0, 0, 1, 1, 2, 2]
-    assert "keeps state between calls" in said(loaded)[0]
-    assert "history" in said(loaded)[0]
+    assert "keeps state between calls" in said(loaded)[1]
+    assert "history" in said(loaded)[1]
 
 
 @pytest.mark.parametrize("batch_size", [1, 4])
@@ -427,7 +427,7 @@ def test_a_cache_is_not_called_state_and_a_record_does_not_stop_batching():
     assert "state" not in warned + noted
     warned, noted = said(holding(Recorded(), examples=[torch.rand(1, 4)], batch_size=2))
     assert "share a pass" in noted
-    assert 'keeps state between calls, in "self.model.last"' in noted
+    assert 'each call writes to "self.model.last", which changes no' in noted
     assert not warned
 
 

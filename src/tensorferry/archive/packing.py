@@ -54,6 +54,7 @@ def pack(
     weights_key: str | None = None,
     requirements: PathLike | None = None,
     force: bool = False,
+    state: Mapping[str, str | int] | str | None = None,
 ) -> Path:
     """Make STORE/NAME.mar, once it has loaded and run its examples in a clean process.
 
@@ -66,11 +67,14 @@ def pack(
     of a file that holds one request or several (such as a TF Serving warmup file). `config` is
     TorchServe's model YAML, and the arguments from `inputs` to `weights_key` are the settings in
     its `tensorferry:` section. `requirements` is a pip requirements file, which `serve` checks.
+
+    `state={"h": "next"}` feeds the output `next` back as the input `h`, in each caller's session.
+    `state="shared"` lets all callers share the state that a model keeps in itself.
     """
     check_names(name, str(version))
     settings: dict[str, Any] = {"inputs": inputs, "method": method, "kwargs": kwargs}
     settings |= {"dtype": dtype, "compile": compile, "batching": batching, "pad": pad, "init": init}
-    settings |= {"gradients": gradients, "weights_key": weights_key}
+    settings |= {"gradients": gradients, "weights_key": weights_key, "state": state}
     given = handler if isinstance(handler, type) else Path(handler) if handler else None
     contents = model, weights, given, extra_files, examples
 

@@ -86,6 +86,8 @@ def _load(folder: Path, config_file: str) -> dict[str, Any]:
     if _has_tensor_handler(folder):
         check_modes(config)
     if runner := _runner_in(service):
+        if runner.sessions.refusal and runner.sessions.obstacle:  # it could take no call
+            raise Error(runner.sessions.obstacle)
         if isinstance(uncast, str):
             runner.warnings.append(f"the effect of dtype on the answers is not checked: {uncast}")
         elif uncast:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from tensorferry.client.core import Core
 from tensorferry.client.grpc.channels import AsyncChannels
+from tensorferry.client.sessions import SessionCore
 from tensorferry.protocol.arguments import UNSET, Device, Fields
 from tensorferry.wire.signature import Signature
 
@@ -72,6 +73,10 @@ class AsyncClient(Core):
         new_call = self._calls(model, version, timeout, outputs, request_id)
         return self._map(new_call, values, device, in_flight, return_errors, progress)
 
+    def session(self, model: str, *, version: str | None = None) -> AsyncSession:
+        """As `Client.session`, for `async with`."""
+        return AsyncSession(self, model, version)
+
     async def signature(
         self, model: str, *, version: str | None = None, timeout: float | None = UNSET
     ) -> Signature:
@@ -94,6 +99,46 @@ class AsyncClient(Core):
         await self._close()
 
     async def __aenter__(self: Self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+
+class AsyncSession(SessionCore):
+    """The asyncio version of a client's session. Its calls run in the order in which they start."""
+
+    async def predict(
+        self,
+        value: Any,
+        *,
+        outputs: Iterable[str] | None = None,
+        device: Device = None,
+        timeout: float | None = UNSET,
+        timing: dict[str, Any] | None = None,
+        request_id: str | None = None,
+    ) -> Any:
+        """As `Session.predict`. A call that is cancelled leaves the state as it was."""
+        return await self._predict(value, outputs, device, timeout, timing, request_id)
+
+    def stream(
+        self,
+        value: Any,
+        *,
+        outputs: Iterable[str] | None = None,
+        device: Device = None,
+        timeout: float | None = UNSET,
+        request_id: str | None = None,
+    ) -> AsyncGenerator[Any, None]:
+        """As `Session.stream`, for `async for`."""
+        return self._values(value, outputs, device, timeout, request_id)
+
+    async def close(self) -> None:
+        """As `Session.close`."""
+        await self._close()
+
+    async def __aenter__(self) -> AsyncSession:
+        await self._enter()
         return self
 
     async def __aexit__(self, *exception: object) -> None:

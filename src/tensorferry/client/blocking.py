@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from tensorferry.client.core import Core
 from tensorferry.client.runtimes import run_now
+from tensorferry.client.sessions import SessionCore
 from tensorferry.protocol.arguments import UNSET, Device, Fields
 from tensorferry.wire.signature import Signature
 
@@ -81,6 +82,10 @@ class Client(Core):
         new_call = self._calls(model, version, timeout, outputs, request_id)
         return _blocking(self._map(new_call, values, device, in_flight, return_errors, progress))
 
+    def session(self, model: str, *, version: str | None = None) -> Session:
+        """Calls that have the model's state to themselves. Use it in a `with` block."""
+        return Session(self, model, version)
+
     def signature(
         self, model: str, *, version: str | None = None, timeout: float | None = UNSET
     ) -> Signature:
@@ -107,6 +112,46 @@ class Client(Core):
         run_now(self._close())
 
     def __enter__(self: Self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class Session(SessionCore):
+    """One caller's own state in a model. A call that raises leaves the state as it was."""
+
+    def predict(
+        self,
+        value: Any,
+        *,
+        outputs: Iterable[str] | None = None,
+        device: Device = None,
+        timeout: float | None = UNSET,
+        timing: dict[str, Any] | None = None,
+        request_id: str | None = None,
+    ) -> Any:
+        """As `Client.predict`. Raises `SessionLost` if the state is gone."""
+        return run_now(self._predict(value, outputs, device, timeout, timing, request_id))
+
+    def stream(
+        self,
+        value: Any,
+        *,
+        outputs: Iterable[str] | None = None,
+        device: Device = None,
+        timeout: float | None = UNSET,
+        request_id: str | None = None,
+    ) -> Generator[Any, None, None]:
+        """As `Client.stream`. It changes the state only if it is read to its end."""
+        return _blocking(self._values(value, outputs, device, timeout, request_id))
+
+    def close(self) -> None:
+        """Free the state. Further calls raise `SessionLost`."""
+        run_now(self._close())
+
+    def __enter__(self) -> Session:
+        run_now(self._enter())
         return self
 
     def __exit__(self, *exception: object) -> None:

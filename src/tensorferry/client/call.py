@@ -30,6 +30,8 @@ class Call:
     was_turned_away = False  # by a kept connection; the others may have an old key too
     has_replicas = False  # another server could take it
     trace: Mapping[str, str] = {}  # the caller's current span, as headers
+    replica: Any = None  # the only one that can take it, as that holds its session
+    in_session = False  # its label then starts with the session's id and step
     _has_callers_id = False
 
     def __init__(

@@ -309,7 +309,7 @@ class Core:
                 retries = retries or Retries(call, self._retries)
                 if not isinstance(failure, RetryNow):
                     retries.passed_over.add(replica)
-                has_others = self._replicas.has_other_than(retries.passed_over)
+                has_others = not call.replica and self._replicas.has_other_than(retries.passed_over)
                 pause = retries.pause_after(failure, has_others=has_others)
             await self._runtime.sleep(pause)
             call.raise_if_cancelled()

@@ -116,6 +116,8 @@ class Replicas:
         self._update()
 
     async def pick(self, call: Call, tried: Collection[object] = ()) -> Replica:
+        if call.replica:
+            return call.replica  # type: ignore[no-any-return]
         if self._has_names and (not self._all or time.monotonic() >= self._look_up_at):
             await self._look_up()
         call.has_replicas = len(self._all) > 1
@@ -125,6 +127,9 @@ class Replicas:
         untried = [replica for replica in self._all if replica not in tried] or self._all
         healthy = [replica for replica in untried if replica.unhealthy_until <= now] or untried
         return healthy[next(self._turns) % len(healthy)]
+
+    def behind(self, transport: DirectTransport) -> Replica:
+        return next(each for each in self._by_peer.copy().values() if each.direct is transport)
 
     def has_other_than(self, tried: Collection[object]) -> bool:
         return any(replica not in tried for replica in self._all)

@@ -28,7 +28,23 @@ def run_now(coroutine: Coroutine[Any, Any, T]) -> T:
     raise TypeError("a blocking Client cannot wait for a coroutine; use AsyncClient")
 
 
+class _ThreadLock:
+    """With the interface of asyncio's."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self.locked = self._lock.locked
+
+    async def __aenter__(self) -> None:
+        self._lock.acquire()
+
+    async def __aexit__(self, *exception: object) -> None:
+        self._lock.release()
+
+
 class Blocking:
+    lock = _ThreadLock
+
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
 
@@ -63,6 +79,8 @@ class Blocking:
 
 
 class Asyncio:
+    lock = asyncio.Lock
+
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
 

@@ -14,7 +14,8 @@ import grpc
 from tensorferry import errors
 from tensorferry.client.call import Call
 from tensorferry.client.retries import Loading, NotSent, QueueFull, Retryable, WorkerDied, refused
-from tensorferry.errors import quoted
+from tensorferry.errors import printable, quoted
+from tensorferry.protocol import sessions
 from tensorferry.protocol.calls import STILL_LOADING, WORKER_DIED
 from tensorferry.protocol.frames import ENGINE_HEADER
 
@@ -96,6 +97,10 @@ def tls_failed(address: str, cause: str) -> str:
     )
 
 
+def _rest(details: str, start: str) -> str:
+    return printable(details.removeprefix(start)[:500])
+
+
 def explain(
     status: Status, call: Call, address: str, request_size: int, auth_advice: str
 ) -> errors.Error:
@@ -109,6 +114,12 @@ def explain(
             return errors.InvalidInput(f"the handler of {model} refused the request: {said}")
         return errors.InferenceError(
             f"the handler of {model} failed with {said}; the cause is in the server's log"
+        )
+    if details.startswith(sessions.LOST):
+        return errors.SessionLost(f"{server} has lost the session: {_rest(details, sessions.LOST)}")
+    if details.startswith(sessions.FULL):
+        return errors.Unavailable(
+            f"{server} has no room for sessions: {_rest(details, sessions.FULL)}"
         )
     if details.startswith(WORKER_DIED):
         return WorkerDied.during(call, server)

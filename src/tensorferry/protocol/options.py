@@ -22,6 +22,7 @@ class CallOptions(NamedTuple):
     values: bool = False  # on a stream: send each value that `forward` yields
     timing: str | None = None  # the tag to put before the timing, at the reply's end
     alone: bool = False  # a device failed on an earlier try, so do not batch this request
+    session: bool = False  # the client carries a session's state, beside the value
 
 
 def options_in(header: Header, over_http: bool = False) -> CallOptions:
@@ -51,6 +52,7 @@ def _parse(header: Header, over_http: bool) -> CallOptions:
         stream and bool(typed(call, "values", bool)) and not call.keys() & {"ask", "ticket"},
         typed(call, "timing_tag", str),
         bool(typed(call, "alone", bool)),
+        bool(typed(call, "session", bool)) and not call.keys() & {"ask", "ticket"},
     )
 
 

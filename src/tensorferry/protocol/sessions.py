@@ -1,8 +1,10 @@
-"""How a call names its session, on a server that holds the state. docs/sessions.md has the rest."""
+"""How a call names its session, or carries its state. docs/sessions.md has the rest."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from tensorferry.errors import DecodeError
 
 ID_HEADER = "x-session-id"
 STEP_HEADER = "x-session-step"
@@ -12,9 +14,11 @@ END_NOW = "now"
 
 # A refusal's text starts with one of these.
 LOST = "Session lost: "
-ELSEWHERE = f"{LOST}it began on another server, or on this one before a restart"
 FULL = "No room for sessions: "
 TAKEN = "Session taken: its id has been chosen twice"
+ELSEWHERE = "it began on another server, or on this one before a restart"
+
+CUT_SHORT = "the stream has been ended by a later call of its session, and has changed no state"
 
 
 class Turn(NamedTuple):
@@ -32,3 +36,25 @@ class Turn(NamedTuple):
     attempt: int = 0  # grows with each try, so that one which was held up on its way cannot count
     # Set if other callers may choose the same id. A session that is in use is then never replaced.
     connection: str = ""
+
+
+class Carried:
+    """The state of a session that its client carries. Only the model's worker can read it."""
+
+    _state = b""
+
+    def request(self, value: Any) -> dict[str, Any]:
+        return {"value": value, "state": self._state}
+
+    def checked(self, reply: Any) -> dict[str, Any]:
+        """A reply has a value and the next state. A stream's last one has only the state."""
+        if not isinstance(reply, dict) or not reply.keys() & {"value", "state"}:
+            raise DecodeError("the reply is not that of a call in a session")
+        return reply
+
+    def take(self, reply: Any) -> dict[str, Any]:
+        """Go on from the state in this reply."""
+        if type(state := self.checked(reply).get("state")) is not bytes:
+            raise DecodeError("the reply lacks the session's state")
+        self._state = state
+        return self.checked(reply)

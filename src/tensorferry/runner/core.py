@@ -24,6 +24,7 @@ from tensorferry.runner.intake import Intake, Records
 from tensorferry.runner.loading import adapt
 from tensorferry.runner.loading.aot import AotModel
 from tensorferry.runner.request import Events, Request, Values
+from tensorferry.runner.sessions.keeper import Keeper
 from tensorferry.runner.settings import Settings
 from tensorferry.runner.state.reach import Reach
 from tensorferry.runner.state.sharing import Sharing
@@ -66,7 +67,9 @@ class Runner:
         self.loaded: Any = None  # the default `load`'s result, which a handler may wrap
         self.notes: list[str] = []  # information for the user on how the model is run
         self.warnings: list[str] = []  # likely mistakes in the model or its setup
-        self.keeps_state = False  # between calls, as far as the examples show
+        self.keeps_state = False  # each worker keeps one, which its callers share
+        self.swaps_state = False  # it lies in the model, so each request runs alone with its own
+        self.sessions = Keeper()
         self.findings: dict[str, Any] = {}  # files for `pack` to store, as plain data
         self.examples: dict[str, bytes] = {}  # encoded as messages, by name
         self.first_outputs: Any = None  # the reply to the first example
@@ -87,7 +90,8 @@ class Runner:
 
     @property
     def signature(self) -> Signature:
-        return self.intake.signature
+        """As callers see it, so without the inputs that a session supplies."""
+        return (self.sessions.declared or self.intake).signature
 
     @property
     def bad_index_is_fatal(self) -> bool:
@@ -122,6 +126,11 @@ class Runner:
         for request in requests:
             if request.pending and request.is_late():
                 request.abandon()
+            elif request.pending and (request.session or self.sessions.refusal):
+                with request.during("decode"):
+                    self.sessions.admit(request)
+                    if request.form not in self._checked_forms:
+                        self._check(request)
             elif request.pending and request.form not in self._checked_forms:
                 with request.during("decode"):
                     self._check(request)
@@ -132,8 +141,13 @@ class Runner:
         waiting = []
         for request in requests:
             if request.pending and request.wants_stream:
-                request.settle(self._stream(request))
+                values = self._stream(request)
+                if request.session:
+                    values = self.sessions.stream(request, request.session, values)
+                request.settle(values)
                 has_streams = True
+            elif request.session and request.pending and self.sessions.found:
+                self.sessions.run(request, request.session, self._run_alone)
             elif request.pending:
                 waiting.append(request)
         if len(waiting) > 1 and self.batcher.plans:
@@ -206,6 +220,13 @@ class Runner:
         if is_as_sent and request.form is not None and self.intake.checks_only_forms():
             remember(self._checked_forms, request.form, None, 0)
         request.value = value
+
+    def _run_alone(self, request: Request) -> None:
+        if self._takes_value_as_it_is:
+            request.input = request.value
+        elif self._may_start(request):
+            self._prepare(request)
+        self._complete(request, more_follow=True)
 
     def _run_together(self, requests: list[Request], *, more_follow: bool) -> None:
         """Stop once a hook leaves data for another. The requests that remain then run alone."""
@@ -293,7 +314,10 @@ class Runner:
     def _finish(self, request: Request, output: Any) -> Any:
         if self.cast:
             self.cast.check_output(output, request.input)
-        return self.finished(output, request.value)
+        reply = self.finished(output, request.value)
+        if request.session:
+            self.sessions.note_reply(request, request.session, reply)
+        return reply
 
     def _stream(self, request: Request) -> Values:
         """Run the hooks lazily, when the host starts to send this stream.

@@ -14,6 +14,7 @@ from tensorferry.protocol.clocks import STAGES
 from tensorferry.protocol.failures import DeviceFailed, reported_kind
 from tensorferry.protocol.link import Steps
 from tensorferry.runner import causes, outputs
+from tensorferry.runner.sessions.session import Session
 from tensorferry.wire.encoder import Message
 
 Values = Generator[Message, None, None]
@@ -50,6 +51,7 @@ class Request:
     form: Hashable = None  # equal for values that differ only in their arrays' contents
     outputs: list[str] | None = None  # the parts that the caller wants
     wants_stream = False
+    session: Session | None = None
     runs_alone = False  # nothing else may run between the values of its stream
     alone = False  # run it by itself, as it may have caused a device fault
     max_values: int | None = None  # the most to take from a generator, if not streamed

@@ -12,6 +12,7 @@ from tensorferry.errors import Error, quoted, suggestion
 from tensorferry.wire.signature import Spec, specs_from_plain
 
 SECTION = "tensorferry"
+SHARED = "shared"  # as the setting `state`: all callers of a worker share the model's state
 
 _TYPES: dict[str, type | tuple[type, ...]] = {
     "inputs": dict,
@@ -26,6 +27,7 @@ _TYPES: dict[str, type | tuple[type, ...]] = {
     "gradients": bool,
     "weights_key": str,
     "example_columns": list,
+    "state": (str, dict),
 }
 _EXPECTED: dict[object, str] = {str: "a name", bool: "true or false", list: "a list"}
 _CHOICES = {"dtype": ("float16", "bfloat16", "float32"), "batching": ("auto", "always", "never")}
@@ -45,6 +47,8 @@ class Settings:
     gradients: bool = False
     weights_key: str | None = None  # where in a checkpoint the weights are
     example_columns: tuple[str, ...] | None = None  # of the first input; pack sets it from a header
+    # SHARED, or the output for each input. Left out of the text that stored verdicts depend on.
+    state: str | Mapping[str, str] | None = field(default=None, repr=False)
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any] | None) -> Settings:
@@ -70,6 +74,8 @@ class Settings:
                 given["example_columns"] = Spec(columns=given["example_columns"]).columns
             except ValueError as error:
                 raise Error(f'setting "example_columns": {error}') from None
+        if isinstance(given.get("state"), dict):  # a tuple's items are named by their index
+            given["state"] = {str(name): str(output) for name, output in given["state"].items()}
         return cls(**given)
 
 
@@ -81,6 +87,8 @@ def _check(key: str, value: object) -> None:
         )
     if key in _CHOICES and value not in _CHOICES[key]:
         expected = f"one of {', '.join(_CHOICES[key])}"
+    elif key == "state" and value != SHARED and not _is_links(value):
+        expected = f'{SHARED}, or the output that feeds each input, as in {{"h": "next"}}'
     elif not isinstance(value, _TYPES[key]):
         expected = _EXPECTED.get(_TYPES[key], "a mapping")
     elif key == "pad" and not all(isinstance(n, (int, float)) for n in value.values()):  # type: ignore[attr-defined]
@@ -88,6 +96,11 @@ def _check(key: str, value: object) -> None:
     else:
         return
     raise Error(f"setting {quoted(key)}: expected {expected}, got {quoted(value)}")
+
+
+def _is_links(state: object) -> bool:
+    outputs = state.values() if isinstance(state, dict) else ()
+    return bool(outputs) and all(type(output) in (str, int) for output in outputs)
 
 
 def _stock_compile_options(pt2: Any) -> dict[str, Any] | bool:

@@ -14,6 +14,8 @@ from tensorferry.protocol.failures import write_failure
 from tensorferry.protocol.options import CallOptions, options_in
 from tensorferry.runner.core import Runner
 from tensorferry.runner.request import Events, Limit, Request
+from tensorferry.runner.sessions.keeper import beside
+from tensorferry.runner.sessions.session import Session
 from tensorferry.wire.decoder import read_header, read_value
 from tensorferry.wire.encoder import Message
 from tensorferry.wire.header import MAX_CACHED_BYTES, Header
@@ -55,11 +57,29 @@ class Exchange:
     queue_seconds: float | None = None  # None if the caller did not say when it sent the call
     instances: Sequence[Request] = ()  # if the call holds several instances, a request for each
     reply_headers: Mapping[str, str] = {}  # of HTTP
-    state: Any = None  # its session's, if the front holds that
-    next_state: Any = None  # for the front to hold, if the call succeeds
+    _held: Session | None = None
 
     def __init__(self, request: Request) -> None:
         self.request = request
+
+    @property
+    def state(self) -> bytes | None:
+        """Its session's, if the front holds that. Set it once the call has been read."""
+        return self._held.state if self._held else None
+
+    @state.setter
+    def state(self, state: bytes) -> None:
+        request, *others = self.instances or [self.request]
+        if others or request.session:
+            self.instances = ()
+            self.request.fail(InvalidInput("a call in a session holds one request, and no state"))
+        else:
+            self._held = request.session = Session(state)
+
+    @property
+    def next_state(self) -> bytes | None:
+        """For the front to hold, if the call has succeeded."""
+        return self._held.sealed() if self._held else None
 
     def answer_with(self, answer: Message | bytes) -> None:
         self.answer = answer
@@ -75,6 +95,8 @@ class Exchange:
         reply = request.output if self.answer is None else self.answer
         if not isinstance(reply, Message):
             return reply if isinstance(reply, bytes) else notices.notice(notices.END)
+        if self.options.session and request.session and self.answer is None:
+            reply = beside(reply, request, state=request.session.sealed())
         size = self.reply_size = reply.size
         if self.reply_memory is None or size > self.reply_memory.size:
             return reply
@@ -140,6 +162,8 @@ class Reader:
                 self._read_shared(exchange, options.request_in, options.request_size)
             else:
                 _read_value(request, message, header)
+            if options.session and request.pending:
+                _take_state(request)
         except DecodeError as error:
             raise unreadable(error) from None
 
@@ -150,12 +174,21 @@ class Reader:
     def _answer(self, exchange: Exchange) -> object:
         if exchange.options.ask == "signature":
             return signature_to_plain(self._runner.signature)
+        if exchange.options.ask == "session":
+            return self._session_terms()
         if exchange.options.ask != "ready":
             question = quoted(exchange.options.ask)
             raise InvalidInput(f"this handler cannot answer the question {question}")
         refused = exchange.options.reply_to and exchange.reply_memory is None
         why = {"no_shared_memory": self._attachments.obstacle} if refused else {}
         return {"tensorferry": __version__, **why}
+
+    def _session_terms(self) -> object:
+        """What a client needs before it carries a session's state."""
+        if obstacle := self._runner.sessions.obstacle:
+            raise InvalidInput(obstacle)
+        version = self._runner.handler.manifest["model"].get("modelVersion")
+        return {"tensorferry": __version__, "version": str(version or "")}
 
     def _read_shared(self, exchange: Exchange, reference: segments.Reference, size: int) -> None:
         self.check_size(size)
@@ -192,6 +225,21 @@ def body_in(fields: Mapping[str, Any]) -> Any:
 
 def unreadable(error: DecodeError) -> InvalidInput:
     return InvalidInput(f"cannot read the request: {error}")
+
+
+def _take_state(request: Request) -> None:
+    both = request.value
+    if (
+        type(both) is not dict
+        or both.keys() != {"value", "state"}
+        or type(both["state"]) is not bytes
+    ):
+        raise InvalidInput(
+            'with the call option session, expected a "value" and a "state" of bytes'
+        )
+    request.session = Session(both["state"], is_carried=True)
+    request.value = unwrapped(both["value"])
+    request.form = None
 
 
 def _read_value(request: Request, message: memoryview, header: Header) -> None:

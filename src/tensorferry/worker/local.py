@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import itertools
 import json
 import sys
@@ -15,13 +16,22 @@ import torch
 from ts.service import Service
 from ts.utils.util import PredictionException, list_classes_from_module
 
-from tensorferry.errors import Error, InferenceError, InvalidInput, TooLarge, Unavailable, printable
+from tensorferry.errors import (
+    Error,
+    InferenceError,
+    InvalidInput,
+    SessionLost,
+    TooLarge,
+    Unavailable,
+    printable,
+)
 from tensorferry.files.mar import MANIFEST
 from tensorferry.interop.replies import read_any_reply
 from tensorferry.protocol import arguments, ids
 from tensorferry.protocol.arguments import UNSET, Device, Fields
 from tensorferry.protocol.notices import USUAL_LIMIT_BYTES
 from tensorferry.protocol.service import JSON_FIELD
+from tensorferry.protocol.sessions import Carried
 from tensorferry.runner import causes
 from tensorferry.runner.core import Runner
 from tensorferry.runner.request import Limit, Request, Values
@@ -39,7 +49,8 @@ _LIMIT = Limit(USUAL_LIMIT_BYTES, f"over a server's usual limit of {USUAL_LIMIT_
 class LocalModel:
     """A handler in this process, called as a `Client` calls one on a server.
 
-    `handler` is the handler object, for a test to look at or change.
+    `handler` is the handler object, for a test to look at or change. If the model has state, this
+    object is one session by itself.
     """
 
     def __init__(
@@ -65,6 +76,10 @@ class LocalModel:
             except Error as error:
                 raise self._host.with_cause(error)  # noqa: B904
         self._host.cause = None
+        self._own_state: Carried | None = None
+        if keeper := hasattr(self._host, "runner") and self._host.runner.sessions:
+            self._own_state = Carried() if keeper.declared else None
+            keeper.refusal = keeper.refusal if keeper.declared else ""  # found state stays in place
 
     def predict(
         self,
@@ -77,11 +92,8 @@ class LocalModel:
     ) -> Any:
         """Like `Client.predict`. An error raised in a hook keeps the hook's traceback."""
         arguments.check_one_of(value, outputs, fields)
-        with self._named(request_id) as request_id:
-            target = arguments.usable_device(device)
-            options = arguments.output_options(outputs)
-            raw = _fields_of(value, options) if fields is None else arguments.raw_fields(fields)
-            return arguments.moved(self._call(raw, request_id)[0], target)
+        with self._undone_if_failed():
+            return self._predict(self._own_state, value, outputs, device, request_id, fields)
 
     def stream(
         self,
@@ -92,22 +104,14 @@ class LocalModel:
         request_id: str | None = None,
     ) -> Generator[Any, None, None]:
         """Like `Client.stream`. The handler runs only as you iterate."""
-        with self._named(request_id) as request_id:
-            self._require_tensor_handler("only a TensorHandler can stream")
-            target = arguments.usable_device(device)
-            options = {**arguments.output_options(outputs), "stream": True, "values": True}
-            _, request = self._call(_fields_of(value, options), request_id)
-            if request is None or not isinstance(values := request.output, Generator):
-                raise InferenceError(
-                    "the handler overrides handle or inference, and did not run the model"
-                )
-            stream = self._open_stream = _Stream(request, values, self._step)
-            try:
-                while message := stream.next_message():
-                    yield arguments.moved(decode(message), target)
-            finally:
-                if self.handler is not None:
-                    self._step(request, values.close)
+        return self._stream(self._own_state, value, outputs, device, request_id)
+
+    def session(self) -> LocalSession:
+        """Like `Client.session`: a further state, which starts as the model was loaded."""
+        self._require_tensor_handler("only a TensorHandler has sessions")
+        if obstacle := self._host.runner.sessions.obstacle:
+            raise InvalidInput(obstacle)
+        return LocalSession(self)
 
     def signature(self) -> Signature:
         """Like `Client.signature`."""
@@ -127,6 +131,78 @@ class LocalModel:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _predict(
+        self,
+        state: Carried | None,
+        value: Any,
+        outputs: Iterable[str] | None,
+        device: Device,
+        request_id: str | None,
+        fields: Fields | None = None,
+    ) -> Any:
+        with self._named(request_id) as request_id:
+            target = arguments.usable_device(device)
+            options = arguments.output_options(outputs)
+            self._end_stream()
+            raw = (
+                _fields_of(value, options, state)
+                if fields is None
+                else arguments.raw_fields(fields)
+            )
+            reply, _ = self._call(raw, request_id)
+            return arguments.moved(state.take(reply)["value"] if state else reply, target)
+
+    def _stream(
+        self,
+        state: Carried | None,
+        value: Any,
+        outputs: Iterable[str] | None,
+        device: Device,
+        request_id: str | None,
+    ) -> Generator[Any, None, None]:
+        with self._named(request_id) as request_id:
+            self._require_tensor_handler("only a TensorHandler can stream")
+            target = arguments.usable_device(device)
+            options = {**arguments.output_options(outputs), "stream": True, "values": True}
+            self._end_stream()
+            _, request = self._call(_fields_of(value, options, state), request_id)
+            if request is None or not isinstance(values := request.output, Generator):
+                raise InferenceError(
+                    "the handler overrides handle or inference, and did not run the model"
+                )
+            stream = self._open_stream = _Stream(request, values, self._step, state)
+            try:
+                while message := stream.next_message():
+                    each = decode(message)
+                    yield arguments.moved(each["value"] if state else each, target)
+            finally:
+                if self.handler is not None:
+                    self._step(request, values.close)
+
+    def _end_stream(self) -> None:
+        """A stream may keep its state on the handler, so no call runs until it has ended."""
+        stream, self._open_stream = self._open_stream, None
+        if stream:
+            stream.run_to_its_end()
+
+    @contextlib.contextmanager
+    def _undone_if_failed(self) -> Iterator[None]:
+        """As in any session, a failed call leaves the found state as it was."""
+        runner = getattr(self._host, "runner", None)
+        found = runner.sessions.found if runner and runner.swaps_state else None
+        before = None
+        if found:
+            self._end_stream()
+            with contextlib.suppress(Error):  # a test may have put anything there
+                before = found.freeze(found.read())
+        try:
+            yield
+        except Error:
+            if found and before is not None:
+                with torch.inference_mode():
+                    found.write(found.thaw(before))
+            raise
+
     @contextlib.contextmanager
     def _named(self, request_id: str | None) -> Iterator[str]:
         """Gives the call's id, and puts it on an error."""
@@ -141,10 +217,7 @@ class LocalModel:
         """Calls `handle`, as TorchServe does, because a handler may override it."""
         fields = {name: data for name, data in fields.items() if name != JSON_FIELD}
         batch = [{name: self._as_given(data) for name, data in fields.items()}]
-        stream, self._open_stream = self._open_stream, None
-        if stream:
-            # A stream may keep its state on the handler, so no call runs until it has ended.
-            stream.run_to_its_end()
+        self._end_stream()
         with self._running(request_id, fields):
             try:
                 [body] = self.handler.handle(batch, self._context)
@@ -193,11 +266,60 @@ class LocalModel:
             raise Unavailable("the model has been closed")
 
 
+class LocalSession:
+    """What `LocalModel.session` returns."""
+
+    def __init__(self, model: LocalModel) -> None:
+        self._model = model
+        self._state: Carried | None = Carried()
+
+    def predict(
+        self,
+        value: Any,
+        *,
+        outputs: Iterable[str] | None = None,
+        device: Device = None,
+        request_id: str | None = None,
+    ) -> Any:
+        """Like `LocalModel.predict`."""
+        return self._model._predict(self._open_state(), value, outputs, device, request_id)
+
+    def stream(
+        self,
+        value: Any,
+        *,
+        outputs: Iterable[str] | None = None,
+        device: Device = None,
+        request_id: str | None = None,
+    ) -> Generator[Any, None, None]:
+        """Like `LocalModel.stream`."""
+        return self._model._stream(self._open_state(), value, outputs, device, request_id)
+
+    def close(self) -> None:
+        self._state = None
+
+    def __enter__(self) -> LocalSession:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _open_state(self) -> Carried:
+        if self._state is None:
+            raise SessionLost("the session has been closed")
+        return self._state
+
+
 class _Stream:
-    def __init__(self, request: Request, values: Values, step: Callable[..., bytes | None]) -> None:
-        self._next: Callable[[], bytes | None] = lambda: step(
-            request, lambda: _bytes_of(next(values, None))
-        )
+    def __init__(
+        self,
+        request: Request,
+        values: Values,
+        step: Callable[..., bytes | None],
+        state: Carried | None,
+    ) -> None:
+        self._step = functools.partial(step, request, lambda: _bytes_of(next(values, None)))
+        self._state = state
         self._unread: collections.deque[bytes | Error] = collections.deque()
 
     def next_message(self) -> bytes | None:
@@ -215,6 +337,13 @@ class _Stream:
                     raise TooLarge(f"the stream's unread values are {_LIMIT.advice}")
         except Error as error:
             self._unread.append(error)
+
+    def _next(self) -> bytes | None:
+        message = self._step()
+        if message and self._state and "state" in (last := decode(message, copy=False)):
+            self._state.take(last)
+            return self._step()
+        return message
 
 
 class _LocalHost:
@@ -291,7 +420,12 @@ def _new_context(folder: Path) -> Any:
     return context
 
 
-def _fields_of(value: Any, options: dict[str, Any]) -> dict[str, bytes]:
+def _fields_of(
+    value: Any, options: dict[str, Any], state: Carried | None = None
+) -> dict[str, bytes]:
+    if state:
+        value = state.request(value)
+        options = {**options, "session": True}
     return {"data": Message(value, {**options, "accept": _LIMIT.size}).to_bytes()}
 
 

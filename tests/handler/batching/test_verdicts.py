@@ -36,7 +36,7 @@ def restart(serving, tmp_path):
 @pytest.mark.parametrize("settings", [{}, {"batching": "always"}, {"pad": {"x": 0}}])
 def test_a_worker_uses_the_stored_verdict(restart, settings):
     worker, model = restart(first=settings, batch=4, **settings)
-    assert len(model.calls) == 3
+    assert len(model.calls) == 4
     assert_as_alone(worker, model, rows(1, 1, 1), passes=1)
     assert not worker.trials
     worker.passes.clear()

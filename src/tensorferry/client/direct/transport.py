@@ -12,6 +12,7 @@ import json
 import math
 import socket
 import time
+import weakref
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import Any
 
@@ -42,7 +43,7 @@ from tensorferry.wire.encoder import Message
 
 _HUGE_BYTES = 2**24
 _MAX_HABITS = 1024
-_MAX_LABEL_BYTES = ids.MAX_CHARS + len(ids.TRACE_HEADERS) * (1 + ids.MAX_TRACE_CHARS)
+_MAX_LABEL_BYTES = 2 * ids.MAX_CHARS + len(ids.TRACE_HEADERS) * (1 + ids.MAX_TRACE_CHARS)
 _REPLIES = frames.REPLY, frames.SHARED
 _SLACK_BYTES = 2**16  # so that an error or a notice fits, however small max_reply_bytes is
 
@@ -66,6 +67,7 @@ class DirectTransport:
         self._idle: collections.deque[Connection] = collections.deque()
         self._busy: set[Connection] = set()
         self._habits: dict[object, _Habit] = {}
+        self._twins: weakref.WeakSet[DirectTransport] = weakref.WeakSet()
         self._is_closed = False
 
     async def send(self, call: Call, request: Message) -> Any:
@@ -76,7 +78,14 @@ class DirectTransport:
             outputs = tuple(call.options.get("outputs", ()))
         elif call.tried_at:  # an earlier try may have gone by gRPC, with options of its own
             request.set_call(None)
-        key = call.model, call.version, call.has_replicas, size.bit_length(), outputs
+        key = (
+            call.model,
+            call.version,
+            call.has_replicas,
+            call.in_session,
+            size.bit_length(),
+            outputs,
+        )
         habit = self._habits.get(key) or self._new_habit(key, call)
         connection = self._take_idle(call) or await self._connect(call)
         expected = habit.reply_size
@@ -104,6 +113,12 @@ class DirectTransport:
         request = memoryview(envelope.request_of_fields("", "", fields))
         _, _, reply = await self._exchange(call, connection, meta, [request])
         return reply
+
+    async def send_turn(self, call: Call) -> str:
+        """Start or end a session, as the call's label says. Returns the id of a new one."""
+        connection = self._take_idle(call) or await self._connect(call)
+        _, _, reply = await self._exchange(call, connection, _meta(call, calls.MESSAGE), ())
+        return str(reply, "latin-1")
 
     async def stream(self, call: Call, request: Message) -> AsyncGenerator[Any, None]:
         request.set_call({**call.options, "accept": self._limit, "stream": True, "values": True})
@@ -135,8 +150,17 @@ class DirectTransport:
             if is_open:
                 self._discard(connection)
 
+    def twin(self) -> DirectTransport:
+        """A transport to the same address with connections of its own, which closes with this."""
+        twin = DirectTransport(self._dialer, self._memory)
+        self._twins.add(twin)
+        twin._is_closed = self._is_closed
+        return twin
+
     def close(self) -> None:
         self._is_closed = True
+        for twin in list(self._twins):
+            twin.close()
         self._idle.clear()
         for connection in self._busy.copy() | self._dialer.dialing.copy():
             connection.interrupt()
@@ -324,7 +348,9 @@ def _meta(
     size: int = 0,
 ) -> bytes:
     memory = inbox and inbox.reference, outbox and outbox.reference, size
-    return _written_meta(call.model, call.version, encoding, call.has_replicas, *memory)
+    return _written_meta(
+        call.model, call.version, encoding, call.has_replicas, call.in_session, *memory
+    )
 
 
 @functools.lru_cache(maxsize=1024)
@@ -333,6 +359,7 @@ def _written_meta(
     version: str,
     encoding: str,
     if_ready: bool,
+    session: bool,
     reply_to: Reference | None,
     request_in: Reference | None,
     request_size: int,

@@ -105,7 +105,7 @@ class Sessions:
         if turn.ends and key in self._by_key:
             self.forget(self._by_key[key])
         elif turn.ends and self._is_foreign(key):
-            raise _lost(sessions.ELSEWHERE)
+            raise self._elsewhere()
 
     def check(self, now: float) -> None:
         """Called several times a second, to end the sessions that have been idle too long."""
@@ -136,7 +136,7 @@ class Sessions:
 
     def check_version(self, session: Session, size: int) -> None:
         if not self._versions.is_published(session.version):
-            raise _lost(f"{sessions.LOST}its version of the model has been removed or replaced")
+            raise _lost("its version of the model has been removed or replaced")
         self._versions.admit(session.key[0], session.version.model.version, size)
 
     def store(self, session: Session, state: bytes, before: bytes | None) -> None:
@@ -166,9 +166,9 @@ class Sessions:
     def _find(self, key: _Key, number: str, size: int) -> Session:
         if (session := self._by_key.get(key)) is None:
             if self._is_foreign(key):
-                raise _lost(sessions.ELSEWHERE)
+                raise self._elsewhere()
             raise _lost(
-                f"{sessions.LOST}model {quoted(key[0])} has none of that id. A session ends when "
+                f"model {quoted(key[0])} has none of that id. A session ends when "
                 "it is closed, when its version is removed or replaced, and after "
                 f"{self._limits.idle_seconds:g} s without a call (session_timeout)"
             )
@@ -180,6 +180,9 @@ class Sessions:
         if session.visits and (is_full or self.waiting_bytes + size > _MAX_WAITING_BYTES):
             raise calls.no_worker(key[0], "too many calls wait for earlier ones of their session")
         return session
+
+    def _elsewhere(self) -> Failure:
+        return _lost(f"{sessions.ELSEWHERE} (this is server {self._prefix})")
 
     def _is_held(self, session: Session) -> bool:
         return self._by_key.get(session.key) is session
@@ -280,7 +283,7 @@ def _check_caller(session: Session, turn: Turn) -> None:
 
 
 def _lost(text: str) -> Failure:
-    return Failure(text, 410, "SessionLost", "NOT_FOUND")
+    return Failure(sessions.LOST + text, 410, "SessionLost", "NOT_FOUND")
 
 
 def _full(why: str) -> Failure:

@@ -16,7 +16,7 @@ from tensorferry.runner.loading import adapt
 from tensorferry.runner.loading.aot import AotModel
 from tensorferry.runner.loading.exported import ExportedModel
 from tensorferry.runner.loading.train_mode import train_mode_warning
-from tensorferry.runner.startup import signature
+from tensorferry.runner.startup import signature, state
 from tensorferry.runner.startup.batching import settle_batching, usual_batch_sizes
 from tensorferry.runner.startup.examples import (
     example_files,
@@ -39,7 +39,8 @@ def start(runner: Runner, batch_size: int) -> None:
     has_examples = "examples" in runner.own_hooks or example_files(runner)
     unloaded = runner.state.snapshot("complete") if has_examples else State(())
     _load(runner)
-    if not _run_examples(runner, batch_size):
+    finding, is_restored = _run_examples(runner, batch_size)
+    if not is_restored:
         runner.notes.append("warmup changed what cannot be put back, so the model is loaded again")
         _load_again(runner, unloaded)
     if isinstance(runner.loaded, AotModel) and runner.examples:
@@ -48,6 +49,7 @@ def start(runner: Runner, batch_size: int) -> None:
         runner.sharing = Sharing(runner.state.hooks, runner.handler.device)
     if runner.cast:
         runner.cast.is_warming_up = False
+    state.open_sessions(runner, finding, was_reloaded=not is_restored)
     runner.transfer.wait()  # a worker whose device has failed must not become ready
     report_device(runner)
 
@@ -74,8 +76,8 @@ def _compile(runner: Runner) -> None:
         handler.model = adapt.compiled(handler.model, settings.method, settings.compile)
 
 
-def _run_examples(runner: Runner, batch_size: int) -> bool:
-    """Returns whether the handler is as it was loaded."""
+def _run_examples(runner: Runner, batch_size: int) -> tuple[state.Finding, bool]:
+    """Returns what the model keeps between calls, and whether it is now as it was loaded."""
     handler = runner.handler
     settings = runner.settings
     runner.warnings += filter(None, [train_mode_warning(handler.model, settings.method)])
@@ -83,7 +85,12 @@ def _run_examples(runner: Runner, batch_size: int) -> bool:
     loaded = runner.state.snapshot() if runner.examples else State(())
     seeds = random_state(handler.device)
     # Trials start from `set_up`, so that what the first call sets up is not made anew for each.
-    set_up, is_restored = run_first(runner, loaded) if runner.examples else (loaded, True)
+    set_up, varies = run_first(runner, loaded) if runner.examples else (loaded, False)
+    is_restored = not (varies and state.holds_iterator(runner.state.reach()))
+    finding = state.Finding()
+    if runner.examples:
+        finding = state.examine_state(runner, loaded, set_up, varies=varies)
+    state.report_state(runner, finding)
     if isinstance(runner.loaded, AotModel):
         runner.loaded.finish_examples(sizes_are_declared=bool(signature.declared_inputs(runner)))
     with torch.inference_mode(), runner.transfer.unpinned():
@@ -97,12 +104,13 @@ def _run_examples(runner: Runner, batch_size: int) -> bool:
         is_restored &= loaded.restore()
         _compile(runner)
         latest = runner.state.snapshot()
+    state.check_declared(runner)
     _warm_up(runner, batch_size, batchable)
     is_restored &= latest.restore()
     if not is_restored:  # for the globals of the modules that `load` has imported
         loaded.restore(partly=True)
     seeds.restore()
-    return is_restored
+    return finding, is_restored
 
 
 def _take_examples(runner: Runner) -> None:

@@ -96,6 +96,8 @@ def _why_not_examined(runner: Runner) -> str | None:
         return "the setting batching says so"
     if not runner.examples:
         return "there is no example to show that batching is safe"
+    if runner.swaps_state:
+        return "each has its own state, which the model holds. Declared state can share a pass"
     if reason := _data_between_hooks(runner):
         return reason
     if settings.batching == "always":

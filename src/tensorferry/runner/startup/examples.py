@@ -1,24 +1,23 @@
 """Gathers a model's examples, and runs them as requests.
 
-Their first runs also show whether the model is random or keeps state.
+Their first runs also show whether the model is random.
 """
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from tensorferry.errors import EncodeError, Error, listed
+from tensorferry.errors import EncodeError, Error
 from tensorferry.files.mar import EXAMPLE_FILES
 from tensorferry.runner.batching.agreement import agree
 from tensorferry.runner.batching.variants import Window, variant
 from tensorferry.runner.core import Runner
 from tensorferry.runner.intake import explained
-from tensorferry.runner.request import Request
+from tensorferry.runner.request import Events, Request
+from tensorferry.runner.sessions.session import Session
 from tensorferry.runner.state.snapshot import State
 from tensorferry.wire.decoder import decode
 from tensorferry.wire.encoder import Message, encode
@@ -65,12 +64,21 @@ def gather_examples(runner: Runner, *, use_exported_example: bool) -> dict[str, 
 
 
 @torch.inference_mode()
-def run_example(runner: Runner, name: str, message: bytes, copies: int = 1) -> Message | None:
+def run_example(
+    runner: Runner,
+    name: str,
+    message: bytes,
+    copies: int = 1,
+    *,
+    session: Session | None = None,
+    events: Events | None = None,
+) -> Message | None:
     """Run an example as real requests, so that what gets compiled and cached suits those too."""
-    requests = [Request(name, runner.events) for _ in range(copies)]
+    requests = [Request(name, events or runner.events) for _ in range(copies)]
     for request in requests:
         request.value = unwrapped(decode(bytearray(message), copy=False))
         request.max_values = _MAX_VALUES
+        request.session = session
     runner.admit(requests)
     runner.run(requests)
     if error := next((request.error for request in requests if request.error), None):
@@ -81,7 +89,7 @@ def run_example(runner: Runner, name: str, message: bytes, copies: int = 1) -> M
 
 
 def run_first(runner: Runner, loaded: State) -> tuple[State, bool]:
-    """Returns the state after one example, and whether `loaded` holds all that examples change."""
+    """Returns the state after one example, and whether two runs of it have differed."""
     (name, message), *others = runner.examples.items()
     first = _reply(runner, name, message)
     runner.first_outputs = first
@@ -94,15 +102,9 @@ def run_first(runner: Runner, loaded: State) -> tuple[State, bool]:
     if varies and not runner.warnings:
         runner.warnings.append(_VARIES)
     after_one = runner.state.snapshot() if is_changed else loaded
-    if is_changed:
-        _report_state(runner, loaded, after_one, None if varies else first)
     for name, message in others:
         run_example(runner, name, message)
-    # How far an iterator has come cannot be saved, so it may be why the answer varies.
-    has_iterator = varies and any(
-        isinstance(p.holder, Iterator) for p in runner.state.reach().places.values()
-    )
-    return after_one, not has_iterator
+    return after_one, varies
 
 
 def other_request(runner: Runner) -> bytes:
@@ -111,28 +113,6 @@ def other_request(runner: Runner) -> bytes:
     if runner.bad_index_is_fatal:
         return last
     return encode(variant(decode(first), Window(0, 1), seed=0, all_integers=False))
-
-
-def _report_state(runner: Runner, loaded: State, after_one: State, first: Any) -> None:
-    """Tell the user if the model keeps state between calls.
-
-    State keeps changing with further requests. A cache, such as a table of positions, is filled
-    once and is not reported.
-    """
-    name, message = next(iter(runner.examples.items()))
-    affects_answers = False
-    with contextlib.suppress(Error):
-        affects_answers = first is not None and not agree(_reply(runner, name, message), first)
-        for _ in range(2):
-            run_example(runner, name, other_request(runner))
-    kept = after_one.changes() or (loaded.changes() if affects_answers else [])
-    runner.passes_can_be_undone = after_one.restore()
-    runner.keeps_state = bool(kept)
-    if kept:
-        (runner.warnings if affects_answers else runner.notes).append(
-            f"the model keeps state between calls, in {listed(kept, 3)}. It is reset after "
-            "warmup. From then on each worker has its own state, which all of its callers share"
-        )
 
 
 def _reply(runner: Runner, name: str, message: bytes) -> Any:

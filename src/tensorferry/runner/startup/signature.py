@@ -37,6 +37,7 @@ from tensorferry.wire.signature import (
 )
 
 _NOTHING = object()
+_ALL_INPUTS = "inputs_with_state"
 
 
 def declared_inputs(runner: Runner) -> dict[str, Spec]:
@@ -75,7 +76,10 @@ def settle_signature(runner: Runner, initial: State) -> None:
     stored = runner.folder / SIGNATURE_FILE
     finishes = "finish" in runner.own_hooks
     if stored.exists():
-        signature = signature_from_plain(json.loads(stored.read_bytes()))
+        plain = json.loads(stored.read_bytes())
+        signature = signature_from_plain(
+            {**plain, "inputs": plain.get(_ALL_INPUTS, plain["inputs"])}
+        )
     elif runner.examples:
         examples = _examples(runner)
         trial = functools.partial(_trial, runner, initial)
@@ -93,10 +97,19 @@ def settle_signature(runner: Runner, initial: State) -> None:
         signature = replace(signature, outputs={})
     signature = _with_columns(signature, runner.settings.example_columns)
     # Stored with all of its guessed ranges, as the archive may be served on another device.
-    runner.findings[SIGNATURE_FILE] = signature_to_plain(signature)
+    runner.findings[SIGNATURE_FILE] = _to_store(signature, runner.settings.state)
     if runner.bad_index_is_fatal and not hugging_face.is_pretrained(runner.handler.model):
         signature = without_doubtful_ranges(signature, _examples(runner))
     runner.intake = intake._replace(signature=signature)
+
+
+def _to_store(signature: Signature, links: object) -> dict[str, Any]:
+    """Whoever describes the archive to a caller reads it too, and callers send no state."""
+    plain = signature_to_plain(signature)
+    if isinstance(links, dict):
+        plain[_ALL_INPUTS] = plain["inputs"]
+        plain["inputs"] = {name: s for name, s in plain["inputs"].items() if name not in links}
+    return plain
 
 
 def _with_columns(signature: Signature, columns: tuple[str, ...] | None) -> Signature:

@@ -45,7 +45,7 @@ _Write = Callable[[Any, Any], Any]
 class Part(Protocol):
     can_restore: bool
 
-    def changes(self) -> list[str]: ...
+    def changes(self) -> list[Place]: ...
     def restore(self) -> None: ...
 
 
@@ -57,10 +57,10 @@ def parts_of(
     if name is not None or isinstance(holder, (dict, type)):
         yield Members(place, ignored)
     elif isinstance(holder, torch.Tensor):
-        yield _Tensor(label, holder, depth, file)
+        yield _Tensor(place, holder, depth, file)
     elif isinstance(holder, np.ndarray):
         if holder.flags.writeable and (tensor := _as_tensor(holder)) is not None:
-            yield _Tensor(label, tensor, depth, file, counts_writes=False)
+            yield _Tensor(place, tensor, depth, file, counts_writes=False)
         elif holder.flags.writeable:
             yield _Value(label, holder, np.copy, np.copyto)
     elif accessors := next((a for kind, a in _ACCESSORS.items() if isinstance(holder, kind)), None):
@@ -120,8 +120,12 @@ class _Value:
         self._saved = read(holder)
         self.can_restore = write is not None
 
-    def changes(self) -> list[str]:
-        return [] if _alike(self._saved, self._read(self._holder)) else [self._label]
+    def changes(self) -> list[Place]:
+        return (
+            []
+            if _alike(self._saved, self._read(self._holder))
+            else [Place(self._label, self._holder)]
+        )
 
     def restore(self) -> None:
         assert self._write
@@ -138,12 +142,12 @@ class Members:
         self._ignored = ignored
         self._saved = self._read()
 
-    def changes(self) -> list[str]:
+    def changes(self) -> list[Place]:
         changed = _differing(self._saved, self._read())
         if self._place.name is not None:
-            return [self._place.label] if changed else []
-        label = self._place.label
-        return [f"{label}.{key}" if _is_name(key) else label for key in changed]
+            return [self._place] if changed else []
+        label, holder, _ = self._place
+        return [Place(f"{label}.{k}" if _is_name(k) else label, holder, k) for k in changed]
 
     def restore(self) -> None:
         holder = self._place.holder
@@ -184,8 +188,11 @@ class _Slots:
         self._holder = holder
         self._saved = self._read()
 
-    def changes(self) -> list[str]:
-        return [f"{self._label}.{name}" for name in _differing(self._saved, self._read())]
+    def changes(self) -> list[Place]:
+        return [
+            Place(f"{self._label}.{name}", self._holder, name)
+            for name in _differing(self._saved, self._read())
+        ]
 
     def restore(self) -> None:
         for name in _differing(self._saved, self._read()):
@@ -201,14 +208,14 @@ class _Slots:
 class _Tensor:
     def __init__(
         self,
-        label: str,
+        place: Place,
         tensor: torch.Tensor,
         depth: Depth,
         file: IO[bytes] | None,
         *,
         counts_writes: bool = True,
     ) -> None:
-        self._label = label
+        self._place = place
         self._tensor = tensor
         self._is_quick = depth == "quick"
         self._counts_writes = counts_writes and not tensor.is_inference()
@@ -228,8 +235,8 @@ class _Tensor:
             file.write(as_octets(tensor).cpu().numpy().data)
         self.can_restore = self._copy is not None or file is not None
 
-    def changes(self) -> list[str]:
-        return [] if _alike(self._saved, self._summary()) else [self._label]
+    def changes(self) -> list[Place]:
+        return [] if _alike(self._saved, self._summary()) else [self._place]
 
     def restore(self) -> None:
         saved = self._copy

@@ -104,6 +104,9 @@ class Reach:
         holders = (place.holder for place in self.places.values())
         return [holder for holder in holders if isinstance(holder, torch.nn.Module)]
 
+    def objects(self) -> Iterable[Any]:
+        return self._seen.values()
+
     def script_graphs(self) -> Iterator[Any]:
         """The graph of each TorchScript method and function, with all that it calls."""
         for value in self._seen.values():
@@ -165,7 +168,7 @@ class Reach:
 
     def _visit_class(self, label: str, kind: type) -> None:
         """All of the instance is reached already, so only its class's globals can add anything."""
-        for own in filter(self._is_own_class, kind.__mro__):
+        for own in filter(self.is_own_class, kind.__mro__):
             if not self._is_new((id(own), "class"), own):
                 continue
             self.add(Place(label, own))
@@ -260,7 +263,7 @@ class Reach:
 
         # An assignment may put the attribute in any of these, and it may be absent so far.
         for holder in holders:
-            if not isinstance(holder, type) or self._is_own_class(holder):
+            if not isinstance(holder, type) or self.is_own_class(holder):
                 self.add(Place(label, holder, name))
         place = Place(label, holders[0], name)
         if isinstance(found, type) and not is_class and inspect.isdatadescriptor(value):
@@ -272,7 +275,7 @@ class Reach:
     def _may_be_written(self, owner: Any) -> bool:
         if isinstance(owner, types.ModuleType):
             return self._is_own(owner.__name__, vars(owner).get("__file__"))
-        return self._is_own_class(owner) if isinstance(owner, type) else self._may_hold_state(owner)
+        return self.is_own_class(owner) if isinstance(owner, type) else self._may_hold_state(owner)
 
     def _may_hold_state(self, value: Any) -> bool:
         kind = type(value)
@@ -282,7 +285,7 @@ class Reach:
             return not value.has_uninitialized_params()  # type: ignore[misc]
         if isinstance(value, (torch.nn.Module, torch.Tensor, torch.optim.Optimizer)):
             return True
-        if kind in CONTAINERS or kind is torch.Generator or self._is_own_class(kind):
+        if kind in CONTAINERS or kind is torch.Generator or self.is_own_class(kind):
             return True
         if any(value is root for root in self._roots):  # such as a plain TensorHandler
             return True
@@ -291,7 +294,7 @@ class Reach:
         held = [value, *(_namespace(value) or {}).values()]
         return dataclasses.is_dataclass(value) or not any(isinstance(x, _LIVE) for x in held)
 
-    def _is_own_class(self, kind: type) -> bool:
+    def is_own_class(self, kind: type) -> bool:
         module = sys.modules.get(kind.__module__)
         if module is None:  # a model's modules may be hidden from the program that loaded it
             return True

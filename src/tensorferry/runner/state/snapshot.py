@@ -47,7 +47,10 @@ class State:
 
     def changes(self) -> list[str]:
         """The labels of what differs from the snapshot."""
-        return list(dict.fromkeys(label for part in self._changed() for label in part.changes()))
+        return list(dict.fromkeys(place.label for place in self.changed_places()))
+
+    def changed_places(self) -> list[Place]:
+        return [place for part in self._changed() for place in part.changes()]
 
     @torch.inference_mode()
     def restore(self, *, partly: bool = False) -> bool:
@@ -108,6 +111,9 @@ class HandlerState:
 
     def reach(self, *others: Any) -> Reach:
         return self._reach({"self": self._handler, "the model": others})
+
+    def reach_of(self, methods: Iterable[Any]) -> Reach:
+        return self._reach({"self": list(methods)})
 
     def snapshot(self, depth: Depth = "usual") -> State:
         """All that the handler can reach, except what its own threads write to as they go."""
