@@ -23,7 +23,18 @@ settings.load_profile("seeded")
 
 
 # `make test` runs groups side by side: each folder whose tests share servers, and each other file.
-FOLDERS = ["triton", "callers", "following", "native", "managed", "bench", "hosts", "cpp", "gpu"]
+FOLDERS = [
+    "triton",
+    "callers",
+    "following",
+    "native",
+    "managed",
+    "bench",
+    "hosts",
+    "sessions",
+    "cpp",
+    "gpu",
+]
 # These start servers that take the usual ports if those are free, so they are one group.
 ON_USUAL_PORTS = ["test_tutorial", "test_installed", "test_serve"]
 LONGEST_FIRST = [

@@ -11,12 +11,29 @@ from tensorferry.cli.inspect import describe_archive
 from tensorferry.cli.options import chosen, model_options
 
 
+def _state(context: object, option: object, given: tuple[str, ...]) -> Any:
+    if not given or given == ("shared",):
+        return given and given[0]
+    links = [each.split("=") for each in given]
+    if any(len(link) != 2 for link in links):
+        raise click.BadParameter("expected shared, or INPUT=OUTPUT for each input")
+    return dict(links)
+
+
 @click.command()
 @click.argument("model", required=False)
 @click.option("--name", required=True, help="The name by which clients call the model.")
 @click.option("--handler", metavar="FILE", help="A handler of your own: my.py or my.py:Class.")
 @click.option("--batch-size", type=click.IntRange(1), help="Requests in a batch.  [default: 1]")
 @model_options
+@click.option(
+    "--state",
+    multiple=True,
+    metavar="INPUT=OUTPUT|shared",
+    callback=_state,
+    help="Feed an output back as an input, in each caller's session. Repeatable. With shared, all "
+    "callers share the state that the model keeps in itself.",
+)
 @click.option(
     "--store", default="model_store", show_default=True, help="The folder for the archive."
 )
