@@ -143,7 +143,8 @@ class Accumulator(tensorferry.TensorHandler):
 
 def test_a_model_that_keeps_state_keeps_its_one_worker(server, client, tmp_path):
     (handler := tmp_path / "accumulator.py").write_text(ACCUMULATOR)
-    server.deploy(archive(tmp_path, "sum", handler), workers=(0, 2))
+    (config := tmp_path / "shared.yaml").write_text("tensorferry: {state: shared}")
+    server.deploy(archive(tmp_path, "sum", handler, config_file=config), workers=(0, 2))
     with ThreadPoolExecutor() as pool:
         totals = pool.map(lambda seconds: client.predict("sum", seconds), [0.9, 0.9, 0.9])
         assert sorted(totals) == [1, 2, 3]
