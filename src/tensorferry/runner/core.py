@@ -308,7 +308,7 @@ class Runner:
                 reply = request.message_for(self._finish(request, output))
                 request.settle(reply)
                 # The model may reuse its output buffer, so copy it if another call follows.
-                self.transfer.to_host(reply, snapshot=more_follow)
+                self.transfer.to_host(reply, snapshot=more_follow, segment_for=request.segment_for)
         self._faults.after(request)
 
     def _finish(self, request: Request, output: Any) -> Any:

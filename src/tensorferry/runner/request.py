@@ -14,6 +14,7 @@ from tensorferry.protocol.clocks import STAGES
 from tensorferry.protocol.failures import DeviceFailed, reported_kind
 from tensorferry.protocol.link import Steps
 from tensorferry.runner import causes, outputs
+from tensorferry.runner.devices import SegmentFor
 from tensorferry.runner.sessions.session import Session
 from tensorferry.wire.encoder import Message
 
@@ -57,6 +58,7 @@ class Request:
     max_values: int | None = None  # the most to take from a generator, if not streamed
     deadline = math.inf  # by time.monotonic
     has_left: Callable[[], bool] | None = None  # whether its caller has hung up
+    segment_for: SegmentFor | None = None  # only if its reply is sent as it is
 
     pending = True  # it has no output or error yet
     shape_warning: str | None = None  # reported as the likely cause if the model fails

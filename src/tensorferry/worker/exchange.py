@@ -155,6 +155,7 @@ class Reader:
                     request.limit = Limit(options.accept, advice)
             if options.reply_to and (mapping := self._attachments.get(options.reply_to)):
                 exchange.reply_memory = segments.data_of(mapping)
+                request.segment_for = lambda size: mapping
 
             if options.ask is not None:
                 exchange.answer_with(request.message_for(self._answer(exchange)))

@@ -98,6 +98,20 @@ def test_the_next_pass_may_overwrite_the_output(transfer):
             assert [x.unique().tolist() for x in decode(message)] == [[number]] * 2
 
 
+def test_a_stock_worker_pins_its_callers_segment_too(transfer, subclass, gpu_id):
+    worker, segment = (
+        subclass("def forward(self, x): return x + 1", gpu_id=gpu_id),
+        Segment(2 * SIZE),
+    )
+    for _ in range(3):
+        x = torch.rand(SIZE // 4)
+        request = Message(x, {"accept": 2 * SIZE, "reply_to": list(segment.reference)})
+        [notice] = worker.batch(request.to_bytes())
+        assert len(notice) < 1000
+        assert_same(decode(bytes(segment.data[: Message(x).size])), x + 1)
+    assert len(worker.runner.transfer._segments._pins) == 1
+
+
 def test_a_segment_that_is_too_small_is_left_alone(transfer):
     segment, x = Segment(SIZE), torch.rand(SIZE // 4, device=transfer._device)
     assert ways(transfer, segment, 2, SIZE // 2) == [False, True]
