@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import socket
 
 import pytest
 
@@ -13,7 +14,10 @@ from tensorferry.engines.archives import find_archives
 from tensorferry.engines.native import launcher as native
 from tensorferry.engines.store import default_versions
 from tensorferry.files.mar import MANIFEST
+from tests.managed.helpers import manage, over_http
 from tests.moving.helpers import command, snapshot
+from tests.packed.test_serve import free_port
+from tests.served.helpers import http, key_of
 
 # As Java's Properties.store writes TorchServe's snapshots.
 SAVED = r"""#Saving snapshot
@@ -24,6 +28,35 @@ version=0.12.0
 model_store=$$STORE$$
 workflow_store=$$STORE$$
 """
+
+
+def has_ipv6():
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        return False
+    return True
+
+
+def test_a_snapshot_and_one_address_for_calls_and_management(store, monkeypatch):
+    address = f"http://{'[::1]' if has_ipv6() else '127.0.0.1'}:{free_port()}"
+    values = {"minWorkers": 1, "maxWorkers": 2, "batchSize": 5, "responseTimeout": 61}
+    settings = {
+        "inference_address": address,
+        "management_address": address,
+        "enable_envvars_config": True,
+        "load_models": "all",
+        "model_snapshot": snapshot(scorer={"marName": "b.tar.gz", **values}),
+    }
+    monkeypatch.setenv("TS_MODEL_STORE", str(store))
+    with tensorferry.serve(settings=settings, engine="native") as server:
+        assert (server.http_address, server.management_address) == (address, address)
+        assert list(server.status()) == ["scorer"]
+        assert values.items() <= manage(server, "GET", "/models/scorer")[1][0].items()
+        assert over_http(server, "scorer", {"x": 7}) == {"model": "scorer", "y": 21}
+        invoke = f"{address}/models/scorer/invoke"
+        assert http(invoke, key_of(server), b'{"x": 1}', "application/json")[0] == 200
+        assert http(f"{address}/models", key_of(server))[0] == 400  # the wrong kind of key
 
 
 def test_a_snapshot_says_what_to_serve_and_a_folder_says_where(store, tmp_path):
@@ -61,6 +94,10 @@ def test_a_saved_snapshot_file_needs_no_java(store, tmp_path, monkeypatch):
     settings = server_settings.read_file(tmp_path / "startup.cfg")
     assert [each.name for each in find_archives([], settings)] == ["scorer"]
     assert native.obstacle([], settings) is None
+
+
+def test_an_old_setting_that_asks_for_what_is_done_anyway_needs_no_java():
+    assert native.obstacle([], launch.overrides({"metrics_format": "prometheus"}, None)) is None
 
 
 def test_no_line_of_a_file_is_lost(tmp_path):

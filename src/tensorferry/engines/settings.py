@@ -111,6 +111,8 @@ def in_plain_form(given: Mapping[str, object]) -> dict[str, object]:
     if effective_value(given, _USES_VARIABLES).lower() == "true":
         settings |= _from_variables(given)
         del settings[_USES_VARIABLES]  # or Java would apply them again, over what we choose
+    if settings.get("metrics_format") == "prometheus":  # an old setting, with its only value
+        del settings["metrics_format"]
     for key, value in list(settings.items()):
         if isinstance(value, Mapping):
             settings[key] = json.dumps(value)

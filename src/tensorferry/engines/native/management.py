@@ -38,6 +38,7 @@ Method = Callable[["Management", Parameters], Coroutine[Any, Any, Answer]]
 _PAGE = 100
 _DRAIN_S = 60.0
 _SIZES = ("workers", "max_workers", "batch_size")
+_OUT_OF_MEMORY = re.compile(r"failed to load: [\w.]*MemoryError\b")
 # The gRPC status for each of HTTP's. They differ from those of the inference API.
 _CODES = {
     400: "INVALID_ARGUMENT",
@@ -291,8 +292,10 @@ class Management:
 
     def _url_in(self, given: Parameters) -> str:
         self.check_model_api()
-        if not (url := given.get("url")):
+        if (url := given.get("url")) is None:
             raise calls.bad_request("Parameter url is required.")
+        if not url:
+            raise _not_found("empty url")
         if re.match(r"\w+://", url):
             raise calls.bad_request(f"the native server loads no model from a URL: {quoted(url)}")
         return url
@@ -356,6 +359,8 @@ class Management:
 def as_failure(error: Error) -> Failure:
     if isinstance(error, Failure):
         return error
+    if isinstance(error, LoadFailed) and _OUT_OF_MEMORY.search(str(error)):
+        return Failure(str(error), 507, "InternalServerException", "RESOURCE_EXHAUSTED")
     if isinstance(error, LoadFailed):
         return Failure(str(error), 500, "InternalServerException", "INTERNAL")
     return Failure(str(error), 400, "InvalidModelException", "INTERNAL")
@@ -385,9 +390,9 @@ def _is_set(given: Parameters, name: str, *, by_default: bool = False) -> bool:
 
 
 def _number(given: Parameters, name: str) -> float | None:
-    """None if it is absent or negative, which TorchServe's callers write for its default."""
+    """None if it is absent, empty or negative, which TorchServe's callers write for its default."""
     try:
-        number = float(given.get(name, -1))
+        number = float(given.get(name) or -1)
     except ValueError:
         number = math.nan
     if not math.isfinite(number):

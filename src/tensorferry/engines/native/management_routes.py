@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from starlette.requests import Request
@@ -66,6 +67,7 @@ class ManagementRoutes:
                     raise Failure(text, 405, "MethodNotAllowedException", "UNIMPLEMENTED")
                 names = {name: text for name, text in match.groupdict().items() if text}
                 given = {**request.query_params, **await _parameters_in(request), **names}
+                _check_bounds(given)
                 status, document = await getattr(self._management, methods[request.method])(given)
                 return JSONResponse(document, status)
         raise calls.not_found(f"{quoted(path)} is not served; the models are under /models")
@@ -87,6 +89,13 @@ class ManagementRoutes:
                 request, work
             )  # a killed command undoes it
         return JSONResponse(document, status)
+
+
+def _check_bounds(given: Mapping[str, str]) -> None:
+    """Only over gRPC does TorchServe take a negative number of workers for its default."""
+    for key in ("min_worker", "max_worker"):
+        if given.get(key, "").startswith("-"):
+            raise calls.bad_request(f"expected {key} to be 0 or more, got {quoted(given[key])}")
 
 
 async def _parameters_in(request: Request) -> dict[str, str]:

@@ -1,0 +1,29 @@
+"""Odd requests that scripts send to TorchServe's management API, and the statuses they expect."""
+
+import pytest
+
+from benchmarks.archiver import archive
+from tests.managed.helpers import manage
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "parameters", "status"),
+    [
+        ("GET", "/models", {"limit": "", "next_page_token": ""}, 200),
+        ("POST", "/models", {"url": ""}, 404),
+        ("PUT", "/models/a", {"max_worker": -1}, 400),
+        ("PUT", "/models/a", {"min_worker": -1}, 400),
+    ],
+)
+def test_the_status(server, method, path, parameters, status):
+    assert manage(server, method, path, **parameters)[0] == status
+
+
+def test_a_model_that_runs_out_of_memory_as_it_loads(server, store, tmp_path):
+    (tmp_path / "large.py").write_text("def handle(data, context): raise MemoryError('too large')")
+    path = archive(store, "large", tmp_path / "large.py")
+    try:
+        status, answer = manage(server, "POST", "/models", url=path.name, initial_workers=1)
+    finally:
+        path.unlink()
+    assert (status, "too large" in answer["message"]) == (507, True)
