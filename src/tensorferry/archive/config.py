@@ -53,7 +53,7 @@ _OTHER_MODES = {
     "asyncCommunication": "every call would fail; add workers to run calls side by side",
     "continuousBatching": "its streams would hang; a generator as forward needs no such key",
     "sequenceBatching": "the client's calls would fail; use client.session to keep state",
-    "micro_batching": "callers would get each other's headers and streams; set batchSize",
+    "micro_batching": "it could not stream; batchSize alone makes it batch",
 }
 _CASE_INSENSITIVE = ("dtype", "batching")  # settings whose values are read in lower case
 _YAML_SCALARS = (str, int, float, bool, type(None), bytes, datetime.date, datetime.datetime)
