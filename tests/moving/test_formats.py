@@ -44,6 +44,15 @@ def test_inspect_takes_each_format(store, name):
     assert {"scorer.py", "factor.txt", MANIFEST} == set(unpacked.files)
 
 
+def test_load_takes_a_tar_and_a_folder(tmp_path):
+    source = "import tensorferry\nclass H(tensorferry.TensorHandler): load = lambda *_: abs"
+    path = tar_of(tmp_path / "m.tar.gz", {"m/h.py": source.encode(), f"m/{MANIFEST}": ABOUT})
+    unpack(read_archive(path), tmp_path / "m")
+    for archive in (path, tmp_path / "m"):
+        with tensorferry.load(archive) as model:
+            assert model.predict(-3) == 3
+
+
 def test_deployed_and_registered_formats_are_kept_for_a_restart(server, store):
     server.deploy(f"from_folder={store / 'c'}")
     command("deploy", f"from_tar={store / 'b.tar.gz'}", "--address", server.address)

@@ -16,7 +16,6 @@ from collections.abc import Mapping
 from tensorferry.client import loopback, management
 from tensorferry.client.call import Call
 from tensorferry.client.loopback import KEY_FILE, Endpoint, Frontend
-from tensorferry.protocol.arguments import Json, JsonFile
 from tensorferry.protocol.service import JSON_FIELD
 
 NO_JSON = (
@@ -31,6 +30,8 @@ _IDENTIFY_S = 5.0
 
 def unparsed(fields: Mapping[str, bytes]) -> dict[str, bytes] | None:
     """With a JSON file's bytes in `data`. None if a field has to reach the handler parsed."""
+    from tensorferry.protocol.arguments import Json, JsonFile  # `health` imports no NumPy
+
     if any(type(data) is Json for data in fields.values()):
         return None
     return {

@@ -48,7 +48,10 @@ class Front:
         self._port = Port(models, keys, health, listeners, relays)
         self._grpc = rpc.inference_server(models, keys, health, relays)
         self._routes = Routes(models, keys, health, listeners)
-        self._http = HttpServer(self._routes.inference, models.name, config, config.aliases)
+        inference: Route = self._routes.inference
+        if is_managed and config.management == config.http:
+            inference = ManagementRoutes(models, keys, listeners).beside(inference)
+        self._http = HttpServer(inference, models.name, config, config.aliases)
         self._management_relays = Relays("management.sock", listeners, models.transfers)
         self._grpc_management = rpc.management_server(
             Management(models), keys, self._management_relays
@@ -118,8 +121,9 @@ class Front:
             await self._grpc_management.start()
             relays = self._management_relays
             listen(config.grpc_management, _tls(config, ["h2"]), relays.protocol_for)
-            management = ManagementRoutes(self._models, self._keys, self._listeners)
-            routes.append((config.management, management.answer))
+            if config.management != config.http:
+                management = ManagementRoutes(self._models, self._keys, self._listeners)
+                routes.append((config.management, management.answer))
         for place, route in routes:
             if place:
                 server = HttpServer(route, self._models.name, config)
