@@ -146,6 +146,9 @@ def test_script_methods_and_script_attributes():
     [forward] = internals.script_methods(scripted)
     assert "aten::linear" in str(forward.inlined_graph)
     assert dict(internals.script_attributes(scripted))["weight"] is scripted.weight
+    read, write = internals.script_accessors(scripted)
+    write("training", False)
+    assert read("training") is scripted.training is False
 
 
 def test_graphs_compiled():

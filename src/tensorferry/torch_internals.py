@@ -132,6 +132,11 @@ def script_attributes(module: Any) -> list[tuple[str, Any]]:
     return list(_C._jit_debug_module_iterators(module._c)["named_attributes"])
 
 
+def script_accessors(module: Any) -> tuple[Any, Any]:
+    """A scripted module's own getattr and setattr, which are far faster than Python's."""
+    return module._c.getattr, module._c.setattr
+
+
 # torch.compile and torch.export
 
 

@@ -38,10 +38,10 @@ def small(server, archives, store):
             yield running
 
 
-def post(server, word, model="log", **session):
+def post(server, word, route="predictions/log", **session):
     """The status, the session's id, and the answer."""
     headers = {f"x-session-{name}": str(text) for name, text in session.items()}
-    url = f"{server.http_address}/predictions/{model}"
+    url = f"{server.http_address}/{route}"
     body = json.dumps({"word": word} if isinstance(word, str) else word).encode()
     status, answered, reply = http(url, key_of(server), body, "application/json", **headers)
     return status, answered["x-session-id"], reply and json.loads(reply)
@@ -203,8 +203,10 @@ def test_over_http(server):
     assert post(server, "c", id=named, step="2.1")[2] == "abc"
     for step in (1, "2.0", 4):
         assert post(server, "x", id=named, step=step)[0] == 409
-    assert post(server, {"instances": [{"word": "x"}] * 2}, id=named)[0] == 400
-    assert post(server, "d", id=named)[2] == "abcd"
+    kserve = {"route": "v1/models/log:predict", "id": named}
+    refusal = post(server, {"instances": [{"word": "x"}] * 2}, **kserve)
+    assert "holds one request" in str(refusal[2])
+    assert post(server, {"instances": [{"word": "d"}]}, **kserve)[2] == {"predictions": ["abcd"]}
     assert post(server, "x", id=named, end="now")[0] == 204
     status, _, error = post(server, "x", id=named)
     assert (status, error["type"]) == (410, "SessionLost")
@@ -215,7 +217,7 @@ def test_an_id_leads_only_to_its_own_session(server):
     _, named, _ = post(server, "a", id="new")
     assert len(named) == 40
     assert post(server, "x", id=named[:-1])[0] == post(server, "x", id="1")[0] == 410
-    assert post(server, "x", "listener", id=named)[0] == 410
+    assert post(server, "x", "predictions/listener", id=named)[0] == 410
     for headers in ({"id": named, "step": "-1"}, {"id": named, "end": "yes"}, {"step": 1}):
         assert post(server, "x", **headers)[0] == 400
     assert post(server, "b", id=named, end="true")[2] == "ab"

@@ -147,7 +147,9 @@ class Runner:
                 request.settle(values)
                 has_streams = True
             elif request.session and request.pending and self.sessions.found:
-                self.sessions.run(request, request.session, self._run_alone)
+                self.sessions.run(
+                    request, request.session, self._run_alone, more_follow=len(requests) > 1
+                )
             elif request.pending:
                 waiting.append(request)
         if len(waiting) > 1 and self.batcher.plans:
@@ -221,12 +223,12 @@ class Runner:
             remember(self._checked_forms, request.form, None, 0)
         request.value = value
 
-    def _run_alone(self, request: Request) -> None:
+    def _run_alone(self, request: Request, *, more_follow: bool) -> None:
         if self._takes_value_as_it_is:
             request.input = request.value
         elif self._may_start(request):
             self._prepare(request)
-        self._complete(request, more_follow=True)
+        self._complete(request, more_follow=more_follow)
 
     def _run_together(self, requests: list[Request], *, more_follow: bool) -> None:
         """Stop once a hook leaves data for another. The requests that remain then run alone."""

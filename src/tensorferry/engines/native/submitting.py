@@ -57,7 +57,7 @@ async def run_call(
                 await arrived.wait()
             if isinstance(response, Failure):
                 raise response.of_call(origin.id)
-            if turn and not turn.is_chosen:
+            if turn and not turn.is_chosen and response.status < 400:
                 response = response._replace(headers={**response.headers, ID_HEADER: turn.id})
             yield response
             if response.is_final:

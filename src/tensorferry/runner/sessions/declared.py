@@ -10,6 +10,7 @@ import torch
 
 from tensorferry.errors import Error, InferenceError, InvalidInput, listed, quoted, suggestion
 from tensorferry.runner import outputs
+from tensorferry.runner.checks import check
 from tensorferry.runner.intake import Intake, as_one_input
 from tensorferry.runner.request import Request
 from tensorferry.runner.sessions.frozen import CannotCarry, Codec, Node
@@ -46,6 +47,8 @@ class Declared:
         if given := [name for name in self.links if name in kwargs]:
             raise InvalidInput(f"the session supplies the input {listed(given)}; leave it out")
         inputs = bind(self._named_only, args, kwargs)
+        if inputs.keys() != self.signature.inputs.keys():
+            check(self.signature, inputs)  # so that an error lists only the caller's inputs
         inputs.update(zip(self.links, values))
         request.value = self._intake.value_of(inputs)
         if request.form is not None and all(type(value) is torch.Tensor for value in values):

@@ -57,21 +57,23 @@ class Keeper:
             following = self.declared.next_in(reply, may_lack=request.yields)
             session.declared = following or session.declared
 
-    def run(self, request: Request, session: Session, work: Callable[[Request], None]) -> None:
+    def run(
+        self, request: Request, session: Session, work: Callable[..., None], *, more_follow: bool
+    ) -> None:
         """Do the request's work while the model has the session's found state."""
-        assert self.found
         found = self.found
-        outer = found.read()
+        assert found
+        outer = self._outer(found)
         try:
             with request.during("decode"):
                 found.write(session.values)
             if request.pending:
-                work(request)
+                work(request, more_follow=more_follow or outer is not None)
             if request.error is None:
                 with request.during("encode"):
                     session.found = found.freeze(found.read())
         finally:
-            found.write(outer)
+            found.write(outer or ())
 
     def stream(self, request: Request, session: Session, values: Values) -> Values:
         """Other requests may run between two values, so the state is swapped for each."""
@@ -99,19 +101,23 @@ class Keeper:
         elif self.found and session.is_carried:
             self.found.check(session.found)
 
+    def _outer(self, found: Found) -> list[Any] | None:
+        """What to put back afterwards. Nothing, if every call brings its own state."""
+        return None if self.refusal else found.read()
+
     @contextlib.contextmanager
     def _swapped(self, session: Session) -> Iterator[None]:
         found = self.found
         if found is None:
             yield
             return
-        outer = found.read()
+        outer = self._outer(found)
         try:
             found.write(session.values)
             yield
             session.values = found.read()
         finally:
-            found.write(outer)
+            found.write(outer or ())
 
 
 def beside(reply: Message, request: Request, **more: bytes) -> Message:

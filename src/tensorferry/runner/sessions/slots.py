@@ -4,24 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import types
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 
 from tensorferry.runner.state.reach import ABSENT, CONTAINERS, Place, Reach, member_of
-from tensorferry.torch_internals import MODULE_TABLES
+from tensorferry.torch_internals import MODULE_TABLES, script_accessors
 
 
 class Slot(Protocol):
     label: str
 
-    def get(self) -> Any:
-        """A value that the next `set` leaves as it is."""
+    @property
+    def get(self) -> Callable[[], Any]:
+        """Gives a value that the next `set` leaves as it is."""
 
-    def set(self, value: Any) -> None: ...
+    @property
+    def set(self) -> Callable[[Any], object]: ...
 
 
 class Member:
@@ -48,6 +51,16 @@ class Member:
             self._holder[self._name] = value
         else:
             setattr(self._holder, self._name, value)
+
+
+class ScriptMember:
+    """An attribute of a TorchScript module."""
+
+    def __init__(self, place: Place) -> None:
+        self.label = place.label
+        read, write = script_accessors(place.holder)
+        self.get = functools.partial(read, place.name)
+        self.set = functools.partial(write, place.name)
 
 
 class Contents:
@@ -90,6 +103,8 @@ def slots_for(places: Iterable[Place], reach: Reach) -> tuple[list[Slot], list[P
         if isinstance(holder, dict) and id(holder) not in namespaces:  # its keys are data too
             whole = reach.places.get((id(holder), None), Place(label, holder))
             slots.setdefault(whole.key, Contents(whole))
+        elif isinstance(holder, torch.jit.ScriptModule) and name != "__class__":
+            slots.setdefault(place.key, ScriptMember(place))
         elif isinstance(name, str) and name != "__class__":
             slots.setdefault(place.key, Member(place))
         elif name is None and isinstance(
