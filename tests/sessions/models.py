@@ -1,5 +1,6 @@
 """Recurrent models, in a file that is also their handler. The served name chooses the model."""
 
+import itertools
 import os
 import signal
 import time
@@ -48,6 +49,8 @@ class Handler(tensorferry.TensorHandler):
     def load(self, model_dir):
         self.kind = self.context.model_name.partition("_")[0]
         self.heard = []
+        self.last = ""
+        self.length = torch.zeros(())
         return {"cell": Cell().eval(), "listener": Listener().eval(), "log": self.note}[self.kind]
 
     def examples(self):
@@ -56,7 +59,7 @@ class Handler(tensorferry.TensorHandler):
 
     def note(self, word, action=None, argument=None):
         """Answers with the words that it has heard, after it has done what it is told."""
-        self.heard.append(word)
+        self.hear(word)
         if action == "fail":
             raise ValueError("as asked")
         if action == "await":
@@ -71,9 +74,16 @@ class Handler(tensorferry.TensorHandler):
         return self.manifest["model"]["modelVersion"] if action == "version" else self.text()
 
     def spell(self, letters):
-        for letter in letters:
-            self.heard.append(letter)
+        for letter in itertools.repeat(".") if letters is None else letters:
+            time.sleep(0.002)
+            self.hear(letter)
             yield self.text()
 
+    def hear(self, word):
+        self.heard.append(word)
+        self.last = word
+        self.length += 1
+
     def text(self):
+        assert (self.heard[-1], len(self.heard)) == (self.last, self.length)
         return "".join(self.heard)

@@ -107,6 +107,17 @@ def test_a_call_that_kills_its_worker_counts_once(client, tmp_path):
         assert session.predict("c") == "abc"
 
 
+def test_an_endless_stream_holds_up_no_other_session(server):
+    with server.client() as client, client.session("log") as one, client.session("log") as other:
+        endless = one.stream(("a", "spell", None))
+        assert next(endless) == "a."
+        assert other.predict("x") == "x"
+        assert list(other.stream(("y", "spell", "z!"))) == ["xyz", "xyz!"]
+        assert other.predict("?") == "xyz!?"
+        assert [next(endless) for _ in range(50)] == ["a." + "." * n for n in range(1, 51)]
+        assert one.predict("b") == "b"
+
+
 def test_a_call_whose_reply_is_lost_counts_once(server):
     drops = []
     with relay(lambda _: port_of(server), lambda: drops and drops.pop()) as address:

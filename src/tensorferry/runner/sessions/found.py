@@ -19,7 +19,8 @@ class Found:
         self._slots = slots
         self._codec = codec
         self._forms = forms
-        codec.fix([slot.holder for slot in slots if isinstance(slot, Contents)])
+        self.changed_in_place = [slot.holder for slot in slots if isinstance(slot, Contents)]
+        codec.fix(self.changed_in_place)
         self.first = self.freeze(self.read())
 
     def read(self) -> list[Any]:

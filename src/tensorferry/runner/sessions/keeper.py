@@ -30,6 +30,7 @@ class Keeper:
     refusal = ""  # for a call outside a session
     obstacle = ""  # why the model can have no sessions
     _stamp = b""
+    _streams = 0  # that have begun and not ended
 
     def name_model(self, identity: object) -> None:
         """State is then refused by any other model, and by one with other places for it."""
@@ -77,6 +78,7 @@ class Keeper:
 
     def stream(self, request: Request, session: Session, values: Values) -> Values:
         """Other requests may run between two values, so the state is swapped for each."""
+        self._streams += 1
         try:
             while True:
                 with self._swapped(session):
@@ -86,8 +88,11 @@ class Keeper:
                         value.detach()  # it may hold a tensor that is about to be swapped out
                 yield beside(value, request) if session.is_carried else value
         finally:
-            with self._swapped(session):
-                values.close()
+            try:
+                with self._swapped(session):
+                    values.close()
+            finally:
+                self._streams -= 1
         if self.found:
             session.found = self.found.freeze(session.values)
         if session.is_carried and not request.abandoned and request.error is None:
@@ -102,8 +107,12 @@ class Keeper:
             self.found.check(session.found)
 
     def _outer(self, found: Found) -> list[Any] | None:
-        """What to put back afterwards. Nothing, if every call brings its own state."""
-        return None if self.refusal else found.read()
+        """What to put back afterwards.
+
+        Nothing, if every call brings its own state. But open streams are stepped in turn only for
+        as long as the handler looks unchanged.
+        """
+        return None if self.refusal and not self._streams else found.read()
 
     @contextlib.contextmanager
     def _swapped(self, session: Session) -> Iterator[None]:

@@ -138,7 +138,9 @@ def open_sessions(runner: Runner, finding: Finding, *, was_reloaded: bool) -> No
         places = listed(finding.labels, 3)
         keeps = f"the model's answer depends on earlier calls, as it keeps state (in {places})"
         keeper.refusal = f"{keeps}. {_IN_SESSION}. {HOW_TO_SHARE}"
-    if finding.is_state and keeper.found is None:
+    if finding.is_state and keeper.found:
+        runner.state.swapped = [(id(each), None) for each in keeper.found.changed_in_place]
+    elif finding.is_state:
         keeper.obstacle = (
             f"{keeps}, and a session cannot carry that state: {finding.obstacle or _CANNOT_UNDO}. "
             f"Keep it in tensors or plain values. {HOW_TO_SHARE}"

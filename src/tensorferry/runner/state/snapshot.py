@@ -108,9 +108,14 @@ class HandlerState:
     def __init__(self, handler: Any, own_hooks: Set[str]) -> None:
         self._handler = handler
         self._own_hooks = own_hooks
+        self.swapped: list[Key] = []  # objects whose contents each call's session supplies
 
     def reach(self, *others: Any) -> Reach:
-        return self._reach({"self": self._handler, "the model": others})
+        """Without what is `swapped`, through which no call can affect another."""
+        reach = self._reach({"self": self._handler, "the model": others})
+        for key in self.swapped:
+            reach.places.pop(key, None)
+        return reach
 
     def reach_of(self, methods: Iterable[Any]) -> Reach:
         return self._reach({"self": list(methods)})
