@@ -1,18 +1,14 @@
 # tensorferry on a Ray cluster: serve deploy deploy/ray.yaml
 # With KubeRay, this text is the RayService's serveConfigV2. docs/ray.md explains it.
 
+# Callers do not need Ray's own proxy, but KubeRay asks it on port 8000 whether a node is up.
 proxy_location: EveryNode
 http_options:
   host: 0.0.0.0
-  port: 8080
-grpc_options:
-  port: 7070
-  grpc_servicer_functions:
-    - tensorferry.ray_servicer
+  port: 8000
 logging_config:
   enable_access_log: false
 
-# Only one: TorchServe's callers name no application, so Ray could not choose among several.
 applications:
   - name: tensorferry
     import_path: tensorferry:ray_application
@@ -23,6 +19,11 @@ applications:
       archives:
         - /models/pose-1.0.mar
       key_file: /keys/key_file.json
+      settings:
+        grpc_inference_address: 0.0.0.0
+        grpc_inference_port: 7070
+        inference_address: http://0.0.0.0:7080  # KubeRay has 8080, for Ray's own metrics
+        metrics_address: http://0.0.0.0:8082
     # Each model is a deployment. To override the archive's number of replicas:
     # deployments:
     #   - name: pose

@@ -1,4 +1,4 @@
-"""Two Ray nodes on this machine. The second has its own network, processes and folder."""
+"""Ray nodes on this machine. Each but the head has its own network, processes and folder."""
 
 import contextlib
 import json
@@ -10,7 +10,7 @@ import psutil
 
 from tests.served.helpers import eventually
 
-HEAD, OTHER = "10.9.0.1", "10.9.0.2"
+HEAD, SECOND, THIRD, FOURTH = (f"10.9.0.{number}" for number in range(1, 5))
 ADDRESS = f"{HEAD}:6379"
 
 
@@ -20,8 +20,21 @@ def run(*command):
 
 
 @contextlib.contextmanager
-def two_nodes(folder):
-    """Gives the process that holds the second node. It sees nothing of what is in `folder`."""
+def head(folder):
+    """It stays in this network namespace, with the bridge that joins the others."""
+    with contextlib.ExitStack() as stack:
+        run("ip", "link", "add", "nodes", "address", "02:00:00:00:00:01", "type", "bridge")
+        stack.callback(run, "ip", "link", "delete", "nodes")
+        run("ip", "address", "add", f"{HEAD}/24", "dev", "nodes")
+        run("ip", "link", "set", "nodes", "up")
+        stack.callback(end, subprocess.Popen([*start(folder, HEAD), "--head"]))
+        assert eventually(lambda: HEAD in living_nodes(), 120)
+        yield
+
+
+@contextlib.contextmanager
+def node(folder, address, *flags):
+    """Gives the node's first process. The node sees nothing of what is in `folder`."""
     hide = f"mount -t tmpfs none {folder} && echo && read _"
     own = ["--net", "--mount", "--pid", "--mount-proc", "--fork", "--kill-child"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -31,28 +44,37 @@ def two_nodes(folder):
     ):
         stack.callback(holder.kill)
         assert holder.stdout.readline()
-        [other] = psutil.Process(holder.pid).children()
-        run(*f"ip link add near type veth peer name far netns {other.pid}".split())
-        stack.callback(subprocess.run, ["ip", "link", "delete", "near"], capture_output=True)
-        for there, link, address in [([], "near", HEAD), (inside(other), "far", OTHER)]:
-            run(*there, "ip", "address", "add", f"{address}/24", "dev", link)
-            for name in (link, "lo"):
-                run(*there, "ip", "link", "set", name, "up")
-        run("ip", "address", "replace", HEAD, "dev", "lo")  # the link ends with the second node
-        start = ["env", f"TMPDIR={folder}"]  # where each node keeps its copies of the archives
-        start += ["ray", "start", "--block", "--disable-usage-stats", "--num-cpus=6"]
-        start += [f"--object-store-memory={2**28}", f"--temp-dir={folder}/ray"]
-        head = subprocess.Popen([*start, "--head", f"--node-ip-address={HEAD}"])
-        stack.callback(end, head)
-        assert eventually(lambda: count_nodes() == 1, 120)
-        joining = [*inside(other), *start, f"--address={ADDRESS}", f"--node-ip-address={OTHER}"]
+        [first] = psutil.Process(holder.pid).children()
+        run(*f"ip link add {cable(address)} type veth peer name far netns {first.pid}".split())
+        run("ip", "link", "set", cable(address), "master", "nodes", "up")
+        run(*inside(first), "ip", "address", "add", f"{address}/24", "dev", "far")
+        for name in ("far", "lo"):
+            run(*inside(first), "ip", "link", "set", name, "up")
+        joining = [*inside(first), *start(folder, address), f"--address={ADDRESS}", *flags]
         stack.callback(end, subprocess.Popen(joining))
-        assert eventually(lambda: count_nodes() == 2, 120)
-        yield other
+        assert eventually(lambda: address in living_nodes(), 120)
+        yield first
 
 
-def inside(node):
-    return ["nsenter", f"--target={node.pid}", "--net", "--mount", "--pid", f"--wd={os.getcwd()}"]  # noqa: PTH109
+def switch_off(first, address):
+    """The cable goes first, so that no other node is told of a closed connection."""
+    run("ip", "link", "set", cable(address), "down")
+    first.kill()  # every process of its namespace ends with it
+
+
+def cable(address):
+    return f"to-{address.rpartition('.')[2]}"
+
+
+def start(folder, address):
+    command = ["env", f"TMPDIR={folder}"]  # where each node keeps its copies of the archives
+    command += ["ray", "start", "--block", "--disable-usage-stats", "--num-cpus=4"]
+    command += [f"--object-store-memory={2**28}", f"--temp-dir={folder}/ray"]
+    return [*command, f"--node-ip-address={address}"]
+
+
+def inside(first):
+    return ["nsenter", f"--target={first.pid}", "--net", "--mount", "--pid", f"--wd={os.getcwd()}"]  # noqa: PTH109
 
 
 def end(process):
@@ -71,18 +93,22 @@ def dashboard(path):
         return json.load(reply)
 
 
-def count_nodes():
+def living_nodes():
     with contextlib.suppress(OSError):
         nodes = dashboard("api/v0/nodes")["data"]["result"]["result"]
-        return sum(node["state"] == "ALIVE" for node in nodes)
-    return 0
+        return [each["node_ip"] for each in nodes if each["state"] == "ALIVE"]
+    return []
 
 
 def application():
     return dashboard("api/serve/applications/")["applications"].get("tensorferry", {})
 
 
-def replicas(deployment):
-    """Each running one's node, by its pid."""
+def details(deployment):
     found = application().get("deployments", {}).get(deployment, {}).get("replicas", [])
-    return {each["pid"]: each["node_ip"] for each in found if each["state"] == "RUNNING"}
+    return [each for each in found if each["state"] == "RUNNING"]
+
+
+def replicas(deployment):
+    """Each running one's node, by its id."""
+    return {each["replica_id"]: each["node_ip"] for each in details(deployment)}

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -9,6 +10,7 @@ import tensorferry
 from benchmarks.archiver import archive
 from tests.paths import PROBE, ROOT, TEST_HANDLERS
 
+KEY = "the-operators-own-key"
 SETTINGS = {"max_request_size": 2**22, "max_response_size": 2**23}
 
 
@@ -33,8 +35,27 @@ def archives(store, probe_archive, pose_file):
     ]
 
 
+def attempts_to_leave():
+    """This namespace has no way out, and the kernel counts each connection that looks for one."""
+    names, values = Path("/proc/net/snmp").read_text().splitlines()[:2]
+    counts = dict(zip(names.split(), values.split(), strict=True))
+    counts |= dict(map(str.split, Path("/proc/net/snmp6").read_text().splitlines()))
+    return int(counts["OutNoRoutes"]) + int(counts["Ip6OutNoRoutes"])
+
+
 @pytest.fixture(scope="package")
-def ray(archives):
+def attempts_before_ray():
+    return attempts_to_leave()
+
+
+@pytest.fixture(scope="package")
+def key_file(store):
+    (store / "key").write_text(KEY)
+    return store / "key"
+
+
+@pytest.fixture(scope="package")
+def ray(archives, key_file, attempts_before_ray):
     """With no Java to be found."""
     folders = os.environ["PATH"].split(os.pathsep)
     path = os.pathsep.join(folder for folder in folders if not shutil.which("java", path=folder))
@@ -42,6 +63,12 @@ def ray(archives):
         patch.setenv("PATH", path)
         patch.delenv("JAVA_HOME", raising=False)
         assert shutil.which("java") is None
-        server = tensorferry.serve(*archives, settings=SETTINGS, engine="ray")
+        server = tensorferry.serve(*archives, settings=SETTINGS, engine="ray", key=key_file)
     with server:
         yield server
+
+
+@pytest.fixture
+def client(ray):
+    with ray.client(retries=0, timeout=120) as connected:
+        yield connected

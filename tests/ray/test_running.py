@@ -1,6 +1,5 @@
-"""A local Ray: its limits, its faults, its ports and its end."""
+"""A local Ray: its limits, its faults and its end."""
 
-import ipaddress
 import itertools
 import json
 import signal
@@ -9,7 +8,6 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import grpc
 import psutil
 import pytest
 import torch
@@ -21,12 +19,6 @@ from tests.ray.conftest import SETTINGS
 from tests.served.helpers import curl, eventually, health, key_of, worker_pid
 
 pytestmark = pytest.mark.ray
-
-
-@pytest.fixture
-def client(ray):
-    with ray.client(retries=0, timeout=120) as connected:
-        yield connected
 
 
 def command(*arguments):
@@ -76,17 +68,14 @@ def test_managing_points_to_rays_commands(ray, probe_archive):
     assert (run.returncode, "`serve deploy CONFIG`" in run.stderr) == (1, True)
 
 
-@pytest.mark.parametrize(
-    ("option", "why"), [("direct", "is not a native server"), ("shared_memory", "runs on Ray")]
-)
-def test_a_client_that_insists_on_a_faster_way_is_told_why_not(ray, option, why):
-    with pytest.raises(tensorferry.Unavailable, match=f"{option}=True, but .* {why}"):
-        ray.client(**{option: True}).predict("probe", ("echo", 1))
+def test_a_client_that_insists_on_shared_memory_is_told_why_not(ray):
+    with pytest.raises(tensorferry.Unavailable, match=r"shared_memory=True, but .* runs on Ray"):
+        ray.client(shared_memory=True).predict("probe", ("echo", 1))
 
 
 def test_size_limits(ray, client, tmp_path):
     worker, limit = worker_pid(client), SETTINGS["max_request_size"]
-    for size in (limit, 4 * limit):  # Ray's proxy refuses the second itself
+    for size in (limit, 4 * limit):
         with pytest.raises(tensorferry.TooLarge, match="max_request_size"):
             client.predict("probe", ("echo", torch.zeros(size, dtype=torch.uint8)))
     assert len(client.predict("probe", ("zeros", 2**23))) == 2**23  # as in chunks on TorchServe
@@ -125,13 +114,13 @@ def test_ray_replaces_a_replica(ray, client, request_value, cause):
         assert worker_pid(patient) != worker
 
 
-def test_a_call_whose_frontend_dies_is_retried(ray, tmp_path):
+def test_a_call_whose_front_dies_is_retried(ray, tmp_path):
     tree = psutil.Process(ray._process.pid).children(recursive=True)
-    [frontend] = [p for p in tree if "tensorferry:_frontend" in "".join(p.cmdline()[:1])]
+    [front] = [p for p in tree if "NodeFront" in "".join(p.cmdline()[:1])]
     with ray.client(timeout=120, retries=9) as client, ThreadPoolExecutor() as pool:
         call = pool.submit(client.predict, "probe", ("mark", (str(tmp_path / "marks"), 1, 3)))
         assert eventually((tmp_path / "marks").exists)
-        frontend.kill()
+        front.kill()
         assert call.result().shape == (3,)
     assert (tmp_path / "marks").read_text() == "xx"
 
@@ -140,25 +129,10 @@ def test_a_stream_may_outlast_the_response_timeout(client):
     assert list(client.stream("probe", ("yield", [("sleep", 2)] * 3))) == [None] * 3
 
 
-def test_every_port_that_other_hosts_can_reach_wants_a_key(ray):
-    """Besides our gRPC port, each replica has one for calls from other replicas."""
-    tree = psutil.Process(ray._process.pid).children(recursive=True)
-    listeners = [c.laddr for p in tree for c in p.net_connections() if c.status == "LISTEN"]
-    hosts = {port: ipaddress.ip_address(ip.removeprefix("::ffff:")) for ip, port in listeners}
-    exposed = {port for port, host in hosts.items() if not host.is_loopback}
-    exposed.remove(int(ray.address.rpartition(":")[2]))
-    assert exposed
-    for port in exposed:
-        with grpc.insecure_channel(f"127.0.0.1:{port}") as channel:
-            handle_request = channel.unary_unary("/ray.serve.ASGIService/HandleRequest")
-            with pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):
-                handle_request(b"", timeout=30)
-
-
-def test_it_reports_no_usage_and_logs_no_key(ray):
-    logs = {path: path.read_text() for path in ray._folder.glob("ray/session_latest/logs/**/*.log")}
-    assert any("Usage reporting is disabled" in text for text in logs.values())
-    assert not any(key_of(ray) in text for text in [*logs.values(), ray.log()])
+def test_it_logs_no_key(ray):
+    logs = [path.read_text() for path in ray._folder.glob("ray/session_latest/logs/**/*.log")]
+    assert logs
+    assert not any(key_of(ray) in text for text in [*logs, ray.log()])
 
 
 def test_other_users_can_neither_read_its_key_nor_plant_code(ray, client):
@@ -182,6 +156,7 @@ def test_a_broken_archive_gives_its_own_error_and_leaves_nothing(tmp_path):
 def test_the_command_serves_and_even_sigkill_leaves_nothing(probe_archive):
     before = set(psutil.pids())
     line = [sys.executable, "-m", "tensorferry", "serve", probe_archive, "--engine", "ray"]
+    line += ["--host", "0.0.0.0"]
     with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as run:
         try:
             said = list(itertools.takewhile(lambda line: "Client(" not in line, run.stdout))
@@ -190,6 +165,8 @@ def test_the_command_serves_and_even_sigkill_leaves_nothing(probe_archive):
             key_file = Path(said[-1].removeprefix("Keys: ").strip())
             assert json.loads(key_file.read_text())["inference"]["key"]
             assert tensorferry.Client("localhost:7070").predict("probe", ("echo", 1)) == 1
+            listening = [each.laddr for each in psutil.net_connections() if each.status == "LISTEN"]
+            assert {each.port for each in listening if "127." not in each.ip} == {7070, 8080}
         finally:
             run.send_signal(signal.SIGKILL)
     assert eventually(lambda: not in_this_network(set(psutil.pids()) - before), 90)

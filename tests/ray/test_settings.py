@@ -5,10 +5,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 
 import tensorferry
 from tensorferry.engines.ray import settings as ray_settings
-from tensorferry.engines.ray.settings import Cluster, Settings, options_for, plan
+from tensorferry.engines.ray.settings import Cluster, Settings, options_for, plan, wants_more_gpus
 from tensorferry.files.mar import ArchiveFacts
 from tests.paths import ROOT
 
@@ -63,6 +64,28 @@ def test_gpus_are_shared_so_that_every_replica_fits(where, shares):
     assert [o["ray_actor_options"]["num_gpus"] for o in options(*archives, where=where)] == shares
 
 
+@pytest.mark.parametrize(
+    ("config", "gpus", "expected"),
+    [
+        ({}, 0, True),
+        ({"minWorkers": 2}, 1, True),
+        ({"minWorkers": 2}, 2, False),
+        ({"deviceType": "cpu"}, 0, False),
+        ({"deviceType": "gpu"}, 0, False),  # it waits for a whole one already
+    ],
+)
+def test_a_cluster_plans_again_only_if_more_gpus_would_help(config, gpus, expected):
+    planned = plan([facts(**config)], Settings.of({}), {}, {})
+    assert wants_more_gpus(planned, Cluster(gpus, is_local=False)) is expected
+
+
+def test_the_config_keeps_clear_of_kuberays_ports():
+    config = yaml.safe_load((ROOT / "deploy" / "ray.yaml").read_text())
+    front = Settings.of(config["applications"][0]["args"]["settings"]).for_front()
+    assert config["http_options"]["port"] == 8000  # where it asks for /-/healthz
+    assert not {front.grpc.port, front.http.port, front.metrics.port} & {8000, 8080}
+
+
 def test_the_default_version_has_the_models_name():
     archives = facts(version="2.0"), facts(version="10.0"), facts(version="a#1")
     assert [o["name"] for o in options(*archives)] == ["m@2.0", "m", "m@a%231"]
@@ -85,9 +108,8 @@ def test_an_archives_setting_that_does_not_carry_over_is_refused_and_listed(key)
         ({"settings": {"enable_grpc_ssl": True}}, '"enable_grpc_ssl" does not carry over'),
         ({"settings": {"max_request_sise": 1}}, 'did you mean "max_request_size"'),
         ({"settings": {"job_queue_size": "many"}}, "job_queue_size: expected 1 or more"),
-        ({"settings": {"disable_token_authorization": True}}, "does not carry over to a local Ray"),
         ({"settings": {"disable_token_authorization": "yes"}}, "expected true or false"),
-        ({"settings": {"grpc_inference_address": "127.0.0.1"}}, "listens on every interface"),
+        ({"ray_address": "auto", "key": Path("key")}, "a cluster does not follow a key file"),
         ({"settings": {"inference_address": "https://127.0.0.1:8443"}}, "TLS does not carry over"),
         ({"ray_address": "ray://head:10001"}, "use `serve deploy`"),
         ({"ray_address": "auto", "install_requirements": True}, "add them to its image"),

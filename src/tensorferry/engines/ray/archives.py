@@ -1,14 +1,14 @@
 """How an archive reaches the nodes that run it, with no shared disk.
 
-The head node keeps a copy, because it lives as long as the cluster. Each other node fetches the
-archive in parts, through Ray's tasks, and unpacks it once. The copies are not in Ray's own
-temporary folder, as any user can write to that.
+The head node gets a copy first. Each other node fetches the archive in parts, through Ray's tasks,
+and keeps it too, in case the head is replaced. The copies are not in Ray's own temporary folder, as
+any user can write to that.
 """
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
-import itertools
 import os
 import secrets
 import shutil
@@ -16,9 +16,11 @@ import tempfile
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 import ray
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tensorferry.errors import Error, printable
 from tensorferry.files import disk
@@ -42,8 +44,13 @@ def on_head(function: Callable[..., _T], *arguments: Any) -> _T:
 
 
 def _in_head_worker(function: Callable[..., _T], *arguments: Any) -> _T:
+    return _in_worker(head_node()["NodeID"], function, *arguments)
+
+
+def _in_worker(node: str, function: Callable[..., _T], *arguments: Any) -> _T:
     """Only a node's workers agree on its folder, as a driver may have a TMPDIR of its own."""
-    task: Any = ray.remote(function).options(num_cpus=0, resources={_HEAD: 0.001}, max_retries=0)
+    there = NodeAffinitySchedulingStrategy(node, soft=False)
+    task: Any = ray.remote(function).options(num_cpus=0, scheduling_strategy=there, max_retries=0)
     try:
         result: _T = ray.get(task.remote(*arguments))
     except Error as error:
@@ -55,25 +62,24 @@ def send(archive: ArchiveFacts) -> None:
     """Copy an archive from this node's disk to the head node's."""
     if _in_head_worker(_is_kept, archive.checksum):
         return
-    draft = f"draft-{secrets.token_hex(8)}"
-    with disk.parsing(f"cannot read {printable(str(archive.path))}"):
-        file = open_as_mar(archive)
-    with file:
+    draft = _new_draft()
+    with _opened(archive) as file:
         while part := file.read(_PART_BYTES):
             _in_head_worker(_append, draft, part)
     if not _in_head_worker(_keep, draft, archive.checksum):
         raise Error(f"{printable(str(archive.path))} changed while it was read; try again")
 
 
-def unpacked(checksum: str) -> Path:
-    """This node's unpacked copy of the archive."""
+def unpacked(checksum: str, source: str) -> Path:
+    """This node's unpacked copy. `source` is the archive's own path on the head node, if any."""
     target = _folder() / checksum
     with target.with_suffix(".lock").open("wb") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # several replicas may start at once
         if not target.exists():
             draft = target.with_suffix(".draft")
             shutil.rmtree(draft, ignore_errors=True)
-            with _fetched(checksum) as file, zipfile.ZipFile(file) as contents:
+            _fetch(checksum, source)
+            with zipfile.ZipFile(_kept(checksum)) as contents:
                 names = without_tensorferry(contents.namelist())
                 with disk.parsing("the archive cannot be unpacked"):
                     contents.extractall(draft, names)
@@ -81,14 +87,38 @@ def unpacked(checksum: str) -> Path:
     return target
 
 
-def _fetched(checksum: str) -> Any:
-    if is_head():
-        return _kept(checksum).open("rb")
-    file = tempfile.TemporaryFile(dir=_folder())  # noqa: SIM115
-    for start in itertools.count(0, _PART_BYTES):
-        if file.write(_in_head_worker(_read, checksum, start)) < _PART_BYTES:
-            break
-    return file
+def _fetch(checksum: str, source: str) -> None:
+    if _is_kept(checksum):
+        return
+    node = _node_with(checksum, source)
+    if _is_kept(checksum):  # that was this one
+        return
+    draft = _new_draft()
+    start = 0
+    while part := _in_worker(node, _read, checksum, start):
+        _append(draft, part)
+        start += len(part)
+    if not _keep(draft, checksum):
+        raise Error("another node's copy of its archive is damaged")
+
+
+def _node_with(checksum: str, source: str) -> str:
+    alive = [node for node in ray.nodes() if node["Alive"]]
+    for node in sorted(alive, key=lambda node: _HEAD not in node["Resources"]):
+        with contextlib.suppress(RayError):  # the node has just died
+            own = source if _HEAD in node["Resources"] else ""
+            if _in_worker(node["NodeID"], _provides, checksum, own):
+                return str(node["NodeID"])
+    raise Error("no node has its archive any more; put it on the head node, and deploy it again")
+
+
+def _opened(archive: ArchiveFacts) -> IO[bytes]:
+    with disk.parsing(f"cannot read {printable(str(archive.path))}"):
+        return open_as_mar(archive)
+
+
+def _new_draft() -> str:
+    return f"draft-{secrets.token_hex(8)}"
 
 
 def _folder() -> Path:
@@ -101,7 +131,7 @@ def _folder() -> Path:
     return folder
 
 
-# These run on the head node.
+# These may run on another node.
 
 
 def _kept(checksum: str) -> Path:
@@ -124,6 +154,16 @@ def _keep(draft: str, checksum: str) -> bool:
             path.rename(_kept(checksum))
     finally:
         path.unlink(missing_ok=True)
+    return _is_kept(checksum)
+
+
+def _provides(checksum: str, source: str) -> bool:
+    if source and not _is_kept(checksum):
+        draft = _new_draft()
+        with contextlib.suppress(Error), _opened(read_archive(Path(source))) as file:
+            while part := file.read(_PART_BYTES):
+                _append(draft, part)
+            _keep(draft, checksum)
     return _is_kept(checksum)
 
 

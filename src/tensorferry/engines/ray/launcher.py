@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+import dataclasses
 import json
 import os
 import pickle
@@ -14,7 +14,6 @@ from pathlib import Path
 
 import psutil
 
-from tensorferry.client.health import Prober
 from tensorferry.client.loopback import KEY_FILE
 from tensorferry.engines import machine
 from tensorferry.engines import settings as server_settings
@@ -22,70 +21,65 @@ from tensorferry.engines.archives import prepare_environment
 from tensorferry.engines.info import ServerInfo
 from tensorferry.engines.manage.control import USE_RAY_COMMANDS
 from tensorferry.engines.ray import driver
-from tensorferry.engines.ray.application import require_ray
+from tensorferry.engines.ray.application import Order, require_ray
+from tensorferry.engines.ray.keys import digest_of
 from tensorferry.engines.ray.settings import (
-    KEYS_OFF,
+    GRPC_HOST,
     LISTENERS,
+    NAME,
     Settings,
     by_name_and_version,
     plan,
 )
-from tensorferry.engines.server import PROBE_S, Options, Server
+from tensorferry.engines.server import Options, Server
 from tensorferry.engines.tree import GRACE_S, ProcessTree, new_folder
-from tensorferry.errors import Error, Timeout, quoted
+from tensorferry.errors import Error, quoted
 from tensorferry.files.mar import ArchiveFacts
+from tensorferry.front.keys import read_key
 from tensorferry.protocol.keys import VARIABLE
 
 _MAX_FOLDER_CHARS = 36  # Ray's sockets are three folders down
-_EVERY_INTERFACE = ("0.0.0.0", "::")
-_ENVELOPE_BYTES = 2**16
+_GIVEN_KEY_FILE = "key"
 _DRIVER_GRACE_S = GRACE_S + 15  # Ray itself takes some seconds to end
 # No usage reports, and log lines as they were written, so that logs.py can read them.
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_COLOR_PREFIX": "0", "RAY_DEDUP_LOGS": "0"}
 
 
 class RayServer(Server):
-    """Ray has no direct path and no shared memory."""
-
-    engine = "ray"
+    engine = NAME
     _title = "Ray Serve"
 
     def __init__(self, archives: Sequence[ArchiveFacts], options: Options) -> None:
-        settings = options.settings
         cluster = options.ray_address
-        install = options.install
-        own = Settings.of({key: value for key, value in settings.items() if key not in LISTENERS})
-        _check(options, own)
+        own = Settings.of(options.settings)
+        _check(options)
         key = options.inference_key()
-        assert not isinstance(key, Path)
+        if isinstance(key, Path):
+            read_key(key)
+        elif own.has_keys:
+            key = key or secrets.token_urlsafe(32)
         archives = [archive._replace(path=archive.path.absolute()) for archive in archives]
         deployments = plan(archives, own, options.sizes, options.default_versions)
         require_ray()
-        prepare_environment(archives, {}, install=install)
-        listeners = {key: value for key, value in settings.items() if key in LISTENERS}
-        # Ray binds every interface, so check them all.
-        listeners["grpc_inference_address"] = "0.0.0.0"
+        prepare_environment(archives, {}, install=options.install)
+        # A cluster's callers are on other hosts, and this one may not even get a front.
+        listeners = own.listeners if cluster is None else {GRPC_HOST: "0.0.0.0", **own.listeners}
         chosen = server_settings.resolve(
             listeners, usual_ports=options.usual_ports, host=options.host
         )
-        config = driver.Config(
-            deployments,
-            (key or secrets.token_urlsafe(32)) if own.has_keys else None,
-            cluster,
-            server_settings.endpoint(chosen, server_settings.GRPC_PORT)[1],
-            server_settings.endpoint(chosen, server_settings.HTTP_ADDRESS),
-        )
+        config = own._replace(listeners={name: chosen[name] for name in LISTENERS}).for_front()
+        config = dataclasses.replace(config, direct=config.direct and options.direct)
+        order = Order(deployments, config, None, is_local=cluster is None)
         workers = sum(deployment.max_replicas for deployment in deployments)
-        environment = _environment(own, workers) if cluster is None else dict(os.environ)
+        environment = _environment(workers) if cluster is None else dict(os.environ)
+        environment.pop(VARIABLE, None)
         paths = by_name_and_version(deployments, lambda each: str(each.archive.path))
 
         folder = new_folder(_MAX_FOLDER_CHARS)
         try:
             ServerInfo(self.engine, chosen, {}, on_ray=paths).write(folder)
-            _write_secret(folder / driver.CONFIG_FILE, pickle.dumps(config))
-            if config.key:
-                keys = json.dumps({"inference": {"key": config.key}})
-                _write_secret(folder / KEY_FILE, keys.encode())
+            task = driver.Task(_with_key(order, key, folder) if key else order, cluster)
+            _write_secret(folder / driver.CONFIG_FILE, pickle.dumps(task))
             command = [sys.executable, "-u", "-m", driver.__name__]
             process = _Driver(command, folder, environment | _QUIET, options.on_line)
         except BaseException:
@@ -101,10 +95,6 @@ class RayServer(Server):
     def management_address(self) -> str:
         raise Error(USE_RAY_COMMANDS)
 
-    @property
-    def metrics_address(self) -> str:
-        raise Error("each node of a Ray cluster serves its own metrics; see --metrics-export-port")
-
     def _has_loaded(self) -> bool:
         is_running = self._process.is_running()
         path = self._folder / driver.OUTCOME_FILE
@@ -113,23 +103,16 @@ class RayServer(Server):
         outcome = json.loads(path.read_bytes()) if path.exists() else {}
         if "error" in outcome or not is_running:
             raise self._start_failure(outcome.get("error"))
-        if head := outcome["host"]:  # the one node that is sure to have a proxy
+        if head := outcome["host"]:  # the one node that is sure to have a front
             head = f"[{head}]" if ":" in head else head
             self.address = f"{head}:{self.address.rpartition(':')[2]}"
             self.http_address = self.http_address.replace("//0.0.0.0:", f"//{head}:")
         elif not self._links:
             self._publish_key()
-        return self._answers_grpc()
-
-    def _warm_up(self) -> None:
-        """A frontend looks up a model's replicas during its first call to that model."""
-        prober = Prober(self.address, key_file=self.key_file)
-        with contextlib.closing(prober), contextlib.suppress(Timeout):
-            for archive in filter(lambda archive: archive.signature, self._archives):
-                prober.ask(archive.name, archive.version, PROBE_S)
+        return True
 
     def _banner_lines(self) -> list[str]:
-        return ["Ray's gRPC port listens on every interface, and has no TLS."]
+        return [f"Metrics: {self.metrics_address}/metrics"]
 
 
 class _Driver(ProcessTree):
@@ -146,50 +129,41 @@ class _Driver(ProcessTree):
             self._launcher.wait(_DRIVER_GRACE_S)
 
 
+def _with_key(order: Order, key: str | Path, folder: Path) -> Order:
+    """Ray stores what it is given, so a local one gets the key's file, and a cluster its digest."""
+    if order.is_local and isinstance(key, str):
+        _write_secret(folder / _GIVEN_KEY_FILE, key.encode())
+        key = folder / _GIVEN_KEY_FILE
+    if isinstance(key, Path):
+        config = dataclasses.replace(order.config, key=key, key_file=folder / KEY_FILE)
+        return order._replace(config=config)
+    _write_secret(folder / KEY_FILE, json.dumps({"inference": {"key": key}}).encode())
+    return order._replace(key_digest=digest_of(key.encode()))
+
+
 def _write_secret(path: Path, data: bytes) -> None:
     path.touch(mode=0o600)
     path.write_bytes(data)
 
 
-def _environment(settings: Settings, workers: int) -> dict[str, str]:
+def _environment(workers: int) -> dict[str, str]:
     """For a local Ray. Without the token, anyone who reached its ports could run code."""
     return {
         "OMP_NUM_THREADS": str(max(1, machine.usable_cores() // workers)),
         **os.environ,
+        "RAY_worker_niceness": "0",  # by default, any other program would come before the models
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         # Despite its name, this keeps Ray on loopback, and stops it looking for a public address.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-        # Ray's proxy reads a whole request before its key is checked, so limit the size there.
-        "RAY_SERVE_GRPC_MAX_MESSAGE_SIZE": str(
-            min(max(settings.limits) + _ENVELOPE_BYTES, 2**31 - 1)
-        ),
     }
 
 
-def _check(options: Options, own: Settings) -> None:
-    settings = options.settings
+def _check(options: Options) -> None:
     cluster = options.ray_address
-    if isinstance(options.key, os.PathLike):
+    if cluster is not None and isinstance(options.key, os.PathLike):
         raise Error(
-            f"Ray does not follow a key file; give the key itself, as key= or in {VARIABLE}"
-        )
-    if (bound := options.host or settings.get("grpc_inference_address")) not in (
-        None,
-        *_EVERY_INTERFACE,
-    ):
-        raise Error(
-            f"grpc_inference_address cannot be {quoted(bound)} on Ray, whose gRPC port listens on "
-            "every interface; restrict it with a firewall"
-        )
-    if str(settings.get(server_settings.HTTP_ADDRESS)).startswith("https:"):
-        raise Error(
-            "an inference_address with TLS does not carry over to Ray; put a proxy in front of Ray"
-        )
-    if cluster is None and not own.has_keys:
-        raise Error(
-            f"{KEYS_OFF} does not carry over to a local Ray, whose gRPC port listens on every "
-            "interface: anyone on the network could call the models"
+            f"a cluster does not follow a key file; give the key itself, as key= or in {VARIABLE}"
         )
     if cluster is not None and (cluster in ("", "local") or "://" in cluster):
         raise Error(

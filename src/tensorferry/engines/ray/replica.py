@@ -1,81 +1,53 @@
-"""One replica of a model. Ray fills its batches, and one thread runs all of the handler's code."""
+"""One replica of a model. The fronts fill its batches, and one thread runs the handler's code."""
 
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
+import gc
+import math
 import os
+import queue
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 import ray
-from ray import serve
 
-from tensorferry.engines.ray import archives
+from tensorferry.engines.ray import archives, ray_internals
+from tensorferry.engines.ray.settings import NO_SHARING
+from tensorferry.engines.ray.table import Place
 from tensorferry.errors import Error
-from tensorferry.protocol import calls, ids
-from tensorferry.protocol.calls import Call, Failure, Model, Response
+from tensorferry.protocol import calls
+from tensorferry.protocol.calls import Model
 from tensorferry.worker import log
-from tensorferry.worker.jobs import Job as BaseJob
 
-if TYPE_CHECKING:
-    from tensorferry.worker.exchange import Exchange
+if TYPE_CHECKING:  # only a replica needs torch, and not whoever builds the application
+    from tensorferry.engines.ray.inbox import LinkJob
     from tensorferry.worker.service import Service
 
 _T = TypeVar("_T")
 _LAST_REPLIES_S = 1.0  # time for the last replies to be sent before the process exits
-_NO_SHARING = "the server runs on Ray, which may take a call to any node"
-
-
-class Job(BaseJob):
-    """A call in a replica. The handler's thread sends responses, and the event loop awaits them.
-
-    Ray buffers all that a caller has not read, so a stream may take only `limit` bytes in all.
-    """
-
-    def __init__(self, call: Call, limit: int) -> None:
-        self.id = call.origin.id if call.origin else ids.new()
-        self.encoding = call.encoding
-        self.body = memoryview(bytearray().join(call.body))
-        self.headers = call.headers
-        self.query = call.query
-        self.is_over = False
-        self.answered_at = 0.0
-        self.responses: asyncio.Queue[Response | Failure] = asyncio.Queue()
-        self._loop = asyncio.get_running_loop()
-        self._limit = limit
-        self._streamed = 0
-
-    def has_left(self) -> bool:
-        return self.is_over
-
-    def count(self, exchange: Exchange) -> None:
-        from tensorferry.worker import reporting  # only a replica needs torch
-
-        if exchange.request.error is not None:
-            log.failure(self.id, *reporting.failure_of(exchange))
-
-    def send(self, response: Response | Failure) -> None:
-        self.answered_at = time.monotonic()
-        if isinstance(response, Response) and not response.is_final:
-            self._streamed += max(len(response.body), calls.LEAST_RESPONSE_BYTES)
-            if self._streamed > self._limit:
-                response = calls.too_large("response", self._limit)
-        if not self.is_over:
-            self.is_over = isinstance(response, Failure)
-            self._loop.call_soon_threadsafe(self.responses.put_nowait, response)
+_CHECK_S = 0.5
 
 
 class Replica:
-    async def __init__(self, model: Model) -> None:  # type: ignore[misc]
+    """`source` is the archive's path on the head node, if it has one there."""
+
+    _started_at = math.inf  # of the batch that is running
+
+    async def __init__(self, model: Model, source: str, is_local: bool) -> None:  # type: ignore[misc]
+        from tensorferry.engines.ray.inbox import Inbox
+
+        if is_local:
+            ray_internals.keep_replica_on_loopback()
         self._model = model
+        self._inbox = Inbox()
         self._thread = ThreadPoolExecutor(1, initializer=_set_event_loop)
-        self._run_batch.set_max_batch_size(model.batch_size)
-        self._run_batch.set_batch_wait_timeout_s(model.batch_delay)
         try:
-            load = await self._on_thread(self._prepare)
+            load = await self._on_thread(functools.partial(self._prepare, source))
             loading = self._on_thread(load)
             if not (await asyncio.wait([loading], timeout=model.startup_timeout))[0]:
                 raise Error(
@@ -87,58 +59,86 @@ class Replica:
             text = cause if isinstance(cause, Error) else f"{type(cause).__name__}: {cause}"
             what = f'model "{model.name}" (version {model.version})'
             raise Error(f"{what} failed to load: {text}") from None
+        self._host = ray.util.get_node_ip_address()
+        self._port = await self._inbox.listen(self._host)
+        gc.freeze()  # so that a collection does not hold up calls
+        self._tasks = self._on_thread(self._work), asyncio.ensure_future(self._watch())
 
-    async def run(self, call: Call) -> AsyncIterator[Response | Failure]:
-        if call.version not in ("", self._model.version):
-            yield calls.no_worker(call.model, "its replicas are being updated")
-            return
-        job = Job(call, self._model.limits.large_response)
-        queued = asyncio.ensure_future(self._run_batch(job))
-        try:
-            while isinstance(response := await job.responses.get(), Response):
-                if response.is_final:
-                    break
-                yield response
-            yield response
-        finally:
-            job.is_over = True
-            queued.cancel()  # which takes it out of the queue, if it is still there
+    async def __del__(self) -> None:
+        """Ray waits for this before it ends the replica."""
+        if hasattr(self, "_tasks"):
+            await self._inbox.drain()
 
-    @serve.batch  # type: ignore[untyped-decorator]
-    async def _run_batch(self, jobs: list[Job]) -> list[None]:
-        started = time.monotonic()
-        running = self._on_thread(lambda: self._predict(jobs))
-        while not running.done():
+    async def place(self) -> Place:
+        options = ray_internals.own_options()
+        self._inbox.room = options.max_ongoing_requests
+        return Place(
+            self._host,
+            self._port,
+            self._inbox.secrets,
+            ray.get_runtime_context().get_node_id(),
+            self._model.version,
+            options.max_ongoing_requests,
+            options.follows_load,
+            self._service.host.is_used,
+        )
+
+    async def stand_in(self, seconds: float) -> None:
+        """Ray counts this as a call, when it decides how many replicas to run."""
+        await asyncio.sleep(seconds)
+
+    async def _watch(self) -> None:
+        timeout = self._model.response_timeout
+        while True:
+            await asyncio.sleep(_CHECK_S)
             # As on TorchServe, each response of a stream restarts the timeout.
-            latest = max(started, *(job.answered_at for job in jobs))
-            if (left := latest + self._model.response_timeout - time.monotonic()) <= 0:
-                _exit_replica(
-                    f"a call ran past the responseTimeout of {self._model.response_timeout:g} s"
-                )
-            await asyncio.wait([running], timeout=left)
-        return [None] * len(jobs)
+            if time.monotonic() > max(self._started_at, self._inbox.answered_at) + timeout:
+                _exit_replica(f"a call ran past the responseTimeout of {timeout:g} s")
 
     def _on_thread(self, function: Callable[[], _T]) -> asyncio.Future[_T]:
         """Always the same thread, as torch's current device and grad mode are thread-local."""
         return asyncio.wrap_future(self._thread.submit(function))
 
-    def _prepare(self) -> Callable[[], Service]:
+    def _prepare(self, source: str) -> Callable[[], Service]:
         """The slow steps that do not count towards the startupTimeout."""
-        from tensorferry.worker.service import Service  # only a replica needs torch
+        from tensorferry.worker import reporting
+        from tensorferry.worker.service import Service
 
-        folder = archives.unpacked(self._model.checksum)
+        reporting.collect_metrics(lambda: self._inbox.metrics)
+        folder = archives.unpacked(self._model.checksum, source)
         gpu_id = 0 if ray.get_gpu_ids() else None  # Ray shows a replica only its own GPU
-        return functools.partial(Service, self._model, folder, gpu_id, _NO_SHARING)
+        return functools.partial(Service, self._model, folder, gpu_id, NO_SHARING)
 
-    def _predict(self, jobs: list[Job]) -> None:
+    def _work(self) -> None:
         try:
             with self._service.mode():
-                self._service.predict(jobs)
+                while not self._service.host.has_lost_device:
+                    self._predict(self._next_batch())
         except BaseException as cause:  # such as sys.exit in a handler
             _exit_replica("the handler raised an exception that TorchServe does not catch", cause)
-        if self._service.host.has_lost_device:
-            time.sleep(_LAST_REPLIES_S)
-            _exit_replica("the device has failed")
+        asyncio.run_coroutine_threadsafe(self._inbox.drain(), self._inbox.loop)
+        time.sleep(_LAST_REPLIES_S)
+        _exit_replica("the device has failed")
+
+    def _next_batch(self) -> list[LinkJob]:
+        jobs = self._inbox.jobs
+        batch = [jobs.get()]
+        full_at = batch[0].arrived_at + self._model.batch_delay
+        with contextlib.suppress(queue.Empty):
+            while len(batch) < self._model.batch_size:
+                batch.append(jobs.get(timeout=max(full_at - time.monotonic(), 0)))
+        return batch
+
+    def _predict(self, batch: list[LinkJob]) -> None:
+        self._started_at = time.monotonic()
+        try:
+            self._service.predict(batch)
+        except Exception as cause:  # TorchServe's worker would end, as on an unsendable header
+            log.write("the handler's reply could not be sent", cause)
+        for job in batch:
+            if not job.is_answered:
+                job.send(calls.from_handler("Prediction failed", 503))
+        self._started_at = math.inf
 
 
 def _set_event_loop() -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -9,13 +10,18 @@ from typing import Any, NamedTuple, TypeVar
 
 from tensorferry.engines import settings as server_settings
 from tensorferry.engines import store
+from tensorferry.engines.native.config import Config
+from tensorferry.engines.native.launcher import bare_config
 from tensorferry.errors import Error, quoted, suggestion
 from tensorferry.files.mar import DEFAULT_DELAY, FRONTEND_ONLY_KEYS, ArchiveFacts, batch_delay
 from tensorferry.protocol.calls import Limits, Model
 from tensorferry.protocol.notices import USUAL_LIMIT_BYTES
 
+NAME = "ray"
+NO_SHARING = "the server runs on Ray, which may take a call to any node"
 KEYS_OFF = server_settings.KEYS_OFF
-LISTENERS = (server_settings.GRPC_PORT, "grpc_inference_address", server_settings.HTTP_ADDRESS)
+GRPC_HOST = "grpc_inference_address"
+LISTENERS = (server_settings.GRPC_PORT, GRPC_HOST, server_settings.HTTP_ADDRESS, "metrics_address")
 
 _T = TypeVar("_T")
 _NUMBERS = {  # with TorchServe's defaults, for those that config.properties leaves out
@@ -28,21 +34,24 @@ _NUMBERS = {  # with TorchServe's defaults, for those that config.properties lea
 }
 _UNSUPPORTED_ARCHIVE_KEYS = (*FRONTEND_ONLY_KEYS, "deviceIds")
 _SEE = "docs/ray.md lists what does"
-# Ray looks for a free replica at growing intervals, by default of up to half a second.
-_SHORT_BACKOFF = {"initial_backoff_s": 0.002, "max_backoff_s": 0.01}
 _HEALTH_CHECK_S = 2  # Ray replaces a replica only once a check has failed
 
 
 class Settings(NamedTuple):
     numbers: dict[str, int]
     has_keys: bool
+    listeners: dict[str, str]  # those that were given
 
     @classmethod
     def of(cls, given: Mapping[str, object]) -> Settings:
         given = {key: value for key, value in given.items() if value is not None}
+        listeners = {key: str(given.pop(key)) for key in LISTENERS if key in given}
+        for key, text in listeners.items():
+            if text.startswith("https:"):
+                raise Error(f"{key}: TLS does not carry over to Ray; put a proxy in front of Ray")
         for key in given:
             if key not in (*_NUMBERS, KEYS_OFF):
-                hint = suggestion(key, [*_NUMBERS, KEYS_OFF])
+                hint = suggestion(key, [*_NUMBERS, *LISTENERS, KEYS_OFF])
                 raise Error(f"the setting {quoted(key)} does not carry over to Ray{hint}; {_SEE}")
         texts = {key: str(value) for key, value in {**_NUMBERS, **server_settings.tuned()}.items()}
         texts |= {key: str(value).strip().lower() for key, value in given.items()}
@@ -53,12 +62,19 @@ class Settings(NamedTuple):
             raise Error(
                 f"setting {KEYS_OFF}: expected true or false, got {quoted(texts[KEYS_OFF])}"
             )
-        return cls({key: int(texts[key]) for key in _NUMBERS}, texts[KEYS_OFF] == "false")
+        numbers = {key: int(texts[key]) for key in _NUMBERS}
+        return cls(numbers, texts[KEYS_OFF] == "false", listeners)
 
     @property
     def limits(self) -> Limits:
         request, response = (self.numbers[f"max_{name}_size"] for name in ("request", "response"))
         return Limits(request, response, max(response, USUAL_LIMIT_BYTES))
+
+    def for_front(self) -> Config:
+        """With no key and no management API."""
+        numbers = {key: str(number) for key, number in self.numbers.items()}
+        config = bare_config({**server_settings.tuned(), **numbers, **self.listeners})
+        return dataclasses.replace(config, no_sharing=NO_SHARING)
 
 
 class Deployment(NamedTuple):
@@ -119,8 +135,6 @@ def options_for(each: Deployment, together: Sequence[Deployment], where: Cluster
         # Queue calls outside the replicas, so that they neither die with one nor wait behind its
         # slow call. With batching, the next batch has to fill while the current one runs.
         "max_ongoing_requests": 2 * batch_size if batch_size > 1 else 1,
-        "request_router_config": _SHORT_BACKOFF,
-        "max_queued_requests": each.queue_size,
         "health_check_period_s": _HEALTH_CHECK_S,
         "graceful_shutdown_timeout_s": each.model.response_timeout,
         "max_constructor_retry_count": 1 if where.is_local else 3,
@@ -131,6 +145,16 @@ def options_for(each: Deployment, together: Sequence[Deployment], where: Cluster
         return {**options, "num_replicas": each.min_replicas}
     bounds = {"min_replicas": each.min_replicas, "max_replicas": each.max_replicas}
     return {**options, "autoscaling_config": {**bounds, "target_ongoing_requests": 2 * batch_size}}
+
+
+def wants_more_gpus(deployments: Sequence[Deployment], where: Cluster) -> bool:
+    """Whether a model would get a GPU, or a larger share of one, if the cluster had more."""
+    shares = [
+        options_for(each, deployments, where)["ray_actor_options"]["num_gpus"]
+        for each in deployments
+        if _device_type(each) != "cpu"
+    ]
+    return not where.is_local and any(share < 1 for share in shares)
 
 
 def _deployment(
@@ -166,5 +190,9 @@ def _deployment(
 
 def _needs_gpu(deployment: Deployment, where: Cluster) -> bool:
     """A cluster with no GPUs may add some by autoscaling, if an archive asks for one."""
-    kind = str(deployment.archive.config.get("deviceType")).lower()
+    kind = _device_type(deployment)
     return kind != "cpu" if where.gpus else kind == "gpu" and not where.is_local
+
+
+def _device_type(deployment: Deployment) -> str:
+    return str(deployment.archive.config.get("deviceType")).lower()
