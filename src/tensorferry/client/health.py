@@ -70,7 +70,7 @@ class Prober:
                 ) from None
             self.ask(model, version, timeout)
             return
-        server = f"the native server at {self._peer.address}"
+        server = dialer.server
         if status == http.HTTPStatus.NOT_FOUND:
             which = f" in version {quoted(version)}" if version else ""
             raise ModelNotFound(f"{server} has no model {quoted(model)}{which}")

@@ -46,7 +46,11 @@ class Status(NamedTuple):
 
     def sender(self, address: str) -> str:
         unnamed = "TorchServe" if _TORCHSERVE.search(self.details) else "the server"
-        return f"{_ENGINES.get(self.engine, unnamed)} at {address}"
+        return server_at(address, self.engine, unnamed)
+
+
+def server_at(address: str, engine: str, unnamed: str = "the server") -> str:
+    return f"{_ENGINES.get(engine, unnamed)} at {address}"
 
 
 def _came_from_handler(status: Status) -> bool:

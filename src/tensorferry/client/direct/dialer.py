@@ -44,8 +44,13 @@ class Dialer:
         self._peer = peer
         self._tls = tls
         self.address = peer.address
-        self._is_native = False  # when it last answered
+        self.engine = ""  # when it last answered, if the native front did
         self.dialing: set[Connection] = set()
+
+    @property
+    def server(self) -> str:
+        """Its name in an error."""
+        return statuses.server_at(self.address, self.engine)
 
     async def upgrade(self, call: Call, allocate: frames.Allocate, segment: str) -> Connection:
         """`segment` names one of ours, for a server on this host to try."""
@@ -70,9 +75,7 @@ class Dialer:
         has_new_key = await auth.has_new_key(key, self._runtime)
         if auth.lacks_descriptors:
             raise statuses.out_of_descriptors(self.address)
-        error = Unauthorized(
-            f"the native server at {self.address} refused the call: {auth.advice()}"
-        )
+        error = Unauthorized(f"{self.server} refused the call: {auth.advice()}")
         raise RetryNow(error) if has_new_key else error
 
     async def status_of(self, call: Call, path: str) -> int:
@@ -128,7 +131,7 @@ class Dialer:
         if (endpoint := self._peer.endpoint) is None:
             raise NotOffered("the address does not name one server, or leads through an HTTP proxy")
         # Without TLS, TorchServe would log a stack trace for our request.
-        may_ask_proc = self._peer.loopback and not self._is_native and not self._tls.is_on
+        may_ask_proc = self._peer.loopback and not self.engine and not self._tls.is_on
         if may_ask_proc and torchserve_at(endpoint):
             raise self._not_native(is_certain=True)
         family = socket.AF_INET6 if ":" in endpoint.ip else socket.AF_INET
@@ -151,8 +154,8 @@ class Dialer:
         pairs = (line.partition(":") for line in rest)
         answer = {name.lower(): printable(text.strip()) for name, _, text in pairs}
         status = _STATUS_LINE.match(first)
-        self._is_native = frames.ENGINE_HEADER in answer
-        if not status or not self._is_native:
+        self.engine = answer.get(frames.ENGINE_HEADER, "")
+        if not status or not self.engine:
             raise self._not_native(is_certain=bool(_HTTP2_SETTINGS.match(head)))
         return int(status[1]), answer
 

@@ -249,7 +249,8 @@ class DirectTransport:
             if not call.is_cancelled:  # another thread may still shut the connection down
                 self._keep(connection)
             if kind == frames.FAILURE:
-                raise statuses.explain(_status_in(frame[2]), call, self._dialer.address, 0, "")
+                status = _status_in(frame[2], self._dialer.engine)
+                raise statuses.explain(status, call, self._dialer.address, 0, "")
         elif kind != frames.VALUE or not is_stream:
             self._discard(connection)
             raise self._unexpected(call, kind)
@@ -265,12 +266,11 @@ class DirectTransport:
         if not connection.is_sent:  # a server starts a call only once it has the whole frame
             return self._unexpected(call, frames.CLOSING)
         return Retryable(
-            f"the connection to the native server at {self._dialer.address} was lost during "
-            f"the call: {error.strerror}"
+            f"the connection to {self._dialer.server} was lost during the call: {error.strerror}"
         )
 
     def _unexpected(self, call: Call, kind: int) -> Exception:
-        server = f"the native server at {self._dialer.address}"
+        server = self._dialer.server
         if kind == frames.CLOSING:
             self._idle.clear()  # they may have an old key too
             call.was_turned_away = True
@@ -284,8 +284,8 @@ class DirectTransport:
 
     def _too_large(self, size: int, connection: Connection) -> TooLarge:
         return TooLarge(
-            f"the request takes {size:,} bytes, over the max_request_size of the native server "
-            f"at {self._dialer.address}, which is {connection.max_request:,}; raise that"
+            f"the request takes {size:,} bytes, over the max_request_size of "
+            f"{self._dialer.server}, which is {connection.max_request:,}; raise that"
         )
 
     def _discard(self, connection: Connection) -> None:
@@ -380,10 +380,10 @@ def _memory_in(meta: bytes) -> tuple[int, bool]:
     return size, bool(fields.get("request_kept"))
 
 
-def _status_in(body: memoryview) -> statuses.Status:
+def _status_in(body: memoryview, engine: str) -> statuses.Status:
     fields = _fields_in(body.tobytes())
     code = grpc.StatusCode.__members__.get(str(fields.get("code")), grpc.StatusCode.UNKNOWN)
-    return statuses.Status(code, str(fields.get("message")), "native")
+    return statuses.Status(code, str(fields.get("message")), engine)
 
 
 def _fields_in(text: bytes) -> dict[str, Any]:
