@@ -4,7 +4,7 @@ import inspect
 
 import pytest
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.ray, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 
 
 def test_a_replicas_context_has_its_deployment_config():

@@ -78,7 +78,8 @@ def test_size_limits(ray, client, tmp_path):
     for size in (limit, 4 * limit):
         with pytest.raises(tensorferry.TooLarge, match="max_request_size"):
             client.predict("probe", ("echo", torch.zeros(size, dtype=torch.uint8)))
-    assert len(client.predict("probe", ("zeros", 2**23))) == 2**23  # as in chunks on TorchServe
+    with ray.client(direct=False) as by_grpc:  # as in chunks on TorchServe
+        assert len(by_grpc.predict("probe", ("zeros", 2**23))) == 2**23
     with pytest.raises(tensorferry.TooLarge, match="max_response_size of 8,388,608"):
         client.predict("probe", fields={"data": tensorferry.encode(("zeros", 2**23))})
     (tmp_path / "large").write_bytes(bytes(limit + 1))

@@ -167,4 +167,4 @@ class Deployment:
 
 def _rank(replica: Remote) -> tuple[int, float]:
     """The least busy comes first. Among equals it is chance, so that the fronts choose apart."""
-    return len(replica.batch), random.random()
+    return len(replica.jobs), random.random()

@@ -68,7 +68,8 @@ class RayServer(Server):
             listeners, usual_ports=options.usual_ports, host=options.host
         )
         config = own._replace(listeners={name: chosen[name] for name in LISTENERS}).for_front()
-        config = dataclasses.replace(config, direct=config.direct and options.direct)
+        direct = config.direct and options.direct
+        config = dataclasses.replace(config, direct=direct, aliases=options.aliases)
         order = Order(deployments, config, None, is_local=cluster is None)
         workers = sum(deployment.max_replicas for deployment in deployments)
         environment = _environment(workers) if cluster is None else dict(os.environ)

@@ -49,18 +49,18 @@ class Remote:
         self.tally = tally
         self._tls = tls
         self.facts: Mapping[str, Any] = {"shares_passes": place.has_tensor_handler or None}
-        self.batch: set[_Connection] = set()  # those that carry a call
+        self.jobs: set[_Connection] = set()  # those that carry a call
         self._idle: list[_Connection] = []
         self._connecting: asyncio.Future[None] | None = None
         self._connect()
 
     @property
     def has_room(self) -> bool:
-        return bool(self._idle) and len(self.batch) < self.place.room
+        return bool(self._idle) and len(self.jobs) < self.place.room
 
     def run(self, job: Job, *, may_refuse: bool) -> None:
         connection = self._idle.pop()
-        self.batch.add(connection)
+        self.jobs.add(connection)
         connection.run(job, may_refuse)
         self._connect()
 
@@ -72,7 +72,7 @@ class Remote:
             self.owner.has_lost(self)
 
     def release(self, connection: _Connection) -> None:
-        self.batch.discard(connection)
+        self.jobs.discard(connection)
         if self.is_leaving:
             connection.transport.close()
         else:
@@ -110,8 +110,8 @@ class _Connection(link.Link):
         self._job = job
         job.holder = self
         now = job.started_at = time.monotonic()
-        body, _, _, deadline, *_ = job.for_worker(shares=False)
-        times = now - job.queued_at, deadline - now  # as each node has a clock of its own
+        body, *_ = job.for_worker(shares=False)
+        times = now - job.queued_at, job.deadline - now  # as each node has a clock of its own
         self.send(link.CALL, (may_refuse, job.id, job.encoding, job.http, job.state, *times), body)
 
     def tell(self, job: Job, state: int) -> None:

@@ -104,6 +104,8 @@ class Replica:
         from tensorferry.worker import reporting
         from tensorferry.worker.service import Service
 
+        # TorchServe's BaseHandler imports ONNX Runtime, which would report to its makers.
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         reporting.collect_metrics(lambda: self._inbox.metrics)
         folder = archives.unpacked(self._model.checksum, source)
         gpu_id = 0 if ray.get_gpu_ids() else None  # Ray shows a replica only its own GPU
