@@ -42,7 +42,7 @@ _LOADS = [("1 KB", count) for count in (1, 8, 32)]
 
 
 def section() -> bool:
-    offline = [_ROOT / "scripts" / "offline.sh", sys.executable, "-m", __name__]
+    offline = [str(_ROOT / "scripts" / "offline.sh"), sys.executable, "-m", __name__]
     return subprocess.run(offline).returncode == 0
 
 

@@ -2,6 +2,7 @@
 
 import signal
 import sys
+from typing import Any
 
 import numpy as np
 import ray
@@ -10,7 +11,6 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 
-@serve.deployment(max_ongoing_requests=100, logging_config={"enable_access_log": False})
 class Ramp:
     def __init__(self) -> None:
         self._ramps: dict[bytes, bytes] = {}
@@ -26,6 +26,8 @@ class Ramp:
 if __name__ == "__main__":
     ray.init("local", include_dashboard=False, _temp_dir=sys.argv[2])
     serve.start(http_options={"port": int(sys.argv[1])})
-    serve.run(Ramp.bind())
+    quiet = {"enable_access_log": False}
+    ramp: Any = serve.deployment(Ramp, max_ongoing_requests=100, logging_config=quiet)
+    serve.run(ramp.bind())
     print("Ready", flush=True)
     signal.pause()

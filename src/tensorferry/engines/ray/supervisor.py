@@ -8,7 +8,7 @@ import logging
 import math
 import random
 import time
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from ray import serve
@@ -67,7 +67,7 @@ class Supervisor:
                 self._start_step(watch, watch.step)
             await asyncio.sleep(PERIOD_S if self._own.has_loaded else _STARTING_PERIOD_S)
 
-    def _start_step(self, key: object, step: Callable[..., Coroutine[Any, Any, None]], *args: Any):
+    def _start_step(self, key: object, step: Callable[..., Awaitable[None]], *args: Any) -> None:
         """Each runs by itself, so that one which waits for a dead node holds up no other."""
 
         async def run() -> None:
