@@ -221,6 +221,16 @@ def test_export_modules():
     assert all(map(importlib.util.find_spec, internals.EXPORT_MODULES))
 
 
+def test_modes_are_counted_and_left():
+    with torch.device("meta"), Recording() as recording:
+        assert internals.modes_entered() == 2
+        with internals.outside_modes():
+            assert internals.modes_entered() == 0
+            assert torch.ones(1).is_cpu
+        assert recording.seen == []
+        assert torch.ones(1).is_meta
+
+
 def test_each_name_has_a_test():
     tests = inspect.getsource(sys.modules[__name__])
     defined = re.findall(

@@ -114,8 +114,8 @@ def outside_modes() -> Iterator[None]:
     """Leave those modes for the block. Unlike in `unwatched`, it can enter modes of its own."""
     with contextlib.ExitStack() as left:
         while _C._len_torch_function_stack():
-            left.enter_context(torch.overrides._pop_mode_temporarily())  # type: ignore[no-untyped-call]
-        left.enter_context(torch.utils._python_dispatch._disable_current_modes())  # type: ignore[no-untyped-call]
+            left.enter_context(torch.overrides._pop_mode_temporarily())
+        left.enter_context(torch.utils._python_dispatch._disable_current_modes())
         yield
 
 

@@ -6,7 +6,7 @@ import pytest
 from benchmarks.archiver import archive
 from tests.following.collector import Collector
 from tests.following.helpers import serve_with
-from tests.paths import PROBE
+from tests.paths import PROBE, TEST_HANDLERS
 
 
 @pytest.fixture(scope="package")
@@ -20,10 +20,13 @@ def archives(gate):
     config.write_text(json.dumps({"gate": str(gate), "batchSize": 4, "jobQueueSize": 4}))
     here = Path(__file__).parent
     handlers = {"named": here / "handler.py", "stock": here / "stock.py", "probe": PROBE}
-    return {
+    made = {
         name: archive(gate.parent, name, handler, config_file=config)
         for name, handler in handlers.items()
     }
+    config.write_text("tensorferry: {uses: [probe]}")
+    calling = archive(gate.parent, "calling", TEST_HANDLERS / "calling.py", config_file=config)
+    return {**made, "calling": calling}
 
 
 @pytest.fixture(scope="package")

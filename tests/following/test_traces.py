@@ -12,7 +12,7 @@ import tensorferry
 from tests.following.collector import attributes
 from tests.following.handler import FAIL_IN
 from tests.following.helpers import by_grpc, held, logged, post, request, serve_with
-from tests.served.helpers import key_of
+from tests.served.helpers import eventually, key_of
 
 STEPS = ["queue", "prepare", "forward", "finish"]
 tracer = TracerProvider().get_tracer("test")
@@ -137,3 +137,14 @@ def test_without_the_extra_the_server_says_so_and_serves(archives, collector, tm
     with serve_with(variables, archives["stock"], log_format="json") as server:
         assert post(server, b"x", "stock")[0] == 200
     assert "pip install 'tensorferry[otel]'" in capsys.readouterr().err
+
+
+def test_a_call_to_another_model_is_in_its_callers_trace(client, collector, own_id):
+    def calls():
+        spans = (s for s in collector.spans() if attributes(s).get("request_id") == own_id)
+        return {span.name: int.from_bytes(span.trace_id, "big") for span in spans}
+
+    with tracer.start_as_current_span("checkout") as own:
+        client.predict("calling", ("probe", ("echo", 1)), request_id=own_id)
+    assert eventually(lambda: len(calls()) == 2)
+    assert calls() == dict.fromkeys(["predict calling", "predict probe"], own.context.trace_id)

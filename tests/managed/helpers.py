@@ -1,11 +1,14 @@
 import contextlib
 import json
+import os
 import threading
 import time
 import urllib.parse
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
+import pytest
 
 from tests.served.helpers import eventually, http, key_of
 
@@ -104,3 +107,24 @@ def queued(server, model="probe"):
 
 def versions(server, model="probe"):
     return list(server.status()[model]["versions"])
+
+
+@contextlib.contextmanager
+def child_cgroup():
+    """Gives the file of its limit. It is below this process's own, whose limits still hold."""
+    lines = Path("/proc/self/cgroup").read_text().splitlines()
+    paths = dict(line.split(":", 2)[1:] for line in lines)
+    is_v1 = "memory" in paths
+    own = f"memory{paths['memory']}" if is_v1 else paths.get("", "")
+    group = Path(f"/sys/fs/cgroup/{own}/tensorferry-test-{os.getpid()}")
+    try:
+        group.mkdir()
+    except OSError:
+        pytest.skip("this user cannot make a cgroup")
+    try:
+        if not (limit := group / ("memory.limit_in_bytes" if is_v1 else "memory.max")).exists():
+            pytest.skip("a new cgroup has no memory controller here")
+        yield limit
+    finally:
+        eventually(lambda: not (group / "cgroup.procs").read_text())
+        group.rmdir()

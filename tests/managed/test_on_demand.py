@@ -1,11 +1,9 @@
 """Workers that follow the load, down to none, within the memory that there is."""
 
-import contextlib
 import os
 import time
 import types
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import psutil
 import pytest
@@ -15,7 +13,7 @@ from benchmarks import running
 from benchmarks.archiver import archive
 from tensorferry.engines import machine
 from tensorferry.files import cgroups
-from tests.managed.helpers import hold_worker, manage, queued, route
+from tests.managed.helpers import child_cgroup, hold_worker, manage, queued, route
 from tests.managed.test_commands import slow_loader
 from tests.native.helpers import Plain, busy, plain_call
 from tests.paths import PROBE
@@ -153,27 +151,6 @@ def test_a_model_that_keeps_state_keeps_its_one_worker(server, client, tmp_path)
     assert client.predict("sum", 0.0) == 4
     assert server.log().count("so its workers do not follow the load") == 1
     server.remove("sum")
-
-
-@contextlib.contextmanager
-def child_cgroup():
-    """Gives the file of its limit. It is below this process's own, whose limits still hold."""
-    lines = Path("/proc/self/cgroup").read_text().splitlines()
-    paths = dict(line.split(":", 2)[1:] for line in lines)
-    is_v1 = "memory" in paths
-    own = f"memory{paths['memory']}" if is_v1 else paths.get("", "")
-    group = Path(f"/sys/fs/cgroup/{own}/tensorferry-test-{os.getpid()}")
-    try:
-        group.mkdir()
-    except OSError:
-        pytest.skip("this user cannot make a cgroup")
-    try:
-        if not (limit := group / ("memory.limit_in_bytes" if is_v1 else "memory.max")).exists():
-            pytest.skip("a new cgroup has no memory controller here")
-        yield limit
-    finally:
-        eventually(lambda: not (group / "cgroup.procs").read_text())
-        group.rmdir()
 
 
 def test_within_a_containers_limit_the_idle_model_used_least_recently_goes(tmp_path):

@@ -5,12 +5,14 @@ import itertools
 import json
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 import tensorferry
 from benchmarks.archiver import archive
-from tests.native.helpers import MIB, VALUE, stream_frame, upgraded
+from tensorferry.worker.handler import runner_of
+from tests.native.helpers import MIB, VALUE, await_queued, stream_frame, upgraded
 from tests.paths import TEST_HANDLERS
 from tests.served.helpers import key_of
 
@@ -19,6 +21,7 @@ ENDLESS = 10**9
 MODELS = {
     "turns": "{}",
     "batched": "{batchSize: 4}",
+    "two": "{tensorferry: {streams: 2}}",
     "pair": "{minWorkers: 2, maxWorkers: 2}",
     **dict.fromkeys(["changed", "speaks", "on_device", "locks", "draws_in_a_thread"], "{}"),
 }
@@ -78,6 +81,17 @@ def test_streams_of_one_batch_keep_their_own_ids(client):
     with ThreadPoolExecutor(12) as pool:
         ids = [{value[2] for value in values} for values in pool.map(take, range(24))]
     assert ids == [{f"s{n}"} for n in range(24)]
+
+
+def test_a_stream_past_the_number_waits_for_one_to_end(server, client, begun):
+    begun(("counts", 0, ENDLESS), "two")
+    second = client.stream("two", ("counts", 0, ENDLESS))
+    next(second)
+    with ThreadPoolExecutor(1) as pool:
+        third = pool.submit(list, client.stream("two", ("counts", 7, 2)))
+        await_queued(server, "two", 1)
+        second.close()
+        assert [value[0] for value in third.result()] == [7, 8]
 
 
 def test_streams_spread_over_the_workers(begun):
@@ -163,6 +177,28 @@ def test_a_change_that_cannot_be_undone_ends_the_stream_before_any_wrong_value(c
     ):
         seen.update(values)
     assert seen == {0}
+
+
+class InAFile(tensorferry.TensorHandler):
+    def load(self, model_dir):
+        return None
+
+    def forward(self, start):
+        Path("start").write_text(str(start))
+        for step in range(3):
+            yield int(Path("start").read_text()) + step
+
+    def examples(self):
+        return [1, 100]
+
+
+def test_state_that_cannot_be_seen_is_found_by_the_examples():
+    with tensorferry.load(InAFile) as model:
+        runner = runner_of(model.handler)
+    assert runner.settings.streams == 1
+    assert "another call changes its later values" in "".join(runner.notes)
+    with tensorferry.load(TEST_HANDLERS / "turns.py", examples=[("draws", 3, 5)]) as model:
+        assert runner_of(model.handler).settings.streams == 8
 
 
 def events(server, request):

@@ -91,7 +91,7 @@ def staged(kind, *extra_files, batch_size=1):
 
 def loaded(stage):
     stage.add_manifest("m", "1.0")
-    return LocalModel(stage.files, None, stage.copy_links(), lambda: None)
+    return LocalModel(stage.files, None, stage.copy_links(), lambda: None, lambda _: None)
 
 
 @pytest.mark.parametrize("extra_files", [[], ["shop"]])

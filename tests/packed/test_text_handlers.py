@@ -9,7 +9,9 @@ import transformers
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
+import tensorferry
 from tensorferry import Error, InferenceError, InvalidInput
+from tensorferry.archive.draft import write_draft
 from tensorferry.worker.handler import runner_of
 from tests.packed import tiny
 from tests.packed.tiny import HANDLERS, loaded
@@ -144,6 +146,25 @@ def test_reranking_with_the_models_activation_and_length(tmp_path, activation):
         with pytest.raises(InvalidInput, match=f"at most {20 if activation else 64} tokens"):
             model.predict(long)
         assert_ranks_like(model, reference, long | {"truncate": True})
+
+
+@pytest.mark.hub
+def test_a_search_by_both_models_is_the_same_served_in_process_and_by_hand(tmp_path):
+    for name, job, model in [("embed", "embedding", MINILM), ("rerank", "reranking", RERANKER)]:
+        write_draft(
+            tmp_path / f"{name}.mar", HANDLERS / f"{job}_handler.py", name=name, model=model
+        )
+    search = tmp_path / "search.mar"
+    write_draft(search, HANDLERS / "search_handler.py", name="search", uses=["embed", "rerank"])
+    query = "When does the boat leave?"
+    request = {"query": query, "passages": TEXTS, "top": 2}
+    with tensorferry.load(search) as model:
+        local = model.predict(request)
+    with tensorferry.serve(tmp_path) as server, server.client() as client:
+        torch.testing.assert_close(client.predict("search", request), local)
+    ranked = CrossEncoder(RERANKER, device="cpu").rank(query, [TEXTS[0], TEXTS[2]])
+    assert local["order"].tolist() == [[0, 2][each["corpus_id"]] for each in ranked]
+    assert local["scores"].tolist() == pytest.approx([each["score"] for each in ranked], abs=1e-4)
 
 
 def streamed(model, **request):

@@ -6,16 +6,18 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from tensorferry.archive.pretrained import complete_pretrained
 from tensorferry.archive.sources import Model, PathLike, stage_model
 from tensorferry.archive.stage import Stage
+from tensorferry.archive.used import UsedModels
 from tensorferry.errors import Error, quoted
 from tensorferry.files.mar import read_archive, unpack, without_tensorferry
 from tensorferry.files.members import top_folder
+from tensorferry.files.uses import uses_of
 from tensorferry.worker.isolation import own_environment
 from tensorferry.worker.local import LocalModel
 
@@ -33,6 +35,7 @@ def load(
     extra_files: Iterable[PathLike] = (),
     batch_size: int | None = None,
     config: Mapping[str, Any] | PathLike | None = None,
+    store: PathLike | None = None,
     **settings: Any,
 ) -> LocalModel:
     """Run a handler in this process, with no server, to test it or to step through it.
@@ -40,6 +43,9 @@ def load(
     `source` is a .mar archive, a handler's .py file or a handler class. With a file or a class, the
     other arguments mean what they do in `pack`, and `settings` are `pack`'s `inputs`, `method`,
     `dtype` and so on.
+
+    The models that the handler `uses` are loaded from `store`. That is by default the archive's own
+    folder, or else model_store.
     """
     handler = _handler_named(source)
     work = Path(tempfile.mkdtemp(prefix="tensorferry-")).resolve()
@@ -53,8 +59,9 @@ def load(
         stage.add_manifest(name, str(version))
         originals = stage.copy_links()
         kind = handler if isinstance(handler, type) else None
+        used = UsedModels(Path(store or "model_store"), name, uses_of(config), load)
         try:
-            return LocalModel(stage.files, kind, originals, remove)
+            return LocalModel(stage.files, kind, originals, _closing(used, remove), used.lend_to)
         except Error as error:
             error.args = (stage.with_given_paths(str(error), stage.files),)
             raise
@@ -62,8 +69,18 @@ def load(
     if any(item is not None for item in given) or (name, version) != ("model", "1.0"):
         raise Error("an archive holds its own model and settings, so give load no other argument")
     archive = read_archive(Path(os.fspath(source)))  # type: ignore[arg-type]
+    folder = Path(store or archive.path.parent)
+    used = UsedModels(folder, archive.name, uses_of(archive.config), load)
     unpack(archive, work, without_tensorferry(archive.files))
-    return LocalModel(work, None, {}, remove)
+    return LocalModel(work, None, {}, _closing(used, remove), used.lend_to)
+
+
+def _closing(used: UsedModels, remove: _Remover) -> Callable[[], None]:
+    def close() -> None:
+        used.close()
+        remove()
+
+    return close
 
 
 def _handler_named(source: object) -> Path | type[Any] | None:

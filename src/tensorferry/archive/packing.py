@@ -8,7 +8,7 @@ import os
 import sys
 import tempfile
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +21,12 @@ from tensorferry.archive.processes import in_clean_process, last_line, run_comma
 from tensorferry.archive.progress import say, step
 from tensorferry.archive.sources import Model, PathLike, check_names, stage_model
 from tensorferry.archive.stage import Stage
+from tensorferry.archive.used import check_store_has
 from tensorferry.archive.versions import check_store, put_in_store
 from tensorferry.errors import Error
 from tensorferry.files.mar import without_tensorferry
 from tensorferry.files.models import ModelFormat, model_format
+from tensorferry.files.uses import uses_of
 from tensorferry.runner.settings import SECTION
 from tensorferry.wire.signature import Spec
 
@@ -55,6 +57,8 @@ def pack(
     requirements: PathLike | None = None,
     force: bool = False,
     state: Mapping[str, str | int] | str | None = None,
+    streams: int | None = None,
+    uses: Sequence[str] | None = None,
 ) -> Path:
     """Make STORE/NAME.mar, once it has loaded and run its examples in a clean process.
 
@@ -70,11 +74,13 @@ def pack(
 
     `state={"h": "next"}` feeds the output `next` back as the input `h`, in each caller's session.
     `state="shared"` lets all callers share the state that a model keeps in itself.
+    `uses` names the models that the handler calls, whose archives have to be in the store.
     """
     check_names(name, str(version))
     settings: dict[str, Any] = {"inputs": inputs, "method": method, "kwargs": kwargs}
     settings |= {"dtype": dtype, "compile": compile, "batching": batching, "pad": pad, "init": init}
     settings |= {"gradients": gradients, "weights_key": weights_key, "state": state}
+    settings |= {"streams": streams, "uses": uses}
     given = handler if isinstance(handler, type) else Path(handler) if handler else None
     contents = model, weights, given, extra_files, examples
 
@@ -89,6 +95,7 @@ def pack(
             if lacking := requirements and add_requirements(stage, Path(requirements)):
                 say(f"warning: the archive is tried without its requirements: {'; '.join(lacking)}")
             config = stage_model(stage, *contents, batch_size, config, settings, progress=progress)
+            check_store_has(Path(store), name, uses_of(config))
             complete_pretrained(stage, config, progress=progress)
             if isinstance(handler, type):
                 from tensorferry.archive.classes import add_handler_class  # it needs cloudpickle

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import subprocess
@@ -13,17 +14,18 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import yaml
-from ts.model_loader import TsModelLoader
 from ts.utils.util import list_classes_from_module
 
 import tensorferry
 from tensorferry.archive.config import check_modes
 from tensorferry.archive.drift import check_drift, model_outputs
 from tensorferry.archive.processes import kill_descendants, trial_command
+from tensorferry.archive.used import UsedModels
 from tensorferry.errors import Error
 from tensorferry.files.binary.state_dicts import write_state
 from tensorferry.files.checkpoints import read_checkpoint
 from tensorferry.files.mar import EXAMPLE_FILES, MANIFEST, PICKLED_HANDLER, WORKER_FOLDERS
+from tensorferry.files.uses import uses_of
 from tensorferry.runner import causes
 from tensorferry.runner.core import Runner
 from tensorferry.runner.loading.eager import builder
@@ -34,7 +36,7 @@ from tensorferry.wire.encoder import encode
 from tensorferry.worker.context import describe_batch, import_handler, new_metrics
 from tensorferry.worker.handler import TensorHandler, runner_of
 from tensorferry.worker.stock import first_gpu
-from tensorferry.worker.ts_internals import entry_point
+from tensorferry.worker.ts_internals import EntryPoints, Loader, entry_point
 
 
 def load_service(folder: Path, batch_size: int, gpu_id: int | None) -> Any:
@@ -45,11 +47,23 @@ def load_service(folder: Path, batch_size: int, gpu_id: int | None) -> Any:
     # Imported first, as TorchServe's loader reports any failed import in a handler as a missing
     # ts.torch_handler module.
     import_handler(folder, handler)
-    service = TsModelLoader().load(
+    service = Loader(functools.partial(_with_used_models, folder, name)).load(
         name, str(folder), handler, gpu_id, batch_size, metrics_cache=new_metrics(name)
     )
     service.set_cl_socket(None)
     return service
+
+
+def _with_used_models(folder: Path, name: str, handle: Any, initialize: Any) -> EntryPoints:
+    def initialize_with_them(context: Any) -> None:
+        if uses := uses_of(context.model_yaml_config or {}):
+            from tensorferry.archive.loading import load  # which most trials can do without
+
+            store = folder.parents[1]  # pack works in a folder of the store
+            UsedModels(store, name, uses, load).lend_to(context)
+        initialize(context)
+
+    return handle, initialize_with_them
 
 
 def _convert(folder: Path, names: dict[str, str], target: str) -> dict[str, Any]:

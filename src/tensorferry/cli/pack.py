@@ -35,6 +35,9 @@ def _state(context: object, option: object, given: tuple[str, ...]) -> Any:
     "callers share the state that the model keeps in itself.",
 )
 @click.option(
+    "--uses", multiple=True, metavar="NAME", help="A model that the handler calls. Repeatable."
+)
+@click.option(
     "--store", default="model_store", show_default=True, help="The folder for the archive."
 )
 @click.option(

@@ -22,8 +22,9 @@ from tensorferry.engines.ray.launcher import RayServer
 from tensorferry.engines.server import Options, PathLike, Server
 from tensorferry.engines.settings import WORKFLOW_STORE
 from tensorferry.engines.torchserve.launcher import TorchServeServer
-from tensorferry.errors import Error, printable, quoted
+from tensorferry.errors import Error, listed, printable, quoted
 from tensorferry.files.mar import ArchiveFacts
+from tensorferry.files.uses import uses_of
 from tensorferry.protocol import keys
 
 _HTTP_ADDRESSES = ("inference_address", "management_address", "metrics_address")
@@ -99,6 +100,7 @@ def start(archives: Sequence[ArchiveFacts], options: Options) -> Server:
     _check_values(options)
     if options.engine == "ray":
         _refuse_native_options(options, "")
+        _refuse_pipelines(archives, "Ray")
         return RayServer(archives, options)
     if options.engine not in (None, "native", "torchserve"):
         engines = '"native", "torchserve" or "ray"'
@@ -110,6 +112,9 @@ def start(archives: Sequence[ArchiveFacts], options: Options) -> Server:
         raise Error(printable(f"the native server cannot do what is asked: {obstacle}"))
     if not obstacle and options.engine != "torchserve":
         return native.NativeServer(archives, options)
+    _refuse_pipelines(
+        archives, f"TorchServe, which is needed as {obstacle}" if obstacle else "TorchServe"
+    )
     check_python(archives)
     _check_for_torchserve(options, f", and it is needed as {obstacle}" if obstacle else "")
     if obstacle:
@@ -164,6 +169,13 @@ def _refuse_native_options(options: Options, why: str) -> None:
         raise Error(printable(f"only the native engine takes {name}. {other} does not{why}"))
     if (path := native.state_path(options)) and path.exists():
         print(printable(f"warning: only the native engine restores {path}"), file=sys.stderr)
+
+
+def _refuse_pipelines(archives: Sequence[ArchiveFacts], engine: str) -> None:
+    for archive in archives:
+        if uses := uses_of(archive.config):
+            what = f'model "{archive.name}" calls {listed(uses)}'
+            raise Error(printable(f"{what}. That works on the native engine, and not on {engine}"))
 
 
 def _check_for_torchserve(options: Options, why: str) -> None:

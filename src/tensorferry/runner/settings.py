@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from tensorferry.errors import Error, quoted, suggestion
+from tensorferry.protocol.link import MAX_STREAMS
 from tensorferry.wire.signature import Spec, specs_from_plain
 
 SECTION = "tensorferry"
@@ -28,6 +29,8 @@ _TYPES: dict[str, type | tuple[type, ...]] = {
     "weights_key": str,
     "example_columns": list,
     "state": (str, dict),
+    "streams": int,
+    "uses": list,
 }
 _EXPECTED: dict[object, str] = {str: "a name", bool: "true or false", list: "a list"}
 _CHOICES = {"dtype": ("float16", "bfloat16", "float32"), "batching": ("auto", "always", "never")}
@@ -49,6 +52,8 @@ class Settings:
     example_columns: tuple[str, ...] | None = None  # of the first input; pack sets it from a header
     # SHARED, or the output for each input. Left out of the text that stored verdicts depend on.
     state: str | Mapping[str, str] | None = field(default=None, repr=False)
+    streams: int = field(default=8, repr=False)  # the most that a worker steps in turn
+    uses: Sequence[str] = field(default=(), repr=False)  # the models that the handler calls
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any] | None) -> Settings:
@@ -89,6 +94,10 @@ def _check(key: str, value: object) -> None:
         expected = f"one of {', '.join(_CHOICES[key])}"
     elif key == "state" and value != SHARED and not _is_links(value):
         expected = f'{SHARED}, or the output that feeds each input, as in {{"h": "next"}}'
+    elif key == "streams" and not (type(value) is int and 1 <= value <= MAX_STREAMS):
+        expected = f"a number from 1 to {MAX_STREAMS}"
+    elif key == "uses" and not (isinstance(value, list) and all(type(n) is str for n in value)):
+        expected = "a list of models' names"
     elif not isinstance(value, _TYPES[key]):
         expected = _EXPECTED.get(_TYPES[key], "a mapping")
     elif key == "pad" and not all(isinstance(n, (int, float)) for n in value.values()):  # type: ignore[attr-defined]

@@ -23,6 +23,10 @@ from tensorferry.runner.state.snapshot import HandlerState, State
 from tensorferry.torch_internals import modes_entered
 
 _Setting = tuple[Callable[[], Any], Callable[[Any], object]]  # how to read it, and to write it
+_AUTOCAST: list[tuple[Any, Any]] = [
+    (torch.is_autocast_enabled, torch.set_autocast_enabled),
+    (torch.get_autocast_dtype, torch.set_autocast_dtype),
+]
 _LOCKS = type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Semaphore
 
 
@@ -60,14 +64,9 @@ class Turns:
 
     def _snapshot(self) -> State:
         """Without the random generators, of which each stream has its own."""
-        ours = [
-            vars(random)["random"].__self__,
-            np.random.random.__self__,
-            *_torch_generators(self._device),
-        ]
-        return State(
-            self._handler.reach().places.values(), "quick", [(id(each), None) for each in ours]
-        )
+        draws: list[Any] = [random.random, np.random.random]
+        ours = [*(draw.__self__ for draw in draws), *_torch_generators(self._device)]
+        return self._handler.snapshot("quick", [(id(each), None) for each in ours])
 
 
 class Turn:
@@ -114,7 +113,7 @@ class Turn:
 
 def _locks_in(reach: Reach) -> list[Any]:
     """Another call would wait for ever for one that a stream has taken."""
-    locks = []
+    locks: list[Any] = []
     for _, holder, name in reach.places.values():
         if name is not None:
             held = [member_of(holder, name)]
@@ -139,10 +138,7 @@ def _modes(device: torch.device) -> list[_Setting]:
         (torch.get_default_dtype, torch.set_default_dtype),
     ]
     for kind in {"cpu", device.type} & {"cpu", "cuda"}:
-        for read, write in [
-            (torch.is_autocast_enabled, torch.set_autocast_enabled),
-            (torch.get_autocast_dtype, torch.set_autocast_dtype),
-        ]:
+        for read, write in _AUTOCAST:
             modes.append((functools.partial(read, kind), functools.partial(write, kind)))
     return modes
 

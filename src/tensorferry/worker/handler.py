@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from tensorferry.errors import Error
+from tensorferry.errors import Error, listed, quoted
+from tensorferry.protocol.failures import reported_kind
 from tensorferry.runner import causes, devices, startup
 from tensorferry.runner.core import Runner
 from tensorferry.runner.loading import load_model
@@ -78,6 +79,15 @@ class TensorHandler(BaseHandler):  # type: ignore[misc]
         """
         return (decode(path.read_bytes()) for path in example_files(self.__host.runner))
 
+    def call_model(self, name: str, value: Any, *, outputs: Iterable[str] | None = None) -> Any:
+        """Call another model from a hook, as `Client.predict` would. `uses` has to name it."""
+        if name not in self.__host.runner.settings.uses:
+            raise Error(f"to call {quoted(name)}, name it in pack's uses=, or with --uses")
+        try:
+            return self.context.tensorferry_call_model(name, value, outputs)
+        except Error as error:
+            raise reported_kind(error)(f'model "{name}": {error}') from error
+
     def initialize(self, context: Any) -> None:
         folder = Path(context.system_properties["model_dir"])
         self.context = context
@@ -86,6 +96,8 @@ class TensorHandler(BaseHandler):  # type: ignore[misc]
         self.mapping = load_label_mapping(folder / "index_to_name.json")
         self.device = devices.assigned(context.system_properties.get("gpu_id"))
         settings = Settings.from_config(context.model_yaml_config)
+        if settings.uses and not hasattr(context, "tensorferry_call_model"):
+            raise Error(f"this model calls {listed(settings.uses)}, which needs the native engine")
         own = {h for h in _HOOKS if getattr(type(self), h) is not getattr(TensorHandler, h)}
         host = self.__host = getattr(context, "tensorferry_host", None) or TorchServeHost(context)
         kind = TimingRunner if getattr(context, "tensorferry_notes_steps", False) else Runner

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import time
+import weakref
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, Optional
 
@@ -65,6 +66,7 @@ class WorkerHost(BatchHost):
     def start(self) -> None:
         self._open_readers(Attachments(self._no_sharing))
         self.is_used = True
+        self._calls_models = bool(self.runner.settings.uses)
         self.runs_batches = self.runner.own_hooks.isdisjoint(ENTRY_POINTS)
         self._log_ready()
 
@@ -76,6 +78,15 @@ class WorkerHost(BatchHost):
             request.for_log = reporting.described(request, cause)
         else:  # an example, at start-up
             super().failed(request, cause)
+
+    def job_in_hook(self) -> Job | None:
+        """The one that a hook is running for. None for an example."""
+        if not self.is_used or not self._context.request_processor:
+            return None
+        if self.jobs:
+            return self.jobs[self._context.get_request_id(0)]
+        job: Job | None = self._context.request_processor[0].job()
+        return job
 
     def run(self, batch: Batch) -> None:
         """What `Service` and the handler's `handle` would do, without their copies of each body.
@@ -102,6 +113,8 @@ class WorkerHost(BatchHost):
                 processors.append(RequestProcessor(_headers_of(job, fields)))
                 row = by_name((field.name, field.value) for field in fields)
                 exchange = self._receive(row, context, index)
+            if self._calls_models:  # ids may repeat, and the context outlives the job's memory
+                processors[index].job = weakref.ref(job)
             _note_arrival(job, exchange, started)
             exchanges.append(exchange)
         self.runner.admit(requests_of(exchanges))

@@ -59,6 +59,7 @@ class LocalModel:
         kind: type[Any] | None,
         originals: Mapping[Path, Path],
         on_close: Callable[[], None],
+        complete_context: Callable[[Any], None],
     ) -> None:
         """`folder` is an unpacked archive. `kind` is a class to use in place of its handler."""
         self._on_close = on_close
@@ -69,6 +70,7 @@ class LocalModel:
         with self._isolation.running():
             self._context = context = _new_context(folder)
             context.tensorferry_host = self._host
+            complete_context(context)
             self.handler = kind() if kind else _handler_in(folder, context.manifest["model"])
             try:
                 with self._on_its_gpu():

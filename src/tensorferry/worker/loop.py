@@ -24,6 +24,7 @@ from tensorferry.protocol.segments import Reference, can_attach
 from tensorferry.worker import log, reporting
 from tensorferry.worker.gpus import gpu_for, has_failed
 from tensorferry.worker.link import PAUSE_S, Link, LinkedJob
+from tensorferry.worker.pipelines import Callees
 from tensorferry.worker.service import Service
 from tensorferry.worker.streams import Streams
 
@@ -68,7 +69,9 @@ class Worker:
         self._link.page[link.BEGUN] = number
         self._run(batch)
         if streams and streams.count:
-            streams.make_room()
+            streams.make_room(len(batch))
+        elif streams:
+            streams.knows_handler = False
         self._finish(is_free=True)
 
     def _step_until_a_message(self, streams: Streams) -> None:
@@ -141,8 +144,14 @@ class Worker:
             reporting.collect_metrics(lambda: self._link.metrics)
             served = Model(**{**model, "limits": Limits(*model["limits"])})
             gpu_id = self._gpu_id = gpu_for(*gpus)
+            callees = Callees(self._link, served.limits.large_response)
             self._service = Service(
-                served, Path(folder), gpu_id, no_sharing, notes_steps=notes_steps
+                served,
+                Path(folder),
+                gpu_id,
+                no_sharing,
+                notes_steps=notes_steps,
+                call_model=callees.call,
             )
             if (host := self._service.host).runs_batches:
                 self._streams = Streams(host.runner, self._link.hold_on)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from tensorferry.errors import Error, InferenceError, Timeout, TooLarge, Unavailable
@@ -13,23 +13,27 @@ from tensorferry.protocol import arguments, calls
 from tensorferry.protocol.pool import Pool
 from tensorferry.protocol.segments import SHARE_FROM_BYTES, Segment
 from tensorferry.wire.encoder import Message
+from tensorferry.worker.link import Link, LinkedJob
 
 _KINDS: dict[int, type[Error]] = {413: TooLarge, 503: Unavailable, 504: Timeout, 507: TooLarge}
 
 
 class Callees:
-    """`ask` sends the front a CALL, and returns its ANSWER. `limit` is for a reply, in bytes."""
+    """`limit` is for a reply, in bytes."""
 
-    def __init__(self, ask: Callable[..., Any], limit: int, *, shares: bool) -> None:
-        self._ask = ask
+    def __init__(self, front: Link, limit: int) -> None:
+        self._front = front
         self._limit = limit
-        self._shares = shares
         self._requests = Pool()
         self._for_reply: Segment | None = None
         self._lock = threading.Lock()  # a hook may have threads
 
-    def call(self, slot: int | None, name: str, value: Any, outputs: Iterable[str] | None) -> Any:
-        """`slot` is that of the call which is being answered."""
+    def call(
+        self, job: LinkedJob | None, name: str, value: Any, outputs: Iterable[str] | None
+    ) -> Any:
+        """`job` is the call that is being answered."""
+        if job and job.is_answered:
+            raise Error("call_model works only in a hook, while a request is being answered")
         message = Message(value, {**arguments.output_options(outputs), "accept": self._limit})
         with self._lock:
             request, reply = self._segments_for(message.size)
@@ -38,7 +42,8 @@ class Callees:
             body = (*request.reference, message.size) if request else message.to_bytes()
             # After a failure, the other worker may still use the segments, so they are dropped.
             self._for_reply = None
-            answer, failure, is_free = self._ask(slot, name, body, reply and (*reply.reference,))
+            reply_to = reply and (*reply.reference,)
+            answer, failure, is_free = self._front.ask(job and job.slot, name, body, reply_to)
             if failure:
                 raise _error_for(*failure)
             self._for_reply = reply
@@ -52,7 +57,7 @@ class Callees:
 
     def _segments_for(self, size: int) -> tuple[Segment | None, Segment | None]:
         """The one for the reply takes memory only as far as it has been written."""
-        if self._shares:
+        if self._front.shares:
             with contextlib.suppress(OSError):
                 reply = self._for_reply or Segment(self._limit, lazy=True)
                 return self._requests.take(size) if size >= SHARE_FROM_BYTES else None, reply

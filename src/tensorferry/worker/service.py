@@ -10,7 +10,7 @@ import logging
 import os
 import struct
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +48,10 @@ class Service:
         no_sharing: str | None,
         *,
         notes_steps: bool = False,
+        call_model: Callable[..., Any] | None = None,
     ) -> None:
+        """`call_model` takes the job that is being answered, if any, and the hook's arguments."""
+        self._call_model = call_model
         self._notes_steps = notes_steps
         self._host_for = functools.partial(WorkerHost, model=model, no_sharing=no_sharing)
         self._model = model
@@ -122,6 +125,8 @@ class Service:
         def initialize_with_host(context: Any) -> None:
             host = self.host = context.tensorferry_host = self._host_for(context)
             context.tensorferry_notes_steps = self._notes_steps
+            if call_model := self._call_model:
+                context.tensorferry_call_model = lambda *call: call_model(host.job_in_hook(), *call)
             try:
                 initialize(context)
             except SystemExit as cause:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import time
 from collections.abc import Callable, Generator
 from typing import Any
 
@@ -21,6 +22,7 @@ from tensorferry.worker.jobs import Job
 # Looking for obstacles takes time, so after this many in a row only each 16th stream is tried.
 _OBSTACLES_IN_A_ROW = 3
 _TRIED_EVERY = 16
+_TURN_PER_CHECK = 10  # a turn lasts this many times as long as the look, or for one value
 
 
 def send_next(request: Request, values: Values, send: Callable[[Message], object]) -> bool:
@@ -95,15 +97,19 @@ class Streams:
         self._runner = runner
         self._wait = wait
         self._turns = Turns(runner.state, runner.handler.device)
-        self._most = 1 if runner.keeps_state else 8
+        self._most = 1 if runner.keeps_state else runner.settings.streams
         self._new: collections.deque[Stream] = collections.deque()
         self._aside: collections.deque[Stream] = collections.deque()  # the next to step is first
         self._live: Stream | None = None
         self._obstacles = 0  # in a row
         self._has_warned = False
+        self._has_run = False  # a hook, since the handler was last seen to be unchanged
+        self.knows_handler = runner.yields and self._most > 1  # no other call has run since
+        self._turn_seconds = 0.0
+        self._turn_ends_at = 0.0
         self.count = 0  # of those that are open
         self.has_just_begun = False  # one has had its first step, and has stayed open
-        if runner.yields and self._most > 1:
+        if self.knows_handler:
             self._turns.take_handler_as_it_is()
 
     def add(self, stream: Stream) -> None:
@@ -121,8 +127,11 @@ class Streams:
             self._aside.append(stream)
             self._live = None
 
-    def make_room(self) -> None:
+    def make_room(self, batch_size: int) -> None:
         """Call after a batch. Begins its streams, and returns once one more could be open."""
+        if batch_size > len(self._new):
+            self._has_run = True
+            self.knows_handler = False
         self._protect()
         while self._new or self.count >= self._most:
             if self._new and self.count - len(self._new) < self._most:
@@ -132,11 +141,11 @@ class Streams:
 
     def step(self) -> bool:
         """Give the next stream a turn. Returns False if each waits for its reader."""
+        may_go_on = self._live is not None and not self._live.job.is_paused()
         stream = next((each for each in self._aside if not each.job.is_paused()), None)
-        if stream is None:
-            if self._live is None or self._live.job.is_paused():
-                return False
-        else:
+        if stream is None and not may_go_on:
+            return False
+        if stream and not (may_go_on and time.monotonic() < self._turn_ends_at):
             self.make_way()
             if stream not in self._aside:  # it has had to end meanwhile
                 return True
@@ -144,6 +153,7 @@ class Streams:
             self._aside.remove(stream)
             stream.turn.swap()
             self._live = stream
+            self._turn_ends_at = time.monotonic() + self._turn_seconds
         self._step_live()
         return True
 
@@ -154,8 +164,9 @@ class Streams:
             stream.run_to_its_end()
             self._note_end()
             return
-        if not self._aside:
+        if not self._aside and not self.knows_handler:
             self._turns.take_handler_as_it_is()
+            self.knows_handler = True
         stream.turn = self._turns.begin()
         if self._step_live() and not self._ran_alone():
             self._obstacles = 0
@@ -169,6 +180,7 @@ class Streams:
 
     def _step_live(self) -> bool:
         assert self._live
+        self._has_run = True
         is_open = self._live.step()
         if not is_open:
             self._note_end()
@@ -180,7 +192,7 @@ class Streams:
         assert stream
         assert stream.turn
         if (obstacle := stream.turn.obstacle()) is None:
-            if not (changes := self._turns.changes()):
+            if not (changes := self._changes()):
                 return False
             obstacle = f"it writes to {listed(changes, 3)}, which other calls use too"
             if self._aside:  # they came first
@@ -196,14 +208,25 @@ class Streams:
         self._note_end()
         return True
 
+    def _changes(self) -> list[str]:
+        if not self._has_run:
+            return []
+        started = time.thread_time()
+        changes = self._turns.changes()
+        self._turn_seconds = (time.thread_time() - started) * _TURN_PER_CHECK
+        self._has_run = bool(changes)
+        self.knows_handler &= not changes
+        return changes
+
     def _note_end(self) -> None:
+        self._has_run = True
         self._live = None
         self.count -= 1
         self._protect()
 
     def _protect(self) -> None:
         """If a call has changed the handler, those aside end first, on it as it was."""
-        if not self._aside or not (changes := self._turns.changes()):
+        if not self._aside or not (changes := self._changes()):
             return
         with self._turns.as_it_was() as is_restored:
             if not is_restored:
@@ -214,3 +237,4 @@ class Streams:
             while self._aside or self._live:
                 if not self.step():
                     self._wait()
+        self._has_run = True

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from tensorferry.engines.native.state.restoring import Start
 from tensorferry.files.mar import DEFAULTED, FRONTEND_ONLY_KEYS, ArchiveFacts, without_tensorferry
+from tensorferry.files.uses import uses_of
 from tensorferry.protocol.calls import Limits, Model
 
 NAME = "native"
@@ -102,6 +103,7 @@ class Plan(NamedTuple):
     size: int  # the bytes of the archive's files
     queue_size: int
     gpus: tuple[int | None, Sequence[str]]  # the most to use, and those that the archive names
+    uses: Sequence[str]  # the models that it calls
 
 
 def obstacle_in(archive: ArchiveFacts) -> str | None:
@@ -146,7 +148,9 @@ def plan(archive: ArchiveFacts, config: Config, chosen: Mapping[str, Any]) -> Pl
     usual = Bounds(config.workers, config.workers)
     is_exported = any(name.endswith(".pt2") for name in archive.files)
     size = sum(archive.files[name] for name in without_tensorferry(archive.files))
-    return Plan(model, workers or usual, workers is not None, is_exported, size, queue_size, gpus)
+    has_workers = workers is not None
+    uses = uses_of(archive.config)
+    return Plan(model, workers or usual, has_workers, is_exported, size, queue_size, gpus, uses)
 
 
 def _chosen_workers(chosen: Mapping[str, Any]) -> Bounds | None:

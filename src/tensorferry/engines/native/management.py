@@ -203,6 +203,8 @@ class Management:
             if self._models.find(name) in leaving and len(leaving) < len(loaded):
                 text = f"Cannot remove default version for model {name}"
                 raise Failure(text, 403, "InvalidModelVersionException", "FAILED_PRECONDITION")
+            if len(leaving) == len(loaded):
+                self._models.check_unused(name)
             for each in leaving:
                 self._models.withdraw(each)
                 self._keeper.removed(each.model, was_last=name not in self._models.by_name)

@@ -25,6 +25,7 @@ from tensorferry.engines.native.workers import Worker
 from tensorferry.engines.native.zygote import Zygote
 from tensorferry.errors import Error
 from tensorferry.files.mar import ArchiveFacts, unpack, without_tensorferry
+from tensorferry.files.uses import check_uses
 from tensorferry.front.transfers import Transfers
 from tensorferry.protocol import calls, link
 from tensorferry.protocol.calls import Call, Failure, Response
@@ -134,6 +135,7 @@ class Models:
             model.default = start.default
             model.history = list(start.earlier_defaults)
             model.sizes = dict(start.sizes)
+        check_uses((each.model.name, each.plan.uses) for each in versions)
         self.share_threads({name: self.find(name).plan.workers.least for name in self.by_name})
         for version in versions:
             version.resize(version.plan.workers, version.plan.workers.least)
@@ -152,6 +154,9 @@ class Models:
         unpacking = asyncio.ensure_future(asyncio.to_thread(unpack, archive, folder, names))
         try:
             await asyncio.shield(unpacking)
+            if self.has_started:
+                plans = [plan, *(each.plan for each in self._loaded)]
+                check_uses((each.model.name, each.uses) for each in plans)
         except BaseException:
             unpacking.add_done_callback(lambda _: shutil.rmtree(folder, ignore_errors=True))
             raise
@@ -179,6 +184,11 @@ class Models:
             model.history += [] if goes_back else [model.default]
             model.default = number
         self.share_threads()
+
+    def check_unused(self, name: str) -> None:
+        """Call before a model's last version goes."""
+        if user := next((each for each in self._loaded if name in each.plan.uses), None):
+            raise Error(f'{user.title} uses the model "{name}"; remove that one first')
 
     def withdraw(self, version: Version) -> None:
         name = version.model.name

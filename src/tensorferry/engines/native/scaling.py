@@ -48,8 +48,7 @@ class Scaler:
         self._waiting_since: dict[Version, float] = {}
         self._measured: weakref.WeakKeyDictionary[Version, int] = weakref.WeakKeyDictionary()
         self._left_alone: weakref.WeakSet[Version] = weakref.WeakSet()  # as the log has said
-        self._loads: dict[Version, asyncio.Future[None]] = {}  # those that wait for memory
-        self._turn = asyncio.Lock()  # so that they get it in the order in which they came
+        self._loads: dict[Version, asyncio.Future[None]] = {}  # waiting for memory, in order
 
     def check(self, now: float) -> None:
         """Called several times a second."""
@@ -112,11 +111,12 @@ class Scaler:
     async def _load_in_turn(self, version: Version) -> None:
         give_up_at = time.monotonic() + version.model.response_timeout
         try:
-            async with self._turn:
-                while _awaits_load(version):
+            while _awaits_load(version):
+                # A waiting worker holds memory that those ahead in the line may be waiting for.
+                if version is next(iter(self._loads)) or _holds_up_a_worker(version):
                     self._try_to_load(version, may_wait=time.monotonic() < give_up_at)
-                    if _awaits_load(version):
-                        await asyncio.sleep(_POLL_S)
+                if _awaits_load(version):
+                    await asyncio.sleep(_POLL_S)
         finally:
             del self._loads[version]
 
@@ -125,7 +125,7 @@ class Scaler:
         need = self._need(version)
         if spare >= self._peak(version):
             self._start(version)
-        elif spare + self._held_for_now() < need:  # so unloading the others would be in vain
+        elif spare + self._held_for_now(version) < need:  # so unloading the others would be in vain
             _refuse(version, need, spare)
         elif self._free_some():
             pass
@@ -160,12 +160,14 @@ class Scaler:
         loading = sum(not w.is_ready and not w.is_leaving for w in version.workers)
         return loading and loading * self._peak(version)
 
-    def _held_for_now(self) -> int:
+    def _held_for_now(self, waiting: Version) -> int:
         """The most memory that could come free, once other models have loaded or fallen idle."""
         held = sum(map(self._about_to_take, self._versions))
         for version in self._versions:
             may_unload = version.bounds.is_on_demand and not version.keeps_state
             going = [w for w in version.workers if w.is_leaving or may_unload]
+            if _holds_up_a_worker(waiting) and any(w.inner_call for w in going):
+                continue  # it may fall idle only once `waiting` has loaded
             held += sum(self._taken_by(worker.pid) + _WORKER_BYTES for worker in going)
         return held
 
@@ -201,6 +203,10 @@ def _could_use_a_worker(version: Version, now: float) -> bool:
 
 def _awaits_load(version: Version) -> bool:
     return bool(version.queue) and version.bounds.is_on_demand and not version.wanted
+
+
+def _holds_up_a_worker(version: Version) -> bool:
+    return any(job.holds_up_a_worker for job in version.queue)
 
 
 def _last_used(version: Version) -> float:

@@ -6,7 +6,6 @@ compilation. Last, it removes every trace of those runs.
 """
 
 import gc
-import inspect
 
 import torch
 
@@ -25,6 +24,7 @@ from tensorferry.runner.startup.examples import (
     run_first,
 )
 from tensorferry.runner.startup.placement import report_device
+from tensorferry.runner.startup.streams import settle_streams
 from tensorferry.runner.state.sharing import Sharing
 from tensorferry.runner.state.snapshot import State, random_state
 from tensorferry.wire.encoder import encode
@@ -97,7 +97,7 @@ def _run_examples(runner: Runner, batch_size: int) -> tuple[state.Finding, bool]
         signature.settle_signature(runner, set_up)
         set_up.restore()
         batchable = settle_batching(runner, batch_size) if batch_size > 1 else set()
-    runner.notes += _notes_on_limits(runner, batch_size)
+    runner.notes += _notes_on_limits(runner)
 
     latest = loaded
     if settings.compile is not None:  # compiling is a change that has to stay
@@ -106,6 +106,7 @@ def _run_examples(runner: Runner, batch_size: int) -> tuple[state.Finding, bool]
         latest = runner.state.snapshot()
     state.check_declared(runner)
     _warm_up(runner, batch_size, batchable)
+    settle_streams(runner)
     is_restored &= latest.restore()
     if not is_restored:  # for the globals of the modules that `load` has imported
         loaded.restore(partly=True)
@@ -126,7 +127,7 @@ def _take_examples(runner: Runner) -> None:
     runner.intake = signature.first_intake(runner)
 
 
-def _notes_on_limits(runner: Runner, batch_size: int) -> list[str]:
+def _notes_on_limits(runner: Runner) -> list[str]:
     notes = []
     if isinstance(runner.loaded, ExportedModel) and (guards := runner.loaded.guards):
         shown = guards[:_MAX_GUARDS_SHOWN]
@@ -135,10 +136,6 @@ def _notes_on_limits(runner: Runner, batch_size: int) -> list[str]:
         notes.append(f"the export takes only sizes for which {' and '.join(shown)}{rest}")
     if not runner.examples:
         notes.append("there is no example, so there is no warmup, and the signature may be vague")
-    if batch_size > 1 and inspect.isgeneratorfunction(runner.handler.forward):
-        notes.append(
-            "a stream delays the rest of its batch; use a batch size of 1, and more workers"
-        )
     return notes
 
 

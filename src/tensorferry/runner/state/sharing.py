@@ -18,7 +18,7 @@ from tensorferry.runner.state.snapshot import State, random_state
 
 PASS_DATA_ON = "To batch them, have the hook return that data, or take it from finish's value"
 
-_READS_CALLER = re.compile(r"\.(get_(all_)?request_|get_sequence_id|request_processor)")
+_READS_CALLER = re.compile(r"\.(get_(all_)?request_|get_sequence_id|request_processor|call_model)")
 _MAX_ITEMS = 50_000  # which take a few milliseconds to check, after each hook
 _BYTES_PER_ITEM = 128
 _ITEMS_PER_RECORD = 40

@@ -120,12 +120,12 @@ class HandlerState:
     def reach_of(self, methods: Iterable[Any]) -> Reach:
         return self._reach({"self": list(methods)})
 
-    def snapshot(self, depth: Depth = "usual") -> State:
+    def snapshot(self, depth: Depth = "usual", ignored: Iterable[Key] = ()) -> State:
         """All that the handler can reach, except what its own threads write to as they go."""
         targets = (vars(thread).get("_target") or thread.run for thread in threading.enumerate())
         threads = self._reach({"a thread": list(targets)})
         channels = (k for k, place in threads.places.items() if isinstance(place.holder, CHANNELS))
-        return State(self.reach().places.values(), depth, [*threads.written, *channels])
+        return State(self.reach().places.values(), depth, [*threads.written, *channels, *ignored])
 
     def hooks(self) -> dict[str, Reach]:
         """What each hook can reach, if it does anything."""
