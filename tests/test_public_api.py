@@ -49,6 +49,8 @@ def flags():
 
 def still_holds(pinned, current):
     """A later parameter may follow the pinned ones, if a caller can leave it out."""
+    if pinned.endswith(rest := ", **settings)") and current.endswith(rest):
+        return still_holds(pinned.removesuffix(rest) + ")", current.removesuffix(rest) + ")")
     added = current.removeprefix(pinned.removesuffix(")") + ", ").removeprefix("*, ")
     is_longer = pinned.endswith(")") and added != current
     return current == pinned or (is_longer and all("=" in p for p in added.split(", ")))
