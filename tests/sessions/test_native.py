@@ -181,6 +181,7 @@ def test_limits_on_count_bytes_and_idle_time(small):
             with pytest.raises(Unavailable, match="over max_session_memory, which is 5,000"):
                 one.predict("x" * 6000)
             assert one.predict("b") == "ab"
+        assert small.log().count("over max_session_memory") == 1
         first, second = client.session("log"), client.session("log")
         assert [first.predict("a"), second.predict("a")] == ["a", "a"]
         assert eventually(lambda: post(small, "a", id="new", end="true")[0] == 200)

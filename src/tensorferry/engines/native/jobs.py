@@ -62,7 +62,8 @@ class Job:
     # A short cut for a small final reply: it takes the body and the trailer, and ends the call.
     reply_at_once: Callable[[bytes, bytes], object] | None = None
     state: Any = None  # its session's, for the worker
-    keep_state: Callable[[Any], object] | None = None  # takes the next state, before the reply
+    # Takes the next state before the reply goes out, or gives a failure to send in its place.
+    keep_state: Callable[[Any], Failure | None] | None = None
     trace: Mapping[str, str] = {}  # the caller's, as headers
     is_request_kept = False  # the model may still use the request's memory
     holds_up_a_worker = False  # another model has made this call

@@ -261,15 +261,14 @@ class Visit:
             raise Failure(text, 409, "OutOfOrder", "ABORTED")
         session.latest = step, self._turn.attempt
 
-    def _keep(self, state: bytes) -> None:
+    def _keep(self, state: bytes) -> Failure | None:
         session = self._session
         try:
             self._table.store(session, state, None if self._turn.step is None else session.state)
         except Failure as failure:
-            self._job.reply_at_once = None
-            self._job.put(failure)
-        else:
-            session.steps += 1
+            return failure
+        session.steps += 1
+        return None
 
 
 def _check_caller(session: Session, turn: Turn) -> None:

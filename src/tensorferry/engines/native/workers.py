@@ -263,9 +263,9 @@ class Worker(asyncio.Protocol):
         for slot, response, failure, counts, details, state in responses:
             job = jobs[slot]
             job.is_request_kept = slot in kept
+            if state is not None:
+                self._keep_state(job, state)
             was_open = not job.has_ended
-            if state is not None and was_open and job.keep_state:
-                job.keep_state(state)
             if response is None:
                 self._fail(job, Failure(*failure))
             elif job.reply_at_once and was_open and _is_small_reply(response):
@@ -309,6 +309,10 @@ class Worker(asyncio.Protocol):
         memory = data_of(mapping)
         weakref.finalize(memory, self._released.append, place[1])
         return Response(memory.data[: place[3]], *fields[1:])
+
+    def _keep_state(self, job: Job, state: Any) -> None:
+        if job.keep_state and not job.has_ended and (refusal := job.keep_state(state)):
+            self._fail(job, refusal)
 
     def _fail(self, job: Job, failure: Failure) -> None:
         if not job.has_ended:

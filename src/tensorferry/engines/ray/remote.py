@@ -167,8 +167,9 @@ class _Connection(link.Link):
         if not response:
             self._fail(job, Failure(*failure))
             return
-        if state is not None and not job.has_ended and job.keep_state:
-            job.keep_state(state)
+        keep = None if state is None or job.has_ended else job.keep_state
+        if keep and (refusal := keep(state)):
+            self._fail(job, refusal)
         if job.has_ended:
             return
         job.put(response)
