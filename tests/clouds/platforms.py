@@ -6,6 +6,7 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import urllib.parse
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -13,6 +14,8 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks import archiver
+from tests.paths import PROBE, TEST_HANDLERS
 from tests.served.helpers import WITH_DEFAULT_SIGNALS, eventually, http
 
 SERVE = [*WITH_DEFAULT_SIGNALS, sys.executable, "-m", "tensorferry", "serve"]
@@ -98,10 +101,16 @@ def sagemaker(archive):
         assert len(call(9001, "/models/affine")[1][0]["workers"]) == 2
 
 
-def vertex(archive):
+def vertex(_):
+    with tempfile.TemporaryDirectory() as name:
+        (config := Path(name, "config.yaml")).write_text("tensorferry: {uses: [helper]}")
+        handler = TEST_HANDLERS / "affine.py"
+        main = archiver.archive(Path(name), "main", handler, config_file=config).read_bytes()
+        helper = archiver.archive(Path(name), "helper", PROBE).read_bytes()
     Bucket.objects = {
         "models/7/": b"",
-        "models/7/model.mar": archive.read_bytes(),
+        "models/7/helper.mar": helper,
+        "models/7/main.mar": main,
         "models/70/other.mar": b"another model's",
         "astray/../outside.mar": b"",
     }

@@ -20,6 +20,7 @@ from tensorferry.engines.server import Options
 from tensorferry.engines.settings import HTTP_ADDRESS, KEYS_OFF
 from tensorferry.errors import Error, listed, printable, quoted
 from tensorferry.files.mar import ArchiveFacts
+from tensorferry.files.uses import uses_of
 from tensorferry.protocol import keys
 
 _EVERY_ADDRESS = "0.0.0.0"
@@ -90,12 +91,16 @@ class Contract:
         )
 
     def _model_among(self, archives: Sequence[ArchiveFacts]) -> str:
+        """The one that is called from outside. The others are there for it to call."""
         names = list(dict.fromkeys(archive.name for archive in archives))
-        if len(names) != 1:
+        used = {name for archive in archives for name in uses_of(archive.config)}
+        outermost = [name for name in names if name not in used]
+        if len(outermost) != 1:
             raise Error(
-                f"expected one model, as {self.title} has one route for calls, got {listed(names)}"
+                f"expected one model and those that it uses, as {self.title} has one route for "
+                f"calls, got {listed(names)}"
             )
-        return names[0]
+        return outermost[0]
 
 
 def contract_of(cloud: str) -> Contract:
