@@ -49,7 +49,7 @@ def test_every_method_of_the_service_is_answered():
 def test_a_config_and_metadata_are_protobufs_own_bytes():
     specs = {name: Spec(dtype, ("batch", None, 300)) for name, dtype in DATATYPES.items()}
     signature = Signature(specs | {"é": Spec(str, ("batch",), optional=True)}, specs)
-    config = {"config": signatures.config("m", signature, yields=True, keeps_state=True)}
+    config = {"config": signatures.config("m", signature, yields=True, takes_sequences=True)}
     for schema, document, message in [
         (messages.MODEL_CONFIG, config, service_pb2.ModelConfigResponse()),
         (

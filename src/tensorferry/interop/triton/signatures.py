@@ -33,7 +33,7 @@ def metadata(name: str, version: str, signature: Signature) -> dict[str, Any]:
 
 
 def config(
-    name: str, signature: Signature, *, yields: bool = False, keeps_state: bool = False
+    name: str, signature: Signature, *, yields: bool = False, takes_sequences: bool = False
 ) -> dict[str, Any]:
     """For a batching model, Triton leaves the batch axis out of `dims`."""
     batches = _has_batch_axis(signature)
@@ -57,7 +57,7 @@ def config(
         "output": [tensor(path, spec) | of_output for path, spec in _described(signature.outputs)],
         "parameters": {},
         **({"model_transaction_policy": {"decoupled": True}} if yields else {}),
-        **({"sequence_batching": {}} if keeps_state else {}),
+        **({"sequence_batching": {}} if takes_sequences else {}),
     }
 
 

@@ -69,7 +69,7 @@ class TritonRoutes:
                     self._name,
                     signature,
                     yields=self._runner.yields,
-                    keeps_state=self._runner.keeps_state,
+                    takes_sequences=bool(self._runner.sessions.refusal),
                 ),
                 "ready": {"name": self._name, "ready": True},
             }
