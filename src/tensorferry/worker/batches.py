@@ -163,7 +163,7 @@ class BatchHost(abc.ABC):
             if isinstance(reply, bytes):
                 body = reply
             elif exchange.translate:
-                body = exchange.translated(value_in(reply))
+                body = bytes(exchange.translated(value_in(reply)))
             else:
                 body = self._body(exchange, reply, context, index)
         if exchange.request.error is not None:  # encoding may have failed

@@ -20,6 +20,7 @@ from tensorferry.wire.decoder import read_header, read_value
 from tensorferry.wire.encoder import Message
 from tensorferry.wire.header import MAX_CACHED_BYTES, Header
 from tensorferry.wire.memory import Octets
+from tensorferry.wire.pieces import Pieces
 from tensorferry.wire.signature import signature_to_plain
 from tensorferry.wire.structure import unwrapped
 
@@ -106,7 +107,7 @@ class Exchange:
         kept = self.request_memory is not None and self.request_memory() is not None
         return notices.notice(notices.SHARED, size=size, request_kept=kept)
 
-    def streamed(self, value: Message) -> Message | bytes:
+    def streamed(self, value: Message) -> Message | Pieces | bytes:
         """The body for one value of a stream."""
         self.reply_size += value.size
         return value

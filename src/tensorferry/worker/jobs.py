@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any, Union
 
 from tensorferry.protocol.calls import Failure, Response
 from tensorferry.wire.encoder import Message
+from tensorferry.wire.pieces import Pieces
 
 if TYPE_CHECKING:
     from tensorferry.worker.exchange import Exchange
 
-Body = Union[Message, bytes, memoryview]
+Body = Union[Message, Pieces, bytes, memoryview]
 
 
 class Job(abc.ABC):

@@ -19,6 +19,7 @@ from tensorferry.protocol.pool import Pool
 from tensorferry.protocol.segments import DATA_START, SHARE_FROM_BYTES, Segment, data_of
 from tensorferry.wire.encoder import Message
 from tensorferry.wire.memory import copy_bytes
+from tensorferry.wire.pieces import Pieces
 from tensorferry.worker import reporting
 from tensorferry.worker.exchange import Exchange
 from tensorferry.worker.jobs import Body, Job
@@ -237,7 +238,7 @@ class LinkedJob(Job):
 
 
 def _write(body: Body, memory: memoryview) -> None:
-    if isinstance(body, Message):
+    if isinstance(body, (Message, Pieces)):
         body.write_into(memory)
     else:
         copy_bytes(memory[: len(body)], memoryview(body))

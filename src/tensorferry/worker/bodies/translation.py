@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Union
 
 from tensorferry.errors import TooLarge
 from tensorferry.interop.fields import BINARY, JSON
@@ -14,13 +14,15 @@ from tensorferry.runner.core import Runner
 from tensorferry.runner.request import Limit, Request
 from tensorferry.wire.decoder import decode, read_parts
 from tensorferry.wire.encoder import Message
+from tensorferry.wire.pieces import Pieces
 from tensorferry.worker.exchange import Exchange
 
 JSON_HEADERS = {"content-type": JSON}
 # The last of these keeps nginx from holding events back.
 _EVENT_HEADERS = {AS_EVENT: "", "content-type": EVENTS, "x-accel-buffering": "no"}
 
-Translation = tuple[bytes, dict[str, str]]  # a body in the caller's format, and its HTTP headers
+# A body in the caller's format, and its HTTP headers.
+Translation = tuple[Union[bytes, Pieces], dict[str, str]]
 
 
 class FrontendExchange(Exchange):
@@ -74,13 +76,13 @@ class FrontendExchange(Exchange):
                 request.error = type(instance.error)(f"instance {index}: {instance.error}")
                 request.error.request_id = request.id
         if outputs and request.error is None:
-            return self.translated([value_in(output) for output in outputs])
+            return bytes(self.translated([value_in(output) for output in outputs]))
         return super().reply(limit)
 
-    def streamed(self, value: Message) -> Message | bytes:
+    def streamed(self, value: Message) -> Message | Pieces | bytes:
         return self.translated(value_in(value)) if self.translate else super().streamed(value)
 
-    def translated(self, output: Any) -> bytes:
+    def translated(self, output: Any) -> Pieces | bytes:
         assert self.translate
         body, self.reply_headers = self.translate(output)
         try:

@@ -33,6 +33,7 @@ from tensorferry.runner.core import Runner
 from tensorferry.runner.request import Request
 from tensorferry.wire.decoder import decode
 from tensorferry.wire.header import BARE_NAME
+from tensorferry.wire.pieces import Pieces
 from tensorferry.wire.signature import BATCH, Signature, Spec, flat_specs
 from tensorferry.worker.bodies.translation import JSON_HEADERS, FrontendExchange, Translation
 from tensorferry.worker.context import version_of
@@ -163,11 +164,11 @@ class TritonRoutes:
     def _write(self, request: triton.Request, encodings: str, output: Any) -> Translation:
         tensors = self._tensors_of(request, output)
         pieces, json_size = triton.response_pieces(self._name, self._version, request.id, tensors)
-        body = b"".join(pieces)
+        body = Pieces(pieces)
         headers = {SIZE_HEADER: str(json_size)} if json_size else JSON_HEADERS
         for encoding in encodings.lower().replace(" ", "").split(","):
             if encoding in _COMPRESSORS:
-                return _COMPRESSORS[encoding](body), headers | {"content-encoding": encoding}
+                return _COMPRESSORS[encoding](bytes(body)), headers | {"content-encoding": encoding}
         return body, headers
 
     def _write_rpc(self, request: triton.Request, running: Request, output: Any) -> Translation:
@@ -176,7 +177,7 @@ class TritonRoutes:
         headers = {"content-type": PROTOBUF}
         if running.wants_stream and running.yields:
             headers[YIELDED_HEADER] = "true"
-        return b"".join(pieces), headers
+        return Pieces(pieces), headers
 
     def _tensors_of(self, request: triton.Request, output: Any) -> list[triton.Written]:
         if request.outputs:  # asking for a nested output means asking for all of its leaves
