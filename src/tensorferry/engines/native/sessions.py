@@ -37,7 +37,7 @@ class Session:
     latest = 0, 0  # the highest step and attempt that have come
     held_bytes = 0
     connection = ""  # on which it began
-    is_contested = False  # another caller has chosen its id, and may go on in spite of the refusal
+    is_contested = False  # another caller has chosen its id too, and may go on calling
 
     def __init__(self, key: _Key, version: Version) -> None:
         self.key = key
@@ -51,6 +51,7 @@ class Sessions:
         self._limits = limits
         self._versions = versions
         self._by_key: collections.OrderedDict[_Key, Session] = collections.OrderedDict()  # by use
+        self._cut_off: dict[_Key, None] = {}  # chosen ids whose callers may not know of their end
         self._prefix = secrets.token_hex(4)  # of this server's ids
         self._held_bytes = 0
         self.waiting_bytes = 0
@@ -88,11 +89,12 @@ class Sessions:
     def enter(self, name: str, number: str, turn: Turn, size: int) -> Visit:
         """A call's place in its session. Raises `Failure`, and then nothing has changed."""
         key = name, turn.is_chosen, turn.id
-        if turn.connection and key in self._by_key:
-            _check_caller(self._by_key[key], turn)
+        if turn.connection:
+            self._check_caller(key, turn)
         session = self._start(key, number, size) if turn.starts else self._find(key, number, size)
         if turn.starts:
             session.connection = turn.connection
+            session.is_contested = key in self._cut_off
         if turn.ends:
             self.forget(session)  # the calls that have come so far still run
         return Visit(self, session, turn)
@@ -116,11 +118,11 @@ class Sessions:
             if session.visits:
                 self.touch(session)
             else:
-                self.forget(session)
+                self._cut(session)
 
     def end_all_of(self, version: Version) -> None:
         for session in [each for each in self._by_key.values() if each.version is version]:
-            self.forget(session)
+            self._cut(session)
 
     # Visits call these.
 
@@ -153,6 +155,27 @@ class Sessions:
         session.held_bytes = size
         session.state = state
         session.before = before
+
+    def _cut(self, session: Session) -> None:
+        self.forget(session)
+        if session.connection:
+            self._cut_off[session.key] = None
+        if len(self._cut_off) > self._limits.most:
+            del self._cut_off[next(iter(self._cut_off))]
+
+    def _check_caller(self, key: _Key, turn: Turn) -> None:
+        """Keeps apart callers that have chosen the same id."""
+        session = self._by_key.get(key)
+        if turn.starts:
+            if session is None or not (session.steps or session.visits):  # its first call failed
+                return
+            session.is_contested = True
+        elif session and (not session.is_contested or turn.connection == session.connection):
+            return
+        else:
+            self._cut_off.pop(key, None)  # now its caller knows
+        if session:
+            raise Failure(sessions.TAKEN, 409, "SessionTaken", "ABORTED")
 
     def _start(self, key: _Key, number: str, size: int) -> Session:
         version = self._versions.admit(key[0], number, size)
@@ -269,16 +292,6 @@ class Visit:
             return failure
         session.steps += 1
         return None
-
-
-def _check_caller(session: Session, turn: Turn) -> None:
-    if turn.starts:
-        is_taken = bool(session.steps or session.visits)  # otherwise its first call has failed
-        session.is_contested |= is_taken
-    else:
-        is_taken = session.is_contested and turn.connection != session.connection
-    if is_taken:
-        raise Failure(sessions.TAKEN, 409, "SessionTaken", "ABORTED")
 
 
 def _lost(text: str) -> Failure:
