@@ -1,4 +1,4 @@
-"""The real tritonclient.http, unmodified."""
+"""The real tritonclient, unmodified. tests/triton has more, for the front's own routes."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
+import tritonclient.grpc
 import tritonclient.http as triton
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
@@ -102,6 +103,18 @@ def test_requested_outputs_and_class_count(connect):
     result = connect("vision").infer("vision", [tensor("image", IMAGE)], outputs=wanted)
     assert result.as_numpy("boxes").tolist() == [b"69.000000:69:cat: tabby", b"68.000000:68"]
     assert result.as_numpy("count") is None
+
+
+@pytest.mark.engines("native", "ray")
+@pytest.mark.parametrize("protocol", [triton, tritonclient.grpc], ids=["http", "grpc"])
+def test_the_plain_address(server, token, protocol):
+    address = server.http_address.removeprefix("http://") if protocol is triton else server.address
+    image = protocol.InferInput("image", IMAGE.shape, "FP32").set_data_from_numpy(IMAGE)
+    options = {"headers": {"authorization": f"Bearer {token}"}, "sequence_id": 1}
+    with protocol.InferenceServerClient(address) as client:
+        assert client.is_model_ready("vision", "1")
+        result = client.infer("vision", [image], sequence_start=True, sequence_end=True, **options)
+    np.testing.assert_array_equal(result.as_numpy("boxes"), BOXES, strict=True)
 
 
 def test_versions(connect):

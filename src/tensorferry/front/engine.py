@@ -11,6 +11,7 @@ class Engine(Protocol):
     name: str
     max_request: int  # in bytes
     transfers: Transfers
+    takes_sequences: bool  # it holds sessions, and a caller's next call reaches the same front
 
     def run(self, call: Call) -> AsyncGenerator[Response, None]:
         """The call's responses, or a `Failure`. Closing the generator cancels the call."""

@@ -22,7 +22,7 @@ from tensorferry.worker.arrival import by_name
 from tensorferry.worker.batches import BatchHost, ServerLimits
 from tensorferry.worker.bodies.translation import FrontendExchange, value_in
 from tensorferry.worker.exchange import ENTRY_POINTS, Exchange, requests_of
-from tensorferry.worker.jobs import Job
+from tensorferry.worker.jobs import Body, Job
 from tensorferry.worker.streams import Stream
 
 Batch = Sequence[tuple[Job, Optional[Sequence[Field]]]]  # no fields: the body is a message
@@ -162,7 +162,7 @@ class WorkerHost(BatchHost):
         limit = self._limits.whole_reply.size
         other = exchange if isinstance(exchange, FrontendExchange) else None
         with request.during("encode"):
-            reply = exchange.reply(limit)
+            reply: Body = exchange.reply(limit)
             if other and other.translate and isinstance(reply, Message):
                 reply = other.translated(value_in(reply))
             body = job.place(reply)

@@ -44,6 +44,7 @@ class Models:
     name = native.NAME
     has_started = False
     is_draining = False
+    takes_sequences = True
 
     def __init__(self, config: Config, zygote: Zygote) -> None:
         self.config = config

@@ -34,6 +34,7 @@ class Frontend:
             ray_internals.keep_replica_on_loopback()
         self._models = models = RayModels(table)
         models.has_started = True
+        models.takes_sequences = False  # the proxy spreads a caller's calls over our replicas
         self._routes = Routes(models, models.keys, Health(models), Listeners())
         self._supervisor = Supervisor(table, handles, models)
         await self._supervisor.start()

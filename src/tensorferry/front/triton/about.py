@@ -28,12 +28,8 @@ GENERATING = (
 )
 
 
-def has_sequences(engine: Engine) -> bool:
-    return engine.name == "native"  # the other engines leave a session's state with its client
-
-
 def server_metadata(engine: Engine) -> dict[str, Any]:
-    sequences = ["sequence"] if has_sequences(engine) else []
+    sequences = ["sequence"] if engine.takes_sequences else []
     return METADATA | {"extensions": [*METADATA["extensions"], *sequences]}
 
 

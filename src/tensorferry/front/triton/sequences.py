@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from tensorferry.errors import Error
 from tensorferry.front.engine import Engine
-from tensorferry.front.triton.about import has_sequences, unsupported
+from tensorferry.front.triton.about import unsupported
 from tensorferry.interop.bounds import shown
 from tensorferry.interop.json_text import parse_json
 from tensorferry.protocol import calls, sessions
@@ -42,9 +42,9 @@ def in_sequence(engine: Engine, call: Call, parameters: Mapping[str, Any], calle
     """The call as a part of the sequence that its parameters name, if they do. Raises `Failure`."""
     if not (sequence_id := parameters.get("sequence_id")):
         return call
-    if not has_sequences(engine):
+    if not engine.takes_sequences:
         raise unsupported(
-            f"Triton's sequences are not supported on {engine.name}; they need the native engine"
+            "Triton's sequences are not supported through Ray's proxy; call tensorferry's own port"
         )
     starts = parameters.get("sequence_start", False)
     ends = parameters.get("sequence_end", False)

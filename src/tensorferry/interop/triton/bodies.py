@@ -97,7 +97,7 @@ def without_tensors(fields: dict[str, Any], *, in_session: bool) -> Request:
         if parameters.get(name):  # 0, "" and false all mean that there is no sequence
             raise InvalidInput(
                 f"Triton's sequences ({quoted(name)}) are not supported here; they need a "
-                "sequence_id, the native engine, a /v2/ route and at most 8 MiB of JSON"
+                "sequence_id, the native or the Ray engine, a /v2/ route and at most 8 MiB of JSON"
             )
     if custom := _take_custom(fields):
         raise InvalidInput(
