@@ -7,7 +7,7 @@ import sys
 import time
 from bdb import BdbQuit
 from collections.abc import Callable, Generator, Hashable
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from tensorferry.errors import Error, InferenceError, InvalidInput, TooLarge
 from tensorferry.protocol.clocks import STAGES
@@ -15,8 +15,10 @@ from tensorferry.protocol.failures import DeviceFailed, reported_kind
 from tensorferry.protocol.link import Steps
 from tensorferry.runner import causes, outputs
 from tensorferry.runner.devices import SegmentFor
-from tensorferry.runner.sessions.session import Session
 from tensorferry.wire.encoder import Message
+
+if TYPE_CHECKING:
+    from tensorferry.runner.sessions.session import Session
 
 Values = Generator[Message, None, None]
 
