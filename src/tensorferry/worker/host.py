@@ -106,6 +106,7 @@ class WorkerHost(BatchHost):
                 processors.append(RequestProcessor({"data": {"content-type": ""}}))
                 request = Request(job.id, self, self.reply_limit)
                 request.index = index
+                request.segment_for = job.segment_for
                 exchange = Exchange(request)
                 with request.during("decode"):
                     self.reader.read(exchange, job.body)
@@ -113,6 +114,8 @@ class WorkerHost(BatchHost):
                 processors.append(RequestProcessor(_headers_of(job, fields)))
                 row = by_name((field.name, field.value) for field in fields)
                 exchange = self._receive(row, context, index)
+                if not (exchange.translate or exchange.request.segment_for):
+                    exchange.request.segment_for = job.segment_for
             if self._calls_models:  # ids may repeat, and the context outlives the job's memory
                 processors[index].job = weakref.ref(job)
             _note_arrival(job, exchange, started)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import math
+import mmap
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Union
 
@@ -56,6 +57,10 @@ class Job(abc.ABC):
     def place(self, body: Body, *, is_final: bool = True) -> Any:
         """Copy a response's body to where the front can get it."""
         return body.to_bytes() if isinstance(body, Message) else bytes(body)
+
+    def segment_for(self, size: int) -> mmap.mmap | None:
+        """The shared segment in which `place` will put a final body of this size, if any."""
+        return None
 
     def flush(self) -> None:  # noqa: B027
         """Send the final responses of this batch now, and not at its end."""
