@@ -89,6 +89,13 @@ def test_the_new_client_calls_its_archive(release, server):
     call_on_every_path(server.address, ARCHIVES[release], has_stages=server.engine == "native")
 
 
+@pytest.mark.parametrize("release", COMMITS)
+def test_its_own_copy_is_never_sent_a_sessions_state(release, server):
+    why = "no example" if server.engine == "native" else "packed by tensorferry 0.3 or later"
+    with server.client(direct=False) as client, pytest.raises(tensorferry.InvalidInput, match=why):
+        client.session(ARCHIVES[release]).predict(("echo", 1))
+
+
 def test_0_1_reads_a_range_of_values_and_a_failed_device(releases):
     ids = tensorferry.Spec(int, values=(0, 9), values_are_guessed=True)
     signature = tensorferry.Signature({"ids": ids})

@@ -9,11 +9,12 @@ import pytest
 import torch
 
 from tensorferry import AsyncClient, InferenceError, InvalidInput, SessionLost, Timeout, Unavailable
-from tests.served.helpers import each_protocol, key_of
+from tests.served.helpers import key_of
 from tests.sessions.helpers import chunks_of, own_cell, own_listener
 from tests.values import assert_same
 
-pytestmark = each_protocol
+HELD = pytest.param(True, id="held", marks=pytest.mark.engines("native", "ray"))
+pytestmark = pytest.mark.parametrize("direct", [HELD, pytest.param(False, id="carried")])
 
 
 def test_each_caller_has_its_own_copy_of_the_model(client):
