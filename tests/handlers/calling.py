@@ -1,5 +1,7 @@
 """Calls other models. A request is (model, value), where the value is that model's request."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import tensorferry
 
 
@@ -10,6 +12,9 @@ class Calling(tensorferry.TensorHandler):
         return None
 
     def forward(self, model, value=None):
+        if isinstance(value, str) and value == "from a thread":
+            with ThreadPoolExecutor(1) as pool:
+                return pool.submit(self.call_model, model, value).result()
         if isinstance(value, list):
             return (self.call_model(model, each) for each in value)
         return self.call_model(model, value)

@@ -15,6 +15,7 @@ import tensorferry
 class Turns(tensorferry.TensorHandler):
     def load(self, model_dir):
         self.voice = "plain"
+        self.heard = []
         self.lock = threading.Lock()
         self.large = torch.nn.Parameter(torch.zeros(4), requires_grad=False)
         return torch.nn.Linear(4, 4)
@@ -72,6 +73,17 @@ class Turns(tensorferry.TensorHandler):
     def sets_voice(self, voice, count):
         before, self.voice = self.voice, voice
         return before
+
+    def remembers(self, name, count):
+        yield from self.counts(0, count)
+        self.heard.append(name)
+
+    def recalls(self, _, count):
+        return self.heard
+
+    def sets_header(self, text, count):
+        self.context.set_response_header(0, "X-Voice", text)
+        yield from range(count)
 
     def reads_weight(self, _, count):
         for _ in range(count):

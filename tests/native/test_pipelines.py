@@ -96,6 +96,12 @@ def test_an_inner_error_keeps_its_kind_and_names_its_model(top, model, value, ki
         top(model, value)
 
 
+def test_a_call_from_the_handlers_own_thread_is_refused(top):
+    """It could take a worker's next message, and in process it would wait for its own hook."""
+    with pytest.raises(tensorferry.InferenceError, match="not in a thread that the handler starts"):
+        top("probe", "from a thread")
+
+
 def test_each_request_of_a_batch_and_each_stream_calls_as_itself(client):
     def ids_seen(number):
         call = client.stream if number % 2 else client.predict

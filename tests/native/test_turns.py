@@ -24,6 +24,7 @@ MODELS = {
     "two": "{tensorferry: {streams: 2}}",
     "pair": "{minWorkers: 2, maxWorkers: 2}",
     **dict.fromkeys(["changed", "speaks", "on_device", "locks", "draws_in_a_thread"], "{}"),
+    "remembers": "{}",
 }
 
 
@@ -179,6 +180,18 @@ def test_a_change_that_cannot_be_undone_ends_the_stream_before_any_wrong_value(c
     assert seen == {0}
 
 
+def test_what_a_stream_writes_at_its_end_stays_unless_the_stream_fails(client, begun):
+    streams = {name: begun(("remembers", name, 500), "remembers") for name in "abc"}
+    succeeded = []
+    for name, values in streams.items():
+        with contextlib.suppress(tensorferry.Unavailable):
+            list(values)
+            succeeded.append(name)
+    assert succeeded
+    together(client, "remembers", [("remembers", name, 20) for name in "def"])
+    assert sorted(client.predict("remembers", ("recalls", None, 0))) == [*succeeded, *"def"]
+
+
 class InAFile(tensorferry.TensorHandler):
     def load(self, model_dir):
         return None
@@ -201,8 +214,8 @@ def test_state_that_cannot_be_seen_is_found_by_the_examples():
         assert runner_of(model.handler).settings.streams == 8
 
 
-def events(server, request):
-    command = ["curl", "-sSN", "-w", "%{http_code} %{content_type}", "-d", json.dumps(request)]
+def events(server, request, last="%{http_code} %{content_type}"):
+    command = ["curl", "-sSN", "-w", last, "-d", json.dumps(request)]
     for header in (
         "Accept: text/event-stream",
         "Content-Type: application/json",
@@ -225,6 +238,11 @@ def test_http_gets_server_sent_events(server):
         "event: end\ndata: {}",
         "200 text/event-stream",
     ]
+
+
+def test_events_come_with_the_handlers_own_headers(server):
+    request = {"kind": "sets_header", "argument": "alto", "count": 1}
+    assert events(server, request, "%header{x-voice}")[-1] == "alto"
 
 
 @pytest.mark.parametrize(("kind", "cause"), [("fails_at", "no more\nlines"), ("dies_at", "died")])

@@ -11,6 +11,8 @@ from tensorferry.errors import Error, printable
 from tensorferry.files.mar import read_archive
 from tensorferry.files.uses import check_uses, uses_of
 from tensorferry.torch_internals import outside_modes
+from tensorferry.worker.isolation import runs_in_another_thread
+from tensorferry.worker.pipelines import ONLY_IN_A_HOOK
 
 
 def check_store_has(store: Path, name: str, uses: Collection[str]) -> None:
@@ -50,6 +52,8 @@ class UsedModels:
         context.tensorferry_call_model = functools.partial(self._call, context)
 
     def _call(self, context: Any, name: str, value: Any, outputs: Iterable[str] | None) -> Any:
+        if runs_in_another_thread():  # its hook, which may be waiting for this thread
+            raise Error(ONLY_IN_A_HOOK)
         request_id = (context.request_ids or {}).get(0)
         with outside_modes():  # the caller's casts and trials are not the other model's
             return self._models[name].predict(value, outputs=outputs, request_id=request_id)

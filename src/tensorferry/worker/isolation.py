@@ -123,6 +123,13 @@ class Isolation:
             torch.set_default_dtype(saved)
 
 
+def runs_in_another_thread() -> bool:
+    """Whether some model's code does, so that this thread would have to wait for it."""
+    if is_free := _lock.acquire(blocking=False):
+        _lock.release()
+    return not is_free
+
+
 @contextlib.contextmanager
 def own_environment(changes: dict[str, str | None]) -> Iterator[None]:
     """Apply `changes` within the block, and add to it any changes that the block makes."""

@@ -15,6 +15,8 @@ from tensorferry.protocol.segments import SHARE_FROM_BYTES, Segment
 from tensorferry.wire.encoder import Message
 from tensorferry.worker.link import Link, LinkedJob
 
+ONLY_IN_A_HOOK = "call_model works only in a hook, and not in a thread that the handler starts"
+
 _KINDS: dict[int, type[Error]] = {413: TooLarge, 503: Unavailable, 504: Timeout, 507: TooLarge}
 
 
@@ -26,31 +28,30 @@ class Callees:
         self._limit = limit
         self._requests = Pool()
         self._for_reply: Segment | None = None
-        self._lock = threading.Lock()  # a hook may have threads
+        self._thread = threading.current_thread()  # the only one that may read from the front
 
     def call(
         self, job: LinkedJob | None, name: str, value: Any, outputs: Iterable[str] | None
     ) -> Any:
         """`job` is the call that is being answered."""
-        if job and job.is_answered:
-            raise Error("call_model works only in a hook, while a request is being answered")
+        if threading.current_thread() is not self._thread or (job and job.is_answered):
+            raise Error(ONLY_IN_A_HOOK)
         message = Message(value, {**arguments.output_options(outputs), "accept": self._limit})
-        with self._lock:
-            request, reply = self._segments_for(message.size)
-            if request:
-                message.write_into(request.data)
-            body = (*request.reference, message.size) if request else message.to_bytes()
-            # After a failure, the other worker may still use the segments, so they are dropped.
-            self._for_reply = None
-            reply_to = reply and (*reply.reference,)
-            answer, failure, is_free = self._front.ask(job and job.slot, name, body, reply_to)
-            if failure:
-                raise _error_for(*failure)
-            self._for_reply = reply
-            if request and is_free:
-                self._requests.give_back(request)
-            memory = reply.data[:answer] if reply and type(answer) is int else memoryview(answer)
-            result = read_any_reply(memory, self._limit)
+        request, reply = self._segments_for(message.size)
+        if request:
+            message.write_into(request.data)
+        body = (*request.reference, message.size) if request else message.to_bytes()
+        # After a failure, the other worker may still use the segments, so they are dropped.
+        self._for_reply = None
+        reply_to = reply and (*reply.reference,)
+        answer, failure, is_free = self._front.ask(job and job.slot, name, body, reply_to)
+        if failure:
+            raise _error_for(*failure)
+        self._for_reply = reply
+        if request and is_free:
+            self._requests.give_back(request)
+        memory = reply.data[:answer] if reply and type(answer) is int else memoryview(answer)
+        result = read_any_reply(memory, self._limit)
         if result.kind is not None:  # the only notice that such a call can get
             raise Timeout("the caller's deadline has passed")
         return result.value

@@ -46,6 +46,7 @@ class Stream:
     """`end` sends the final response. `context` is TorchServe's, as the batch has left it."""
 
     turn: Turn | None = None  # from its first step, unless it runs alone
+    before_end: Callable[[Request], object] | None = None  # which may still fail it
 
     def __init__(
         self, job: Job, exchange: Exchange, context: Any, end: Callable[[], object]
@@ -57,6 +58,7 @@ class Stream:
         self._context = context
         self._ids = dict(context.request_ids)
         self._processors = list(context.request_processor)
+        self._processor = self._processors[self.request.index]
         self._end = end
 
     def step(self) -> bool:
@@ -68,6 +70,8 @@ class Stream:
         values = self._values
         if isinstance(values, Generator) and send_next(self.request, values, self._send):
             return True
+        if self.before_end:
+            self.before_end(self.request)
         try:
             self._end()
         except Exception as cause:  # such as a header that cannot be sent
@@ -83,7 +87,10 @@ class Stream:
     def _send(self, value: Message) -> None:
         exchange = self._exchange
         body = self.job.place(exchange.streamed(value), is_final=False)
-        headers = exchange.reply_headers and {ID_HEADER: self.job.id, **exchange.reply_headers}
+        if headers := exchange.reply_headers:
+            given = self._processor.get_response_headers()
+            own = {str(name).lower(): str(text) for name, text in given.items()}
+            headers = {ID_HEADER: self.job.id, **own, **headers}
         self.job.send_value(Response(body, headers=headers, is_final=False))
 
 
@@ -103,6 +110,7 @@ class Streams:
         self._live: Stream | None = None
         self._obstacles = 0  # in a row
         self._has_warned = False
+        self._is_rewound = False  # the handler is as it was, and what is written now gets undone
         self._has_run = False  # a hook, since the handler was last seen to be unchanged
         self.knows_handler = runner.yields and self._most > 1  # no other call has run since
         self._turn_seconds = 0.0
@@ -169,6 +177,7 @@ class Streams:
             self.knows_handler = True
         stream.turn = self._turns.begin()
         if self._step_live() and not self._ran_alone():
+            stream.before_end = self._check_for_late_write
             self._obstacles = 0
             self.has_just_begun = True
 
@@ -208,6 +217,22 @@ class Streams:
         self._note_end()
         return True
 
+    def _check_for_late_write(self, request: Request) -> None:
+        """A first step does not show such a write, so no later stream can be trusted either."""
+        self._has_run = True
+        if not (changes := self._changes()):
+            return
+        written = listed(changes, 3)
+        if self._most > 1:
+            self._most = 1
+            self._runner.events.warn(
+                f"each stream now has its worker to itself, as one has written to {written} after "
+                "its first value"
+            )
+        if self._is_rewound and request.error is None and not request.abandoned:
+            text = f"its write to {written} is undone, as another call changed the handler first"
+            request.fail(Unavailable(text))
+
     def _changes(self) -> list[str]:
         if not self._has_run:
             return []
@@ -228,6 +253,7 @@ class Streams:
         """If a call has changed the handler, those aside end first, on it as it was."""
         if not self._aside or not (changes := self._changes()):
             return
+        was_rewound, self._is_rewound = self._is_rewound, True
         with self._turns.as_it_was() as is_restored:
             if not is_restored:
                 text = f"another call has changed {listed(changes, 3)} in the middle of this stream"
@@ -237,4 +263,5 @@ class Streams:
             while self._aside or self._live:
                 if not self.step():
                     self._wait()
+        self._is_rewound = was_rewound
         self._has_run = True
