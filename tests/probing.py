@@ -61,7 +61,7 @@ def probe_in_every_way(address, model="counting", engine="torchserve"):
             client.signature(model)
         with pytest.raises(tensorferry.InvalidInput, match="only a TensorHandler can stream"):
             next(client.stream(model, 1))
-    for option in ["shared_memory"] if engine == "native" else ["direct", "shared_memory"]:
+    for option in ["direct", "shared_memory"] if engine == "torchserve" else ["shared_memory"]:
         with (
             tensorferry.Client(address, **{"direct": False, option: True}) as client,
             pytest.raises(tensorferry.Unavailable, match=f"{option}=True, but"),

@@ -4,8 +4,11 @@ import ipaddress
 import json
 import socket
 
+import numpy as np
 import psutil
 import pytest
+import tritonclient.grpc
+import tritonclient.http
 
 import tensorferry
 from tensorferry.engines.ray import link
@@ -90,6 +93,24 @@ def test_a_request_id_reaches_the_reply_and_the_log(ray, client):
     url = f"{ray.http_address}/predictions/absent"
     _, headers, body = http(url, KEY, b"x", **{"X-Request-Id": "order-772"})
     assert headers.get_all("x-request-id") == [json.loads(body)["request_id"]] == ["order-772"]
+
+
+def test_tritons_clients_get_the_same_answer_as_ours(ray, client):
+    headers = {"authorization": f"Bearer {KEY}"}
+    texts = np.array(["The ferry leaves at seven."], object)
+    expected = client.predict("embed", texts.tolist())
+    places = {tritonclient.grpc: ray.address, tritonclient.http: ray.http_address[len("http://") :]}
+    for library, address in places.items():
+        with library.InferenceServerClient(address) as triton:
+            given = library.InferInput("texts", [1], "BYTES").set_data_from_numpy(texts)
+            assert triton.is_model_ready("embed")
+            reply = triton.infer("embed", [given], headers=headers)
+            np.testing.assert_allclose(reply.as_numpy("tensor"), expected, atol=1e-6)
+
+
+def test_the_openapi_document_has_a_models_signature(ray):
+    document = json.loads(http(f"{ray.http_address}/openapi.json", KEY)[2])
+    assert "truncate" in json.dumps(document["paths"]["/predictions/embed"])
 
 
 def test_it_follows_the_operators_key_file(ray, key_file):

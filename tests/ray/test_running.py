@@ -126,6 +126,14 @@ def test_a_call_whose_front_dies_is_retried(ray, tmp_path):
     assert (tmp_path / "marks").read_text() == "xx"
 
 
+def test_a_stream_that_is_not_read_fails_and_frees_its_replica(client):
+    values = client.stream("probe", ("yield", [("zeros", 2**22)] * 100))
+    next(values)
+    assert client.predict("probe", ("echo", 1)) == 1
+    with pytest.raises(tensorferry.TooLarge, match="max_response_size"):
+        list(values)
+
+
 def test_a_stream_may_outlast_the_response_timeout(client):
     assert list(client.stream("probe", ("yield", [("sleep", 2)] * 3))) == [None] * 3
 

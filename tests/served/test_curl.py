@@ -139,9 +139,9 @@ def test_accept_chooses_the_reply(server, tmp_path):
     assert curl(server, "probe", "-T", "message", "-H", f"Accept: {JSON}, */*")[1] == BINARY
 
 
-def test_bad_json_fails_alone_and_the_rest_share_a_pass(server, client, engine):
-    x, has_counters = torch.rand(1, 3), engine != "ray"
-    before = has_counters and counters(server, "joined")["batched_requests", "2"]
+def test_bad_json_fails_alone_and_the_rest_share_a_pass(server, client):
+    x = torch.rand(1, 3)
+    before = counters(server, "joined")["batched_requests", "2"]
     bodies = [json.dumps(x.tolist()), "[[1, 2", "[[1, null, 3]]"]
     with ThreadPoolExecutor(3) as pool:
         calls = [pool.submit(curl, server, "joined", *AS_JSON, "-d", body) for body in bodies]
@@ -151,8 +151,7 @@ def test_bad_json_fails_alone_and_the_rest_share_a_pass(server, client, engine):
     torch.testing.assert_close(torch.tensor(json.loads(replies[0])), expected)
     assert b"valid JSON" in replies[1]
     assert b"[0][1]: expected a number, got null" in replies[2]
-    if has_counters:
-        assert eventually(lambda: counters(server, "joined")["batched_requests", "2"] == before + 2)
+    assert eventually(lambda: counters(server, "joined")["batched_requests", "2"] == before + 2)
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,7 @@ def test_a_probe_does_not_reach_the_handler_under_serve(server, client, engine):
     assert count(client, 1)["batches"] == before + 1
 
 
-@pytest.mark.engines("torchserve", "ray")  # the native server's readiness waits for no worker
+@pytest.mark.engines("torchserve")  # the native front's readiness waits for no worker
 def test_a_hung_worker_is_noticed_under_serve(server):
     assert_a_hung_worker_is_noticed(server.address)
 

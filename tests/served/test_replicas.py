@@ -213,7 +213,7 @@ def nine_minutes_on():
     return time.monotonic() + 540
 
 
-@pytest.mark.engines("torchserve", "ray")
+@pytest.mark.engines("torchserve")
 def test_a_client_looks_for_the_direct_protocol_once_and_quietly(server, monkeypatch):
     asked = []  # for the key: by each look for the direct protocol, and by each RPC
     with Client(

@@ -122,7 +122,7 @@ def test_an_endless_generator_is_bounded_without_a_deadline(client):
 def test_a_stream_is_bounded_in_bytes_only_where_the_server_would_buffer_it(client, engine):
     values = client.stream("probe", ("yield", [("zeros", 100 * 2**20)] * 3))
     assert len(list(itertools.islice(values, 2))) == 2
-    if engine == "native":
+    if engine != "torchserve":
         assert [len(value) for value in values] == [100 * 2**20]
     else:
         with pytest.raises(tensorferry.TooLarge, match=r"the stream takes|max_response_size"):

@@ -126,7 +126,7 @@ def test_versions(connect):
         connect("twice").infer("twice", request, model_version="2")
 
 
-def test_it_batches_with_other_callers(server, connect, client, engine):
+def test_it_batches_with_other_callers(server, connect, client):
     rows = np.random.default_rng(0).random((4, 2, 3), np.float32)
 
     def through_triton(x, class_count):
@@ -137,16 +137,14 @@ def test_it_batches_with_other_callers(server, connect, client, engine):
             .as_numpy("tensor")
         )
 
-    has_counters = engine != "ray"
-    before = has_counters and counted(server)
+    before = counted(server)
     with ThreadPoolExecutor(4) as pool:
         theirs = [pool.submit(through_triton, rows[n], n) for n in (0, 1)]
         ours = list(pool.map(client.predict, ["joined"] * 2, rows[:2]))
     np.testing.assert_allclose(theirs[0].result(), ours[0], atol=1e-6)
     best = [int(text.split(b":")[1]) for [text] in theirs[1].result()]
     assert best == ours[1].argmax(1).tolist()
-    if has_counters:
-        assert eventually(lambda: counted(server) == before + 4)
+    assert eventually(lambda: counted(server) == before + 4)
 
 
 def counted(server):

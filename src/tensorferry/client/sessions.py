@@ -1,7 +1,7 @@
 """A session's calls, for both kinds of client.
 
-Over the direct protocol the server holds the state, under an id. Over gRPC, whichever engine
-answers, the state comes back with each reply and goes out again with the next request.
+Over the direct protocol a native server holds the state, under an id. Over gRPC, and always on Ray,
+the state comes back with each reply and goes out again with the next request.
 """
 
 from __future__ import annotations
@@ -195,8 +195,10 @@ class SessionCore:
         label = call.label
 
         async def begin(transport: Transport) -> None:
-            if not isinstance(transport, DirectTransport):
-                call.label = label
+            call.label = label
+            if not isinstance(transport, DirectTransport) or not await transport.holds_sessions(
+                call
+            ):
                 self._version = await _version_for_carrying(transport, call)
                 self._carried = Carried()
                 return

@@ -114,6 +114,12 @@ class DirectTransport:
         _, _, reply = await self._exchange(call, connection, meta, [request])
         return reply
 
+    async def holds_sessions(self, call: Call) -> bool:
+        """On Ray the client carries the state, as the node that it calls may go at any time."""
+        if not self._dialer.engine:
+            self._keep(await self._connect(call))
+        return self._dialer.engine != "ray"
+
     async def send_turn(self, call: Call) -> str:
         """Start or end a session, as the call's label says. Returns the id of a new one."""
         connection = self._take_idle(call) or await self._connect(call)

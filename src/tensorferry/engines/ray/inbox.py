@@ -53,6 +53,7 @@ class Inbox:
 class LinkJob(Job):
     is_answered = False
     is_left = False
+    has_failed = False
     _counts: tuple[Any, ...] | None = None
     _details: Any = None  # with these, the front reports the call
     _next_state: Any = None
@@ -84,12 +85,14 @@ class LinkJob(Job):
         metrics, inbox.metrics = inbox.metrics, []
         if isinstance(response, Failure):
             self.is_answered = True
+            self.has_failed = True
             body, fields, failure = b"", None, response.args
         else:
             self.is_answered = response.is_final
             body, status, headers, *rest = response
             fields, failure = (status, dict(headers), *rest), None
             if status >= 400:
+                self.has_failed = True
                 self._details = self._details or ("", [], {})
         about = fields, failure, self._counts, self._details, self._next_state, metrics
         self._connection.respond(about, body, self.is_answered)

@@ -44,6 +44,7 @@ class Replica:
         if is_local:
             ray_internals.keep_replica_on_loopback()
         self._model = model
+        self._gpu_id = 0 if ray.get_gpu_ids() else None  # Ray shows a replica only its own GPU
         self._inbox = Inbox()
         self._thread = ThreadPoolExecutor(1, initializer=_set_event_loop)
         try:
@@ -108,8 +109,7 @@ class Replica:
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         reporting.collect_metrics(lambda: self._inbox.metrics)
         folder = archives.unpacked(self._model.checksum, source)
-        gpu_id = 0 if ray.get_gpu_ids() else None  # Ray shows a replica only its own GPU
-        return functools.partial(Service, self._model, folder, gpu_id, NO_SHARING)
+        return functools.partial(Service, self._model, folder, self._gpu_id, NO_SHARING)
 
     def _work(self) -> None:
         try:
@@ -140,7 +140,16 @@ class Replica:
         for job in batch:
             if not job.is_answered:
                 job.send(calls.from_handler("Prediction failed", 503))
+        if any(job.has_failed for job in batch):
+            self._check_device()
         self._started_at = math.inf
+
+    def _check_device(self) -> None:
+        """A TensorHandler has checked for itself."""
+        from tensorferry.worker.gpus import has_failed
+
+        if not self._service.host.is_used and has_failed(self._gpu_id):
+            self._service.host.device_failed()
 
 
 def _set_event_loop() -> None:
