@@ -3,14 +3,19 @@
 import contextlib
 import itertools
 import json
+import multiprocessing
+import os
 import subprocess
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch
 
 import tensorferry
 from benchmarks.archiver import archive
+from tensorferry.runner.turns import Turns
 from tensorferry.worker.handler import runner_of
 from tests.native.helpers import MIB, VALUE, await_queued, stream_frame, upgraded
 from tests.paths import TEST_HANDLERS
@@ -212,6 +217,34 @@ def test_state_that_cannot_be_seen_is_found_by_the_examples():
     assert "another call changes its later values" in "".join(runner.notes)
     with tensorferry.load(TEST_HANDLERS / "turns.py", examples=[("draws", 3, 5)]) as model:
         assert runner_of(model.handler).settings.streams == 8
+
+
+@contextlib.contextmanager
+def setting(write, value, before):
+    write(value)
+    yield
+    write(before)
+
+
+class Holds(tensorferry.TensorHandler):
+    def load(self, model_dir):
+        self.locks = [threading.Lock(), multiprocessing.Lock(), threading.Semaphore()]
+
+    def forward(self, index):
+        folder = setting(os.chdir, os.sep, Path.cwd())
+        precision = setting(torch.set_float32_matmul_precision, "medium", "highest")
+        with [*self.locks, folder, precision][index]:
+            yield index
+
+
+def test_a_lock_a_folder_or_a_precision_around_a_yield_is_an_obstacle():
+    with tensorferry.load(Holds) as model:
+        turns = Turns(runner_of(model.handler).state, model.handler.device)
+        turns.take_handler_as_it_is()
+        for index in range(5):
+            turn = turns.begin()
+            assert [index for _ in model.handler.forward(index) if turn.obstacle()] == [index]
+            assert turn.obstacle() is None
 
 
 def events(server, request, last="%{http_code} %{content_type}"):

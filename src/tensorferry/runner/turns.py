@@ -8,17 +8,18 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import random
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
+from multiprocessing.synchronize import SemLock
 from typing import Any
 
 import numpy as np
 import torch
 
-from tensorferry.runner.state.reach import Reach, member_of
 from tensorferry.runner.state.snapshot import HandlerState, State
 from tensorferry.torch_internals import modes_entered
 
@@ -27,7 +28,13 @@ _AUTOCAST: list[tuple[Any, Any]] = [
     (torch.is_autocast_enabled, torch.set_autocast_enabled),
     (torch.get_autocast_dtype, torch.set_autocast_dtype),
 ]
-_LOCKS = type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Semaphore
+_LOCKS = (
+    type(threading.Lock()),
+    type(threading.RLock()),
+    threading.Condition,
+    threading.Semaphore,
+    SemLock,
+)
 
 
 class Turns:
@@ -43,7 +50,9 @@ class Turns:
         """Call only while no stream is open."""
         if self._state is None or self._state.changes():
             self._state = self._snapshot()
-            self._locks = _locks_in(self._handler.reach())
+            # Another call would wait for ever for one that a stream has taken.
+            reached = self._handler.reach().objects()
+            self._locks = [each for each in reached if issubclass(type(each), _LOCKS)]
 
     def changes(self) -> list[str]:
         return self._state.changes() if self._state else []
@@ -104,24 +113,13 @@ class Turn:
     def _read_held(self) -> dict[str, object]:
         is_cuda = self._device.type == "cuda"
         return {
-            "a lock": list(map(repr, self._locks)),  # which says whether it is taken
+            # Its text says whether it is taken, but a semaphore's only from Python 3.11 on.
+            "a lock": [(repr(lock), getattr(lock, "_value", None)) for lock in self._locks],
+            "another working folder": os.stat(os.curdir).st_ino,  # noqa: PTH116
             "a mode of torch": (torch.is_inference_mode_enabled(), modes_entered()),
             "a CUDA stream or device": is_cuda and torch.cuda.current_stream(),
             "a choice of torch's kernels": _kernel_choices(),
         }
-
-
-def _locks_in(reach: Reach) -> list[Any]:
-    """Another call would wait for ever for one that a stream has taken."""
-    locks: list[Any] = []
-    for _, holder, name in reach.places.values():
-        if name is not None:
-            held = [member_of(holder, name)]
-        else:
-            members = vars(holder) if isinstance(holder, type) else holder
-            held = [*members.values()] if isinstance(members, Mapping) else []
-        locks += (each for each in held if isinstance(each, _LOCKS))
-    return locks
 
 
 def _exchanged(settings: list[_Setting], values: list[Any]) -> list[Any]:
@@ -145,7 +143,11 @@ def _modes(device: torch.device) -> list[_Setting]:
 
 def _kernel_choices() -> tuple[object, ...]:
     backends: Any = torch.backends
+    precision = None
+    with contextlib.suppress(RuntimeError):  # if it has been set for each backend
+        precision = torch.get_float32_matmul_precision()
     return (
+        precision,
         backends.cuda.flash_sdp_enabled(),
         backends.cuda.mem_efficient_sdp_enabled(),
         backends.cuda.math_sdp_enabled(),
