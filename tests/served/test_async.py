@@ -6,6 +6,8 @@ import torch
 
 import tensorferry
 from tensorferry import AsyncClient, Client
+from tensorferry.client.asynchronous import AsyncSession
+from tensorferry.client.blocking import Session
 from tests.served.helpers import each_protocol, spied
 from tests.values import assert_same, noise
 
@@ -22,7 +24,9 @@ def test_the_twins_take_the_same_arguments():
         }
 
     assert methods(AsyncClient) == methods(Client)
-    assert set(methods(Client)) == {"predict", "stream", "map", "signature", "wait_ready", "close"}
+    calls = {"predict", "stream", "map", "session", "signature", "wait_ready", "close"}
+    assert set(methods(Client)) == calls
+    assert methods(AsyncSession) == methods(Session)
 
 
 @pytest.mark.parametrize(
