@@ -5,7 +5,7 @@
 # make test-ray         the same on a real Ray; make test-cluster for the slow ones, not in CI
 # make test-runtime     the demo and the core tests on Python 3.9 and torch 2.4; needs micromamba
 # make dinov2           a pretrained model on a photograph
-# make bench            against the old ways; make bench-peers against Triton and mosec
+# make bench            against the old ways; make bench-peers against Triton, mosec and LitServe
 # make soak             a long run with faults; like make fuzz, check-tensorflow and check-kserve, not in CI
 
 SHELL := bash
@@ -161,11 +161,18 @@ build/python%/installed: pyproject.toml scripts/make-runtime.sh
 	@touch $@
 
 # The real Triton is in the pytriton wheel, and gives empty outputs under NumPy 2.
-build/peers/installed:
+# Each peer finds torch in .venv, after its own packages.
+build/peers/installed: Makefile
+	rm -f build/peers/*/lib/python*/site-packages/torch.pth
 	$(PYTHON) -m venv build/peers/triton
 	build/peers/triton/bin/pip install --quiet --no-deps nvidia-pytriton==0.7.0 numpy==1.26.4
 	$(PYTHON) -m venv build/peers/mosec
-	build/peers/mosec/bin/pip install --quiet mosec==0.9.8 numpy
+	build/peers/mosec/bin/pip install --quiet mosec==0.9.8
+	$(PYTHON) -m venv build/peers/litserve
+	build/peers/litserve/bin/pip install --quiet litserve==0.2.19
+	for own in build/peers/*/lib/python*/site-packages; do \
+		realpath $(VENV)/lib/python*/site-packages > $$own/torch.pth; \
+	done
 	@touch $@
 
 # KServe's client comes with its whole server, and with pins of its own.

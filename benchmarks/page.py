@@ -27,11 +27,16 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, rule, *rows])
 
 
+def show(text: str, targets: Iterable[Target]) -> list[Target]:
+    """Prints both, and gives the targets that are missed."""
+    print(f"\n{text}\n", flush=True)
+    return [target for target in targets if not verdict(*target)]
+
+
 def write_section(name: str, text: str, targets: Iterable[Target] = ()) -> bool:
     """Replace what stands between <!-- name --> and <!-- /name -->. True if no target is missed."""
-    print(f"\n{text}\n", flush=True)
     targets = list(targets)
-    missed = [target for target in targets if not verdict(*target)]
+    missed = show(text, targets)
     if targets:
         text += f"\n\nTargets met: {len(targets) - len(missed)} of {len(targets)}."
     if missed:

@@ -14,6 +14,14 @@ def key(server: tensorferry.Server, kind: str = "inference") -> str:
     return str(json.loads(server.key_file.read_text())[kind]["key"])
 
 
+def authorization(server: tensorferry.Server) -> dict[str, str]:
+    return {"authorization": f"Bearer {key(server)}"}
+
+
+def port(address: str) -> int:
+    return int(address.rpartition(":")[2])
+
+
 def front(server: tensorferry.Server) -> psutil.Process:
     """The process that takes the calls. On TorchServe, that is the JVM."""
     first = psutil.Process(server._process.pid)

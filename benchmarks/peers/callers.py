@@ -4,12 +4,15 @@ A caller takes an array and gives one. One int32 asks for that many floats; othe
 Every client starts from an array in ordinary memory, and may leave its result where it arrived.
 """
 
-import asyncio
+from __future__ import annotations
+
 import contextlib
 import http.client
 import socket
+import ssl
 import uuid
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -20,6 +23,7 @@ from numpy.typing import NDArray
 from tritonclient.utils import shared_memory
 
 import tensorferry
+from benchmarks.peers.servers import socket_server
 from benchmarks.stubs import stock_stub
 
 Caller = Callable[[NDArray[Any]], Any]
@@ -31,31 +35,28 @@ def ours(client: tensorferry.Client, capacity: int) -> Iterator[Caller]:
 
 
 @contextlib.contextmanager
-def ours_async(
-    server: tensorferry.Server, options: dict[str, Any], capacity: int
+def ours_at(
+    address: str, key_file: Path, options: dict[str, Any], model: str, capacity: int
 ) -> Iterator[Caller]:
-    """The time includes starting and stopping the event loop, which a real program does not."""
-    client = tensorferry.AsyncClient(server.address, key_file=server.key_file, **options)
-    with asyncio.Runner() as runner:
-        run = runner.get_loop().run_until_complete
-        yield lambda x: run(client.predict("ramp", x))
-        run(client.close())
+    with tensorferry.Client(address, key_file=key_file, **options) as client:
+        yield lambda x: client.predict(model, x)
 
 
 @contextlib.contextmanager
-def bare_socket(port: int, capacity: int) -> Iterator[Caller]:
+def bare_socket(port: int, authority: Path | None, capacity: int) -> Iterator[Caller]:
+    """With an `authority` to trust, it uses TLS."""
     buffer = np.empty(capacity, np.uint8).data
-    with socket.create_connection(("127.0.0.1", port)) as connection:
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    connection = socket.create_connection(("127.0.0.1", port))
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if authority:
+        context = ssl.create_default_context(cafile=authority)
+        connection = context.wrap_socket(connection, server_hostname="127.0.0.1")
 
-        def call(x: NDArray[Any]) -> Any:
-            connection.sendmsg([x.nbytes.to_bytes(8, "little"), x.data])
-            reply = buffer[: int.from_bytes(connection.recv(8, socket.MSG_WAITALL), "little")]
-            filled = 0
-            while filled < len(reply):  # which measures faster than MSG_WAITALL
-                filled += connection.recv_into(reply[filled:]) or len(reply)
-            return np.frombuffer(reply, np.float32)
+    def call(x: NDArray[Any]) -> Any:
+        socket_server.send(connection, x.data.cast("B"))
+        return np.frombuffer(socket_server.receive(connection, buffer), np.float32)
 
+    with connection:
         yield call
 
 
@@ -76,13 +77,16 @@ def tensor_stub(
 
 
 @contextlib.contextmanager
-def triton(library: ModuleType, port: int, capacity: int) -> Iterator[Caller]:
-    """`library` is tritonclient.grpc or tritonclient.http."""
+def triton(protocol: str, port: int, key: dict[str, str] | None, capacity: int) -> Iterator[Caller]:
+    """`protocol` is grpc or http. With the header of a `key`, the server is ours."""
+    library = getattr(tritonclient, protocol)
     with library.InferenceServerClient(f"127.0.0.1:{port}") as client:
 
         def call(x: NDArray[Any]) -> Any:
             model, tensor = _triton_input(library, x)
             tensor.set_data_from_numpy(x)
+            if key:
+                return client.infer("ramp", [tensor], headers=key).as_numpy("tensor")
             return client.infer(model, [tensor]).as_numpy("y")
 
         yield call
@@ -117,6 +121,7 @@ def triton_shared(port: int, capacity: int) -> Iterator[Caller]:
 
 @contextlib.contextmanager
 def mosec(port: int, capacity: int) -> Iterator[Caller]:
+    """Bare bytes over HTTP, which LitServe takes too."""
     with contextlib.closing(
         http.client.HTTPConnection("127.0.0.1", port, timeout=60)
     ) as connection:

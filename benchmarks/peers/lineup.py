@@ -7,22 +7,19 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import tritonclient.grpc
-import tritonclient.http
+import psutil
 
 import tensorferry
-from benchmarks import stubs
+from benchmarks import running, stubs
 from benchmarks.archiver import archive
 from benchmarks.certificates import tls_settings
-from benchmarks.peers import callers, processes
+from benchmarks.peers import callers, processes, raw
 from benchmarks.peers.measure import Connect, warm_up
 from benchmarks.timing import WARMUP_CALLS
 
 ONE_HOST = "tensorferry, one host"
 TCP = "tensorferry, TCP"
 TLS = "tensorferry, TCP with TLS"
-ASYNC_ONE_HOST = "tensorferry, async, one host"
-ASYNC_TCP = "tensorferry, async, TCP"
 GRPC = "tensorferry, gRPC"
 SHARED = "tensorferry on TorchServe, shared memory"
 WIRE = "tensorferry on TorchServe"
@@ -31,24 +28,25 @@ TRITON_SHARED = "Triton, shared memory"
 TRITON_GRPC = "Triton, gRPC"
 TRITON_HTTP = "Triton, HTTP"
 MOSEC = "mosec"
+LITSERVE = "LitServe"
 SOCKET = "A bare socket"
+TLS_SOCKET = "A bare TLS socket"
+BY_TRITON_GRPC = "tensorferry, from tritonclient.grpc"
+BY_TRITON_HTTP = "tensorferry, from tritonclient.http"
 NATIVE_BARE = "Native, bare bytes"
 NATIVE_STUB = "Native, TensorHandler"
 STOCK_STUB = "TorchServe, TensorHandler"
 TEXT = "tolist + literal_eval"
 
-WIRE_PEERS = (TRITON_GRPC, TRITON_HTTP, MOSEC)
+WIRE_PEERS = (TRITON_GRPC, TRITON_HTTP, MOSEC, LITSERVE)
 PEERS = (TRITON_SHARED, *WIRE_PEERS)
-ASYNC = (ASYNC_ONE_HOST, ASYNC_TCP)
-SERVERS = (ONE_HOST, TCP, TLS, *ASYNC, GRPC, SHARED, WIRE, FLOOR, *PEERS)
+BEST_PEERS = (TRITON_SHARED, TRITON_GRPC, MOSEC)  # one of them is the fastest in each cell
 
 # With direct=True, a call fails where it would otherwise fall back to gRPC.
 CLIENT_OPTIONS: dict[str, dict[str, Any]] = {
     ONE_HOST: {},
     TCP: {"shared_memory": False, "direct": True},
     TLS: {"shared_memory": False, "direct": True},
-    ASYNC_ONE_HOST: {},
-    ASYNC_TCP: {"shared_memory": False, "direct": True},
     GRPC: {"shared_memory": False, "direct": False},
     SHARED: {"shared_memory": True, "direct": False},
     WIRE: {"shared_memory": False, "direct": False},
@@ -66,7 +64,6 @@ class Lineup:
         self.folder = folder
         self._stack = stack
         self._warm: dict[str, Connect] = {}
-        self.clients: dict[str, tensorferry.Client] = {}
 
     def contenders(self, names: Iterable[str]) -> dict[str, Connect]:
         return {name: self._warmed_up(name) for name in names}
@@ -75,6 +72,22 @@ class Lineup:
         if name in _ON_TORCHSERVE:
             return self._torchserve
         return self._secure if name == TLS else self._native
+
+    def processes_of(self, name: str) -> list[psutil.Process]:
+        """Those of its server. Of ours, the first is the front."""
+        if name in PEERS:
+            return self._peer(name).processes()
+        return running.processes(self.server_of(name))
+
+    def protocol(self, name: str, kind: str) -> raw.Protocol:
+        """For a reply or an echo, without the row's own client."""
+        if name == TCP:
+            return raw.direct(self._native, "ramp")
+        if name == BY_TRITON_HTTP:
+            port = running.port(self._native.http_address)
+            return raw.triton_http(port, "ramp", running.authorization(self._native))
+        port = self._peer(name).http_port
+        return raw.triton_http(port, kind, {}) if name == TRITON_HTTP else raw.bare_http(port)
 
     def old_ways(self) -> Callable[[bytes], bytes]:
         """Fetches the 348 KB reply from TorchServe, in the format that it is given."""
@@ -89,34 +102,55 @@ class Lineup:
         return self._warm[name]
 
     def _connect(self, name: str) -> Connect:
-        if name in ASYNC:
-            return functools.partial(callers.ours_async, self._native, CLIENT_OPTIONS[name])
         if name in CLIENT_OPTIONS:
             client = self.server_of(name).client(**CLIENT_OPTIONS[name])
-            self.clients[name] = self._stack.enter_context(client)
-            return functools.partial(callers.ours, client)
+            return functools.partial(callers.ours, self._stack.enter_context(client))
         if name in (FLOOR, NATIVE_BARE):
             return functools.partial(callers.bare_stub, self.server_of(name), self._stubs)
         if name in (STOCK_STUB, NATIVE_STUB):
             return functools.partial(callers.tensor_stub, self.server_of(name), self._stubs)
-        if name == MOSEC:
-            port = self._stack.enter_context(processes.mosec(self.folder))
-            return functools.partial(callers.mosec, port)
+        if name in (MOSEC, LITSERVE):
+            return functools.partial(callers.mosec, self._peer(name).http_port)
         if name == SOCKET:
             port = self._stack.enter_context(processes.bare_socket(self.folder))
-            return functools.partial(callers.bare_socket, port)
-        grpc_port, http_port = self._triton
-        triton: dict[str, Connect] = {
-            TRITON_SHARED: functools.partial(callers.triton_shared, grpc_port),
-            TRITON_GRPC: functools.partial(callers.triton, tritonclient.grpc, grpc_port),
-            TRITON_HTTP: functools.partial(callers.triton, tritonclient.http, http_port),
-        }
-        return triton[name]
+            return functools.partial(callers.bare_socket, port, None)
+        if name == TLS_SOCKET:
+            files = self._tls["certificate_file"], self._tls["private_key_file"]
+            port = self._stack.enter_context(processes.bare_socket(self.folder, *files))
+            return functools.partial(callers.bare_socket, port, self.folder / "ca.pem")
+        return self._triton_client(name)
+
+    def _triton_client(self, name: str) -> Connect:
+        if name == TRITON_SHARED:
+            return functools.partial(callers.triton_shared, self._triton.grpc_port)
+        if name == TRITON_GRPC:
+            return functools.partial(callers.triton, "grpc", self._triton.grpc_port, None)
+        if name == TRITON_HTTP:
+            return functools.partial(callers.triton, "http", self._triton.http_port, None)
+        protocol, address = {
+            BY_TRITON_GRPC: ("grpc", self._native.address),
+            BY_TRITON_HTTP: ("http", self._native.http_address),
+        }[name]
+        key = running.authorization(self._native)
+        return functools.partial(callers.triton, protocol, running.port(address), key)
+
+    def _peer(self, name: str) -> processes.Peer:
+        if name == MOSEC:
+            return self._mosec
+        return self._litserve if name == LITSERVE else self._triton
+
+    @functools.cached_property
+    def ramp(self) -> Path:
+        return archive(self.folder, "ramp", HANDLERS / "ramp.py")
 
     @functools.cached_property
     def _archives(self) -> list[Path]:
-        names = "ramp", "bare_ramp", "old_ways"
-        return [archive(self.folder, name, HANDLERS / f"{name}.py") for name in names]
+        names = "bare_ramp", "old_ways"
+        return [self.ramp, *(archive(self.folder, name, HANDLERS / f"{name}.py") for name in names)]
+
+    @functools.cached_property
+    def _tls(self) -> dict[str, object]:
+        return tls_settings(self.folder, "127.0.0.1")
 
     @functools.cached_property
     def _stubs(self) -> tuple[ModuleType, ModuleType]:
@@ -128,8 +162,7 @@ class Lineup:
 
     @functools.cached_property
     def _secure(self) -> tensorferry.Server:
-        tls = tls_settings(self.folder, "127.0.0.1")
-        server = tensorferry.serve(self._archives[0], engine="native", settings=tls)
+        server = tensorferry.serve(self.ramp, engine="native", settings=self._tls)
         return self._stack.enter_context(server)
 
     @functools.cached_property
@@ -137,5 +170,13 @@ class Lineup:
         return self._stack.enter_context(tensorferry.serve(*self._archives, engine="torchserve"))
 
     @functools.cached_property
-    def _triton(self) -> tuple[int, int]:
+    def _triton(self) -> processes.Peer:
         return self._stack.enter_context(processes.triton(self.folder))
+
+    @functools.cached_property
+    def _mosec(self) -> processes.Peer:
+        return self._stack.enter_context(processes.mosec(self.folder))
+
+    @functools.cached_property
+    def _litserve(self) -> processes.Peer:
+        return self._stack.enter_context(processes.litserve(self.folder))

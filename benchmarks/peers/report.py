@@ -1,6 +1,6 @@
 """The tables and the chart for docs/performance.md."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter
@@ -11,15 +11,14 @@ from benchmarks.peers import lineup, targets
 from benchmarks.peers.measure import SIZES, Load, Work
 from benchmarks.timing import Times
 
-_KINDS = "reply", "echo"
 _COLOURS = {
     lineup.ONE_HOST: "#0b4f9e",
     lineup.TCP: "#3f8ad8",
-    lineup.WIRE: "#b4d2f0",
     lineup.TRITON_SHARED: "#2f6b1e",
     lineup.TRITON_GRPC: "#6fb14f",
     lineup.TRITON_HTTP: "#b5dba0",
     lineup.MOSEC: "#e8963c",
+    lineup.LITSERVE: "#8e5bb5",
 }
 
 
@@ -34,12 +33,9 @@ def latency_tables(times: Mapping[Work, Mapping[str, Times]]) -> str:
         bold = "**" if len(servers) > 1 and median == min(servers) else ""
         return f"{bold}{figure(median)}{bold} ({figure(p99)})"
 
-    def table_of(kind: str) -> str:
-        names = times[kind, "1 KB"]
-        rows = ([name, *(cell(name, (kind, size)) for size in SIZES)] for name in names)
-        return table([kind.capitalize(), *SIZES], rows)
-
-    return "\n\n".join(map(table_of, _KINDS))
+    names = next(iter(times.values()))
+    rows = ([name, *(cell(name, work) for work in times)] for name in names)
+    return table(["Median ms (p99)", *_headings(times)], rows)
 
 
 def rate_table(rates: Mapping[Load, Mapping[str, float]]) -> str:
@@ -48,49 +44,26 @@ def rate_table(rates: Mapping[Load, Mapping[str, float]]) -> str:
     return table(header, ([n, *(f"{rate[n]:,.0f}" for rate in rates.values())] for n in names))
 
 
-def stub_table(times: Mapping[Work, Mapping[str, Times]]) -> str:
-    def cell(pair: tuple[str, str], work: Work) -> str:
-        native, stock = (times[work][name].median for name in pair)
-        return f"{figure(native)} / {figure(stock)} = {_ratio(native / stock)}"
-
-    rows = (
-        [f"{handler}: {kind}", *(cell(pair, (kind, size)) for size in SIZES)]
-        for handler, pair in targets.STUBS.items()
-        for kind in _KINDS
-    )
-    return table(["Median ms, native / TorchServe", *SIZES], rows)
-
-
-def old_ways_table(times: Mapping[str, Times], sizes: Mapping[str, int]) -> str:
+def old_ways_table(times: Mapping[str, Times]) -> str:
     def row(name: str) -> list[str]:
-        median = times[name].median
-        ratios = (median / times[ours].median for ours in (lineup.WIRE, lineup.ONE_HOST))
-        shown = (f"{ratio:,.{1 if ratio < 10 else 0}f}x" for ratio in ratios)
-        return [name, f"{sizes[name]:,}", figure(median), *shown]
+        ratio = times[name].median / times[lineup.WIRE].median
+        return [name, figure(times[name].median), f"{ratio:,.{2 if ratio < 10 else 0}f}"]
 
-    header = ["Reply as", "Bytes", "Median ms", "Against tensorferry there", "Against native"]
-    return table(header, map(row, sizes))
+    return table(["A reply of 348 KB", "Median ms", f"Against {lineup.WIRE}"], map(row, times))
 
 
-def ratio_table(times: Mapping[Work, Mapping[str, Times]]) -> str:
-    """Our median over that of the fastest peer that could serve the same caller."""
+def ratio_table(
+    title: str, times: Mapping[Work, Mapping[str, Times]], comparisons: Sequence[targets.Comparison]
+) -> str:
+    """A ratio that misses its target is in bold."""
 
-    def cell(ours: str, peers: Sequence[str], work: Work) -> str:
-        return _ratio(times[work][ours].median / min(times[work][peer].median for peer in peers))
+    def cell(comparison: targets.Comparison, work: Work) -> str:
+        ratio = comparison.ratio(times[work])
+        is_missed = ratio > comparison.most.get(work[1], ratio)
+        return f"**{ratio:.2f}**" if is_missed else f"{ratio:.2f}"
 
-    rivals = {
-        lineup.ONE_HOST: lineup.PEERS,
-        lineup.TCP: lineup.WIRE_PEERS,
-        lineup.TLS: lineup.WIRE_PEERS,
-        lineup.GRPC: lineup.WIRE_PEERS,
-        lineup.WIRE: lineup.WIRE_PEERS,
-    }
-    rows = (
-        [f"{ours}: {kind}", *(cell(ours, peers, (kind, size)) for size in SIZES)]
-        for ours, peers in rivals.items()
-        for kind in _KINDS
-    )
-    return table(["Time against the fastest peer", *SIZES], rows)
+    rows = ([each.title, *(cell(each, work) for work in times)] for each in comparisons)
+    return table([title, *_headings(times)], rows)
 
 
 def write_chart(times: Mapping[Work, Mapping[str, Times]]) -> None:
@@ -112,5 +85,5 @@ def write_chart(times: Mapping[Work, Mapping[str, Times]]) -> None:
     chart.savefig(page.DOCS / "peers.png", dpi=100)
 
 
-def _ratio(ratio: float) -> str:
-    return f"**{ratio:.2f}**" if ratio > 1 else f"{ratio:.2f}"
+def _headings(works: Iterable[Work]) -> list[str]:
+    return [f"{size} {kind}" for kind, size in works]

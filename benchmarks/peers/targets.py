@@ -1,75 +1,111 @@
-"""What the timed calls have to reach."""
+"""What the timed calls have to reach. Each target is a ratio of two figures from one run."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from benchmarks.page import Target
-from benchmarks.peers import lineup
-from benchmarks.peers.lineup import FLOOR, MOSEC, ONE_HOST, SHARED, TCP, WIRE
-from benchmarks.peers.measure import SIZES, WORKS, Load, Work
+from benchmarks.peers import lineup as rows
+from benchmarks.peers.measure import SIZES, Work
 from benchmarks.timing import Times
 
-# For each handler, its rows on the native server and on TorchServe.
-STUBS = {
-    "TensorHandler": (lineup.NATIVE_STUB, lineup.STOCK_STUB),
-    "Bare bytes": (lineup.NATIVE_BARE, FLOOR),
-}
+THROUGHPUT_GAIN = 2
+NEIGHBOUR_P99_MS = 5
+GROWTH = 1.5  # of the time or memory for each unit of work, at ten times the work
 
-_RATIOS: list[tuple[str, Work, Sequence[str], float]] = [
-    *((ONE_HOST, work, lineup.PEERS, 0.8) for work in WORKS),
-    (ONE_HOST, ("reply", "348 KB"), [lineup.TEXT], 1 / 1000),
-    *((TCP, work, lineup.WIRE_PEERS, 0.8) for work in WORKS),
-    *((TCP, work, [lineup.SOCKET], 1.5) for work in WORKS if SIZES[work[1]] >= 2**22),
-    (WIRE, ("reply", "4 MiB"), [lineup.TRITON_GRPC], 1.0),
-    (WIRE, ("reply", "64 MiB"), [lineup.TRITON_GRPC], 0.5),
-    (WIRE, ("reply", "64 MiB"), [MOSEC], 1.0),
-    (WIRE, ("echo", "64 MiB"), [lineup.TRITON_GRPC], 0.75),
-    (SHARED, ("echo", "4 MiB"), [lineup.TRITON_SHARED], 0.75),
-    (SHARED, ("reply", "64 MiB"), [lineup.TRITON_SHARED], 0.75),
-    (SHARED, ("echo", "64 MiB"), [lineup.TRITON_SHARED], 0.75),
-    (SHARED, ("reply", "348 KB"), [lineup.TEXT], 1 / 500),
+
+class Comparison(NamedTuple):
+    """One figure of ours, divided by the best of the rivals' medians or p99s."""
+
+    title: str
+    ours: str
+    rivals: Sequence[str]
+    most: Mapping[str, float]  # by size; a size that is left out has no target
+    figure: str = "median"
+    against: str = "median"
+
+    def ratio(self, times: Mapping[str, Times]) -> float:
+        best = min(getattr(times[name], self.against) for name in self.rivals if name in times)
+        return float(getattr(times[self.ours], self.figure) / best)
+
+
+def _from(size: str, most: float) -> dict[str, float]:
+    return {name: most for name in SIZES if SIZES[name] >= SIZES[size]}
+
+
+LATENCY = [
+    Comparison("One host, median", rows.ONE_HOST, rows.PEERS, _from("1 KB", 0.5)),
+    Comparison("One host, p99", rows.ONE_HOST, rows.PEERS, _from("1 KB", 1), "p99", "p99"),
+    Comparison("TCP, median", rows.TCP, rows.WIRE_PEERS, _from("1 KB", 0.5)),
+    Comparison("TCP, p99", rows.TCP, rows.WIRE_PEERS, _from("1 KB", 1), "p99", "p99"),
+]
+TLS = [
+    Comparison("Median / a bare TLS socket's", rows.TLS, [rows.TLS_SOCKET], _from("348 KB", 1.3)),
+    Comparison("p99 / median", rows.TLS, [rows.TLS], _from("348 KB", 3), "p99"),
+]
+TRITON_CLIENTS = [
+    Comparison(
+        "`tritonclient.http`",
+        rows.BY_TRITON_HTTP,
+        [rows.TRITON_HTTP],
+        {"1 KB": 1.25} | _from("348 KB", 1),
+    ),
+    Comparison(
+        "`tritonclient.grpc`",
+        rows.BY_TRITON_GRPC,
+        [rows.TRITON_GRPC],
+        {"1 KB": 1.5} | _from("4 MiB", 1),
+    ),
+]
+STUBS = [
+    Comparison("`TensorHandler`", rows.NATIVE_STUB, [rows.STOCK_STUB], _from("1 KB", 1)),
+    Comparison("Bare bytes", rows.NATIVE_BARE, [rows.FLOOR], _from("1 KB", 1)),
 ]
 
 
-def of_latency(times: Mapping[Work, Mapping[str, Times]]) -> Iterator[Target]:
-    for ours, work, others, most in _RATIOS:
-        yield _at_most(most, times[work], work, ours, others)
-    for kind in ("reply", "echo"):
-        added = times[kind, "1 KB"][WIRE].median - times[kind, "1 KB"][FLOOR].median
-        claim = f"{WIRE}, 1 KB {kind}, against {FLOOR}, at most +0.20 ms"
-        yield Target(claim, f"{added:+.2f} ms", added <= 0.2)
+def of_times(
+    times: Mapping[Work, Mapping[str, Times]], comparisons: Sequence[Comparison]
+) -> Iterator[Target]:
+    for each in comparisons:
+        for (kind, size), found in times.items():
+            if size in each.most:
+                yield _at_most(f"{each.title}, {size} {kind}", each.ratio(found), each.most[size])
 
 
-def of_stubs(times: Mapping[Work, Mapping[str, Times]]) -> Iterator[Target]:
-    for native, stock in STUBS.values():
-        for work in WORKS:
-            yield _at_most(1, times[work], work, native, [stock])
+def of_torchserve(times: Mapping[str, Times]) -> Iterator[Target]:
+    ours = times[rows.WIRE].median
+    yield _at_most(f"{rows.WIRE}, against bare bytes", ours / times[rows.FLOOR].median, 1.3)
+    gain = times[rows.TEXT].median / ours
+    yield Target(f"{rows.TEXT}, against {rows.WIRE}, at least 300", f"{gain:.0f}", gain >= 300)
 
 
-def of_paths(paths: Mapping[Work, Mapping[str, tuple[str, str]]]) -> Iterator[Target]:
-    for (kind, size), taken in paths.items():
-        for name, (steady, paused) in taken.items():
-            claim = f"{name}, {size} {kind}, takes the same direct path after a pause"
-            is_same = paused == steady and steady.startswith("direct")
-            yield Target(claim, f"{steady}, then {paused}", is_same)
+def of_throughput(load: str, rates: Mapping[str, float]) -> Iterator[Target]:
+    for ours, peers in ((rows.ONE_HOST, rows.PEERS), (rows.TCP, rows.WIRE_PEERS)):
+        if ours in rates:
+            best, name = max((rates[name], name) for name in peers if name in rates)
+            gain = rates[ours] / best
+            claim = f"{ours}, {load}, against {name}, at least {THROUGHPUT_GAIN}"
+            yield Target(claim, f"{gain:.2f}", gain >= THROUGHPUT_GAIN)
 
 
-def of_throughput(rates: Mapping[Load, Mapping[str, float]]) -> Iterator[Target]:
-    """Against every peer, so TCP has to beat Triton's shared memory too."""
-    for ours in (ONE_HOST, TCP):
-        for (size, callers), rate in rates.items():
-            best, name = max((rate[name], name) for name in lineup.PEERS)
-            claim = f"{ours}, replies a second, {size}, {callers} calling, against {name}, over 1"
-            yield Target(claim, _shown(rate[ours] / best), rate[ours] > best)
+def of_batching(
+    model: str, ours: str, rates: Mapping[str, float], p99s: Mapping[str, float]
+) -> Iterator[Target]:
+    peers = rates.keys() - {ours}
+    best, name = max((rates[name], name) for name in peers)
+    gain = rates[ours] / best
+    yield Target(f"{model}, calls a second, against {name}, over 1", f"{gain:.2f}", gain > 1)
+    best, name = min((p99s[name], name) for name in peers)
+    yield _at_most(f"{model}, p99, against {name}", p99s[ours] / best, 1)
 
 
-def _at_most(
-    most: float, times: Mapping[str, Times], work: Work, ours: str, others: Sequence[str]
-) -> Target:
-    best, name = min((times[name].median, name) for name in others)
-    ratio = times[ours].median / best
-    claim = f"{ours}, {work[1]} {work[0]}, against {name}, at most {_shown(most)}"
-    return Target(claim, _shown(ratio), ratio <= most)
+def of_neighbour(mover: str, p99: float) -> Target:
+    claim = f"A small call's p99 beside {mover}, under {NEIGHBOUR_P99_MS} ms"
+    return Target(claim, f"{p99:.1f} ms", p99 < NEIGHBOUR_P99_MS)
 
 
-def _shown(ratio: float) -> str:
-    return f"{ratio:.2f}" if ratio > 0.01 else f"1/{1 / ratio:,.0f}"
+def of_growth(what: str, usual: float, tenfold: float) -> Target:
+    return _at_most(f"{what}, at ten times the size", tenfold / usual, 10 * GROWTH)
+
+
+def _at_most(claim: str, ratio: float, most: float) -> Target:
+    return Target(f"{claim}, at most {most:g}", f"{ratio:.2f}", ratio <= most)

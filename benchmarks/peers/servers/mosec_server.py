@@ -1,14 +1,11 @@
-"""mosec on bare bytes. Four bytes ask for that many floats; anything else is echoed."""
+"""mosec on bare bytes. With BENCH_MODEL set, it serves that model in batches."""
 
-import functools
+import os
+from typing import Any
 
 import mosec
-import numpy as np
 
-
-@functools.cache
-def ramp(count: int) -> bytes:
-    return np.arange(count, dtype=np.float32).tobytes()
+from benchmarks.peers.servers import ramps
 
 
 class Bytes(mosec.Worker):  # type: ignore[misc]
@@ -18,11 +15,27 @@ class Bytes(mosec.Worker):  # type: ignore[misc]
     def serialize(self, data: bytes) -> bytes:
         return data
 
-    def forward(self, data: bytes) -> bytes:
-        return ramp(int.from_bytes(data, "little")) if len(data) == 4 else data
+    def forward(self, data: Any) -> Any:
+        return ramps.answer(data)
+
+
+class Batched(Bytes):
+    def __init__(self) -> None:
+        from benchmarks.peers.servers.batches import Model  # only this worker needs torch
+
+        super().__init__()
+        self._model = Model()
+
+    def forward(self, data: list[bytes]) -> list[bytes]:
+        return self._model.on_bytes(data)
 
 
 if __name__ == "__main__":
     server = mosec.Server()
-    server.append_worker(Bytes)
+    if "BENCH_MODEL" in os.environ:
+        size = int(os.environ["BENCH_BATCH_SIZE"])
+        wait = int(os.environ["BENCH_WAIT_MS"])
+        server.append_worker(Batched, max_batch_size=size, max_wait_time=wait)
+    else:
+        server.append_worker(Bytes)
     server.run()
