@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks.archiver import archive
 from tensorferry import serve
-from tensorferry.engines import machine
+from tensorferry.files import cgroups
 from tests.paths import PROBE
 
 
@@ -19,7 +19,7 @@ def archives(tmp_path_factory):
 def server(archives):
     """It has two cores to share out. Its management API can register any of `archives`."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(machine, "usable_cores", lambda: 2)
+        patch.setattr(cgroups, "usable_cores", lambda: 2)
         patch.delenv("OMP_NUM_THREADS", raising=False)
         running = serve(archives["1.0"], settings={"model_store": archives["1.0"].parent})
     with running:

@@ -20,7 +20,7 @@ import ts
 import tensorferry
 from benchmarks.archiver import archive
 from tensorferry import Error
-from tensorferry.engines import machine
+from tensorferry.files import cgroups
 from tests.managed.helpers import facts, manage, versions
 from tests.served.helpers import eventually, http, key_of
 
@@ -58,7 +58,7 @@ def server(engine, store):
     settings = {"model_store": store, "default_workers_per_model": None}
     settings["load_models"] = "first=tokenizer-1.0.mar"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(machine, "usable_cores", lambda: 3)
+        patch.setattr(cgroups, "usable_cores", lambda: 3)
         patch.delenv("OMP_NUM_THREADS", raising=False)
         running = tensorferry.serve(engine=engine, settings=settings, workers=1)
     with running:

@@ -34,7 +34,7 @@ def server(tmp_path_factory, moody):
     (config := store / "config.yaml").write_text("{minWorkers: 0, maxWorkers: 2}")
     probe = archive(store, "probe", PROBE, config_file=config)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(machine, "usable_cores", lambda: 2)
+        patch.setattr(cgroups, "usable_cores", lambda: 2)
         patch.delenv("OMP_NUM_THREADS", raising=False)
         started = tensorferry.serve(
             probe, moody.archive, idle_timeout=IDLE_S, state_file=os.devnull

@@ -13,8 +13,8 @@ import torch
 import tensorferry
 from benchmarks.archiver import archive
 from tensorferry import Error
-from tensorferry.engines import machine
 from tensorferry.engines.settings import reserve_port
+from tensorferry.files import cgroups
 from tests.paths import PROBE
 from tests.served.helpers import WITH_DEFAULT_SIGNALS, eventually
 
@@ -56,7 +56,7 @@ def test_two_run_side_by_side_and_clients_find_their_keys(net, net_archive):
 def test_threads_are_shared_out_among_workers_unless_the_user_has_chosen(
     net_archive, tmp_path, monkeypatch, workers, chosen, threads
 ):
-    monkeypatch.setattr(machine, "usable_cores", lambda: 12)
+    monkeypatch.setattr(cgroups, "usable_cores", lambda: 12)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     if chosen:
         monkeypatch.setenv("OMP_NUM_THREADS", chosen)

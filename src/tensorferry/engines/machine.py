@@ -1,4 +1,4 @@
-"""The cores and the memory that this process may use, within its container's limits."""
+"""The memory that this process may use, within its container's limits."""
 
 from __future__ import annotations
 
@@ -7,9 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from tensorferry.files.cgroups import groups, usable_cores, words
-
-__all__ = ["spare_memory", "usable_cores"]
+from tensorferry.files.cgroups import groups, words
 
 _MOST_RESERVE_BYTES = 2**29
 # The files of a limit and of the usage, and the prefix of the totals in memory.stat.

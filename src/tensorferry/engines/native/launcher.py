@@ -15,7 +15,6 @@ from pathlib import Path
 import psutil
 
 from tensorferry.client.loopback import KEY_FILE, is_loopback
-from tensorferry.engines import machine
 from tensorferry.engines import settings as server_settings
 from tensorferry.engines.archives import prepare_environment
 from tensorferry.engines.info import ServerInfo
@@ -33,6 +32,7 @@ from tensorferry.engines.settings import (
 )
 from tensorferry.engines.tree import GRACE_S, ProcessTree, new_folder
 from tensorferry.errors import Error, printable, quoted
+from tensorferry.files import cgroups
 from tensorferry.files.mar import ArchiveFacts
 from tensorferry.front.keys import read_key
 from tensorferry.protocol import keys
@@ -276,10 +276,10 @@ def _config(start: restoring.Start, settings: _Settings, options: Options, folde
             settings.amount("session_timeout", 600),
         ),
         queue_size=settings.count("job_queue_size", 100),
-        workers=workers or gpus or machine.usable_cores(),
+        workers=workers or gpus or cgroups.usable_cores(),
         initial_workers=workers,
         idle_timeout=options.idle_timeout or _IDLE_S,
-        cores=None if "OMP_NUM_THREADS" in os.environ else machine.usable_cores(),
+        cores=None if "OMP_NUM_THREADS" in os.environ else cgroups.usable_cores(),
         gpus=gpus,
         response_timeout=settings.count("default_response_timeout", 120),
         startup_timeout=settings.count("default_startup_timeout", 120),
@@ -302,7 +302,7 @@ def _first_threads(config: Config) -> int:
         if archive.version == model.default
     )
     workers = sum(plan.workers.most for plan in plans) or config.workers
-    return max(1, machine.usable_cores() // workers)
+    return max(1, cgroups.usable_cores() // workers)
 
 
 def _certificate(settings: _Settings) -> tuple[str, str] | None:

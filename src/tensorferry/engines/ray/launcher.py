@@ -15,7 +15,6 @@ from pathlib import Path
 import psutil
 
 from tensorferry.client.loopback import KEY_FILE
-from tensorferry.engines import machine
 from tensorferry.engines import settings as server_settings
 from tensorferry.engines.archives import prepare_environment
 from tensorferry.engines.info import ServerInfo
@@ -34,6 +33,7 @@ from tensorferry.engines.ray.settings import (
 from tensorferry.engines.server import Options, Server
 from tensorferry.engines.tree import GRACE_S, ProcessTree, new_folder
 from tensorferry.errors import Error, quoted
+from tensorferry.files import cgroups
 from tensorferry.files.mar import ArchiveFacts
 from tensorferry.front.keys import read_key
 from tensorferry.protocol.keys import VARIABLE
@@ -150,7 +150,7 @@ def _write_secret(path: Path, data: bytes) -> None:
 def _environment(workers: int) -> dict[str, str]:
     """For a local Ray. Without the token, anyone who reached its ports could run code."""
     return {
-        "OMP_NUM_THREADS": str(max(1, machine.usable_cores() // workers)),
+        "OMP_NUM_THREADS": str(max(1, cgroups.usable_cores() // workers)),
         **os.environ,
         "RAY_worker_niceness": "0",  # by default, any other program would come before the models
         "RAY_AUTH_MODE": "token",

@@ -12,8 +12,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from tensorferry.client.health import Prober
-from tensorferry.engines import machine, snapshots, store
 from tensorferry.engines import settings as server_settings
+from tensorferry.engines import snapshots, store
 from tensorferry.engines.info import ServerInfo
 from tensorferry.engines.manage.api import FAILURES, Management
 from tensorferry.engines.server import PROBE_S, Options, Server
@@ -22,6 +22,7 @@ from tensorferry.engines.torchserve.failures import load_failure
 from tensorferry.engines.torchserve.process import TorchServeProcess
 from tensorferry.engines.tree import LOG_SETTLE_S, new_folder
 from tensorferry.errors import ModelNotFound, Timeout, TooLarge
+from tensorferry.files import cgroups
 from tensorferry.files.mar import ArchiveFacts, in_version_order
 from tensorferry.protocol import segments
 
@@ -135,7 +136,7 @@ def _prepare_folder(
     if _LOG_OPTION not in settings.get("vmargs", ""):  # a failure to load is read from our log
         settings["vmargs"] = f"{_LOG_OPTION}log4j2.xml {settings.get('vmargs', '')}".strip()
     info.write(folder)
-    threads = max(1, machine.usable_cores() // max(workers, 1))
+    threads = max(1, cgroups.usable_cores() // max(workers, 1))
     return {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads))}
 
 
