@@ -219,6 +219,13 @@ def test_state_that_cannot_be_seen_is_found_by_the_examples():
         assert runner_of(model.handler).settings.streams == 8
 
 
+def test_a_write_at_a_streams_end_is_found_by_the_examples():
+    with tensorferry.load(TEST_HANDLERS / "turns.py", examples=[("remembers", "a", 3)]) as model:
+        runner = runner_of(model.handler)
+    assert runner.settings.streams == 1
+    assert 'to itself, as it writes to "self.heard"' in "".join(runner.notes)
+
+
 @contextlib.contextmanager
 def setting(write, value, before):
     write(value)

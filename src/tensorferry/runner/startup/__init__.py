@@ -106,7 +106,7 @@ def _run_examples(runner: Runner, batch_size: int) -> tuple[state.Finding, bool]
         latest = runner.state.snapshot()
     state.check_declared(runner)
     _warm_up(runner, batch_size, batchable)
-    settle_streams(runner)
+    settle_streams(runner, finding)
     is_restored &= latest.restore()
     if not is_restored:  # for the globals of the modules that `load` has imported
         loaded.restore(partly=True)

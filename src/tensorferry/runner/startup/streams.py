@@ -1,4 +1,4 @@
-"""Tries whether streams share state that cannot be seen, as in a file or a compiled library."""
+"""Tries whether streams share state that a worker would see too late, or never, as in a file."""
 
 from __future__ import annotations
 
@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 
-from tensorferry.errors import Error
+from tensorferry.errors import Error, listed
 from tensorferry.runner.batching.agreement import agree
 from tensorferry.runner.core import Runner
 from tensorferry.runner.request import Request
 from tensorferry.runner.startup.examples import other_request, run_example
+from tensorferry.runner.startup.state import Finding
 from tensorferry.runner.state.snapshot import random_state
 from tensorferry.runner.turns import Turns
 from tensorferry.wire.decoder import decode
@@ -23,19 +24,24 @@ from tensorferry.wire.structure import unwrapped
 _VALUES = 4
 
 
-def settle_streams(runner: Runner) -> None:
+def settle_streams(runner: Runner, finding: Finding) -> None:
     """A worker finds every other obstacle for itself, as each stream runs."""
     if not runner.yields or runner.settings.streams == 1:
+        return
+    if finding.labels and not finding.is_state:  # perhaps only at its end, with others open
+        _run_each_alone(runner, f"it writes to {listed(finding.labels, 3)}")
         return
     alone = _first_values(runner, is_interrupted=False)
     interrupted = _first_values(runner, is_interrupted=True)
     if interrupted is None or agree(interrupted, alone):
         return
     if agree(_first_values(runner, is_interrupted=False), alone):  # or they vary anyway
-        runner.settings = dataclasses.replace(runner.settings, streams=1)
-        runner.notes.append(
-            "each stream has its worker to itself, as another call changes its later values"
-        )
+        _run_each_alone(runner, "another call changes its later values")
+
+
+def _run_each_alone(runner: Runner, why: str) -> None:
+    runner.settings = dataclasses.replace(runner.settings, streams=1)
+    runner.notes.append(f"each stream has its worker to itself, as {why}")
 
 
 @torch.inference_mode()
