@@ -19,7 +19,7 @@ Details = tuple[str, list[str], Steps]  # a failure's text and traceback, and th
 
 # To a worker.
 LOAD = "load"
-BATCH = "batch"
+BATCHES = "batches"
 RELEASE = "release"  # the front no longer needs these segments of the worker's
 THREADS = "threads"
 ANSWER = "answer"  # to its CALL
@@ -29,13 +29,14 @@ LOAD_FAILED = "load failed"
 RESPONSES = "responses"
 CALL = "call"  # to another model
 
-# The page. Its first byte is the number of the latest batch that the worker has begun, and its
+# The page. Its first byte counts the batches that the worker has begun, and its
 # second says whether the worker is held up by a slow reader. Each call that the worker has then has
 # a byte, its slot, for its caller's state.
 BEGUN = 0
 HELD_UP = 1
 FIRST_SLOT = 2
 MAX_STREAMS = 256  # in one worker
+MAX_AHEAD = 16  # calls that a worker gets with a batch, to run one by one after it
 WAITING, PAUSED, LEFT = range(3)
 
 # The zygote's socket.

@@ -51,8 +51,8 @@ class Worker:
         streams = self._streams
         while True:
             kind, *parts = front.receive()
-            if kind == link.BATCH:
-                self._take_batch(*parts)
+            if kind == link.BATCHES:
+                self._take_batches(*parts)
             elif kind == link.RELEASE:
                 front.take_back(*parts)
             else:
@@ -60,19 +60,24 @@ class Worker:
             if streams and streams.count:
                 self._step_until_a_message(streams)
 
-    def _take_batch(self, released: list[int], number: int, batch: dict[int, Any]) -> None:
+    def _take_batches(self, released: list[int], batches: list[dict[int, Any]]) -> None:
         streams = self._streams
+        page = self._link.page
         if released:
             self._link.take_back(released)
-        if streams and streams.count:
-            streams.make_way()
-        self._link.page[link.BEGUN] = number
-        self._run(batch)
-        if streams and streams.count:
-            streams.make_room(len(batch))
-        elif streams:
-            streams.knows_handler = False
-        self._finish(is_free=True)
+        for batch in batches:
+            if streams and streams.count:
+                streams.make_way()
+            if self._service.host.has_lost_device:  # the front gives the rest to another worker
+                self._finish(is_free=False)
+                return
+            page[link.BEGUN] = (page[link.BEGUN] + 1) % 256
+            self._run(batch)
+            if streams and streams.count:
+                streams.make_room(len(batch))
+            elif streams:
+                streams.knows_handler = False
+            self._finish(is_free=batch is batches[-1])
 
     def _step_until_a_message(self, streams: Streams) -> None:
         """However many calls wait, a stream gets a step after each batch that has begun none."""

@@ -278,11 +278,23 @@ class Version:
                 self._queued_bytes -= job.size
             if self._free[-1].jobs:  # it has open streams, and another may have fewer
                 self._free.sort(key=lambda worker: -len(worker.jobs))
-            self._free.pop().run(batch)
+            worker = self._free.pop()
+            worker.run([batch, *self._ahead_for(worker)] if queue else [batch])
         if not self.wanted:
             self._adjust()
             if queue and self.bounds.is_on_demand:
                 self._host.load_on_demand(self)
+
+    def _ahead_for(self, worker: Worker) -> list[list[Job]]:
+        """Further calls, so that a quick worker need not wait for the front after each.
+
+        Only where no other worker could take them, and no later call could share their batch.
+        """
+        if self.model.batch_size > 1 or self.bounds.most > 1 or not worker.is_quick():
+            return []
+        jobs = [self.queue.popleft() for _ in range(min(len(self.queue), link.MAX_AHEAD))]
+        self._queued_bytes -= sum(job.size for job in jobs)
+        return [[job] for job in jobs]
 
     def _waits_for_batch(self) -> bool:
         if self._batch_timer:

@@ -29,6 +29,7 @@ from tensorferry.protocol.calls import Failure, Model, Response
 from tensorferry.protocol.segments import SHARE_FROM_BYTES, data_of
 
 _MAX_LINE_BYTES = 2**16
+_QUICK_S = 0.001
 _IN_MEMORY = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None  # as the disk may be full
 _REPLY_OUT_OF_REACH = "Worker died. Or the server is out of descriptors, and cannot get its reply."
 _attachments = Attachments()
@@ -68,7 +69,8 @@ class Worker(asyncio.Protocol):
     _has_crashed = False
     _has_exited = False
     _batches = 0
-    _batch: Collection[int] = ()  # the slots of the latest
+    _sent: Sequence[Collection[int]] = ()  # the slots of each batch in the latest message
+    _sent_at = 0.0
 
     def __init__(
         self, owner: Owner, server: Server, zygote: Zygote, turn: int, load: Mapping[str, Any]
@@ -92,7 +94,9 @@ class Worker(asyncio.Protocol):
             ours.callback(os.close, self._output)
             theirs.callback(os.close, output)
             page = theirs.enter_context(tempfile.TemporaryFile(buffering=0, dir=_IN_MEMORY))
-            page.write(bytes(link.FIRST_SLOT + link.MAX_STREAMS + owner.model.batch_size))
+            page.write(
+                bytes(link.FIRST_SLOT + link.MAX_STREAMS + link.MAX_AHEAD + owner.model.batch_size)
+            )
             self._page = mmap.mmap(page.fileno(), 0)
             self.id = zygote.fork(self, [far_end.fileno(), page.fileno(), output])
             ours.pop_all()
@@ -110,24 +114,30 @@ class Worker(asyncio.Protocol):
         """Whether it can do nothing until a stream's reader has caught up."""
         return bool(self.jobs) and bool(self._page[link.HELD_UP])
 
-    def run(self, jobs: Sequence[Job]) -> None:
-        self._batches += 1
-        batch = {}
+    def is_quick(self) -> bool:
+        """Whether its latest calls took hardly longer than it takes to send it the next."""
+        return time.monotonic() - self._sent_at < _QUICK_S * len(self._sent)
+
+    def run(self, batches: Sequence[Sequence[Job]]) -> None:
+        sent: list[dict[int, Any]] = []
         slot = link.FIRST_SLOT
-        for job in jobs:
-            while slot in self.jobs:
-                slot += 1
-            self.jobs[slot] = job
-            self._page[slot] = link.WAITING
-            batch[slot] = job.for_worker(self.facts["shares"])
-        self._batch = [*batch]
-        # Before the write, after which the worker may run ahead of this process.
-        now = self.active_at = time.monotonic()
+        now = self.active_at = self._sent_at = time.monotonic()
+        for jobs in batches:
+            sent.append(batch := {})
+            for job in jobs:
+                while slot in self.jobs:
+                    slot += 1
+                self.jobs[slot] = job
+                self._page[slot] = link.WAITING
+                batch[slot] = job.for_worker(self.facts["shares"])
         released = self._take_released() if self._released else ()
-        self._transport.write(link.pack(link.BATCH, released, self._batches % 256, batch))
-        for job in jobs:
-            job.holder = self
-            job.started_at = now
+        self._transport.write(link.pack(link.BATCHES, released, sent))
+        self._batches += len(sent)
+        self._sent = [*map(list, sent)]
+        for jobs in batches:
+            for job in jobs:
+                job.holder = self
+                job.started_at = now
 
     def tell(self, job: Job, state: int) -> None:
         self._page[next(slot for slot, each in self.jobs.items() if each is job)] = state
@@ -196,11 +206,12 @@ class Worker(asyncio.Protocol):
         if self.inner_call:
             self.inner_call.cancel()
         jobs, self.jobs = self.jobs, {}
-        has_begun = self._page[link.BEGUN] == self._batches % 256
+        begun = len(self._sent) - (self._batches - self._page[link.BEGUN]) % 256
+        waiting = {slot for batch in self._sent[begun:] for slot in batch}
         unstarted = []
         for slot, job in jobs.items():
             job.holder = None
-            if has_begun or slot not in self._batch:
+            if slot not in waiting:
                 job.is_request_kept = True  # the process may not be gone yet
                 job.release_body()
                 self._fail(job, calls.worker_died())
