@@ -88,11 +88,13 @@ class Link:
         self.flush((ended, kept, is_free, has_lost_device))
 
     def hold_on(self) -> None:
-        """Wait a moment for a stream's reader. If others wait too, the front ends the stream."""
+        """Wait a moment for a stream's reader. Until `go_on`, the front may end the stream."""
         if self.responses:
             self.flush()
         self.page[link.HELD_UP] = True
         time.sleep(PAUSE_S)
+
+    def go_on(self) -> None:
         self.page[link.HELD_UP] = False
 
     def attach(self, job: LinkedJob, place: link.Place) -> bool:
@@ -221,8 +223,10 @@ class LinkedJob(Job):
     def wait_for_reader(self) -> None:
         while self.is_paused():
             self._link.hold_on()
+        self._link.go_on()
 
     def flush(self) -> None:
+        self._link.go_on()  # as a stream's step comes next
         if self._link.responses:
             self._link.flush()
 
