@@ -263,3 +263,18 @@ def test_a_worker_that_is_out_of_descriptors_still_answers(server, client):
     finally:
         worker.rlimit(psutil.RLIMIT_NOFILE, limits)
     assert ready_workers(server, "short") == {worker.pid}
+
+
+def test_calls_that_a_worker_was_sent_ahead_outlive_it(server):
+    """A quick worker gets several at once. Only the one that it had begun may fail."""
+
+    def echo(start):
+        return [client.predict("probe", ("echo", start + n)) for n in range(200)]
+
+    with server.client(retries=0) as client, ThreadPoolExecutor(12) as pool:
+        echoes = [pool.submit(echo, 1000 * caller) for caller in range(12)]
+        for _ in range(3):
+            with pytest.raises(tensorferry.Unavailable):
+                client.predict("probe", ("die",))
+        for caller, values in enumerate(echoes):
+            assert values.result() == list(range(1000 * caller, 1000 * caller + 200))
