@@ -80,6 +80,34 @@ def test_a_block_from_the_cpu_keeps_its_dtypes_under_cudas_autocast(tmp_path, mo
     assert [x.dtype for x in answer] == [x.dtype for x in model(X)]
 
 
+def test_what_a_gpu_computed_in_float32_does_not_overflow_on_the_cpu(monkeypatch):
+    class Squares(nn.Module):
+        def forward(self, x):
+            with torch.autocast("cuda", torch.float16):
+                y = x @ x
+                return y.pow(2), y.sum(), y.view(torch.float32)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False)
+        with FakeTensorMode():
+            example = torch.empty(2, 2, device="cuda:0")
+        graph = torch.export.export(Squares(), (example,)).graph_module
+    autocast.move_blocks(graph, {"cuda"}, CPU)
+    y = torch.full((2, 2), 20_000, dtype=torch.float16)
+    expected = y.float().pow(2), y.float().sum(), y.view(torch.float32)
+    torch.testing.assert_close(graph(torch.full((2, 2), 100.0)), expected, rtol=0, atol=0)
+
+
+def test_a_meta_tensor_is_not_taken_for_the_device_of_the_trace(tmp_path):
+    class Sized(Mixed):
+        def forward(self, x):
+            return super().forward(x[: len(x.to("meta"))])
+
+    model = Sized()
+    served = loaded(saved(model, X, tmp_path), CPU)
+    torch.testing.assert_close(served(X), model(X), rtol=0, atol=0)
+
+
 def test_the_dtype_setting_reaches_into_a_block(tmp_path):
     class Exact(nn.Linear):
         def forward(self, x):

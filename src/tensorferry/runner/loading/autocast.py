@@ -13,7 +13,7 @@ from tensorferry.torch_internals import is_autocast_block
 
 def move_blocks(root: GraphModule, saved_on: Set[str], device: torch.device) -> None:
     """Each block does on `device` what it did in the trace, even if that was nothing."""
-    traced = min(saved_on - {"cpu"}, default="cpu")
+    traced = min(saved_on - {"cpu", "meta"}, default="cpu")
     if traced == device.type or not torch.amp.is_autocast_available(device.type):
         return
     casting: dict[GraphModule, None] = {}
@@ -34,19 +34,41 @@ def move_blocks(root: GraphModule, saved_on: Set[str], device: torch.device) -> 
 def _keep_dtypes(module: GraphModule) -> None:
     """Give each result the dtype that it was traced with, as the rest of the graph relies on that.
 
-    Autocast differs between devices. For one, softmax gives float32 only on a GPU.
+    Autocast differs between devices. For one, only a GPU computes a power in float32, and in
+    float16 that may overflow.
     """
     for node in list(module.graph.nodes):
-        traced = node.meta.get("val")
-        if node.op == "call_function" and torch.is_tensor(traced) and traced.is_floating_point():
-            _cast_result(node, traced.dtype)
+        dtype = _traced_dtype(node)
+        if node.op != "call_function" or dtype is None or not dtype.is_floating_point:
+            continue
+        if dtype is torch.float32 and _takes_any_float(node.target):
+            _widen_inputs(node)
+        users = list(node.users)
+        cast = _cast(node, dtype, before=node.next)
+        for user in users:
+            user.replace_input_with(node, cast)
     module.recompile()
 
 
-def _cast_result(node: Node, dtype: torch.dtype) -> None:
-    users = list(node.users)
-    with node.graph.inserting_after(node):
+def _takes_any_float(operator: object) -> bool:
+    """A view reads its input's bits. A nested block or a custom operator may check its dtype."""
+    is_torchs_own = getattr(operator, "namespace", None) == "aten"
+    return is_torchs_own and operator is not torch.ops.aten.view.dtype
+
+
+def _widen_inputs(node: Node) -> None:
+    for given in node.all_input_nodes:
+        if _traced_dtype(given) in (torch.float16, torch.bfloat16):
+            node.replace_input_with(given, _cast(given, torch.float32, before=node))
+
+
+def _traced_dtype(node: Node) -> torch.dtype | None:
+    traced = node.meta.get("val")
+    return traced.dtype if torch.is_tensor(traced) else None
+
+
+def _cast(node: Node, dtype: torch.dtype, before: Node) -> Node:
+    with node.graph.inserting_before(before):
         cast = node.graph.call_function(torch.ops.aten.to.dtype, (node, dtype))
     cast.meta = dict(node.meta)
-    for user in users:
-        user.replace_input_with(node, cast)
+    return cast
