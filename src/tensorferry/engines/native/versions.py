@@ -68,6 +68,7 @@ class Version:
         self.folder = folder
         self.tally = tally
         self._first_turn = first_turn
+        self._failed_turns: set[int] = set()  # skipped until a worker loads, as a GPU may be gone
         self._host = host
         self.queue: collections.deque[Job] = collections.deque()
         self._queued_bytes = 0
@@ -218,6 +219,7 @@ class Version:
                 worker.kill()
             return
         if not worker.has_answered:
+            self._failed_turns.clear()
             worker.active_at = time.monotonic()  # its time to load is no idle time
             worker.set_threads(self._host.threads)  # which may have changed as it started
             self._changed.set()
@@ -322,7 +324,7 @@ class Version:
         coming = len(staying) + sum(w.is_leaving and not w.jobs for w in self.workers)
         while coming < self._target() and not self._backoff:
             coming += 1
-            taken = {worker.turn for worker in self.workers}
+            taken = {worker.turn for worker in self.workers} | self._failed_turns
             turn = next(n for n in itertools.count(self._first_turn) if n not in taken)
             try:
                 self.workers.append(self._host.start_worker(self, turn))
@@ -340,6 +342,7 @@ class Version:
 
     def _note_failure(self, worker: Worker, why: str) -> None:
         if not worker.is_ready:
+            self._failed_turns.add(worker.turn)
             self._failed_to_load(why)
             return
         self._deaths += not worker.has_answered
