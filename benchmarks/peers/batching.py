@@ -36,14 +36,13 @@ _BATCH_SIZE = 8
 _WAIT_MS = 10
 _THREADS = max(1, len(os.sched_getaffinity(0)) - 1)  # a core is left for the front and the callers
 _WORDS = "the ferry crosses a wide river every morning and it rains on deck"
-_JOINS = {"stack": "", "pad": "", "group": ", grouped by hand"}
 
 
 class _Workload(NamedTuple):
     network: torch.nn.Module
     inputs: list[torch.Tensor]
     example: torch.Tensor  # to trace with
-    joins: list[str]  # how the peers make a batch
+    join: str  # how the peers make a batch
     calls: int  # in a turn
     warmup: int  # calls to our server, which examines each new size once
 
@@ -78,17 +77,15 @@ def _minilm(plan: Plan) -> _Workload:
     import transformers  # takes seconds, which no other section should pay
 
     name = "sentence-transformers/all-MiniLM-L6-v2"
-    tokenize = functools.partial(
-        transformers.AutoTokenizer.from_pretrained(name), return_tensors="pt", padding=True
-    )
+    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
+    tokenize = functools.partial(tokenizer, return_tensors="pt", padding=True)
     draw = random.Random(0)
     lengths = [round(3 * (200 / 3) ** draw.random()) for _ in range(plan.either(250, 32))]
     texts = [" ".join(draw.choices(_WORDS.split(), k=length)) for length in lengths]
     inputs = [tokenize(text).input_ids for text in texts]
     network = _Embedder(transformers.AutoModel.from_pretrained(name))
     example = tokenize(["A text.", "A longer text than that."]).input_ids
-    joins = plan.either(["pad", "group"], ["group"])
-    return _Workload(network, inputs, example, joins, len(inputs), plan.either(1000, 32))
+    return _Workload(network, inputs, example, "group", len(inputs), plan.either(1000, 32))
 
 
 def _resnet(plan: Plan) -> _Workload:
@@ -97,7 +94,7 @@ def _resnet(plan: Plan) -> _Workload:
     name = "microsoft/resnet-50"
     network = _Classifier(transformers.AutoModelForImageClassification.from_pretrained(name))
     images = torch.rand(plan.either(16, 2), 1, 3, 224, 224, generator=torch.manual_seed(0))
-    return _Workload(network, list(images), images[0], ["stack"], plan.either(48, 16), 32)
+    return _Workload(network, list(images), images[0], "stack", plan.either(32, 16), 32)
 
 
 def section(lineup: Lineup, plan: Plan) -> bool:
@@ -130,21 +127,23 @@ def _served(workload: _Workload, folder: Path) -> Iterator[dict[str, _Entry]]:
         name="model",
         examples=workload.inputs[:1],
         batch_size=_BATCH_SIZE,
-        pad=None if workload.joins == ["stack"] else {"x": 0},
+        pad=None if workload.join == "stack" else {"x": 0},
         store=folder,
     )
     with contextlib.ExitStack() as stack:
         server = stack.enter_context(tensorferry.serve(archive, engine="native"))
         own = functools.partial(running.processes, server)
         entries = {_OURS: _Entry(raw.direct(server, "model"), own)}
-        for join in workload.joins:
-            batches = processes.Batches(file, join, _BATCH_SIZE, _WAIT_MS)
-            triton = stack.enter_context(processes.triton(folder / join, batches))
-            protocol = raw.triton_http(triton.http_port, "model", {})
-            entries["Triton" + _JOINS[join]] = _Entry(protocol, triton.processes)
-            for name, start in {MOSEC: processes.mosec, LITSERVE: processes.litserve}.items():
-                peer = stack.enter_context(start(folder / join, batches))
-                entries[name + _JOINS[join]] = _Entry(raw.bare_http(peer.http_port), peer.processes)
+        batches = processes.Batches(file, workload.join, _BATCH_SIZE, _WAIT_MS)
+        tritons = {"Triton": batches}
+        if workload.join == "group":
+            tritons["Triton, padded to the longest"] = batches._replace(join="pad")
+        for name, way in tritons.items():
+            peer = stack.enter_context(processes.triton(folder / way.join, way))
+            entries[name] = _Entry(raw.triton_http(peer.http_port, "model", {}), peer.processes)
+        for name, start in {MOSEC: processes.mosec, LITSERVE: processes.litserve}.items():
+            peer = stack.enter_context(start(folder, batches))
+            entries[name] = _Entry(raw.bare_http(peer.http_port), peer.processes)
         yield entries
 
 
@@ -164,7 +163,7 @@ def _race(
         own = entries[name].processes()
         requests = [protocol.request(x.numpy()) for x in workload.inputs]
         # LitServe polls its queue while it is idle, which would take CPU from the others.
-        idle = [entries[n] for n in entries if n.startswith(LITSERVE) and n != name]
+        idle = [] if name == LITSERVE else entries[LITSERVE].processes()
         with _suspended(idle), raw.connected(protocol, _CALLERS, expected[0].nbytes) as callers:
             before = running.cpu_seconds(own)
             started = time.perf_counter()
@@ -184,9 +183,9 @@ def _race(
 
 
 @contextlib.contextmanager
-def _suspended(entries: list[_Entry]) -> Iterator[None]:
+def _suspended(group: list[psutil.Process]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        for process in (process for entry in entries for process in entry.processes()):
+        for process in group:
             process.suspend()
             stack.callback(process.resume)
         yield

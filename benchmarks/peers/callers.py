@@ -69,14 +69,6 @@ def bare_stub(
 
 
 @contextlib.contextmanager
-def tensor_stub(
-    server: tensorferry.Server, stubs: tuple[ModuleType, ModuleType], capacity: int
-) -> Iterator[Caller]:
-    with stock_stub(server, stubs) as fetch:
-        yield lambda x: tensorferry.decode(fetch("ramp", {"data": tensorferry.encode(x)}))
-
-
-@contextlib.contextmanager
 def triton(protocol: str, port: int, key: dict[str, str] | None, capacity: int) -> Iterator[Caller]:
     """`protocol` is grpc or http. With the header of a `key`, the server is ours."""
     library = getattr(tritonclient, protocol)

@@ -34,8 +34,6 @@ TLS_SOCKET = "A bare TLS socket"
 BY_TRITON_GRPC = "tensorferry, from tritonclient.grpc"
 BY_TRITON_HTTP = "tensorferry, from tritonclient.http"
 NATIVE_BARE = "Native, bare bytes"
-NATIVE_STUB = "Native, TensorHandler"
-STOCK_STUB = "TorchServe, TensorHandler"
 TEXT = "tolist + literal_eval"
 
 WIRE_PEERS = (TRITON_GRPC, TRITON_HTTP, MOSEC, LITSERVE)
@@ -53,7 +51,7 @@ CLIENT_OPTIONS: dict[str, dict[str, Any]] = {
 }
 HANDLERS = Path(__file__).parents[1] / "handlers"
 
-_ON_TORCHSERVE = (SHARED, WIRE, FLOOR, STOCK_STUB)
+_ON_TORCHSERVE = (SHARED, WIRE, FLOOR)
 _WARMUP_CALLS_WITHOUT_JVM = 500
 
 
@@ -107,8 +105,6 @@ class Lineup:
             return functools.partial(callers.ours, self._stack.enter_context(client))
         if name in (FLOOR, NATIVE_BARE):
             return functools.partial(callers.bare_stub, self.server_of(name), self._stubs)
-        if name in (STOCK_STUB, NATIVE_STUB):
-            return functools.partial(callers.tensor_stub, self.server_of(name), self._stubs)
         if name in (MOSEC, LITSERVE):
             return functools.partial(callers.mosec, self._peer(name).http_port)
         if name == SOCKET:

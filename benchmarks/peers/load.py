@@ -90,7 +90,7 @@ def throughput(lineup: Lineup, plan: Plan) -> bool:
         for count in (8, 32):
             load = f"{generator}, {count}"
             take = functools.partial(turn, lineup, work=_SMALL, count=count, seconds=0.5)
-            columns[load] = _in_turns(racing, take, plan.either(5, 1))
+            columns[load] = _in_turns(racing, take, plan.either(3, 1))
             aims += targets.of_throughput(load, {n: u.rate for n, u in columns[load].items()})
 
     def cell(usage: Usage | None) -> str:

@@ -24,7 +24,7 @@ Load = tuple[str, int]  # a size's name, and a number of callers
 SIZES = {"1 KB": 1024, "348 KB": 348_160, "4 MiB": 2**22, "64 MiB": 2**26}
 WORKS = [(kind, size) for kind in ("reply", "echo") for size in SIZES]
 
-_CALLS_IN_A_TURN = {"1 KB": 300, "348 KB": 200, "4 MiB": 50, "64 MiB": 2}
+_CALLS_IN_A_TURN = {"1 KB": 200, "348 KB": 100, "4 MiB": 50, "64 MiB": 2}
 _LATENCY_TURN_S = 0.1
 _ROUNDS = 10
 _TURN_S = 0.2

@@ -74,7 +74,7 @@ class _Caller:
         self.filled = 0
         self.length = -1
         self.request = 0
-        self.sent_at = 0.0
+        self.sent_at = 0.0  # while it has no call under way
 
 
 class Callers:
@@ -128,6 +128,9 @@ class Callers:
         while len(times) < sent:
             for descriptor, _ in self._poll.poll(_PATIENCE_S) or sys.exit("no reply has come"):
                 caller = self._callers[descriptor]
+                if not caller.sent_at:  # a server may hang up on one that has finished
+                    self._poll.unregister(descriptor)
+                    continue
                 count = caller.connection.recv_into(caller.view[caller.filled :])
                 caller.filled += count
                 if caller.length < 0:
@@ -138,6 +141,7 @@ class Callers:
                 if not count or not is_right(caller.request, caller.buffer, caller.length):
                     sys.exit(f"a wrong reply: {caller.buffer[: min(caller.filled, 400)]!r}")
                 times.append(now - caller.sent_at)
+                caller.sent_at = 0
                 caller.filled = 0
                 caller.length = -1
                 if now < end and sent < calls:

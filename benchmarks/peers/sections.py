@@ -38,7 +38,7 @@ def triton(lineup: Lineup, plan: Plan) -> bool:
 
 
 def stub(lineup: Lineup, plan: Plan) -> bool:
-    names = rows.NATIVE_STUB, rows.STOCK_STUB, rows.NATIVE_BARE, rows.FLOOR
+    names = rows.NATIVE_BARE, rows.FLOOR
     times = _times(lineup, plan, names, is_brief=True)
     return _compare(plan, "stub", "Native / TorchServe", times, targets.STUBS)
 

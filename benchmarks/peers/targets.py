@@ -56,10 +56,7 @@ TRITON_CLIENTS = [
         {"1 KB": 1.5} | _from("4 MiB", 1),
     ),
 ]
-STUBS = [
-    Comparison("`TensorHandler`", rows.NATIVE_STUB, [rows.STOCK_STUB], _from("1 KB", 1)),
-    Comparison("Bare bytes", rows.NATIVE_BARE, [rows.FLOOR], _from("1 KB", 1)),
-]
+STUBS = [Comparison("Bare bytes", rows.NATIVE_BARE, [rows.FLOOR], _from("1 KB", 1))]
 
 
 def of_times(

@@ -40,4 +40,5 @@ if __name__ == "__main__":
     # Its manual asks for fast_queue above 100 calls a second.
     server = litserve.LitServer(api, accelerator="cpu", devices=1, timeout=False, fast_queue=True)
     port = int(sys.argv[1])
-    server.run("127.0.0.1", port, log_level="warning", generate_client_file=False, access_log=False)
+    uvicorn = {"access_log": False, "timeout_keep_alive": 600}  # a caller waits out others' turns
+    server.run("127.0.0.1", port, log_level="warning", generate_client_file=False, **uvicorn)
