@@ -48,8 +48,8 @@ def test_the_native_server_refuses_by_name_what_only_torchserve_can_do(archives,
         return str(caught.value)
 
     assert "the setting workflow_store is" in refusal(workflow_store="flows")
-    several = refusal(number_of_netty_threads=4, job_queue_size=9, metrics_mode="log")
-    assert "the settings number_of_netty_threads, metrics_mode are" in several
+    several = refusal(vmargs="-Xmx1g", io_ratio=70, job_queue_size=9, metrics_mode="log")
+    assert "the settings vmargs, metrics_mode are" in several
     assert "allowed_urls" in refusal(allowed_urls=None)  # TorchServe's default allows any
     (config := tmp_path / "config.yaml").write_text("parallelType: tp\n")
     parallel = archive(tmp_path, "probe", PROBE, config_file=config)
@@ -86,6 +86,7 @@ def test_a_setting_that_asks_for_nothing_selects_no_engine():
     [
         ({"job_queue_size": "many"}, 'job_queue_size: expected 1 or more, got "many"'),
         ({"enable_metrics_api": "no"}, 'enable_metrics_api: expected true or false, got "no"'),
+        ({"enable_envvars_config": "yes"}, "enable_envvars_config: expected true or false"),
         ({"token_expiration_min": 0}, "token_expiration_min: expected a number above 0"),
         ({"blacklist_env_vars": "("}, "blacklist_env_vars: expected a pattern"),
         ({"grpc_inference_port": 7, "grpc_management_port": 7}, "both have port 7"),

@@ -12,6 +12,7 @@ from tensorferry.engines import launch
 from tensorferry.engines import settings as server_settings
 from tensorferry.engines.archives import find_archives
 from tensorferry.engines.native import launcher as native
+from tensorferry.engines.native.state.restoring import usual_path
 from tensorferry.engines.store import default_versions
 from tensorferry.files.mar import MANIFEST
 from tests.managed.helpers import manage, over_http
@@ -38,7 +39,7 @@ def has_ipv6():
     return True
 
 
-def test_a_snapshot_and_one_address_for_calls_and_management(store, monkeypatch):
+def test_a_snapshot_and_one_address_for_calls_and_management(store, monkeypatch, capsys):
     address = f"http://{'[::1]' if has_ipv6() else '127.0.0.1'}:{free_port()}"
     values = {"minWorkers": 1, "maxWorkers": 2, "batchSize": 5, "responseTimeout": 61}
     settings = {
@@ -46,11 +47,14 @@ def test_a_snapshot_and_one_address_for_calls_and_management(store, monkeypatch)
         "management_address": address,
         "enable_envvars_config": True,
         "load_models": "all",
+        "number_of_netty_threads": 4,
+        "NUM_WORKERS": 1,
         "model_snapshot": snapshot(scorer={"marName": "b.tar.gz", **values}),
     }
     monkeypatch.setenv("TS_MODEL_STORE", str(store))
     with tensorferry.serve(settings=settings, engine="native") as server:
         assert (server.http_address, server.management_address) == (address, address)
+        assert "number_of_netty_threads, NUM_WORKERS have no effect" in capsys.readouterr().err
         assert list(server.status()) == ["scorer"]
         assert values.items() <= manage(server, "GET", "/models/scorer")[1][0].items()
         assert over_http(server, "scorer", {"x": 7}) == {"model": "scorer", "y": 21}
@@ -84,6 +88,24 @@ def test_a_snapshot_says_what_to_serve_and_a_folder_says_where(store, tmp_path):
     )
     assert [each.version for each in found] == ["1.0", "2.0"]
     assert default_versions(found, {}, {}) == {"x": "1.0"}
+
+
+def test_load_models_chooses_from_a_store_that_is_named(store):
+    listed = {"load_models": "scorer=a.mar"}
+    assert [each.name for each in find_archives([store], listed)] == ["scorer"]
+    assert [each.name for each in find_archives([store, store / "c"], listed)] == ["scorer", "c"]
+    assert [each.name for each in find_archives([store / "c"], listed)] == ["c"]
+    assert usual_path([store], listed) != usual_path([store], {})
+    words = "serve", store, "--reload", "--set", "load_models=a.mar"
+    assert "no list in load_models" in command(*words, status=1)
+
+
+def test_a_space_after_true_does_not_hide_that_keys_are_off(store):
+    keys_off = {"disable_token_authorization": "true "}
+    resolved = server_settings.resolve(launch.overrides(keys_off, None), usual_ports=False)
+    assert resolved["enable_model_api"] == "false"
+    with pytest.raises(Error, match="a key is of no use"):
+        tensorferry.serve(store, key="0123456789abcdef", settings=keys_off)
 
 
 def test_a_saved_snapshot_file_needs_no_java(store, tmp_path, monkeypatch):

@@ -96,6 +96,16 @@ def test_a_link_in_a_tar_is_refused(tmp_path, kind):
         read_archive(tar_of(tmp_path / "m.tar.gz", {f"m/{MANIFEST}": ABOUT}, link))
 
 
+def test_a_store_may_hold_other_things(store, tmp_path):
+    shutil.copy(store / "a.mar", tmp_path / "old.model")
+    (tmp_path / "tokenizer.model").write_bytes(b"\n\x05<unk>")
+    (tmp_path / "logs").mkdir()
+    link = tarfile.TarInfo("data/latest")
+    link.type = tarfile.SYMTYPE
+    tar_of(tmp_path / "data.tar.gz", {"/data/rows.csv": b"1"}, link)
+    assert [each.name for each in find_archives([tmp_path])] == ["a"]
+
+
 @pytest.mark.parametrize("lost", [4, 200])
 def test_a_cut_tar_is_refused(store, tmp_path, lost):
     (tmp_path / "b.tar.gz").write_bytes((store / "b.tar.gz").read_bytes()[:-lost])

@@ -1,9 +1,13 @@
 """Odd requests that scripts send to TorchServe's management API, and the statuses they expect."""
 
+import subprocess
+import sys
+
 import pytest
 
 from benchmarks.archiver import archive
 from tests.managed.helpers import manage
+from tests.paths import ROOT
 
 
 @pytest.mark.parametrize(
@@ -27,3 +31,13 @@ def test_a_model_that_runs_out_of_memory_as_it_loads(server, store, tmp_path):
     finally:
         path.unlink()
     assert (status, "too large" in answer["message"]) == (507, True)
+
+
+def test_a_server_on_another_network_is_not_taken_for_the_one_on_its_port(server):
+    offline = ROOT / "scripts" / "offline.sh"
+    if subprocess.run([offline, "true"], capture_output=True).returncode:
+        pytest.skip("this user cannot make a network namespace")
+    status = [sys.executable, "-m", "tensorferry", "status", "--address", server.address]
+    run = subprocess.run([offline, *status], capture_output=True, text=True)
+    assert "no `tensorferry serve` of yours is on port" in run.stderr
+    assert server.address not in run.stderr

@@ -154,7 +154,7 @@ def serve(
     default_versions = _pairs(defaults, "NAME=VERSION", "--default-version")
     from tensorferry.engines import clouds, launch, store
     from tensorferry.engines import settings as server_settings
-    from tensorferry.engines.archives import find_archives
+    from tensorferry.engines.archives import find_archives, listed_models
     from tensorferry.engines.logs import as_json, is_front_warning, note_in
     from tensorferry.engines.manage.reloading import HandlerReloader, StoreReloader
     from tensorferry.engines.server import Options
@@ -217,6 +217,8 @@ def serve(
             raise Error("--reload needs the archives, or their folder, on the command line")
         if chosen.get("model_snapshot"):
             raise Error("--reload follows the archives, so it takes no setting model_snapshot")
+        if listed_models(chosen) is not None:
+            raise Error("--reload follows the archives, so it takes no list in load_models")
         if engine not in (None, "native"):
             raise Error("--reload needs the native engine; or develop with tensorferry.load")
         server_settings.check_model_api(server_settings.resolve(chosen, usual_ports=False))

@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -22,7 +23,7 @@ from tensorferry.files.requirements import requirements_in, unmet
 MODEL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
 
 _HOW = "--install-requirements, or install_requirements=True"
-_ENDINGS = (".mar", ".model", ".tar.gz", ".tgz")
+_ENDINGS = (".mar", ".tar.gz", ".tgz")
 
 
 class Place(NamedTuple):
@@ -51,9 +52,7 @@ class Place(NamedTuple):
             inside = sorted(path for path in self.path.iterdir() if not path.name.startswith("."))
         except OSError as error:
             raise Error(printable(f"cannot read {self.path}: {error.strerror}")) from None
-        return [
-            p for p in inside if top_folder(p) or (p.name.endswith(_ENDINGS) and not p.is_dir())
-        ]
+        return list(filter(_may_be_archive, inside))
 
     def read(self, path: Path) -> ArchiveFacts:
         archive = read_servable(path)
@@ -67,8 +66,10 @@ def find_archives(
     given = list(map(Place.of, places))
     if snapshot := effective_value(settings, snapshots.SETTING):
         archives = _in_snapshot(snapshot, given, settings)
+    elif (names := listed_models(settings)) is not None:
+        archives = _in_load_models(names, given, settings)
     else:
-        archives = _at(given) if given else _in_load_models(settings)
+        archives = _at(given) if given else _in_model_store(settings)
     found: dict[tuple[str, str], ArchiveFacts] = {}
     for archive in archives:
         other = found.setdefault((archive.name, archive.version), archive)
@@ -81,6 +82,15 @@ def find_archives(
                 "pack one of them with another name or version, or serve it as NAME=ARCHIVE"
             )
     return list(found.values())
+
+
+def listed_models(settings: Mapping[str, object]) -> list[str] | None:
+    """The entries of `load_models`. None if it does not choose among a store's archives."""
+    wanted = effective_value(settings, "load_models").strip()
+    if wanted.lower() in ("", "all"):
+        return None
+    entries = [] if wanted == "standalone" else wanted.split(",")
+    return list(filter(None, map(str.strip, entries)))
 
 
 def workflow_store(places: Sequence[Place], settings: Mapping[str, object]) -> Path | None:
@@ -140,6 +150,14 @@ def prepare_environment(
         tell(f"warning: {text}")
 
 
+def _may_be_archive(path: Path) -> bool:
+    if path.is_dir():
+        return top_folder(path) is not None
+    if path.suffix == ".model":  # an old name for a .mar, and also a tokenizer's
+        return zipfile.is_zipfile(path)
+    return path.name.endswith(_ENDINGS)
+
+
 def _at(places: Iterable[Place]) -> Iterator[ArchiveFacts]:
     for place in places:
         archives = list(_all_in(place))
@@ -160,18 +178,27 @@ def _all_in(place: Place) -> Iterator[ArchiveFacts]:
             _to_stderr(printable(f"warning: {path} has no {MANIFEST}, and is not served"))
 
 
-def _in_load_models(settings: Mapping[str, object]) -> Iterator[ArchiveFacts]:
+def _in_model_store(settings: Mapping[str, object]) -> Iterator[ArchiveFacts]:
     store = _model_store(settings)
-    wanted = effective_value(settings, "load_models").strip()
-    if wanted.lower() == "all":
+    if effective_value(settings, "load_models").strip().lower() == "all":
         yield from _all_in(Place(store))
-    elif wanted != "standalone":
-        for entry in filter(None, map(str.strip, wanted.split(","))):
-            if "://" in entry:
-                raise Error(f"setting load_models: download {quoted(entry)} to the model_store")
-            name, is_named, file = entry.partition("=")
-            place = Place(store / file, name) if is_named else Place(store / entry)
-            yield place.read(place.path)
+
+
+def _in_load_models(
+    entries: Sequence[str], places: Sequence[Place], settings: Mapping[str, object]
+) -> Iterator[ArchiveFacts]:
+    """They choose from the stores among `places`. Archives alone replace them."""
+    stores = [place.path for place in places if place.is_store]
+    if not places:
+        stores.append(_model_store(settings))
+    for entry in entries if stores else ():
+        if "://" in entry:
+            raise Error(f"setting load_models: download {quoted(entry)} to the model_store")
+        name, file = entry.split("=", 1) if "=" in entry else ("", entry)
+        paths = [store / file for store in stores]
+        path = next(filter(os.path.exists, paths), paths[0])
+        yield Place(path, name).read(path)
+    yield from _at(place for place in places if not place.is_store)
 
 
 def _in_snapshot(

@@ -12,6 +12,14 @@ from pathlib import Path
 _FILE = "server.json"
 
 
+def own_network() -> int:
+    """This process's network namespace. In another one, the same port is someone else's."""
+    try:
+        return Path("/proc/self/ns/net").stat().st_ino
+    except OSError:  # not Linux
+        return 0
+
+
 @dataclasses.dataclass
 class ServerInfo:
     engine: str
@@ -20,6 +28,7 @@ class ServerInfo:
     # Only for a server on Ray: the archives' paths by name and version, where "" is the default.
     on_ray: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)
     owner: int = dataclasses.field(default_factory=os.getpid)  # the process that started it
+    network: int = dataclasses.field(default_factory=own_network)
     python: str = sys.prefix  # the environment that the workers run in
     started: float = dataclasses.field(default_factory=time.time)
 

@@ -119,6 +119,8 @@ def start(archives: Sequence[ArchiveFacts], options: Options) -> Server:
     _check_for_torchserve(options, f", and it is needed as {obstacle}" if obstacle else "")
     if obstacle:
         print(printable(f"Using the engine torchserve, as {obstacle}."), file=sys.stderr)
+    if unknown := server_settings.unknown_in(options.settings):
+        print(server_settings.no_effect_warning(unknown, "TorchServe"), file=sys.stderr)
     prepare_environment(archives, options.settings, install=options.install)
     return TorchServeServer(archives, options)
 
@@ -182,10 +184,7 @@ def _check_for_torchserve(options: Options, why: str) -> None:
     _refuse_native_options(options, why)
     if options.key is not None:
         raise Error(printable(f"TorchServe makes its own keys and takes none{why}"))
-    if server_settings.effective_value(options.settings, server_settings.CLIENT_CA) not in (
-        "",
-        "None",
-    ):
+    if server_settings.effective_value(options.settings, server_settings.CLIENT_CA):
         raise Error(printable(f"TorchServe cannot ask for client certificates{why}"))
     for key in _HTTP_ADDRESSES:
         if "[" in str(options.settings.get(key)):

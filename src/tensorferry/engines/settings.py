@@ -10,7 +10,7 @@ import os
 import re
 import socket
 import ssl
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -108,7 +108,7 @@ def read_file(path: Path) -> dict[str, str]:
 def in_plain_form(given: Mapping[str, object]) -> dict[str, object]:
     """With the TS_* variables applied, JSON as text, and a port in each address."""
     settings = dict(given)
-    if effective_value(given, _USES_VARIABLES).lower() == "true":
+    if effective_value(given, _USES_VARIABLES).strip().lower() == "true":
         settings |= _from_variables(given)
         del settings[_USES_VARIABLES]  # or Java would apply them again, over what we choose
     if settings.get("metrics_format") == "prometheus":  # an old setting, with its only value
@@ -118,6 +118,8 @@ def in_plain_form(given: Mapping[str, object]) -> dict[str, object]:
             settings[key] = json.dumps(value)
         elif key in _LISTENERS and value is not None:
             settings |= _listener(key, str(value).strip())
+        elif isinstance(value, str) and key not in _PATHS:  # so that all agree on "true "
+            settings[key] = value.strip(" ")
     return settings
 
 
@@ -162,6 +164,16 @@ def check_name(key: str) -> None:
         raise Error(f"setting {quoted(key)}: expected a plain name and one line of text")
     if key not in KNOWN and (hint := suggestion(key, KNOWN)):
         raise Error(f"there is no setting {quoted(key)}{hint}")
+
+
+def unknown_in(settings: Mapping[str, object]) -> list[str]:
+    """Real files have such lines, as TorchServe passes over them in silence."""
+    return [key for key, value in settings.items() if key not in KNOWN and value is not None]
+
+
+def no_effect_warning(names: Sequence[str], where: str) -> str:
+    which = f"settings {', '.join(names)} have" if names[1:] else f"setting {names[0]} has"
+    return printable(f"warning: the {which} no effect on {where}")
 
 
 def effective_value(settings: Mapping[str, object], key: str) -> str:

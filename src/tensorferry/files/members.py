@@ -11,7 +11,7 @@ import tarfile
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
-from typing import IO, BinaryIO, NamedTuple
+from typing import IO, BinaryIO, NamedTuple, cast
 
 from tensorferry.errors import DecodeError, printable, quoted
 from tensorferry.files import disk
@@ -77,12 +77,17 @@ class _Tar(Members):
         self._room = _KEPT_BYTES
         with disk.parsing(_DAMAGED_TAR):
             self._tar = tarfile.open(fileobj=file, mode="r:gz")  # noqa: SIM115
-            crcs = {entry: self._crc(entry) for entry in self._tar if not entry.isdir()}
+            crcs = {entry: self._crc(entry) for entry in self._tar if _is_plain(entry)}
             while self._tar.fileobj.read(_PIECE_BYTES):  # gzip checks its own CRC at the end
                 pass
-        paths = {str(_inner_path(entry.name)): entry for entry in crcs}
+        paths = {str(PurePosixPath(entry.name)): entry for entry in crcs}
         nested = (path for path in paths if path.partition("/")[2] == MANIFEST)
         top = "" if MANIFEST in paths else next(nested, "").removesuffix(MANIFEST)
+        if any(entry.name.endswith(MANIFEST) for entry in self._tar):
+            for entry in self._tar:
+                _check_entry(entry)
+        else:  # it is no model, so what else it holds is no fault
+            paths = {}
         self._entries = {p.removeprefix(top): e for p, e in paths.items() if p.startswith(top)}
         self.listing = [Member(name, e.size, crcs[e]) for name, e in self._entries.items()]
 
@@ -94,12 +99,7 @@ class _Tar(Members):
         return self._kept[entry] if entry in self._kept else super().read(name)
 
     def _opened(self, entry: tarfile.TarInfo) -> IO[bytes]:
-        is_plain = entry.isreg() and not entry.issparse()
-        if not is_plain or (file := self._tar.extractfile(entry)) is None:
-            raise DecodeError(
-                f"expected {quoted(entry.name)} to be a plain file, and not a link or the like"
-            )
-        return file
+        return cast(IO[bytes], self._tar.extractfile(entry))  # a plain file has contents
 
     def _crc(self, entry: tarfile.TarInfo) -> int:
         with self._opened(entry) as file:
@@ -167,11 +167,19 @@ def _is_gzip(file: BinaryIO) -> bool:
     return FileKind.GZIP.magic.match(os.pread(file.fileno(), 16, 0)) is not None
 
 
-def _inner_path(name: str) -> PurePosixPath:
-    path = PurePosixPath(name)
+def _is_plain(entry: tarfile.TarInfo) -> bool:
+    return entry.isreg() and not entry.issparse()
+
+
+def _check_entry(entry: tarfile.TarInfo) -> None:
+    if entry.isdir():  # which is never unpacked
+        return
+    name = quoted(entry.name)
+    if not _is_plain(entry):
+        raise DecodeError(f"expected {name} to be a plain file, and not a link or the like")
+    path = PurePosixPath(entry.name)
     if path.is_absolute() or ".." in path.parts or not path.parts:
-        raise DecodeError(f"expected the path {quoted(name)} to stay inside the archive")
-    return path
+        raise DecodeError(f"expected the path {name} to stay inside the archive")
 
 
 def _files_under(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:

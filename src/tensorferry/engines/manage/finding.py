@@ -14,7 +14,7 @@ import psutil
 
 from tensorferry.client.loopback import key_links
 from tensorferry.engines import settings as server_settings
-from tensorferry.engines.info import ServerInfo
+from tensorferry.engines.info import ServerInfo, own_network
 from tensorferry.errors import Error, Unavailable, quoted
 
 
@@ -56,7 +56,7 @@ def _is_this_host(host: str) -> bool:
 
 
 def _running() -> Iterator[tuple[Path, ServerInfo]]:
-    """This user's running servers, newest first.
+    """This user's running servers on this network, newest first.
 
     They are found through both their key links and the temporary folders, as a server may have
     another TMPDIR than this process, or no home folder for its link.
@@ -72,5 +72,5 @@ def _running() -> Iterator[tuple[Path, ServerInfo]]:
             if folder.stat().st_uid == os.geteuid():
                 found.append((folder, ServerInfo.read(folder)))
     for folder, info in sorted(found, key=lambda each: -each[1].started):
-        if psutil.pid_exists(info.owner):
+        if info.network == own_network() and psutil.pid_exists(info.owner):
             yield folder, info

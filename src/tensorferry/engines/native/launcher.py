@@ -49,7 +49,17 @@ _CORS = {
     "cors_allowed_methods": "access-control-allow-methods",
     "cors_allowed_headers": "access-control-allow-headers",
 }
-# Any other setting has to keep its value from our config.properties, or else has to be off.
+# These tune the Java process, and change nothing that a caller or a handler sees.
+_JAVA_TUNING = (
+    "async_logging",
+    "initial_worker_port",
+    "io_ratio",
+    "netty_client_threads",
+    "number_of_netty_threads",
+    "prefer_direct_buffer",
+    "use_native_io",
+)
+# Any other known setting has to keep its value from our config.properties, or else has to be off.
 _HONOURED = {
     *_CORS,
     *server_settings.SESSION_LIMITS,
@@ -143,16 +153,8 @@ class _Front(ProcessTree):
 
 def obstacle(archives: Sequence[ArchiveFacts], settings: Mapping[str, object]) -> str | None:
     """Why only TorchServe can do what is asked, if that is so."""
-    tuned = server_settings.tuned()
-    names = []
-    for key, value in settings.items():
-        server_settings.check_name(key)
-        harmless = [tuned[key].lower()] if key in tuned else ["", "false", "none"]
-        if key == WORKFLOW_STORE and _holds_no_workflow(settings):
-            continue
-        if key not in _HONOURED and str(value).strip().lower() not in harmless:
-            names.append(key)
-    if names:
+    unused = _unused(settings)
+    if names := [key for key in _not_honoured(settings) if key not in unused]:
         which = f"settings {', '.join(names)} are" if names[1:] else f"setting {names[0]} is"
         return f"the {which} for TorchServe's Java frontend"
     return next(filter(None, map(native.obstacle_in, archives)), None)
@@ -189,6 +191,8 @@ def _restored(
 def _prepare(start: restoring.Start, options: Options) -> None:
     """Say what was restored, and check the requirements. The front logs `start.lines` too."""
     install = options.install
+    if unused := _unused(options.settings):
+        start.lines.append(server_settings.no_effect_warning(unused, "the native server"))
     if options.log_format == "json":  # so that nothing but the log is printed
         prepare_environment(
             start.archives, options.settings, install=install, tell=start.lines.append
@@ -197,6 +201,25 @@ def _prepare(start: restoring.Start, options: Options) -> None:
     for line in start.lines:
         print(line, file=sys.stderr)
     prepare_environment(start.archives, options.settings, install=install)
+
+
+def _not_honoured(settings: Mapping[str, object]) -> list[str]:
+    tuned = server_settings.tuned()
+    names = []
+    for key, value in settings.items():
+        server_settings.check_name(key)
+        harmless = [tuned[key].lower()] if key in tuned else ["", "false", "none"]
+        if key == WORKFLOW_STORE and _holds_no_workflow(settings):
+            continue
+        if key not in _HONOURED and str(value).strip().lower() not in harmless:
+            names.append(key)
+    return names
+
+
+def _unused(settings: Mapping[str, object]) -> list[str]:
+    """Those that mean nothing without Java, or nothing at all."""
+    tuning = [key for key in _not_honoured(settings) if key in _JAVA_TUNING]
+    return tuning + server_settings.unknown_in(settings)
 
 
 def _holds_no_workflow(settings: Mapping[str, object]) -> bool:
@@ -243,6 +266,7 @@ def _config(start: restoring.Start, settings: _Settings, options: Options, folde
         re.compile(settings.text("blacklist_env_vars"))
     except re.error as error:
         raise Error(f"setting blacklist_env_vars: expected a pattern: {error}") from None
+    settings.flag("enable_envvars_config")  # it has been applied, if it was true
     age = "grpc_inference_max_connection_age"
     has_metrics = settings.flag("enable_metrics_api", default=True)
     workers = settings.count("default_workers_per_model", 0, least=0)

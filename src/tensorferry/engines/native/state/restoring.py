@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorferry.engines import store
-from tensorferry.engines.archives import Place, read_servable
+from tensorferry.engines.archives import Place, listed_models, read_servable
 from tensorferry.engines.native.state.file import ModelState, State, StateFile, short
 from tensorferry.engines.settings import effective_value
 from tensorferry.errors import Error, printable
@@ -57,7 +57,9 @@ def usual_path(places: Sequence[Path], settings: Mapping[str, object]) -> Path:
     given = list(map(Place.of, places))
     first = min(given, key=lambda place: os.path.abspath(place.path))  # noqa: PTH100
     folder = first.path if first.is_store else _folder_around(first.path)
-    entries = (f"{name}={os.path.relpath(path, folder)}" for path, name in given)
+    entries = [f"{name}={os.path.relpath(path, folder)}" for path, name in given]
+    if any(place.is_store for place in given):
+        entries += listed_models(settings) or []
     return _named(folder, [entry.removeprefix("=") for entry in entries])
 
 
