@@ -155,9 +155,11 @@ def test_the_command_exits_with_the_workers_error(tmp_path):
 
 
 def test_a_java_setting_selects_torchserve_and_its_exit_is_explained(net_archive, capsys):
+    settings = {"vmargs": "-XX:+NoSuchFlag", "io_ratio": 70, "NUM_WORKERS": 1}
     with pytest.raises(Error, match=re.compile("TorchServe exited.*Unrecognized", re.DOTALL)):
-        tensorferry.serve(net_archive, settings={"vmargs": "-XX:+NoSuchFlag"}, timeout=60)
+        tensorferry.serve(net_archive, settings=settings, timeout=60)
     said = "Using the engine torchserve, as the setting vmargs is for TorchServe's Java frontend.\n"
+    said += "warning: the setting NUM_WORKERS has no effect on TorchServe\n"
     assert capsys.readouterr().err == said
 
 
