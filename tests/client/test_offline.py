@@ -88,7 +88,7 @@ def test_a_key_that_was_not_named_is_only_for_its_servers_address(
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     (tmp_path / "key_file.json").write_text(json.dumps({"inference": {"key": "k"}}))
-    (tmp_path / loopback.ADDRESS_FILE).write_text(bound)
+    loopback.record_address(tmp_path, bound)
     loopback.key_links().mkdir(parents=True)
     (loopback.key_links() / "7.json").symlink_to(tmp_path / "key_file.json")
     endpoint = loopback.endpoint_of(address)

@@ -41,3 +41,7 @@ def test_a_server_on_another_network_is_not_taken_for_the_one_on_its_port(server
     run = subprocess.run([offline, *status], capture_output=True, text=True)
     assert "no `tensorferry serve` of yours is on port" in run.stderr
     assert server.address not in run.stderr
+    find = "from tensorferry.client.loopback import *; print(key_file_at(endpoint_of({!r})))"
+    finding = [sys.executable, "-c", find.format(server.address)]
+    assert subprocess.check_output(finding, text=True).strip() == str(server.key_file.resolve())
+    assert subprocess.check_output([offline, *finding], text=True).strip() == "None"

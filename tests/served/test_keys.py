@@ -8,7 +8,7 @@ import pytest
 
 import tensorferry
 from tensorferry import AsyncClient, Client
-from tensorferry.client.loopback import ADDRESS_FILE, KEY_FILE, key_links
+from tensorferry.client.loopback import KEY_FILE, key_links, record_address
 from tests.served.helpers import health
 from tests.strangers import port_of, require_ipv6, stranger
 
@@ -63,7 +63,7 @@ def test_a_client_follows_its_server_from_address_to_address(probe_archive, tmp_
         assert keys == more == []
 
         # A power cut leaves a server's folder and link behind.
-        (tmp_path / ADDRESS_FILE).write_text(f"0.0.0.0:{port}")
+        record_address(tmp_path, f"0.0.0.0:{port}")
         (tmp_path / KEY_FILE).write_text('{"inference": {"key": "old"}}')
         (key_links() / f"{port}.json").symlink_to(tmp_path / KEY_FILE)
         with tensorferry.serve(probe_archive, port=port):

@@ -18,8 +18,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 KEY_FILE = "key_file.json"
-ADDRESS_FILE = "address"  # beside the key file of `serve`: the IP address and port that it binds
 
+_ADDRESS_FILE = "address"  # beside the key file of `serve`: what it binds, and in which network
 _FRONTEND = b"org.pytorch.serve.ModelServer"
 _NATIVE_FRONT = b"tensorferry.engines.native"
 _LISTEN = "0A"
@@ -105,12 +105,25 @@ def published_key(endpoint: Endpoint) -> Path | None:
     return None
 
 
+def own_network() -> int:
+    """This process's network namespace. In another one, the same port is someone else's."""
+    try:
+        return Path("/proc/self/ns/net").stat().st_ino
+    except OSError:  # not Linux
+        return 0
+
+
+def record_address(folder: Path, bound: object) -> None:
+    (folder / _ADDRESS_FILE).write_text(f"{bound} {own_network()}")
+
+
 def bound_by(key_file: Path) -> Endpoint | None:
-    """The endpoint of the `serve` that wrote this key file, if that is this user's."""
+    """The endpoint of the `serve` that wrote this key file, if that is this user's and here."""
     with contextlib.suppress(OSError, ValueError):
         # Once a server's folder is deleted, another user can make one of the same name.
         if key_file.parent.stat().st_uid == os.geteuid():
-            return _parsed(key_file.with_name(ADDRESS_FILE).read_text())
+            address, network = key_file.with_name(_ADDRESS_FILE).read_text().split()
+            return _parsed(address) if int(network) == own_network() else None
     return None
 
 

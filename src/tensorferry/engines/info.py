@@ -9,15 +9,9 @@ import sys
 import time
 from pathlib import Path
 
+from tensorferry.client.loopback import own_network
+
 _FILE = "server.json"
-
-
-def own_network() -> int:
-    """This process's network namespace. In another one, the same port is someone else's."""
-    try:
-        return Path("/proc/self/ns/net").stat().st_ino
-    except OSError:  # not Linux
-        return 0
 
 
 @dataclasses.dataclass

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Union
 
 from tensorferry.client.blocking import Client
-from tensorferry.client.loopback import ADDRESS_FILE, KEY_FILE, Endpoint, bound_by, key_links
+from tensorferry.client.loopback import KEY_FILE, Endpoint, bound_by, key_links, record_address
 from tensorferry.engines import settings as server_settings
 from tensorferry.engines import store
 from tensorferry.engines.archives import Place
@@ -213,7 +213,7 @@ class Server(abc.ABC):
         """Link the key where this user's clients look for it, so that they need no key_file=."""
         bound = server_settings.bound_endpoint(self._settings, server_settings.GRPC_PORT)
         with contextlib.suppress(OSError):
-            (self._folder / ADDRESS_FILE).write_text(str(bound))
+            record_address(self._folder, bound)
             key_links().mkdir(mode=0o700, parents=True, exist_ok=True)
             link = _link_for(bound)
             link.unlink(missing_ok=True)

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import psutil
 
-from tensorferry.client.loopback import key_links
+from tensorferry.client.loopback import key_links, own_network
 from tensorferry.engines import settings as server_settings
-from tensorferry.engines.info import ServerInfo, own_network
+from tensorferry.engines.info import ServerInfo
 from tensorferry.errors import Error, Unavailable, quoted
 
 
