@@ -6,7 +6,7 @@ import asyncio
 import functools
 import json
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any, Optional, cast
 
 import grpc
@@ -108,11 +108,7 @@ def inference_server(models: Models, keys: Keys, health: Health, relays: Relays)
         refuse_if_loading(request, context, origin)
         turn = session_of(context, origin)
         messages = rpc.stream_predictions(models, request, origin, context.time_remaining(), turn)
-        try:
-            async for message in messages:
-                await context.write(message)
-        finally:
-            await messages.aclose()
+        await _write_stream(messages, context, relays, origin)
 
     async def stream_predictions_2(request: bytes, context: Any, origin: Origin) -> None:
         text = 'StreamPredictions2 is for sequenceBatching, which needs engine="torchserve"'
@@ -157,11 +153,7 @@ def _triton_rpcs(models: Models, keys: Keys, health: Health, relays: Relays) -> 
         requests = _requests_of(context, relays, models)
         metadata = dict(context.invocation_metadata())
         messages = triton.stream(models, requests, origin, context.time_remaining(), metadata)
-        try:
-            async for message in messages:
-                await context.write(message)
-        finally:
-            await messages.aclose()
+        await _write_stream(messages, context, relays, origin)
 
     keyed = functools.partial(
         _keyed, models.name, keys, INFERENCE, relays, models.max_request, restated=triton.restated
@@ -174,6 +166,23 @@ def _triton_rpcs(models: Models, keys: Keys, health: Health, relays: Relays) -> 
     for name in triton.METHODS:
         methods[name] = grpc.stream_unary_rpc_method_handler(keyed(functools.partial(answer, name)))
     return methods
+
+
+async def _write_stream(
+    messages: AsyncGenerator[bytes, None], context: Any, relays: Relays, origin: Origin
+) -> None:
+    """The server drops unread messages by cancelling this task, for which gRPC sends no status."""
+    caller = relays.trust(context)
+    message = b""
+    try:
+        async for message in messages:
+            await context.write(message)
+    except asyncio.CancelledError:  # or the caller has left, and then nobody gets the status
+        caller.count_unread(context, len(message))  # gRPC keeps the one that it is sending
+        text = "the stream's replies went unread for too long, and the server has dropped them"
+        raise calls.from_handler(text, 429).of_call(origin.id) from None
+    finally:
+        await messages.aclose()
 
 
 async def _requests_of(context: Any, relays: Relays, models: Models) -> AsyncIterator[bytes]:

@@ -59,12 +59,12 @@ async def answer(
     method: str,
     request: bytes,
     origin: Origin,
-    seconds: float | None = None,
-    caller: Caller | None = None,
+    seconds: float | None,
+    caller: Caller,
 ) -> bytes:
-    """One of `METHODS`. Sequences need the `caller`."""
+    """One of `METHODS`."""
     if method == triton.INFER:
-        return await _infer(engine, request, origin, seconds, caller or Caller("", "unknown"))
+        return await _infer(engine, request, origin, seconds, caller)
     if method == "ServerMetadata":
         return write_message(messages.SERVER_METADATA, about.server_metadata(engine))
     if method == "ModelMetadata":
@@ -85,8 +85,8 @@ def stream(
     engine: Engine,
     requests: AsyncIterator[bytes],
     origin: Origin,
-    seconds: float | None = None,
-    metadata: Mapping[str, str] = {},
+    seconds: float | None,
+    metadata: Mapping[str, str],
 ) -> AsyncGenerator[bytes, None]:
     ends_on_error = metadata.get("triton_grpc_error") == "true"
     deadline = inference.deadline_in(seconds)

@@ -32,7 +32,7 @@ class Stream:
     A request's failure is one of the replies, unless `ends_on_error`.
     """
 
-    _reading: asyncio.Task[None]
+    _unread: Transfer
 
     def __init__(
         self, engine: Engine, origin: Origin, deadline: float, *, ends_on_error: bool
@@ -43,7 +43,6 @@ class Stream:
         self._ends_on_error = ends_on_error
         self._caller = Caller(secrets.token_hex(16))
         self._items: asyncio.Queue[_Item] = asyncio.Queue(1)
-        self._unread = Transfer(self._hang_up, is_upload=False)
         self._running: dict[asyncio.Task[None], int] = {}  # with their requests' sizes
         # Sequences, by model and session.
         self._latest: dict[tuple[str, str], asyncio.Task[None]] = {}  # the last of their requests
@@ -53,9 +52,15 @@ class Stream:
         self._is_closed = False
 
     async def replies(self, requests: AsyncIterator[bytes]) -> AsyncGenerator[bytes, None]:
-        """A `Failure` from `requests` is raised after the replies to those that came before."""
+        """A `Failure` from `requests` is raised after the replies to those that came before.
+
+        If the replies go unread for too long, the task that takes them is cancelled.
+        """
+        taking = asyncio.current_task()
+        assert taking
+        self._unread = Transfer(taking.cancel, is_upload=False)
         self._engine.transfers.add(self._unread)
-        self._reading = asyncio.ensure_future(self._read(requests))
+        reading = asyncio.ensure_future(self._read(requests))
         try:
             while (item := await self._items.get()) is not None:
                 if isinstance(item, Exception):
@@ -64,14 +69,11 @@ class Stream:
                 self._unread.held -= len(item)
                 self._unread.moved_at = time.monotonic()
         finally:
-            self._close()
+            self._is_closed = True
+            self._engine.transfers.discard(self._unread)
+            for task in (reading, *self._running):
+                task.cancel()
             await self._end_sequences()
-
-    def _close(self) -> None:
-        self._is_closed = True
-        self._engine.transfers.discard(self._unread)
-        for task in (self._reading, *self._running):
-            task.cancel()
 
     async def _read(self, requests: AsyncIterator[bytes]) -> None:
         ending = None
@@ -100,17 +102,8 @@ class Stream:
 
     def _forget(self, task: asyncio.Task[None]) -> None:
         del self._running[task]
-        if task.cancelled():
-            self._hang_up()
-
-    def _hang_up(self) -> None:
-        """Drop the replies that went unread. The caller learns why if it reads on."""
-        if not self._is_closed:
-            self._close()
-            if self._items.full():
-                self._items.get_nowait()
-            text = "the stream's replies went unread for too long, and the server has dropped them"
-            self._items.put_nowait(calls.from_handler(text, 429))
+        if task.cancelled() and not self._is_closed:  # the engine has dropped its replies
+            self._unread.drop()
 
     async def _answer(self, request: bytes, replies: _Replies) -> None:
         head = Head()
