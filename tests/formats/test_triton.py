@@ -216,7 +216,7 @@ def test_unsupported_features_are_refused_by_name():
 def test_classes_by_row_with_labels_ties_and_nan():
     scores = {"y": torch.tensor([[1, math.nan, 1], [0, 2, -1]], dtype=torch.bfloat16)}
     request = Request({}, (RequestedOutput("y", False, 2),))
-    assert answer(scores, request, {"0": "a:b"}, batched=True).as_numpy("y").tolist() == [
+    assert answer(scores, request, {"0": "a:b"}, by_row=["y"]).as_numpy("y").tolist() == [
         ["1.000000:0:a:b", "1.000000:2"],
         ["2.000000:1", "0.000000:0:a:b"],
     ]

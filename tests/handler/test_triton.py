@@ -90,6 +90,13 @@ def test_class_count_ranks_each_row_of_a_model_without_examples(serving):
     assert answer == {"tensor": [[b"2.000000:1"], [b"3.000000:0"]]}
 
 
+def test_class_count_ranks_each_output_by_its_own_shape(serving):
+    worker = serving(lambda x: {"rows": x, "mean": x.mean(0)})
+    rows = torch.tensor([[0.0, 2.0, 1.0], [3.0, 0.0, 1.0]])
+    answer = infer(worker, *(RequestedOutput(name, True, 1) for name in ("rows", "mean")), x=rows)
+    assert answer == {"rows": [[b"2.000000:1"], [b"3.000000:0"]], "mean": [b"1.500000:0"]}
+
+
 def test_lists_are_described_and_can_be_asked_for(serving):
     def model(words):
         return {"lengths": [len(w) for w in words], "found": [{"box": torch.ones(4)}]}

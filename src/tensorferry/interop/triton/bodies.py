@@ -7,7 +7,7 @@ travels in the header named by `SIZE_HEADER`. A BYTES tensor is read as nested l
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from tensorferry.errors import (
@@ -134,10 +134,10 @@ def write_response(
     outputs: Mapping[str, Any],
     labels: Labels = None,
     *,
-    batched: bool = False,
+    by_row: Collection[str] = (),
 ) -> tuple[bytes, int | None]:
     """The body, and its `json_size`, which is None if no output is binary."""
-    tensors = write_outputs(request, outputs, labels, batched=batched)
+    tensors = write_outputs(request, outputs, labels, by_row=by_row)
     pieces, json_size = response_pieces(model_name, model_version, request.id, tensors)
     return b"".join(pieces), json_size
 
@@ -154,9 +154,9 @@ def response_pieces(
 
 
 def write_outputs(
-    request: Request, outputs: Mapping[str, Any], labels: Labels, *, batched: bool
+    request: Request, outputs: Mapping[str, Any], labels: Labels, *, by_row: Collection[str]
 ) -> list[Written]:
-    """With `batched`, `class_count` ranks each row of the first axis.
+    """For the outputs in `by_row`, `class_count` ranks each row of the first axis.
 
     An output that is None is absent. float8 is widened to FP32.
     Raises `InvalidInput` for an output that cannot be given as asked, or `TooLarge`.
@@ -175,7 +175,7 @@ def write_outputs(
             try:
                 array = to_array(present[name])
                 if class_count:
-                    array = top_classes(array, class_count, labels, batched=batched)
+                    array = top_classes(array, class_count, labels, batched=name in by_row)
                 json_values += 0 if binary else math.prod(array.shape)
                 if json_values > MAX_JSON_VALUES:
                     raise TooLarge(

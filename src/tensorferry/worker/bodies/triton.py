@@ -193,7 +193,7 @@ class TritonRoutes:
             request,
             {name: [v] if isinstance(v, _SCALARS) else v for name, v in output.items()},
             self._runner.handler.mapping,
-            batched=all(_has_rows(specs.get(name), output[name]) for name in ranked),
+            by_row=[name for name in ranked if _has_rows(specs.get(name), output[name])],
         )
 
     def _check_model(self, name: str, version: str | None) -> None:
