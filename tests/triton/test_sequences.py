@@ -1,5 +1,9 @@
 """Triton's sequences. Callers choose the ids, and must never get each other's state."""
 
+import asyncio
+import gzip
+import tracemalloc
+
 import numpy as np
 import pytest
 import tritonclient.grpc
@@ -7,6 +11,8 @@ import tritonclient.http
 from tritonclient.utils import InferenceServerException
 
 from tensorferry import serve
+from tensorferry.front.triton.sequences import parameters_in
+from tensorferry.protocol.calls import HTTP, Call
 from tests.served.helpers import eventually
 from tests.triton.helpers import KEY, Replies, connect, inputs
 
@@ -76,6 +82,17 @@ def test_a_sequence_goes_on_over_new_connections_and_compressed(server):
     for number, options in enumerate([START, {"request_compression_algorithm": "gzip"}, END], 1):
         with connect(server, tritonclient.http) as client:
             assert add(client, 1, 3, **options) == number
+
+
+def test_the_front_copies_nothing_that_follows_the_compressed_json():
+    body = [gzip.compress(b'{"parameters": {"sequence_id": 7}}'), *[bytes(2**20)] * 16]
+    call = Call("total", "", HTTP, body, {"content-encoding": "gzip"})
+    tracemalloc.start()
+    try:
+        assert asyncio.run(parameters_in(call)) == {"sequence_id": 7}
+        assert tracemalloc.get_traced_memory()[1] < 2**22
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_second_caller_on_one_host_cannot_reset_or_join_a_sequence(server, client):

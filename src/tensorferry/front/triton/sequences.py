@@ -101,7 +101,7 @@ def _start_of(body: Sequence[bytes], size: int, is_compressed: bool) -> bytes:
     inflating = zlib.decompressobj(_EITHER_HEADER) if is_compressed else None
     parts = []
     for part in body:
-        if not size:
+        if not size or (inflating and inflating.eof):  # zlib would copy the rest at each step
             break
         parts.append(inflating.decompress(part, size) if inflating else part[:size])
         size -= len(parts[-1])
