@@ -53,6 +53,8 @@ def test_listing(server):
         ("/v2/models/pair", {"inputs": [X]}, 405, "/v2/models/NAME/infer"),
         ("/v2/models/pair/generate", {}, 501, "/predictions/NAME"),
         ("/v2/repository/index", [], 400, "expected no body"),
+        ("/v2/models/predict", None, 404, "Model not found: predict"),
+        ("/v1/models/predict", None, 404, "Model not found: predict"),
         ("/v2/nothing", None, 404, "is not served"),
         ("/v1/models/absent", None, 404, "Model not found: absent"),
         ("/v1/models/absent:predict", {"instances": [1]}, 404, "Model not found: absent"),

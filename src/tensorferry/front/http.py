@@ -39,7 +39,7 @@ _ROUTES = [
     # With no verb, the query's parameters are fields of the request.
     re.compile("/invocations"),
     re.compile(rf"/models/{_NAME}/invoke"),
-    re.compile(rf"/{_NAME}(/{_VERSION})?/predict"),
+    re.compile(rf"(?!/v[12]/models/)/{_NAME}(/{_VERSION})?/predict"),
 ]
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _UNSENDABLE = re.compile(r"[^\t -~\xa0-\xff]")
