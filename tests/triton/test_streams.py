@@ -55,13 +55,14 @@ def test_each_reply_says_whether_it_is_the_last(stub, sent, expected):
 
 def test_replies_keep_their_order_and_a_bad_request_fails_alone(stub):
     slow = request(
-        "probe", action("slow_count"), typed("argument", "FP64", [], fp64_contents=[0.2])
+        "probe", action("slow_count"), typed("argument", "INT64", [], int64_contents=[1])
     )
     slow.model_version = "2"
     sent = [slow, request("absent", id="b"), request("pair", id="c"), echoing(4, id="d")]
     replies = list(stub.ModelStreamInfer(iter(sent)))
     assert [reply.infer_response.id for reply in replies] == ["", "b", "c", "d"]
-    assert [reply.error_message[:15] for reply in replies[1:]] == [
+    assert [reply.error_message[:15] for reply in replies] == [
+        "",
         "Model not found",
         "inputs: missing",
         "",
