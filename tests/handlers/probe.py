@@ -101,6 +101,10 @@ class Probe(tensorferry.TensorHandler):
             self.do_die(None)
         return os.getpid()
 
+    def do_go_alone(self, _):
+        """A stream that changes the handler has its worker to itself."""
+        self.changed_at = time.time()
+
     def do_keep(self, tensor):
         self.kept = tensor
 

@@ -76,7 +76,7 @@ def route(client, model="probe", **options):
 
 def hold_worker(client, model, mark, go):
     """Makes the file `mark`, and then keeps a worker busy until the file `go` exists."""
-    steps = [("mark", (str(mark), 0, 0)), ("await_file", str(go)), "done"]
+    steps = [("go_alone", None), ("mark", (str(mark), 0, 0)), ("await_file", str(go)), "done"]
     return list(client.stream(model, ("yield", steps), timeout=120))[-1]
 
 

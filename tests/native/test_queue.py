@@ -210,8 +210,7 @@ def parts(marks, count):
 
 
 def parts_alone(marks, count):
-    """It first changes the handler, and so has its worker to itself."""
-    return "yield", [("count", 0), *parts(marks, count)[1]]
+    return "yield", [("go_alone", None), *parts(marks, count)[1]]
 
 
 def await_pause(marks):
