@@ -104,11 +104,7 @@ def application():
     return dashboard("api/serve/applications/")["applications"].get("tensorferry", {})
 
 
-def details(deployment):
-    found = application().get("deployments", {}).get(deployment, {}).get("replicas", [])
-    return [each for each in found if each["state"] == "RUNNING"]
-
-
 def replicas(deployment):
     """Each running one's node, by its id."""
-    return {each["replica_id"]: each["node_ip"] for each in details(deployment)}
+    found = application().get("deployments", {}).get(deployment, {}).get("replicas", [])
+    return {each["replica_id"]: each["node_ip"] for each in found if each["state"] == "RUNNING"}

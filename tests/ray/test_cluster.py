@@ -17,7 +17,6 @@ import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import psutil
 import pytest
 import torch
 import yaml
@@ -210,16 +209,22 @@ def test_rays_own_proxies_take_calls_too():
     assert http(url, "wrong", body)[0] == 400
 
 
-def test_a_head_without_its_copies_gets_the_archive_from_another_node(folder):
-    """As after KubeRay has replaced the head. Here its own path has no archive either."""
+def test_a_replaced_head_gets_an_archive_from_another_node_or_its_own_path(folder):
+    """Ray cannot be told to start a replica on the head, so a task there does what one would."""
+    script = f"""
+import ray
+from pathlib import Path
+from tensorferry.engines.ray import archives
+from tensorferry.files.mar import read_archive
+ray.init("{cluster.ADDRESS}")
+running, unsent = (Path("{folder}", f"where-{{version}}.mar") for version in ("1.0", "2.0"))
+for path, source in [(running, "/absent.mar"), (unsent, str(unsent))]:
+    copy = archives._in_head_worker(archives.unpacked, read_archive(path).checksum, source)
+    assert (copy / "weights").stat().st_size == 40 * 2**20
+"""
     [kept] = folder.glob("tensorferry-session*")
     shutil.rmtree(kept)
-    (folder / "where-1.0.mar").rename(folder / "away")
-    [replica] = [each for each in cluster.details("where") if each["node_ip"] == HEAD]
-    psutil.Process(replica["pid"]).kill()
-    assert eventually(lambda: replica["replica_id"] not in replicas("where"), LONG_S)
-    assert eventually(lambda: sorted(set(replicas("where").values())) == NODES, LONG_S)
-    (folder / "away").rename(folder / "where-1.0.mar")
+    cluster.run(sys.executable, "-c", script)
 
 
 def test_serve_does_not_replace_a_clusters_application(folder):
