@@ -5,27 +5,21 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
-import math
-import random
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from ray import serve
 from ray.exceptions import RayActorError
-from ray.serve.exceptions import DeploymentUnavailableError
 
 from tensorferry.engines.ray import archives, gpus, node, ray_internals
 from tensorferry.engines.ray.models import RayModels
-from tensorferry.engines.ray.table import APPLICATION, Demand, Place, Sighting, Table
+from tensorferry.engines.ray.table import APPLICATION, Demand, Sighting, Table
+from tensorferry.engines.ray.watch import Watch
 
-PERIOD_S = 1.0
-
+_PERIOD_S = 1.0
 _STARTING_PERIOD_S = 0.25
 _STEADY_STATUS_S = 3.5  # reading it costs Ray milliseconds for each deployment
-_ASK_ANYWAY_S = 30.0  # as a replica's options can change without a sign in the status
-_ANSWER_S = 10.0
-_MAX_STAND_INS = 512  # for one deployment
 _log = logging.getLogger("ray.serve")
 
 
@@ -35,7 +29,7 @@ class Supervisor:
     def __init__(self, table: Table, handles: Mapping[str, Any], own: RayModels) -> None:
         self._table = table
         self._own = own
-        self._watches = {name: _Watch(handle) for name, handle in handles.items()}
+        self._watches = {name: Watch(handle) for name, handle in handles.items()}
         self._head = archives.head_node()["NodeID"]
         self._fronts: dict[str, Any] = {}  # by node
         self._proxies: set[str] = set()  # their nodes
@@ -53,6 +47,8 @@ class Supervisor:
     def stop(self) -> None:
         for task in (self._running, *self._steps.values()):
             task.cancel()
+        for watch in self._watches.values():
+            watch.stop()
 
     async def _run(self) -> None:
         while True:
@@ -64,8 +60,9 @@ class Supervisor:
             for each in self._nodes():
                 self._start_step(each, self._keep_front, each)
             for watch in self._watches.values():
-                self._start_step(watch, watch.step)
-            await asyncio.sleep(PERIOD_S if self._own.has_loaded else _STARTING_PERIOD_S)
+                self._start_step(watch, watch.find_replicas)
+                watch.show_load()
+            await asyncio.sleep(_PERIOD_S if self._own.has_loaded else _STARTING_PERIOD_S)
 
     def _start_step(self, key: object, step: Callable[..., Awaitable[None]], *args: Any) -> None:
         """Each runs by itself, so that one which waits for a dead node holds up no other."""
@@ -120,61 +117,3 @@ class Supervisor:
             if where == self._head:  # which may have been replaced
                 self._head = (await asyncio.to_thread(archives.head_node))["NodeID"]
             raise
-
-
-class _Watch:
-    """One model's deployment."""
-
-    status = ""
-    running = 0  # replicas, by Ray's count
-
-    def __init__(self, handle: Any) -> None:
-        self._handle = handle
-        self.places: list[Place] = []
-        self._is_stale = True
-        self._asked_at = self._counted_at = time.monotonic()
-        self._call_seconds = 0.0
-        self._stand_ins: list[Any] = []
-
-    @property
-    def is_steady(self) -> bool:
-        return self.status == "HEALTHY" and self.running == len(self.places) and not self._is_stale
-
-    def sighting(self) -> Sighting:
-        is_current = self.places or not self.running
-        return Sighting(self.places, self.status if is_current else "")
-
-    def note(self, demand: Demand) -> None:
-        self._call_seconds += demand.call_seconds
-        self._is_stale |= demand.has_lost_a_replica
-
-    async def step(self) -> None:
-        while self._stand_ins:
-            self._stand_ins.pop().cancel()
-        if not self.is_steady or time.monotonic() - self._asked_at > _ASK_ANYWAY_S:
-            await self._find_replicas()
-        self._show_load()
-
-    async def _find_replicas(self) -> None:
-        self._is_stale = False
-        self._asked_at = time.monotonic()
-        answers = []
-        if self.running or self.places:
-            with contextlib.suppress(DeploymentUnavailableError):
-                asking = self._handle.broadcast("place")
-                answers = await asking.results_async(timeout_s=_ANSWER_S, return_exceptions=True)
-        self.places = [each for each in answers if isinstance(each, Place)]
-
-    def _show_load(self) -> None:
-        """Ray scales by the calls that pass its handles, and ours do not. So as many calls as the
-        fronts had on average stand in for them, and do nothing for a period.
-        """
-        now = time.monotonic()
-        load = self._call_seconds / max(now - self._counted_at, PERIOD_S)
-        self._call_seconds = 0
-        self._counted_at = now
-        if not self.places or self.places[0].follows_load:
-            # Rounded by chance, as several supervisors each see a part of the load.
-            count = math.floor(load + random.random()) if self.places else math.ceil(load)
-            count = min(count, _MAX_STAND_INS)
-            self._stand_ins = [self._handle.stand_in.remote(PERIOD_S) for _ in range(count)]
