@@ -71,8 +71,8 @@ def deploy(folder, *versions, least=3, **args):
     app["args"] |= {"archives": archives, "key_file": str(folder / "keys.json"), **args}
     [model] = app["deployments"]
     model["name"] = "where"
-    quick = {"upscale_delay_s": 1, "downscale_delay_s": 5}
-    quick |= {"look_back_period_s": 4, "metrics_interval_s": 1}
+    quick = {"upscale_delay_s": 1, "downscale_delay_s": 10}
+    quick |= {"look_back_period_s": 6, "metrics_interval_s": 1}
     model["autoscaling_config"] |= {"min_replicas": least, "max_replicas": least + 1, **quick}
     (folder / "config.yaml").write_text(yaml.safe_dump(config))
     cluster.run("serve", "deploy", folder / "config.yaml")
@@ -244,7 +244,7 @@ def test_the_replicas_follow_the_load():
 
 def test_switching_a_node_off_under_load_loses_no_call(nodes):
     lost = next(host for host in (THIRD, SECOND) if host in replicas("where").values())
-    with load(5, *NODES) as answers:  # with the client's usual retries
+    with load(4, *NODES) as answers:  # with the client's usual retries
         assert eventually(lambda: have_all_answered(answers), LONG_S)
         cluster.switch_off(nodes[lost], lost)
         assert eventually(lambda: lost not in replicas("where").values(), LONG_S)

@@ -57,6 +57,9 @@ class Connection:
         if code:
             raise OSError(code, os.strerror(code))
 
+    def end_on_silence(self) -> None:
+        sockets.end_on_silence(self._socket)
+
     async def start_tls(self, context: ssl.SSLContext, name: str) -> None:
         secure = context.wrap_socket(
             self._socket, server_hostname=name, do_handshake_on_connect=False

@@ -95,6 +95,8 @@ class Dialer:
             call.raise_if_cancelled()
             await connection.connect(self._peer.endpoint)
             is_connected = True
+            if call.has_replicas:  # so that another still has time to answer
+                connection.end_on_silence()
             if self._tls.is_on:
                 await connection.start_tls(self._tls.context, self._peer.server_name)
             yield connection

@@ -12,7 +12,6 @@ import asyncio
 import hmac
 import marshal
 import os
-import socket
 import ssl
 from typing import Any
 
@@ -33,8 +32,6 @@ _SECRET = 6
 _BODY = 7
 _SMALL_BYTES = 2**16
 _OPENING_S = 30.0
-# A node that is switched off closes no connection. These make one end after ten seconds of silence.
-_SILENCE = {"TCP_KEEPIDLE": 2, "TCP_KEEPINTVL": 2, "TCP_USER_TIMEOUT": 10_000}
 
 
 def tls_context(*, is_server: bool) -> ssl.SSLContext | None:
@@ -83,9 +80,7 @@ class Link(asyncio.BufferedProtocol):
         self.transport = transport
         connection = transport.get_extra_info("socket")
         sockets.tune(connection)
-        for name, value in _SILENCE.items():
-            if hasattr(socket, name):
-                connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+        sockets.end_on_silence(connection)
         # Or uvloop delays a write until its next turn. TLS pauses at its limit, and TCP above it.
         transport.set_write_buffer_limits(1 if transport.get_extra_info("ssl_object") else 0, 0)
         asyncio.get_running_loop().call_later(_OPENING_S, self._end_unless_open)

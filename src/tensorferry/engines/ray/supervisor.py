@@ -42,10 +42,10 @@ class Supervisor:
         if self._table.has_ports:
             with contextlib.suppress(RayActorError):  # an earlier one was just ending
                 await self._keep_front(self._head)
-        self._running = asyncio.ensure_future(self._run())
+        self._start_step("periods", self._run)
 
     def stop(self) -> None:
-        for task in (self._running, *self._steps.values()):
+        for task in self._steps.values():
             task.cancel()
         for watch in self._watches.values():
             watch.stop()
