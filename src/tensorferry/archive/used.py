@@ -10,6 +10,7 @@ from typing import Any
 from tensorferry.errors import Error, printable
 from tensorferry.files.mar import read_archive
 from tensorferry.files.uses import check_uses, uses_of
+from tensorferry.runner.sessions.keeper import HOW_TO_SHARE
 from tensorferry.torch_internals import outside_modes
 from tensorferry.worker.isolation import runs_in_another_thread
 from tensorferry.worker.pipelines import ONLY_IN_A_HOOK
@@ -54,6 +55,10 @@ class UsedModels:
     def _call(self, context: Any, name: str, value: Any, outputs: Iterable[str] | None) -> Any:
         if runs_in_another_thread():  # its hook, which may be waiting for this thread
             raise Error(ONLY_IN_A_HOOK)
+        if self._models[name]._needs_session:
+            raise Error(
+                f'the model "{name}" has state, and call_model has no session. {HOW_TO_SHARE}'
+            )
         request_id = (context.request_ids or {}).get(0)
         with outside_modes():  # the caller's casts and trials are not the other model's
             return self._models[name].predict(value, outputs=outputs, request_id=request_id)

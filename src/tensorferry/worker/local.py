@@ -79,7 +79,9 @@ class LocalModel:
                 raise self._host.with_cause(error)  # noqa: B904
         self._host.cause = None
         self._own_state: Carried | None = None
+        self._needs_session = False  # as it would on a server
         if keeper := hasattr(self._host, "runner") and self._host.runner.sessions:
+            self._needs_session = bool(keeper.refusal)
             self._own_state = Carried() if keeper.declared else None
             keeper.refusal = keeper.refusal if keeper.declared else ""  # found state stays in place
 

@@ -28,6 +28,10 @@ Node = Any
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 _COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 _MAX_DEPTH = MAX_NESTING // 2 - 4  # each level takes two of a message's
+_MAX_AXES = 64
+# A few nodes that repeat each other could stand for a value that takes hours to go through.
+_MAX_REPEATED_BYTES = 2**30
+_BYTES_PER_NODE = 256
 _NUMBER_KINDS = "biufc"
 _USUAL_CLASSES = (
     collections.Counter,
@@ -40,6 +44,23 @@ _USUAL_CLASSES = (
 
 class CannotCarry(Error):
     """Its text names the value, as in "a Lock"."""
+
+
+class _Made:
+    """The values that have been rebuilt so far, each with its size if no part were shared."""
+
+    def __init__(self) -> None:
+        self.values: list[tuple[Any, int]] = []
+        self.size = 0
+        self._repeated = 0
+
+    def again(self, index: int) -> Any:
+        value, size = self.values[index]
+        self.size += size
+        self._repeated += size
+        if self._repeated > _MAX_REPEATED_BYTES:
+            raise ValueError(f"what it repeats would take over {_MAX_REPEATED_BYTES:,} bytes")
+        return value
 
 
 class Codec:
@@ -65,7 +86,7 @@ class Codec:
 
     def thaw(self, nodes: Iterable[Node]) -> list[Any]:
         """Raises any exception if a node is malformed."""
-        made: list[Any] = []
+        made = _Made()
         return [self._value(node, made) for node in nodes]
 
     def _node(self, value: Any, seen: dict[int, tuple[int, Any]], depth: int) -> Node:
@@ -127,20 +148,26 @@ class Codec:
             raise CannotCarry(f"{name}, which no example puts there")
         return name
 
-    def _value(self, node: Node, made: list[Any]) -> Any:
+    def _value(self, node: Node, made: _Made) -> Any:
+        start = made.size
+        made.size += _BYTES_PER_NODE
         if type(node) in _SCALARS:
+            made.size += len(node) if isinstance(node, (str, bytes)) else 0
             return node
         kind, *parts = node
         if kind == "fixed":
             return self.fixed[parts[0]]
         if kind == "again":
-            return made[parts[0]]
+            return made.again(parts[0])
         value = self._tensor(*parts) if kind == "tensor" else self._other_value(kind, parts, made)
-        made.append(value)
+        made.size += sum(len(part) for part in parts if type(part) is bytes)
+        made.values.append((value, made.size - start))
         return value
 
     def _tensor(self, dtype: str, shape: Sequence[int], on_host: bool, data: bytes) -> torch.Tensor:
         kind = BY_NAME[dtype]
+        if len(shape) > _MAX_AXES or not all(type(size) is int for size in shape):
+            raise ValueError("a tensor's sizes are not a shape")
         if math.prod(shape) * kind.width != len(data):
             raise ValueError(f"{len(data):,} bytes do not make a tensor of {dtype} {list(shape)}")
         if dtype == "bool" and data.translate(None, b"\0\1"):
@@ -150,7 +177,7 @@ class Codec:
             tensor_bytes(tensor)[:] = data
         return tensor if on_host else tensor.to(self.device)
 
-    def _other_value(self, kind: str, parts: list[Any], made: list[Any]) -> Any:
+    def _other_value(self, kind: str, parts: list[Any], made: _Made) -> Any:
         def values(nodes: list[Node]) -> list[Any]:
             return [self._value(node, made) for node in nodes]
 

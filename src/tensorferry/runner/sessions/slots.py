@@ -69,6 +69,8 @@ class Contents:
     def __init__(self, place: Place) -> None:
         self.label = place.label
         self.holder = place.holder
+        # Views share this memory, so a session that gives the tensor another must not last.
+        self._memory: Any = self.holder.data if isinstance(self.holder, torch.Tensor) else None
 
     def get(self) -> Any:
         if isinstance(self.holder, torch.Tensor):
@@ -78,10 +80,9 @@ class Contents:
     def set(self, value: Any) -> None:
         holder = self.holder
         if isinstance(holder, torch.Tensor):
-            if value.shape == holder.shape and value.dtype == holder.dtype:
-                holder.detach().copy_(value)
-            else:
-                holder.data = value.clone()
+            memory = self._memory
+            fits = value.shape == memory.shape and value.dtype == memory.dtype
+            holder.data = memory.copy_(value) if fits else value.clone()
         elif isinstance(holder, np.ndarray):
             np.copyto(holder, value)
         elif isinstance(holder, dict):

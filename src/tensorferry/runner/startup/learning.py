@@ -12,7 +12,7 @@ from tensorferry.runner.sessions.slots import Slot, slots_for
 from tensorferry.runner.state.reach import ABSENT, Place, Reach, member_of
 from tensorferry.torch_internals import MODULE_TABLES
 
-_MAX_IDLE_BYTES = 2**16  # of values that a session carries, though they seem to change no answer
+_MAX_IDLE_BYTES = 2**16  # of values that a session carries, though they seem to stay as they are
 
 
 def assigned_by_code(runner: Runner, reach: Reach) -> list[Place]:
@@ -21,8 +21,8 @@ def assigned_by_code(runner: Runner, reach: Reach) -> list[Place]:
     methods = [getattr(runner.handler, name) for name in sorted(hooks)]
     own = (layer for layer in reach.layers() if reach.is_own_class(type(layer)))
     methods += (getattr(layer, "forward", None) for layer in own)
-    if not methods:
-        return []
+    model = runner.handler.model
+    methods.append(getattr(model, runner.settings.method or "__call__", model))
     code = runner.state.reach_of(methods)
     # An assignment to a module's buffer or parameter goes to one of its tables.
     tables = {id(vars(layer).get(name)) for layer in reach.layers() for name in MODULE_TABLES}
@@ -70,10 +70,10 @@ class Learner:
         self._codec.is_learning = False
         return found
 
-    def if_harmless(self) -> Found | None:
+    def if_harmless(self, *, any_size: bool = False) -> Found | None:
         """Carrying only a part of what a model sets up on its first call could break it."""
-        is_harmless = self._forms and not self.left_out and self._largest <= _MAX_IDLE_BYTES
-        return self.found() if is_harmless else None
+        fits = any_size or self._largest <= _MAX_IDLE_BYTES
+        return self.found() if self._forms and not self.left_out and fits else None
 
 
 def _sizes_in(node: object) -> Iterator[int]:

@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import random
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,7 @@ _MAX_EXAMPLES = 3
 # Some state shows late, as when a model acts on every tenth call.
 _LONG_RUN_CALLS = 24
 _LONG_RUN_S = 3.0
+_DRIFT_CALLS = 4  # the fewest equal requests whose answers can show a drift
 
 Answer = dict[trees.Path, Any]  # a reply's leaves
 Run = list[tuple[bytes, Answer]]  # each request of a sequence, with its answer
@@ -61,6 +62,7 @@ class Probe:
         self.requests = list(dict.fromkeys([*examples, other_request(runner)]))
         self.runs: list[Run] = []
         self._noise: set[trees.Path] = set()  # leaves that differ anyway, as the time does
+        self._drifts = False
 
     def answer(self, message: bytes, session: Session | None = None) -> Answer:
         for seeds in self._seeds:
@@ -88,17 +90,41 @@ class Probe:
             self.runs[-1].append((message, self.answer(message)))
 
     def finds_state(self) -> bool:
-        firsts: dict[bytes, Answer] = {}
         calls = itertools.chain.from_iterable(self.runs)
-        return any(self._differs(firsts.setdefault(m, answer), answer) for m, answer in calls)
+        return self._drifts or not self._noise.issuperset(_varying(calls))
+
+    def finds_state_in_code(self, load_code: Callable[[], None]) -> bool:
+        """Whether compiled code remembers something that `load_code` resets."""
+
+        def one_round() -> Run:
+            self.run(self.requests)  # which resets all else
+            return self.runs.pop()
+
+        give_up_at = time.monotonic() + _LONG_RUN_S
+        rounds = [one_round(), one_round()]
+        while len(rounds) < _LONG_RUN_CALLS and time.monotonic() < give_up_at:
+            rounds.append(one_round())
+
+        def afresh() -> list[Run]:
+            load_code()
+            return [one_round() for _ in rounds]
+
+        if not _varying_between(rounds):
+            return False
+        first = afresh()
+        noise = set().union(*map(_varying_between, zip(first, afresh())))
+        return bool(_varying_between(first) - noise)
 
     def repeat(self, after_each: Callable[[], object]) -> bool:
         """Make the same runs again. Returns whether they differ, and from now on ignores where."""
         for run in self.runs:
             self._loaded.restore()
+            again = []
             for message, answer in run:
-                self._noise.update(_differences(answer, self.answer(message)))
+                again.append((message, self.answer(message)))
+                self._noise.update(_differences(answer, again[-1][1]))
                 after_each()
+            self._drifts |= _drifts(run, again)
         return bool(self._noise)
 
     def holds_in_sessions(self) -> bool:
@@ -121,7 +147,34 @@ def is_generator(place: Place) -> bool:
     return isinstance(place.holder, _GENERATORS)
 
 
-def _differences(one: Answer, other: Answer) -> Iterator[trees.Path]:
+def _varying(calls: Iterable[tuple[bytes, Answer]]) -> Iterator[trees.Path]:
+    """The leaves in which the answers to one request differ."""
+    firsts: dict[bytes, Answer] = {}
+    for message, answer in calls:
+        if (first := firsts.setdefault(message, answer)) is not answer:
+            yield from _differences(first, answer)
+
+
+def _varying_between(runs: Sequence[Run]) -> set[trees.Path]:
+    """The leaves that are not exactly the same in these runs of the same requests."""
+    pairs = (pair for run in runs[1:] for pair in zip(runs[0], run))
+    return {path for (_, one), (_, other) in pairs for path in _differences(one, other, exact=True)}
+
+
+def _drifts(run: Run, again: Run) -> bool:
+    """Whether the run's last request moves a leaf at each call, and in both runs alike.
+
+    A slow average does that, in steps as small as rounding errors.
+    """
+    last = list(itertools.takewhile(lambda call: call[0] == run[-1][0], reversed(run)))
+    count = min(len(last), 2 * _DRIFT_CALLS)
+    if count < _DRIFT_CALLS:
+        return False
+    steps = (_varying_between([[one], [other]]) for one, other in zip(last, last[1:count]))
+    return bool(set.intersection(*steps) - _varying_between([run[-count:], again[-count:]]))
+
+
+def _differences(one: Answer, other: Answer, *, exact: bool = False) -> Iterator[trees.Path]:
     for path in one.keys() | other.keys():
-        if path not in one or path not in other or not agree(one[path], other[path]):
+        if path not in one or path not in other or not agree(one[path], other[path], exact=exact):
             yield path

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from tensorferry.errors import Error, listed
 from tensorferry.runner.core import Runner
+from tensorferry.runner.loading.aot import AotModel
 from tensorferry.runner.sessions.declared import Declared
 from tensorferry.runner.sessions.found import Found
 from tensorferry.runner.sessions.keeper import HOW_TO_SHARE, SHARED_VARIABLE
@@ -27,6 +28,7 @@ _UNEXPLAINED = (
     "the model can have no sessions, as its answers vary through something that cannot be seen, "
     "such as a clock or compiled code"
 )
+_COMPILED = "AOTInductor hides them, unlike an exported program"
 _IN_SESSION = "Call it in a session: `with client.session(NAME) as session: session.predict(...)`"
 
 
@@ -48,6 +50,8 @@ def examine_state(runner: Runner, loaded: State, set_up: State, *, varies: bool)
     reach = runner.state.reach()
     is_hidden = varies and holds_iterator(reach)
     probe = Probe(runner, loaded, reach)
+    if isinstance(aot := runner.loaded, AotModel) and probe.finds_state_in_code(aot.load_code):
+        return Finding(["the compiled code's buffers"], True, None, _COMPILED)
     probe.answer(probe.requests[-1])
     changed = _without_generators(loaded.changed_places())
     if not changed and not is_hidden:
@@ -84,7 +88,7 @@ def examine_state(runner: Runner, loaded: State, set_up: State, *, varies: bool)
         )
     if not probe.finds_state():
         labels = list(dict.fromkeys(place.label for place in keeps_changing))
-        return Finding(labels, False, learner.if_harmless())
+        return Finding(labels, False, learner.if_harmless(any_size=bool(keeps_changing)))
     found = runner.sessions.found = learner.found()
     holds = probe.holds_in_sessions()
     runner.sessions.found = None

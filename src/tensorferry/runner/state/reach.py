@@ -229,7 +229,7 @@ class Reach:
             self.add(place)
             value = member_of(place.holder, place.name)
         for name in names:
-            if isinstance(value, _WRITABLE) and name in _WRITING_METHODS:
+            if _writes(value, name):
                 written = Place(label, value)
             if not _has_plain_attributes(value):
                 break
@@ -371,6 +371,12 @@ def _held_by(label: str, value: Any) -> Iterator[tuple[str, Any]]:
         held = [getattr(value, "__self__", None)]  # a method that is not written in Python
     yield from ((label, item) for item in held if not isinstance(item, PLAIN))
     yield from ((f"{label}.{name}", item) for name, item in slots_of(value).items())
+
+
+def _writes(value: Any, method: str) -> bool:
+    if type(value) is torch.Tensor:
+        return method.endswith("_") and not method.startswith(("_", "requires_grad"))
+    return isinstance(value, _WRITABLE) and method in _WRITING_METHODS
 
 
 def _is_proxy(value: Any) -> bool:

@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 _LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
 _STORES = ("STORE_GLOBAL", "DELETE_GLOBAL", "STORE_DEREF", "DELETE_DEREF")
+# How many values make up each one's index. Before Python 3.11, `+=` starts with DUP_TOP_TWO.
+_ITEM_WRITES = {"STORE_SUBSCR": 1, "DELETE_SUBSCR": 1, "DUP_TOP_TWO": 1, "STORE_SLICE": 2}
 
 
 class Use(NamedTuple):
@@ -48,7 +50,7 @@ def _starting_at(index: int, steps: Sequence[dis.Instruction], code: CodeType) -
 
 
 def _with_attributes(use: Use, following: Sequence[dis.Instruction]) -> Use:
-    for step, after in zip(following, following[1:]):
+    for index, (step, after) in enumerate(zip(following, following[1:])):
         if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
             use = use._replace(names=(*use.names, step.argval))
         elif step.opname in ("STORE_ATTR", "DELETE_ATTR"):
@@ -56,7 +58,20 @@ def _with_attributes(use: Use, following: Sequence[dis.Instruction]) -> Use:
         elif step.opname in ("COPY", "DUP_TOP") and after.opname == "LOAD_ATTR":  # self.calls += 1
             return use._replace(names=(*use.names, after.argval), assigns=True)
         else:
-            return use._replace(
-                assigns_item=after.opname == "STORE_SUBSCR" and "LOAD" in step.opname
-            )
+            return use._replace(assigns_item=_assigns_item(following[index:]))
     return use
+
+
+def _assigns_item(following: Sequence[dis.Instruction]) -> bool:
+    """Whether these steps work out an index, and write there to the value on top of the stack."""
+    depth = 0  # of what lies above that value
+    for step, after in zip(following, following[1:]):
+        depth += dis.stack_effect(step.opcode, step.arg, jump=False)
+        if depth <= 0 or step.opname.startswith(("STORE", "RETURN", "POP_TOP")):
+            return False
+        if _ITEM_WRITES.get(after.opname) == depth:
+            return True
+        # `+=` copies the value and the index, which brings the value to the top again.
+        if step.opname == after.opname == "COPY" and step.arg == after.arg == depth:
+            return True
+    return False
