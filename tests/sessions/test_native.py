@@ -11,10 +11,12 @@ from contextlib import closing, contextmanager, suppress
 
 import grpc
 import pytest
+from click.testing import CliRunner
 
 import tensorferry
 from benchmarks.archiver import archive
 from tensorferry import Client, InvalidInput, SessionLost, Unavailable, decode, encode
+from tensorferry.cli import main
 from tests.managed.helpers import worker_pids
 from tests.native.helpers import frame, message, port_of, upgraded
 from tests.paths import TEST_HANDLERS
@@ -188,6 +190,24 @@ def test_limits_on_count_bytes_and_idle_time(small):
         with pytest.raises(SessionLost, match=r"after 3 s without a call \(session_timeout\)"):
             first.predict("b")
         second.close()
+
+
+def test_predict_sends_its_files_in_one_session(server, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    (tmp_path / "in").mkdir()
+    for name, action in {"a": None, "b": "fail", "c": None}.items():
+        (tmp_path / f"in/{name}.json").write_text(json.dumps({"word": name, "action": action}))
+
+    def predict(*words):
+        connection = "--address", server.address, "--key-file", str(server.key_file)
+        saving = "--output", "out", "--to", "json"
+        return CliRunner().invoke(main, ["predict", "log", "in", *words, *saving, *connection])
+
+    assert "predict --session" in predict().output
+    assert "give --overwrite" in predict("--session").output
+    assert "1 of 3 requests failed" in predict("--session", "--overwrite").output
+    assert json.loads((tmp_path / "out/in/c.json.json").read_text()) == "ac"
 
 
 def test_state_can_be_shared_without_a_new_archive(small):

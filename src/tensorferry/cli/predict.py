@@ -63,6 +63,9 @@ if TYPE_CHECKING:
 @click.option(
     "--raw", is_flag=True, help="Send files as they are, to a handler with formats of its own."
 )
+@click.option(
+    "--session", is_flag=True, help="Send the files in order in one session, to a model with state."
+)
 def predict(
     name: str,
     words: tuple[str, ...],
@@ -74,6 +77,7 @@ def predict(
     version: str | None,
     timeout: float,
     raw: bool,
+    session: bool,
     **connection: Any,
 ) -> None:
     """Send files to the model NAME, and show or save its answers.
@@ -109,7 +113,11 @@ def predict(
         raise click.UsageError("--raw sends each FILE as the field data, so leave out data=")
     if overwrite and output is None:
         raise click.UsageError("--overwrite is for the answers in --output; give that too")
+    if raw and session:
+        raise click.UsageError("only a TensorHandler has sessions, so --session takes no --raw")
     sources = sources_in(files, output)
+    if session and output and not overwrite and any(source.folder for source in sources):
+        raise click.UsageError("a session cannot skip a folder's answered files; give --overwrite")
     files = [source.path for source in sources]
     destination = None
     answered = None
@@ -133,7 +141,7 @@ def predict(
         reader = RequestFiles(named, signature, dtype, _note)
         if answered:
             answered.start()
-        predictor = _Predictor(client, name, version, raw, pick, destination, answered)
+        predictor = _Predictor(client, name, version, raw, session, pick, destination, answered)
         predictor.send(reader, files, named)
 
 
@@ -167,6 +175,7 @@ class _Predictor:
     model: str
     version: str | None
     raw: bool
+    in_session: bool
     pick: str | None
     destination: Destination | None
     answered: Answered | None
@@ -239,11 +248,14 @@ class _Predictor:
         ]
 
     def _answers(self, requests: Iterator[Any]) -> Iterator[tuple[_Pending, Any]]:
-        answers = (
-            self._raw_replies(requests)
-            if self.raw
-            else self.client.map(self.model, requests, version=self.version, return_errors=True)
-        )
+        if self.raw:
+            answers = self._raw_replies(requests)
+        elif self.in_session:
+            answers = self._session_replies(requests)
+        else:
+            answers = self.client.map(
+                self.model, requests, version=self.version, return_errors=True
+            )
         with contextlib.closing(answers):
             for answer in answers:
                 while (entry := self.pending.popleft()).error:
@@ -251,6 +263,14 @@ class _Predictor:
                 yield entry, answer
         while self.pending:
             yield self.pending.popleft(), None
+
+    def _session_replies(self, requests: Iterator[Any]) -> Generator[Any, None, None]:
+        with self.client.session(self.model, version=self.version) as session:
+            for value in requests:
+                try:
+                    yield session.predict(value)
+                except Error as error:
+                    yield error
 
     def _raw_replies(self, requests: Iterator[Any]) -> Generator[bytes | Error, None, None]:
         """Sends one at a time, as in such a handler one bad request fails its whole batch."""

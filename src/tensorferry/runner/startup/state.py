@@ -29,7 +29,10 @@ _UNEXPLAINED = (
     "such as a clock or compiled code"
 )
 _COMPILED = "AOTInductor hides them, unlike an exported program"
-_IN_SESSION = "Call it in a session: `with client.session(NAME) as session: session.predict(...)`"
+_IN_SESSION = (
+    "Call it in a session: `with client.session(NAME) as session: session.predict(...)`, or "
+    "`tensorferry predict --session`"
+)
 
 
 class Finding(NamedTuple):
