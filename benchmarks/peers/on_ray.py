@@ -105,7 +105,8 @@ def _running(arguments: Sequence[object], variables: Mapping[str, str]) -> Itera
             yield
         finally:
             tree = psutil.Process(process.pid).children(recursive=True)
-            process.kill()
+            process.terminate()
+            process.wait()
             for each in tree:
                 with contextlib.suppress(psutil.Error):
                     each.kill()
