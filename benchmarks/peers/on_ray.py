@@ -141,7 +141,7 @@ def _measure(folder: Path, stack: contextlib.ExitStack, commit: str | None) -> b
     is_met = write_section("ray", figures.tables(), figures.targets())
     if commit is None:
         return is_met
-    files = subprocess.check_output(["git", "archive", commit, "src"], cwd=_ROOT)
+    files = subprocess.check_output(["git", "archive", commit], cwd=_ROOT)
     subprocess.run(["tar", "x", "-C", folder], input=files, check=True)
     with _ours(folder / "src", folder, {commit: None}) as contenders:
         figures.add(contenders)
