@@ -82,7 +82,9 @@ def queued(server, model):
 @contextlib.contextmanager
 def busy(client, folder):
     """Keeps the probe's only worker in a call."""
-    values = client.stream("probe", ("yield", [("go_alone", None), ("await_file", str(folder / "go"))]))
+    values = client.stream(
+        "probe", ("yield", [("go_alone", None), ("await_file", str(folder / "go"))])
+    )
     next(values)
     try:
         yield
