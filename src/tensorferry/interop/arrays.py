@@ -33,12 +33,17 @@ def tensor_from(
     check_byte_count(len(octets), dtype, shape)
     budget.take_items(TENSOR_ITEMS)
     budget.take_bytes(len(octets))
+    return tensor_over(octets, dtype, shape)
+
+
+def tensor_over(octets: memoryview, dtype: torch.dtype, shape: Shape) -> torch.Tensor:
+    """As `tensor_from`, for bytes that are known to fit the shape."""
     if octets and dtype is torch.bool:  # torch's kernels misbehave on any byte but 0 and 1
         octets = np.minimum(np.frombuffer(octets, np.uint8), 1).data
     if octets and not octets.readonly:
         borrowed = torch.frombuffer(octets, dtype=dtype)
         if not borrowed.data_ptr() % dtype.itemsize:
-            return borrowed.view(shape)
+            return borrowed if len(shape) == 1 else borrowed.view(shape)
     tensor = torch.empty(shape, dtype=dtype, device="cpu")
     if octets:
         copy_bytes(tensor_bytes(tensor), octets)

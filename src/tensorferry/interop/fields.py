@@ -45,7 +45,7 @@ def fields_in(encoding: str, body: memoryview, content_type: str, query: str) ->
     if encoding != calls.HTTP:
         return [Field("data", "", body)]
     try:
-        return [*_pairs_in(query), *_http_fields_in(body, content_type)]
+        return (_pairs_in(query) if query else []) + _http_fields_in(body, content_type)
     except ValueError as error:
         raise calls.bad_request(
             f"the body is not the form that its Content-Type says: {error}. If it is a file, send "

@@ -5,6 +5,7 @@ A worker has no protobuf package. NumPy is imported late, so that `tensorferry h
 
 from __future__ import annotations
 
+import functools
 import struct
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Union
@@ -20,6 +21,7 @@ _FIXED64 = 1
 SIZED = 2
 _FIXED32 = 5
 _FIXED_WIDTHS = {_FIXED64: 8, _FIXED32: 4}
+_SHORT_SIZED_TAGS = frozenset(number << 3 | SIZED for number in range(1, 16))
 _MAX_VARINT_BYTES = 10
 _PACKED_BYTES_PER_ITEM = 32  # NumPy reads about this many in the time that one field takes
 
@@ -126,7 +128,15 @@ class ProtoFields:
 def field_spans(data: memoryview) -> Iterator[tuple[int, int, int, int]]:
     """Each field's number and wire type, and where its value starts and ends."""
     end = 0
-    while end < len(data):
+    total = len(data)
+    while end < total:
+        tag = data[end]
+        start = end + 2
+        size = data[end + 1] if start <= total else 0
+        if tag in _SHORT_SIZED_TAGS and size < 0x80 and start + size <= total:
+            end = start + size  # the usual field, whose tag and size take a byte each
+            yield tag >> 3, SIZED, start, end
+            continue
         tag, start = read_varint(data, end)
         number = tag >> 3
         kind = tag & 7
@@ -139,10 +149,10 @@ def field_spans(data: memoryview) -> Iterator[tuple[int, int, int, int]]:
             end = start + _FIXED_WIDTHS[kind]
         else:
             raise DecodeError(f"expected a protobuf field at byte {end:,}, got tag {tag:#x}")
-        if end > len(data):
+        if end > total:
             raise DecodeError(
                 f"protobuf field {number} is cut short: expected {end - start:,} bytes, "
-                f"got {len(data) - start:,}"
+                f"got {total - start:,}"
             )
         yield number, kind, start, end
 
@@ -151,12 +161,9 @@ def read_varint(data: memoryview, start: int) -> tuple[int, int]:
     """The number, and where it ends."""
     value = 0
     shift = 0
-    end = start
-    while end < len(data) and shift < 7 * _MAX_VARINT_BYTES:
-        byte = data[end]
-        end += 1
+    for byte in data[start : start + _MAX_VARINT_BYTES]:
         if byte < 0x80:
-            return (value | byte << shift) & 2**64 - 1, end
+            return (value | byte << shift) & 2**64 - 1, start + shift // 7 + 1
         value |= (byte & 0x7F) << shift
         shift += 7
     raise DecodeError(f"the protobuf integer at byte {start:,} is cut short or too long")
@@ -191,6 +198,7 @@ def sized_field(number: int, *pieces: Piece) -> list[Piece]:
     return [sized_prefix(number, sum(map(len, pieces))), *pieces]
 
 
+@functools.lru_cache(256)
 def sized_prefix(number: int, size: int) -> bytes:
     """What comes before the `size` bytes of a field."""
     return _varints(number << 3 | SIZED, size)

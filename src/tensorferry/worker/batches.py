@@ -23,7 +23,7 @@ from tensorferry.runner.request import Limit, Request
 from tensorferry.wire.encoder import Message
 from tensorferry.worker import arrival, log, reporting, ts_internals
 from tensorferry.worker.bodies import foreign
-from tensorferry.worker.bodies.translation import FrontendExchange, value_in
+from tensorferry.worker.bodies.translation import FrontendExchange
 from tensorferry.worker.exchange import Reader, unreadable
 from tensorferry.worker.intermediate import STREAM_HEADER, end_early
 
@@ -163,7 +163,7 @@ class BatchHost(abc.ABC):
             if isinstance(reply, bytes):
                 body = reply
             elif exchange.translate:
-                body = bytes(exchange.translated(value_in(reply)))
+                body = bytes(exchange.translated(reply))
             else:
                 body = self._body(exchange, reply, context, index)
         if exchange.request.error is not None:  # encoding may have failed

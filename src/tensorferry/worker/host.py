@@ -20,7 +20,7 @@ from tensorferry.wire.encoder import Message
 from tensorferry.worker import reporting
 from tensorferry.worker.arrival import by_name
 from tensorferry.worker.batches import BatchHost, ServerLimits
-from tensorferry.worker.bodies.translation import FrontendExchange, value_in
+from tensorferry.worker.bodies.translation import FrontendExchange
 from tensorferry.worker.exchange import ENTRY_POINTS, Exchange, requests_of
 from tensorferry.worker.jobs import Body, Job
 from tensorferry.worker.streams import Stream
@@ -167,7 +167,7 @@ class WorkerHost(BatchHost):
         with request.during("encode"):
             reply: Body = exchange.reply(limit)
             if other and other.translate and isinstance(reply, Message):
-                reply = other.translated(value_in(reply))
+                reply = other.translated(reply)
             body = job.place(reply)
         if request.error is not None:  # encoding may have failed
             body = write_failure(request.error, limit)

@@ -7,6 +7,7 @@ travels in the header named by `SIZE_HEADER`. A BYTES tensor is read as nested l
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -24,9 +25,11 @@ from tensorferry.interop.bounds import MAX_GROWTH_BYTES, Budget, shown, within
 from tensorferry.interop.json_text import MAX_JSON_VALUES, dump_json, object_end, parse_json
 from tensorferry.interop.protobuf import Piece
 from tensorferry.interop.triton.classes import Labels, top_classes
+from tensorferry.interop.triton.forms import Form, form_of
 from tensorferry.interop.triton.messages import WANTS_FINAL
 from tensorferry.interop.triton.tensors import parameters_of, read_tensor, write_tensor
 from tensorferry.protocol.triton import SIZE_HEADER
+from tensorferry.wire.header import MAX_CACHED_BYTES, remember
 
 _NO_BYTES = memoryview(b"")
 _SEQUENCE = ("sequence_id", "sequence_start", "sequence_end")
@@ -34,6 +37,7 @@ _SEQUENCE = ("sequence_id", "sequence_start", "sequence_end")
 _OF_A_REQUEST = (*_SEQUENCE, "binary_data_output", "priority", "timeout", WANTS_FINAL)
 _OF_A_TENSOR = {"input": ("binary_data_size",), "output": ("binary_data", "classification")}
 _REQUEST_FIELDS = ("id", "inputs", "outputs", "parameters", "model_name", "model_version")
+_LEADING_ID = re.compile(rb'\{"id": ?"([ !#-[\]-~]*)",')  # as clients write it, with no escapes
 
 Written = tuple[dict[str, Any], Piece]  # a tensor's entry, and its bytes
 
@@ -49,6 +53,7 @@ class Request(NamedTuple):
     outputs: tuple[RequestedOutput, ...] = ()  # none means all
     binary_data_output: bool = False
     id: str | None = None
+    form: Form | None = None  # shared by requests that differ only in their ids and their numbers
 
 
 class Response(NamedTuple):
@@ -58,13 +63,31 @@ class Response(NamedTuple):
     id: str | None
 
 
+_known: dict[object, Request] = {}  # without their inputs
+
+
 def read_request(body: memoryview, json_size: int | None, *, in_session: bool = False) -> Request:
     """Tensors borrow the body's memory where it is writable and aligned.
 
     A request may name a sequence only `in_session`, that is, if the front has seen to it.
     Raises `DecodeError`, `TooLarge`, or `InvalidInput` for a feature that is not supported.
     """
-    return request_from_json(*_split(body, json_size), in_session=in_session)
+    if not json_size or not 0 < json_size <= min(len(body), MAX_CACHED_BYTES):
+        return request_from_json(*_split(body, json_size), in_session=in_session)
+    head = body[:json_size].tobytes()
+    binary = body[json_size:]
+    named = _LEADING_ID.match(head)
+    key = head[named.end() :] if named else head, not named, len(binary), in_session
+    if (known := _known.get(key)) and (form := known.form):
+        inputs = form.tensors(map(binary.__getitem__, form.spans))
+        request_id = named[1].decode() if named else known.id
+        return Request(inputs, known.outputs, known.binary_data_output, request_id, form)
+    document = parse_json(head)
+    request = request_from_json(document, binary, in_session=in_session)
+    if all(entry.get("data") is None for entry in document["inputs"]):
+        request = request._replace(form=form_of(request.inputs, len(binary)))
+        remember(_known, key, request._replace(inputs={}), json_size)
+    return request
 
 
 def read_saved_request(
@@ -138,19 +161,23 @@ def write_response(
 ) -> tuple[bytes, int | None]:
     """The body, and its `json_size`, which is None if no output is binary."""
     tensors = write_outputs(request, outputs, labels, by_row=by_row)
-    pieces, json_size = response_pieces(model_name, model_version, request.id, tensors)
-    return b"".join(pieces), json_size
+    head = response_head(model_name, model_version, [entry for entry, _ in tensors])
+    return _joined(with_id(head, request.id), tensors)
 
 
-def response_pieces(
-    model_name: str, model_version: str, request_id: str | None, tensors: list[Written]
-) -> tuple[list[Piece], int | None]:
-    """In JSON, floats that are not finite are written NaN, Infinity and -Infinity.
+def response_head(model_name: str, model_version: str, entries: list[dict[str, Any]]) -> bytes:
+    """The JSON, without an id. Floats that are not finite are written NaN, Infinity and -Infinity.
 
     Triton's client reads those, and a strict parser refuses them.
     """
-    fields = {"model_name": model_name, "model_version": model_version}
-    return _pieces(request_id, fields, "outputs", tensors)
+    document = {"model_name": model_name, "model_version": model_version, "outputs": entries}
+    return dump_json(document, allow_nan=True)
+
+
+def with_id(head: bytes, request_id: str | None) -> bytes:
+    if request_id is None:
+        return head
+    return b'{"id":%b,%b' % (dump_json(request_id, allow_nan=False), head[1:])
 
 
 def write_outputs(
@@ -200,8 +227,8 @@ def write_request(request: Request) -> tuple[bytes, int | None]:
         fields.setdefault("outputs", []).append({"name": name, "parameters": asked})
     if request.binary_data_output:
         fields["parameters"] = {"binary_data_output": True}
-    pieces, json_size = _pieces(request.id, fields, "inputs", tensors)
-    return b"".join(pieces), json_size
+    head = dump_json(fields | {"inputs": [entry for entry, _ in tensors]}, allow_nan=True)
+    return _joined(with_id(head, request.id), tensors)
 
 
 def _take_custom(fields: dict[str, Any]) -> dict[str, Any]:
@@ -235,14 +262,9 @@ def _split(body: memoryview, json_size: int | None) -> tuple[Any, memoryview]:
     return parse_json(body[:json_size]), body[json_size:]
 
 
-def _pieces(
-    request_id: str | None, fields: dict[str, Any], key: str, tensors: list[Written]
-) -> tuple[list[Piece], int | None]:
-    entries = [entry for entry, _ in tensors]
-    document = ({} if request_id is None else {"id": request_id}) | fields | {key: entries}
-    head = dump_json(document, allow_nan=True)
-    has_binary = any("data" not in entry for entry in entries)
-    return [head, *(data for _, data in tensors)], len(head) if has_binary else None
+def _joined(head: bytes, tensors: list[Written]) -> tuple[bytes, int | None]:
+    has_binary = any("data" not in entry for entry, _ in tensors)
+    return b"".join([head, *(data for _, data in tensors)]), len(head) if has_binary else None
 
 
 def _fields(document: object, key: str) -> dict[str, Any]:

@@ -11,9 +11,18 @@ import torch
 from tensorferry.errors import DecodeError, quoted
 from tensorferry.interop import arrays
 from tensorferry.interop.bounds import MAX_GROWTH_BYTES, Budget, checked_shape, within
-from tensorferry.interop.protobuf import Piece, ProtoFields, sized_field, write_message
+from tensorferry.interop.protobuf import (
+    SIZED,
+    Piece,
+    ProtoFields,
+    field_spans,
+    sized_prefix,
+    write_message,
+)
 from tensorferry.interop.triton import bodies, messages
+from tensorferry.interop.triton.forms import form_of
 from tensorferry.interop.triton.tensors import BYTES, DATATYPES, checked_datatype, read_tensor
+from tensorferry.wire.header import MAX_CACHED_BYTES, remember
 
 # The fields of InferTensorContents, in the order of their numbers, and the datatypes of each.
 _CONTENTS = {
@@ -32,10 +41,48 @@ _FIELD_FOR = {
     for datatype in datatypes
 }
 _TYPED = 5  # of an input
+_FIELD_BYTES = 16  # what a field counts for in a key, beside its contents
+
+_known: dict[object, bodies.Request] = {}  # without their inputs and ids
 
 
 def read_request(body: memoryview, *, in_session: bool = False) -> bodies.Request:
     """As `bodies.read_request`. Every output is binary."""
+    if (parts := _taken_apart(body)) is None:
+        return _read_anew(body, in_session)
+    outline, request_id, raw = parts
+    key = in_session, *outline
+    if (known := _known.get(key)) and (form := known.form):
+        return bodies.Request(form.tensors(raw), known.outputs, True, request_id, form)
+    request = _read_anew(body, in_session)
+    if raw:  # and then no input has typed contents
+        request = request._replace(form=form_of(request.inputs, sum(map(len, raw))))
+        remember(_known, key, request._replace(inputs={}, id=None), 0)
+    return request
+
+
+def _taken_apart(body: memoryview) -> tuple[list[object], str, list[memoryview]] | None:
+    """All that its checks depend on, its id, and its raw contents. None if it is unusual."""
+    outline: list[object] = []
+    request_id = b""
+    raw = []
+    room = MAX_CACHED_BYTES
+    for number, kind, start, end in field_spans(body):
+        room -= _FIELD_BYTES if number == messages.RAW_INPUTS else _FIELD_BYTES + end - start
+        if kind != SIZED or room < 0:
+            return None
+        if number == messages.RAW_INPUTS:
+            raw.append(body[start:end])
+            outline.append(end - start)
+        elif number == messages.ID:
+            if not (request_id := body[start:end].tobytes()).isascii():
+                return None
+        elif messages.PARAMETERS <= number <= messages.REQUESTED_OUTPUTS:
+            outline.append((number, body[start:end].tobytes()))
+    return outline, request_id.decode(), raw
+
+
+def _read_anew(body: memoryview, in_session: bool) -> bodies.Request:
     budget = Budget(len(body) + MAX_GROWTH_BYTES)
     message = ProtoFields(body, budget)
     inputs = message.messages(messages.INPUTS)
@@ -60,15 +107,19 @@ def read_request(body: memoryview, *, in_session: bool = False) -> bodies.Reques
     return bodies.Request(tensors, wanted, True, request.id)
 
 
-def write_response(
-    model_name: str, model_version: str, request_id: str | None, tensors: list[bodies.Written]
-) -> list[Piece]:
+def response_head(model_name: str, model_version: str, entries: list[dict[str, Any]]) -> bytes:
+    about = {"model_name": model_name, "model_version": model_version, "outputs": entries}
+    return write_message(messages.INFER_RESPONSE, about)
+
+
+def response_pieces(head: bytes, request_id: str | None, raw: list[Piece]) -> list[Piece]:
     """Only raw contents, as Triton's client reads no others."""
-    about = {"model_name": model_name, "model_version": model_version, "id": request_id}
-    entries = [entry for entry, _ in tensors]
-    pieces: list[Piece] = [write_message(messages.INFER_RESPONSE, about | {"outputs": entries})]
-    for _, data in tensors:
-        pieces += sized_field(messages.RAW_OUTPUTS, data)
+    pieces: list[Piece] = [head]
+    if request_id:
+        text = request_id.encode()
+        pieces += sized_prefix(messages.ID, len(text)), text
+    for data in raw:
+        pieces += sized_prefix(messages.RAW_OUTPUTS, len(data)), data
     return pieces
 
 

@@ -19,6 +19,7 @@ from tensorferry.wire.trees import child_path
 _PYTHON_DATATYPES = {bytes: "BYTES", str: "BYTES", bool: "BOOL", int: "INT64", float: "FP64"}
 _UNKNOWN = "INVALID"  # Triton's own word for it
 _ANY_BATCH = 2**31 - 1
+_ANYTHING = Spec()
 
 
 def metadata(name: str, version: str, signature: Signature) -> dict[str, Any]:
@@ -106,10 +107,16 @@ def value_of(
     """Build a request's value. What does not fit is left for the signature's check to report."""
     specs = dict(flat_specs(signature.inputs))
     if list(tensors) == [BARE_NAME] and BARE_NAME not in specs:
-        name, spec = next(iter(specs.items()), (BARE_NAME, Spec()))
+        name, spec = next(iter(specs.items()), (BARE_NAME, _ANYTHING))
         return _as_specified(name, tensors[BARE_NAME], spec, takes_text)
-    rest = {n: _as_specified(n, t, specs.get(n, Spec()), takes_text) for n, t in tensors.items()}
+    rest = {n: _as_specified(n, t, specs.get(n, _ANYTHING), takes_text) for n, t in tensors.items()}
     return _nested(signature.inputs, rest, None) | rest
+
+
+def keeps_tensors(signature: Signature) -> bool:
+    """Whether `value_of` leaves each tensor a tensor."""
+    specs = flat_specs(signature.inputs)
+    return not any(spec.dtype in (bool, int, float, list) for _, spec in specs)
 
 
 def _nested(specs: Mapping[str, Spec], rest: dict[str, Any], path: str | None) -> dict[str, Any]:

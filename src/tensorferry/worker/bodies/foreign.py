@@ -61,8 +61,9 @@ class ForeignReader:
         if method := headers.get(METHOD_HEADER):
             return self._triton.read_rpc(exchange, memoryview(body_in(fields)), method, headers)
         # Only our front sets this. TorchServe's frontend drops a query, or adds it to the fields.
-        if query := urllib.parse.parse_qs(headers.get("url_query", ""), keep_blank_values=True):
-            raise _beside_the_body(list(query))
+        query = headers.get("url_query")
+        if query and (given_names := urllib.parse.parse_qs(query, keep_blank_values=True)):
+            raise _beside_the_body(list(given_names))
         path = headers.get("url_path", "")
         is_tritons = path.partition("/")[0] == "v2"
         if is_tritons and not self._triton.is_inference(exchange, path):
@@ -78,7 +79,8 @@ class ForeignReader:
         if others or repeats:
             self._refuse_other_fields(others or [main])
 
-        body = self._inflated(body, headers.get("content-encoding", "identity"))
+        if "content-encoding" in headers:
+            body = self._inflated(body, headers["content-encoding"])
         if is_tritons or "inference-header-content-length" in headers:
             exchange.request_size = len(body)
             writable = bytearray(body) if type(body) is bytes else body

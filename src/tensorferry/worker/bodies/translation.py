@@ -29,6 +29,7 @@ class FrontendExchange(Exchange):
     """A call that came through the frontend, so perhaps over HTTP or in another format."""
 
     translate: Callable[[Any], Translation] | None = None
+    takes_messages = False  # whether `translate` opens the reply itself
     size_advice = ""  # added to the error if the translated reply is too large
 
     def __init__(self, request: Request, headers: Mapping[str, Any]) -> None:
@@ -61,6 +62,7 @@ class FrontendExchange(Exchange):
         self.request.wants_stream = True
         self.reply_headers = _EVENT_HEADERS
         self.translate = lambda value: (write_json(value, advice), _EVENT_HEADERS)
+        self.takes_messages = False
         self.size_advice = ""
 
     def reply(self, limit: int) -> Message | bytes:
@@ -80,16 +82,20 @@ class FrontendExchange(Exchange):
         return super().reply(limit)
 
     def streamed(self, value: Message) -> Message | Pieces | bytes:
-        return self.translated(value_in(value)) if self.translate else super().streamed(value)
+        return self.translated(value) if self.translate else super().streamed(value)
 
     def translated(self, output: Any) -> Pieces | bytes:
+        """`output` is a value, or the `Message` that holds it."""
         assert self.translate
+        if isinstance(output, Message) and not self.takes_messages:
+            output = value_in(output)
         body, self.reply_headers = self.translate(output)
+        size = len(body)
         try:
-            self.request.check_size(len(body))
+            self.request.check_size(size)
         except TooLarge as error:
             raise TooLarge(f"{error}{self.size_advice}") from None
-        self.reply_size = len(body) + (self.reply_size if self.options.values else 0)
+        self.reply_size = size + (self.reply_size if self.options.values else 0)
         return body
 
     def set_http_headers(self, context: Any, index: int) -> None:

@@ -18,7 +18,6 @@ from typing import Any
 from tensorferry.errors import InvalidInput, ModelNotFound, quoted
 from tensorferry.interop.arrays import flatten, nest
 from tensorferry.interop.bounds import Budget
-from tensorferry.interop.leaves import leaves_by_name
 from tensorferry.interop.triton import bodies as triton
 from tensorferry.interop.triton import rpc_bodies, signatures
 from tensorferry.interop.triton.server import METADATA
@@ -32,13 +31,13 @@ from tensorferry.protocol.triton import (
 from tensorferry.runner.core import Runner
 from tensorferry.runner.request import Request
 from tensorferry.wire.decoder import decode
-from tensorferry.wire.header import BARE_NAME
 from tensorferry.wire.pieces import Pieces
-from tensorferry.wire.signature import BATCH, Signature, Spec, flat_specs
+from tensorferry.wire.signature import Signature, Spec, flat_specs
 from tensorferry.worker.bodies.translation import JSON_HEADERS, FrontendExchange, Translation
+from tensorferry.worker.bodies.triton_replies import Replies, by_name
 from tensorferry.worker.context import version_of
 
-_SCALARS = (bytes, str, int, float)  # Triton represents these as tensors of shape [1]
+_SIZE = re.compile("[0-9]{1,18}")
 _MODEL_PATH = re.compile(r"v2/models/([^/]+)(?:/versions/([^/]+))?(?:/(.*))?")
 _ABOUT_THE_SERVER: dict[str, dict[str, Any]] = {
     "v2": METADATA,
@@ -56,6 +55,9 @@ class TritonRoutes:
         self._runner = runner
         self._name = runner.handler.context.model_name
         self._version = version_of(runner.handler.context)
+        about = self._name, self._version
+        self._http_replies = Replies(runner, functools.partial(triton.response_head, *about))
+        self._rpc_replies = Replies(runner, functools.partial(rpc_bodies.response_head, *about))
 
     def is_inference(self, exchange: FrontendExchange, path: str) -> bool:
         """Whether the path is Triton's infer route. Any other route is answered here."""
@@ -98,7 +100,7 @@ class TritonRoutes:
             request = triton.request_from_json(body, in_session=in_session)
         else:
             size = headers.get(SIZE_HEADER.lower(), str(len(body))).strip()
-            if not re.fullmatch(r"[0-9]{1,18}", size):
+            if not _SIZE.fullmatch(size):
                 raise InvalidInput(f"expected {SIZE_HEADER} to be a size, got {quoted(size)}")
             request = triton.read_request(body, int(size), in_session=in_session)
         self._set_request(exchange, request, headers)
@@ -109,12 +111,11 @@ class TritonRoutes:
         """Read a ModelInferRequest."""
         exchange.request_size = len(body)
         request = rpc_bodies.read_request(body, in_session=SEQUENCE_HEADER in headers)
-        self._set_inputs(exchange, request)
+        asked = self._set_inputs(exchange, request)
         # A streamed call shares no pass. A model that can share one has been seen not to yield.
         if method == STREAM_INFER and not self._runner.batcher.plans:
             exchange.options = exchange.options._replace(values=True)
             exchange.request.wants_stream = True
-        asked = request._replace(inputs={})
         exchange.translate = functools.partial(self._write_rpc, asked, exchange.request)
 
     def read_kserve(
@@ -149,52 +150,41 @@ class TritonRoutes:
     def _set_request(
         self, exchange: FrontendExchange, request: triton.Request, headers: Mapping[str, str]
     ) -> None:
-        self._set_inputs(exchange, request)
-        asked = request._replace(inputs={})
+        asked = self._set_inputs(exchange, request)
         exchange.translate = functools.partial(
             self._write, asked, headers.get("accept-encoding", "")
         )
 
-    def _set_inputs(self, exchange: FrontendExchange, request: triton.Request) -> None:
-        exchange.request.value = signatures.value_of(
-            request.inputs, self._runner.signature, self._is_text
-        )
-        exchange.request.outputs = [output.name for output in request.outputs] or None
+    def _set_inputs(self, exchange: FrontendExchange, request: triton.Request) -> triton.Request:
+        """Returns the request without its inputs, which the reply must not keep alive."""
+        inputs = request.inputs
+        form = exchange.request.form = request.form if self._keeps_tensors else None
+        if form and len(inputs) == 1 and self._bare_input in inputs:
+            [exchange.request.value] = inputs.values()
+        else:
+            signature = self._runner.signature
+            exchange.request.value = signatures.value_of(inputs, signature, self._is_text)
+        if request.outputs:
+            exchange.request.outputs = [output.name for output in request.outputs]
+        exchange.takes_messages = True
+        return triton.Request({}, *request[1:])
 
     def _write(self, request: triton.Request, encodings: str, output: Any) -> Translation:
-        tensors = self._tensors_of(request, output)
-        pieces, json_size = triton.response_pieces(self._name, self._version, request.id, tensors)
-        body = Pieces(pieces)
-        headers = {SIZE_HEADER: str(json_size)} if json_size else JSON_HEADERS
+        head, raw = self._http_replies.write(request, output)
+        head = triton.with_id(head, request.id)
+        body = Pieces([head, *raw])
+        headers = {SIZE_HEADER: str(len(head))} if raw else JSON_HEADERS
         for encoding in encodings.lower().replace(" ", "").split(","):
             if encoding in _COMPRESSORS:
                 return _COMPRESSORS[encoding](bytes(body)), headers | {"content-encoding": encoding}
         return body, headers
 
     def _write_rpc(self, request: triton.Request, running: Request, output: Any) -> Translation:
-        tensors = self._tensors_of(request, output)
-        pieces = rpc_bodies.write_response(self._name, self._version, request.id, tensors)
+        head, raw = self._rpc_replies.write(request, output)
         headers = {"content-type": PROTOBUF}
         if running.wants_stream and running.yields:
             headers[YIELDED_HEADER] = "true"
-        return Pieces(pieces), headers
-
-    def _tensors_of(self, request: triton.Request, output: Any) -> list[triton.Written]:
-        if request.outputs:  # asking for a nested output means asking for all of its leaves
-            parts = [(o, leaves_by_name(output[o.name], o.name)) for o in request.outputs]
-            asked = {name: o._replace(name=name) for o, found in parts for name in found}
-            request = request._replace(outputs=tuple(asked.values()))
-            output = {name: leaf for _, found in parts for name, leaf in found.items()}
-        else:
-            output = _by_name(output)
-        specs = dict(flat_specs(self._runner.signature.outputs))
-        ranked = [o.name for o in request.outputs if o.class_count]
-        return triton.write_outputs(
-            request,
-            {name: [v] if isinstance(v, _SCALARS) else v for name, v in output.items()},
-            self._runner.handler.mapping,
-            by_row=[name for name in ranked if _has_rows(specs.get(name), output[name])],
-        )
+        return Pieces(rpc_bodies.response_pieces(head, request.id, raw)), headers
 
     def _check_model(self, name: str, version: str | None) -> None:
         # Triton's versions are whole numbers, so its 1 is our 1.0.
@@ -211,6 +201,18 @@ class TritonRoutes:
         return name in self._example_inputs and self._example_inputs[name].dtype is str
 
     @functools.cached_property
+    def _keeps_tensors(self) -> bool:
+        return signatures.keeps_tensors(self._runner.signature)
+
+    @functools.cached_property
+    def _bare_input(self) -> str | None:
+        """The input that the runner would take out of its dict, which it checks anew each time."""
+        if self._runner.intake.packaging is not object or self._runner.sessions.declared:
+            return None
+        name, spec = next(iter(self._runner.signature.inputs.items()), (None, Spec()))
+        return None if spec.parts else name
+
+    @functools.cached_property
     def _example_inputs(self) -> dict[str, Spec]:
         examples = map(decode, self._runner.examples.values())
         inputs = map(self._runner.intake.inputs_of, examples)
@@ -225,7 +227,7 @@ class TritonRoutes:
             first = self._runner.first_outputs
             if self._runner.yields and isinstance(first, list) and first:
                 first = first[0]
-            outputs = signatures.as_tensors(_by_name(first))
+            outputs = signatures.as_tensors(by_name(first))
         return replace(
             signature,
             inputs=signatures.with_lists_known(signature.inputs, self._example_inputs),
@@ -239,16 +241,3 @@ def _as_instance(tensor: Any, budget: Budget) -> Any:
         return nest(tensor.reshape(-1).tolist(), tensor.shape, budget)
     texts = [item.decode() for item in flatten(tensor)[1]]
     return texts[0] if len(texts) == 1 else texts
-
-
-def _by_name(output: Any) -> dict[str, Any]:
-    found = leaves_by_name(output)
-    is_whole = len(found) == 1 and next(iter(found.values())) is output
-    return {BARE_NAME: output} if is_whole else found
-
-
-def _has_rows(spec: Spec | None, output: Any) -> bool:
-    """Whether the output's first axis is the batch, as is assumed unless its size is fixed."""
-    if spec is None or spec.shape is None:
-        return getattr(output, "ndim", 0) > 1
-    return spec.shape[:1] == (BATCH,) or (len(spec.shape) > 1 and type(spec.shape[0]) is not int)
