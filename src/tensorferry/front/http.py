@@ -95,26 +95,41 @@ def write_failure(failure: Failure, engine: str) -> JSONResponse:
     return JSONResponse(document, _valid_status(failure.status), headers)
 
 
+def headers_of(request: Request) -> Mapping[str, str]:
+    """Of a repeated header, the last one wins. Starlette's own are searched at each look-up."""
+    scope = request.scope
+    if "headers_by_name" not in scope:
+        pairs = scope["headers"]
+        scope["headers_by_name"] = {n.decode("latin-1"): v.decode("latin-1") for n, v in pairs}
+    headers: Mapping[str, str] = scope["headers_by_name"]
+    return headers
+
+
 async def read_body(request: Request, limit: int, upload: Transfer | None = None) -> list[bytes]:
-    if int(request.headers.get("content-length", 0)) > limit:
+    if int(headers_of(request).get("content-length", 0)) > limit:
         raise calls.too_large("request", limit)
     parts = []
     size = 0
-    async for part in request.stream():
+    while (message := await request.receive())["type"] == "http.request":
+        part = message["body"]
         if (size := size + len(part)) > limit:
             raise calls.too_large("request", limit)
         parts.append(part)
+        if not message["more_body"]:
+            return parts
         if upload:
             upload.held = size
             upload.moved_at = time.monotonic()
-    return parts
+    raise ClientDisconnect
 
 
 def route_of(request: Request) -> dict[str, str] | None:
     """The parts of its path, if it asks for a prediction."""
     path = request.scope["path"].rstrip("/")
-    match = next(filter(None, (route.fullmatch(path) for route in _ROUTES)), None)
-    return match.groupdict("") if match and request.method != "OPTIONS" else None
+    for route in () if request.method == "OPTIONS" else _ROUTES:
+        if match := route.fullmatch(path):
+            return match.groupdict("")
+    return None
 
 
 async def _answer_question(request: Request, send: Send, engine: Engine, origin: Origin) -> None:
@@ -135,7 +150,7 @@ async def _read_call(
     name = route.get("name") or request.query_params.get("model_name") or engine.sole_model()
     verb = route.get("verb", "")
     query = request.scope["query_string"].decode("latin-1")
-    headers = dict(request.headers.items())  # of a repeated header, the last one wins
+    headers = dict(headers_of(request))
     headers |= {"url_path": route.get("rest", ""), "explain": str(verb.startswith("expla"))}
     if verb and query:
         headers["url_query"] = query  # so that a TensorHandler can refuse it
@@ -143,13 +158,15 @@ async def _read_call(
         body = await read_body(request, engine.max_request, upload)
     name = name or await asyncio.to_thread(_name_in_form, body, headers.get("content-type", ""))
     version = route.get("version", "")
-    call = Call(name, version, calls.HTTP, body, headers, "" if verb else query, origin=origin)
-    if route.get("protocol") == "v1":
+    is_tritons = route.get("protocol") == "v2" or headers["url_path"].startswith("v2/")
+    if is_tritons:
+        version = version_meant(engine, name, version)
+    elif route.get("protocol") == "v1":
         headers[KSERVE_HEADER] = "v1"
-    elif route.get("protocol") == "v2" or route.get("rest", "").startswith("v2/"):
-        call = call._replace(version=version_meant(engine, name, version))
+    call = Call(name, version, calls.HTTP, body, headers, "" if verb else query, origin=origin)
+    if is_tritons and (parameters := await sequences.parameters_in(call)):
         caller = sequences.caller_at(request.scope.get("client") or (), headers)
-        call = sequences.in_sequence(engine, call, await sequences.parameters_in(call), caller)
+        return sequences.in_sequence(engine, call, parameters, caller)
     return call
 
 
@@ -169,15 +186,20 @@ async def _write(responses: AsyncGenerator[Response, None], send: Send) -> None:
                 status = response.status
                 await send(_start_of(response))
             body = memoryview(b"" if status in _WITHOUT_BODY else response.body)
-            for start in range(0, len(body), _PART_BYTES):  # each part waits for the caller to read
-                part = bytes(body[start : start + _PART_BYTES])
-                await send({"type": "http.response.body", "body": part, "more_body": True})
-        await send({"type": "http.response.body"})
+            while len(body) > _PART_BYTES:  # each part waits for the caller to read
+                await send(_part(body[:_PART_BYTES], has_more=True))
+                body = body[_PART_BYTES:]
+            await send(_part(body, has_more=not response.is_final))
     except Failure:
         if status is None:  # otherwise the caller sees that the body breaks off
             raise
     finally:
         await responses.aclose()
+
+
+def _part(body: memoryview, *, has_more: bool) -> dict[str, Any]:
+    """A copy, or a caller that stops reading would keep the whole reply's memory."""
+    return {"type": "http.response.body", "body": bytes(body), "more_body": has_more}
 
 
 def _start_of(response: Response) -> dict[str, Any]:

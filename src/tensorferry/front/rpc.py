@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
+import asyncio
+import io
 import itertools
 import math
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
 import grpc
 
 from tensorferry.errors import DecodeError
 from tensorferry.front.engine import Engine
-from tensorferry.interop.protobuf import SIZED, field_spans, sized_field
+from tensorferry.interop.protobuf import SIZED, Piece, field_spans, sized_field
 from tensorferry.protocol import calls, ids, service
 from tensorferry.protocol.calls import Call, Failure, Response
 from tensorferry.protocol.frames import ENGINE_HEADER
 from tensorferry.protocol.ids import Origin
 from tensorferry.protocol.sessions import Turn
+from tensorferry.wire.memory import prefer_huge_pages
+from tensorferry.wire.pieces import Pieces
 
 _MAX_TEXT_BYTES = 2000  # gRPC drops a status of over 8 KiB, and escaping can triple it
 _MAX_NAME_BYTES = 2**12
+_JOIN_ON_THREAD_BYTES = 2**25  # from this size, malloc maps new pages, which are slow to fill
 
 
 async def predictions(
@@ -36,7 +41,7 @@ async def predictions(
         async for response in responses:
             if not response.is_final:
                 raise calls.streams_its_reply()
-        return _write(response)
+        return await _write(response)
     finally:
         await responses.aclose()
 
@@ -52,14 +57,14 @@ async def stream_predictions(
     responses = engine.run(call._replace(session=session) if session else call)
     try:
         async for response in responses:
-            yield _write(response)
+            yield await _write(response)
     finally:
         await responses.aclose()
 
 
 def text_response(text: str) -> bytes:
     """The response of Ping, and of every management RPC."""
-    return _write(Response(text.encode()))
+    return b"".join(sized_field(service.PREDICTION, text.encode()))
 
 
 def read_call(request: bytes, limit: int, origin: Origin, seconds: float | None = None) -> Call:
@@ -104,5 +109,22 @@ def set_failure(context: Any, failure: Failure, engine: str) -> None:
     context.set_trailing_metadata([(name, text) for name, text in trailers.items() if text])
 
 
-def _write(response: Response) -> bytes:
-    return b"".join(sized_field(service.PREDICTION, response.body, response.trailer))
+async def joined(pieces: Sequence[Piece]) -> bytes:
+    """gRPC takes only bytes. Copying a large reply here would hold up every other call."""
+    size = sum(map(len, pieces))
+    if size < _JOIN_ON_THREAD_BYTES:
+        return b"".join(pieces)
+    return await asyncio.to_thread(_joined_without_lock, pieces, size)
+
+
+def _joined_without_lock(pieces: Sequence[Piece], size: int) -> bytes:
+    """A BytesIO can be filled in place, and then returns its memory as bytes without a copy."""
+    stream = io.BytesIO(bytes(size))
+    with stream.getbuffer() as view:
+        prefer_huge_pages(view)
+        Pieces(pieces).write_into(view)
+    return stream.getvalue()
+
+
+async def _write(response: Response) -> bytes:
+    return await joined(sized_field(service.PREDICTION, response.body, response.trailer))

@@ -29,12 +29,15 @@ class Frames:
     def follow(self, data: bytes) -> None:
         data = self._start + data
         at = self._missing
-        while at + _HEAD.size <= len(data):
+        last_start = len(data) - _HEAD.size
+        kind = None
+        while at <= last_start:
             size_and_kind, flags = _HEAD.unpack_from(data, at)
-            kind = size_and_kind & 0xFF
-            self._is_in_block = kind in (_HEADERS, _CONTINUATION) and not flags & _END_HEADERS
-            self._has_told |= kind == _GOAWAY  # a later one must not name a higher stream
+            if (kind := size_and_kind & 0xFF) == _GOAWAY:
+                self._has_told = True  # a later one must not name a higher stream
             at += _HEAD.size + (size_and_kind >> 8)
+        if kind is not None:
+            self._is_in_block = kind in (_HEADERS, _CONTINUATION) and not flags & _END_HEADERS
         self._start = data[at:]
         self._missing = max(at - len(data), 0)
 

@@ -51,7 +51,7 @@ class Routes:
             return JSONResponse(answer[1], answer[0])
         if path == "/docs":  # it names no model, and a browser cannot send the key for it
             return HTMLResponse(self._page, headers=_page_headers(self._page))
-        origin = ids.origin_in(request.headers)
+        origin = ids.origin_in(http.headers_of(request))
         try:
             return await self._with_key(request, send, path, origin)
         except Failure as failure:
@@ -93,7 +93,7 @@ class Routes:
 
 
 def check_key(request: Request, kind: str, keys: Keys, listeners: Listeners) -> None:
-    keys.check(kind, key_of(request.headers.get("authorization", "")))
+    keys.check(kind, key_of(http.headers_of(request).get("authorization", "")))
     listeners.trust(tuple(request.scope["client"] or ()))
 
 

@@ -170,6 +170,13 @@ class _Connection(HttpToolsProtocol):
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
+        # uvicorn gathers a body in a bytearray and copies it out again. Most parts come alone,
+        # and adding one to empty bytes copies nothing.
+        cycle: Any = self.cycle
+        if not cycle.body:
+            cycle.body = b""
+        elif type(cycle.body) is bytes:
+            cycle.body = bytearray(cycle.body)
         super().on_body(body)
 
     def _refuse(self, why: str) -> None:

@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
 
 from tensorferry.errors import Error
 from tensorferry.front.engine import Engine
+from tensorferry.front.rpc import joined
 from tensorferry.front.triton import about, inference
 from tensorferry.front.triton.about import unsupported
 from tensorferry.front.triton.health import Readiness, is_model_ready
@@ -111,7 +112,7 @@ async def _infer(
     responses = inference.responses_to(engine, call)
     try:
         async for response in responses:
-            return bytes(response.body)
+            return await joined([response.body])
         raise unsupported(triton.OWN_FORMATS)
     finally:
         await responses.aclose()

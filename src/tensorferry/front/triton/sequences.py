@@ -82,6 +82,9 @@ async def parameters_in(call: Call) -> Mapping[str, Any]:
     size = call.headers.get(SIZE_HEADER.lower(), "")[:18]
     limit = min(int(size), _MAX_JSON_BYTES) if size.isdecimal() else _MAX_JSON_BYTES
     is_compressed = call.headers.get("content-encoding", "identity") != "identity"
+    first = call.body[0] if call.body else b""
+    if not is_compressed and limit <= min(len(first), _ON_THREAD_BYTES):  # the usual binary request
+        return _parameters_in([first], limit, False) if _KEY in first[:limit] else {}
     if is_compressed or min(limit, sum(map(len, call.body))) > _ON_THREAD_BYTES:
         return await asyncio.to_thread(_parameters_in, call.body, limit, is_compressed)
     return _parameters_in(call.body, limit, is_compressed)
