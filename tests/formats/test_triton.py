@@ -60,9 +60,9 @@ def test_bodies_from_the_real_tools(name, knows_size):
 
 def test_what_a_request_asks_for():
     mixed = read(sample("triton_request/mixed.bin"))
-    assert mixed[1:] == ((("y", True, 0), ("z", False, 0)), False, "42")
+    assert mixed[1:4] == ((("y", True, 0), ("z", False, 0)), False, "42")
     assert read(sample("triton_request/class_count.bin")).outputs[0] == ("NMS", True, 10)
-    assert read(sample("triton_request/fp32.bin"))[1:] == ((), True, None)
+    assert read(sample("triton_request/fp32.bin"))[1:4] == ((), True, None)
     outputs = [{"name": "a"}, {"name": "b", "parameters": {"binary_data": False}}]
     document = {"inputs": [], "outputs": outputs, "parameters": {"binary_data_output": True}}
     assert [output.binary for output in triton.request_from_json(document).outputs] == [True, False]
