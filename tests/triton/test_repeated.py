@@ -1,12 +1,14 @@
 """A request that repeats an earlier one's head gets its own id, numbers and checks."""
 
+import asyncio
 import json
 
 import numpy as np
 import pytest
 
 from tensorferry.errors import DecodeError, InvalidInput
-from tensorferry.interop.triton import bodies, rpc_bodies
+from tensorferry.front.rpc import joined
+from tensorferry.interop.triton import bodies, messages, rpc_bodies
 from tests.triton.helpers import probing, request
 
 X = {"name": "x", "datatype": "INT8", "shape": [2]}
@@ -66,3 +68,16 @@ def test_repeated_replies_keep_their_outputs_apart(client, triton, size):
         for name in names:
             expected = {"array": sent.T, "mean": sent.mean()}[name]
             np.testing.assert_allclose(reply.as_numpy(name), expected, rtol=1e-5)
+
+
+def test_requests_of_one_size_keep_their_own_heads():
+    for model, request_id in [("m", "a"), ("m", "a"), ("m", "b"), ("n", "b")]:
+        message = request(model, X, id=request_id)
+        message.raw_input_contents.append(b"12")
+        head = messages.read_head(message.SerializeToString())
+        assert (head.model, head.id) == (model, request_id)
+
+
+def test_a_large_reply_is_joined_whole():
+    pieces = [b"head", np.random.default_rng(0).bytes(2**25), b"tail"]
+    assert asyncio.run(joined(pieces)) == b"".join(pieces)

@@ -23,12 +23,15 @@ from tensorferry.interop.fields import fields_in
 from tensorferry.protocol import calls, ids
 from tensorferry.protocol.calls import Call, Failure, Response
 from tensorferry.protocol.ids import Origin
-from tensorferry.protocol.triton import KSERVE_HEADER
+from tensorferry.protocol.segments import SHARE_FROM_BYTES
+from tensorferry.protocol.triton import KSERVE_HEADER, PADDING_HEADER, SIZE_HEADER
+from tensorferry.wire.header import DATA_ALIGNMENT
 
 _T = TypeVar("_T")
 _PART_BYTES = 2**19
 _MAX_NAMING_FORM_BYTES = 2**23  # of a form that the front reads, to find the model's name
 _MAX_NAME_BYTES = 2**12
+_SIZE_HEADER = SIZE_HEADER.lower()
 _WITHOUT_BODY = (204, 304)
 _NAME = "(?P<name>[^/]+)"
 _VERSION = "(?P<version>[^/]*)"
@@ -166,8 +169,18 @@ async def _read_call(
     call = Call(name, version, calls.HTTP, body, headers, "" if verb else query, origin=origin)
     if is_tritons and (parameters := await sequences.parameters_in(call)):
         caller = sequences.caller_at(request.scope.get("client") or (), headers)
-        return sequences.in_sequence(engine, call, parameters, caller)
-    return call
+        call = sequences.in_sequence(engine, call, parameters, caller)
+    return _aligned(call) if is_tritons else call
+
+
+def _aligned(call: Call) -> Call:
+    """Pad a large body so that the tensors after its JSON are aligned, and need not be copied."""
+    json_size = call.headers.get(_SIZE_HEADER, "")[:18]
+    if sum(map(len, call.body)) < SHARE_FROM_BYTES or not json_size.isdecimal():
+        return call
+    size = -int(json_size) % DATA_ALIGNMENT
+    headers = {**call.headers, PADDING_HEADER: str(size)}
+    return call._replace(body=[bytes(size), *call.body], headers=headers)
 
 
 def _name_in_form(body: list[bytes], content_type: str) -> str:

@@ -8,6 +8,7 @@ METHOD_HEADER = "triton:method"  # one of the two below, if the call came by gRP
 INFER = "ModelInfer"
 STREAM_INFER = "ModelStreamInfer"
 SEQUENCE_HEADER = "triton:sequence"  # set if the front has made the call a part of a session
+PADDING_HEADER = "triton:padding"  # how many bytes the front has put before an HTTP body
 
 # Of a response.
 PROTOBUF = "application/x-protobuf"  # the Content-Type of a ModelInferResponse

@@ -22,7 +22,7 @@ from tensorferry.files.mar import MANIFEST
 from tensorferry.interop.fields import JSON, Field, fields_in
 from tensorferry.protocol import calls, ids
 from tensorferry.protocol.calls import Failure, Model, Response
-from tensorferry.protocol.triton import OWN_FORMATS
+from tensorferry.protocol.triton import OWN_FORMATS, PADDING_HEADER
 from tensorferry.wire.memory import keep_freed_memory
 from tensorferry.wire.signature import Signature
 from tensorferry.worker import arrival, log, ts_internals
@@ -144,6 +144,9 @@ class Service:
             raise calls.from_handler("only a TensorHandler has sessions", 400)
         if job.encoding == calls.TRITON and not self.host.is_used:
             raise calls.from_handler(OWN_FORMATS, 501)
+        if PADDING_HEADER in job.headers:
+            job.headers = headers = dict(job.headers)
+            job.body = job.body[int(headers.pop(PADDING_HEADER)) :]
         return fields_in(job.encoding, job.body, job.headers.get("content-type", ""), job.query)
 
     def _describe_for_triton(self, job: Job) -> None:

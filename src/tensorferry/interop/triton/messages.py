@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from tensorferry.errors import DecodeError
@@ -21,6 +22,7 @@ from tensorferry.interop.protobuf import (
     write_message,
 )
 from tensorferry.protocol.calls import MAX_FIELDS
+from tensorferry.wire.header import MAX_CACHED_BYTES, remember
 
 # Field numbers. ModelInferRequest and ModelInferResponse have the first four in common.
 MODEL_NAME = 1
@@ -80,13 +82,19 @@ class Head(NamedTuple):
     raw_start: int = 0  # where the first raw input's bytes are
 
 
+_heads: dict[int, tuple[bytes, Head]] = {}  # by a request's size, with all but its last contents
+
+
 def read_head(request: bytes) -> Head:
     """Raises `DecodeError`. The tensors are for the worker to read."""
+    if (known := _heads.get(len(request))) and request.startswith(known[0]):
+        return known[1]
     view = memoryview(request)
     texts = {MODEL_NAME: "", MODEL_VERSION: "", ID: ""}
     parameters = {}
     parameter_bytes = 0
     raw_start = 0
+    number = start = 0
     spans = field_spans(view)
     for number, kind, start, end in itertools.islice(spans, MAX_FIELDS):
         if number == RAW_INPUTS:
@@ -105,7 +113,12 @@ def read_head(request: bytes) -> Head:
                 raise DecodeError(f"expected UTF-8 text in field {number}") from None
     if next(spans, None):
         raise DecodeError(f"it has over {MAX_FIELDS:,} fields")
-    return Head(texts[MODEL_NAME], texts[MODEL_VERSION], texts[ID], parameters, raw_start)
+    head = Head(
+        texts[MODEL_NAME], texts[MODEL_VERSION], texts[ID], MappingProxyType(parameters), raw_start
+    )
+    if number == RAW_INPUTS and kind == SIZED and start <= MAX_CACHED_BYTES:
+        remember(_heads, len(request), (request[:start], head), start)
+    return head
 
 
 def parameter_in(parameter: ProtoFields) -> bool | int | str | float | None:
