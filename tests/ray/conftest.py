@@ -61,6 +61,7 @@ def ray(archives, key_file, attempts_before_ray):
     path = os.pathsep.join(folder for folder in folders if not shutil.which("java", path=folder))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PATH", path)
+        patch.delenv("ORT_DISABLE_TELEMETRY")  # the replicas have to see to that themselves
         patch.delenv("JAVA_HOME", raising=False)
         assert shutil.which("java") is None
         server = tensorferry.serve(*archives, settings=SETTINGS, engine="ray", key=key_file)

@@ -41,6 +41,8 @@ class Replica:
     async def __init__(self, model: Model, source: str, is_local: bool) -> None:  # type: ignore[misc]
         from tensorferry.engines.ray.inbox import Inbox
 
+        # TorchServe's BaseHandler imports ONNX Runtime, which would report to its makers.
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         if is_local:
             ray_internals.keep_replica_on_loopback()
         self._model = model
@@ -105,8 +107,6 @@ class Replica:
         from tensorferry.worker import reporting
         from tensorferry.worker.service import Service
 
-        # TorchServe's BaseHandler imports ONNX Runtime, which would report to its makers.
-        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         reporting.collect_metrics(lambda: self._inbox.metrics)
         folder = archives.unpacked(self._model.checksum, source)
         return functools.partial(Service, self._model, folder, self._gpu_id, NO_SHARING)
