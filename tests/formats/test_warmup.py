@@ -168,4 +168,4 @@ from tensorferry.interop.triton import bodies, signatures
 print(*sorted(name.split(".")[2] for name in sys.modules if name.startswith("tensorferry.files.")))
 """
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True)
-    assert loaded.split() == ["checkpoints", "disk", "labels", "mar", "models", "needs"]
+    assert loaded.split() == ["checkpoints", "disk", "labels", "mar", "members", "models", "needs"]

@@ -41,8 +41,6 @@ class Replica:
     async def __init__(self, model: Model, source: str, is_local: bool) -> None:  # type: ignore[misc]
         from tensorferry.engines.ray.inbox import Inbox
 
-        # TorchServe's BaseHandler imports ONNX Runtime, which would report to its makers.
-        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         if is_local:
             ray_internals.keep_replica_on_loopback()
         self._model = model
