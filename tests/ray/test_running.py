@@ -1,5 +1,6 @@
 """A local Ray: its limits, its faults and its end."""
 
+import contextlib
 import itertools
 import json
 import signal
@@ -113,6 +114,17 @@ def test_ray_replaces_a_replica(ray, client, request_value, cause):
         client.predict("probe", request_value)
     with ray.client(timeout=120, retries=9) as patient:
         assert worker_pid(patient) != worker
+
+
+def test_a_replicas_death_is_seen_though_it_has_a_child(client):
+    child = psutil.Process(client.predict("probe", ("fork",)))
+    try:
+        with pytest.raises(tensorferry.Unavailable, match="died during the call"):
+            client.predict("probe", ("die",), timeout=40)  # the child lives for longer
+        assert worker_pid(client)
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            child.kill()
 
 
 def test_a_call_whose_front_dies_is_retried(ray, tmp_path):

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 import ray
 
-from tensorferry.engines.ray import archives, ray_internals
+from tensorferry.engines.ray import archives, children, ray_internals
 from tensorferry.engines.ray.settings import NO_SHARING
 from tensorferry.engines.ray.table import Place
 from tensorferry.errors import Error
@@ -43,6 +43,7 @@ class Replica:
 
         if is_local:
             ray_internals.keep_replica_on_loopback()
+        children.end_with_this_process()
         self._model = model
         self._gpu_id = 0 if ray.get_gpu_ids() else None  # Ray shows a replica only its own GPU
         self._inbox = Inbox()
