@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import os
+import select
 import socket
 import ssl
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
+_SHORT_S = 0.001
+_REST_PER_DELAY = 50
 _TLS_RECORD_BYTES = 2**14
 _KEEPALIVE = {"TCP_KEEPIDLE": 20, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}
 _SILENCE = {"TCP_KEEPIDLE": 2, "TCP_KEEPINTVL": 2, "TCP_USER_TIMEOUT": 10_000}
@@ -34,6 +39,40 @@ def _set_tcp_options(connection: socket.socket, options: Mapping[str, int]) -> N
     for name, value in options.items():
         if hasattr(socket, name):
             connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+
+class Input:
+    """Waits for a socket to become readable.
+
+    Waking a process takes longer than the rest of a small call, as its core has gone idle and cold.
+    So after a short wait, the next one begins awake, and lets any other process go first.
+    """
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._poll = select.poll()
+        self._poll.register(connection, select.POLLIN)
+        self._was_short = False
+        self._rests_until = 0.0
+
+    def is_ready(self, within: float = 0) -> bool:
+        return bool(self._poll.poll(within * 1000))
+
+    def wait(self, seconds: float | None, may_stay_awake: bool) -> None:
+        poll = self._poll.poll
+        now = time.monotonic()
+        soon = now + _SHORT_S
+        if self._was_short and may_stay_awake and now > self._rests_until:
+            while now < soon:
+                if poll(0):
+                    return
+                os.sched_yield()
+                before = now
+                now = time.monotonic()
+            # On a busy core, a process that has slept gets its turn sooner than one that yields.
+            if now - before > _SHORT_S:
+                self._rests_until = now + min((now - before) * _REST_PER_DELAY, 1)
+        poll(None if seconds is None else seconds * 1000)
+        self._was_short = time.monotonic() < soon
 
 
 def send_some(connection: socket.socket, pieces: Sequence[Any]) -> Sequence[memoryview]:

@@ -22,7 +22,7 @@ def marking(version):
 
 
 def resolved(settings):
-    return server_settings.resolve(settings, usual_ports=False)
+    return server_settings.resolve(server_settings.in_plain_form(settings), usual_ports=False)
 
 
 def test_versions_are_ordered_by_their_numbers():

@@ -8,16 +8,22 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
-
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _CGROUPS = Path("/sys/fs/cgroup")
 _CPU_FILES = [["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]]
 
 
 def usable_cores() -> int:
-    """Physical cores, within this process's affinity and its container's quota."""
-    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    """Physical cores, within `usable_cpus`."""
+    import psutil  # which the client alone lacks
+
+    cpus = usable_cpus()
+    return min(psutil.cpu_count(logical=False) or cpus, cpus)
+
+
+def usable_cpus() -> int:
+    """Within this process's affinity and its container's quota."""
+    limits = [os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
     for group in groups("cpu"):

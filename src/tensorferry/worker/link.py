@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import mmap
-import selectors
 import socket
 import threading
 import time
@@ -12,6 +11,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from tensorferry import sockets
+from tensorferry.files.cgroups import usable_cpus
 from tensorferry.protocol import calls, link
 from tensorferry.protocol.attachments import OUT_OF_REACH, Attachments
 from tensorferry.protocol.calls import Failure, Response
@@ -39,8 +40,8 @@ class Link:
         self, front: socket.socket, page: mmap.mmap, check_device: Callable[[], object]
     ) -> None:
         self._front = front
-        self._selector = selectors.PollSelector()
-        self._selector.register(front, selectors.EVENT_READ)
+        self._input = sockets.Input(front)
+        self._has_spare_core = usable_cpus() > 1
         self._unpacker = link.Unpacker()
         self._received: collections.deque[Any] = collections.deque()
         self._sending = threading.Lock()  # a handler may stream from a thread of its own
@@ -61,7 +62,7 @@ class Link:
         return self._received.popleft()
 
     def has_message(self, within: float) -> bool:
-        return bool(self._received or self._selector.select(within))
+        return bool(self._received or self._input.is_ready(within))
 
     def send(self, *message: Any) -> None:
         with self._sending:
@@ -127,6 +128,7 @@ class Link:
         return [slot for slot, memory in memories if memory and memory() is not None]
 
     def _read(self) -> None:
+        self._input.wait(None, self._has_spare_core)
         if not (data := self._front.recv(_READ_BYTES)):
             raise ConnectionAbortedError("the front has hung up")
         self._received += self._unpacker.feed(data)

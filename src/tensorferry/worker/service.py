@@ -56,6 +56,8 @@ class Service:
         self._host_for = functools.partial(WorkerHost, model=model, no_sharing=no_sharing)
         self._model = model
         self._limits = model.limits
+        # TorchServe's BaseHandler imports ONNX Runtime, which would send reports to its makers.
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         os.chdir(folder)
         sys.path.insert(0, str(folder))
         keep_freed_memory()

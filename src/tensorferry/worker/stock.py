@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -24,6 +25,7 @@ def _without_side_effects() -> Iterator[None]:
 
     It also asks whether there is a GPU, which starts CUDA, so that no process forked later can use
     it. On Ampere and later it then turns on TF32 matmuls, which would change a model's results.
+    And it imports ONNX Runtime, which would send reports to its makers.
     """
     is_available = torch.cuda.is_available
 
@@ -35,7 +37,8 @@ def _without_side_effects() -> Iterator[None]:
 
     log = logging.getLogger(_BASE_HANDLER)
     hiding = mock.patch.object(torch.cuda, "is_available", hides_gpus)
-    with hiding, mock.patch.object(log, "disabled", True):
+    quiet = mock.patch.dict(os.environ, {"ORT_DISABLE_TELEMETRY": "1", **os.environ})
+    with hiding, quiet, mock.patch.object(log, "disabled", True):
         yield
 
 

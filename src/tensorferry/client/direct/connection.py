@@ -6,12 +6,11 @@ import contextlib
 import errno
 import ipaddress
 import os
-import select
 import socket
 import ssl
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tensorferry import sockets
@@ -35,6 +34,7 @@ class Connection:
     deadline = 0.0
     idle_since = 0.0
     is_sent = False  # the whole of the latest call
+    may_stay_awake = False  # while it waits for a reply
     max_request = 0
     _is_spoiled = False
     no_sharing: str | None = None  # why the server cannot use this process's shared memory
@@ -42,11 +42,11 @@ class Connection:
     def __init__(self, family: int, runtime: Runtime, allocate: frames.Allocate) -> None:
         self._runtime = runtime
         self._blocks = isinstance(runtime, Blocking)
+        self._unseen: Callable[[], int] = int  # the bytes that TLS holds, which poll cannot see
         self._reader = frames.FrameReader(allocate)
         self._socket = socket.socket(family)
         sockets.tune(self._socket)
-        self._input = select.poll()
-        self._input.register(self._socket, select.POLLIN)
+        self._input = sockets.Input(self._socket)
         _all.add(self)
 
     async def connect(self, address: Any) -> None:
@@ -65,7 +65,7 @@ class Connection:
             self._socket, server_hostname=name, do_handshake_on_connect=False
         )
         self._socket = secure
-        self._blocks = False  # TLS may hold bytes that poll cannot see
+        self._unseen = secure.pending
         while True:
             try:
                 return secure.do_handshake()
@@ -103,8 +103,8 @@ class Connection:
         elif reader.buffered and (frame := reader.advance(0)):
             return _plain(*frame)
         left = self.deadline - time.monotonic()
-        if self._blocks and 0 < left < _LONGEST_WAIT_S:  # it spares the usual call three coroutines
-            self._input.poll(left * 1000)
+        if self._blocks and 0 < left < _LONGEST_WAIT_S and not self._unseen():
+            self._input.wait(left, self.may_stay_awake)
         while True:
             try:
                 count = self._socket.recv_into(reader.space)
@@ -121,7 +121,7 @@ class Connection:
         idle = time.monotonic() - self.idle_since
         if self._is_spoiled or self._reader.buffered or idle >= MAX_IDLE_S:
             return False
-        return idle < _JUST_USED_S or not self._input.poll(0)
+        return idle < _JUST_USED_S or not self._input.is_ready()
 
     def interrupt(self) -> None:
         """Wake the call that is waiting on this connection. Any thread may call this."""

@@ -35,6 +35,7 @@ from tensorferry.errors import (
     Unavailable,
     quoted,
 )
+from tensorferry.files.cgroups import usable_cpus
 from tensorferry.protocol import calls, frames, ids, notices
 from tensorferry.protocol.replies import Reply, check_reply_size, read_reply
 from tensorferry.protocol.segments import SHARE_FROM_BYTES, Reference, Segment
@@ -68,6 +69,7 @@ class DirectTransport:
         self._busy: set[Connection] = set()
         self._habits: dict[object, _Habit] = {}
         self._twins: weakref.WeakSet[DirectTransport] = weakref.WeakSet()
+        self._has_spare_core = usable_cpus() > 1
         self._is_closed = False
 
     async def send(self, call: Call, request: Message) -> Any:
@@ -227,6 +229,8 @@ class DirectTransport:
         """
         self._busy.add(connection)
         connection.deadline = call.deadline
+        # Other calls' threads would have to share the interpreter with it.
+        connection.may_stay_awake = self._has_spare_core and len(self._busy) == 1
         call.on_cancel = connection.interrupt
         if call.timing is not None:
             call.timing["direct"] = True

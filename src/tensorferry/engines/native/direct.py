@@ -282,6 +282,9 @@ class DirectConnection(asyncio.BufferedProtocol):
                 if not self._unsent:
                     self._unsent = memoryview(self._trailer)
                     self._trailer = b""
+                elif not self._is_paused:  # a fast reader would keep the others waiting
+                    asyncio.get_running_loop().call_soon(self._write)
+                    return
             elif self._is_answered:
                 self._end_call()
             elif (response := self._job.take()) is None:

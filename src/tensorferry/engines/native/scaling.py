@@ -125,6 +125,8 @@ class Scaler:
         need = self._need(version)
         if spare >= self._peak(version):
             self._start(version)
+        elif self._is_freeing():  # a process that is ending shows no memory, though it holds some
+            pass
         elif spare + self._held_for_now(version) < need:  # so unloading the others would be in vain
             _refuse(version, need, spare)
         elif self._free_some():
@@ -140,7 +142,7 @@ class Scaler:
 
     def _free_some(self, least_stay: float = _LEAST_STAY_S) -> bool:
         """Unload the idle model that was used least recently. False if no memory is on its way."""
-        if any(w.is_leaving and not w.jobs for each in self._versions for w in each.workers):
+        if self._is_freeing():
             return True
         on_demand = (each for each in self._versions if each.bounds.is_on_demand)
         idle = (v for v in on_demand if self._may_change(v) and v.is_idle and v.is_warm)
@@ -151,6 +153,9 @@ class Scaler:
             self._measure(version)
             version.want(0)
         return True
+
+    def _is_freeing(self) -> bool:
+        return any(w.is_leaving and not w.jobs for each in self._versions for w in each.workers)
 
     def _spare(self) -> int:
         """Without what the workers that are still loading are about to take."""
