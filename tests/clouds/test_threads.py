@@ -9,7 +9,7 @@ from tests.stock_server import stock_server
 HANDLER = """
 import torch
 import tensorferry
-from tensorferry.files import cgroups
+from tensorferry import cgroups
 
 cgroups.usable_cores = lambda: 6
 torch.set_num_threads(6)

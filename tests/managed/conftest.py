@@ -3,8 +3,7 @@
 import pytest
 
 from benchmarks.archiver import archive
-from tensorferry import serve
-from tensorferry.files import cgroups
+from tensorferry import cgroups, serve
 from tests.paths import PROBE
 
 

@@ -19,8 +19,7 @@ import ts
 
 import tensorferry
 from benchmarks.archiver import archive
-from tensorferry import Error
-from tensorferry.files import cgroups
+from tensorferry import Error, cgroups
 from tests.managed.helpers import facts, manage, versions
 from tests.served.helpers import eventually, http, key_of
 

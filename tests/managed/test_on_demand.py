@@ -11,8 +11,8 @@ import pytest
 import tensorferry
 from benchmarks import running
 from benchmarks.archiver import archive
+from tensorferry import cgroups
 from tensorferry.engines import machine
-from tensorferry.files import cgroups
 from tests.managed.helpers import child_cgroup, hold_worker, manage, queued, route
 from tests.managed.test_commands import slow_loader
 from tests.native.helpers import Plain, busy, plain_call

@@ -12,9 +12,8 @@ import torch
 
 import tensorferry
 from benchmarks.archiver import archive
-from tensorferry import Error
+from tensorferry import Error, cgroups
 from tensorferry.engines.settings import reserve_port
-from tensorferry.files import cgroups
 from tests.paths import PROBE
 from tests.served.helpers import WITH_DEFAULT_SIGNALS, eventually
 

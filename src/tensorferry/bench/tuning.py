@@ -15,10 +15,10 @@ from tensorferry.bench.options import client_options
 from tensorferry.bench.report import Report, say
 from tensorferry.bench.results import Load, Result, Settings, best_runs, counted, figure
 from tensorferry.bench.workload import Workload, choose
+from tensorferry.cgroups import usable_cores
 from tensorferry.engines.launch import serve
 from tensorferry.engines.server import Server
 from tensorferry.errors import Error, ModelNotFound, Timeout
-from tensorferry.files.cgroups import usable_cores
 from tensorferry.files.mar import read_archive
 
 _MAX_CALLERS = 256

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from tensorferry.files.cgroups import groups, words
+from tensorferry.cgroups import groups, words
 
 _MOST_RESERVE_BYTES = 2**29
 # The files of a limit and of the usage, and the prefix of the totals in memory.stat.

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tensorferry import sockets
-from tensorferry.files.cgroups import usable_cpus
+from tensorferry.cgroups import usable_cpus
 from tensorferry.protocol import calls, link
 from tensorferry.protocol.attachments import OUT_OF_REACH, Attachments
 from tensorferry.protocol.calls import Failure, Response

@@ -18,6 +18,7 @@ from typing import Any
 
 import grpc
 
+from tensorferry.cgroups import usable_cpus
 from tensorferry.client import statuses
 from tensorferry.client.call import Call
 from tensorferry.client.direct.connection import MAX_IDLE_S, Connection, Frame
@@ -35,7 +36,6 @@ from tensorferry.errors import (
     Unavailable,
     quoted,
 )
-from tensorferry.files.cgroups import usable_cpus
 from tensorferry.protocol import calls, frames, ids, notices
 from tensorferry.protocol.replies import Reply, check_reply_size, read_reply
 from tensorferry.protocol.segments import SHARE_FROM_BYTES, Reference, Segment

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import psutil
 
+from tensorferry import cgroups
 from tensorferry.client.loopback import KEY_FILE, is_loopback
 from tensorferry.engines import settings as server_settings
 from tensorferry.engines.archives import prepare_environment
@@ -32,7 +33,6 @@ from tensorferry.engines.settings import (
 )
 from tensorferry.engines.tree import GRACE_S, ProcessTree, new_folder
 from tensorferry.errors import Error, printable, quoted
-from tensorferry.files import cgroups
 from tensorferry.files.mar import ArchiveFacts
 from tensorferry.front.keys import read_key
 from tensorferry.protocol import keys

@@ -11,6 +11,7 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from tensorferry import cgroups
 from tensorferry.client.health import Prober
 from tensorferry.engines import settings as server_settings
 from tensorferry.engines import snapshots, store
@@ -22,7 +23,6 @@ from tensorferry.engines.torchserve.failures import load_failure
 from tensorferry.engines.torchserve.process import TorchServeProcess
 from tensorferry.engines.tree import LOG_SETTLE_S, new_folder
 from tensorferry.errors import ModelNotFound, Timeout, TooLarge
-from tensorferry.files import cgroups
 from tensorferry.files.mar import ArchiveFacts, in_version_order
 from tensorferry.protocol import segments
 

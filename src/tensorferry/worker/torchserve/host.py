@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from ts.service import Service
 
+from tensorferry import cgroups
 from tensorferry.errors import Unavailable
-from tensorferry.files import cgroups
 from tensorferry.files.mar import batch_delay
 from tensorferry.protocol import notices
 from tensorferry.protocol.attachments import Attachments, why_switched_off
