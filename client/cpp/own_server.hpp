@@ -3,6 +3,7 @@
 #pragma once
 
 #include <arpa/inet.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cstdlib>
@@ -59,6 +60,12 @@ inline std::set<fs::path> listeners(const std::string& address) {
   return found;
 }
 
+// This process's network namespace. In another one, the same port is someone else's.
+inline std::string network() {
+  struct stat status;
+  return std::to_string(stat("/proc/self/ns/net", &status) == 0 ? status.st_ino : 0);
+}
+
 // The key file of this user's `tensorferry serve` or TorchServe at the address. Empty if none.
 inline fs::path key_file(const std::string& address) {
   std::error_code error;
@@ -66,7 +73,8 @@ inline fs::path key_file(const std::string& address) {
   const fs::path top = cache && *cache ? cache : fs::path(home ? home : "/") / ".cache";
   const fs::path link = top / "tensorferry/keys" / (port_of(address) + ".json");
   const fs::path linked = fs::canonical(link, error);
-  if (!error && takes_calls(contents(linked.parent_path() / "address"), address)) return linked;
+  const bool is_here = !error && contents(linked.parent_path() / "network") == network();
+  if (is_here && takes_calls(contents(linked.parent_path() / "address"), address)) return linked;
 
   const std::set<fs::path> sockets = listeners(address);
   for (const fs::path& process : fs::directory_iterator("/proc", error)) {

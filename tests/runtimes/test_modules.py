@@ -5,10 +5,21 @@ import pkgutil
 
 import tensorferry
 
+NEED_RAY = [
+    "archives",
+    "frontend",
+    "gpus",
+    "models",
+    "node",
+    "ray_internals",
+    "replica",
+    "supervisor",
+    "watch",
+]
 NEED_AN_EXTRA = [
     "tensorferry.bench.chart",
     "tensorferry.engines.native.spans",
-    *(f"tensorferry.engines.ray.{name}" for name in ("archives", "frontend", "replica")),
+    *(f"tensorferry.engines.ray.{name}" for name in NEED_RAY),
 ]
 
 

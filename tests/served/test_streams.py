@@ -119,9 +119,16 @@ def test_an_endless_generator_is_bounded_without_a_deadline(client):
         client.predict("probe", ("endless", 0), timeout=None)
 
 
-def test_a_stream_is_bounded_in_bytes_only_where_the_server_would_buffer_it(client, engine):
-    values = client.stream("probe", ("yield", [("zeros", 100 * 2**20)] * 3))
+def test_a_stream_is_bounded_in_bytes_only_where_the_server_would_buffer_it(
+    client, engine, tmp_path
+):
+    """The third value waits for the reader, as Ray does not, so that few are ever unread."""
+    large = "zeros", 100 * 2**20
+    steps = [large, large, ("await_file", str(tmp_path / "go")), large]
+    values = client.stream("probe", ("yield", steps))
     assert len(list(itertools.islice(values, 2))) == 2
+    (tmp_path / "go").touch()
+    assert next(values) is None
     if engine != "torchserve":
         assert [len(value) for value in values] == [100 * 2**20]
     else:

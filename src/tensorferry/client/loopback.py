@@ -19,7 +19,10 @@ from typing import NamedTuple
 
 KEY_FILE = "key_file.json"
 
-_ADDRESS_FILE = "address"  # beside the key file of `serve`: what it binds, and in which network
+# Beside the key file of `serve`: the IP address and port that it binds, and in which namespace.
+# client/cpp/own_server.hpp reads them too.
+_ADDRESS_FILE = "address"
+_NETWORK_FILE = "network"
 _FRONTEND = b"org.pytorch.serve.ModelServer"
 _NATIVE_FRONT = b"tensorferry.engines.native"
 _LISTEN = "0A"
@@ -114,7 +117,8 @@ def own_network() -> int:
 
 
 def record_address(folder: Path, bound: object) -> None:
-    (folder / _ADDRESS_FILE).write_text(f"{bound} {own_network()}")
+    (folder / _ADDRESS_FILE).write_text(str(bound))
+    (folder / _NETWORK_FILE).write_text(str(own_network()))
 
 
 def bound_by(key_file: Path) -> Endpoint | None:
@@ -122,8 +126,8 @@ def bound_by(key_file: Path) -> Endpoint | None:
     with contextlib.suppress(OSError, ValueError):
         # Once a server's folder is deleted, another user can make one of the same name.
         if key_file.parent.stat().st_uid == os.geteuid():
-            address, network = key_file.with_name(_ADDRESS_FILE).read_text().split()
-            return _parsed(address) if int(network) == own_network() else None
+            is_here = int(key_file.with_name(_NETWORK_FILE).read_text()) == own_network()
+            return _parsed(key_file.with_name(_ADDRESS_FILE).read_text()) if is_here else None
     return None
 
 
