@@ -294,6 +294,9 @@ class Version:
         """
         if self.model.batch_size > 1 or self.bounds.most > 1 or not worker.is_quick():
             return []
+        # Its streams need their steps, and only a TensorHandler skips a call whose caller has left.
+        if worker.jobs or worker.facts["shares_passes"] is None:
+            return []
         jobs = [self.queue.popleft() for _ in range(min(len(self.queue), link.MAX_AHEAD))]
         self._queued_bytes -= sum(job.size for job in jobs)
         return [[job] for job in jobs]
@@ -387,7 +390,7 @@ class Version:
 
     def _cut_stalled_stream(self, worker: Worker, now: float) -> None:
         """A stream may wait for its reader, but not while other calls wait for its worker."""
-        waiting = [job for job in worker.jobs.values() if not job.has_ended]
+        waiting = [job for job in worker.jobs.values() if not job.has_ended and not job.is_closed]
         if not self.queue and all(job.is_paused for job in waiting):
             return
         for job in waiting:
