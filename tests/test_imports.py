@@ -36,7 +36,6 @@ def test_a_worker_loads_no_reader_of_other_files():
     assert {name for name in ours if name.startswith("files.")} == {
         f"files.{name}"
         for name in (
-            "cgroups",
             "checkpoints",
             "disk",
             "labels",
