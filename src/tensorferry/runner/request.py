@@ -55,7 +55,6 @@ class Request:
     outputs: list[str] | None = None  # the parts that the caller wants
     wants_stream = False
     session: Session | None = None
-    runs_alone = False  # nothing else may run between the values of its stream
     alone = False  # run it by itself, as it may have caused a device fault
     max_values: int | None = None  # the most to take from a generator, if not streamed
     deadline = math.inf  # by time.monotonic

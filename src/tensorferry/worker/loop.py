@@ -80,7 +80,7 @@ class Worker:
             self._finish(is_free=batch is batches[-1])
 
     def _step_until_a_message(self, streams: Streams) -> None:
-        """However many calls wait, a stream gets a step after each batch that has begun none."""
+        """Take a step even if a call waits, unless a new stream has just had its first."""
         wait = _NEXT_BATCH_S
         if not streams.has_just_begun:
             wait = self._step(streams)

@@ -168,7 +168,7 @@ class Streams:
     def _begin_next(self) -> None:
         self.make_way()
         stream = self._live = self._new.popleft()
-        if self._most == 1 or stream.request.runs_alone or not self._is_worth_trying():
+        if self._most == 1 or not self._is_worth_trying():
             stream.run_to_its_end()
             self._note_end()
             return
