@@ -19,7 +19,7 @@ from tensorferry.errors import (
     Unavailable,
 )
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "AsyncClient",
