@@ -71,6 +71,10 @@ def follow(page, folder, setup="", then=""):
     (folder / ".steps").write_text(json.dumps([step for step in steps if not step.excuse]))
     command = [ROOT / "scripts" / "offline.sh", sys.executable, "-P", __file__]
     environment = {**os.environ, "HF_HUB_OFFLINE": "1"}
+    # Servers link their keys in the cache by port, and pages that run at once have the same ports.
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    environment.setdefault("HF_HOME", str(cache / "huggingface"))
+    environment["XDG_CACHE_HOME"] = str(folder / ".cache")
     # A file, as a pipe would stay open in any server that the page left running.
     with (folder / ".errors").open("w+") as errors:
         status = subprocess.call(command, cwd=folder, env=environment, stderr=errors)
