@@ -36,7 +36,7 @@ FOLDERS = [
     "gpu",
 ]
 # These start servers that take the usual ports if those are free, so they are one group.
-ON_USUAL_PORTS = ["test_tutorial", "test_installed", "test_serve"]
+ON_USUAL_PORTS = ["test_installed", "test_serve"]
 LONGEST_FIRST = [
     "served on native",
     "served on torchserve",

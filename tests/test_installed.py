@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -11,13 +12,13 @@ import numpy as np
 import torch
 
 from demo.pose import network
+from tests.docs.follow import blocks
 from tests.paths import ROOT
-from tests.test_docs import blocks, commands
 
 SAVE = """
 import numpy
 numpy.save("image.npy", image)
-numpy.save("scores.npy", answer["scores"])
+numpy.save("from_client.npy", heatmaps)
 """
 
 
@@ -55,9 +56,9 @@ def test_the_readmes_commands_work_installed_outside_the_checkout_without_java(p
 
     work.mkdir()
     shutil.copy(pose_file, work / "model.pt")
-    handler, caller = blocks(ROOT / "README.md", "python")
-    (work / "pose_handler.py").write_text(handler)
-    pack, serve = commands(ROOT / "README.md")
+    handler, caller, *_, without_java = blocks("README.md")
+    (work / handler.file).write_text(handler.code)
+    pack, serve = (shlex.split(line)[1:] for line in without_java.code.splitlines())
     kept = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "JAVA_HOME")}
     here = {"cwd": work, "text": True, "env": kept | {"PATH": str(command.parent)}}
     origin = [command.with_name("python"), "-c", "import tensorferry; print(tensorferry.__file__)"]
@@ -66,12 +67,12 @@ def test_the_readmes_commands_work_installed_outside_the_checkout_without_java(p
     with subprocess.Popen([command, *serve], stdout=subprocess.PIPE, **here) as server:
         try:
             address = re.search(r"gRPC on (\S+),", server.stdout.readline())[1]
-            caller = caller.replace("localhost:7070", address) + SAVE
-            subprocess.run([command.with_name("python"), "-c", caller], check=True, **here)
-            predict = "predict pose image.npy --pick heatmaps --output heatmaps.npy --address"
+            code = caller.code.replace("localhost:7070", address) + SAVE
+            subprocess.run([command.with_name("python"), "-c", code], check=True, **here)
+            predict = "predict pose image.npy --output from_command.npy --address"
             subprocess.run([command, *predict.split(), address], check=True, **here)
         finally:
             server.terminate()
-    expected = network()(torch.from_numpy(np.load(work / "image.npy"))).detach()
-    np.testing.assert_allclose(np.load(work / "heatmaps.npy"), expected, atol=1e-5)
-    np.testing.assert_allclose(np.load(work / "scores.npy"), expected.amax(dim=(2, 3)), atol=1e-5)
+    expected = network()(torch.from_numpy(np.load(work / "image.npy"))).detach().sigmoid()
+    np.testing.assert_allclose(np.load(work / "from_client.npy"), expected, atol=1e-5)
+    np.testing.assert_allclose(np.load(work / "from_command.npy"), expected, atol=1e-5)

@@ -68,7 +68,7 @@ def test_old_and_new_callers_share_a_batch(request, fixture):
 
 def test_the_docs_show_that_postprocess():
     hook = (TEST_HANDLERS / "moving_over.py").read_text().partition("def postprocess")[2]
-    assert hook.replace("\n    ", "\n") in (ROOT / "docs" / "existing-handlers.md").read_text()
+    assert hook in (ROOT / "docs" / "recipes" / "from-torchserve.md").read_text()
 
 
 def test_a_broken_one_gives_its_error(store):
