@@ -1,7 +1,7 @@
-"""What a release wrote has to keep working. Never write tests/data/release-* again."""
+"""What a release wrote has to open whole. tests/hosts/test_releases.py calls the archives."""
 
+import json
 import shutil
-import zipfile
 
 import pytest
 import torch
@@ -9,80 +9,64 @@ import torch
 import tensorferry
 from tensorferry.files.mar import read_archive
 from tests.paths import ROOT
+from tests.releases import FOLDERS, archive_of, message
 
-# Each release's archive has a name of its own, so that one server can hold them all.
-FOLDERS = {
-    "net": ROOT / "tests" / "data" / "release-0.1",
-    "bounded": ROOT / "tests" / "data" / "release-0.2",
-}
 X = {"dtype": "float32", "shape": ["batch", 4]}
-# On TorchServe, version 1.0 runs the tensorferry that it carries, and 2.0 runs this one.
-VERSIONS = {"native": ["1.0"], "torchserve": ["1.0", "2.0"]}
 
 
-def payload(model, name):
-    return tensorferry.decode((FOLDERS[model] / f"{name}.safetensors").read_bytes())
+def test_every_release_up_to_this_one_has_samples():
+    stored = sorted(ROOT.glob("tests/data/release-*"))
+    assert stored == sorted(FOLDERS.values())
+    assert f"release-{tensorferry.__version__.rpartition('.')[0]}" in [path.name for path in stored]
 
 
 @pytest.mark.parametrize(("model", "spec"), [("net", X), ("bounded", X | {"values": [0, 2]})])
-def test_its_payloads_and_archive_open(model, spec):
-    assert torch.equal(payload(model, "request")["x"], torch.arange(12.0).view(3, 4) / 8)
-    archive = read_archive(FOLDERS[model] / f"{model}.mar")
+def test_the_messages_and_archives_of_0_1_and_0_2(model, spec):
+    assert torch.equal(message(model, "request")["x"], torch.arange(12.0).view(3, 4) / 8)
+    archive = read_archive(archive_of(model))
     assert (archive.name, archive.config["batchSize"]) == (model, 2)
     assert archive.signature["inputs"] == {"x": spec}
 
 
-@pytest.fixture(scope="module", params=VERSIONS)
-def server(request, tmp_path_factory):
-    store = tmp_path_factory.mktemp("store")
-    for model, folder in FOLDERS.items():
-        shutil.copy(folder / f"{model}.mar", store)
-        if "2.0" in VERSIONS[request.param]:
-            copy_without_tensorferry(folder / f"{model}.mar", store / f"{model}-2.mar")
-    with tensorferry.serve(store, engine=request.param) as running:
-        yield running
+def test_the_messages_and_the_archive_of_0_3():
+    assert message("rent", "request")["x"].tolist() == [[3, 70.5]]
+    reply = message("rent", "reply")
+    assert [(key, value.item()) for key, value in reply.items()] == [("price", 914), ("next", 924)]
+    scales = message("rent", "scales")["scales"]
+    assert (scales.dtype, scales.float().tolist()) == (torch.float8_e8m0fnu, [0.25, 1, 1024])
+    archive = read_archive(archive_of("rent"))
+    assert (archive.name, archive.config["batchSize"]) == ("rent", 2)
+    assert archive.config["tensorferry"]["state"] == {"total": "next"}
+    assert archive.signature["inputs"]["x"]["columns"] == ["rooms", "area"]
 
 
-def copy_without_tensorferry(source, target):
-    with zipfile.ZipFile(source) as old, zipfile.ZipFile(target, "w") as new:
-        for name in old.namelist():
-            if name.startswith("MAR-INF/"):
-                new.writestr(name, old.read(name).replace(b'"1.0"', b'"2.0"'))
-            elif not name.startswith("tensorferry/"):
-                new.writestr(name, old.read(name))
+@pytest.fixture
+def state_file(tmp_path):
+    """Its store had 1.0 and 2.0 of a model that multiplies by its own version.
+
+    The operator deployed 3.0 with a batch size of 4, went back to 1.0, removed 2.0, and scaled.
+    """
+    store = shutil.copytree(FOLDERS["rent"] / "store", tmp_path / "store")
+    return store / "tensorferry-state.json"
 
 
-@pytest.mark.parametrize("model", FOLDERS)
-@pytest.mark.parametrize("shared_memory", [True, False])
-@pytest.mark.parametrize("direct", [None, False])
-def test_its_archive_answers_this_client(server, model, shared_memory, direct):
-    x, expected = payload(model, "request")["x"], payload(model, "reply")
-    with server.client(shared_memory=shared_memory, direct=direct) as client:
-        for version in VERSIONS[server.engine]:
-            assert client.signature(model, version=version).inputs["x"].shape == ("batch", 4)
-            for rows in (1, 100_000, 100_000):
-                request, timing = {"x": x.repeat(rows, 1)}, {}
-                answer = client.predict(model, request, version=version, timing=timing)
-                torch.testing.assert_close(answer, expected.repeat(rows, 1))
-                assert timing["direct"] is (server.engine == "native" and direct is None)
-            torch.testing.assert_close(list(client.stream(model, x, version=version)), [expected])
+def test_the_state_file_of_0_3(state_file):
+    server = tensorferry.serve(state_file.parent, state_file=state_file)
+    with server, server.client() as client:
+        versions = server.status()["scaled"]["versions"]
+        sizes = {
+            n: (v["min_workers"], v["max_workers"], v["batch_size"]) for n, v in versions.items()
+        }
+        assert sizes == {"1.0": (2, 3, 1), "3.0": (1, 1, 4)}
+        assert client.predict("scaled", 7) == 7
+        assert server.rollback("scaled") == "3.0"
+        assert client.predict("scaled", 7) == 21
 
 
-def test_an_archive_of_0_2_keeps_its_range(server):
-    x = payload("bounded", "request")["x"]
-    with server.client() as client:
-        for version in VERSIONS[server.engine]:
-            with pytest.raises(tensorferry.InvalidInput, match="0 to 2"):
-                client.predict("bounded", x + 2, version=version)
-
-
-def test_the_attributes_that_public_api_txt_cannot_list(server):
-    urls = server.http_address, server.management_address, server.metrics_address
-    assert len({url for url in urls if url.startswith("http://")}) == 3
-    with tensorferry.Client(server.address, key_file=server.key_file) as client:
-        client.wait_ready("net")
-
-
-def test_load_gives_the_handler():
-    with tensorferry.load(FOLDERS["bounded"] / "bounded.mar") as model:
-        assert isinstance(model.handler, tensorferry.TensorHandler)
+def test_a_later_state_file_is_refused_and_left_alone(state_file):
+    state = json.loads(state_file.read_text())
+    assert state["format"] == 1
+    state_file.write_text(later := json.dumps(state | {"format": 99, "models": "in a new form"}))
+    with pytest.raises(tensorferry.Error, match="has format 99, from a later tensorferry"):
+        tensorferry.serve(state_file.parent, state_file=state_file)
+    assert state_file.read_text() == later

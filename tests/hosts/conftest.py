@@ -10,6 +10,7 @@ import torch
 
 import tensorferry
 from benchmarks.archiver import archive
+from tests import releases
 from tests.conftest import ENGINES
 from tests.paths import PROBE, TEST_HANDLERS
 
@@ -36,16 +37,28 @@ def archives(tmp_path_factory, linear):
 
 
 @pytest.fixture(scope="package", params=["load", *ENGINES])
-def models(request, archives):
+def server(request, archives, tmp_path_factory):
+    """It has the stored releases' archives too. None stands for `tensorferry.load`."""
+    if request.param == "load":
+        yield None
+        return
+    samples = releases.store_for(request.param, tmp_path_factory.mktemp("releases"))
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param == "torchserve":  # it puts this path before an archive's own copy
+            patch.delenv("PYTHONPATH", raising=False)
+        running = tensorferry.serve(*archives.values(), samples, engine=request.param)
+    with running:
+        yield running
+
+
+@pytest.fixture(scope="package")
+def models(server, archives):
     """By name, each with `predict`, `stream`, `signature` and `together`."""
     with contextlib.ExitStack() as stack:
-        if request.param == "load":
+        if server is None:
             found = {name: stack.enter_context(tensorferry.load(p)) for name, p in archives.items()}
             spread = map  # a local call has no batch mates
         else:
-            server = stack.enter_context(
-                tensorferry.serve(*archives.values(), engine=request.param)
-            )
             client = stack.enter_context(server.client(retries=0))
             found = {name: served(client, name) for name in archives}
             spread = stack.enter_context(ThreadPoolExecutor(BATCH)).map
@@ -54,9 +67,9 @@ def models(request, archives):
         yield SimpleNamespace(**found, has_batches=spread is not map)
 
 
-def served(client, name):
-    methods = "predict", "stream", "signature"
-    return SimpleNamespace(**{m: functools.partial(getattr(client, m), name) for m in methods})
+def served(client, name, **options):
+    methods = {m: getattr(client, m) for m in ("predict", "stream", "signature", "session")}
+    return SimpleNamespace(**{m: functools.partial(f, name, **options) for m, f in methods.items()})
 
 
 def together(spread, model, *values):

@@ -38,13 +38,6 @@ def test_minilm_answers_as_it_does_in_this_process(ray, client):
     assert torch.equal(torch.tensor(json.loads(reply)), vectors)
 
 
-def test_an_archive_of_release_0_1(client):
-    release = ROOT / "tests" / "data" / "release-0.1"
-    request, reply = (release / f"{name}.safetensors" for name in ("request", "reply"))
-    answer = client.predict("net", tensorferry.decode(request.read_bytes()))
-    torch.testing.assert_close(answer, tensorferry.decode(reply.read_bytes()))
-
-
 def test_health_and_bench(ray):
     assert health("net", "--address", ray.address) == (0, "net is healthy\n")
     assert health("absent", "--address", ray.address)[0] == 1
