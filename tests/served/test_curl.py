@@ -1,5 +1,6 @@
 """The real curl and the real fetch, as docs/http.md shows them."""
 
+import gzip
 import hashlib
 import json
 import os
@@ -72,6 +73,15 @@ def test_a_body_with_curls_default_type_arrives_whole(server, files, tmp_path):
     (tmp_path / "message").write_bytes(b"X=\0\0\0\0\0\0" + header)
     error = answer(server, "probe", "--data-binary", "@message", status=400)["error"]
     assert 'input "action": expected str' in error
+
+
+@pytest.mark.engines("native", "ray")
+def test_a_gzipped_file_never_reaches_the_model_compressed(server, files, tmp_path):
+    (tmp_path / "photo.gz").write_bytes(gzip.compress((tmp_path / "photo.jpg").read_bytes()))
+    body = ["--data-binary", "@photo.gz", "-H", "Content-Encoding: gzip"]
+    error = answer(server, "photo", *body, status=400)["error"]
+    assert AS_BINARY[1] in error
+    assert answer(server, "photo", *body, *AS_BINARY)["digests"] == [files["photo.jpg"]]
 
 
 @pytest.mark.engines("torchserve")

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from tensorferry.errors import EncodeError, InvalidInput, listed, quoted
 from tensorferry.interop.compression import inflate
-from tensorferry.interop.fields import JSON, MULTIPART, URL_ENCODED, media_type_of
+from tensorferry.interop.fields import BINARY, JSON, MULTIPART, URL_ENCODED, media_type_of
 from tensorferry.protocol.clocks import STAMP_FIELD
 from tensorferry.protocol.failures import opens_as_json
 from tensorferry.protocol.service import PADDING_FIELD
@@ -73,6 +73,7 @@ class ForeignReader:
         main = "body" if "body" in parts else "data"
         *repeats, body = parts.get(main, [b""])
         if media_type in _FORMS and not _is_binary(body) and not (is_tritons and body):
+            _refuse_compressed_form(headers)
             return self._plain.read_form(exchange, parts, media_type, headers)
         # /invocations takes the model's name from its query.
         others = [name for name in parts if name not in (main, "model_name")]
@@ -135,6 +136,16 @@ def _beside_the_body(names: list[str]) -> InvalidInput:
         f"expected the whole request in its body, got {listed(names)} beside it, in the URL or as "
         "a field; send each input as a key of the JSON, a field of a form or a part of the message"
     )
+
+
+def _refuse_compressed_form(headers: Mapping[str, str]) -> None:
+    """Its fields are not inflated, so an input that takes a file would get the compressed bytes."""
+    if headers.get("content-encoding", "").strip().lower() not in ("", "identity"):
+        raise InvalidInput(
+            "a form cannot be compressed, and the body is labelled as one, which is curl's "
+            f"default; for JSON, add -H 'Content-Type: {JSON}', and for a file, "
+            f"-H 'Content-Type: {BINARY}'"
+        )
 
 
 def _is_binary(body: bytes) -> bool:
