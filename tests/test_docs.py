@@ -20,8 +20,9 @@ from tests.test_public_api import flags
 GPT = "distilbert/distilgpt2"
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 
-# These two make their own models: see test_installed.py and test_tutorial.py.
-LOOKUP_PAGES = [page for page in PAGES if page.name not in ("README.md", "tutorial.md")]
+# These have tests of their own: see test_installed.py, test_tutorial.py and tests/docs/.
+FOLLOWED = ["README.md", "tutorial.md", "client.md", "protocol.md", "wire-format.md"]
+LOOKUP_PAGES = [page for page in PAGES if page.name not in FOLLOWED]
 
 
 def blocks(page, *languages):

@@ -1,5 +1,10 @@
+# To build build/cpp/predict, in the repository's root:
+# apt-get install g++ make cmake libgrpc++-dev libprotobuf-dev protobuf-compiler-grpc
 # cmake -S client/cpp -B build/cpp -DPython3_EXECUTABLE="$PWD/.venv/bin/python"
 # cmake --build build/cpp
+#
+# For your own program, use add_subdirectory(client/cpp) and link to `tensorferry`. With
+# -DTENSORFERRY_PREDICT=OFF, that needs no gRPC.
 cmake_minimum_required(VERSION 3.18)
 project(tensorferry LANGUAGES CXX)
 

@@ -3,6 +3,18 @@
 //   std::string request = tensorferry::encode(tensorferry::Dict{{"ids", ids}, {"mask", mask}});
 //   at::Tensor logits = tensorferry::decode(std::move(reply))["logits"].tensor();
 //
+// encode(value, outputs)   the message for a Value or NamedTensors. A tensor may be any view
+// decode(message)          the Value, with its structure
+// decode_tensors(message)  NamedTensors: pairs of a path, such as hidden_states.0, and a tensor
+//
+// A Value holds any Python value: at::Tensor, Dict, List, Tuple, std::string, Bytes, nullptr, bool,
+// double, int64_t or BigInt. Test it with is<T>(), and read it with as<T>(), tensor() or [].
+//
+// Pass a message with std::move, and only misaligned tensors are copied. The others are writable
+// and share its memory, so clone() a small tensor to keep it without the whole message.
+//
+// Errors are EncodeError, DecodeError, and ServerError for a reply that is a handler's error.
+//
 // The types come first and the functions last. docs/wire-format.md is the specification.
 #pragma once
 

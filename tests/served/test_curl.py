@@ -98,7 +98,7 @@ def test_torchserve_refuses_a_photo_with_curls_default_type_as_the_docs_say(serv
     with open("photo.jpg", "r+b") as photo:  # noqa: PTH123
         photo.write(b"\xff\xd8a=\r\x00")  # as nearly every photo has somewhere
     error = answer(server, "photo", "--data-binary", "@photo.jpg", status=500)
-    assert error["type"] in (ROOT / "docs" / "http.md").read_text()
+    assert error["type"] in (ROOT / "docs" / "torchserve.md").read_text()
 
 
 def test_forms_that_worked_in_release_0_1_still_do(server, tmp_path):
@@ -182,7 +182,7 @@ def test_the_server_does_not_parse_the_json_first(server, token, argument, statu
 @pytest.mark.skipif(not shutil.which("node"), reason="needs node")
 def test_the_docs_javascript(server, token, files):
     [code] = re.findall(r"(?ms)^```js\n(.*?)^```", (ROOT / "docs" / "http.md").read_text())
-    code = code.partition("const vectors")[0].replace("http://localhost:8080", server.http_address)
+    code = code.replace("http://localhost:8080", server.http_address)
     code += """
     const photo = new Blob([(await import("node:fs")).readFileSync("photo.jpg")]);
     const form = new FormData();

@@ -18,11 +18,48 @@ from tensorferry.wire.dtypes import BY_NAME
 Options = argparse.Namespace
 Parse = Callable[[str], Any]
 
-_HELP = """Measure the throughput and latency of the running model NAME. If NAME is a .mar file,
-serve it on free ports, and find the batch size and number of workers that give the most throughput
-within --p99."""
+_HELP = """\
+Measure the throughput and latency of the running model NAME. If NAME is a .mar
+file, serve it on free ports, and find the batch size and number of workers that
+give the most throughput within --p99."""
 _FILES_HELP = """requests, read as predict reads them. INPUT=FILE gives one input by name. With no
 files, the requests are the model's examples, or are made up from its signature"""
+_DETAILS = """\
+made-up requests:
+  They have one row. Other open sizes are 224 for an image's sides, and else
+  32. Floats are random, integers are 0 or 1, and text is one sentence. Bytes
+  need a file. From another host, a .mar file stands for its examples.
+
+the report:
+  Only calls that succeed are timed, a stream up to its last value. LATE is
+  the time from when a call was due until it was sent, RETRIES that of failed
+  tries, and UNKNOWN that of a handler which reports no timing. A load misses
+  the budget if it has errors or falls behind its rate. A rate up to 2% over
+  the server's limit can still pass, so leave some room.
+
+the search:
+  Each setting starts with enough callers to fill every batch twice, up to 256,
+  and goes down until two loads meet the budget. The most throughput wins, but
+  within 5% of it fewer workers and then smaller batches do. The winner is
+  measured again. The callers in the result are a load, and not a setting.
+
+--json prints one object:
+  model, version, address, requests, notes, interrupted, p99_budget_ms, best,
+  flags (those of serve for the best) and results. Each result has:
+  callers, rate, workers, batch_size    what was measured
+  calls, seconds, calls_per_second      the calls that succeeded
+  latency_ms                            p50, p90, p99, mean and max, or null
+  time_ms                               the mean call's time, by its parts
+  batch_sizes, mean_batch_size, paths   calls by batch size and by path
+  errors, causes                        the calls that failed, and why
+  kept_up, unsent                       if the rate held; calls never sent
+  complete, unfinished                  false if cut short; calls left running
+  bench_cores, bench_bottleneck         bench's own CPU; null, or its limit:
+                                        cpu, callers or timing
+  meets_budget                          null without --p99
+
+The exit status is 1 if nothing meets --p99, or without it if all of a load's
+calls fail. Ctrl-C prints the results so far, and exits with 130."""
 _DAY_S = 86400
 _FOR_SERVERS = "version", "address", "key_file", "ca_file", "certificate", "server_name"
 _FOR_ARCHIVES = "workers", "batch_sizes", "time_limit", "install_requirements"
@@ -30,7 +67,14 @@ _FOR_ARCHIVES = "workers", "batch_sizes", "time_limit", "install_requirements"
 
 def make_parser() -> argparse.ArgumentParser:
     usage = "%(prog)s [OPTIONS] NAME [[INPUT=]FILE]..."
-    parser = argparse.ArgumentParser("tensorferry bench", usage, _HELP, allow_abbrev=False)
+    parser = argparse.ArgumentParser(
+        "tensorferry bench",
+        usage,
+        _HELP,
+        _DETAILS,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
     seconds = _number(_DAY_S)
     add = parser.add_argument
     add("name", metavar="NAME", help="a running model's name, or a .mar file")

@@ -25,6 +25,12 @@ def inspect(file: Path, as_json: bool) -> None:
     FILE is a tensorferry message or other safetensors, .npy, .npz, torch.save tensors, a
     TensorProto, a TF Serving warmup file, a Triton request or response, list text, CSV, or a
     model archive: a .mar, a .tar.gz or a folder. The format is detected from the contents.
+
+    With --json, a file has format, bytes, gzip and records. A record has values, notes and what
+    else the file stores. A value has name, dtype, shape and first, and if it holds numbers also
+    min, max, nans and infinities. A float that is not finite is "nan", "inf" or "-inf". An archive
+    has format, name, version, handler, bytes, batch_size, examples, signature, config, needs and
+    requirements.
     """
     if file.is_dir() or is_archive(file) or is_tar_gz(file):
         archive = read_archive(file)

@@ -85,14 +85,21 @@ def predict(
     Each FILE is a request, in any format that inspect reads. INPUT=FILE gives one input by name;
     several of these make one request, or go with each FILE. Numbers in JSON and CSV take the
     model's dtypes, and other files keep theirs unless --dtype is given. A model that takes bytes
-    or text gets the file itself.
+    or text gets the file itself. A tensor file or a JSON object may hold inputs by name, so to send
+    one of those unparsed, give it as INPUT=FILE. An input that takes a list gets the file as one
+    item; for several, write a JSON list. Unnamed arrays in an .npz fill the inputs in order.
 
     A FILE may be a folder, which stands for all the files under it but hidden ones. Those that
     already have an answer in --output are skipped, so the same command finishes a run that was cut.
     After a new version of the model has become the default, give --overwrite.
 
-    The output's format comes from its name: .safetensors, .npy, .npz, .pt, .pb, .json, or .png
-    to draw an image or heatmaps.
+    The output's format comes from its name: .safetensors, .npy, .npz, .pt, .pb, .json, or .png to
+    draw an image or heatmaps. It is a folder if there are several FILEs, or if it ends in /. The
+    answer to a.csv is then named like a.npy, or a-2.npy if an input or another answer has that
+    name.
+
+    A .png shows uint8 as it is, other dtypes with 3 channels in color, and the rest as a grid of
+    heatmaps on one scale. NaN and infinity are cyan.
 
     With --raw, for a handler that is not a TensorHandler, each FILE is sent unchanged as the field
     "data", and INPUT=FILE as the field INPUT. A .json FILE reaches the handler parsed, as "body",

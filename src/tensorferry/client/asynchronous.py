@@ -18,6 +18,20 @@ class AsyncClient(Core):
     """The asyncio version of `Client`. The tasks of one event loop can share it.
 
     Any call can be cancelled. By gRPC, only its `timeout` tells the server to skip the work.
+
+    `token` may be an async function. Tensors are copied on the loop's thread, so a very large one
+    blocks the loop for as long as a `clone()` would. To end a `stream` or a `map` as soon as you
+    leave its loop, wrap it in `contextlib.aclosing`, or on Python 3.9 await its `aclose()`.
+
+    Forks are safe on the direct protocol. Once a client has used gRPC, these limits hold:
+
+    - A child's calls raise an error, as they could hang, if the parent had a call in flight, had
+      used an AsyncClient, or has GRPC_ENABLE_FORK_SUPPORT=0. Other libraries' calls are not seen.
+    - A fork during an AsyncClient's calls can crash the child, even one that calls no model. So can
+      `subprocess` on Python 3.9. GRPC_POLL_STRATEGY=poll makes that rare, and the client sets it,
+      but too late if gRPC has read it already, as 1.80 does on import. Set it before you start.
+    - To rule the crash out, use `spawn`, or set GRPC_ENABLE_FORK_SUPPORT=0 before you start. No
+      library can then use gRPC in a child that is forked after its parent has connected.
     """
 
     _channels_kind = AsyncChannels
@@ -69,7 +83,7 @@ class AsyncClient(Core):
         progress: bool = False,
         request_id: str | None = None,
     ) -> AsyncGenerator[Any, None]:
-        """As `Client.map`, for `async for`."""
+        """As `Client.map`, for `async for`. `values` may be an async iterable."""
         new_call = self._calls(model, version, timeout, outputs, request_id)
         return self._map(new_call, values, device, in_flight, return_errors, progress)
 

@@ -38,6 +38,8 @@ class Client(Core):
         in each stage. For a handler with its own input format, pass `fields` in place of `value`.
         For one with its own reply format, `raw=True` returns the reply's bytes undecoded.
 
+        If the model streams its values, the answer is a list of them.
+
         `request_id` names the call in errors, in `timing` and on the server, or else one is made.
         """
         call = self._call(model, version, timeout, outputs, timing, request_id)
@@ -73,6 +75,9 @@ class Client(Core):
         request_id: str | None = None,
     ) -> Generator[Any, None, None]:
         """The answer to each of `values`, in order, reading at most `in_flight` ahead.
+
+        Each item is copied as it is read, so `values` may reuse its buffer. Leaving the loop
+        cancels the calls in flight.
 
         An item's error is raised when its result is due. With `return_errors` it is yielded.
         With `request_id="job"`, the items' ids are "job-0", "job-1" and so on.

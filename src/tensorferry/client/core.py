@@ -60,7 +60,9 @@ class Core:
 
         Calls are spread over the list, and over all IP addresses that a host name resolves to.
 
-        `timeout` is in seconds for each call, with its `retries`; None waits for ever.
+        `timeout` is in seconds for each call, with its `retries`; None waits for ever. A failed
+        connection uses up one retry, and a worker's death two. A full queue and a failed GPU use
+        none, but are not retried with `retries=0`.
 
         `token` is the inference key, or a function that returns it and may take the server's
         address. `key_file` is a path, or a list with one for each address. With neither, a client
@@ -70,13 +72,14 @@ class Core:
         `credentials` turns on TLS: pass True to trust the public certificate authorities, the
         path of a PEM file to trust those in it, or a `grpc.ChannelCredentials`. If the server
         asks for a `certificate`, give a PEM file that holds yours and its private key.
+        A `grpc.ChannelCredentials` limits the client to gRPC.
 
         `shared_memory` carries large tensors to a server on the same host. `direct` uses the
         native server's own protocol, which is faster than gRPC. For both, None means when possible,
         False never, and True that a call fails if the server does not offer it.
 
         `max_reply_bytes` limits the memory that a reply can make this process allocate. `options`
-        are gRPC channel arguments.
+        are gRPC channel arguments, such as {"grpc.enable_http_proxy": 0} to use no proxy.
 
         Results hold `arrays` of "torch" or "numpy". The default is torch if that is installed.
         """
