@@ -88,7 +88,7 @@ spec:
   minReplicas: 2
   maxReplicas: 10
   metrics:  # the one that asks for more pods wins
-    # It needs Prometheus and an adapter for custom metrics; see docs/production.md.
+    # It needs Prometheus and an adapter for custom metrics; see docs/recipes/containers.md.
     - type: Pods
       pods:
         metric: {name: tensorferry_queued_requests}

@@ -24,7 +24,12 @@ applications:
         grpc_inference_port: 7070
         inference_address: http://0.0.0.0:7080  # KubeRay has 8080, for Ray's own metrics
         metrics_address: http://0.0.0.0:8082
-    # Each model is a deployment. To override the archive's number of replicas:
+    # Each model's default version is the deployment `pose`, and its others are `pose@1.0` and so on.
+    # A replica takes one core. For more, give its deployment `ray_actor_options: {num_cpus: 4}`,
+    # with `num_gpus` if it needs a GPU. It holds `max_ongoing_requests` calls at once, by default
+    # twice the batch size, or 1 without batching. More keep it busier, but they wait behind any slow
+    # call there, and fail if it dies. Calls through Ray's proxy pass the deployment `_frontend`,
+    # whose `num_replicas` is 2. To override an archive's number of replicas:
     # deployments:
     #   - name: pose
     #     num_replicas: auto

@@ -22,6 +22,7 @@ PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 
 # These have tests of their own: see test_installed.py, test_tutorial.py and tests/docs/.
 FOLLOWED = ["README.md", "tutorial.md", "client.md", "protocol.md", "wire-format.md"]
+FOLLOWED += ["monitoring.md", "ray.md", "security.md", "serving.md"]
 LOOKUP_PAGES = [page for page in PAGES if page.name not in FOLLOWED]
 
 

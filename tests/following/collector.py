@@ -12,7 +12,7 @@ from tests.served.helpers import eventually
 
 
 class Collector(service.TraceServiceServicer):
-    def __init__(self):
+    def __init__(self, http_port=0):
         self.exports = []
         collector = self
 
@@ -28,7 +28,7 @@ class Collector(service.TraceServiceServicer):
             def log_message(self, *arguments):
                 pass
 
-        self._http = ThreadingHTTPServer(("127.0.0.1", 0), Route)
+        self._http = ThreadingHTTPServer(("127.0.0.1", http_port), Route)
         threading.Thread(target=self._http.serve_forever, daemon=True).start()
         self.http_endpoint = f"http://127.0.0.1:{self._http.server_port}"
         self._grpc = grpc.server(ThreadPoolExecutor(1))

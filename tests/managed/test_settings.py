@@ -67,7 +67,7 @@ def test_no_setting_is_accepted_and_dropped(archives, monkeypatch):
     accepted = {name for name in server_settings.KNOWN if not native.obstacle([], {name: "7"})}
     assert accepted == documented
     for key in FRONTEND_ONLY_KEYS:
-        assert f"`{key}`" in page
+        assert f"`{key}`" in (ROOT / "docs" / "torchserve.md").read_text()
         assert key in native.obstacle([read_archive(archives["1.0"])._replace(config={key: 1})], {})
     monkeypatch.setenv("TS_IPEX_ENABLE", "true")
     with pytest.raises(Error, match="the setting ipex_enable is"):

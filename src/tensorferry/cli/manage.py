@@ -31,7 +31,9 @@ _SERVER = [
         help="Any address of a `tensorferry serve` on this host, or with --key-file the management "
         "address of one on any host.  [default without --key-file: localhost:7070]",
     ),
-    click.option("--key-file", type=FILE, help="A file with the server's management key."),
+    click.option(
+        "--key-file", type=FILE, help="The server's key_file.json, or its management key alone."
+    ),
     click.option("--ca-file", type=FILE, help="Use TLS, and trust these PEM certificates."),
     click.option("--certificate", type=FILE, help="A PEM file with your certificate and its key."),
     click.option(
@@ -43,7 +45,7 @@ _drain = click.option(
     type=click.FloatRange(0),
     default=60,
     show_default=True,
-    help="Seconds for calls in progress to finish.",
+    help="Seconds for calls in progress to finish, after which they fail.",
 )
 
 
@@ -58,7 +60,9 @@ def _server_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.option("--workers", type=WORKERS, help="Override the archive's workers, such as 2 or 0-4.")
 @batch_size_option
 @click.option(
-    "--timeout", type=click.FloatRange(0, min_open=True), help="Seconds to wait for loading."
+    "--timeout",
+    type=click.FloatRange(0, min_open=True),
+    help="Seconds to wait for loading.  [default: the archive's startupTimeout]",
 )
 @install_option
 @_server_options
@@ -70,7 +74,15 @@ def deploy(
     install_requirements: bool,
     **server: Any,
 ) -> None:
-    """Add a model or a version to a running server, and switch to it once it is warm."""
+    """Add a model or a version to a running server, and switch to it once it is warm.
+
+    The archive is uploaded, so the server's temporary folder needs room for it and its unpacked
+    files. Calls and streams in progress finish on the old version, which stays loaded. Later
+    versions keep --workers and --batch-size until you give others.
+
+    A changed archive needs a new version number. Deploying the same archive again makes it the
+    default, and with a new --batch-size replaces its workers.
+    """
     from tensorferry.engines.archives import Place
     from tensorferry.engines.store import choices
 
@@ -89,7 +101,11 @@ def deploy(
 @click.option("--version", help="Switch to this loaded version instead.")
 @_server_options
 def rollback(name: str, version: str | None, **server: Any) -> None:
-    """Return the model NAME to the version that was its default before."""
+    """Return the model NAME to the version that was its default before.
+
+    Run it again to go further back. If the default has never changed, it goes to the next lower
+    version. After the switch, that version gets as many workers as you last asked for.
+    """
     with _managing(server) as control:
         _say(f"{name} {control.rollback(name, version)} now gets every new call.")
 
@@ -103,7 +119,11 @@ def rollback(name: str, version: str | None, **server: Any) -> None:
 def scale(
     name: str, workers: int | tuple[int, int], version: str | None, timeout: float, **server: Any
 ) -> None:
-    """Give the model NAME this number of WORKERS, or a range such as 0-4."""
+    """Give the model NAME this number of WORKERS, or a range such as 0-4.
+
+    It returns when new workers are warm. If one fails to load, the old number stays. A departing
+    worker finishes its call first. Versions that you deploy later get the default version's number.
+    """
     with _managing(server) as control:
         version = control.scale(name, workers, version, timeout)
     count = workers if isinstance(workers, int) else f"{workers[0]} to {workers[1]}"
@@ -116,7 +136,10 @@ def scale(
 @_drain
 @_server_options
 def remove(name: str, version: str | None, timeout: float, **server: Any) -> None:
-    """Unload the model NAME, once its calls have finished. Your .mar file is kept."""
+    """Unload the model NAME, once its calls have finished. Your .mar file is kept.
+
+    New calls get ModelNotFound. The default version can be removed only if it is the last.
+    """
     with _managing(server) as control:
         control.remove(name, version, timeout)
     _say(f"Removed {name}{f' {version}' if version else ''}.")
@@ -126,7 +149,18 @@ def remove(name: str, version: str | None, timeout: float, **server: Any) -> Non
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with more detail.")
 @_server_options
 def status(as_json: bool, **server: Any) -> None:
-    """Show each model's versions, workers and load over the last minute."""
+    """Show each model's versions, workers and load over the last minute.
+
+    \b
+    WORKERS         Those that are ready, out of those wanted, and any range.
+    BATCH SIZE      "runs alone" means the model was not found safe to batch.
+    MEAN BATCH      The mean size of the batches, for a TensorHandler.
+    P50 MS, P99 MS  Latency, estimated from the histograms' buckets. It
+                    includes the wait for a worker, but not the network.
+    QUEUED          The calls that are waiting for a worker now.
+    CPU, MEMORY     The sum over the workers. 100% is one core. CPU is shown
+                    only on the server's host.
+    """
     from tensorferry.engines.manage.status import status as read_status
 
     models = read_status(_place(**server))

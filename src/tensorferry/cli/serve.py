@@ -92,7 +92,12 @@ def _errors_in_log_format(command: Callable[..., None]) -> Callable[..., None]:
     type=FILE,
     help="A file with the inference key.  [default: TENSORFERRY_KEY, or new]",
 )
-@click.option("--ts-config", type=FILE, help="Take settings from this config.properties.")
+@click.option(
+    "--ts-config",
+    type=FILE,
+    help="Take settings from this config.properties, or from a snapshot file of TorchServe's. "
+    "$$NAME$$ in it stands for an environment variable, and paths start from the current folder.",
+)
 @click.option(
     "--set",
     "settings",
