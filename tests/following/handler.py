@@ -46,7 +46,5 @@ class Named(tensorferry.TensorHandler):
     def finish(self, output, value):
         if value[0, 0] == FAIL_IN["finish"]:
             raise ValueError("no luck in finish")
-        if not self.context.request_ids:  # an example
-            return {"y": output, "id": "", "own": None}
         header = self.context.get_request_header(0, "x-own")
-        return {"y": output, "id": self.context.get_request_id(), "own": header}
+        return {"y": output, "id": self.context.get_request_id() or "", "own": header}

@@ -204,6 +204,20 @@ def test_torchserves_entry_points_and_context_can_be_used():
     assert (tensorferry.decode(body), about) == (7, ("wrapping", "local-1"))
 
 
+def test_an_examples_hooks_can_use_headers():
+    class Greeting(TensorHandler):
+        def prepare(self, value):
+            assert "user" not in self.context.get_all_request_header(0)
+            return value
+
+        def finish(self, output, value):
+            self.context.set_response_header(0, "x-seen", "yes")
+            return output, self.context.get_request_header(0, "user") or "nobody"
+
+    model = load(Greeting, model=torch.jit.script(torch.nn.ReLU()), examples=[X], batch_size=2)
+    assert_same(model.predict(X), (X, "nobody"))
+
+
 def test_a_subclass_can_use_any_private_name(subclass):
     worker = subclass("""
         def load(self, model_dir):

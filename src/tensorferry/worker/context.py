@@ -44,6 +44,11 @@ def describe_batch(context: Any, ids: Sequence[str], fields: Iterable[str] = ("d
     ]
 
 
+def describe_example(context: Any) -> None:
+    """An example has no id and no headers, but its hooks may ask for them, or set the reply's."""
+    context.request_processor = [RequestProcessor({})]
+
+
 def as_first(context: Any, index: int) -> contextlib.AbstractContextManager[object]:
     """Put a request at index 0 of the context. A hook is not told its request's own index."""
     return _swapped(context, index) if index else _UNCHANGED

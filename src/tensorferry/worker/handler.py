@@ -21,7 +21,7 @@ from tensorferry.runner.startup.examples import example_files
 from tensorferry.runner.steps import TimingRunner
 from tensorferry.wire.decoder import decode
 from tensorferry.wire.signature import Spec
-from tensorferry.worker.context import as_first, batch_size_of
+from tensorferry.worker.context import as_first, batch_size_of, describe_example
 from tensorferry.worker.exchange import ENTRY_POINTS, Exchange, Host, requests_of
 from tensorferry.worker.stock import BaseHandler, load_label_mapping
 from tensorferry.worker.torchserve.host import TorchServeHost
@@ -102,6 +102,7 @@ class TensorHandler(BaseHandler):  # type: ignore[misc]
         host = self.__host = getattr(context, "tensorferry_host", None) or TorchServeHost(context)
         kind = TimingRunner if getattr(context, "tensorferry_notes_steps", False) else Runner
         host.runner = kind(self, own, folder, settings, host, functools.partial(as_first, context))
+        describe_example(context)
         with naming_versions(folder):
             startup.start(host.runner, batch_size_of(context))
         host.start()
