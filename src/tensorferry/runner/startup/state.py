@@ -97,7 +97,7 @@ def examine_state(runner: Runner, loaded: State, set_up: State, *, varies: bool)
     runner.sessions.found = None
     loaded.restore()
     if holds:
-        return Finding(found.labels, True, found)
+        return Finding(list(dict.fromkeys(found.labels)), True, found)
     why = learner.left_out or ["a part of it lies where it cannot be saved"]
     return Finding(labels, True, None, why[0])
 
