@@ -10,6 +10,9 @@ vectors = client.predict("embed", {"texts": ["When does it leave?"], "prompt_nam
 The vectors are those of `SentenceTransformer.encode`, with the model's own length, prompts,
 pooling, dense layers and normalization. The handler takes the steps of `encode` one by one, so
 that requests can share a batch.
+
+The model has to take text only. A text that is too long is refused, unless the request has
+truncate=True. For a static embedding model, leave out embedding.yaml.
 """
 
 from __future__ import annotations

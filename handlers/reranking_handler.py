@@ -9,6 +9,9 @@ best = passages[answer["order"][0]]
 
 The scores are those of `CrossEncoder.predict`, with the model's own length, prompt and activation.
 The handler takes the steps of `predict` one by one, so that requests can share a batch.
+
+The model has to take text only. A passage that is too long is refused, unless the request has
+truncate=True.
 """
 
 from __future__ import annotations

@@ -23,6 +23,7 @@ PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 # These have tests of their own: see test_installed.py, test_tutorial.py and tests/docs/.
 FOLLOWED = ["README.md", "tutorial.md", "client.md", "protocol.md", "wire-format.md"]
 FOLLOWED += ["monitoring.md", "ray.md", "security.md", "serving.md"]
+FOLLOWED += ["batching.md", "handlers.md", "packing.md", "sessions.md", "signatures.md"]
 LOOKUP_PAGES = [page for page in PAGES if page.name not in FOLLOWED]
 
 

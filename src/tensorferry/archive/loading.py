@@ -45,7 +45,16 @@ def load(
     `dtype` and so on.
 
     The models that the handler `uses` are loaded from `store`. That is by default the archive's own
-    folder, or else model_store.
+    folder, or else model_store. For a model with no handler, `source` is `TensorHandler`.
+
+    The examples run first, so they reach a breakpoint before your own call does. An error from a
+    hook has your exception as its `__cause__`. Unlike on a server:
+
+    - A call first runs any open stream to its end.
+    - Your program's modules stay importable, so a file that the archive lacks may go unnoticed.
+    - During a call, all threads see the model's working directory and modules, and the hooks'
+      changes to `sys.path`, the environment and torch's default dtype. Yours are then restored.
+    - If the GPU fails, every later call does too, until you restart your program.
     """
     handler = _handler_named(source)
     work = Path(tempfile.mkdtemp(prefix="tensorferry-")).resolve()

@@ -75,6 +75,47 @@ def pack(
     `state={"h": "next"}` feeds the output `next` back as the input `h`, in each caller's session.
     `state="shared"` lets all callers share the state that a model keeps in itself.
     `uses` names the models that the handler calls, whose archives have to be in the store.
+    A tuple's item is named by its index, as in `state={"h": 1}`, a nested output as in "states.0",
+    and an only output "tensor". In a stream, the last value that has those outputs counts.
+
+    Weights
+        `weights_key="ema.module"` names the weights in `checkpoint["ema"]` whose keys start with
+        "module."; "ema" is enough, and "." is the top level. No choice is needed if those under
+        state_dict, model_state_dict or model, or else at the top level, fit exactly, in a file that
+        `torch.load(weights_only=True)` could read. The whole file is packed if the handler
+        overrides `load` or `initialize`, or if your code or config mentions `serializedFile`, the
+        file's name or a pattern such as *.pt. Tied, sparse and quantized weights are kept. A class
+        with quantized weights has to quantize itself in its `__init__`.
+
+    Hugging Face
+        The archive gets one set of weights, the other files at the top, and the subfolders that
+        the model uses. Without a network, name the full commit of an earlier pack, or set
+        HF_HUB_OFFLINE=1; for another program's download, give its folder. `code_revision` in `init`
+        pins code that the model takes from another repository. With `trust_remote_code`, a handler
+        of your own has to pass that to its `from_pretrained` calls too. To use transformers' own
+        class instead, delete `auto_map` in a copy of the folder.
+
+    `dtype`
+        The weights of linear, convolutional, recurrent, attention and embedding layers are cast,
+        and an output has the dtype of the step that made it. In TorchScript, every matrix product
+        is in that dtype. For a Hugging Face model, transformers chooses what stays in float32. The
+        archive is refused if, on the CPU, a float output moves by over 10% of its norm, or over
+        half of an output's integers change.
+
+    A handler's class
+        From an installed package, only its name is packed. From a module of yours, that file is,
+        and a package that it imports has to be in `extra_files`. Your modules are imported a second
+        time, which other threads can see, to refuse a class that differs from its file; that check
+        skips installed packages and imports inside a hook, and `handler="FILE:CLASS"` skips it all.
+        From a script, the class and its variables are pickled as they are now, and the script does
+        not run again. Objects of your other modules are pickled by name, so add those modules to
+        `extra_files`. Tracebacks then show no source, and `torch.jit.script` cannot compile it.
+
+    `requirements`
+        Nothing is installed here. The archive is tried with your installed packages, but without
+        your own code on PYTHONPATH. Files included with -r are merged, and -e URL is installed as
+        an ordinary package. For an archive from torch-model-archiver, `serve` only warns about
+        unmet requirements.
     """
     check_names(name, str(version))
     settings: dict[str, Any] = {"inputs": inputs, "method": method, "kwargs": kwargs}

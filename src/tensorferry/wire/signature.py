@@ -41,9 +41,13 @@ class Spec:
     `frozen` holds the only value accepted for a number, str or None that tracing made constant.
     `values` holds the lowest and the highest value allowed, such as `(0, 30521)` for token ids;
     None is no limit. With `values_are_guessed`, that range is enforced only on devices where a bad
-    index would do more harm than raise an exception.
+    index would do more harm than raise an exception. No range is guessed for ONNX or AOTInductor,
+    or if the model slices, computes with or reads the input before its embedding, catches the
+    lookup's error, or takes an option that might select a larger table. Nor is one on a GPU, if a
+    model other than a Hugging Face one accepts an input that no example gives, such as `mask=None`.
 
     `columns` names the columns of a table, such as a CSV file, in the order that the model takes.
+    A tensor has no names, so a program that sends one has to follow this order itself.
 
     In a signature from a client of NumPy arrays, a tensor's `dtype` is NumPy's, as `np.uint8`.
     """

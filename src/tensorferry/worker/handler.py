@@ -34,6 +34,25 @@ class TensorHandler(BaseHandler):  # type: ignore[misc]
 
     An empty subclass serves a model. Override `load`, `prepare`, `forward`, `finish` or
     `examples` to change one step. Raise `InvalidInput` in any of them to reject a bad request.
+    A caller gets the first 4,000 characters of an error, and the log has its traceback under the
+    error's `request_id`.
+
+    `device`, `context`, `manifest`, `model_yaml_config` and `mapping` (the labels in
+    index_to_name.json) are set before `load`, and `model` and `initialized` after it. Any other
+    attribute's name is yours.
+
+    A counter or a cache that only one hook uses does not stop batching. Nor does a table that
+    several hooks read, but one of over 50,000 items, 1,250 records or 6 MB has to be read-only.
+    All that two hooks have in common is checked after each hook in a batch, so if `prepare` needs
+    the model's dtype, store that in `load`. If a request has written there, the rest of its batch
+    runs alone, and `prepare` runs again for some of them.
+
+    `handle`, `preprocess`, `inference` and `postprocess` are TorchServe's own steps. Overriding
+    one makes calls slower, as each is then copied through TorchServe's code, and gives each stream
+    its worker to itself.
+
+    The worker tells glibc to keep up to 512 MiB of freed memory, which saves page faults on each
+    large call, unless a MALLOC_* variable is set.
     """
 
     inputs: Mapping[str, Spec] | None = None
@@ -42,7 +61,11 @@ class TensorHandler(BaseHandler):  # type: ignore[misc]
     __host: Host  # all of our state, under a name that a subclass cannot take by accident
 
     def load(self, model_dir: str) -> Any:
-        """Return the model, on `self.device`. The default detects the format."""
+        """Return the model, on `self.device`. The default detects the format.
+
+        It runs a second time if the examples change what cannot be put back, such as a parameter
+        of over 1 MiB or a buffer of over 64 MiB. What they leave in a file stays.
+        """
         runner = self.__host.runner
         manifest = self.manifest["model"]
         if isinstance(runner.loaded, AotModel):  # startup resets it
@@ -62,14 +85,23 @@ class TensorHandler(BaseHandler):  # type: ignore[misc]
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Run one batch, on the device. A dict is passed as **kwargs, and a tuple as *args.
 
-        If this is a generator, it runs for one request at a time. Each value that it yields goes
-        through `finish`, and is streamed to the caller.
+        A model whose only parameter is a dict gets the whole dict. A caller's named tuple or
+        dataclass arrives as a tuple or a dict, unless the parameter is annotated with its class.
+        The examination for batching also calls this, on made-up inputs.
+
+        If this is a generator, it serves one request. Each value that it yields goes through
+        `finish`, and is streamed to the caller. Once a stream has written to the handler after its
+        first value, the worker runs all further streams alone.
         """
         method = self.__host.runner.settings.method
         return (getattr(self.model, method) if method else self.model)(*args, **kwargs)
 
     def finish(self, output: Any, value: Any) -> Any:
-        """Turn the output for the request `value`, still on the device, into its reply."""
+        """Turn the output for the request `value`, still on the device, into its reply.
+
+        A dataclass reaches the caller as a dict. So does a Hugging Face `ModelOutput`, without its
+        key-value cache.
+        """
         return output
 
     def examples(self) -> Iterable[Any]:
@@ -80,7 +112,11 @@ class TensorHandler(BaseHandler):  # type: ignore[misc]
         return (decode(path.read_bytes()) for path in example_files(self.__host.runner))
 
     def call_model(self, name: str, value: Any, *, outputs: Iterable[str] | None = None) -> Any:
-        """Call another model from a hook, as `Client.predict` would. `uses` has to name it."""
+        """Call another model from a hook, as `Client.predict` would. `uses` has to name it.
+
+        It works in `prepare`, `forward` and `finish`, but not in a thread that they start. The call
+        waits in the other model's queue, even a full one, and ends if this model's caller leaves.
+        """
         if name not in self.__host.runner.settings.uses:
             raise Error(f"to call {quoted(name)}, name it in pack's uses=, or with --uses")
         try:
