@@ -1,4 +1,4 @@
-"""Adds the package and its licence, which lie above this folder in a checkout.
+"""Adds the package and its license, which lie above this folder in a checkout.
 
 A fixed path in pyproject.toml could not serve both a checkout and an sdist.
 """
@@ -23,6 +23,6 @@ class Sources(BuildHookInterface):  # type: ignore[type-arg]
                 name = path.relative_to(top if is_sdist else top / "src")
                 # Resolved, as some are links that an sdist would leave dangling.
                 build_data["force_include"][str(path.resolve())] = name.as_posix()
-        build_data["force_include" if is_sdist else "extra_metadata"][str(top / "LICENSE")] = (
-            "LICENSE"
-        )
+        if top != here:  # in an unpacked sdist, hatchling finds the license by itself
+            files = build_data["force_include" if is_sdist else "extra_metadata"]
+            files[str(top / "LICENSE")] = "LICENSE"

@@ -1,4 +1,4 @@
-"""Tensors through TorchServe as raw bytes."""
+"""Serve PyTorch models, and call them with tensors as raw bytes."""
 
 from contextlib import nullcontext
 from importlib import import_module

@@ -54,7 +54,6 @@ class ProcessTree:
     ) -> None:
         self._is_json = log_format == "json"
         self.folder = folder
-        self.is_stopping = False
         self.lines: collections.deque[str] = collections.deque(maxlen=_KEPT_LINES)
         self.listeners = [on_line or functools.partial(_show_warning, set())]
         self._launcher = subprocess.Popen(
@@ -89,7 +88,6 @@ class ProcessTree:
         assert self._launcher.stdin
         if self._launcher.stdin.closed:
             return
-        self.is_stopping = True
         tree = []
         try:
             with contextlib.suppress(psutil.Error, subprocess.TimeoutExpired):

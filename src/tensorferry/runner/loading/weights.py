@@ -110,7 +110,7 @@ def fill(build: Callable[[], torch.nn.Module], checkpoint: Checkpoint, key: str 
     best = next((fit for fit in loader.fits if fit.candidate is usual), loader.fits[0])
     candidate = best.candidate
     alternatives = [fit.candidate.name for fit in loader.fits if not _agree(fit, best)]
-    # For compatibility with release 0.1, such a file loads its usual candidate even if others fit.
+    # Such a file loads its usual candidate even if others fit, as archives of 0.1 rely on that.
     is_usual = candidate is usual and checkpoint.is_weights_only and not _skipped(best)
     if alternatives and not is_usual:
         raise Error(
