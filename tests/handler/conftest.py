@@ -6,6 +6,7 @@ import yaml
 
 from benchmarks.loader import Worker
 from tensorferry import encode
+from tensorferry.runner.batching import sizes
 from tensorferry.wire.signature import signature_from_plain
 from tests.handler.asking import ask
 from tests.paths import PROBE
@@ -39,7 +40,9 @@ def serving(subclass, tmp_path, monkeypatch):
     that only examines a new size.
     """
 
-    def load(model, *examples, body="", batch=8, **settings):
+    def load(model, *examples, body="", batch=8, examines_at_once=True, **settings):
+        if examines_at_once:  # or a long input would pass a test just by running alone
+            monkeypatch.setattr(sizes, "_PASSES_IN_A_TRIAL", 0)
         monkeypatch.setattr(torch, "model_under_test", model, raising=False)
         for stale in tmp_path.glob("example-*"):
             stale.unlink()

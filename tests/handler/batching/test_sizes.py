@@ -88,6 +88,20 @@ def test_padding_is_examined_at_each_length(serving, cut):
     assert_as_alone(worker, model, [torch.rand(1, n, 3) for n in (510, 520)], passes=2)
 
 
+def test_a_long_length_is_examined_only_once_it_has_come_often(serving):
+    def model(x):
+        return x.sum(1)
+
+    worker = serving(model, torch.rand(1, 6), pad={"x": 0}, examines_at_once=False)
+    assert_as_alone(worker, model, rows(1, 1, width=15), passes=1)
+    worker.trials.clear()
+    for batch in range(1, 9):
+        assert_as_alone(worker, model, rows(1, 1, 1, 1, width=40), passes=1 + 4 * batch)
+    assert not worker.trials
+    assert_as_alone(worker, model, rows(1, 1, 1, 1, width=40), passes=34)
+    assert worker.trials
+
+
 def test_a_limit_on_rows_times_length_is_found(serving):
     def model(x):
         return (x / x.abs().max() if x.numel() > 2000 else x).sum(1)

@@ -47,7 +47,7 @@ class Batcher:
             alike.setdefault(key, Group([], plan, self.sizes.get(form))).requests.append(request)
         deadline = min((request.deadline for request in requests), default=math.inf)
         parts = [part for group in alike.values() for part in self._divided(group)]
-        return [group for part in parts for group in _examined(part, deadline)]
+        return [group for part in parts for group in _examined(part, deadline, self._max_padding)]
 
     def _divided(self, group: Group) -> Iterator[Group]:
         """Split a group into parts of similar length, each with no more rows than were examined."""
@@ -78,7 +78,7 @@ class Batcher:
         return padding <= max(self._max_padding, longest * _MAX_PADDING_FRACTION)
 
 
-def _examined(group: Group, deadline: float) -> Iterator[Group]:
+def _examined(group: Group, deadline: float, pass_length: int) -> Iterator[Group]:
     """Split off the requests whose sizes are not known to be safe together."""
     requests, plan, sizes = group
     if plan is None or sizes is None or len(requests) == 1:
@@ -86,6 +86,9 @@ def _examined(group: Group, deadline: float) -> Iterator[Group]:
         return
     by_length: dict[int | None, list[Request]] = {}
     for request in requests:
+        if plan.padding and not sizes.is_worth_a_trial(request.input, pass_length):
+            yield Group([request])
+            continue
         may_pad = plan.padding is None or sizes.may_pad(request.input, deadline)
         length = None if may_pad else plan.extent(request.input).length
         by_length.setdefault(length, []).append(request)

@@ -6,6 +6,7 @@ number of rows and each padded length gets a short trial of its own, once.
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import math
 import time
@@ -20,6 +21,7 @@ _MAX_SECONDS = 10.0
 _SHARE_OF_TIME = 0.2
 _MAX_TRIAL_SECONDS = 60.0  # one that has started may overrun, or a slow model would finish none
 _MAX_SHAPES = 10_000
+_PASSES_IN_A_TRIAL = 16  # about what a length and its numbers of rows take together
 
 
 class _OutOfTime(BaseException):
@@ -94,6 +96,7 @@ class _Shape:
         self.lengths: set[int] = set(plain.get("lengths", ()))  # which padding leaves unchanged
         self.paths: set[str] = set(plain.get("paths", ()))  # which have been watched
         self.refused: set[object] = set()
+        self.put_off: collections.Counter[int] = collections.Counter()  # trials, by length
 
     def to_plain(self) -> dict[str, Any]:
         return {
@@ -129,6 +132,19 @@ class Sizes:
 
     def to_plain(self) -> dict[str, Any]:
         return {key: shape.to_plain() for key, shape in self._shapes.items()}
+
+    def is_worth_a_trial(self, value: Any, pass_length: int) -> bool:
+        """Whether this input's length has been examined, or comes often enough for that to pay.
+
+        Sharing saves about as much as `pass_length` positions cost, however long the input is. So
+        a length is put off until what it could have saved would have paid for its trial.
+        """
+        shape = self._shape(value)
+        length = self._plan.extent(value).length or 0
+        if length in shape.lengths:
+            return True
+        shape.put_off[length] += 1
+        return shape.put_off[length] > _PASSES_IN_A_TRIAL * (length // pass_length)
 
     def may_pad(self, value: Any, deadline: float = math.inf) -> bool:
         """Whether this input may share a pass with longer and shorter ones."""
