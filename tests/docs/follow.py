@@ -66,7 +66,7 @@ def blocks(page):
 def follow(page, folder, setup="", then=""):
     """Runs `page` in `folder`, between the shell commands `setup` and `then`."""
     for name in ("handlers", "client", "demo", "deploy", "config.properties"):
-        (folder / name).symlink_to(ROOT / name)
+        subprocess.check_call(["cp", "-rL", ROOT / name, folder])
     steps = [Block("", "sh", setup), *blocks(page), Block("", "sh", then)]
     (folder / ".steps").write_text(json.dumps([step for step in steps if not step.excuse]))
     command = [ROOT / "scripts" / "offline.sh", sys.executable, "-P", __file__]

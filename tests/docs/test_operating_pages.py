@@ -52,6 +52,20 @@ def test_serving(follow, store):
     assert HEATMAPS in said("tensorferry.serve(")
 
 
+def test_servers_that_start_together_choose_different_ports(follow, store):
+    both = """
+        for log in one two; do
+            command tensorferry serve model_store --state-file /dev/null >$log 2>&1 &
+        done
+        until [ $(cat one two | grep -c -e ^Ready -e ^Error) = 2 ]; do sleep 0.1; done
+        cat one two
+    """
+    [(_, printed), _] = follow(os.devnull, setup=both)
+    ports = re.findall(r"Ready: gRPC on \S+:(\d+), HTTP on \S+:(\d+)", printed)
+    assert len({port for pair in ports for port in pair}) == 4
+    assert {"7070", "8080"} < {port for pair in ports for port in pair}
+
+
 def test_managing(follow, store, tmp_path):
     # The page's reader copies the key file from the server's host.
     key_file = "ln -s ${XDG_CACHE_HOME:-~/.cache}/tensorferry/keys/7070.json key_file.json"

@@ -232,6 +232,7 @@ def serve(
         names = ", ".join(server._defaults) or "no models"
         tell(printable(f"Starting {server._title} with {names} ..."))
         server._await_models(None)
+        server_settings.release_usual_ports()
         tell(_banner(server), err=False)
         ready.set()
         try:

@@ -10,6 +10,7 @@ import os
 import re
 import socket
 import ssl
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ KEYS_OFF = "disable_token_authorization"
 CLIENT_CA = "client_ca_file"  # our own setting, for the native server
 SESSION_LIMITS = ("max_sessions", "max_session_memory", "session_timeout")  # likewise
 _HERE = Path(__file__).parent
+_claims: dict[int, socket.socket] = {}  # by port
 _USES_VARIABLES = "enable_envvars_config"
 _URL = re.compile(r"(https?)://(\[[^/\]]+\]|[^:/]+)(?::([0-9]+))?/?", re.IGNORECASE)
 # TorchServe's ports for an address that has none: with http, and with https.
@@ -318,12 +320,27 @@ def _take_port(settings: Mapping[str, str], key: str, *, asked: bool, usual: boo
     try:
         if usual and not asked:
             with contextlib.suppress(OSError):
+                _claim(port)
                 return _listen(host, port)
         return _listen(host, port) if asked else reserve_port(host)
     except (OSError, OverflowError) as error:
         raise Unavailable(
             f"cannot listen on {host} port {port} ({key}): {_reason(error)}"
         ) from None
+
+
+def _claim(port: int) -> None:
+    """A server binds its ports seconds after they are chosen, and another could choose them too."""
+    if port not in _claims and sys.platform == "linux":
+        with socket.socket(socket.AF_UNIX) as claim:
+            claim.bind(f"\0tensorferry-port-{port}")
+            _claims[port] = claim.dup()
+
+
+def release_usual_ports() -> None:
+    """Call this once the server listens, so that its successor can have them when it stops."""
+    while _claims:
+        _claims.popitem()[1].close()
 
 
 def _why_model_api_is_unsafe(settings: Mapping[str, str]) -> str | None:
