@@ -42,7 +42,7 @@ class Headers(dict[str, Any]):
         return super().__contains__(name) or super().__contains__(str(name).lower())
 
     def get(self, name: str, default: Any = None) -> Any:
-        return self[name] if name in self else default  # noqa: SIM401
+        return super().get(name, super().get(str(name).lower(), default))
 
 
 class WorkerHost(BatchHost):

@@ -124,6 +124,23 @@ class _Exchange:
             await self.receive()
 
 
+class _HeadWithBody:
+    """A transport for one response. uvicorn writes its head apart, which wakes the caller twice."""
+
+    _head: bytes | None = None
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
+        self.close = transport.close
+
+    def write(self, data: bytes) -> None:
+        if self._head is None:
+            self._head = data
+        else:
+            self._transport.writelines(filter(None, (self._head, data)))
+            self._head = b""
+
+
 class _Connection(HttpToolsProtocol):
     """Adds a limit on a request's head, and an age after which the connection ends.
 
@@ -159,6 +176,8 @@ class _Connection(HttpToolsProtocol):
             self.transport.abort()
             raise httptools.HttpParserError  # which stops the parser
         super().on_headers_complete()
+        if self.scope["method"] != "HEAD" and not self.expect_100_continue:
+            self.cycle.transport = _HeadWithBody(self.transport)  # type: ignore[assignment]
         earlier = (cycle for cycle in self._unanswered if not cycle.response_complete)
         self._unanswered = (*earlier, self.cycle)
         if time.monotonic() > self.ends_at:
