@@ -1,14 +1,18 @@
 import re
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import tensorferry
+from benchmarks.archiver import archive
 from tests.callers.test_metrics import values
 from tests.following.handler import FAIL_IN, PRINT, REFUSE
 from tests.following.helpers import by_grpc, logged, post, records, request, serve_with
 from tests.native.helpers import frame, message, upgraded
+from tests.paths import PROBE
 from tests.served.helpers import eventually, http, key_of
 
 
@@ -118,6 +122,28 @@ def test_so_is_what_other_processes_print(archives):
     assert any("tensorferry.worker.loop" in line["message"] for line in lines)  # from the zygote
     assert any("uvloop" in line["message"] for line in lines)  # from the front
     assert not any("opentelemetry" in line["message"] for line in lines)  # no variable asks for it
+
+
+def test_waiting_in_a_worker_behind_a_slow_call_counts_as_queueing(archives):
+    """A quick worker is sent several calls at once."""
+
+    def echo(_):
+        while not is_done.is_set():
+            client.predict("quick", ("echo", 1))
+
+    is_done = threading.Event()
+    quick = archive(archives["probe"].parent, "quick", PROBE)
+    server = serve_with({}, quick, log_format="json")
+    with server, server.client() as client, ThreadPoolExecutor(8) as pool:
+        echoes = pool.map(echo, range(8))
+        for _ in range(50):
+            client.predict("quick", ("echo", 1))
+        client.predict("quick", ("sleep", 1.5), request_id="slow")
+        is_done.set()
+        list(echoes)
+    lines = [line for line in records(server) if line["message"] == "slow call"]
+    assert len(lines) > 1
+    assert [line["request_id"] for line in lines if line["run_ms"] >= 1500] == ["slow"]
 
 
 def test_slow_calls_and_a_flood_of_refusals_in_text(archives):

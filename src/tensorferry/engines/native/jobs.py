@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from tensorferry.engines.native import reports
+from tensorferry.engines.native.metrics import Tally, Times
 from tensorferry.engines.native.records import ABANDONED, Record
 from tensorferry.front.transfers import Transfer, Transfers
 from tensorferry.protocol import calls, link
@@ -57,6 +58,7 @@ class Job:
     """A protocol gives `wake`, which is called for each new response, and `hang_up`."""
 
     holder: Holder | None = None
+    tally: Tally  # of the version that has taken it
     reply_to: tuple[int, int, str] | None = None  # the caller's own segment for its reply
     http: tuple[Mapping[str, str], str] | None = None  # its headers and query
     # A short cut for a small final reply: it takes the body and the trailer, and ends the call.
@@ -140,11 +142,42 @@ class Job:
         response, self._taken_bytes = self._responses.popleft() if self._responses else (None, 0)
         return response
 
+    def fail(self, failure: Failure) -> None:
+        if not self.has_ended:
+            self.tally.count_failure(self._times(time.monotonic()), failure)
+            self.put(failure)
+
     def cut(self, failure: Failure) -> None:
         """End a stream whose reader is too slow. It gets what it was sent, and then the failure."""
-        self.put(failure)
+        self.fail(failure)
         if self.holder:
             self.holder.tell(self, link.LEFT)
+
+    def take_state(self, state: Any) -> None:
+        """Its session's next state, which comes before the final response."""
+        if self.keep_state and not self.has_ended and (refusal := self.keep_state(state)):
+            self.fail(refusal)
+
+    def count_answer(
+        self,
+        body: Any,
+        status: int,
+        counts: Sequence[Any] | None,
+        details: link.Details | None,
+        now: float,
+    ) -> None:
+        """For the metrics and the log. Only a TensorHandler gives `counts`."""
+        if counts is None:
+            outcome = "answered" if status < 400 else code_for(status)
+            sent = body if type(body) is int else len(body)
+            counts = outcome, self.size, sent, 0, 0, 0, 0
+        self.tally.count(self._times(now), counts)
+        if details or self.is_abandoned or now - self.queued_at >= reports.from_seconds:
+            self.report(counts, details)
+
+    def count_abandoned(self) -> None:
+        """Its caller left before a worker had it."""
+        self.tally.count(self._times(time.monotonic()), (ABANDONED, 0, 0, 0, 0, 0, 0))
 
     def close(self) -> None:
         """The protocol is done with the job. If it has not ended, that cancels it."""
@@ -160,21 +193,14 @@ class Job:
             if not self.started_at:  # otherwise its worker's answer ends it
                 self.report()
 
-    def report(
-        self,
-        status: int = 200,
-        counts: Sequence[Any] | None = None,
-        details: link.Details | None = None,
-    ) -> None:
-        """It has ended, but not with a `Failure`. Only a TensorHandler gives `counts`."""
+    def report(self, counts: Sequence[Any] = (), details: link.Details | None = None) -> None:
+        """It has ended, but not with a `Failure`."""
         record = self._record()
         if counts:
             outcome, _, _, batch_size, *_ = counts
             if outcome == "probe":
                 return
             record = record._replace(code=outcome, batch_size=batch_size)
-        elif status >= 400:
-            record = record._replace(code=code_for(status))
         if details:
             error, traceback, steps = details
             record = record._replace(error=error, traceback=traceback, steps=steps)
@@ -199,6 +225,10 @@ class Job:
             self.http,
             self.state,
         )
+
+    def _times(self, now: float) -> Times:
+        path = "stream" if self.is_stream else self.path
+        return path, now - self.queued_at, (self.started_at or now) - self.queued_at
 
     def _record(self) -> Record:
         return Record(

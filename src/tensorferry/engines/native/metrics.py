@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import bisect
 import collections
+import functools
 import itertools
 import re
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tensorferry.engines.native.jobs import Job
 from tensorferry.engines.native.records import code_of
 from tensorferry.protocol.calls import Failure
 from tensorferry.protocol.clocks import BUCKETS
-from tensorferry.protocol.failures import HTTP_STATUS, code_for
+from tensorferry.protocol.failures import HTTP_STATUS
 
 RECENT_S = 60
 STATUSES = {kind.__name__: status for kind, status in HTTP_STATUS.items()}
@@ -23,6 +23,9 @@ PATHS = ("direct", "grpc", "stream", "http", "model")
 HANDLER_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10)
 
 _MAX_HANDLER_SERIES = 10_000
+_bucket_of = functools.partial(bisect.bisect_left, BUCKETS)
+
+Times = tuple[str, float, float]  # a call's path, its seconds, and those of them in the queue
 
 
 class Metrics:
@@ -40,7 +43,8 @@ class Tally:
 
     def __init__(self, of_handlers: HandlerMetrics) -> None:
         self._sums: dict[tuple[Any, ...], float] = collections.defaultdict(int)
-        self._answers: list[tuple[Job, int, int, Sequence[Any] | None, float]] = []
+        # By path, outcome and batch size. Adding up many at once is several times faster.
+        self._answers: dict[tuple[str, str, int], list[Any]] = collections.defaultdict(list)
         self.of_handler = HandlerMetrics()
         self._of_handlers = of_handlers
         self._earlier: collections.deque[tuple[float, Mapping[Any, float]]] = collections.deque()
@@ -48,27 +52,25 @@ class Tally:
     @property
     def sums(self) -> Mapping[tuple[Any, ...], float]:
         """Each counter, by its name and its labels' values."""
-        for answer in self._answers:
-            self._add(*answer)
+        for kind, answers in self._answers.items():
+            self._add(*kind, answers)
         self._answers.clear()
         return self._sums
 
-    def count(
-        self, job: Job, body: Any, status: int, counts: Sequence[Any] | None, now: float
-    ) -> None:
-        """`counts` are a TensorHandler's own. Adding up many at once is several times faster."""
-        self._answers.append((job, body if type(body) is int else len(body), status, counts, now))
+    def count(self, times: Times, counts: Sequence[Any]) -> None:
+        """`counts` are as a TensorHandler reports them."""
+        path, total, queued = times
+        outcome, received, sent, batch_size, decode, forward, encode = counts
+        answer = total, queued, received, sent, decode, forward, encode
+        self._answers[path, outcome, batch_size].append(answer)
 
-    def count_failure(self, job: Job, failure: Failure) -> None:
+    def count_failure(self, times: Times, failure: Failure) -> None:
+        path, total, queued = times
         self.count_refusal(failure)
-        self._count_times(job, time.monotonic())
+        self._count_times(path, [total], [queued])
 
     def count_refusal(self, failure: Failure) -> None:
-        self._count_outcome(code_of(failure), failure.status)
-
-    def count_abandoned(self, job: Job) -> None:
-        self._count_outcome("abandoned")
-        self._count_times(job, time.monotonic())
+        self._count_outcome(code_of(failure), 1, failure.status)
 
     def add_handler_metrics(self, records: Sequence[tuple[str, str, str, str, float]]) -> None:
         self.of_handler.add(records)
@@ -104,44 +106,34 @@ class Tally:
             "queue_p99_ms": _percentile_ms(queue, 0.99),
         }
 
-    def _add(
-        self, job: Job, sent: int, status: int, counts: Sequence[Any] | None, now: float
-    ) -> None:
+    def _add(self, path: str, outcome: str, batch_size: int, answers: list[Any]) -> None:
+        if outcome == "probe":
+            return
         sums = self._sums
-        if counts is None:
-            outcome = "answered" if status < 400 else code_for(status)
-            received = job.size
-        else:
-            outcome, received, sent, batch_size, decode, forward, encode = counts
-            if outcome == "probe":
-                return
-            sums["seconds", "decode"] += decode
-            sums["seconds", "encode"] += encode
-            if batch_size:
-                sums["seconds", "forward"] += forward / batch_size
-                sums["batched_requests", batch_size] += 1
-        sums["bytes", "in"] += received
-        sums["bytes", "out"] += sent
-        self._count_outcome(outcome)
-        self._count_times(job, now)
+        totals, queued, received, sent, decode, forward, encode = zip(*answers)
+        sums["seconds", "decode"] += sum(decode)
+        sums["seconds", "encode"] += sum(encode)
+        if batch_size:
+            sums["seconds", "forward"] += sum(forward) / batch_size
+            sums["batched_requests", batch_size] += len(answers)
+        sums["bytes", "in"] += sum(received)
+        sums["bytes", "out"] += sum(sent)
+        self._count_outcome(outcome, len(answers))
+        self._count_times(path, totals, queued)
 
-    def _count_outcome(self, outcome: str, status: int = 0) -> None:
+    def _count_outcome(self, outcome: str, calls: int, status: int = 0) -> None:
         """`status` is the HTTP one, if that may not be the outcome's own."""
         if outcome in STATUSES:
-            self._sums["statuses", 4 if (status or STATUSES[outcome]) < 500 else 5] += 1
-            self._sums["errors", outcome] += 1
+            self._sums["statuses", 4 if (status or STATUSES[outcome]) < 500 else 5] += calls
+            self._sums["errors", outcome] += calls
             outcome = "failed"
-        self._sums["requests", outcome] += 1
+        self._sums["requests", outcome] += calls
 
-    def _count_times(self, job: Job, now: float) -> None:
-        sums = self._sums
-        path = "stream" if job.is_stream else job.path
-        total = now - job.queued_at
-        queued = (job.started_at or now) - job.queued_at
-        sums["request_seconds", path, bisect.bisect_left(BUCKETS, total)] += 1
-        sums["request_seconds", path] += total
-        sums["queue_seconds", path, bisect.bisect_left(BUCKETS, queued)] += 1
-        sums["queue_seconds", path] += queued
+    def _count_times(self, path: str, totals: Sequence[float], queued: Sequence[float]) -> None:
+        for name, seconds in zip(HISTOGRAMS, (totals, queued)):
+            self._sums[name, path] += sum(seconds)
+            for bucket, calls in collections.Counter(map(_bucket_of, seconds)).items():
+                self._sums[name, path, bucket] += calls
 
 
 class Series(NamedTuple):

@@ -139,6 +139,7 @@ class Version:
     def submit(self, job: Job) -> None:
         """Call `check_room` first."""
         job.holder = self
+        job.tally = self.tally
         self.queue.append(job)
         self._queued_bytes += job.size
         self._dispatch()
@@ -149,7 +150,7 @@ class Version:
         self._queued_bytes -= job.size
         job.holder = None
         job.release_body()
-        self.tally.count_abandoned(job)
+        job.count_abandoned()
         if not self.wanted:
             self._adjust()
 
@@ -192,8 +193,7 @@ class Version:
         for job in jobs:
             job.holder = None
             job.release_body()
-            self.tally.count_failure(job, failure)
-            job.put(failure)
+            job.fail(failure)
 
     def check(self, now: float) -> None:
         """Called several times a second, to end what has taken too long."""
@@ -395,7 +395,5 @@ class Version:
             return
         for job in waiting:
             if job.is_paused and job.unread and now - job.unread.moved_at > PAUSE_S:
-                failure = calls.unread_stream(self.model.limits.large_response)
-                self.tally.count_failure(job, failure)
-                job.cut(failure)
+                job.cut(calls.unread_stream(self.model.limits.large_response))
                 return

@@ -12,7 +12,7 @@ import socket
 import tempfile
 import time
 import weakref
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import psutil
@@ -71,6 +71,7 @@ class Worker(asyncio.Protocol):
     _batches = 0
     _sent: Sequence[Collection[int]] = ()  # the slots of each batch in the latest message
     _sent_at = 0.0
+    _ahead: Iterator[Sequence[Job]] = iter(())  # those of them that it has not begun
 
     def __init__(
         self, owner: Owner, server: Server, zygote: Zygote, turn: int, load: Mapping[str, Any]
@@ -134,6 +135,7 @@ class Worker(asyncio.Protocol):
         self._transport.write(link.pack(link.BATCHES, released, sent))
         self._batches += len(sent)
         self._sent = [*map(list, sent)]
+        self._ahead = iter(batches[1:])
         for jobs in batches:
             for job in jobs:
                 job.holder = self
@@ -214,7 +216,7 @@ class Worker(asyncio.Protocol):
             if slot not in waiting:
                 job.is_request_kept = True  # the process may not be gone yet
                 job.release_body()
-                self._fail(job, calls.worker_died())
+                job.fail(calls.worker_died())
             else:
                 unstarted.append(job)
                 job.started_at = 0
@@ -275,10 +277,10 @@ class Worker(asyncio.Protocol):
             job = jobs[slot]
             job.is_request_kept = slot in kept
             if state is not None:
-                self._keep_state(job, state)
+                job.take_state(state)
             was_open = not job.has_ended
             if response is None:
-                self._fail(job, Failure(*failure))
+                job.fail(Failure(*failure))
             elif job.reply_at_once and was_open and _is_small_reply(response):
                 job.has_ended = True
                 job.reply_at_once(response[0], response[4])
@@ -288,7 +290,7 @@ class Worker(asyncio.Protocol):
                 if attached.is_final and was_open:
                     answered.append((job, attached, counts, details))
             else:
-                self._fail(job, calls.from_handler(_REPLY_OUT_OF_REACH, 500))
+                job.fail(calls.from_handler(_REPLY_OUT_OF_REACH, 500))
                 self.tell(job, link.LEFT)
         now = self.active_at = time.monotonic()
         for slot in ended:
@@ -301,12 +303,13 @@ class Worker(asyncio.Protocol):
         if is_free:
             self.has_answered = True
             self._owner.worker_is_free(self)
+        elif ending:
+            for job in next(self._ahead, ()):
+                job.started_at = now
         if self.is_leaving and not jobs:
             self.kill()
         for job, response, counts, details in answered:
-            self._owner.tally.count(job, response[0], response[1], counts, now)
-            if details or job.is_abandoned or now - job.queued_at >= reports.from_seconds:
-                job.report(response[1], counts, details)
+            job.count_answer(response[0], response[1], counts, details, now)
         if metrics:
             self._owner.tally.add_handler_metrics(metrics)
 
@@ -320,15 +323,6 @@ class Worker(asyncio.Protocol):
         memory = data_of(mapping)
         weakref.finalize(memory, self._released.append, place[1])
         return Response(memory.data[: place[3]], *fields[1:])
-
-    def _keep_state(self, job: Job, state: Any) -> None:
-        if job.keep_state and not job.has_ended and (refusal := job.keep_state(state)):
-            self._fail(job, refusal)
-
-    def _fail(self, job: Job, failure: Failure) -> None:
-        if not job.has_ended:
-            self._owner.tally.count_failure(job, failure)
-            job.put(failure)
 
     def _finish(self) -> None:
         self._read_output()

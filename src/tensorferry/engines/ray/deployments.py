@@ -23,7 +23,6 @@ _MAX_RESENT_BYTES = 2**22
 
 class _Wish(NamedTuple):
     version: str  # empty if any will do
-    tally: Tally
     refused_by: list[Remote]
 
 
@@ -90,7 +89,8 @@ class Deployment:
 
     def submit(self, job: Job, version: str, tally: Tally) -> None:
         self._count_time()
-        self._wishes[job] = _Wish(version, tally, [])
+        self._wishes[job] = _Wish(version, [])
+        job.tally = tally
         job.holder = self
         self.queue.append(job)
         self.dispatch()
@@ -98,7 +98,7 @@ class Deployment:
     def tell(self, job: Job, state: int) -> None:
         """Its caller has left."""
         self.queue.remove(job)
-        self._drop(job).count_abandoned(job)
+        self._drop(job).count_abandoned()
 
     def fail_queue(self, failure: Failure) -> None:
         while self.queue:
@@ -110,7 +110,7 @@ class Deployment:
         self.has_loaded = self.has_loaded or self.is_ready
         while self.queue and self.replicas:
             job = self.queue[0]
-            version, _, refused_by = self._wishes[job]
+            version, refused_by = self._wishes[job]
             able = [each for each in self.replicas if version in ("", each.place.version)]
             if not able:
                 name = self.plan.model.name
@@ -132,7 +132,7 @@ class Deployment:
     def take_back(self, job: Job, replica: Remote) -> None:
         job.started_at = 0
         if job.is_closed:
-            self._drop(job).count_abandoned(job)
+            self._drop(job).count_abandoned()
             job.report()
         else:
             self._wishes[job].refused_by.append(replica)
@@ -149,17 +149,14 @@ class Deployment:
         self._call_seconds += len(self._wishes) * (now - self._counted_at)
         self._counted_at = now
 
-    def _drop(self, job: Job) -> Tally:
-        tally = self._wishes[job].tally
+    def _drop(self, job: Job) -> Job:
         self.has_ended(job)
         job.holder = None
         job.release_body()
-        return tally
+        return job
 
     def _fail_first(self, failure: Failure) -> None:
-        job = self.queue.popleft()
-        self._drop(job).count_failure(job, failure)
-        job.put(failure)
+        self._drop(self.queue.popleft()).fail(failure)
 
     def _failed_to_load(self) -> Failure:
         return calls.no_worker(self.plan.model.name, "it failed to load; `serve status` says why")

@@ -8,7 +8,6 @@ import time
 from collections.abc import Mapping
 from typing import Any, Protocol
 
-from tensorferry.engines.native import reports
 from tensorferry.engines.native.jobs import Job
 from tensorferry.engines.native.metrics import Tally
 from tensorferry.engines.ray import link
@@ -109,6 +108,7 @@ class _Connection(link.Link):
     def run(self, job: Job, may_refuse: bool) -> None:
         self._job = job
         job.holder = self
+        job.tally = self._replica.tally
         now = job.started_at = time.monotonic()
         body, *_ = job.for_worker(shares=False)
         times = now - job.queued_at, job.deadline - now  # as each node has a clock of its own
@@ -118,9 +118,7 @@ class _Connection(link.Link):
         if state == LEFT:
             self.send(link.LEFT)
         elif state == PAUSED:  # the replica cannot wait, as other fronts' calls may be behind it
-            failure = calls.too_large("response", self._replica.owner.most_unread)
-            self._replica.tally.count_failure(job, failure)
-            job.cut(failure)
+            job.cut(calls.too_large("response", self._replica.owner.most_unread))
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
@@ -140,8 +138,7 @@ class _Connection(link.Link):
     def connection_lost(self, error: Exception | None) -> None:
         self._replica.leave()
         if self._job:
-            job = self._end_call()
-            self._fail(job, calls.worker_died())
+            self._end_call().fail(calls.worker_died())
 
     def _deliver(
         self,
@@ -155,28 +152,22 @@ class _Connection(link.Link):
     ) -> None:
         job = self._job
         assert job
-        tally = self._replica.tally
         response = fields and Response(body, *fields)
         if metrics:
-            tally.add_handler_metrics(metrics)
+            job.tally.add_handler_metrics(metrics)
         if response and not response.is_final:
             job.put(response, self._replica.owner.most_unread)
             return
         self._end_call()
         self._replica.owner.dispatch()
         if not response:
-            self._fail(job, Failure(*failure))
+            job.fail(Failure(*failure))
             return
-        keep = None if state is None or job.has_ended else job.keep_state
-        if keep and (refusal := keep(state)):
-            self._fail(job, refusal)
-        if job.has_ended:
-            return
-        job.put(response)
-        now = time.monotonic()
-        tally.count(job, body, response.status, counts, now)
-        if details or job.is_abandoned or now - job.queued_at >= reports.from_seconds:
-            job.report(response.status, counts, details)
+        if state is not None:
+            job.take_state(state)
+        if not job.has_ended:
+            job.put(response)
+            job.count_answer(body, response.status, counts, details, time.monotonic())
 
     def _release(self) -> Job:
         job, self._job = self._job, None
@@ -190,8 +181,3 @@ class _Connection(link.Link):
         job.release_body()
         self._replica.owner.has_ended(job)
         return job
-
-    def _fail(self, job: Job, failure: Failure) -> None:
-        if not job.has_ended:
-            self._replica.tally.count_failure(job, failure)
-            job.put(failure)
