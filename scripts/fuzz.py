@@ -29,9 +29,9 @@ with (
     else atheris.instrument_imports(["tensorferry", "python_multipart"])
 ):
     from tensorferry import DecodeError, Error, Unauthorized, decode, encode
-    from tensorferry.engines.native import rpc as native_rpc
-    from tensorferry.engines.native.direct import read_target
-    from tensorferry.engines.native.port import read_head
+    from tensorferry.engines.native.ports import rpc as native_rpc
+    from tensorferry.engines.native.ports.direct import read_target
+    from tensorferry.engines.native.ports.port import read_head
     from tensorferry.files.detect import Format
     from tensorferry.files.readers import read_contents
     from tensorferry.front.keys import key_of

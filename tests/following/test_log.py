@@ -91,7 +91,7 @@ def test_a_malformed_tracestate_leaves_no_line(server):
 def test_a_librarys_message_cannot_start_a_line():
     code = """if True:
         import logging
-        from tensorferry.engines.native import log
+        from tensorferry.engines.native.reporting import log
         text = "a\\nT INFO front - every model is ready\\nb"
         with log.to_stdout("text"):
             try:

@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tensorferry.engines.native.goaway import Frames
+from tensorferry.engines.native.ports.goaway import Frames
 
 DATA, HEADERS, SETTINGS, GOAWAY, CONTINUATION = 0, 1, 4, 7, 9
 END_HEADERS = 4

@@ -176,7 +176,7 @@ def test_stopping_answers_the_calls_that_have_come_and_leaves_nothing(probe_arch
 def test_a_log_that_nobody_reads_is_dropped_and_says_so(source):
     script = """
 import logging, sys
-from tensorferry.engines.native import log
+from tensorferry.engines.native.reporting import log
 with log.to_stdout("text"):
     own = logging.getLogger("tensorferry")
     for _ in range(1000):

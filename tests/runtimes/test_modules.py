@@ -18,7 +18,7 @@ NEED_RAY = [
 ]
 NEED_AN_EXTRA = [
     "tensorferry.bench.chart",
-    "tensorferry.engines.native.spans",
+    "tensorferry.engines.native.reporting.spans",
     *(f"tensorferry.engines.ray.{name}" for name in NEED_RAY),
 ]
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import uvloop
 
-from tensorferry.engines.native import log
+from tensorferry.engines.native.reporting import log
 from tensorferry.engines.native.zygote import Zygote
 from tensorferry.errors import Error
 from tensorferry.wire.memory import keep_freed_memory
@@ -22,8 +22,8 @@ async def _run(grace: float) -> int:
     zygote = Zygote()
     zygote.start()  # first, so that it imports torch while this process imports the rest
     from tensorferry.engines.native import config as native
-    from tensorferry.engines.native import reports
     from tensorferry.engines.native.models import Models
+    from tensorferry.engines.native.reporting import reports
     from tensorferry.engines.native.server import Front
     from tensorferry.front.keys import Keys
 

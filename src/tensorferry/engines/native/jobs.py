@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
-from tensorferry.engines.native import reports
-from tensorferry.engines.native.metrics import Tally, Times
-from tensorferry.engines.native.records import ABANDONED, Record
+from tensorferry.engines.native.reporting import reports
+from tensorferry.engines.native.reporting.metrics import Tally, Times
+from tensorferry.engines.native.reporting.records import ABANDONED, Record
 from tensorferry.front.transfers import Transfer, Transfers
 from tensorferry.protocol import calls, link
 from tensorferry.protocol.calls import Failure, Model, Response

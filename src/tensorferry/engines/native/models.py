@@ -15,7 +15,7 @@ from typing import Any
 
 from tensorferry.engines.native import config as native
 from tensorferry.engines.native.config import STOPPED, Bounds, Config, Plan
-from tensorferry.engines.native.metrics import Metrics
+from tensorferry.engines.native.reporting.metrics import Metrics
 from tensorferry.engines.native.scaling import Scaler
 from tensorferry.engines.native.sessions import Sessions
 from tensorferry.engines.native.state.keeper import Keeper

@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from tensorferry.engines.native import reports
 from tensorferry.engines.native.jobs import Job
+from tensorferry.engines.native.reporting import reports
 from tensorferry.front.transfers import Transfers
 from tensorferry.protocol import calls, ids, link
 from tensorferry.protocol.calls import Failure, Model

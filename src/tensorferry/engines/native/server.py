@@ -10,17 +10,17 @@ import ssl
 import time
 
 from tensorferry.engines.logs import READY_LINE
-from tensorferry.engines.native import rpc
 from tensorferry.engines.native.config import Config, Listener
-from tensorferry.engines.native.health import Health
-from tensorferry.engines.native.listeners import Listeners
-from tensorferry.engines.native.management import Management
-from tensorferry.engines.native.management_routes import ManagementRoutes
+from tensorferry.engines.native.management.api import Management
 from tensorferry.engines.native.models import Models
-from tensorferry.engines.native.port import Port
-from tensorferry.engines.native.relay import Relays
-from tensorferry.engines.native.routes import Routes
-from tensorferry.engines.native.web import HttpServer, Route
+from tensorferry.engines.native.ports import rpc
+from tensorferry.engines.native.ports.health import Health
+from tensorferry.engines.native.ports.listeners import Listeners
+from tensorferry.engines.native.ports.management_routes import ManagementRoutes
+from tensorferry.engines.native.ports.port import Port
+from tensorferry.engines.native.ports.relay import Relays
+from tensorferry.engines.native.ports.routes import Routes
+from tensorferry.engines.native.ports.web import HttpServer, Route
 from tensorferry.errors import Error
 from tensorferry.front.keys import Keys
 from tensorferry.wire.memory import return_freed_memory

@@ -5,8 +5,8 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Sequence
 
-from tensorferry.engines.native import reports
 from tensorferry.engines.native.jobs import Body, Job
+from tensorferry.engines.native.reporting import reports
 from tensorferry.engines.native.sessions import Sessions
 from tensorferry.engines.native.versions import Version
 from tensorferry.front.transfers import Transfers

@@ -14,7 +14,7 @@ from typing import Protocol
 
 from tensorferry.engines.native.config import STOPPED, Bounds, Plan
 from tensorferry.engines.native.jobs import Job
-from tensorferry.engines.native.metrics import Tally
+from tensorferry.engines.native.reporting.metrics import Tally
 from tensorferry.engines.native.workers import Worker
 from tensorferry.errors import Error, printable
 from tensorferry.front.transfers import PAUSE_S

@@ -17,10 +17,10 @@ from typing import Any, Protocol
 
 import psutil
 
-from tensorferry.engines.native import reports
 from tensorferry.engines.native.jobs import Job
-from tensorferry.engines.native.metrics import Tally
 from tensorferry.engines.native.pipelines import InnerCall, Server
+from tensorferry.engines.native.reporting import reports
+from tensorferry.engines.native.reporting.metrics import Tally
 from tensorferry.engines.native.zygote import Zygote
 from tensorferry.errors import printable
 from tensorferry.protocol import calls, link

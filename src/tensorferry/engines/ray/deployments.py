@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tensorferry.engines.native.config import Plan
 from tensorferry.engines.native.jobs import Job
-from tensorferry.engines.native.metrics import Metrics, Tally
+from tensorferry.engines.native.reporting.metrics import Metrics, Tally
 from tensorferry.engines.ray.remote import Remote
 from tensorferry.engines.ray.table import Demand, Sighting
 from tensorferry.protocol import calls

@@ -11,9 +11,9 @@ from starlette import responses
 from starlette.requests import Request
 from starlette.types import Message, Receive, Scope, Send
 
-from tensorferry.engines.native.health import Health
-from tensorferry.engines.native.listeners import Listeners
-from tensorferry.engines.native.routes import Routes
+from tensorferry.engines.native.ports.health import Health
+from tensorferry.engines.native.ports.listeners import Listeners
+from tensorferry.engines.native.ports.routes import Routes
 from tensorferry.engines.ray import ray_internals
 from tensorferry.engines.ray.models import RayModels
 from tensorferry.engines.ray.rpc import Answer

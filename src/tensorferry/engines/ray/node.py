@@ -16,7 +16,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tensorferry import __version__
-from tensorferry.engines.native import log, reports
+from tensorferry.engines.native.reporting import log, reports
 from tensorferry.engines.native.server import Front
 from tensorferry.engines.ray.models import RayModels
 from tensorferry.engines.ray.table import APPLICATION, Demand, Sighting, Table

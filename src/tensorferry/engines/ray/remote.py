@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 from tensorferry.engines.native.jobs import Job
-from tensorferry.engines.native.metrics import Tally
+from tensorferry.engines.native.reporting.metrics import Tally
 from tensorferry.engines.ray import link
 from tensorferry.engines.ray.table import Place
 from tensorferry.protocol import calls

@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tensorferry.engines.native.records import code_of
+from tensorferry.engines.native.reporting.records import code_of
 from tensorferry.protocol.calls import Failure
 from tensorferry.protocol.clocks import BUCKETS
 from tensorferry.protocol.failures import HTTP_STATUS

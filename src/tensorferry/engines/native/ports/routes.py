@@ -14,12 +14,12 @@ from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.types import Send
 
 from tensorferry import __version__
-from tensorferry.engines.native import reports
-from tensorferry.engines.native.health import Health
-from tensorferry.engines.native.listeners import Listeners
 from tensorferry.engines.native.models import Models
-from tensorferry.engines.native.scrape import Scrape
-from tensorferry.engines.native.signatures import Signatures
+from tensorferry.engines.native.ports.health import Health
+from tensorferry.engines.native.ports.listeners import Listeners
+from tensorferry.engines.native.ports.scrape import Scrape
+from tensorferry.engines.native.ports.signatures import Signatures
+from tensorferry.engines.native.reporting import reports
 from tensorferry.front import http
 from tensorferry.front.keys import INFERENCE, Keys, key_of
 from tensorferry.interop.openapi.document import document

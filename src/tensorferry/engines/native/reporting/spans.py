@@ -18,7 +18,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from tensorferry import __version__
-from tensorferry.engines.native.records import Record
+from tensorferry.engines.native.reporting.records import Record
 
 _LAST_SPANS_S = 2.0
 _NANO = 10**9

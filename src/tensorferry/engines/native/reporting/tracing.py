@@ -11,7 +11,7 @@ from tensorferry.engines.logs import TRACING
 from tensorferry.errors import Error, printable, quoted
 
 if TYPE_CHECKING:
-    from tensorferry.engines.native.spans import Spans
+    from tensorferry.engines.native.reporting.spans import Spans
 
 _OTLP_MODULES = {
     "grpc": "opentelemetry.exporter.otlp.proto.grpc.trace_exporter",
@@ -26,7 +26,7 @@ def start() -> Spans | None:
     if exporter in ("", "none") or _variable("OTEL_SDK_DISABLED").lower() == "true":
         return None
     try:
-        from tensorferry.engines.native.spans import Spans
+        from tensorferry.engines.native.reporting.spans import Spans
 
         return Spans(_exporter(exporter))
     except ImportError as error:

@@ -14,9 +14,9 @@ import random
 import time
 from typing import Any, NamedTuple
 
-from tensorferry.engines.native import reports
 from tensorferry.engines.native.jobs import Body, Job
 from tensorferry.engines.native.models import Models
+from tensorferry.engines.native.reporting import reports
 from tensorferry.engines.native.sessions import Visit
 from tensorferry.errors import DecodeError, Error
 from tensorferry.front.keys import INFERENCE, Keys

@@ -15,14 +15,14 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from tensorferry.engines.native import tracing
-from tensorferry.engines.native.records import Record
+from tensorferry.engines.native.reporting import tracing
+from tensorferry.engines.native.reporting.records import Record
 from tensorferry.errors import Error, Unauthorized, quoted
 from tensorferry.protocol.calls import Failure
 from tensorferry.protocol.ids import Origin
 
 if TYPE_CHECKING:
-    from tensorferry.engines.native.spans import Spans
+    from tensorferry.engines.native.reporting.spans import Spans
 
 _SLOW_VARIABLE = "TENSORFERRY_SLOW_SECONDS"
 _MAX_NAME_CHARS = 200

@@ -20,9 +20,9 @@ from typing import Any
 from tensorferry.engines import store
 from tensorferry.engines.archives import MODEL_NAME, prepare_environment, read_servable
 from tensorferry.engines.native import config as native
-from tensorferry.engines.native import uploads
 from tensorferry.engines.native.config import Bounds
-from tensorferry.engines.native.describing import described
+from tensorferry.engines.native.management import uploads
+from tensorferry.engines.native.management.describing import described
 from tensorferry.engines.native.models import Models
 from tensorferry.engines.native.state.file import MAX_BATCH_SIZE, MAX_WORKERS, TIMES
 from tensorferry.engines.native.versions import LoadFailed, Version

@@ -12,11 +12,11 @@ from typing import Any, Optional, cast
 import grpc
 
 from tensorferry.engines.native import config as native
-from tensorferry.engines.native import reports
-from tensorferry.engines.native.health import Health
-from tensorferry.engines.native.management import Answer, Management, Parameters, as_failure
+from tensorferry.engines.native.management.api import Answer, Management, Parameters, as_failure
 from tensorferry.engines.native.models import Models
-from tensorferry.engines.native.relay import Relays
+from tensorferry.engines.native.ports.health import Health
+from tensorferry.engines.native.ports.relay import Relays
+from tensorferry.engines.native.reporting import reports
 from tensorferry.errors import Error, TooLarge
 from tensorferry.front import rpc
 from tensorferry.front.keys import INFERENCE, MANAGEMENT, Keys, key_of

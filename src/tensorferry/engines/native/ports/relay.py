@@ -10,8 +10,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from tensorferry.engines.native.goaway import Frames
-from tensorferry.engines.native.listeners import Listeners, Peer
+from tensorferry.engines.native.ports.goaway import Frames
+from tensorferry.engines.native.ports.listeners import Listeners, Peer
 from tensorferry.front.transfers import Transfer, Transfers
 
 _buffer = memoryview(bytearray(2**18))  # one serves all, as each read is copied at once

@@ -11,8 +11,8 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Metric, generate_latest
 
-from tensorferry.engines.native import metrics
 from tensorferry.engines.native.models import Models
+from tensorferry.engines.native.reporting import metrics
 from tensorferry.engines.native.versions import Version
 from tensorferry.engines.native.workers import Worker
 from tensorferry.protocol.clocks import BUCKETS, STAGES

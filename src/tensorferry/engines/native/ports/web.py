@@ -17,8 +17,8 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.server import ServerState
 
 from tensorferry.engines.native import config as native
-from tensorferry.engines.native.listeners import Peer
-from tensorferry.engines.native.management import as_failure
+from tensorferry.engines.native.management.api import as_failure
+from tensorferry.engines.native.ports.listeners import Peer
 from tensorferry.errors import Error
 from tensorferry.front import http
 from tensorferry.protocol import frames

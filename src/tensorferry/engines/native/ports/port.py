@@ -13,12 +13,12 @@ from typing import Any
 
 import httptools
 
-from tensorferry.engines.native import reports
-from tensorferry.engines.native.direct import DirectConnection
-from tensorferry.engines.native.health import Health
-from tensorferry.engines.native.listeners import Listeners, Peer
 from tensorferry.engines.native.models import Models
-from tensorferry.engines.native.relay import Relays
+from tensorferry.engines.native.ports.direct import DirectConnection
+from tensorferry.engines.native.ports.health import Health
+from tensorferry.engines.native.ports.listeners import Listeners, Peer
+from tensorferry.engines.native.ports.relay import Relays
+from tensorferry.engines.native.reporting import reports
 from tensorferry.front.keys import INFERENCE, Keys, key_of
 from tensorferry.protocol import frames, ids
 from tensorferry.protocol.attachments import OUT_OF_REACH

@@ -11,12 +11,12 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import Send
 
-from tensorferry.engines.native import uploads
-from tensorferry.engines.native.listeners import Listeners
-from tensorferry.engines.native.management import Management
+from tensorferry.engines.native.management import uploads
+from tensorferry.engines.native.management.api import Management
 from tensorferry.engines.native.models import Models
-from tensorferry.engines.native.routes import check_key
-from tensorferry.engines.native.web import Route
+from tensorferry.engines.native.ports.listeners import Listeners
+from tensorferry.engines.native.ports.routes import check_key
+from tensorferry.engines.native.ports.web import Route
 from tensorferry.errors import quoted
 from tensorferry.front import http
 from tensorferry.front.keys import API, MANAGEMENT, Keys

@@ -1,0 +1,1 @@
+"""TorchServe's management API, whichever protocol a request comes by."""
