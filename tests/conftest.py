@@ -43,15 +43,19 @@ LONGEST_FIRST = [
     "usual ports",
     "managed",
     "native",
+    "docs.test_tutorial",
+    "docs.test_operating_pages",
+    "docs.test_model_pages",
     "packed.test_formats",
     "packed.test_pack",
     "cpp",
     "handler.test_aot",
-    "tests.test_docs",
     "packed.test_text_handlers",
     "packed.test_pretrained",
     "following",
     "callers",
+    "docs.test_calling_pages",
+    "docs.test_torchserve_pages",
 ]
 
 ENGINES = [

@@ -8,6 +8,9 @@
   `&` of its own replaces the first, as if the reader had pressed Ctrl-C.
 - A block is left out if the line before it is `<!-- tested by FILE -->` or `<!-- not run: WHY -->`.
 
+Several pages can be followed in one go, to share a server and torch's import. Each starts with no
+Python names.
+
 The page has a network namespace of its own, so the usual ports are free and nothing downloads.
 """
 
@@ -63,11 +66,14 @@ def blocks(page):
     return [Block(*found) for found in re.findall(BLOCK, (ROOT / page).read_text())]
 
 
-def follow(page, folder, setup="", then=""):
-    """Runs `page` in `folder`, between the shell commands `setup` and `then`."""
+def follow(pages, folder, setup="", then=""):
+    """Runs a page or a list of them in `folder`, with the shell commands `setup` before the first
+    and `then` after each."""
     for name in ("handlers", "client", "demo", "deploy", "config.properties"):
         subprocess.check_call(["cp", "-rL", ROOT / name, folder])
-    steps = [Block("", "sh", setup), *blocks(page), Block("", "sh", then)]
+    steps = [Block("", "sh", setup)]
+    for page in pages if isinstance(pages, list) else [pages]:
+        steps += [Block("", "page", str(page)), *blocks(page), Block("", "sh", then)]
     (folder / ".steps").write_text(json.dumps([step for step in steps if not step.excuse]))
     command = [ROOT / "scripts" / "offline.sh", sys.executable, "-P", __file__]
     environment = {**os.environ, "HF_HUB_OFFLINE": "1"}
@@ -98,7 +104,6 @@ def in_shell(shell, code, folder):
 def main():
     folder = Path.cwd()
     sys.path.insert(0, "")
-    names = {"__name__": "__main__"}
     transcript = []
     printed = (folder / ".printed").open("a+")
     os.dup2(printed.fileno(), 1)
@@ -107,6 +112,9 @@ def main():
         shell.stdin.write(SHELL)
         for step in map(Block._make, json.loads((folder / ".steps").read_text())):
             print(f"--- {step.code}", file=sys.stderr, flush=True)
+            if step.language == "page":
+                names = {"__name__": "__main__"}
+                continue
             start = printed.seek(0, os.SEEK_END)
             if step.file:
                 Path(step.file).parent.mkdir(parents=True, exist_ok=True)

@@ -20,7 +20,6 @@ from tests.docs import follow as follower
 from tests.paths import ROOT
 from tests.values import ALL_DTYPES
 
-PAGES = ["protocol", "wire-format", "client", "http", "command-line", "files", "other-clients"]
 SERVE = (
     "export KEY=a-key-for-the-manual; export TENSORFERRY_KEY=$KEY\ntensorferry serve model_store"
 )
@@ -51,7 +50,7 @@ class Writer(tensorferry.TensorHandler):
 
 
 def block(page, language, words=""):
-    blocks = follower.blocks(f"docs/{page}.md")
+    blocks = follower.blocks(page)
     [code] = (each.code for each in blocks if each.language == language and words in each.code)
     return code
 
@@ -77,7 +76,8 @@ def folder(tmp_path_factory, pose_file):
     (folder / "houses.csv").write_text("area,rooms\n80,2\n")
     (folder / "photo.jpg").write_bytes(b"\xff\xd8\xff\xe0 photo")
     (folder / "call.mjs").write_text(
-        block("other-clients", "js") + "console.log(JSON.stringify([shape, heatmaps.at(-1)]));"
+        block("docs/other-clients.md", "js")
+        + "console.log(JSON.stringify([shape, heatmaps.at(-1)]));"
     )
     return folder
 
@@ -85,10 +85,20 @@ def folder(tmp_path_factory, pose_file):
 @pytest.fixture(scope="module")
 def said(folder):
     """The reference pages are followed in one go, so that they share a server."""
-    pages = folder / "pages.md"
-    pages.write_text("".join((ROOT / "docs" / f"{name}.md").read_text() for name in PAGES))
-    node = "node call.mjs" if shutil.which("node") else ""
-    return follower.follow(pages, folder, setup=SERVE, then=node)
+    node = "node call.mjs >from_node.json" if shutil.which("node") else ""
+    return follower.follow(
+        [
+            "docs/protocol.md",
+            "docs/wire-format.md",
+            "docs/client.md",
+            "docs/http.md",
+            "docs/command-line.md",
+            "docs/files.md",
+            "docs/other-clients.md",
+        ],
+        folder,
+        setup=f"{SERVE}\n{node}",
+    )
 
 
 def test_the_protocols_client_gets_a_reply(said):
@@ -98,7 +108,9 @@ def test_the_protocols_client_gets_a_reply(said):
 def test_the_wire_formats_example_has_the_header_that_it_shows(said):
     assert said("safetensors.numpy") == "(2, 3)\n"
     message = tensorferry.encode(np.ones((2, 3), np.float32))
-    assert json.loads(message[8:-24]) == json.loads(block("wire-format", "json", "__metadata__"))
+    assert json.loads(message[8:-24]) == json.loads(
+        block("docs/wire-format.md", "json", "__metadata__")
+    )
 
 
 def test_the_current_safetensors_reads_every_dtype():
@@ -122,21 +134,21 @@ def test_curl(said):
 
 
 @pytest.mark.skipif(not shutil.which("node"), reason="needs node")
-def test_a_message_written_in_javascript(said):
-    shape, last = json.loads(said("node call.mjs"))
+def test_a_message_written_in_javascript(said, folder):
+    shape, last = json.loads((folder / "from_node.json").read_text())
     assert tuple(shape) == HEATMAPS
     assert last == pytest.approx(pose_of(torch.full((1, 3, 320, 256), 0.5)).flat[-1], abs=1e-5)
 
 
 def test_the_cpp_lines_are_those_of_the_program_that_the_cpp_tests_run():
     program = (ROOT / "tests" / "cpp" / "embeddings.cpp").read_text()
-    assert all(line in program for line in block("other-clients", "cpp").splitlines())
+    assert all(line in program for line in block("docs/other-clients.md", "cpp").splitlines())
 
 
 def test_predict_inspect_and_convert(said, folder):
     expected = pose_of(np.load(folder / "image.npy"))
     np.testing.assert_allclose(np.load(folder / "heatmaps.npy"), expected, atol=1e-5)
-    assert said("tensorferry inspect") == block("command-line", "text", "answer.npz")
+    assert said("tensorferry inspect") == block("docs/command-line.md", "text", "answer.npz")
     assert np.load(folder / "logits.npy").tolist() == [[0.5, -1.25, 2]]
     assert np.array_equal(np.load(folder / "flowers.npy"), np.float32([[5.1, 3.5], [4.9, 3]]))
     records = read_file(folder / "tf_serving_warmup_requests").records
@@ -147,12 +159,14 @@ def test_bench_prints_the_columns_that_the_page_shows(said):
     def headings(report):
         return [line.split() for line in report.splitlines() if line.startswith("CALLERS")]
 
-    assert headings(said("tensorferry bench")) == headings(block("command-line", "text", "CALLERS"))
+    assert headings(said("tensorferry bench")) == headings(
+        block("docs/command-line.md", "text", "CALLERS")
+    )
 
 
 def test_bench_chooses_settings(folder):
     """With one short setting, and a budget that a busy machine meets too."""
-    command = shlex.split(block("command-line", "sh", "--p99"))
+    command = shlex.split(block("docs/command-line.md", "sh", "--p99"))
     command += ["--p99", "60000", "--workers", "1", "--batch-sizes", "1", "--seconds", "0.3"]
     report = subprocess.check_output([sys.executable, "-m", *command], cwd=folder, text=True)
     assert "tensorferry serve model_store/pose.mar --workers 1 --batch-size 1" in report
@@ -163,7 +177,7 @@ def test_moving_from_triton(follow):
 
 
 def test_the_offline_job_answers_each_file_and_resumes(follow, tmp_path):
-    command = block("recipes/offline-job", "sh", "tensorferry predict")
+    command = block("docs/recipes/offline-job.md", "sh", "tensorferry predict")
     (tmp_path / "results").mkdir()
     (tmp_path / "results" / "3.npy").write_text("from an earlier run")
     said = follow("docs/recipes/offline-job.md", then=f"rm answers/frames/7.npy.npy\n{command}")

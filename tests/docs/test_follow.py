@@ -20,6 +20,12 @@ def test_files_variables_and_output_pass_from_block_to_block(follow, tmp_path):
     assert (said("export"), said("import os")) == ("set\n", "42\n")
 
 
+def test_a_page_cannot_use_the_names_of_the_one_before(follow, tmp_path):
+    page = page_of(tmp_path, ("python", "print('six' in globals())\nsix = 6"))
+    said = follow([page, page])
+    assert [printed for code, printed in said if "six" in code] == ["False\n"] * 2
+
+
 @pytest.mark.parametrize(
     "block", [("sh", "false\ntrue"), ("python", "1 / 0"), ("sh", "tensorferry serve absent.mar")]
 )

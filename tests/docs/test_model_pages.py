@@ -2,6 +2,7 @@
 
 import ast
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -9,20 +10,32 @@ import torch
 
 import tensorferry
 from tensorferry.files.mar import read_archive
-from tests.docs.follow import blocks
+from tests.docs import follow as follower
 
 KEY = "a-key-for-following-the-page"
 
 
 def shown(page):
     """The page's one block of output, which is wrapped to fit."""
-    [text] = (block.code for block in blocks(page) if block.language == "text")
+    [text] = (block.code for block in follower.blocks(page) if block.language == "text")
     return " ".join(text.split())
 
 
-@pytest.fixture
-def image(tmp_path):
-    np.save(tmp_path / "image.npy", np.random.rand(1, 3, 320, 256).astype(np.float32))
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("packing")
+
+
+@pytest.fixture(scope="module")
+def said(folder, pose_file):
+    """The pages that only pack. Their stores are kept as store-0, store-1 and so on."""
+    shutil.copy(pose_file, folder / "model.pt")
+    np.save(folder / "image.npy", np.random.rand(1, 3, 320, 256).astype(np.float32))
+    return follower.follow(
+        ["docs/packing.md", "docs/signatures.md", "docs/batching.md", "docs/gpu.md"],
+        folder,
+        then="mv model_store store-$((count++))",
+    )
 
 
 def test_handlers(follow, tmp_path):
@@ -39,26 +52,26 @@ def test_handlers(follow, tmp_path):
     torch.testing.assert_close(scores, heatmaps.amax(dim=(2, 3)))
 
 
-def test_packing(follow, tmp_path, image):
-    said = follow("docs/packing.md")
+def test_packing(said, folder):
     assert "image   float32 [batch, 3, 320, 256]" in said("--config pose.yaml")
-    archives = map(read_archive, (tmp_path / "model_store").iterdir())
+    archives = map(read_archive, (folder / "store-0").iterdir())
     assert {each.name: each.config["batchSize"] for each in archives} == {"conv": 8, "pose": 4}
 
 
-def test_signatures(follow, tmp_path):
-    follow("docs/signatures.md")
-    with tensorferry.load(tmp_path / "model_store" / "conv.mar") as model:
+def test_signatures(said, folder):
+    with tensorferry.load(folder / "store-1" / "conv.mar") as model:
         assert model.predict(torch.rand(2, 3, 9, 7)).shape == (2, 8, 7, 5)
         with pytest.raises(tensorferry.InvalidInput) as refusal:
             model.predict(torch.rand(3, 32, 32))
     assert shown("docs/signatures.md") in str(refusal.value)
 
 
-def test_batching(follow, tmp_path):
-    follow("docs/batching.md")
-    lines = (tmp_path / ".errors").read_text().splitlines()
-    assert shown("docs/batching.md") in lines
+def errors_from(page, folder):
+    return (folder / ".errors").read_text().partition(f"--- {page}")[2].partition("--- docs/")[0]
+
+
+def test_batching(said, folder):
+    assert shown("docs/batching.md") in errors_from("docs/batching.md", folder).splitlines()
 
 
 def test_sessions(follow):
@@ -70,9 +83,8 @@ def test_sessions(follow):
     assert json.loads(body) == [5]
 
 
-def test_gpus(follow, tmp_path, image):
-    follow("docs/gpu.md")
-    assert "share a pass of up to 8 rows" in (tmp_path / ".errors").read_text()
+def test_gpus(said, folder):
+    assert "share a pass of up to 8 rows" in errors_from("docs/gpu.md", folder)
 
 
 def test_each_caller_of_the_speech_recipe_has_its_own_state(follow, tmp_path):

@@ -5,15 +5,19 @@ import json
 import os
 import re
 import shutil
+import subprocess
 
 import pytest
 
 from benchmarks.archiver import archive
+from tests.callers.test_metrics import needs_promtool
+from tests.docs import follow as follower
 from tests.native.test_balancers import find_haproxy
 from tests.paths import ROOT
 
 HEATMAPS = "torch.Size([1, 17, 80, 64])"
 SERVE = "tensorferry serve model_store"
+POSE = '{ModelName="pose"}'
 
 # Writes the spans of the page's call to a file.
 COLLECTOR = """
@@ -77,8 +81,17 @@ def test_managing(follow, store, tmp_path):
     assert (tmp_path / "model_store" / "tensorferry-state.json").exists()
 
 
-def test_monitoring(follow, store, tmp_path):
-    said = follow("docs/monitoring.md", setup=SERVE, then="curl --silent localhost:8082/metrics")
+@pytest.fixture(scope="module")
+def monitored(tmp_path_factory, pose):
+    """The folder, and a transcript that ends with the metrics."""
+    folder = tmp_path_factory.mktemp("monitoring")
+    serve = f"tensorferry serve {pose} --state-file /dev/null"
+    scrape = "curl --silent localhost:8082/metrics"
+    return folder, follower.follow("docs/monitoring.md", folder, setup=serve, then=scrape)
+
+
+def test_monitoring(monitored):
+    folder, said = monitored
     page = (ROOT / "docs" / "monitoring.md").read_text()
 
     def names_under(heading):
@@ -88,12 +101,29 @@ def test_monitoring(follow, store, tmp_path):
     assert said("health pose").startswith("pose is healthy")
     assert set(ast.literal_eval(said("timing=timing"))) == names_under("One call's timing")
     assert said('order-771")') == "order-771\n"
-    [log] = tmp_path.glob("serve-*.log")
+    [log] = folder.glob("serve-*.log")
     assert "failed call request_id=order-771 model=pose" in log.read_text()
     counts = dict(re.findall(r'Outcome="(\w+)".* (\d+)', said("| grep")))
     assert counts == {"answered": "1", "failed": "1", "abandoned": "0"}
     _, scraped = said[-1]
     assert set(re.findall(r"# TYPE tensorferry_(\w+)", scraped)) == names_under("Metrics")
+
+
+@needs_promtool
+def test_the_monitoring_queries(monitored):
+    """As if the page's two calls, of which one fails, were made every minute."""
+    folder, (*_, (_, scraped)) = monitored
+    [code] = (b.code for b in follower.blocks("docs/monitoring.md") if b.language == "promql")
+    failing, p99 = re.findall(r"(?m)^[^#\n].*", code)
+    samples = re.findall(r"(?m)^(tensorferry_.*) (\S+)$", scraped)
+    series = [{"series": name, "values": f"0+{float(value):f}x9"} for name, value in samples]
+    checks = [
+        {"expr": query, "eval_time": "9m", "exp_samples": [{"labels": POSE, "value": value}]}
+        for query, value in {failing: 0.5, f"({p99}) > bool 0": 1}.items()
+    ]
+    test = {"interval": "1m", "input_series": series, "promql_expr_test": checks}
+    (folder / "queries.json").write_text(json.dumps({"tests": [test]}))
+    subprocess.run(["promtool", "test", "rules", folder / "queries.json"], check=True)
 
 
 def test_security(follow, store):
@@ -102,7 +132,7 @@ def test_security(follow, store):
     said = follow("docs/security.md", then=without_key)
     assert "HTTP on https://" in said(SERVE)
     assert said("credentials=") == f"{HEATMAPS}\n"
-    assert said(without_key).endswith(("400", "401"))
+    assert said(without_key).endswith("400")
 
 
 @pytest.mark.ray

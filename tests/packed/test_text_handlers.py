@@ -17,6 +17,7 @@ from tests.packed import tiny
 from tests.packed.tiny import HANDLERS, loaded
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+GPT = "distilbert/distilgpt2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 TEXTS = ["The ferry leaves the harbour at seven every morning.", "It rains.", "Boats sail at 7."]
 SHORT = ["the ferry crosses the river", "it rains", "river"]
@@ -246,3 +247,23 @@ def test_a_stream_is_what_generate_gives(tmp_path, family):
             streamed(model, messages=[{"role": "user", "content": "Hello"}])
     assert ids == expected
     assert "".join(texts) == tokenizer.decode(expected)
+
+
+@pytest.mark.hub
+def test_a_served_stream_is_what_distilgpt2_generates_in_process(tmp_path):
+    tensorferry.pack(GPT, name="gpt", handler=HANDLERS / "text_stream_handler.py", store=tmp_path)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(GPT)
+    model = transformers.AutoModelForCausalLM.from_pretrained(GPT)
+    with tensorferry.serve(tmp_path) as server, server.client() as client:
+        assert list(client.signature("gpt").outputs) == ["id", "text"]
+        for prompt in ("The ferry crossed the", "猫 猫 猫 猫"):
+            tokens = list(client.stream("gpt", {"prompt": prompt, "max_tokens": 12}))
+            ids = tokenizer(prompt, return_tensors="pt")
+            expected = model.generate(**ids, max_new_tokens=12, do_sample=False)[0, -12:].tolist()
+            assert [token["id"] for token in tokens] == expected
+            shown = max(count for count, token in enumerate(tokens, 1) if token["text"])
+            text = "".join(token["text"] for token in tokens)
+            assert text == tokenizer.decode(expected[:shown])
+            assert "\ufffd" not in text
+        with pytest.raises(InvalidInput, match="prompt of 1 to 992 tokens"):
+            list(client.stream("gpt", ""))

@@ -181,7 +181,7 @@ def test_the_server_does_not_parse_the_json_first(server, token, argument, statu
 
 @pytest.mark.skipif(not shutil.which("node"), reason="needs node")
 def test_the_docs_javascript(server, token, files):
-    [code] = re.findall(r"(?ms)^```js\n(.*?)^```", (ROOT / "docs" / "http.md").read_text())
+    [code] = re.findall(r"(?ms)^```js\n(.*?)^```", (ROOT / "docs/http.md").read_text())
     code = code.replace("http://localhost:8080", server.http_address)
     code += """
     const photo = new Blob([(await import("node:fs")).readFileSync("photo.jpg")]);
