@@ -71,6 +71,7 @@ def pack(
     of a file that holds one request or several (such as a TF Serving warmup file). `config` is
     TorchServe's model YAML, and the arguments from `inputs` to `weights_key` are the settings in
     its `tensorferry:` section. `requirements` is a pip requirements file, which `serve` checks.
+    `progress=False` prints less.
 
     `state={"h": "next"}` feeds the output `next` back as the input `h`, in each caller's session.
     `state="shared"` lets all callers share the state that a model keeps in itself.

@@ -47,6 +47,9 @@ def convert(
     SOURCE is any file that inspect reads; a model archive gives its examples. TARGET's
     format comes from its name: .safetensors (the wire format), .npy, .npz, .pt, .pb (TensorProto),
     .json or tf_serving_warmup_requests, which alone can hold several sources.
+
+    Among several tensors, a float --dtype applies only to the floats, and an integer one only to
+    the integers.
     """
     kind = Format(to) if to else _format_named(target)
     import torch

@@ -54,8 +54,10 @@ def serve(
     Each of `archives` is an archive (a .mar, a .tar.gz or an unpacked one) or a folder of them.
     "NAME=ARCHIVE" serves one under another name. With none, the settings say what to serve.
     `workers` and `batch_size` override every archive's own.
-    `port` is the gRPC port, and `settings` override config.properties. If a model cannot load,
-    this raises with the worker's own error.
+    `port` is the gRPC port. `settings` is a dict of what you would give to `--set`, in which None
+    restores TorchServe's own default. `direct=False` and `shared_memory=False` turn those fast
+    paths off. If a model cannot load, this raises with the worker's own error. `timeout` limits
+    the wait, in seconds.
 
     With a range such as `workers=(0, 4)`, workers follow the load, and a spare one ends after
     `idle_timeout` seconds, by default 300. With none left, a model loads at its next call.
