@@ -95,13 +95,18 @@ class Spec:
 
 @dataclass(frozen=True)
 class Signature:
-    """A model's inputs, in positional order, and its outputs."""
+    """A model's inputs, in positional order, and its outputs.
+
+    `ranges` has the lowest and the highest size of named axes. With `takes_other_inputs`, the model
+    also accepts names that `inputs` lacks. With `sizes_are_guessed`, the sizes come from examples,
+    so a request of other sizes still reaches the model.
+    """
 
     inputs: Mapping[str, Spec] = field(default_factory=dict)
     outputs: Mapping[str, Spec] = field(default_factory=dict)
-    ranges: Mapping[str, tuple[int, int | None]] = field(default_factory=dict)  # of named axes
+    ranges: Mapping[str, tuple[int, int | None]] = field(default_factory=dict)
     takes_other_inputs: bool = False
-    sizes_are_guessed: bool = False  # inferred from examples, so other sizes still reach the model
+    sizes_are_guessed: bool = False
 
     def __str__(self) -> str:
         untyped = [name for name, spec in self.inputs.items() if spec == Spec(optional=True)]
