@@ -33,13 +33,18 @@ def show(text: str, targets: Iterable[Target]) -> list[Target]:
     return [target for target in targets if not verdict(*target)]
 
 
-def write_section(name: str, text: str, targets: Iterable[Target] = ()) -> bool:
-    """Replace what stands between <!-- name --> and <!-- /name -->. True if no target is missed."""
+def write_section(
+    name: str, text: str, targets: Iterable[Target] = (), *, shows_misses: bool = False
+) -> bool:
+    """Replace what stands between <!-- name --> and <!-- /name -->. True if no target is missed.
+
+    The misses are listed under it, unless the text `shows_misses` itself.
+    """
     targets = list(targets)
     missed = show(text, targets)
     if targets:
         text += f"\n\nTargets met: {len(targets) - len(missed)} of {len(targets)}."
-    if missed:
+    if missed and not shows_misses:
         text += " **Missed:**\n" + "".join(f"\n- {t.claim}: {t.figure}" for t in missed)
     page = DOCS / "performance.md"
     marked = re.compile(rf"(<!-- {name} -->).*(<!-- /{name} -->)", re.DOTALL)

@@ -24,8 +24,15 @@ class Plan(NamedTuple):
     def either(self, full: T, quick: T) -> T:
         return quick if self.is_quick else full
 
-    def publish(self, name: str, text: str, targets: Iterable[page.Target] = ()) -> bool:
+    def publish(
+        self,
+        name: str,
+        text: str,
+        targets: Iterable[page.Target] = (),
+        *,
+        shows_misses: bool = False,
+    ) -> bool:
         """True if no target is missed. Only a whole run is written to the docs."""
         if self.is_whole:
-            return page.write_section(name, text, targets)
+            return page.write_section(name, text, targets, shows_misses=shows_misses)
         return not page.show(text, targets)

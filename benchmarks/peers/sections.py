@@ -86,4 +86,4 @@ def _compare(
     text = report.ratio_table(title, times, comparisons)
     if not plan.is_whole and section != "ratios":
         print(f"\n{report.latency_tables(times)}")
-    return plan.publish(section, text, targets.of_times(times, comparisons))
+    return plan.publish(section, text, targets.of_times(times, comparisons), shows_misses=True)
