@@ -8,6 +8,11 @@ import tensorferry
 class Calling(tensorferry.TensorHandler):
     inputs = {"model": tensorferry.Spec(str), "value": tensorferry.Spec(optional=True)}
 
+    def initialize(self, context):
+        super().initialize(context)
+        if model := context.model_yaml_config.get("warm_up"):
+            assert self.call_model(model, ("echo", 1)) == 1
+
     def load(self, model_dir):
         return None
 

@@ -102,6 +102,12 @@ def test_a_call_from_the_handlers_own_thread_is_refused(top):
         top("probe", "from a thread")
 
 
+def test_a_handler_may_call_after_its_examples_and_before_any_request(server, client, tmp_path):
+    server.deploy(made(tmp_path, "early", CALLING, f"{{warm_up: probe, {ALL_USED}}}"))
+    assert client.predict("early", ("probe", ("echo", 2))) == 2
+    server.remove("early")
+
+
 def test_each_request_of_a_batch_and_each_stream_calls_as_itself(client):
     def ids_seen(number):
         call = client.stream if number % 2 else client.predict

@@ -81,7 +81,7 @@ class WorkerHost(BatchHost):
 
     def job_in_hook(self) -> Job | None:
         """The one that a hook is running for. None for an example."""
-        if not self.is_used or not self._context.request_processor:
+        if not self._context.request_ids:
             return None
         if self.jobs:
             return self.jobs[self._context.get_request_id(0)]
