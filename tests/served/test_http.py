@@ -1,5 +1,5 @@
 import json
-from http.client import HTTPResponse
+from http.client import HTTPResponse, parse_headers
 
 import pytest
 import torch
@@ -120,6 +120,21 @@ def test_a_status_that_has_no_body_leaves_the_connection_usable(server, token):
         for action, expected in [("nothing", (204, b"")), ("teapot", (418, b"short and stout"))]:
             connection.sendall(post_bytes("predictions/stock", token, b"", f"X-Action: {action}"))
             assert response_on(connection) == expected
+
+
+@pytest.mark.engines("native", "ray")
+def test_a_head_that_no_body_follows_is_sent_at_once(server, token):
+    request = post_bytes("predictions/probe", token, encode(("echo", 1)), "Expect: 100-continue")
+    head, gap, body = request.partition(b"\r\n\r\n")
+    with connect(server.http_address) as connection, connection.makefile("rb") as replies:
+        for part, status in [
+            (b"HEAD /v2/health/live HTTP/1.1\r\n\r\n", b"200"),
+            (head + gap, b"100"),
+            (body, b"200"),
+        ]:
+            connection.sendall(part)
+            assert replies.readline().split()[1] == status
+            parse_headers(replies)
 
 
 @pytest.mark.engines("native")

@@ -136,8 +136,11 @@ class _HeadWithBody:
     def write(self, data: bytes) -> None:
         if self._head is None:
             self._head = data
-        else:
-            self._transport.writelines(filter(None, (self._head, data)))
+        elif self._head and data:
+            self._transport.writelines((self._head, data))
+            self._head = b""
+        else:  # asyncio's own writelines fails on empty parts
+            self._transport.write(self._head or data)
             self._head = b""
 
 
