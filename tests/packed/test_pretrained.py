@@ -29,7 +29,8 @@ def tokenized(text):
 def server(tmp_path_factory):
     store = tmp_path_factory.mktemp("store")
     example = tokenized("An example of a sentence.")
-    padded = {"batch_size": 4, "pad": dict.fromkeys(example, 0), "config": {"maxBatchDelay": 200}}
+    until_full = {"maxBatchDelay": 60_000}
+    padded = {"batch_size": 4, "pad": dict.fromkeys(example, 0), "config": until_full}
     tensorferry.pack(MINILM, name="minilm", examples=[example], store=store, **padded)
     tensorferry.pack(RESNET, name="resnet", examples=[torch.zeros(1, 3, 224, 224)], store=store)
     tensorferry.pack(
@@ -42,9 +43,14 @@ def server(tmp_path_factory):
 def test_minilm_in_padded_batches(server):
     assert "also when padded along axis 1" in server.log()
     model = transformers.AutoModel.from_pretrained(MINILM)
-    requests = [tokenized("Tensors travel as bytes. " * count) for count in (1, 4, 2, 9)]
+    # These are short, as a long length runs alone until it has come often.
+    texts = ["It rains.", "The ferry leaves at seven.", "Boats sail.", "We cross the river today."]
+    requests = [tokenized(text) for text in texts]
+    timings = [{} for _ in texts]
     with server.client() as client, ThreadPoolExecutor(4) as pool:
-        replies = list(pool.map(lambda request: client.predict("minilm", request), requests))
+        calls = pool.map(lambda r, t: client.predict("minilm", r, timing=t), requests, timings)
+        replies = list(calls)
+    assert [timing["batch_size"] for timing in timings] == [4] * 4
     torch.testing.assert_close(replies, [dict(model(**r)) for r in requests], rtol=0, atol=1e-4)
 
 
