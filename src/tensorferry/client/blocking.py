@@ -18,8 +18,7 @@ class Client(Core):
     """Calls the models of a server, on any engine. Many threads can share one client.
 
     It imports no protobuf, so it cannot conflict with your own generated code. With
-    `arrays="numpy"` it imports no torch either. `credentials` may also be gRPC's own
-    `ChannelCredentials`, and `options={"grpc.enable_http_proxy": 0}` bypasses any proxy.
+    `arrays="numpy"` it imports no torch either.
 
     A `token` function is called for each new direct connection, and for each gRPC call. After a
     timeout, later calls use a new connection, as a firewall may have dropped the old one.
