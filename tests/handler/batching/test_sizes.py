@@ -102,6 +102,13 @@ def test_a_long_length_is_examined_only_once_it_has_come_often(serving):
     assert worker.trials
 
 
+def test_a_very_long_length_need_not_come_more_often_than_256_times(serving):
+    worker = serving(lambda x: x.sum(1), torch.rand(1, 6), pad={"x": 0}, examines_at_once=False)
+    for _ in range(33):
+        ask(worker, *rows(*[1] * 8, width=16_000))
+    assert len(worker.passes) == 256 + 1
+
+
 def test_a_limit_on_rows_times_length_is_found(serving):
     def model(x):
         return (x / x.abs().max() if x.numel() > 2000 else x).sum(1)

@@ -22,6 +22,7 @@ _SHARE_OF_TIME = 0.2
 _MAX_TRIAL_SECONDS = 60.0  # one that has started may overrun, or a slow model would finish none
 _MAX_SHAPES = 10_000
 _PASSES_IN_A_TRIAL = 16  # about what a length and its numbers of rows take together
+_MAX_PUT_OFF = 256  # for a length in audio samples, where one position costs next to nothing
 
 
 class _OutOfTime(BaseException):
@@ -144,7 +145,9 @@ class Sizes:
         if length in shape.lengths:
             return True
         shape.put_off[length] += 1
-        return shape.put_off[length] > _PASSES_IN_A_TRIAL * (length // pass_length)
+        return shape.put_off[length] > min(
+            _PASSES_IN_A_TRIAL * (length // pass_length), _MAX_PUT_OFF
+        )
 
     def may_pad(self, value: Any, deadline: float = math.inf) -> bool:
         """Whether this input may share a pass with longer and shorter ones."""
