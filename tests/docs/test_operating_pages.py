@@ -68,6 +68,8 @@ def test_servers_that_start_together_choose_different_ports(follow, store):
     ports = re.findall(r"Ready: gRPC on \S+:(\d+), HTTP on \S+:(\d+)", printed)
     assert len({port for pair in ports for port in pair}) == 4
     assert {"7070", "8080"} < {port for pair in ports for port in pair}
+    warned = re.findall(r"port 7070 is taken, so callers have to use \S+:(\d+)", printed)
+    assert warned == [port for port, _ in ports if port != "7070"]
 
 
 def test_managing(follow, store, tmp_path):

@@ -233,6 +233,11 @@ def serve(
         tell(printable(f"Starting {server._title} with {names} ..."))
         server._await_models(None)
         server_settings.release_usual_ports()
+        usual = server_settings.tuned()[server_settings.GRPC_PORT]
+        wanted_usual = options.usual_ports and server_settings.GRPC_PORT not in chosen
+        if wanted_usual and not ray_address and not server.address.endswith(f":{usual}"):
+            # Callers that give no address reach the other server, perhaps with an older model.
+            tell(f"warning: port {usual} is taken, so callers have to use {server.address}")
         tell(_banner(server), err=False)
         ready.set()
         try:
