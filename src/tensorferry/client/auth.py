@@ -95,7 +95,7 @@ class Auth:
         return await self.metadata() != refused
 
     def advice(self) -> str:
-        where = "the key_file.json in the folder where the server was started"
+        where = "the key_file.json that `serve` printed, or that is in TorchServe's folder"
         if self._in_environment and not self._path:
             return f"the key in {keys.VARIABLE} is not this server's"
         if self._path and self._problem:
