@@ -16,7 +16,7 @@ def test_the_tutorial(follow, tmp_path):
     own_home = "export HOME=$PWD"  # the page reads its key from ~/.cache
     said = follow("docs/tutorial.md", setup=own_home, then="tensorferry status --json")
 
-    assert said("InvalidInput") == 'torch.Size([2, 384])\ninput "texts": expected list, got int\n'
+    assert said("as error") == 'torch.Size([2, 384])\ninput "texts": expected list, got int\n'
     assert [len(vector) for vector in json.loads(said("curl"))] == [384]
     assert all(word in said("bench") for word in ("example", "BATCH", "QUEUE", "FORWARD"))
     assert "2.0 (default)" in said("deploy")
@@ -26,3 +26,6 @@ def test_the_tutorial(follow, tmp_path):
     long = ["ferry " * 126, "ferry " * 126 + "cheese " * 200]
     with tensorferry.load(tmp_path / "model_store" / "embed.mar") as model:
         torch.testing.assert_close(*model.predict(long))
+        for not_texts in ([], [1, 2]):
+            with pytest.raises(tensorferry.InvalidInput, match="one or more strings"):
+                model.predict(not_texts)
