@@ -39,7 +39,7 @@ def latency_tables(times: Mapping[Work, Mapping[str, Times]]) -> str:
 
 
 def rate_table(rates: Mapping[Load, Mapping[str, float]]) -> str:
-    header = ["Replies a second", *(f"{size}, {callers}" for size, callers in rates)]
+    header = ["Replies a second", *(f"{size}, callers: {callers}" for size, callers in rates)]
     names = next(iter(rates.values()))
     return table(header, ([n, *(f"{rate[n]:,.0f}" for rate in rates.values())] for n in names))
 

@@ -133,7 +133,7 @@ def explain(
         return errors.Unauthorized(f"{server} refused the call: {auth_advice}")
     if details.startswith("Model not found"):
         return errors.ModelNotFound(
-            f"{server} has no {model}; use the --model-name of an archive that it loaded"
+            f"{server} has no {model}; tensorferry status lists those it has"
         )
     if details.startswith("Parameter model_name"):
         return errors.ModelNotFound("the model's name is empty")

@@ -49,7 +49,10 @@ def load_model(
         if config.is_file():
             return load_pretrained(config.parent, settings).to(device).eval()
     if path is None:
-        raise Error("the archive holds no model; add one, or override the handler's load")
+        raise Error(
+            "the archive holds no model; pack one, give it to tensorferry.load as model=, "
+            "or override the handler's load"
+        )
     raise weights_alone(path)
 
 

@@ -179,6 +179,7 @@ class DirectConnection(asyncio.BufferedProtocol):
         self._others.discard(self)
         self._timer.cancel()
         self._drop_call()
+        del self._reader  # it refers back to this, so its buffer would wait for the collector
 
     def _check(self, kind: int, size: int, seconds: float) -> None:
         if kind != frames.CALL or math.isnan(seconds):
