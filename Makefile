@@ -90,11 +90,15 @@ lint: .venv/installed-dev
 # Ray starts only where it has no way out, so the model is fetched beforehand.
 OFFLINE_PYTEST = scripts/offline.sh $(BRIEF_PROCESSES) pytest
 
+# Too slow for CI, which runs all but the first on the native server, whose front Ray shares.
+SLOW_ON_RAY = tests/ray/test_cluster.py tests/cpp/test_predict.py \
+	tests/served/test_predict_command.py tests/served/test_raw.py tests/served/test_tables.py
+
 test-ray: .venv/installed-dev build/embed.mar
-	$(OFFLINE_PYTEST) -m ray --ignore tests/ray/test_cluster.py
+	$(OFFLINE_PYTEST) -m ray $(addprefix --ignore ,$(SLOW_ON_RAY))
 
 test-cluster: .venv/installed-dev
-	$(OFFLINE_PYTEST) tests/ray/test_cluster.py
+	$(OFFLINE_PYTEST) -m ray $(SLOW_ON_RAY)
 
 build/embed.mar: handlers/embedding_handler.py handlers/embedding.yaml .venv/installed-dev
 	rm -f $@
