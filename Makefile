@@ -90,7 +90,7 @@ lint: .venv/installed-dev
 # Ray starts only where it has no way out, so the model is fetched beforehand.
 OFFLINE_PYTEST = scripts/offline.sh $(BRIEF_PROCESSES) pytest
 
-# Too slow for CI, which runs all but the first on the native server, whose front Ray shares.
+# These are too slow for CI on Ray. It runs all but test_cluster.py on the other two engines.
 SLOW_ON_RAY = tests/ray/test_cluster.py tests/cpp/test_predict.py \
 	tests/served/test_predict_command.py tests/served/test_raw.py tests/served/test_tables.py
 

@@ -154,7 +154,7 @@ class Job:
             self.holder.tell(self, link.LEFT)
 
     def take_state(self, state: Any) -> None:
-        """Its session's next state, which comes before the final response."""
+        """Store its session's next state, or fail the call if the session refuses that."""
         if self.keep_state and not self.has_ended and (refusal := self.keep_state(state)):
             self.fail(refusal)
 

@@ -71,7 +71,7 @@ class Worker(asyncio.Protocol):
     _batches = 0
     _sent: Sequence[Collection[int]] = ()  # the slots of each batch in the latest message
     _sent_at = 0.0
-    _ahead: Iterator[Sequence[Job]] = iter(())  # those of them that it has not begun
+    _ahead: Iterator[Sequence[Job]] = iter(())  # the batches sent that it has not begun
 
     def __init__(
         self, owner: Owner, server: Server, zygote: Zygote, turn: int, load: Mapping[str, Any]

@@ -21,8 +21,8 @@ _MAX_SECONDS = 10.0
 _SHARE_OF_TIME = 0.2
 _MAX_TRIAL_SECONDS = 60.0  # one that has started may overrun, or a slow model would finish none
 _MAX_SHAPES = 10_000
-_PASSES_IN_A_TRIAL = 16  # about what a length and its numbers of rows take together
-_MAX_PUT_OFF = 256  # for a length in audio samples, where one position costs next to nothing
+_PASSES_IN_A_TRIAL = 16  # about how many forward passes it takes to examine one length
+_MAX_PUT_OFF = 256  # or a waveform of 16,000 samples would wait for 16,000 calls
 
 
 class _OutOfTime(BaseException):

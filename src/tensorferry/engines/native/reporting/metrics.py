@@ -25,7 +25,7 @@ HANDLER_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1, 2.5
 _MAX_HANDLER_SERIES = 10_000
 _bucket_of = functools.partial(bisect.bisect_left, BUCKETS)
 
-Times = tuple[str, float, float]  # a call's path, its seconds, and those of them in the queue
+Times = tuple[str, float, float]  # a call's path, its total seconds, and its seconds in the queue
 
 
 class Metrics:
