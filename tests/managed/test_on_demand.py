@@ -17,7 +17,7 @@ from tests.managed.helpers import child_cgroup, hold_worker, manage, queued, rou
 from tests.managed.test_commands import slow_loader
 from tests.native.helpers import Plain, busy, plain_call
 from tests.paths import PROBE
-from tests.served.helpers import eventually, http
+from tests.served.helpers import eventually, http, log_so_far
 
 MIB = 2**20
 IDLE_S = 1.5
@@ -70,7 +70,7 @@ def test_workers_follow_the_queue_and_divide_the_cores(server, client):
         assert client.predict("probe", ("threads",)) == 1  # which a second worker has to answer
         assert eventually(lambda: workers(server) == 1)  # the busy one outlasts the idle timeout
     assert client.predict("probe", ("threads",)) == 2
-    assert server.log().count("gets worker 2") == 1
+    assert log_so_far(server).count("gets worker 2") == 1
 
 
 def test_a_model_that_cannot_load_fails_only_its_own_calls(server, client, moody):
@@ -149,7 +149,7 @@ def test_a_model_that_keeps_state_keeps_its_one_worker(server, client, tmp_path)
     route(client)
     assert eventually(lambda: not workers(server))  # so the idle timeout has passed
     assert client.predict("sum", 0.0) == 4
-    assert server.log().count("so its workers do not follow the load") == 1
+    assert log_so_far(server).count("so its workers do not follow the load") == 1
     server.remove("sum")
 
 
@@ -223,7 +223,7 @@ def test_within_a_containers_limit_the_idle_model_used_least_recently_goes(tmp_p
             go.touch()
         assert held.result() == "done"
         assert waiting.result()["version"] == "1.0"
-        assert "killed" not in server.log()
+        assert "killed" not in log_so_far(server)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from tensorferry import Client
 from tensorferry.client import addresses
 from tensorferry.engines.settings import reserve_port
 from tests.paths import PROBE
-from tests.served.helpers import eventually, http, key_of, worker_pid
+from tests.served.helpers import eventually, http, key_of, log_so_far, worker_pid
 from tests.stock_server import is_open
 from tests.strangers import port_of, stranger
 
@@ -122,7 +122,7 @@ def test_while_the_file_is_unusable_the_old_key_stays(following, secret, damage)
     key = f"before-{len(damage)}"
     secret.write_text(key)
     assert eventually(lambda: key_of(following) == key)
-    warnings = following.log().count("so the old key stays")
+    warnings = log_so_far(following).count("so the old key stays")
     secret.unlink()
     try:
         if damage == "a pipe":
@@ -135,7 +135,7 @@ def test_while_the_file_is_unusable_the_old_key_stays(following, secret, damage)
     finally:
         secret.unlink(missing_ok=True)
         secret.write_text(key)
-    assert key not in following.log()
+    assert key not in log_so_far(following)
 
 
 def test_the_operators_key_opens_nothing_else_and_is_not_replaced(following, secret):

@@ -13,6 +13,7 @@ from PIL import Image
 import tensorferry
 from tensorferry.archive import hub
 from tests.paths import ROOT
+from tests.served.helpers import eventually
 
 pytestmark = pytest.mark.hub
 
@@ -41,7 +42,7 @@ def server(tmp_path_factory):
 
 
 def test_minilm_in_padded_batches(server):
-    assert "also when padded along axis 1" in server.log()
+    assert eventually(lambda: "also when padded along axis 1" in server.log())
     model = transformers.AutoModel.from_pretrained(MINILM)
     # These are short, as a long length runs alone until it has come often.
     texts = ["It rains.", "The ferry leaves at seven.", "Boats sail.", "We cross the river today."]

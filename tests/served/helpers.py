@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from tensorferry import Error
 from tensorferry.client.call import Call
 
 # Runs a test by gRPC, and on the native server by the direct protocol too.
@@ -98,6 +99,17 @@ def eventually(condition, seconds=30):
     while not (result := condition()) and time.monotonic() < deadline:
         time.sleep(0.05)
     return result
+
+
+def log_so_far(server, model="missing"):
+    """The log lags behind the replies, so fail one more call and wait for its line.
+
+    TorchServe logs only a handler's failure, so there `model` has to be a probe.
+    """
+    with server.client() as client, pytest.raises(Error) as caught:
+        client.predict(model, ("raise", "a mark in the log"))
+    assert eventually(lambda: caught.value.request_id in server.log())
+    return server.log()
 
 
 def spied(client):

@@ -10,7 +10,7 @@ import pytest
 
 import tensorferry
 from tensorferry import Client
-from tests.served.helpers import each_protocol, eventually
+from tests.served.helpers import each_protocol, eventually, log_so_far
 
 
 @each_protocol
@@ -137,7 +137,7 @@ def test_a_worker_that_only_streams_is_replaced_too(client):
 @pytest.mark.engines("native", "torchserve")
 def test_the_batch_mates_of_a_request_that_ruins_the_device_get_their_answers(server):
     requests = [("echo", 1), ("lose_device",), ("echo", 2), ("echo", 3)]
-    loads = server.log().count("tensorferry: ready")
+    loads = log_so_far(server, "probe").count("tensorferry: ready")
     with server.client(timeout=120) as client, ThreadPoolExecutor(4) as pool:
         calls = [pool.submit(client.predict, "batched", request) for request in requests]
         assert type(calls.pop(1).exception()) is tensorferry.InferenceError

@@ -18,7 +18,15 @@ import tensorferry
 from tensorferry import Client
 from tensorferry.client import replicas
 from tensorferry.engines.settings import reserve_port
-from tests.served.helpers import each_protocol, eventually, health, http, key_of, worker_pid
+from tests.served.helpers import (
+    each_protocol,
+    eventually,
+    health,
+    http,
+    key_of,
+    log_so_far,
+    worker_pid,
+)
 
 pytestmark = pytest.mark.engines("native", "torchserve")
 
@@ -227,7 +235,4 @@ def test_a_client_looks_for_the_direct_protocol_once_and_quietly(server, monkeyp
         worker_pid(client)
     assert "is not a native server" in str(caught.value)
     assert "tensorferry serve --ts-config config.properties" in str(caught.value)
-    with server.client() as client, pytest.raises(tensorferry.InferenceError):
-        client.predict("probe", ("raise", "the log has caught up"))
-    assert eventually(lambda: "the log has caught up" in server.log())
-    assert "/tensorferry/direct" not in server.log()
+    assert "/tensorferry/direct" not in log_so_far(server, "probe")

@@ -20,7 +20,7 @@ from tensorferry.cli import main
 from tests.managed.helpers import worker_pids
 from tests.native.helpers import frame, message, port_of, upgraded
 from tests.paths import TEST_HANDLERS
-from tests.served.helpers import each_protocol, eventually, http, key_of
+from tests.served.helpers import each_protocol, eventually, http, key_of, log_so_far
 from tests.sessions.helpers import archive_of, chunks_of, own_listener
 from tests.values import assert_same
 
@@ -183,7 +183,7 @@ def test_limits_on_count_bytes_and_idle_time(small):
             with pytest.raises(Unavailable, match="over max_session_memory, which is 5,000"):
                 one.predict("x" * 6000)
             assert one.predict("b") == "ab"
-        assert small.log().count("over max_session_memory") == 1
+        assert log_so_far(small).count("over max_session_memory") == 1
         first, second = client.session("log"), client.session("log")
         assert [first.predict("a"), second.predict("a")] == ["a", "a"]
         assert eventually(lambda: post(small, "a", id="new", end="true")[0] == 200)
@@ -242,7 +242,7 @@ def test_over_http(server):
     assert post(server, "x", id=named, end="now")[0] == 204
     status, _, error = post(server, "x", id=named)
     assert (status, error["type"]) == (410, "SessionLost")
-    assert named not in server.log()
+    assert named not in log_so_far(server)
 
 
 def test_an_id_leads_only_to_its_own_session(server):
