@@ -80,7 +80,7 @@ def test_keys_last_for_years_and_listeners_are_on_loopback(server):
 def test_the_wrong_port(server):
     with (
         Client(server.http_address.removeprefix("http://")) as client,
-        pytest.raises(tensorferry.Unavailable, match="grpc_inference_port"),
+        pytest.raises(tensorferry.Unavailable, match=r"answers in HTTP/1.*grpc_inference_port"),
     ):
         client.predict("probe", 1)
 

@@ -180,6 +180,11 @@ def explain(
         return kind(f"{server} ended the call with {code.name}: {said}")
     if _TLS_FAULT.search(details):
         return errors.Unavailable(tls_failed(address, f"gRPC says {said}"))
+    if "connect an http1.x server" in details:
+        return NotSent(
+            f"{address} answers in HTTP/1, as a server's HTTP ports (8080 to 8082) do; "
+            "use its grpc_inference_port (7070 by default), or a proxy that passes HTTP/2"
+        )
     if _NO_CONNECTION.search(details):
         return unreachable(address, f"gRPC says {said}")
     return Retryable(f"the connection to {server} was lost during the call: {said}")
