@@ -1,4 +1,4 @@
-# Serves the archives in model_store/. From the repository's root:
+# Serves the .mar archives in model_store/. From the repository's root:
 #     docker build --file deploy/Dockerfile --tag pose:1.0 .
 #     docker run --publish 7070:7070 --env TENSORFERRY_KEY pose:1.0
 # With --target sagemaker or --target vertex, it serves the model that the platform brings.
