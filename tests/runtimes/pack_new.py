@@ -1,4 +1,4 @@
-"""Run with the newest torch: packs each format into FOLDER, with a request and its answer."""
+"""Run in .venv: packs each format into FOLDER, with a request and its answer."""
 
 import sys
 from concurrent.futures import ThreadPoolExecutor

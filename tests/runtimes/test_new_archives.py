@@ -1,4 +1,4 @@
-"""Archives packed in .venv, with the newest torch, on a server with this older one."""
+"""Archives packed in .venv, on a server with another Python or torch."""
 
 import json
 import subprocess
@@ -34,7 +34,8 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def facts(folder):
     facts = tensorferry.decode((folder / "facts").read_bytes())
-    assert release(facts["torch"]) > release(torch.__version__)
+    here = sys.version_info[:2], release(torch.__version__)
+    assert (facts["python"], release(facts["torch"])) != here
     return facts
 
 
