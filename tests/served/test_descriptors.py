@@ -1,8 +1,10 @@
 import gc
 import os
 
+import psutil
 import pytest
 
+import tensorferry
 from tests.served.helpers import each_protocol, eventually, holdings
 from tests.served.test_forks import lines_of
 
@@ -29,6 +31,35 @@ def test_a_kept_result_holds_no_descriptor_once_its_client_has_gone(server, dire
     assert all(bool((result == 7).all()) for result in kept)
     kept.clear()
     assert holdings(os.getpid()) == before
+
+
+def connections_to(server):
+    port = int(server.address.rpartition(":")[2])
+    own = psutil.Process().net_connections()
+    return {each.laddr for each in own if each.raddr and each.raddr.port == port}
+
+
+def test_a_kept_error_holds_no_descriptor_once_its_client_is_closed(server, direct):
+    """An error's traceback still refers to the call's connection and segments."""
+    gc.collect()
+    connections, segments = connections_to(server), holdings(os.getpid())[0]
+    with server.client(direct=direct) as client:
+        lent(client)
+        with pytest.raises(tensorferry.InferenceError) as failed:
+            client.predict("probe", ("raise", "x" * 2**21))
+        with pytest.raises(tensorferry.ModelNotFound) as refused:
+            client.predict("missing", 1)
+    assert holdings(os.getpid())[0] <= segments
+    assert eventually(lambda: connections_to(server) <= connections)
+    del failed, refused
+
+
+def test_refusals_to_share_memory_leave_no_connections_behind(probe_archive, direct):
+    server = tensorferry.serve(probe_archive, workers=1, shared_memory=False)
+    with server, server.client(shared_memory=True, direct=direct) as client:
+        errors = list(client.map("probe", [("echo", 1)] * 20, in_flight=1, return_errors=True))
+        assert all("shared_memory=True, but" in str(error) for error in errors)
+        assert eventually(lambda: len(connections_to(server)) <= 1)
 
 
 def test_a_closed_clients_result_is_not_shared_with_a_child(server, direct):

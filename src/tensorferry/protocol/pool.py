@@ -78,8 +78,9 @@ class Pool:
         """Results that are still in use keep their memory, but no descriptor."""
         with self._lock:
             self._closed = True
-            self._idle.clear()
-            self._returned.clear()
+            self._gather()
+            while self._idle:
+                self._idle.pop()[0].close()
         _make_private(self._lent)
 
     def _gather(self) -> None:

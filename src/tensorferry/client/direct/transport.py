@@ -169,7 +169,7 @@ class DirectTransport:
         self._is_closed = True
         for twin in list(self._twins):
             twin.close()
-        self._idle.clear()
+        self._close_idle()
         for connection in self._busy.copy() | self._dialer.dialing.copy():
             connection.interrupt()
 
@@ -189,6 +189,7 @@ class DirectTransport:
             outbox = pool.take(size) if SHARE_FROM_BYTES <= size <= connection.max_request else None
         except OSError as error:
             if self._memory.shared:
+                self._keep(connection)
                 raise cannot_share(no_segment(error)) from None
             inbox = outbox = None
         try:
@@ -270,7 +271,7 @@ class DirectTransport:
         if self._is_closed:
             return Unavailable("the client has been closed")
         call.raise_if_cancelled()
-        self._idle.clear()  # the network may have dropped them all
+        self._close_idle()  # the network may have dropped them all
         if isinstance(error, socket.timeout) and error.errno is None:
             return call.timed_out()
         if not connection.is_sent:  # a server starts a call only once it has the whole frame
@@ -282,7 +283,7 @@ class DirectTransport:
     def _unexpected(self, call: Call, kind: int) -> Exception:
         server = self._dialer.server
         if kind == frames.CLOSING:
-            self._idle.clear()  # they may have an old key too
+            self._close_idle()  # they may have an old key too
             call.was_turned_away = True
             return RetryNow(Unavailable(f"{server} keeps ending its connections"))
         if kind == frames.VALUE:
@@ -304,16 +305,21 @@ class DirectTransport:
         connection.close()
 
     def _keep(self, connection: Connection) -> None:
-        """A connection that is dropped closes itself."""
         idle = self._idle
         now = connection.idle_since = time.monotonic()
         idle.append(connection)
         if self._is_closed:
-            idle.clear()
+            self._close_idle()
         elif len(idle) > 1:
             with contextlib.suppress(IndexError):  # left over from a time with more calls at once
                 if now - idle[0].idle_since > MAX_IDLE_S:
-                    idle.popleft()
+                    idle.popleft().close()
+
+    def _close_idle(self) -> None:
+        """Dropping them is not enough, as an error's traceback may still refer to one."""
+        with contextlib.suppress(IndexError):
+            while True:
+                self._idle.pop().close()
 
     def _take_idle(self, call: Call) -> Connection | None:
         if call.was_turned_away:
@@ -346,6 +352,7 @@ class DirectTransport:
         if segment is None:
             connection.no_sharing = why
         if self._memory.shared and connection.no_sharing is not None:
+            connection.close()
             raise cannot_share(connection.no_sharing)
         return connection
 
