@@ -36,7 +36,7 @@ from tests.native.helpers import (
     upgraded,
     value_in,
 )
-from tests.served.helpers import eventually, key_of
+from tests.served.helpers import eventually, key_of, log_so_far
 
 PREDICTIONS = "/org.pytorch.serve.grpc.inference.InferenceAPIsService/Predictions"
 HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
@@ -86,10 +86,10 @@ def front(server):
     tracebacks = server.log().count("ERROR front -   Traceback")  # a handler's is a WARNING
     yield front
     front.assert_serves()
+    assert log_so_far(server).count("ERROR front -   Traceback") <= tracebacks
     assert ready_workers(server, "probe") == workers
     assert eventually(lambda: front.descriptors() <= descriptors)
     assert eventually(lambda: front.memory() < memory + 32 * MIB)
-    assert server.log().count("ERROR front -   Traceback") <= tracebacks
 
 
 @pytest.fixture(scope="module")

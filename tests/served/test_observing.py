@@ -14,7 +14,7 @@ from tests.served.helpers import counters, each_protocol, eventually, health
 def test_prometheus_counts_our_errors_bytes_and_time(server, client, engine):
     client.predict("probe", ("status",))  # which waits for earlier calls
     if engine == "torchserve":
-        time.sleep(1.5)  # for what they have yet to report
+        time.sleep(3)  # for what they have yet to report
     before = counters(server, "probe")
     client.wait_ready("probe")
     client.predict("probe", ("sleep", 0.25))
@@ -24,8 +24,9 @@ def test_prometheus_counts_our_errors_bytes_and_time(server, client, engine):
         with pytest.raises(tensorferry.Error):
             client.predict("probe", request)
 
+    # TorchServe gets the counters one by one, and either of these can be the last.
     assert eventually(lambda: (counters(server, "probe") - before)["batched_requests", "1"] == 6)
-    time.sleep(0.2)
+    assert eventually(lambda: (counters(server, "probe") - before)["errors", "InvalidInput"] == 2)
     added = counters(server, "probe") - before
     assert (added["requests", "answered"], added["requests", "failed"]) == (3, 3)
     assert (added["errors", "InferenceError"], added["errors", "InvalidInput"]) == (1, 2)

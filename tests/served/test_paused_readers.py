@@ -58,6 +58,6 @@ def test_an_abandoned_stream_ends_after_the_log_has_rotated(probe_archive, tmp_p
         for _ in range(30):  # the other worker logs each
             with pytest.raises(tensorferry.InferenceError):
                 client.predict("probe", ("raise", "x" * 1500))
-        assert (server.key_file.parent / "logs" / "ts_log.1.log").exists()
+        assert eventually((server.key_file.parent / "logs" / "ts_log.1.log").exists)
         stream.close()
         assert eventually(lambda: len({worker_pid(client) for _ in range(4)}) == 2)

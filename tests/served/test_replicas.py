@@ -115,9 +115,7 @@ def test_replicas_with_different_keys(probe_archive, monkeypatch, direct):
         hung = psutil.Process(worker_pid(servers[1].client()))
         hung.suspend()
         outcomes = list(
-            clients[0].map(
-                "probe", [("echo", 1)] * 12, in_flight=1, timeout=0.5, return_errors=True
-            )
+            clients[0].map("probe", [("echo", 1)] * 12, in_flight=1, timeout=3, return_errors=True)
         )
         hung.resume()
         assert outcomes.count(1) == 11

@@ -7,7 +7,8 @@ import pytest
 import tensorferry
 from tensorferry.client.call import Call
 from tensorferry.client.runtimes import run_now
-from tests.served.helpers import each_protocol, spied, worker_pid
+from tests.managed.helpers import hold_worker
+from tests.served.helpers import each_protocol, eventually, spied, worker_pid
 
 pytestmark = pytest.mark.engines("native", "torchserve")
 
@@ -59,15 +60,19 @@ def test_what_would_fail_again_is_tried_once(patient, model, value, direct):
 
 
 @each_protocol
-def test_work_whose_caller_has_given_up_is_skipped(client):
+def test_work_whose_caller_has_given_up_is_skipped(client, tmp_path):
     before = client.predict("probe", ("slow_count", 0))
+    mark, go = tmp_path / "mark", tmp_path / "go"
     with ThreadPoolExecutor(6) as pool:
-        pool.submit(client.predict, "probe", ("sleep", 1.5))
-        time.sleep(0.2)
-        calls = [
-            pool.submit(client.predict, "probe", ("slow_count", 0), timeout=0.2) for _ in range(5)
-        ]
-    assert all(type(call.exception()) is tensorferry.Timeout for call in calls)
+        pool.submit(hold_worker, client, "probe", mark, go)
+        try:
+            assert eventually(mark.exists)
+            request = "probe", ("slow_count", 0)
+            calls = [pool.submit(client.predict, *request, timeout=0.2) for _ in range(5)]
+            assert all(type(call.exception()) is tensorferry.Timeout for call in calls)
+            time.sleep(1)  # a worker's estimate of a deadline errs on the late side
+        finally:
+            go.touch()
     assert client.predict("probe", ("slow_count", 0)) == before + 1
 
 

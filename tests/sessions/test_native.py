@@ -25,7 +25,7 @@ from tests.sessions.helpers import archive_of, chunks_of, own_listener
 from tests.values import assert_same
 
 pytestmark = pytest.mark.engines("native")
-LIMITS = {"max_sessions": 2, "max_session_memory": 5000, "session_timeout": 3}
+LIMITS = {"max_sessions": 2, "max_session_memory": 5000}
 
 
 @pytest.fixture(scope="module")
@@ -174,19 +174,24 @@ def test_a_session_stays_on_its_version_until_that_is_removed(server, store):
     server.remove("log_two")
 
 
-def test_limits_on_count_bytes_and_idle_time(small):
-    with small.client() as client:
-        with client.session("log") as one, client.session("log"):
-            with pytest.raises(Unavailable, match="has 2, which is its max_sessions"):
-                client.session("log").predict("a")
-            assert one.predict("a") == "a"
-            with pytest.raises(Unavailable, match="over max_session_memory, which is 5,000"):
-                one.predict("x" * 6000)
-            assert one.predict("b") == "ab"
-        assert log_so_far(small).count("over max_session_memory") == 1
+def test_limits_on_count_and_bytes(small):
+    with small.client() as client, client.session("log") as one, client.session("log"):
+        with pytest.raises(Unavailable, match="has 2, which is its max_sessions"):
+            client.session("log").predict("a")
+        assert one.predict("a") == "a"
+        with pytest.raises(Unavailable, match="over max_session_memory, which is 5,000"):
+            one.predict("x" * 6000)
+        assert one.predict("b") == "ab"
+    assert log_so_far(small).count("over max_session_memory") == 1
+
+
+def test_an_idle_session_ends_and_makes_room(archives):
+    settings = {**LIMITS, "session_timeout": 3}
+    server = tensorferry.serve(archives["log"], workers=1, settings=settings)
+    with server, server.client() as client:
         first, second = client.session("log"), client.session("log")
         assert [first.predict("a"), second.predict("a")] == ["a", "a"]
-        assert eventually(lambda: post(small, "a", id="new", end="true")[0] == 200)
+        assert eventually(lambda: post(server, "a", id="new", end="true")[0] == 200)
         with pytest.raises(SessionLost, match=r"after 3 s without a call \(session_timeout\)"):
             first.predict("b")
         second.close()
