@@ -1,4 +1,4 @@
-# Serves the archives in model_store/ on TorchServe's own image, with its Python 3.9 and torch 2.4.
+# Serves model_store/*.mar on TorchServe's own image, with its Python 3.9 and torch 2.4.
 # It has Java, for the archives and settings that need TorchServe. From the repository's root:
 #     docker build --file deploy/torchserve.Dockerfile --tag pose:1.0 .
 ARG BASE=pytorch/torchserve:0.12.0-cpu
