@@ -5,6 +5,7 @@ import psutil
 import pytest
 
 import tensorferry
+from tensorferry.protocol import pool
 from tests.served.helpers import each_protocol, eventually, holdings
 from tests.served.test_forks import lines_of
 
@@ -52,6 +53,31 @@ def test_a_kept_error_holds_no_descriptor_once_its_client_is_closed(server, dire
     assert holdings(os.getpid())[0] <= segments
     assert eventually(lambda: connections_to(server) <= connections)
     del failed, refused
+
+
+def test_a_kept_error_holds_no_segment_that_has_gone_idle(server, direct, monkeypatch):
+    gc.collect()
+    segments = holdings(os.getpid())[0]
+    with server.client(direct=direct) as client:
+        lent(client)
+        with pytest.raises(tensorferry.InferenceError) as failed:
+            client.predict("probe", ("raise", "x" * 2**21))
+        monkeypatch.setattr(pool, "_MAX_IDLE_S", 0)
+        assert eventually(lambda: holdings(os.getpid())[0] <= segments)
+    del failed
+
+
+def test_a_segment_that_found_no_room_leaves_no_descriptor(server, direct):
+    code = """
+import resource, numpy
+from tests.served.helpers import holdings
+resource.setrlimit(resource.RLIMIT_FSIZE, (2**18, 2**18))
+requests = [("echo", numpy.zeros(2**21, "uint8"))] * 20
+with Client(shared_memory=True) as sharing:
+    errors = list(sharing.map("probe", requests, in_flight=1, return_errors=True))
+print(sum("File too large" in str(error) for error in errors), holdings(os.getpid())[0])
+"""
+    assert lines_of(server, code, direct) == ["20 0"]
 
 
 def test_refusals_to_share_memory_leave_no_connections_behind(probe_archive, direct):

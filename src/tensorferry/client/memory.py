@@ -41,9 +41,10 @@ class Memory:
         pool = self.pool
         if size >= max(BORROW_FROM_BYTES, 0.8 * segment.capacity) and pool.may_lend():
             return self.read(call, pool.lend(segment).data[:size], borrow=True)
-        reply = self.read(call, segment.data[:size])
-        pool.give_back(segment)
-        return reply
+        try:
+            return self.read(call, segment.data[:size])
+        finally:
+            pool.give_back(segment)
 
     def close(self) -> None:
         self.pool.close()

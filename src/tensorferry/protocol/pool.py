@@ -22,7 +22,7 @@ _pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
 
 
 class Pool:
-    """A segment that is not given back is dropped, which is always safe.
+    """A segment that is not given back is never reused, and is freed with its last reference.
 
     A `lazy` pool's segments take memory only as they are written.
     """
@@ -79,8 +79,7 @@ class Pool:
         with self._lock:
             self._closed = True
             self._gather()
-            while self._idle:
-                self._idle.pop()[0].close()
+            self._trim(room=_MAX_IDLE_BYTES)
         _make_private(self._lent)
 
     def _gather(self) -> None:
@@ -88,6 +87,7 @@ class Pool:
             self._idle.append((self._returned.popleft(), time.monotonic()))
 
     def _trim(self, room: int) -> None:
+        before = {segment for segment, _ in self._idle}
         oldest = time.monotonic() - _MAX_IDLE_S
         # After a fork, the other process may still hold a result that lies in a segment.
         self._idle = [
@@ -96,6 +96,8 @@ class Pool:
         del self._idle[:-_MAX_IDLE]
         while self._idle and sum(s.capacity for s, _ in self._idle) + room > _MAX_IDLE_BYTES:
             del self._idle[0]
+        for segment in before.difference(s for s, _ in self._idle):
+            segment.close()
 
 
 def _give_back(reference: "weakref.ref[Pool]", segment: Segment) -> None:

@@ -60,6 +60,13 @@ class Segment:
             raise OSError(errno.ENOSYS, "it needs Linux")
         fd = _new_memfd()
         self._close_fd = weakref.finalize(self, os.close, fd)
+        try:
+            self._set_up(fd, capacity, lazy=lazy)
+        except OSError:
+            self._close_fd()
+            raise
+
+    def _set_up(self, fd: int, capacity: int, *, lazy: bool) -> None:
         os.fchmod(fd, 0o600)
         if lazy:
             os.ftruncate(fd, DATA_START + capacity)
@@ -89,7 +96,7 @@ class Segment:
         This closes the descriptor, so the segment can serve no other call.
         """
         if self._close_fd.detach():  # true in only one thread
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError, ValueError):  # the pool may just have closed it
                 _map_over(self.mapping, self.reference.fd, mmap.MAP_PRIVATE)
             os.close(self.reference.fd)
 
@@ -157,7 +164,8 @@ def _new_memfd() -> int:
 
 def _map_over(mapping: mmap.mmap, fd: int, flags: int) -> None:
     """Map the file over the mapping's address range. Closing the mapping then unmaps the file."""
-    start = ctypes.c_void_p(address(np.frombuffer(mapping, np.uint8)))
+    memory = np.frombuffer(mapping, np.uint8)  # so that no other thread can close it meanwhile
+    start = ctypes.c_void_p(address(memory))
     size = ctypes.c_size_t(len(mapping))
     access = mmap.PROT_READ | mmap.PROT_WRITE
     libc = ctypes.CDLL(None, use_errno=True)

@@ -184,10 +184,12 @@ class DirectTransport:
         """With a segment for a large reply, and another for a large request."""
         pool = self._memory.pool
         size = request.size
+        inbox = None
         try:
             inbox = pool.take(expected) if expected >= SHARE_FROM_BYTES else None
             outbox = pool.take(size) if SHARE_FROM_BYTES <= size <= connection.max_request else None
         except OSError as error:
+            abandon(inbox)
             if self._memory.shared:
                 self._keep(connection)
                 raise cannot_share(no_segment(error)) from None

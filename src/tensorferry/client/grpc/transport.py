@@ -146,13 +146,13 @@ class GrpcTransport:
         inbox = self._segment(step.room)
         outbox = None
         options["reply_to"] = inbox.reference
-        if step.way is Way.SHARED_BOTH:
-            message.set_call(None)
-            outbox = self._segment(message.size)
-            message.write_into(data_of(outbox.mapping).data)
-            options |= {"request_in": outbox.reference, "request_size": message.size}
-            message = Message(None)
         try:
+            if step.way is Way.SHARED_BOTH:
+                message.set_call(None)
+                outbox = self._segment(message.size)
+                message.write_into(data_of(outbox.mapping).data)
+                options |= {"request_in": outbox.reference, "request_size": message.size}
+                message = Message(None)
             reply = await self._whole(call, message, options, version)
         except BaseException:
             abandon(inbox, outbox)
