@@ -2,7 +2,7 @@
 #                       its steps on TorchServe are: make archive start predict stop
 # make test             lint and tests; make test-gpu for a GPU's tests and benchmark
 # make test-torchserve  the callers' tests on stock TorchServe
-# make test-ray         the same on a real Ray; make test-cluster for the slow ones, not in CI
+# make test-ray         the tests on a real Ray; make test-cluster for the slow ones, not in CI
 # make test-runtime     the demo and the core tests on Python 3.9 and torch 2.4; needs micromamba
 # make dinov2           a pretrained model on a photograph
 # make bench            against the old ways; make bench-peers against Triton, mosec and LitServe
@@ -91,13 +91,12 @@ lint: .venv/installed-dev
 OFFLINE_PYTEST = scripts/offline.sh $(BRIEF_PROCESSES) pytest
 
 # These are too slow for CI on Ray. It runs all but test_cluster.py on the other two engines.
-SLOW_ON_RAY = tests/ray/test_cluster.py tests/cpp/test_predict.py \
-	tests/served/test_predict_command.py tests/served/test_raw.py tests/served/test_tables.py
+SLOW_ON_RAY = tests/ray/test_cluster.py tests/cpp/test_predict.py tests/served
 
 test-ray: .venv/installed-dev build/embed.mar
 	$(OFFLINE_PYTEST) -m ray $(addprefix --ignore ,$(SLOW_ON_RAY))
 
-test-cluster: .venv/installed-dev
+test-cluster: .venv/installed-dev build/embed.mar
 	$(OFFLINE_PYTEST) -m ray $(SLOW_ON_RAY)
 
 build/embed.mar: handlers/embedding_handler.py handlers/embedding.yaml .venv/installed-dev
